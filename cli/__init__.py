@@ -1,0 +1,1 @@
+"""Parse arguments, call, print. One module a command."""

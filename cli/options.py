@@ -1,0 +1,36 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+
+import click
+
+JSON_REQUESTED = "rlvram.json"
+PATH = click.Path(path_type=Path)
+
+
+def _remember_json(ctx: click.Context, _: click.Parameter, requested: bool) -> bool:
+    ctx.meta[JSON_REQUESTED] = requested  # so that errors come as JSON too
+    return requested
+
+
+json_option = click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    callback=_remember_json,
+    help="Print one JSON value and nothing else.",
+)
+protocol_argument = click.argument("protocol", type=click.Path())
+campaign_argument = click.argument("folder", metavar="DIR", type=PATH)
+site_option = click.option(
+    "--site", "site_file", type=PATH, metavar="FILE", help="Site file. [default: $RLVRAM_SITE]"
+)
+out_option = click.option(
+    "--out",
+    type=PATH,
+    metavar="DIR",
+    help="Campaign folder. [default: by name and hash, under the campaign root]",
+)
+rehearse_option = click.option(
+    "--rehearse", is_flag=True, help="Use simulated GPUs and a stand-in trainer."
+)

@@ -1,0 +1,1 @@
+"""Model metadata, the memory model, reference methods and measured tables."""

@@ -1,0 +1,1 @@
+"""Trainers, containers and process supervision."""

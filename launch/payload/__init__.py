@@ -1,0 +1,1 @@
+"""Scripts that run where the trainer runs. They import nothing from rlvram."""

@@ -1,0 +1,1 @@
+"""Device sources, the sampler, the idle check and traces."""

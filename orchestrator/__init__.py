@@ -1,0 +1,1 @@
+"""Join the plan with its commands; run a campaign, a claim, one run."""

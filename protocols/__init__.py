@@ -1,0 +1,1 @@
+"""Protocols, configuration tables, claims and seals."""

@@ -1,0 +1,37 @@
+"""The one error that users see: a list of problems, each with its place and its fix."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Problem:
+    place: str
+    cause: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.cause}" + (f" Fix: {self.fix}" if self.fix else "")
+
+
+class InputError(Exception):
+    """Bad input. The command line prints its problems and exits with 2."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
+        self.problems = list(dict.fromkeys(problems))
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+def refuse(problems: Iterable[Problem]) -> None:
+    """Raise all the problems at once, if there are any."""
+    if found := list(problems):
+        raise InputError(*found)
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
+    matches = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=cutoff)
+    return matches[0] if matches else None

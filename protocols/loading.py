@@ -1,0 +1,227 @@
+"""From a protocol's file or shipped name to its checked plan."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from . import batch_rules, timing
+from .claims import plan_claims
+from .configuration import MEMORY_SETTINGS, Configuration
+from .configuration_sources import (
+    RawRow,
+    build_configurations,
+    inline_rows,
+    table_rows,
+    unknown_settings,
+)
+from .documents import parse_document
+from .errors import InputError, Problem, nearest, refuse
+from .hashing import sha256_of_bytes
+from .plan import DEFAULT_INTERVAL_MS, Plan
+from .schema import Protocol
+from .text import read_bytes
+from .validation import validate
+from .workloads import WORKLOADS
+
+SHIPPED = Path(__file__).parent / "shipped"
+
+_REQUIRED_COLUMNS = {
+    "verl": ("configuration_id", *MEMORY_SETTINGS),
+    "trl": ("configuration_id", "gpu_count", "actor_micro_batch", "train_batch_size"),
+    "command": ("configuration_id", "gpu_count"),
+}
+
+
+def shipped_protocols() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.iterdir()) if path.suffix != ".csv"}
+
+
+def protocol_path(protocol: str | Path) -> Path:
+    path, shipped = Path(protocol).expanduser(), shipped_protocols()
+    if str(protocol) in shipped and not path.is_file():
+        return shipped[str(protocol)]
+    if not path.exists():
+        fix = f"give a JSON or YAML file, or one of {', '.join(shipped)}."
+        raise InputError(Problem(str(protocol), "is no file and no shipped protocol.", fix))
+    return path.absolute()
+
+
+def parse_protocol(content: bytes, path: Path) -> Protocol:
+    return validate(Protocol, parse_document(content, path), str(path))
+
+
+def load_plan(protocol: str | Path) -> Plan:
+    path = protocol_path(protocol)
+    return plan_from_content(read_bytes(path), path)
+
+
+def plan_from_content(content: bytes, path: Path) -> Plan:
+    """The plan of a protocol that is, or will be, stored at `path`."""
+    protocol = parse_protocol(content, path)
+    warnings: list[str] = []
+    rows = _apply_device(protocol, _configurations(protocol, path), warnings)
+    problems = [*_protocol_problems(protocol)]
+    problems += [problem for row in rows for problem in _row_problems(protocol, row)]
+    if any(row.gpu_count > protocol.allocation_gpus for row in rows):
+        raise InputError(*problems)
+    try:
+        claims = plan_claims(protocol, rows)
+    except InputError as error:
+        raise InputError(*problems, *error.problems) from None
+    plan = Plan(
+        name=protocol.group or re.sub(r"[^A-Za-z0-9_]+", "_", path.stem)[:60],
+        path=path,
+        content=content,
+        protocol_sha256=sha256_of_bytes(content),
+        protocol=protocol,
+        configurations={row.configuration_id: row for row in rows},
+        claims=claims,
+        warnings=warnings + [*_time_warnings(protocol)],
+    )
+    refuse([*problems, *_count_problems(plan)])
+    return plan
+
+
+def _configurations(protocol: Protocol, path: Path) -> list[Configuration]:
+    given = protocol.configurations
+    rows: list[RawRow]
+    if isinstance(given, str):
+        table = path.parent / given.strip().replace("\\", "/")
+        rows = table_rows(table, _REQUIRED_COLUMNS[protocol.trainer_name])
+    elif given:
+        rows = inline_rows(given, f"{path}, configurations")
+        if protocol.trainer_name != "command":
+            refuse(unknown_settings(rows))
+    elif protocol.prediction_origins and protocol.original_protocol:
+        rows = _original_rows(path.parent / protocol.original_protocol)
+    elif protocol.prediction_origins:
+        rows = table_rows(SHIPPED / "targets.csv")
+    else:
+        fix = "add a CSV path, a list of rows or a grid; `rlvram init` writes an example."
+        raise InputError(Problem(f"{path}, configurations", "is missing.", fix))
+    defaults = {"gpu_count": protocol.allocation_gpus, "model_id": protocol.model}
+    configurations = build_configurations(rows, defaults)
+    if protocol.prediction_origins:
+        return _inherit(protocol.prediction_origins, configurations)
+    return configurations
+
+
+def _original_rows(path: Path) -> list[RawRow]:
+    try:
+        rows = _configurations(parse_protocol(read_bytes(path), path), path)
+    except RecursionError:
+        cause = "leads back to itself."
+        raise InputError(Problem("original_protocol", cause, "name the first study.")) from None
+    return [(str(path), row.model_dump()) for row in rows]
+
+
+def _inherit(origins: dict[str, str], rows: list[Configuration]) -> list[Configuration]:
+    by_id = {row.configuration_id: row for row in rows}
+    refuse(
+        Problem(
+            f"prediction_origins.{name}",
+            f"names {origin!r}, which is not a configuration.",
+            f"did you mean {nearest(origin, by_id)!r}?",
+        )
+        for name, origin in origins.items()
+        if origin not in by_id
+    )
+    return [by_id[old].model_copy(update={"configuration_id": new}) for new, old in origins.items()]
+
+
+def _apply_device(
+    protocol: Protocol, rows: list[Configuration], warnings: list[str]
+) -> list[Configuration]:
+    """Give every row the protocol's device, and say where a row stated another."""
+    device: dict[str, Any] = {
+        "device_capacity_mib": protocol.device_capacity_mib,
+        "margin_limit_mib": protocol.memory_margin_limit_mib,
+        "gpu_monitor_interval_ms": protocol.gpu_monitor_interval_ms,
+        "accelerator": "host memory" if protocol.device == "host" else protocol.accelerator,
+    }
+    device = {key: value for key, value in device.items() if value is not None}
+    warnings += [
+        f"The protocol's {key} ({value}) replaces the one in its configurations."
+        for key, value in device.items()
+        if any(getattr(row, key) not in (None, value) for row in rows)
+    ]
+    return [
+        row.model_copy(
+            update={"gpu_monitor_interval_ms": row.gpu_monitor_interval_ms or DEFAULT_INTERVAL_MS}
+            | device
+        )
+        for row in rows
+    ]
+
+
+def _protocol_problems(protocol: Protocol) -> Iterator[Problem]:
+    cap = protocol.resource_cap
+    if protocol.memory_margin_limit_mib > protocol.device_capacity_mib:
+        cause = f"is above device_capacity_mib ({protocol.device_capacity_mib})."
+        yield Problem("memory_margin_limit_mib", cause, "lower it; 95% of the capacity is usual.")
+    needed = timing.run_seconds(cap) + timing.warning_seconds(cap)
+    if needed >= timing.wall_seconds(cap):
+        cause = f"leaves no time for a run: payload, cleanup and warning need {needed:g} s."
+        fix = "raise it, or lower payload_timeout_seconds."
+        yield Problem("resource_cap.wall_minutes_per_allocation", cause, fix)
+    if protocol.trainer == "verl" and protocol.device == "host":
+        yield Problem("device", "is host, but verl needs GPUs.", 'set trainer to "trl".')
+    if protocol.verl_overrides and protocol.trainer != "verl":
+        yield Problem("verl_overrides", "has no effect on this trainer.", "remove it.")
+
+
+def _row_problems(protocol: Protocol, row: Configuration) -> Iterator[Problem]:
+    place = f"configuration {row.configuration_id}"
+    if row.gpu_count > protocol.allocation_gpus:
+        cause = f"gpu_count {row.gpu_count} is more than allocation_gpus."
+        yield Problem(place, cause, f"use {protocol.allocation_gpus} or fewer, or allocate more.")
+    if (row.gpu_monitor_interval_ms or 0) >= protocol.max_trace_gap_ms:
+        cause = "gpu_monitor_interval_ms is not below max_trace_gap_ms, so no trace can be valid."
+        yield Problem(place, cause, "sample more often, or allow longer gaps.")
+    if protocol.trainer_name == "command":
+        return
+    if row.model_id is None:
+        yield Problem("model", "is missing.", "add a Hugging Face id or a model's folder.")
+    elif protocol.model not in (None, row.model_id):
+        cause = f"model_id {row.model_id!r} is not the protocol's model {protocol.model!r}."
+        yield Problem(place, cause, "make them agree, or leave the column out.")
+    if protocol.trainer == "trl":
+        yield from batch_rules.trl_problems(row)
+        return
+    yield from batch_rules.verl_problems(row)
+    if row.workload_id not in WORKLOADS and row.workload_id not in protocol.workloads:
+        fix = f"use one of {', '.join(WORKLOADS)}, or describe it under workloads."
+        yield Problem(place, f"workload_id {row.workload_id!r} is unknown.", fix)
+
+
+def _count_problems(plan: Plan) -> Iterator[Problem]:
+    protocol, cap = plan.protocol, plan.protocol.resource_cap
+    for key, stated, actual in (
+        ("planned_pairs", protocol.planned_pairs, plan.pair_count),
+        ("planned_processes", protocol.planned_processes, plan.run_count),
+        ("target_configurations", protocol.target_configurations, len(plan.configurations)),
+        ("resource_cap.initial_allocations", cap.initial_allocations, len(plan.claims)),
+        ("resource_cap.gpus_per_allocation", cap.gpus_per_allocation, protocol.allocation_gpus),
+    ):
+        if stated not in (None, actual):
+            cause = f"states {stated}, but the plan has {actual}."
+            yield Problem(key, cause, f"set it to {actual}, or correct the plan.")
+    if plan.max_reserved_gpu_hours > cap.maximum_reserved_gpu_hours + 1e-9:
+        cause = (
+            f"is {cap.maximum_reserved_gpu_hours:g}, but {len(plan.claims)} claims × "
+            f"{protocol.allocation_gpus} GPUs × {cap.wall_minutes_per_allocation} min can reserve "
+            f"{plan.max_reserved_gpu_hours:g} GPU-hours."
+        )
+        fix = "raise the cap, or plan fewer or shorter claims."
+        yield Problem("resource_cap.maximum_reserved_gpu_hours", cause, fix)
+
+
+def _time_warnings(protocol: Protocol) -> Iterator[str]:
+    cap = protocol.resource_cap
+    needed = 2 * timing.run_seconds(cap) + timing.closing_seconds(cap, on_slurm=True)
+    if protocol.design == "paired" and needed > timing.wall_seconds(cap):
+        yield (
+            f"A pair may need {needed / 60:.1f} min, more than the wall limit: after a slow "
+            "first run, the second is lost as no_time_left."
+        )

@@ -1,0 +1,206 @@
+"""The keys of a protocol. Their docstrings are the descriptions in the JSON Schema."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+
+from .validation import UserModel
+from .values import AnyCase, Count, Digest, Flag, Integer, Line, Name, Number, Positive, Verbatim
+
+PROSE_KEYS = (
+    "rationale",
+    "scope",
+    "comparison",
+    "randomization",
+    "outcome_rule",
+    "failure_policy",
+    "stopping",
+    "cost_scope",
+    "estimators",
+    "primary_reporting",
+    "numerical_reporting",
+)
+
+
+def _no_retry(value: int) -> int:
+    if value:
+        raise ValueError("should be 0 or false: a claim runs once, with no retries and no requeue")
+    return value
+
+
+def _distinct(seeds: list[int]) -> list[int]:
+    if len(set(seeds)) < len(seeds):
+        raise ValueError("should name each seed once")
+    return seeds
+
+
+class ResourceCap(UserModel):
+    wall_minutes_per_allocation: Count
+    """Time limit of each allocation."""
+    payload_timeout_seconds: Positive
+    """Time limit of each run."""
+    maximum_reserved_gpu_hours: Positive
+    """The most that all allocations together may reserve."""
+    max_concurrent_allocations: Count = 1
+    """The most allocations that run at once."""
+    idle_timeout_seconds: Positive = 180
+    """How long to wait for the GPUs to go idle."""
+    gpus_per_allocation: Count | None = None
+    """If stated, it must equal allocation_gpus."""
+    initial_allocations: Count | None = None
+    """If stated, it must equal the number of claims."""
+    retries: Annotated[Integer, AfterValidator(_no_retry)] = 0
+    """Always 0."""
+    requeue: Annotated[Flag, AfterValidator(_no_retry)] = False
+    """Always false."""
+
+
+class CommandTrainer(UserModel):
+    command: Annotated[list[Verbatim], Field(min_length=1)]
+    """The program and its arguments. It runs in the protocol's folder, with no shell."""
+
+
+class OwnWorkload(UserModel):
+    train: Line
+    """A parquet file in verl's format, under the site's data root or beside the protocol."""
+    test: Line | None = None
+    """The validation file; by default the training file."""
+    reward: Line | None = None
+    """A Python file with compute_score, for data sources that verl has no reward for."""
+
+
+class SealedPrediction(UserModel):
+    predicted_state: Literal["within_margin", "above_margin", "memory_failure", "unresolved"]
+    peak_mib: Number | None = None
+    upper_mib: Number | None = None
+    verdict: Line | None = None
+    retrospective: Flag = False
+    """The method had already seen a measurement of these settings."""
+
+
+def _trainer(value: Any) -> Any:
+    """Pick the form first, so that a mistake is reported once and not for each form."""
+    if isinstance(value, dict):
+        return CommandTrainer.model_validate(value)
+    if isinstance(value, str) and value.strip().lower() in ("verl", "trl"):
+        return value.strip().lower()
+    raise ValueError('should be "verl", "trl" or {"command": ["program", "argument"]}')
+
+
+class Protocol(UserModel):
+    """A preregistered campaign: what runs, on what, under which limits."""
+
+    group: Name | None = None
+    """The campaign's name; by default the file's."""
+    protocol_version: Line | None = None
+    """Your own version label."""
+    specified_at_utc: Line | None = None
+    """When the protocol was frozen."""
+
+    model: Line | None = None
+    """A Hugging Face model id, or a folder."""
+    model_revision: Line | None = None
+    """The model's commit."""
+    trainer: Annotated[Literal["verl", "trl"] | CommandTrainer, BeforeValidator(_trainer)] = "verl"
+    """What each run starts."""
+    verl_overrides: list[Line] = Field(default_factory=list)
+    """Extra Hydra overrides for every verl run."""
+    workloads: dict[Name, OwnWorkload] = Field(default_factory=dict)
+    """Your own data sets, by workload_id."""
+    configurations: str | list[dict[str, Any]] | dict[str, Any] | None = None
+    """A CSV path relative to the protocol, a list of rows, or a grid."""
+    design: Annotated[Literal["paired", "single"], AnyCase] = "paired"
+    """Whether a claim holds two runs that differ only in gpu_count, or one run."""
+    evaluation_seeds: Annotated[
+        list[Annotated[Integer, Field(ge=0, lt=2**32)]],
+        Field(min_length=1),
+        AfterValidator(_distinct),
+    ]
+    """Every configuration runs once with each seed."""
+    order_seed: Integer = 0
+    """Decides which GPU count of a pair goes first."""
+    subset_seed: Integer = 0
+    """Decides which GPUs a smaller run gets."""
+    acquisition_seed: Integer = 0
+    """Decides the order of claims."""
+
+    device: Annotated[Literal["nvidia", "host"], AnyCase] = "nvidia"
+    """What is measured: NVIDIA GPUs, or the run's own host memory."""
+    accelerator: Line | None = None
+    """The GPU's name as NVML gives it. A node with another model takes no claim."""
+    device_capacity_mib: Count
+    """Memory of one device."""
+    memory_margin_limit_mib: Count
+    """The highest peak that counts as within the margin."""
+    allocation_gpus: Annotated[Count, Field(le=16)] = 1
+    """GPUs in each allocation, all on one node."""
+    cpus_per_task: Count = 1
+    """CPUs in each allocation."""
+    host_memory_mib: Count | None = None
+    """Host memory of each allocation."""
+    resource_cap: ResourceCap
+
+    gpu_monitor_interval_ms: Count | None = None
+    """Time between samples; by default the configurations' value, or 100."""
+    max_trace_gap_ms: Count = 1000
+    """The longest gap in a valid trace."""
+    idle_memory_mib: Count = 1024
+    """An idle GPU uses less memory than this."""
+    idle_utilization_percent: Annotated[Integer, Field(ge=0, le=100)] = 0
+    """An idle GPU's utilisation is at most this."""
+    hang_timeout_seconds: Positive = 60
+    """How long a run may stay silent after a fatal error before it is ended."""
+
+    planned_pairs: Integer | None = None
+    """If stated, it must equal the number of pairs."""
+    planned_processes: Count | None = None
+    """If stated, it must equal the number of runs."""
+    target_configurations: Count | None = None
+    """If stated, it must equal the number of configurations."""
+
+    data_sha256: dict[Line, Digest] = Field(default_factory=dict)
+    """Pinned data files, under the site's data root or beside the protocol."""
+    implementation_sha256: dict[Line, Digest] = Field(default_factory=dict)
+    """Pinned code: rlvram's own files as rlvram/..., others relative to the protocol."""
+    configurations_sha256: Digest | None = None
+    """Pins the resolved configurations."""
+    parent_protocol_sha256: Digest | None = None
+    """The protocol that this one was frozen from."""
+    predictions: dict[Name, dict[Name, SealedPrediction]] = Field(default_factory=dict)
+    """Sealed predictions, by method and then configuration_id."""
+    prediction_seal_sha256: Digest | None = None
+    """Pins the predictions to the configurations."""
+    prediction_origins: dict[Name, Name] = Field(default_factory=dict)
+    """New configuration_id to the one whose settings and predictions it inherits."""
+    original_protocol: Line | None = None
+    """The frozen protocol that holds the origins, relative to this one."""
+    original_protocol_sha256: Digest | None = None
+    """Pins the original protocol."""
+    original_prediction_seal_sha256: Digest | None = None
+    """Pins the inherited predictions."""
+
+    rationale: Verbatim | None = None
+    scope: Verbatim | None = None
+    comparison: Verbatim | None = None
+    randomization: Verbatim | None = None
+    outcome_rule: Verbatim | None = None
+    failure_policy: Verbatim | None = None
+    stopping: Verbatim | None = None
+    cost_scope: Verbatim | None = None
+    estimators: Verbatim | None = None
+    primary_reporting: Verbatim | None = None
+    numerical_reporting: Verbatim | None = None
+    json_schema: Line | None = Field(default=None, alias="$schema")
+    """For editors; ignored."""
+
+    @field_validator("configurations", mode="before")
+    @classmethod
+    def _one_of_three_forms(cls, value: Any) -> Any:
+        rows = isinstance(value, list) and all(isinstance(row, dict) for row in value)
+        if not value or not (rows or isinstance(value, str | dict)):
+            raise ValueError("should be a CSV path, a list of rows, or a grid")
+        return value
+
+    @property
+    def trainer_name(self) -> str:
+        return self.trainer if isinstance(self.trainer, str) else "command"

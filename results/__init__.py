@@ -1,0 +1,1 @@
+"""Records, evidence, the outcome rule, costs, audit, report and export."""

@@ -1,0 +1,1 @@
+"""The site file, the array script, submitit settings, sacct and squeue."""

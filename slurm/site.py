@@ -1,0 +1,140 @@
+"""The site file: everything about one cluster, kept out of the protocol and its hash."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from ..protocols.documents import read_document
+from ..protocols.validation import UserModel, validate
+from ..protocols.values import AnyCase, Count, Line, Name, Verbatim
+
+# The protocol and the once-only rule decide these, so a site cannot.
+_RESERVED_OPTIONS = re.compile(
+    r"array|time|time-min|nodes|ntasks.*|cpus-per-.*|mem|mem-per-.*|gpus.*|requeue|no-requeue"
+    r"|signal|job-name|output|error|hold|wrap|wait|test-only|parsable|quiet|clusters"
+)
+_PATH_KEYS = ("data_root", "model_cache", "campaign_root", "scratch_root")
+
+
+def _options(given: Any) -> Any:
+    """Accept `["--exclusive", "--mail-type=END"]` as well as a mapping."""
+    if not isinstance(given, list):
+        return given
+    pairs = [re.split(r"=|\s+", str(option).strip(), maxsplit=1) for option in given]
+    return {pair[0]: pair[1] if len(pair) > 1 else True for pair in pairs}
+
+
+def _option_name(given: str) -> str:
+    name = given.removeprefix("--").replace("_", "-").lower()
+    if not re.fullmatch("[a-z][a-z-]+", name):
+        raise ValueError("should be the long name of an sbatch option, such as mail-type")
+    if _RESERVED_OPTIONS.fullmatch(name):
+        raise ValueError("should be left out: the protocol and rlvram decide this option")
+    return name
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise ValueError("should be the name of an environment variable")
+    return name
+
+
+def _lines(given: Any) -> Any:
+    return given.splitlines() if isinstance(given, str) else given
+
+
+class Container(UserModel):
+    image: Line
+    """A .sif file or a sandbox folder."""
+    runtime: Line = "apptainer"
+    """apptainer, singularity, or the path of either."""
+    binds: list[Line] = Field(default_factory=list)
+    """Extra binds. The run's folder, data, model and scratch are always bound."""
+    options: list[Verbatim] = Field(default_factory=list)
+    """Extra arguments of `exec`."""
+
+
+class Site(UserModel):
+    partition: Line | None = None
+    account: Line | None = None
+    qos: Line | None = None
+    constraint: Line | None = None
+    gpu_request: Annotated[Literal["gpus", "gpus-per-node", "gres", "none"], AnyCase] = "gpus"
+    """The sbatch option that asks for GPUs."""
+    gpu_type: Name | None = None
+    """Such as a100, for --gres=gpu:a100:4."""
+    sbatch_options: Annotated[
+        dict[Annotated[Line, AfterValidator(_option_name)], Line], BeforeValidator(_options)
+    ] = Field(default_factory=dict)
+    """Extra options by long name; true for one that takes no value."""
+    max_array_size: Count | None = None
+    """Tasks in one array; by default what Slurm reports."""
+    setup: Annotated[list[Verbatim], BeforeValidator(_lines)] = Field(default_factory=list)
+    """Shell lines that run first in each allocation, such as `module load`."""
+
+    data_root: Line | None = None
+    """The folder that holds data/; by default ~/rlvram-data."""
+    model_cache: Line | None = None
+    """A Hugging Face hub cache; by default the usual one."""
+    campaign_root: Line | None = None
+    """Where campaigns go without --out; by default ~/rlvram-campaigns."""
+    scratch_root: Line | None = None
+    """Node-local folder for each run's temporary files; keep its path short."""
+
+    python: Line | None = None
+    """The trainer's interpreter; by default rlvram's own, or python3 in a container."""
+    container: Container | None = None
+    """Run the trainer in Apptainer or Singularity."""
+    wrapper: list[Verbatim] = Field(default_factory=list)
+    """A command that the trainer's command is appended to."""
+    environment: dict[Annotated[Line, AfterValidator(_variable_name)], Verbatim] = Field(
+        default_factory=dict
+    )
+    """Extra variables for the trainer. Their values are never recorded."""
+
+    @model_validator(mode="after")
+    def _one_place_to_run(self) -> "Site":
+        if self.container and self.wrapper:
+            raise ValueError("has both container and wrapper; keep one of them")
+        return self
+
+    @property
+    def data_folder(self) -> Path:
+        return Path(self.data_root) if self.data_root else Path.home() / "rlvram-data"
+
+    @property
+    def campaigns_folder(self) -> Path:
+        return Path(self.campaign_root) if self.campaign_root else Path.home() / "rlvram-campaigns"
+
+
+def site_path(given: Path | None) -> Path | None:
+    """The site file in force: the one given, else the one that RLVRAM_SITE names."""
+    name = given or os.environ.get("RLVRAM_SITE")
+    return Path(name).expanduser().absolute() if name else None
+
+
+def load_site(given: Path | None = None) -> Site:
+    """Read the site file, with its paths made absolute from its own folder."""
+    path = site_path(given)
+    if path is None:
+        return Site()
+    site = validate(Site, read_document(path, allow_empty=True), str(path))
+
+    def absolute(text: str) -> str:
+        return os.path.normpath(path.parent / Path(os.path.expandvars(text)).expanduser())
+
+    changes: dict[str, Any] = {
+        key: absolute(value) for key in _PATH_KEYS if (value := getattr(site, key))
+    }
+    if site.container:
+        if "://" not in site.container.image:
+            image = absolute(site.container.image)
+            changes["container"] = site.container.model_copy(update={"image": image})
+    elif site.python and "/" in site.python:
+        changes["python"] = absolute(site.python)
+    if site.wrapper and "/" in site.wrapper[0]:
+        changes["wrapper"] = [absolute(site.wrapper[0]), *site.wrapper[1:]]
+    return site.model_copy(update=changes)
