@@ -1,22 +1,36 @@
-"""The measured configurations that ship with rlvram (see data/README.md for their credit)."""
+"""Measured configurations: the shipped ones (data/README.md has their credit), or any table."""
 
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict
 
 from ..protocols.configuration import MEMORY_SETTINGS, Configuration
 from ..protocols.configuration_sources import build_configurations, table_rows
+from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.tables import read_table
+from ..protocols.validation import UserModel, validate
+from ..protocols.values import AnyCase, Positive
 
 DATA = Path(__file__).parent / "data"
-PEAK_COLUMN = "max_completed_run_peak_mib"
+
+State = Literal["within_margin", "above_margin", "memory_failure", "unresolved"]
 
 
 @dataclass(frozen=True)
 class Measurement:
     configuration: Configuration
-    state: str
-    peak_mib: float | None  # the largest peak of the runs that completed, if any did
+    state: State
+    peak_mib: float | None  # the largest peak over the seeds, if all of them completed
+
+
+class _Result(UserModel):
+    model_config = ConfigDict(extra="ignore")
+
+    observed_state: Annotated[State, AnyCase]
+    max_completed_run_peak_mib: Positive | None = None
 
 
 def settings_key(configuration: Configuration) -> tuple[object, ...]:
@@ -25,24 +39,32 @@ def settings_key(configuration: Configuration) -> tuple[object, ...]:
     return tuple(getattr(configuration, name) for name in names)
 
 
+def read_measurements(path: Path) -> list[Measurement]:
+    """A table in the columns of transfer_configurations.csv."""
+    required = ("configuration_id", "model_id", *MEMORY_SETTINGS, "observed_state")
+    configurations = build_configurations(table_rows(path, required))
+    measurements: list[Measurement] = []
+    problems: list[Problem] = []
+    for configuration, row in zip(configurations, read_table(path, required).rows, strict=True):
+        try:
+            result = validate(_Result, row.cells, row.place)
+        except InputError as error:
+            problems += error.problems
+            continue
+        completed = result.observed_state in ("within_margin", "above_margin")
+        peak_mib = result.max_completed_run_peak_mib if completed else None
+        measurements.append(Measurement(configuration, result.observed_state, peak_mib))
+    refuse(problems)
+    return measurements
+
+
 @cache
-def shipped_table(name: str) -> tuple[Measurement, ...]:
-    path = DATA / f"{name}_configurations.csv"
-    results = [row.cells for row in read_table(path, [], []).rows]
-    return tuple(
-        Measurement(
-            configuration,
-            cells["observed_state"],
-            float(cells[PEAK_COLUMN]) if PEAK_COLUMN in cells else None,
-        )
-        for configuration, cells in zip(
-            build_configurations(table_rows(path)), results, strict=True
-        )
-    )
+def shipped_table(name: Literal["transfer", "later"]) -> tuple[Measurement, ...]:
+    return tuple(read_measurements(DATA / f"{name}_configurations.csv"))
 
 
 def published_measurements() -> list[Measurement]:
-    """The transfer table, then the later one, in file order."""
+    """The transfer table, then the later one, in file order. Every row is resolved."""
     return [*shipped_table("transfer"), *shipped_table("later")]
 
 
