@@ -1,0 +1,159 @@
+"""Where a trainer runs: in an interpreter, in a container, or behind a wrapper command."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from ..protocols.errors import InputError, Problem, refuse
+from ..slurm.site import Container, Site
+from .trainer import Invocation
+
+PAYLOAD = Path(__file__).absolute().parent / "payload"
+PROBE_TIMEOUT_SECONDS = 300  # a container on a cold shared file system starts slowly
+
+_ANSWER_PREFIX = "rlvram-answer: "
+# An image or a wrapper may set a PYTHONPATH of its own, known only inside it.
+_EXTEND_PYTHONPATH = 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"; exec "$@"'
+
+
+def trainer_python(site: Site) -> str:
+    return site.python or ("python3" if site.container else sys.executable)
+
+
+def wrap(
+    site: Site,
+    argv: Sequence[str],
+    *,
+    cwd: Path,
+    variables: Mapping[str, str],
+    binds: Iterable[Path] = (),
+    unset: tuple[str, ...] = (),
+) -> Invocation:
+    """The command that runs `argv` where the site wants it, with `variables` set there.
+
+    A container sees `cwd`, the payload folder and `binds` at their own paths; they must exist when
+    it starts. A PYTHONPATH among the variables goes in front of the one already in force.
+    """
+    if site.container:
+        outer = _container_command(site.container, cwd, [PAYLOAD, cwd, *binds])
+    else:
+        outer = list(site.wrapper)
+    if outer:
+        # As arguments, variables pass any cleaning of the environment, and no runtime expands them.
+        outer += ["env", *(f"{k}={v}" for k, v in variables.items() if k != "PYTHONPATH")]
+        if "PYTHONPATH" in variables:
+            outer += ["sh", "-c", _EXTEND_PYTHONPATH, variables["PYTHONPATH"]]
+    return Invocation([*outer, *argv], dict(variables), cwd, unset)
+
+
+def _container_command(container: Container, cwd: Path, binds: Iterable[Path]) -> list[str]:
+    command = [container.runtime, "exec", "--nv", "--cleanenv"]
+    for bind in container.binds:
+        command += ["--bind", bind]
+    for path in dict.fromkeys(map(str, binds)):
+        if re.search(r'[,:"\\]', path):  # --bind would split it; --mount reads CSV
+            quoted = path.replace('"', '""')
+            command += ["--mount", f'type=bind,"source={quoted}","destination={quoted}"']
+        else:
+            command += ["--bind", path]
+    return [*command, "--pwd", str(cwd), *container.options, container.image]
+
+
+def process_environment(site: Site, invocation: Invocation) -> dict[str, str]:
+    """The whole environment to start the invocation in. It may hold secrets: never record it."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not any(fnmatchcase(name, pattern) for pattern in invocation.unset)
+    }
+    if site.container:
+        # Either runtime may be installed under the other's name.
+        for runtime in ("APPTAINER", "SINGULARITY"):
+            environment[f"{runtime}_NO_EVAL"] = "1"
+            environment |= {f"{runtime}ENV_{k}": v for k, v in site.environment.items()}
+    else:
+        environment |= site.environment
+    search_path = [invocation.variables.get("PYTHONPATH"), environment.get("PYTHONPATH")]
+    environment |= invocation.variables
+    if all(search_path):
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+    return environment
+
+
+def missing_programs(site: Site) -> list[Problem]:
+    """The runtime, image, wrapper or interpreter that the site names and this machine lacks."""
+    if site.container:
+        place, program = "container.runtime", site.container.runtime
+    elif site.wrapper:
+        place, program = "wrapper", site.wrapper[0]
+    else:
+        place, program = "python", trainer_python(site)
+    problems = []
+    search_path = None if site.container else site.environment.get("PATH")
+    if shutil.which(program, path=search_path) is None:
+        fix = "correct it, give its full path, or load its module in the site's setup lines."
+        problems.append(Problem(f"site file, {place}", f"{program} is no program here.", fix))
+    image = site.container.image if site.container else None
+    if image and "://" not in image and not Path(image).exists():
+        fix = "build or pull the image, or correct the path."
+        problems.append(Problem("site file, container.image", f"{image} does not exist.", fix))
+    return problems
+
+
+def environment_name(site: Site) -> str:
+    """The trainer's environment, as the place of a problem."""
+    python = trainer_python(site)
+    if site.container:
+        return f"{python} in {site.container.image}"
+    return f"{python} behind {site.wrapper[0]}" if site.wrapper else python
+
+
+def ask_payload(site: Site, invocation: Invocation, question: Any) -> Any:
+    """Give a payload script a JSON question, and return its JSON answer."""
+    place, fix = environment_name(site), "check python, container and wrapper in the site file."
+    try:
+        done = subprocess.run(
+            [*invocation.argv, json.dumps(question)],
+            cwd=invocation.cwd,
+            env=process_environment(site, invocation),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=PROBE_TIMEOUT_SECONDS,
+            check=False,
+        )
+    except OSError as error:
+        raise InputError(Problem(place, f"cannot be started: {error.strerror}.", fix)) from None
+    except subprocess.TimeoutExpired:
+        cause = f"gave no answer in {PROBE_TIMEOUT_SECONDS} s."
+        raise InputError(Problem(place, cause, fix)) from None
+    for line in reversed(done.stdout.splitlines()):  # wrappers and libraries print too
+        if line.startswith(_ANSWER_PREFIX):
+            return json.loads(line.removeprefix(_ANSWER_PREFIX))
+    last_words = " | ".join((done.stderr.strip() or done.stdout.strip()).splitlines()[-3:])
+    cause = f"exited with {done.returncode} and no answer: {last_words[-500:] or 'no output.'}"
+    raise InputError(Problem(place, cause, fix))
+
+
+def probe_packages(
+    site: Site, names: Sequence[str], optional: Sequence[str] = ()
+) -> dict[str, str]:
+    """Versions of Python and of these modules where the trainer runs, without importing them."""
+    refuse(missing_programs(site))
+    argv = [trainer_python(site), str(PAYLOAD / "rlvram_probe.py")]
+    answer = ask_payload(site, wrap(site, argv, cwd=PAYLOAD, variables={}), [*names, *optional])
+    fix = "install {} there, or set python, container or wrapper in the site file."
+    refuse(
+        Problem(environment_name(site), f"{name} {fault}.", fix.format(name))
+        for name, fault in answer["faults"].items()
+        if name in names
+    )
+    return dict(answer["versions"])

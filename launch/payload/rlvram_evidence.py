@@ -1,0 +1,65 @@
+"""How code in the trainer's environment reports to rlvram. Standard library only."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+
+def append_line(path: str, record: Mapping[str, Any]) -> None:
+    """Append in one write, so that lines of several processes never mix and survive a kill."""
+    line = json.dumps({**record, "time": time.time()}) + "\n"
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    try:
+        os.write(descriptor, line.encode())
+    finally:
+        os.close(descriptor)
+
+
+def append_event(event: Mapping[str, Any]) -> None:
+    """Record {"stage": name}, {"step": n, ...} or {"note": text}. Never fails the run."""
+    if path := os.environ.get("RLVRAM_EVENTS"):
+        try:
+            append_line(path, event)
+        except OSError as error:
+            print(f"rlvram: an event was lost: {error}", file=sys.stderr, flush=True)
+
+
+def answer(value: Any) -> None:
+    """Answer a question of rlvram's, on a line that it can find among other output."""
+    print(f"\nrlvram-answer: {json.dumps(value)}", flush=True)
+
+
+def configuration_error(text: str) -> NoReturn:
+    """End the run over a mistake in its set-up, which would spoil every other run too."""
+    print(f"rlvram: configuration error: {text}", file=sys.stderr, flush=True)
+    raise SystemExit(2)
+
+
+def cuda_uuids() -> list[str] | None:
+    """The GPUs that torch sees, in its order; None if it is too old to tell. Takes no memory."""
+    import torch
+
+    devices = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    return [str(d.uuid) for d in devices] if all(hasattr(d, "uuid") for d in devices) else None
+
+
+def check_gpu_uuids(seen: Sequence[str] | None = None) -> None:
+    """End the run unless CUDA shows exactly the GPUs that are being sampled."""
+    sampled = [uuid for uuid in os.environ.get("RLVRAM_GPU_UUIDS", "").split(",") if uuid]
+    if not sampled:
+        return
+    seen = cuda_uuids() if seen is None else seen
+    if seen is None:
+        append_event({"note": "This torch gives no GPU UUIDs, so they were not checked."})
+    elif _bare(seen) != _bare(sampled):
+        configuration_error(
+            f"CUDA shows the GPUs [{', '.join(seen)}], but [{', '.join(sampled)}] are sampled. "
+            "Check that the container or wrapper passes the GPUs and CUDA_VISIBLE_DEVICES through."
+        )
+
+
+def _bare(uuids: Sequence[str]) -> set[str]:
+    return {uuid.strip().lower().removeprefix("gpu-") for uuid in uuids}
