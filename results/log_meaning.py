@@ -1,0 +1,139 @@
+"""What one line means on its own: a failure, a place in a traceback, a sample, or nothing."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache, lru_cache
+
+from .log_lines import Line, parse, printable
+from .log_rules import OTHER_EXCEPTION, RULES, Rule, Weight
+
+# A line without one of these is never parsed. Every rule's lines must hold one, in any case.
+CUES = (
+    *(b"error", b"exception", b"traceback", b'", line ', b"ray::", b"fatal", b"interrupt"),
+    *(b" memory", b"oom-kill", b"pin_memory", b"nccl ", b"nvrm", b"fallen off", b"gpu is lost"),
+    *(b"watchdog", b"timed", b"time limit", b"preempted", b"cancelled", b"killed", b"died"),
+    *(b"could not ", b" input '", b"missing equal", b"primary config", b"in struct"),
+    *(b"not found", b"no such file", b"no module", b"denied", b"no space", b"quota", b"terminate"),
+    *(b"segmentation", b"marked dead", b"device handle", b"failed to cuda", b"_alloc_failed"),
+    *(b"[prompt]", b"[response]", b"[ground_truth]", b"[score]"),
+)
+STEP_CUES = (b"step:", b"'loss':", b"final validation")
+
+# Functions in a traceback. Earlier stages call later ones, so the first listed wins.
+_STAGE_FUNCTIONS = {
+    "initializing": r"init_model|init_workers|init_device|load_model|from_pretrained|launch_server"
+    r"|_build_rollout|_build_model_optimizer|_initialize_kv_caches|determine_available_memory"
+    r"|capture_model|profile_run|create_rl_dataset|validate_config",
+    "checkpoint": r"save_checkpoint|load_checkpoint",
+    "weight_sync": r"update_weights|sync_model_weights|wake_up|rollout_mode|collect_lora_params"
+    r"|layered_summon_lora_params|get_per_tensor_param|update_params",
+    "validation": r"\b_validate",
+    "reference_logprob": r"compute_ref_log_prob",
+    "rollout_logprob": r"compute_log_prob|compute_old_log_prob",
+    "rollout": r"generate_sequences|execute_model|generate|_generate_and_score_completions",
+    "actor_update": r"update_actor|update_policy|train_mini_batch|train_batch|backward"
+    r"|optimizer_step|training_step",
+}
+STAGES = tuple(_STAGE_FUNCTIONS)
+
+_SAMPLE_START = re.compile(r"\[(?:prompt|response)\]")
+_SAMPLE_END = re.compile(r"\[(?:ground_truth|score)\]")
+_QUOTED = re.compile(
+    r"""["'{#>`]|(?:raise|except|assert|if|print|logger)\b"""
+    r"|(?i:prompt|response|completion|output|answer|question|assistant|user|sample)s?\b[^:]{0,9}:"
+)
+_SAMPLE_TAG = re.compile(r"(?i)\[(?:completion|output|answer|question|generated|sample|input)\b")
+_SURVIVED = re.compile(
+    r"(?i)\b(?:retrying|will retry|trying again|fall(?:ing|s)? back|skipping|recovered|ignoring"
+    r"|continuing)\b|\w+Warning: "
+)
+_FUNCTION = re.compile(r'^File "[^"]*", line \d+,? in (\S+)|\bray::([\w.]+)\(')
+_PINNING = re.compile(r"pin_memory(?:\(|=(?!False)|_loop|$)")
+_STEP = re.compile(r"step:\d+ - |\{'loss': |[\"']?Final validation metrics")
+
+
+class Mark(Enum):
+    SAMPLE_START = auto()  # verl prints a prompt and the model's response
+    SAMPLE_END = auto()
+    TRACEBACK = auto()
+    IGNORED_TRACEBACK = auto()  # Python's notice of an exception that it swallows
+    FRAME = auto()
+    PINNING = auto()  # a frame that allocates page-locked host memory
+    STEP = auto()
+
+
+@dataclass(frozen=True)
+class Meaning:
+    mark: Mark | None = None
+    rule: Rule | None = None
+    stage: str | None = None
+
+
+def cued(lines: Iterable[bytes], cues: Iterable[bytes]) -> Iterator[bytes]:
+    """The lines that hold a cue. One search of them all is far quicker than one a line."""
+    text = b"\n".join(lines) + b"\n"
+    lowered = text.lower()
+    for cue in cues:
+        end = 0
+        while (found := lowered.find(cue, end)) >= 0:
+            end = text.find(b"\n", found)
+            yield text[text.rfind(b"\n", 0, found) + 1 : end]
+
+
+@lru_cache(maxsize=1024)
+def meaning_of(raw: bytes) -> Meaning | None:
+    line = parse(printable(raw))
+    if _SAMPLE_START.search(line.prefix):
+        return Meaning(Mark.SAMPLE_START)
+    if _SAMPLE_END.search(line.prefix):
+        return Meaning(Mark.SAMPLE_END)
+    if _STEP.match(line.message) or "step:" in line.prefix:
+        return Meaning(Mark.STEP)
+    if _QUOTED.match(line.message) or _SAMPLE_TAG.search(line.prefix):
+        return None
+    if line.message.startswith("Exception ignored"):
+        return Meaning(Mark.IGNORED_TRACEBACK)
+    if line.message.startswith("Traceback (most recent call"):
+        return Meaning(Mark.TRACEBACK)
+    function = _FUNCTION.search(line.message)
+    stage = _stage_of(function[1] or function[2]) if function else None
+    if not line.message.startswith('File "') and (rule := _rule_for(line)):
+        return Meaning(rule=rule, stage=stage)
+    if line.is_calm:
+        return None
+    if _PINNING.search(line.message):
+        return Meaning(Mark.PINNING)
+    return Meaning(Mark.FRAME, stage=stage) if function else None
+
+
+def _stage_of(function: str) -> str | None:
+    for stage, names in _STAGE_FUNCTIONS.items():
+        if re.search(f"(?:{names})$", function):
+            return stage
+    return None
+
+
+def _rule_for(line: Line) -> Rule | None:
+    # Hydra's banner repeats the user's overrides, which may hold any words.
+    message = line.message.partition(" overrides: [")[0]
+    message += " overrides" if message != line.message else ""
+    survived = line.is_calm or bool(_SURVIVED.search(message))
+    is_error = line.is_exception or line.is_logged_error or message.lower().startswith("error")
+    for rule, pattern in _patterns():
+        if rule.at_any_level:
+            found = pattern.search(f"FATAL: {message}" if "FATAL:" in line.prefix else message)
+        elif survived or (rule.weight is Weight.EXCEPTION and not line.is_exception):
+            continue
+        else:
+            # Prose may mention a message anywhere; only an error report is searched throughout.
+            found = pattern.search(message) if is_error else pattern.match(message)
+        if found:
+            return rule
+    return OTHER_EXCEPTION if line.is_exception and not survived else None
+
+
+@cache
+def _patterns() -> list[tuple[Rule, re.Pattern[str]]]:
+    return [(rule, re.compile(rule.pattern)) for rule in RULES]

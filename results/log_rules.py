@@ -1,0 +1,409 @@
+"""What libraries print when a run fails. The first rule that matches a line names it.
+
+Patterns see every digit as 0, so that lines which differ only in their figures are read once.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from . import log_advice as advice
+
+
+class Weight(Enum):
+    CAUSE = auto()  # explains the failures around it
+    SYMPTOM = auto()  # decides when no cause is known
+    DEATH = auto()  # something ended and the line does not say why
+    EXCEPTION = auto()  # programs survive these, so only the last one counts
+    ECHO = auto()  # passes on an error that another line names
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: str
+    weight: Weight
+    pattern: str
+    advice: str = advice.UNKNOWN
+    stage: str | None = None  # where the message itself tells
+    fatal: bool = True  # a run does not survive it
+    ends_run: bool = False  # printed as the whole run ends; no later line undoes it
+    by_scheduler: bool = False
+    at_any_level: bool = False  # has a format of its own, or is logged as a mere warning
+    overrules_gpu_memory: bool = False  # CUDA may report this as its own lack of memory
+    exit_codes: tuple[int, ...] = ()  # counts only with one of these
+    unless: str = ""  # tried on the line with its true digits
+
+
+def _scheduler(kind: str, weight: Weight, pattern: str, text: str) -> Rule:
+    return Rule(kind, weight, pattern, text, ends_run=True, by_scheduler=True, at_any_level=True)
+
+
+def _gpu(pattern: str, text: str, stage: str | None = None) -> Rule:
+    return Rule("gpu_memory", Weight.CAUSE, pattern, text, stage)
+
+
+def _refusal(pattern: str, text: str, at_any_level: bool = False) -> Rule:
+    """A message that is only ever printed by a program that gives up."""
+    return Rule(
+        "configuration", Weight.CAUSE, pattern, text, "initializing", at_any_level=at_any_level
+    )
+
+
+def _mistake(pattern: str, text: str) -> Rule:
+    """An exception that also appears in good runs, where something catches it."""
+    return Rule("configuration", Weight.EXCEPTION, pattern, text, fatal=False)
+
+
+_CANCELLED = r"\*\*\* (?:JOB|STEP) \S+ ON \S+ (?:CANCELLED|FAILED|TERMINATED)\b.{0,80}"
+
+_SCHEDULER = (
+    _scheduler(
+        "host_memory",
+        Weight.CAUSE,
+        r"Detected \d+ oom[-_]kill event|srun: error: \S+ tasks? \S+ Out Of Memory"
+        r"|slurmstepd.{0,60}[Ee]xceeded (?:(?:job|step) )?(?:virtual )?memory limit",
+        advice.HOST_MEMORY,
+    ),
+    _scheduler(
+        "node_failure",
+        Weight.CAUSE,
+        _CANCELLED + r"DUE TO NODE FAIL|srun: error: Node failure on",
+        advice.NODE_FAILURE,
+    ),
+    _scheduler("preempted", Weight.CAUSE, _CANCELLED + "DUE TO PREEMPTION", advice.PREEMPTED),
+    _scheduler(
+        "timeout",
+        Weight.SYMPTOM,
+        _CANCELLED + r"DUE TO TIME LIMIT|Job has timed out\. Ran|this job is timed-out"
+        r"|Job not requeued because: timed-out|salloc: Job \d+ has exceeded its time limit"
+        r"|PBS: job killed: walltime|^TERM_RUNLIMIT: job killed",
+        advice.TIMEOUT,
+    ),
+    _scheduler(
+        "preempted",
+        Weight.SYMPTOM,
+        _CANCELLED + r"DUE TO JOB REQUEUE|Caught signal \w+ on \S+ this job is preempted",
+        advice.PREEMPTED,
+    ),
+    _scheduler("unknown", Weight.DEATH, _CANCELLED, advice.CANCELLED),
+)
+
+_HARDWARE = (
+    Rule(
+        "hardware",
+        Weight.CAUSE,
+        r"uncorrectable (?:ECC|NVLink) error|cudaError(?:ECC|Nvlink)Uncorrectable|GPU is lost"
+        r"|CUDA_ERROR_(?:ECC|NVLINK)_UNCORRECTABLE|NVMLError_(?:GpuIsLost|ResetRequired)"
+        r"|Unable to determine the device handle for GPU|GPU requires reset"
+        r"|over nvlink or a hardware error|system not yet initialized",
+        advice.HARDWARE,
+        overrules_gpu_memory=True,
+    ),
+    Rule(
+        "hardware",
+        Weight.CAUSE,
+        r"NVRM: .{0,120}fallen off the bus|^GPU has fallen off the bus"
+        r"|NCCL WARN Cuda failure.{0,8}'uncorrectable",
+        advice.HARDWARE,
+        at_any_level=True,
+        overrules_gpu_memory=True,
+    ),
+    Rule(
+        "hardware",
+        Weight.CAUSE,
+        r"NVRM: Xid \(",
+        advice.HARDWARE,
+        fatal=False,
+        at_any_level=True,
+        overrules_gpu_memory=True,
+        # Other Xids (13, 31, 43, 45 ...) are a program's own faults, or were corrected.
+        unless=r"Xid \([^)]*\): (?!(?:48|62|64|74|79|94|95|119|120|140)\b)",
+    ),
+)
+
+PINNED_MEMORY = Rule(
+    "host_memory",
+    Weight.CAUSE,
+    r"NCCL WARN Failed to CUDA host alloc|cuda(?:HostAlloc|MallocHost|HostRegister).{0,80}memory",
+    advice.PINNED_MEMORY,
+    at_any_level=True,
+    overrules_gpu_memory=True,
+)
+
+_HOST_MEMORY = (
+    PINNED_MEMORY,
+    Rule(
+        "host_memory",
+        Weight.CAUSE,
+        r"Workers \(tasks / actors\) killed due to memory pressure"
+        r"|[Oo]ut of memory: Kill(?:ed)? process \d|oom-kill:constraint=|invoked oom-killer:",
+        advice.HOST_MEMORY,
+        at_any_level=True,
+        unless=r"\b0 Workers \(tasks",
+    ),
+    Rule(
+        "host_memory",
+        Weight.CAUSE,
+        r"ray\.exceptions\.OutOfMemoryError|RayOutOfMemoryError|DefaultCPUAllocator: "
+        r"|(?:Task was|worker\(s\) were) killed due to the node running low on memory"
+        r"|Cannot allocate memory|std::bad_alloc(?!.*(?:CUDA|RMM))|_ArrayMemoryError|ArrowMemory"
+        r"|ObjectStoreFullError|Worker exit type: NODE_OUT_OF_MEMORY",
+        advice.HOST_MEMORY,
+    ),
+    Rule("host_memory", Weight.EXCEPTION, r"^MemoryError\b", advice.HOST_MEMORY, fatal=False),
+)
+
+CUDA_CALL = _gpu(
+    r"CUDA (?:(?:driver|runtime) )?[Ee]rror(?: \(\d\))? ?: out of memory|cudaErrorMemoryAllocation"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|Triton Error \[CUDA\]: out of memory"
+    r"|(?:CUBLAS|CUDNN|CUSOLVER|CUSPARSE)_STATUS_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED"
+    r"|(?:Cuda|CUDA) (?:failure|error).{0,120}(?:'out of memory|\(out of memory)"
+    r"|Failed to CUDA c?alloc",
+    advice.BY_STAGE,
+)
+
+_GPU_MEMORY = (
+    _gpu(
+        r"No available memory for the cache blocks|larger than the available KV cache memory"
+        r"|larger than the maximum number of tokens that can be stored in KV cache",
+        advice.KV_CACHE_TOO_SMALL,
+        "initializing",
+    ),
+    _gpu(
+        r"Free memory on device.{0,80}is less than|less than the engine's budget",
+        advice.BUDGET_NOT_FREE,
+        "initializing",
+    ),
+    _gpu(r"(?:CUDA )?out of memory occurred when warming up", advice.WARM_UP, "initializing"),
+    _gpu(r"Failed to load model - not enough GPU memory", advice.WEIGHTS, "initializing"),
+    _gpu(
+        r"(?:CUDA Error: )?out of memory at \S*cumem_allocator",
+        advice.WAKE_UP,
+        "weight_sync",
+    ),
+    _gpu(
+        r"(?:CUDA|HIP) out of memory(?:\.|$)|^torch\.(?:cuda\.)?OutOfMemoryError"
+        r"|Allocation on device \d+ would exceed allowed memory|cupy\S+OutOfMemoryError",
+        advice.BY_STAGE,
+    ),
+    Rule(
+        "gpu_memory",
+        Weight.CAUSE,
+        r"NCCL WARN (?:Cuda failure.{0,8}'out of memory'|Failed to CUDA c?alloc)",
+        advice.BY_STAGE,
+        fatal=False,
+        at_any_level=True,
+    ),
+    CUDA_CALL,
+)
+
+_DISK = (
+    Rule(
+        "disk",
+        Weight.CAUSE,
+        r"(?:Error while creating shared memory segment|failed to extend /dev/shm)"
+        r"|^ERROR: Unexpected bus error encountered in worker",
+        advice.SHARED_MEMORY,
+        fatal=False,
+        at_any_level=True,
+    ),
+    Rule(
+        "disk",
+        Weight.CAUSE,
+        r"(?:/dev/shm|</torch_).{0,120}No space left|No space left.{0,40}/dev/shm"
+        r"|unable to (?:allocate shared memory|write to file </torch_)"
+        r"|(?:insufficient|out of) shared memory(?! *, Required)|Unexpected bus error encountered",
+        advice.SHARED_MEMORY,
+    ),
+    Rule(
+        "disk",
+        Weight.CAUSE,
+        r"[Nn]o space left on device|[Dd]isk quota exceeded|OutOfDiskError|Not enough disk space"
+        r"|PytorchStreamWriter failed writing|inline_container.{0,20}unexpected pos|StorageFull",
+        advice.DISK,
+    ),
+    Rule(
+        "disk",
+        Weight.EXCEPTION,
+        r"Input/output error|Stale file handle|Read-only file system|File too large"
+        r"|Cannot send after transport endpoint shutdown",
+        advice.FILE_SYSTEM,
+        fatal=False,
+    ),
+)
+
+_REFUSALS = (
+    _refusal(r"rlvram: configuration error: ", advice.AS_IT_SAYS),
+    _refusal(
+        r"Could not (?:override|append to config|delete from config)[ .]|hydra\.errors\.\w*"
+        r"(?:ConfigComposition|MissingConfig|OverrideParse)|Error parsing override '"
+        r"|(?:mismatched|extraneous) input '.{0,200}' expecting|no viable alternative at input '"
+        r"|LexerNoViableAltException|Error merging override |missing EQUAL at '"
+        r"|Cannot find primary config '|In '[\w/.]+': Could not (?:find|load) '",
+        advice.OVERRIDE,
+    ),
+    _refusal(r"Expandable segments are not compatible with memory pool", advice.EXPANDABLE),
+    _refusal(r"Please don't set ROCR_VISIBLE_DEVICES", advice.ROCR),
+    _refusal(r"AF_UNIX path length cannot exceed", advice.SOCKET_PATH),
+    _refusal(
+        r"srun: error: .{0,120}(?:CPU binding outside of job step|Unable to satisfy cpu bind)"
+        r"|srun: fatal: .{0,160}(?:mutually exclusive|set by two different environment variables)",
+        advice.NESTED_SRUN,
+        at_any_level=True,
+    ),
+    _refusal(
+        r"(?:sbatch|srun|salloc): error: .{0,80}(?:[Ii]nvalid (?:partition|account|qos|generic res"
+        r"|feature|wckey|job array)|node configuration is not available|violates accounting/QOS"
+        r"|time limit is invalid|More processors requested than permitted"
+        r"|Memory specification can not be satisfied)",
+        advice.REQUEST,
+        at_any_level=True,
+    ),
+    _refusal(
+        r"FATAL: +(?:.{0,40}could not open image|container creation failed: .{0,300}doesn't exist"
+        r"|.{0,200}(?:executable file not found|image format not recognized))",
+        advice.CONTAINER,
+        at_any_level=True,
+    ),
+    _refusal(
+        r"python[\d.]*: (?:No module named|can't open file|Error while finding module spec)"
+        r"|error: execve\(\): .{0,300}(?:No such file|Permission denied)",
+        advice.ENVIRONMENT,
+        at_any_level=True,
+    ),
+    Rule(
+        "configuration",
+        Weight.EXCEPTION,
+        r": command not found$|: error while loading shared libraries: |\d: (?:exec: )?\S+ not found"
+        r"|(?:sh|env|line \d+|exec): \S+ (?:No such file or directory|Permission denied|not found)$",
+        advice.ENVIRONMENT,
+        "initializing",
+        fatal=False,
+        at_any_level=True,
+        exit_codes=(126, 127),
+    ),
+)
+
+_MISTAKES = (
+    _mistake(
+        r"^(?:ModuleNotFound|Import)Error: |PackageNotFoundError|^OSError: \S+\.so\S* "
+        r"(?:cannot open shared object|undefined symbol)|^RuntimeError: Failed to import \w"
+        r"|no kernel image is available|NVIDIA driver on your system is too old"
+        r"|CUDA driver version is insufficient|PTX was compiled with an unsupported toolchain"
+        r"|Torch not compiled with CUDA|FlashAttention only supports|Bfloat\d+ is only supported",
+        advice.ENVIRONMENT,
+    ),
+    _mistake(
+        r"omegaconf\.errors\.|Key '\w+' is not in struct|Missing mandatory value: "
+        r"|Config\.__init__\(\) got an unexpected keyword|Error locating target '",
+        advice.OVERRIDE,
+    ),
+    _mistake(
+        r"(?:RepositoryNotFound|RevisionNotFound|GatedRepo|LocalEntryNotFound|HFValidation)Error"
+        r"|OfflineModeIsEnabled|is not a local folder and is not a valid model identifier"
+        r"|trying to access a gated repo|couldn't find (?:them|it) in the cached files"
+        r"|does not appear to have a file named|Incorrect path_or_model_id|Repo id must "
+        r"|Can't load (?:the configuration of|tokenizer for)|Unrecognized model in "
+        r"|Transformers does not recognize this architecture|trust_remote_code=True"
+        r"|Model architectures .{0,120} are not supported|Error no file named ",
+        advice.MODEL,
+    ),
+    _mistake(
+        r"FileNotFoundError: .{0,400}\.(?:parquet|jsonl|csv)\b|Train dataloader is empty"
+        r"|Validation dataloader is empty|DatasetNotFoundError|Reward function is not implemented"
+        r"|Parquet magic bytes not found|num_samples should be a positive integer"
+        r"|Prompt length \d+ is longer than|sequence_length=\d+ is larger than max_length",
+        advice.DATA,
+    ),
+    _mistake(
+        r"^(?:Assertion|Value)Error: .{0,200}(?:batch_size|micro_bsz|world_size|attention heads)"
+        r".{0,120}(?:divisible|must be >=|should be larger)|only support equal chunk"
+        r"|Please set at least one of '|You have set both '|Total available GPUs \S+ is less than",
+        advice.BATCH,
+    ),
+    _mistake(
+        r"User-specified max_model_len \(\d+\) is greater|max_num_batched_tokens \(\d+\) "
+        r"(?:is smaller|must be)|is longer than the maximum model length"
+        r"|max_num_batched_tokens is smaller than max_model_len|greater than max_lora_rank"
+        r"|validation errors? for \w+Config\b|GPU memory utilization must be less"
+        r"|Target modules? .{0,200} not found in the base model",
+        advice.ENGINE_SETTING,
+    ),
+)
+
+_OTHERS = (
+    Rule(
+        "unknown",
+        Weight.CAUSE,
+        r"an illegal (?:memory access|instruction) was encountered|device-side assert triggered"
+        r"|CUDA error: (?:unspecified launch failure|misaligned address)",
+        advice.KERNEL,
+    ),
+    Rule(
+        "communication",
+        Weight.SYMPTOM,
+        r"Watchdog caught collective operation timeout|ProcessGroupNCCL's watchdog got stuck"
+        r"|Dist(?:Network|Store)Error|nccl(?:Remote|System|Internal)Error"
+        r"|NCCL (?:error.{0,160}(?:remote process exited|unhandled system)|communicator was abort)"
+        r"|gloo.{0,120}(?:Connection (?:closed|reset|refused)|Timed out|[Rr]ead error)"
+        r"|Gloo connectFullMesh failed|client socket has (?:timed out|failed to connect)"
+        r"|server socket has failed to listen|EADDRINUSE|store->get\(.{0,80}got error"
+        r"|Timed out initializing process group|failed to pass monitoredBarrier",
+        advice.COMMUNICATION,
+    ),
+    Rule(
+        "communication",
+        Weight.EXCEPTION,
+        r"Address already in use|Failed to connect to GCS|^ConnectionRefusedError|Socket Timeout"
+        r"|Connection (?:reset|closed) by peer|Timed out waiting for .{0,40}(?:GCS|raylet)",
+        advice.COMMUNICATION,
+        fatal=False,
+    ),
+    Rule(
+        "node_failure",
+        Weight.SYMPTOM,
+        r"NodeDiedError|has been marked dead because the detector has missed too many heartbeats",
+        advice.NODE_FAILURE,
+        at_any_level=True,
+    ),
+    Rule(
+        "unknown",
+        Weight.DEATH,
+        r"The actor died unexpectedly|WorkerCrashedError|A worker died or was killed while"
+        r"|Fatal Python error: (?:Segmentation fault|Bus error|Illegal instruction)"
+        r"|(?:Worker|Engine core) proc \S+ died unexpectedly|Segmentation fault",
+        advice.DIED,
+    ),
+    Rule(
+        "unknown",
+        Weight.ECHO,
+        r"Error executing job with overrides|Engine core initialization failed"
+        r"|terminate called after throwing|ChildFailedError",
+        ends_run=True,
+    ),
+    Rule(
+        "unknown",
+        Weight.ECHO,
+        r"Engine(?:Dead|Generate)Error|EngineCore (?:failed to start|encountered a fatal error)"
+        r"|error raised in its creation task|WorkerProc (?:failed to start|initialization failed)"
+        r"|Fatal Python error: |NCCL error in: ",
+    ),
+    Rule(
+        "unknown",
+        Weight.ECHO,
+        r"RayTaskError|ProcessRaisedException|CalledProcessError|^ncclUnhandledCudaError"
+        r"|FailedJobError|InstantiationException",
+        fatal=False,
+    ),
+)
+
+RULES = (
+    *_SCHEDULER,
+    *_HARDWARE,
+    *_HOST_MEMORY,
+    *_GPU_MEMORY,
+    *_DISK,
+    *_REFUSALS,
+    *_MISTAKES,
+    *_OTHERS,
+)
+OTHER_EXCEPTION = Rule("unknown", Weight.EXCEPTION, "", fatal=False)

@@ -1,0 +1,113 @@
+"""Choose the root cause among the failures that a log shows."""
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from . import log_advice as advice
+from .log_rules import Rule, Weight
+
+MAX_EVIDENCE_LINES = 6
+MAX_EVIDENCE_CHARACTERS = 1000
+TIMEOUT_COMMAND_EXIT_CODE = 124
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    kind: str
+    stage: str | None
+    evidence: list[str]  # the deciding line first
+    advice: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: Rule
+    line: str
+    stage: str | None
+    frames: tuple[str, ...]  # the lines of its traceback that told the stage or the kind
+
+
+def judge(
+    earlier: Sequence[Finding],
+    recent: Sequence[Finding],
+    in_sample: Sequence[Finding],
+    exit_code: int | None,
+) -> Diagnosis:
+    """Training went on after the `earlier` findings; those `in_sample` may be a model's words."""
+    killed_by = _signal_name(exit_code)
+    gave_up = bool(exit_code) and not killed_by and exit_code != TIMEOUT_COMMAND_EXIT_CODE
+    findings = [*recent, *(f for f in in_sample if gave_up or f.rule.by_scheduler)]
+    explained = any(f.rule.weight is not Weight.ECHO for f in findings)
+    if any(f.rule.ends_run for f in earlier) or (gave_up and not explained):
+        findings = [*earlier, *findings]
+    findings = _admissible(findings, exit_code, stopped=bool(exit_code) and not gave_up)
+    cause = _root_cause(findings)
+
+    if exit_code == 0 and not (cause and cause.rule.by_scheduler and cause.rule.kind != "unknown"):
+        if cause and cause.rule.fatal and cause.rule.weight is Weight.CAUSE:
+            return Diagnosis("none", None, _evidence(cause, findings), advice.SURVIVED)
+        cause = None
+    if cause:
+        return _explain(cause, findings)
+    if exit_code == TIMEOUT_COMMAND_EXIT_CODE:
+        return Diagnosis("timeout", None, [], advice.TIMEOUT)
+    if killed_by:
+        return Diagnosis("unknown", None, [], advice.KILLED.format(signal=killed_by))
+    if exit_code:
+        return Diagnosis("unknown", None, [], advice.UNKNOWN)
+    return Diagnosis("none", None, [], advice.NO_FAILURE)
+
+
+def _admissible(findings: Sequence[Finding], exit_code: int | None, stopped: bool) -> list[Finding]:
+    kept: list[Finding] = []
+    ended = False
+    for finding in findings:
+        rule = finding.rule
+        if rule.exit_codes and exit_code is not None and exit_code not in rule.exit_codes:
+            continue
+        if rule.by_scheduler or not ended:  # what a run prints while it is torn down is noise
+            kept.append(finding)
+        ended |= rule.by_scheduler
+    if (stopped or ended) and not any(f.rule.fatal and not f.rule.by_scheduler for f in kept):
+        # The run was alive until something ended it, so it had survived its own errors.
+        return [f for f in kept if f.rule.fatal or f.rule.kind == "hardware"]
+    return kept
+
+
+def _root_cause(findings: Sequence[Finding]) -> Finding | None:
+    for weight in Weight:
+        found = [finding for finding in findings if finding.rule.weight is weight]
+        if not found:
+            continue
+        if weight is Weight.EXCEPTION:
+            return found[-1]
+        if found[0].rule.kind in ("gpu_memory", "unknown"):
+            return next((f for f in found if f.rule.overrules_gpu_memory), found[0])
+        return found[0]
+    return None
+
+
+def _explain(cause: Finding, findings: Sequence[Finding]) -> Diagnosis:
+    stage = cause.rule.stage or cause.stage
+    if stage is None and not cause.rule.by_scheduler:
+        # A warning from NCCL has no traceback; the exception that it leads to has.
+        stage = next((f.stage for f in findings[findings.index(cause) :] if f.stage), None)
+    text = cause.rule.advice
+    if text == advice.BY_STAGE and stage:
+        text = advice.GPU_MEMORY_IN_STAGE[stage]
+    return Diagnosis(cause.rule.kind, stage, _evidence(cause, findings), text)
+
+
+def _evidence(cause: Finding, findings: Sequence[Finding]) -> list[str]:
+    agreeing = [f.line for f in findings if f.rule.kind == cause.rule.kind != "unknown"]
+    lines = (line[:MAX_EVIDENCE_CHARACTERS] for line in (cause.line, *cause.frames, *agreeing))
+    return list(dict.fromkeys(lines))[:MAX_EVIDENCE_LINES]
+
+
+def _signal_name(exit_code: int | None) -> str | None:
+    """Python reports a signal as -n, and a shell as 128 + n."""
+    if exit_code is None:
+        return None
+    number = -exit_code if exit_code < 0 else exit_code - 128
+    return next((known.name for known in signal.Signals if known == number < 32), None)
