@@ -33,6 +33,12 @@ class _Result(UserModel):
     max_completed_run_peak_mib: Positive | None = None
 
 
+def state_of_peak(peak_mib: float, margin_limit_mib: float, capacity_mib: float) -> State:
+    if peak_mib > capacity_mib:
+        return "memory_failure"
+    return "above_margin" if peak_mib > margin_limit_mib else "within_margin"
+
+
 def settings_key(configuration: Configuration) -> tuple[object, ...]:
     """Equal for two configurations that are the same experiment."""
     names = ("model_id", *MEMORY_SETTINGS, "lora_rank")
