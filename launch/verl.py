@@ -1,0 +1,275 @@
+"""verl: GRPO with LoRA, and vLLM on the same GPUs, at the published settings."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+
+from ..protocols.errors import Problem, refuse
+from ..protocols.plan import Plan
+from ..protocols.verl_keys import (
+    COLUMN_KEYS,
+    FIXED_OVERRIDES,
+    ROLLOUT_SEED_KEY,
+    ROLLOUT_SEED_KEY_BEFORE_0_9,
+    SEED_KEYS,
+)
+from ..results.records import EVENTS, METRICS
+from ..slurm.site import Site
+from .environment import (
+    PAYLOAD,
+    environment_name,
+    missing_programs,
+    probe_packages,
+    trainer_python,
+    wrap,
+)
+from .models import plan_models
+from .trainer import Invocation, RunContext, Trainer
+from .verl_data import CODE_WORKLOADS, SAFE_REWARDS, plan_workloads
+from .verl_overrides import RAY_INIT, RAY_VARIABLES, override_key, override_problems, spell
+
+MAIN_MODULE = "verl.trainer.main_ppo"
+OLDEST_VERSION = (0, 7, 1)
+REQUIRED_MODULES = ("verl", "vllm", "torch", "ray", "hydra", "peft", "transformers")
+
+# Ray's socket paths must fit 107 bytes, and it adds 64 to its temporary folder.
+MAX_SCRATCH_BYTES = 43
+SCRATCH_NAME_BYTES = 16
+# Ray's CPUs are only a count, but with fewer than verl reserves, it waits for ever.
+RAY_CPUS_PER_GPU, RAY_OTHER_CPUS = 3, 12
+OBJECT_STORE_MIB = 8192  # it holds batches of tokens; Ray's default is 30% of the node
+
+# What a login shell may hold that would join another Ray, fix a port, or change memory unrecorded.
+_UNSET = (
+    "RAY_*",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "VLLM_PORT",
+    "PYTORCH_*ALLOC_CONF",
+)
+_DEFAULT_VARIABLES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_HUB_OFFLINE": "1",
+    "HYDRA_FULL_ERROR": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+# Shared caches need locks, which cluster file systems often lack.
+_PRIVATE_CACHES = {
+    "HF_DATASETS_CACHE": "datasets",
+    "TRITON_CACHE_DIR": "triton",
+    "VLLM_CACHE_ROOT": "vllm",
+}
+_NOT_FOR_SITES = ("VERL_USE_EXTERNAL_MODULES", "VERL_FILE_LOGGER_PATH", "ROCR_VISIBLE_DEVICES")
+_FIXED = {key: spell(value) for key, value in FIXED_OVERRIDES.items()}
+
+
+def release(versions: Mapping[str, str]) -> tuple[int, ...]:
+    """verl's version as numbers; 0.9.1 where it is not known."""
+    match = re.match(r"(\d+)\.(\d+)\.?(\d*)", versions.get("verl", ""))
+    return tuple(int(part or 0) for part in match.groups()) if match else (0, 9, 1)
+
+
+class VerlTrainer(Trainer):
+    def __init__(self, plan: Plan, site: Site) -> None:
+        super().__init__(plan, site)
+        self.models = plan_models(plan, site)
+        self.workloads = plan_workloads(plan, site)
+        self._model_folders = {name: model.folder for name, model in self.models.items()}
+        self._replaced_keys = {override_key(text) for text in plan.protocol.verl_overrides}
+        self._settings: dict[str, list[str]] = {}
+
+    def invocation(self, run: RunContext) -> Invocation:
+        return self.python_invocation(run, ["-m", MAIN_MODULE, *self.overrides(run)])
+
+    def python_invocation(self, run: RunContext, arguments: list[str]) -> Invocation:
+        """Python with these arguments, seeing the files and variables that the run would."""
+        defaults = {
+            **_DEFAULT_VARIABLES,
+            **{name: f"{run.scratch}/{folder}" for name, folder in _PRIVATE_CACHES.items()},
+            "TMPDIR": str(run.scratch),
+        }
+        return wrap(
+            self.site,
+            [trainer_python(self.site), *arguments],
+            cwd=run.scratch,  # Hydra writes there, and no folder of the user's shadows a package
+            variables={
+                **{k: v for k, v in defaults.items() if k not in self.site.environment},
+                **run.variables,
+                **_evidence_variables(run),
+                "PYTHONPATH": str(PAYLOAD),
+            },
+            binds=self._binds(run),
+            unset=_UNSET,
+        )
+
+    def overrides(self, run: RunContext) -> list[str]:
+        """The run's Hydra overrides; the protocol's own come last."""
+        name = run.configuration.configuration_id
+        if name not in self._settings:
+            self._settings[name] = self._spelled(self._configuration_settings(run))
+        old = release(run.versions) < (0, 9)
+        seed_keys = (*SEED_KEYS, f"+{ROLLOUT_SEED_KEY_BEFORE_0_9}" if old else ROLLOUT_SEED_KEY)
+        return [
+            *self._settings[name],
+            *(f"{key}={run.seed}" for key in seed_keys),
+            f"trainer.default_local_dir={spell(run.work)}",
+            f"+{RAY_INIT}._temp_dir={spell(run.scratch)}",
+            # Ray's workers inherit these too, so one that Ray would expand can be left out.
+            *(
+                f"+{RAY_VARIABLES}.{name}={spell(value)}"
+                for name, value in _evidence_variables(run).items()
+                if "$" not in value
+            ),
+            *self.plan.protocol.verl_overrides,
+        ]
+
+    def _spelled(self, settings: Mapping[str, str]) -> list[str]:
+        replaced = self._replaced_keys
+        return [
+            f"{key}={text}" for key, text in settings.items() if key.lstrip("+") not in replaced
+        ]
+
+    def _configuration_settings(self, run: RunContext) -> dict[str, str]:
+        row, protocol = run.configuration, self.plan.protocol
+        columns = vars(row) | {"model_id": self._model_folders[str(row.model_id)]}
+        files = self.workloads[row.workload_id]
+        settings = {key: columns[column] for column, keys in COLUMN_KEYS.items() for key in keys}
+        settings |= {"data.train_files": files.train.path, "data.val_files": files.test.path}
+        if files.own_reward:
+            settings["reward.custom_reward_function.path"] = files.own_reward.path
+        elif not files.built_in or row.workload_id in CODE_WORKLOADS:
+            settings["reward.custom_reward_function.path"] = SAFE_REWARDS
+            if files.built_in:
+                settings["reward.custom_reward_function.name"] = "score_code"
+        cpus = max(protocol.cpus_per_task, RAY_CPUS_PER_GPU * row.gpu_count + RAY_OTHER_CPUS)
+        store_mib = OBJECT_STORE_MIB
+        if protocol.host_memory_mib:
+            store_mib = min(store_mib, max(256, protocol.host_memory_mib // 10))
+        settings |= {
+            "trainer.project_name": self.plan.name,
+            "trainer.experiment_name": row.configuration_id,
+            f"{RAY_INIT}.num_cpus": cpus,
+            f"+{RAY_INIT}.address": "local",
+            f"+{RAY_INIT}.include_dashboard": False,
+            f"+{RAY_INIT}.object_store_memory": store_mib * 2**20,
+        }
+        spelled = {key: spell(value) for key, value in settings.items()}
+        return {**_FIXED, **spelled, "trainer.logger": "[console,file]"}
+
+    def _binds(self, run: RunContext) -> Iterator[Path]:
+        yield run.evidence
+        if run.configuration.save_freq > 0:
+            yield run.work
+        yield from self._input_folders
+
+    @cached_property
+    def _input_folders(self) -> list[Path]:
+        """Those that exist: a runtime refuses any other, and `missing_inputs` names them better."""
+        files = [*self.input_files().values(), *self.code_files().values()]
+        folders = [model.root for model in self.models.values()]
+        folders += [file.parent for file in files]
+        folders += [file.resolve().parent for file in files if file.is_symlink()]
+        return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
+
+    def plan_problems(self) -> list[Problem]:
+        return [
+            *override_problems(self.plan.protocol.verl_overrides, self.plan.path),
+            *self._site_problems(),
+            *self._path_problems(),
+        ]
+
+    def _site_problems(self) -> Iterator[Problem]:
+        for name in _NOT_FOR_SITES:
+            if name in self.site.environment:
+                cause = "would break verl's runs or their evidence."
+                yield Problem(f"site file, environment.{name}", cause, "remove it.")
+        longest = MAX_SCRATCH_BYTES - SCRATCH_NAME_BYTES
+        if len(os.fsencode(self.site.scratch_root or "")) > longest:
+            fix = f"use a folder of at most {longest} characters, such as /tmp."
+            yield Problem("site file, scratch_root", "is too long for Ray's sockets.", fix)
+
+    def _path_problems(self) -> Iterator[Problem]:
+        others = [
+            *self._model_folders.values(),
+            *self.code_files().values(),
+            self.site.scratch_root,
+        ]
+        for paths, unsafe, reader in (
+            (self.input_files().values(), r"[*?[]|::|\$\{", "verl's data loader"),
+            (others, r"\$\{", "Hydra"),
+            ([PAYLOAD], os.pathsep, "PYTHONPATH"),
+        ):
+            for path in paths:
+                if match := re.search(unsafe, str(path)):
+                    cause = f"holds {match[0]!r}, which {reader} does not take as text."
+                    yield Problem(str(path), cause, "use a path without it.")
+        for name in self.input_files():
+            if not name.endswith(".parquet"):
+                cause = "does not end in .parquet, and verl goes by the ending."
+                yield Problem(f"workloads, {name}", cause, "convert or rename the file.")
+
+    def input_files(self) -> dict[str, Path]:
+        workloads = self.workloads.values()
+        return {file.name: file.path for files in workloads for file in (files.train, files.test)}
+
+    def code_files(self) -> dict[str, Path]:
+        rewards = (files.own_reward for files in self.workloads.values())
+        return {reward.name: reward.path for reward in rewards if reward}
+
+    def missing_inputs(self) -> list[Problem]:
+        problems = missing_programs(self.site)
+        for workload_id, files in self.workloads.items():
+            fix = (
+                "run `rlvram prepare PROTOCOL` with the same site file."
+                if files.built_in
+                else f"correct workloads.{workload_id}, or put the file there."
+            )
+            problems += [
+                Problem(str(file.path), f"is missing, and workload {workload_id} needs it.", fix)
+                for file in dict.fromkeys((files.train, files.test, files.own_reward))
+                if file and not file.path.is_file()
+            ]
+        return problems + [problem for model in self.models.values() for problem in model.missing()]
+
+    def modules(self, versions: Mapping[str, str]) -> dict[str, str]:
+        """The modules that runs import beside the required ones, with how to install each."""
+        modules = {}
+        if release(versions) >= (0, 9) and "trainer.use_v1" not in self._replaced_keys:
+            modules["transfer_queue"] = "install verl[vllm], which brings TransferQueue."
+        if not any("attn_implementation" in text for text in self.plan.protocol.verl_overrides):
+            modules["flash_attn"] = "install flash-attn, verl's default attention."
+        return modules
+
+    def probe(self) -> dict[str, str]:
+        versions = probe_packages(self.site, REQUIRED_MODULES, ("transfer_queue", "flash_attn"))
+        place = environment_name(self.site)
+        problems = [
+            Problem(place, f"{name} is not installed, or is damaged.", fix)
+            for name, fix in self.modules(versions).items()
+            if name not in versions
+        ]
+        if release(versions) < OLDEST_VERSION:
+            cause = f"verl {versions['verl']} is too old."
+            problems.append(Problem(place, cause, "install verl 0.7.1, 0.8.0 or 0.9.1."))
+        refuse(problems)
+        return versions
+
+
+def _evidence_variables(run: RunContext) -> dict[str, str]:
+    variables = {
+        "VERL_USE_EXTERNAL_MODULES": "rlvram_verl_hook",
+        "VERL_FILE_LOGGER_PATH": f"{run.evidence}/{METRICS}",
+        "RLVRAM_EVENTS": run.variables.get("RLVRAM_EVENTS", f"{run.evidence}/{EVENTS}"),
+        "RLVRAM_SCRATCH": str(run.scratch),
+    }
+    if run.configuration.allocator_trace_enabled:
+        variables["RLVRAM_ALLOCATOR_TRACE"] = str(run.evidence)
+        variables["RLVRAM_ALLOCATOR_SYNC"] = str(int(run.configuration.allocator_trace_sync))
+    return variables
