@@ -20,7 +20,7 @@ _OFFLINE = {
 }
 _ON_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
-    # By default idle threads spin for milliseconds, which makes a busy machine several times slower.
+    # By default idle threads spin for milliseconds, at the cost of those with work to do.
     "GOMP_SPINCOUNT": "10000",
 }
 # Left by an outer launcher, these would make one process wait for peers that do not exist.

@@ -77,7 +77,7 @@ def plan_from_content(content: bytes, path: Path) -> Plan:
         protocol=protocol,
         configurations={row.configuration_id: row for row in rows},
         claims=claims,
-        warnings=warnings + [*_time_warnings(protocol)],
+        warnings=[*warnings, *_time_warnings(protocol)],
     )
     refuse([*problems, *_count_problems(plan)])
     return plan

@@ -10,10 +10,14 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import rlvram_evidence as evidence
-import trl_prompts as prompts
+if TYPE_CHECKING:
+    from . import rlvram_evidence as evidence
+    from . import trl_prompts as prompts
+else:
+    import rlvram_evidence as evidence
+    import trl_prompts as prompts
 
 # As in the verl runs, so that the two trainers do the same work.
 LEARNING_RATE = 3e-6

@@ -1,0 +1,33 @@
+# A whole campaign for a machine with no GPU: nine real GRPO + LoRA steps on a small model.
+group: quickstart
+rationale: >-
+  Which micro batch fits in 3,200 MiB? The trainer's own resident memory stands in for a GPU's,
+  and a run that passes the capacity is ended, as a GPU would end it.
+scope: >-
+  These are measurements of host memory. They show how rlvram works, and say nothing of any GPU.
+
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+model_revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+trainer: trl
+design: single
+evaluation_seeds: [1, 2, 3]
+
+configurations:
+  actor_micro_batch: [1, 4, 8]
+  workload_id: generated
+  train_batch_size: 2
+  rollout_n: 4
+  max_prompt_length: 96
+  max_response_length: 4
+  lora_rank: 8
+
+device: host
+device_capacity_mib: 3200
+# Far below the usual 95%, so that the middle micro batch lands between the two on any machine.
+memory_margin_limit_mib: 2100
+max_trace_gap_ms: 3000  # a laptop has other things to do
+
+resource_cap:
+  payload_timeout_seconds: 600
+  wall_minutes_per_allocation: 12
+  maximum_reserved_gpu_hours: 1.8
