@@ -35,3 +35,8 @@ def refuse(problems: Iterable[Problem]) -> None:
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
     matches = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=cutoff)
     return matches[0] if matches else None
+
+
+def first_line(error: Exception) -> str:
+    """What a library's error says, short enough for a Problem."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
