@@ -1,0 +1,68 @@
+"""Host memory as the device, for machines with no GPU: what the run's processes hold."""
+
+import os
+from pathlib import Path
+
+from .process_tree import ProcessTree
+from .source import MIB, Device, Reading, Source
+
+HOST_UUID = "host"
+
+
+class HostSource(Source):
+    def __init__(self, capacity_mib: float | None, root_pid: int | None) -> None:
+        self._capacity_mib = capacity_mib or available_mib()
+        self._tree = ProcessTree(root_pid) if root_pid else None
+
+    def devices(self) -> list[Device]:
+        return [
+            Device(
+                uuid=HOST_UUID,
+                name="host memory",
+                index=0,
+                capacity_mib=self._capacity_mib,
+                reserved_mib=None,
+                mig=False,
+            )
+        ]
+
+    def read(self, uuid: str) -> Reading:
+        return Reading(self._tree.exact_mib() if self._tree else 0)
+
+    def processes(self, uuid: str) -> list[int]:
+        return []  # the device is the tree itself, so nothing can be foreign to it
+
+
+def available_mib() -> float:
+    """The memory that this process may use: the machine's, or its cgroup's limit."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    texts = _cgroup_files("memory.max", "memory.limit_in_bytes")
+    return min(limits + [int(text) for text in texts if text.strip().isdigit()]) / MIB
+
+
+def memory_kills() -> int:
+    """How many processes of our cgroup the kernel has killed for memory so far."""
+    for text in _cgroup_files("memory.events", "memory.oom_control")[:1]:
+        counts = dict(line.split() for line in text.splitlines())
+        return int(counts.get("oom_kill", 0))
+    return 0
+
+
+def _cgroup_files(version_2_name: str, version_1_name: str) -> list[str]:
+    """One file of our memory cgroup and of each ancestor, the nearest first."""
+    texts = []
+    for line in (_text(Path("/proc/self/cgroup")) or "").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        name = version_1_name if controllers else version_2_name
+        own = Path(group.lstrip("/"))
+        texts += [_text(Path("/sys/fs/cgroup", controllers, g, name)) for g in (own, *own.parents)]
+    return [text for text in texts if text]
+
+
+def _text(path: Path) -> str | None:
+    try:
+        return path.read_text()
+    except OSError:
+        return None

@@ -1,0 +1,67 @@
+"""What every device source is: a list of devices, and their readings."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple, TypedDict
+
+MIB = 2**20
+UNKNOWN = float("nan")
+
+
+class DeviceError(Exception):
+    """A device could not be found or read."""
+
+
+class Device(TypedDict):
+    uuid: str
+    name: str
+    index: int  # its number in CUDA_VISIBLE_DEVICES, in PCI bus order
+    capacity_mib: float
+    reserved_mib: float | None  # the driver's own share, which readings include
+    mig: bool
+
+
+class Reading(NamedTuple):
+    used_mib: float
+    power_watts: float = UNKNOWN
+    utilization_percent: float = UNKNOWN
+
+
+class SourceSpec(TypedDict, total=False):
+    """Enough for another process to open the same source."""
+
+    kind: str  # nvidia, host or simulated
+    capacity_mib: float
+    count: int
+    folder: str
+
+
+class Source(ABC):
+    @abstractmethod
+    def devices(self) -> list[Device]:
+        """The devices that this process may use."""
+
+    @abstractmethod
+    def read(self, uuid: str) -> Reading:
+        """Raises DeviceError if memory cannot be read; the other readings may be unknown."""
+
+    @abstractmethod
+    def processes(self, uuid: str) -> list[int] | None:
+        """The pids that compute on the device, or None if it cannot tell."""
+
+    def versions(self) -> dict[str, str]:
+        return {}
+
+
+def open_source(spec: SourceSpec, root_pid: int | None = None) -> Source:
+    """`root_pid` names the process whose descendants a host source measures."""
+    if spec["kind"] == "nvidia":
+        from .nvidia import NvidiaSource
+
+        return NvidiaSource()
+    if spec["kind"] == "host":
+        from .host import HostSource
+
+        return HostSource(spec.get("capacity_mib"), root_pid)
+    from .simulated import SimulatedSource
+
+    return SimulatedSource(spec["folder"], spec["count"], spec["capacity_mib"])
