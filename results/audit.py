@@ -1,0 +1,74 @@
+"""Recompute every result from the raw evidence, and check every record."""
+
+from collections.abc import Collection
+from importlib.metadata import version
+from pathlib import Path
+
+from ..protocols.errors import Problem
+from ..protocols.seals import predictions_unavailable
+from .campaign import open_campaign
+from .evidence import read_evidence, run_result
+from .history import History
+from .integrity import campaign_problems, claim_problems, run_file_problems, unrelated_files
+from .inventory import list_slots
+from .records import RESULT, RunResult, run_folder
+from .store import BrokenRecordError
+from .summary import Summary, summarize
+
+
+def audit_campaign(folder: str | Path, queue: Collection[str] | None = None) -> Summary:
+    """Reads the folder alone. Raises BrokenCampaignError if its protocol or plan has changed."""
+    history = History(open_campaign(folder), queue)
+    runs = _RunAuditor(history)
+    slots = list_slots(history, runs.result)
+    problems = runs.problems
+    doubts: dict[int, tuple[str, str]] = {}
+    for index, reason, problem in claim_problems(history):
+        problems.append(problem)
+        doubts[index] = reason, f"{problem.place} {problem.cause}"
+    for slot in slots:
+        doubt = doubts.get(slot.claim) or runs.doubts.get(run_folder(slot.claim, slot.position))
+        if doubt:
+            slot.unresolve(*doubt)
+    summary = summarize(history, slots)
+    problems += campaign_problems(history, summary.allocations)
+    summary.problems = list(dict.fromkeys(problems))
+    summary.notes = runs.notes + [f"{name} is no record." for name in unrelated_files(history)]
+    if predictions_unavailable(summary.plan):
+        summary.notes.append("The sealed predictions that the protocol inherits are unavailable.")
+    return summary
+
+
+class _RunAuditor:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._version = version("rlvram")
+        self.problems: list[Problem] = []
+        self.notes: list[str] = []
+        self.doubts: dict[str, tuple[str, str]] = {}
+
+    def result(self, run: str) -> RunResult | None:
+        problems = run_file_problems(self._history, run)
+        self.problems += problems
+        # result.json is only a copy of what follows from the rest.
+        if changed := [problem for problem in problems if problem.place != f"{run}/{RESULT}"]:
+            self.doubts[run] = "evidence_changed", f"{changed[0].place} {changed[0].cause}"
+        try:
+            evidence = read_evidence(self._history.campaign.store, run, memory_only=True)
+        except BrokenRecordError:
+            return None
+        if evidence is None:
+            return None
+        result, stored = run_result(evidence), self._history.read(f"{run}/{RESULT}")
+        if stored and not changed and _verdict(stored) != _verdict(result):
+            cause = f"says {_verdict(stored)}, but the evidence gives {_verdict(result)}."
+            if evidence.launch["versions"]["rlvram"] == self._version:
+                self.problems.append(Problem(f"{run}/{RESULT}", cause, "trust the evidence."))
+            else:
+                self.notes.append(f"{run}/{RESULT}, from another version of rlvram, {cause}")
+        return result
+
+
+def _verdict(result: RunResult) -> str:
+    peak = "" if result["peak_mib"] is None else f", {result['peak_mib']} MiB"
+    return f"{result['state']} ({result['reason']}{peak})"

@@ -1,0 +1,87 @@
+"""The outcome rule: from the facts of a run to its state, and from slots to a label."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+WITHIN_MARGIN, ABOVE_MARGIN = "within_margin", "above_margin"
+MEMORY_FAILURE, UNRESOLVED = "memory_failure", "unresolved"
+LABELS = (WITHIN_MARGIN, ABOVE_MARGIN, MEMORY_FAILURE, UNRESOLVED)
+COMPLETED = "completed"
+
+_KILLED = (-9, 128 + 9)
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """The defaults describe a clean run."""
+
+    peak_mib: float | None
+    limit_mib: float
+    ended_by: str = "exit"
+    exit_code: int | None = 0
+    required_steps: int = 1
+    missing_steps: int = 0
+    failed_rollouts: bool = False
+    valid_trace: bool = True
+    contaminated: bool = False
+    cleaned_up: bool = True
+    disk_failed: bool = False
+    host_memory_kill: bool = False
+    diagnosis: str = "none"
+    on_gpus: bool = True
+    enforced_capacity_mib: float | None = None
+
+
+class Outcome(NamedTuple):
+    state: str
+    reason: str
+
+
+def run_outcome(run: RunFacts) -> Outcome:
+    """The first condition that holds decides."""
+    ending = _ending(run)
+    if run.contaminated:
+        return Outcome(UNRESOLVED, "contaminated")
+    if ending not in (COMPLETED, "over_capacity") and not (ending == "gpu_memory" and run.on_gpus):
+        return Outcome(UNRESOLVED, "disk" if run.disk_failed else ending)
+    if not run.valid_trace or run.peak_mib is None:
+        return Outcome(UNRESOLVED, "disk" if run.disk_failed else "invalid_trace")
+    if not run.cleaned_up:
+        return Outcome(UNRESOLVED, "cleanup_failed")
+    if ending != COMPLETED:
+        return Outcome(MEMORY_FAILURE, ending)
+    return Outcome(WITHIN_MARGIN if run.peak_mib <= run.limit_mib else ABOVE_MARGIN, COMPLETED)
+
+
+def _ending(run: RunFacts) -> str:
+    """How the run ended, whatever the quality of its measurement."""
+    if run.ended_by == "start_failure":
+        return "configuration" if run.exit_code else "invalid_trace"
+    if run.enforced_capacity_mib and (run.peak_mib or 0) > run.enforced_capacity_mib:
+        return "over_capacity"
+    if run.ended_by == "interrupt":
+        return "interrupted"
+    if run.ended_by == "timeout":
+        return "timeout"
+    if run.ended_by == "capacity":
+        return "invalid_trace"  # the sample that ended it is not in the trace
+    if run.ended_by == "exit" and run.exit_code == 0:
+        if run.missing_steps:
+            return "no_step_evidence"
+        return "failed_rollouts" if run.failed_rollouts else COMPLETED
+    if run.required_steps and not run.missing_steps:
+        return "unclean_exit"
+    if run.host_memory_kill:
+        return "host_memory"
+    if run.ended_by == "exit" and run.exit_code in _KILLED and run.diagnosis == "gpu_memory":
+        return "unknown"  # running out of GPU memory sends no SIGKILL
+    return "unknown" if run.diagnosis == "none" else run.diagnosis
+
+
+def configuration_label(slot_states: Iterable[str]) -> str:
+    """The label of a configuration, from the state of each of its planned seeds."""
+    states = set(slot_states)
+    if not states or UNRESOLVED in states:
+        return UNRESOLVED
+    return next(label for label in (MEMORY_FAILURE, ABOVE_MARGIN, WITHIN_MARGIN) if label in states)
