@@ -1,0 +1,45 @@
+"""Any command as the trainer. It learns its run from the RLVRAM_ variables."""
+
+import shutil
+from pathlib import Path
+
+from ..protocols.errors import Problem, refuse
+from ..protocols.plan import Plan
+from ..slurm.site import Site
+from .environment import missing_programs, wrap
+from .trainer import Invocation, RunContext, Trainer
+
+
+class CommandTrainer(Trainer):
+    def __init__(self, plan: Plan, site: Site, argv: list[str]) -> None:
+        super().__init__(plan, site)
+        self._argv = argv
+        self._folder = plan.path.parent
+
+    def invocation(self, run: RunContext) -> Invocation:
+        binds = [run.evidence, run.scratch]
+        return wrap(self.site, self._argv, cwd=self._folder, variables=run.variables, binds=binds)
+
+    def code_files(self) -> dict[str, Path]:
+        """The arguments that are files beside the protocol."""
+        named = (word for word in self._argv if "\n" not in word and len(word) < 200)
+        paths = {word: self._folder / word for word in named}
+        return {
+            str(path.relative_to(self._folder)): path
+            for path in paths.values()
+            if path.is_relative_to(self._folder) and path.is_file()
+        }
+
+    def missing_inputs(self) -> list[Problem]:
+        if self.site.container or self.site.wrapper:
+            return missing_programs(self.site)
+        program = self._argv[0]
+        path = str(self._folder / program) if "/" in program else program
+        if shutil.which(path, path=self.site.environment.get("PATH")):
+            return []
+        fix = "correct it, or make it executable; a relative path starts at the protocol's folder."
+        return [Problem("trainer.command", f"{program} is no program here.", fix)]
+
+    def probe(self) -> dict[str, str]:
+        refuse(self.missing_inputs())
+        return {}
