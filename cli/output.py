@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,8 +31,15 @@ def console(stderr: bool = False) -> "Console":
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
 
 
-def say(text: str = "", *, stderr: bool = False, style: str | None = None) -> None:
-    """Print a line whole, so that paths and commands can be copied."""
+def say(
+    text: str = "", *, stderr: bool = False, style: str | None = None, wrap: bool = False
+) -> None:
+    """Print a line whole, so that paths and commands can be copied, or `wrap` it as prose."""
+    if wrap:
+        indent = " " * (len(text) - len(text.lstrip(" ")))
+        text = textwrap.fill(
+            text, 80, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        )
     text = _printable(text, sys.stderr.encoding if stderr else sys.stdout.encoding)
     click.secho(text, err=stderr, fg=None if style == "bold" else style, bold=style == "bold")
 
@@ -72,6 +80,12 @@ def print_warnings(warnings: Iterable[str]) -> None:
 
 def figure(value: float | None, decimals: int = 0) -> str:
     return "-" if value is None else f"{value:,.{decimals}f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def _printable(text: str, encoding: str | None) -> str:

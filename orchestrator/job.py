@@ -1,0 +1,51 @@
+"""The two ways into an allocation: `rlvram claim`, and the function that submitit runs."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from ..protocols.errors import InputError, Problem, refuse
+from ..protocols.loading import load_plan
+from ..results.campaign import ensure_campaign, open_campaign
+from ..results.records import AllocationEnd
+from ..slurm.queue import own_job_id
+from ..slurm.site import load_site
+from .admission import register_script_submission
+from .allocation import HARMLESS, run_allocation
+from .preflight import campaign_folder, frozen_problems, local_problems
+
+
+def run_claim(
+    protocol: str,
+    index: int,
+    out: Path | None,
+    site_file: Path | None,
+    rehearse: bool,
+    expected_sha256: str | None,
+    tell: Callable[[str], object],
+) -> AllocationEnd:
+    plan, site, job_id = load_plan(protocol), load_site(site_file), own_job_id()
+    if expected_sha256 not in (None, plan.protocol_sha256):
+        fix = "restore it, or write a new script with `rlvram sbatch`."
+        raise InputError(Problem(protocol, "has changed since the script was written.", fix))
+    if not 0 <= index < len(plan.claims):
+        raise InputError(Problem("INDEX", f"is {index}.", f"give 0 to {len(plan.claims) - 1}."))
+    if not job_id:  # a job is billed even if it is unusable, so there it goes on record instead
+        refuse([*frozen_problems(plan, site), *([] if rehearse else local_problems(plan))])
+    campaign = ensure_campaign(campaign_folder(plan, site, out, rehearse), plan, rehearse)
+    return run_allocation(campaign, index, site, register_script_submission(campaign), job_id, tell)
+
+
+def run_job(
+    index: int, folder: str, site_file: str | None, submission: int, on_slurm: bool
+) -> None:
+    """Its arguments are pickled into the campaign, so they are plain and hold no secret."""
+    try:
+        site = load_site(Path(site_file) if site_file else None)
+        job_id = own_job_id() if on_slurm else None
+        end = run_allocation(open_campaign(folder), index, site, submission, job_id, print)
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")
+    print(f"claim {index}: {end['reason']}. {end['detail']}")
+    if end["reason"] not in HARMLESS:
+        sys.exit(1)

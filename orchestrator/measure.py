@@ -1,0 +1,130 @@
+"""Measure any one command, with no protocol."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..launch.cleanup import Descendants
+from ..launch.environment import process_environment
+from ..launch.supervision import catch_interrupts
+from ..launch.trainer import Invocation
+from ..monitors.source import Device, DeviceError, SourceSpec, open_source
+from ..protocols.errors import InputError, Problem, refuse
+from ..protocols.plan import DEFAULT_INTERVAL_MS
+from ..results.evidence import Evidence, read_evidence
+from ..results.records import EVENTS, MEASURED_RUN, Rule, RunResult
+from ..results.store import Store
+from ..slurm.site import Site
+from .commands import gpu_variables
+from .node import mig_problems
+from .run import Run
+
+DEFAULT_MARGIN = 0.95
+_MAX_GAP_MS = 1000
+
+
+@dataclass(frozen=True)
+class Measured:
+    result: RunResult
+    evidence: Evidence
+    folder: Path | None
+
+    def as_json(self) -> dict[str, Any]:
+        result = dict(self.result)
+        partial = result.pop("partial_peak_mib")
+        return result | {
+            "completed": self.result["reason"] == "completed",
+            "peak_mib": self.result["peak_mib"] if partial is None else partial,
+            "limit_mib": self.evidence.launch["rule"]["limit_mib"],
+            "device": self.evidence.launch["source"],
+            "folder": self.folder and str(self.folder),
+        }
+
+
+def measure_command(
+    command: Sequence[str],
+    *,
+    out: Path | None = None,
+    limit_mib: float | None = None,
+    interval_ms: int = DEFAULT_INTERVAL_MS,
+    timeout_seconds: float | None = None,
+    device: str = "nvidia",
+    echo_to: int | None = None,
+    descendants: Descendants | None = None,
+) -> Measured:
+    """`echo_to` is a file descriptor that also gets the command's output."""
+    source, folder = SourceSpec(kind=device), out and out.expanduser().absolute()
+    problems = _argument_problems(command, folder, limit_mib, interval_ms, timeout_seconds)
+    devices, versions = _visible_devices(source, problems)
+    with ExitStack() as stack, catch_interrupts() as interrupts:
+        root = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlvram-")))
+        variables = {"RLVRAM_EVENTS": str(root / MEASURED_RUN / EVENTS), "PYTHONUNBUFFERED": "1"}
+        variables |= gpu_variables(devices) if device == "nvidia" else {}
+        invocation = Invocation(list(command), variables, Path.cwd())
+        run = Run(
+            store=Store(root),
+            folder=MEASURED_RUN,
+            invocation=invocation,
+            environment=process_environment(Site(), invocation),
+            source=source,
+            devices=devices,
+            versions=versions,
+            interval_ms=interval_ms,
+            rule=Rule(
+                required_steps=0,
+                limit_mib=limit_mib
+                or int(DEFAULT_MARGIN * min(d["capacity_mib"] for d in devices)),
+                max_gap_ms=max(_MAX_GAP_MS, 3 * interval_ms),
+                enforced_capacity_mib=None,
+            ),
+            timeout_seconds=timeout_seconds,
+            hang_timeout_seconds=math.inf,  # any command may recover, and need write no events
+        )
+        supervision = run.execute(interrupts, descendants, echo_to)
+        result, evidence = run.record_result(), read_evidence(run.store, MEASURED_RUN)
+    if result is None or evidence is None:
+        cause = supervision.error or f"its supervisor ended with {supervision.exit_code}."
+        raise InputError(Problem("the measurement", f"left no record: {cause}", "measure again."))
+    return Measured(result, evidence, folder)
+
+
+def _argument_problems(
+    command: Sequence[str],
+    folder: Path | None,
+    limit_mib: float | None,
+    interval_ms: int,
+    timeout_seconds: float | None,
+) -> list[Problem]:
+    numbers = {"--limit-mib": limit_mib, "--interval-ms": interval_ms, "--timeout": timeout_seconds}
+    problems = [
+        Problem(name, f"is {value:g}.", "give a number above 0.")
+        for name, value in numbers.items()
+        if value is not None and not 0 < value < math.inf
+    ]
+    if not command or isinstance(command, str):
+        problems.append(Problem("COMMAND", "is missing.", "give a program and its arguments."))
+    elif not shutil.which(command[0]):
+        problems.append(Problem(command[0], "is no program here.", "check its name and the PATH."))
+    if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        problems.append(Problem(str(folder), "is not an empty folder.", "give a new one to --out."))
+    return problems
+
+
+def _visible_devices(
+    spec: SourceSpec, problems: list[Problem]
+) -> tuple[list[Device], dict[str, str]]:
+    """Raises the problems so far along with its own."""
+    try:
+        source = open_source(spec)
+        if not (devices := source.devices()):
+            raise DeviceError("no GPU is visible.")
+    except DeviceError as error:
+        fix = "run it on a GPU node, or measure host memory with --device host."
+        raise InputError(*problems, Problem("this machine", str(error), fix)) from None
+    refuse([*problems, *mig_problems(devices)])
+    return devices, source.versions()

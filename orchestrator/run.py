@@ -1,0 +1,78 @@
+"""One run: record its launch, have it supervised, and derive its result."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from ..launch.cleanup import Descendants
+from ..launch.supervision import Interrupts, Supervision, supervise
+from ..launch.supervisor import SupervisorJob
+from ..launch.trainer import Invocation
+from ..monitors.idle import IdleCheck
+from ..monitors.source import Device, SourceSpec
+from ..results.records import LAUNCH, RESULT, Launch, Rule, RunResult
+from ..results.store import Store
+
+
+@dataclass(frozen=True)
+class Run:
+    store: Store
+    folder: str  # within the store
+    invocation: Invocation
+    environment: dict[str, str]
+    source: SourceSpec
+    devices: list[Device]
+    versions: Mapping[str, str]
+    interval_ms: int
+    rule: Rule
+    timeout_seconds: float | None
+    hang_timeout_seconds: float
+    configuration_id: str | None = None
+    seed: int | None = None
+    idle_before: IdleCheck | None = None
+
+    def execute(
+        self, interrupts: Interrupts, descendants: Descendants | None, echo_to: int | None = None
+    ) -> Supervision:
+        launch = Launch(
+            configuration_id=self.configuration_id,
+            seed=self.seed,
+            command=self.invocation.argv,
+            variables=self.invocation.variables,
+            cwd=str(self.invocation.cwd),
+            source=self.source["kind"],
+            devices=self.devices,
+            versions={**self.versions, "rlvram": version("rlvram")},
+            interval_ms=self.interval_ms,
+            rule=self.rule,
+            idle_before=self.idle_before,
+            launched_at=time.time(),
+        )
+        if not self.store.create(f"{self.folder}/{LAUNCH}", launch):
+            raise FileExistsError(f"{self.store.root / self.folder} already holds a run")
+        job = SupervisorJob(
+            root=str(self.store.root),
+            salt=self.store.salt,
+            run=self.folder,
+            launch=launch,
+            environment=self.environment,
+            source=self.source,
+            timeout_seconds=self.timeout_seconds,
+            hang_timeout_seconds=self.hang_timeout_seconds,
+            echo=echo_to is not None,
+        )
+        return supervise(job, interrupts, descendants, echo_to)
+
+    def record_result(self) -> RunResult | None:
+        """None if the supervisor left no exit record."""
+        from ..results.evidence import read_evidence, run_result  # numpy can wait until now
+
+        evidence = read_evidence(self.store, self.folder, memory_only=True)
+        if evidence is None:
+            return None
+        result = run_result(evidence)
+        with suppress(OSError):  # it follows from the evidence, so nothing is lost
+            self.store.create(f"{self.folder}/{RESULT}", result)
+        return result

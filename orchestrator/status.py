@@ -1,0 +1,110 @@
+"""The live state of a campaign, from its stored results and one scheduler query."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from ..results.campaign import Campaign
+from ..results.history import History
+from ..results.inventory import list_slots
+from ..results.records import EXIT, RESULT, RunResult
+from ..results.store import BrokenRecordError
+from ..results.summary import Summary, summarize
+from .activity import Activity, current_activity
+
+
+@dataclass(frozen=True)
+class Status:
+    summary: Summary
+    activity: Activity
+    claims: dict[str, int]  # how many are finished, running, queued and unsubmitted
+    unfinished_runs: int
+    seconds_left: float | None  # of running, not of waiting in the queue
+    at_work: bool
+
+    def as_json(self) -> dict[str, Any]:
+        audited = ("ok", "problems", "notes")
+        return {
+            key: value for key, value in self.summary.as_json().items() if key not in audited
+        } | {
+            "at_work": self.at_work,
+            "claims": self.claims,
+            "seconds_left": self.seconds_left,
+            "jobs": [vars(job) for job in self.activity.all_jobs],
+            "scheduler_error": self.activity.error or None,
+        }
+
+
+class StatusReader:
+    """Remembers finished results, so that looking again is cheap."""
+
+    def __init__(self, campaign: Campaign) -> None:
+        self._campaign = campaign
+        self._results: dict[str, RunResult] = {}
+
+    def read(self, activity: Activity | None = None) -> Status:
+        activity = activity or current_activity(self._campaign)
+        history = History(self._campaign, activity.queue)
+        summary = summarize(history, list_slots(history, self._result))
+        running = {
+            allocation["claim"]: time.time() - allocation["started_at"]
+            for number, allocation in history.allocations.items()
+            if number not in history.ends and history.may_be_running(allocation)
+        }
+        queued = set() if summary.stopped else set(summary.untaken_claims) & activity.queued_claims
+        states = Counter(
+            "running"
+            if claim.index in running
+            else "finished"
+            if claim.index in history.claims
+            else "queued"
+            if claim.index in queued
+            else "unsubmitted"
+            for claim in summary.plan.claims
+        )
+        ahead = queued | running.keys()
+        return Status(
+            summary=summary,
+            activity=activity,
+            claims={
+                name: states[name] for name in ("finished", "running", "queued", "unsubmitted")
+            },
+            unfinished_runs=sum(s.claim in ahead and s.seconds is None for s in summary.slots),
+            seconds_left=_seconds_left(summary, running, len(ahead)),
+            at_work=bool(running or activity.submissions),
+        )
+
+    def _result(self, run: str) -> RunResult | None:
+        try:
+            if run not in self._results and (
+                stored := self._campaign.store.read(f"{run}/{RESULT}")
+            ):
+                self._results[run] = stored
+            return self._results.get(run) or self._derive(run)
+        except BrokenRecordError:
+            return None  # `audit` names it
+
+    def _derive(self, run: str) -> RunResult | None:
+        """For a run whose claim's process has not stored the result, or never will."""
+        if not (self._campaign.folder / run / EXIT).exists():
+            return None
+        from ..results.evidence import read_evidence, run_result  # numpy is slow to import
+
+        evidence = read_evidence(self._campaign.store, run, memory_only=True)
+        return run_result(evidence) if evidence else None
+
+
+def _seconds_left(summary: Summary, running: dict[int, float], claims_ahead: int) -> float | None:
+    durations = [
+        cost.least_seconds
+        for cost in summary.allocations
+        if cost.claims and cost.least_seconds and cost.claims[0] not in running
+    ]
+    if not durations or not claims_ahead:
+        return None
+    usual = fmean(durations)
+    done = sum(min(elapsed, usual) for elapsed in running.values())
+    at_once = min(summary.plan.protocol.resource_cap.max_concurrent_allocations, claims_ahead)
+    return round((usual * claims_ahead - done) / at_once)

@@ -1,0 +1,168 @@
+"""Submit the claims that are untaken and not queued. The intent goes on record first."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+from ..protocols import timing
+from ..protocols.errors import InputError, Problem
+from ..protocols.plan import Plan
+from ..results.campaign import Campaign, ensure_campaign
+from ..results.history import History
+from ..results.liveness import identify
+from ..results.records import LOGS, SUBMISSIONS, Submission, SubmittedJobs
+from ..results.store import numbered
+from ..slurm.commands import SlurmError, max_array_size, slurm
+from ..slurm.executors import slurm_executor, submission_environment
+from ..slurm.queue import queued_jobs
+from ..slurm.request import allocation_request
+from ..slurm.site import Site, load_site, site_path
+from .activity import Activity, current_activity
+from .admission import budget_seconds
+from .job import run_job
+from .preflight import campaign_folder, check_before_submitting
+
+
+def start_campaign(
+    plan: Plan, out: Path | None, executor: str, site_file: Path | None, rehearse: bool
+) -> tuple[Campaign, list[int]]:
+    """Check, make or join the campaign, and submit. Also returns the claims submitted."""
+    site = load_site(site_file)
+    folder = campaign_folder(plan, site, out, rehearse)
+    check_before_submitting(plan, site, folder, executor, rehearse)
+    campaign = ensure_campaign(folder, plan, rehearse)
+    return campaign, _submit(campaign, executor, site, site_path(site_file))
+
+
+def _submit(campaign: Campaign, executor: str, site: Site, site_file: Path | None) -> list[int]:
+    while True:
+        number = max(campaign.store.numbers(SUBMISSIONS), default=0) + 1
+        activity = _reconciled_activity(campaign)
+        claims = _submittable_claims(campaign, executor, activity)
+        if not claims:
+            return []
+        submission = Submission(
+            executor=executor,
+            job_name=f"rlvram-{campaign.plan.name[:40]}-{campaign.header['campaign_id'][:8]}-{number}",
+            first_job_id=None,
+            claims=claims,
+            uid=os.getuid(),
+            submitter=identify(),
+            created_at=time.time(),
+        )
+        if campaign.store.create(numbered(SUBMISSIONS, number), submission):
+            break  # else another submitter was faster, so look again
+    (campaign.folder / LOGS).mkdir(exist_ok=True)
+    if executor == "local":
+        jobs = _start_dispatcher(campaign, number, site_file)
+    else:
+        after = sorted({job.array_id for job in activity.all_jobs})
+        jobs = _submit_arrays(campaign, number, submission, site, site_file, after)
+    campaign.store.create(numbered(SUBMISSIONS, number, "jobs"), jobs)
+    if jobs["error"]:
+        queued = f" Jobs {', '.join(jobs['job_ids'])} stay queued." if jobs["job_ids"] else ""
+        fix = "run the same command again: it submits only what is missing."
+        raise InputError(Problem("sbatch", f"failed: {jobs['error']}{queued}", fix))
+    return claims
+
+
+def _reconciled_activity(campaign: Campaign) -> Activity:
+    activity = current_activity(campaign)
+    try:
+        if activity.error:
+            raise SlurmError(activity.error)
+        if activity.abandoned:
+            slurm("scancel", *{job.array_id for job in activity.abandoned})
+    except SlurmError as error:
+        cause = f"cannot say which claims are queued already ({error})."
+        raise InputError(Problem("Slurm", cause, "try again where and when it answers.")) from None
+    return activity
+
+
+def _submittable_claims(campaign: Campaign, executor: str, activity: Activity) -> list[int]:
+    history, plan = History(campaign), campaign.plan
+    untaken = [claim.index for claim in plan.claims if claim.index not in history.claims]
+    claims = [index for index in untaken if index not in activity.queued_claims]
+    # Only Slurm can make one submission wait for another.
+    if not claims or activity.processes or (activity.jobs and executor == "local"):
+        return []
+    if stop := history.stop:
+        fix = f"when the cause is gone: rlvram stop {campaign.folder} --lift --reason TEXT"
+        raise InputError(Problem(str(campaign.folder), f"is stopped: {stop['reason']}", fix))
+    cap = plan.protocol.resource_cap
+    affordable = int(budget_seconds(campaign) // timing.run_seconds(cap))
+    if affordable < 1 and not activity.jobs:
+        cause = f"is spent, with {len(claims)} claims untaken."
+        fix = "put their configurations in a new protocol."
+        raise InputError(Problem("resource_cap.maximum_reserved_gpu_hours", cause, fix))
+    return claims[: max(0, affordable)]
+
+
+def _start_dispatcher(campaign: Campaign, number: int, site_file: Path | None) -> SubmittedJobs:
+    module = [sys.executable, "-m", "rlvram.orchestrator.dispatcher"]
+    logs = campaign.folder / LOGS
+    with (logs / f"dispatcher-{number}.log").open("ab") as log:
+        process = subprocess.Popen(
+            [*module, str(campaign.folder), str(number), str(site_file or "")],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=logs,  # the user's folder may hold modules that shadow ours
+            start_new_session=True,  # it outlives the terminal
+        )
+    return SubmittedJobs(job_ids=[], dispatcher=identify(process.pid), error="")
+
+
+def _submit_arrays(
+    campaign: Campaign,
+    number: int,
+    submission: Submission,
+    site: Site,
+    site_file: Path | None,
+    after: list[str],
+) -> SubmittedJobs:
+    protocol, claims = campaign.plan.protocol, submission["claims"]
+    size = site.max_array_size or max_array_size()
+    job = partial(
+        run_job,
+        folder=str(campaign.folder),
+        site_file=str(site_file) if site_file else None,
+        submission=number,
+        on_slurm=True,
+    )
+    job_ids: list[str] = []
+    for first in range(0, len(claims), size):
+        name = f"{submission['job_name']}.{first}"
+        # Held until submitit has put each task's file in place, which follows sbatch.
+        request = allocation_request(protocol, site) | {"hold": True}
+        if waits_for := job_ids[-1:] or after:
+            conditions = [request.get("dependency"), f"afterany:{':'.join(waits_for)}"]
+            request["dependency"] = ",".join(str(c) for c in conditions if c)
+        at_once = protocol.resource_cap.max_concurrent_allocations
+        try:
+            with submission_environment(request):
+                executor = slurm_executor(campaign.folder / LOGS, site, request, name, at_once)
+                tasks = executor.map_array(job, claims[first : first + size])
+            array_id = str(tasks[0].job_id).partition("_")[0]
+            slurm("scontrol", "release", array_id)
+        except (FailedJobError, FailedSubmissionError, SlurmError, OSError) as error:
+            _cancel_by_name(name)  # sbatch can fail after Slurm has accepted the job
+            said = " ".join(str(error).split()) or str(error.__cause__)
+            return SubmittedJobs(job_ids=job_ids, dispatcher=None, error=said)
+        job_ids.append(array_id)
+    return SubmittedJobs(job_ids=job_ids, dispatcher=None, error="")
+
+
+def _cancel_by_name(name: str) -> None:
+    with suppress(SlurmError):  # if this fails too, the next submitter finds them abandoned
+        held = [
+            j for j in queued_jobs([os.getuid()]) if j.name == name and j.reason == "JobHeldUser"
+        ]
+        if held:
+            slurm("scancel", *{job.array_id for job in held})

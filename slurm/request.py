@@ -1,0 +1,72 @@
+"""The resource request of one allocation, the same for submitit and for the sbatch script."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..protocols import timing
+from ..protocols.errors import Problem
+from ..protocols.schema import Protocol
+from .site import Site
+
+Options = dict[str, str | bool]  # by sbatch's long name; True for one that takes no value
+
+
+def allocation_request(protocol: Protocol, site: Site) -> Options:
+    cap = protocol.resource_cap
+    hours, minutes = divmod(cap.wall_minutes_per_allocation, 60)
+    options: dict[str, str | bool | None] = {
+        "partition": site.partition,
+        "account": site.account,
+        "qos": site.qos,
+        "constraint": site.constraint,
+        "nodes": "1",
+        "ntasks": "1",
+        **_gpu_request(protocol, site),
+        "cpus-per-task": str(protocol.cpus_per_task),
+        "mem": _memory(protocol),
+        "time": f"{hours:02d}:{minutes:02d}:00",
+        # B: reaches the batch process, which is ours; without it only job steps are warned.
+        "signal": f"B:USR2@{timing.warning_seconds(cap)}",
+        "no-requeue": True,
+    }
+    for name, value in site.sbatch_options.items():
+        options[name] = {"true": True, "false": None}.get(value.lower(), value)
+    return {name: value for name, value in options.items() if value}
+
+
+def header_lines(options: Options) -> list[str]:
+    return [
+        f"#SBATCH --{name}" + ("" if value is True else f"={_quoted(str(value))}")
+        for name, value in options.items()
+    ]
+
+
+def path_problems(folder: Path) -> Iterator[Problem]:
+    """Slurm and submitit read these characters in a log's path as patterns."""
+    if found := [character for character in "%\\\n\r" if character in str(folder)]:
+        cause = f"has {found[0]!r} in its path, which Slurm and submitit would rewrite."
+        yield Problem(str(folder), cause, "give a folder without it with --out.")
+
+
+def _gpu_request(protocol: Protocol, site: Site) -> Options:
+    if protocol.device == "host" or site.gpu_request == "none":
+        return {}
+    kind = ["gpu"] if site.gpu_request == "gres" else []
+    parts = [*kind, site.gpu_type, str(protocol.allocation_gpus)]
+    return {site.gpu_request: ":".join(filter(None, parts))}
+
+
+def _memory(protocol: Protocol) -> str | None:
+    mib = protocol.host_memory_mib
+    if mib is None and protocol.device == "host":
+        mib = protocol.device_capacity_mib + 1024  # so that we end a run before the kernel does
+    if mib is None:
+        return None
+    return f"{mib}M" if mib % 1024 else f"{mib // 1024}G"
+
+
+def _quoted(value: str) -> str:
+    """sbatch splits header lines itself: it knows quotes and backslashes, and expands nothing."""
+    if not set(value) & set(" \t\"'\\#"):
+        return value
+    return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
