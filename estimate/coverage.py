@@ -1,5 +1,6 @@
 """Where a case lies outside what was measured, and what the memory model refuses."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -28,13 +29,14 @@ def device_of(case: Case) -> tuple[str, int]:
 class Coverage:
     def __init__(self, measured: Sequence[Case]) -> None:
         self._traits = {trait for case in measured for trait in _traits(case)}
-        self._most_parameters = max((case.model.parameter_count for case in measured), default=0)
+        self._most_parameters = max((case.model.parameter_count for case in measured), default=1)
 
     def departures(self, case: Case) -> list[Departure]:
         found = [each for trait, each in _traits(case).items() if trait not in self._traits]
-        if case.model.parameter_count > _MUCH_LARGER * self._most_parameters:
+        times_larger = case.model.parameter_count / self._most_parameters
+        if times_larger > _MUCH_LARGER:
             size = f"a model of {case.model.parameter_count / 1e9:.0f}B parameters"
-            found.append(Departure(size, 0.08))
+            found.append(Departure(size, 0.03 * math.log2(times_larger)))
         return found
 
 
@@ -69,6 +71,13 @@ def refusals(case: Case) -> Iterator[Problem]:
     if case.margin_limit_mib > case.capacity_mib:
         cause = f"has a margin limit above its capacity of {case.capacity_mib:,} MiB."
         yield Problem(place, cause, "lower it; 95% of the capacity is usual.")
+    for kind, mean, cap in (
+        ("prompt", row.mean_prompt_tokens, row.max_prompt_length),
+        ("response", row.mean_response_tokens, row.max_response_length),
+    ):
+        if mean and mean > cap:
+            cause = f"has {kind}s of {mean:,.0f} tokens on average, above their cap of {cap:,}."
+            yield Problem(place, cause, f"raise max_{kind}_length.")
     tp = row.rollout_tp_size
     if row.gpu_count % tp or model.num_attention_heads % tp:
         cause = (

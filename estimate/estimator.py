@@ -9,16 +9,24 @@ from typing import Literal
 from ..protocols.batch_rules import verl_problems
 from .bounds import calibrate_allowance, high_moments, low_moments
 from .corrections import Corrections
-from .coverage import Coverage, device_of
+from .coverage import Coverage, Departure, device_of
 from .fitting import Observation, fit_constants
 from .lengths import expected_lengths, knows_prompts, knows_responses
 from .measured import State, settings_key, state_of_peak
 from .memory import STAGE_OF, Moments, demand, startup_check_mib
-from .volumes import Case, EngineVolumes, actor_volumes, engine_volumes, host_memory_mib
+from .volumes import (
+    PAGE_CACHE_FACTOR,
+    Case,
+    EngineVolumes,
+    actor_volumes,
+    engine_volumes,
+    host_memory_mib,
+)
 
 Verdict = Literal["fits", "measure", "no"]
 
 STAGES = ("initializing", "weight_sync", "rollout", "reference_logprob", "actor_update")
+_NOTABLE_HOST_GIB = 32
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,8 @@ class Estimator:
         widening = sum(each.widening for each in departures)
         allowance = self.allowance_mib + widening * peak
         high = _shifted(high_moments(case, self.constants), [shift.upper_mib for shift in shifts])
-        measured = self._measured.get(_experiment(case), [])
+        seen = self._measured.get(_experiment(case), [])
+        measured = [each for each in seen if expected_lengths(each.case.row) == lengths]
         upper = math.ceil(max(peak, *high, *(each.peak_mib or 0 for each in measured)) + allowance)
         lower = max(_shifted(low_moments(case, self.constants), offsets)) - allowance
 
@@ -109,14 +118,17 @@ class Estimator:
             device_capacity_mib=case.capacity_mib,
             margin_limit_mib=case.margin_limit_mib,
             host_memory_mib=round(host_memory_mib(case)),
-            retrospective=bool(measured),
+            retrospective=bool(seen),
             outside=[each.what for each in departures],
-            notes=[*_engine_notes(case, engine, check_mib, kv_doubt), *_notes(case, measured)],
+            notes=[
+                *_engine_notes(case, engine, check_mib, kv_doubt),
+                *_notes(case, measured, departures),
+            ],
         )
 
 
 def _experiment(case: Case) -> object:
-    return settings_key(case.row), device_of(case), case.stack
+    return settings_key(case.row), case.model.parameter_count, device_of(case), case.stack
 
 
 def _label(observation: Observation, case: Case) -> State:
@@ -156,7 +168,17 @@ def _engine_notes(
         )
 
 
-def _notes(case: Case, measured: Sequence[Observation]) -> Iterator[str]:
+def _notes(
+    case: Case, measured: Sequence[Observation], departures: Sequence[Departure]
+) -> Iterator[str]:
+    if departures:
+        outside = "; ".join(each.what for each in departures)
+        yield f"Outside what was measured, so the bound is wider: {outside}."
+    if (host_gib := host_memory_mib(case) / 1024) > _NOTABLE_HOST_GIB:
+        yield (
+            f"The run needs about {round(host_gib, -1):.0f} GiB of host memory; ask for "
+            f"{PAGE_CACHE_FACTOR} times that, as the page cache counts against a job's limit."
+        )
     if measured:
         results = (o.state + (f" at {o.peak_mib:,.0f} MiB" if o.peak_mib else "") for o in measured)
         yield f"These settings were measured: {', '.join(dict.fromkeys(results))}."

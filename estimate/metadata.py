@@ -14,6 +14,7 @@ from .measured import DATA
 
 METADATA_LORA_RANK = 64
 Elements = Annotated[Integer, Field(ge=1, le=10**14)]
+LayerCount = Annotated[Integer, Field(ge=1, le=2000)]
 
 
 class ModelMetadata(UserModel):
@@ -24,7 +25,7 @@ class ModelMetadata(UserModel):
     model_type: Line | None = None
     hidden_size: Count
     intermediate_size: Count
-    num_hidden_layers: Annotated[Count, Field(le=10_000)]
+    num_hidden_layers: LayerCount
     num_attention_heads: Count
     num_key_value_heads: Count
     head_dim: Count
@@ -37,6 +38,7 @@ class ModelMetadata(UserModel):
     largest_weight_tensor_elements: Elements | None = None
     non_transformer_layer_elements: Elements
     all_linear_layer_adapter_elements: Elements
+    layer_buffer_elements: Annotated[Integer, Field(ge=0)] = 0
     lora_rank: Count = METADATA_LORA_RANK
     tensor_count: Count | None = None
     config_sha256: Line | None = None
@@ -56,8 +58,9 @@ class ModelMetadata(UserModel):
 
     @property
     def layer_elements(self) -> int:
-        """Of all transformer layers together."""
-        return self.floating_checkpoint_elements - self.non_transformer_layer_elements
+        """The parameters of all transformer layers together."""
+        others = self.non_transformer_layer_elements + self.layer_buffer_elements
+        return self.floating_checkpoint_elements - others
 
     @property
     def root_elements(self) -> int:

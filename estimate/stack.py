@@ -1,6 +1,6 @@
 """What decides memory in verl beyond a configuration's columns. Defaults are as measured."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 MEASURED_STACK = "verl 0.10.0.dev0 (FSDP), vLLM 0.18 and torch 2.10 on A100-SXM4-40GB"
 _MEASURED_RELEASES = {"verl": (("0", "9"), ("0", "10")), "vLLM": (("0", "18"),)}
@@ -18,6 +18,9 @@ class Stack:
     bucket_mib: int = 2048
     summons_whole_model: bool = False  # layered_summon is off
     differences: tuple[str, ...] = ()  # how it departs from the measured stack, in words
+
+    def differing(self, *differences: str) -> "Stack":
+        return replace(self, differences=(*self.differences, *differences))
 
 
 def version_differences(verl: str | None, vllm: str | None) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from .stack import Stack
 
 MEASURED_CAPACITY_MIB = 40960
 DRIVER_RESERVED_MIB = 492  # NVML's total less CUDA's, on the measured GPU
+PAGE_CACHE_FACTOR = 2  # the measured 7B runs used up to twice their anonymous host memory
 _MIB = 2**20
 _BF16, _FP32 = 2, 4
 _LARGEST_CAPTURED_SEQUENCES = 256  # vLLM captures batches up to min(2 × max_num_seqs, 512)

@@ -1,0 +1,118 @@
+"""The measurements that predictions learn from: the published ones, and a user's own."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import cast
+
+from ..protocols.errors import InputError, Problem, refuse
+from ..protocols.values import parse_flag
+from .checkpoint import ModelFinder
+from .coverage import HOST_ACCELERATOR, refusals
+from .estimator import Estimator
+from .fitting import Observation
+from .measured import Measurement, State, published_measurements, read_measurements
+from .metadata import known_models
+from .stack import Stack
+from .verl_settings import read_changes
+from .volumes import Case
+
+_ONLY_REAL = "calibrate on verl campaigns that ran on real GPUs."
+
+
+@cache
+def published_observations() -> tuple[Observation, ...]:
+    return tuple(
+        Observation(
+            Case(each.configuration, known_models()[str(each.configuration.model_id)], Stack()),
+            each.state,
+            each.peak_mib,
+        )
+        for each in published_measurements()
+    )
+
+
+def published_without(model_id: str) -> list[Observation]:
+    return [each for each in published_observations() if each.case.model.model_id != model_id]
+
+
+def calibrated_estimator(own: Iterable[Observation] = ()) -> Estimator:
+    return Estimator(published_observations(), published_observations(), list(own))
+
+
+def own_observations(paths: Iterable[str | Path], find_model: ModelFinder) -> list[Observation]:
+    """The resolved configurations of campaign folders, and of tables that `export` wrote."""
+    observations: list[Observation] = []
+    problems: list[Problem] = []
+    for path in dict.fromkeys(Path(each).expanduser() for each in paths):
+        try:
+            observations += _observations(path, find_model)
+        except InputError as error:
+            problems += error.problems
+    refuse(problems)
+    return observations
+
+
+def _observations(path: Path, find_model: ModelFinder) -> list[Observation]:
+    measurements, stack, revision = _campaign(path) if path.is_dir() else _table(path)
+    observations = []
+    for each in measurements:
+        if each.state != "unresolved":
+            model = find_model(str(each.configuration.model_id), revision)
+            case = Case(each.configuration, model, stack)
+            observations.append(Observation(case, each.state, each.peak_mib))
+    if not observations:
+        cause = "has no resolved configuration to learn from."
+        raise InputError(Problem(str(path), cause, "let the campaign finish, or leave it out."))
+    refuse(problem for each in observations for problem in refusals(each.case))
+    return observations
+
+
+def _campaign(folder: Path) -> tuple[list[Measurement], Stack, str | None]:
+    from ..results.audit import audit_campaign
+
+    audit = audit_campaign(folder)
+    protocol = audit.plan.protocol
+    for unusable, cause, fix in (
+        (audit.rehearsal, "is a rehearsal, whose figures are simulated.", _ONLY_REAL),
+        (protocol.device == "host", "measured host memory, not a GPU.", _ONLY_REAL),
+        (protocol.trainer_name == "trl", "ran trl, and only verl is modelled.", _ONLY_REAL),
+        (not audit.ok, "fails its audit.", "see why with `rlvram audit`."),
+        (
+            any(row.model_id is None for row in audit.plan.configurations.values()),
+            "names no model.",
+            _ONLY_REAL,
+        ),
+    ):
+        if unusable:
+            raise InputError(Problem(str(folder), cause, fix))
+    measurements = [
+        Measurement(
+            audit.plan.configurations[each.configuration_id], cast(State, each.label), each.peak_mib
+        )
+        for each in audit.configurations
+    ]
+    return measurements, read_changes(protocol.verl_overrides)[1], protocol.model_revision
+
+
+def _table(path: Path) -> tuple[list[Measurement], Stack, None]:
+    measurements = read_measurements(path)
+    refuse(
+        Problem(str(path), cause, _ONLY_REAL)
+        for each in measurements
+        for cause in _not_measured(each.configuration.model_dump())
+    )
+    return measurements, Stack(), None
+
+
+def _not_measured(row: Mapping[str, object]) -> Iterator[str]:
+    try:
+        simulated = parse_flag(row.get("simulated", False))
+    except ValueError:
+        simulated = True
+    if simulated:
+        yield "has rows from a rehearsal, whose figures are simulated."
+    if str(row["accelerator"]).lower() == HOST_ACCELERATOR:
+        yield "has rows that measured host memory, not a GPU."
+    if str(row.get("trainer", "verl")).lower() == "trl":
+        yield "has rows from trl, and only verl is modelled."

@@ -1,0 +1,59 @@
+"""A protocol that measures suggested settings."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..protocols.configuration import MEMORY_SETTINGS
+from ..protocols.loading import plan_from_content
+from ..protocols.plan import Plan
+from ..protocols.workloads import WORKLOADS
+from .volumes import PAGE_CACHE_FACTOR, Case, host_memory_mib
+
+_PAYLOAD_SECONDS = 1500  # as in the published host-capacity protocol
+_WALL_MINUTES = 30
+_CPUS_PER_GPU = 16
+_HOST_MEMORY_STEP_MIB = 32 * 1024
+_COLUMNS = {
+    "configuration_id",
+    *MEMORY_SETTINGS,
+    "lora_rank",
+    "mean_prompt_tokens",
+    "mean_response_tokens",
+}
+
+
+def confirmation_plan(cases: Sequence[Case], seeds: int, data: Path | None, path: Path) -> Plan:
+    """One claim for each case and seed; the cases share a model, a workload and a device."""
+    first = cases[0]
+    row = first.row
+    host_mib = PAGE_CACHE_FACTOR * max(map(host_memory_mib, cases))
+    local = Path(first.model.model_id).expanduser().absolute()
+    local = local.parent if local.is_file() else local
+    protocol: dict[str, Any] = {
+        "group": "suggested",
+        "rationale": "Measure the settings that `rlvram suggest` ranked first.",
+        "model": str(local) if local.is_dir() else first.model.model_id,
+        "model_revision": first.model.revision,
+        "design": "single",
+        "evaluation_seeds": list(range(1, seeds + 1)),
+        "accelerator": row.accelerator,
+        "device_capacity_mib": first.capacity_mib,
+        "memory_margin_limit_mib": first.margin_limit_mib,
+        "allocation_gpus": row.gpu_count,
+        "cpus_per_task": _CPUS_PER_GPU * row.gpu_count,
+        "host_memory_mib": math.ceil(host_mib / _HOST_MEMORY_STEP_MIB) * _HOST_MEMORY_STEP_MIB,
+        "resource_cap": {
+            "wall_minutes_per_allocation": _WALL_MINUTES,
+            "payload_timeout_seconds": _PAYLOAD_SECONDS,
+            "maximum_reserved_gpu_hours": len(cases) * seeds * row.gpu_count * _WALL_MINUTES / 60,
+        },
+        "configurations": [c.row.model_dump(include=_COLUMNS, exclude_none=True) for c in cases],
+    }
+    if row.workload_id not in WORKLOADS:
+        train = data.expanduser().absolute() if data else f"data/{row.workload_id}/train.parquet"
+        protocol["workloads"] = {row.workload_id: {"train": str(train)}}
+    stated = {key: value for key, value in protocol.items() if value is not None}
+    return plan_from_content(json.dumps(stated, indent=2).encode() + b"\n", path.absolute())
