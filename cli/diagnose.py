@@ -3,8 +3,6 @@
 import sys
 import textwrap
 from dataclasses import asdict
-from io import BufferedReader
-from typing import cast
 
 import click
 
@@ -36,7 +34,7 @@ def command(log: str, exit_code: int | None, as_json: bool) -> None:
 
     try:
         if log == "-":
-            found = diagnose_stream(cast(BufferedReader, sys.stdin.buffer), exit_code)
+            found = diagnose_stream(sys.stdin.buffer, exit_code)
         else:
             found = diagnose_file(log, exit_code)
     except OSError as error:

@@ -25,7 +25,7 @@ GPU_MEMORY_IN_STAGE = {
     ),
     "rollout": _ROLLOUT,
     "validation": _ROLLOUT,
-    "rollout_logprob": f"Lower {_ROLLOUT_LOGPROB}, and keep {_FREE_CACHE} on.",
+    "actor_logprob": f"Lower {_ROLLOUT_LOGPROB}, and keep {_FREE_CACHE} on.",
     "reference_logprob": f"Lower {_REF_LOGPROB}, and keep {_FREE_CACHE} on.",
     "actor_update": f"Lower {_MICRO_BATCH} or raise {_GPUS}, and keep {_FREE_CACHE} on.",
     "weight_sync": (
@@ -110,11 +110,16 @@ DATA = (
 )
 BATCH = (
     f"Make train_batch_size (data.train_batch_size) × rollout_n divisible by {_GPUS}, and each "
-    f"GPU's share by {_MICRO_BATCH}; ask for no more GPUs than the job has. `rlvram plan` checks."
+    f"GPU's share by {_MICRO_BATCH}. `rlvram plan` checks both."
 )
 ENGINE_SETTING = (
     f"The model or vLLM refused the setting that the line names. {_MODEL_LENGTH} must hold prompt "
     "and response, within the model's own limit."
+)
+REFUSED_SETTING = "verl or vLLM refused a setting. Correct the one that the traceback names."
+GPU_ACCESS = (
+    f"The trainer does not see the GPUs that it expects. Match {_GPUS} to the job's GPUs, and give "
+    "a container --nv."
 )
 KERNEL = (
     "A CUDA kernel failed, which does not show a lack of memory. Run once with "

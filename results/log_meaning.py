@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache, lru_cache
 
+from .log_advice import BY_STAGE
 from .log_lines import Line, parse, printable
 from .log_rules import OTHER_EXCEPTION, RULES, Rule, Weight
 
@@ -16,7 +17,14 @@ CUES = (
     *(b"watchdog", b"timed", b"time limit", b"preempted", b"cancelled", b"killed", b"died"),
     *(b"could not ", b" input '", b"missing equal", b"primary config", b"in struct"),
     *(b"not found", b"no such file", b"no module", b"denied", b"no space", b"quota", b"terminate"),
-    *(b"segmentation", b"marked dead", b"device handle", b"failed to cuda", b"_alloc_failed"),
+    *(
+        b"duplicate gpu",
+        b"segmentation",
+        b"marked dead",
+        b"device handle",
+        b"failed to cuda",
+        b"_alloc_failed",
+    ),
     *(b"[prompt]", b"[response]", b"[ground_truth]", b"[score]"),
 )
 STEP_CUES = (b"step:", b"'loss':", b"final validation")
@@ -25,18 +33,17 @@ STEP_CUES = (b"step:", b"'loss':", b"final validation")
 _STAGE_FUNCTIONS = {
     "initializing": r"init_model|init_workers|init_device|load_model|from_pretrained|launch_server"
     r"|_build_rollout|_build_model_optimizer|_initialize_kv_caches|determine_available_memory"
-    r"|capture_model|profile_run|create_rl_dataset|validate_config",
+    r"|capture_model|profile_run|create_rl_dataset",
     "checkpoint": r"save_checkpoint|load_checkpoint",
     "weight_sync": r"update_weights|sync_model_weights|wake_up|rollout_mode|collect_lora_params"
     r"|layered_summon_lora_params|get_per_tensor_param|update_params",
     "validation": r"\b_validate",
     "reference_logprob": r"compute_ref_log_prob",
-    "rollout_logprob": r"compute_log_prob|compute_old_log_prob",
+    "actor_logprob": r"compute_log_prob|compute_old_log_prob",
     "rollout": r"generate_sequences|execute_model|generate|_generate_and_score_completions",
     "actor_update": r"update_actor|update_policy|train_mini_batch|train_batch|backward"
     r"|optimizer_step|training_step",
 }
-STAGES = tuple(_STAGE_FUNCTIONS)
 
 _SAMPLE_START = re.compile(r"\[(?:prompt|response)\]")
 _SAMPLE_END = re.compile(r"\[(?:ground_truth|score)\]")
@@ -47,11 +54,22 @@ _QUOTED = re.compile(
 _SAMPLE_TAG = re.compile(r"(?i)\[(?:completion|output|answer|question|generated|sample|input)\b")
 _SURVIVED = re.compile(
     r"(?i)\b(?:retrying|will retry|trying again|fall(?:ing|s)? back|skipping|recovered|ignoring"
-    r"|continuing)\b|\w+Warning: "
+    r"|continuing|(?:retry|attempt) \d+)\b|\wWarning: "
 )
+_ERROR_REPORT = re.compile(
+    r"(?i)error\b|terminate called|.{0,60}\b(?:failed|fatal|crashed|error|exception)\b[^:]{0,40}:"
+)
+# Before the words of an out-of-memory error, these make it a guess or a quotation.
+_HEARSAY = re.compile(
+    r"(?i)\b(?:if|may|might|possibly|likely|could be|such as|avoid|prevent|not an?)\b"
+    r"""|(?<!error) ["'`](?!c\d)"""
+)
+_OPEN_QUOTE = re.compile(r"""[\s=:]["'`][^"'`]*$""")
+_SETTINGS_CHECK = re.compile(r'File "[^"]*/(?:verl/\w+/config|vllm/config)[/.]')
+_OVERRIDES = re.compile(r"(?<=with overrides): .*")  # the user's own text, in Hydra's banner
 _FUNCTION = re.compile(r'^File "[^"]*", line \d+,? in (\S+)|\bray::([\w.]+)\(')
 _PINNING = re.compile(r"pin_memory(?:\(|=(?!False)|_loop|$)")
-_STEP = re.compile(r"step:\d+ - |\{'loss': |[\"']?Final validation metrics")
+_STEP = re.compile(r"step:\d+ - |\{'loss': |\(?[\"']?Final validation metrics")
 
 
 class Mark(Enum):
@@ -61,6 +79,7 @@ class Mark(Enum):
     IGNORED_TRACEBACK = auto()  # Python's notice of an exception that it swallows
     FRAME = auto()
     PINNING = auto()  # a frame that allocates page-locked host memory
+    SETTINGS_CHECK = auto()  # a frame in the code that validates verl's or vLLM's settings
     STEP = auto()
 
 
@@ -89,11 +108,11 @@ def meaning_of(raw: bytes) -> Meaning | None:
         return Meaning(Mark.SAMPLE_START)
     if _SAMPLE_END.search(line.prefix):
         return Meaning(Mark.SAMPLE_END)
-    if _STEP.match(line.message) or "step:" in line.prefix:
+    if _STEP.match(line.message):
         return Meaning(Mark.STEP)
     if _QUOTED.match(line.message) or _SAMPLE_TAG.search(line.prefix):
         return None
-    if line.message.startswith("Exception ignored"):
+    if line.message.startswith(("Exception ignored", "Logging error ---")):
         return Meaning(Mark.IGNORED_TRACEBACK)
     if line.message.startswith("Traceback (most recent call"):
         return Meaning(Mark.TRACEBACK)
@@ -105,7 +124,14 @@ def meaning_of(raw: bytes) -> Meaning | None:
         return None
     if _PINNING.search(line.message):
         return Meaning(Mark.PINNING)
+    if _SETTINGS_CHECK.match(line.message):
+        return Meaning(Mark.SETTINGS_CHECK)
     return Meaning(Mark.FRAME, stage=stage) if function else None
+
+
+def outer_stage(*stages: str | None) -> str | None:
+    """Of the stages in one call stack, the one that the run was in."""
+    return next((stage for stage in _STAGE_FUNCTIONS if stage in stages), None)
 
 
 def _stage_of(function: str) -> str | None:
@@ -116,22 +142,24 @@ def _stage_of(function: str) -> str | None:
 
 
 def _rule_for(line: Line) -> Rule | None:
-    # Hydra's banner repeats the user's overrides, which may hold any words.
-    message = line.message.partition(" overrides: [")[0]
-    message += " overrides" if message != line.message else ""
+    message = _OVERRIDES.sub("", line.message)
+    whole = line.prefix + message
+    is_exception = line.is_exception
+    is_report = is_exception or line.is_logged_error or bool(_ERROR_REPORT.match(message))
     survived = line.is_calm or bool(_SURVIVED.search(message))
-    is_error = line.is_exception or line.is_logged_error or message.lower().startswith("error")
     for rule, pattern in _patterns():
         if rule.at_any_level:
-            found = pattern.search(f"FATAL: {message}" if "FATAL:" in line.prefix else message)
-        elif survived or (rule.weight is Weight.EXCEPTION and not line.is_exception):
-            continue
-        else:
+            found = pattern.search(whole)
+            if found and not _OPEN_QUOTE.search(whole, 0, found.start()):
+                return rule
+        elif not survived and (is_exception or rule.weight is not Weight.EXCEPTION):
             # Prose may mention a message anywhere; only an error report is searched throughout.
-            found = pattern.search(message) if is_error else pattern.match(message)
-        if found:
-            return rule
-    return OTHER_EXCEPTION if line.is_exception and not survived else None
+            found = pattern.search(message) if is_report else pattern.match(message)
+            if found and not (
+                rule.advice == BY_STAGE and _HEARSAY.search(message, 0, found.start())
+            ):
+                return rule
+    return OTHER_EXCEPTION if is_exception and not survived else None
 
 
 @cache

@@ -75,7 +75,7 @@ _SCHEDULER = (
         Weight.SYMPTOM,
         _CANCELLED + r"DUE TO TIME LIMIT|Job has timed out\. Ran|this job is timed-out"
         r"|Job not requeued because: timed-out|salloc: Job \d+ has exceeded its time limit"
-        r"|PBS: job killed: walltime|^TERM_RUNLIMIT: job killed",
+        r"|PBS: job killed: walltime|TERM_RUNLIMIT: job killed",
         advice.TIMEOUT,
     ),
     _scheduler(
@@ -101,7 +101,7 @@ _HARDWARE = (
     Rule(
         "hardware",
         Weight.CAUSE,
-        r"NVRM: .{0,120}fallen off the bus|^GPU has fallen off the bus"
+        r"NVRM: .{0,120}fallen off the bus|GPU has fallen off the bus\.?$"
         r"|NCCL WARN Cuda failure.{0,8}'uncorrectable",
         advice.HARDWARE,
         at_any_level=True,
@@ -135,7 +135,8 @@ _HOST_MEMORY = (
         "host_memory",
         Weight.CAUSE,
         r"Workers \(tasks / actors\) killed due to memory pressure"
-        r"|[Oo]ut of memory: Kill(?:ed)? process \d|oom-kill:constraint=|invoked oom-killer:",
+        r"|[Oo]ut of memory: Kill(?:ed)? process \d|oom-kill:constraint=|invoked oom-killer:"
+        r"|Worker exit type: NODE_OUT_OF_MEMORY|which exceeds the memory usage threshold of",
         advice.HOST_MEMORY,
         at_any_level=True,
         unless=r"\b0 Workers \(tasks",
@@ -146,7 +147,7 @@ _HOST_MEMORY = (
         r"ray\.exceptions\.OutOfMemoryError|RayOutOfMemoryError|DefaultCPUAllocator: "
         r"|(?:Task was|worker\(s\) were) killed due to the node running low on memory"
         r"|Cannot allocate memory|std::bad_alloc(?!.*(?:CUDA|RMM))|_ArrayMemoryError|ArrowMemory"
-        r"|ObjectStoreFullError|Worker exit type: NODE_OUT_OF_MEMORY",
+        r"|ObjectStoreFullError|not enough memory: you tried to allocate",
         advice.HOST_MEMORY,
     ),
     Rule("host_memory", Weight.EXCEPTION, r"^MemoryError\b", advice.HOST_MEMORY, fatal=False),
@@ -164,7 +165,8 @@ CUDA_CALL = _gpu(
 _GPU_MEMORY = (
     _gpu(
         r"No available memory for the cache blocks|larger than the available KV cache memory"
-        r"|larger than the maximum number of tokens that can be stored in KV cache",
+        r"|larger than the maximum number of tokens that can be stored in KV cache"
+        r"|auto-fit max_model_len: not enough GPU memory|exceeds available Mamba cache blocks",
         advice.KV_CACHE_TOO_SMALL,
         "initializing",
     ),
@@ -181,7 +183,8 @@ _GPU_MEMORY = (
         "weight_sync",
     ),
     _gpu(
-        r"(?:CUDA|HIP) out of memory(?:\.|$)|^torch\.(?:cuda\.)?OutOfMemoryError"
+        r"(?:CUDA|HIP) out of memory(?:[.:,!]| \(| while | during | on |$)"
+        r"|^torch\.(?:cuda\.)?OutOfMemoryError|instance of 'c\d+::(?:CUDA)?OutOfMemoryError"
         r"|Allocation on device \d+ would exceed allowed memory|cupy\S+OutOfMemoryError",
         advice.BY_STAGE,
     ),
@@ -196,12 +199,14 @@ _GPU_MEMORY = (
     CUDA_CALL,
 )
 
+_DISK_FULL = "[Nn]o space left on device|[Dd]isk quota exceeded|Not enough disk space|StorageFull"
+
 _DISK = (
     Rule(
         "disk",
         Weight.CAUSE,
         r"(?:Error while creating shared memory segment|failed to extend /dev/shm)"
-        r"|^ERROR: Unexpected bus error encountered in worker",
+        r"|ERROR: Unexpected bus error encountered in worker",
         advice.SHARED_MEMORY,
         fatal=False,
         at_any_level=True,
@@ -217,10 +222,11 @@ _DISK = (
     Rule(
         "disk",
         Weight.CAUSE,
-        r"[Nn]o space left on device|[Dd]isk quota exceeded|OutOfDiskError|Not enough disk space"
-        r"|PytorchStreamWriter failed writing|inline_container.{0,20}unexpected pos|StorageFull",
+        rf"^\S*(?:Error|Exception)\S*: .*(?:{_DISK_FULL})|OutOfDiskError"
+        r"|PytorchStreamWriter failed writing|inline_container.{0,20}unexpected pos",
         advice.DISK,
     ),
+    Rule("disk", Weight.SYMPTOM, rf".*(?:{_DISK_FULL})", advice.DISK, fatal=False),
     Rule(
         "disk",
         Weight.EXCEPTION,
@@ -264,17 +270,23 @@ _REFUSALS = (
         advice.CONTAINER,
         at_any_level=True,
     ),
-    _refusal(
+    _refusal(r"Duplicate GPU detected ?: rank", advice.GPU_ACCESS),
+    # A job script goes on after such a line, unless it was its last command.
+    Rule(
+        "configuration",
+        Weight.EXCEPTION,
         r"python[\d.]*: (?:No module named|can't open file|Error while finding module spec)"
         r"|error: execve\(\): .{0,300}(?:No such file|Permission denied)",
         advice.ENVIRONMENT,
+        "initializing",
+        fatal=False,
         at_any_level=True,
     ),
     Rule(
         "configuration",
         Weight.EXCEPTION,
-        r": command not found$|: error while loading shared libraries: |\d: (?:exec: )?\S+ not found"
-        r"|(?:sh|env|line \d+|exec): \S+ (?:No such file or directory|Permission denied|not found)$",
+        r": command not found$|: error while loading shared libraries: "
+        r"|(?:sh|env|\d|exec): \S+ (?:No such file or directory|Permission denied|not found)$",
         advice.ENVIRONMENT,
         "initializing",
         fatal=False,
@@ -285,12 +297,18 @@ _REFUSALS = (
 
 _MISTAKES = (
     _mistake(
-        r"^(?:ModuleNotFound|Import)Error: |PackageNotFoundError|^OSError: \S+\.so\S* "
+        r"^(?:ModuleNotFound|Import)Error: (?!sys\.meta_path is None|.*failed to map segment)"
+        r"|PackageNotFoundError|^OSError: \S+\.so\S* "
         r"(?:cannot open shared object|undefined symbol)|^RuntimeError: Failed to import \w"
         r"|no kernel image is available|NVIDIA driver on your system is too old"
         r"|CUDA driver version is insufficient|PTX was compiled with an unsupported toolchain"
         r"|Torch not compiled with CUDA|FlashAttention only supports|Bfloat\d+ is only supported",
         advice.ENVIRONMENT,
+    ),
+    _mistake(
+        r"No CUDA GPUs are available|Found no NVIDIA driver|CUDA error: invalid device ordinal"
+        r"|Total available GPUs \S+ is less than",
+        advice.GPU_ACCESS,
     ),
     _mistake(
         r"omegaconf\.errors\.|Key '\w+' is not in struct|Missing mandatory value: "
@@ -309,6 +327,7 @@ _MISTAKES = (
     ),
     _mistake(
         r"FileNotFoundError: .{0,400}\.(?:parquet|jsonl|csv)\b|Train dataloader is empty"
+        r"|Reward function file .{0,300} not found|Custom module file not found"
         r"|Validation dataloader is empty|DatasetNotFoundError|Reward function is not implemented"
         r"|Parquet magic bytes not found|num_samples should be a positive integer"
         r"|Prompt length \d+ is longer than|sequence_length=\d+ is larger than max_length",
@@ -317,7 +336,7 @@ _MISTAKES = (
     _mistake(
         r"^(?:Assertion|Value)Error: .{0,200}(?:batch_size|micro_bsz|world_size|attention heads)"
         r".{0,120}(?:divisible|must be >=|should be larger)|only support equal chunk"
-        r"|Please set at least one of '|You have set both '|Total available GPUs \S+ is less than",
+        r"|Please set at least one of '|You have set both '",
         advice.BATCH,
     ),
     _mistake(
@@ -375,6 +394,14 @@ _OTHERS = (
     ),
     Rule(
         "unknown",
+        Weight.DEATH,
+        r"^Killed$|line \d+: +\d+ Killed|srun: error: \S+ tasks? \S+ Killed",
+        advice.DIED,
+        fatal=False,
+        at_any_level=True,
+    ),
+    Rule(
+        "unknown",
         Weight.ECHO,
         r"Error executing job with overrides|Engine core initialization failed"
         r"|terminate called after throwing|ChildFailedError",
@@ -391,9 +418,10 @@ _OTHERS = (
         "unknown",
         Weight.ECHO,
         r"RayTaskError|ProcessRaisedException|CalledProcessError|^ncclUnhandledCudaError"
-        r"|FailedJobError|InstantiationException",
+        r"|FailedJobError|InstantiationException|srun: error: \S+ tasks? \S+ Exited with",
         fatal=False,
     ),
+    Rule("communication", Weight.SYMPTOM, r"^torch\S+DistBackendError", advice.COMMUNICATION),
 )
 
 RULES = (
@@ -407,3 +435,5 @@ RULES = (
     *_OTHERS,
 )
 OTHER_EXCEPTION = Rule("unknown", Weight.EXCEPTION, "", fatal=False)
+# Tried on another exception, when a library's own check of its settings raised it.
+REFUSED_SETTING = _mistake(r"\b(?:Assertion|Value|NotImplemented)Error\b", advice.REFUSED_SETTING)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from . import log_advice as advice
+from .log_meaning import outer_stage
 from .log_rules import Rule, Weight
 
 MAX_EVIDENCE_LINES = 6
@@ -38,9 +39,12 @@ def judge(
     killed_by = _signal_name(exit_code)
     gave_up = bool(exit_code) and not killed_by and exit_code != TIMEOUT_COMMAND_EXIT_CODE
     findings = [*recent, *(f for f in in_sample if gave_up or f.rule.by_scheduler)]
-    explained = any(f.rule.weight is not Weight.ECHO for f in findings)
-    if any(f.rule.ends_run for f in earlier) or (gave_up and not explained):
-        findings = [*earlier, *findings]
+    weights = {finding.rule.weight for finding in findings}
+    ended_earlier = exit_code != 0 and any(finding.rule.ends_run for finding in earlier)
+    if (ended_earlier and weights <= {Weight.EXCEPTION, Weight.ECHO}) or (
+        gave_up and weights <= {Weight.ECHO}
+    ):
+        findings = [*earlier, *findings]  # those steps were late output, or another program's
     findings = _admissible(findings, exit_code, stopped=bool(exit_code) and not gave_up)
     cause = _root_cause(findings)
 
@@ -89,14 +93,22 @@ def _root_cause(findings: Sequence[Finding]) -> Finding | None:
 
 
 def _explain(cause: Finding, findings: Sequence[Finding]) -> Diagnosis:
-    stage = cause.rule.stage or cause.stage
-    if stage is None and not cause.rule.by_scheduler:
-        # A warning from NCCL has no traceback; the exception that it leads to has.
-        stage = next((f.stage for f in findings[findings.index(cause) :] if f.stage), None)
+    stage = cause.rule.stage or _stage(cause, findings)
     text = cause.rule.advice
     if text == advice.BY_STAGE and stage:
         text = advice.GPU_MEMORY_IN_STAGE[stage]
     return Diagnosis(cause.rule.kind, stage, _evidence(cause, findings), text)
+
+
+def _stage(cause: Finding, findings: Sequence[Finding]) -> str | None:
+    if cause.rule.by_scheduler:
+        return None
+    at = findings.index(cause)
+    # Ray names the remote call in a header above the traceback.
+    header = [f.stage for f in findings[at - 1 : at] if f.rule.weight is Weight.ECHO]
+    # A warning from NCCL has no traceback; the exception that it leads to has.
+    later = (f.stage for f in findings[at:] if f.stage)
+    return outer_stage(cause.stage, *header) or next(later, None)
 
 
 def _evidence(cause: Finding, findings: Sequence[Finding]) -> list[str]:

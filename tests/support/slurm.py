@@ -114,11 +114,20 @@ class Slurm:
         _wait(lambda: not self.jobs(), timeout_seconds, lambda: f"jobs remain: {self.jobs()}")
 
     def cancel_all(self):
-        if jobs := self.jobs():
-            # An explicit KILL of the whole job spares the wait for jobs that ignore TERM.
-            self.run("scancel", "--full", "--signal=KILL", *jobs, check=False)
-            self.run("scancel", *jobs, check=False)
-            self.wait_until_empty()
+        """Cancel every job, and kill its processes rather than sit out KillWait."""
+
+        def ended():
+            if jobs := self.jobs():
+                self.run("scancel", *jobs, check=False)
+            for process in psutil.process_iter():
+                with suppress(psutil.Error):
+                    env = process.environ()
+                    ours = env.get("SLURM_CONF") == self.variables["SLURM_CONF"]
+                    if ours and "SLURM_JOB_ID" in env and process.name() != "slurmstepd":
+                        process.kill()
+            return not jobs
+
+        _wait(ended, 120, lambda: f"jobs outlive scancel: {self.jobs()}")
 
 
 def unavailable(accounting=True):

@@ -1,0 +1,209 @@
+import csv
+import gzip
+import json
+import random
+import re
+import tracemalloc
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from click.testing import CliRunner
+
+from rlvram.cli.main import rlvram
+from rlvram.protocols.configuration import Configuration
+from rlvram.results import log_advice
+from rlvram.results.diagnosis import LogScanner, diagnose_file
+from rlvram.results.log_meaning import meaning_of
+from rlvram.results.log_rules import RULES
+
+LOGS = Path(__file__).parents[1] / "data" / "logs"
+OOM = b"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n"
+ORDINARY = b"".join(
+    (LOGS / f"ok_{name}.log").read_bytes()
+    for name in ("help_text", "allocator_retry", "generated_sample", "ray_disk_warning")
+)
+
+
+class Case(NamedTuple):
+    name: str
+    log: bytes
+    exit_code: int
+    kind: str
+    stage: str | None = None
+
+
+def whole_logs():
+    for row in csv.DictReader((LOGS / "expected.csv").read_text().splitlines()):
+        log = (LOGS / row["file"]).read_bytes()
+        yield Case(row["file"], log, int(row["exit_code"]), row["kind"])
+
+
+def short_logs():
+    for part in (LOGS / "cases.txt").read_bytes().split(b"=== ")[1:]:
+        header, log = part.split(b"\n", 1)
+        name, exit_code, *expected = header.decode().split(", ")
+        yield Case(name, log, int(exit_code), *expected)
+
+
+WHOLE = list(whole_logs())
+CASES = WHOLE + list(short_logs())
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+def scanned(*chunks):
+    scanner = LogScanner()
+    for chunk in chunks:
+        scanner.feed(chunk)
+    return scanner
+
+
+def wrapped(log, before, after=b""):
+    return b"".join(before + line + after + b"\n" for line in log.splitlines())
+
+
+def kept(scanner):
+    return "".join(f"{line}\n" for line in scanner.kept_lines()).encode()
+
+
+@each(CASES)
+def test_kind_and_stage_hold_however_the_log_was_captured(case):
+    variants = {
+        "plain": case.log,
+        "no final newline": case.log.rstrip(),
+        "colours": wrapped(case.log, b"\x1b[1;31m", b"\x1b[0m"),
+        "coloured words": re.sub(rb"(\w+Error)", b"\x1b[35m\\1\x1b[0m", case.log),
+        "ray": wrapped(case.log, b"\x1b[36m(Actor pid=12, ip=192.0.2.1)\x1b[0m ", b" [repeated 2x]")
+        if case in WHOLE
+        else re.sub(rb"(?m)^(?!\()", b"(Actor pid=12) ", case.log),
+        "crlf": case.log.replace(b"\n", b"\r\n"),
+        "invalid bytes": b"\xff\xfe\x00\x80\n" + wrapped(case.log, b"\xff\x00", b"\xc3"),
+    }
+    for name, log in variants.items():
+        found = scanned(log).diagnosis(case.exit_code)
+        assert found.kind == case.kind, name
+        assert case.stage in (None, found.stage), name
+        assert found.evidence or found.kind in ("none", "unknown") or case.exit_code == 124
+
+
+@each(WHOLE)
+def test_kind_holds_inside_ordinary_output_and_without_an_exit_code(case):
+    padded = scanned(ORDINARY * 200, case.log, ORDINARY * 200)
+    assert padded.diagnosis(case.exit_code).kind == case.kind
+    assert scanned(ORDINARY, kept(padded), ORDINARY).diagnosis(case.exit_code).kind == case.kind
+    assert diagnose_file(LOGS / case.name).kind == case.kind
+
+
+@each([case for case in CASES if case.name.startswith("ok_")])
+def test_good_output_is_never_fatal_and_explains_no_failure(case):
+    scanner = scanned(case.log)
+    assert scanner.fatal_count == 0
+    assert [scanner.diagnosis(code).kind for code in (1, 137, -9)] == ["unknown"] * 3
+
+
+def test_every_rule_has_an_example():
+    lines = {line for case in CASES for line in case.log.splitlines()}
+    used = {meaning.rule for meaning in map(meaning_of, lines) if meaning}
+    assert [rule.pattern for rule in RULES if rule not in used] == []
+
+
+def test_only_finished_fatal_lines_are_counted():
+    scanner = scanned(b"ModuleNotFoundError: No module named 'x'\nKeyError: 1\n", OOM[:-1])
+    assert (scanner.fatal_count, scanner.diagnosis(1).kind) == (0, "gpu_memory")
+    scanner.feed(b"\n" + ORDINARY + OOM + b"EngineDeadError: EngineCore encountered an issue.\n")
+    assert scanner.fatal_count == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "advice"),
+    [
+        ("torch_oom_actor_update", "actor_update", "Lower actor_micro_batch (actor_rollout_ref."),
+        ("torch_oom_weight_sync", "weight_sync", "Lower vllm_gpu_memory_utilization"),
+        ("cumem_wake_up", "weight_sync", "Lower vllm_gpu_memory_utilization"),
+        ("vllm_startup_free_memory", "initializing", "Lower vllm_gpu_memory_utilization"),
+        ("vllm_no_kv_memory", "initializing", "Raise vllm_gpu_memory_utilization"),
+        ("checkpoint_write_failed", "checkpoint", "trainer.save_freq"),
+    ],
+)
+def test_advice_names_the_setting_and_the_direction(name, stage, advice):
+    found = diagnose_file(LOGS / f"{name}.log", 1)
+    assert found.stage == stage
+    assert advice in found.advice
+
+
+def test_advice_names_real_columns():
+    columns = set(re.findall(r"(\w+) \((?:actor_rollout_ref|data|trainer)\.", str(vars(log_advice))))
+    assert len(columns) > 10
+    assert columns <= set(Configuration.model_fields)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_mangled_logs_read_the_same_in_any_chunks_and_from_their_kept_lines(seed):
+    draw = random.Random(seed)
+    lines = [line for case in CASES for line in case.log.splitlines(keepends=True)]
+    for _ in range(60):
+        log = bytearray().join(draw.choices(lines, k=draw.choice([3, 10, 80])))
+        for _ in range(draw.randrange(6)):
+            at = draw.randrange(len(log) + 1)
+            junk = draw.choice([draw.randbytes(5), b"\r", b"\x1b[", b"x" * 9000, b"(" * 3000])
+            log[at : at + draw.randrange(30)] = junk
+        log = bytes(log)
+        cuts = sorted(draw.choices(range(len(log) + 1), k=20))
+        whole = scanned(log)
+        pieces = scanned(*(log[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)))
+        replayed = scanned(kept(whole))
+        assert pieces.fatal_count == whole.fatal_count
+        for code in (None, 0, 1, -9):
+            assert pieces.diagnosis(code) == whole.diagnosis(code) == replayed.diagnosis(code)
+
+
+def test_memory_is_bounded_on_an_endless_line_and_on_a_flood_of_errors():
+    scanner = scanned(OOM)
+    tracemalloc.start()
+    for _ in range(32):
+        scanner.feed(b"x" * 2**20)
+    for pid in range(3000):
+        scanner.feed(b'\n(W pid=%d) KeyError: 1\n(W pid=%d) File "a", line 1, in f' % (pid, pid))
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < 4 * 2**20
+    assert len(scanner.kept_lines()) == 3
+    assert scanner.diagnosis(1).kind == "gpu_memory"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        OOM.decode().encode("utf-8-sig"),
+        OOM.decode().encode("utf-16"),
+        OOM.decode().encode("utf-16-be"),
+        b"\xff\xfe\x00junk\n" + OOM,
+        gzip.compress(OOM.decode().encode("utf-16")),
+        gzip.compress(OOM + ORDINARY)[:-30],
+    ],
+    ids=["bom", "utf-16", "utf-16-be", "false-bom", "gzip", "torn-gzip"],
+)
+def test_command_reads_a_file_or_standard_input_in_any_encoding(content, tmp_path):
+    (tmp_path / "log").write_bytes(content)
+    for log in (str(tmp_path / "log"), "-"):
+        argv = ["diagnose", log, "--exit-code", "1", "--json"]
+        found = json.loads(CliRunner().invoke(rlvram, argv, input=content).stdout)
+        assert list(found) == ["kind", "stage", "evidence", "advice"]
+        assert (found["kind"], found["evidence"]) == ("gpu_memory", [OOM.decode().strip()])
+
+
+def test_command_explains_in_words():
+    shown = CliRunner().invoke(rlvram, ["diagnose", "-", "--exit-code", "-9"], input=b"")
+    assert shown.exit_code == 0
+    assert shown.stdout.startswith("kind:   unknown\nadvice: The run was ended by SIGKILL")
+
+
+@pytest.mark.parametrize("name", ["absent", ".", "damaged.gz"])
+def test_command_refuses_what_it_cannot_read(name, tmp_path):
+    (tmp_path / "damaged.gz").write_bytes(gzip.compress(OOM)[:10] + b"\xff" * 40)
+    refused = CliRunner().invoke(rlvram, ["diagnose", str(tmp_path / name)])
+    assert refused.exit_code == 2
+    assert "cannot be read" in refused.stderr
