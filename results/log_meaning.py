@@ -15,7 +15,7 @@ CUES = (
     *(b"error", b"exception", b"traceback", b'", line ', b"ray::", b"fatal", b"interrupt"),
     *(b" memory", b"oom-kill", b"pin_memory", b"nccl ", b"nvrm", b"fallen off", b"gpu is lost"),
     *(b"watchdog", b"timed", b"time limit", b"preempted", b"cancelled", b"killed", b"died"),
-    *(b"could not ", b" input '", b"missing equal", b"primary config", b"in struct"),
+    *(b"could not ", b" input '", b"missing equal", b"primary config", b"ambiguous value"),
     *(b"not found", b"no such file", b"no module", b"denied", b"no space", b"quota", b"terminate"),
     *(
         b"duplicate gpu",
@@ -54,10 +54,11 @@ _QUOTED = re.compile(
 _SAMPLE_TAG = re.compile(r"(?i)\[(?:completion|output|answer|question|generated|sample|input)\b")
 _SURVIVED = re.compile(
     r"(?i)\b(?:retrying|will retry|trying again|fall(?:ing|s)? back|skipping|recovered|ignoring"
-    r"|continuing|(?:retry|attempt) \d+)\b|\wWarning: "
+    r"|continuing|(?:retry|attempt) \d+)\b|warning: "
 )
 _ERROR_REPORT = re.compile(
-    r"(?i)error\b|terminate called|.{0,60}\b(?:failed|fatal|crashed|error|exception)\b[^:]{0,40}:"
+    r"(?i)error\b|terminate called"
+    r"|[^:]{0,60}\b(?:failed|fatal|crashed|(?<!CUDA )error|exception)\b[^:]{0,40}:"
 )
 # Before the words of an out-of-memory error, these make it a guess or a quotation.
 _HEARSAY = re.compile(

@@ -222,11 +222,11 @@ _DISK = (
     Rule(
         "disk",
         Weight.CAUSE,
-        rf"^\S*(?:Error|Exception)\S*: .*(?:{_DISK_FULL})|OutOfDiskError"
+        rf"^[\w.]*(?:Error|Exception)[\w()]*: .*(?:{_DISK_FULL})|OutOfDiskError"
         r"|PytorchStreamWriter failed writing|inline_container.{0,20}unexpected pos",
         advice.DISK,
     ),
-    Rule("disk", Weight.SYMPTOM, rf".*(?:{_DISK_FULL})", advice.DISK, fatal=False),
+    Rule("disk", Weight.SYMPTOM, rf"^.*(?:{_DISK_FULL})", advice.DISK, fatal=False),
     Rule(
         "disk",
         Weight.EXCEPTION,
@@ -238,10 +238,11 @@ _DISK = (
 )
 
 _REFUSALS = (
-    _refusal(r"rlvram: configuration error: ", advice.AS_IT_SAYS),
+    _refusal(r"rlvram: configuration error: ", advice.AS_IT_SAYS, at_any_level=True),
     _refusal(
-        r"Could not (?:override|append to config|delete from config)[ .]|hydra\.errors\.\w*"
-        r"(?:ConfigComposition|MissingConfig|OverrideParse)|Error parsing override '"
+        r"Could not (?:override '|(?:append to|delete from) config\.)|Error parsing override '"
+        r"|hydra\.errors\.(?:ConfigComposition|MissingConfig|OverrideParse)"
+        r"|Ambiguous value for argument '"
         r"|(?:mismatched|extraneous) input '.{0,200}' expecting|no viable alternative at input '"
         r"|LexerNoViableAltException|Error merging override |missing EQUAL at '"
         r"|Cannot find primary config '|In '[\w/.]+': Could not (?:find|load) '",

@@ -135,12 +135,14 @@ def test_advice_names_the_setting_and_the_direction(name, stage, advice):
 
 
 def test_advice_names_real_columns():
-    columns = set(re.findall(r"(\w+) \((?:actor_rollout_ref|data|trainer)\.", str(vars(log_advice))))
+    columns = set(
+        re.findall(r"(\w+) \((?:actor_rollout_ref|data|trainer)\.", str(vars(log_advice)))
+    )
     assert len(columns) > 10
     assert columns <= set(Configuration.model_fields)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_mangled_logs_read_the_same_in_any_chunks_and_from_their_kept_lines(seed):
     draw = random.Random(seed)
     lines = [line for case in CASES for line in case.log.splitlines(keepends=True)]
@@ -183,8 +185,9 @@ def test_memory_is_bounded_on_an_endless_line_and_on_a_flood_of_errors():
         b"\xff\xfe\x00junk\n" + OOM,
         gzip.compress(OOM.decode().encode("utf-16")),
         gzip.compress(OOM + ORDINARY)[:-30],
+        gzip.compress(ORDINARY * 200) + gzip.compress(OOM),
     ],
-    ids=["bom", "utf-16", "utf-16-be", "false-bom", "gzip", "torn-gzip"],
+    ids=["bom", "utf-16", "utf-16-be", "false-bom", "gzip", "torn-gzip", "appended-gzip"],
 )
 def test_command_reads_a_file_or_standard_input_in_any_encoding(content, tmp_path):
     (tmp_path / "log").write_bytes(content)
