@@ -1,1 +1,66 @@
-"""Find out what fits in GPU memory, and prove it with few runs."""
+"""Find out what fits in GPU memory, and prove it with few runs.
+
+These functions and `InputError` are the public API; docs/api.md lists what they return.
+Each imports its own part when called, because the sampler imports this module too.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .protocols.errors import InputError
+
+if TYPE_CHECKING:
+    from .estimate.estimator import Prediction
+    from .orchestrator.measure import Measured
+    from .protocols.plan import Plan
+    from .results.summary import Summary
+
+__all__ = ["InputError", "audit", "measure", "plan", "predict"]
+
+
+def plan(protocol: str | Path) -> "Plan":
+    """Check a protocol, given as a file or a shipped name, and expand it into claims."""
+    from .protocols.loading import load_plan
+
+    return load_plan(protocol)
+
+
+def audit(folder: str | Path) -> "Summary":
+    """Recompute a campaign's labels from its raw evidence, and check its records."""
+    from .orchestrator.waiting import audit_with_scheduler
+
+    return audit_with_scheduler(folder)
+
+
+def predict(source: str | Path | None = None, **options: Any) -> "list[Prediction]":
+    """Predict verl's peak GPU memory for a table, a protocol, a launch script or the options.
+
+    The options are `model`, `gpus`, `revision`, `model_metadata`, `overrides`, `data`,
+    `calibrate`, `verl_version`, `vllm_version`, and any column of a configuration.
+    """
+    from .estimate import prediction
+
+    return prediction.predict(source, **options)
+
+
+def measure(
+    command: Sequence[str],
+    *,
+    out: str | Path | None = None,
+    limit_mib: float | None = None,
+    interval_ms: int = 100,
+    timeout_seconds: float | None = None,
+    device: str = "nvidia",
+) -> "Measured":
+    """Run a command and measure it on the visible GPUs, or with `device="host"` in host memory."""
+    from .orchestrator.measure import measure_command
+
+    return measure_command(
+        command,
+        out=None if out is None else Path(out),
+        limit_mib=limit_mib,
+        interval_ms=interval_ms,
+        timeout_seconds=timeout_seconds,
+        device=device,
+    )

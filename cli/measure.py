@@ -69,9 +69,8 @@ def command(
         print_json(measured.as_json())
     else:
         _print_measurement(measured)
-    result = measured.result
-    over_limit = limit_mib is not None and result["state"] != "within_margin"
-    sys.exit(1 if over_limit or result["reason"] != "completed" else 0)
+    over_limit = limit_mib is not None and measured.state != "within_margin"
+    sys.exit(1 if over_limit or not measured.completed else 0)
 
 
 def sparkline(values: "Floats", top: float) -> str:

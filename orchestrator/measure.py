@@ -1,6 +1,7 @@
 """Measure any one command, with no protocol."""
 
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from ..monitors.source import Device, DeviceError, SourceSpec, open_source
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.plan import DEFAULT_INTERVAL_MS
 from ..results.evidence import Evidence, read_evidence
+from ..results.outcome import COMPLETED
 from ..results.records import EVENTS, MEASURED_RUN, Rule, RunResult
 from ..results.store import Store
 from ..slurm.site import Site
@@ -34,12 +36,31 @@ class Measured:
     evidence: Evidence
     folder: Path | None
 
+    @property
+    def state(self) -> str:
+        return self.result["state"]
+
+    @property
+    def reason(self) -> str:
+        return self.result["reason"]
+
+    @property
+    def completed(self) -> bool:
+        return self.reason == COMPLETED
+
+    @property
+    def peak_mib(self) -> float | None:
+        """The largest sample. Unless the command completed, it is only partial evidence."""
+        return self.result["peak_mib"] if self.completed else self.result["partial_peak_mib"]
+
+    @property
+    def stages(self) -> dict[str, float]:
+        return self.result["stages"]
+
     def as_json(self) -> dict[str, Any]:
-        result = dict(self.result)
-        partial = result.pop("partial_peak_mib")
-        return result | {
-            "completed": self.result["reason"] == "completed",
-            "peak_mib": self.result["peak_mib"] if partial is None else partial,
+        return {key: value for key, value in self.result.items() if key != "partial_peak_mib"} | {
+            "completed": self.completed,
+            "peak_mib": self.peak_mib,
             "limit_mib": self.evidence.launch["rule"]["limit_mib"],
             "device": self.evidence.launch["source"],
             "folder": self.folder and str(self.folder),
@@ -65,7 +86,7 @@ def measure_command(
         root = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlvram-")))
         variables = {"RLVRAM_EVENTS": str(root / MEASURED_RUN / EVENTS), "PYTHONUNBUFFERED": "1"}
         variables |= gpu_variables(devices) if device == "nvidia" else {}
-        invocation = Invocation(list(command), variables, Path.cwd())
+        invocation = Invocation([os.fspath(word) for word in command], variables, Path.cwd())
         run = Run(
             store=Store(root),
             folder=MEASURED_RUN,
@@ -119,6 +140,10 @@ def _visible_devices(
     spec: SourceSpec, problems: list[Problem]
 ) -> tuple[list[Device], dict[str, str]]:
     """Raises the problems so far along with its own."""
+    if spec["kind"] not in ("nvidia", "host"):
+        raise InputError(
+            *problems, Problem("device", f"is {spec['kind']!r}.", "use nvidia or host.")
+        )
     try:
         source = open_source(spec)
         if not (devices := source.devices()):
