@@ -82,10 +82,8 @@ def main():
             output, seconds, mib = measured(argv)
         kind = json.loads(output)["kind"]
         held &= kind == "gpu_memory" and mib < MEMORY_LIMIT_MIB
-        ratio = seconds / grep_seconds
-        print(
-            f"{name:14}{seconds:8.1f}{mib:7.0f}{grep_seconds:8.1f}{grep_mib:7.0f}{ratio:8.1f}  {kind}"
-        )
+        figures = f"{seconds:8.1f}{mib:7.0f}{grep_seconds:8.1f}{grep_mib:7.0f}"
+        print(f"{name:14}{figures}{seconds / grep_seconds:8.1f}  {kind}", flush=True)
     sys.exit(0 if held else 1)
 
 

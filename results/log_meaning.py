@@ -8,7 +8,11 @@ from functools import cache, lru_cache
 
 from .log_advice import BY_STAGE
 from .log_lines import Line, parse, printable
-from .log_rules import OTHER_EXCEPTION, RULES, Rule, Weight
+from .log_rules import Rule, Weight
+from .log_rules_program import OTHER_EXCEPTION, PROGRAM_RULES
+from .log_rules_resources import RESOURCE_RULES
+
+RULES = (*RESOURCE_RULES, *PROGRAM_RULES)  # the first that matches a line names it
 
 # A line without one of these is never parsed. Every rule's lines must hold one, in any case.
 CUES = (

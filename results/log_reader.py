@@ -6,7 +6,9 @@ from typing import TypeVar
 
 from .log_lines import printable, shortened, source_of
 from .log_meaning import CUES, STEP_CUES, Mark, Meaning, cued, meaning_of, outer_stage
-from .log_rules import CUDA_CALL, OTHER_EXCEPTION, PINNED_MEMORY, REFUSED_SETTING, Rule
+from .log_rules import Rule
+from .log_rules_program import OTHER_EXCEPTION, REFUSED_SETTING
+from .log_rules_resources import CUDA_CALL, PINNED_MEMORY
 from .log_verdict import Finding
 
 # Ray forwards each process's lines with a delay, so one step after an error proves nothing.

@@ -14,8 +14,7 @@ from rlvram.cli.main import rlvram
 from rlvram.protocols.configuration import Configuration
 from rlvram.results import log_advice
 from rlvram.results.diagnosis import LogScanner, diagnose_file
-from rlvram.results.log_meaning import meaning_of
-from rlvram.results.log_rules import RULES
+from rlvram.results.log_meaning import RULES, meaning_of
 
 LOGS = Path(__file__).parents[1] / "data" / "logs"
 OOM = b"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n"
