@@ -44,7 +44,7 @@ def own_observations(paths: Iterable[str | Path], find_model: ModelFinder) -> li
     """The resolved configurations of campaign folders, and of tables that `export` wrote."""
     observations: list[Observation] = []
     problems: list[Problem] = []
-    for path in dict.fromkeys(Path(each).expanduser() for each in paths):
+    for path in dict.fromkeys(Path(each) for each in paths):
         try:
             observations += _observations(path, find_model)
         except InputError as error:

@@ -48,13 +48,13 @@ def find_metadata(name: str, revision: str | None = None) -> ModelMetadata:
     """`name` is a folder, a config.json, a measured model or a hub id."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if path.is_file() or (path / "config.json").is_file():
-        return _from_disk(path, name, None)
+        return _from_disk(path, str(path), None)
     for known in known_models().values():
         same_revision = revision in (None, "main") or str(known.revision).startswith(str(revision))
         if known.model_id.lower() == name.lower() and same_revision:
             return known
     if path.is_dir() or not _HUB_ID.fullmatch(name):
-        fix = "give a hub id, a folder with a config.json, or the file itself."
+        fix = "name a hub id, a folder with a config.json, or the file itself."
         raise InputError(Problem(f"model {name}", "is no hub id and has no config.json.", fix))
     return _from_hub(name, revision)
 

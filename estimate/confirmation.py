@@ -30,7 +30,7 @@ def confirmation_plan(cases: Sequence[Case], seeds: int, data: Path | None, path
     first = cases[0]
     row = first.row
     host_mib = PAGE_CACHE_FACTOR * max(map(host_memory_mib, cases))
-    local = Path(first.model.model_id).expanduser().absolute()
+    local = Path(first.model.model_id).absolute()
     local = local.parent if local.is_file() else local
     protocol: dict[str, Any] = {
         "group": "suggested",
@@ -53,7 +53,7 @@ def confirmation_plan(cases: Sequence[Case], seeds: int, data: Path | None, path
         "configurations": [c.row.model_dump(include=_COLUMNS, exclude_none=True) for c in cases],
     }
     if row.workload_id not in WORKLOADS:
-        train = data.expanduser().absolute() if data else f"data/{row.workload_id}/train.parquet"
+        train = data.absolute() if data else f"data/{row.workload_id}/train.parquet"
         protocol["workloads"] = {row.workload_id: {"train": str(train)}}
     stated = {key: value for key, value in protocol.items() if value is not None}
     return plan_from_content(json.dumps(stated, indent=2).encode() + b"\n", path.absolute())

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from .bounds import high_moments
@@ -20,6 +20,7 @@ _MECHANISM = {"start": "engine", "rollout": "engine", "wake": "engine"}
 class Shift:
     estimate_mib: float = 0
     upper_mib: float = 0
+    from_own: bool = False
 
 
 class Corrections:
@@ -33,13 +34,17 @@ class Corrections:
 
     def shifts(self, case: Case) -> list[Shift]:
         """One for each moment."""
-        device, found = device_of(case), []
-        for moment in Moments._fields:
-            mechanism = _MECHANISM.get(moment, moment)
-            same_model = (device, case.model.model_id, mechanism)
-            own = self._own.get(same_model) or self._own.get((device, None, mechanism))
-            found.append(own or self._sources.get(same_model, Shift()))
-        return found
+        return [self._shift(case, _MECHANISM.get(moment, moment)) for moment in Moments._fields]
+
+    def _shift(self, case: Case, mechanism: str) -> Shift:
+        same_model = (device_of(case), case.model.model_id, mechanism)
+        if own := self._own.get(same_model):
+            return replace(own, from_own=True)
+        usual = self._sources.get(same_model, Shift())
+        if other := self._own.get((device_of(case), None, mechanism)):
+            # Another model's rows may raise the bound, but are too weak a reason to lower it.
+            return Shift(other.estimate_mib, max(usual.upper_mib, other.upper_mib), from_own=True)
+        return usual
 
 
 def _shifts(

@@ -2,22 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ..protocols.batch_rules import verl_problems
+from . import notes
 from .bounds import calibrate_allowance, high_moments, low_moments
 from .corrections import Corrections
-from .coverage import Coverage, Departure, device_of
+from .coverage import Coverage, device_of
 from .fitting import Observation, fit_constants
-from .lengths import expected_lengths, knows_prompts, knows_responses
+from .lengths import expected_lengths
 from .measured import State, settings_key, state_of_peak
 from .memory import STAGE_OF, Moments, demand, startup_check_mib
 from .volumes import (
-    PAGE_CACHE_FACTOR,
     Case,
-    EngineVolumes,
     actor_volumes,
     engine_volumes,
     host_memory_mib,
@@ -26,7 +24,6 @@ from .volumes import (
 Verdict = Literal["fits", "measure", "no"]
 
 STAGES = ("initializing", "weight_sync", "rollout", "reference_logprob", "actor_update")
-_NOTABLE_HOST_GIB = 32
 
 
 @dataclass(frozen=True)
@@ -78,32 +75,27 @@ class Estimator:
             stages["initializing"] = max(stages["initializing"], math.ceil(check_mib))
         peak = max(stages.values())
 
+        seen = self._measured.get(_experiment(case), [])
+        measured = [each for each in seen if expected_lengths(each.case.row) == lengths]
         departures = self._coverage.departures(case)
         widening = sum(each.widening for each in departures)
         allowance = self.allowance_mib + widening * peak
         high = _shifted(high_moments(case, self.constants), [shift.upper_mib for shift in shifts])
-        seen = self._measured.get(_experiment(case), [])
-        measured = [each for each in seen if expected_lengths(each.case.row) == lengths]
         upper = math.ceil(max(peak, *high, *(each.peak_mib or 0 for each in measured)) + allowance)
         lower = max(_shifted(low_moments(case, self.constants), offsets)) - allowance
 
         kv_spare = engine.kv_cache - engine.kv_needed
         kv_doubt = self.allowance_mib + widening * engine.weights
         state = state_of_peak(peak, case.margin_limit_mib, case.capacity_mib)
+        failing = [stage for stage in STAGES if stages[stage] > case.capacity_mib]
+        if kv_spare < 0:
+            state, failing = "memory_failure", ["initializing"]
         verdict: Verdict = "measure"
         if lower > case.margin_limit_mib or kv_spare < -kv_doubt:
             verdict = "no"
         elif upper <= case.margin_limit_mib and kv_spare >= kv_doubt:
             verdict = "fits"
-        failing = [stage for stage in STAGES if stages[stage] > case.capacity_mib]
-        if kv_spare < 0:
-            state, failing = "memory_failure", ["initializing"]
-
-        labels = [_label(each, case) for each in measured]
-        if labels and "within_margin" not in labels:
-            state, verdict = max(labels, key=lambda label: label == "memory_failure"), "no"
-        elif len(set(labels)) > 1 or (labels and verdict == "no"):
-            verdict = "measure"
+        state, verdict = _reconciled(state, verdict, {_label(each, case) for each in measured})
         return Prediction(
             configuration_id=case.row.configuration_id,
             model_id=case.model.model_id,
@@ -121,10 +113,22 @@ class Estimator:
             retrospective=bool(seen),
             outside=[each.what for each in departures],
             notes=[
-                *_engine_notes(case, engine, check_mib, kv_doubt),
-                *_notes(case, measured, departures),
+                *notes.on_engine(case, engine, check_mib, kv_doubt),
+                *notes.on_evidence(departures, measured, shifts),
+                *notes.on_settings(case),
             ],
         )
+
+
+def _reconciled(state: State, verdict: Verdict, labels: set[State]) -> tuple[State, Verdict]:
+    """Measurements of the very settings go before the model, but never make a verdict `fits`."""
+    if not labels:
+        return state, verdict
+    if "within_margin" not in labels:
+        return ("memory_failure" if "memory_failure" in labels else "above_margin"), "no"
+    if len(labels) > 1:
+        return state, "measure"
+    return "within_margin", "measure" if verdict == "no" else verdict
 
 
 def _experiment(case: Case) -> object:
@@ -147,45 +151,3 @@ def _by_stage(moments: Moments) -> dict[str, int]:
     for moment, mib in moments._asdict().items():
         stages[STAGE_OF[moment]] = max(stages[STAGE_OF[moment]], round(mib))
     return stages
-
-
-def _engine_notes(
-    case: Case, engine: EngineVolumes, check_mib: float, kv_doubt_mib: float
-) -> Iterator[str]:
-    if check_mib > case.capacity_mib:
-        yield (
-            f"vLLM will refuse to start: its budget of {engine.budget:,.0f} MiB is about "
-            f"{check_mib - case.capacity_mib:,.0f} MiB more than is free."
-        )
-    lacking_mib = engine.kv_needed + kv_doubt_mib - engine.kv_cache
-    if lacking_mib > 0:
-        enough = case.row.vllm_gpu_memory_utilization * (1 + lacking_mib / engine.budget)
-        fix = f"Raise vllm_gpu_memory_utilization to {math.ceil(enough * 100) / 100:.2f} or more"
-        yield (
-            f"vLLM's budget leaves {max(0, engine.kv_cache):,.0f} MiB for the KV cache, and one "
-            f"sequence needs {engine.kv_needed:,.0f} MiB. "
-            f"{fix if enough < 1 else 'Raise rollout_tp_size'}."
-        )
-
-
-def _notes(
-    case: Case, measured: Sequence[Observation], departures: Sequence[Departure]
-) -> Iterator[str]:
-    if departures:
-        outside = "; ".join(each.what for each in departures)
-        yield f"Outside what was measured, so the bound is wider: {outside}."
-    if (host_gib := host_memory_mib(case) / 1024) > _NOTABLE_HOST_GIB:
-        yield (
-            f"The run needs about {round(host_gib, -1):.0f} GiB of host memory; ask for "
-            f"{PAGE_CACHE_FACTOR} times that, as the page cache counts against a job's limit."
-        )
-    if measured:
-        results = (o.state + (f" at {o.peak_mib:,.0f} MiB" if o.peak_mib else "") for o in measured)
-        yield f"These settings were measured: {', '.join(dict.fromkeys(results))}."
-    if not (knows_prompts(case.row) and knows_responses(case.row)):
-        yield (
-            "Real token lengths are unknown, so the estimate takes half of a cap and the bound all "
-            "of it. Give --prompt-tokens (or --data) and --response-tokens."
-        )
-    for problem in verl_problems(case.row):
-        yield f"verl will reject this: {problem.cause} Fix: {problem.fix}"

@@ -45,7 +45,7 @@ def prepare_cases(
     **columns: Any,
 ) -> tuple[list[Case], Estimator]:
     """The cases that a user asks about, and the estimator calibrated for them."""
-    given = read_metadata(Path(model_metadata).expanduser()) if model_metadata else {}
+    given = read_metadata(Path(model_metadata)) if model_metadata else {}
     if model is None and source is None and len(given) == 1:
         [model] = given
     find_model = ModelFinder(given, revision)
@@ -53,12 +53,12 @@ def prepare_cases(
         columns.setdefault("workload_id", OWN_WORKLOAD)
     named = {"model_id": model, "gpu_count": gpus, **columns}
     settings = {column: value for column, value in named.items() if value is not None}
-    path = None if source is None else Path(source).expanduser()
+    path = None if source is None else Path(source)
     cases = read_cases(path, overrides, settings, find_model)
     if versions := version_differences(verl_version, vllm_version):
         cases = [replace(case, stack=case.stack.differing(*versions)) for case in cases]
     if data:
-        cases = _with_real_prompts(cases, Path(data).expanduser())
+        cases = _with_real_prompts(cases, Path(data))
     return cases, calibrated_estimator(own_observations(calibrate, find_model))
 
 

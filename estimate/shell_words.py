@@ -135,9 +135,9 @@ class WordReader:
         return re.sub(r"[ \t\n]+", _SPLIT, text) if split else text
 
     def _arithmetic(self, expression: str) -> str:
-        if len(expression) > 1000 or not re.fullmatch(r"[\w\s()*/%+-]*", expression, re.ASCII):
-            return UNKNOWN
         numeric = re.sub(r"\b[A-Za-z_]\w*", lambda name: self._number(name[0]), expression)
+        if len(numeric) > 1000 or not re.fullmatch(r"[0-9\s()*/%+-]*", numeric):
+            return UNKNOWN
         try:
             return str(_evaluate(ast.parse(numeric, mode="eval").body))
         except (SyntaxError, ValueError, ArithmeticError):
