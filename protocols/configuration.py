@@ -6,7 +6,18 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from .validation import UserModel
-from .values import AnyCase, Count, Flag, Integer, Line, Name, Number, Positive, parse_integer
+from .values import (
+    AnyCase,
+    Count,
+    Description,
+    Flag,
+    Integer,
+    Line,
+    Name,
+    Number,
+    Positive,
+    parse_integer,
+)
 from .workloads import DEFAULT_WORKLOAD, WORKLOADS, canonical_workload
 
 # The settings that decide memory, in the columns that every measured table has.
@@ -94,15 +105,15 @@ class Configuration(UserModel):
 
     algorithm: Annotated[Literal["grpo"], AnyCase] = "grpo"
     adaptation: Annotated[Literal["lora"], AnyCase] = "lora"
-    case_id: Line | None = None
-    study: Line | None = None
-    model_family: Line | None = None
-    model_name: Line | None = None
-    workload_name: Line | None = None
-    legacy_dataset_id: Line | None = None
-    configuration_level: Line | None = None
-    condition: Line | None = None
-    peak_measurement: Line | None = None
+    case_id: Description | None = None
+    study: Description | None = None
+    model_family: Description | None = None
+    model_name: Description | None = None
+    workload_name: Description | None = None
+    legacy_dataset_id: Description | None = None
+    configuration_level: Description | None = None
+    condition: Description | None = None
+    peak_measurement: Description | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -49,25 +49,21 @@ def table_rows(path: Path, required: Collection[str] = ()) -> list[RawRow]:
     known = list(Configuration.model_fields)
     table = read_table(path, known, required)
     own_columns = set(table.columns) - set(known) - set(RESULT_COLUMNS)
-    problems = [
+    refuse(
         Problem(str(path), f"has the unknown column {column!r}.", f"did you mean {similar!r}?")
         for column in sorted(own_columns)
         if (similar := nearest(column, set(known) - set(table.columns), cutoff=0.85))
-    ]
-    problems += [
-        Problem(f"{row.place}, {column}", "is blank.", "fill it in; blank is never read as zero.")
-        for row in table.rows
-        for column in required
-        if column not in row.cells
-    ]
-    refuse(problems)
+    )
+    kept = set(table.columns) - set(RESULT_COLUMNS)
+    blank = dict.fromkeys(required, "")  # takes no default, and is reported with the row's values
     return [
         (
             row.place,
-            {
+            blank
+            | {
                 column: guess_type(cell) if column in own_columns else cell
                 for column, cell in row.cells.items()
-                if column not in RESULT_COLUMNS
+                if column in kept
             },
         )
         for row in table.rows
@@ -118,10 +114,12 @@ def build_configurations(
             configurations.append(validate(Configuration, {**(defaults or {}), **row}, place))
         except InputError as error:
             problems += error.problems
+    # Ids name folders, and a laptop's file system may ignore letter case.
+    uses = Counter(row.configuration_id.lower() for row in configurations)
     problems += [
-        Problem(f"configuration {name}", "is a duplicate.", "give each row its own id.")
-        for name, count in Counter(row.configuration_id for row in configurations).items()
-        if count > 1
+        Problem(f"configuration {row.configuration_id}", "is a duplicate.", "give it its own id.")
+        for row in configurations
+        if uses[row.configuration_id.lower()] > 1
     ]
     refuse(problems)
     return configurations

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from . import batch_rules, timing
-from .claims import plan_claims
+from .claims import check_claim_limit, plan_claims
 from .configuration import MEMORY_SETTINGS, Configuration
 from .configuration_sources import (
     RawRow,
@@ -15,12 +15,12 @@ from .configuration_sources import (
     table_rows,
     unknown_settings,
 )
-from .documents import parse_document
+from .documents import MAX_DEPTH, parse_document
 from .errors import InputError, Problem, nearest, refuse
 from .hashing import sha256_of_bytes
 from .plan import DEFAULT_INTERVAL_MS, Plan
 from .schema import Protocol
-from .text import read_bytes
+from .text import expand_home, read_bytes
 from .validation import validate
 from .workloads import WORKLOADS
 
@@ -31,6 +31,10 @@ _REQUIRED_COLUMNS = {
     "trl": ("configuration_id", "gpu_count", "actor_micro_batch", "train_batch_size"),
     "command": ("configuration_id", "gpu_count"),
 }
+_NOT_FOR_TRL = (
+    *("rollout_tp_size", "rollout_logprob_micro_batch", "ref_logprob_micro_batch", "max_num_seqs"),
+    *("vllm_gpu_memory_utilization", "parameter_offload", "optimizer_offload", "free_cache_engine"),
+)
 
 
 def shipped_protocols() -> dict[str, Path]:
@@ -38,7 +42,7 @@ def shipped_protocols() -> dict[str, Path]:
 
 
 def protocol_path(protocol: str | Path) -> Path:
-    path, shipped = Path(protocol).expanduser(), shipped_protocols()
+    path, shipped = expand_home(protocol), shipped_protocols()
     if str(protocol) in shipped and not path.is_file():
         return shipped[str(protocol)]
     if not path.exists():
@@ -77,13 +81,13 @@ def plan_from_content(content: bytes, path: Path) -> Plan:
         protocol=protocol,
         configurations={row.configuration_id: row for row in rows},
         claims=claims,
-        warnings=[*warnings, *_time_warnings(protocol)],
+        warnings=[*warnings, *_time_warnings(protocol), *_unused_warnings(protocol, rows)],
     )
     refuse([*problems, *_count_problems(plan)])
     return plan
 
 
-def _configurations(protocol: Protocol, path: Path) -> list[Configuration]:
+def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Configuration]:
     given = protocol.configurations
     rows: list[RawRow]
     if isinstance(given, str):
@@ -94,12 +98,13 @@ def _configurations(protocol: Protocol, path: Path) -> list[Configuration]:
         if protocol.trainer_name != "command":
             refuse(unknown_settings(rows))
     elif protocol.prediction_origins and protocol.original_protocol:
-        rows = _original_rows(path.parent / protocol.original_protocol)
+        rows = _original_rows(path.parent / protocol.original_protocol, depth + 1)
     elif protocol.prediction_origins:
         rows = table_rows(SHIPPED / "targets.csv")
     else:
         fix = "add a CSV path, a list of rows or a grid; `rlvram init` writes an example."
         raise InputError(Problem(f"{path}, configurations", "is missing.", fix))
+    check_claim_limit(protocol, len(protocol.prediction_origins or rows))
     defaults = {"gpu_count": protocol.allocation_gpus, "model_id": protocol.model}
     configurations = build_configurations(rows, defaults)
     if protocol.prediction_origins:
@@ -107,12 +112,11 @@ def _configurations(protocol: Protocol, path: Path) -> list[Configuration]:
     return configurations
 
 
-def _original_rows(path: Path) -> list[RawRow]:
-    try:
-        rows = _configurations(parse_protocol(read_bytes(path), path), path)
-    except RecursionError:
-        cause = "leads back to itself."
-        raise InputError(Problem("original_protocol", cause, "name the first study.")) from None
+def _original_rows(path: Path, depth: int) -> list[RawRow]:
+    if depth > MAX_DEPTH:
+        cause = f"leads back to itself, or through more than {MAX_DEPTH} protocols."
+        raise InputError(Problem("original_protocol", cause, "name the first study."))
+    rows = _configurations(parse_protocol(read_bytes(path), path), path, depth)
     return [(str(path), row.model_dump()) for row in rows]
 
 
@@ -146,11 +150,9 @@ def _apply_device(
         for key, value in device.items()
         if any(getattr(row, key) not in (None, value) for row in rows)
     ]
+    with_interval = {"gpu_monitor_interval_ms": DEFAULT_INTERVAL_MS} | device
     return [
-        row.model_copy(
-            update={"gpu_monitor_interval_ms": row.gpu_monitor_interval_ms or DEFAULT_INTERVAL_MS}
-            | device
-        )
+        row.model_copy(update=device if row.gpu_monitor_interval_ms else with_interval)
         for row in rows
     ]
 
@@ -225,3 +227,14 @@ def _time_warnings(protocol: Protocol) -> Iterator[str]:
             f"A pair may need {needed / 60:.1f} min, more than the wall limit: after a slow "
             "first run, the second is lost as no_time_left."
         )
+
+
+def _unused_warnings(protocol: Protocol, rows: list[Configuration]) -> Iterator[str]:
+    """Columns that a reader may take for settings, though the trainer never sees them."""
+    if protocol.trainer_name == "command":
+        return
+    unused = sorted({key for row in rows for key in row.model_extra or ()})
+    if protocol.trainer == "trl":
+        unused += [key for key in _NOT_FOR_TRL if len({getattr(row, key) for row in rows}) > 1]
+    if unused:
+        yield f"The {protocol.trainer} trainer does not use {', '.join(unused)}."

@@ -31,7 +31,9 @@ class Table:
 
 def read_table(path: Path, known: Collection[str], required: Collection[str] = ()) -> Table:
     """Read a table whose header is the row that names the most `known` columns."""
-    text = read_text(path)
+    text = read_text(path).replace("\u200b", "").replace("\ufeff", "")  # both are invisible
+    if text.count("\n") > 20 * MAX_ROWS:  # a spreadsheet may save a million empty rows
+        raise InputError(_too_long(path))
     delimiter, header_line, columns = _find_header(text, path, known)
     named = [column for column in columns if column]
     problems = [
@@ -46,8 +48,10 @@ def read_table(path: Path, known: Collection[str], required: Collection[str] = (
             problems.append(Problem(str(path), f"has no column {name!r}.", fix))
     rows = []
     for line, cells in _records(text, delimiter, path):
-        if line <= header_line or not any(cells) or list(map(plain_key, cells)) == columns:
+        if line <= header_line or not any(cells):
             continue
+        if plain_key(cells[0]) == columns[0] and list(map(plain_key, cells)) == columns:
+            continue  # the header again, as where two tables were joined
         if cells[0].startswith("#") and not any(cells[1:]):
             continue
         place = f"{path}, line {line}"
@@ -57,12 +61,15 @@ def read_table(path: Path, known: Collection[str], required: Collection[str] = (
         pairs = zip(columns, cells, strict=False)
         rows.append(Row(place, {column: cell for column, cell in pairs if column and cell}))
         if len(rows) > MAX_ROWS:
-            cause = f"has more than the limit of {MAX_ROWS:,} rows."
-            raise InputError(Problem(str(path), cause, "split it."))
+            raise InputError(_too_long(path))
     if not rows:
         problems.append(Problem(str(path), "has a header but no rows.", "add at least one row."))
     refuse(problems)
     return Table(named, rows)
+
+
+def _too_long(path: Path) -> Problem:
+    return Problem(str(path), f"has more than the limit of {MAX_ROWS:,} rows.", "split it.")
 
 
 def _records(
@@ -75,7 +82,7 @@ def _records(
     )
     try:
         for cells in reader:
-            yield reader.line_num, [cell.strip().strip("\u200b\ufeff") for cell in cells]
+            yield reader.line_num, list(map(str.strip, cells))
     except csv.Error as error:
         place = f"{path}, line {reader.line_num}"
         raise InputError(Problem(place, f"is not CSV ({error}).", "check its quotes.")) from None

@@ -1,6 +1,7 @@
 """Read a user's text file, however their editor or spreadsheet encoded it."""
 
 import codecs
+import os
 from pathlib import Path
 
 from .errors import InputError, Problem
@@ -16,12 +17,17 @@ _BYTE_ORDER_MARKS = (
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
+def expand_home(path: str | Path) -> Path:
+    """Unlike Path.expanduser, this leaves `~nobody-known` as it is, to be reported as missing."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        cause = f"cannot be read ({error.strerror})."
+    except (OSError, ValueError) as error:  # ValueError: no file can have such a name
+        cause = f"cannot be read ({getattr(error, 'strerror', error)})."
         raise InputError(Problem(str(path), cause, "give the path of a readable file.")) from None
     if len(content) > MAX_FILE_BYTES:
         cause = f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB."

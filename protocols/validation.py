@@ -23,6 +23,8 @@ class UserModel(BaseModel):
         if not isinstance(given, dict):
             return given
         known = field_names(cls)
+        if given.keys() <= known and None not in given.values():
+            return given
         plain = {}
         for key, value in given.items():
             name = key if key in known or plain_key(key) not in known else plain_key(key)
@@ -61,6 +63,8 @@ def _problem(model: type[BaseModel], error: Mapping[str, Any], place: str) -> Pr
         expectation = "should be a mapping of keys to values"
     if isinstance(error["input"], dict) and error["type"] == "value_error":
         return Problem(place, f"{expectation}.")
+    if error["input"] in (None, ""):
+        return Problem(place, "is blank.", f"blank is never read as zero; it {expectation}.")
     return Problem(place, f"is {str(error['input'])[:80]!r}.", f"it {expectation}.")
 
 

@@ -1,5 +1,6 @@
 """Field types that accept what people type, and refuse what could be read two ways."""
 
+import functools
 import math
 import re
 from typing import Annotated, Any
@@ -7,8 +8,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 _FLAGS = {
-    **dict.fromkeys(("true", "yes", "y", "on", "1", "wahr", "vrai", "pravda"), True),
-    **dict.fromkeys(("false", "no", "n", "off", "0", "falsch", "faux", "nepravda"), False),
+    **dict.fromkeys(("true", "yes", "y", "on", "1", "1.0", "wahr", "vrai", "pravda"), True),
+    **dict.fromkeys(("false", "no", "n", "off", "0", "0.0", "falsch", "faux", "nepravda"), False),
 }
 _THOUSANDS_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _SPACED_THOUSANDS = re.compile(r"-?\d{1,3}([\s'_]\d{3})+([.,]\d+)?")
@@ -16,6 +17,7 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,119}")
 
 
+@functools.lru_cache(maxsize=4096)
 def plain_key(key: str) -> str:
     """`GPU Count`, `gpu-count` and `gpu_count` are one key."""
     return re.sub(r"[\s-]+", "_", key.strip().lower())
@@ -41,7 +43,7 @@ def parse_integer(value: Any) -> int:
     if type(value) is int:
         return value
     if isinstance(value, str):
-        if re.fullmatch(r"-?\d{1,30}", value):
+        if len(value) <= 30 and value.removeprefix("-").isdecimal():
             return int(value)
         _refuse_ambiguous(value.strip())
     number = parse_number(value)
@@ -83,10 +85,17 @@ def _verbatim(value: Any) -> str:
 
 
 def _line(value: Any) -> str:
-    text = _verbatim(value).strip()
+    text = (value if isinstance(value, str) else _verbatim(value)).strip()
     if not text or not text.isprintable():
         raise ValueError("should be one line of printable text")
     return text
+
+
+def _description(value: Any) -> str:
+    """Nothing acts on it, so a line break or a no-break space from a spreadsheet is no mistake."""
+    if isinstance(value, str) and value.isprintable():
+        return value.strip()
+    return " ".join(_verbatim(value).split())
 
 
 def _name(text: str) -> str:
@@ -112,6 +121,7 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(parse_number)]
 Flag = Annotated[bool, BeforeValidator(parse_flag)]
 Verbatim = Annotated[str, BeforeValidator(_verbatim)]
 Line = Annotated[str, BeforeValidator(_line)]
+Description = Annotated[str, BeforeValidator(_description)]
 Name = Annotated[Line, AfterValidator(_name)]
 Digest = Annotated[Line, AfterValidator(_digest)]
 AnyCase = BeforeValidator(_keyword)

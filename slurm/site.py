@@ -2,12 +2,15 @@
 
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ..protocols.documents import read_document
+from ..protocols.errors import Problem, refuse
+from ..protocols.text import expand_home
 from ..protocols.validation import UserModel, validate
 from ..protocols.values import AnyCase, Count, Line, Name, Verbatim
 
@@ -21,14 +24,25 @@ _PATH_KEYS = ("data_root", "model_cache", "campaign_root", "scratch_root")
 
 def _options(given: Any) -> Any:
     """Accept `["--exclusive", "--mail-type=END"]` as well as a mapping."""
-    if not isinstance(given, list):
+    if isinstance(given, list):
+        words = [re.split(r"\s*=\s*|\s+", str(option).strip(), maxsplit=1) for option in given]
+        pairs = [(pair[0], pair[1] if len(pair) > 1 else True) for pair in words]
+    elif isinstance(given, dict):
+        pairs = list(given.items())
+    else:
         return given
-    pairs = [re.split(r"=|\s+", str(option).strip(), maxsplit=1) for option in given]
-    return {pair[0]: pair[1] if len(pair) > 1 else True for pair in pairs}
+    for name, count in Counter(_plain_option(name) for name, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"should not have the duplicate option {name!r}")
+    return dict(pairs)
+
+
+def _plain_option(given: str) -> str:
+    return given.strip().removeprefix("--").replace("_", "-").lower()
 
 
 def _option_name(given: str) -> str:
-    name = given.removeprefix("--").replace("_", "-").lower()
+    name = _plain_option(given)
     if not re.fullmatch("[a-z][a-z-]+", name):
         raise ValueError("should be the long name of an sbatch option, such as mail-type")
     if _RESERVED_OPTIONS.fullmatch(name):
@@ -113,7 +127,7 @@ class Site(UserModel):
 def site_path(given: Path | None) -> Path | None:
     """The site file in force: the one given, else the one that RLVRAM_SITE names."""
     name = given or os.environ.get("RLVRAM_SITE")
-    return Path(name).expanduser().absolute() if name else None
+    return expand_home(name).absolute() if name else None
 
 
 def load_site(given: Path | None = None) -> Site:
@@ -122,9 +136,15 @@ def load_site(given: Path | None = None) -> Site:
     if path is None:
         return Site()
     site = validate(Site, read_document(path, allow_empty=True), str(path))
+    refuse(
+        Problem(f"{path}, {key}", f"uses {unset[0]}, which is not set.", "set it, or spell it out.")
+        for key in _PATH_KEYS
+        if key != "scratch_root"  # such as $SLURM_TMPDIR, which only an allocation sets
+        and (unset := re.search(r"\$\{?[A-Z_]\w*\}?", os.path.expandvars(getattr(site, key) or "")))
+    )
 
     def absolute(text: str) -> str:
-        return os.path.normpath(path.parent / Path(os.path.expandvars(text)).expanduser())
+        return os.path.normpath(path.parent / expand_home(os.path.expandvars(text)))
 
     changes: dict[str, Any] = {
         key: absolute(value) for key in _PATH_KEYS if (value := getattr(site, key))
