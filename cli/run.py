@@ -66,7 +66,7 @@ def command(
     campaign, submitted = start_campaign(plan, out, executor, site_file, rehearse)
     say(f"Submitted {len(submitted)} of {len(plan.claims)} claims: {campaign.folder}", stderr=True)
     folder = shlex.quote(str(campaign.folder))
-    if no_wait or not _wait(campaign, executor):
+    if no_wait or not _wait(campaign, attached=bool(submitted) and executor == "local"):
         say(f"The campaign goes on. Follow it with: rlvram status {folder}", stderr=True)
         if as_json:
             print_json(audit_with_scheduler(campaign.folder).as_json())
@@ -87,8 +87,8 @@ def command(
     sys.exit(0 if summary.ok and not untaken else 1)
 
 
-def _wait(campaign: "Campaign", executor: str) -> bool:
-    """False if the user stops watching a campaign that goes on without us."""
+def _wait(campaign: "Campaign", attached: bool) -> bool:
+    """False if the user stops watching. If `attached`, that ends the claims instead."""
     from ..orchestrator.stopping import signal_dispatchers
     from ..orchestrator.waiting import follow
 
@@ -100,7 +100,7 @@ def _wait(campaign: "Campaign", executor: str) -> bool:
         try:
             show_progress(follow(campaign), told)
         except KeyboardInterrupt:
-            if executor == "slurm":
+            if not attached:
                 return False
             signal_dispatchers(campaign, signal.SIGUSR1 if ask_twice else signal.SIGTERM)
             finishing = "Letting the running claims finish. Ctrl-C again ends them, for good."

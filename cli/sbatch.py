@@ -3,8 +3,8 @@ from pathlib import Path
 
 import click
 
-from .options import out_option, protocol_argument, rehearse_option, site_option
-from .output import print_warnings
+from .options import json_option, out_option, protocol_argument, rehearse_option, site_option
+from .output import print_json, print_warnings
 
 
 @click.command("sbatch")
@@ -12,7 +12,10 @@ from .output import print_warnings
 @site_option
 @out_option
 @rehearse_option
-def command(protocol: str, site_file: Path | None, out: Path | None, rehearse: bool) -> None:
+@json_option
+def command(
+    protocol: str, site_file: Path | None, out: Path | None, rehearse: bool, as_json: bool
+) -> None:
     """Print the Slurm array script, with the site's header.
 
     The script and `rlvram run` reach the same code and records.
@@ -34,10 +37,10 @@ def command(protocol: str, site_file: Path | None, out: Path | None, rehearse: b
     plan, site, site_file = load_plan(protocol), load_site(site_file), site_path(site_file)
     folder = campaign_folder(plan, site, out, rehearse)
     problems = [*trainer_for(plan, site).plan_problems(), *slurm_time_problems(plan)]
-    holds_other = (
-        out and folder_problems(folder, plan, False) and folder_problems(folder, plan, True)
-    )
-    refuse([*problems, *(holds_other or [])])
+    # Without the flag, the script may still be given --rehearse.
+    if out and (unfit := folder_problems(folder, plan, True)):
+        problems += unfit if rehearse else folder_problems(folder, plan, False)
+    refuse(problems)
     shipped = plan.path.parent == SHIPPED
     arguments = [plan.path.stem if shipped else str(plan.path)]
     arguments += ["--site", str(site_file)] if site_file else []
@@ -46,5 +49,9 @@ def command(protocol: str, site_file: Path | None, out: Path | None, rehearse: b
     # A script that names nothing of this machine can be kept in version control.
     python = None if shipped and not (site_file or out) else sys.executable
     size = site.max_array_size or max_array_size()
-    click.echo(array_script(plan, site, arguments, size, python), nl=False)
+    script = array_script(plan, site, arguments, size, python)
+    if as_json:
+        print_json({"script": script})
+    else:
+        click.echo(script, nl=False)
     print_warnings(plan.warnings + frozen_notes(plan, site))

@@ -1,6 +1,8 @@
 """Keep a trainer's output: all of it, or of a flood the start, the deciding lines and the end."""
 
+import fcntl
 import os
+import select
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +12,7 @@ from ..results.diagnosis import LogScanner
 
 HEAD_BYTES = 32 * 2**20
 TAIL_BYTES = 4 * 2**20
-_DRAIN_SECONDS = 5
+_CHUNK_BYTES = 2**16
 
 
 class LogCapture:
@@ -21,21 +23,20 @@ class LogCapture:
         self._scanner = LogScanner()
         self._seen_bytes = 0
         self._tail = bytearray()
-        self._lock = threading.Lock()
+        self.error: OSError | None = None
         self._read_end, self.write_end = os.pipe()
+        self._closed, self._closer = os.pipe()
         self._thread = threading.Thread(target=self._pump, daemon=True)
         self._thread.start()
-        self.error: OSError | None = None
 
     @property
     def fatal_count(self) -> int:
         return self._scanner.fatal_count
 
     def close(self) -> None:
-        """Call once the writers have ended."""
-        os.close(self.write_end)
-        self._thread.join(_DRAIN_SECONDS)
-        self._lock.acquire()  # for good: the file is about to be hashed
+        """Call once the writers have ended. Waits out a slow disk: the last lines decide."""
+        os.close(self._closer)
+        self._thread.join()
         left_out = self._seen_bytes - HEAD_BYTES - len(self._tail)
         if left_out > 0:
             kept = "".join(f"{line}\n" for line in self._scanner.kept_lines())
@@ -48,14 +49,17 @@ class LogCapture:
             self.error = error
 
     def _pump(self) -> None:
-        while chunk := os.read(self._read_end, 2**16):
-            with self._lock:
-                self._keep(chunk)
-            if self._echo:
-                with suppress(OSError):
-                    _write_all(1, chunk)
+        # Not until the pipe's end: a process outside the run may have been handed a copy of it.
+        while self._closed not in select.select([self._read_end, self._closed], [], [])[0]:
+            self._keep(os.read(self._read_end, _CHUNK_BYTES))
+        os.set_blocking(self._read_end, False)
+        with suppress(BlockingIOError):
+            self._keep(os.read(self._read_end, fcntl.fcntl(self._read_end, fcntl.F_GETPIPE_SZ)))
 
     def _keep(self, chunk: bytes) -> None:
+        if self._echo:
+            with suppress(OSError):
+                _write_all(1, chunk)
         room = max(0, HEAD_BYTES - self._seen_bytes)
         self._seen_bytes += len(chunk)
         self._write(chunk[:room])

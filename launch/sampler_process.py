@@ -8,10 +8,11 @@ import sys
 import time
 from contextlib import suppress
 
-from ..monitors.sampler import OVER_CAPACITY, READY, SamplerJob
+from ..monitors.sampler import CANNOT_WRITE, OVER_CAPACITY, READY, SAMPLED, SamplerJob
 
 _START_SECONDS = 60
-_STOP_SECONDS = 20
+_LAST_SAMPLE_SECONDS = 2  # beyond the longest gap, after which no sample could save the trace
+_WRITE_SECONDS = 180  # a shared file system can stall for minutes
 
 
 class SamplerProcess:
@@ -38,10 +39,7 @@ class SamplerProcess:
         return OVER_CAPACITY in self._said.splitlines(keepends=True)
 
     def wait_until_ready(self) -> bool:
-        deadline = time.monotonic() + _START_SECONDS
-        while READY not in self._said and self.listen(deadline):
-            pass
-        return READY in self._said
+        return self._hear(READY, _START_SECONDS)
 
     def listen(self, deadline: float) -> bool:
         """Take in its next words. False once it has ended, or at the deadline."""
@@ -52,13 +50,23 @@ class SamplerProcess:
         self.ended = not words
         return not self.ended
 
-    def stop(self) -> str:
+    def stop(self, max_gap_seconds: float) -> str:
         """Have it take a last sample and write everything out. Returns its complaint, if any."""
         os.close(self._stop_end)
-        deadline = time.monotonic() + _STOP_SECONDS
-        while self.listen(deadline):
+        if self._hear(SAMPLED, max_gap_seconds + _LAST_SAMPLE_SECONDS):
+            deadline = time.monotonic() + _WRITE_SECONDS
+            while self.listen(deadline):
+                pass
+            if not self.ended:
+                return f"{CANNOT_WRITE}the disk gave no answer in {_WRITE_SECONDS} s."
+        elif not self.ended:
+            return "The sampler is stuck."
+        lines = self._said.splitlines(keepends=True)
+        complaints = [line for line in lines if line not in (READY, OVER_CAPACITY, SAMPLED)]
+        return complaints[-1].decode(errors="replace").strip() if complaints else ""
+
+    def _hear(self, word: bytes, patience_seconds: float) -> bool:
+        deadline = time.monotonic() + patience_seconds
+        while word not in self._said and self.listen(deadline):
             pass
-        if not self.ended:
-            return f"The sampler did not stop within {_STOP_SECONDS} s."
-        lines = [n for n in self._said.splitlines(keepends=True) if n not in (READY, OVER_CAPACITY)]
-        return lines[-1].decode(errors="replace").strip() if lines else ""
+        return word in self._said

@@ -41,7 +41,6 @@ class Interrupts:
 
 @contextmanager
 def catch_interrupts() -> Iterator[Interrupts]:
-    """Also displaces submitit's handlers, which would requeue the job."""
     interrupts = Interrupts()
     on_main_thread = threading.current_thread() is threading.main_thread()
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN

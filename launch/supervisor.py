@@ -20,16 +20,18 @@ from ..monitors.host import memory_kills
 from ..monitors.sampler import CANNOT_WRITE, SamplerJob
 from ..monitors.source import SourceSpec
 from ..protocols.timing import TERM_GRACE_SECONDS
-from ..results.records import EVENTS, EXIT, LOG, METRICS, Exit, Launch
+from ..results.records import EVENTS, EXIT, LOG, Exit, Launch
 from ..results.run_files import hash_run_files
-from ..results.store import DRAFT_PREFIX, Store
+from ..results.store import Store
 from .cleanup import Descendants
+from .hang_watch import HangWatch
 from .log_capture import LogCapture
 from .sampler_process import SamplerProcess
+from .spare_room import spare_room
 
 INTERRUPTS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _CANNOT_EXECUTE = 127
-_SPARE_BYTES = 2**16
+_TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 class SupervisorJob(TypedDict):
@@ -42,32 +44,6 @@ class SupervisorJob(TypedDict):
     timeout_seconds: float | None
     hang_timeout_seconds: float
     echo: bool
-
-
-class HangWatch:
-    """After a fatal error, a run must show progress in its evidence files or be ended."""
-
-    def __init__(self, folder: Path, timeout_seconds: float) -> None:
-        self._files = (folder / EVENTS, folder / METRICS)
-        self._timeout_seconds = timeout_seconds
-        self._fatal_count = 0
-        self._settled_bytes: int | None = None
-        self.next_look = math.inf
-
-    def hung(self, fatal_count: int) -> bool:
-        now = time.monotonic()
-        if fatal_count > self._fatal_count and self.next_look == math.inf:
-            # What a dying run writes as it unwinds is no progress, so let that settle first.
-            self.next_look, self._settled_bytes = now + self._timeout_seconds / 10, None
-        self._fatal_count = fatal_count
-        if now < self.next_look:
-            return False
-        size = sum(file.stat().st_size for file in self._files if file.is_file())
-        if self._settled_bytes is None:
-            self.next_look, self._settled_bytes = now + self._timeout_seconds * 0.9, size
-            return False
-        self.next_look = math.inf
-        return size == self._settled_bytes
 
 
 class Supervisor:
@@ -84,9 +60,12 @@ class Supervisor:
         self._origin, self._origin_at = time.monotonic(), time.time()
 
     def run(self) -> None:
-        spare = self._folder / f"{DRAFT_PREFIX}spare"  # room for the exit record on a full disk
-        with suppress(OSError):
-            spare.write_bytes(os.urandom(_SPARE_BYTES))
+        with spare_room(self._folder):
+            record = self._supervise()
+        store = Store(Path(self._job["root"]), self._job["salt"])
+        store.create(f"{self._job['run']}/{EXIT}", record)
+
+    def _supervise(self) -> Exit:
         kills_before = memory_kills()
         log = LogCapture(self._folder / LOG, self._job["echo"], self._wake)
         sampler = SamplerProcess(self._sampler_job())
@@ -105,18 +84,22 @@ class Supervisor:
         grace_seconds = 0 if ended_by == "capacity" else TERM_GRACE_SECONDS
         survivors = self._descendants.end([sampler.pid], grace_seconds)
         cleaned = self._now()
-        sampler_error = sampler.stop()
+        sampler_error = sampler.stop(self._job["launch"]["rule"]["max_gap_ms"] / 1000)
         self._descendants.end(survivors, grace_seconds=0)
-        spare.unlink(missing_ok=True)
         log.close()
+        if trainer:
+            exit_code = self._descendants.exit_codes.get(trainer.pid)
+        if ended_by == "exit" and exit_code in _TERMINATED and self._interrupt:
+            # Slurm signals every process of a job, and reached the trainer before us.
+            ended_by, detail = "interrupt", self._interrupt
         trace_error = sampler_error if sampler_error.startswith(CANNOT_WRITE) else ""
-        record = Exit(
+        return Exit(
             origin_at=self._origin_at,
             clock_step_seconds=round(time.time() - self._origin_at - self._now(), 3),
             start_seconds=start,
             end_seconds=end,
             cleaned_seconds=cleaned,
-            exit_code=self._descendants.exit_codes.get(trainer.pid) if trainer else exit_code,
+            exit_code=exit_code,
             ended_by=ended_by,
             detail=detail,
             survivors=survivors,
@@ -124,9 +107,6 @@ class Supervisor:
             sampler_error=sampler_error,
             write_error=str(log.error or trace_error),
             files=self._sealed_files(),
-        )
-        Store(Path(self._job["root"]), self._job["salt"]).create(
-            f"{self._job['run']}/{EXIT}", record
         )
 
     def _watch(self, pid: int, sampler: SamplerProcess, log: LogCapture) -> tuple[str, str]:
@@ -142,11 +122,13 @@ class Supervisor:
                 return "exit", ""
             if sampler.over_capacity:
                 return "capacity", ""
+            if sampler.ended:  # no label can come of the rest
+                return "sampler_lost", "The sampler ended before the run."
             if hang.hung(log.fatal_count):
                 return "hang", f"It made no progress for {patience:g} s after a fatal error."
             if time.monotonic() >= deadline:
                 return "timeout", f"It passed its time limit of {limit:g} s."
-            watched = [self._wake_end, self._lifeline, *([] if sampler.ended else [sampler.output])]
+            watched = [self._wake_end, self._lifeline, sampler.output]
             pause = min(deadline, hang.next_look) - time.monotonic()
             woken = select.select(watched, [], [], min(max(0, pause), 3600))[0]
             if self._wake_end in woken:

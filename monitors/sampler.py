@@ -1,6 +1,7 @@
 """The sampler process. It reads its job from standard input, and stops when that closes.
 
-It answers `ready` after its first sample, and `over` when a sample passes the enforced capacity.
+It answers `ready` after its first sample, `over` when a sample passes the enforced capacity, and
+`sampled` after its last.
 """
 
 import json
@@ -10,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
@@ -18,7 +20,7 @@ from .process_tree import ProcessTree
 from .source import UNKNOWN, DeviceError, Reading, SourceSpec, open_source
 from .trace_writer import TraceWriter
 
-READY, OVER_CAPACITY = b"ready\n", b"over\n"
+READY, OVER_CAPACITY, SAMPLED = b"ready\n", b"over\n", b"sampled\n"
 CANNOT_WRITE = "The trace cannot be written: "
 _PROCESS_POLL_SECONDS = 0.5
 _UNREAD = Reading(UNKNOWN)
@@ -59,6 +61,8 @@ class Sampler:
         self._stopping = True
         self._look_for_foreign()
         self._sample()
+        with suppress(BrokenPipeError):  # the supervisor was killed; keep the trace all the same
+            os.write(1, SAMPLED)
         return self._writer.close()
 
     def _sample(self) -> None:

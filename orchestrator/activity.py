@@ -9,7 +9,7 @@ from ..results.history import History
 from ..results.liveness import is_alive
 from ..results.records import ProcessId, Submission
 from ..slurm.commands import SlurmError
-from ..slurm.queue import QueuedJob, queued_jobs
+from ..slurm.squeue import QueuedJob, queued_jobs
 
 _SUBMITTING_SECONDS = 600  # how long a submitter on another machine is believed to be at work
 
@@ -57,10 +57,8 @@ def current_activity(campaign: Campaign, ask_slurm: bool = False) -> Activity:
         for job in queue:
             if (claims := _claims_of(job, submission, campaign)) is None:
                 continue
-            never_released = job.reason == "JobHeldUser" and job.array_id not in submitted.get(
-                number, ()
-            )
-            if unattended and never_released:
+            released = job.array_id in submitted.get(number, ())
+            if unattended and job.held and not released:
                 activity.abandoned.append(job)
             else:
                 activity.jobs.setdefault(number, []).append(job)
@@ -84,11 +82,14 @@ def _live_process(history: History, number: int, submission: Submission) -> Proc
 
 def _claims_of(job: QueuedJob, submission: Submission, campaign: Campaign) -> list[int] | None:
     """The claims that a job stands for; None if it is not of this submission."""
-    if job.array_id == submission["first_job_id"]:
-        return [job.task]
-    if job.name == submission["job_name"]:  # a later array of a script, which queues yet more
-        return list(range(len(campaign.plan.claims))) if job.task == 0 else []
     name, _, first = job.name.rpartition(".")
-    if name == submission["job_name"] and first.isdigit():
-        return submission["claims"][int(first) + job.task :][:1]
-    return None
+    if job.array_id == submission["first_job_id"]:
+        first = "0"
+    elif name != submission["job_name"] or not first.isdigit():
+        return None
+    position = int(first) + job.task
+    if submission["executor"] != "sbatch":
+        return submission["claims"][position : position + 1]
+    if job.task == 0 and job.array_id != submission["first_job_id"]:  # it queues the later arrays
+        return list(range(position, len(campaign.plan.claims)))
+    return [position]

@@ -1,12 +1,10 @@
-"""May this allocation take its claim? Ownership, the concurrency cap and the GPU-hour cap."""
+"""May this allocation take its claim? Ownership, and the concurrency cap."""
 
 import os
 import time
 from collections.abc import Callable
 
-from ..protocols import timing
 from ..results.campaign import Campaign
-from ..results.costs import allocation_costs
 from ..results.history import History
 from ..results.records import SUBMISSIONS, Allocation, Submission
 from ..results.store import numbered
@@ -88,22 +86,3 @@ def wait_for_turn(
             raise DepartureError("no_turn", f"Other allocations {cause}.")
         else:
             time.sleep(_TURN_POLL_SECONDS)
-
-
-def budget_seconds(campaign: Campaign, number: int | None = None) -> float:
-    """How long allocation `number`, or a new one, may last under the GPU-hour cap."""
-    protocol = campaign.plan.protocol
-    wall = timing.wall_seconds(protocol.resource_cap)
-    total = protocol.resource_cap.maximum_reserved_gpu_hours * 3600 / protocol.allocation_gpus
-    if number and number * wall <= total + 1e-6:
-        return wall  # even if every earlier one used its whole wall time
-    history = History(campaign)
-    own = history.allocations.get(number or 0)
-    history.allocations = {n: a for n, a in history.allocations.items() if not number or n < number}
-    for cost in allocation_costs(history):
-        if own and cost.job_id and cost.job_id == own["job_id"]:
-            continue
-        # One that may still run, or ended unseen, is charged in full.
-        measured = cost.state != "running" and (cost.seconds is not None or cost.least_seconds)
-        total -= cost.least_seconds if measured else wall
-    return total

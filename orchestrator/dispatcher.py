@@ -19,6 +19,7 @@ from ..monitors.source import open_source
 from ..protocols.timing import CLEANUP_RESERVE_SECONDS
 from ..results.campaign import Campaign, open_campaign
 from ..results.history import History
+from ..results.liveness import is_alive
 from ..results.records import LOGS, claim_record
 from ..slurm.executors import local_executor
 from ..slurm.site import load_site
@@ -54,6 +55,8 @@ class Dispatcher:
     def run(self) -> None:
         for number in (signal.SIGUSR1, signal.SIGTERM):
             signal.signal(number, self._note_signal)
+        while not self._draining and self._inherited_claims_run():
+            time.sleep(10 * _POLL_SECONDS)
         while not self._ending and (self._start_next() or self._running):
             time.sleep(_POLL_SECONDS)
             for index, (job, gpus) in list(self._running.items()):
@@ -65,6 +68,11 @@ class Dispatcher:
                         self._free.append(gpus)
         self._running.clear()
         self._end_strays()
+
+    def _inherited_claims_run(self) -> bool:
+        """A dispatcher that was killed leaves its claims running, on GPUs that ours would get."""
+        allocations = History(self._campaign).open_allocations().values()
+        return any(a["submission"] and is_alive(a["process"]) for a in allocations)
 
     def _start_next(self) -> bool:
         if not self._free or not self._waiting or self._draining or History(self._campaign).stop:
@@ -85,5 +93,12 @@ class Dispatcher:
         self._ending = self._ending or number == signal.SIGTERM
 
 
+def main(folder: str, submission: str, site_file: str) -> None:
+    sys.stdin.read()  # until the submitter has recorded us, or was killed
+    campaign = open_campaign(folder)
+    if int(submission) in History(campaign).submitted_jobs:  # else nobody could find or stop us
+        Dispatcher(campaign, int(submission), site_file or None).run()
+
+
 if __name__ == "__main__":
-    Dispatcher(open_campaign(sys.argv[1]), int(sys.argv[2]), sys.argv[3] or None).run()
+    main(*sys.argv[1:])

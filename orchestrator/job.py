@@ -1,5 +1,6 @@
 """The two ways into an allocation: `rlvram claim`, and the function that submitit runs."""
 
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -8,8 +9,9 @@ from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.loading import load_plan
 from ..results.campaign import ensure_campaign, open_campaign
 from ..results.records import AllocationEnd
-from ..slurm.queue import own_job_id
+from ..slurm.setup_script import restart_after_setup
 from ..slurm.site import load_site
+from ..slurm.squeue import own_job_id
 from .admission import register_script_submission
 from .allocation import HARMLESS, run_allocation
 from .preflight import campaign_folder, frozen_problems, local_problems
@@ -30,6 +32,7 @@ def run_claim(
         raise InputError(Problem(protocol, "has changed since the script was written.", fix))
     if not 0 <= index < len(plan.claims):
         raise InputError(Problem("INDEX", f"is {index}.", f"give 0 to {len(plan.claims) - 1}."))
+    restart_after_setup(site)
     if not job_id:  # a job is billed even if it is unusable, so there it goes on record instead
         refuse([*frozen_problems(plan, site), *([] if rehearse else local_problems(plan))])
     campaign = ensure_campaign(campaign_folder(plan, site, out, rehearse), plan, rehearse)
@@ -40,6 +43,8 @@ def run_job(
     index: int, folder: str, site_file: str | None, submission: int, on_slurm: bool
 ) -> None:
     """Its arguments are pickled into the campaign, so they are plain and hold no secret."""
+    for number in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_DFL)  # submitit would ignore one, and requeue on the other
     try:
         site = load_site(Path(site_file) if site_file else None)
         job_id = own_job_id() if on_slurm else None

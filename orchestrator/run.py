@@ -12,6 +12,8 @@ from ..launch.supervisor import SupervisorJob
 from ..launch.trainer import Invocation
 from ..monitors.idle import IdleCheck
 from ..monitors.source import Device, SourceSpec
+from ..monitors.trace_format import OBSERVATIONS_FILE
+from ..results.events import json_lines
 from ..results.records import LAUNCH, RESULT, Launch, Rule, RunResult
 from ..results.store import Store
 
@@ -64,6 +66,10 @@ class Run:
             echo=echo_to is not None,
         )
         return supervise(job, interrupts, descendants, echo_to)
+
+    def saw_unattributed_processes(self) -> bool:
+        observations = json_lines(self.store.root / self.folder / OBSERVATIONS_FILE)
+        return any("unattributed" in seen for _, seen in observations)
 
     def record_result(self) -> RunResult | None:
         """None if the supervisor left no exit record."""

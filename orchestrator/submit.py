@@ -19,12 +19,12 @@ from ..results.liveness import identify
 from ..results.records import LOGS, SUBMISSIONS, Submission, SubmittedJobs
 from ..results.store import numbered
 from ..slurm.commands import SlurmError, max_array_size, slurm
-from ..slurm.executors import slurm_executor, submission_environment
-from ..slurm.queue import queued_jobs
+from ..slurm.executors import guarded_submission, slurm_executor, submission_environment
 from ..slurm.request import allocation_request
 from ..slurm.site import Site, load_site, site_path
+from ..slurm.squeue import queued_jobs
 from .activity import Activity, current_activity
-from .admission import budget_seconds
+from .deadlines import budget_seconds
 from .job import run_job
 from .preflight import campaign_folder, check_before_submitting
 
@@ -60,10 +60,10 @@ def _submit(campaign: Campaign, executor: str, site: Site, site_file: Path | Non
             break  # else another submitter was faster, so look again
     (campaign.folder / LOGS).mkdir(exist_ok=True)
     if executor == "local":
-        jobs = _start_dispatcher(campaign, number, site_file)
-    else:
-        after = sorted({job.array_id for job in activity.all_jobs})
-        jobs = _submit_arrays(campaign, number, submission, site, site_file, after)
+        _start_dispatcher(campaign, number, site_file)
+        return claims
+    after = sorted({job.array_id for job in activity.all_jobs})
+    jobs = _submit_arrays(campaign, number, submission, site, site_file, after)
     campaign.store.create(numbered(SUBMISSIONS, number, "jobs"), jobs)
     if jobs["error"]:
         queued = f" Jobs {', '.join(jobs['job_ids'])} stay queued." if jobs["job_ids"] else ""
@@ -104,19 +104,21 @@ def _submittable_claims(campaign: Campaign, executor: str, activity: Activity) -
     return claims[: max(0, affordable)]
 
 
-def _start_dispatcher(campaign: Campaign, number: int, site_file: Path | None) -> SubmittedJobs:
+def _start_dispatcher(campaign: Campaign, number: int, site_file: Path | None) -> None:
     module = [sys.executable, "-m", "rlvram.orchestrator.dispatcher"]
     logs = campaign.folder / LOGS
-    with (logs / f"dispatcher-{number}.log").open("ab") as log:
+    gate, opener = os.pipe()  # it waits for this to close, and leaves unless it is on record then
+    with os.fdopen(opener), os.fdopen(gate), (logs / f"dispatcher-{number}.log").open("ab") as log:
         process = subprocess.Popen(
             [*module, str(campaign.folder), str(number), str(site_file or "")],
-            stdin=subprocess.DEVNULL,
+            stdin=gate,
             stdout=log,
             stderr=log,
             cwd=logs,  # the user's folder may hold modules that shadow ours
             start_new_session=True,  # it outlives the terminal
         )
-    return SubmittedJobs(job_ids=[], dispatcher=identify(process.pid), error="")
+        jobs = SubmittedJobs(job_ids=[], dispatcher=identify(process.pid), error="")
+        campaign.store.create(numbered(SUBMISSIONS, number, "jobs"), jobs)
 
 
 def _submit_arrays(
@@ -128,6 +130,7 @@ def _submit_arrays(
     after: list[str],
 ) -> SubmittedJobs:
     protocol, claims = campaign.plan.protocol, submission["claims"]
+    logs = campaign.folder / LOGS
     size = site.max_array_size or max_array_size()
     job = partial(
         run_job,
@@ -146,14 +149,16 @@ def _submit_arrays(
             request["dependency"] = ",".join(str(c) for c in conditions if c)
         at_once = protocol.resource_cap.max_concurrent_allocations
         try:
-            with submission_environment(request):
-                executor = slurm_executor(campaign.folder / LOGS, site, request, name, at_once)
+            with submission_environment(request), guarded_submission(logs, site):
+                executor = slurm_executor(logs, site, request, name, at_once)
                 tasks = executor.map_array(job, claims[first : first + size])
             array_id = str(tasks[0].job_id).partition("_")[0]
             slurm("scontrol", "release", array_id)
         except (FailedJobError, FailedSubmissionError, SlurmError, OSError) as error:
             _cancel_by_name(name)  # sbatch can fail after Slurm has accepted the job
-            said = " ".join(str(error).split()) or str(error.__cause__)
+            cause = error.__cause__  # submitit wraps our time limit in an error of its own
+            said = " ".join(str(cause if isinstance(cause, SlurmError) else error).split())
+            said = said or str(cause)
             return SubmittedJobs(job_ids=job_ids, dispatcher=None, error=said)
         job_ids.append(array_id)
     return SubmittedJobs(job_ids=job_ids, dispatcher=None, error="")
@@ -161,8 +166,5 @@ def _submit_arrays(
 
 def _cancel_by_name(name: str) -> None:
     with suppress(SlurmError):  # if this fails too, the next submitter finds them abandoned
-        held = [
-            j for j in queued_jobs([os.getuid()]) if j.name == name and j.reason == "JobHeldUser"
-        ]
-        if held:
-            slurm("scancel", *{job.array_id for job in held})
+        if held := {j.array_id for j in queued_jobs([os.getuid()]) if j.name == name and j.held}:
+            slurm("scancel", *held)

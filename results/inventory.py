@@ -8,10 +8,11 @@ from typing import Any
 from ..protocols.claims import Claim
 from .history import History
 from .outcome import UNRESOLVED, configuration_label
-from .records import LAUNCH, AllocationEnd, RunResult, run_folder
+from .records import LAUNCH, AllocationEnd, RunResult, Stop, run_folder
 
 # Why an allocation left without its claim, where that says more than `not_started`.
 _TELLING_REASONS = ("not_idle", "no_time_left", "over_cap")
+_CLOCK_SKEW_SECONDS = 5
 _JOB_ENDINGS = {
     "TIMEOUT": "timeout",
     "DEADLINE": "timeout",
@@ -67,7 +68,6 @@ def list_slots(history: History, result_of: Callable[[str], RunResult | None]) -
     running = {n for n, a in allocations.items() if n not in ends and history.may_be_running(a)}
     departures = {allocations[n]["claim"]: end for n, end in ends.items() if n in allocations}
     stop = history.stop
-    ends_runs = next((s for s in history.stops.values() if s["ends_runs"]), None)
     slots = []
     for claim in history.campaign.plan.claims:
         own = _planned_slots(claim)
@@ -92,8 +92,8 @@ def list_slots(history: History, result_of: Callable[[str], RunResult | None]) -
                 if account and account["state"] in _JOB_ENDINGS:
                     slot.reason = _JOB_ENDINGS[account["state"]]
                     slot.detail = f"Slurm ended job {account['job_id']} as {account['state']}."
-                elif ends_runs and ends_runs["at"] > allocations[number]["started_at"]:
-                    slot.reason, slot.detail = "stopped", ends_runs["reason"]
+                elif ending := _stop_during(history, number):
+                    slot.reason, slot.detail = "stopped", ending["reason"]
     return slots
 
 
@@ -126,6 +126,14 @@ def _planned_slots(claim: Claim) -> list[Slot]:
         Slot(run.configuration_id, claim.seed, claim.index, position, run.gpu_count)
         for position, run in enumerate(claim.runs)
     ]
+
+
+def _stop_during(history: History, number: int) -> Stop | None:
+    """The `stop --now` that ended this allocation, if one did."""
+    started_at, end = history.allocations[number]["started_at"], history.ends.get(number)
+    latest = started_at + end["seconds"] + _CLOCK_SKEW_SECONDS if end else started_at
+    stops = history.stops.values()
+    return next((s for s in stops if s["ends_runs"] and started_at < s["at"] < latest), None)
 
 
 def _why_untaken(last_departure: AllocationEnd | None) -> tuple[str, str]:

@@ -64,8 +64,8 @@ def _ending(run: RunFacts) -> str:
         return "interrupted"
     if run.ended_by == "timeout":
         return "timeout"
-    if run.ended_by == "capacity":
-        return "invalid_trace"  # the sample that ended it is not in the trace
+    if run.ended_by in ("capacity", "sampler_lost"):
+        return "invalid_trace"  # it lacks the sample that ended the run, or the end
     if run.ended_by == "exit" and run.exit_code == 0:
         if run.missing_steps:
             return "no_step_evidence"

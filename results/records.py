@@ -128,7 +128,7 @@ class Exit(TypedDict):
     end_seconds: float
     cleaned_seconds: float
     exit_code: int | None
-    ended_by: str  # exit, timeout, hang, capacity, interrupt or start_failure
+    ended_by: str  # exit, timeout, hang, capacity, sampler_lost, interrupt or start_failure
     detail: str
     survivors: list[int]
     host_memory_kills: int

@@ -47,16 +47,19 @@ def _started_jobs(arrays: Collection[str], history: History) -> dict[str, JobAcc
     times = [submission["created_at"] for submission in history.submissions.values()]
     times += [allocation["started_at"] for allocation in history.allocations.values()]
     earliest, latest = min(times) - _DAY_SECONDS, max(times) + 30 * _DAY_SECONDS
-    return {
-        account["job_id"]: account
-        for account in job_accounts(sorted(arrays))
-        if earliest < (account["started_at"] or 0) < latest
-    }
+    jobs: dict[str, JobAccount] = {}
+    for account in sorted(job_accounts(sorted(arrays)), key=lambda a: a["started_at"] or 0):
+        if earliest < (account["started_at"] or 0) < latest:
+            first = jobs.setdefault(account["job_id"], account)
+            if first is not account:  # an administrator requeued it, and each start is billed
+                seconds = (first["elapsed_seconds"] or 0) + (account["elapsed_seconds"] or 0)
+                first["state"], first["elapsed_seconds"] = account["state"], seconds
+    return jobs
 
 
 def job_accounts(job_ids: Collection[str]) -> list[JobAccount]:
     """One query for all the jobs and arrays."""
-    options = ["--allocations", "--noheader", "--parsable2", f"--format={_FIELDS}"]
+    options = ["--allocations", "--duplicates", "--noheader", "--parsable2", f"--format={_FIELDS}"]
     return parse_sacct(slurm("sacct", *options, f"--jobs={','.join(job_ids)}"))
 
 

@@ -2,17 +2,20 @@
 
 import os
 import shlex
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import submitit
 
 from ..protocols import timing
 from ..protocols.schema import ResourceCap
-from .commands import SlurmError, slurm
+from .commands import TIMEOUT_SECONDS, SlurmError, slurm
 from .request import Options, header_lines
+from .setup_script import after_setup, setup_script
 from .site import Site
 
 _CONNECTION_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
@@ -23,12 +26,13 @@ def slurm_executor(
     logs: Path, site: Site, request: Options, job_name: str, at_once: int
 ) -> submitit.SlurmExecutor:
     # With exec and no srun, the batch process is ours, and so are its signals.
-    python = f"exec {shlex.quote(sys.executable)}"
+    # The user's folder may hold modules that shadow ours.
+    python = f"cd / && exec {shlex.quote(sys.executable)}"
     executor = submitit.SlurmExecutor(logs, max_num_timeout=0, python=python)
     executor.update_parameters(
         job_name=job_name,
         array_parallelism=at_once,
-        setup=site.setup or None,
+        setup=[setup_script(site)] if site.setup else None,
         use_srun=False,
         stderr_to_stdout=True,
         wckey=None,  # a site that enforces wckeys would refuse submitit's own
@@ -41,12 +45,36 @@ def slurm_executor(
     return executor
 
 
+@contextmanager
+def guarded_submission(logs: Path, site: Site) -> Iterator[None]:
+    """submitit waits for sbatch without limit, and keeps the script, whose set-up may be secret."""
+
+    def give_up(*_: object) -> None:
+        raise SlurmError(f"sbatch gave no answer in {TIMEOUT_SECONDS} s")
+
+    with ExitStack() as stack:
+        if site.setup:
+            stack.callback(_forget_setup, logs, site)
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, give_up))
+            stack.callback(signal.alarm, 0)
+            signal.alarm(TIMEOUT_SECONDS)
+        yield
+
+
+def _forget_setup(logs: Path, site: Site) -> None:
+    lines = setup_script(site)
+    for script in logs.glob("*submission*.sh"):
+        with suppress(OSError):
+            if lines in (text := script.read_text()):
+                script.write_text(text.replace(lines, "# The site's set-up lines ran here."))
+
+
 def local_executor(
     logs: Path, site: Site, cap: ResourceCap, gpus: Sequence[int]
 ) -> submitit.LocalExecutor:
     # submitit's own `setup` runs under sh and swallows signals.
-    shell = ["bash", "-c", "\n".join([*site.setup, 'exec "$@"']), "setup"] if site.setup else []
-    python = shlex.join([*shell, sys.executable])
+    python = shlex.join([*after_setup(site), sys.executable])
     executor = submitit.LocalExecutor(logs, max_num_timeout=0, python=python)
     executor.update_parameters(
         timeout_min=cap.wall_minutes_per_allocation,

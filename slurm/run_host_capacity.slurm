@@ -15,8 +15,10 @@ rlvram_index=${SLURM_ARRAY_TASK_ID:?submit this script with sbatch}
 
 # Slurm runs a copy of this file, so the checkout is looked for where it was submitted.
 submitted=${SLURM_SUBMIT_DIR:-$PWD}
+# Like `python -m rlvram`, but no module in this folder can shadow a real one.
+start='import sys; sys.path = [p for p in sys.path if p]; import rlvram.__main__'
 if [[ -n ${RLVRAM_PYTHON:-} ]]; then
-    rlvram=("$RLVRAM_PYTHON" -m rlvram)
+    rlvram=("$RLVRAM_PYTHON" -c "$start")
 elif command -v rlvram >/dev/null; then
     rlvram=(rlvram)
 elif [[ -x $submitted/.venv/bin/rlvram ]]; then

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 
 from ..protocols.plan import Plan
 from .request import allocation_request, header_lines
+from .setup_script import setup_script
 from .site import Site
 
 _FIND_RLVRAM = """\
 # Slurm runs a copy of this file, so the checkout is looked for where it was submitted.
 submitted=${SLURM_SUBMIT_DIR:-$PWD}
+# Like `python -m rlvram`, but no module in this folder can shadow a real one.
+start='import sys; sys.path = [p for p in sys.path if p]; import rlvram.__main__'
 if [[ -n ${RLVRAM_PYTHON:-} ]]; then
-    rlvram=("$RLVRAM_PYTHON" -m rlvram)
+    rlvram=("$RLVRAM_PYTHON" -c "$start")
 elif command -v rlvram >/dev/null; then
     rlvram=(rlvram)
 elif [[ -x $submitted/.venv/bin/rlvram ]]; then
@@ -27,12 +30,15 @@ echo "error: rlvram was not found. Set RLVRAM_PYTHON to the Python that has it."
     exit 2"""
 _CHAIN = """\
 # The plan is larger than one array, so the first task of each array queues the next.
-export RLVRAM_FIRST_JOB=${{RLVRAM_FIRST_JOB:-$SLURM_ARRAY_JOB_ID}}
-rlvram_index=$((rlvram_index + ${{RLVRAM_FIRST_CLAIM:-0}}))
+# A later array's name holds the first array's id, and its own first claim.
+export RLVRAM_FIRST_JOB=$SLURM_ARRAY_JOB_ID
+if [[ $SLURM_JOB_NAME =~ ^{chain_prefix}([0-9]+)[.]([0-9]+)$ ]]; then
+    RLVRAM_FIRST_JOB=${{BASH_REMATCH[1]}}
+    rlvram_index=$((rlvram_index + BASH_REMATCH[2]))
+fi
 left=$(({claims} - rlvram_index - {tasks}))
 if ((SLURM_ARRAY_TASK_ID == 0 && left > 0)); then
-    RLVRAM_FIRST_CLAIM=$((rlvram_index + {tasks})) sbatch \\
-        --job-name="{chain_prefix}$RLVRAM_FIRST_JOB" \\
+    sbatch --job-name="{chain_prefix}$RLVRAM_FIRST_JOB.$((rlvram_index + {tasks}))" \\
         --array="0-$(((left < {tasks} ? left : {tasks}) - 1))%{at_once}" \\
         --dependency="afterany:$SLURM_ARRAY_JOB_ID" --partition="$SLURM_JOB_PARTITION" \\
         ${{SLURM_JOB_ACCOUNT:+"--account=$SLURM_JOB_ACCOUNT"}} \\
@@ -59,7 +65,7 @@ def array_script(
     }
     protocol, *options = map(shlex.quote, claim_arguments)
     chain = _CHAIN.format(claims=claims, tasks=tasks, at_once=at_once, chain_prefix=CHAIN_PREFIX)
-    fallback = f"rlvram=({shlex.quote(python)} -m rlvram)" if python else _NOT_FOUND
+    fallback = f'rlvram=({shlex.quote(python)} -c "$start")' if python else _NOT_FOUND
     lines = [
         "#!/bin/bash",
         *header_lines(header),
@@ -67,7 +73,7 @@ def array_script(
         "# Written by `rlvram sbatch`. Arguments go on to `claim`: --out, --site, --rehearse.",
         "rlvram_index=${SLURM_ARRAY_TASK_ID:?submit this script with sbatch}",
         chain if tasks < claims else "",
-        *(["# The site's set-up lines.", *site.setup, ""] if site.setup else []),
+        *([setup_script(site), ""] if site.setup else []),
         _FIND_RLVRAM.replace("{fallback}", fallback),
         " ".join(['exec "${rlvram[@]}" claim', protocol, '"$rlvram_index"', *options, "\\"]),
         f'    --protocol-sha256 {plan.protocol_sha256} "$@"',

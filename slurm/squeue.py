@@ -20,6 +20,10 @@ class QueuedJob:
         return self.job_id.partition("_")[0]
 
     @property
+    def held(self) -> bool:
+        return self.reason == "JobHeldUser"
+
+    @property
     def task(self) -> int:
         return int(self.job_id.partition("_")[2] or 0)
 
