@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
+from pathlib import Path
 
 from ..protocols.claims import plan_claims
 from ..protocols.errors import Problem
@@ -30,6 +31,7 @@ from .run_files import hash_run_files, is_litter
 from .store import numbered
 
 _SERIES = {SUBMISSIONS: "jobs", ALLOCATIONS: "end", STOPS: "", ACCOUNTING: ""}
+TOP_LEVEL_RECORDS = (HEADER, PLAN, CONFIGURATIONS, CLAIMS, LOGS, WORK, *_SERIES)
 _CLOCK_SKEW_SECONDS = 5
 
 
@@ -51,7 +53,11 @@ def run_file_problems(history: History, run: str) -> list[Problem]:
     if records[EXIT] is None:
         lost = records[RESULT] and f"{run}/{EXIT}" not in history.broken
         return [*problems, missing(f"{run}/{EXIT}")] if lost else problems
-    recorded, found = records[EXIT]["files"], hash_run_files(history.campaign.folder / run)
+    return problems + changed_files(history.campaign.folder, run, records[EXIT]["files"])
+
+
+def changed_files(root: Path, run: str, recorded: dict[str, str]) -> list[Problem]:
+    problems, found = [], hash_run_files(root / run)
     for name in sorted(recorded.keys() | found.keys()):
         if recorded.get(name) != found.get(name):
             fault = extra if name not in recorded else missing if name not in found else edited
@@ -100,8 +106,7 @@ def campaign_problems(history: History, allocations: list[AllocationCost]) -> It
 
 def unrelated_files(history: History) -> list[str]:
     """Files at the top of the folder that are no records, such as a saved report."""
-    known = {HEADER, PLAN, CONFIGURATIONS, history.campaign.header["protocol_file"]}
-    known |= {CLAIMS, LOGS, WORK, *_SERIES}
+    known = {*TOP_LEVEL_RECORDS, history.campaign.header["protocol_file"]}
     return [n for n in history.campaign.store.names("") if n not in known and not is_litter(n)]
 
 

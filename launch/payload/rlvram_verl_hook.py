@@ -9,6 +9,7 @@ import importlib
 import inspect
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, PathFinder
@@ -110,6 +111,7 @@ def count_padding(padding_utils: Any) -> None:
 def report_padding(tracking: ModuleType) -> None:
     def add_metric(_: Any, data: dict[str, Any], *__: Any, **___: Any) -> None:
         global _padded_sequences
+        data["rlvram/logged_at"] = time.time()  # verl's own file says not when a step ended
         if _padded_sequences:
             data["rlvram/padded_sequences"], _padded_sequences = _padded_sequences, 0
 

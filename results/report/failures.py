@@ -1,0 +1,69 @@
+"""The runs that did not complete, grouped by cause, each with what to do about it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ..inventory import Slot
+from ..outcome import COMPLETED, LABELS
+from ..readout import peak_stage
+from .wording import is_pending
+
+# For the reasons that no log explains.
+_ADVICE = {
+    "over_capacity": "Lower the setting that sizes this stage, such as actor_micro_batch in the "
+    "actor update, or raise device_capacity_mib.",
+    "timeout": "Allow more time, or ask for fewer steps.",
+    "host_memory": "Ask for more host_memory_mib.",
+    "interrupted": "The run was cut off from outside. The allocation's log may say by what.",
+    "preempted": "Use a partition or QOS that is not preempted.",
+    "node_failure": "No setting caused it. Report the node.",
+    "no_step_evidence": 'Make the trainer append {"step": N} to $RLVRAM_EVENTS after each step.',
+    "failed_rollouts": "A padded batch needs less memory than a real one. The log says why "
+    "rollouts failed.",
+    "unclean_exit": "Find in the log why the trainer failed to shut down.",
+    "invalid_trace": "A peak could hide in the gap. Leave the sampler a CPU, or raise "
+    "max_trace_gap_ms.",
+    "contaminated": "Another process's memory is in the readings. Use devices that are yours alone.",
+    "cleanup_failed": "Processes outlived the run. Have the node checked.",
+    "disk": "Make room in the campaign's file system.",
+    "evidence_changed": "Restore the files that the audit names, from a copy.",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    state: str
+    reason: str
+    stage: str | None
+    advice: str
+    slots: list[Slot]
+    lines: list[str]  # those that decided the first of them
+
+
+def group_failures(slots: list[Slot]) -> list[Failure]:
+    groups = defaultdict(list)
+    for slot in sorted(slots, key=lambda slot: (slot.configuration_id, slot.seed)):
+        if slot.reason != COMPLETED and not is_pending(slot):
+            groups[slot.state, slot.reason, _stage(slot), _advice(slot)].append(slot)
+    failures = [Failure(*key, own, _lines(own[0])) for key, own in groups.items()]
+    return sorted(failures, key=lambda each: (LABELS.index(each.state), -len(each.slots)))
+
+
+def _diagnosed(slot: Slot, key: str) -> str | None:
+    """A log's diagnosis counts only where it is the slot's reason."""
+    explains = slot.diagnosis is not None and slot.diagnosis["kind"] == slot.reason
+    return slot.diagnosis[key] if slot.diagnosis and explains else None
+
+
+def _stage(slot: Slot) -> str | None:
+    over_capacity = slot.reason == "over_capacity"
+    return peak_stage(slot) if over_capacity else _diagnosed(slot, "stage")
+
+
+def _advice(slot: Slot) -> str:
+    return _diagnosed(slot, "advice") or _ADVICE.get(slot.reason, "")
+
+
+def _lines(slot: Slot) -> list[str]:
+    lines = [slot.detail, *(slot.diagnosis["evidence"] if slot.diagnosis else [])]
+    return [line for line in dict.fromkeys(lines) if line]

@@ -1,0 +1,96 @@
+"""The report: one HTML file with no script, and nothing to fetch."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ...protocols.errors import Problem, refuse
+from ..destination import file_problems, folder_problems, replacing
+from ..readout import Readout, has_evidence, peak_stage, seen_peak_mib
+from ..summary import Summary
+from . import wording
+from .contrasts import draw_pairs, draw_predictions, pairings
+from .drawing import Gallery, house_style
+from .failures import group_failures
+from .feasibility import draw_feasibility, lay_out
+from .growth import draw_growth, measure_growth
+from .headroom import best_first, draw_headroom
+from .provenance import prose, provenance, utc
+from .traces import draw_traces
+
+_SIGNATURE = b'<meta name="generator" content="rlvram">'
+
+
+def write_report(
+    readout: Readout, out: Path, most_traces: int, figures: Path | None = None
+) -> list[Path]:
+    """Returns the files of the figures, if `figures` names a folder for them."""
+    # Any page may be replaced; a file of another kind only if it is a report.
+    problems = file_problems(out, b"" if out.suffix.lower() in (".html", ".htm") else _SIGNATURE)
+    if figures and out in (figures, *figures.parents):
+        problems.append(Problem("--figures", "is the report's own path.", "give another folder."))
+    refuse([*problems, *(folder_problems(figures) if figures else [])])
+    gallery = Gallery(readout, keep_files=figures is not None)
+    with house_style():
+        content = _run_content(gallery, most_traces)
+        content |= _campaign_content(gallery, readout.summary) if readout.summary else {}
+    page = wording.printable(_templates().get_template("page.html").render(content))
+    files = {figures / name: image for name, image in gallery.files.items()} if figures else {}
+    for path, whole in ({out: page.encode()} | files).items():
+        with replacing(path) as draft:
+            draft.write_bytes(whole)
+    return list(files)
+
+
+def _run_content(gallery: Gallery, most_traces: int) -> dict[str, Any]:
+    readout = gallery.readout
+    deciding, other_seeds = draw_traces(gallery, most_traces)
+    growth = measure_growth(readout)
+    return {
+        "readout": readout,
+        "summary": readout.summary,
+        "headline": wording.headline(readout),
+        "memory": wording.memory(readout),
+        "pending": [slot for slot in readout.slots if wording.is_pending(slot)],
+        "deciding_runs": deciding,
+        "other_runs": other_seeds,
+        "traced_count": sum(map(has_evidence, readout.slots)),
+        "failures": group_failures(readout.slots),
+        "growth": growth,
+        "growth_figure": draw_growth(gallery, growth) if growth else None,
+        "run_notes": Counter(note for slot in readout.slots for note in set(slot.notes)),
+        "provenance": provenance(readout),
+    }
+
+
+def _campaign_content(gallery: Gallery, summary: Summary) -> dict[str, Any]:
+    rows, pairs = summary.configurations, pairings(summary.paired_differences)
+    layout = lay_out(summary.plan.configurations)
+    by_peak = sorted(summary.slots, key=lambda slot: seen_peak_mib(slot) or 0)
+    return {
+        "configurations": best_first(rows),
+        "label_counts": Counter(row.label for row in rows),
+        "peak_stages": {s.configuration_id: peak_stage(s) for s in by_peak if has_evidence(s)},
+        "headroom_figure": draw_headroom(gallery, rows),
+        "feasibility_figure": draw_feasibility(gallery, layout, rows) if len(rows) > 1 else None,
+        "pairs": pairs,
+        "pairs_figure": draw_pairs(gallery, pairs) if pairs else None,
+        "predictions_figure": draw_predictions(gallery, summary),
+        "prose": prose(summary),
+    }
+
+
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    filters = (wording.number, wording.signed, wording.duration, wording.counted, wording.peak)
+    environment.filters |= {function.__name__: function for function in (*filters, utc, peak_stage)}
+    environment.globals["LOOKS"] = wording.LOOKS
+    return environment

@@ -1,0 +1,71 @@
+"""Where the figures come from: the protocol, the software and the devices, as recorded."""
+
+import shlex
+from collections import defaultdict
+from datetime import datetime, timezone
+from importlib.metadata import version
+
+from ...protocols.schema import PROSE_KEYS
+from ..readout import Readout
+from ..records import Launch
+from ..summary import Summary
+from .wording import counted
+
+_PROTOCOL_KEYS = (
+    *("protocol_version", "specified_at_utc", "model", "model_revision", "design"),
+    *("parent_protocol_sha256", "configurations_sha256", "prediction_seal_sha256"),
+)
+
+
+def provenance(readout: Readout) -> dict[str, str]:
+    launches = list(filter(None, map(readout.launch, readout.slots)))
+    facts = _protocol_facts(readout.summary) if readout.summary else {}
+    facts |= _launch_facts(launches, readout.on_host) if launches else {}
+    return facts | {
+        "folder": str(readout.store.root),
+        "this page": f"rlvram {version('rlvram')}, {utc(datetime.now().timestamp())}",
+    }
+
+
+def prose(summary: Summary) -> dict[str, str]:
+    protocol = summary.plan.protocol
+    return {key: text for key in PROSE_KEYS if (text := getattr(protocol, key))}
+
+
+def utc(unix_seconds: float) -> str:
+    return datetime.fromtimestamp(unix_seconds, timezone.utc).strftime("%Y-%m-%d %H:%M UTC")
+
+
+def _protocol_facts(summary: Summary) -> dict[str, str]:
+    protocol, header = summary.plan.protocol, summary.campaign.header
+    facts = {
+        "protocol_sha256": header["protocol_sha256"],
+        **{key: getattr(protocol, key) for key in _PROTOCOL_KEYS},
+        "trainer": ("a stand-in for " if summary.rehearsal else "") + protocol.trainer_name,
+        "verl_overrides": shlex.join(protocol.verl_overrides),
+        "evaluation_seeds": ", ".join(map(str, protocol.evaluation_seeds)),
+        **{f"sha256 of {name}": digest for name, digest in protocol.data_sha256.items()},
+        "campaign": f"{header['campaign_id']}, begun {utc(header['created_at'])}",
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def _launch_facts(launches: list[Launch], on_host: bool) -> dict[str, str]:
+    versions, models = defaultdict(set), defaultdict(set)
+    for launch in launches:
+        for name, number in launch["versions"].items():
+            versions[name].add(number)
+        for device in launch["devices"]:
+            models[device["name"]].add(device["uuid"])
+    gpus = ", ".join(f"{len(uuids):,} × {name}" for name, uuids in sorted(models.items()))
+    intervals = " or ".join(map(str, sorted({launch["interval_ms"] for launch in launches})))
+    first = min(launches, key=lambda launch: launch["launched_at"])
+    times = dict.fromkeys(map(utc, (first["launched_at"], max(x["launched_at"] for x in launches))))
+    return {
+        "launched": f"{counted(len(launches), 'run')}, {' to '.join(times)}",
+        "sampled": f"{'host memory' if on_host else gpus}, every {intervals} ms",
+        "versions": ", ".join(
+            f"{n} {' and '.join(sorted(v))}" for n, v in sorted(versions.items())
+        ),
+        "first command" if len(launches) > 1 else "command": shlex.join(first["command"]),
+    }

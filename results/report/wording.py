@@ -1,0 +1,114 @@
+"""One way to say each label, amount and answer."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from ..inventory import LabelledConfiguration, Slot
+from ..outcome import ABOVE_MARGIN, MEMORY_FAILURE, UNRESOLVED, WITHIN_MARGIN
+from ..readout import Readout
+
+
+class Look(NamedTuple):
+    """A label has words and a shape; its colour only repeats them."""
+
+    words: str
+    glyph: str
+    marker: str  # matplotlib's
+    colour: str
+    tint: str
+
+
+LOOKS = {
+    WITHIN_MARGIN: Look("within margin", "●", "o", "#12695f", "#dff0ec"),
+    ABOVE_MARGIN: Look("above margin", "▲", "^", "#9a5b00", "#fbeed3"),
+    MEMORY_FAILURE: Look("memory failure", "✖", "X", "#b3261e", "#f9e0dd"),
+    UNRESOLVED: Look("unresolved", "◇", "D", "#5b6470", "#f0f1f3"),
+}
+_NOT_BEGUN = ("not_started", "stopped", "no_time_left", "not_idle", "over_cap")
+UNKNOWN = "–"
+
+
+def number(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:,.0f}".replace("-", "−")
+
+
+def signed(value: float | None, decimals: int = 0) -> str:
+    if value is None or not round(value, decimals):
+        return UNKNOWN if value is None else "0"
+    return f"{value:+,.{decimals}f}".replace("-", "−")
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def room(room_mib: float) -> str:
+    amount = "under 1" if 0 < abs(room_mib) < 1 else number(abs(room_mib))
+    return f"{amount} MiB {'to spare' if room_mib >= 0 else 'over'}"
+
+
+def peak(row: Slot | LabelledConfiguration) -> str:
+    if row.partial_peak_mib is None:
+        return number(row.peak_mib)
+    return f"(partial {number(row.partial_peak_mib)})"
+
+
+def memory(readout: Readout) -> str:
+    return "host memory" if readout.on_host else "GPU memory"
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
+
+
+def shortened(text: str, length: int) -> str:
+    """Cut in the middle: names tend to differ at their ends."""
+    text, head = " ".join(text.split()), length // 3
+    return text if len(text) <= length else f"{text[:head]}…{text[head + 1 - length :]}"
+
+
+def is_pending(slot: Slot) -> bool:
+    """The run has not begun, or goes on."""
+    return slot.reason == "running" or (slot.folder is None and slot.reason in _NOT_BEGUN)
+
+
+def headline(readout: Readout) -> str:
+    if readout.summary is None:
+        return _measure_headline(readout)
+    rows = readout.summary.configurations
+    labels = Counter(row.label for row in rows)
+    fit, unresolved = labels[WITHIN_MARGIN], labels[UNRESOLVED]
+    if unresolved == len(rows):
+        yet = " yet" if any(map(is_pending, readout.slots)) else ""
+        return f"No configuration has a label{yet}."
+    if len(rows) == 1:
+        answer = f"The configuration {'fits' if fit else 'does not fit'}"
+    else:
+        verb = "fits" if fit <= 1 else "fit"
+        answer = f"{f'{fit:,}' if fit else 'None'} of {len(rows):,} configurations {verb}"
+        answer = answer if fit or not unresolved else "No configuration is known to fit"
+    if rooms := [row.room_mib for row in rows if row.room_mib is not None and row.room_mib >= 0]:
+        least = "" if len(set(map(round, rooms))) == 1 else f"{number(min(rooms))} to "
+        answer += f", with {least}{room(max(rooms))}"
+    open_ones = f"; {unresolved:,} {'is' if unresolved == 1 else 'are'} unresolved"
+    return f"{answer}{open_ones if unresolved else ''}."
+
+
+def _measure_headline(readout: Readout) -> str:
+    slot = readout.slots[0]
+    if slot.peak_mib is not None:
+        left = readout.limit_mib - slot.peak_mib
+        limit = "" if left >= 0 else " the margin limit"
+        return f"The command peaked at {number(slot.peak_mib)} MiB, {room(left)}{limit}."
+    if slot.state == MEMORY_FAILURE:
+        return f"The command ran out of {memory(readout)}."
+    return f"The measurement is unresolved: {slot.reason.replace('_', ' ')}."
