@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..protocols.errors import InputError, Problem
+from ..protocols.errors import InputError, Problem, nearest
 from ..protocols.workloads import WORKLOADS, canonical_workload
 from .options import json_option, site_option
 from .output import figure, print_json, print_problems, print_table, print_warnings, say
@@ -68,7 +68,7 @@ def command(
         fix = f"give a protocol, --model, or some of {', '.join(WORKLOADS)}."
         raise InputError(Problem("prepare", "has nothing to prepare.", fix))
     site, plan = load_site(site_file), None
-    if len(targets) == 1 and canonical_workload(targets[0]) not in WORKLOADS:
+    if len(targets) == 1 and not _means_workload(targets[0]):
         if model or revision:
             cause = "are for use with no protocol."
             raise InputError(Problem("--model and --revision", cause, "set them in the protocol."))
@@ -97,6 +97,17 @@ def command(
     print_problems(prepared.problems)
     if prepared.problems:
         sys.exit(1)
+
+
+def _means_workload(target: str) -> bool:
+    """A workload's name, or a slip of one."""
+    if canonical_workload(target) in WORKLOADS:
+        return True
+    return (
+        not Path(target).suffix
+        and not Path(target).is_file()
+        and bool(nearest(target, WORKLOADS, cutoff=0.7))
+    )
 
 
 def _local_sources(given: Sequence[str], workload_ids: Sequence[str]) -> dict[str, Path]:

@@ -10,7 +10,7 @@ from ..protocols.plan import Plan
 from ..slurm.site import Site
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken")
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 
 
@@ -104,7 +104,8 @@ def plan_models(plan: Plan, site: Site) -> dict[str, Model]:
 
 
 def _has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+    has_vocabulary = any(path.is_file() for name in _VOCABULARIES for path in folder.glob(name))
+    return has_vocabulary and (folder / "tokenizer_config.json").is_file()
 
 
 def _absent_files(folder: Path) -> list[str]:

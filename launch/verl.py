@@ -15,7 +15,6 @@ from ..protocols.verl_keys import (
     ROLLOUT_SEED_KEY_BEFORE_0_9,
     SEED_KEYS,
 )
-from ..results.records import EVENTS, METRICS
 from ..slurm.site import Site
 from .environment import (
     PAYLOAD,
@@ -29,6 +28,7 @@ from .models import plan_models
 from .trainer import Invocation, RunContext, Trainer
 from .verl_data import CODE_WORKLOADS, SAFE_REWARDS, plan_workloads
 from .verl_overrides import RAY_INIT, RAY_VARIABLES, override_key, override_problems, spell
+from .verl_variables import NOT_FOR_SITES, UNSET, evidence_variables, run_variables
 
 MAIN_MODULE = "verl.trainer.main_ppo"
 OLDEST_VERSION = (0, 7, 1)
@@ -41,32 +41,6 @@ SCRATCH_NAME_BYTES = 16
 RAY_CPUS_PER_GPU, RAY_OTHER_CPUS = 3, 12
 OBJECT_STORE_MIB = 8192  # it holds batches of tokens; Ray's default is 30% of the node
 
-# What a login shell may hold that would join another Ray, fix a port, or change memory unrecorded.
-_UNSET = (
-    "RAY_*",
-    "ROCR_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "VLLM_PORT",
-    "PYTORCH_*ALLOC_CONF",
-)
-_DEFAULT_VARIABLES = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-    "HF_HUB_OFFLINE": "1",
-    "HYDRA_FULL_ERROR": "1",
-    "PYTHONUNBUFFERED": "1",
-}
-# Shared caches need locks, which cluster file systems often lack.
-_PRIVATE_CACHES = {
-    "HF_DATASETS_CACHE": "datasets",
-    "TRITON_CACHE_DIR": "triton",
-    "VLLM_CACHE_ROOT": "vllm",
-}
-_NOT_FOR_SITES = ("VERL_USE_EXTERNAL_MODULES", "VERL_FILE_LOGGER_PATH", "ROCR_VISIBLE_DEVICES")
 _FIXED = {key: spell(value) for key, value in FIXED_OVERRIDES.items()}
 
 
@@ -90,23 +64,13 @@ class VerlTrainer(Trainer):
 
     def python_invocation(self, run: RunContext, arguments: list[str]) -> Invocation:
         """Python with these arguments, seeing the files and variables that the run would."""
-        defaults = {
-            **_DEFAULT_VARIABLES,
-            **{name: f"{run.scratch}/{folder}" for name, folder in _PRIVATE_CACHES.items()},
-            "TMPDIR": str(run.scratch),
-        }
         return wrap(
             self.site,
             [trainer_python(self.site), *arguments],
             cwd=run.scratch,  # Hydra writes there, and no folder of the user's shadows a package
-            variables={
-                **{k: v for k, v in defaults.items() if k not in self.site.environment},
-                **run.variables,
-                **_evidence_variables(run),
-                "PYTHONPATH": str(PAYLOAD),
-            },
+            variables=run_variables(run, self.site),
             binds=self._binds(run),
-            unset=_UNSET,
+            unset=UNSET,
         )
 
     def overrides(self, run: RunContext) -> list[str]:
@@ -119,12 +83,12 @@ class VerlTrainer(Trainer):
         return [
             *self._settings[name],
             *(f"{key}={run.seed}" for key in seed_keys),
-            f"trainer.default_local_dir={spell(run.work)}",
-            f"+{RAY_INIT}._temp_dir={spell(run.scratch)}",
+            f"trainer.default_local_dir={spell(str(run.work))}",
+            f"+{RAY_INIT}._temp_dir={spell(str(run.scratch))}",
             # Ray's workers inherit these too, so one that Ray would expand can be left out.
             *(
                 f"+{RAY_VARIABLES}.{name}={spell(value)}"
-                for name, value in _evidence_variables(run).items()
+                for name, value in evidence_variables(run).items()
                 if "$" not in value
             ),
             *self.plan.protocol.verl_overrides,
@@ -166,7 +130,7 @@ class VerlTrainer(Trainer):
     def _binds(self, run: RunContext) -> Iterator[Path]:
         yield run.evidence
         if run.configuration.save_freq > 0:
-            yield run.work
+            yield Path(os.path.commonpath([run.evidence, run.work]))  # verl creates the rest
         yield from self._input_folders
 
     @cached_property
@@ -186,7 +150,7 @@ class VerlTrainer(Trainer):
         ]
 
     def _site_problems(self) -> Iterator[Problem]:
-        for name in _NOT_FOR_SITES:
+        for name in NOT_FOR_SITES:
             if name in self.site.environment:
                 cause = "would break verl's runs or their evidence."
                 yield Problem(f"site file, environment.{name}", cause, "remove it.")
@@ -260,16 +224,3 @@ class VerlTrainer(Trainer):
             problems.append(Problem(place, cause, "install verl 0.7.1, 0.8.0 or 0.9.1."))
         refuse(problems)
         return versions
-
-
-def _evidence_variables(run: RunContext) -> dict[str, str]:
-    variables = {
-        "VERL_USE_EXTERNAL_MODULES": "rlvram_verl_hook",
-        "VERL_FILE_LOGGER_PATH": f"{run.evidence}/{METRICS}",
-        "RLVRAM_EVENTS": run.variables.get("RLVRAM_EVENTS", f"{run.evidence}/{EVENTS}"),
-        "RLVRAM_SCRATCH": str(run.scratch),
-    }
-    if run.configuration.allocator_trace_enabled:
-        variables["RLVRAM_ALLOCATOR_TRACE"] = str(run.evidence)
-        variables["RLVRAM_ALLOCATOR_SYNC"] = str(int(run.configuration.allocator_trace_sync))
-    return variables

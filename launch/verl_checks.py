@@ -29,6 +29,8 @@ def environment_problems(trainer: VerlTrainer) -> list[Problem]:
     try:
         versions = trainer.probe()
         modules = [*REQUIRED_MODULES, *trainer.modules(versions), MAIN_MODULE]
+        if "transfer_queue" in modules:
+            modules.append("verl.trainer.ppo.v1")  # from 0.9, imported only once Ray runs
         outcomes = _ask(trainer, versions, "validate", rows, modules)
     except InputError as error:
         return error.problems
@@ -38,8 +40,10 @@ def environment_problems(trainer: VerlTrainer) -> list[Problem]:
         for name, outcome in zip(modules, outcomes, strict=False)
         if "error" in outcome
     ]
+    if any("error" in outcomes[modules.index(name)] for name in ("verl", MAIN_MODULE)):
+        return broken  # every command would only fail in the same way
     fix = f"correct verl_overrides or the configuration for verl {versions['verl']}."
-    return broken or _errors(rows, outcomes[len(modules) :], "verl refuses it", fix)
+    return broken + _errors(rows, outcomes[len(modules) :], "verl refuses it", fix)
 
 
 def data_problems(trainer: VerlTrainer) -> list[Problem]:

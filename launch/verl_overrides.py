@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from ..protocols.errors import InputError, Problem
@@ -16,7 +17,7 @@ RAY_INIT = "ray_kwargs.ray_init"
 RAY_VARIABLES = f"{RAY_INIT}.runtime_env.env_vars"
 
 _OVERRIDE = re.compile(r"(?P<sign>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)(=(?P<value>.*))?", re.ASCII)
-_WORD = re.compile(r"[a-z][a-z_-]*")
+_NEEDS_NO_QUOTES = re.compile(r"(?!(?i:null|true|false|inf|nan)\Z)[A-Za-z/][\w./-]*", re.ASCII)
 _VLLM = "actor_rollout_ref.rollout.engine_kwargs.vllm"
 _COLUMN_ALIASES = {
     "algorithm": ("algorithm.adv_estimator",),
@@ -76,12 +77,13 @@ _RESERVED = {
 }
 
 
+@lru_cache(maxsize=1024, typed=True)  # a plan repeats most values thousands of times
 def spell(value: object) -> str:
     """A value as Hydra reads it back. Text stays text, whatever it holds."""
-    if isinstance(value, bool | int | float):
+    if isinstance(value, int | float):
         return repr(value)
     text = str(value)
-    if _WORD.fullmatch(text) and text not in ("null", "true", "false", "inf", "nan"):
+    if _NEEDS_NO_QUOTES.fullmatch(text):
         return text
     if "${" in text:  # verl resolves its configuration repeatedly, so no escape lasts
         raise InputError(Problem(text, "holds ${, which verl would expand.", "use another name."))

@@ -1,0 +1,58 @@
+"""The environment variables of a verl run."""
+
+from ..results.records import EVENTS, METRICS
+from ..slurm.site import Site
+from .environment import PAYLOAD
+from .trainer import RunContext
+
+# What a login shell may hold that would join another Ray, fix a port, or change memory unrecorded.
+UNSET = (
+    "RAY_*",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "VLLM_PORT",
+    "PYTORCH_*ALLOC_CONF",
+)
+_DEFAULT_VARIABLES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_HUB_OFFLINE": "1",
+    "HYDRA_FULL_ERROR": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+# Shared caches need locks, which cluster file systems often lack.
+_PRIVATE_CACHES = {
+    "HF_DATASETS_CACHE": "datasets",
+    "TRITON_CACHE_DIR": "triton",
+    "VLLM_CACHE_ROOT": "vllm",
+}
+NOT_FOR_SITES = ("VERL_USE_EXTERNAL_MODULES", "VERL_FILE_LOGGER_PATH", "ROCR_VISIBLE_DEVICES")
+
+
+def run_variables(run: RunContext, site: Site) -> dict[str, str]:
+    scratch = str(run.scratch)
+    defaults = {**_DEFAULT_VARIABLES, "TMPDIR": scratch}
+    for name, folder in _PRIVATE_CACHES.items():
+        defaults[name] = f"{scratch}/{folder}"
+    for name in site.environment:
+        defaults.pop(name, None)
+    return {**defaults, **run.variables, **evidence_variables(run), "PYTHONPATH": str(PAYLOAD)}
+
+
+def evidence_variables(run: RunContext) -> dict[str, str]:
+    """What verl's file logger and our hook read."""
+    evidence = str(run.evidence)
+    variables = {
+        "VERL_USE_EXTERNAL_MODULES": "rlvram_verl_hook",
+        "VERL_FILE_LOGGER_PATH": f"{evidence}/{METRICS}",
+        "RLVRAM_EVENTS": f"{evidence}/{EVENTS}",
+        "RLVRAM_SCRATCH": str(run.scratch),
+    }
+    if run.configuration.allocator_trace_enabled:
+        variables["RLVRAM_ALLOCATOR_TRACE"] = evidence
+        variables["RLVRAM_ALLOCATOR_SYNC"] = str(int(run.configuration.allocator_trace_sync))
+    return variables
