@@ -1,9 +1,10 @@
 """The measurements that predictions learn from: the published ones, and a user's own."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.values import parse_flag
@@ -18,6 +19,12 @@ from .verl_settings import read_changes
 from .volumes import Case
 
 _ONLY_REAL = "calibrate on verl campaigns that ran on real GPUs."
+
+
+class _OwnRow(NamedTuple):
+    measurement: Measurement
+    stack: Stack
+    revision: str | None
 
 
 @cache
@@ -54,9 +61,8 @@ def own_observations(paths: Iterable[str | Path], find_model: ModelFinder) -> li
 
 
 def _observations(path: Path, find_model: ModelFinder) -> list[Observation]:
-    measurements, stack, revision = _campaign(path) if path.is_dir() else _table(path)
     observations = []
-    for each in measurements:
+    for each, stack, revision in _campaign(path) if path.is_dir() else _table(path):
         if each.state != "unresolved":
             model = find_model(str(each.configuration.model_id), revision)
             case = Case(each.configuration, model, stack)
@@ -68,7 +74,7 @@ def _observations(path: Path, find_model: ModelFinder) -> list[Observation]:
     return observations
 
 
-def _campaign(folder: Path) -> tuple[list[Measurement], Stack, str | None]:
+def _campaign(folder: Path) -> list[_OwnRow]:
     from ..results.audit import audit_campaign
 
     audit = audit_campaign(folder)
@@ -92,27 +98,43 @@ def _campaign(folder: Path) -> tuple[list[Measurement], Stack, str | None]:
         )
         for each in audit.configurations
     ]
-    return measurements, read_changes(protocol.verl_overrides)[1], protocol.model_revision
+    _, stack = read_changes(protocol.verl_overrides)
+    return [_OwnRow(each, stack, protocol.model_revision) for each in measurements]
 
 
-def _table(path: Path) -> tuple[list[Measurement], Stack, None]:
-    measurements = read_measurements(path)
-    refuse(
-        Problem(str(path), cause, _ONLY_REAL)
-        for each in measurements
-        for cause in _not_measured(each.configuration.model_dump())
-    )
-    return measurements, Stack(), None
+def _table(path: Path) -> list[_OwnRow]:
+    own = []
+    for each in read_measurements(path):
+        row = each.configuration.model_dump(exclude_none=True)
+        refuse(Problem(str(path), cause, _ONLY_REAL) for cause in _not_measured(row))
+        try:
+            overrides = list(map(str, json.loads(str(row.get("verl_overrides", [])))))
+        except (ValueError, TypeError):
+            place = f"{path}, verl_overrides"
+            raise InputError(Problem(place, "is no JSON list.", "export it again.")) from None
+        revision = str(row.get("model_revision", "")) or None
+        own.append(_OwnRow(each, read_changes(overrides)[1], revision))
+    return own
 
 
 def _not_measured(row: Mapping[str, object]) -> Iterator[str]:
-    try:
-        simulated = parse_flag(row.get("simulated", False))
-    except ValueError:
-        simulated = True
-    if simulated:
+    """By any of the marks that `export` leaves, since a join may have dropped some."""
+    marks = {column: str(value).lower() for column, value in row.items()}
+    method = marks.get("peak_measurement", "")
+    if not _is(marks.get("simulated"), False) or "simulated" in method:
         yield "has rows from a rehearsal, whose figures are simulated."
-    if str(row["accelerator"]).lower() == HOST_ACCELERATOR:
+    on_host = marks.get("accelerator") == HOST_ACCELERATOR or marks.get("device") == "host"
+    if on_host or HOST_ACCELERATOR in method:
         yield "has rows that measured host memory, not a GPU."
-    if str(row.get("trainer", "verl")).lower() == "trl":
+    if marks.get("trainer") == "trl":
         yield "has rows from trl, and only verl is modelled."
+    if not _is(marks.get("audit_ok"), True):
+        yield "has rows from a campaign that fails its audit."
+
+
+def _is(mark: str | None, expected: bool) -> bool:
+    """Whether a mark is absent, or clearly says what is expected."""
+    try:
+        return mark is None or parse_flag(mark) == expected
+    except ValueError:
+        return False

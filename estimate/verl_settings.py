@@ -6,99 +6,21 @@ from typing import Any, TypeVar
 
 from ..protocols.errors import Problem, nearest, refuse
 from ..protocols.values import parse_flag, parse_integer, parse_number
-from ..protocols.verl_keys import COLUMN_KEYS, FIXED_OVERRIDES
+from ..protocols.verl_keys import COLUMN_KEYS
 from .shell_words import UNKNOWN
 from .stack import Stack
-
-_MODEL = "actor_rollout_ref.model"
-_ACTOR = "actor_rollout_ref.actor"
-_ROLLOUT = "actor_rollout_ref.rollout"
-_REF = "actor_rollout_ref.ref"
-
-# Of verl 0.9.1's ppo_trainer config; a test compares them with it.
-VERL_DEFAULTS = {
-    "algorithm.adv_estimator": "gae",
-    "data.max_prompt_length": "512",
-    "data.max_response_length": "512",
-    "data.train_batch_size": "1024",
-    "trainer.n_gpus_per_node": "8",
-    "trainer.nnodes": "1",
-    f"{_MODEL}.lora_rank": "0",
-    f"{_MODEL}.lora.merge": "false",
-    f"{_MODEL}.target_modules": "all-linear",
-    f"{_MODEL}.enable_gradient_checkpointing": "true",
-    f"{_MODEL}.enable_activation_offload": "false",
-    f"{_MODEL}.use_remove_padding": "true",
-    f"{_MODEL}.use_fused_kernels": "false",
-    f"{_MODEL}.use_liger": "false",
-    f"{_ACTOR}.strategy": "fsdp",
-    f"{_ACTOR}.entropy_coeff": "0",
-    f"{_ACTOR}.use_dynamic_bsz": "false",
-    f"{_ACTOR}.ppo_max_token_len_per_gpu": "16384",
-    f"{_ACTOR}.ulysses_sequence_parallel_size": "1",
-    f"{_ACTOR}.fsdp_config.param_offload": "false",
-    f"{_ACTOR}.fsdp_config.optimizer_offload": "false",
-    f"{_ACTOR}.fsdp_config.offload_policy": "false",
-    f"{_ACTOR}.fsdp_config.use_orig_params": "false",
-    f"{_ACTOR}.fsdp_config.reshard_after_forward": "true",
-    f"{_ACTOR}.fsdp_config.model_dtype": "fp32",
-    f"{_ACTOR}.fsdp_config.fsdp_size": "-1",
-    f"{_ROLLOUT}.n": "1",
-    f"{_ROLLOUT}.dtype": "bfloat16",
-    f"{_ROLLOUT}.gpu_memory_utilization": "0.5",
-    f"{_ROLLOUT}.tensor_model_parallel_size": "2",
-    f"{_ROLLOUT}.pipeline_model_parallel_size": "1",
-    f"{_ROLLOUT}.free_cache_engine": "true",
-    f"{_ROLLOUT}.enforce_eager": "false",
-    f"{_ROLLOUT}.max_num_seqs": "256",
-    f"{_ROLLOUT}.max_num_batched_tokens": "8192",
-    f"{_ROLLOUT}.load_format": "dummy",
-    f"{_ROLLOUT}.layered_summon": "false",
-    f"{_ROLLOUT}.multi_turn.enable": "false",
-    f"{_ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": "2048",
-}
-_MEASURED = VERL_DEFAULTS | {key: str(value) for key, value in FIXED_OVERRIDES.items()}
-
-# Keys whose other values change memory in ways that no measurement covers.
-_WIDENING = (
-    f"{_MODEL}.target_modules",
-    f"{_MODEL}.enable_gradient_checkpointing",
-    f"{_MODEL}.enable_activation_offload",
-    f"{_MODEL}.use_remove_padding",
-    f"{_MODEL}.use_fused_kernels",
-    f"{_MODEL}.use_liger",
-    f"{_ACTOR}.strategy",
-    f"{_ACTOR}.use_dynamic_bsz",
-    f"{_ACTOR}.ulysses_sequence_parallel_size",
-    f"{_ACTOR}.fsdp_config.offload_policy",
-    f"{_ACTOR}.fsdp_config.use_orig_params",
-    f"{_ACTOR}.fsdp_config.model_dtype",
-    f"{_ROLLOUT}.enforce_eager",
-    f"{_ROLLOUT}.max_num_batched_tokens",
-    f"{_ROLLOUT}.load_format",
-    f"{_ROLLOUT}.layered_summon",
-    f"{_ROLLOUT}.multi_turn.enable",
+from .verl_options import (
+    ACTOR,
+    MEASURED,
+    MODEL,
+    MODELLED_ONLY,
+    REF,
+    ROLLOUT,
+    VERL_DEFAULTS,
+    VLLM_ARGUMENTS,
+    WIDENING,
 )
-# Key -> (the values that the model covers, what any other value brings).
-_MODELLED_ONLY = {
-    "algorithm.adv_estimator": (r"(?!gae$).*", "a critic"),
-    "critic.enable": ("false", "a critic"),
-    "reward_model.enable": ("false", "a reward model"),
-    "reward.reward_model.enable": ("false", "a reward model"),
-    "trainer.nnodes": ("1", "several nodes"),
-    "model_engine": ("dp", "an engine other than FSDP"),
-    "--config-name": (r"ppo_trainer(\.yaml)?", "another config's defaults"),
-    "actor_rollout_ref.hybrid_engine": ("true", "a rollout on GPUs of its own"),
-    f"{_MODEL}.lora.merge": ("false", "merged adapters"),
-    f"{_ACTOR}.strategy": ("fsdp2?", "an engine other than FSDP"),
-    f"{_ACTOR}.fsdp_config.fsdp_size": ("-1", "partial sharding"),
-    f"{_ACTOR}.fsdp_config.reshard_after_forward": ("true", "an actor that stays unsharded"),
-    f"{_ROLLOUT}.name": ("vllm", "an engine other than vLLM"),
-    f"{_ROLLOUT}.dtype": ("b?float16", "weights that are not 16 bits wide"),
-    f"{_ROLLOUT}.quantization": ("", "a quantised rollout"),
-    f"{_ROLLOUT}.pipeline_model_parallel_size": ("1", "pipeline parallelism"),
-}
-_VLLM_ARGUMENTS = f"{_ROLLOUT}.engine_kwargs.vllm."
+
 _IRRELEVANT_COLUMNS = (
     "lora_alpha",
     "train_max_samples",
@@ -141,7 +63,7 @@ def is_whole_launch(arguments: Iterable[str]) -> bool:
 def read_changes(arguments: Iterable[str]) -> tuple[dict[str, Any], Stack]:
     """The columns and the stack of the measured launch with a few overrides added."""
     overrides = parse_overrides(arguments)
-    settings = _Settings(_MEASURED, overrides)
+    settings = _Settings(MEASURED, overrides)
     stack = _stack(settings)
     row = {c: settings.text(key) or None for c, key in _COLUMN_KEY.items() if key in overrides}
     refuse([*settings.problems, *_full_tuning(row)])
@@ -229,7 +151,7 @@ def _misspellings(overrides: Iterable[str]) -> Iterator[Problem]:
 
 
 def _stack(settings: _Settings) -> Stack:
-    for key, (covered, feature) in _MODELLED_ONLY.items():
+    for key, (covered, feature) in MODELLED_ONLY.items():
         value = settings.text(key)
         if value and not re.fullmatch(covered, value.lower()):
             cause = f"is {value}, which means {feature}; that is not modelled."
@@ -237,33 +159,33 @@ def _stack(settings: _Settings) -> Stack:
             settings.problems.append(Problem(key, cause, fix))
     differences = [
         f"{key.rpartition('.')[2]}={value}"
-        for key in _WIDENING
-        if (value := settings.text(key).lower()) and value != _MEASURED[key].lower()
+        for key in WIDENING
+        if (value := settings.text(key).lower()) and value != MEASURED[key].lower()
     ]
     differences += [
-        f"vLLM's argument {key.removeprefix(_VLLM_ARGUMENTS)}"
+        f"vLLM's argument {key.removeprefix(VLLM_ARGUMENTS)}"
         for key in settings.values
-        if key.startswith(_VLLM_ARGUMENTS) and not key.endswith(".seed")
+        if key.startswith(VLLM_ARGUMENTS) and not key.endswith(".seed")
     ]
     if UNKNOWN in settings.values:
         differences.append("arguments that only running the script would tell")
 
-    dynamic = settings.flag(f"{_ACTOR}.use_dynamic_bsz")
-    token_cap = settings.count(f"{_ACTOR}.ppo_max_token_len_per_gpu") if dynamic else 16384
+    dynamic = settings.flag(f"{ACTOR}.use_dynamic_bsz")
+    token_cap = settings.count(f"{ACTOR}.ppo_max_token_len_per_gpu")
     logprob_caps = [
         settings.count(f"{worker}.log_prob_max_token_len_per_gpu", token_cap)
-        for worker in (_ROLLOUT, _REF)
+        for worker in (ROLLOUT, REF)
         if settings.flag(f"{worker}.log_prob_use_dynamic_bsz", dynamic)
     ]
     return Stack(
-        actor_element_bytes=2 if "16" in settings.text(f"{_ACTOR}.fsdp_config.model_dtype") else 4,
-        gradient_checkpointing=settings.flag(f"{_MODEL}.enable_gradient_checkpointing"),
-        remove_padding=settings.flag(f"{_MODEL}.use_remove_padding"),
-        entropy_in_loss=settings.typed(f"{_ACTOR}.entropy_coeff", parse_number, 0.0) != 0,
+        actor_element_bytes=2 if "16" in settings.text(f"{ACTOR}.fsdp_config.model_dtype") else 4,
+        gradient_checkpointing=settings.flag(f"{MODEL}.enable_gradient_checkpointing"),
+        remove_padding=settings.flag(f"{MODEL}.use_remove_padding"),
+        entropy_in_loss=settings.typed(f"{ACTOR}.entropy_coeff", parse_number, 0.0) != 0,
         actor_token_cap=token_cap if dynamic else None,
         logprob_token_cap=max(logprob_caps, default=None),
-        max_num_batched_tokens=settings.count(f"{_ROLLOUT}.max_num_batched_tokens"),
-        bucket_mib=settings.count(f"{_ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"),
-        summons_whole_model=not settings.flag(f"{_ROLLOUT}.layered_summon"),
+        max_num_batched_tokens=settings.count(f"{ROLLOUT}.max_num_batched_tokens"),
+        bucket_mib=settings.count(f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"),
+        summons_whole_model=not settings.flag(f"{ROLLOUT}.layered_summon"),
         differences=tuple(differences),
     )

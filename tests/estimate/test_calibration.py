@@ -68,6 +68,8 @@ def test_another_gpus_rows_speak_for_that_gpu_alone(tmp_path):
     [
         ({"simulated": "TRUE"}, "rehearsal"),
         ({"accelerator": "host memory"}, "host memory"),
+        ({"peak_measurement": "simulated"}, "rehearsal"),
+        ({"audit_ok": False}, "fails its audit"),
         ({"state": "unresolved"}, "no resolved configuration"),
     ],
 )
@@ -90,6 +92,9 @@ def campaign(folder, *options, **keys):
 def test_a_campaign_calibrates_until_its_records_are_edited(nvml, tmp_path):
     folder = campaign(tmp_path, "--executor", "local")
     assert at(0.62, calibrate=[folder]).peak_mib == pytest.approx(38490, abs=100)
+    rlvram("export", folder, "--out", tmp_path / "tables")
+    exported = tmp_path / "tables" / "configurations.csv"
+    assert at(0.62, calibrate=[exported]) == at(0.62, calibrate=[folder])
     with next(folder.rglob("events*")).open("a") as events:
         events.write('{"step": 2}\n')
     with pytest.raises(InputError, match="fails its audit"):

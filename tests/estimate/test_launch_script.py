@@ -11,7 +11,8 @@ from support.verl import NEWEST, VERSIONS, verl_folder
 from rlvram.estimate.launch_script import launch_arguments
 from rlvram.estimate.shell_words import UNKNOWN
 from rlvram.estimate.stack import Stack
-from rlvram.estimate.verl_settings import VERL_DEFAULTS, read_changes, read_launch
+from rlvram.estimate.verl_options import VERL_DEFAULTS
+from rlvram.estimate.verl_settings import read_changes, read_launch
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.verl_keys import FIXED_OVERRIDES
 
