@@ -149,7 +149,7 @@ class Protocol(UserModel):
     idle_utilization_percent: Annotated[Integer, Field(ge=0, le=100)] = 0
     """An idle GPU's utilisation is at most this."""
     hang_timeout_seconds: Positive = 60
-    """How long a run may stay silent after a fatal error before it is ended."""
+    """How long a run may go on without progress after a fatal error."""
 
     planned_pairs: Integer | None = None
     """If stated, it must equal the number of pairs."""

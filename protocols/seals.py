@@ -82,14 +82,22 @@ def inherited_predictions(plan: Plan) -> Predictions:
     refuse(
         Problem(
             f"prediction_origins.{name}",
-            f"has other settings than {origin!r} in {original.path.name}.",
-            "a prediction holds only for its own settings: leave `configurations` out.",
+            f"differs from {origin!r} of {original.path.name} in {', '.join(differences[:5])}.",
+            "make them agree: a prediction holds only for its own settings and device.",
         )
         for name, origin in origins.items()
-        if origin not in original.configurations
-        or original.configurations[origin].settings() != plan.configurations[name].settings()
+        if (
+            differences := _differences(
+                plan.configurations[name], original.configurations.get(origin)
+            )
+        )
     )
     return {
         method: {name: by_id[origin] for name, origin in origins.items() if origin in by_id}
         for method, by_id in preregistered_predictions(original).items()
     }
+
+
+def _differences(row: Configuration, origin: Configuration | None) -> list[str]:
+    theirs = origin.settings() if origin else {}
+    return [key for key, value in row.settings().items() if value not in (None, theirs.get(key))]

@@ -1,6 +1,11 @@
 """How an allocation's wall time is shared out."""
 
-from .schema import ResourceCap
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # every run's supervisor imports this, and pydantic would slow its start
+    from .schema import ResourceCap
 
 TERM_GRACE_SECONDS = 15
 CLEANUP_RESERVE_SECONDS = 20

@@ -1,6 +1,7 @@
 """One run's raw evidence, and the result that follows from it."""
 
-from dataclasses import asdict, dataclass
+import signal
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from ..monitors.trace import Trace, largest, parse_trace
 from ..monitors.trace_format import OBSERVATIONS_FILE, TRACE_FILE
 from .diagnosis import Diagnosis, diagnose_file
 from .events import Events, json_lines, read_events
+from .log_advice import BY_STAGE, GPU_MEMORY_IN_STAGE, TIMEOUT
 from .outcome import COMPLETED, RunFacts, run_outcome
 from .records import EXIT, IDLE_AFTER, LAUNCH, LOG, DevicePeak, Exit, Launch, RunResult
 from .store import Store
@@ -139,8 +141,22 @@ def _attribution_note(evidence: Evidence) -> list[str]:
 
 def _diagnosis(evidence: Evidence) -> Diagnosis | None:
     ended, log = evidence.ended, evidence.folder / LOG
-    if ended["ended_by"] == "capacity" or not log.is_file():
+    # Whatever a run that we ended exits with, the cause is our signal.
+    by_itself = ended["ended_by"] in ("exit", "start_failure")
+    exit_code = ended["exit_code"] if by_itself else -signal.SIGTERM
+    if not exit_code or ended["ended_by"] == "capacity" or not log.is_file():
         return None
-    if ended["ended_by"] == "exit":
-        return diagnose_file(log, ended["exit_code"]) if ended["exit_code"] else None
-    return diagnose_file(log, 1)  # our own signal says nothing of the cause
+    diagnosis = diagnose_file(log, exit_code)
+    if ended["ended_by"] == "timeout":
+        return replace(diagnosis, kind="timeout", advice=TIMEOUT, stage=_last_stage(evidence))
+    if ended["ended_by"] == "interrupt" and diagnosis.kind == "unknown":
+        return None
+    stage = diagnosis.stage or _last_stage(evidence)
+    by_stage = GPU_MEMORY_IN_STAGE.get(stage or "") if diagnosis.advice == BY_STAGE else None
+    return replace(diagnosis, stage=stage, advice=by_stage or diagnosis.advice)
+
+
+def _last_stage(evidence: Evidence) -> str | None:
+    """None if the trainer reported no stages."""
+    changes = evidence.events.stage_changes
+    return changes[-1][1] if len(changes) > 1 else None

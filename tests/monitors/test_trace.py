@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlvram.monitors.trace import largest, parse_trace
+from rlvram.monitors.trace_format import row_format, trace_header
+
+NAN = float("nan")
+
+
+def content(times, second_gpu=lambda _: 200):
+    rows = (row_format(2) % (t, 50, 100, 60, 5, second_gpu(t), NAN, NAN) for t in times)
+    return (trace_header(2) + "".join(rows)).encode()
+
+
+def test_what_is_written_is_read():
+    trace = parse_trace(content([0, 0.1], lambda t: 81558.5625 + t * 10), 2)
+    assert trace.device_peaks_mib() == [100, 81559.5625]
+    assert trace.power_watts[0, 0] == 60
+    assert np.isnan(trace.utilization_percent[:, 1]).all()
+
+
+@pytest.mark.parametrize(
+    ("times", "flaw"),
+    [
+        ([0, 1, 2, 3], ""),
+        ([-9, 0.5, 1.5, 2.5, 30], ""),
+        ([0, 1, 2.001, 3], "no sample for 1,001 ms after 1.0 s"),
+        ([0.6, 1, 2, 3], "no sample from before"),
+        ([0, 1, 2, 2.4], "stop at 2.4 s"),
+        ([0, 1, 0.5, 1.5, 2.5], "backwards"),
+        ([], "no sample from before"),
+    ],
+)
+def test_a_valid_trace_covers_the_run_without_a_gap(times, flaw):
+    found = parse_trace(content(times), 2).flaw(0.5, 2.5, max_gap_ms=1000)
+    assert flaw in found
+    assert bool(found) == bool(flaw)
+
+
+def test_failed_readings_of_one_gpu_are_a_gap():
+    trace = parse_trace(content(range(5), lambda t: NAN if t == 2 else 1), 2)
+    assert "GPU 1 has no sample for 2,000 ms" in trace.flaw(0, 4, 1000)
+
+
+def test_a_torn_last_line_is_dropped_whole():
+    assert parse_trace(content([0, 1])[:-3], 2).seconds.tolist() == [0]
+
+
+@given(
+    st.integers(0, 400),
+    st.integers(0, 30),
+    st.binary(max_size=30) | st.sampled_from([b"inf", b"\n", b"#", b'"']),
+)
+def test_damage_costs_only_the_lines_that_it_touches(position, length, damage):
+    whole, start = content(range(20)), len(trace_header(2)) + position
+    trace = parse_trace(whole[:start] + damage + whole[start + length :], 2, memory_only=True)
+    assert len(set(trace.seconds) & set(range(20))) >= 17
+    assert 200 <= largest(trace.used_mib) < float("inf")
+    assert isinstance(trace.flaw(0, 19, 1000), str)
+
+
+@given(st.binary())
+def test_bytes_without_the_header_are_no_samples(data):
+    assert parse_trace(data, 1).device_peaks_mib() == [None]
