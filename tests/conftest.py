@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["support.nvml", "support.slurm"]
+pytest_plugins = ["support.nvml", "support.slurm", "support.study", "support.system_faults"]
 
 INHERITED = ("RLVRAM_", "SLURM_", "SBATCH_", "SRUN_", "SUBMITIT_", "CUDA_VISIBLE_DEVICES", "XDG_")
 TEST_SWITCHES = "RLVRAM_TESTS_"

@@ -110,6 +110,18 @@ class Slurm:
         rows = self.run("squeue", "--noheader", "--array", "--format=%i %T").splitlines()
         return dict(row.split() for row in rows)
 
+    def accounts(self, jobs, *fields):
+        """sacct's rows for these jobs, once it knows that they have ended."""
+        query = ("env", "SLURM_TIME_FORMAT=%s", "sacct", "-XnP", "--duplicates", f"--jobs={jobs}")
+
+        def settled():
+            ends = self.run(*query, "--format=End").split()
+            return ends and "Unknown" not in ends
+
+        _wait(settled, 120, lambda: f"sacct has no end for {jobs}")
+        rows = self.run(*query, f"--format={','.join(fields)}").splitlines()
+        return [row.split("|") for row in rows]
+
     def wait_until_empty(self, timeout_seconds=120):
         _wait(lambda: not self.jobs(), timeout_seconds, lambda: f"jobs remain: {self.jobs()}")
 
