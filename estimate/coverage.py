@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..protocols.errors import Problem
-from .volumes import MEASURED_CAPACITY_MIB, Case
+from .volumes import DRIVER_RESERVED_MIB, MEASURED_CAPACITY_MIB, Case
 
 MEASURED_ACCELERATOR = "NVIDIA A100-SXM4-40GB"
 HOST_ACCELERATOR = "host memory"
 _MUCH_LARGER = 1.5
+_MOST_NODE_GPUS = 16
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,12 @@ def refusals(case: Case) -> Iterator[Problem]:
     elif row.device_capacity_mib is None and device_of(case)[0] != "a100":
         cause = f"names the GPU {row.accelerator!r} but not its memory."
         yield Problem(place, cause, "give device_capacity_mib, or --capacity-mib.")
+    if case.capacity_mib <= DRIVER_RESERVED_MIB:
+        cause = f"has a capacity of only {case.capacity_mib} MiB."
+        yield Problem(place, cause, "give it in MiB: 40960 for a 40 GB GPU.")
+    if row.gpu_count > _MOST_NODE_GPUS:
+        cause = f"has {row.gpu_count} GPUs, and several nodes are not modelled."
+        yield Problem(place, cause, f"use {_MOST_NODE_GPUS} or fewer.")
     if case.margin_limit_mib > case.capacity_mib:
         cause = f"has a margin limit above its capacity of {case.capacity_mib:,} MiB."
         yield Problem(place, cause, "lower it; 95% of the capacity is usual.")
