@@ -54,8 +54,9 @@ def on_settings(case: Case) -> Iterator[str]:
         )
     if not (knows_prompts(case.row) and knows_responses(case.row)):
         yield (
-            "Real token lengths are unknown, so the estimate takes half of a cap and the bound all "
-            "of it. Give --prompt-tokens (or --data) and --response-tokens."
+            f"For the workload {case.row.workload_id!r}, real token lengths are unknown, so the "
+            "estimate takes half of a cap and the bound all of it. "
+            "Give --prompt-tokens (or --data) and --response-tokens."
         )
     for problem in verl_problems(case.row):
         yield f"verl will reject this: {problem.cause} Fix: {problem.fix}"

@@ -119,14 +119,11 @@ def _advice(
 ) -> Iterator[str]:
     closest = min(
         (option.prediction for option in options),
-        key=lambda p: (
-            max(0, p.kv_needed_mib - p.kv_cache_mib),
-            p.peak_mib,
-            sum(p.stages.values()),
-        ),
+        key=lambda each: (max(0, each.kv_needed_mib - each.kv_cache_mib), each.peak_mib),
     )
+    highest = max(closest.stages, key=closest.stages.__getitem__)
     yield (
-        f"The leanest setting needs {closest.peak_mib:,} MiB in {closest.binding_stage} (up to "
+        f"The leanest setting needs {closest.peak_mib:,} MiB in {highest} (up to "
         f"{closest.upper_mib:,}); the limit is {closest.margin_limit_mib:,}."
     )
     helped = False

@@ -183,6 +183,8 @@ def test_a_blank_setting_is_refused(cli, tmp_path):
         (["--utilization", "60"], "less than or equal to 1"),
         (["--tensor-parallel", "4"], "must divide"),
         (["--accelerator", "H100"], "not its memory"),
+        (["--capacity-mib", "80"], "give it in MiB"),
+        (["--gpus", "32"], "several nodes"),
         (["--limit-mib", "50000"], "above its capacity"),
         (["--response-tokens", "900", "--max-response-length", "512"], "above their cap"),
         (["actor_rollout_ref.model.lora_rank=0"], "full fine-tuning"),
