@@ -86,7 +86,7 @@ def draw_predictions(gallery: Gallery, summary: Summary) -> Markup | None:
     if not points:
         return None
     title = "Predicted peak against observed peak"
-    subtitle = "Below the diagonal, a method promised too little memory. Dashes: the margin limit."
+    subtitle = "Below the diagonal, a method underestimated. Dashes: the margin limit."
     rows = -(-len(points) // _PANELS_ACROSS)
     figure = gallery.figure(title, subtitle, 3.1 * rows + 0.3)
     limit = gallery.readout.limit_mib

@@ -1,28 +1,22 @@
 """Thin a long series for drawing, without hiding a peak, a trough or a gap."""
 
-from itertools import pairwise
-
 import numpy as np
 
 from ...monitors.trace import Floats
 
-BUCKETS = 400  # about two pixels each
+BUCKETS = 300  # about two pixels each
 
 
 def downsample(x: Floats, y: Floats, buckets: int = BUCKETS) -> tuple[Floats, Floats]:
-    """Real samples only: the ends, and each bucket's highest, lowest and first missing one."""
-    if len(x) <= 2 * buckets:
+    """Real samples only: the ends, and each bucket's highest, lowest and first (or first gap)."""
+    if len(x) <= 3 * buckets:
         return x, y
-    starts = np.searchsorted(x, np.linspace(x[0], x[-1], buckets, endpoint=False))
-    kept = {0, len(x) - 1}
-    for start, end in pairwise(np.unique([0, *starts, len(x)])):
-        missing = np.isnan(y[start:end])
-        if missing.any():
-            kept.add(start + missing.argmax())
-        if not missing.all():
-            kept |= {start + np.nanargmax(y[start:end]), start + np.nanargmin(y[start:end])}
-    indices = sorted(kept)
-    return x[indices], y[indices]
+    bucket = np.searchsorted(np.linspace(x[0], x[-1], buckets, endpoint=False), x, side="right")
+    firsts = np.flatnonzero(np.diff(bucket, prepend=-1))
+    # Each order puts one of the three first in its bucket. NaN sorts last.
+    chosen = (np.lexsort((key, bucket))[firsts] for key in (-y, y, ~np.isnan(y)))
+    kept = np.unique(np.concatenate([[0, len(x) - 1], *chosen]))
+    return x[kept], y[kept]
 
 
 def break_at_gaps(x: Floats, y: Floats, longest: float) -> tuple[Floats, Floats]:

@@ -17,14 +17,14 @@ from matplotlib.ticker import FuncFormatter
 
 from ..outcome import UNRESOLVED
 from ..readout import Readout
-from .wording import LOOKS, number, printable, shortened
+from .wording import LOOKS, printable, shortened
 
 # Lengths are in inches, counted from the top left.
 WIDTH, TITLE_HEIGHT, EDGE, CHARACTER = 9.6, 0.62, 0.08, 0.072
 INK, MUTED, RULE = "#1d2329", "#5b6470", "#d9dde1"
 LIMIT_LINE: dict[str, Any] = {"color": INK, "linewidth": 0.9, "linestyle": (0, (4, 3))}
-CAPACITY_LINE: dict[str, Any] = {"color": INK, "linewidth": 1.1}
-THOUSANDS = FuncFormatter(lambda value, _: number(value) if value % 1 == 0 else f"{value:,g}")
+CAPACITY_LINE: dict[str, Any] = {"color": "#9aa2ab", "linewidth": 2, "zorder": 1.5}
+THOUSANDS = FuncFormatter(lambda value, _: f"{value:,.10g}".replace("-", "−"))
 _STYLE: dict[str, Any] = {
     "font.size": 9,
     "text.color": INK,

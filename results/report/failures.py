@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..inventory import Slot
 from ..outcome import COMPLETED, LABELS
-from ..readout import peak_stage
+from ..readout import Readout, peak_stage
 from .wording import is_pending
 
 # For the reasons that no log explains.
@@ -23,7 +23,7 @@ _ADVICE = {
     "unclean_exit": "Find in the log why the trainer failed to shut down.",
     "invalid_trace": "A peak could hide in the gap. Leave the sampler a CPU, or raise "
     "max_trace_gap_ms.",
-    "contaminated": "Another process's memory is in the readings. Use devices that are yours alone.",
+    "contaminated": "Another process's memory is in the readings. Ask for exclusive devices.",
     "cleanup_failed": "Processes outlived the run. Have the node checked.",
     "disk": "Make room in the campaign's file system.",
     "evidence_changed": "Restore the files that the audit names, from a copy.",
@@ -40,11 +40,11 @@ class Failure:
     lines: list[str]  # those that decided the first of them
 
 
-def group_failures(slots: list[Slot]) -> list[Failure]:
+def group_failures(readout: Readout) -> list[Failure]:
     groups = defaultdict(list)
-    for slot in sorted(slots, key=lambda slot: (slot.configuration_id, slot.seed)):
+    for slot in sorted(readout.slots, key=lambda slot: (slot.configuration_id, slot.seed)):
         if slot.reason != COMPLETED and not is_pending(slot):
-            groups[slot.state, slot.reason, _stage(slot), _advice(slot)].append(slot)
+            groups[slot.state, slot.reason, _stage(readout, slot), _advice(slot)].append(slot)
     failures = [Failure(*key, own, _lines(own[0])) for key, own in groups.items()]
     return sorted(failures, key=lambda each: (LABELS.index(each.state), -len(each.slots)))
 
@@ -55,9 +55,16 @@ def _diagnosed(slot: Slot, key: str) -> str | None:
     return slot.diagnosis[key] if slot.diagnosis and explains else None
 
 
-def _stage(slot: Slot) -> str | None:
-    over_capacity = slot.reason == "over_capacity"
-    return peak_stage(slot) if over_capacity else _diagnosed(slot, "stage")
+def _stage(readout: Readout, slot: Slot) -> str | None:
+    """Where the log puts it, or else where a run that failed had got to."""
+    if slot.reason == "over_capacity":
+        return peak_stage(slot)
+    if stage := _diagnosed(slot, "stage"):
+        return stage
+    failed = slot.reason == "timeout" or _diagnosed(slot, "kind")
+    evidence = readout.evidence(slot) if failed else None
+    changes = evidence.events.stage_changes if evidence else []
+    return changes[-1][1] if len(changes) > 1 else None
 
 
 def _advice(slot: Slot) -> str:

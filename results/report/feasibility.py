@@ -1,6 +1,5 @@
 """The feasibility map: every configuration's label, laid out by the settings that vary."""
 
-import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from . import drawing, wording
 from .drawing import Gallery
 
 MAX_COLUMNS, MAX_ROWS = 40, 100
-_WIDE_COLUMNS, _TALL_ROWS = 10, 20  # up to these, a cell has room for words
+_WORDED_CELL, _TALL_ROWS = 0.85, 20  # narrower cells, or more rows, get marks alone
 # Settings that people choose, before those that tend to follow from them.
 _FIRST = ("model_id", "workload_id", "gpu_count", "actor_micro_batch")
 
@@ -56,15 +55,18 @@ def draw_feasibility(
 ) -> Markup:
     names = [drawing.plain(" · ".join(key)) for key in layout.rows[:MAX_ROWS]]
     shown = [row for row in configurations if layout.cells[row.configuration_id][0] < MAX_ROWS]
-    worded = len(layout.columns) <= _WIDE_COLUMNS and len(names) <= _TALL_ROWS
     headings = [drawing.plain(" · ".join(key), 20) for key in layout.columns]
-    left = drawing.room_for(names)
+    corner = [drawing.plain(name, 30) for name in layout.row_settings]
+    corner = [f"{name} ·" for name in corner[:-1]] + corner[-1:]
+    left = drawing.room_for([*names, *corner])
     width = min(drawing.WIDTH - left - drawing.EDGE, 1.7 * len(headings))
+    worded = width / len(headings) >= _WORDED_CELL and len(names) <= _TALL_ROWS
     upright = drawing.room_for(headings) - 0.25 > width / len(headings)
     top = 0.3 + (drawing.room_for(headings) if upright else 0.2)
+    top = max(top, 0.15 + 0.16 * len(corner))
     height = len(names) * (0.56 if worded else 0.2)
     subtitle = _subtitle(layout, worded)
-    figure = gallery.figure("Feasibility map", subtitle, top + height + 0.45)
+    figure = gallery.figure("What fits, by setting", subtitle, top + height + 0.45)
     axes = drawing.place(figure, left, top, drawing.WIDTH - left - width, height)
     drawing.name_rows(axes, names)
     axes.set_xlim(-0.5, len(headings) - 0.5)
@@ -73,6 +75,8 @@ def draw_feasibility(
     axes.spines["bottom"].set_visible(False)
     axes.xaxis.set_label_position("top")
     axes.set_xlabel(drawing.plain(" · ".join(layout.column_settings), 90), labelpad=6)
+    beside: dict[str, Any] = {"xycoords": "axes fraction", "textcoords": "offset points"}
+    axes.annotate("\n".join(corner), (0, 1), (-6, 4), ha="right", color=drawing.MUTED, **beside)
     for label in LABELS:
         cells = [layout.cells[row.configuration_id] for row in shown if row.label == label]
         corners = ((-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5))
@@ -98,9 +102,7 @@ def _subtitle(layout: Layout, worded: bool) -> str:
         parts.append("A blank was not planned.")
     if len(layout.rows) > MAX_ROWS:
         parts.append(f"The first {MAX_ROWS} of {len(layout.rows):,} rows.")
-    if layout.row_settings:
-        parts.append(f"Rows: {' · '.join(layout.row_settings)}.")
-    return textwrap.shorten(" ".join(parts), 135, placeholder=" …")
+    return " ".join(parts)
 
 
 def _key(row: Mapping[str, Any], names: list[str]) -> Key:

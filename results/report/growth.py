@@ -1,6 +1,7 @@
 """Does memory grow from step to step?"""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
@@ -53,7 +54,7 @@ def measure_growth(readout: Readout) -> list[Growth]:
             baseline = known[1 if len(known) > 2 else 0]  # the first step holds the start-up
             steps, peaks_mib = np.array(known, dtype=float).T
             found.append(Growth(slot, *downsample(steps, peaks_mib), *baseline))
-    return sorted(found, key=lambda growth: -growth.change_mib)
+    return sorted(found, key=lambda growth: (-growth.change_mib, readout.run_name(growth.slot)))
 
 
 def draw_growth(gallery: Gallery, runs: list[Growth]) -> Markup:
@@ -69,8 +70,8 @@ def draw_growth(gallery: Gallery, runs: list[Growth]) -> Markup:
         # The space keeps a name that starts with `_` in the legend.
         label = f" {drawing.plain(readout.run_name(growth.slot), 40 - len(partial))}{partial}"
         every = max(1, len(growth.steps) // 12)
-        style = {"color": colour, "marker": marker, "markevery": every, "label": label}
-        axes.plot(growth.steps, growth.peaks_mib, lw=1.1, markersize=4, **style)  # type: ignore[arg-type]
+        style: dict[str, Any] = {"color": colour, "marker": marker, "markevery": every}
+        axes.plot(growth.steps, growth.peaks_mib, lw=1.1, markersize=4, label=label, **style)
     low, high = axes.get_ylim()
     pad = max(0, 0.01 * high - (high - low) / 2)  # so that noise does not look like a trend
     axes.set_ylim(max(0, low - pad), high + pad)

@@ -57,7 +57,7 @@ def _run_content(gallery: Gallery, most_traces: int) -> dict[str, Any]:
         "deciding_runs": deciding,
         "other_runs": other_seeds,
         "traced_count": sum(map(has_evidence, readout.slots)),
-        "failures": group_failures(readout.slots),
+        "failures": group_failures(readout),
         "growth": growth,
         "growth_figure": draw_growth(gallery, growth) if growth else None,
         "run_notes": Counter(note for slot in readout.slots for note in set(slot.notes)),

@@ -22,7 +22,7 @@ def provenance(readout: Readout) -> dict[str, str]:
     facts = _protocol_facts(readout.summary) if readout.summary else {}
     facts |= _launch_facts(launches, readout.on_host) if launches else {}
     return facts | {
-        "folder": str(readout.store.root),
+        "folder": str(readout.store.root.resolve()),
         "this page": f"rlvram {version('rlvram')}, {utc(datetime.now().timestamp())}",
     }
 

@@ -100,11 +100,14 @@ def _draw_devices(axes: Axes, readout: Readout, evidence: Evidence, unit_seconds
         x, y = downsample(*break_at_gaps(seconds, trace.used_mib[order, n], longest_gap))
         dashes, colour = ("-", drawing.INK) if n == fullest else next(styles)
         label = f"GPU {device['index']}, up to {wording.number(peaks[n])}"
-        axes.plot(x / unit_seconds, y, linestyle=dashes, color=colour, lw=1.1, label=label)
+        in_front = 3 if n == fullest else 2
+        axes.plot(x / unit_seconds, y, ls=dashes, c=colour, lw=1.1, label=label, zorder=in_front)
         dots = isolated(y) + ([int(np.nanargmax(y))] if n == fullest and peaks[n] else [])
         axes.plot(x[dots] / unit_seconds, y[dots], "o", color=colour, markersize=3.5)
     if not readout.on_host:
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1.02), ncols=_LEGEND_COLUMNS)
+        axes.legend(
+            loc="lower left", bbox_to_anchor=(0, 1.05), ncols=_LEGEND_COLUMNS, columnspacing=1.2
+        )
     axes.set_ylabel(f"{wording.memory(readout)}, MiB", labelpad=8)
     axes.yaxis.set_major_formatter(drawing.THOUSANDS)
 
@@ -128,5 +131,5 @@ def _draw_limits(axes: Axes, readout: Readout, highest_mib: float) -> None:
             axes.axhline(mib, **line)
             axes.text(1.015, mib, text, va=side if crowded else "center", transform=beside)
     if off_scale:
-        note = "above this scale: " + ", ".join(off_scale)
-        axes.text(0.01, 1, note, color=drawing.MUTED, va="center", transform=axes.transAxes)
+        note = "\n".join(["above this scale:", *off_scale])
+        axes.text(1.015, 0.5, note, color=drawing.MUTED, va="center", transform=axes.transAxes)

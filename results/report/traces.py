@@ -62,7 +62,7 @@ def _draw(gallery: Gallery, slots: list[Slot]) -> list[DrawnRun]:
 
 
 def _allocator(evidence: Evidence) -> dict[str, dict[str, float]]:
-    """What torch's allocator held at the start or end of each stage, in the fullest worker."""
+    """What torch's allocator held around the workers' calls, in the fullest worker."""
     highest: dict[str, dict[str, float]] = defaultdict(dict)
     for path in sorted(evidence.folder.glob(_ALLOCATOR_FILES)):
         for _, line in json_lines(path):
