@@ -16,16 +16,16 @@ class Deadlines:
         end = started_monotonic + timing.wall_seconds(cap)
         if job_id and (left := seconds_left(job_id)) is not None:
             end = min(end, time.monotonic() + left)  # the job may have less than the protocol asks
-        self._needed_seconds = timing.run_seconds(cap)
-        self._by_reason = {
-            "no_time_left": end - timing.closing_seconds(cap, on_slurm=job_id is not None),
-            "over_cap": started_monotonic + budget_seconds(campaign, number),
-        }
+        self._campaign, self._number, self._started = campaign, number, started_monotonic
+        self._closing = end - timing.closing_seconds(cap, on_slurm=job_id is not None)
 
     def require_time_for_a_run(self) -> None:
-        for reason, deadline in self._by_reason.items():
-            if (left := max(0, deadline - time.monotonic())) < self._needed_seconds:
-                detail = f"A run may need {self._needed_seconds:g} s; {left:.0f} s were left."
+        needed = timing.run_seconds(self._campaign.plan.protocol.resource_cap)
+        # Reckoned anew each time: allocations that have ended since give back what they saved.
+        spent = self._started + budget_seconds(self._campaign, self._number)
+        for reason, deadline in (("no_time_left", self._closing), ("over_cap", spent)):
+            if (left := max(0, deadline - time.monotonic())) < needed:
+                detail = f"A run may need {needed:g} s; {left:.0f} s were left."
                 raise DepartureError(reason, detail)
 
 

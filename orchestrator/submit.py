@@ -18,6 +18,7 @@ from ..results.history import History
 from ..results.liveness import identify
 from ..results.records import LOGS, SUBMISSIONS, Submission, SubmittedJobs
 from ..results.store import numbered
+from ..slurm.accounting import save_accounting
 from ..slurm.commands import SlurmError, max_array_size, slurm
 from ..slurm.executors import guarded_submission, slurm_executor, submission_environment
 from ..slurm.request import allocation_request
@@ -95,6 +96,7 @@ def _submittable_claims(campaign: Campaign, executor: str, activity: Activity) -
     if stop := history.stop:
         fix = f"when the cause is gone: rlvram stop {campaign.folder} --lift --reason TEXT"
         raise InputError(Problem(str(campaign.folder), f"is stopped: {stop['reason']}", fix))
+    save_accounting(campaign)  # or a job that left no end record is charged its whole wall time
     cap = plan.protocol.resource_cap
     affordable = int(budget_seconds(campaign) // timing.run_seconds(cap))
     if affordable < 1 and not activity.jobs:
@@ -160,6 +162,9 @@ def _submit_arrays(
             said = " ".join(str(cause if isinstance(cause, SlurmError) else error).split())
             said = said or str(cause)
             return SubmittedJobs(job_ids=job_ids, dispatcher=None, error=said)
+        except KeyboardInterrupt:
+            _cancel_by_name(name)
+            raise
         job_ids.append(array_id)
     return SubmittedJobs(job_ids=job_ids, dispatcher=None, error="")
 

@@ -18,6 +18,11 @@ def trainer_environments(study):
     return [json.loads(file.read_text()) for file in files]
 
 
+def files_with_secrets(study):
+    files = [path for path in study.out.rglob("*") if path.is_file()]
+    return [path for path in files if b"secret-of" in path.read_bytes()]
+
+
 def test_a_job_on_gpus_4_to_7_trains_and_samples_on_those(study, slurm, nvml):
     study.sbatch("--gpus=4", "--output=/dev/null", "--wrap=sleep 600", cwd="/")
     nvml.set([0, 1, 2, 3], base_mib=30000)
@@ -110,8 +115,15 @@ def test_options_set_up_and_awkward_text_arrive_and_no_secret_is_kept(study, slu
     assert environment["API_KEY"] == "secret-of-the-set-up"
     assert environment["HF_TOKEN"] == "secret-of-the-shell"
     assert environment["WANDB_API_KEY"] == f"secret-of-the-site {comment}"
-    files = [path for path in study.out.rglob("*") if path.is_file()]
-    assert [path for path in files if b"secret-of" in path.read_bytes()] == []
+    assert files_with_secrets(study) == []
+
+
+def test_the_local_executor_runs_the_set_up_too_and_keeps_no_secret(study):
+    study.write(SAVE_ENVIRONMENT)
+    study.run("--site", study.write_site(setup="export API_KEY=secret-of-the-set-up"))
+    study.check(FITS)
+    assert trainer_environments(study)[0]["API_KEY"] == "secret-of-the-set-up"
+    assert files_with_secrets(study) == []
 
 
 def test_a_script_runs_the_set_up_of_a_site_that_it_meets_later(study, slurm):

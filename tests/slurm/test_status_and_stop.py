@@ -62,6 +62,25 @@ def test_a_watcher_that_is_ended_leaves_the_campaign_running(study, executor):
     study.check(FITS)
 
 
+@pytest.mark.slurm
+@pytest.mark.xdist_group("slurm-3")
+def test_run_submits_only_the_claim_whose_job_is_gone_and_after_the_rest(study, slurm):
+    study.write("pause()", evaluation_seeds=[1, 2, 3])
+    study.submit("script")
+    study.wait_for_pause()
+    array = study.record("submissions/00001.json")["first_job_id"]
+    slurm.run("scancel", f"{array}_1")
+    study.submit("run")
+    assert study.record("submissions/00002.json")["claims"] == [1]
+    study.resume()
+    slurm.wait_until_empty()
+    assert [job["claims"] for job in study.check(FITS, FITS, FITS)["allocations"]] == [
+        [0],
+        [2],
+        [1],
+    ]
+
+
 def test_ending_a_local_run_ends_its_claims(study):
     study.write("pause()", evaluation_seeds=[1, 2])
     running = study.start("run")

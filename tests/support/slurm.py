@@ -169,6 +169,7 @@ def one_machine_slurm(folder, accounting=True):
         if accounting:
             database = ("--no-defaults", "--user=root", f"--datadir={folder}/database")
             database += ("--innodb-log-file-size=8M", "--innodb-flush-log-at-trx-commit=0")
+            database += (f"--tmpdir={folder}",)  # a server that starts deletes others' files there
             slurm.run("mariadb-install-db", *database, "--skip-test-db")
             start(
                 lambda: _listens(ports["database_port"]),

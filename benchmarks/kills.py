@@ -1,0 +1,155 @@
+"""SIGKILL random processes of running campaigns, beside campaigns left alone.
+
+    python benchmarks/kills.py [--kills 200] [--seed 0]
+
+The campaigns run on the local executor, through pynvml on the stand-in NVML. The seed decides the
+pauses and the victims; where a kill lands also depends on the machine. After a kill, `rlvram run`
+is repeated until every claim is taken, as a user would.
+"""
+
+import argparse
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.campaigns import launches, wait_for
+from support.nvml import RESERVED_MIB, FakeNvml, build_library
+from support.study import Study
+
+from rlvram.protocols.errors import InputError
+from rlvram.results.audit import audit_campaign
+
+VICTIMS = ("trainer", "sampler", "supervisor", "claim", "dispatcher", "submitter")
+MEAN_PAUSE_SECONDS = 1.5
+BASELINE_CAMPAIGNS = 2
+# What the trainer holds for each true state, in MiB.
+TRUTHS = {"within_margin": 30000, "above_margin": 39000, "memory_failure": 40000}
+TRAINER = """
+subprocess.Popen(["sleep", "3600"], start_new_session=True)
+use(config["mib"])
+if config["truth"] == "memory_failure":
+    sys.exit(OUT_OF_MEMORY)
+"""
+FAULTS = (
+    "double runs",
+    "wrong labels or peaks",
+    "finished results lost",
+    "unresolved in a claim that no kill hit",
+    "leftover processes",
+    "audit problems",
+)
+
+
+def new_study(folder, nvml):
+    study = Study(folder)
+    study.variables |= nvml.variables | {"TMPDIR": str(folder.parent)}
+    rows = [
+        {"configuration_id": f"{truth}-{gpus}", "gpu_count": gpus, "mib": mib, "truth": truth}
+        for truth, mib in TRUTHS.items()
+        for gpus in (1, 2)
+    ]
+    study.write(
+        TRAINER,
+        design="paired",
+        allocation_gpus=2,
+        configurations=rows,
+        evaluation_seeds=[1, 2, 3],
+        cap={"max_concurrent_allocations": 3},
+    )
+    return study
+
+
+def labelled(study):
+    with suppress(InputError):  # the campaign may not be there yet
+        slots = audit_campaign(study.out).slots
+        return {(s.claim, s.position, s.state, s.peak_mib) for s in slots if s.state in TRUTHS}
+    return set()
+
+
+def kill(study, role, draw):
+    """Returns the victim's pid and its ancestors', or nothing if no process has the role now."""
+    with suppress(psutil.Error, IndexError):
+        victim = draw.choice(study.processes(role))
+        line = [victim.pid, *(parent.pid for parent in victim.parents())]
+        victim.kill()
+        return line
+    return []
+
+
+def run_campaign(study, kills_left, draw, counts):
+    finished, hit_pids, submitter = set(), set(), study.start("run")
+    while submitter.poll() != 0:
+        if submitter.poll() is not None:
+            assert submitter.returncode != 2, f"rlvram refused to go on; see {study.folder}"
+            submitter = study.start("run")
+        time.sleep(draw.expovariate(1 / MEAN_PAUSE_SECONDS))
+        finished |= labelled(study)
+        role = draw.choice(VICTIMS)
+        if kills_left and (line := kill(study, role, draw)):
+            hit_pids.update(line)
+            kills_left -= 1
+            counts.update(["kills", f"  of the {role}"])
+    with suppress(AssertionError):
+        wait_for(lambda: not study.processes(), 30)
+    counts["leftover processes"] += len(study.processes())
+    counts["finished results lost"] += len(finished - labelled(study))
+    count_results(study, hit_pids, counts)
+
+
+def count_results(study, hit_pids, counts):
+    audit = audit_campaign(study.out)
+    starts = Counter((name, seed) for name, seed, _ in launches(study.protocol))
+    counts["double runs"] += sum(starts.values()) - len(starts)
+    counts["audit problems"] += len(audit.problems)
+    for slot in audit.slots:
+        counts["slots"] += 1
+        truth = slot.configuration_id.rpartition("-")[0]
+        if slot.state == "unresolved":
+            counts[f"  unresolved, {slot.reason}"] += 1
+            number = study.record(f"claims/{slot.claim:05d}/claim.json")["allocation"]
+            pid = study.record(f"allocations/{number:05d}.json")["process"]["pid"]
+            counts["unresolved in a claim that no kill hit"] += pid not in hit_pids
+        else:
+            counts["  labelled"] += 1
+            peak = None if truth == "memory_failure" else TRUTHS[truth] + RESERVED_MIB
+            counts["wrong labels or peaks"] += (slot.state, slot.peak_mib) != (truth, peak)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep", type=Path, help="an empty folder to keep the campaigns in")
+    options = parser.parse_args()
+    draw, calm, killed = random.Random(options.seed), Counter(), Counter()
+    with tempfile.TemporaryDirectory(prefix="kills") as scratch:
+        root = (options.keep or Path(scratch)).absolute()
+        nvml = FakeNvml(build_library(root), root)
+        while calm["campaigns"] < BASELINE_CAMPAIGNS or killed["kills"] < options.kills:
+            counts = calm if calm["campaigns"] < BASELINE_CAMPAIGNS else killed
+            study = new_study(root / str(calm["campaigns"] + killed["campaigns"]), nvml)
+            kills_left = 0 if counts is calm else options.kills - killed["kills"]
+            try:
+                run_campaign(study, kills_left, draw, counts)
+            finally:
+                study.end_processes()
+            counts["campaigns"] += 1
+            print(f"{killed['kills']} of {options.kills} kills", file=sys.stderr)
+    names = sorted({*calm, *killed})
+    rows = ["campaigns", "kills", *(name for name in names if name.startswith("  of"))]
+    rows += ["slots", *(n for n in names if n.startswith(("  labelled", "  unresolved"))), *FAULTS]
+    print(f"{'simulated GPUs':42}{'left alone':>12}{'killed':>8}")
+    for name in rows:
+        print(f"{name:42}{calm[name]:12}{killed[name]:8}")
+    sys.exit(any(calm[name] or killed[name] for name in FAULTS))
+
+
+if __name__ == "__main__":
+    main()
