@@ -22,7 +22,7 @@ from .trace_writer import TraceWriter
 
 READY, OVER_CAPACITY, SAMPLED = b"ready\n", b"over\n", b"sampled\n"
 CANNOT_WRITE = "The trace cannot be written: "
-_PROCESS_POLL_SECONDS = 0.5
+_PROCESS_POLL_SECONDS = 1.0
 _UNREAD = Reading(UNKNOWN)
 
 
@@ -43,9 +43,11 @@ class Sampler:
         self._source = open_source(job["source"], job["root_pid"])
         self._tree = ProcessTree(job["root_pid"])
         self._foreign = ForeignWatch(self._source, job["uuids"], self._tree)
-        self._writer = TraceWriter(Path(job["folder"]), len(job["uuids"]), job["events_path"])
+        self._writer = TraceWriter(
+            Path(job["folder"]), len(job["uuids"]), job["events_path"], job["origin"]
+        )
         self._capacity_mib = job["enforced_capacity_mib"] or float("inf")
-        self._host_mib = 0.0
+        self._host_mib = UNKNOWN
         self._stopping = False
 
     def run(self) -> OSError | None:
@@ -72,24 +74,22 @@ class Sampler:
                 reading = self._source.read(uuid)
             except DeviceError as error:
                 reading = _UNREAD
-                self._writer.add_finding(row[0], "error", str(error))
+                self._writer.add_finding("error", str(error))
             row += reading
             if reading.used_mib > self._capacity_mib:
                 self._capacity_mib = float("inf")
                 os.write(1, OVER_CAPACITY)
-        self._writer.add_sample(tuple(row))
+        self._writer.samples.append(tuple(row))
 
     def _watch_processes(self) -> None:
         while not self._stopping:
             self._look_for_foreign()
             time.sleep(_PROCESS_POLL_SECONDS)
             self._host_mib = self._tree.resident_mib()
-            self._look_for_foreign()
-            time.sleep(_PROCESS_POLL_SECONDS)
 
     def _look_for_foreign(self) -> None:
         for kind, detail in self._foreign.poll():
-            self._writer.add_finding(time.monotonic() - self._job["origin"], kind, detail)
+            self._writer.add_finding(kind, detail)
 
 
 def main() -> None:

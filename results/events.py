@@ -83,7 +83,7 @@ def read_events(folder: Path, ended: Exit, observations: Sequence[Mapping[str, A
 
 
 def _when(event: Mapping[str, Any], arrived: float, earliest: float, ended: Exit) -> float:
-    """The trainer's own time where it is plausible, else the sample that first saw the line."""
+    """The trainer's own time where it is plausible, else when the sampler saw the line."""
     stated = _number(event.get("time"))
     if stated is not None and abs(ended["clock_step_seconds"]) < 0.05:
         seconds = stated - ended["origin_at"]

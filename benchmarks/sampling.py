@@ -1,0 +1,169 @@
+"""The sampler's CPU, gaps, memory and the spikes that it catches, each beside a baseline.
+
+python benchmarks/sampling.py [cpu] [gaps] [memory] [spikes]
+"""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+from common import RLVRAM, simulated_gpus, verdict
+from support import fake_gpu
+
+from rlvram.monitors.trace import parse_trace
+
+SECONDS = 60
+WARM_UP_SECONDS = 5
+LONG_TRACE_SAMPLES = 150_000  # 10 × the published payload limit of 1,500 s, at 100 ms
+
+# The same three readings of each GPU, kept in a list, with a plain sleep between.
+BARE_LOOP = """
+import json, select, sys, time
+import pynvml as n
+n.nvmlInit()
+gpus = [n.nvmlDeviceGetHandleByIndex(i) for i in range(4)]
+rows = []
+while not select.select([0], [], [], 0.1)[0]:
+    rows.append([time.monotonic()])
+    for g in gpus:
+        rows[-1] += (n.nvmlDeviceGetMemoryInfo(g).used, n.nvmlDeviceGetPowerUsage(g),
+                     n.nvmlDeviceGetUtilizationRates(g).gpu)
+json.dump([row[0] for row in rows], sys.stdout)
+"""
+NVITOP = """
+import logging, sys
+logging.disable()  # it logs each reading that the stand-in lacks
+from nvitop import Device, ResourceMetricCollector
+with ResourceMetricCollector(Device.all(), interval=0.1)(tag="run") as collector:
+    sys.stdin.read()
+    assert any("memory_used" in key for key in collector.collect())
+"""
+SPIKER = f"""
+import json, random, sys, time
+sys.path.insert(0, {str(Path(fake_gpu.__file__).parent)!r})
+from fake_gpu import hold
+draw = random.Random(0)
+for height, milliseconds in enumerate(json.loads(sys.argv[1]), start=1000):
+    time.sleep(draw.uniform(0.1, 0.2))
+    hold(height)
+    time.sleep(milliseconds / 1000)
+    hold(0)
+"""
+
+
+@contextmanager
+def running(*argv):
+    """A command that lasts until its input closes."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(list(map(str, argv)), **pipes) as process:
+        yield process
+        process.said = process.communicate()[0]
+    assert process.returncode == 0, argv
+
+
+def measuring(folder, *options):
+    return running(*RLVRAM, "measure", "--out", folder, *options, "--", "cat")
+
+
+def trace_in(folder):
+    return parse_trace((folder / "run/trace.csv").read_bytes(), 4)
+
+
+def tree(process):
+    root = psutil.Process(process.pid)
+    return [root, *root.children(recursive=True)]
+
+
+def cpu_seconds(process):
+    """To the nanosecond, over every thread of every process."""
+    threads = (t for member in tree(process) for t in Path(f"/proc/{member.pid}/task").iterdir())
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+
+
+def cpu(scratch):
+    with ExitStack() as stack:
+        processes = {
+            "bare pynvml loop": stack.enter_context(running(sys.executable, "-c", BARE_LOOP)),
+            "nvitop's collector": stack.enter_context(running(sys.executable, "-c", NVITOP)),
+            "rlvram, all processes": stack.enter_context(measuring(scratch / "cpu")),
+        }
+        time.sleep(WARM_UP_SECONDS)
+        before = {name: cpu_seconds(process) for name, process in processes.items()}
+        time.sleep(SECONDS)
+        used = {name: cpu_seconds(process) - before[name] for name, process in processes.items()}
+    bare, nvitop, ours = used.values()
+    for name, seconds in used.items():
+        print(f"  {name:24}{100 * seconds / SECONDS:6.2f}% of a core, {seconds / bare:5.1f} × bare")
+    print(f"  at most 3 × bare, and below nvitop: {verdict(ours <= 3 * bare and ours < nvitop)}")
+
+
+def gaps(scratch):
+    with ExitStack() as stack:
+        for _ in range(psutil.cpu_count()):
+            spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: pass"]))
+            stack.callback(spinner.kill)
+        with running(sys.executable, "-c", BARE_LOOP) as bare, measuring(scratch / "gaps"):
+            time.sleep(SECONDS)
+    times = {
+        "sleeping loop": json.loads(bare.said),
+        "rlvram": trace_in(scratch / "gaps").seconds[:-1],
+    }
+    for name, seconds in times.items():
+        p99, longest = np.percentile(np.diff(seconds) * 1000, [99, 100])
+        late_ms = (np.array(seconds) - np.arange(len(seconds)) * 0.1) * 1000
+        drift = np.median(late_ms[-50:]) - np.median(late_ms[:50])
+        print(f"  {name:16}99% within {p99:.0f} ms, longest {longest:.0f}, drift {drift:+.0f} ms")
+    print(f"  99% within 110 ms, no drift: {verdict(p99 <= 110 and abs(drift) < 5)}")
+
+
+def memory(scratch):
+    """As many samples as ten payload limits give, taken at 1 ms to save four hours."""
+    folder, sizes = scratch / "memory", []
+    with measuring(folder, "--interval-ms", 1) as process:
+        time.sleep(WARM_UP_SECONDS)
+        samples = 0
+        while samples < LONG_TRACE_SAMPLES:
+            samples = (folder / "run/trace.csv").read_bytes().count(b"\n")
+            sizes.append((samples, sum(p.memory_info().rss for p in tree(process)) / 2**20))
+            time.sleep(5)
+    for samples, mib in sizes[0], sizes[-1]:
+        print(f"  after {samples:7,} samples: {mib:.1f} MiB in all our processes")
+    print(f"  flat ({sizes[-1][1] / sizes[0][1]:.3f} ×): {verdict(sizes[-1][1] < sizes[0][1] + 1)}")
+
+
+def spikes(scratch):
+    lengths, each = (150, 100, 50, 20, 5), 40
+    plan = [length for length in lengths for _ in range(each)]
+    print(f"  caught of {each}, by length in ms:  " + "".join(f"{length:6}" for length in lengths))
+    for interval_ms in 100, 10:
+        folder = scratch / f"spikes-{interval_ms}"
+        options = "--out", folder, "--interval-ms", interval_ms
+        with running(
+            *RLVRAM, "measure", *options, "--", sys.executable, "-c", SPIKER, json.dumps(plan)
+        ):
+            pass
+        seen = set(trace_in(folder).used_mib[:, 0] - 490 - 1000)
+        caught = [
+            sum(n in seen for n in range(i * each, (i + 1) * each)) for i in range(len(lengths))
+        ]
+        expected = [round(each * min(1, length / interval_ms)) for length in lengths]
+        print(
+            f"  sampling at {interval_ms:3} ms:{'':15}" + "".join(f"{count:6}" for count in caught)
+        )
+        print(
+            f"  {'an ideal sampler, on average:':34}" + "".join(f"{count:6}" for count in expected)
+        )
+        print(f"  all of 150 ms: {verdict(caught[0] == each)}")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (cpu, gaps, memory, spikes)}
+    with simulated_gpus() as scratch:
+        for name in sys.argv[1:] or parts:
+            print(name, flush=True)
+            parts[name](scratch)
