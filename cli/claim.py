@@ -40,6 +40,6 @@ def command(
 
     end = run_claim(protocol, index, out, site_file, rehearse, protocol_sha256, tell)
     if as_json:
-        print_json(end)
+        print_json({**end, "rehearsal": rehearse})
     tell(f"claim {index}: {end['reason']}. {end['detail']}".rstrip())
     sys.exit(0 if end["reason"] in HARMLESS else 1)

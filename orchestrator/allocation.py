@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 from ..launch.cleanup import Descendants
 from ..launch.spare_room import spare_room
-from ..launch.supervision import Interrupts, catch_interrupts
+from ..launch.supervision import Interrupts, Supervision, catch_interrupts
 from ..monitors.idle import IdleCheck, IdleWatch
 from ..monitors.source import DeviceError
 from ..protocols.errors import InputError
@@ -20,6 +20,7 @@ from ..slurm.site import Site
 from .admission import DepartureError, require_ownership, wait_for_turn
 from .deadlines import Deadlines
 from .node import granted_host_mib
+from .run import Run
 from .workplace import Workplace, open_workplace
 
 # Reasons to leave that mean nothing went wrong in this allocation.
@@ -146,11 +147,16 @@ class _Allocation:
             self._say(f"claim {self._claim.index}: {run.configuration_id}, seed {run.seed}")
             supervision = run.execute(self._interrupts, self._descendants)
             watch = place.watch_idle()
-        if position + 1 < len(self._claim.runs) or run.saw_unattributed_processes():
-            idle = self._wait_until_idle(watch)
-            self._campaign.store.create(f"{run.folder}/{records.IDLE_AFTER}", idle)
-        result = run.record_result()
-        if result:
+        # With no pids to go by, the result needs that check. Else it is derived between the polls.
+        if idle_first := run.saw_unattributed_processes():
+            idle = self._check_idle_after(run, watch)
+        self._conclude(run, supervision)
+        if not idle_first and position + 1 < len(self._claim.runs):
+            idle = self._check_idle_after(run, watch)
+        return idle
+
+    def _conclude(self, run: Run, supervision: Supervision) -> None:
+        if result := run.record_result():
             self._say(f"  {result['state']} ({result['reason']}) {result['detail']}".rstrip())
             if result["reason"] == "configuration":
                 self._stop_campaign(f"{run.configuration_id} failed on set-up: {result['detail']}")
@@ -162,6 +168,10 @@ class _Allocation:
             raise DepartureError("disk", supervision.error)
         if not result or result["reason"] == "interrupted":
             self._require_uninterrupted()
+
+    def _check_idle_after(self, run: Run, watch: IdleWatch) -> IdleCheck:
+        idle = self._wait_until_idle(watch)
+        self._campaign.store.create(f"{run.folder}/{records.IDLE_AFTER}", idle)
         return idle
 
     def _wait_until_idle(self, watch: IdleWatch) -> IdleCheck:

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from ..launch.trainers import trainer_for
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.loading import load_plan
-from ..results.campaign import ensure_campaign, open_campaign
+from ..results.campaign import ensure_campaign, folder_problems, open_campaign
 from ..results.records import AllocationEnd
 from ..slurm.setup_script import restart_after_setup
 from ..slurm.site import load_site
@@ -33,9 +34,14 @@ def run_claim(
     if not 0 <= index < len(plan.claims):
         raise InputError(Problem("INDEX", f"is {index}.", f"give 0 to {len(plan.claims) - 1}."))
     restart_after_setup(site)
+    folder = campaign_folder(plan, site, out, rehearse)
     if not job_id:  # a job is billed even if it is unusable, so there it goes on record instead
-        refuse([*frozen_problems(plan, site), *([] if rehearse else local_problems(plan))])
-    campaign = ensure_campaign(campaign_folder(plan, site, out, rehearse), plan, rehearse)
+        problems = [*folder_problems(folder, plan, rehearse), *frozen_problems(plan, site)]
+        if not rehearse:
+            trainer = trainer_for(plan, site)
+            problems += [*local_problems(plan), *trainer.plan_problems(), *trainer.missing_inputs()]
+        refuse(problems)
+    campaign = ensure_campaign(folder, plan, rehearse)
     return run_allocation(campaign, index, site, register_script_submission(campaign), job_id, tell)
 
 

@@ -148,4 +148,6 @@ def _why_no_result(end: AllocationEnd | None, running: bool, launched: bool) -> 
         return "running" if launched else "not_started", ""
     if end is None:
         return "interrupted", "The allocation ended without a record."
+    if launched and end["reason"] not in ("disk", "interrupted"):
+        return "interrupted", "The run's supervisor ended without a record."
     return "interrupted" if end["reason"] == "completed" else end["reason"], end["detail"]

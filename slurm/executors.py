@@ -13,11 +13,12 @@ import submitit
 
 from ..protocols import timing
 from ..protocols.schema import ResourceCap
-from .commands import TIMEOUT_SECONDS, SlurmError, slurm
+from .commands import SlurmError, slurm
 from .request import Options, header_lines
 from .setup_script import after_setup, setup_script
 from .site import Site
 
+_SUBMISSION_SECONDS = 300  # sbatch itself tries a busy controller for two minutes
 _CONNECTION_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _USER_DEFAULTS = ("account", "partition", "qos", "constraint", "reservation", "wckey")
 
@@ -50,7 +51,7 @@ def guarded_submission(logs: Path, site: Site) -> Iterator[None]:
     """submitit waits for sbatch without limit, and keeps the script, whose set-up may be secret."""
 
     def give_up(*_: object) -> None:
-        raise SlurmError(f"sbatch gave no answer in {TIMEOUT_SECONDS} s")
+        raise SlurmError(f"sbatch gave no answer in {_SUBMISSION_SECONDS} s")
 
     with ExitStack() as stack:
         if site.setup:
@@ -58,7 +59,7 @@ def guarded_submission(logs: Path, site: Site) -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, give_up))
             stack.callback(signal.alarm, 0)
-            signal.alarm(TIMEOUT_SECONDS)
+            signal.alarm(_SUBMISSION_SECONDS)
         yield
 
 

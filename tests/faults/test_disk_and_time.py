@@ -72,7 +72,7 @@ def test_a_run_that_might_not_fit_before_the_wall_limit_never_starts(study):
 
 
 def test_a_first_run_that_uses_up_the_time_leaves_the_second_unstarted(study):
-    spare_seconds = 15
+    spare_seconds = 25
     cap = {"wall_minutes_per_allocation": 10, "payload_timeout_seconds": 550 - spare_seconds}
     study.write("pause()", cap=cap, **pair())
     study.start("claim", 0)

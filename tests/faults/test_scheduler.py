@@ -116,7 +116,9 @@ def test_sbatch_that_fails_after_the_job_was_accepted(study, slurm):
 
 def test_sbatch_that_never_answers_after_the_job_was_accepted(study, slurm, monkeypatch):
     study.write()
-    study.wrap_program("sbatch", f"{ACCEPT}kill -ALRM $PPID; exec sleep 600")  # the minute is up
+    study.wrap_program(
+        "sbatch", f"{ACCEPT}kill -ALRM $PPID; exec sleep 600"
+    )  # our time limit is up
     monkeypatch.setenv("PATH", study.variables["PATH"])
     with pytest.raises(InputError, match="sbatch gave no answer"):
         start_campaign(load_plan(study.protocol), study.out, "slurm", None, rehearse=False)

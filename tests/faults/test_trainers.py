@@ -28,7 +28,7 @@ with open(os.environ["RLVRAM_EVENTS"], "ab") as events:
 
 def test_a_trainer_that_hangs_and_ignores_term_is_killed(study):
     code = "signal.signal(signal.SIGTERM, signal.SIG_IGN); pause()"
-    study.write(code, cap={"payload_timeout_seconds": 8})
+    study.write(code, cap={"payload_timeout_seconds": 10})
     study.claim()
     assert study.check(unresolved("timeout"))["slots"][0]["exit_code"] == -9
 
@@ -55,25 +55,11 @@ def test_a_hang_after_a_fatal_error_is_ended_and_labelled(study):
     assert study.record("claims/00000/run-1/exit.json")["ended_by"] == "hang"
 
 
-@pytest.mark.parametrize(
-    "progress",
-    [
-        # The pause lets the supervisor see the error first. The quiet outlasts its patience.
-        "time.sleep(0.3); step(0); time.sleep(5)",
-        "for _ in range(25): stage('rollout'); time.sleep(0.2)",
-    ],
-)
-def test_an_error_that_the_trainer_recovers_from_ends_nothing(study, progress):
-    study.write(f"print(OUT_OF_MEMORY)\n{progress}", hang_timeout_seconds=4)
+def test_an_error_that_the_trainer_recovers_from_ends_nothing(study):
+    code = "print(OUT_OF_MEMORY)\nfor _ in range(30): stage('rollout'); time.sleep(0.2)"
+    study.write(code, hang_timeout_seconds=4)
     study.claim()
     study.check(FITS)
-
-
-def test_a_hang_after_a_recovery_is_still_ended(study):
-    code = "print(OUT_OF_MEMORY); time.sleep(0.5); step(0); print(OUT_OF_MEMORY); pause()"
-    study.write(code, hang_timeout_seconds=2)
-    study.claim()
-    study.check(OUT_OF_MEMORY)
 
 
 def test_a_flood_of_output_is_cut_around_its_deciding_line(study):

@@ -1,5 +1,7 @@
 """Bad input exits with 2, before anything is submitted or written."""
 
+import sys
+
 import pytest
 
 ON_SLURM = [pytest.mark.slurm, pytest.mark.xdist_group("slurm-3")]
@@ -62,6 +64,13 @@ def test_a_folder_that_holds_something_else(study):
     assert not study.rlvram("sbatch", study.protocol, "--out", study.out, exit_code=2).stdout
     study.out = study.folder
     assert "is no campaign" in refused(study)
+
+
+def test_a_claim_by_hand_with_a_missing_program(study):
+    study.write()
+    study.protocol.write_text(study.protocol.read_text().replace(sys.executable, "./absent"))
+    assert "./absent is no program" in study.claim(exit_code=2)["problems"][0]["cause"]
+    assert not study.out.exists()
 
 
 @pytest.mark.parametrize(
