@@ -1,4 +1,5 @@
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -54,11 +55,11 @@ def command(folder: Path, out: Path, figures: Path | None, traces: int, as_json:
     finish(readout, written, as_json)
 
 
-def finish(readout: "Readout", written: dict[str, object], as_json: bool) -> None:
+def finish(readout: "Readout", written: Mapping[str, object], as_json: bool) -> None:
     """Say what limits the worth of what was written, and exit."""
     print_problems(readout.problems)
     if as_json:
-        print_json(readout.as_json() | written)
+        print_json({**readout.as_json(), **written})
     else:
         if readout.simulated:
             say(REHEARSAL, style="yellow")

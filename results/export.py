@@ -81,11 +81,17 @@ def _attempt_rows(readout: Readout) -> Iterator[Row]:
             "peak_stage": peak_stage(slot),
             "margin_limit_mib": readout.limit_mib,
             "steps_done": None if slot.seconds is None else slot.steps_done,
-            "gpu_uuids": [] if readout.on_host else [device["uuid"] for device in slot.devices],
+            "gpu_uuids": [device["uuid"] for device in slot.devices],
+            **_without_gpus(readout),
         }
 
 
 def _allocation_rows(readout: Readout) -> Iterator[Row]:
     for cost in readout.summary.allocations if readout.summary else []:
         gpu_seconds = None if cost.seconds is None else round(cost.gpus * cost.seconds, 3)
-        yield vars(cost) | {"gpu_seconds": gpu_seconds}
+        yield vars(cost) | {"gpu_seconds": gpu_seconds} | _without_gpus(readout)
+
+
+def _without_gpus(readout: Readout) -> dict[str, None]:
+    names = ("gpus", "gpu_count", "gpu_uuids", "gpu_seconds")
+    return dict.fromkeys(names) if readout.on_host else {}

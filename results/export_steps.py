@@ -36,10 +36,12 @@ def step_rows(readout: Readout) -> Iterator[dict[str, object]]:
     for slot in readout.slots:
         if slot.steps_done and (evidence := readout.evidence(slot, memory_only=False)):
             run = vars(slot) | {"run_name": readout.run_name(slot)}
-            yield from (run | row | {"id": next(ids)} for row in _run_rows(evidence))
+            yield from (
+                run | row | {"id": next(ids)} for row in _run_rows(evidence, readout.on_host)
+            )
 
 
-def _run_rows(evidence: Evidence) -> Iterator[dict[str, object]]:
+def _run_rows(evidence: Evidence, on_host: bool) -> Iterator[dict[str, object]]:
     totals = {0: 0.0}  # tokens up to each step, while no step's count is missing
     for step in sampled_steps(evidence):
         row = {name: _first(step.metrics, name, *others) for name, others in _METRICS.items()}
@@ -50,7 +52,8 @@ def _run_rows(evidence: Evidence) -> Iterator[dict[str, object]]:
             row["train/global_step"] = step.number
         for name in ("train/num_tokens", "train/global_step"):
             row[name] = None if (value := row[name]) is None else round(value)
-        yield {"step": step.number, **row, **_time(evidence, step), **_readings(evidence, step)}
+        readings = _readings(evidence, step, on_host)
+        yield {"step": step.number, **row, **_time(evidence, step), **readings}
 
 
 def _first(metrics: Mapping[str, float], *names: str) -> float | None:
@@ -64,10 +67,10 @@ def _time(evidence: Evidence, step: SampledStep) -> dict[str, str]:
     return {"timestamp": moment.isoformat(timespec="microseconds")}
 
 
-def _readings(evidence: Evidence, step: SampledStep) -> dict[str, float]:
+def _readings(evidence: Evidence, step: SampledStep, on_host: bool) -> dict[str, float]:
     trace, readings = evidence.trace, {}
     for number, device in enumerate(evidence.launch["devices"]):
-        prefix = "host" if evidence.launch["source"] == "host" else f"gpu/{number}"
+        prefix = "host" if on_host else f"gpu/{number}"
         if (mib := step.peak(trace.used_mib[:, number])) is not None:
             readings[f"{prefix}/allocated_memory"] = mib / MIB_PER_GIB
             readings[f"{prefix}/memory_usage"] = mib / device["capacity_mib"]

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from os.path import commonprefix
 from typing import Any
 
 import matplotlib.style
@@ -21,6 +22,7 @@ from .wording import LOOKS, printable, shortened
 
 # Lengths are in inches, counted from the top left.
 WIDTH, TITLE_HEIGHT, EDGE, CHARACTER = 9.6, 0.62, 0.08, 0.072
+NAME_LENGTH = 50
 INK, MUTED, RULE = "#1d2329", "#5b6470", "#d9dde1"
 LIMIT_LINE: dict[str, Any] = {"color": INK, "linewidth": 0.9, "linestyle": (0, (4, 3))}
 CAPACITY_LINE: dict[str, Any] = {"color": "#9aa2ab", "linewidth": 2, "zorder": 1.5}
@@ -109,8 +111,15 @@ def room_for(names: Iterable[str]) -> float:
     return 0.3 + CHARACTER * max(map(len, names), default=0)
 
 
-def plain(text: str, length: int = 44) -> str:
+def plain(text: str, length: int = NAME_LENGTH) -> str:
     return shortened(printable(text), length)
+
+
+def row_names(names: list[str]) -> list[str]:
+    """Long names lose what they share before they lose what tells them apart."""
+    shared = len(commonprefix(names)) if len(set(names)) > 1 else 0
+    cut = min(shared, max(map(len, names)) - NAME_LENGTH + 1)
+    return [plain(f"…{name[cut:]}" if cut > 1 else name) for name in names]
 
 
 def marks(label: str, size: float = 7) -> dict[str, Any]:

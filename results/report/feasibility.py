@@ -13,7 +13,7 @@ from ..outcome import LABELS
 from . import drawing, wording
 from .drawing import Gallery
 
-MAX_COLUMNS, MAX_ROWS = 40, 100
+MAX_COLUMNS, MAX_ROWS, _FOLDED_ROWS = 40, 100, 60
 _WORDED_CELL, _TALL_ROWS = 0.85, 20  # narrower cells, or more rows, get marks alone
 # Settings that people choose, before those that tend to follow from them.
 _FIRST = ("model_id", "workload_id", "gpu_count", "actor_micro_batch")
@@ -47,13 +47,30 @@ def lay_out(configurations: Mapping[str, Configuration]) -> Layout:
     down = [name for name in varied if name not in across]
     ys, xs = ({key: n for n, key in enumerate(_keys(rows, names))} for names in (down, across))
     cells = {r["configuration_id"]: (ys[_key(r, down)], xs[_key(r, across)]) for r in rows}
-    return Layout(down, across, list(ys), list(xs), cells)
+    return _folded(Layout(down, across, list(ys), list(xs), cells))
+
+
+def _folded(layout: Layout) -> Layout:
+    """A tall, narrow map is read like text instead: several of its rows to a line."""
+    width = len(layout.columns)
+    per_line = min(MAX_COLUMNS // width, len(layout.rows) // _TALL_ROWS)
+    if len(layout.rows) <= _FOLDED_ROWS or per_line < 2:
+        return layout
+    names = [" · ".join(key) for key in layout.rows]
+    lines = (names[start : start + per_line] for start in range(0, len(names), per_line))
+    return Layout(
+        layout.row_settings,
+        ["place in the line", *layout.column_settings],
+        [(f"{line[0]} to {line[-1]}",) for line in lines],
+        [(str(place + 1), *key) for place in range(per_line) for key in layout.columns],
+        {n: (y // per_line, y % per_line * width + x) for n, (y, x) in layout.cells.items()},
+    )
 
 
 def draw_feasibility(
     gallery: Gallery, layout: Layout, configurations: list[LabelledConfiguration]
 ) -> Markup:
-    names = [drawing.plain(" · ".join(key)) for key in layout.rows[:MAX_ROWS]]
+    names = drawing.row_names([" · ".join(key) for key in layout.rows[:MAX_ROWS]])
     shown = [row for row in configurations if layout.cells[row.configuration_id][0] < MAX_ROWS]
     headings = [drawing.plain(" · ".join(key), 20) for key in layout.columns]
     corner = [drawing.plain(name, 30) for name in layout.row_settings]

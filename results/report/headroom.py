@@ -4,15 +4,16 @@ from collections import defaultdict
 
 from markupsafe import Markup
 from matplotlib.axes import Axes
+from matplotlib.transforms import blended_transform_factory
 
 from ..inventory import LabelledConfiguration
-from ..outcome import LABELS, MEMORY_FAILURE
+from ..outcome import LABELS, MEMORY_FAILURE, UNRESOLVED
 from ..readout import Readout
 from . import drawing, wording
 from .drawing import Gallery
 
 MAX_ROWS = 24
-_ROW_HEIGHT = 0.3
+_ROW_HEIGHT, _VERDICT_WIDTH = 0.3, 2
 
 
 def best_first(rows: list[LabelledConfiguration]) -> list[LabelledConfiguration]:
@@ -29,44 +30,45 @@ def closest_first(rows: list[LabelledConfiguration]) -> list[LabelledConfigurati
 
 def draw_headroom(gallery: Gallery, configurations: list[LabelledConfiguration]) -> Markup:
     readout = gallery.readout
-    rows = best_first(closest_first(configurations)[:MAX_ROWS])
+    rows = configurations
+    if len(rows) > MAX_ROWS:
+        rows = closest_first([row for row in rows if row.label != UNRESOLVED] or rows)[:MAX_ROWS]
+    rows = best_first(rows)
     subtitle = "The mark is the highest peak of a configuration's seeds; ticks are its other seeds."
     if len(rows) < len(configurations):
-        subtitle = f"The {len(rows)} nearest the margin limit. {subtitle}"
+        subtitle = f"{len(rows)} of {len(configurations):,}, nearest the limit. {subtitle}"
     height = _ROW_HEIGHT * len(rows) + 0.1
     title = f"Peak {wording.memory(readout)} against the margin limit"
     figure = gallery.figure(title, subtitle, height + 1.25)
-    names = [drawing.plain(row.configuration_id) for row in rows]
-    axes = drawing.place(figure, drawing.room_for(names), 0.4, 1.9, height)
+    names = drawing.row_names([row.configuration_id for row in rows])
+    axes = drawing.place(figure, drawing.room_for(names), 0.4, _VERDICT_WIDTH, height)
     drawing.name_rows(axes, names)
-    peaks = defaultdict(list)
+    peaks: dict[str, list[float]] = defaultdict(list)
     for slot in readout.slots:
         peaks[slot.configuration_id] += [] if slot.peak_mib is None else [slot.peak_mib]
-    beyond = _scale(axes, readout, [mib for row in rows for mib in peaks[row.configuration_id]])
+    _scale(axes, readout, [mib for row in rows for mib in peaks[row.configuration_id]])
+    beside = blended_transform_factory(figure.dpi_scale_trans, axes.transData)
+    verdict_x = drawing.WIDTH - _VERDICT_WIDTH + 0.35
     for y, row in enumerate(rows):
         colour, own = wording.LOOKS[row.label].colour, peaks[row.configuration_id]
         others = [mib for mib in own if mib != row.peak_mib]
         axes.plot(others, [y] * len(others), "|", color=colour, markersize=8)
         if row.peak_mib is not None:
             axes.plot([row.peak_mib, readout.limit_mib], [y, y], color=colour, alpha=0.3, lw=3)
-        x = beyond if row.peak_mib is None else row.peak_mib
-        axes.plot([x], [y], **drawing.marks(row.label, 9))
-        beside = axes.get_yaxis_transform()
-        axes.text(1.03, y, _verdict(row), color=colour, va="center", transform=beside)
+            axes.plot([row.peak_mib], [y], **drawing.marks(row.label, 9))
+        axes.plot([verdict_x], [y], transform=beside, scalex=False, **drawing.marks(row.label))
+        axes.text(verdict_x + 0.14, y, _verdict(row), c=colour, va="center", transform=beside)
     drawing.label_legend(figure, (row.label for row in rows))
     return gallery.hang(figure, "headroom", f"{title}. {wording.headline(readout)}")
 
 
-def _scale(axes: Axes, readout: Readout, peaks: list[float]) -> float:
-    """Returns the place, off the scale, of configurations that have no completed peak."""
+def _scale(axes: Axes, readout: Readout, peaks: list[float]) -> None:
     limit, capacity = readout.limit_mib, readout.capacity_mib
     low, high = min([limit, *peaks]), max([capacity, *peaks])
     span = max(high - low, 0.02 * capacity)
-    start, beyond = max(0, high - 1.15 * span), high + 0.12 * span
-    axes.set_xlim(start, beyond + 0.03 * span)
-    axes.set_xticks([tick for tick in axes.get_xticks() if start <= tick <= high])
+    axes.set_xlim(max(0, high - 1.15 * span), high + 0.005 * span)
+    axes.locator_params(axis="x", nbins=6)
     axes.xaxis.set_major_formatter(drawing.THOUSANDS)
-    axes.spines["bottom"].set_bounds(start, high)
     axes.set_xlabel("MiB" if readout.on_host else "MiB on the fullest GPU")
     axes.grid(axis="y", linestyle=":", linewidth=0.7)
     axes.axvspan(limit, capacity, color="#f3f4f5", linewidth=0, zorder=0)
@@ -79,7 +81,6 @@ def _scale(axes: Axes, readout: Readout, peaks: list[float]) -> float:
         axes.annotate(
             text, (mib, 1), (0, 3), xycoords=above, textcoords="offset points", ha=alignment
         )
-    return beyond
 
 
 def _verdict(row: LabelledConfiguration) -> str:

@@ -60,7 +60,7 @@ def draw_timeline(gallery: Gallery, slot: Slot, evidence: Evidence) -> Markup:
         axes.broken_barh(bars, (0, 1), transform=shade, color=colour, alpha=0.14, lw=0, zorder=0)
         lowest.broken_barh(bars, (lane - 0.3, 0.6), color=colour, linewidth=0.4)
         mib = slot.stages.get(stage)
-        text = "between samples" if mib is None else f"up to {wording.number(mib)}"
+        text = "no sample" if mib is None else f"up to {wording.number(mib)}"
         beside = lowest.get_yaxis_transform()
         lowest.text(1.015, lane, text, color=drawing.MUTED, va="center", transform=beside)
     for each in {axes, lowest}:
@@ -95,20 +95,22 @@ def _draw_devices(axes: Axes, readout: Readout, evidence: Evidence, unit_seconds
     peaks = trace.device_peaks_mib()
     fullest = max(range(len(peaks)), key=lambda n: peaks[n] or 0)
     styles = zip(cycle(_DASHES), cycle(_LINE_COLOURS))
+    width = 1.1 if len(evidence.events.stage_changes) < 100 else 0.4  # many steps would be a blot
     for n, device in enumerate(launch["devices"]):
         longest_gap = launch["rule"]["max_gap_ms"] / 1000
         x, y = downsample(*break_at_gaps(seconds, trace.used_mib[order, n], longest_gap))
         dashes, colour = ("-", drawing.INK) if n == fullest else next(styles)
         label = f"GPU {device['index']}, up to {wording.number(peaks[n])}"
         in_front = 3 if n == fullest else 2
-        axes.plot(x / unit_seconds, y, ls=dashes, c=colour, lw=1.1, label=label, zorder=in_front)
+        axes.plot(x / unit_seconds, y, ls=dashes, c=colour, lw=width, label=label, zorder=in_front)
         dots = isolated(y) + ([int(np.nanargmax(y))] if n == fullest and peaks[n] else [])
-        axes.plot(x[dots] / unit_seconds, y[dots], "o", color=colour, markersize=3.5)
+        axes.plot(x[dots] / unit_seconds, y[dots], "o", color=colour, markersize=3.5, clip_on=False)
     if not readout.on_host:
         axes.legend(
             loc="lower left", bbox_to_anchor=(0, 1.05), ncols=_LEGEND_COLUMNS, columnspacing=1.2
         )
     axes.set_ylabel(f"{wording.memory(readout)}, MiB", labelpad=8)
+    axes.locator_params(axis="y", nbins=5)
     axes.yaxis.set_major_formatter(drawing.THOUSANDS)
 
 

@@ -26,7 +26,7 @@ class DrawnRun:
 
 
 def draw_traces(gallery: Gallery, most: int) -> tuple[list[DrawnRun], list[DrawnRun]]:
-    """The run that decides each configuration, and as many of the other seeds as `most` leaves."""
+    """Each configuration's most telling run, and as many of the other seeds as `most` leaves."""
     deciding, others = _choose(gallery.readout, most)
     return _draw(gallery, deciding), _draw(gallery, others)
 

@@ -63,7 +63,7 @@ def test_predict_reads_the_export_and_calibrates_on_it(tmp_path):
     assert [table["rows"] for table in answer["tables"]] == [2, 2, 2, 2]
     table = tmp_path / "tables" / "configurations.csv"
     assert column(rlvram_json("predict", table), "configuration_id") == ["mb4", "mb8"]
-    learnt = [(each.case.configuration.lora_rank, each.peak_mib) for each in calibration(table)]
+    learnt = [(each.case.row.lora_rank, each.peak_mib) for each in calibration(table)]
     assert learnt == [(16, 33000)] * 2
 
 

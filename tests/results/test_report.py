@@ -165,6 +165,13 @@ def test_the_map_has_an_axis_only_for_settings_that_tell_rows_apart():
     assert len(set(repeated.cells.values())) == 8
 
 
+def test_a_long_sweep_is_folded_with_every_configuration_in_its_own_cell():
+    rows = {f"c{n}": Configuration(configuration_id="c", gpu_count=n) for n in range(1, 1001)}
+    layout = lay_out(rows)
+    assert (len(layout.rows), layout.rows[1], layout.cells["c43"]) == (25, ("41 to 80",), (1, 2))
+    assert len(set(layout.cells.values())) == 1000
+
+
 def test_a_measure_is_reported_and_checked(tmp_path):
     folder, program = tmp_path / "$1 and $2", "import time; x = b'x' * 10**8; time.sleep(0.5)"
     arguments = ("--device", "host", "--out", folder, "--", sys.executable, "-c", program)
