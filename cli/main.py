@@ -1,5 +1,6 @@
 """The `rlvram` command. Each subcommand's module imports its heavy parts only when it runs."""
 
+import gc
 import importlib
 import sys
 from dataclasses import asdict
@@ -69,4 +70,5 @@ def rlvram() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # large plans and campaigns are many objects, in no cycles
     rlvram(prog_name="rlvram")

@@ -1,5 +1,6 @@
 import re
 import shlex
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +48,8 @@ def command(
     plan, site = load_plan(protocol), load_site(site_file)
     refuse(trainer_for(plan, site).plan_problems())
     folder = campaign_folder(plan, site, out, rehearse)
-    claims = planned_claims(plan, site, folder, rehearse)
+    wanted = None if as_json or all_commands else MAX_CLAIMS_SHOWN
+    claims = list(islice(planned_claims(plan, site, folder, rehearse), wanted))
     notes = plan.warnings + frozen_notes(plan, site)
     if as_json:
         print_json(_as_json(plan, folder, claims, notes))
@@ -88,7 +90,7 @@ def _print_plan(
     protocol, cap = plan.protocol, plan.protocol.resource_cap
     unit = "pairs" if plan.pair_count else "claims"
     say(
-        f"{plan.name}: {len(claims):,} {unit}, {plan.run_count:,} runs, "
+        f"{plan.name}: {len(plan.claims):,} {unit}, {plan.run_count:,} runs, "
         f"{len(plan.configurations):,} configurations",
         style="bold",
     )
@@ -114,15 +116,16 @@ def _print_plan(
         ),
         right=("claim", "seed"),
     )
-    if len(claims) > MAX_CLAIMS_SHOWN:
-        say(f"... and {len(claims) - MAX_CLAIMS_SHOWN:,} more claims; --json lists them all.")
+    if len(plan.claims) > MAX_CLAIMS_SHOWN:
+        say(f"... and {len(plan.claims) - MAX_CLAIMS_SHOWN:,} more claims; --json lists them all.")
     for claim, run in runs if all_commands else runs[:1]:
         hint = "" if all_commands else " (--commands prints them all)"
         say(f"\nClaim {claim['index']}, {run['configuration_id']}{hint}:")
         say(" ".join(map(_shell_word, run["command"])))
     say(
         f"\nAt most {plan.max_reserved_gpu_hours:.4g} GPU-hours, of a cap of "
-        f"{cap.maximum_reserved_gpu_hours:g}: {len(claims):,} × {protocol.allocation_gpus} GPUs × "
+        f"{cap.maximum_reserved_gpu_hours:g}: "
+        f"{len(plan.claims):,} × {protocol.allocation_gpus} GPUs × "
         f"{cap.wall_minutes_per_allocation} min, {cap.max_concurrent_allocations} at a time."
     )
     say(f"Campaign folder: {folder}")

@@ -87,7 +87,9 @@ def spell(value: object) -> str:
         return text
     if "${" in text:  # verl resolves its configuration repeatedly, so no escape lasts
         raise InputError(Problem(text, "holds ${, which verl would expand.", "use another name."))
-    return "'" + re.sub(r"(\\*)('|\Z)", _escape, text) + "'"
+    if "'" in text or text.endswith("\\"):
+        text = re.sub(r"(\\*)('|\Z)", _escape, text)
+    return f"'{text}'"
 
 
 def _escape(match: re.Match[str]) -> str:

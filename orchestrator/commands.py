@@ -1,6 +1,6 @@
 """Join the plan with its commands: what one run is given, and what it starts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,9 @@ def run_context(
     )
 
 
-def planned_claims(plan: Plan, site: Site, folder: Path, rehearse: bool) -> list[dict[str, Any]]:
+def planned_claims(
+    plan: Plan, site: Site, folder: Path, rehearse: bool
+) -> Iterator[dict[str, Any]]:
     """The claims with their commands. Only the scratch folder and the GPUs are placeholders."""
     scratch = scratch_root(site) / "rv-XXXXXXXX"
     trainer = campaign_trainer(plan, site, scratch if rehearse else None)
@@ -71,7 +73,5 @@ def planned_claims(plan: Plan, site: Site, folder: Path, rehearse: bool) -> list
         context = run_context(plan, claim, position, folder, scratch, own, {})
         return vars(run) | {"command": trainer.invocation(context).argv}
 
-    return [
-        vars(claim) | {"runs": [described(claim, position) for position in range(len(claim.runs))]}
-        for claim in plan.claims
-    ]
+    for claim in plan.claims:
+        yield vars(claim) | {"runs": [described(claim, n) for n in range(len(claim.runs))]}

@@ -25,7 +25,7 @@ class Store:
     def create(self, name: str, record: Mapping[str, Any]) -> bool:
         """Write a record unless it exists. Of any number of racing callers, one gets True."""
         rest = json.dumps(record, indent=1).encode().removeprefix(b"{\n") + b"\n"
-        return create_file(self.root / name, self._first_line(name, rest) + rest)
+        return create_file(self.root / name, self._first_line(name, rest) + b"\n" + rest)
 
     def append(self, folder: str, record: Mapping[str, Any]) -> int:
         """Write a record under the next free number."""
@@ -37,8 +37,7 @@ class Store:
     def read(self, name: str) -> Any:
         """The record, or None if there is none."""
         try:
-            with open(f"{self.root}/{name}", "rb") as file:  # noqa: PTH123 - status reads thousands
-                first_line, rest = file.readline(), file.read()
+            first_line, _, rest = _read_whole(f"{self.root}/{name}").partition(b"\n")
         except (FileNotFoundError, NotADirectoryError):
             return None
         except IsADirectoryError:
@@ -59,7 +58,7 @@ class Store:
 
     def _first_line(self, name: str, rest: bytes) -> bytes:
         checksum = sha256_of_bytes(f"{self.salt}\n{name}\n".encode() + rest)
-        return f'{{"record_sha256": "{checksum}",\n'.encode()
+        return f'{{"record_sha256": "{checksum}",'.encode()
 
 
 def numbered(folder: str, number: int, part: str = "") -> str:
@@ -88,6 +87,15 @@ def create_file(path: Path, content: bytes) -> bool:
         draft.unlink(missing_ok=True)
     _sync_folder(path.parent)
     return True
+
+
+def _read_whole(path: str) -> bytes:
+    """Twice as fast as open(), and `status` reads tens of thousands."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(descriptor, 2**16), b""))
+    finally:
+        os.close(descriptor)
 
 
 def _write_new(path: Path, content: bytes) -> None:

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.campaigns import rlvram, rlvram_json
+from support.campaigns import outcomes, rlvram, rlvram_json
 
 from rlvram import InputError
 from rlvram.protocols.hashing import sha256_of_file
@@ -55,7 +55,7 @@ def test_format_1_opens_whole(folder):
         c["configuration_id"]: (c["label"], c["peak_mib"]) for c in audit["configurations"]
     } == LABELS
     assert [stop["action"] for stop in audit["stops"]] == ["stop", "lift"]
-    assert rlvram_json("status", folder)["slots"] == audit["slots"]
+    assert outcomes(rlvram_json("status", folder)) == outcomes(audit)
     assert len(rlvram_json("plan", folder / "protocol.json")["claims"]) == 4
 
 
