@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 def progress_line(status: "Status") -> str:
     parts = [f"{count} {name}" for name, count in status.claims.items() if count]
-    if reasons := {job.reason for job in status.activity.all_jobs if not status.claims["running"]}:
+    reasons = {job.reason for job in status.activity.all_jobs} - {"None"}  # squeue's word
+    if reasons and not status.claims["running"]:
         parts[-1] += f" ({', '.join(sorted(reasons))})"
     line = f"claims: {', '.join(parts)}"
     if status.activity.error:

@@ -80,7 +80,7 @@ def command(
     if untaken := len(summary.untaken_claims):
         lift = f"rlvram stop {folder} --lift --reason TEXT, and " if summary.stopped else ""
         say(
-            f"{untaken} claims are untaken; the jobs' output is in {campaign.folder}/logs.",
+            f"Untaken claims: {untaken}. The jobs' output is in {campaign.folder}/logs.",
             stderr=True,
         )
         say(f"Once the cause is gone: {lift}run this command again.", stderr=True)
