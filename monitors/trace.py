@@ -34,13 +34,13 @@ class Trace:
             first = int(np.searchsorted(times, start_seconds, side="right")) - 1
             last = int(np.searchsorted(times, end_seconds, side="left"))
             if first < 0:
-                return f"GPU {number} has no sample from before the run."
+                return f"Device {number} has no sample from before the run."
             if last == len(times):
-                return f"The samples of GPU {number} stop at {times[-1]:.1f} s, before the run did."
+                return f"The samples of device {number} stop at {times[-1]:.1f} s, before the end."
             gaps_ms = np.round(np.diff(times[first : last + 1]) * 1000)
             if gaps_ms.size and gaps_ms.max() > max_gap_ms:
                 at = times[first + gaps_ms.argmax()]
-                return f"GPU {number} has no sample for {gaps_ms.max():,.0f} ms after {at:.1f} s."
+                return f"Device {number} has no sample for {gaps_ms.max():,.0f} ms from {at:.1f} s."
         return ""
 
 

@@ -41,7 +41,7 @@ def test_a_valid_trace_covers_the_run_without_a_gap(times, flaw):
 
 def test_failed_readings_of_one_gpu_are_a_gap():
     trace = parse_trace(content(range(5), lambda t: NAN if t == 2 else 1), 2)
-    assert "GPU 1 has no sample for 2,000 ms" in trace.flaw(0, 4, 1000)
+    assert "Device 1 has no sample for 2,000 ms" in trace.flaw(0, 4, 1000)
 
 
 def test_a_torn_last_line_is_dropped_whole():
