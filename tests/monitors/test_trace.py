@@ -26,7 +26,7 @@ def test_what_is_written_is_read():
     [
         ([0, 1, 2, 3], ""),
         ([-9, 0.5, 1.5, 2.5, 30], ""),
-        ([0, 1, 2.001, 3], "no sample for 1,001 ms after 1.0 s"),
+        ([0, 1, 2.001, 3], "no sample for 1,001 ms from 1.0 s"),
         ([0.6, 1, 2, 3], "no sample from before"),
         ([0, 1, 2, 2.4], "stop at 2.4 s"),
         ([0, 1, 0.5, 1.5, 2.5], "backwards"),
