@@ -117,7 +117,7 @@ def plain(text: str, length: int = NAME_LENGTH) -> str:
 
 def row_names(names: list[str]) -> list[str]:
     """Long names lose what they share before they lose what tells them apart."""
-    shared = len(commonprefix(names)) if len(set(names)) > 1 else 0
+    shared = len(commonprefix(names)) if len(set(names)) > 1 else 0  # noqa: RUF071 - no paths
     cut = min(shared, max(map(len, names)) - NAME_LENGTH + 1)
     return [plain(f"…{name[cut:]}" if cut > 1 else name) for name in names]
 

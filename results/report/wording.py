@@ -40,11 +40,8 @@ def signed(value: float | None, decimals: int = 0) -> str:
 
 
 def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return UNKNOWN
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+    """One unit for all, so that a column can be compared at a glance."""
+    return UNKNOWN if seconds is None else f"{seconds:,.1f} s"
 
 
 def counted(count: int, noun: str) -> str:
