@@ -2,7 +2,7 @@
 
     python benchmarks/scale.py [help] [plan] [status] [audit]
 
-The campaigns are SIMULATED: copies of one small real run, with composed traces and logs.
+The campaigns are SIMULATED: their records, traces and logs are composed.
 """
 
 import json
@@ -10,21 +10,16 @@ import os
 import random
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
-from common import RLVRAM, simulated_gpus, usage_of, verdict
-from support.campaigns import rlvram, write_protocol
+from common import RLVRAM, usage_of, verdict
+from support.composed import STAGE_SHARES, Script, compose_records
 
-from rlvram.monitors.trace_format import row_format, trace_header
-from rlvram.protocols.loading import SHIPPED, load_plan
-from rlvram.results import records
-from rlvram.results.campaign import ensure_campaign, open_campaign
-from rlvram.results.evidence import read_evidence, run_result
-from rlvram.results.run_files import hash_run_files
-from rlvram.results.store import numbered
+from rlvram.protocols.loading import SHIPPED
 
 LOGS = Path(__file__).parents[1] / "tests/data/logs"
-LOG_BYTES = 100_000
+LOG_BYTES_PER_SECOND = 333
 FAILING_SHARE = 1 / 3
 READ_FILES = """
 import hashlib, pathlib, sys
@@ -53,62 +48,17 @@ def paired_protocol(scratch, runs):
     return path
 
 
-def composed_trace(seconds, gpus):
-    draw, form = random.Random(0), row_format(gpus)
-    rows = (
-        form % (n / 10, 90_000, *(draw.randrange(20_000, 38_000) + 0.4375, 250, 90) * gpus)
-        for n in range(seconds * 10 + 3)
-    )
-    return trace_header(gpus) + "".join(rows)
-
-
 def finished_campaign(scratch, runs, seconds):
-    if not (scratch / "model").exists():
-        rlvram(
-            "run", write_protocol(scratch / "one", allocation_gpus=4), "--out", scratch / "model"
-        )
-    model = open_campaign(scratch / "model").store
-    launch, ended = (
-        model.read(f"{records.run_folder(0, 0)}/{n}") for n in (records.LAUNCH, records.EXIT)
-    )
-    allocation = model.read(numbered(records.ALLOCATIONS, 1)) | {"submission": None}
-    end = model.read(numbered(records.ALLOCATIONS, 1, "end")) | {
-        "records": [],
-        "seconds": 2 * seconds + 9,
-    }
-    taken = model.read(records.claim_record(0))
-    traces = {gpus: composed_trace(seconds, gpus) for gpus in (2, 4)}
-    chatter = b"".join(path.read_bytes() for path in sorted(LOGS.glob("ok_*.log")))
-    log = chatter * max(1, LOG_BYTES * seconds // 300 // len(chatter))
-    failure = (LOGS / "torch_oom_actor_update.log").read_bytes()
-    plan, draw = load_plan(paired_protocol(scratch, runs)), random.Random(0)
-    store = ensure_campaign(scratch / f"campaign-{runs}", plan, rehearsal=False).store
-    for claim in plan.claims:
-        number = claim.index + 1
-        start = {"claim": claim.index, "started_monotonic": number * 1000}
-        store.create(numbered(records.ALLOCATIONS, number), allocation | start)
-        store.create(numbered(records.ALLOCATIONS, number, "end"), end)
-        store.create(records.claim_record(claim.index), taken | {"allocation": number})
-        for position, planned in enumerate(claim.runs):
-            run, fails = records.run_folder(claim.index, position), draw.random() < FAILING_SHARE
-            store.create(
-                f"{run}/{records.LAUNCH}",
-                launch | {"devices": launch["devices"][: planned.gpu_count]},
-            )
-            folder = store.root / run
-            (folder / "trace.csv").write_text(traces[planned.gpu_count])
-            (folder / records.LOG).write_bytes(log + failure * fails)
-            (folder / records.EVENTS).write_text(
-                '{"stage": "rollout"}\n' * 8 + '{"step": 1}\n' * (not fails)
-            )
-            ending = {
-                "end_seconds": seconds,
-                "exit_code": int(fails),
-                "files": hash_run_files(folder),
-            }
-            store.create(f"{run}/{records.EXIT}", ended | ending)
-            store.create(f"{run}/{records.RESULT}", run_result(read_evidence(store, run, True)))
-    return store.root
+    chatter = b"".join(path.read_bytes() for path in sorted(LOGS.glob("ok_*.log"))).decode()
+    log = chatter * (LOG_BYTES_PER_SECOND * seconds // len(chatter))
+    failure, draw = (LOGS / "torch_oom_actor_update.log").read_text(), random.Random(0)
+
+    def script(row, seed):
+        fails = draw.random() < FAILING_SHARE
+        samples = seconds * 10 // len(STAGE_SHARES)
+        return Script(30000, stage_samples=samples, exit_code=int(fails), log=log + failure * fails)
+
+    return compose_records(paired_protocol(scratch, runs), scratch / f"campaign-{runs}", script)
 
 
 def compare(name, argv, baseline_name, baseline, limit_seconds, repeats=3):
@@ -160,7 +110,7 @@ def audit(scratch):
 if __name__ == "__main__":
     os.fsync = lambda _: None  # only for composing the campaigns, in this process
     parts = {"help": show_help, "plan": plan, "status": status, "audit": audit}
-    with simulated_gpus() as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[1:] or parts:
             print(name, flush=True)
-            parts[name](scratch)
+            parts[name](Path(scratch))

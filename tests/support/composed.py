@@ -9,6 +9,7 @@ from rlvram.monitors.trace_format import TRACE_FILE, row_format, trace_header
 from rlvram.protocols.loading import load_plan
 from rlvram.results import records
 from rlvram.results.campaign import ensure_campaign
+from rlvram.results.evidence import read_evidence, run_result
 from rlvram.results.run_files import hash_run_files
 
 from .campaigns import write_protocol
@@ -37,8 +38,13 @@ class Script:
 def compose_campaign(folder, script=lambda row, seed: Script(), taken=None, **keys):
     """`script` gets a configuration's row and a seed. `taken` limits the claims that ran."""
     rehearsal = keys.pop("rehearsal", False)
-    plan = load_plan(write_protocol(folder, cap={"maximum_reserved_gpu_hours": 1e6}, **keys))
-    campaign = ensure_campaign(folder / "campaign", plan, rehearsal)
+    protocol = write_protocol(folder, cap={"maximum_reserved_gpu_hours": 1e6}, **keys)
+    return compose_records(protocol, folder / "campaign", script, taken, rehearsal)
+
+
+def compose_records(protocol, folder, script, taken=None, rehearsal=False):
+    plan = load_plan(protocol)
+    campaign = ensure_campaign(folder, plan, rehearsal)
     store, clock = campaign.store, 0.0
     for number, claim in enumerate(plan.claims[:taken], 1):
         seconds = 2.0
@@ -124,4 +130,5 @@ def _write_run(store, name, script, gpus):
         files=hash_run_files(folder),
     )
     store.create(f"{name}/{records.EXIT}", ended)
+    store.create(f"{name}/{records.RESULT}", run_result(read_evidence(store, name, True)))
     return end_seconds
