@@ -22,6 +22,8 @@ _ON_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
     # By default idle threads spin for milliseconds, at the cost of those with work to do.
     "GOMP_SPINCOUNT": "10000",
+    # Freed tensors go back to the system. In glibc's heap their holes move a peak by a quarter.
+    "MALLOC_MMAP_THRESHOLD_": "131072",
 }
 # Left by an outer launcher, these would make one process wait for peers that do not exist.
 _LAUNCHER_VARIABLES = (

@@ -1,7 +1,7 @@
 # A whole campaign for a machine with no GPU: nine real GRPO + LoRA steps on a small model.
 group: quickstart
 rationale: >-
-  Which micro batch fits in 3,700 MiB? The trainer's own resident memory stands in for a GPU's,
+  Which micro batch fits in 3,400 MiB? The trainer's own resident memory stands in for a GPU's,
   and a run that passes the capacity is ended, as a GPU would end it.
 scope: >-
   These are measurements of host memory. They show how rlvram works, and say nothing of any GPU.
@@ -17,14 +17,14 @@ configurations:
   workload_id: generated
   train_batch_size: 2
   rollout_n: 4
-  max_prompt_length: 112
+  max_prompt_length: 160
   max_response_length: 4
   lora_rank: 8
 
 device: host
-device_capacity_mib: 3700
+device_capacity_mib: 3400
 # Far below the usual 95%, so that the middle micro batch lands between the two on any machine.
-memory_margin_limit_mib: 2300
+memory_margin_limit_mib: 2200
 max_trace_gap_ms: 3000  # a laptop has other things to do
 
 resource_cap:
