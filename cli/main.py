@@ -43,6 +43,10 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except InputError as error:
             problems = error.problems
+        except click.UsageError as error:
+            if not ctx.meta.get(JSON_REQUESTED):
+                raise
+            problems = [Problem("arguments", error.format_message(), "see --help.")]
         except BrokenPipeError:
             raise  # click ends quietly
         except OSError as error:

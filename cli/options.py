@@ -17,6 +17,7 @@ json_option = click.option(
     "--json",
     "as_json",
     is_flag=True,
+    is_eager=True,
     callback=_remember_json,
     help="Print one JSON value and nothing else.",
 )

@@ -93,9 +93,14 @@ def _wait(campaign: "Campaign", attached: bool) -> bool:
     from ..orchestrator.waiting import follow
 
     told: set[tuple[int, int]] = set()
-    # A run that is ended is lost for good, so a person at a terminal is asked twice.
-    ask_twice = sys.stderr.isatty()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    ask_twice = True  # a run that is ended is lost for good
+
+    def end_now(*_: object) -> None:
+        nonlocal ask_twice
+        ask_twice = False
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, end_now)
     while True:
         try:
             show_progress(follow(campaign), told)

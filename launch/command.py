@@ -31,6 +31,10 @@ class CommandTrainer(Trainer):
         }
 
     def missing_inputs(self) -> list[Problem]:
+        if not self._folder.is_dir():
+            return [
+                Problem(str(self._folder), "is gone, and the command runs there.", "restore it.")
+            ]
         if self.site.container or self.site.wrapper:
             return missing_programs(self.site)
         program = self._argv[0]

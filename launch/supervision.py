@@ -92,7 +92,7 @@ def supervise(
         interrupts.pass_on()
         limit = job["timeout_seconds"] and job["timeout_seconds"] + _OVERDUE_SECONDS
         error = b""
-        if select.select([ours], [], [], limit)[0]:
+        if select.select([ours], [], [], limit and min(limit, threading.TIMEOUT_MAX))[0]:
             with suppress(ConnectionResetError):
                 error = ours.recv(4096)
         else:

@@ -53,6 +53,7 @@ class Supervisor:
         self._folder = Path(job["root"], job["run"])
         self._descendants = Descendants()
         self._interrupt = ""
+        self._last_fatal_seconds: float | None = None
         self._wake_end, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         for number in (*INTERRUPTS, signal.SIGCHLD):
@@ -67,7 +68,7 @@ class Supervisor:
 
     def _supervise(self) -> Exit:
         kills_before = memory_kills()
-        log = LogCapture(self._folder / LOG, self._job["echo"], self._wake)
+        log = LogCapture(self._folder / LOG, self._job["echo"], self._note_fatal)
         sampler = SamplerProcess(self._sampler_job())
         ready = sampler.wait_until_ready()
         start, trainer, exit_code = self._now(), None, None
@@ -99,6 +100,7 @@ class Supervisor:
             start_seconds=start,
             end_seconds=end,
             cleaned_seconds=cleaned,
+            last_fatal_seconds=self._last_fatal_seconds,
             exit_code=exit_code,
             ended_by=ended_by,
             detail=detail,
@@ -173,7 +175,8 @@ class Supervisor:
     def _now(self) -> float:
         return round(time.monotonic() - self._origin, 3)
 
-    def _wake(self) -> None:
+    def _note_fatal(self) -> None:
+        self._last_fatal_seconds = self._now()
         with suppress(BlockingIOError):
             os.write(self._waker, b"\0")
 

@@ -1,5 +1,6 @@
 """What every trainer is: a way to turn one configuration and seed into a command."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,6 +23,11 @@ class RunContext:
     scratch: Path  # node-local, short and private to the run; removed after it
     variables: Mapping[str, str] = field(default_factory=dict)  # CUDA_* and RLVRAM_*
     versions: Mapping[str, str] = field(default_factory=dict)  # from Trainer.probe; empty in `plan`
+
+    def checkpoint_binds(self) -> list[Path]:
+        """A bind must exist, so a container gets the campaign, and the trainer creates `work`."""
+        saves = self.configuration.save_freq > 0
+        return [Path(os.path.commonpath([self.evidence, self.work]))] if saves else []
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class TrlTrainer(Trainer):
         work = run.work if row.save_freq > 0 else run.scratch
         argv += [str(PAYLOAD / "trl_grpo.py"), f"--device={'cpu' if on_cpu else 'cuda'}"]
         argv += [f"--model={model.folder}", f"--work={work}"]
-        binds = [run.evidence, run.scratch, work, model.root]
+        binds = [run.evidence, run.scratch, model.root, *run.checkpoint_binds()]
         if files := self.workloads.get(row.workload_id):
             for option, file in (("prompts", files.train), ("reward", files.own_reward)):
                 if file:

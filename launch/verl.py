@@ -129,8 +129,7 @@ class VerlTrainer(Trainer):
 
     def _binds(self, run: RunContext) -> Iterator[Path]:
         yield run.evidence
-        if run.configuration.save_freq > 0:
-            yield Path(os.path.commonpath([run.evidence, run.work]))  # verl creates the rest
+        yield from run.checkpoint_binds()
         yield from self._input_folders
 
     @cached_property

@@ -36,9 +36,10 @@ class IdleWatch:
     def wait(self, timeout_seconds: float, interrupted: Callable[[], bool]) -> IdleCheck:
         deadline = time.monotonic() + timeout_seconds
         idle = False
-        while not idle and not interrupted():
+        while not idle:
             first = self._idle_since
-            if first is None and time.monotonic() >= deadline:
+            # A second poll is always waited for: a finished run's label may depend on it.
+            if first is None and (interrupted() or time.monotonic() >= deadline):
                 break
             due = first + POLL_SPACING_SECONDS - time.monotonic() if first else _BUSY_POLL_SECONDS
             time.sleep(max(0, due))

@@ -61,8 +61,8 @@ class Sampler:
         while not select.select([0], [], [], interval - (time.monotonic() - start) % interval)[0]:
             self._sample()
         self._stopping = True
-        self._look_for_foreign()
         self._sample()
+        self._look_for_foreign()
         with suppress(BrokenPipeError):  # the supervisor was killed; keep the trace all the same
             os.write(1, SAMPLED)
         return self._writer.close()

@@ -81,6 +81,8 @@ class _Allocation:
         """Returns why it did nothing more, as a reason and its detail."""
         try:
             self._require_wanted()
+            if self._claim.index in History(self._campaign).spent_claims():
+                raise DepartureError("already_taken", "The claim has run; its folder is missing.")
             require_ownership(self._campaign, self._own["submission"])
             if place is None:
                 raise DepartureError("wrong_node", why_no_place)

@@ -20,7 +20,7 @@ from ..protocols.plan import Plan
 from ..results.campaign import folder_problems
 from ..slurm.commands import SlurmError, slurm
 from ..slurm.request import path_problems
-from ..slurm.setup_lines import adopt_setup
+from ..slurm.setup_trial import adopt_setup
 from ..slurm.site import Site
 from .preflight import frozen_problems, local_problems, slurm_problems
 

@@ -40,9 +40,10 @@ def check_before_submitting(
         problems += local_problems(plan)
     if not rehearse and not problems:
         trainer.fetch()
-    # Set-up lines may bring programs that only an allocation has; it checks again.
-    if not rehearse and not site.setup:
-        problems += trainer.missing_inputs()
+    if not rehearse:
+        # Set-up lines may bring programs and a model cache, so those wait for the allocation.
+        files = {*map(str, (trainer.input_files() | trainer.code_files()).values())}
+        problems += [p for p in trainer.missing_inputs() if not site.setup or p.place in files]
     refuse(problems)
 
 

@@ -88,7 +88,8 @@ def _reconciled_activity(campaign: Campaign) -> Activity:
 
 def _submittable_claims(campaign: Campaign, executor: str, activity: Activity) -> list[int]:
     history, plan = History(campaign), campaign.plan
-    untaken = [claim.index for claim in plan.claims if claim.index not in history.claims]
+    taken = history.spent_claims() | history.claims.keys()
+    untaken = [claim.index for claim in plan.claims if claim.index not in taken]
     claims = [index for index in untaken if index not in activity.queued_claims]
     # Only Slurm can make one submission wait for another.
     if not claims or activity.processes or (activity.jobs and executor == "local"):

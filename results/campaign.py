@@ -121,6 +121,12 @@ def folder_problems(folder: Path, plan: Plan, rehearsal: bool) -> list[Problem]:
         cause = f"holds another protocol ({header['name']}, {header['protocol_sha256'][:12]})."
     elif header["rehearsal"] != rehearsal:
         cause = "holds a rehearsal." if header["rehearsal"] else "holds real runs, not a rehearsal."
+    elif (
+        _uses_own_folder(plan)
+        and Path(header["protocol_origin"]).parent.resolve() != plan.path.parent.resolve()
+    ):
+        cause = f"runs the files beside {header['protocol_origin']}, not those beside this copy."
+        fix = "use the protocol there, or " + fix
     elif not _same_configurations(folder, plan):
         cause = "holds this protocol with other configurations: their table has changed."
         fix = "restore the table, or " + fix
@@ -162,6 +168,10 @@ def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
             create_file(folder / name, content)
     refuse(folder_problems(folder, plan, rehearsal))  # another protocol may have won the race
     return campaign
+
+
+def _uses_own_folder(plan: Plan) -> bool:
+    return plan.protocol.trainer_name == "command" or bool(plan.protocol.workloads)
 
 
 def _same_configurations(folder: Path, plan: Plan) -> bool:

@@ -10,7 +10,7 @@ from ..monitors.trace import Trace, largest, parse_trace
 from ..monitors.trace_format import OBSERVATIONS_FILE, TRACE_FILE
 from .diagnosis import Diagnosis, diagnose_file
 from .events import Events, json_lines, read_events
-from .log_advice import BY_STAGE, GPU_MEMORY_IN_STAGE, TIMEOUT
+from .log_advice import BY_STAGE, GPU_MEMORY_IN_STAGE, TIMEOUT, UNKNOWN
 from .outcome import COMPLETED, RunFacts, run_outcome
 from .records import EXIT, IDLE_AFTER, LAUNCH, LOG, DevicePeak, Exit, Launch, RunResult
 from .store import Store
@@ -151,9 +151,18 @@ def _diagnosis(evidence: Evidence) -> Diagnosis | None:
         return replace(diagnosis, kind="timeout", advice=TIMEOUT, stage=_last_stage(evidence))
     if ended["ended_by"] == "interrupt" and diagnosis.kind == "unknown":
         return None
+    if diagnosis.kind == "gpu_memory" and _trained_on_after_errors(evidence):
+        return replace(diagnosis, kind="unknown", advice=UNKNOWN)
     stage = diagnosis.stage or _last_stage(evidence)
     by_stage = GPU_MEMORY_IN_STAGE.get(stage or "") if diagnosis.advice == BY_STAGE else None
     return replace(diagnosis, stage=stage, advice=by_stage or diagnosis.advice)
+
+
+def _trained_on_after_errors(evidence: Evidence) -> bool:
+    """A step well after the last fatal line shows that the run failed of something else."""
+    fatal = evidence.ended["last_fatal_seconds"]
+    ends = (step.seconds or 0 for step in evidence.events.steps.values())
+    return fatal is not None and max(ends, default=0) > fatal + 1
 
 
 def _last_stage(evidence: Evidence) -> str | None:

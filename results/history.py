@@ -73,6 +73,11 @@ class History:
         read = {index: self.read(claim_record(index)) for index in indices}
         return {i: claim for i, claim in read.items() if claim or claim_record(i) in self.broken}
 
+    def spent_claims(self) -> set[int]:
+        """Claims that an ended allocation took, even if their folders have been removed since."""
+        takers = (number for number, end in self.ends.items() if end["took_claim"])
+        return {taker["claim"] for number in takers if (taker := self.allocations.get(number))}
+
     @cached_property
     def stops(self) -> dict[int, Stop]:
         return self._series(STOPS)

@@ -87,6 +87,9 @@ def list_slots(history: History, result_of: Callable[[str], RunResult | None]) -
                 launched = (history.campaign.folder / folder / LAUNCH).exists()
                 slot.folder = folder if launched else None
                 slot.unresolve(*_why_no_result(ends.get(number), number in running, launched))
+            if slot.reason == "contaminated" and number in running:
+                slot.seconds = None  # the idle check that may clear it can still come
+                slot.unresolve("running", "")
             if slot.reason == "interrupted" and number in allocations:
                 account = history.accounts.get(allocations[number]["job_id"] or "")
                 if account and account["state"] in _JOB_ENDINGS:

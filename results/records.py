@@ -127,6 +127,7 @@ class Exit(TypedDict):
     start_seconds: float
     end_seconds: float
     cleaned_seconds: float
+    last_fatal_seconds: float | None  # when the log last reported a fatal error
     exit_code: int | None
     ended_by: str  # exit, timeout, hang, capacity, sampler_lost, interrupt or start_failure
     detail: str

@@ -149,6 +149,8 @@ def load_site(given: Path | None = None) -> Site:
     changes: dict[str, Any] = {
         key: absolute(value) for key in _PATH_KEYS if (value := getattr(site, key))
     }
+    if "$" in changes.get("scratch_root", ""):
+        changes["scratch_root"] = None  # not set here; each allocation reads the file anew
     if site.container:
         if "://" not in site.container.image:
             image = absolute(site.container.image)

@@ -120,6 +120,7 @@ def _write_run(store, name, script, gpus):
         start_seconds=START_SECONDS,
         end_seconds=end_seconds,
         cleaned_seconds=end_seconds,
+        last_fatal_seconds=None,
         exit_code=script.exit_code,
         ended_by="exit",
         detail="",
