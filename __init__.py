@@ -28,7 +28,7 @@ def plan(protocol: str | Path) -> "Plan":
 
 def audit(folder: str | Path) -> "Summary":
     """Recompute a campaign's labels from its raw evidence, and check its records."""
-    from .orchestrator.waiting import audit_with_scheduler
+    from .orchestrator.auditing import audit_with_scheduler
 
     return audit_with_scheduler(folder)
 

@@ -21,7 +21,7 @@ def command(folder: Path, as_json: bool) -> None:
     Example:
       rlvram audit ~/rlvram-campaigns/study-0123456789ab
     """
-    from ..orchestrator.waiting import audit_with_scheduler
+    from ..orchestrator.auditing import audit_with_scheduler
     from ..results.campaign import BrokenCampaignError
 
     try:

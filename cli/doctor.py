@@ -77,9 +77,10 @@ def command(
 
 
 def _smoke(plan: "Plan", campaign_folder: Path, executor: str, site_file: Path | None) -> "Check":
+    from ..orchestrator.auditing import audit_with_scheduler
     from ..orchestrator.smoke import smoke_check, smoke_folder, smoke_plan
     from ..orchestrator.submit import start_campaign
-    from ..orchestrator.waiting import audit_with_scheduler, follow
+    from ..orchestrator.waiting import follow
 
     short = smoke_plan(plan)
     folder = smoke_folder(short, campaign_folder)

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import click
 
+from .inventory import finish
 from .options import PATH, campaign_argument, json_option
 from .output import say
-from .report import finish
 
 
 @click.command("export")
@@ -24,7 +24,7 @@ def command(folder: Path, out: Path, as_json: bool) -> None:
       rlvram export study --out tables
       rlvram predict tables/configurations.csv
     """
-    from ..orchestrator.waiting import audit_with_scheduler
+    from ..orchestrator.auditing import audit_with_scheduler
     from ..results.export import export_tables
     from ..results.readout import read_out
 

@@ -1,12 +1,15 @@
 """Print a campaign's labels, slots and costs."""
 
+import sys
 from collections import Counter
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from .output import figure, print_problems, print_table, print_warnings, say
+from .output import figure, print_json, print_problems, print_table, print_warnings, say
 
 if TYPE_CHECKING:
     from ..results.inventory import Slot
+    from ..results.readout import Readout
     from ..results.summary import Summary
 
 REHEARSAL = "REHEARSAL on simulated GPUs: nothing here is a measurement."
@@ -143,3 +146,16 @@ def _peak(completed: float | None, partial: float | None) -> str:
 def _say_hidden(rows: int) -> None:
     if rows > MAX_ROWS:
         say(f"... and {rows - MAX_ROWS:,} more; --json and `rlvram export` list them all.")
+
+
+def finish(readout: "Readout", written: Mapping[str, object], as_json: bool) -> None:
+    """Say what limits the worth of what was written, and exit."""
+    print_problems(readout.problems)
+    if as_json:
+        print_json({**readout.as_json(), **written})
+    else:
+        if readout.simulated:
+            say(REHEARSAL, style="yellow")
+        if readout.problems:
+            say("Audit FAILED: what was written says so.", style="red")
+    sys.exit(1 if readout.problems else 0)

@@ -1,16 +1,14 @@
-import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from .inventory import REHEARSAL
+from .inventory import finish
 from .options import PATH, campaign_argument, json_option
-from .output import print_json, print_problems, say
+from .output import say
 
 if TYPE_CHECKING:
-    from ..results.readout import Readout
+    pass
 
 
 @click.command("report")
@@ -38,7 +36,7 @@ def command(folder: Path, out: Path, figures: Path | None, traces: int, as_json:
     Example:
       rlvram report study --out report.html --figures figures
     """
-    from ..orchestrator.waiting import audit_with_scheduler
+    from ..orchestrator.auditing import audit_with_scheduler
     from ..results.readout import read_out
     from ..results.report.page import write_report
     from ..results.report.wording import headline
@@ -53,16 +51,3 @@ def command(folder: Path, out: Path, figures: Path | None, traces: int, as_json:
             say(f"Figures: {len(saved)} files in {saved[0].parent}")
     written = {"answer": answer, "report": str(out), "figures": [str(path) for path in saved]}
     finish(readout, written, as_json)
-
-
-def finish(readout: "Readout", written: Mapping[str, object], as_json: bool) -> None:
-    """Say what limits the worth of what was written, and exit."""
-    print_problems(readout.problems)
-    if as_json:
-        print_json({**readout.as_json(), **written})
-    else:
-        if readout.simulated:
-            say(REHEARSAL, style="yellow")
-        if readout.problems:
-            say("Audit FAILED: what was written says so.", style="red")
-    sys.exit(1 if readout.problems else 0)

@@ -57,8 +57,8 @@ def command(
         shared = {"site_file": site_file, "out": out, "rehearse": rehearse, "as_json": as_json}
         click.get_current_context().invoke(plan_command.command, protocol=protocol, **shared)
         return
+    from ..orchestrator.auditing import audit_with_scheduler
     from ..orchestrator.submit import start_campaign
-    from ..orchestrator.waiting import audit_with_scheduler
     from ..protocols.loading import load_plan
 
     plan = load_plan(protocol)

@@ -12,10 +12,10 @@ from ..protocols.errors import InputError, Problem, first_line
 from ..protocols.hashing import sha256_of_bytes
 from ..protocols.text import read_bytes
 from ..protocols.validation import validate
+from ..protocols.values import HUB_ID
 from .architecture import Tensor, describe
 from .metadata import ModelMetadata, known_models
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
 _MAX_HEADER_BYTES = 25 * 2**20
@@ -53,7 +53,7 @@ def find_metadata(name: str, revision: str | None = None) -> ModelMetadata:
         same_revision = revision in (None, "main") or str(known.revision).startswith(str(revision))
         if known.model_id.lower() == name.lower() and same_revision:
             return known
-    if path.is_dir() or not _HUB_ID.fullmatch(name):
+    if path.is_dir() or not HUB_ID.fullmatch(name):
         fix = "name a hub id, a folder with a config.json, or the file itself."
         raise InputError(Problem(f"model {name}", "is no hub id and has no config.json.", fix))
     return _from_hub(name, revision)

@@ -1,15 +1,14 @@
 """A model's files on disk: a folder, or a snapshot in a hub cache at a pinned revision."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.plan import Plan
+from ..protocols.values import HUB_ID
 from ..slurm.site import Site
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken")
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 
@@ -85,7 +84,7 @@ def first_line(error: Exception) -> str:
 def find_model(site: Site, name: str, revision: str | None = None, base: Path = Path()) -> Model:
     """`name` is a folder, perhaps relative to `base`, or else a hub id."""
     folder = base / Path(name).expanduser()
-    if (folder / "config.json").is_file() or not _HUB_ID.fullmatch(name):
+    if (folder / "config.json").is_file() or not HUB_ID.fullmatch(name):
         return Model(name, None, folder.resolve(), on_hub=False)
     if site.model_cache:
         cache = Path(site.model_cache)

@@ -1,13 +1,9 @@
-"""Follow a campaign until nothing is at work on it, and audit it."""
+"""Follow a campaign until nothing is at work on it."""
 
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
-from ..results.audit import audit_campaign
-from ..results.campaign import Campaign, open_campaign
-from ..results.summary import Summary
-from ..slurm.accounting import save_accounting
+from ..results.campaign import Campaign
 from .activity import current_activity
 from .status import Status, StatusReader
 
@@ -32,10 +28,3 @@ def follow(campaign: Campaign) -> Iterator[Status]:
         time.sleep(
             max(min(0.25 + (before - began) / 100, 2), min(10 * (time.monotonic() - before), 30))
         )
-
-
-def audit_with_scheduler(folder: str | Path, patience_seconds: float = 0) -> Summary:
-    """Audit, with whatever Slurm can add from here."""
-    campaign = open_campaign(folder)
-    save_accounting(campaign, patience_seconds)
-    return audit_campaign(campaign.folder, current_activity(campaign).queue)

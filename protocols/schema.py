@@ -55,7 +55,7 @@ class ResourceCap(UserModel):
     """Always false."""
 
 
-class CommandTrainer(UserModel):
+class OwnCommand(UserModel):
     command: Annotated[list[Verbatim], Field(min_length=1)]
     """The program and its arguments. It runs in the protocol's folder, with no shell."""
 
@@ -81,7 +81,7 @@ class SealedPrediction(UserModel):
 def _trainer(value: Any) -> Any:
     """Pick the form first, so that a mistake is reported once and not for each form."""
     if isinstance(value, dict):
-        return CommandTrainer.model_validate(value)
+        return OwnCommand.model_validate(value)
     if isinstance(value, str) and value.strip().lower() in ("verl", "trl"):
         return value.strip().lower()
     raise ValueError('should be "verl", "trl" or {"command": ["program", "argument"]}')
@@ -101,7 +101,7 @@ class Protocol(UserModel):
     """A Hugging Face model id, or a folder."""
     model_revision: Line | None = None
     """The model's commit."""
-    trainer: Annotated[Literal["verl", "trl"] | CommandTrainer, BeforeValidator(_trainer)] = "verl"
+    trainer: Annotated[Literal["verl", "trl"] | OwnCommand, BeforeValidator(_trainer)] = "verl"
     """What each run starts."""
     verl_overrides: list[Line] = Field(default_factory=list)
     """Extra Hydra overrides for every verl run."""

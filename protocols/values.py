@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
 _FLAGS = {
     **dict.fromkeys(("true", "yes", "y", "on", "1", "1.0", "wahr", "vrai", "pravda"), True),
     **dict.fromkeys(("false", "no", "n", "off", "0", "0.0", "falsch", "faux", "nepravda"), False),

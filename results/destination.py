@@ -17,7 +17,7 @@ _CAMPAIGN_RECORDS = (*TOP_LEVEL_RECORDS, "protocol.json", "protocol.yaml")
 _SIGNATURE_BYTES = 4096
 
 
-def folder_problems(folder: Path) -> list[Problem]:
+def destination_problems(folder: Path) -> list[Problem]:
     if folder.exists() and not folder.is_dir():
         return [Problem(str(folder), "is a file, not a folder.", _FIX)]
     return _record_problems(folder)

@@ -82,10 +82,14 @@ def read_events(folder: Path, ended: Exit, observations: Sequence[Mapping[str, A
     return events
 
 
+def clock_was_steady(ended: Exit) -> bool:
+    return abs(ended["clock_step_seconds"]) < 0.05
+
+
 def _when(event: Mapping[str, Any], arrived: float, earliest: float, ended: Exit) -> float:
     """The trainer's own time where it is plausible, else when the sampler saw the line."""
     stated = _number(event.get("time"))
-    if stated is not None and abs(ended["clock_step_seconds"]) < 0.05:
+    if stated is not None and clock_was_steady(ended):
         seconds = stated - ended["origin_at"]
         if earliest <= seconds <= arrived + 0.05:
             return seconds

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..protocols.errors import refuse
 from .costs import AllocationCost
-from .destination import file_problems, folder_problems, replacing
+from .destination import destination_problems, file_problems, replacing
 from .export_configurations import configuration_columns, configuration_rows
 from .export_steps import step_columns, step_rows
 from .readout import Readout, peak_stage
@@ -38,7 +38,7 @@ def export_tables(readout: Readout, folder: Path) -> dict[Path, int]:
         folder / "allocations.csv": (ALLOCATION_COLUMNS, _allocation_rows(readout)),
         folder / "steps.csv": (step_columns(readout), step_rows(readout)),
     }
-    refuse(folder_problems(folder))
+    refuse(destination_problems(folder))
     signature = ",".join(MARK_COLUMNS).encode()
     refuse(problem for path in tables for problem in file_problems(path, signature))
     device = "host" if readout.on_host else "nvidia"

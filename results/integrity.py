@@ -10,7 +10,7 @@ from ..protocols.errors import Problem
 from ..protocols.seals import seal_problems
 from .campaign import CONFIGURATIONS, HEADER, PLAN, RESTORE
 from .costs import AllocationCost, least_gpu_seconds
-from .history import History
+from .history import CLOCK_SKEW_SECONDS, History
 from .records import (
     ACCOUNTING,
     ALLOCATIONS,
@@ -32,7 +32,6 @@ from .store import numbered
 
 _SERIES = {SUBMISSIONS: "jobs", ALLOCATIONS: "end", STOPS: "", ACCOUNTING: ""}
 TOP_LEVEL_RECORDS = (HEADER, PLAN, CONFIGURATIONS, CLAIMS, LOGS, WORK, *_SERIES)
-_CLOCK_SKEW_SECONDS = 5
 
 
 def edited(name: str) -> Problem:
@@ -123,7 +122,7 @@ def most_at_once(history: History) -> int:
     changes = []
     for allocation, taken, ended in takers:
         start = allocation["started_monotonic"] if one_clock else allocation["started_at"]
-        last = max(taken, ended - (0 if one_clock else _CLOCK_SKEW_SECONDS))
+        last = max(taken, ended - (0 if one_clock else CLOCK_SKEW_SECONDS))
         changes += [(start + taken, 1), (start + last, -1)]
     return max(accumulate(change for _, change in sorted(changes)), default=0)
 

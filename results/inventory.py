@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..protocols.claims import Claim
-from .history import History
+from .history import CLOCK_SKEW_SECONDS, History
 from .outcome import UNRESOLVED, configuration_label
 from .records import LAUNCH, AllocationEnd, RunResult, Stop, run_folder
 
 # Why an allocation left without its claim, where that says more than `not_started`.
 _TELLING_REASONS = ("not_idle", "no_time_left", "over_cap")
-_CLOCK_SKEW_SECONDS = 5
 _JOB_ENDINGS = {
     "TIMEOUT": "timeout",
     "DEADLINE": "timeout",
@@ -134,7 +133,7 @@ def _planned_slots(claim: Claim) -> list[Slot]:
 def _stop_during(history: History, number: int) -> Stop | None:
     """The `stop --now` that ended this allocation, if one did."""
     started_at, end = history.allocations[number]["started_at"], history.ends.get(number)
-    latest = started_at + end["seconds"] + _CLOCK_SKEW_SECONDS if end else started_at
+    latest = started_at + end["seconds"] + CLOCK_SKEW_SECONDS if end else started_at
     stops = history.stops.values()
     return next((s for s in stops if s["ends_runs"] and started_at < s["at"] < latest), None)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..monitors.trace import Floats, largest
-from .events import Step
+from .events import Step, clock_was_steady
 from .evidence import Evidence
 
 _LOGGED_AT = "rlvram/logged_at"  # our hook adds it to verl's metrics
@@ -42,5 +42,4 @@ def _end_seconds(step: Step, evidence: Evidence) -> float | None:
         return step.seconds
     ended = evidence.ended
     seconds = step.metrics[_LOGGED_AT] - ended["origin_at"]
-    steady_clock = abs(ended["clock_step_seconds"]) < 0.05
-    return seconds if steady_clock and 0 <= seconds <= ended["cleaned_seconds"] else None
+    return seconds if clock_was_steady(ended) and 0 <= seconds <= ended["cleaned_seconds"] else None

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from ...protocols.errors import Problem, refuse
-from ..destination import file_problems, folder_problems, replacing
+from ..destination import destination_problems, file_problems, replacing
 from ..readout import Readout, has_evidence, peak_stage, seen_peak_mib
 from ..summary import Summary
 from . import wording
@@ -31,7 +31,7 @@ def write_report(
     problems = file_problems(out, b"" if out.suffix.lower() in (".html", ".htm") else _SIGNATURE)
     if figures and out in (figures, *figures.parents):
         problems.append(Problem("--figures", "is the report's own path.", "give another folder."))
-    refuse([*problems, *(folder_problems(figures) if figures else [])])
+    refuse([*problems, *(destination_problems(figures) if figures else [])])
     gallery = Gallery(readout, keep_files=figures is not None)
     with house_style():
         content = _run_content(gallery, most_traces)

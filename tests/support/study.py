@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from rlvram.orchestrator.waiting import audit_with_scheduler
+from rlvram.orchestrator.auditing import audit_with_scheduler
 
 from .campaigns import RLVRAM, launches, outcomes, rlvram, wait_for, write_protocol
 from .nvml import RESERVED_MIB
