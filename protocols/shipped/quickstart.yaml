@@ -12,14 +12,19 @@ trainer: trl
 design: single
 evaluation_seeds: [1, 2, 3]
 
+# The micro batch sets the peak. Each step is as small as its micro batch allows, to save time.
 configurations:
-  actor_micro_batch: [1, 4, 8]
-  workload_id: generated
-  train_batch_size: 2
-  rollout_n: 4
-  max_prompt_length: 160
-  max_response_length: 4
-  lora_rank: 8
+  - &common
+    configuration_id: mb1
+    actor_micro_batch: 1
+    train_batch_size: 1
+    rollout_n: 4
+    workload_id: generated
+    max_prompt_length: 160
+    max_response_length: 4
+    lora_rank: 8
+  - {<<: *common, configuration_id: mb4, actor_micro_batch: 4}
+  - {<<: *common, configuration_id: mb8, actor_micro_batch: 8, rollout_n: 8}
 
 device: host
 device_capacity_mib: 3400
