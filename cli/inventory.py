@@ -58,6 +58,8 @@ def print_audit(summary: "Summary") -> None:
     print_labels(summary)
     _print_predictions(summary)
     print_costs(summary)
+    remarks = Counter(note for slot in summary.slots for note in slot.notes)
+    print_warnings(f"{count} × {note}" for note, count in remarks.most_common(MAX_CAUSES))
     print_warnings(summary.notes)
     print_problems(summary.problems)
     say()

@@ -12,7 +12,7 @@ from ..protocols.configuration_sources import build_configurations, table_rows
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.tables import read_table
 from ..protocols.validation import UserModel, validate
-from ..protocols.values import AnyCase, Positive
+from ..protocols.values import AnyCase, Mib
 
 DATA = Path(__file__).parent / "data"
 
@@ -30,7 +30,7 @@ class _Result(UserModel):
     model_config = ConfigDict(extra="ignore")
 
     observed_state: Annotated[State, AnyCase]
-    max_completed_run_peak_mib: Positive | None = None
+    max_completed_run_peak_mib: Mib | None = None
 
 
 def state_of_peak(peak_mib: float, margin_limit_mib: float, capacity_mib: float) -> State:

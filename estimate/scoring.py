@@ -12,7 +12,7 @@ from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.schema import SealedPrediction
 from ..protocols.tables import read_table
 from ..protocols.validation import UserModel, validate
-from ..protocols.values import Line, Positive, plain_key
+from ..protocols.values import Line, Mib, plain_key
 from .fitting import Observation
 from .measured import State
 from .tasks import Task, all_tasks
@@ -25,7 +25,7 @@ class _AnswerRow(UserModel):
 
     query_id: Line
     predicted_state: Annotated[State, BeforeValidator(plain_key)]
-    peak_mib: Positive | None = None
+    peak_mib: Mib | None = None
 
 
 def score_tasks(tasks: Sequence[Task], answers: Answers) -> dict[str, Any]:

@@ -5,7 +5,18 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from .validation import UserModel
-from .values import AnyCase, Count, Digest, Flag, Integer, Line, Name, Number, Positive, Verbatim
+from .values import (
+    AnyCase,
+    Count,
+    Digest,
+    Flag,
+    Integer,
+    Line,
+    Mib,
+    Name,
+    Positive,
+    Verbatim,
+)
 
 PROSE_KEYS = (
     "rationale",
@@ -71,8 +82,8 @@ class OwnWorkload(UserModel):
 
 class SealedPrediction(UserModel):
     predicted_state: Literal["within_margin", "above_margin", "memory_failure", "unresolved"]
-    peak_mib: Number | None = None
-    upper_mib: Number | None = None
+    peak_mib: Mib | None = None
+    upper_mib: Mib | None = None
     verdict: Line | None = None
     retrospective: Flag = False
     """The method had already seen a measurement of these settings."""

@@ -54,6 +54,13 @@ def parse_integer(value: Any) -> int:
     return int(number)
 
 
+def parse_mib(value: Any) -> float:
+    """As a size, 38.502 is more likely thousands than a fraction."""
+    if isinstance(value, str):
+        _refuse_ambiguous(value.strip())
+    return parse_number(value)
+
+
 def _refuse_ambiguous(text: str) -> None:
     if _THOUSANDS_OR_DECIMAL.fullmatch(text):
         raise ValueError("could be thousands or a decimal; write it with no thousands separator")
@@ -120,6 +127,7 @@ Integer = Annotated[int, BeforeValidator(parse_integer)]
 Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(parse_integer)]
 Number = Annotated[float, BeforeValidator(parse_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(parse_number)]
+Mib = Annotated[float, Field(gt=0), BeforeValidator(parse_mib)]
 Flag = Annotated[bool, BeforeValidator(parse_flag)]
 Verbatim = Annotated[str, BeforeValidator(_verbatim)]
 Line = Annotated[str, BeforeValidator(_line)]

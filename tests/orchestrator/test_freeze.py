@@ -115,8 +115,12 @@ def test_own_predictions_are_read_as_spreadsheets_save_them(tmp_path):
         "within_margin",
         20000.5,
     )
-    table.write_text("configuration_id,predicted_state\nonyl,within_margin\nonly,\nonly,fits\n")
+    table.write_text(
+        "configuration_id,predicted_state,peak_mib\nonyl,unresolved,38.502\nonly,,\nonly,fits,\n"
+    )
     said = rlvram(
         "freeze", protocol, "--predictions", table, "--out", tmp_path / "b.json", exit_code=2
     ).stderr
-    assert all(words in said for words in ("did you mean 'only'", "is missing", "'fits'"))
+    assert all(
+        words in said for words in ("did you mean 'only'", "is missing", "'fits'", "thousands")
+    )
