@@ -115,8 +115,11 @@ class Slurm:
         query = ("env", "SLURM_TIME_FORMAT=%s", "sacct", "-XnP", "--duplicates", f"--jobs={jobs}")
 
         def settled():
-            ends = self.run(*query, "--format=End").split()
-            return ends and "Unknown" not in ends
+            # A task that sacct has not heard of yet has no row, so ask the controller too.
+            ended = ("squeue", "-hro%i", "--states=COMPLETED,FAILED,TIMEOUT", f"--jobs={jobs}")
+            expected = set(self.run(*ended, check=False).split())
+            words = self.run(*query, "--format=JobID,End").replace("|", " ").split()
+            return words and "Unknown" not in words and expected <= set(words)
 
         _wait(settled, 120, lambda: f"sacct has no end for {jobs}")
         rows = self.run(*query, f"--format={','.join(fields)}").splitlines()
