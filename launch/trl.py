@@ -9,7 +9,7 @@ from ..protocols.workloads import WORKLOADS
 from .environment import PAYLOAD, missing_programs, probe_packages, trainer_python, wrap
 from .models import Model, plan_models
 from .trainer import Invocation, RunContext, Trainer
-from .verl_data import WorkloadFiles, plan_workloads
+from .verl_data import WorkloadFiles, plan_workloads, reward_files
 
 PACKAGES = ("trl", "torch", "peft", "transformers", "datasets", "accelerate")
 
@@ -79,8 +79,7 @@ class TrlTrainer(Trainer):
         return {files.train.name: files.train.path for files in self.workloads.values()}
 
     def code_files(self) -> dict[str, Path]:
-        rewards = (files.own_reward for files in self.workloads.values())
-        return {reward.name: reward.path for reward in rewards if reward}
+        return reward_files(self.workloads.values())
 
     def fetch(self) -> None:
         for model in self.models.values():

@@ -26,7 +26,7 @@ from .environment import (
 )
 from .models import plan_models
 from .trainer import Invocation, RunContext, Trainer
-from .verl_data import CODE_WORKLOADS, SAFE_REWARDS, plan_workloads
+from .verl_data import CODE_WORKLOADS, SAFE_REWARDS, plan_workloads, reward_files
 from .verl_overrides import RAY_INIT, RAY_VARIABLES, override_key, override_problems, spell
 from .verl_variables import NOT_FOR_SITES, UNSET, evidence_variables, run_variables
 
@@ -183,8 +183,7 @@ class VerlTrainer(Trainer):
         return {file.name: file.path for files in workloads for file in (files.train, files.test)}
 
     def code_files(self) -> dict[str, Path]:
-        rewards = (files.own_reward for files in self.workloads.values())
-        return {reward.name: reward.path for reward in rewards if reward}
+        return reward_files(self.workloads.values())
 
     def missing_inputs(self) -> list[Problem]:
         problems = missing_programs(self.site)

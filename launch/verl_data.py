@@ -1,6 +1,6 @@
 """Where each workload's parquet files and reward are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,6 +70,12 @@ def plan_workloads(plan: Plan, site: Site) -> dict[str, WorkloadFiles]:
         else:
             files[workload_id] = built_in_files(workload_id, site)
     return files
+
+
+def reward_files(workloads: Iterable[WorkloadFiles]) -> dict[str, Path]:
+    """The user's own rewards, by the names under which `freeze` pins them."""
+    rewards = (files.own_reward for files in workloads)
+    return {reward.name: reward.path for reward in rewards if reward}
 
 
 def rows_needed(row: Configuration) -> int:

@@ -10,7 +10,7 @@ from ..protocols import timing
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.pins import pin_problems
 from ..protocols.plan import Plan
-from ..protocols.seals import predictions_unavailable, preregistered_predictions
+from ..protocols.seals import UNAVAILABLE_NOTE, predictions_unavailable, preregistered_predictions
 from ..results.campaign import default_folder, folder_problems
 from ..slurm.request import allocation_request, path_problems
 from ..slurm.site import Site
@@ -61,7 +61,7 @@ def frozen_notes(plan: Plan, site: Site) -> list[str]:
     if notes:
         notes.append("So `run` will refuse this protocol; `rlvram freeze` pins today's files.")
     if predictions_unavailable(plan):
-        notes.append("The sealed predictions that the protocol inherits are unavailable.")
+        notes.append(UNAVAILABLE_NOTE)
     return notes
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -20,7 +21,6 @@ class Status:
     summary: Summary
     activity: Activity
     claims: dict[str, int]  # how many are finished, running, queued and unsubmitted
-    unfinished_runs: int
     seconds_left: float | None  # of running, not of waiting in the queue
     at_work: bool
 
@@ -50,18 +50,11 @@ class StatusReader:
         summary = summarize(history, list_slots(history, self._result))
         running = {
             allocation["claim"]: time.time() - allocation["started_at"]
-            for number, allocation in history.allocations.items()
-            if number not in history.ends and history.may_be_running(allocation)
+            for allocation in history.running_allocations().values()
         }
         queued = set() if summary.stopped else set(summary.untaken_claims) & activity.queued_claims
         states = Counter(
-            "running"
-            if claim.index in running
-            else "finished"
-            if claim.index in history.claims
-            else "queued"
-            if claim.index in queued
-            else "unsubmitted"
+            _claim_state(claim.index, running, history.claims, queued)
             for claim in summary.plan.claims
         )
         ahead = queued | running.keys()
@@ -71,7 +64,6 @@ class StatusReader:
             claims={
                 name: states[name] for name in ("finished", "running", "queued", "unsubmitted")
             },
-            unfinished_runs=sum(s.claim in ahead and s.seconds is None for s in summary.slots),
             seconds_left=_seconds_left(summary, running, len(ahead)),
             at_work=bool(running or activity.submissions),
         )
@@ -94,6 +86,16 @@ class StatusReader:
 
         evidence = read_evidence(self._campaign.store, run, memory_only=True)
         return run_result(evidence) if evidence else None
+
+
+def _claim_state(
+    index: int, running: Container[int], taken: Container[int], queued: Container[int]
+) -> str:
+    if index in running:
+        return "running"
+    if index in taken:
+        return "finished"
+    return "queued" if index in queued else "unsubmitted"
 
 
 def _seconds_left(summary: Summary, running: dict[int, float], claims_ahead: int) -> float | None:

@@ -10,6 +10,8 @@ from .loading import load_plan
 from .plan import Plan
 from .schema import SealedPrediction
 
+UNAVAILABLE_NOTE = "The sealed predictions that the protocol inherits are unavailable."
+
 Predictions = dict[str, dict[str, SealedPrediction]]  # by method, then configuration_id
 
 

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ..protocols.errors import Problem
-from ..protocols.seals import predictions_unavailable
+from ..protocols.seals import UNAVAILABLE_NOTE, predictions_unavailable
 from .campaign import open_campaign
 from .evidence import read_evidence, run_result
 from .history import History
@@ -35,7 +35,7 @@ def audit_campaign(folder: str | Path, queue: Collection[str] | None = None) -> 
     summary.problems = list(dict.fromkeys(problems))
     summary.notes = runs.notes + [f"{name} is no record." for name in unrelated_files(history)]
     if predictions_unavailable(summary.plan):
-        summary.notes.append("The sealed predictions that the protocol inherits are unavailable.")
+        summary.notes.append(UNAVAILABLE_NOTE)
     return summary
 
 

@@ -108,6 +108,12 @@ class History:
             and (allocation := self.read(numbered(ALLOCATIONS, number)))
         }
 
+    def running_allocations(self) -> dict[int, Allocation]:
+        ends = self.ends
+        return {
+            n: a for n, a in self.allocations.items() if n not in ends and self.may_be_running(a)
+        }
+
     def may_be_running(self, allocation: Allocation) -> bool:
         """For an allocation with no end record, by the best witness at hand."""
         alive, job_id = is_alive(allocation["process"]), allocation["job_id"]
