@@ -110,6 +110,8 @@ def folder_problems(folder: Path, plan: Plan, rehearsal: bool) -> list[Problem]:
     fix = "give another folder with --out."
     if folder.exists() and not folder.is_dir():
         return [Problem(str(folder), "is a file.", fix)]
+    if "${" in str(folder) and plan.protocol.trainer == "verl":
+        return [Problem(str(folder), "holds '${', which Hydra does not take as text.", fix)]
     # Listed before the header is looked for: a racing task writes the header first.
     present = [n for n in Store(folder).names("") if not n.startswith((DRAFT_PREFIX, "slurm-"))]
     if not (folder / HEADER).exists():

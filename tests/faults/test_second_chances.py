@@ -38,3 +38,11 @@ def test_set_up_lines_do_not_hide_missing_data_until_after_the_queue(nvml, tmp_p
     said = rlvram("run", "host_capacity", "--site", tmp_path / "site.yaml", exit_code=2).stderr
     assert "gsm8k/train.parquet" in said
     assert "scratch_root" not in said
+
+
+@pytest.mark.parametrize("command", [["run"], ["claim", 0], ["sbatch"]])
+def test_a_folder_that_hydra_would_expand_burns_no_claim(nvml, tmp_path, command):
+    out, (name, *arguments) = tmp_path / "${oc.env:HOME}", command
+    done = rlvram(name, "host_capacity", *arguments, "--out", out, exit_code=2)
+    assert "Hydra does not take" in done.stderr
+    assert not out.exists()
