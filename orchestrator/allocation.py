@@ -11,11 +11,10 @@ from ..launch.supervision import Interrupts, Supervision, catch_interrupts
 from ..monitors.idle import IdleCheck, IdleWatch
 from ..monitors.source import DeviceError
 from ..protocols.errors import InputError
-from ..results import records
+from ..results import pending, records
 from ..results.campaign import Campaign
 from ..results.history import History, record_stop
 from ..results.liveness import age_seconds, identify
-from ..results.store import numbered
 from ..slurm.site import Site
 from .admission import DepartureError, require_ownership, wait_for_turn
 from .deadlines import Deadlines
@@ -53,12 +52,14 @@ def run_allocation(
             started_at=time.time() - age_seconds(),
             started_monotonic=started,
         )
-        number = campaign.store.append(records.ALLOCATIONS, own)
+        number = campaign.store.next_number(records.ALLOCATIONS)
+        while not pending.begin(campaign.store, records.ALLOCATIONS, number, own):
+            number += 1
         allocation = _Allocation(campaign, number, own, interrupts, tell)
         with spare_room(campaign.folder):
             reason, detail = allocation.work(place, f"{process['host']}: {unusable}")
         end = allocation.end_record(reason, detail)
-        campaign.store.create(numbered(records.ALLOCATIONS, number, "end"), end)
+        pending.finish(campaign.store, records.ALLOCATIONS, number, end)
         return end
 
 
@@ -150,12 +151,9 @@ class _Allocation:
             supervision = run.execute(self._interrupts, self._descendants)
             watch = place.watch_idle()
         # With no pids to go by, the result needs that check. Else it is derived between the polls.
-        if idle_first := run.saw_unattributed_processes():
-            idle = self._check_idle_after(run, watch)
+        early = self._check_idle_after(run, watch) if run.saw_unattributed_processes() else None
         self._conclude(run, supervision)
-        if not idle_first and position + 1 < len(self._claim.runs):
-            idle = self._check_idle_after(run, watch)
-        return idle
+        return early or self._check_idle_after(run, watch)
 
     def _conclude(self, run: Run, supervision: Supervision) -> None:
         if result := run.record_result():

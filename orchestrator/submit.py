@@ -13,11 +13,11 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from ..protocols import timing
 from ..protocols.errors import InputError, Problem
 from ..protocols.plan import Plan
+from ..results import pending
 from ..results.campaign import Campaign, ensure_campaign
 from ..results.history import History
 from ..results.liveness import identify
 from ..results.records import LOGS, SUBMISSIONS, Submission, SubmittedJobs
-from ..results.store import numbered
 from ..slurm.accounting import save_accounting
 from ..slurm.commands import SlurmError, max_array_size, slurm
 from ..slurm.executors import guarded_submission, slurm_executor, submission_environment
@@ -43,7 +43,7 @@ def start_campaign(
 
 def _submit(campaign: Campaign, executor: str, site: Site, site_file: Path | None) -> list[int]:
     while True:
-        number = max(campaign.store.numbers(SUBMISSIONS), default=0) + 1
+        number = campaign.store.next_number(SUBMISSIONS)
         activity = _reconciled_activity(campaign)
         claims = _submittable_claims(campaign, executor, activity)
         if not claims:
@@ -57,7 +57,7 @@ def _submit(campaign: Campaign, executor: str, site: Site, site_file: Path | Non
             submitter=identify(),
             created_at=time.time(),
         )
-        if campaign.store.create(numbered(SUBMISSIONS, number), submission):
+        if pending.begin(campaign.store, SUBMISSIONS, number, submission):
             break  # else another submitter was faster, so look again
     (campaign.folder / LOGS).mkdir(exist_ok=True)
     if executor == "local":
@@ -65,7 +65,7 @@ def _submit(campaign: Campaign, executor: str, site: Site, site_file: Path | Non
         return claims
     after = sorted({job.array_id for job in activity.all_jobs})
     jobs = _submit_arrays(campaign, number, submission, site, site_file, after)
-    campaign.store.create(numbered(SUBMISSIONS, number, "jobs"), jobs)
+    pending.finish(campaign.store, SUBMISSIONS, number, jobs)
     if jobs["error"]:
         queued = f" Jobs {', '.join(jobs['job_ids'])} stay queued." if jobs["job_ids"] else ""
         fix = "run the same command again: it submits only what is missing."
@@ -121,7 +121,7 @@ def _start_dispatcher(campaign: Campaign, number: int, site_file: Path | None) -
             start_new_session=True,  # it outlives the terminal
         )
         jobs = SubmittedJobs(job_ids=[], dispatcher=identify(process.pid), error="")
-        campaign.store.create(numbered(SUBMISSIONS, number, "jobs"), jobs)
+        pending.finish(campaign.store, SUBMISSIONS, number, jobs)
 
 
 def _submit_arrays(

@@ -1,11 +1,13 @@
 """One run's raw evidence, and the result that follows from it."""
 
 import signal
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from ..monitors.idle import IdleCheck
 from ..monitors.trace import Trace, largest, parse_trace
 from ..monitors.trace_format import OBSERVATIONS_FILE, TRACE_FILE
 from .diagnosis import Diagnosis, diagnose_file
@@ -24,7 +26,7 @@ class Evidence:
     trace: Trace
     events: Events
     findings: dict[str, str]  # the sampler's first finding of each kind
-    idle_after: bool
+    idle_after: IdleCheck | None
 
     def stage_peaks_mib(self) -> dict[str, float]:
         times, names = zip(*self.events.stage_changes, strict=True)
@@ -46,7 +48,6 @@ def read_evidence(store: Store, run: str, memory_only: bool = False) -> Evidence
     folder = store.root / run
     observations = [seen for _, seen in json_lines(folder / OBSERVATIONS_FILE)]
     content = (folder / TRACE_FILE).read_bytes() if (folder / TRACE_FILE).is_file() else b""
-    idle_after = store.read(f"{run}/{IDLE_AFTER}")
     return Evidence(
         folder=folder,
         launch=launch,
@@ -59,7 +60,7 @@ def read_evidence(store: Store, run: str, memory_only: bool = False) -> Evidence
             for kind in ("foreign", "unattributed", "error")
             if kind in seen
         },
-        idle_after=bool(idle_after and idle_after["idle"]),
+        idle_after=store.read(f"{run}/{IDLE_AFTER}"),
     )
 
 
@@ -120,7 +121,7 @@ def run_result(evidence: Evidence) -> RunResult:
         stages=evidence.stage_peaks_mib(),
         host_peak_mib=peak if launch["source"] == "host" else largest(trace.host_mib),
         diagnosis=asdict(diagnosis) if diagnosis else None,
-        notes=evidence.events.notes + _attribution_note(evidence),
+        notes=[*evidence.events.notes, *_device_notes(evidence)],
     )
 
 
@@ -128,15 +129,18 @@ def _contamination(evidence: Evidence) -> str:
     if "foreign" in evidence.findings:
         return evidence.findings["foreign"]
     idle_before = evidence.launch["idle_before"] is not None
+    idle_after = evidence.idle_after and evidence.idle_after["idle"]
     # With no pids to go by, only idle GPUs on both sides show that the memory was the run's.
-    if "unattributed" in evidence.findings and idle_before and not evidence.idle_after:
+    if "unattributed" in evidence.findings and idle_before and not idle_after:
         return f"{evidence.findings['unattributed']} The GPUs were not seen idle afterwards."
     return ""
 
 
-def _attribution_note(evidence: Evidence) -> list[str]:
-    finding = evidence.findings.get("unattributed")
-    return [f"{finding} A brief foreign process could have gone unseen."] if finding else []
+def _device_notes(evidence: Evidence) -> Iterator[str]:
+    if finding := evidence.findings.get("unattributed"):
+        yield f"{finding} A brief foreign process could have gone unseen."
+    if (after := evidence.idle_after) and not after["idle"]:
+        yield f"The GPUs were not idle after the run: {after['obstacle']}"
 
 
 def _diagnosis(evidence: Evidence) -> Diagnosis | None:

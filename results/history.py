@@ -3,13 +3,14 @@
 import getpass
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
 from ..protocols import timing
 from .campaign import Campaign
 from .liveness import is_alive
+from .pending import second_part
 from .records import (
     ACCOUNTING,
     ALLOCATIONS,
@@ -57,7 +58,7 @@ class History:
 
     @cached_property
     def submitted_jobs(self) -> dict[int, SubmittedJobs]:
-        return self._series(SUBMISSIONS, "jobs")
+        return self._series(SUBMISSIONS, second_part)
 
     @cached_property
     def allocations(self) -> dict[int, Allocation]:
@@ -65,7 +66,7 @@ class History:
 
     @cached_property
     def ends(self) -> dict[int, AllocationEnd]:
-        return self._series(ALLOCATIONS, "end")
+        return self._series(ALLOCATIONS, second_part)
 
     @cached_property
     def claims(self) -> dict[int, TakenClaim | None]:
@@ -104,7 +105,7 @@ class History:
         return {
             number: allocation
             for number in store.numbers(ALLOCATIONS)
-            if numbered(ALLOCATIONS, number, "end") not in names
+            if second_part(ALLOCATIONS, number) not in names
             and (allocation := self.read(numbered(ALLOCATIONS, number)))
         }
 
@@ -126,9 +127,9 @@ class History:
         wall = timing.wall_seconds(self.campaign.plan.protocol.resource_cap)
         return time.time() < allocation["started_at"] + wall + _OVERRUN_SECONDS
 
-    def _series(self, folder: str, part: str = "") -> dict[int, Any]:
+    def _series(self, folder: str, name: Callable[[str, int], str] = numbered) -> dict[int, Any]:
         numbers = self.campaign.store.numbers(folder)
-        records = {number: self.read(numbered(folder, number, part)) for number in numbers}
+        records = {number: self.read(name(folder, number)) for number in numbers}
         return {number: record for number, record in records.items() if record}
 
 

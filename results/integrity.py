@@ -11,6 +11,7 @@ from ..protocols.seals import seal_problems
 from .campaign import CONFIGURATIONS, HEADER, PLAN, RESTORE
 from .costs import AllocationCost, least_gpu_seconds
 from .history import CLOCK_SKEW_SECONDS, History
+from .pending import SECOND_PARTS, second_part, stand_in, was_removed
 from .records import (
     ACCOUNTING,
     ALLOCATIONS,
@@ -30,7 +31,7 @@ from .records import (
 from .run_files import hash_run_files, is_litter
 from .store import numbered
 
-_SERIES = {SUBMISSIONS: "jobs", ALLOCATIONS: "end", STOPS: "", ACCOUNTING: ""}
+_SERIES = (SUBMISSIONS, ALLOCATIONS, STOPS, ACCOUNTING)
 TOP_LEVEL_RECORDS = (HEADER, PLAN, CONFIGURATIONS, CLAIMS, LOGS, WORK, *_SERIES)
 
 
@@ -134,11 +135,13 @@ def _layout_problems(history: History) -> Iterator[Problem]:
         paths = (f"{folder}/{name}" for name in names if not is_litter(name))
         return (extra(path) for path in paths if path not in known)
 
-    for folder, part in _SERIES.items():
+    for folder in _SERIES:
         names, numbers = store.names(folder), store.numbers(folder)
-        yield from strangers(
-            folder, names, {numbered(folder, n, p) for n in numbers for p in ("", part)}
-        )
+        known = {numbered(folder, number) for number in numbers}
+        if folder in SECOND_PARTS:
+            known |= {second_part(folder, number) for number in numbers}
+            known |= {stand_in(folder, number) for number in (*numbers, len(numbers) + 1)}
+        yield from strangers(folder, names, known)
         absent = set(range(1, len(numbers) + 1)) - set(numbers)
         yield from (missing(numbered(folder, number)) for number in sorted(absent))
     yield from strangers(CLAIMS, store.names(CLAIMS), {claim_folder(c.index) for c in claims})
@@ -157,6 +160,13 @@ def _reference_problems(history: History) -> Iterator[Problem]:
         if allocation["submission"]
     ]
     expected += [name for end in history.ends.values() for name in end["records"]]
+    expected += [numbered(STOPS, 1) for end in history.ends.values() if end["reason"] == "stopped"]
     # Reading these is what checks them.
-    _ = history.submissions, history.submitted_jobs, history.stops, history.accounts
+    _ = history.submitted_jobs, history.stops, history.accounts
     yield from (missing(n) for n in expected if not (history.campaign.folder / n).exists())
+
+    # The tasks of a script record its submission themselves, with no list of jobs.
+    ours = [n for n, submission in history.submissions.items() if submission["submitter"]]
+    for folder, numbers in (SUBMISSIONS, ours), (ALLOCATIONS, history.allocations):
+        removed = (n for n in numbers if was_removed(history.campaign.store, folder, n))
+        yield from (missing(second_part(folder, number)) for number in removed)

@@ -29,7 +29,7 @@ class Store:
 
     def append(self, folder: str, record: Mapping[str, Any]) -> int:
         """Write a record under the next free number."""
-        number = max(self.numbers(folder), default=0) + 1
+        number = self.next_number(folder)
         while not self.create(numbered(folder, number), record):
             number += 1
         return number
@@ -55,6 +55,9 @@ class Store:
     def numbers(self, folder: str) -> list[int]:
         stems = (name.removesuffix(".json") for name in self.names(folder))
         return sorted(int(stem) for stem in stems if stem.isascii() and stem.isdigit())
+
+    def next_number(self, folder: str) -> int:
+        return max(self.numbers(folder), default=0) + 1
 
     def _first_line(self, name: str, rest: bytes) -> bytes:
         checksum = sha256_of_bytes(f"{self.salt}\n{name}\n".encode() + rest)

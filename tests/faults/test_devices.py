@@ -65,6 +65,19 @@ def test_gpus_that_stay_busy_after_the_first_run_block_the_second(study, nvml):
     study.check(FITS, unresolved("not_idle"))
 
 
+@pytest.mark.parametrize("processes_listed", [True, False])
+def test_gpus_are_checked_after_the_last_run_too(study, nvml, processes_listed):
+    study.write("pause()", cap=IMPATIENT)
+    if not processes_listed:
+        nvml.unsupport("processes")
+    study.start("claim", 0)
+    study.wait_for_pause()
+    nvml.set(utilization_percent=100)
+    study.resume()
+    [slot] = study.check(FITS if processes_listed else unresolved("contaminated"))["slots"]
+    assert "not idle after the run" in slot["notes"][-1]
+
+
 @pytest.mark.parametrize("ending", ["pass", "sys.exit(OUT_OF_MEMORY)"])
 def test_a_foreign_process_takes_the_label_away(study, nvml, ending):
     study.write(f"pause()\n{ending}", launch=1, **pair())

@@ -69,6 +69,7 @@ def test_a_claim_on_its_own_is_cleaned_up_after_by_the_supervisor(study):
 @pytest.mark.parametrize(
     ("switch", "record", "expected"),
     [
+        ("kill-before", "allocations/00001.json", [FITS, FITS]),
         ("kill-after", "allocations/00001.json", [FITS, FITS]),
         ("kill-before", "claim.json", [FITS, FITS]),
         ("kill-after", "claim.json", [LOST, LOST]),
@@ -78,6 +79,7 @@ def test_a_claim_on_its_own_is_cleaned_up_after_by_the_supervisor(study):
         ("kill-before", "run-1/idle-after.json", [FITS, LOST]),
         ("kill-after", "run-2/config.json", [FITS, LOST]),
         ("kill-before", "run-2/result.json", [FITS, FITS]),
+        ("kill-before", "run-2/idle-after.json", [FITS, FITS]),
         ("kill-before", "00001.end.json", [FITS, FITS]),
     ],
 )
@@ -118,6 +120,7 @@ def test_32_processes_race_for_one_claim_and_its_folder(study):
     study.check(FITS)
     ends = [study.record(f"allocations/{n:05d}.end.json")["reason"] for n in range(1, 33)]
     assert sorted(ends) == ["already_taken"] * 31 + ["completed"]
+    assert not list(study.out.rglob("*.pending"))
 
 
 def test_racing_submitters_submit_each_claim_once(study):

@@ -115,7 +115,7 @@ def test_any_edited_file_is_named(folder):
 
 def test_any_missing_file_is_named(folder):
     # A crash can also leave these unwritten, and no label depends on them.
-    unvouched = ("stops/00002.json", "accounting/00001.json", ".jobs.json", ".end.json")
+    unvouched = ("stops/00002.json", "accounting/00001.json")
     for name in (name for name in FILES if not name.endswith(unvouched)):
         (folder / name).rename(folder.parent / "aside")
         assert name in named(folder)
@@ -131,6 +131,7 @@ def test_any_missing_file_is_named(folder):
         "claims/00004",
         "allocations/copy.json",
         "allocations/00009.json",
+        "allocations/00009.end.pending",
         "stops/00001.json.bak",
     ],
 )
