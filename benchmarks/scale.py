@@ -5,6 +5,7 @@
 The campaigns are SIMULATED: their records, traces and logs are composed.
 """
 
+import csv
 import json
 import os
 import random
@@ -16,7 +17,7 @@ from pathlib import Path
 from common import RLVRAM, usage_of, verdict
 from support.composed import STAGE_SHARES, Script, compose_records
 
-from rlvram.protocols.loading import SHIPPED
+from rlvram.protocols.loading import SHIPPED, load_plan
 
 LOGS = Path(__file__).parents[1] / "tests/data/logs"
 LOG_BYTES_PER_SECOND = 333
@@ -75,12 +76,28 @@ def show_help(_):
     compare("--help", ["--help"], "importing click", ["-c", "import click"], 0.3, repeats=9)
 
 
+def table_protocol(scratch, runs):
+    """One seed and a CSV row for each run, with every column: the most that a plan has to read."""
+    path = paired_protocol(scratch, runs)
+    protocol = json.loads(path.read_text())
+    [row, *_] = load_plan("host_capacity").configurations.values()
+    row = row.model_dump(exclude_none=True)
+    with (scratch / "rows.csv").open("w", newline="") as file:
+        table = csv.DictWriter(file, list(row))
+        table.writeheader()
+        for n in range(runs):
+            share = round(0.3 + n // 2 / 10_000, 4)
+            own = {"gpu_count": 2 + n % 2 * 2, "vllm_gpu_memory_utilization": share}
+            table.writerow(row | own | {"configuration_id": f"row-{n}"})
+    path.write_text(json.dumps(protocol | {"configurations": "rows.csv", "evaluation_seeds": [1]}))
+    return path
+
+
 def plan(scratch):
-    argv, small = (
-        ["plan", paired_protocol(scratch, 10_000), "--json"],
-        [*RLVRAM, "plan", "host_capacity"],
-    )
-    compare("10,000 runs, with every command", argv, "18 runs", small, 3)
+    small = [*RLVRAM, "plan", "host_capacity"]
+    for source, write in ("a grid", paired_protocol), ("10,000 table rows", table_protocol):
+        argv = ["plan", write(scratch, 10_000), "--json"]
+        compare(f"10,000 runs from {source}, with every command", argv, "18 runs", small, 3)
 
 
 def status(scratch):
