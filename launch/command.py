@@ -6,7 +6,7 @@ from pathlib import Path
 from ..protocols.errors import Problem, refuse
 from ..protocols.plan import Plan
 from ..slurm.site import Site
-from .environment import missing_programs, wrap
+from .environment import missing_programs, probe_program, wrap
 from .trainer import Invocation, RunContext, Trainer
 
 
@@ -46,4 +46,6 @@ class CommandTrainer(Trainer):
 
     def probe(self) -> dict[str, str]:
         refuse(self.missing_inputs())
+        if self.site.container or self.site.wrapper:
+            probe_program(self.site, self._argv[0], self._folder)
         return {}

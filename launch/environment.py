@@ -21,6 +21,8 @@ PROBE_TIMEOUT_SECONDS = 300  # a container on a cold shared file system starts s
 _ANSWER_PREFIX = "rlvram-answer: "
 # An image or a wrapper may set a PYTHONPATH of its own, known only inside it.
 _EXTEND_PYTHONPATH = 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"; exec "$@"'
+_TRACEBACK_FRAMES = re.compile(r"^Traceback .*\n(?: .*\n)*", re.MULTILINE)
+_FIND_PROGRAM = f'command -v -- "$0" && found=true || found=false; echo "{_ANSWER_PREFIX}$found"'
 
 
 def trainer_python(site: Site) -> str:
@@ -107,17 +109,18 @@ def missing_programs(site: Site) -> list[Problem]:
     return problems
 
 
-def environment_name(site: Site) -> str:
+def environment_name(site: Site, program: str = "") -> str:
     """The trainer's environment, as the place of a problem."""
-    python = trainer_python(site)
+    program = program or trainer_python(site)
     if site.container:
-        return f"{python} in {site.container.image}"
-    return f"{python} behind {site.wrapper[0]}" if site.wrapper else python
+        return f"{program} in {site.container.image}"
+    return f"{program} behind {site.wrapper[0]}" if site.wrapper else program
 
 
-def ask_payload(site: Site, invocation: Invocation, question: Any) -> Any:
+def ask_payload(site: Site, invocation: Invocation, question: Any, program: str = "") -> Any:
     """Give a payload script a JSON question, and return its JSON answer."""
-    place, fix = environment_name(site), "check python, container and wrapper in the site file."
+    place = environment_name(site, program)
+    fix = "check python, container and wrapper in the site file."
     try:
         done = subprocess.run(
             [*invocation.argv, json.dumps(question)],
@@ -138,9 +141,18 @@ def ask_payload(site: Site, invocation: Invocation, question: Any) -> Any:
     for line in reversed(done.stdout.splitlines()):  # wrappers and libraries print too
         if line.startswith(_ANSWER_PREFIX):
             return json.loads(line.removeprefix(_ANSWER_PREFIX))
-    last_words = " | ".join((done.stderr.strip() or done.stdout.strip()).splitlines()[-3:])
+    said = _TRACEBACK_FRAMES.sub("", done.stderr).strip() or done.stdout.strip()
+    last_words = " | ".join(said.splitlines()[-3:])
     cause = f"exited with {done.returncode} and no answer: {last_words[-500:] or 'no output.'}"
     raise InputError(Problem(place, cause, fix))
+
+
+def probe_program(site: Site, program: str, cwd: Path) -> None:
+    """Start the site's container or wrapper, and look for the program inside it."""
+    invocation = wrap(site, ["sh", "-c", _FIND_PROGRAM, program], cwd=cwd, variables={})
+    if not ask_payload(site, invocation, None, program):
+        fix = "correct trainer.command, or container or wrapper in the site file."
+        raise InputError(Problem(environment_name(site, program), "is no program there.", fix))
 
 
 def probe_packages(

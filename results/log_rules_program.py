@@ -45,7 +45,8 @@ _REFUSALS = (
         at_any_level=True,
     ),
     _refusal(
-        r"FATAL: +(?:.{0,40}could not open image|container creation failed: .{0,300}doesn't exist"
+        r"FATAL: +(?:.{0,40}could not open image|container creation failed: "
+        r".{0,300}(?:doesn't exist|Permission denied)"
         r"|.{0,200}(?:executable file not found|image format not recognized))",
         advice.CONTAINER,
         at_any_level=True,

@@ -10,6 +10,7 @@ from rlvram.launch.environment import (
     PAYLOAD,
     missing_programs,
     probe_packages,
+    probe_program,
     process_environment,
     wrap,
 )
@@ -52,6 +53,13 @@ def test_variables_arrive_as_text_and_secrets_stay_out_of_the_record(site, tmp_p
     assert list(dict.fromkeys(seen["PYTHONPATH"].split(":"))) == [AWKWARD, "/image"]
     assert "RAY_ADDRESS" not in seen
     assert "hf_secret" not in repr(invocation)
+
+
+def test_a_program_is_looked_for_where_it_will_run(site, tmp_path):
+    (tmp_path / AWKWARD).touch(0o755)
+    probe_program(site, f"./{AWKWARD}", tmp_path)
+    with pytest.raises(InputError, match=r"pythn.*is no program there"):
+        probe_program(site, "pythn", tmp_path)
 
 
 def test_a_container_gets_the_gpus_and_every_folder(tmp_path):

@@ -75,10 +75,11 @@ def test_a_broken_trainer_environment_stops_the_campaign(study, slurm):
     assert "is stopped" in study.run("--executor", "slurm", exit_code=2).stderr
 
 
-def test_an_environment_that_cannot_start_burns_no_claim(study, slurm):
+@pytest.mark.parametrize("options", [["--rehearse"], []])
+def test_an_environment_that_cannot_start_burns_no_claim(study, slurm, options):
     broken = study.wrap_program("container", "echo 'FATAL: no image' >&2; exit 255")
     study.write(evaluation_seeds=[1, 2])
-    study.submit("script", "--rehearse", "--site", study.write_site(wrapper=[str(broken)]))
+    study.submit("script", *options, "--site", study.write_site(wrapper=[str(broken)]))
     slurm.wait_until_empty()
 
     audit = study.check(*[unresolved("stopped")] * 2)
