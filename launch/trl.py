@@ -6,13 +6,26 @@ from pathlib import Path
 
 from ..protocols.errors import Problem
 from ..protocols.workloads import WORKLOADS
-from .environment import PAYLOAD, missing_programs, probe_packages, trainer_python, wrap
+from .environment import (
+    PAYLOAD,
+    ask_payload,
+    missing_programs,
+    probe_packages,
+    trainer_python,
+    wrap,
+)
 from .models import Model, plan_models
 from .trainer import Invocation, RunContext, Trainer
 from .verl_data import WorkloadFiles, plan_workloads, reward_files
 
 PACKAGES = ("trl", "torch", "peft", "transformers", "datasets", "accelerate")
 
+# In the trainer's own order: one import can load a library that another would not find.
+_TRY_IMPORTS = """
+import torch, datasets, peft, rlvram_evidence
+from trl import GRPOTrainer
+rlvram_evidence.answer(True)
+"""
 _OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -99,3 +112,8 @@ class TrlTrainer(Trainer):
 
     def probe(self) -> dict[str, str]:
         return probe_packages(self.site, PACKAGES)
+
+    def try_imports(self) -> None:
+        """Too slow for an allocation. Raises InputError if one fails."""
+        argv = [trainer_python(self.site), "-c", _TRY_IMPORTS]
+        ask_payload(self.site, wrap(self.site, argv, cwd=PAYLOAD, variables=_OFFLINE), None)

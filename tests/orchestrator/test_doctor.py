@@ -88,3 +88,17 @@ def test_with_no_protocol_the_site_alone_is_checked(tmp_path):
     assert "cannot be written" in done.stderr
     assert "verl is not installed" in done.stderr
     assert max(map(len, done.stdout.splitlines())) <= 80
+
+
+@pytest.mark.trl
+def test_trl_must_import_and_not_only_be_installed(tmp_path):
+    def trainer_check(**site):
+        site = write_site(tmp_path, **site)
+        report = rlvram_json("doctor", "quickstart", "--site", site, exit_code=None)
+        return next(check for check in report["checks"] if check["name"] == "trainer")
+
+    assert trainer_check()["status"] == "ok"
+    (tmp_path / "torch.py").write_text("raise ImportError('libstdc++.so.6: cannot open')")
+    broken = trainer_check(environment={"PYTHONPATH": str(tmp_path)})
+    assert broken["status"] == "failed"
+    assert "no answer: ImportError: libstdc++" in broken["detail"]
