@@ -1,5 +1,6 @@
 """The real hub client against a loopback server that speaks the hub's download protocol."""
 
+import hashlib
 import json
 import os
 import threading
@@ -37,7 +38,7 @@ class Hub(BaseHTTPRequestHandler):
         if not body:
             self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
         self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", f'"{name}"')
+        self.send_header("ETag", f'"{hashlib.sha256(name.encode()).hexdigest()}"')
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         return body
