@@ -50,7 +50,7 @@ class StatusReader:
         summary = summarize(history, list_slots(history, self._result))
         running = {
             allocation["claim"]: time.time() - allocation["started_at"]
-            for allocation in history.running_allocations().values()
+            for allocation in history.running_allocations.values()
         }
         queued = set() if summary.stopped else set(summary.untaken_claims) & activity.queued_claims
         states = Counter(

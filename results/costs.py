@@ -33,12 +33,13 @@ class Costs:
 def allocation_costs(history: History) -> list[AllocationCost]:
     gpus = history.campaign.plan.protocol.allocation_gpus
     takers = {claim["allocation"] for claim in history.claims.values() if claim}
+    running = history.running_allocations
     local: list[AllocationCost] = []
     jobs: dict[str, AllocationCost] = {}
     for number, allocation in history.allocations.items():
         end, job_id = history.ends.get(number), allocation["job_id"]
         seconds = end["seconds"] if end else None
-        state = "ended" if end else "running" if history.may_be_running(allocation) else "unknown"
+        state = "ended" if end else "running" if number in running else "unknown"
         blank = AllocationCost(job_id, [], allocation["process"]["host"], gpus, state, None, 0)
         cost = jobs.setdefault(job_id, blank) if job_id else blank
         cost.claims += [allocation["claim"]] if number in takers else []

@@ -109,6 +109,7 @@ class History:
             and (allocation := self.read(numbered(ALLOCATIONS, number)))
         }
 
+    @cached_property
     def running_allocations(self) -> dict[int, Allocation]:
         ends = self.ends
         return {

@@ -64,7 +64,7 @@ def list_slots(history: History, result_of: Callable[[str], RunResult | None]) -
     """The slots in the plan's order. `result_of` gives a run's result from its folder."""
     # Later records first, so that in a live campaign none refers to one that we have not seen.
     ends, claims, allocations = history.ends, history.claims, history.allocations
-    running = history.running_allocations()
+    running = history.running_allocations
     departures = {allocations[n]["claim"]: end for n, end in ends.items() if n in allocations}
     stop = history.stop
     slots = []
