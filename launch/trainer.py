@@ -73,3 +73,7 @@ class Trainer(ABC):
         Every allocation calls this before it takes its claim, so it imports nothing heavy.
         """
         return {}
+
+    def try_imports(self) -> None:
+        """For `doctor`, after `probe`: too slow for an allocation. Raises InputError on failure."""
+        return

@@ -114,6 +114,5 @@ class TrlTrainer(Trainer):
         return probe_packages(self.site, PACKAGES)
 
     def try_imports(self) -> None:
-        """Too slow for an allocation. Raises InputError if one fails."""
         argv = [trainer_python(self.site), "-c", _TRY_IMPORTS]
         ask_payload(self.site, wrap(self.site, argv, cwd=PAYLOAD, variables=_OFFLINE), None)

@@ -12,7 +12,6 @@ from ..launch.environment import missing_programs
 from ..launch.models import plan_models
 from ..launch.trainer import Trainer
 from ..launch.trainers import trainer_for
-from ..launch.trl import TrlTrainer
 from ..launch.verl import VerlTrainer
 from ..launch.verl_checks import data_problems, environment_problems
 from ..protocols.errors import InputError, Problem
@@ -158,8 +157,7 @@ def _trainer_check(trainer: Trainer) -> Check:
 
     def probe() -> list[Problem]:
         versions.update(trainer.probe())
-        if isinstance(trainer, TrlTrainer):  # verl's imports are a check of their own
-            trainer.try_imports()
+        trainer.try_imports()
         return []
 
     check = _check("trainer", "", probe)
