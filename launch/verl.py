@@ -27,6 +27,7 @@ from .environment import (
 from .models import plan_models
 from .trainer import Invocation, RunContext, Trainer
 from .verl_data import CODE_WORKLOADS, SAFE_REWARDS, plan_workloads, reward_files
+from .verl_limits import limit_problems, model_problems, safe_settings
 from .verl_overrides import RAY_INIT, RAY_VARIABLES, override_key, override_problems, spell
 from .verl_variables import NOT_FOR_SITES, UNSET, evidence_variables, run_variables
 
@@ -124,7 +125,7 @@ class VerlTrainer(Trainer):
             f"+{RAY_INIT}.include_dashboard": False,
             f"+{RAY_INIT}.object_store_memory": store_mib * 2**20,
         }
-        spelled = {key: spell(value) for key, value in settings.items()}
+        spelled = {key: spell(value) for key, value in (settings | safe_settings(row)).items()}
         return {**_FIXED, **spelled, "trainer.logger": "[console,file]"}
 
     def _binds(self, run: RunContext) -> Iterator[Path]:
@@ -144,6 +145,7 @@ class VerlTrainer(Trainer):
     def plan_problems(self) -> list[Problem]:
         return [
             *override_problems(self.plan.protocol.verl_overrides, self.plan.path),
+            *limit_problems(self.plan),
             *self._site_problems(),
             *self._path_problems(),
         ]
@@ -198,7 +200,8 @@ class VerlTrainer(Trainer):
                 for file in dict.fromkeys((files.train, files.test, files.own_reward))
                 if file and not file.path.is_file()
             ]
-        return problems + [problem for model in self.models.values() for problem in model.missing()]
+        problems += [problem for model in self.models.values() for problem in model.missing()]
+        return [*problems, *model_problems(self.plan, self._model_folders)]
 
     def modules(self, versions: Mapping[str, str]) -> dict[str, str]:
         """The modules that runs import beside the required ones, with how to install each."""
