@@ -1,18 +1,23 @@
 """Host memory as the device, for machines with no GPU: what the run's processes hold."""
 
+import math
 import os
 from pathlib import Path
 
-from .process_tree import ProcessTree
 from .source import MIB, Device, Reading, Source
+from .tree_memory import TreeMemory
 
 HOST_UUID = "host"
+_SURVEY_PAUSE_SECONDS = 0.05
 
 
 class HostSource(Source):
+    """One device, whose used memory is that of the descendants of `root_pid`."""
+
     def __init__(self, capacity_mib: float | None, root_pid: int | None) -> None:
         self._capacity_mib = capacity_mib or available_mib()
-        self._tree = ProcessTree(root_pid) if root_pid else None
+        self._confirm_above_mib = self._capacity_mib
+        self._memory = TreeMemory(root_pid, _SURVEY_PAUSE_SECONDS) if root_pid else None
 
     def devices(self) -> list[Device]:
         return [
@@ -27,7 +32,10 @@ class HostSource(Source):
         ]
 
     def read(self, uuid: str) -> Reading:
-        return Reading(self._tree.exact_mib() if self._tree else 0)
+        used_mib = self._memory.read_mib(self._confirm_above_mib) if self._memory else 0
+        if used_mib > self._capacity_mib:
+            self._confirm_above_mib = math.inf  # it is decided, so no later sample need wait
+        return Reading(used_mib)
 
     def processes(self, uuid: str) -> list[int]:
         return []  # the device is the tree itself, so nothing can be foreign to it

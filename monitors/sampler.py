@@ -19,6 +19,7 @@ from .foreign import ForeignWatch
 from .process_tree import ProcessTree
 from .source import UNKNOWN, DeviceError, Reading, SourceSpec, open_source
 from .trace_writer import TraceWriter
+from .tree_memory import TreeMemory
 
 READY, OVER_CAPACITY, SAMPLED = b"ready\n", b"over\n", b"sampled\n"
 CANNOT_WRITE = "The trace cannot be written: "
@@ -38,15 +39,17 @@ class SamplerJob(TypedDict):
 
 
 class Sampler:
+    """Samples the devices of one run into its trace."""
+
     def __init__(self, job: SamplerJob) -> None:
         self._job = job
         self._source = open_source(job["source"], job["root_pid"])
-        self._tree = ProcessTree(job["root_pid"])
-        self._foreign = ForeignWatch(self._source, job["uuids"], self._tree)
+        self._foreign = ForeignWatch(self._source, job["uuids"], ProcessTree(job["root_pid"]))
         self._writer = TraceWriter(
             Path(job["folder"]), len(job["uuids"]), job["events_path"], job["origin"]
         )
         self._capacity_mib = job["enforced_capacity_mib"] or float("inf")
+        self._device_is_host = job["source"]["kind"] == "host"
         self._host_mib = UNKNOWN
         self._stopping = False
 
@@ -76,16 +79,20 @@ class Sampler:
                 reading = _UNREAD
                 self._writer.add_finding("error", str(error))
             row += reading
+            if self._device_is_host:
+                row[1] = reading.used_mib
             if reading.used_mib > self._capacity_mib:
                 self._capacity_mib = float("inf")
                 os.write(1, OVER_CAPACITY)
         self._writer.samples.append(tuple(row))
 
     def _watch_processes(self) -> None:
+        memory = TreeMemory(self._job["root_pid"], _PROCESS_POLL_SECONDS)
         while not self._stopping:
             self._look_for_foreign()
             time.sleep(_PROCESS_POLL_SECONDS)
-            self._host_mib = self._tree.resident_mib()
+            if not self._device_is_host:
+                self._host_mib = memory.read_mib()
 
     def _look_for_foreign(self) -> None:
         for kind, detail in self._foreign.poll():

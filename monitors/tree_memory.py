@@ -1,0 +1,160 @@
+"""The host memory of a process tree, with each page counted once.
+
+The kernel's counters are cheap to read, but count a shared page in every process that maps it. A
+survey of the page tables (PSS) divides it among them, but takes long. So surveys run now and then
+on a thread, and each reading carries the last one forward by the counters. Where those leave doubt,
+the reading is the lower value: too high a reading would end a run that fits.
+"""
+
+import math
+import re
+import threading
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .process_tree import ProcessTree, process_status, read_proc
+
+_SURVEY_CORE_SHARE = 0.05
+_COUNTERS = re.compile(rb"\n(VmRSS|RssFile|RssShmem):\s+(\d+)")
+_PROPORTIONS = re.compile(rb"\n(Pss\w*):\s+(\d+)")
+
+
+class _KiB(NamedTuple):
+    """Resident memory, by what backs it."""
+
+    anonymous: int = 0
+    file: int = 0
+    shared_memory: int = 0
+
+
+class _Account(NamedTuple):
+    """What is known of one process."""
+
+    forked: bool  # and has not called exec, so it may share anonymous pages with another
+    mapped: _KiB  # the kernel's counters
+    share: _KiB  # the part of them that is counted in no other process
+
+
+class TreeMemory:
+    """Readings of one tree, to be taken from one thread."""
+
+    def __init__(self, root_pid: int, survey_pause_seconds: float) -> None:
+        self._tree = ProcessTree(root_pid)
+        self._survey_pause_seconds = survey_pause_seconds
+        self._survey_due = time.monotonic() + survey_pause_seconds
+        self._accounts: dict[int, _Account] = {}
+
+    def read_mib(self, confirm_above_mib: float = math.inf) -> float:
+        """Waits for a survey only if shared mappings decide whether it is above that limit."""
+        accounts = self._updated_accounts()
+        anonymous = _anonymous_mib(accounts)
+        certain, likely = _mappings_mib(accounts)
+        if anonymous + certain <= confirm_above_mib < anonymous + likely:
+            # The counters do not show it when one mapping replaces another of the same size.
+            self.survey()
+            likely = min(likely, _mappings_mib(self._updated_accounts())[1])
+        elif len(accounts) > 1 and time.monotonic() >= self._survey_due:
+            self._start_survey()
+        return anonymous + likely
+
+    def survey(self) -> None:
+        """Bring the readings up to date now, however long that takes."""
+        self._accounts = _survey(self._tree.members())
+
+    def _start_survey(self) -> None:
+        pids = list(self._tree.members())
+        self._survey_due = math.inf
+        try:
+            threading.Thread(target=self._survey_and_pause, args=[pids], daemon=True).start()
+        except RuntimeError:  # the run has used up the threads allowed; try at the next reading
+            self._survey_due = 0
+
+    def _survey_and_pause(self, pids: list[int]) -> None:
+        self._accounts = _survey(pids)
+        pause_seconds = max(self._survey_pause_seconds, time.thread_time() / _SURVEY_CORE_SHARE)
+        self._survey_due = time.monotonic() + pause_seconds
+
+    def _updated_accounts(self) -> list[_Account]:
+        accounts = self._accounts  # a survey may put another in its place at any moment
+        pids = self._tree.members()
+        for pid in accounts.keys() - pids:
+            del accounts[pid]
+        for pid in pids:
+            if pid in accounts:
+                accounts[pid] = _carried_forward(pid, accounts[pid])
+            elif account := _new_account(pid):
+                accounts[pid] = account
+        return list(accounts.values())
+
+
+def _anonymous_mib(accounts: list[_Account]) -> float:
+    """The best of three lower bounds. The first is exact in a tree with no forks."""
+    unforked = sum(a.mapped.anonymous for a in accounts if not a.forked)
+    largest = max((a.mapped.anonymous for a in accounts), default=0)
+    return max(unforked, largest, sum(a.share.anonymous for a in accounts)) / 1024
+
+
+def _mappings_mib(accounts: list[_Account]) -> tuple[float, float]:
+    """Files and shared memory: by the process that maps the most, and with the survey's help."""
+    file = max((a.mapped.file for a in accounts), default=0)
+    shared_memory = max((a.mapped.shared_memory for a in accounts), default=0)
+    likely = max(file, sum(a.share.file for a in accounts))
+    likely += max(shared_memory, sum(a.share.shared_memory for a in accounts))
+    return (file + shared_memory) / 1024, likely / 1024
+
+
+def _new_account(pid: int) -> _Account | None:
+    """None if it has no memory of its own: it has ended, or is between vfork and exec."""
+    status = process_status(pid)  # first: once it shows an exec, the counters are the new program's
+    if status is None:
+        return None
+    if not status.forked:
+        mapped = _mapped(pid)
+        return _Account(False, mapped, _KiB(mapped.anonymous))
+    before, mapped, after = _mapped(status.parent), _mapped(pid), _mapped(status.parent)
+    # After vfork it shows its parent's counters, which the parent's other threads may be moving.
+    if min(before.file, after.file) <= mapped.file <= max(before.file, after.file):
+        return None
+    return _Account(True, mapped, _KiB())
+
+
+def _carried_forward(pid: int, account: _Account) -> _Account:
+    """A new anonymous page is the process's alone. Any other may be counted elsewhere already."""
+    status = process_status(pid) if account.forked else None
+    old, new, share = account.mapped, _mapped(pid), account.share
+    share = _KiB(
+        max(0, share.anonymous + new.anonymous - old.anonymous),
+        max(0, share.file - max(0, old.file - new.file)),
+        max(0, share.shared_memory - max(0, old.shared_memory - new.shared_memory)),
+    )
+    return _Account(status.forked if status else account.forked, new, share)
+
+
+def _survey(pids: Iterable[int]) -> dict[int, _Account]:
+    accounts = {pid: account for pid in pids if (account := _new_account(pid))}
+    for pid, (forked, at_start, _) in accounts.items():
+        before, share, after = _mapped(pid), _proportional(pid), _mapped(pid)
+        mapped = _KiB(*map(max, before, after))
+        # What it mapped since the survey began may have been counted whole in an earlier process.
+        share = _KiB(
+            share.anonymous,
+            max(0, share.file - max(0, mapped.file - at_start.file)),
+            max(0, share.shared_memory - max(0, mapped.shared_memory - at_start.shared_memory)),
+        )
+        accounts[pid] = _Account(forked, mapped, _KiB(*map(min, share, mapped)))
+    return accounts
+
+
+def _mapped(pid: int) -> _KiB:
+    found = dict(_COUNTERS.findall(read_proc(pid, "status")))
+    file, shared_memory = int(found.get(b"RssFile", 0)), int(found.get(b"RssShmem", 0))
+    return _KiB(int(found.get(b"VmRSS", 0)) - file - shared_memory, file, shared_memory)
+
+
+def _proportional(pid: int) -> _KiB:
+    found = dict(_PROPORTIONS.findall(read_proc(pid, "smaps_rollup")))
+    if b"Pss_Anon" in found:
+        return _KiB(*(int(found[name]) for name in (b"Pss_Anon", b"Pss_File", b"Pss_Shmem")))
+    mapped = _mapped(pid)  # older kernels give only the sum
+    return _KiB(max(0, int(found.get(b"Pss", 0)) - mapped.file - mapped.shared_memory))
