@@ -16,6 +16,7 @@ from ..protocols.verl_keys import (
     SEED_KEYS,
 )
 from ..slurm.site import Site
+from . import verl_cpu
 from .environment import (
     PAYLOAD,
     environment_name,
@@ -53,7 +54,8 @@ def release(versions: Mapping[str, str]) -> tuple[int, ...]:
 
 class VerlTrainer(Trainer):
     def __init__(self, plan: Plan, site: Site) -> None:
-        super().__init__(plan, site)
+        self.on_cpu = plan.protocol.device == "host"
+        super().__init__(plan, verl_cpu.with_python(site) if self.on_cpu else site)
         self.models = plan_models(plan, site)
         self.workloads = plan_workloads(plan, site)
         self._model_folders = {name: model.folder for name, model in self.models.items()}
@@ -65,11 +67,14 @@ class VerlTrainer(Trainer):
 
     def python_invocation(self, run: RunContext, arguments: list[str]) -> Invocation:
         """Python with these arguments, seeing the files and variables that the run would."""
+        variables = run_variables(run, self.site)
+        if self.on_cpu:
+            variables |= verl_cpu.variables(run.configuration)
         return wrap(
             self.site,
             [trainer_python(self.site), *arguments],
             cwd=run.scratch,  # Hydra writes there, and no folder of the user's shadows a package
-            variables=run_variables(run, self.site),
+            variables=variables,
             binds=self._binds(run),
             unset=UNSET,
         )
@@ -125,7 +130,8 @@ class VerlTrainer(Trainer):
             f"+{RAY_INIT}.include_dashboard": False,
             f"+{RAY_INIT}.object_store_memory": store_mib * 2**20,
         }
-        spelled = {key: spell(value) for key, value in (settings | safe_settings(row)).items()}
+        settings |= safe_settings(row) | (verl_cpu.settings(row) if self.on_cpu else {})
+        spelled = {key: spell(value) for key, value in settings.items()}
         return {**_FIXED, **spelled, "trainer.logger": "[console,file]"}
 
     def _binds(self, run: RunContext) -> Iterator[Path]:
@@ -146,6 +152,7 @@ class VerlTrainer(Trainer):
         return [
             *override_problems(self.plan.protocol.verl_overrides, self.plan.path),
             *limit_problems(self.plan),
+            *(verl_cpu.plan_problems(self.plan) if self.on_cpu else ()),
             *self._site_problems(),
             *self._path_problems(),
         ]
@@ -187,8 +194,13 @@ class VerlTrainer(Trainer):
     def code_files(self) -> dict[str, Path]:
         return reward_files(self.workloads.values())
 
+    def fetch(self) -> None:
+        if self.on_cpu:  # a GPU's models are too large to fetch unasked
+            for model in self.models.values():
+                model.download()
+
     def missing_inputs(self) -> list[Problem]:
-        problems = missing_programs(self.site)
+        problems = verl_cpu.unbuilt(self.site) or missing_programs(self.site)
         for workload_id, files in self.workloads.items():
             fix = (
                 "run `rlvram prepare PROTOCOL` with the same site file."
@@ -208,11 +220,15 @@ class VerlTrainer(Trainer):
         modules = {}
         if release(versions) >= (0, 9) and "trainer.use_v1" not in self._replaced_keys:
             modules["transfer_queue"] = "install verl[vllm], which brings TransferQueue."
-        if not any("attn_implementation" in text for text in self.plan.protocol.verl_overrides):
+        own_attention = any(
+            "attn_implementation" in key for key in self.plan.protocol.verl_overrides
+        )
+        if not self.on_cpu and not own_attention:
             modules["flash_attn"] = "install flash-attn, verl's default attention."
         return modules
 
     def probe(self) -> dict[str, str]:
+        refuse(verl_cpu.unbuilt(self.site))
         versions = probe_packages(self.site, REQUIRED_MODULES, ("transfer_queue", "flash_attn"))
         place = environment_name(self.site)
         problems = [
@@ -223,5 +239,7 @@ class VerlTrainer(Trainer):
         if release(versions) < OLDEST_VERSION:
             cause = f"verl {versions['verl']} is too old."
             problems.append(Problem(place, cause, "install verl 0.7.1, 0.8.0 or 0.9.1."))
+        if self.on_cpu:
+            problems += verl_cpu.machine_problems(self.plan, self.site, versions)
         refuse(problems)
         return versions

@@ -15,9 +15,19 @@ UNSET = (
     "VLLM_PORT",
     "PYTORCH_*ALLOC_CONF",
 )
+# A run has one node, so nothing needs the node's network. The hook adds the token.
+_PRIVATE_NETWORK = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes loopback Ray's address
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "no_grpc_proxy": "127.0.0.1,localhost",
+}
 _DEFAULT_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "HF_HUB_OFFLINE": "1",
@@ -40,7 +50,8 @@ def run_variables(run: RunContext, site: Site) -> dict[str, str]:
         defaults[name] = f"{scratch}/{folder}"
     for name in site.environment:
         defaults.pop(name, None)
-    return {**defaults, **run.variables, **evidence_variables(run), "PYTHONPATH": str(PAYLOAD)}
+    fixed = {**_PRIVATE_NETWORK, **run.variables, **evidence_variables(run)}
+    return {**defaults, **fixed, "PYTHONPATH": str(PAYLOAD)}
 
 
 def evidence_variables(run: RunContext) -> dict[str, str]:

@@ -38,7 +38,7 @@ def granted_host_mib() -> float:
 
 def node_problems(plan: Plan, devices: list[Device]) -> Iterator[Problem]:
     protocol, node = plan.protocol, os.uname().nodename
-    if len(devices) < protocol.allocation_gpus:
+    if protocol.device != "host" and len(devices) < protocol.allocation_gpus:
         cause = f"shows {len(devices)} GPUs, but allocation_gpus is {protocol.allocation_gpus}."
         yield Problem(node, cause, "check CUDA_VISIBLE_DEVICES, or gpu_request in the site file.")
     if protocol.device == "nvidia":

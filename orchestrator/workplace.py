@@ -66,8 +66,9 @@ class Workplace:
 
     def _run(self, claim: Claim, position: int, scratch: Path, idle: IdleCheck) -> Run:
         protocol, folder = self._plan.protocol, self._campaign.folder
-        devices = [self.devices[ordinal] for ordinal in claim.runs[position].ordinals]
-        gpus = [] if self._on_host else devices
+        ordinals = [] if self._on_host else claim.runs[position].ordinals
+        gpus = [self.devices[ordinal] for ordinal in ordinals]
+        devices = gpus or self.devices  # on the host, all ranks share its one memory
         context = run_context(self._plan, claim, position, folder, scratch, gpus, self._versions)
         configuration = context.configuration
         row = json.dumps(configuration.model_dump(), indent=1) + "\n"

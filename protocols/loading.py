@@ -35,10 +35,12 @@ _NOT_FOR_TRL = (
     *("rollout_tp_size", "rollout_logprob_micro_batch", "ref_logprob_micro_batch", "max_num_seqs"),
     *("vllm_gpu_memory_utilization", "parameter_offload", "optimizer_offload", "free_cache_engine"),
 )
+_NOT_FOR_VERL_ON_CPU = ("vllm_gpu_memory_utilization", "free_cache_engine")
 
 
 def shipped_protocols() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(SHIPPED.iterdir()) if path.suffix != ".csv"}
+    paths = sorted(SHIPPED.iterdir())
+    return {path.stem: path for path in paths if path.suffix in (".json", ".yaml")}
 
 
 def protocol_path(protocol: str | Path) -> Path:
@@ -167,8 +169,6 @@ def _protocol_problems(protocol: Protocol) -> Iterator[Problem]:
         cause = f"leaves no time for a run: payload, cleanup and warning need {needed:g} s."
         fix = "raise it, or lower payload_timeout_seconds."
         yield Problem("resource_cap.wall_minutes_per_allocation", cause, fix)
-    if protocol.trainer == "verl" and protocol.device == "host":
-        yield Problem("device", "is host, but verl needs GPUs.", 'set trainer to "trl".')
     if protocol.verl_overrides and protocol.trainer != "verl":
         yield Problem("verl_overrides", "has no effect on this trainer.", "remove it.")
 
@@ -234,7 +234,8 @@ def _unused_warnings(protocol: Protocol, rows: list[Configuration]) -> Iterator[
     if protocol.trainer_name == "command":
         return
     unused = sorted({key for row in rows for key in row.model_extra or ()})
-    if protocol.trainer == "trl":
-        unused += [key for key in _NOT_FOR_TRL if len({getattr(row, key) for row in rows}) > 1]
+    if protocol.trainer == "trl" or protocol.device == "host":
+        ignored = _NOT_FOR_TRL if protocol.trainer == "trl" else _NOT_FOR_VERL_ON_CPU
+        unused += [key for key in ignored if len({getattr(row, key) for row in rows}) > 1]
     if unused:
         yield f"The {protocol.trainer} trainer does not use {', '.join(unused)}."

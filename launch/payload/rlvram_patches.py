@@ -1,0 +1,64 @@
+"""Change another library's functions as its modules are imported."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .rlvram_evidence import append_event
+else:
+    from rlvram_evidence import append_event
+
+Function = Callable[..., Any]
+Patch = Callable[[ModuleType], None]
+
+
+def call_first(owner: Any, name: str, action: Function) -> None:
+    """Make a function call `action`, with its own arguments, before it runs."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        action(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+class Patches:
+    """Patches modules as they are imported, so that no process loads more than it would have."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, Patch] = {}
+
+    def add(self, module_name: str, patch: Patch, loss: str, *, import_now: bool = False) -> None:
+        def apply(module: ModuleType | None) -> None:
+            try:
+                patch(module or importlib.import_module(module_name))
+            except Exception as error:
+                note = f"{module_name} is not as expected ({error!r}), so {loss}."
+                append_event({"note": note})
+                print(f"rlvram: note: {loss}.", file=sys.stderr, flush=True)
+
+        if import_now or module_name in sys.modules:
+            apply(None)
+        else:
+            self.waiting[module_name] = apply
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name in self.waiting else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module: ModuleType) -> None:
+                execute(module)
+                self.waiting[name](module)
+
+            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
+        return spec

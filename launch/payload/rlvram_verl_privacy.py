@@ -1,0 +1,83 @@
+"""Keep a run's Ray, torch store and weight sync from the network and from other runs.
+
+The variables in launch/verl_variables.py put Ray, vLLM, Gloo and NCCL on loopback.
+"""
+
+import functools
+import os
+import secrets
+import socket
+from importlib.util import find_spec
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .rlvram_evidence import append_event
+    from .rlvram_patches import Function, Patches
+else:
+    from rlvram_evidence import append_event
+    from rlvram_patches import Function, Patches
+
+LOOPBACK = "127.0.0.1"
+SHARED_SOCKET_PREFIX = "ipc:///tmp/rl-colocate-zmq-"
+
+
+def keep_private(patches: Patches) -> None:
+    # Made here and inherited, so that no command line, record or file ever holds it.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    patches.add("ray._private.node", start_no_dashboard, "Ray may ask cloud metadata addresses")
+    patches.add(
+        "torch.distributed.rendezvous", store_on_loopback, "torch listens on the node's network"
+    )
+    patches.add(
+        "verl.workers.rollout.vllm_rollout.bucketed_weight_transfer",
+        use_private_sockets,
+        "two runs on one node may share a weight-sync socket",
+    )
+
+
+def start_no_dashboard(node: ModuleType) -> None:
+    """Even with include_dashboard off, Ray starts that process, and it asks which cloud this is."""
+    original = node.Node.start_api_server
+
+    def start_api_server(self: Any, *, include_dashboard: bool | None, **options: Any) -> None:
+        if not find_spec("ray._private.authentication"):
+            append_event({"note": "This Ray has no tokens: any user of the node can reach it."})
+        if include_dashboard:
+            original(self, include_dashboard=include_dashboard, **options)
+
+    node.Node.start_api_server = start_api_server
+
+
+def store_on_loopback(rendezvous: Any) -> None:
+    """torch's store listens on every address, unless it is handed a socket."""
+    original = rendezvous.TCPStore
+    served: set[int] = set()  # a later store on the same port shares the first one's server
+
+    def open_store(*args: Any, **options: Any) -> Any:
+        port = options.get("port")
+        is_server = options.get("is_master") and options.get("host_name") == LOOPBACK
+        if is_server and port and port not in served:
+            options["master_listen_fd"] = socket.create_server((LOOPBACK, port)).detach()
+            served.add(port)
+        return original(*args, **options)
+
+    rendezvous.TCPStore = open_store
+
+
+def use_private_sockets(transfer: ModuleType) -> None:
+    """The sockets are named by Ray's job id, which is the same in every fresh cluster."""
+    private_prefix = f"ipc://{os.environ['RLVRAM_SCRATCH']}/sync-"
+
+    def redirect(original: Function) -> Function:
+        @functools.wraps(original)
+        def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            if handle := getattr(self, "zmq_handle", None):
+                self.zmq_handle = handle.replace(SHARED_SOCKET_PREFIX, private_prefix)
+
+        return initialize
+
+    # Both ends are looked up first: to move only one of them would hang the run.
+    for end in (transfer.BucketedWeightSender, transfer.BucketedWeightReceiver):
+        end.__init__ = redirect(end.__init__)
