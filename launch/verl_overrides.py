@@ -1,5 +1,6 @@
 """Writing Hydra overrides, and judging those that a protocol adds."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -8,9 +9,12 @@ from pathlib import Path
 from ..protocols.errors import InputError, Problem
 from ..protocols.verl_keys import (
     COLUMN_KEYS,
+    REF,
+    ROLLOUT,
     ROLLOUT_SEED_KEY,
     ROLLOUT_SEED_KEY_BEFORE_0_9,
     SEED_KEYS,
+    VLLM,
 )
 
 RAY_INIT = "ray_kwargs.ray_init"
@@ -18,15 +22,16 @@ RAY_VARIABLES = f"{RAY_INIT}.runtime_env.env_vars"
 
 _OVERRIDE = re.compile(r"(?P<sign>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)(=(?P<value>.*))?", re.ASCII)
 _NEEDS_NO_QUOTES = re.compile(r"(?!(?i:null|true|false|inf|nan)\Z)[A-Za-z/][\w./-]*", re.ASCII)
-_VLLM = "actor_rollout_ref.rollout.engine_kwargs.vllm"
 _COLUMN_ALIASES = {
     "algorithm": ("algorithm.adv_estimator",),
     "lora_rank": ("actor_rollout_ref.model.lora.rank",),
     "actor_micro_batch": ("actor_rollout_ref.actor.ppo_micro_batch_size",),
-    "vllm_gpu_memory_utilization": (f"{_VLLM}.gpu_memory_utilization",),
-    "rollout_tp_size": (f"{_VLLM}.tensor_parallel_size",),
-    "max_model_len": (f"{_VLLM}.max_model_len",),
-    "max_num_seqs": (f"{_VLLM}.max_num_seqs",),
+    "rollout_logprob_micro_batch": (f"{ROLLOUT}.log_prob_micro_batch_size",),
+    "ref_logprob_micro_batch": (f"{REF}.log_prob_micro_batch_size",),
+    "vllm_gpu_memory_utilization": (f"{VLLM}.gpu_memory_utilization",),
+    "rollout_tp_size": (f"{VLLM}.tensor_parallel_size",),
+    "max_model_len": (f"{VLLM}.max_model_len",),
+    "max_num_seqs": (f"{VLLM}.max_num_seqs",),
     "workload_id": ("data.train_files", "data.val_files"),
 }
 # Key -> (what overriding it would do, the fix).
@@ -99,6 +104,27 @@ def _escape(match: re.Match[str]) -> str:
 
 def override_key(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+class Overrides:
+    """The values that a protocol's overrides give, by Hydra key."""
+
+    def __init__(self, overrides: Sequence[str]) -> None:
+        self.texts = {
+            override_key(text): text.partition("=")[2].strip(" '\"")
+            for text in overrides
+            if not text.startswith("~")
+        }
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return {"true": True, "false": False}.get(self.texts.get(key, "").lower(), default)
+
+    def number(self, key: str, default: float = math.nan) -> float:
+        """NaN for null or an interpolation, so that no comparison with it holds."""
+        try:
+            return float(self.texts.get(key, default))
+        except ValueError:
+            return math.nan
 
 
 def override_problems(overrides: Sequence[str], protocol_path: Path) -> Iterator[Problem]:
