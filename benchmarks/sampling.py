@@ -1,9 +1,10 @@
 """The sampler's CPU, gaps, memory and the spikes that it catches, each beside a baseline.
 
-python benchmarks/sampling.py [cpu] [gaps] [memory] [spikes]
+python benchmarks/sampling.py [cpu] [gaps] [memory] [spikes] [host]
 """
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ import psutil
 from common import RLVRAM, simulated_gpus, verdict
 from support import fake_gpu
 
+from rlvram.monitors.host import HOST_UUID, HostSource
 from rlvram.monitors.trace import parse_trace
 
 SECONDS = 60
@@ -53,6 +55,21 @@ for height, milliseconds in enumerate(json.loads(sys.argv[1]), start=1000):
     hold(height)
     time.sleep(milliseconds / 1000)
     hold(0)
+"""
+HOST_PROCESSES = 25
+HOST_TREE_MIB = 2000
+# A tenth of the memory is inherited by every fork, a tenth is shared memory, and the rest private.
+FORKS = f"""
+import mmap, os, sys
+tenth = {HOST_TREE_MIB} * 2**20 // 10
+inherited, shared = b"x" * tenth, mmap.mmap(-1, tenth)
+for _ in range({HOST_PROCESSES} - 1):
+    if not os.fork():
+        break
+shared.write(inherited)
+own = b"x" * (8 * tenth // {HOST_PROCESSES})
+os.write(1, b".")
+sys.stdin.read()
 """
 
 
@@ -161,8 +178,44 @@ def spikes(scratch):
         print(f"  all of 150 ms: {verdict(caught[0] == each)}")
 
 
+def cost_of_readings(read, count):
+    """At 100 ms: the CPU seconds a reading with all threads, the longest call, the peak in MiB."""
+    longest, peak, start = 0, 0, time.process_time()
+    for _ in range(count):
+        called = time.monotonic()
+        peak = max(peak, read())
+        seconds = time.monotonic() - called
+        longest = max(longest, seconds)
+        time.sleep(max(0, 0.1 - seconds))
+    return (time.process_time() - start) / count, longest, peak
+
+
+def host(_):
+    with running(sys.executable, "-S", "-c", FORKS) as forks:
+        forks.stdout.read(HOST_PROCESSES)
+        members, source = tree(forks), HostSource(None, os.getpid())
+
+        def total_mib(size):
+            return sum(map(size, members)) / 2**20
+
+        readers = {
+            "psutil's PSS": (lambda: total_mib(lambda p: p.memory_full_info().pss), 30),
+            "psutil's RSS": (lambda: total_mib(lambda p: p.memory_info().rss), 30),
+            "rlvram": (lambda: source.read(HOST_UUID).used_mib, 300),
+        }
+        costs = {name: cost_of_readings(*reader) for name, reader in readers.items()}
+    print(f"  {HOST_PROCESSES} processes that hold {HOST_TREE_MIB:,} MiB beside their interpreters")
+    baseline, _, ours = (seconds for seconds, _, _ in costs.values())
+    for name, (seconds, longest, peak) in costs.items():
+        print(
+            f"  {name:14}{1000 * seconds:6.1f} ms of CPU each, {seconds / baseline:5.2f} × PSS;"
+            f" longest call {1000 * longest:4.0f} ms; peak {peak:,.0f} MiB"
+        )
+    print(f"  at most 10% of a core: {verdict(ours <= 0.01)}")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cpu, gaps, memory, spikes)}
+    parts = {part.__name__: part for part in (cpu, gaps, memory, spikes, host)}
     with simulated_gpus() as scratch:
         for name in sys.argv[1:] or parts:
             print(name, flush=True)
