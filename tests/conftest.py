@@ -3,10 +3,10 @@
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["support.nvml", "support.slurm", "support.study", "support.system_faults"]
 
@@ -18,23 +18,30 @@ DOWNLOAD_CACHES = {
     "UV_CACHE_DIR": "uv",
 }
 
-settings.register_profile(
-    "quick",
-    max_examples=50,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
-settings.load_profile("quick")
+with suppress(ImportError):  # the GPU tests run without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "quick",
+        max_examples=50,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    settings.load_profile("quick")
 
 
 def pytest_configure(config):
     """Runs before collection, so that even imports see the clean environment."""
+    if not config.pluginmanager.hasplugin("xdist"):
+        config.addinivalue_line("markers", "xdist_group: has no effect without pytest-xdist")
     patch = pytest.MonkeyPatch()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     for name, folder in DOWNLOAD_CACHES.items():
         patch.setenv(name, os.environ.get(name, str(cache / folder)))
+    if "CUDA_VISIBLE_DEVICES" in os.environ:  # the GPU tests keep to the GPUs that the user chose
+        patch.setenv("RLVRAM_TESTS_GPUS", os.environ["CUDA_VISIBLE_DEVICES"])
     for name in list(os.environ):
         if name.startswith(INHERITED) and not name.startswith(TEST_SWITCHES):
             patch.delenv(name)

@@ -1,0 +1,209 @@
+"""The real driver and CUDA, on an idle GPU of 16 GB or more. `-m gpu -rP` prints the figures."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support.campaigns import outcomes, rlvram_json, write_protocol
+
+from rlvram.estimate.architecture import describe
+from rlvram.estimate.calibration import calibrated_estimator
+from rlvram.estimate.lengths import expected_lengths
+from rlvram.estimate.metadata import ModelMetadata
+from rlvram.estimate.stack import Stack
+from rlvram.estimate.volumes import Case, actor_volumes
+from rlvram.monitors.idle import IdleWatch
+from rlvram.monitors.nvidia import NvidiaSource
+from rlvram.monitors.process_tree import is_running
+from rlvram.monitors.source import DeviceError
+from rlvram.orchestrator.commands import gpu_variables
+from rlvram.protocols.configuration import Configuration
+
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
+
+BLOCK_MIB = 2048
+CONTEXT_MIB = 1500  # more than a CUDA context takes
+FITS = ("within_margin", "completed")
+QWEN_1_5B = {
+    "model_type": "qwen2",
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+}
+
+
+def on_cuda(function, *arguments):
+    script = Path(__file__).with_name("on_cuda.py")
+    return [sys.executable, str(script), function, *map(json.dumps, arguments)]
+
+
+def cuda_uuids(**variables):
+    said = subprocess.check_output(on_cuda("uuids"), env=os.environ | variables, timeout=120)
+    return json.loads(said)
+
+
+def idle_check(source, gpu, timeout_seconds=20):
+    return IdleWatch(source, [gpu["uuid"]], 1024, 0).wait(timeout_seconds, lambda: False)
+
+
+@contextmanager
+def holder():
+    """A process outside any run. Call the result to make it hold more MiB; it gives CUDA's free."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(on_cuda("hold"), text=True, **pipes) as process:
+
+        def hold(mib):
+            print(mib, file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        yield hold
+
+
+@pytest.fixture(scope="module")
+def source():
+    """NVML, limited to the GPUs that the user's CUDA_VISIBLE_DEVICES names."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "RLVRAM_TESTS_GPUS" in os.environ:
+            patch.setenv("CUDA_VISIBLE_DEVICES", os.environ["RLVRAM_TESTS_GPUS"])
+        try:
+            source = NvidiaSource()
+            lack = "" if source.devices() else "none is visible."
+        except DeviceError as error:
+            lack = str(error)
+        if not lack and not cuda_uuids():
+            lack = "torch finds none. Install a CUDA build of torch."
+        if lack:
+            pytest.fail(f"These tests need an NVIDIA GPU, but {lack}", pytrace=False)
+        yield source
+
+
+@pytest.fixture
+def gpu(source, monkeypatch):
+    """The first GPU, idle, and the only one that the test's processes see."""
+    gpu = source.devices()[0]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpu["uuid"])
+    if obstacle := idle_check(source, gpu)["obstacle"]:
+        pytest.fail(f"These tests need an idle GPU, but {obstacle}", pytrace=False)
+    return gpu
+
+
+@pytest.fixture
+def campaign(gpu, tmp_path):
+    """Runs a protocol whose trainer is the given code, and returns the audit."""
+
+    def run(trainer, idle_timeout_seconds=20, exit_code=0, **keys):
+        protocol = write_protocol(
+            tmp_path,
+            trainer,
+            cap={"idle_timeout_seconds": idle_timeout_seconds},
+            device_capacity_mib=round(gpu["capacity_mib"]),
+            memory_margin_limit_mib=round(0.95 * gpu["capacity_mib"]),
+            **keys,
+        )
+        rlvram_json("run", protocol, "--out", tmp_path / "out", exit_code=exit_code)
+        return rlvram_json("audit", tmp_path / "out")
+
+    return run
+
+
+def test_nvml_shows_a_known_allocation(source, gpu):
+    with holder() as hold:
+        hold(1)  # makes the context, and loads the kernel
+        before_mib = source.read(gpu["uuid"]).used_mib
+        free_mib = hold(BLOCK_MIB)
+        after_mib = source.read(gpu["uuid"]).used_mib
+    print(f"{gpu['name']}, {source.versions()}, reserve {gpu['reserved_mib']} MiB")
+    print(f"{BLOCK_MIB} MiB took NVML from {before_mib:,.0f} to {after_mib:,.0f} MiB")
+    assert after_mib - before_mib == pytest.approx(BLOCK_MIB, abs=32)
+    # This holds only if the reading includes the driver's reserve.
+    assert gpu["capacity_mib"] - after_mib == pytest.approx(free_mib, abs=64)
+
+
+def test_a_trainer_gets_the_gpus_that_are_sampled(source):
+    gpus = source.devices()
+    for chosen in gpus[::-1], gpus[:1]:
+        assert cuda_uuids(**gpu_variables(chosen)) == [gpu["uuid"] for gpu in chosen]
+
+
+def test_nvml_and_cuda_read_visible_devices_alike(source, monkeypatch):
+    gpus = source.devices()[::-1]
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    for names in [gpu["uuid"][:12] for gpu in gpus], [str(gpus[0]["index"]), "-1", "0"]:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(names))
+        assert [gpu["uuid"] for gpu in source.devices()] == cuda_uuids() != []
+
+
+def test_running_out_of_cuda_memory_is_a_memory_failure(source, gpu, campaign):
+    idle_mib = source.read(gpu["uuid"]).used_mib
+    too_many = int(gpu["capacity_mib"] // BLOCK_MIB) + 1
+    rows = [
+        {"configuration_id": name, "blocks": blocks, "block_mib": BLOCK_MIB}
+        for name, blocks in (("fits", 1), ("too-large", too_many))
+    ]
+    audit = campaign(f"os.execv(sys.executable, {on_cuda('train')})", configurations=rows)
+    fits, failed = sorted(audit["slots"], key=lambda slot: slot["configuration_id"])
+    print(f"one block peaked at {fits['peak_mib']} MiB; too many: {failed['detail']}")
+    assert outcomes({"slots": [fits, failed]}) == [FITS, ("memory_failure", "gpu_memory")]
+    assert "CUDA out of memory" in failed["detail"]
+    assert BLOCK_MIB <= fits["peak_mib"] - idle_mib <= BLOCK_MIB + CONTEXT_MIB
+
+
+def test_no_run_starts_on_a_busy_gpu(campaign):
+    with holder() as hold:
+        hold(BLOCK_MIB)
+        audit = campaign("step(1)", idle_timeout_seconds=2, exit_code=1)
+    assert outcomes(audit) == [("unresolved", "not_idle")]
+    assert audit["untaken_claims"] == [0]
+
+
+def test_an_orphan_that_holds_memory_is_ended(source, gpu, campaign, tmp_path):
+    audit = campaign(f"""
+        argv = {on_cuda("linger", BLOCK_MIB)}
+        orphan = subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True)
+        open("orphan.pid", "wb", buffering=0).write(orphan.stdout.readline())
+        time.sleep(2)
+        step(1)
+    """)
+    assert outcomes(audit) == [FITS]
+    assert audit["slots"][0]["peak_mib"] > BLOCK_MIB
+    assert not is_running(int((tmp_path / "orphan.pid").read_text()))
+    assert json.loads((tmp_path / "out/claims/00000/run-1/idle-after.json").read_text())["idle"]
+    assert idle_check(source, gpu, timeout_seconds=0)["idle"]
+
+
+@pytest.mark.parametrize("micro_batch", [2, 8])
+def test_the_actors_update_takes_what_is_predicted(gpu, tmp_path, micro_batch):
+    row = Configuration(
+        configuration_id="actor",
+        gpu_count=1,
+        actor_micro_batch=micro_batch,
+        max_prompt_length=256,
+        max_response_length=256,
+        total_training_steps=2,
+        device_capacity_mib=round(gpu["capacity_mib"]),
+    )
+    model = ModelMetadata(model_id="qwen-1.5b", **describe(QWEN_1_5B, None, "config"))
+    case = Case(row, model, Stack(remove_padding=False))  # every sequence is as long as allowed
+    volumes = actor_volumes(case, expected_lengths(row))
+    tensors_mib = volumes.shard + volumes.optimizer + volumes.update
+    stage_mib = calibrated_estimator().predict(case).stages["actor_update"]
+
+    path = tmp_path / "figures.json"
+    sizes = QWEN_1_5B, row.lora_rank, micro_batch, row.max_model_len
+    measured = rlvram_json("measure", "--", *on_cuda("update_actor", *sizes, str(path)))
+    peak_mib, by_torch = measured["stages"]["actor_update"], json.loads(path.read_text())
+    print(f"{gpu['name']}, micro batch {micro_batch}, in MiB")
+    print(f"tensors: measured {by_torch['allocated_mib']:,.0f}, predicted {tensors_mib:,.0f}")
+    print(f"reserved by torch: {by_torch['reserved_mib']:,.0f}")
+    print(f"actor_update through NVML: measured {peak_mib:,.0f}, predicted {stage_mib:,}")
+    assert by_torch["allocated_mib"] == pytest.approx(tensors_mib, rel=0.1)
+    # The predicted stage also holds a sleeping vLLM and NCCL, so here it is an upper bound.
+    assert by_torch["reserved_mib"] < peak_mib <= stage_mib
