@@ -13,6 +13,7 @@ from ..protocols.timing import TERM_GRACE_SECONDS
 
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_WAIT_SECONDS = 60  # a process can spend long inside the GPU driver as it dies
+_TRACKER_GRACE_SECONDS = 3
 
 
 class Descendants:
@@ -38,7 +39,7 @@ class Descendants:
         while (left := self._remaining(spare)) and time.monotonic() < kill_at + _KILL_WAIT_SECONDS:
             for process in left:
                 with suppress(psutil.Error):
-                    if time.monotonic() >= kill_at:
+                    if time.monotonic() >= kill_at + _extra_grace_seconds(process):
                         process.kill()
                     elif process not in warned:
                         process.terminate()
@@ -56,3 +57,11 @@ class Descendants:
             with suppress(psutil.Error):
                 found += child.children(recursive=True)
         return found
+
+
+def _extra_grace_seconds(process: psutil.Process) -> float:
+    """Python's resource tracker must outlive the others: it then removes their shared memory."""
+    with suppress(psutil.Error):
+        if "from multiprocessing.resource_tracker import" in " ".join(process.cmdline()):
+            return _TRACKER_GRACE_SECONDS
+    return 0

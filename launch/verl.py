@@ -11,12 +11,13 @@ from ..protocols.plan import Plan
 from ..protocols.verl_keys import (
     COLUMN_KEYS,
     FIXED_OVERRIDES,
+    MODEL,
     ROLLOUT_SEED_KEY,
     ROLLOUT_SEED_KEY_BEFORE_0_9,
     SEED_KEYS,
 )
 from ..slurm.site import Site
-from . import verl_cpu
+from . import verl_cpu, verl_limits
 from .environment import (
     PAYLOAD,
     environment_name,
@@ -28,8 +29,14 @@ from .environment import (
 from .models import plan_models
 from .trainer import Invocation, RunContext, Trainer
 from .verl_data import CODE_WORKLOADS, SAFE_REWARDS, plan_workloads, reward_files
-from .verl_limits import limit_problems, model_problems, safe_settings
-from .verl_overrides import RAY_INIT, RAY_VARIABLES, override_key, override_problems, spell
+from .verl_overrides import (
+    RAY_INIT,
+    RAY_VARIABLES,
+    Overrides,
+    override_key,
+    override_problems,
+    spell,
+)
 from .verl_variables import NOT_FOR_SITES, UNSET, evidence_variables, run_variables
 
 MAIN_MODULE = "verl.trainer.main_ppo"
@@ -46,9 +53,9 @@ OBJECT_STORE_MIB = 8192  # it holds batches of tokens; Ray's default is 30% of t
 _FIXED = {key: spell(value) for key, value in FIXED_OVERRIDES.items()}
 
 
-def release(versions: Mapping[str, str]) -> tuple[int, ...]:
-    """verl's version as numbers; 0.9.1 where it is not known."""
-    match = re.match(r"(\d+)\.(\d+)\.?(\d*)", versions.get("verl", ""))
+def release(versions: Mapping[str, str], name: str = "verl") -> tuple[int, ...]:
+    """A package's version as numbers; verl's newest, 0.9.1, where it is not known."""
+    match = re.match(r"(\d+)\.(\d+)\.?(\d*)", versions.get(name, ""))
     return tuple(int(part or 0) for part in match.groups()) if match else (0, 9, 1)
 
 
@@ -88,6 +95,7 @@ class VerlTrainer(Trainer):
         seed_keys = (*SEED_KEYS, f"+{ROLLOUT_SEED_KEY_BEFORE_0_9}" if old else ROLLOUT_SEED_KEY)
         return [
             *self._settings[name],
+            *self._settings_before_0_8(run),
             *(f"{key}={run.seed}" for key in seed_keys),
             f"trainer.default_local_dir={spell(str(run.work))}",
             f"+{RAY_INIT}._temp_dir={spell(str(run.scratch))}",
@@ -99,6 +107,15 @@ class VerlTrainer(Trainer):
             ),
             *self.plan.protocol.verl_overrides,
         ]
+
+    def _settings_before_0_8(self, run: RunContext) -> list[str]:
+        if release(run.versions) >= (0, 8):
+            return []
+        row = run.configuration
+        settings = verl_limits.settings_before_0_8(
+            self.plan, row, self._model_folders[str(row.model_id)]
+        )
+        return self._spelled({key: spell(value) for key, value in settings.items()})
 
     def _spelled(self, settings: Mapping[str, str]) -> list[str]:
         replaced = self._replaced_keys
@@ -130,7 +147,7 @@ class VerlTrainer(Trainer):
             f"+{RAY_INIT}.include_dashboard": False,
             f"+{RAY_INIT}.object_store_memory": store_mib * 2**20,
         }
-        settings |= safe_settings(row) | (verl_cpu.settings(row) if self.on_cpu else {})
+        settings |= verl_limits.safe_settings(row) | (verl_cpu.settings(row) if self.on_cpu else {})
         spelled = {key: spell(value) for key, value in settings.items()}
         return {**_FIXED, **spelled, "trainer.logger": "[console,file]"}
 
@@ -151,7 +168,8 @@ class VerlTrainer(Trainer):
     def plan_problems(self) -> list[Problem]:
         return [
             *override_problems(self.plan.protocol.verl_overrides, self.plan.path),
-            *limit_problems(self.plan),
+            *verl_limits.limit_problems(self.plan),
+            *verl_limits.model_problems(self.plan, self._model_folders),
             *(verl_cpu.plan_problems(self.plan) if self.on_cpu else ()),
             *self._site_problems(),
             *self._path_problems(),
@@ -212,18 +230,20 @@ class VerlTrainer(Trainer):
                 for file in dict.fromkeys((files.train, files.test, files.own_reward))
                 if file and not file.path.is_file()
             ]
-        problems += [problem for model in self.models.values() for problem in model.missing()]
-        return [*problems, *model_problems(self.plan, self._model_folders)]
+        return problems + [problem for model in self.models.values() for problem in model.missing()]
 
     def modules(self, versions: Mapping[str, str]) -> dict[str, str]:
         """The modules that runs import beside the required ones, with how to install each."""
         modules = {}
         if release(versions) >= (0, 9) and "trainer.use_v1" not in self._replaced_keys:
             modules["transfer_queue"] = "install verl[vllm], which brings TransferQueue."
+        given = Overrides(self.plan.protocol.verl_overrides)
         own_attention = any(
-            "attn_implementation" in key for key in self.plan.protocol.verl_overrides
+            "attn_implementation" in text for text in self.plan.protocol.verl_overrides
         )
-        if not self.on_cpu and not own_attention:
+        # Before 0.9, removing the padding uses flash-attn's code under any attention.
+        unpads = release(versions) < (0, 9) and given.flag(f"{MODEL}.use_remove_padding", True)
+        if not self.on_cpu and (unpads or not own_attention):
             modules["flash_attn"] = "install flash-attn, verl's default attention."
         return modules
 
@@ -239,6 +259,8 @@ class VerlTrainer(Trainer):
         if release(versions) < OLDEST_VERSION:
             cause = f"verl {versions['verl']} is too old."
             problems.append(Problem(place, cause, "install verl 0.7.1, 0.8.0 or 0.9.1."))
+        if release(versions) < (0, 9) and release(versions, "peft") >= (0, 21):
+            problems += verl_limits.peft_problems(self.plan)
         if self.on_cpu:
             problems += verl_cpu.machine_problems(self.plan, self.site, versions)
         refuse(problems)

@@ -4,9 +4,12 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import psutil
+
 from ..protocols.configuration import Configuration
 from ..protocols.errors import Problem
 from ..protocols.plan import Plan
+from ..protocols.verl_keys import ACTOR, MODEL, ROLLOUT
 from ..slurm.site import Site
 from .environment import environment_name
 from .verl_overrides import RAY_INIT
@@ -17,9 +20,6 @@ LEAST_MIB, MIB_PER_RANK = 4000, 3000  # what the processes hold with a model of 
 
 # Ray wants a number for each rank. CUDA finds no GPU under these, so a real one stays untouched.
 _FIRST_ABSENT_GPU = 1000
-_ACTOR = "actor_rollout_ref.actor"
-_MODEL = "actor_rollout_ref.model"
-_ROLLOUT = "actor_rollout_ref.rollout"
 _BUILD = (
     "in a checkout, run `python3 bootstrap prepare quickstart_verl`, which builds it; "
     "or name its python in the site file."
@@ -31,22 +31,22 @@ def settings(row: Configuration) -> dict[str, object]:
     return {
         f"+{RAY_INIT}.num_gpus": row.gpu_count,
         # These need CUDA kernels, or a GPU's memory to give back.
-        f"{_MODEL}.use_remove_padding": False,
-        f"+{_MODEL}.override_config.attn_implementation": "sdpa",
-        f"{_ROLLOUT}.enforce_eager": True,
-        f"+{_ROLLOUT}.enable_sleep_mode": False,
-        f"{_ROLLOUT}.free_cache_engine": False,
-        f"{_ACTOR}.use_torch_compile": False,
-        f"{_ACTOR}.fsdp_config.use_torch_compile": False,
+        f"{MODEL}.use_remove_padding": False,
+        f"+{MODEL}.override_config.attn_implementation": "sdpa",
+        f"{ROLLOUT}.enforce_eager": True,
+        f"+{ROLLOUT}.enable_sleep_mode": False,
+        f"{ROLLOUT}.free_cache_engine": False,
+        f"{ACTOR}.use_torch_compile": False,
+        f"{ACTOR}.fsdp_config.use_torch_compile": False,
         # Most CPUs only emulate bfloat16, and vLLM warms up on a whole batch of tokens.
-        f"{_ROLLOUT}.dtype": "float32",
-        f"+{_ACTOR}.fsdp_config.mixed_precision.param_dtype": "fp32",
-        f"{_ROLLOUT}.max_num_batched_tokens": max(128, row.max_num_seqs),
+        f"{ROLLOUT}.dtype": "float32",
+        f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype": "fp32",
+        f"{ROLLOUT}.max_num_batched_tokens": max(128, row.max_num_seqs),
         # Each worker is a process that imports torch, and the bucket is host memory.
-        f"{_ROLLOUT}.agent.num_workers": 1,
+        f"{ROLLOUT}.agent.num_workers": 1,
         "reward.num_workers": 1,
         "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
-        f"{_ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 128,
+        f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 128,
     }
 
 
@@ -90,8 +90,6 @@ def unbuilt(site: Site) -> list[Problem]:
 
 def machine_problems(plan: Plan, site: Site, versions: Mapping[str, str]) -> Iterator[Problem]:
     """Why this machine, with these packages, could not finish a run."""
-    import psutil
-
     for name, wanted in RELEASES.items():
         if not versions[name].startswith(wanted):
             cause = f"has {name} {versions[name]}, but verl on a CPU needs {wanted}."

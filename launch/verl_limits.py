@@ -104,6 +104,19 @@ def model_problems(plan: Plan, folders: Mapping[str, Path]) -> Iterator[Problem]
     yield from _row_problems(plan, lambda row: _model(row, given, shapes[str(row.model_id)]))
 
 
+def peft_problems(plan: Plan) -> Iterator[Problem]:
+    """For verl before 0.9 beside peft 0.21 or newer."""
+    given = Overrides(plan.protocol.verl_overrides)
+    cause = "with this verl and peft, layered summon would silently send vLLM no adapters."
+    fix = f"install peft 0.20 or older, or set {LAYERED_SUMMON}=False in verl_overrides."
+
+    def rule(row: Configuration) -> _Findings:
+        if _layered(row, given) and not _merged(given):
+            yield cause, fix
+
+    yield from _row_problems(plan, rule)
+
+
 def _row_problems(plan: Plan, rule: Callable[[Configuration], _Findings]) -> Iterator[Problem]:
     """One problem for all the configurations that share it, as one override can spoil them all."""
     names: dict[tuple[str, str], list[str]] = {}
@@ -132,7 +145,8 @@ def _combinations(given: Overrides, device: str) -> _Findings:
     unpadded_key = f"{MODEL}.use_remove_padding"
     if given.number(SEQUENCE_PARALLEL) > 1 and not given.flag(unpadded_key, True):
         yield f"{SEQUENCE_PARALLEL} above 1 needs {unpadded_key}.", "remove one of the two."
-    if device != "host" and given.texts.get(f"{ROLLOUT}.dtype") in ("float32", "float"):
+    only_counted = device == "host" or f"{RAY_INIT}.num_gpus" in given.texts  # so perhaps a CPU
+    if not only_counted and given.texts.get(f"{ROLLOUT}.dtype") in ("float32", "float"):
         cause = f"{ROLLOUT}.dtype is 32 bits wide, which vLLM's LoRA kernels refuse on a GPU."
         if not _merged(given):
             yield cause, "use bfloat16 or float16."

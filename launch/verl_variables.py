@@ -33,6 +33,9 @@ _DEFAULT_VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "HYDRA_FULL_ERROR": "1",
     "PYTHONUNBUFFERED": "1",
+    # Ray would also kill the process that removes vLLM's shared memory. rlvram ends them all.
+    "RAY_kill_child_processes_on_worker_exit": "0",
+    "RAY_process_group_cleanup_enabled": "0",
 }
 # Shared caches need locks, which cluster file systems often lack.
 _PRIVATE_CACHES = {

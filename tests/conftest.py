@@ -1,6 +1,7 @@
 """Keeps tests away from the user's home, job and GPUs, and offers the shared fixtures."""
 
 import os
+import re
 import shutil
 import tempfile
 from contextlib import suppress
@@ -8,10 +9,13 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["support.nvml", "support.slurm", "support.study", "support.system_faults"]
+pytest_plugins = [
+    f"support.{name}" for name in ("nvml", "ray_runs", "slurm", "study", "system_faults")
+]
 
 INHERITED = ("RLVRAM_", "SLURM_", "SBATCH_", "SRUN_", "SUBMITIT_", "CUDA_VISIBLE_DEVICES", "XDG_")
 TEST_SWITCHES = "RLVRAM_TESTS_"
+ONLY_WHEN_ASKED = {"gpu": {"gpu"}, "ray": {"ray", "slow"}}
 DOWNLOAD_CACHES = {
     "HF_HOME": "huggingface",
     "PLAYWRIGHT_BROWSERS_PATH": "ms-playwright",
@@ -53,6 +57,15 @@ def pytest_configure(config):
     patch.setenv("SLURM_CONF", str(no_cluster))
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     config.add_cleanup(patch.undo)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests that need a GPU, or the whole machine, run only if -m asks for them by name."""
+    asked = set(re.findall(r"(?<!not )\b\w+", config.option.markexpr))
+    unasked = {marker for marker, names in ONLY_WHEN_ASKED.items() if not asked & names}
+    left_out = [item for item in items if any(map(item.get_closest_marker, unasked))]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.hookimpl(wrapper=True)

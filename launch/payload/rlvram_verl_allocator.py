@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -48,9 +50,20 @@ def record_allocator(stage: str, moment: str) -> None:
         append_line(f"{folder}/allocator-{os.getpid()}.jsonl", reading)
 
 
-def traced(method: Function, stage: str) -> Function:
+def in_reference_pass() -> bool:
+    """With LoRA, the actor's own method does the reference pass. Only the trainer can tell."""
+    with suppress(OSError, ValueError, KeyError):
+        lines = Path(os.environ["RLVRAM_EVENTS"]).read_text().splitlines()
+        stages = [event["stage"] for event in map(json.loads, lines) if "stage" in event]
+        return stages[-1:] == ["reference_logprob"]
+    return False
+
+
+def traced(method: Function, usual_stage: str) -> Function:
     @contextmanager
     def readings() -> Iterator[None]:
+        for_reference = usual_stage == "actor_logprob" and in_reference_pass()
+        stage = "reference_logprob" if for_reference else usual_stage
         record_allocator(stage, "start")
         moment = "failed"
         try:

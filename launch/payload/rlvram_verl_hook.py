@@ -96,6 +96,11 @@ def report_padding(tracking: ModuleType) -> None:
     call_first(tracking.Tracking, "log", add_metric)
 
 
+def ignore_trl(monkey_patch: Any) -> None:
+    """If trl is installed, verl imports a critic's class from it, which trl has since dropped."""
+    monkey_patch.is_trl_available = lambda: False
+
+
 def install() -> None:
     if os.environ.get("VERL_PLATFORM") == "rlvram_cpu":
         importlib.import_module("rlvram_verl_cpu")
@@ -115,6 +120,7 @@ def install() -> None:
         patches.add(module_name, follow_method(class_name, method, stage), loss)
     patches.add("verl.trainer.ppo.padding_utils", count_padding, "failed rollouts may go unseen")
     patches.add("verl.utils.tracking", report_padding, "failed rollouts may go unseen")
+    patches.add("verl.models.transformers.monkey_patch", ignore_trl, "a newer trl may break verl")
     if os.environ.get("RLVRAM_ALLOCATOR_TRACE"):
         for module_name in ("verl.workers.engine_workers", "verl.workers.fsdp_workers"):
             patches.add(module_name, trace_allocator, "there is no allocator trace")

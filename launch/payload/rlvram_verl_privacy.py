@@ -3,10 +3,13 @@
 The variables in launch/verl_variables.py put Ray, vLLM, Gloo and NCCL on loopback.
 """
 
+import ctypes
 import functools
 import os
 import secrets
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -51,18 +54,33 @@ def start_no_dashboard(node: ModuleType) -> None:
 
 def store_on_loopback(rendezvous: Any) -> None:
     """torch's store listens on every address, unless it is handed a socket."""
-    original = rendezvous.TCPStore
+    original, libc = rendezvous.TCPStore, ctypes.CDLL(None)
+    libc.__res_state.restype = ctypes.POINTER(ctypes.c_int)
     served: set[int] = set()  # a later store on the same port shares the first one's server
 
     def open_store(*args: Any, **options: Any) -> Any:
+        if options.get("host_name") != LOOPBACK:
+            return original(*args, **options)
         port = options.get("port")
-        is_server = options.get("is_master") and options.get("host_name") == LOOPBACK
-        if is_server and port and port not in served:
+        if options.get("is_master") and port and port not in served:
             options["master_listen_fd"] = socket.create_server((LOOPBACK, port)).detach()
             served.add(port)
-        return original(*args, **options)
+        with no_dns(libc):  # for its log, torch asks the name server who loopback is
+            return original(*args, **options)
 
     rendezvous.TCPStore = open_store
+
+
+@contextmanager
+def no_dns(libc: ctypes.CDLL) -> Iterator[None]:
+    """Give this thread's resolver no tries. See `retry` in resolver(3)."""
+    libc.__res_init()
+    state = libc.__res_state()  # it starts with two numbers: the timeout, and the tries
+    tries, state[1] = state[1], 0
+    try:
+        yield
+    finally:
+        state[1] = tries
 
 
 def use_private_sockets(transfer: ModuleType) -> None:

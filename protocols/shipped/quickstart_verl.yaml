@@ -33,7 +33,8 @@ configurations:
 
 device: host
 device_capacity_mib: 14000
-memory_margin_limit_mib: 11000
+# Far below the usual 95%, so that it lies between the two peaks.
+memory_margin_limit_mib: 11400
 max_trace_gap_ms: 10000  # two dozen processes start at once, perhaps on two cores
 
 resource_cap:

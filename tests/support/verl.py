@@ -32,11 +32,12 @@ def search_path(folder, version, stand_ins=("vllm", "flash_attn", "transfer_queu
     return os.pathsep.join([str(verl_folder(version)), str(folder / "stand-ins")])
 
 
-def write_model(folder):
+def write_model(folder, words=2):
     """A model whose real tokenizer gives one token a word, and two more for the chat template."""
     tokenizers = pytest.importorskip("tokenizers")
     folder.mkdir(parents=True)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "</s>": 1}, "?"))
+    vocabulary = {"?": 0, "</s>": 1} | {str(number): number for number in range(2, words)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {
