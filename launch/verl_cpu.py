@@ -16,7 +16,7 @@ from .verl_overrides import RAY_INIT
 
 PYTHON = Path(sys.prefix, "verl-cpu", "bin", "python")  # where `bootstrap` builds the environment
 RELEASES = {"verl": "0.9.1", "vllm": "0.24.0+cpu", "torch": "2.11"}
-LEAST_MIB, MIB_PER_RANK = 4000, 3000  # what the processes hold with a model of no size
+LEAST_MIB, MIB_PER_RANK = 5500, 2500  # what the processes hold with a model of no size
 
 # Ray wants a number for each rank. CUDA finds no GPU under these, so a real one stays untouched.
 _FIRST_ABSENT_GPU = 1000

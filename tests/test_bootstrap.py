@@ -23,6 +23,10 @@ BOOTSTRAP = runpy.run_path(str(CHECKOUT / "bootstrap"))
         ("run --out here trl.yaml", ["trl"]),
         ("doctor trl.json", ["trl"]),
         ("run verl.json", []),
+        ("run quickstart_verl", ["verl-cpu"]),
+        ("doctor cpu.yaml", ["verl-cpu"]),
+        ("prepare quickstart_verl", ["data", "verl-cpu"]),
+        ("run command.json", []),
         ("run host_capacity", []),
         ("run quickstart --rehearse", []),
         ("plan quickstart", []),
@@ -34,6 +38,8 @@ def test_torch_is_installed_only_for_what_needs_it(tmp_path, monkeypatch, comman
     Path("trl.yaml").write_text("Trainer: TRL\n", encoding="utf-16")
     Path("trl.json").write_text('{"trainer": "trl"}')
     Path("verl.json").write_text('{"trainer": "verl", "scope": "unlike trl"}')
+    Path("cpu.yaml").write_text("device: host\n")
+    Path("command.json").write_text('{"trainer": {"command": ["true"]}, "device": "host"}')
     assert BOOTSTRAP["extras_for"](command.split()) == extras
 
 

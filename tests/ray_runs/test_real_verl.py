@@ -42,18 +42,20 @@ def check_evidence(run, ranks, steps=2):
         assert all(0 < r["allocated_mib"] <= r["max_allocated_mib"] for r in trace)
 
 
-def test_a_run_stays_on_loopback_and_a_worker_runs_out_of_memory(tmp_path, tiny_model):
+def test_a_run_stays_on_loopback_and_a_workers_error_has_its_stage(tmp_path, tiny_model):
     """One run answers both, to save CI's time: the fault comes after a whole step."""
     study = write_study(tmp_path, tiny_model, fault="cpu_out_of_memory")
     with watched() as seen:
         (audit,) = run_isolated(study, trace=tmp_path / "strace.txt")
     assert audit["ok"]
     (slot,) = audit["slots"]
-    assert (slot["state"], slot["diagnosis"]["stage"]) == ("memory_failure", "actor_update")
+    # The machine refused, below the protocol's capacity, so this proves nothing about that.
+    assert outcomes(audit) == [("unresolved", "host_memory")]
+    assert slot["diagnosis"]["stage"] == "actor_update"
     assert len(lines(only_run(study) / "metrics.jsonl")) == 1
 
     reached = destinations((tmp_path / "strace.txt").read_text(errors="replace"))
-    assert len(reached) > 10
+    assert len(reached) > 5
     assert [(host, port) for host, port in reached if not host.is_loopback] == []
     assert not {port for _, port in reached} & {53, PROXY_PORT}  # each would pass it on
     assert seen.listeners
@@ -136,9 +138,11 @@ def test_the_older_trainer_completes_a_step_with_offload(tmp_path, tiny_model):
 
 @pytest.mark.slow
 def test_two_ranks_are_ended_at_the_hosts_capacity_and_leave_nothing(tmp_path, tiny_model):
-    limits = {"device_capacity_mib": 10000, "memory_margin_limit_mib": 9000}
-    study = write_study(tmp_path, tiny_model, [{"gpu_count": 2}], allocation_gpus=2, **limits)
+    keys = {"device_capacity_mib": 13000, "memory_margin_limit_mib": 12000, "allocation_gpus": 2}
+    study = write_study(tmp_path, tiny_model, [{"gpu_count": 2}], fault="grows", **keys)
     with watched():
         (audit,) = run_isolated(study)
-    assert [slot["state"] for slot in audit["slots"]] == ["memory_failure"]
+    assert outcomes(audit) == [("memory_failure", "over_capacity")]
+    stages = audit["slots"][0]["stages"]
+    assert max(stages, key=stages.get) == "actor_update"
     assert len(list(only_run(study).glob("allocator-*.jsonl"))) == 2

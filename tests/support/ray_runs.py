@@ -71,7 +71,10 @@ def write_study(folder, model, rows=({},), overrides=(), fault=None, **keys):
     """The protocol, and the options that go with it. Runs on the host, unless `keys` say not."""
     on_host = {"device": "host", "allocation_gpus": 1, "device_capacity_mib": 16000}
     keys = on_host | {"memory_margin_limit_mib": 15000} | keys
-    environment = {"PYTHONPATH": str(Path(__file__).parent)}
+    (folder / "modules").mkdir(parents=True)
+    for name in ("verl_worker.py", "fake_gpu.py"):
+        shutil.copy(Path(__file__).with_name(name), folder / "modules")
+    environment = {"PYTHONPATH": str(folder / "modules")}
     site = {"environment": environment | ({"TEST_FAULT": fault} if fault else {})}
     cap = {"payload_timeout_seconds": 900, "wall_minutes_per_allocation": 40}
     protocol = write_protocol(

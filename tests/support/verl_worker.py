@@ -12,6 +12,7 @@ import torch
 FAULTS = {
     "cpu_out_of_memory": lambda: torch.empty(2**50, dtype=torch.uint8),
     "cuda_out_of_memory": lambda: raise_error(torch.OutOfMemoryError(CUDA_MESSAGE)),
+    "grows": lambda: (torch.ones(2500 * 2**20, dtype=torch.uint8), time.sleep(20)),
     "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
 }
 CUDA_MESSAGE = fake_gpu.OUT_OF_MEMORY.partition(": ")[2]
