@@ -10,6 +10,7 @@ from typing import Any
 from ..results.campaign import Campaign
 from ..results.history import History
 from ..results.inventory import list_slots
+from ..results.outcome import RULE_VERSION
 from ..results.records import EXIT, RESULT, RunResult
 from ..results.store import BrokenRecordError
 from ..results.summary import Summary, summarize
@@ -70,16 +71,16 @@ class StatusReader:
 
     def _result(self, run: str) -> RunResult | None:
         try:
-            if run not in self._results and (
-                stored := self._campaign.store.read(f"{run}/{RESULT}")
-            ):
-                self._results[run] = stored
+            if run not in self._results:
+                stored = self._campaign.store.read(f"{run}/{RESULT}")
+                if stored and stored.setdefault("rule_version", 1) == RULE_VERSION:
+                    self._results[run] = stored
             return self._results.get(run) or self._derive(run)
         except BrokenRecordError:
             return None  # `audit` names it
 
     def _derive(self, run: str) -> RunResult | None:
-        """For a run whose claim's process has not stored the result, or never will."""
+        """For a run whose claim's process has not stored a result by today's rule."""
         if not (self._campaign.folder / run / EXIT).exists():
             return None
         from ..results.evidence import read_evidence, run_result  # numpy is slow to import

@@ -17,6 +17,7 @@ from .configuration_sources import (
 )
 from .documents import MAX_DEPTH, parse_document
 from .errors import InputError, Problem, nearest, refuse
+from .format_1 import stated
 from .hashing import sha256_of_bytes
 from .plan import DEFAULT_INTERVAL_MS, Plan
 from .schema import Protocol
@@ -119,7 +120,7 @@ def _original_rows(path: Path, depth: int) -> list[RawRow]:
         cause = f"leads back to itself, or through more than {MAX_DEPTH} protocols."
         raise InputError(Problem("original_protocol", cause, "name the first study."))
     rows = _configurations(parse_protocol(read_bytes(path), path), path, depth)
-    return [(str(path), row.model_dump()) for row in rows]
+    return [(str(path), stated(row)) for row in rows]
 
 
 def _inherit(origins: dict[str, str], rows: list[Configuration]) -> list[Configuration]:

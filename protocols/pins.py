@@ -33,11 +33,24 @@ def pin_problems(plan: Plan, data_folder: Path) -> Iterator[Problem]:
         (name, pinned_code_path(name, plan), digest)
         for name, digest in protocol.implementation_sha256.items()
     ]
-    for name, path, digest in pins:
-        if not path.is_file():
-            yield Problem(name, f"is pinned by the protocol, but {path} is missing.", fix)
-        elif sha256_of_file(path) != digest:
+    changed = {
+        name: path
+        for name, path, digest in pins
+        if not path.is_file() or sha256_of_file(path) != digest
+    }
+    if own := [name for name in changed if name.startswith(OWN_PREFIX)]:
+        more = f" and {len(own) - 1} more files have" if own[1:] else " has"
+        yield Problem(
+            plan.path.name,
+            f"was frozen with another version of rlvram: {own[0]}{more} changed.",
+            f"go on with that version, or pin this one with `rlvram freeze {plan.path}`. "
+            "That keeps the sealed predictions, and starts a new campaign.",
+        )
+    for name, path in changed.items():
+        if name not in own and path.is_file():
             yield Problem(name, f"has changed: {path} no longer has its pinned hash.", fix)
+        elif name not in own:
+            yield Problem(name, f"is pinned by the protocol, but {path} is missing.", fix)
     pinned = protocol.configurations_sha256
     if pinned and pinned != configurations_sha256(plan.configurations):
         table = protocol.configurations

@@ -5,6 +5,7 @@ from typing import Any
 
 from .configuration import Configuration
 from .errors import InputError, Problem, refuse
+from .format_1 import stated
 from .hashing import sha256_of_json
 from .loading import load_plan
 from .plan import Plan
@@ -16,13 +17,13 @@ Predictions = dict[str, dict[str, SealedPrediction]]  # by method, then configur
 
 
 def configurations_sha256(configurations: Mapping[str, Configuration]) -> str:
-    rows = {name: row.model_dump(exclude_none=True) for name, row in configurations.items()}
+    rows = {name: stated(row, exclude_none=True) for name, row in configurations.items()}
     return sha256_of_json(rows)
 
 
 def dump_predictions(predictions: Predictions) -> dict[str, Any]:
     return {
-        method: {name: one.model_dump(exclude_none=True) for name, one in by_id.items()}
+        method: {name: stated(one, exclude_none=True) for name, one in by_id.items()}
         for method, by_id in predictions.items()
     }
 

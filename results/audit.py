@@ -28,6 +28,7 @@ def audit_campaign(folder: str | Path, queue: Collection[str] | None = None) -> 
         doubts[index] = reason, f"{problem.place} {problem.cause}"
     for slot in slots:
         doubt = doubts.get(slot.claim) or runs.doubts.get(run_folder(slot.claim, slot.position))
+        slot.stored_state = runs.corrected.get(slot.folder or "")
         if doubt:
             slot.unresolve(*doubt)
     summary = summarize(history, slots)
@@ -45,6 +46,7 @@ class _RunAuditor:
         self._version = version("rlvram")
         self.problems: list[Problem] = []
         self.notes: list[str] = []
+        self.corrected: dict[str, str] = {}  # the stored state, by run
         self.doubts: dict[str, tuple[str, str]] = {}
 
     def result(self, run: str) -> RunResult | None:
@@ -62,10 +64,18 @@ class _RunAuditor:
         result, stored = run_result(evidence), self._history.read(f"{run}/{RESULT}")
         if stored and not changed and _verdict(stored) != _verdict(result):
             cause = f"says {_verdict(stored)}, but the evidence gives {_verdict(result)}."
-            if evidence.launch["versions"]["rlvram"] == self._version:
+            stored_rule, writer = (
+                stored.get("rule_version", 1),
+                evidence.launch["versions"]["rlvram"],
+            )
+            if (stored_rule, writer) == (result["rule_version"], self._version):
                 self.problems.append(Problem(f"{run}/{RESULT}", cause, "trust the evidence."))
             else:
-                self.notes.append(f"{run}/{RESULT}, from another version of rlvram, {cause}")
+                self.corrected[run] = stored["state"]
+                self.notes.append(
+                    f"{run}/{RESULT}, from rule {stored_rule} of rlvram {writer}, {cause} "
+                    f"This audit follows rule {result['rule_version']}."
+                )
         return result
 
 

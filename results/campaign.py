@@ -12,6 +12,7 @@ from typing import Any
 from ..protocols.claims import Claim, PlannedRun
 from ..protocols.configuration import Configuration
 from ..protocols.errors import InputError, Problem, refuse
+from ..protocols.format_1 import stated
 from ..protocols.hashing import sha256_of_bytes
 from ..protocols.loading import parse_protocol
 from ..protocols.plan import Plan
@@ -141,7 +142,7 @@ def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
     """Create the campaign or join it. Any number of tasks may race here."""
     refuse(folder_problems(folder, plan, rehearsal))
     protocol_file = "protocol.json" if plan.path.suffix.lower() == ".json" else "protocol.yaml"
-    configurations = _lines([row.model_dump() for row in plan.configurations.values()]).encode()
+    configurations = _lines([stated(row) for row in plan.configurations.values()]).encode()
     stored_plan = _plan_text(plan).encode()
     Store(folder).create(
         HEADER,

@@ -13,7 +13,7 @@ from ..monitors.trace_format import OBSERVATIONS_FILE, TRACE_FILE
 from .diagnosis import Diagnosis, diagnose_file
 from .events import Events, json_lines, read_events
 from .log_advice import BY_STAGE, GPU_MEMORY_IN_STAGE, TIMEOUT, UNKNOWN
-from .outcome import COMPLETED, RunFacts, run_outcome
+from .outcome import COMPLETED, RULE_VERSION, RunFacts, run_outcome
 from .records import EXIT, IDLE_AFTER, LAUNCH, LOG, DevicePeak, Exit, Launch, RunResult
 from .store import Store
 
@@ -106,6 +106,7 @@ def run_result(evidence: Evidence) -> RunResult:
     ending = ended["write_error"] or ended["detail"] or f"The exit code was {ended['exit_code']}."
     diagnosed = diagnosis is not None and reason == diagnosis.kind != "unknown"
     return RunResult(
+        rule_version=RULE_VERSION,
         state=state,
         reason=reason,
         detail=details.get(reason, (diagnosed and deciding_line) or ending),

@@ -42,6 +42,8 @@ class Slot:
     host_peak_mib: float | None = None
     diagnosis: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
+    rule_version: int | None = None  # of the rule that judged its run
+    stored_state: str | None = None  # what an earlier rule stored, if today's corrects it
 
     def unresolve(self, reason: str, detail: str) -> None:
         self.state, self.reason, self.detail = UNRESOLVED, reason, detail

@@ -4,6 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# Raise this whenever the same evidence could get another state, reason or peak: by a change here,
+# in a log rule, or in how a trace or a step is read. Results without one are of version 1.
+RULE_VERSION = 1
+
 WITHIN_MARGIN, ABOVE_MARGIN = "within_margin", "above_margin"
 MEMORY_FAILURE, UNRESOLVED = "memory_failure", "unresolved"
 LABELS = (WITHIN_MARGIN, ABOVE_MARGIN, MEMORY_FAILURE, UNRESOLVED)

@@ -144,6 +144,7 @@ class DevicePeak(TypedDict):
 
 
 class RunResult(TypedDict):
+    rule_version: int
     state: str
     reason: str
     detail: str

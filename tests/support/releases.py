@@ -114,7 +114,9 @@ def answers(folder, environment, write_model):
         if name == "score":
             queries = (folder / "tasks/holdout_queries.csv").read_text().splitlines()[1:]
             rows = [f"{query.partition(',')[0]},within_margin,1000\n" for query in queries]
-            (folder / arguments[0]).write_text("query_id,predicted_state,peak_mib\n" + "".join(rows))
+            (folder / arguments[0]).write_text(
+                "query_id,predicted_state,peak_mib\n" + "".join(rows)
+            )
         done = subprocess.run(
             [sys.executable, "-m", "rlvram", name, "--json", *arguments],
             cwd=folder,
@@ -123,7 +125,9 @@ def answers(folder, environment, write_model):
             text=True,
         )
         answer = json.loads(done.stdout)
-        keys = sorted(key_paths(dict.fromkeys(answer["properties"]) if name == "schema" else answer))
+        keys = sorted(
+            key_paths(dict.fromkeys(answer["properties"]) if name == "schema" else answer)
+        )
         found[line] = {"exit_code": done.returncode, "keys": keys}
     return found
 

@@ -1,0 +1,103 @@
+"""What a release wrote still opens, and a program written against it still works."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import releases
+from support.campaigns import rlvram, rlvram_json
+from support.changed_copy import changed_copy
+from support.verl import write_model
+
+RELEASES = sorted(Path(__file__).parent.glob("data/release-*"))
+LABELS = {"small": "within_margin", "large": "above_margin", "huge": "memory_failure"}
+NEW_COLUMN = (
+    "protocols/configuration.py",
+    "\n    configuration_id: Name\n",
+    "\n    configuration_id: Name\n    toy_setting: Count = 7\n",
+)
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "release")
+
+
+def labels(audit):
+    return {row["configuration_id"]: row["label"] for row in audit["configurations"]}
+
+
+@pytest.mark.parametrize("edits", [[], [NEW_COLUMN]], ids=["today", "with a new column"])
+def test_a_releases_folders_open_whole(release, tmp_path, edits):
+    env = changed_copy(tmp_path, edits)
+    audit = rlvram_json("audit", release / "campaign", env=env)
+    # A correction here means that the rule has changed, and RULE_VERSION must be raised.
+    assert (audit["ok"], audit["notes"], labels(audit)) == (True, [], LABELS)
+    assert audit["predictions"]["rlvram"]["scored"] == 3
+    assert labels(rlvram_json("status", release / "campaign", env=env)) == LABELS
+    planned = rlvram("plan", release / "study.frozen.json", env=env)
+    assert "another version" in " ".join((planned.stdout + planned.stderr).split())
+    assert "seal" not in planned.stderr
+    for name in ("campaign", "measured"):
+        assert rlvram_json("export", release / name, "--out", tmp_path / name, env=env)["ok"]
+    header = (tmp_path / "campaign/configurations.csv").read_text().splitlines()[0]
+    assert "gpu_count" in header
+    assert rlvram_json("report", release / "measured", "--out", tmp_path / "r.html", env=env)["ok"]
+
+
+def test_a_new_column_is_sealed_where_it_is_given(release, tmp_path):
+    env, study = changed_copy(tmp_path, [NEW_COLUMN]), release / "study.yaml"
+    study.write_text(study.read_text().replace("mib: 20000", "mib: 20000, toy_setting: 8"))
+    frozen = release / "new.json"
+    rlvram("freeze", study, "--out", frozen, env=env)
+    assert rlvram_json("run", frozen, "--rehearse", "--out", tmp_path / "out", env=env)["ok"]
+    frozen.write_text(frozen.read_text().replace('"toy_setting": 8', '"toy_setting": 9'))
+    refused = rlvram_json("run", frozen, "--rehearse", env=env, exit_code=2)
+    assert "prediction_seal_sha256" in [problem["place"] for problem in refused["problems"]]
+
+
+def test_run_says_what_to_do_with_an_earlier_versions_pins(release, tmp_path):
+    frozen = release / "study.frozen.json"
+    (problem,) = rlvram_json("run", frozen, "--rehearse", exit_code=2)["problems"]
+    assert "was frozen with another version of rlvram" in problem["cause"]
+    assert f"rlvram freeze {frozen}" in problem["fix"]
+    again = rlvram_json("freeze", frozen)
+    sealed = json.loads(frozen.read_text())["prediction_seal_sha256"]
+    assert again["prediction_seal_sha256"] == sealed
+    assert rlvram_json("run", again["path"], "--rehearse", "--out", tmp_path / "new")["ok"]
+
+
+@pytest.mark.parametrize("raised", [True, False])
+def test_a_corrected_rule_gives_its_label_and_says_what_was_stored(release, tmp_path, raised):
+    rule = "results/outcome.py"
+    edits = [(rule, "run.peak_mib <= run.limit_mib", "run.peak_mib <= run.limit_mib / 2")]
+    edits += [(rule, "\nRULE_VERSION = ", "\nRULE_VERSION = 100 + ")] * raised
+    env = changed_copy(tmp_path, edits)
+    audit = rlvram_json("audit", release / "campaign", env=env, exit_code=int(not raised))
+    assert labels(audit) == LABELS | {"small": "above_margin"}
+    if raised:
+        corrected = {s["configuration_id"]: s["stored_state"] for s in audit["slots"]}
+        assert corrected == {"small": "within_margin", "large": None, "huge": None}
+        assert {slot["rule_version"] > 100 for slot in audit["slots"]} == {True}
+        assert "says within_margin" in audit["notes"][0]
+        assert labels(rlvram_json("status", release / "campaign", env=env)) == labels(audit)
+
+
+@pytest.mark.nvml
+def test_commands_keep_their_flags_exit_codes_and_json_keys(tmp_path, nvml):
+    flags, answers = releases.options(), releases.answers(tmp_path, nvml.env, write_model)
+    for release in RELEASES:
+        then = json.loads((release / "commands.json").read_text())
+        for command, old_flags in then["options"].items():
+            assert set(old_flags) <= set(flags[command]), command
+        for line, old in then["answers"].items():
+            assert answers[line]["exit_code"] == old["exit_code"], line
+            # A key that was null or empty then may hold anything now.
+            now = answers[line]["keys"]
+            lost = [key for key in old["keys"] if not any(holds(key, new) for new in now)]
+            assert lost == [], line
+
+
+def holds(old, new):
+    return new == old or new.startswith((f"{old}:", f"{old}.", f"{old}["))
