@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING, Any
 from .protocols.errors import InputError
 
 if TYPE_CHECKING:
-    from .estimate.estimator import Prediction
+    from .estimate.fit.estimator import Prediction
     from .orchestrator.measure import Measured
-    from .protocols.plan import Plan
-    from .results.summary import Summary
+    from .protocols.planning.plan import Plan
+    from .results.audit.summary import Summary
 
 __all__ = ["InputError", "audit", "measure", "plan", "predict"]
 
 
 def plan(protocol: str | Path) -> "Plan":
     """Check a protocol, given as a file or a shipped name, and expand it into claims."""
-    from .protocols.loading import load_plan
+    from .protocols.planning.load import load_plan
 
     return load_plan(protocol)
 
 
 def audit(folder: str | Path) -> "Summary":
     """Recompute a campaign's labels from its raw evidence, and check its records."""
-    from .orchestrator.auditing import audit_with_scheduler
+    from .orchestrator.campaign.audit import audit_with_scheduler
 
     return audit_with_scheduler(folder)
 
@@ -39,9 +39,9 @@ def predict(source: str | Path | None = None, **options: Any) -> "list[Predictio
     The options are `model`, `gpus`, `revision`, `model_metadata`, `overrides`, `data`,
     `calibrate`, `verl_version`, `vllm_version`, and any column of a configuration.
     """
-    from .estimate import prediction
+    from .estimate.predict import predict as predict_peaks
 
-    return prediction.predict(source, **options)
+    return predict_peaks(source, **options)
 
 
 def measure(

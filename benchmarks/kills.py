@@ -24,7 +24,7 @@ from support.nvml import RESERVED_MIB, FakeNvml, build_library
 from support.study import Study
 
 from rlvram.protocols.errors import InputError
-from rlvram.results.audit import audit_campaign
+from rlvram.results.audit.recompute import audit_campaign
 
 VICTIMS = ("trainer", "sampler", "supervisor", "claim", "dispatcher", "submitter")
 MEAN_PAUSE_SECONDS = 1.5

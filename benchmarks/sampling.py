@@ -16,8 +16,8 @@ import psutil
 from common import RLVRAM, simulated_gpus, verdict
 from support import fake_gpu
 
-from rlvram.monitors.host import HOST_UUID, HostSource
-from rlvram.monitors.trace import parse_trace
+from rlvram.monitors.devices.host import HOST_UUID, HostSource
+from rlvram.monitors.trace.read import parse_trace
 
 SECONDS = 60
 WARM_UP_SECONDS = 5

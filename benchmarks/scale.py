@@ -17,7 +17,7 @@ from pathlib import Path
 from common import RLVRAM, usage_of, verdict
 from support.composed import STAGE_SHARES, Script, compose_records
 
-from rlvram.protocols.loading import SHIPPED, load_plan
+from rlvram.protocols.planning.load import SHIPPED, load_plan
 
 LOGS = Path(__file__).parents[1] / "tests/data/logs"
 LOG_BYTES_PER_SECOND = 333

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from .output import figure, print_json, print_problems, print_table, print_warnings, say
 
 if TYPE_CHECKING:
-    from ..results.inventory import Slot
-    from ..results.readout import Readout
-    from ..results.summary import Summary
+    from ..results.audit.audited_folder import AuditedFolder
+    from ..results.audit.slots import Slot
+    from ..results.audit.summary import Summary
 
 REHEARSAL = "REHEARSAL on simulated GPUs: nothing here is a measurement."
 MAX_ROWS = 200
@@ -150,14 +150,14 @@ def _say_hidden(rows: int) -> None:
         say(f"... and {rows - MAX_ROWS:,} more; --json and `rlvram export` list them all.")
 
 
-def finish(readout: "Readout", written: Mapping[str, object], as_json: bool) -> None:
+def finish(audited: "AuditedFolder", written: Mapping[str, object], as_json: bool) -> None:
     """Say what limits the worth of what was written, and exit."""
-    print_problems(readout.problems)
+    print_problems(audited.problems)
     if as_json:
-        print_json({**readout.as_json(), **written})
+        print_json({**audited.as_json(), **written})
     else:
-        if readout.simulated:
+        if audited.simulated:
             say(REHEARSAL, style="yellow")
-        if readout.problems:
+        if audited.problems:
             say("Audit FAILED: what was written says so.", style="red")
-    sys.exit(1 if readout.problems else 0)
+    sys.exit(1 if audited.problems else 0)

@@ -4,7 +4,7 @@ import gc
 import importlib
 import sys
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import click
 
@@ -12,26 +12,31 @@ from ..protocols.errors import InputError, Problem
 from .options import JSON_REQUESTED
 from .output import print_json, print_problems
 
+# By folder: the title in --help, and the commands.
 SECTIONS = {
-    "Before the queue": ("predict", "suggest", "init", "prepare", "freeze", "plan", "doctor"),
-    "Running": ("run", "sbatch", "claim", "status", "stop", "measure"),
-    "Results": ("audit", "report", "export", "diagnose"),
-    "Reference": ("model", "benchmark", "score", "schema", "completion"),
+    "before_queue": (
+        "Before the queue",
+        ("predict", "suggest", "init", "prepare", "freeze", "plan", "doctor"),
+    ),
+    "running": ("Running", ("run", "sbatch", "claim", "status", "stop", "measure")),
+    "results": ("Results", ("audit", "report", "export", "diagnose")),
+    "reference": ("Reference", ("model", "benchmark", "score", "schema", "completion")),
 }
 
 
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for names in SECTIONS.values() for name in names]
+        return [name for _, names in SECTIONS.values() for name in names]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
-            return None
-        command: click.Command = importlib.import_module(f".{cmd_name}", __package__).command
-        return command
+        for folder, (_, names) in SECTIONS.items():
+            if cmd_name in names:
+                module = importlib.import_module(f".{folder}.{cmd_name}", __package__)
+                return cast(click.Command, module.command)
+        return None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, names in SECTIONS.items():
+        for title, names in SECTIONS.values():
             commands = {name: self.get_command(ctx, name) for name in names}
             with formatter.section(title):
                 formatter.write_dl(

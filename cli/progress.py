@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from .output import console, duration, figure, say
 
 if TYPE_CHECKING:
-    from ..orchestrator.status import Status
+    from ..orchestrator.campaign.status import Status
 
 
 def progress_line(status: "Status") -> str:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..protocols.configuration import MEMORY_SETTINGS
-from ..protocols.loading import plan_from_content
-from ..protocols.plan import Plan
+from ..protocols.planning.load import plan_from_content
+from ..protocols.planning.plan import Plan
 from ..protocols.workloads import WORKLOADS
-from .volumes import PAGE_CACHE_FACTOR, Case, host_memory_mib
+from .memory.volumes import PAGE_CACHE_FACTOR, Case, host_memory_mib
 
 _PAYLOAD_SECONDS = 1500  # as in the published host-capacity protocol
 _WALL_MINUTES = 30

@@ -56,7 +56,7 @@ def wrap(
 
 
 def _container_command(container: Container, cwd: Path, binds: Iterable[Path]) -> list[str]:
-    command = [container.runtime, "exec", "--nv", "--cleanenv"]
+    command = [container.runtime, "exec", *container.gpu_flags, "--cleanenv"]
     for bind in container.binds:
         command += ["--bind", bind]
     for path in dict.fromkeys(map(str, binds)):

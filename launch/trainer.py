@@ -1,14 +1,16 @@
 """What every trainer is: a way to turn one configuration and seed into a command."""
 
 import os
+import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from ..protocols.configuration import Configuration
 from ..protocols.errors import Problem
-from ..protocols.plan import Plan
+from ..protocols.planning.plan import Plan
 from ..slurm.site import Site
 
 
@@ -21,7 +23,7 @@ class RunContext:
     evidence: Path  # the run's folder in the campaign; every file in it is hashed when the run ends
     work: Path  # shared and private to the run, for checkpoints; not evidence; not yet created
     scratch: Path  # node-local, short and private to the run; removed after it
-    variables: Mapping[str, str] = field(default_factory=dict)  # CUDA_* and RLVRAM_*
+    variables: Mapping[str, str] = field(default_factory=dict)  # the vendor's, and RLVRAM_*
     versions: Mapping[str, str] = field(default_factory=dict)  # from Trainer.probe; empty in `plan`
 
     def checkpoint_binds(self) -> list[Path]:
@@ -32,16 +34,29 @@ class RunContext:
 
 @dataclass(frozen=True)
 class Invocation:
+    """A command, with where and how to start it."""
+
     argv: list[str]
     variables: dict[str, str]  # set on top of the inherited environment, and recorded
     cwd: Path
     unset: tuple[str, ...] = ()  # patterns of inherited variables to drop, such as RAY_*
 
 
+class SlowCheck(NamedTuple):
+    """A row of `doctor` that starts the trainer's environment."""
+
+    name: str
+    when_ok: str
+    problems: Callable[[], list[Problem]]
+    needs_inputs: bool = False
+
+
 class Trainer(ABC):
+    """Only `invocation` is required. The other methods feed `plan`, `freeze` and `doctor`."""
+
     def __init__(self, plan: Plan, site: Site) -> None:
         self.plan = plan
-        self.site = site
+        self.site = site.with_gpu_flags(plan.protocol.vendor.container_flags)
 
     @abstractmethod
     def invocation(self, run: RunContext) -> Invocation:
@@ -77,3 +92,12 @@ class Trainer(ABC):
     def try_imports(self) -> None:
         """For `doctor`, after `probe`: too slow for an allocation. Raises InputError on failure."""
         return
+
+    def slow_checks(self) -> list[SlowCheck]:
+        """What else `doctor` can ask the trainer itself."""
+        return []
+
+
+def trainer_for(plan: Plan, site: Site) -> Trainer:
+    launcher: type[Trainer] = pkgutil.resolve_name(plan.protocol.trainer_description.launcher)
+    return launcher(plan, site)

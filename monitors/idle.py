@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypedDict
 
-from .source import DeviceError, Source
+from .devices.base import DeviceError, Source
 
 POLL_SPACING_SECONDS = 1.0
 _BUSY_POLL_SECONDS = 0.1

@@ -5,16 +5,16 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from ..launch.trainers import trainer_for
+from ..launch.trainer import trainer_for
 from ..protocols.errors import InputError, Problem, refuse
-from ..protocols.loading import load_plan
-from ..results.campaign import ensure_campaign, folder_problems, open_campaign
-from ..results.records import AllocationEnd
+from ..protocols.planning.load import load_plan
+from ..results.store.campaign import ensure_campaign, folder_problems, open_campaign
+from ..results.store.records import AllocationEnd
 from ..slurm.setup_script import restart_after_setup
 from ..slurm.site import load_site
 from ..slurm.squeue import own_job_id
-from .admission import register_script_submission
-from .allocation import HARMLESS, run_allocation
+from .allocation.admission import register_script_submission
+from .allocation.lifecycle import HARMLESS, run_allocation
 from .preflight import campaign_folder, frozen_problems, local_problems
 
 

@@ -10,21 +10,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..launch.cleanup import Descendants
 from ..launch.environment import process_environment
-from ..launch.supervision import catch_interrupts
+from ..launch.supervisor.client import catch_interrupts
+from ..launch.supervisor.descendants import Descendants
 from ..launch.trainer import Invocation
-from ..monitors.source import Device, DeviceError, SourceSpec, open_source
+from ..monitors.devices.base import Device, DeviceError, SourceSpec, open_source
 from ..protocols.errors import InputError, Problem, refuse
-from ..protocols.plan import DEFAULT_INTERVAL_MS
-from ..results.evidence import Evidence, read_evidence
-from ..results.outcome import COMPLETED
-from ..results.records import EVENTS, MEASURED_RUN, Rule, RunResult
-from ..results.store import Store
+from ..protocols.planning.plan import DEFAULT_INTERVAL_MS
+from ..protocols.vendors import VENDORS
+from ..protocols.vocabulary import Reason
+from ..results.run.evidence import Evidence, read_evidence
+from ..results.store.files import Store
+from ..results.store.records import EVENTS, MEASURED_RUN, RunLimits, RunResult
 from ..slurm.site import Site
-from .commands import gpu_variables
-from .node import mig_problems
-from .run import Run
+from .allocation.run import Run
+from .node_checks import mig_problems
+from .run_context import gpu_variables
 
 DEFAULT_MARGIN = 0.95
 _MAX_GAP_MS = 1000
@@ -32,6 +33,8 @@ _MAX_GAP_MS = 1000
 
 @dataclass(frozen=True)
 class Measured:
+    """The result of `measure`, with the evidence behind it."""
+
     result: RunResult
     evidence: Evidence
     folder: Path | None
@@ -46,7 +49,7 @@ class Measured:
 
     @property
     def completed(self) -> bool:
-        return self.reason == COMPLETED
+        return self.reason == Reason.COMPLETED
 
     @property
     def peak_mib(self) -> float | None:
@@ -85,7 +88,8 @@ def measure_command(
     with ExitStack() as stack, catch_interrupts() as interrupts:
         root = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlvram-")))
         variables = {"RLVRAM_EVENTS": str(root / MEASURED_RUN / EVENTS), "PYTHONUNBUFFERED": "1"}
-        variables |= gpu_variables(devices) if device == "nvidia" else {}
+        if VENDORS[device].is_gpu:
+            variables |= gpu_variables(VENDORS[device], devices)
         invocation = Invocation([os.fspath(word) for word in command], variables, Path.cwd())
         run = Run(
             store=Store(root),
@@ -96,7 +100,7 @@ def measure_command(
             devices=devices,
             versions=versions,
             interval_ms=interval_ms,
-            rule=Rule(
+            rule=RunLimits(
                 required_steps=0,
                 limit_mib=limit_mib
                 or int(DEFAULT_MARGIN * min(d["capacity_mib"] for d in devices)),
@@ -107,7 +111,8 @@ def measure_command(
             hang_timeout_seconds=math.inf,  # any command may recover, and need write no events
         )
         supervision = run.execute(interrupts, descendants, echo_to)
-        result, evidence = run.record_result(), read_evidence(run.store, MEASURED_RUN)
+        evidence = read_evidence(run.store, MEASURED_RUN)
+        result = run.record_result(evidence)
     if result is None or evidence is None:
         cause = supervision.error or f"its supervisor ended with {supervision.exit_code}."
         raise InputError(Problem("the measurement", f"left no record: {cause}", "measure again."))
@@ -140,10 +145,9 @@ def _visible_devices(
     spec: SourceSpec, problems: list[Problem]
 ) -> tuple[list[Device], dict[str, str]]:
     """Raises the problems so far along with its own."""
-    if spec["kind"] not in ("nvidia", "host"):
-        raise InputError(
-            *problems, Problem("device", f"is {spec['kind']!r}.", "use nvidia or host.")
-        )
+    if spec["kind"] not in VENDORS:
+        fix = f"use {' or '.join(VENDORS)}."
+        raise InputError(*problems, Problem("device", f"is {spec['kind']!r}.", fix))
     try:
         source = open_source(spec)
         if not (devices := source.devices()):

@@ -4,17 +4,21 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..launch.trainers import trainer_for
-from ..monitors.source import DeviceError, open_source
+from ..launch.trainer import trainer_for
+from ..monitors.devices.base import DeviceError, open_source
 from ..protocols import timing
 from ..protocols.errors import InputError, Problem, refuse
-from ..protocols.pins import pin_problems
-from ..protocols.plan import Plan
-from ..protocols.seals import UNAVAILABLE_NOTE, predictions_unavailable, preregistered_predictions
-from ..results.campaign import default_folder, folder_problems
+from ..protocols.planning.pins import pin_problems
+from ..protocols.planning.plan import Plan
+from ..protocols.planning.seals import (
+    UNAVAILABLE_NOTE,
+    predictions_unavailable,
+    preregistered_predictions,
+)
+from ..results.store.campaign import default_folder, folder_problems
 from ..slurm.request import allocation_request, path_problems
 from ..slurm.site import Site
-from .node import node_problems, source_spec
+from .node_checks import node_problems, source_spec
 
 
 def campaign_folder(plan: Plan, site: Site, out: Path | None, rehearse: bool) -> Path:
@@ -66,7 +70,7 @@ def frozen_notes(plan: Plan, site: Site) -> list[str]:
 
 
 def slurm_problems(plan: Plan, site: Site) -> Iterator[Problem]:
-    from ..slurm.executors import refusal  # submitit is slow to import
+    from ..slurm.submitit_executors import refusal  # submitit is slow to import
 
     yield from slurm_time_problems(plan)
     if absent := [

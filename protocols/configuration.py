@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
-from .validation import UserModel
-from .values import (
+from .reading.field_types import (
     AnyCase,
     Count,
     Description,
@@ -18,6 +17,7 @@ from .values import (
     Positive,
     parse_integer,
 )
+from .reading.validation import UserModel
 from .workloads import DEFAULT_WORKLOAD, WORKLOADS, canonical_workload
 
 # The settings that decide memory, in the columns that every measured table has.

@@ -1,11 +1,11 @@
 """The keys of a protocol. Their docstrings are the descriptions in the JSON Schema."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
-from .validation import UserModel
-from .values import (
+from .designs import DESIGNS
+from .reading.field_types import (
     AnyCase,
     Count,
     Digest,
@@ -17,6 +17,19 @@ from .values import (
     Positive,
     Verbatim,
 )
+from .reading.validation import UserModel
+from .trainers import NAMED_TRAINERS, OWN_COMMAND, TRAINERS, TrainerDescription
+from .vendors import VENDORS, Vendor
+from .vocabulary import Label
+
+if TYPE_CHECKING:
+    TrainerName = str
+    DeviceName = str
+    DesignName = str
+    LabelName = str
+else:  # so that errors and the JSON Schema list the choices
+    TrainerName, DeviceName = Literal[NAMED_TRAINERS], Literal[tuple(VENDORS)]
+    DesignName, LabelName = Literal[tuple(DESIGNS)], Literal[tuple(map(str, Label))]
 
 PROSE_KEYS = (
     "rationale",
@@ -81,7 +94,7 @@ class OwnWorkload(UserModel):
 
 
 class SealedPrediction(UserModel):
-    predicted_state: Literal["within_margin", "above_margin", "memory_failure", "unresolved"]
+    predicted_state: LabelName
     peak_mib: Mib | None = None
     upper_mib: Mib | None = None
     verdict: Line | None = None
@@ -93,9 +106,10 @@ def _trainer(value: Any) -> Any:
     """Pick the form first, so that a mistake is reported once and not for each form."""
     if isinstance(value, dict):
         return OwnCommand.model_validate(value)
-    if isinstance(value, str) and value.strip().lower() in ("verl", "trl"):
+    if isinstance(value, str) and value.strip().lower() in NAMED_TRAINERS:
         return value.strip().lower()
-    raise ValueError('should be "verl", "trl" or {"command": ["program", "argument"]}')
+    names = ", ".join(f'"{name}"' for name in NAMED_TRAINERS)
+    raise ValueError(f'should be {names} or {{"command": ["program", "argument"]}}')
 
 
 class Protocol(UserModel):
@@ -112,7 +126,7 @@ class Protocol(UserModel):
     """A Hugging Face model id, or a folder."""
     model_revision: Line | None = None
     """The model's commit."""
-    trainer: Annotated[Literal["verl", "trl"] | OwnCommand, BeforeValidator(_trainer)] = "verl"
+    trainer: Annotated[TrainerName | OwnCommand, BeforeValidator(_trainer)] = "verl"
     """What each run starts."""
     verl_overrides: list[Line] = Field(default_factory=list)
     """Extra Hydra overrides for every verl run."""
@@ -120,7 +134,7 @@ class Protocol(UserModel):
     """Your own data sets, by workload_id."""
     configurations: str | list[dict[str, Any]] | dict[str, Any] | None = None
     """A CSV path relative to the protocol, a list of rows, or a grid."""
-    design: Annotated[Literal["paired", "single"], AnyCase] = "paired"
+    design: Annotated[DesignName, AnyCase] = "paired"
     """Whether a claim holds two runs that differ only in gpu_count, or one run."""
     evaluation_seeds: Annotated[
         list[Annotated[Integer, Field(ge=0, lt=2**32)]],
@@ -135,7 +149,7 @@ class Protocol(UserModel):
     acquisition_seed: Integer = 0
     """Decides the order of claims."""
 
-    device: Annotated[Literal["nvidia", "host"], AnyCase] = "nvidia"
+    device: Annotated[DeviceName, AnyCase] = "nvidia"
     """What is measured: NVIDIA GPUs, or the run's own host memory."""
     accelerator: Line | None = None
     """The GPU's name as NVML gives it. A node with another model takes no claim."""
@@ -214,4 +228,16 @@ class Protocol(UserModel):
 
     @property
     def trainer_name(self) -> str:
-        return self.trainer if isinstance(self.trainer, str) else "command"
+        return self.trainer if isinstance(self.trainer, str) else OWN_COMMAND
+
+    @property
+    def trainer_description(self) -> TrainerDescription:
+        return TRAINERS[self.trainer_name]
+
+    @property
+    def vendor(self) -> Vendor:
+        return VENDORS[self.device]
+
+    @property
+    def runs_per_claim(self) -> int:
+        return DESIGNS[self.design].runs_per_claim

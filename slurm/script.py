@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from ..protocols.plan import Plan
+from ..protocols.planning.plan import Plan
 from .request import allocation_request, header_lines
 from .setup_script import setup_script
 from .site import Site

@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from ..protocols.documents import read_document
 from ..protocols.errors import Problem, refuse
-from ..protocols.text import expand_home
-from ..protocols.validation import UserModel, validate
-from ..protocols.values import AnyCase, Count, Line, Name, Verbatim
+from ..protocols.reading.documents import read_document
+from ..protocols.reading.encoding import expand_home
+from ..protocols.reading.field_types import AnyCase, Count, Line, Name, Verbatim
+from ..protocols.reading.validation import UserModel, validate
+from ..protocols.vendors import VENDORS
 
 # The protocol and the once-only rule decide these, so a site cannot.
 _RESERVED_OPTIONS = re.compile(
@@ -69,6 +70,11 @@ class Container(UserModel):
     """Extra binds. The run's folder, data, model and scratch are always bound."""
     options: list[Verbatim] = Field(default_factory=list)
     """Extra arguments of `exec`."""
+    _gpu_flags: tuple[str, ...] = VENDORS["nvidia"].container_flags
+
+    @property
+    def gpu_flags(self) -> tuple[str, ...]:
+        return self._gpu_flags
 
 
 class Site(UserModel):
@@ -114,6 +120,13 @@ class Site(UserModel):
         if self.container and self.wrapper:
             raise ValueError("has both container and wrapper; keep one of them")
         return self
+
+    def with_gpu_flags(self, flags: tuple[str, ...]) -> "Site":
+        """A copy whose container is started with one vendor's flags."""
+        site = self.model_copy(deep=True)
+        if site.container:
+            site.container._gpu_flags = flags
+        return site
 
     @property
     def data_folder(self) -> Path:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .commands import SlurmError, slurm
+from .cli_calls import SlurmError, slurm
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.loading import load_plan
+from rlvram.protocols.planning.load import load_plan
 
 CAP = {
     "wall_minutes_per_allocation": 60,

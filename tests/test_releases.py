@@ -70,7 +70,7 @@ def test_run_says_what_to_do_with_an_earlier_versions_pins(release, tmp_path):
 
 @pytest.mark.parametrize("raised", [True, False])
 def test_a_corrected_rule_gives_its_label_and_says_what_was_stored(release, tmp_path, raised):
-    rule = "results/outcome.py"
+    rule = "results/run/outcome.py"
     edits = [(rule, "run.peak_mib <= run.limit_mib", "run.peak_mib <= run.limit_mib / 2")]
     edits += [(rule, "\nRULE_VERSION = ", "\nRULE_VERSION = 100 + ")] * raised
     env = changed_copy(tmp_path, edits)

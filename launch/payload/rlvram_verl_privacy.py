@@ -1,6 +1,6 @@
 """Keep a run's Ray, torch store and weight sync from the network and from other runs.
 
-The variables in launch/verl_variables.py put Ray, vLLM, Gloo and NCCL on loopback.
+The variables in launch/trainers/verl/variables.py put Ray, vLLM, Gloo and NCCL on loopback.
 """
 
 import ctypes

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ..inventory import Slot
-from ..outcome import COMPLETED, LABELS
-from ..readout import Readout, peak_stage
+from ...protocols.vocabulary import Label, Reason
+from ..audit.audited_folder import AuditedFolder, peak_stage
+from ..audit.slots import Slot
 from .wording import is_pending
 
 # For the reasons that no log explains.
@@ -40,13 +40,13 @@ class Failure:
     lines: list[str]  # those that decided the first of them
 
 
-def group_failures(readout: Readout) -> list[Failure]:
+def group_failures(audited: AuditedFolder) -> list[Failure]:
     groups = defaultdict(list)
-    for slot in sorted(readout.slots, key=lambda slot: (slot.configuration_id, slot.seed)):
-        if slot.reason != COMPLETED and not is_pending(slot):
-            groups[slot.state, slot.reason, _stage(readout, slot), _advice(slot)].append(slot)
+    for slot in sorted(audited.slots, key=lambda slot: (slot.configuration_id, slot.seed)):
+        if slot.reason != Reason.COMPLETED and not is_pending(slot):
+            groups[slot.state, slot.reason, _stage(audited, slot), _advice(slot)].append(slot)
     failures = [Failure(*key, own, _lines(own[0])) for key, own in groups.items()]
-    return sorted(failures, key=lambda each: (LABELS.index(each.state), -len(each.slots)))
+    return sorted(failures, key=lambda each: (tuple(Label).index(each.state), -len(each.slots)))
 
 
 def _diagnosed(slot: Slot, key: str) -> str | None:
@@ -55,14 +55,14 @@ def _diagnosed(slot: Slot, key: str) -> str | None:
     return slot.diagnosis[key] if slot.diagnosis and explains else None
 
 
-def _stage(readout: Readout, slot: Slot) -> str | None:
+def _stage(audited: AuditedFolder, slot: Slot) -> str | None:
     """Where the log puts it, or else where a run that failed had got to."""
     if slot.reason == "over_capacity":
         return peak_stage(slot)
     if stage := _diagnosed(slot, "stage"):
         return stage
     failed = slot.reason == "timeout" or _diagnosed(slot, "kind")
-    evidence = readout.evidence(slot) if failed else None
+    evidence = audited.evidence(slot) if failed else None
     changes = evidence.events.stage_changes if evidence else []
     return changes[-1][1] if len(changes) > 1 else None
 

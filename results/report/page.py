@@ -7,24 +7,24 @@ from typing import Any
 import jinja2
 
 from ...protocols.errors import Problem, refuse
-from ..destination import destination_problems, file_problems, replacing
-from ..readout import Readout, has_evidence, peak_stage, seen_peak_mib
-from ..summary import Summary
+from ..audit.audited_folder import AuditedFolder, has_evidence, peak_stage, seen_peak_mib
+from ..audit.output_files import destination_problems, file_problems, replacing
+from ..audit.summary import Summary
 from . import wording
-from .contrasts import draw_pairs, draw_predictions, pairings
-from .drawing import Gallery, house_style
 from .failures import group_failures
-from .feasibility import draw_feasibility, lay_out
-from .growth import draw_growth, measure_growth
-from .headroom import best_first, draw_headroom
+from .figures.canvas import Gallery, house_style
+from .figures.contrasts import draw_pairs, draw_predictions, pairings
+from .figures.feasibility import draw_feasibility, lay_out
+from .figures.growth import draw_growth, measure_growth
+from .figures.headroom import best_first, draw_headroom
 from .provenance import prose, provenance, utc
-from .traces import draw_traces
+from .run_selection import draw_traces
 
 _SIGNATURE = b'<meta name="generator" content="rlvram">'
 
 
 def write_report(
-    readout: Readout, out: Path, most_traces: int, figures: Path | None = None
+    audited: AuditedFolder, out: Path, most_traces: int, figures: Path | None = None
 ) -> list[Path]:
     """Returns the files of the figures, if `figures` names a folder for them."""
     # Any page may be replaced; a file of another kind only if it is a report.
@@ -32,10 +32,10 @@ def write_report(
     if figures and out in (figures, *figures.parents):
         problems.append(Problem("--figures", "is the report's own path.", "give another folder."))
     refuse([*problems, *(destination_problems(figures) if figures else [])])
-    gallery = Gallery(readout, keep_files=figures is not None)
+    gallery = Gallery(audited, keep_files=figures is not None)
     with house_style():
         content = _run_content(gallery, most_traces)
-        content |= _campaign_content(gallery, readout.summary) if readout.summary else {}
+        content |= _campaign_content(gallery, audited.summary) if audited.summary else {}
     page = wording.printable(_templates().get_template("page.html").render(content))
     files = {figures / name: image for name, image in gallery.files.items()} if figures else {}
     for path, whole in ({out: page.encode()} | files).items():
@@ -45,23 +45,23 @@ def write_report(
 
 
 def _run_content(gallery: Gallery, most_traces: int) -> dict[str, Any]:
-    readout = gallery.readout
+    audited = gallery.audited
     deciding, other_seeds = draw_traces(gallery, most_traces)
-    growth = measure_growth(readout)
+    growth = measure_growth(audited)
     return {
-        "readout": readout,
-        "summary": readout.summary,
-        "headline": wording.headline(readout),
-        "memory": wording.memory(readout),
-        "pending": [slot for slot in readout.slots if wording.is_pending(slot)],
+        "audited": audited,
+        "summary": audited.summary,
+        "headline": wording.headline(audited),
+        "memory": wording.memory(audited),
+        "pending": [slot for slot in audited.slots if wording.is_pending(slot)],
         "deciding_runs": deciding,
         "other_runs": other_seeds,
-        "traced_count": sum(map(has_evidence, readout.slots)),
-        "failures": group_failures(readout),
+        "traced_count": sum(map(has_evidence, audited.slots)),
+        "failures": group_failures(audited),
         "growth": growth,
         "growth_figure": draw_growth(gallery, growth) if growth else None,
-        "run_notes": Counter(note for slot in readout.slots for note in set(slot.notes)),
-        "provenance": provenance(readout),
+        "run_notes": Counter(note for slot in audited.slots for note in set(slot.notes)),
+        "provenance": provenance(audited),
     }
 
 

@@ -6,9 +6,9 @@ from datetime import datetime, timezone
 from importlib.metadata import version
 
 from ...protocols.schema import PROSE_KEYS
-from ..readout import Readout
-from ..records import Launch
-from ..summary import Summary
+from ..audit.audited_folder import AuditedFolder
+from ..audit.summary import Summary
+from ..store.records import Launch
 from .wording import counted
 
 _PROTOCOL_KEYS = (
@@ -17,12 +17,12 @@ _PROTOCOL_KEYS = (
 )
 
 
-def provenance(readout: Readout) -> dict[str, str]:
-    launches = list(filter(None, map(readout.launch, readout.slots)))
-    facts = _protocol_facts(readout.summary) if readout.summary else {}
-    facts |= _launch_facts(launches, readout.on_host) if launches else {}
+def provenance(audited: AuditedFolder) -> dict[str, str]:
+    launches = list(filter(None, map(audited.launch, audited.slots)))
+    facts = _protocol_facts(audited.summary) if audited.summary else {}
+    facts |= _launch_facts(launches, audited.on_host) if launches else {}
     return facts | {
-        "folder": str(readout.store.root.resolve()),
+        "folder": str(audited.store.root.resolve()),
         "this page": f"rlvram {version('rlvram')}, {utc(datetime.now().timestamp())}",
     }
 

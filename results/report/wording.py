@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from ..inventory import LabelledConfiguration, Slot
-from ..outcome import ABOVE_MARGIN, MEMORY_FAILURE, UNRESOLVED, WITHIN_MARGIN
-from ..readout import Readout
+from ...protocols.vocabulary import Label
+from ..audit.audited_folder import AuditedFolder
+from ..audit.slots import LabelledConfiguration, Slot
 
 
 class Look(NamedTuple):
@@ -19,11 +19,11 @@ class Look(NamedTuple):
     tint: str
 
 
-LOOKS = {
-    WITHIN_MARGIN: Look("within margin", "●", "o", "#12695f", "#dff0ec"),
-    ABOVE_MARGIN: Look("above margin", "▲", "^", "#9a5b00", "#fbeed3"),
-    MEMORY_FAILURE: Look("memory failure", "✖", "X", "#b3261e", "#f9e0dd"),
-    UNRESOLVED: Look("unresolved", "◇", "D", "#5b6470", "#f0f1f3"),
+LOOKS: dict[str, Look] = {
+    Label.WITHIN_MARGIN: Look("within margin", "●", "o", "#12695f", "#dff0ec"),
+    Label.ABOVE_MARGIN: Look("above margin", "▲", "^", "#9a5b00", "#fbeed3"),
+    Label.MEMORY_FAILURE: Look("memory failure", "✖", "X", "#b3261e", "#f9e0dd"),
+    Label.UNRESOLVED: Look("unresolved", "◇", "D", "#5b6470", "#f0f1f3"),
 }
 _NOT_BEGUN = ("not_started", "stopped", "no_time_left", "not_idle", "over_cap")
 UNKNOWN = "–"
@@ -59,8 +59,8 @@ def peak(row: Slot | LabelledConfiguration) -> str:
     return f"(partial {number(row.partial_peak_mib)})"
 
 
-def memory(readout: Readout) -> str:
-    return "host memory" if readout.on_host else "GPU memory"
+def memory(audited: AuditedFolder) -> str:
+    return "host memory" if audited.on_host else "GPU memory"
 
 
 def printable(text: str) -> str:
@@ -78,14 +78,14 @@ def is_pending(slot: Slot) -> bool:
     return slot.reason == "running" or (slot.folder is None and slot.reason in _NOT_BEGUN)
 
 
-def headline(readout: Readout) -> str:
-    if readout.summary is None:
-        return _measure_headline(readout)
-    rows = readout.summary.configurations
+def headline(audited: AuditedFolder) -> str:
+    if audited.summary is None:
+        return _measure_headline(audited)
+    rows = audited.summary.configurations
     labels = Counter(row.label for row in rows)
-    fit, unresolved = labels[WITHIN_MARGIN], labels[UNRESOLVED]
+    fit, unresolved = labels[Label.WITHIN_MARGIN], labels[Label.UNRESOLVED]
     if unresolved == len(rows):
-        yet = " yet" if any(map(is_pending, readout.slots)) else ""
+        yet = " yet" if any(map(is_pending, audited.slots)) else ""
         return f"No configuration has a label{yet}."
     if len(rows) == 1:
         answer = f"The configuration {'fits' if fit else 'does not fit'}"
@@ -100,12 +100,12 @@ def headline(readout: Readout) -> str:
     return f"{answer}{open_ones if unresolved else ''}."
 
 
-def _measure_headline(readout: Readout) -> str:
-    slot = readout.slots[0]
+def _measure_headline(audited: AuditedFolder) -> str:
+    slot = audited.slots[0]
     if slot.peak_mib is not None:
-        left = readout.limit_mib - slot.peak_mib
+        left = audited.limit_mib - slot.peak_mib
         limit = "" if left >= 0 else " the margin limit"
         return f"The command peaked at {number(slot.peak_mib)} MiB, {room(left)}{limit}."
-    if slot.state == MEMORY_FAILURE:
-        return f"The command ran out of {memory(readout)}."
+    if slot.state == Label.MEMORY_FAILURE:
+        return f"The command ran out of {memory(audited)}."
     return f"The measurement is unresolved: {slot.reason.replace('_', ' ')}."

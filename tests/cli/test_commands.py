@@ -11,7 +11,7 @@ from support.campaigns import rlvram, rlvram_json
 
 import rlvram as api
 from rlvram.cli import main
-from rlvram.protocols.loading import shipped_protocols
+from rlvram.protocols.planning.load import shipped_protocols
 from rlvram.slurm import site
 
 DATA = Path(__file__).parents[1] / "data"
@@ -29,8 +29,8 @@ def test_each_help_has_an_example(name):
     ("start", "heavy"),
     [
         ("from rlvram.cli.main import rlvram; rlvram(['--help'], standalone_mode=False)", ""),
-        ("import rlvram.monitors.sampler, rlvram.monitors.nvidia", "click psutil"),
-        ("import rlvram.launch.supervisor", "click"),
+        ("import rlvram.monitors.sampling.main, rlvram.monitors.devices.nvidia", "click psutil"),
+        ("import rlvram.launch.supervisor.main", "click"),
     ],
     ids=["help", "sampler", "supervisor"],
 )

@@ -4,8 +4,8 @@ import csv
 
 import pytest
 
-from rlvram.estimate.benchmark import METHODS, run_benchmark
-from rlvram.estimate.tasks import all_tasks
+from rlvram.estimate.benchmark.run import METHODS, run_benchmark
+from rlvram.estimate.benchmark.tasks import all_tasks
 
 
 @pytest.fixture(scope="module")

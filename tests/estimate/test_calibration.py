@@ -3,12 +3,12 @@
 import pytest
 from support.campaigns import rlvram, write_protocol
 
-from rlvram.estimate.measured import DATA
-from rlvram.estimate.prediction import predict
-from rlvram.estimate.sealing import predictions_to_seal
+from rlvram.estimate.benchmark.seal import predictions_to_seal
+from rlvram.estimate.fit.measurements import DATA
+from rlvram.estimate.predict import predict
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.loading import load_plan
+from rlvram.protocols.planning.load import load_plan
 
 QWEN, PHI = "Qwen/Qwen2.5-3B-Instruct", "microsoft/Phi-4-mini-instruct"
 ROW = {

@@ -8,13 +8,13 @@ import pytest
 import yaml
 from support.verl import NEWEST, VERSIONS, verl_folder
 
-from rlvram.estimate.launch_script import launch_arguments
-from rlvram.estimate.shell_words import UNKNOWN
-from rlvram.estimate.stack import Stack
-from rlvram.estimate.verl_options import VERL_DEFAULTS
-from rlvram.estimate.verl_settings import read_changes, read_launch
+from rlvram.estimate.inputs_from_verl import read_changes, read_launch
+from rlvram.estimate.memory.stack import Stack
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.verl_keys import FIXED_OVERRIDES
+from rlvram.protocols.verl.defaults import VERL_DEFAULTS
+from rlvram.protocols.verl.keys import FIXED_OVERRIDES
+from rlvram.protocols.verl.launch_script import launch_arguments
+from rlvram.protocols.verl.shell_words import UNKNOWN
 
 LAUNCH = "python3 -m verl.trainer.main_ppo"
 SCRIPT = rf"""#!/usr/bin/env bash

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rlvram.estimate.metadata import known_models
+from rlvram.estimate.metadata.model_metadata import known_models
 
 SIZES = {
     "hidden_size": 64,

@@ -1,6 +1,6 @@
 import pytest
 
-from rlvram.protocols.loading import load_plan
+from rlvram.protocols.planning.load import load_plan
 
 QWEN_7B = ("--model", "Qwen/Qwen2.5-7B-Instruct")
 GRANITE = ("--model", "ibm-granite/granite-3.3-2b-instruct")

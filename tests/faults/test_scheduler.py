@@ -7,9 +7,9 @@ import pytest
 from support.campaigns import pair, wait_for
 from support.study import FITS, unresolved
 
-from rlvram.orchestrator.submit import start_campaign
+from rlvram.orchestrator.campaign.submit import start_campaign
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.loading import load_plan
+from rlvram.protocols.planning.load import load_plan
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm-4")]
 both_routes = pytest.mark.parametrize("route", ["run", "script"])

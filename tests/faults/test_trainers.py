@@ -6,7 +6,7 @@ import pytest
 from support.campaigns import pair, write_protocol
 from support.study import FITS, OUT_OF_MEMORY, unresolved
 
-from rlvram.launch.log_capture import HEAD_BYTES, TAIL_BYTES
+from rlvram.launch.supervisor.log_capture import HEAD_BYTES, TAIL_BYTES
 
 DAEMON = """
 if os.fork() == 0:

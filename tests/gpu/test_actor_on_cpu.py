@@ -2,8 +2,8 @@
 
 import pytest
 
-from rlvram.estimate.architecture import describe
-from rlvram.estimate.metadata import ModelMetadata
+from rlvram.estimate.metadata.from_config import describe
+from rlvram.estimate.metadata.model_metadata import ModelMetadata
 
 TINY = {
     "model_type": "qwen2",

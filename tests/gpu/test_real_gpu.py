@@ -10,17 +10,17 @@ from pathlib import Path
 import pytest
 from support.campaigns import outcomes, rlvram_json, write_protocol
 
-from rlvram.estimate.architecture import describe
-from rlvram.estimate.calibration import calibrated_estimator
-from rlvram.estimate.lengths import expected_lengths
-from rlvram.estimate.metadata import ModelMetadata
-from rlvram.estimate.stack import Stack
-from rlvram.estimate.volumes import Case, actor_volumes
+from rlvram.estimate.memory.lengths import expected_lengths
+from rlvram.estimate.memory.stack import Stack
+from rlvram.estimate.memory.volumes import Case, actor_volumes
+from rlvram.estimate.metadata.from_config import describe
+from rlvram.estimate.metadata.model_metadata import ModelMetadata
+from rlvram.estimate.observations import calibrated_estimator
+from rlvram.monitors.devices.base import DeviceError
+from rlvram.monitors.devices.nvidia import NvidiaSource
 from rlvram.monitors.idle import IdleWatch
-from rlvram.monitors.nvidia import NvidiaSource
 from rlvram.monitors.process_tree import is_running
-from rlvram.monitors.source import DeviceError
-from rlvram.orchestrator.commands import gpu_variables
+from rlvram.orchestrator.run_context import gpu_variables
 from rlvram.protocols.configuration import Configuration
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlvram.launch import hang_watch
-from rlvram.results.records import EVENTS, METRICS
+from rlvram.launch.supervisor import hang_watch
+from rlvram.results.store.records import EVENTS, METRICS
 
 LINES = {
     "stage": (EVENTS, {"stage": "rollout"}),

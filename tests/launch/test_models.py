@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rlvram.launch.models import find_model
+from rlvram.launch.model_files import find_model
 from rlvram.protocols.errors import InputError
 from rlvram.slurm.site import Site
 

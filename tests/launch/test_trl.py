@@ -9,9 +9,9 @@ import pytest
 from rlvram.launch.environment import process_environment
 from rlvram.launch.payload import trl_prompts
 from rlvram.launch.trainer import RunContext
-from rlvram.launch.trl import TrlTrainer
+from rlvram.launch.trainers.trl import TrlTrainer
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.loading import load_plan
+from rlvram.protocols.planning.load import load_plan
 from rlvram.slurm.site import Site
 
 QUICKSTART = load_plan("quickstart")

@@ -7,11 +7,11 @@ import threading
 import pynvml
 import pytest
 
-from rlvram.monitors.foreign import ForeignWatch
+from rlvram.monitors.devices.base import DeviceError
+from rlvram.monitors.devices.nvidia import NvidiaSource
 from rlvram.monitors.idle import IdleWatch
-from rlvram.monitors.nvidia import NvidiaSource
 from rlvram.monitors.process_tree import ProcessTree
-from rlvram.monitors.source import DeviceError
+from rlvram.monitors.sampling.foreign_processes import ForeignWatch
 
 pytestmark = pytest.mark.nvml
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlvram.monitors.trace import largest, parse_trace
-from rlvram.monitors.trace_format import row_format, trace_header
+from rlvram.monitors.trace.format import row_format, trace_header
+from rlvram.monitors.trace.read import largest, parse_trace
 
 NAN = float("nan")
 

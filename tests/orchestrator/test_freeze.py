@@ -6,8 +6,8 @@ from support.campaigns import launches, rlvram, rlvram_json, write_protocol
 
 import rlvram as api
 from rlvram.protocols.hashing import sha256_of_file
-from rlvram.protocols.loading import SHIPPED
-from rlvram.protocols.seals import preregistered_predictions
+from rlvram.protocols.planning.load import SHIPPED
+from rlvram.protocols.planning.seals import preregistered_predictions
 
 PUBLISHED = Path(__file__).parents[1] / "data" / "published_protocol.json"
 
@@ -22,7 +22,10 @@ def test_freezing_records_the_parent_and_keeps_the_plan(tmp_path):
     plan = api.plan(frozen(protocol))
     assert plan.protocol.parent_protocol_sha256 == sha256_of_file(protocol)
     assert plan.protocol.specified_at_utc.endswith("+00:00")
-    assert {"train.py", "rlvram/results/outcome.py"} <= plan.protocol.implementation_sha256.keys()
+    assert {
+        "train.py",
+        "rlvram/results/run/outcome.py",
+    } <= plan.protocol.implementation_sha256.keys()
     assert (plan.claims, protocol.read_bytes()) == (api.plan(protocol).claims, before)
     assert "never overwritten" in rlvram("freeze", protocol, exit_code=2).stderr
 

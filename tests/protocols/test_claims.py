@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from protocol_files import PROTOCOL, plan_of
 
-from rlvram.protocols.claims import plan_claims
 from rlvram.protocols.configuration import Configuration
-from rlvram.protocols.loading import load_plan
-from rlvram.protocols.randomization import balanced_subsets
+from rlvram.protocols.planning.claims import plan_claims
+from rlvram.protocols.planning.load import load_plan
+from rlvram.protocols.planning.randomization import balanced_subsets
 from rlvram.protocols.schema import PROSE_KEYS, Protocol
 
 PUBLISHED = Path(__file__).parents[1] / "data" / "published_protocol.json"

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from protocol_files import CAP, ENCODINGS, PROTOCOL, plan_of, plan_of_text, refusal
 
 from rlvram.protocols.configuration import Configuration
-from rlvram.protocols.documents import parse_document, read_document
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.loading import plan_from_content
+from rlvram.protocols.planning.load import plan_from_content
+from rlvram.protocols.reading.documents import parse_document, read_document
 from rlvram.protocols.schema import Protocol
 
 STUDY = PROTOCOL | {"scope": "Café, déjà vu"}

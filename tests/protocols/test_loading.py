@@ -9,7 +9,7 @@ import pytest
 from protocol_files import CAP, PROTOCOL, plan_of, plan_of_text, refusal
 
 from rlvram.protocols.configuration import Configuration
-from rlvram.protocols.loading import load_plan
+from rlvram.protocols.planning.load import load_plan
 from rlvram.protocols.schema import OwnWorkload, Protocol, ResourceCap
 
 COMMAND = {"command": ["python", "train.py"]}

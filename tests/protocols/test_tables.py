@@ -5,9 +5,9 @@ import re
 import pytest
 from protocol_files import ENCODINGS, plan_of, refusal
 
-from rlvram.protocols.configuration_sources import build_configurations, table_rows
-from rlvram.protocols.loading import SHIPPED
-from rlvram.protocols.values import parse_integer, parse_number
+from rlvram.protocols.planning.configuration_rows import build_configurations, table_rows
+from rlvram.protocols.planning.load import SHIPPED
+from rlvram.protocols.reading.field_types import parse_integer, parse_number
 
 HEADER = "configuration_id,gpu_count,vllm_gpu_memory_utilization,parameter_offload,workload_name\n"
 ROWS = "a,2,0.6,True,Café sums\nb,4,0.75,False,Café sums\n"

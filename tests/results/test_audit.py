@@ -9,9 +9,9 @@ from support.campaigns import outcomes, rlvram, rlvram_json
 
 from rlvram import InputError
 from rlvram.protocols.hashing import sha256_of_file
-from rlvram.results.audit import audit_campaign
-from rlvram.results.campaign import BrokenCampaignError, open_campaign
-from rlvram.results.store import Store
+from rlvram.results.audit.recompute import audit_campaign
+from rlvram.results.store.campaign import BrokenCampaignError, open_campaign
+from rlvram.results.store.files import Store
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "campaign-format-1"
 FILES = sorted(str(p.relative_to(FORMAT_1)) for p in FORMAT_1.rglob("*") if p.is_file())

@@ -12,9 +12,9 @@ from click.testing import CliRunner
 
 from rlvram.cli.main import rlvram
 from rlvram.protocols.configuration import Configuration
-from rlvram.results import log_advice
-from rlvram.results.diagnosis import LogScanner, diagnose_file
-from rlvram.results.log_meaning import RULES, meaning_of
+from rlvram.results.logs import advice
+from rlvram.results.logs.classify import RULES, meaning_of
+from rlvram.results.logs.scanner import LogScanner, diagnose_file
 
 LOGS = Path(__file__).parents[1] / "data" / "logs"
 OOM = b"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n"
@@ -134,9 +134,7 @@ def test_advice_names_the_setting_and_the_direction(name, stage, advice):
 
 
 def test_advice_names_real_columns():
-    columns = set(
-        re.findall(r"(\w+) \((?:actor_rollout_ref|data|trainer)\.", str(vars(log_advice)))
-    )
+    columns = set(re.findall(r"(\w+) \((?:actor_rollout_ref|data|trainer)\.", str(vars(advice))))
     assert len(columns) > 10
     assert columns <= set(Configuration.model_fields)
 

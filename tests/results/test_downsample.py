@@ -2,7 +2,12 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlvram.results.report.downsample import break_at_gaps, downsample, isolated, merge_spans
+from rlvram.results.report.figures.downsample import (
+    break_at_gaps,
+    downsample,
+    isolated,
+    merge_spans,
+)
 
 READINGS = st.floats(0, 80000) | st.just(np.nan)
 SAMPLES = st.lists(st.tuples(st.floats(0, 5), READINGS), min_size=30, max_size=200)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlvram.results.events import MAX_LINE_BYTES, MAX_STAGE_NAMES, read_events
+from rlvram.results.run.events import MAX_LINE_BYTES, MAX_STAGE_NAMES, read_events
 
 ENDED = {"origin_at": 1000.0, "clock_step_seconds": 0, "start_seconds": 0.1, "end_seconds": 9.0}
 

@@ -9,12 +9,12 @@ from support.campaigns import rlvram, rlvram_json
 from support.composed import ORIGIN_AT, Script, compose_campaign
 from support.fake_gpu import OUT_OF_MEMORY
 
-from rlvram.estimate.calibration import own_observations
-from rlvram.estimate.measured import DATA
-from rlvram.estimate.metadata import known_models
+from rlvram.estimate.fit.measurements import DATA
+from rlvram.estimate.metadata.model_metadata import known_models
+from rlvram.estimate.observations import own_observations
 from rlvram.protocols.errors import InputError
-from rlvram.results.export import cell, export_tables
-from rlvram.results.readout import read_out
+from rlvram.results.audit.audited_folder import open_audited
+from rlvram.results.export.tables import cell, export_tables
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "campaign-format-1"
 MODEL = "Qwen/Qwen2.5-3B-Instruct"
@@ -27,7 +27,7 @@ def read(folder, name):
 
 
 def exported(campaign, out):
-    export_tables(read_out(campaign), out)
+    export_tables(open_audited(campaign), out)
     return {name: read(out, name) for name in TABLES}
 
 
@@ -159,7 +159,7 @@ def test_only_an_earlier_export_is_replaced(tmp_path):
             exported(campaign, out)
     assert own.read_text() == "configuration_id\nmine\n"
     assert not (tmp_path / "attempts.csv").exists()
-    assert read_out(campaign).problems == []
+    assert open_audited(campaign).problems == []
 
 
 def test_a_measure_exports_its_attempt_and_steps(tmp_path):

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlvram.estimate.measured import DATA
-from rlvram.results.outcome import LABELS, RunFacts, configuration_label, run_outcome
+from rlvram.estimate.fit.measurements import DATA
+from rlvram.protocols.vocabulary import Label
+from rlvram.results.run.outcome import RunFacts, configuration_label, run_outcome
 
 CLEAN = RunFacts(peak_mib=30000, limit_mib=38912)
 FAILED = {"exit_code": 1, "missing_steps": 1}
@@ -96,12 +97,12 @@ def test_a_label_is_given_only_on_whole_evidence(run):
         assert run.ended_by == "hang" or (run.ended_by == "exit" and run.exit_code != 0)
 
 
-@given(st.lists(st.sampled_from(LABELS), min_size=1), st.sampled_from(LABELS))
+@given(st.lists(st.sampled_from(tuple(Label)), min_size=1), st.sampled_from(tuple(Label)))
 def test_one_more_seed_never_improves_a_label(states, another):
     label = configuration_label(states)
     assert label in states
-    assert LABELS.index(configuration_label([another, *states])) == max(
-        LABELS.index(label), LABELS.index(another)
+    assert tuple(Label).index(configuration_label([another, *states])) == max(
+        tuple(Label).index(label), tuple(Label).index(another)
     )
 
 

@@ -12,13 +12,13 @@ from support.fake_gpu import OUT_OF_MEMORY
 
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError
-from rlvram.results.campaign import open_campaign
-from rlvram.results.destination import replacing
-from rlvram.results.history import record_stop
-from rlvram.results.readout import read_out
-from rlvram.results.report.feasibility import lay_out
+from rlvram.results.audit.audited_folder import open_audited
+from rlvram.results.audit.output_files import replacing
+from rlvram.results.report.figures.feasibility import lay_out
 from rlvram.results.report.page import write_report
 from rlvram.results.report.wording import headline
+from rlvram.results.store.campaign import open_campaign
+from rlvram.results.store.history import record_stop
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "campaign-format-1"
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -30,7 +30,7 @@ CHROMIUM_FLAGS = (
 
 
 def page_of(folder, tmp_path, traces=1, figures=None):
-    write_report(read_out(folder), tmp_path / "report.html", traces, figures)
+    write_report(open_audited(folder), tmp_path / "report.html", traces, figures)
     return (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
@@ -65,7 +65,7 @@ def with_peaks(tmp_path, peaks, **keys):
     ],
 )
 def test_the_headline_is_the_answer(tmp_path, peaks, answer):
-    assert headline(read_out(with_peaks(tmp_path, peaks))) == answer
+    assert headline(open_audited(with_peaks(tmp_path, peaks))) == answer
 
 
 def test_a_real_campaign_has_every_section_with_the_answer_first(tmp_path):
@@ -194,7 +194,7 @@ def test_neither_a_record_nor_a_users_file_is_overwritten(tmp_path, name):
     (tmp_path / "link.html").symlink_to(campaign / "campaign.json")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     with pytest.raises(InputError, match=name):
-        write_report(read_out(campaign), tmp_path / name, 0)
+        write_report(open_audited(campaign), tmp_path / name, 0)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rlvram.results.store import BrokenRecordError, Store
+from rlvram.results.store.files import BrokenRecordError, Store
 
 
 def test_a_record_is_plain_json_and_reads_back(tmp_path):

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlvram.slurm.accounting import parse_sacct
+from rlvram.slurm.sacct import parse_sacct
 
 GPUS = "billing=64,cpu=64,gres/gpu:a100=4,gres/gpu=4,mem=384G,node=1"
 CELLS = st.one_of(st.text(max_size=8), st.sampled_from(["1_0", "7", "None", "²", "9" * 5000, GPUS]))

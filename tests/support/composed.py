@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlvram.monitors.trace_format import TRACE_FILE, row_format, trace_header
-from rlvram.protocols.loading import load_plan
-from rlvram.results import records
-from rlvram.results.campaign import ensure_campaign
-from rlvram.results.evidence import read_evidence, run_result
-from rlvram.results.run_files import hash_run_files
+from rlvram.monitors.trace.format import TRACE_FILE, row_format, trace_header
+from rlvram.protocols.planning.load import load_plan
+from rlvram.results.run.evidence import read_evidence, run_result
+from rlvram.results.store import records
+from rlvram.results.store.campaign import ensure_campaign
+from rlvram.results.store.run_files import hash_run_files
 
 from .campaigns import write_protocol
 
@@ -80,7 +80,7 @@ def _launch(plan, row, run, seed):
         devices=[device | {"uuid": f"composed-{n}", "index": n} for n in run.ordinals],
         versions={"rlvram": "composed"},
         interval_ms=100,
-        rule=records.Rule(
+        rule=records.RunLimits(
             required_steps=row.total_training_steps,
             limit_mib=protocol.memory_margin_limit_mib,
             max_gap_ms=protocol.max_trace_gap_ms,

@@ -16,9 +16,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from rlvram.launch import verl_cpu
-from rlvram.launch.verl_overrides import spell
-from rlvram.protocols.loading import SHIPPED
+from rlvram.launch.trainers.verl import cpu
+from rlvram.protocols.planning.load import SHIPPED
+from rlvram.protocols.verl.overrides import spell
 
 from .campaigns import RLVRAM, rlvram_json
 from .verl import write_model, write_protocol
@@ -56,14 +56,14 @@ transformers.LlamaForCausalLM(config).save_pretrained(sys.argv[1])
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A Llama with random weights. Whatever needs it also needs all that is checked here."""
-    if not verl_cpu.PYTHON.exists():
+    if not cpu.PYTHON.exists():
         pytest.skip("`python3 bootstrap test` builds the environment for verl on a CPU")
     if missing := [name for name in ("unshare", "ip", "strace") if not shutil.which(name)]:
         pytest.skip(f"a traced network of its own needs {', '.join(missing)}")
     if subprocess.run([*LOOPBACK_ONLY, "true"], check=False).returncode:
         pytest.skip("this user may not make a network namespace")
     folder = write_model(tmp_path_factory.mktemp("tiny") / "model", words=256)
-    subprocess.run([verl_cpu.PYTHON, "-c", WRITE_WEIGHTS, folder], check=True)
+    subprocess.run([cpu.PYTHON, "-c", WRITE_WEIGHTS, folder], check=True)
     return folder
 
 
@@ -96,7 +96,7 @@ def write_study(folder, model, rows=({},), overrides=(), fault=None, **keys):
 def write_gpu_study(folder, model, rows, **keys):
     """For the stand-in GPUs. A GPU's command has no CPU settings, so the protocol adds them."""
     row = SimpleNamespace(gpu_count=max(row["gpu_count"] for row in rows), max_num_seqs=4)
-    settings = verl_cpu.settings(row)
+    settings = cpu.settings(row)
     del settings["actor_rollout_ref.rollout.free_cache_engine"]  # it is a column
     return write_study(
         folder,
@@ -113,8 +113,8 @@ def write_gpu_study(folder, model, rows, **keys):
 
 def write_cpu_python(folder):
     """A Python that trains on the CPU, in a network of its own, where it was given GPUs."""
-    variables = verl_cpu.variables(SimpleNamespace(gpu_count=2))
-    command = ["env", *(f"{k}={v}" for k, v in variables.items()), *LOOPBACK_ONLY, verl_cpu.PYTHON]
+    variables = cpu.variables(SimpleNamespace(gpu_count=2))
+    command = ["env", *(f"{k}={v}" for k, v in variables.items()), *LOOPBACK_ONLY, cpu.PYTHON]
     path = folder / "python"
     path.write_text(
         '#!/bin/sh\nexport TEST_GPU_UUIDS="$RLVRAM_GPU_UUIDS"\nunset RLVRAM_GPU_UUIDS\n'

@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from rlvram.orchestrator.auditing import audit_with_scheduler
+from rlvram.orchestrator.campaign.audit import audit_with_scheduler
 
 from .campaigns import RLVRAM, launches, outcomes, rlvram, wait_for, write_protocol
 from .nvml import RESERVED_MIB
@@ -23,11 +23,11 @@ OUT_OF_MEMORY = ("memory_failure", "gpu_memory")
 MARK = "STUDY_UNDER_TEST"  # every process of a study inherits it
 ROLES = {
     "trainer": "train.py",
-    "sampler": "rlvram.monitors.sampler",
-    "supervisor": "rlvram.launch.supervisor",
+    "sampler": "rlvram.monitors.sampling.main",
+    "supervisor": "rlvram.launch.supervisor.main",
     "claim": "submitit.core._submit",
     "controller": "submitit.local._local",
-    "dispatcher": "rlvram.orchestrator.dispatcher",
+    "dispatcher": "rlvram.orchestrator.campaign.local_scheduler",
     "submitter": "run",
 }
 TRAINER = """

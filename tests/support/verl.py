@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 from rlvram.launch.trainer import RunContext
-from rlvram.launch.verl import VerlTrainer
-from rlvram.protocols.loading import load_plan
+from rlvram.launch.trainers.verl.trainer import VerlTrainer
+from rlvram.protocols.planning.load import load_plan
 from rlvram.slurm.site import Site
 
 VERSIONS = ("0.7.1", "0.8.0", "0.9.1")
 NEWEST = VERSIONS[-1]
-ON_CPU = Path(__file__).parents[1] / "launch" / "verl_on_cpu.py"
+ON_CPU = Path(__file__).parents[1] / "verl_trainer" / "verl_on_cpu.py"
 
 
 def verl_folder(version):

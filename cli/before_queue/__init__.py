@@ -1,0 +1,1 @@
+"""Commands for before anything is submitted."""

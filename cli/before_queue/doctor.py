@@ -1,0 +1,90 @@
+import sys
+import textwrap
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ..options import json_option, out_option, site_option
+from ..output import print_json, print_problems, print_table, say
+from ..progress import show_progress
+
+if TYPE_CHECKING:
+    from ...orchestrator.doctor.checks import Check
+    from ...protocols.planning.plan import Plan
+
+_DETAIL_CHARACTERS = 160
+
+
+@click.command("doctor")
+@click.argument("protocol", type=click.Path(), required=False)
+@site_option
+@out_option
+@click.option(
+    "--executor",
+    type=click.Choice(["local", "slurm"], case_sensitive=False),
+    help="What to check for. [default: slurm, where there is one]",
+)
+@click.option("--smoke", is_flag=True, help="Then run one real step in a short job of its own.")
+@json_option
+def command(
+    protocol: str | None,
+    site_file: Path | None,
+    out: Path | None,
+    executor: str | None,
+    smoke: bool,
+    as_json: bool,
+) -> None:
+    """Check a site and a protocol before they cost anything.
+
+    Submits no job unless --smoke is given. Exits with 1 if a check fails.
+
+    \b
+    Example:
+      rlvram doctor study.yaml --site site.yaml
+    """
+    from ...orchestrator.doctor.checks import Check, check_campaign, check_site, usual_executor
+    from ...orchestrator.preflight import campaign_folder
+    from ...protocols.planning.load import load_plan
+    from ...slurm.site import load_site
+
+    if smoke and not protocol:
+        raise click.UsageError("--smoke needs a PROTOCOL.")
+    plan, site = load_plan(protocol) if protocol else None, load_site(site_file)
+    executor = executor or usual_executor(plan, site)
+    say("Checking. Importing the trainer can take a minute.", stderr=True)
+    if plan is None:
+        checks = list(check_site(site, executor))
+    else:
+        folder = campaign_folder(plan, site, out, rehearse=False)
+        checks = list(check_campaign(plan, site, folder, executor))
+        if smoke and any(check.problems for check in checks):
+            checks.append(Check("smoke", "skipped", "needs every other check to pass"))
+        elif smoke:
+            checks.append(_smoke(plan, folder, executor, site_file))
+    problems = [problem for check in checks for problem in check.problems]
+    if as_json:
+        listed = {"checks": list(map(asdict, checks)), "problems": list(map(asdict, problems))}
+        print_json({"ok": not problems, **listed})
+    else:
+        print_table(
+            ("check", "status", "detail"),
+            ((c.name, c.status, textwrap.shorten(c.detail, _DETAIL_CHARACTERS)) for c in checks),
+        )
+        print_problems(problems)
+    sys.exit(1 if problems else 0)
+
+
+def _smoke(plan: "Plan", campaign_folder: Path, executor: str, site_file: Path | None) -> "Check":
+    from ...orchestrator.campaign.audit import audit_with_scheduler
+    from ...orchestrator.campaign.status import follow
+    from ...orchestrator.campaign.submit import start_campaign
+    from ...orchestrator.doctor.smoke import smoke_check, smoke_folder, smoke_plan
+
+    short = smoke_plan(plan)
+    folder = smoke_folder(short, campaign_folder)
+    campaign, _ = start_campaign(short, folder, executor, site_file, rehearse=False)
+    say(f"The smoke test is submitted: {folder}", stderr=True)
+    show_progress(follow(campaign), set())
+    return smoke_check(audit_with_scheduler(folder))

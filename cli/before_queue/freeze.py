@@ -1,0 +1,87 @@
+import shlex
+from pathlib import Path
+
+import click
+
+from ..options import PATH, json_option, protocol_argument, site_option
+from ..output import print_json, print_warnings, say
+
+
+@click.command("freeze")
+@protocol_argument
+@click.option("--out", type=PATH, metavar="FILE", help="[default: NAME.frozen.json, beside it]")
+@site_option
+@click.option(
+    "--pin", "extra_files", type=PATH, multiple=True, metavar="FILE", help="Pin this too."
+)
+@click.option("--no-data", is_flag=True, help="Leave the data files unpinned.")
+@click.option("--no-predictions", is_flag=True, help="Seal none of rlvram's own predictions.")
+@click.option(
+    "--predictions",
+    "tables",
+    multiple=True,
+    metavar="[METHOD=]CSV",
+    help="Seal your own too: configuration_id, predicted_state and, if you like, peak_mib.",
+)
+@click.option("--calibrate", type=PATH, multiple=True, metavar="DIR", help="As for `predict`.")
+@json_option
+def command(
+    protocol: str,
+    out: Path | None,
+    site_file: Path | None,
+    extra_files: tuple[Path, ...],
+    no_data: bool,
+    no_predictions: bool,
+    tables: tuple[str, ...],
+    calibrate: tuple[Path, ...],
+    as_json: bool,
+) -> None:
+    """Pin a protocol's files and seal its predictions.
+
+    Writes a new protocol that records its parent's hash, and refuses to run once a pinned file
+    has changed.
+
+    \b
+    Example:
+      rlvram freeze study.yaml --site site.yaml
+    """
+    from ...orchestrator.freeze.pin import freeze, frozen_path
+    from ...orchestrator.freeze.predictions import PredictionSources
+    from ...protocols.planning.load import load_plan
+    from ...slurm.site import load_site
+
+    plan, by_method = load_plan(protocol), dict(map(_method_and_path, tables))
+    if len(by_method) < len(tables):
+        raise click.UsageError("Two --predictions name the same method; write METHOD=CSV.")
+    path = out.expanduser().absolute() if out else frozen_path(plan)
+    sources = PredictionSources(not no_predictions, calibrate, by_method)
+    frozen = freeze(plan, load_site(site_file), path, sources, extra_files, not no_data)
+    pinned = frozen.protocol
+    print_warnings(frozen.warnings)
+    if as_json:
+        print_json(
+            {
+                "path": str(path),
+                "protocol_sha256": frozen.protocol_sha256,
+                "parent_protocol_sha256": pinned.parent_protocol_sha256,
+                "prediction_seal_sha256": pinned.prediction_seal_sha256,
+                "methods": list(pinned.predictions),
+                "notes": frozen.warnings,
+            }
+        )
+        return
+    say(f"Wrote {path}")
+    say(f"protocol_sha256 {frozen.protocol_sha256}")
+    say(
+        f"Pinned: {len(frozen.configurations)} configurations, {len(pinned.data_sha256)} data "
+        f"files, {len(pinned.implementation_sha256)} code files."
+    )
+    for method, predictions in pinned.predictions.items():
+        seen = sum(prediction.retrospective for prediction in predictions.values())
+        say(f"Sealed: {method}, {len(predictions)} predictions, {seen} of them retrospective.")
+    say(f"Next: rlvram doctor {shlex.quote(str(path))}")
+
+
+def _method_and_path(given: str) -> tuple[str, Path]:
+    method, named, path = given.partition("=")
+    return (method, Path(path)) if named and "/" not in method else (Path(given).stem, Path(given))

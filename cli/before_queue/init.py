@@ -1,0 +1,84 @@
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ...protocols.errors import InputError, Problem
+from ..options import PATH, json_option
+from ..output import print_json, say
+
+_A100 = "NVIDIA A100-SXM4-40GB", 40960
+
+
+def _axis(
+    flag: str, name: str, kind: "click.ParamType[Any]", default: str, text: str
+) -> Callable[..., Any]:
+    def split(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> list[Any]:
+        words = [word for value in given or [default] for word in value.replace(",", " ").split()]
+        return list(dict.fromkeys(kind.convert(word, option, ctx) for word in words or [""]))
+
+    text = f"{text} [default: {default}]"
+    return click.option(flag, name, multiple=True, callback=split, metavar="A,B", help=text)
+
+
+@click.command("init")
+@click.argument("file", type=PATH, default="study.yaml")
+@click.option("--model", default="Qwen/Qwen2.5-3B-Instruct", show_default=True, metavar="ID_OR_DIR")
+@click.option("--revision", metavar="COMMIT", help="The model's revision.")
+@click.option("--trainer", type=click.Choice(["verl", "trl"]), default="verl", show_default=True)
+@_axis("--gpus", "gpu_counts", click.IntRange(1), "2,4", "GPU counts; two make pairs.")
+@_axis("--workload", "workloads", click.STRING, "gsm8k", "Workloads.")
+@_axis("--micro-batch", "micro_batches", click.IntRange(1), "8", "Actor micro batches.")
+@_axis("--utilization", "utilizations", click.FLOAT, "0.6", "vLLM's memory shares.")
+@_axis("--seeds", "seeds", click.IntRange(0), "1,2,3", "Seeds.")
+@click.option("--accelerator", metavar="NAME", help=f"The GPU's name. [default: {_A100[0]}]")
+@click.option("--capacity-mib", type=click.IntRange(2), metavar="N", help="Memory of one GPU.")
+@json_option
+def command(
+    file: Path,
+    model: str,
+    accelerator: str | None,
+    capacity_mib: int | None,
+    as_json: bool,
+    **grid: Any,
+) -> None:
+    """Write a commented protocol to start from, and a site file.
+
+    An existing file is never overwritten.
+
+    \b
+    Example:
+      rlvram init study.yaml --model Qwen/Qwen2.5-3B-Instruct --gpus 2,4 --micro-batch 8,16
+    """
+    from ...protocols.planning.load import plan_from_content
+    from ...protocols.planning.templates import Starter
+    from ...results.store.files import create_file
+    from ...slurm import site
+
+    if file.suffix.lower() not in (".yaml", ".yml"):
+        raise InputError(
+            Problem(str(file), "cannot hold comments.", "give a name ending in .yaml.")
+        )
+    if accelerator not in (None, _A100[0]) and not capacity_mib:
+        raise InputError(Problem("--capacity-mib", "is missing.", "give it with --accelerator."))
+    if not capacity_mib:
+        accelerator, capacity_mib = _A100
+    model = str(Path(model).resolve()) if (Path(model) / "config.json").is_file() else model
+    content = Starter(
+        model=model, accelerator=accelerator, capacity_mib=capacity_mib, **grid
+    ).text()
+    plan = plan_from_content(content.encode(), file.absolute())
+    if not create_file(file, content.encode()):
+        raise InputError(Problem(str(file), "exists.", "give another name."))
+    site_file, template = file.with_name("site.yaml"), Path(site.__file__).with_name("sites")
+    wrote_site = create_file(site_file, (template / "interpreter.yaml").read_bytes())
+    if as_json:
+        print_json({"protocol": str(file), "site": str(site_file), "runs": plan.run_count})
+        return
+    say(
+        f"Wrote {file}: {plan.run_count} runs, at most {plan.max_reserved_gpu_hours:.4g} GPU-hours."
+    )
+    say(f"Wrote {site_file}: fill in your cluster." if wrote_site else f"Kept {site_file}.")
+    say(f"Next: rlvram plan {shlex.quote(str(file))}")

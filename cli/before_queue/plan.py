@@ -1,0 +1,136 @@
+import re
+import shlex
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..options import json_option, out_option, protocol_argument, rehearse_option, site_option
+from ..output import print_json, print_table, print_warnings, say
+
+if TYPE_CHECKING:
+    from ...protocols.planning.plan import Plan
+
+MAX_CLAIMS_SHOWN = 100
+
+
+@click.command("plan")
+@protocol_argument
+@click.option("--commands", "all_commands", is_flag=True, help="Print every run's command.")
+@site_option
+@out_option
+@rehearse_option
+@json_option
+def command(
+    protocol: str,
+    all_commands: bool,
+    site_file: Path | None,
+    out: Path | None,
+    rehearse: bool,
+    as_json: bool,
+) -> None:
+    """Show a protocol's claims, commands and cost ceiling.
+
+    Writes nothing, and needs no GPU, Slurm or data.
+
+    \b
+    Example:
+      rlvram plan host_capacity
+    """
+    from ...launch.trainer import trainer_for
+    from ...orchestrator.preflight import campaign_folder, frozen_notes
+    from ...orchestrator.run_context import planned_claims
+    from ...protocols.errors import refuse
+    from ...protocols.planning.load import load_plan
+    from ...slurm.site import load_site
+
+    plan, site = load_plan(protocol), load_site(site_file)
+    refuse(trainer_for(plan, site).plan_problems())
+    folder = campaign_folder(plan, site, out, rehearse)
+    wanted = None if as_json or all_commands else MAX_CLAIMS_SHOWN
+    claims = list(islice(planned_claims(plan, site, folder, rehearse), wanted))
+    notes = plan.warnings + frozen_notes(plan, site)
+    if as_json:
+        print_json(_as_json(plan, folder, claims, notes))
+    else:
+        _print_plan(plan, folder, claims, all_commands)
+    print_warnings(notes)
+
+
+def _as_json(
+    plan: "Plan", folder: Path, claims: list[dict[str, Any]], notes: list[str]
+) -> dict[str, Any]:
+    cap = plan.protocol.resource_cap
+    return {
+        "name": plan.name,
+        "protocol_sha256": plan.protocol_sha256,
+        "folder": str(folder),
+        "pairs": plan.pair_count,
+        "runs": plan.run_count,
+        "configurations": list(plan.configurations),
+        "max_reserved_gpu_hours": plan.max_reserved_gpu_hours,
+        "gpu_hour_cap": cap.maximum_reserved_gpu_hours,
+        "max_concurrent_allocations": cap.max_concurrent_allocations,
+        "prose": _prose(plan),
+        "notes": notes,
+        "claims": claims,
+    }
+
+
+def _prose(plan: "Plan") -> dict[str, str]:
+    from ...protocols.schema import PROSE_KEYS
+
+    return {key: text for key in PROSE_KEYS if (text := getattr(plan.protocol, key))}
+
+
+def _print_plan(
+    plan: "Plan", folder: Path, claims: list[dict[str, Any]], all_commands: bool
+) -> None:
+    protocol, cap = plan.protocol, plan.protocol.resource_cap
+    unit = "pairs" if plan.pair_count else "claims"
+    say(
+        f"{plan.name}: {len(plan.claims):,} {unit}, {plan.run_count:,} runs, "
+        f"{len(plan.configurations):,} configurations",
+        style="bold",
+    )
+    say(f"protocol_sha256 {plan.protocol_sha256}\n")
+    for key, text in _prose(plan).items():
+        say(f"{key}: {text}", wrap=True)
+    say()
+    runs = [(claim, run) for claim in claims for run in claim["runs"]]
+    print_table(
+        ("claim", "seed", "configuration", "GPUs"),
+        (
+            (
+                *(
+                    (str(claim["index"]), str(claim["seed"]))
+                    if run is claim["runs"][0]
+                    else ("", "")
+                ),
+                run["configuration_id"],
+                "-" if protocol.device == "host" else ",".join(map(str, run["ordinals"])),
+            )
+            for claim, run in runs
+            if claim["index"] < MAX_CLAIMS_SHOWN
+        ),
+        right=("claim", "seed"),
+    )
+    if len(plan.claims) > MAX_CLAIMS_SHOWN:
+        say(f"... and {len(plan.claims) - MAX_CLAIMS_SHOWN:,} more claims; --json lists them all.")
+    for claim, run in runs if all_commands else runs[:1]:
+        hint = "" if all_commands else " (--commands prints them all)"
+        say(f"\nClaim {claim['index']}, {run['configuration_id']}{hint}:")
+        say(" ".join(map(_shell_word, run["command"])))
+    say(
+        f"\nAt most {plan.max_reserved_gpu_hours:.4g} GPU-hours, of a cap of "
+        f"{cap.maximum_reserved_gpu_hours:g}: "
+        f"{len(plan.claims):,} × {protocol.allocation_gpus} GPUs × "
+        f"{cap.wall_minutes_per_allocation} min, {cap.max_concurrent_allocations} at a time."
+    )
+    say(f"Campaign folder: {folder}")
+
+
+def _shell_word(word: str) -> str:
+    """Hydra's values are in single quotes, which read best inside double ones."""
+    return f'"{word}"' if "'" in word and not re.search(r'["$`\\!]', word) else shlex.quote(word)

@@ -1,0 +1,19 @@
+import json
+
+import click
+
+
+@click.command("schema")
+@click.argument("kind", type=click.Choice(["protocol", "site"]), default="protocol")
+@click.option("--json", is_flag=True, expose_value=False, hidden=True)
+def command(kind: str) -> None:
+    """Print the JSON Schema of protocols, or of site files.
+
+    \b
+    Example:
+      rlvram schema > protocol.schema.json
+    """
+    from ...protocols.planning.json_schema import protocol_schema, schema_of
+    from ...slurm.site import Site
+
+    click.echo(json.dumps(protocol_schema() if kind == "protocol" else schema_of(Site), indent=2))

@@ -1,0 +1,51 @@
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from ..inventory import print_audit
+from ..options import campaign_argument, json_option
+from ..output import print_json, print_problems, say
+
+
+@click.command("audit")
+@campaign_argument
+@json_option
+def command(folder: Path, as_json: bool) -> None:
+    """Recompute every label from raw evidence, and check the records.
+
+    Lists every planned slot, started or not. Exits with 1 if a record or a promise is broken.
+
+    \b
+    Example:
+      rlvram audit ~/rlvram-campaigns/study-0123456789ab
+    """
+    from ...orchestrator.campaign.audit import audit_with_scheduler
+    from ...results.store.campaign import BrokenCampaignError
+
+    try:
+        summary = audit_with_scheduler(folder)
+    except BrokenCampaignError as error:
+        print_problems(error.problems)
+        if as_json:
+            costs = ("task_gpu", "invocation_gpu", "allocation_gpu", "queue_wait")
+            print_json(
+                {
+                    "ok": False,
+                    "problems": [asdict(problem) for problem in error.problems],
+                    "configurations": [],
+                    "slots": [],
+                    "costs": {f"{name}_seconds": None for name in costs},
+                }
+            )
+        else:
+            say(
+                "Audit FAILED: without its protocol and plan, nothing can be labelled.", style="red"
+            )
+        sys.exit(1)
+    if as_json:
+        print_json(summary.as_json())
+    else:
+        print_audit(summary)
+    sys.exit(0 if summary.ok else 1)

@@ -1,0 +1,60 @@
+"""`rlvram diagnose`."""
+
+import sys
+import textwrap
+from dataclasses import asdict
+
+import click
+
+from ...protocols.errors import InputError, Problem
+from ..options import json_option
+from ..output import print_json, say
+
+
+@click.command("diagnose")
+@click.argument("log", type=click.Path(allow_dash=True, readable=False))
+@click.option(
+    "--exit-code",
+    type=int,
+    metavar="N",
+    help="The run's exit code; a signal as -9 or as 137. [default: unknown]",
+)
+@json_option
+def command(log: str, exit_code: int | None, as_json: bool) -> None:
+    """Say why a run failed, and which setting to change.
+
+    LOG is a file of any size, plain or gzipped, or - for standard input.
+    The command exits with 0 whatever it finds.
+
+    \b
+    Example:
+      rlvram diagnose slurm-880215.out --exit-code 1
+    """
+    from ...results.logs.scanner import diagnose_file, diagnose_stream
+
+    try:
+        if log == "-":
+            found = diagnose_stream(sys.stdin.buffer, exit_code)
+        else:
+            found = diagnose_file(log, exit_code)
+    except OSError as error:
+        cause = f"cannot be read ({error.strerror or error})."
+        raise InputError(Problem(log, cause, "give the path of a log, plain or gzipped.")) from None
+    if as_json:
+        print_json(asdict(found))
+        return
+    say(f"kind:   {found.kind}", style="bold")
+    if found.stage:
+        say(f"stage:  {found.stage}")
+    say(_wrapped("advice: ", found.advice))
+    if found.evidence:
+        say("evidence:")
+    for line in found.evidence:
+        say(f"  {line}")  # whole, so that it can be searched for in the log
+
+
+def _wrapped(label: str, text: str) -> str:
+    indent = " " * len(label)
+    return textwrap.fill(
+        label + text, 80, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )

@@ -1,0 +1,57 @@
+import sys
+from pathlib import Path
+
+import click
+
+from ..options import json_option, out_option, protocol_argument, rehearse_option, site_option
+from ..output import print_json, print_warnings
+
+
+@click.command("sbatch")
+@protocol_argument
+@site_option
+@out_option
+@rehearse_option
+@json_option
+def command(
+    protocol: str, site_file: Path | None, out: Path | None, rehearse: bool, as_json: bool
+) -> None:
+    """Print the Slurm array script, with the site's header.
+
+    The script and `rlvram run` reach the same code and records.
+
+    \b
+    Example:
+      rlvram sbatch study.yaml --site site.yaml > study.slurm
+      sbatch study.slurm
+    """
+    from ...launch.trainer import trainer_for
+    from ...orchestrator.preflight import campaign_folder, frozen_notes, slurm_time_problems
+    from ...protocols.errors import refuse
+    from ...protocols.planning.load import SHIPPED, load_plan
+    from ...results.store.campaign import folder_problems
+    from ...slurm.cli_calls import max_array_size
+    from ...slurm.script import array_script
+    from ...slurm.site import load_site, site_path
+
+    plan, site, site_file = load_plan(protocol), load_site(site_file), site_path(site_file)
+    folder = campaign_folder(plan, site, out, rehearse)
+    problems = [*trainer_for(plan, site).plan_problems(), *slurm_time_problems(plan)]
+    # Without the flag, the script may still be given --rehearse.
+    if out and (unfit := folder_problems(folder, plan, True)):
+        problems += unfit if rehearse else folder_problems(folder, plan, False)
+    refuse(problems)
+    shipped = plan.path.parent == SHIPPED
+    arguments = [plan.path.stem if shipped else str(plan.path)]
+    arguments += ["--site", str(site_file)] if site_file else []
+    arguments += ["--out", str(folder)] if out else []
+    arguments += ["--rehearse"] if rehearse else []
+    # A script that names nothing of this machine can be kept in version control.
+    python = None if shipped and not (site_file or out) else sys.executable
+    size = site.max_array_size or max_array_size()
+    script = array_script(plan, site, arguments, size, python)
+    if as_json:
+        print_json({"script": script})
+    else:
+        click.echo(script, nl=False)
+    print_warnings(plan.warnings + frozen_notes(plan, site))

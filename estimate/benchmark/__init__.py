@@ -1,0 +1,1 @@
+"""The published tasks, the methods that they compare, and their scores."""

@@ -1,0 +1,117 @@
+"""Replay RLVRAMBench's decision study: which candidates does a rule approve, at what cost?"""
+
+import csv
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from ..fit.constants import Observation
+from ..fit.estimator import Estimator
+from ..fit.measurements import DATA
+from ..observations import published_observations, published_without
+
+BUDGETS = (0, 1, 2, 3)  # screening attempts for each case
+_HEADROOM_GUARD_MIB = 36864
+
+
+@dataclass(frozen=True)
+class Candidate:
+    evaluated: Observation  # labelled by the three evaluation runs, which no rule sees
+    donor: Observation
+    donor_attempts: int
+    screen: str  # the state of the one screening run
+
+
+@dataclass(frozen=True)
+class Decision:
+    approved: bool
+    screens: bool = True  # whether the rule spends an attempt on it, budget allowing
+
+
+Rule = Callable[[Sequence[Candidate]], list[Decision]]
+
+
+def _source_copy(case: Sequence[Candidate]) -> list[Decision]:
+    return [Decision(each.donor.state == "within_margin") for each in case]
+
+
+def _headroom_guard(case: Sequence[Candidate]) -> list[Decision]:
+    peaks = [each.donor.peak_mib for each in case]
+    return [Decision(peak is not None and peak <= _HEADROOM_GUARD_MIB) for peak in peaks]
+
+
+def _direct_screen(case: Sequence[Candidate]) -> list[Decision]:
+    return [Decision(approved=False) for _ in case]
+
+
+def _rlvram(case: Sequence[Candidate]) -> list[Decision]:
+    """Fitted without the case's model, corrected from its donors; screens only what it doubts."""
+    others = published_without(case[0].evaluated.case.model.model_id)
+    estimator = Estimator(others, own=[each.donor for each in case])
+    verdicts = [estimator.predict(each.evaluated.case).verdict for each in case]
+    return [Decision(verdict == "fits", screens=verdict == "measure") for verdict in verdicts]
+
+
+RULES: dict[str, Rule] = {
+    "source_copy": _source_copy,
+    "headroom_guard": _headroom_guard,
+    "direct_screen": _direct_screen,
+    "rlvram": _rlvram,
+}
+
+
+def decision_cases() -> list[list[Candidate]]:
+    """Each case's candidates, in the order in which they are screened."""
+    by_id = {each.case.row.configuration_id: each for each in published_observations()}
+    attempts = _read("decision_attempts.csv")
+    screens = {row["candidate_id"]: row["state"] for row in attempts if row["role"] == "screen"}
+    cases: dict[str, list[Candidate]] = {}
+    for row in sorted(_read("decision_candidates.csv"), key=lambda r: int(r["query_position"])):
+        candidate = Candidate(
+            evaluated=by_id[row["candidate_id"]],
+            donor=by_id[row["donor_configuration_id"]],
+            donor_attempts=int(row["donor_recorded_attempts"]),
+            screen=screens[row["candidate_id"]],
+        )
+        cases.setdefault(row["case_id"], []).append(candidate)
+    return list(cases.values())
+
+
+def _read(name: str) -> list[dict[str, str]]:
+    with (DATA / name).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def replay(rule: Rule, cases: Sequence[Sequence[Candidate]]) -> dict[str, Any]:
+    """A list has an entry for each budget. Recall is averaged over cases; the rest is summed."""
+    decisions = [rule(case) for case in cases]
+    scores: dict[str, list[float]] = {}
+    for budget in BUDGETS:
+        walks = [_walk(*each, budget) for each in zip(cases, decisions, strict=True)]
+        total = sum(walks, Counter[str]())
+        for key, value in {
+            "recall": fmean(w["within_margin"] / w["usable"] for w in walks if w["usable"]),
+            "approved": total["approved"],
+            "approved_failures": total["memory_failure"],
+            "approved_above_margin": total["above_margin"],
+            "attempts": total["attempts"],
+        }.items():
+            scores.setdefault(key, []).append(value)
+    donors = sum(each.donor_attempts for case in cases for each in case)
+    return {**scores, "donor_attempts": 0 if rule is _direct_screen else donors}
+
+
+def _walk(case: Sequence[Candidate], decisions: Sequence[Decision], budget: int) -> Counter[str]:
+    """Counts of attempts, of usable candidates, and of approvals in all and by true label."""
+    counts: Counter[str] = Counter()
+    for candidate, decision in zip(case, decisions, strict=True):
+        approved = decision.approved
+        if decision.screens and counts["attempts"] < budget:
+            counts["attempts"] += 1
+            approved = candidate.screen == "within_margin"
+        counts["usable"] += candidate.evaluated.state == "within_margin"
+        counts["approved"] += approved
+        counts[candidate.evaluated.state] += approved
+    return counts

@@ -1,0 +1,100 @@
+"""Score answers to the benchmark's queries, ours or a user's."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict
+
+from ...protocols.errors import InputError, Problem, refuse
+from ...protocols.reading.field_types import Line, Mib, plain_key
+from ...protocols.reading.tables import read_table
+from ...protocols.reading.validation import UserModel, validate
+from ...protocols.schema import SealedPrediction
+from ..fit.constants import Observation
+from ..fit.measurements import State
+from .tasks import Task, all_tasks
+
+Answers = Mapping[str, SealedPrediction]  # by query_id
+
+
+class _AnswerRow(UserModel):
+    model_config = ConfigDict(extra="ignore")
+
+    query_id: Line
+    predicted_state: Annotated[State, BeforeValidator(plain_key)]
+    peak_mib: Mib | None = None
+
+
+def score_tasks(tasks: Sequence[Task], answers: Answers) -> dict[str, Any]:
+    """The totals, and under `tracks` the same for each track."""
+    tracks: dict[str, list[tuple[SealedPrediction, Observation]]] = {}
+    for task in tasks:
+        pairs = [(answers[query_id], truth) for query_id, truth in task.queries.items()]
+        tracks.setdefault(task.track, []).extend(pairs)
+    total = score_pairs([pair for pairs in tracks.values() for pair in pairs])
+    return total | {"tracks": {track: score_pairs(pairs) for track, pairs in tracks.items()}}
+
+
+def score_pairs(pairs: Sequence[tuple[SealedPrediction, Observation]]) -> dict[str, Any]:
+    """An approval is a prediction of within_margin. A ratio over nothing is None."""
+    approved = Counter(o.state for p, o in pairs if p.predicted_state == "within_margin")
+    usable = sum(o.state == "within_margin" for _, o in pairs)
+    errors = [abs(p.peak_mib - o.peak_mib) for p, o in pairs if p.peak_mib and o.peak_mib]
+    return {
+        "correct": sum(p.predicted_state == o.state for p, o in pairs),
+        "total": len(pairs),
+        "approved_useful": approved["within_margin"],
+        "approved_failures": approved["memory_failure"],
+        "approved_above_margin": approved["above_margin"],
+        "precision": _ratio(approved["within_margin"], approved.total()),
+        "recall": _ratio(approved["within_margin"], usable),
+        "mae_mib": round(fmean(errors), 1) if errors else None,
+        "peaks_scored": len(errors),
+    }
+
+
+def _ratio(part: int, whole: int) -> float | None:
+    return round(part / whole, 4) if whole else None
+
+
+def score_file(path: Path, method: str) -> dict[str, Any]:
+    """A file answers every transfer query, every holdout query, or both."""
+    tasks = all_tasks()
+    queries = {kind: [q for task in each for q in task.queries] for kind, each in tasks.items()}
+    answers, problems, named = _read_answers(path, {q for ids in queries.values() for q in ids})
+    attempted = [kind for kind, ids in queries.items() if named.intersection(ids)]
+    for kind in attempted:
+        if missing := [query_id for query_id in queries[kind] if query_id not in named]:
+            cause = f"is missing {len(missing)} of the {kind} queries, first {missing[0]}."
+            problems.append(Problem(str(path), cause, "answer each; `unresolved` abstains."))
+    refuse(problems)
+    return {
+        kind: {method: score_tasks(tasks[kind], answers)} if kind in attempted else {}
+        for kind in tasks
+    }
+
+
+def _read_answers(path: Path, known: set[str]) -> tuple[Answers, list[Problem], set[str]]:
+    answers: dict[str, SealedPrediction] = {}
+    problems: list[Problem] = []
+    named: set[str] = set()
+    for row in read_table(
+        path, list(_AnswerRow.model_fields), ("query_id", "predicted_state")
+    ).rows:
+        query_id = row.cells.get("query_id", "").lower()
+        if query_id in named:
+            problems.append(Problem(row.place, f"repeats the query {query_id}.", "keep one."))
+        elif query_id not in known:
+            fix = "take the ids from `rlvram benchmark --export DIR`."
+            problems.append(Problem(row.place, f"has the unknown query_id {query_id!r}.", fix))
+        named.add(query_id)
+        try:
+            answer = validate(_AnswerRow, row.cells, row.place)
+        except InputError as error:
+            problems += error.problems
+            continue
+        answers[query_id] = SealedPrediction(**answer.model_dump(exclude={"query_id"}))
+    return answers, problems, named

@@ -1,0 +1,47 @@
+"""Every method's predictions for a protocol, for `freeze` to seal."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ...protocols.configuration import Configuration
+from ...protocols.schema import SealedPrediction
+from ..inputs import cases_of
+from ..inputs_from_verl import read_changes
+from ..metadata.from_checkpoint import ModelFinder
+from ..observations import calibrated_estimator, own_observations, published_observations
+from . import baselines
+
+_REFERENCES: dict[str, baselines.Method] = {
+    "source_copy": baselines.source_copy,
+    "donor_copy": baselines.donor_copy,
+    "regression": baselines.regression,
+    "logistic": baselines.logistic,
+}
+
+
+def predictions_to_seal(
+    configurations: Iterable[Configuration],
+    revision: str | None = None,
+    calibrate: Iterable[str | Path] = (),
+    overrides: Sequence[str] = (),
+) -> dict[str, dict[str, SealedPrediction]]:
+    """By method, then configuration_id. `overrides` are the protocol's verl_overrides.
+
+    A copy with nothing to copy predicts `unresolved`. Raises InputError for a model that cannot
+    be found, and for what is not modelled.
+    """
+    find_model = ModelFinder({})
+    cases = cases_of(configurations, read_changes(overrides)[1], find_model, revision)
+    own = own_observations(calibrate, find_model)
+    ours = baselines.answers_of(calibrated_estimator(own), cases)
+    measured = [*own, *published_observations()]
+    answers = {"rlvram": ours} | {name: use(measured, cases) for name, use in _REFERENCES.items()}
+    return {
+        method: {
+            case.row.configuration_id: answer.model_copy(
+                update={"retrospective": our.retrospective}
+            )
+            for case, our, answer in zip(cases, ours, each, strict=True)
+        }
+        for method, each in answers.items()
+    }

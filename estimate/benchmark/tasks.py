@@ -1,0 +1,129 @@
+"""RLVRAMBench's transfer and holdout tasks, built from the measured table."""
+
+import csv
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import permutations, product
+from pathlib import Path
+
+from ...protocols.configuration import MEMORY_SETTINGS
+from ...protocols.errors import Problem, refuse
+from ..fit.constants import Observation
+from ..fit.measurements import DATA
+from ..observations import published_observations
+
+_GPU_TRACK_WORKLOADS = ("gsm8k", "math")
+_GPU_TRACK_LEVELS = ("c2", "c3", "c4")
+_EXPORTED = ("model_id", *MEMORY_SETTINGS, "accelerator", "device_capacity_mib", "margin_limit_mib")
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    track: str  # the holdout has one for each held-out model
+    sources: list[Observation]
+    targets: list[Observation]
+
+    @property
+    def queries(self) -> dict[str, Observation]:
+        return {f"{self.name}.{each.case.row.configuration_id}": each for each in self.targets}
+
+
+def all_tasks() -> dict[str, list[Task]]:
+    return {"transfer": list(_transfer_tasks()), "holdout": list(_holdout_tasks())}
+
+
+def _select(rows: Sequence[Observation], **wanted: object) -> list[Observation]:
+    """A tuple stands for any of its values."""
+    return [
+        each
+        for each in rows
+        if all(
+            getattr(each.case.row, column) in (value if isinstance(value, tuple) else (value,))
+            for column, value in wanted.items()
+        )
+    ]
+
+
+def _values(rows: Sequence[Observation], column: str) -> list[str]:
+    return sorted({getattr(each.case.row, column) for each in rows})
+
+
+def _transfer_tasks() -> Iterator[Task]:
+    published = published_observations()
+    boundary = _select(published, study="boundary")
+    families, workloads = _values(boundary, "model_family"), _values(boundary, "workload_id")
+    for (source, target), workload in product(permutations(families, 2), workloads):
+        rows = _select(boundary, workload_id=workload)
+        sides = _select(rows, model_family=source), _select(rows, model_family=target)
+        yield Task(f"model.{source}.{target}.{workload}", "model", *sides)
+    for family, workload in product(families, workloads):
+        rows = _select(boundary, model_family=family)
+        sources = _select(rows, workload_id=workload)
+        targets = [each for each in rows if each not in sources]
+        yield Task(f"workload.{family}.{workload}", "workload", sources, targets)
+    grid = _select(_main_grid(), configuration_level=_GPU_TRACK_LEVELS)
+    for family, workload, counts in product(families, _GPU_TRACK_WORKLOADS, ((2, 4), (4, 2))):
+        rows = _select(grid, model_family=family, workload_id=workload)
+        sides = _select(rows, gpu_count=counts[0]), _select(rows, gpu_count=counts[1])
+        yield Task(f"gpu_count.{family}.{workload}.to{counts[1]}", "gpu_count", *sides)
+    horizon = _select(published, study="horizon_followup")
+    for family, workload in product(families, workloads):
+        if rows := _select(horizon, model_family=family, workload_id=workload):
+            sides = _select(rows, condition="source"), _select(rows, condition="long")
+            yield Task(f"horizon.{family}.{workload}", "horizon", *sides)
+
+
+def _main_grid() -> list[Observation]:
+    return _select(published_observations(), study=("boundary", "four_gpu"))
+
+
+def _holdout_tasks() -> Iterator[Task]:
+    grid = _main_grid()
+    for family in _values(grid, "model_family"):
+        targets = _select(grid, model_family=family)
+        yield Task(f"holdout.{family}", family, [o for o in grid if o not in targets], targets)
+
+
+def export_tasks(folder: Path) -> list[Path]:
+    """Write the queries without their answers, and the source rows that each task may use."""
+    tables: dict[Path, list[dict[str, object]]] = {}
+    for kind, tasks in all_tasks().items():
+        tables[folder / f"{kind}_queries.csv"] = [
+            {"query_id": query_id, **_row(task, query_id, each)}
+            for task in tasks
+            for query_id, each in task.queries.items()
+        ]
+        tables[folder / f"{kind}_sources.csv"] = [
+            _row(task, f"{task.name}.{each.case.row.configuration_id}", each)
+            | {"observed_state": each.state, "max_completed_run_peak_mib": each.peak_mib}
+            for task in tasks
+            for each in task.sources
+        ]
+    copies = [folder / "model_metadata.json", folder / "README.md"]
+    refuse(
+        Problem(str(path), "already exists.", "export to another folder.")
+        for path in (*tables, *copies)
+        if path.exists()
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, rows in tables.items():
+        with path.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(rows)
+    for path in copies:
+        shutil.copyfile(DATA / path.name, path)
+    return [*tables, *copies]
+
+
+def _row(task: Task, row_id: str, observation: Observation) -> dict[str, object]:
+    row = observation.case.row
+    return {
+        "task_id": task.name,
+        "track": task.track,
+        "configuration_id": row_id,
+        "configuration_level": row.configuration_level,
+        **{column: getattr(row, column) for column in _EXPORTED},
+    }

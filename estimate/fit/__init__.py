@@ -1,0 +1,1 @@
+"""From the memory model and measurements to a prediction and its bound."""

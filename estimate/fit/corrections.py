@@ -1,0 +1,76 @@
+"""Shift predictions by what related measurements show."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from ..memory.lengths import expected_lengths
+from ..memory.moments import Constants, Moments
+from ..memory.volumes import Case, engine_volumes
+from .bounds import high_moments
+from .constants import Observation
+from .coverage import device_of
+
+# Moments that hold the same allocations err together.
+_MECHANISM = {"start": "engine", "rollout": "engine", "wake": "engine"}
+
+
+@dataclass(frozen=True)
+class Shift:
+    estimate_mib: float = 0
+    upper_mib: float = 0
+    from_own: bool = False
+
+
+class Corrections:
+    """Residuals by device, model and mechanism. A user's own rows also speak for other models."""
+
+    def __init__(
+        self, constants: Constants, sources: Sequence[Observation], own: Sequence[Observation]
+    ) -> None:
+        self._own = _shifts(constants, own, across_models=True)
+        self._sources = _shifts(constants, sources, across_models=False)
+
+    def shifts(self, case: Case) -> list[Shift]:
+        """One for each moment."""
+        return [self._shift(case, _MECHANISM.get(moment, moment)) for moment in Moments._fields]
+
+    def _shift(self, case: Case, mechanism: str) -> Shift:
+        same_model = (device_of(case), case.model.model_id, mechanism)
+        if own := self._own.get(same_model):
+            return replace(own, from_own=True)
+        usual = self._sources.get(same_model, Shift())
+        if other := self._own.get((device_of(case), None, mechanism)):
+            # Another model's rows may raise the bound, but are too weak a reason to lower it.
+            return Shift(other.estimate_mib, max(usual.upper_mib, other.upper_mib), from_own=True)
+        return usual
+
+
+def _shifts(
+    constants: Constants, observations: Sequence[Observation], across_models: bool
+) -> dict[object, Shift]:
+    residuals: dict[object, list[float]] = defaultdict(list)
+    excesses: dict[object, list[float]] = defaultdict(list)
+    for each in observations:
+        case, moments = each.case, each.moments(constants)
+        reached = each.peak_mib or _unexplained_failure_mib(each, max(moments))
+        if reached is None:
+            continue
+        moment = Moments._fields[moments.index(max(moments))]
+        for model_id in (case.model.model_id, *([None] if across_models else [])):
+            key = (device_of(case), model_id, _MECHANISM.get(moment, moment))
+            excesses[key].append(reached - max(high_moments(case, constants)))
+            if each.peak_mib:
+                residuals[key].append(each.peak_mib - max(moments))
+    typical = {key: median(residuals[key] or [0]) for key in excesses}
+    return {key: Shift(shift, max(shift, *excesses[key])) for key, shift in typical.items()}
+
+
+def _unexplained_failure_mib(observation: Observation, modelled_mib: float) -> float | None:
+    """A failure that the model did not foresee needed at least the whole device."""
+    case = observation.case
+    if observation.state != "memory_failure" or modelled_mib > case.capacity_mib:
+        return None
+    engine = engine_volumes(case, expected_lengths(case.row))
+    return case.capacity_mib if engine.kv_cache >= engine.kv_needed else None

@@ -1,0 +1,148 @@
+"""From the memory model and measurements to a prediction, its bound and its verdict."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ..memory.lengths import expected_lengths
+from ..memory.moments import STAGE_OF, Moments, demand, startup_check_mib
+from ..memory.volumes import Case, actor_volumes, engine_volumes, host_memory_mib
+from . import notes
+from .bounds import calibrate_allowance, high_moments, low_moments
+from .constants import Observation, fit_constants
+from .corrections import Corrections
+from .coverage import Coverage, device_of
+from .measurements import State, settings_key, state_of_peak
+
+Verdict = Literal["fits", "measure", "no"]
+
+STAGES = ("initializing", "weight_sync", "rollout", "reference_logprob", "actor_update")
+
+
+@dataclass(frozen=True)
+class Prediction:
+    configuration_id: str
+    model_id: str
+    predicted_state: State
+    verdict: Verdict
+    peak_mib: int  # the demand, which passes the capacity when a run is expected to fail
+    upper_mib: int
+    stages: dict[str, int]
+    binding_stage: str  # the first to fail, else the highest
+    kv_cache_mib: int
+    kv_needed_mib: int
+    device_capacity_mib: int
+    margin_limit_mib: int
+    host_memory_mib: int
+    retrospective: bool  # these settings are among the measurements that it learnt from
+    outside: list[str]  # what no measurement covers; each widens the bound
+    notes: list[str]
+
+
+class Estimator:
+    """Constants come from `training`; `sources`, and before them the user's `own`, correct it."""
+
+    def __init__(
+        self,
+        training: Sequence[Observation],
+        sources: Sequence[Observation] = (),
+        own: Sequence[Observation] = (),
+    ) -> None:
+        self.constants = fit_constants(training)
+        self.allowance_mib = calibrate_allowance(training)
+        self._corrections = Corrections(self.constants, sources, own)
+        seen = list(dict.fromkeys([*training, *sources, *own]))
+        self._coverage = Coverage([each.case for each in seen])
+        self._measured: dict[object, list[Observation]] = defaultdict(list)
+        for each in seen:
+            self._measured[_experiment(each.case)].append(each)
+
+    def predict(self, case: Case) -> Prediction:
+        lengths = expected_lengths(case.row)
+        engine, actor = engine_volumes(case, lengths), actor_volumes(case, lengths)
+        shifts = self._corrections.shifts(case)
+        offsets = [shift.estimate_mib for shift in shifts]
+        stages = _by_stage(_shifted(demand(case, engine, actor, self.constants), offsets))
+        check_mib = startup_check_mib(case, engine, actor)
+        if check_mib > case.capacity_mib:
+            stages["initializing"] = max(stages["initializing"], math.ceil(check_mib))
+        peak = max(stages.values())
+
+        seen = self._measured.get(_experiment(case), [])
+        measured = [each for each in seen if expected_lengths(each.case.row) == lengths]
+        departures = self._coverage.departures(case)
+        widening = sum(each.widening for each in departures)
+        allowance = self.allowance_mib + widening * peak
+        high = _shifted(high_moments(case, self.constants), [shift.upper_mib for shift in shifts])
+        upper = math.ceil(max(peak, *high, *(each.peak_mib or 0 for each in measured)) + allowance)
+        lower = max(_shifted(low_moments(case, self.constants), offsets)) - allowance
+
+        kv_spare = engine.kv_cache - engine.kv_needed
+        kv_doubt = self.allowance_mib + widening * engine.weights
+        state = state_of_peak(peak, case.margin_limit_mib, case.capacity_mib)
+        failing = [stage for stage in STAGES if stages[stage] > case.capacity_mib]
+        if kv_spare < 0:
+            state, failing = "memory_failure", ["initializing"]
+        verdict: Verdict = "measure"
+        if lower > case.margin_limit_mib or kv_spare < -kv_doubt:
+            verdict = "no"
+        elif upper <= case.margin_limit_mib and kv_spare >= kv_doubt:
+            verdict = "fits"
+        state, verdict = _reconciled(state, verdict, {_label(each, case) for each in measured})
+        return Prediction(
+            configuration_id=case.row.configuration_id,
+            model_id=case.model.model_id,
+            predicted_state=state,
+            verdict=verdict,
+            peak_mib=peak,
+            upper_mib=upper,
+            stages=stages,
+            binding_stage=failing[0] if failing else max(STAGES, key=stages.__getitem__),
+            kv_cache_mib=max(0, round(engine.kv_cache)),
+            kv_needed_mib=math.ceil(engine.kv_needed),
+            device_capacity_mib=case.capacity_mib,
+            margin_limit_mib=case.margin_limit_mib,
+            host_memory_mib=round(host_memory_mib(case)),
+            retrospective=bool(seen),
+            outside=[each.what for each in departures],
+            notes=[
+                *notes.on_engine(case, engine, check_mib, kv_doubt),
+                *notes.on_evidence(departures, measured, shifts),
+                *notes.on_settings(case),
+            ],
+        )
+
+
+def _reconciled(state: State, verdict: Verdict, labels: set[State]) -> tuple[State, Verdict]:
+    """Measurements of the very settings go before the model, but never make a verdict `fits`."""
+    if not labels:
+        return state, verdict
+    if "within_margin" not in labels:
+        return ("memory_failure" if "memory_failure" in labels else "above_margin"), "no"
+    if len(labels) > 1:
+        return state, "measure"
+    return "within_margin", "measure" if verdict == "no" else verdict
+
+
+def _experiment(case: Case) -> object:
+    return settings_key(case.row), case.model.parameter_count, device_of(case), case.stack
+
+
+def _label(observation: Observation, case: Case) -> State:
+    """Under the margin limit of the case, which need not be the one it was measured under."""
+    if observation.peak_mib is None:
+        return observation.state
+    return state_of_peak(observation.peak_mib, case.margin_limit_mib, case.capacity_mib)
+
+
+def _shifted(moments: Moments, offsets: Sequence[float]) -> Moments:
+    return Moments(*(mib + offset for mib, offset in zip(moments, offsets, strict=True)))
+
+
+def _by_stage(moments: Moments) -> dict[str, int]:
+    stages = dict.fromkeys(STAGES, 0)
+    for moment, mib in moments._asdict().items():
+        stages[STAGE_OF[moment]] = max(stages[STAGE_OF[moment]], round(mib))
+    return stages

@@ -1,0 +1,1 @@
+"""The memory model: what verl, FSDP and vLLM hold on one GPU."""

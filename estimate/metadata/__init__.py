@@ -1,0 +1,1 @@
+"""A model's sizes, read without its weights."""

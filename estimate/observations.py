@@ -1,0 +1,140 @@
+"""The measurements that predictions learn from: the published ones, and a user's own."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ..protocols.errors import InputError, Problem, refuse
+from ..protocols.reading.field_types import parse_flag
+from ..protocols.trainers import TRAINERS
+from .fit.constants import Observation
+from .fit.coverage import HOST_ACCELERATOR, refusals
+from .fit.estimator import Estimator
+from .fit.measurements import Measurement, published_measurements, read_measurements
+from .inputs_from_verl import read_changes
+from .memory.stack import Stack
+from .memory.volumes import Case
+from .metadata.from_checkpoint import ModelFinder
+from .metadata.model_metadata import known_models
+
+_ONLY_REAL = "calibrate on verl campaigns that ran on real GPUs."
+
+
+class _OwnRow(NamedTuple):
+    measurement: Measurement
+    stack: Stack
+    revision: str | None
+
+
+@cache
+def published_observations() -> tuple[Observation, ...]:
+    return tuple(
+        Observation(
+            Case(each.configuration, known_models()[str(each.configuration.model_id)], Stack()),
+            each.state,
+            each.peak_mib,
+        )
+        for each in published_measurements()
+    )
+
+
+def published_without(model_id: str) -> list[Observation]:
+    return [each for each in published_observations() if each.case.model.model_id != model_id]
+
+
+def calibrated_estimator(own: Iterable[Observation] = ()) -> Estimator:
+    return Estimator(published_observations(), published_observations(), list(own))
+
+
+def own_observations(paths: Iterable[str | Path], find_model: ModelFinder) -> list[Observation]:
+    """The resolved configurations of campaign folders, and of tables that `export` wrote."""
+    observations: list[Observation] = []
+    problems: list[Problem] = []
+    for path in dict.fromkeys(Path(each) for each in paths):
+        try:
+            observations += _observations(path, find_model)
+        except InputError as error:
+            problems += error.problems
+    refuse(problems)
+    return observations
+
+
+def _observations(path: Path, find_model: ModelFinder) -> list[Observation]:
+    observations = []
+    for each, stack, revision in _campaign(path) if path.is_dir() else _table(path):
+        if each.state != "unresolved":
+            model = find_model(str(each.configuration.model_id), revision)
+            case = Case(each.configuration, model, stack)
+            observations.append(Observation(case, each.state, each.peak_mib))
+    if not observations:
+        cause = "has no resolved configuration to learn from."
+        raise InputError(Problem(str(path), cause, "let the campaign finish, or leave it out."))
+    refuse(problem for each in observations for problem in refusals(each.case))
+    return observations
+
+
+def _campaign(folder: Path) -> list[_OwnRow]:
+    from ..results.audit.recompute import audit_campaign
+
+    audit = audit_campaign(folder)
+    protocol = audit.plan.protocol
+    not_verl = protocol.trainer_description.is_verl is False
+    for unusable, cause, fix in (
+        (audit.rehearsal, "is a rehearsal, whose figures are simulated.", _ONLY_REAL),
+        (protocol.device == "host", "measured host memory, not a GPU.", _ONLY_REAL),
+        (not_verl, f"ran {protocol.trainer_name}, and only verl is modelled.", _ONLY_REAL),
+        (not audit.ok, "fails its audit.", "see why with `rlvram audit`."),
+        (
+            any(row.model_id is None for row in audit.plan.configurations.values()),
+            "names no model.",
+            _ONLY_REAL,
+        ),
+    ):
+        if unusable:
+            raise InputError(Problem(str(folder), cause, fix))
+    measurements = [
+        Measurement(audit.plan.configurations[each.configuration_id], each.label, each.peak_mib)
+        for each in audit.configurations
+    ]
+    _, stack = read_changes(protocol.verl_overrides)
+    return [_OwnRow(each, stack, protocol.model_revision) for each in measurements]
+
+
+def _table(path: Path) -> list[_OwnRow]:
+    own = []
+    for each in read_measurements(path):
+        row = each.configuration.model_dump(exclude_none=True)
+        refuse(Problem(str(path), cause, _ONLY_REAL) for cause in _not_measured(row))
+        try:
+            overrides = list(map(str, json.loads(str(row.get("verl_overrides", [])))))
+        except (ValueError, TypeError):
+            place = f"{path}, verl_overrides"
+            raise InputError(Problem(place, "is no JSON list.", "export it again.")) from None
+        revision = str(row.get("model_revision", "")) or None
+        own.append(_OwnRow(each, read_changes(overrides)[1], revision))
+    return own
+
+
+def _not_measured(row: Mapping[str, object]) -> Iterator[str]:
+    """By any of the marks that `export` leaves, since a join may have dropped some."""
+    marks = {column: str(value).lower() for column, value in row.items()}
+    method = marks.get("peak_measurement", "")
+    if not _is(marks.get("simulated"), False) or "simulated" in method:
+        yield "has rows from a rehearsal, whose figures are simulated."
+    on_host = marks.get("accelerator") == HOST_ACCELERATOR or marks.get("device") == "host"
+    if on_host or HOST_ACCELERATOR in method:
+        yield "has rows that measured host memory, not a GPU."
+    if (trainer := marks.get("trainer", "")) in TRAINERS and TRAINERS[trainer].is_verl is False:
+        yield f"has rows from {trainer}, and only verl is modelled."
+    if not _is(marks.get("audit_ok"), True):
+        yield "has rows from a campaign that fails its audit."
+
+
+def _is(mark: str | None, expected: bool) -> bool:
+    """Whether a mark is absent, or clearly says what is expected."""
+    try:
+        return mark is None or parse_flag(mark) == expected
+    except ValueError:
+        return False

@@ -1,0 +1,191 @@
+"""`suggest`: search the settings that trade memory for speed, and rank those that fit."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from ..protocols.batch_rules import verl_problems
+from ..protocols.errors import InputError, refuse
+from .fit.coverage import refusals
+from .fit.estimator import Estimator, Prediction
+from .memory.lengths import expected_lengths
+from .memory.volumes import Case
+
+_AXES: dict[str, tuple[Any, ...]] = {
+    "parameter_offload": (False, True),
+    "actor_micro_batch": (1, 2, 4, 8, 16, 32),
+    "vllm_gpu_memory_utilization": tuple(percent / 100 for percent in range(20, 95, 5)),
+}
+_STEPS = 2  # the second step is the first whose rollout meets the optimizer's state
+_LARGEST_NODE_GPUS = 8
+_LARGE_GPU_MIB = 81920
+
+
+@dataclass(frozen=True)
+class Option:
+    case: Case
+    prediction: Prediction
+
+    @property
+    def merit(self) -> tuple[bool, bool, int, float]:
+        """A rule of thumb for speed: a cache that holds a full batch, no offload, larger sizes."""
+        row, lengths = self.case.row, expected_lengths(self.case.row)
+        tokens = row.max_num_seqs * (lengths.prompt_tokens + lengths.response_tokens)
+        batch_kv_mib = self.prediction.kv_needed_mib * tokens / row.max_model_len
+        return (
+            self.prediction.kv_cache_mib >= batch_kv_mib,
+            not row.parameter_offload,
+            row.actor_micro_batch,
+            row.vllm_gpu_memory_utilization,
+        )
+
+    def covers(self, other: "Option") -> bool:
+        """If this one stays within the margin, so does the other."""
+        ours, theirs = self.case.row, other.case.row
+        return (
+            ours.parameter_offload == theirs.parameter_offload
+            and ours.actor_micro_batch >= theirs.actor_micro_batch
+            and ours.vllm_gpu_memory_utilization >= theirs.vllm_gpu_memory_utilization
+        )
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    fitting: list[Option]  # best first; for each micro batch and offload, the largest budget
+    doubtful: list[Option]  # expected to fit and to beat every fitting one, but not sure to
+    to_run: list[Option]  # the fewest that settle the doubtful ones, or confirm the best
+    advice: list[str]
+
+
+def suggest(base: Case, estimator: Estimator, fixed: Collection[str] = ()) -> Suggestion:
+    """`fixed` names the columns of `base` that the user chose, which are not searched."""
+    options = _search(base, estimator, fixed)
+    largest: dict[object, Option] = {}
+    for option in options:
+        if option.prediction.verdict == "fits":
+            row = option.case.row
+            largest.setdefault((row.parameter_offload, row.actor_micro_batch), option)
+    fitting = list(largest.values())
+    doubtful = [
+        option
+        for option in options
+        if _is_promising(option) and (not fitting or option.merit > fitting[0].merit)
+    ]
+    to_run = [a for a in doubtful if not any(b is not a and b.covers(a) for b in doubtful)]
+    advice = [] if fitting else list(_advice(base, options, estimator, fixed))
+    return Suggestion(fitting, doubtful, to_run or fitting[:1], advice)
+
+
+def _is_promising(option: Option) -> bool:
+    prediction = option.prediction
+    return prediction.verdict == "measure" and prediction.predicted_state == "within_margin"
+
+
+def _with(case: Case, **columns: Any) -> Case:
+    return replace(case, row=case.row.model_copy(update=columns))
+
+
+def _search(base: Case, estimator: Estimator, fixed: Collection[str]) -> list[Option]:
+    """Every combination that verl accepts, best first."""
+    row = base.row
+    if "train_batch_size" not in fixed:
+        prompts_per_gpu = math.ceil(row.train_batch_size / row.gpu_count)
+        base = _with(base, train_batch_size=prompts_per_gpu * row.gpu_count)
+    if "total_training_steps" not in fixed:
+        base = _with(base, total_training_steps=_STEPS)
+    batch = base.row.train_batch_size
+    samples = batch * base.row.total_training_steps
+    base = _with(base, train_max_samples=samples, val_max_samples=batch)
+    axes = [(getattr(row, name),) if name in fixed else values for name, values in _AXES.items()]
+    cases = []
+    for offload, micro_batch, utilization in product(*axes):
+        columns = dict(zip(_AXES, (offload, micro_batch, utilization), strict=True))
+        for name in ("rollout_logprob_micro_batch", "ref_logprob_micro_batch"):
+            if name not in fixed:
+                columns[name] = math.gcd(micro_batch, getattr(row, name))
+        name = f"{'offload' if offload else 'resident'}-mb{micro_batch}-util{utilization:g}"
+        cases.append(_with(base, configuration_id=name, **columns))
+    accepted = [case for case in cases if not any(verl_problems(case.row))]
+    if not accepted:
+        refuse(verl_problems(cases[0].row))
+    options = [Option(case, estimator.predict(case)) for case in accepted]
+    return sorted(options, key=lambda option: option.merit, reverse=True)
+
+
+def _advice(
+    base: Case, options: list[Option], estimator: Estimator, fixed: Collection[str]
+) -> Iterator[str]:
+    closest = min(
+        (option.prediction for option in options),
+        key=lambda each: (max(0, each.kv_needed_mib - each.kv_cache_mib), each.peak_mib),
+    )
+    highest = max(closest.stages, key=closest.stages.__getitem__)
+    yield (
+        f"The leanest setting needs {closest.peak_mib:,} MiB in {highest} (up to "
+        f"{closest.upper_mib:,}); the limit is {closest.margin_limit_mib:,}."
+    )
+    helped = False
+    for ladder in _changes(base, fixed):
+        for words, case, still_fixed in ladder:
+            if best := _hopeful(case, estimator, still_fixed):
+                helped = True
+                verb = "fits" if best.prediction.verdict == "fits" else "may fit"
+                yield f"{words}: {best.case.row.configuration_id} {verb}."
+                break
+    if not helped:
+        yield "No single change helps: use a smaller model, or more and larger GPUs."
+
+
+def _hopeful(case: Case, estimator: Estimator, fixed: Collection[str]) -> Option | None:
+    """The best setting that fits, else the best that may."""
+    try:
+        refuse(refusals(case))
+        options = _search(case, estimator, fixed)
+    except InputError:
+        return None  # the change does not divide the batch or the attention heads
+    sure = [each for each in options if each.prediction.verdict == "fits"]
+    return next(iter(sure or filter(_is_promising, options)), None)
+
+
+def _changes(
+    base: Case, fixed: Collection[str]
+) -> Iterator[list[tuple[str, Case, Collection[str]]]]:
+    """Ladders of ever larger changes; the first rung of each that helps is enough."""
+    row = base.row
+    if pinned := [name for name in _AXES if name in fixed]:
+        yield [(f"Leave {' and '.join(pinned)} open", base, set(fixed) - set(pinned))]
+    more_gpus = [count for count in (2, 4, _LARGEST_NODE_GPUS) if count > row.gpu_count]
+    yield [(f"Use {count} GPUs", _with(base, gpu_count=count), fixed) for count in more_gpus]
+    yield [
+        (
+            f"Use rollout_tp_size {size} on {count} GPUs",
+            _with(base, gpu_count=count, rollout_tp_size=size),
+            fixed,
+        )
+        for count in (row.gpu_count, *more_gpus)
+        for size in (2, 4, 8)
+        if size > row.rollout_tp_size
+    ]
+    if not row.free_cache_engine:
+        yield [("Turn free_cache_engine on", _with(base, free_cache_engine=True), fixed)]
+    shorter = [row.max_response_length // share for share in (2, 4)]
+    yield [
+        (f"Lower max_response_length to {cap}", _with_response_cap(base, cap), fixed)
+        for cap in shorter
+        if cap
+    ]
+    if base.capacity_mib < _LARGE_GPU_MIB:
+        large = _with(base, device_capacity_mib=_LARGE_GPU_MIB, margin_limit_mib=None)
+        yield [("Use 80 GB GPUs", large, fixed)]
+
+
+def _with_response_cap(case: Case, cap: int) -> Case:
+    mean = case.row.mean_response_tokens
+    return _with(
+        case,
+        max_response_length=cap,
+        max_model_len=case.row.max_prompt_length + cap,
+        mean_response_tokens=mean and min(mean, cap),
+    )

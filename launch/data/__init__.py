@@ -1,0 +1,1 @@
+"""The workloads' data files: where they are, and how they are built."""

@@ -1,0 +1,1 @@
+"""The process that owns one run, from its start to its cleanup."""

@@ -1,0 +1,82 @@
+"""Keep a trainer's output: all of it, or of a flood the start, the deciding lines and the end."""
+
+import fcntl
+import os
+import select
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ...results.logs.scanner import LogScanner
+
+HEAD_BYTES = 32 * 2**20
+TAIL_BYTES = 4 * 2**20
+_CHUNK_BYTES = 2**16
+
+
+class LogCapture:
+    def __init__(self, path: Path, echo: bool, on_fatal: Callable[[], object]) -> None:
+        self._file = path.open("ab", buffering=0)
+        self._echo = echo
+        self._on_fatal = on_fatal
+        self._scanner = LogScanner()
+        self._seen_bytes = 0
+        self._tail = bytearray()
+        self.error: OSError | None = None
+        self._read_end, self.write_end = os.pipe()
+        self._closed, self._closer = os.pipe()
+        self._thread = threading.Thread(target=self._pump, daemon=True)
+        self._thread.start()
+
+    @property
+    def fatal_count(self) -> int:
+        return self._scanner.fatal_count
+
+    def close(self) -> None:
+        """Call once the writers have ended. Waits out a slow disk: the last lines decide."""
+        os.close(self._closer)
+        self._thread.join()
+        left_out = self._seen_bytes - HEAD_BYTES - len(self._tail)
+        if left_out > 0:
+            kept = "".join(f"{line}\n" for line in self._scanner.kept_lines())
+            note = f"\n[rlvram: {left_out:,} bytes left out. The log's telling lines:]\n"
+            self._write(f"{note}{kept}[rlvram: its end:]\n".encode(errors="replace"))
+        self._write(bytes(self._tail))
+        try:
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            self.error = error
+
+    def _pump(self) -> None:
+        # Not until the pipe's end: a process outside the run may have been handed a copy of it.
+        while self._closed not in select.select([self._read_end, self._closed], [], [])[0]:
+            self._keep(os.read(self._read_end, _CHUNK_BYTES))
+        os.set_blocking(self._read_end, False)
+        with suppress(BlockingIOError):
+            self._keep(os.read(self._read_end, fcntl.fcntl(self._read_end, fcntl.F_GETPIPE_SZ)))
+
+    def _keep(self, chunk: bytes) -> None:
+        if self._echo:
+            with suppress(OSError):
+                _write_all(1, chunk)
+        room = max(0, HEAD_BYTES - self._seen_bytes)
+        self._seen_bytes += len(chunk)
+        self._write(chunk[:room])
+        self._tail += chunk[room:]
+        del self._tail[:-TAIL_BYTES]
+        before = self.fatal_count
+        self._scanner.feed(chunk)
+        if self.fatal_count > before:
+            self._on_fatal()
+
+    def _write(self, content: bytes) -> None:
+        try:
+            _write_all(self._file.fileno(), content)
+        except OSError as error:
+            self.error = error  # go on reading, or the trainer would block
+
+
+def _write_all(descriptor: int, content: bytes) -> None:
+    while content:
+        content = content[os.write(descriptor, content) :]

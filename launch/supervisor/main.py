@@ -1,0 +1,205 @@
+"""The process that owns one run: sampler, trainer, limits, cleanup and the exit record.
+
+It is apart from the claim's process so that either one cleans up if the other is killed.
+"""
+
+import json
+import math
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import TypedDict
+
+from ...monitors.devices.base import SourceSpec
+from ...monitors.devices.host import memory_kills
+from ...monitors.sampling.main import CANNOT_WRITE, SamplerJob
+from ...protocols.timing import TERM_GRACE_SECONDS
+from ...results.store.files import Store
+from ...results.store.records import EVENTS, EXIT, LOG, Exit, Launch
+from ...results.store.run_files import hash_run_files
+from .descendants import Descendants
+from .disk_reserve import disk_reserve
+from .hang_watch import HangWatch
+from .log_capture import LogCapture
+from .sampler_client import SamplerProcess
+
+INTERRUPTS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_CANNOT_EXECUTE = 127
+_TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
+
+
+class SupervisorJob(TypedDict):
+    root: str
+    salt: str
+    run: str  # the run's folder, from the root
+    launch: Launch
+    environment: dict[str, str]
+    source: SourceSpec
+    timeout_seconds: float | None
+    hang_timeout_seconds: float
+    echo: bool
+
+
+class Supervisor:
+    def __init__(self, job: SupervisorJob, lifeline: int) -> None:
+        self._job = job
+        self._lifeline = lifeline
+        self._folder = Path(job["root"], job["run"])
+        self._descendants = Descendants()
+        self._interrupt = ""
+        self._last_fatal_seconds: float | None = None
+        self._wake_end, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
+        for number in (*INTERRUPTS, signal.SIGCHLD):
+            signal.signal(number, self._note_signal)
+        self._origin, self._origin_at = time.monotonic(), time.time()
+
+    def run(self) -> None:
+        with disk_reserve(self._folder):
+            record = self._supervise()
+        store = Store(Path(self._job["root"]), self._job["salt"])
+        store.create(f"{self._job['run']}/{EXIT}", record)
+
+    def _supervise(self) -> Exit:
+        kills_before = memory_kills()
+        log = LogCapture(self._folder / LOG, self._job["echo"], self._note_fatal)
+        sampler = SamplerProcess(self._sampler_job())
+        ready = sampler.wait_until_ready()
+        start, trainer, exit_code = self._now(), None, None
+        ended_by, detail = "start_failure", "The sampler did not start."
+        if ready:
+            try:
+                trainer = self._start_trainer(log)
+            except OSError as error:
+                exit_code, detail = _CANNOT_EXECUTE, f"{error.filename}: {error.strerror}."
+                os.write(log.write_end, os.fsencode(f"rlvram: configuration error: {detail}\n"))
+            else:
+                ended_by, detail = self._watch(trainer.pid, sampler, log)
+        end = self._now()
+        grace_seconds = 0 if ended_by == "capacity" else TERM_GRACE_SECONDS
+        survivors = self._descendants.end([sampler.pid], grace_seconds)
+        cleaned = self._now()
+        sampler_error = sampler.stop(self._job["launch"]["rule"]["max_gap_ms"] / 1000)
+        self._descendants.end(survivors, grace_seconds=0)
+        log.close()
+        if trainer:
+            exit_code = self._descendants.exit_codes.get(trainer.pid)
+        if ended_by == "exit" and exit_code in _TERMINATED and self._interrupt:
+            # Slurm signals every process of a job, and reached the trainer before us.
+            ended_by, detail = "interrupt", self._interrupt
+        trace_error = sampler_error if sampler_error.startswith(CANNOT_WRITE) else ""
+        return Exit(
+            origin_at=self._origin_at,
+            clock_step_seconds=round(time.time() - self._origin_at - self._now(), 3),
+            start_seconds=start,
+            end_seconds=end,
+            cleaned_seconds=cleaned,
+            last_fatal_seconds=self._last_fatal_seconds,
+            exit_code=exit_code,
+            ended_by=ended_by,
+            detail=detail,
+            survivors=survivors,
+            host_memory_kills=memory_kills() - kills_before,
+            sampler_error=sampler_error,
+            write_error=str(log.error or trace_error),
+            files=self._sealed_files(),
+        )
+
+    def _watch(self, pid: int, sampler: SamplerProcess, log: LogCapture) -> tuple[str, str]:
+        """Sleep until the run ends or must be ended, and say which."""
+        limit, patience = self._job["timeout_seconds"], self._job["hang_timeout_seconds"]
+        deadline = time.monotonic() + (limit or math.inf)
+        hang = HangWatch(self._folder, patience)
+        while True:
+            self._descendants.reap()
+            if self._interrupt:
+                return "interrupt", self._interrupt
+            if pid in self._descendants.exit_codes:
+                return "exit", ""
+            if sampler.over_capacity:
+                return "capacity", ""
+            if sampler.ended:  # no label can come of the rest
+                return "sampler_lost", "The sampler ended before the run."
+            if hang.hung(log.fatal_count):
+                return "hang", f"It made no progress for {patience:g} s after a fatal error."
+            if time.monotonic() >= deadline:
+                return "timeout", f"It passed its time limit of {limit:g} s."
+            watched = [self._wake_end, self._lifeline, sampler.output]
+            pause = min(deadline, hang.next_look) - time.monotonic()
+            woken = select.select(watched, [], [], min(max(0, pause), 3600))[0]
+            if self._wake_end in woken:
+                os.read(self._wake_end, 4096)
+            if sampler.output in woken:
+                sampler.listen(0)
+            if self._lifeline in woken:
+                said = os.read(self._lifeline, 4096).decode().partition("\n")[0]
+                self._interrupt = said or "The process that started it was killed."
+
+    def _start_trainer(self, log: LogCapture) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            self._job["launch"]["command"],
+            cwd=self._job["launch"]["cwd"],
+            env=self._job["environment"],
+            stdout=log.write_end,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # a trainer that signals its own group must not reach us
+        )
+
+    def _sampler_job(self) -> SamplerJob:
+        launch = self._job["launch"]
+        return SamplerJob(
+            source=self._job["source"],
+            uuids=[device["uuid"] for device in launch["devices"]],
+            interval_ms=launch["interval_ms"],
+            enforced_capacity_mib=launch["rule"]["enforced_capacity_mib"],
+            origin=self._origin,
+            root_pid=os.getpid(),
+            folder=str(self._folder),
+            events_path=str(self._folder / EVENTS),
+        )
+
+    def _sealed_files(self) -> dict[str, str]:
+        """Hash the evidence, and sync it so that the record never outlives it."""
+        files = hash_run_files(self._folder)
+        for name in files:
+            with suppress(OSError), (self._folder / name).open("rb") as file:
+                os.fsync(file.fileno())
+        return files
+
+    def _now(self) -> float:
+        return round(time.monotonic() - self._origin, 3)
+
+    def _note_fatal(self) -> None:
+        self._last_fatal_seconds = self._now()
+        with suppress(BlockingIOError):
+            os.write(self._waker, b"\0")
+
+    def _note_signal(self, number: int, _: FrameType | None) -> None:
+        if number != signal.SIGCHLD:
+            self._interrupt = self._interrupt or signal_sentence(number)
+
+
+def signal_sentence(number: int) -> str:
+    warning = ", the warning of the time limit" if number == signal.SIGUSR2 else ""
+    return f"{signal.Signals(number).name} arrived{warning}."
+
+
+def main() -> None:
+    job_end, lifeline = map(int, sys.argv[1:])
+    with os.fdopen(job_end) as file:
+        job = json.load(file)
+    try:
+        Supervisor(job, lifeline).run()
+    except OSError as error:
+        os.write(lifeline, str(error).encode())
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The trainers, each of which turns a configuration into a command."""

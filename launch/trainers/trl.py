@@ -1,0 +1,118 @@
+"""GRPO with LoRA through trl and peft, on GPUs or, for the host device, on the CPU."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from ...protocols.errors import Problem
+from ...protocols.workloads import WORKLOADS
+from ..data.workload_files import WorkloadFiles, plan_workloads, reward_files
+from ..environment import (
+    PAYLOAD,
+    ask_payload,
+    missing_programs,
+    probe_packages,
+    trainer_python,
+    wrap,
+)
+from ..model_files import Model, plan_models
+from ..trainer import Invocation, RunContext, Trainer
+
+PACKAGES = ("trl", "torch", "peft", "transformers", "datasets", "accelerate")
+
+# In the trainer's own order: one import can load a library that another would not find.
+_TRY_IMPORTS = """
+import torch, datasets, peft, rlvram_evidence
+from trl import GRPOTrainer
+rlvram_evidence.answer(True)
+"""
+_OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+_ON_CPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    # By default idle threads spin for milliseconds, at the cost of those with work to do.
+    "GOMP_SPINCOUNT": "10000",
+    # Freed tensors go back to the system. In glibc's heap their holes move a peak by a quarter.
+    "MALLOC_MMAP_THRESHOLD_": "131072",
+}
+# Left by an outer launcher, these would make one process wait for peers that do not exist.
+_LAUNCHER_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    *("ACCELERATE_*", "PMI_*", "OMPI_COMM_*"),
+)
+
+
+class TrlTrainer(Trainer):
+    @cached_property
+    def models(self) -> dict[str, Model]:
+        return plan_models(self.plan, self.site)
+
+    @cached_property
+    def workloads(self) -> dict[str, WorkloadFiles]:
+        """The protocol's own workloads and the prepared ones. The rest get generated prompts."""
+        known = {*WORKLOADS, *self.plan.protocol.workloads}
+        rows = {k: row for k, row in self.plan.configurations.items() if row.workload_id in known}
+        found = plan_workloads(replace(self.plan, configurations=rows), self.site)
+        return {k: f for k, f in found.items() if not f.built_in or f.train.path.is_file()}
+
+    def invocation(self, run: RunContext) -> Invocation:
+        row = run.configuration
+        model = self.models[str(row.model_id)]
+        on_cpu = self.plan.protocol.device == "host"
+        variables = {**run.variables, **_OFFLINE, "TMPDIR": str(run.scratch)}
+        variables |= _ON_CPU if on_cpu else {}
+        argv = [trainer_python(self.site)]
+        if row.gpu_count > 1:
+            argv += ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+            argv += [f"--nproc-per-node={row.gpu_count}", "--max-restarts=0"]
+            variables["GLOO_SOCKET_IFNAME"] = "lo"
+        # trl creates its output folder even if it saves nothing.
+        work = run.work if row.save_freq > 0 else run.scratch
+        argv += [str(PAYLOAD / "trl_grpo.py"), f"--device={'cpu' if on_cpu else 'cuda'}"]
+        argv += [f"--model={model.folder}", f"--work={work}"]
+        binds = [run.evidence, run.scratch, model.root, *run.checkpoint_binds()]
+        if files := self.workloads.get(row.workload_id):
+            for option, file in (("prompts", files.train), ("reward", files.own_reward)):
+                if file:
+                    argv.append(f"--{option}={file.path}")
+                    binds.append(file.path.parent)
+        return wrap(
+            self.site,
+            argv,
+            cwd=run.scratch,
+            variables=variables,
+            binds=binds,
+            unset=_LAUNCHER_VARIABLES,
+        )
+
+    def input_files(self) -> dict[str, Path]:
+        return {files.train.name: files.train.path for files in self.workloads.values()}
+
+    def code_files(self) -> dict[str, Path]:
+        return reward_files(self.workloads.values())
+
+    def fetch(self) -> None:
+        for model in self.models.values():
+            model.download()
+
+    def missing_inputs(self) -> list[Problem]:
+        fix = "correct it under workloads, or put the file there."
+        return [
+            *missing_programs(self.site),
+            *(
+                Problem(str(path), "is missing, and a workload needs it.", fix)
+                for path in (self.input_files() | self.code_files()).values()
+                if not path.is_file()
+            ),
+            *(problem for model in self.models.values() for problem in model.missing()),
+        ]
+
+    def probe(self) -> dict[str, str]:
+        return probe_packages(self.site, PACKAGES)
+
+    def try_imports(self) -> None:
+        argv = [trainer_python(self.site), "-c", _TRY_IMPORTS]
+        ask_payload(self.site, wrap(self.site, argv, cwd=PAYLOAD, variables=_OFFLINE), None)

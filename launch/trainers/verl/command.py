@@ -1,0 +1,180 @@
+"""The command of a verl run: GRPO with LoRA, and vLLM on the same GPUs, as published."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+
+from ....protocols.planning.plan import Plan
+from ....protocols.verl import limits
+from ....protocols.verl.keys import (
+    COLUMN_KEYS,
+    FIXED_OVERRIDES,
+    MODEL,
+    ROLLOUT_SEED_KEY,
+    ROLLOUT_SEED_KEY_BEFORE_0_9,
+    SEED_KEYS,
+)
+from ....protocols.verl.overrides import (
+    RAY_INIT,
+    RAY_VARIABLES,
+    Overrides,
+    override_key,
+    spell,
+)
+from ....slurm.site import Site
+from ...data.workload_files import CODE_WORKLOADS, SAFE_REWARDS, plan_workloads, reward_files
+from ...environment import (
+    trainer_python,
+    wrap,
+)
+from ...model_files import plan_models
+from ...trainer import Invocation, RunContext, Trainer
+from . import cpu
+from .variables import UNSET, evidence_variables, run_variables
+
+MAIN_MODULE = "verl.trainer.main_ppo"
+REQUIRED_MODULES = ("verl", "vllm", "torch", "ray", "hydra", "peft", "transformers")
+
+# Ray's CPUs are only a count, but with fewer than verl reserves, it waits for ever.
+RAY_CPUS_PER_GPU, RAY_OTHER_CPUS = 3, 12
+OBJECT_STORE_MIB = 8192  # it holds batches of tokens; Ray's default is 30% of the node
+
+_FIXED = {key: spell(value) for key, value in FIXED_OVERRIDES.items()}
+
+
+def release(versions: Mapping[str, str], name: str = "verl") -> tuple[int, ...]:
+    """A package's version as numbers; verl's newest, 0.9.1, where it is not known."""
+    match = re.match(r"(\d+)\.(\d+)\.?(\d*)", versions.get(name, ""))
+    return tuple(int(part or 0) for part in match.groups()) if match else (0, 9, 1)
+
+
+class VerlCommand(Trainer):
+    """Builds the command. `VerlTrainer` adds the checks."""
+
+    def __init__(self, plan: Plan, site: Site) -> None:
+        self.on_cpu = plan.protocol.device == "host"
+        super().__init__(plan, cpu.with_python(site) if self.on_cpu else site)
+        self.models = plan_models(plan, site)
+        self.workloads = plan_workloads(plan, site)
+        self._model_folders = {name: model.folder for name, model in self.models.items()}
+        self._replaced_keys = {override_key(text) for text in plan.protocol.verl_overrides}
+        self._settings: dict[str, list[str]] = {}
+
+    def invocation(self, run: RunContext) -> Invocation:
+        return self.python_invocation(run, ["-m", MAIN_MODULE, *self.overrides(run)])
+
+    def python_invocation(self, run: RunContext, arguments: list[str]) -> Invocation:
+        """Python with these arguments, seeing the files and variables that the run would."""
+        variables = run_variables(run, self.site)
+        if self.on_cpu:
+            variables |= cpu.variables(run.configuration)
+        return wrap(
+            self.site,
+            [trainer_python(self.site), *arguments],
+            cwd=run.scratch,  # Hydra writes there, and no folder of the user's shadows a package
+            variables=variables,
+            binds=self._binds(run),
+            unset=UNSET,
+        )
+
+    def overrides(self, run: RunContext) -> list[str]:
+        """The run's Hydra overrides; the protocol's own come last."""
+        name = run.configuration.configuration_id
+        if name not in self._settings:
+            self._settings[name] = self._spelled(self._configuration_settings(run))
+        old = release(run.versions) < (0, 9)
+        seed_keys = (*SEED_KEYS, f"+{ROLLOUT_SEED_KEY_BEFORE_0_9}" if old else ROLLOUT_SEED_KEY)
+        return [
+            *self._settings[name],
+            *self._settings_before_0_8(run),
+            *(f"{key}={run.seed}" for key in seed_keys),
+            f"trainer.default_local_dir={spell(str(run.work))}",
+            f"+{RAY_INIT}._temp_dir={spell(str(run.scratch))}",
+            # Ray's workers inherit these too, so one that Ray would expand can be left out.
+            *(
+                f"+{RAY_VARIABLES}.{name}={spell(value)}"
+                for name, value in evidence_variables(run).items()
+                if "$" not in value
+            ),
+            *self.plan.protocol.verl_overrides,
+        ]
+
+    def _settings_before_0_8(self, run: RunContext) -> list[str]:
+        if release(run.versions) >= (0, 8):
+            return []
+        row = run.configuration
+        settings = limits.settings_before_0_8(
+            self.plan, row, self._model_folders[str(row.model_id)]
+        )
+        return self._spelled({key: spell(value) for key, value in settings.items()})
+
+    def _spelled(self, settings: Mapping[str, str]) -> list[str]:
+        replaced = self._replaced_keys
+        return [
+            f"{key}={text}" for key, text in settings.items() if key.lstrip("+") not in replaced
+        ]
+
+    def _configuration_settings(self, run: RunContext) -> dict[str, str]:
+        row, protocol = run.configuration, self.plan.protocol
+        columns = vars(row) | {"model_id": self._model_folders[str(row.model_id)]}
+        files = self.workloads[row.workload_id]
+        settings = {key: columns[column] for column, keys in COLUMN_KEYS.items() for key in keys}
+        settings |= {"data.train_files": files.train.path, "data.val_files": files.test.path}
+        if files.own_reward:
+            settings["reward.custom_reward_function.path"] = files.own_reward.path
+        elif not files.built_in or row.workload_id in CODE_WORKLOADS:
+            settings["reward.custom_reward_function.path"] = SAFE_REWARDS
+            if files.built_in:
+                settings["reward.custom_reward_function.name"] = "score_code"
+        cpus = max(protocol.cpus_per_task, RAY_CPUS_PER_GPU * row.gpu_count + RAY_OTHER_CPUS)
+        store_mib = OBJECT_STORE_MIB
+        if protocol.host_memory_mib:
+            store_mib = min(store_mib, max(256, protocol.host_memory_mib // 10))
+        settings |= {
+            "trainer.project_name": self.plan.name,
+            "trainer.experiment_name": row.configuration_id,
+            f"{RAY_INIT}.num_cpus": cpus,
+            f"+{RAY_INIT}.address": "local",
+            f"+{RAY_INIT}.include_dashboard": False,
+            f"+{RAY_INIT}.object_store_memory": store_mib * 2**20,
+        }
+        settings |= limits.safe_settings(row) | (cpu.settings(row) if self.on_cpu else {})
+        spelled = {key: spell(value) for key, value in settings.items()}
+        return {**_FIXED, **spelled, "trainer.logger": "[console,file]"}
+
+    def _binds(self, run: RunContext) -> Iterator[Path]:
+        yield run.evidence
+        yield from run.checkpoint_binds()
+        yield from self._input_folders
+
+    @cached_property
+    def _input_folders(self) -> list[Path]:
+        """Those that exist: a runtime refuses any other, and `missing_inputs` names them better."""
+        files = [*self.input_files().values(), *self.code_files().values()]
+        folders = [model.root for model in self.models.values()]
+        folders += [file.parent for file in files]
+        folders += [file.resolve().parent for file in files if file.is_symlink()]
+        return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
+
+    def input_files(self) -> dict[str, Path]:
+        workloads = self.workloads.values()
+        return {file.name: file.path for files in workloads for file in (files.train, files.test)}
+
+    def code_files(self) -> dict[str, Path]:
+        return reward_files(self.workloads.values())
+
+    def modules(self, versions: Mapping[str, str]) -> dict[str, str]:
+        """The modules that runs import beside the required ones, with how to install each."""
+        modules = {}
+        if release(versions) >= (0, 9) and "trainer.use_v1" not in self._replaced_keys:
+            modules["transfer_queue"] = "install verl[vllm], which brings TransferQueue."
+        given = Overrides(self.plan.protocol.verl_overrides)
+        own_attention = any(
+            "attn_implementation" in text for text in self.plan.protocol.verl_overrides
+        )
+        # Before 0.9, removing the padding uses flash-attn's code under any attention.
+        unpads = release(versions) < (0, 9) and given.flag(f"{MODEL}.use_remove_padding", True)
+        if not self.on_cpu and (unpads or not own_attention):
+            modules["flash_attn"] = "install flash-attn, verl's default attention."
+        return modules

@@ -1,0 +1,118 @@
+"""The verl trainer: its command, and all that is checked before that runs."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import partial
+
+from ....protocols.errors import Problem, refuse
+from ....protocols.verl import limits
+from ....protocols.verl.overrides import (
+    override_problems,
+)
+from ...environment import (
+    PAYLOAD,
+    environment_name,
+    missing_programs,
+    probe_packages,
+)
+from ...trainer import SlowCheck
+from . import cpu, doctor_checks
+from .command import REQUIRED_MODULES, VerlCommand, release
+from .variables import NOT_FOR_SITES
+
+OLDEST_VERSION = (0, 7, 1)
+# Ray's socket paths must fit 107 bytes, and it adds 64 to its temporary folder.
+MAX_SCRATCH_BYTES = 43
+SCRATCH_NAME_BYTES = 16
+
+
+class VerlTrainer(VerlCommand):
+    """Refuses, before a claim is taken, what verl would refuse after."""
+
+    def plan_problems(self) -> list[Problem]:
+        return [
+            *override_problems(self.plan.protocol.verl_overrides, self.plan.path),
+            *limits.limit_problems(self.plan),
+            *limits.model_problems(self.plan, self._model_folders),
+            *(cpu.plan_problems(self.plan) if self.on_cpu else ()),
+            *self._site_problems(),
+            *self._path_problems(),
+        ]
+
+    def _site_problems(self) -> Iterator[Problem]:
+        for name in NOT_FOR_SITES:
+            if name in self.site.environment:
+                cause = "would break verl's runs or their evidence."
+                yield Problem(f"site file, environment.{name}", cause, "remove it.")
+        longest = MAX_SCRATCH_BYTES - SCRATCH_NAME_BYTES
+        if len(os.fsencode(self.site.scratch_root or "")) > longest:
+            fix = f"use a folder of at most {longest} characters, such as /tmp."
+            yield Problem("site file, scratch_root", "is too long for Ray's sockets.", fix)
+
+    def _path_problems(self) -> Iterator[Problem]:
+        others = [
+            *self._model_folders.values(),
+            *self.code_files().values(),
+            self.site.scratch_root,
+        ]
+        for paths, unsafe, reader in (
+            (self.input_files().values(), r"[*?[]|::|\$\{", "verl's data loader"),
+            (others, r"\$\{", "Hydra"),
+            ([PAYLOAD], os.pathsep, "PYTHONPATH"),
+        ):
+            for path in paths:
+                if match := re.search(unsafe, str(path)):
+                    cause = f"holds {match[0]!r}, which {reader} does not take as text."
+                    yield Problem(str(path), cause, "use a path without it.")
+        for name in self.input_files():
+            if not name.endswith(".parquet"):
+                cause = "does not end in .parquet, and verl goes by the ending."
+                yield Problem(f"workloads, {name}", cause, "convert or rename the file.")
+
+    def fetch(self) -> None:
+        if self.on_cpu:  # a GPU's models are too large to fetch unasked
+            for model in self.models.values():
+                model.download()
+
+    def missing_inputs(self) -> list[Problem]:
+        problems = cpu.unbuilt(self.site) or missing_programs(self.site)
+        for workload_id, files in self.workloads.items():
+            fix = (
+                "run `rlvram prepare PROTOCOL` with the same site file."
+                if files.built_in
+                else f"correct workloads.{workload_id}, or put the file there."
+            )
+            problems += [
+                Problem(str(file.path), f"is missing, and workload {workload_id} needs it.", fix)
+                for file in dict.fromkeys((files.train, files.test, files.own_reward))
+                if file and not file.path.is_file()
+            ]
+        return problems + [problem for model in self.models.values() for problem in model.missing()]
+
+    def probe(self) -> dict[str, str]:
+        refuse(cpu.unbuilt(self.site))
+        versions = probe_packages(self.site, REQUIRED_MODULES, ("transfer_queue", "flash_attn"))
+        place = environment_name(self.site)
+        problems = [
+            Problem(place, f"{name} is not installed, or is damaged.", fix)
+            for name, fix in self.modules(versions).items()
+            if name not in versions
+        ]
+        if release(versions) < OLDEST_VERSION:
+            cause = f"verl {versions['verl']} is too old."
+            problems.append(Problem(place, cause, "install verl 0.7.1, 0.8.0 or 0.9.1."))
+        if release(versions) < (0, 9) and release(versions, "peft") >= (0, 21):
+            problems += limits.peft_problems(self.plan)
+        if self.on_cpu:
+            problems += cpu.machine_problems(self.plan, self.site, versions)
+        refuse(problems)
+        return versions
+
+    def slow_checks(self) -> list[SlowCheck]:
+        config = partial(doctor_checks.environment_problems, self)
+        data = partial(doctor_checks.data_problems, self)
+        return [
+            SlowCheck("verl config", "imports, composes and validates", config),
+            SlowCheck("length filter", "enough rows survive it", data, needs_inputs=True),
+        ]

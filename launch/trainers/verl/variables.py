@@ -1,0 +1,72 @@
+"""The environment variables of a verl run."""
+
+from ....results.store.records import EVENTS, METRICS
+from ....slurm.site import Site
+from ...environment import PAYLOAD
+from ...trainer import RunContext
+
+# What a login shell may hold that would join another Ray, fix a port, or change memory unrecorded.
+UNSET = (
+    "RAY_*",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "VLLM_PORT",
+    "PYTORCH_*ALLOC_CONF",
+)
+# A run has one node, so nothing needs the node's network. The hook adds the token.
+_PRIVATE_NETWORK = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes loopback Ray's address
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "no_grpc_proxy": "127.0.0.1,localhost",
+}
+_DEFAULT_VARIABLES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_HUB_OFFLINE": "1",
+    "HYDRA_FULL_ERROR": "1",
+    "PYTHONUNBUFFERED": "1",
+    # Ray would also kill the process that removes vLLM's shared memory. rlvram ends them all.
+    "RAY_kill_child_processes_on_worker_exit": "0",
+    "RAY_process_group_cleanup_enabled": "0",
+}
+# Shared caches need locks, which cluster file systems often lack.
+_PRIVATE_CACHES = {
+    "HF_DATASETS_CACHE": "datasets",
+    "TRITON_CACHE_DIR": "triton",
+    "VLLM_CACHE_ROOT": "vllm",
+}
+NOT_FOR_SITES = ("VERL_USE_EXTERNAL_MODULES", "VERL_FILE_LOGGER_PATH", "ROCR_VISIBLE_DEVICES")
+
+
+def run_variables(run: RunContext, site: Site) -> dict[str, str]:
+    scratch = str(run.scratch)
+    defaults = {**_DEFAULT_VARIABLES, "TMPDIR": scratch}
+    for name, folder in _PRIVATE_CACHES.items():
+        defaults[name] = f"{scratch}/{folder}"
+    for name in site.environment:
+        defaults.pop(name, None)
+    fixed = {**_PRIVATE_NETWORK, **run.variables, **evidence_variables(run)}
+    return {**defaults, **fixed, "PYTHONPATH": str(PAYLOAD)}
+
+
+def evidence_variables(run: RunContext) -> dict[str, str]:
+    """What verl's file logger and our hook read."""
+    evidence = str(run.evidence)
+    variables = {
+        "VERL_USE_EXTERNAL_MODULES": "rlvram_verl_hook",
+        "VERL_FILE_LOGGER_PATH": f"{evidence}/{METRICS}",
+        "RLVRAM_EVENTS": f"{evidence}/{EVENTS}",
+        "RLVRAM_SCRATCH": str(run.scratch),
+    }
+    if run.configuration.allocator_trace_enabled:
+        variables["RLVRAM_ALLOCATOR_TRACE"] = evidence
+        variables["RLVRAM_ALLOCATOR_SYNC"] = str(int(run.configuration.allocator_trace_sync))
+    return variables

@@ -1,0 +1,1 @@
+"""Where memory readings come from: a source for each kind of device."""

@@ -1,0 +1,51 @@
+"""A source whose calls cannot hang their caller. A wedged driver never returns from one."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import TypeVar
+
+from .base import Device, DeviceError, Reading, Source, SourceSpec, open_source
+
+_Answer = TypeVar("_Answer")
+
+
+class SourceWithTimeout(Source):
+    def __init__(self, spec: SourceSpec, patience_seconds: float) -> None:
+        self._patience_seconds = patience_seconds
+        self._is_free: Callable[[], bool] = lambda: True
+        self._source = self._ask(lambda: open_source(spec))
+
+    def devices(self) -> list[Device]:
+        return self._ask(self._source.devices)
+
+    def read(self, uuid: str) -> Reading:
+        return self._ask(lambda: self._source.read(uuid))
+
+    def processes(self, uuid: str) -> list[int] | None:
+        with suppress(DeviceError):
+            return self._ask(lambda: self._source.processes(uuid))
+        return None
+
+    def versions(self) -> dict[str, str]:
+        with suppress(DeviceError):
+            return self._ask(self._source.versions)
+        return {}
+
+    def _ask(self, call: Callable[[], _Answer]) -> _Answer:
+        answer: Future[_Answer] = Future()
+
+        def work() -> None:
+            try:
+                answer.set_result(call())
+            except Exception as error:
+                answer.set_exception(error)
+
+        if self._is_free():  # else an earlier call is still stuck, and this one would be too
+            self._is_free = answer.done
+            threading.Thread(target=work, daemon=True).start()  # a pool's would be joined at exit
+            wait([answer], self._patience_seconds)
+        if not answer.done():
+            raise DeviceError(f"The GPU driver gave no answer in {self._patience_seconds:g} s.")
+        return answer.result()

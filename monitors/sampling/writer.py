@@ -1,0 +1,93 @@
+"""The sampler's disk work, on a thread of its own so that a slow disk never delays a sample."""
+
+import json
+import os
+import threading
+import time
+from collections import deque
+from pathlib import Path
+
+from ..trace.format import OBSERVATIONS_FILE, TRACE_FILE, row_format, trace_header
+from .file_watch import FileWatch
+
+_FLUSH_SECONDS = 1.0
+_EVENT_RESOLUTION_SECONDS = 0.01  # bounds the work that a flood of events can cause
+
+
+class _Appender:
+    """Keeps what a full disk refuses, and tries again at the next flush."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self.pending = bytearray()
+
+    def flush(self, sync: bool = False) -> OSError | None:
+        try:
+            while self.pending:
+                del self.pending[: os.write(self._descriptor, self.pending)]
+            if sync:
+                os.fsync(self._descriptor)
+        except OSError as error:
+            return error
+        return None
+
+
+class TraceWriter:
+    def __init__(self, folder: Path, device_count: int, events_path: str, origin: float) -> None:
+        self._trace = _Appender(folder / TRACE_FILE)
+        self._trace.pending += trace_header(device_count).encode()
+        self._observations = _Appender(folder / OBSERVATIONS_FILE)
+        self._row_format = row_format(device_count).encode()
+        self._origin = origin
+        self._events_path = Path(events_path)
+        self._events_watch = FileWatch(events_path)
+        self._events_bytes = 0
+        self._reported: set[tuple[str, str]] = set()
+        self._findings: deque[bytes] = deque()
+        self.samples: deque[tuple[float, ...]] = deque()
+        self._closing = False
+        self._thread = threading.Thread(target=self._write, daemon=True)
+        self._thread.start()
+
+    def add_finding(self, kind: str, detail: str) -> None:
+        if (kind, detail) not in self._reported:
+            self._reported.add((kind, detail))
+            self._observe(kind, detail)
+
+    def close(self) -> OSError | None:
+        self._closing = True
+        self._events_watch.wake()
+        self._thread.join()
+        return self._flush(sync=True)
+
+    def _write(self) -> None:
+        flush_at = time.monotonic()
+        while not self._closing:
+            self._events_watch.wait(max(0, flush_at - time.monotonic()))
+            self._note_new_events()
+            if time.monotonic() >= flush_at:
+                self._flush()
+                flush_at = time.monotonic() + _FLUSH_SECONDS
+
+    def _flush(self, sync: bool = False) -> OSError | None:
+        while self.samples:
+            self._trace.pending += self._row_format % self.samples.popleft()
+        while self._findings:
+            self._observations.pending += self._findings.popleft()
+        # Findings first: a trace that looks whole must not lack them.
+        return self._observations.flush(sync) or self._trace.flush(sync)
+
+    def _note_new_events(self) -> None:
+        """The size of the events file at a moment dates its lines by our clock."""
+        try:
+            size = self._events_path.stat().st_size
+        except OSError:
+            return
+        if size > self._events_bytes:
+            self._events_bytes = size
+            self._observe("events_bytes", size)
+            time.sleep(_EVENT_RESOLUTION_SECONDS)
+
+    def _observe(self, key: str, value: str | int) -> None:
+        seconds = round(time.monotonic() - self._origin, 3)
+        self._findings.append(json.dumps({"seconds": seconds, key: value}).encode() + b"\n")

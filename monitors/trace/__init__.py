@@ -1,0 +1,1 @@
+"""The trace: the file of samples that a run leaves."""

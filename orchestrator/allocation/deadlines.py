@@ -1,0 +1,49 @@
+"""How long an allocation may go on: its wall limit, and the campaign's GPU-hour cap."""
+
+import time
+
+from ...protocols import timing
+from ...protocols.vocabulary import Reason
+from ...results.audit.costs import allocation_costs
+from ...results.store.campaign import Campaign
+from ...results.store.history import History
+from ...slurm.squeue import own_job_id, seconds_left
+from .admission import AllocationEndsError
+
+
+class Deadlines:
+    def __init__(self, campaign: Campaign, number: int, started_monotonic: float) -> None:
+        cap, job_id = campaign.plan.protocol.resource_cap, own_job_id()
+        end = started_monotonic + timing.wall_seconds(cap)
+        if job_id and (left := seconds_left(job_id)) is not None:
+            end = min(end, time.monotonic() + left)  # the job may have less than the protocol asks
+        self._campaign, self._number, self._started = campaign, number, started_monotonic
+        self._closing = end - timing.closing_seconds(cap, on_slurm=job_id is not None)
+
+    def require_time_for_a_run(self) -> None:
+        needed = timing.run_seconds(self._campaign.plan.protocol.resource_cap)
+        # Reckoned anew each time: allocations that have ended since give back what they saved.
+        spent = self._started + budget_seconds(self._campaign, self._number)
+        for reason, deadline in ((Reason.NO_TIME_LEFT, self._closing), (Reason.OVER_CAP, spent)):
+            if (left := max(0, deadline - time.monotonic())) < needed:
+                detail = f"A run may need {needed:g} s; {left:.0f} s were left."
+                raise AllocationEndsError(reason, detail)
+
+
+def budget_seconds(campaign: Campaign, number: int | None = None) -> float:
+    """How long allocation `number`, or a new one, may last under the GPU-hour cap."""
+    protocol = campaign.plan.protocol
+    wall = timing.wall_seconds(protocol.resource_cap)
+    total = protocol.resource_cap.maximum_reserved_gpu_hours * 3600 / protocol.allocation_gpus
+    if number and number * wall <= total + 1e-6:
+        return wall  # even if every earlier one used its whole wall time
+    history = History(campaign)
+    own = history.allocations.get(number or 0)
+    history.allocations = {n: a for n, a in history.allocations.items() if not number or n < number}
+    for cost in allocation_costs(history):
+        if own and cost.job_id and cost.job_id == own["job_id"]:
+            continue
+        # One that may still run, or ended unseen, is charged in full.
+        measured = cost.state != "running" and (cost.seconds is not None or cost.least_seconds)
+        total -= cost.least_seconds if measured else wall
+    return total

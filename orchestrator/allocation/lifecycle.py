@@ -1,0 +1,220 @@
+"""One allocation: check the node, take the claim, and do its runs."""
+
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from ...launch.supervisor.client import Interrupts, Supervision, catch_interrupts
+from ...launch.supervisor.descendants import Descendants
+from ...launch.supervisor.disk_reserve import disk_reserve
+from ...monitors.devices.base import DeviceError
+from ...monitors.idle import IdleCheck, IdleWatch
+from ...protocols.errors import InputError
+from ...protocols.vocabulary import Reason
+from ...results.store import records, two_part
+from ...results.store.campaign import Campaign
+from ...results.store.history import History, record_stop
+from ...results.store.liveness import age_seconds, identify
+from ...slurm.site import Site
+from ..node_checks import granted_host_mib
+from .admission import AllocationEndsError, require_ownership, wait_for_turn
+from .deadlines import Deadlines
+from .node_session import NodeSession, open_node_session
+from .run import Run
+
+# Reasons to leave that mean nothing went wrong in this allocation.
+HARMLESS = (Reason.COMPLETED, Reason.ALREADY_TAKEN, Reason.OTHER_SUBMISSION, Reason.STOPPED)
+_LEAST_FREE_BYTES = 64 * 2**20
+
+
+def run_allocation(
+    campaign: Campaign,
+    index: int,
+    site: Site,
+    submission: int | None,
+    job_id: str | None,
+    tell: Callable[[str], object],
+) -> records.AllocationEnd:
+    """Changes how this process treats signals and orphans, so give it a process of its own."""
+    with catch_interrupts() as interrupts, ExitStack() as stack:
+        started = time.monotonic() - age_seconds()
+        try:
+            node, unusable = stack.enter_context(open_node_session(campaign, site)), ""
+        except (DeviceError, OSError) as error:
+            node, unusable = None, str(error)
+        process = identify()
+        own = records.Allocation(
+            claim=index,
+            submission=submission,
+            job_id=job_id,
+            process=process,
+            gpu_uuids=node.gpu_uuids if node else [],
+            started_at=time.time() - age_seconds(),
+            started_monotonic=started,
+        )
+        store, folder = campaign.store, records.ALLOCATIONS
+        number = store.take_number(folder, lambda n: two_part.begin(store, folder, n, own))
+        allocation = _Allocation(campaign, number, own, interrupts, tell)
+        with disk_reserve(campaign.folder):
+            reason, detail = allocation.work(node, f"{process['host']}: {unusable}")
+        end = allocation.end_record(reason, detail)
+        two_part.finish(store, folder, number, end)
+        return end
+
+
+class _Allocation:
+    """The steps from the first check to the last run. Each may raise AllocationEndsError."""
+
+    def __init__(
+        self,
+        campaign: Campaign,
+        number: int,
+        own: records.Allocation,
+        interrupts: Interrupts,
+        tell: Callable[[str], object],
+    ) -> None:
+        self._campaign, self._number, self._own = campaign, number, own
+        self._interrupts, self._tell = interrupts, tell
+        self._claim = campaign.plan.claims[own["claim"]]
+        self._descendants = Descendants()
+        self._took_claim = False
+
+    def work(self, node: NodeSession | None, why_unusable: str) -> tuple[str, str]:
+        """Returns why it did nothing more, as a reason and its detail."""
+        try:
+            self._require_wanted()
+            if self._claim.index in History(self._campaign).spent_claims():
+                raise AllocationEndsError(
+                    Reason.ALREADY_TAKEN, "The claim has run; its folder is missing."
+                )
+            require_ownership(self._campaign, self._own["submission"])
+            if node is None:
+                raise AllocationEndsError(Reason.WRONG_NODE, why_unusable)
+            idle, deadlines = self._check_readiness(node)
+            self._take_claim(node)
+            for position in range(len(self._claim.runs)):
+                if position:
+                    self._require_ready(idle, deadlines)
+                idle = self._do_run(node, position, idle)
+        except AllocationEndsError as ending:
+            return ending.reason, ending.detail
+        except InputError as error:
+            cause = " ".join(map(str, error.problems))
+            self._stop_campaign(cause)
+            return Reason.CONFIGURATION, cause
+        except OSError as error:
+            return Reason.DISK, f"{error}."
+        return Reason.COMPLETED, ""
+
+    def end_record(self, reason: str, detail: str) -> records.AllocationEnd:
+        runs = [records.run_folder(self._claim.index, n) for n in range(len(self._claim.runs))]
+        kinds = (records.LAUNCH, records.EXIT, records.IDLE_AFTER, records.RESULT)
+        names = [f"{run}/{kind}" for run in runs for kind in kinds if self._took_claim]
+        return records.AllocationEnd(
+            took_claim=self._took_claim,
+            records=[name for name in names if (self._campaign.folder / name).exists()],
+            reason=reason,
+            detail=detail,
+            seconds=self._elapsed(),
+        )
+
+    def _check_readiness(self, node: NodeSession) -> tuple[IdleCheck, Deadlines]:
+        """Every check comes before the claim, so that a bad node or a wrong path burns none."""
+        if problems := node.node_problems():
+            raise AllocationEndsError(Reason.WRONG_NODE, " ".join(map(str, problems)))
+        watch = node.watch_idle()
+        wait_for_turn(self._campaign, self._number, self._own, self._require_wanted)
+        try:
+            node.probe_trainer()
+        finally:
+            self._require_wanted()  # a signal may be what ended the probe
+        if shutil.disk_usage(self._campaign.folder).free < _LEAST_FREE_BYTES:
+            raise AllocationEndsError(
+                Reason.DISK, f"{self._campaign.folder} has no room for the evidence."
+            )
+        deadlines = Deadlines(self._campaign, self._number, self._own["started_monotonic"])
+        idle = self._wait_until_idle(watch)
+        self._require_wanted()
+        self._require_ready(idle, deadlines)
+        return idle, deadlines
+
+    def _take_claim(self, node: NodeSession) -> None:
+        taken = records.TakenClaim(
+            allocation=self._number,
+            devices=node.devices,
+            host_memory_mib=granted_host_mib(),
+            after_seconds=self._elapsed(),
+        )
+        if not self._campaign.store.create(records.claim_record(self._claim.index), taken):
+            raise AllocationEndsError(
+                Reason.ALREADY_TAKEN, "Another allocation has taken the claim."
+            )
+        self._took_claim = True
+
+    def _do_run(self, node: NodeSession, position: int, idle: IdleCheck) -> IdleCheck:
+        """Returns the idle check after the run, which also serves the next."""
+        with node.prepared_run(self._claim, position, idle) as run:
+            self._say(f"claim {self._claim.index}: {run.configuration_id}, seed {run.seed}")
+            supervision = run.execute(self._interrupts, self._descendants)
+            watch = node.watch_idle()
+        # With no pids to go by, the result needs that check. Else it is derived between the polls.
+        early = self._check_idle_after(run, watch) if run.saw_unattributed_processes() else None
+        self._conclude(run, supervision)
+        return early or self._check_idle_after(run, watch)
+
+    def _conclude(self, run: Run, supervision: Supervision) -> None:
+        if result := run.record_result():
+            self._say(f"  {result['state']} ({result['reason']}) {result['detail']}".rstrip())
+            if result["reason"] == Reason.CONFIGURATION:
+                self._stop_campaign(f"{run.configuration_id} failed on set-up: {result['detail']}")
+        else:
+            self._say(f"  The run's supervisor ended with {supervision.exit_code} and no record.")
+        if supervision.survivors:
+            raise AllocationEndsError(
+                Reason.CLEANUP_FAILED, f"{supervision.survivors} outlived SIGKILL."
+            )
+        if supervision.error:
+            raise AllocationEndsError(Reason.DISK, supervision.error)
+        if not result or result["reason"] == Reason.INTERRUPTED:
+            self._require_uninterrupted()
+
+    def _check_idle_after(self, run: Run, watch: IdleWatch) -> IdleCheck:
+        idle = self._wait_until_idle(watch)
+        self._campaign.store.create(f"{run.folder}/{records.IDLE_AFTER}", idle)
+        return idle
+
+    def _wait_until_idle(self, watch: IdleWatch) -> IdleCheck:
+        cap = self._campaign.plan.protocol.resource_cap
+        return watch.wait(cap.idle_timeout_seconds, self._interrupts.arrived)
+
+    def _stop_campaign(self, cause: str) -> None:
+        """A fault of the set-up would spoil every claim."""
+        if History(self._campaign).stop is None:
+            record_stop(self._campaign, "stop", cause, by="rlvram")
+
+    def _require_wanted(self) -> None:
+        if (self._campaign.folder / records.claim_record(self._claim.index)).exists():
+            raise AllocationEndsError(
+                Reason.ALREADY_TAKEN, "Another allocation has taken the claim."
+            )
+        if stop := History(self._campaign).stop:
+            raise AllocationEndsError(Reason.STOPPED, stop["reason"])
+        self._require_uninterrupted()
+
+    def _require_uninterrupted(self) -> None:
+        if self._interrupts.arrived():
+            raise AllocationEndsError(Reason.INTERRUPTED, self._interrupts.reason)
+
+    def _require_ready(self, idle: IdleCheck, deadlines: Deadlines) -> None:
+        self._require_uninterrupted()
+        if not idle["idle"]:
+            raise AllocationEndsError(Reason.NOT_IDLE, idle["obstacle"])
+        deadlines.require_time_for_a_run()
+
+    def _say(self, text: str) -> None:
+        with suppress(OSError):  # a closed terminal or a full log must not cost a run
+            self._tell(text)
+
+    def _elapsed(self) -> float:
+        return round(time.monotonic() - self._own["started_monotonic"], 3)

@@ -1,0 +1,106 @@
+"""What an allocation works with on its node: scratch folder, devices and trainer."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ...launch.environment import process_environment
+from ...monitors.devices.timeouts import SourceWithTimeout
+from ...monitors.idle import IdleCheck, IdleWatch
+from ...protocols.errors import Problem, refuse
+from ...protocols.planning.claims import Claim
+from ...protocols.planning.pins import pin_problems
+from ...protocols.planning.plan import DEFAULT_INTERVAL_MS
+from ...results.store.campaign import Campaign
+from ...results.store.files import create_file
+from ...results.store.records import CONFIG, RunLimits, run_folder
+from ...slurm.site import Site
+from ..node_checks import node_problems, scratch_root, source_spec
+from ..run_context import campaign_trainer, run_context
+from .run import Run
+
+_LEAST_DEVICE_PATIENCE_SECONDS = 5
+
+
+class NodeSession:
+    def __init__(self, campaign: Campaign, site: Site, scratch: Path) -> None:
+        self._campaign, self._site, self._scratch = campaign, site, scratch
+        self._plan, protocol = campaign.plan, campaign.plan.protocol
+        simulated_in = scratch if campaign.rehearsal else None
+        self._on_host = protocol.device == "host" and not campaign.rehearsal
+        self._trainer = campaign_trainer(self._plan, site, simulated_in)
+        self._versions: dict[str, str] = {}
+        self._source_spec = source_spec(protocol, simulated_in)
+        patience = max(protocol.resource_cap.idle_timeout_seconds, _LEAST_DEVICE_PATIENCE_SECONDS)
+        self._source = SourceWithTimeout(self._source_spec, patience)
+        self.devices = self._source.devices()[: protocol.allocation_gpus]
+
+    @property
+    def gpu_uuids(self) -> list[str]:
+        return [] if self._on_host else [device["uuid"] for device in self.devices]
+
+    def node_problems(self) -> list[Problem]:
+        return [] if self._campaign.rehearsal else list(node_problems(self._plan, self.devices))
+
+    def probe_trainer(self) -> None:
+        """Learn its versions. Raises InputError if it cannot run here as the protocol says."""
+        pins, trainer = pin_problems(self._plan, self._site.data_folder), self._trainer
+        refuse([*pins, *trainer.plan_problems(), *trainer.missing_inputs()])
+        self._versions = trainer.probe() | self._source.versions()
+
+    def watch_idle(self) -> IdleWatch:
+        uuids, protocol = [device["uuid"] for device in self.devices], self._plan.protocol
+        limits = protocol.idle_memory_mib, protocol.idle_utilization_percent
+        return IdleWatch(self._source, uuids, *limits)
+
+    @contextmanager
+    def prepared_run(self, claim: Claim, position: int, idle: IdleCheck) -> Iterator[Run]:
+        """The run, with a scratch folder that lasts as long as the block."""
+        scratch = self._scratch / str(position + 1)
+        scratch.mkdir()
+        yield self._run(claim, position, scratch, idle)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+    def _run(self, claim: Claim, position: int, scratch: Path, idle: IdleCheck) -> Run:
+        protocol, folder = self._plan.protocol, self._campaign.folder
+        ordinals = [] if self._on_host else claim.runs[position].ordinals
+        gpus = [self.devices[ordinal] for ordinal in ordinals]
+        devices = gpus or self.devices  # on the host, all ranks share its one memory
+        context = run_context(self._plan, claim, position, folder, scratch, gpus, self._versions)
+        configuration = context.configuration
+        row = json.dumps(configuration.model_dump(), indent=1) + "\n"
+        create_file(context.evidence / CONFIG, row.encode())
+        invocation = self._trainer.invocation(context)
+        return Run(
+            store=self._campaign.store,
+            folder=run_folder(claim.index, position),
+            invocation=invocation,
+            environment=process_environment(self._site, invocation),
+            source=self._source_spec,
+            devices=devices,
+            versions=self._versions,
+            interval_ms=configuration.gpu_monitor_interval_ms or DEFAULT_INTERVAL_MS,
+            rule=RunLimits(
+                required_steps=configuration.total_training_steps,
+                limit_mib=protocol.memory_margin_limit_mib,
+                max_gap_ms=protocol.max_trace_gap_ms,
+                enforced_capacity_mib=protocol.device_capacity_mib if self._on_host else None,
+            ),
+            timeout_seconds=protocol.resource_cap.payload_timeout_seconds,
+            hang_timeout_seconds=protocol.hang_timeout_seconds,
+            configuration_id=configuration.configuration_id,
+            seed=claim.seed,
+            idle_before=idle,
+        )
+
+
+@contextmanager
+def open_node_session(campaign: Campaign, site: Site) -> Iterator[NodeSession]:
+    """Raises DeviceError or OSError on a node that has no devices or no scratch space for us."""
+    root = scratch_root(site)
+    root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="rv-", dir=root, ignore_cleanup_errors=True) as scratch:
+        yield NodeSession(campaign, site, Path(scratch))

@@ -1,0 +1,1 @@
+"""Submit, follow, stop and audit a whole campaign."""

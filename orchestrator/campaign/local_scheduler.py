@@ -1,0 +1,110 @@
+"""The local executor's scheduler: a detached process that runs a submission's claims.
+
+submitit's local executor starts every job at once, so this one holds the concurrency cap.
+SIGUSR1 lets the running claims finish and starts no more; SIGTERM ends them.
+"""
+
+import os
+import signal
+import sys
+import time
+from collections import deque
+from pathlib import Path
+from types import FrameType
+
+import submitit
+
+from ...launch.supervisor.descendants import Descendants
+from ...monitors.devices.base import open_source
+from ...monitors.devices.host import available_mib
+from ...protocols.timing import CLEANUP_RESERVE_SECONDS
+from ...results.store.campaign import Campaign, open_campaign
+from ...results.store.history import History
+from ...results.store.liveness import is_alive
+from ...results.store.records import LOGS, claim_record
+from ...slurm.site import load_site
+from ...slurm.submitit_executors import local_executor
+from ..job import run_job
+from ..node_checks import source_spec
+
+_POLL_SECONDS = 0.05
+
+
+def gpu_shares(campaign: Campaign) -> list[list[int]]:
+    """The GPUs of each allocation that can run at the same time."""
+    protocol = campaign.plan.protocol
+    most, size = protocol.resource_cap.max_concurrent_allocations, protocol.allocation_gpus
+    if campaign.rehearsal:
+        return [[] for _ in range(most)]
+    if protocol.device == "host":
+        room = max(1, int(available_mib() // protocol.device_capacity_mib))
+        return [[] for _ in range(min(most, room))]
+    indices = [gpu["index"] for gpu in open_source(source_spec(protocol)).devices()]
+    return [indices[n * size : (n + 1) * size] for n in range(min(most, len(indices) // size))]
+
+
+class LocalScheduler:
+    """Starts each claim of one submission when a share of the machine's GPUs is free."""
+
+    def __init__(self, campaign: Campaign, submission: int, site_file: str | None) -> None:
+        self._campaign, self._submission, self._site_file = campaign, submission, site_file
+        self._site = load_site(Path(site_file) if site_file else None)
+        self._waiting = deque(History(campaign).submissions[submission]["claims"])
+        self._free = gpu_shares(campaign)
+        self._running: dict[int, tuple[submitit.Job[None], list[int]]] = {}
+        self._descendants = Descendants()
+        self._draining = self._ending = False
+
+    def run(self) -> None:
+        for number in (signal.SIGUSR1, signal.SIGTERM):
+            signal.signal(number, self._note_signal)
+        while not self._draining and self._inherited_claims_run():
+            time.sleep(10 * _POLL_SECONDS)
+        while not self._ending and (self._start_next() or self._running):
+            time.sleep(_POLL_SECONDS)
+            for index, (job, gpus) in list(self._running.items()):
+                if job.done():
+                    del self._running[index]
+                    self._end_strays()
+                    # GPUs that one allocation could not use would fail the next one too.
+                    if (self._campaign.folder / claim_record(index)).exists():
+                        self._free.append(gpus)
+        self._running.clear()
+        self._end_strays()
+
+    def _inherited_claims_run(self) -> bool:
+        """A scheduler that was killed leaves its claims running, on GPUs that ours would get."""
+        allocations = History(self._campaign).open_allocations().values()
+        return any(a["submission"] and is_alive(a["process"]) for a in allocations)
+
+    def _start_next(self) -> bool:
+        if not self._free or not self._waiting or self._draining or History(self._campaign).stop:
+            return False
+        index, gpus = self._waiting.popleft(), self._free.pop(0)
+        folder, cap = self._campaign.folder, self._campaign.plan.protocol.resource_cap
+        if gpus:  # submitit sets only CUDA's variable
+            vendor = self._campaign.plan.protocol.vendor
+            os.environ[vendor.visibility_variable] = ",".join(map(str, gpus))
+        executor = local_executor(folder / LOGS, self._site, cap, gpus)
+        job = executor.submit(run_job, index, str(folder), self._site_file, self._submission, False)
+        self._running[index] = job, gpus
+        return True
+
+    def _end_strays(self) -> None:
+        spare = [int(job.job_id) for job, _ in self._running.values()]
+        self._descendants.end(spare, grace_seconds=2 * CLEANUP_RESERVE_SECONDS)
+
+    def _note_signal(self, number: int, _: FrameType | None) -> None:
+        self._draining = True
+        self._ending = self._ending or number == signal.SIGTERM
+
+
+def main(folder: str, submission: str, site_file: str) -> None:
+    sys.stdin.read()  # until the submitter has recorded us, or was killed
+    campaign = open_campaign(folder)
+    if int(submission) in History(campaign).submitted_jobs:  # else nobody could find or stop us
+        LocalScheduler(campaign, int(submission), site_file or None).run()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,60 @@
+"""Stop a campaign on record, and lift a stop."""
+
+import os
+import signal
+from contextlib import suppress
+
+from ...protocols.errors import InputError, Problem
+from ...results.store.campaign import Campaign
+from ...results.store.history import History, record_stop
+from ...results.store.liveness import is_alive
+from ...results.store.records import ProcessId
+from ...slurm.cli_calls import SlurmError, slurm
+from ..queue_state import current_activity
+
+
+def stop_campaign(campaign: Campaign, reason: str, end_runs: bool) -> list[str]:
+    """No claim is taken from now on. Returns notes on what could not be cancelled."""
+    record_stop(campaign, "stop", _required(reason), ends_runs=end_runs)
+    activity, notes = current_activity(campaign), []
+    # Later arrays first, or they would start as the ones that they wait for go.
+    arrays = sorted({j.array_id for j in activity.all_jobs + activity.abandoned}, key=int)[::-1]
+    try:
+        if activity.error:
+            raise SlurmError(activity.error)
+        if arrays:
+            slurm("scancel", *([] if end_runs else ["--state=PENDING"]), *arrays)
+    except SlurmError as error:
+        notes.append(f"Queued jobs were not cancelled ({error}). They will take no claim.")
+    if end_runs:
+        for allocation in History(campaign).open_allocations().values():
+            process = allocation["process"]
+            if allocation["job_id"] not in {job.job_id for job in activity.all_jobs}:
+                signal_process(process, signal.SIGTERM)
+                if is_alive(process) is None:
+                    notes.append(f"Claim {allocation['claim']} may go on, on {process['host']}.")
+    return notes
+
+
+def lift_stop(campaign: Campaign, reason: str) -> None:
+    if History(campaign).stop is None:
+        raise InputError(Problem(str(campaign.folder), "is not stopped.", "leave out --lift."))
+    record_stop(campaign, "lift", _required(reason))
+
+
+def signal_dispatchers(campaign: Campaign, number: signal.Signals) -> None:
+    for jobs in History(campaign).submitted_jobs.values():
+        if jobs["dispatcher"]:
+            signal_process(jobs["dispatcher"], number)
+
+
+def signal_process(process: ProcessId, number: signal.Signals) -> None:
+    if is_alive(process):
+        with suppress(ProcessLookupError):
+            os.kill(process["pid"], number)
+
+
+def _required(reason: str) -> str:
+    if not reason.strip():
+        raise InputError(Problem("--reason", "is empty.", "say why, for the record."))
+    return reason.strip()

@@ -1,0 +1,1 @@
+"""Check a site and a protocol before they cost anything."""

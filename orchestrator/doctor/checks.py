@@ -1,0 +1,182 @@
+"""All that can be known before the queue. Submits nothing, and leaves nothing behind."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ...launch.environment import missing_programs
+from ...launch.model_files import plan_models
+from ...launch.trainer import Trainer, trainer_for
+from ...protocols.errors import InputError, Problem
+from ...protocols.planning.load import load_plan
+from ...protocols.planning.plan import Plan
+from ...results.store.campaign import folder_problems
+from ...slurm.cli_calls import SlurmError, slurm
+from ...slurm.request import path_problems
+from ...slurm.setup_trial import adopt_setup
+from ...slurm.site import Site
+from ..preflight import frozen_problems, local_problems, slurm_problems
+
+_MIB_PER_RUN = 5  # a usual log, events and trace
+_LEAST_FREE_MIB = 100
+_NODE_LOCAL_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
+
+
+@dataclass(frozen=True)
+class Check:
+    """One row of `doctor`."""
+
+    name: str
+    status: str  # ok, warning, failed or skipped
+    detail: str
+    problems: list[Problem] = field(default_factory=list)
+
+
+def usual_executor(plan: Plan | None, site: Site) -> str:
+    wants_gpus = plan is None or plan.protocol.vendor.is_gpu
+    return "slurm" if site.partition or (wants_gpus and shutil.which("sbatch")) else "local"
+
+
+def check_site(site: Site, executor: str) -> Iterator[Check]:
+    """With no protocol: could the site run verl on one GPU?"""
+    plan = load_plan("host_capacity")
+    smallest = {"allocation_gpus": 1, "cpus_per_task": 1, "host_memory_mib": None}
+    plan = replace(plan, protocol=plan.protocol.model_copy(update=smallest))
+    if executor == "slurm":
+        yield from _slurm_checks(plan, site)
+    else:
+        yield Check("slurm", "warning", "no sbatch here, so only --executor local will work")
+    yield _folder_check(site.campaigns_folder, 0, executor, [])
+    with _after_setup(site) as setup:
+        yield setup
+        yield _trainer_check(trainer_for(plan, site))
+
+
+def check_campaign(plan: Plan, site: Site, folder: Path, executor: str) -> Iterator[Check]:
+    trainer = trainer_for(plan, site)
+    size = f"{plan.run_count} runs, at most {plan.max_reserved_gpu_hours:.4g} GPU-hours"
+    protocol = _check("protocol", size, trainer.plan_problems)
+    warned = plan.warnings and not protocol.problems
+    yield (
+        replace(protocol, status="warning", detail=" ".join(plan.warnings)) if warned else protocol
+    )
+    yield _hash_check(plan, site)
+    if executor == "slurm":
+        yield from _slurm_checks(plan, site)
+    else:
+        yield _check("this machine", "matches the protocol", lambda: local_problems(plan))
+    taken = [*path_problems(folder), *folder_problems(folder, plan, rehearsal=False)]
+    yield _folder_check(folder, plan.run_count, executor, taken)
+    with _after_setup(site) as setup:
+        yield setup
+        yield (environment := _trainer_check(trainer))
+        yield from (inputs := list(_input_checks(trainer)))
+        lacks_inputs = any(check.problems for check in inputs)
+        for name, when_ok, problems, needs_inputs in trainer.slow_checks():
+            if environment.problems or (needs_inputs and lacks_inputs):
+                also = ", the data and the model" if needs_inputs else ""
+                yield Check(name, "skipped", f"needs the trainer{also}")
+            else:
+                yield _check(name, when_ok, problems)
+
+
+def _check(name: str, when_ok: str, find: Callable[[], Iterable[Problem]]) -> Check:
+    try:
+        problems = list(find())
+    except InputError as error:
+        problems = error.problems
+    if not problems:
+        return Check(name, "ok", when_ok)
+    more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+    return Check(name, "failed", f"{problems[0].place}: {problems[0].cause}{more}", problems)
+
+
+def _hash_check(plan: Plan, site: Site) -> Check:
+    count = len(plan.protocol.data_sha256) + len(plan.protocol.implementation_sha256)
+    check = _check("hashes", f"{count} pinned files match", lambda: frozen_problems(plan, site))
+    unfrozen = Check("hashes", "warning", "nothing is pinned; see `rlvram freeze`")
+    return check if count or check.problems else unfrozen
+
+
+def _slurm_checks(plan: Plan, site: Site) -> Iterator[Check]:
+    yield (request := _check("sbatch", "accepts the request", lambda: slurm_problems(plan, site)))
+    if request.problems:
+        return
+    try:
+        slurm("sacct", "--noheader", "--allocations", "--starttime=now")
+    except SlurmError as error:
+        yield Check(
+            "sacct", "warning", f"allocation costs and queue wait will be unknown ({error})"
+        )
+    else:
+        yield Check("sacct", "ok", "answers")
+
+
+def _folder_check(folder: Path, runs: int, executor: str, problems: list[Problem]) -> Check:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    fix = "set campaign_root in the site file, or give --out."
+    free_mib, needed_mib = 0, _LEAST_FREE_MIB + runs * _MIB_PER_RUN
+    try:
+        with tempfile.TemporaryFile(dir=existing) as trial:  # a quota shows only in a write
+            trial.write(os.urandom(2**16))
+            trial.flush()
+            os.fsync(trial.fileno())
+        free_mib = shutil.disk_usage(existing).free // 2**20
+    except OSError as error:
+        problems.append(Problem(str(existing), f"cannot be written: {error.strerror}.", fix))
+    else:
+        if free_mib < needed_mib:
+            cause = f"has {free_mib:,} MiB free; the evidence needs about {needed_mib:,}."
+            problems.append(Problem(str(existing), cause, fix))
+    if (
+        not problems
+        and executor == "slurm"
+        and any(map(folder.is_relative_to, _NODE_LOCAL_FOLDERS))
+    ):
+        return Check("folder", "warning", f"compute nodes may not share {folder}")
+    return _check(
+        "folder", f"{folder} is writable, {free_mib / 1024:,.0f} GiB free", lambda: problems
+    )
+
+
+def _trainer_check(trainer: Trainer) -> Check:
+    versions: dict[str, str] = {}
+
+    def probe() -> list[Problem]:
+        versions.update(trainer.probe())
+        trainer.try_imports()
+        return []
+
+    check = _check("trainer", "", probe)
+    found = ", ".join(f"{name} {version}" for name, version in versions.items())
+    return check if check.problems else replace(check, detail=found or "its program is there")
+
+
+def _input_checks(trainer: Trainer) -> Iterator[Check]:
+    if not trainer.plan.protocol.trainer_description.needs_model:
+        return
+    models = plan_models(trainer.plan, trainer.site)
+    absent = [problem for model in models.values() for problem in model.missing()]
+    told = [*absent, *missing_programs(trainer.site)]
+    files = f"{len(trainer.input_files())} files are there"
+    yield _check("data", files, lambda: (p for p in trainer.missing_inputs() if p not in told))
+    yield _check("model", f"{', '.join(models)} is there", lambda: absent)
+
+
+@contextmanager
+def _after_setup(site: Site) -> Iterator[Check]:
+    """Take on the environment that the site's set-up lines leave, as an allocation would."""
+    before = dict(os.environ)
+    try:
+        yield (
+            _check("set-up lines", "ran here", lambda: adopt_setup(site.setup))
+            if site.setup
+            else Check("set-up lines", "skipped", "the site has none")
+        )
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

@@ -1,0 +1,74 @@
+"""A smoke test: one real step in a short job, in a folder apart from the campaign."""
+
+import json
+import math
+import time
+from pathlib import Path
+
+from ...protocols import timing
+from ...protocols.configuration import Configuration
+from ...protocols.errors import Problem
+from ...protocols.planning.load import plan_from_content
+from ...protocols.planning.plan import Plan
+from ...protocols.vocabulary import Label, Reason
+from ...results.audit.summary import Summary
+from .checks import Check
+
+_PAYLOAD_SECONDS = 900
+_START_UP_SECONDS = 180
+_OF_THE_WHOLE_CAMPAIGN = {
+    *("planned_pairs", "planned_processes", "target_configurations", "configurations_sha256"),
+    *("predictions", "prediction_seal_sha256", "prediction_origins", "original_protocol"),
+    *("original_protocol_sha256", "original_prediction_seal_sha256"),
+}
+
+
+def smoke_plan(plan: Plan) -> Plan:
+    """The configuration likeliest to fit, for one step, with a seed that the campaign lacks."""
+    protocol = plan.protocol
+    row = min(
+        plan.configurations.values(),
+        key=lambda r: (-r.gpu_count, r.vllm_gpu_memory_utilization, r.actor_micro_batch),
+    )
+    any_column = protocol.trainer_description.is_users_command
+    columns = None if any_column else set(Configuration.model_fields)
+    payload = min(protocol.resource_cap.payload_timeout_seconds, _PAYLOAD_SECONDS)
+    minutes = math.ceil((payload + timing.CLEANUP_RESERVE_SECONDS + _START_UP_SECONDS) / 60)
+    seeds = protocol.evaluation_seeds
+    document = protocol.model_dump(
+        mode="json", by_alias=True, exclude_unset=True, exclude=_OF_THE_WHOLE_CAMPAIGN
+    ) | {
+        "group": f"{plan.name[:100]}_smoke",
+        "parent_protocol_sha256": plan.protocol_sha256,
+        "design": "single",
+        "evaluation_seeds": [min(set(range(len(seeds) + 1)) - set(seeds))],
+        "configurations": [
+            row.model_dump(include=columns, exclude_none=True) | {"total_training_steps": 1}
+        ],
+        "resource_cap": {
+            "wall_minutes_per_allocation": minutes,
+            "payload_timeout_seconds": payload,
+            "idle_timeout_seconds": min(protocol.resource_cap.idle_timeout_seconds, 60),
+            "maximum_reserved_gpu_hours": math.ceil(protocol.allocation_gpus * minutes / 60),
+        },
+    }
+    return plan_from_content(
+        json.dumps(document, indent=2).encode(), plan.path.with_suffix(".json")
+    )
+
+
+def smoke_folder(plan: Plan, campaign_folder: Path) -> Path:
+    return campaign_folder.parent / f"{plan.name}-{time.strftime('%Y%m%d-%H%M%S')}"
+
+
+def smoke_check(summary: Summary) -> Check:
+    [slot], folder = summary.slots, summary.campaign.folder
+    if slot.reason == Reason.COMPLETED:
+        done = f"{slot.configuration_id} did a step in {slot.seconds:.0f} s"
+        return Check("smoke", "ok", f"{done}, at a peak of {slot.peak_mib:,.0f} MiB")
+    if slot.state == Label.MEMORY_FAILURE:
+        return Check("smoke", "warning", f"{slot.configuration_id} ran out of memory; see {folder}")
+    log = folder / (f"{slot.folder}/log.txt" if slot.folder else "logs")
+    fix = f"{slot.diagnosis['advice'] if slot.diagnosis else ''} See {log}".strip()
+    problem = Problem("smoke", f"ended as {slot.reason}. {slot.detail}".strip(), fix)
+    return Check("smoke", "failed", problem.cause, [problem])

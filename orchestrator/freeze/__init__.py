@@ -1,0 +1,1 @@
+"""Pin a protocol's files and seal its predictions."""

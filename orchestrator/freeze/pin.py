@@ -1,0 +1,148 @@
+"""Freeze a protocol: write a new one that pins its files and seals its predictions."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from ...launch.model_files import plan_models
+from ...launch.trainer import trainer_for
+from ...protocols.errors import Problem, refuse
+from ...protocols.hashing import sha256_of_file
+from ...protocols.planning.load import SHIPPED, plan_from_content
+from ...protocols.planning.pins import OWN_PREFIX, PACKAGE, pinned_code_path, pinned_data_path
+from ...protocols.planning.plan import Plan
+from ...protocols.planning.seals import configurations_sha256, dump_predictions, prediction_seal
+from ...results.store.files import create_file
+from ...slurm.site import Site
+from .predictions import PredictionSources, predictions_for
+
+# Whole layers, so that no new or moved file is missed. They decide what is run, what is sampled
+# and how it is labelled.
+_OWN_CODE = ("launch", "monitors", "orchestrator", "protocols", "results", "slurm")
+_ONLY_SHOWS = ("report", "export")
+
+
+def frozen_path(plan: Plan) -> Path:
+    folder = Path.cwd() if plan.path.parent == SHIPPED else plan.path.parent
+    return folder / f"{plan.path.stem}.frozen.json"
+
+
+def freeze(
+    plan: Plan,
+    site: Site,
+    out: Path,
+    sources: PredictionSources,
+    extra_files: Sequence[Path] = (),
+    pin_data: bool = True,
+) -> Plan:
+    """The frozen plan, whose warnings say what was left out. Never overwrites a file."""
+    refuse([*_destination_problems(plan, out), *trainer_for(plan, site).plan_problems()])
+    document = _moved_document(plan, out.parent)
+    moved, notes = plan_from_content(_encoded(document), out), list[str]()
+    data, code = _files_to_pin(plan, moved, site, extra_files, pin_data, notes)
+    predictions, origin = predictions_for(plan, site, sources, notes)
+    seal = prediction_seal(predictions, moved.configurations) if predictions else None
+    document |= {
+        "group": plan.name,
+        "specified_at_utc": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "parent_protocol_sha256": plan.protocol_sha256,
+        "model_revision": plan.protocol.model_revision or _fetched_revision(plan, site, notes),
+        "configurations_sha256": configurations_sha256(moved.configurations),
+        **origin,
+        "prediction_seal_sha256": seal,
+        "predictions": dump_predictions(predictions),
+        "data_sha256": {name: sha256_of_file(path) for name, path in data.items()},
+        "implementation_sha256": {name: sha256_of_file(path) for name, path in code.items()},
+    }
+    frozen = plan_from_content(_encoded(document), out)
+    if not create_file(out, frozen.content):
+        refuse(_destination_problems(plan, out))
+    return replace(frozen, warnings=frozen.warnings + notes)
+
+
+def _destination_problems(plan: Plan, out: Path) -> list[Problem]:
+    if os.path.lexists(out):
+        cause, fix = "exists, and is never overwritten.", "give another name with --out."
+    elif out.suffix.lower() != ".json":
+        cause, fix = "would hold JSON.", "give a name ending in .json."
+    elif (
+        plan.protocol.trainer_description.is_users_command
+        and out.parent.resolve() != plan.path.parent.resolve()
+    ):
+        cause, fix = "is not where the trainer's command runs.", f"put it in {plan.path.parent}."
+    else:
+        return []
+    return [Problem(str(out), cause, fix)]
+
+
+def _moved_document(plan: Plan, folder: Path) -> dict[str, Any]:
+    """The protocol's keys, with each relative path leading from `folder` to the same file."""
+
+    def moved(name: Any) -> Any:
+        if not isinstance(name, str) or Path(name).is_absolute():
+            return name
+        old = plan.path.parent.resolve() / name.strip().replace("\\", "/")
+        return os.path.relpath(old, folder.resolve()) if os.path.lexists(old) else name
+
+    document = plan.protocol.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    for key in document.keys() & {"configurations", "original_protocol", "model"}:
+        document[key] = moved(document[key])
+    for files in document.get("workloads", {}).values():
+        files.update({role: moved(name) for role, name in files.items()})
+    return document
+
+
+def _files_to_pin(
+    plan: Plan,
+    moved: Plan,
+    site: Site,
+    extra_files: Sequence[Path],
+    pin_data: bool,
+    notes: list[str],
+) -> tuple[dict[str, Path], dict[str, Path]]:
+    trainer, protocol, folder = trainer_for(moved, site), plan.protocol, moved.path.parent.resolve()
+    data = trainer.input_files() if pin_data else {}
+    earlier = [
+        pinned_code_path(n, plan)
+        for n in protocol.implementation_sha256
+        if not n.startswith(OWN_PREFIX)
+    ]
+    for name in protocol.data_sha256 if pin_data else ():
+        path = pinned_data_path(name, plan, site.data_folder)
+        if path == site.data_folder / name and path.is_file():
+            data[name] = path
+        elif name not in data:
+            earlier.append(path)
+    notes += [
+        f"{path} is missing, so it is no longer pinned." for path in earlier if not path.is_file()
+    ]
+    others = [*extra_files, *filter(Path.is_file, earlier)]
+    code = trainer.code_files() | {os.path.relpath(p.resolve(), folder): p for p in others}
+    fix = "run `rlvram prepare` first, or leave the data unpinned with --no-data."
+    refuse(
+        Problem(str(path), "is missing, so it cannot be pinned.", fix if name in data else "")
+        for name, path in (data | code).items()
+        if not path.is_file()
+    )
+    own = sorted(path for layer in _OWN_CODE for path in (PACKAGE / layer).rglob("*.py"))
+    own = [path for path in own if path.relative_to(PACKAGE).parts[1] not in _ONLY_SHOWS]
+    return data, code | {f"{OWN_PREFIX}{path.relative_to(PACKAGE)}": path for path in own}
+
+
+def _fetched_revision(plan: Plan, site: Site, notes: list[str]) -> str | None:
+    models = [model for model in plan_models(plan, site).values() if model.on_hub]
+    if len(models) == 1 and re.fullmatch("[0-9a-f]{40}", models[0].folder.name):
+        return models[0].folder.name
+    if models:
+        notes.append("The model's revision is not pinned: set model_revision, or `prepare` first.")
+    return None
+
+
+def _encoded(document: Mapping[str, Any]) -> bytes:
+    stated = {key: value for key, value in document.items() if value not in (None, {})}
+    return json.dumps(stated, indent=2, ensure_ascii=False).encode() + b"\n"

@@ -1,0 +1,80 @@
+"""The devices of this machine, and whether they are the ones that the protocol describes."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..monitors.devices.base import Device, SourceSpec
+from ..monitors.devices.host import available_mib
+from ..protocols.errors import Problem
+from ..protocols.planning.plan import Plan
+from ..protocols.schema import Protocol
+from ..protocols.vendors import Vendor
+from ..slurm.site import Site
+
+_HOST_TOLERANCE = 0.05  # the kernel keeps some of a node's nominal memory
+_LONGEST_TEMP_FOLDER = 20  # Ray puts sockets, whose paths are limited, under a run's scratch
+
+
+def source_spec(protocol: Protocol, simulated_in: Path | None = None) -> SourceSpec:
+    capacity_mib = protocol.device_capacity_mib
+    if simulated_in:
+        count, folder = protocol.allocation_gpus, str(simulated_in)
+        return SourceSpec(kind="simulated", capacity_mib=capacity_mib, count=count, folder=folder)
+    return SourceSpec(kind=protocol.device, capacity_mib=capacity_mib)
+
+
+def scratch_root(site: Site) -> Path:
+    usual = tempfile.gettempdir()
+    return Path(site.scratch_root or (usual if len(usual) <= _LONGEST_TEMP_FOLDER else "/tmp"))
+
+
+def granted_host_mib() -> float:
+    granted = os.environ.get("SLURM_MEM_PER_NODE", "")
+    return int(granted) if granted.isdigit() and int(granted) else available_mib()
+
+
+def node_problems(plan: Plan, devices: list[Device]) -> Iterator[Problem]:
+    protocol, node = plan.protocol, os.uname().nodename
+    vendor = protocol.vendor
+    if vendor.is_gpu and len(devices) < protocol.allocation_gpus:
+        cause = f"shows {len(devices)} GPUs, but allocation_gpus is {protocol.allocation_gpus}."
+        fix = f"check {vendor.visibility_variable}, or gpu_request in the site file."
+        yield Problem(node, cause, fix)
+    if vendor.is_gpu:
+        yield from dict.fromkeys(problem for gpu in devices for problem in _gpu_problems(plan, gpu))
+    needed = protocol.host_memory_mib or 0
+    if protocol.device == "host":
+        needed = max(needed, protocol.device_capacity_mib)
+    if (granted := granted_host_mib()) < needed * (1 - _HOST_TOLERANCE):
+        cause = f"has {granted:,.0f} MiB of host memory for us, but the protocol needs {needed:,}."
+        yield Problem(node, cause, "use a larger node, or state less in the protocol.")
+
+
+def mig_problems(devices: list[Device]) -> Iterator[Problem]:
+    for gpu in devices:
+        if gpu["mig"]:
+            cause = "is in MIG mode, and only whole GPUs can be measured."
+            yield Problem(gpu["uuid"], cause, "ask for a GPU without MIG.")
+
+
+def _gpu_problems(plan: Plan, gpu: Device) -> Iterator[Problem]:
+    node, stated_mib = os.uname().nodename, plan.protocol.device_capacity_mib
+    vendor = plan.protocol.vendor
+    fix = "choose the GPU with constraint or gpu_type in the site file, or state this one's {}."
+    yield from mig_problems([gpu])
+    for name in {row.accelerator for row in plan.configurations.values()}:
+        if name and _gpu_model(name, vendor) != _gpu_model(gpu["name"], vendor):
+            cause = f"has {gpu['name']}, but the protocol is for {name}."
+            yield Problem(node, cause, fix.format("name as the protocol's accelerator"))
+    if abs(gpu["capacity_mib"] - stated_mib) > vendor.capacity_tolerance * stated_mib:
+        cause = (
+            f"has GPUs of {gpu['capacity_mib']:,.0f} MiB, but the protocol is for {stated_mib:,}."
+        )
+        yield Problem(node, cause, fix.format("size as device_capacity_mib"))
+
+
+def _gpu_model(name: str, vendor: Vendor) -> str:
+    return re.sub("|".join([*vendor.brand_words, "[^a-z0-9]"]), "", name.lower())

@@ -1,0 +1,77 @@
+"""Join the plan with its commands: what one run is given, and what it starts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..launch.trainer import RunContext, Trainer, trainer_for
+from ..launch.trainers.rehearsal import RehearsalTrainer
+from ..monitors.devices.base import Device
+from ..protocols.planning.claims import Claim
+from ..protocols.planning.plan import Plan
+from ..protocols.vendors import Vendor
+from ..results.store.records import CONFIG, EVENTS, WORK, run_folder
+from ..slurm.site import Site
+from .node_checks import scratch_root
+
+
+def campaign_trainer(plan: Plan, site: Site, simulated_in: Path | None) -> Trainer:
+    return RehearsalTrainer(plan, site, simulated_in) if simulated_in else trainer_for(plan, site)
+
+
+def gpu_variables(vendor: Vendor, gpus: Sequence[Device]) -> dict[str, str]:
+    return {
+        # Numbers, not UUIDs: older vLLM fails on those.
+        vendor.visibility_variable: ",".join(str(gpu["index"]) for gpu in gpus),
+        **vendor.variables,
+        "RLVRAM_GPU_UUIDS": ",".join(gpu["uuid"] for gpu in gpus),
+    }
+
+
+def run_context(
+    plan: Plan,
+    claim: Claim,
+    position: int,
+    folder: Path,
+    scratch: Path,
+    gpus: Sequence[Device],
+    versions: Mapping[str, str],
+) -> RunContext:
+    evidence = folder / run_folder(claim.index, position)
+    return RunContext(
+        configuration=plan.configurations[claim.runs[position].configuration_id],
+        seed=claim.seed,
+        evidence=evidence,
+        work=folder / f"{WORK}/{claim.index:05d}-{position + 1}",
+        scratch=scratch,
+        variables={
+            **gpu_variables(plan.protocol.vendor, gpus),
+            "RLVRAM_CONFIG": f"{evidence}/{CONFIG}",
+            "RLVRAM_SEED": str(claim.seed),
+            "RLVRAM_EVENTS": f"{evidence}/{EVENTS}",
+            "PYTHONUNBUFFERED": "1",  # or a killed trainer's last words are lost
+        },
+        versions=versions,
+    )
+
+
+def planned_claims(
+    plan: Plan, site: Site, folder: Path, rehearse: bool
+) -> Iterator[dict[str, Any]]:
+    """The claims with their commands. Only the scratch folder and the GPUs are placeholders."""
+    scratch = scratch_root(site) / "rv-XXXXXXXX"
+    trainer = campaign_trainer(plan, site, scratch if rehearse else None)
+    gpus = [
+        Device(uuid=f"GPU-{n}", name="", index=n, capacity_mib=0, reserved_mib=None, mig=False)
+        for n in range(plan.protocol.allocation_gpus)
+    ]
+    on_host = plan.protocol.device == "host" and not rehearse
+
+    def described(claim: Claim, position: int) -> dict[str, Any]:
+        run = claim.runs[position]
+        own = [] if on_host else [gpus[ordinal] for ordinal in run.ordinals]
+        context = run_context(plan, claim, position, folder, scratch, own, {})
+        return vars(run) | {"command": trainer.invocation(context).argv}
+
+    for claim in plan.claims:
+        yield vars(claim) | {"runs": [described(claim, n) for n in range(len(claim.runs))]}

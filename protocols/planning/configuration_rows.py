@@ -1,0 +1,138 @@
+"""Configurations from a CSV table, an inline list or a grid."""
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..configuration import Configuration
+from ..errors import InputError, Problem, nearest, refuse
+from ..reading.field_types import guess_type, plain_key
+from ..reading.tables import read_table
+from ..reading.validation import field_names, validate
+from .claims import MAX_CLAIMS
+
+# What the measured tables say about a row's result. Never a setting.
+RESULT_COLUMNS = (
+    "observed_state",
+    "eligible_processes",
+    "completed_eligible_processes",
+    "within_margin_processes",
+    "above_margin_processes",
+    "memory_failure_processes",
+    "max_completed_run_peak_mib",
+    "mean_completed_run_peak_mib",
+    "recorded_attempts",
+    "documented_completed_attempts",
+    "excluded_attempts",
+    "distinct_seeds",
+    "label_scope",
+    "used_in_transfer_tasks",
+)
+_SHORT_NAMES = {
+    "workload_id": "",
+    "gpu_count": "gpu",
+    "actor_micro_batch": "mb",
+    "vllm_gpu_memory_utilization": "util",
+    "parameter_offload": "offload",
+    "lora_rank": "rank",
+}
+
+RawRow = tuple[str, dict[str, Any]]  # its place, and its settings as written
+
+
+def table_rows(path: Path, required: Collection[str] = ()) -> list[RawRow]:
+    """The rows of a table. Other columns are kept, unless they look like a misspelt setting."""
+    known = list(Configuration.model_fields)
+    table = read_table(path, known, required)
+    own_columns = set(table.columns) - set(known) - set(RESULT_COLUMNS)
+    refuse(
+        Problem(str(path), f"has the unknown column {column!r}.", f"did you mean {similar!r}?")
+        for column in sorted(own_columns)
+        if (similar := nearest(column, set(known) - set(table.columns), cutoff=0.85))
+    )
+    kept = set(table.columns) - set(RESULT_COLUMNS)
+    blank = dict.fromkeys(required, "")  # takes no default, and is reported with the row's values
+    return [
+        (
+            row.place,
+            blank
+            | {
+                column: guess_type(cell) if column in own_columns else cell
+                for column, cell in row.cells.items()
+                if column in kept
+            },
+        )
+        for row in table.rows
+    ]
+
+
+def inline_rows(given: list[dict[str, Any]] | dict[str, Any], place: str) -> list[RawRow]:
+    """A list of rows, or a grid: a mapping in which each list is an axis."""
+    if isinstance(given, list):
+        return [
+            (f"{place}[{index}]", {"configuration_id": f"row-{index + 1}"} | _plain(row, place))
+            for index, row in enumerate(given)
+        ]
+    grid = _plain(given, place)
+    if isinstance(grid.get("grid"), dict):
+        grid |= _plain(grid.pop("grid"), place)
+    axes = {key: value if isinstance(value, list) else [value] for key, value in grid.items()}
+    size = math.prod(map(len, axes.values()))
+    if not 0 < size <= MAX_CLAIMS:
+        fix = f"give every list a value, and keep the grid to {MAX_CLAIMS:,} rows."
+        raise InputError(Problem(place, f"is a grid of {size:,} rows.", fix))
+    varied = [key for key, values in axes.items() if len(values) > 1]
+    rows = []
+    for values in itertools.product(*axes.values()):
+        row = dict(zip(axes, values, strict=True))
+        prefix = [str(row["configuration_id"])] if "configuration_id" in row else []
+        name = "-".join(prefix + [_name_part(key, row[key]) for key in varied])
+        rows.append((place, row | {"configuration_id": name or "base"}))
+    return rows
+
+
+def unknown_settings(rows: Iterable[RawRow]) -> list[Problem]:
+    known = field_names(Configuration)
+    places = {key: place for place, row in rows for key in row if key not in known}
+    return [
+        Problem(f"{place}, {key}", "is an unknown key.", f"did you mean {nearest(key, known)!r}?")
+        for key, place in places.items()
+    ]
+
+
+def build_configurations(
+    rows: Iterable[RawRow], defaults: Mapping[str, Any] | None = None
+) -> list[Configuration]:
+    """Type every row, and report the problems of all of them at once."""
+    configurations, problems = [], []
+    for place, row in rows:
+        try:
+            configurations.append(validate(Configuration, {**(defaults or {}), **row}, place))
+        except InputError as error:
+            problems += error.problems
+    # Ids name folders, and a laptop's file system may ignore letter case.
+    uses = Counter(row.configuration_id.lower() for row in configurations)
+    problems += [
+        Problem(f"configuration {row.configuration_id}", "is a duplicate.", "give it its own id.")
+        for row in configurations
+        if uses[row.configuration_id.lower()] > 1
+    ]
+    refuse(problems)
+    return configurations
+
+
+def _plain(row: Mapping[str, Any], place: str) -> dict[str, Any]:
+    known = field_names(Configuration)
+    plain = {plain_key(k) if plain_key(k) in known else k: value for k, value in row.items()}
+    if len(plain) < len(row):
+        raise InputError(Problem(place, "has a duplicate key in another letter case.", "keep one."))
+    return plain
+
+
+def _name_part(key: str, value: Any) -> str:
+    text = str(int(value)) if isinstance(value, bool) else str(value).strip()
+    return re.sub(r"[^A-Za-z0-9_.+-]+", "_", _SHORT_NAMES.get(key, key) + text)

@@ -1,0 +1,229 @@
+"""From a protocol's file or shipped name to its checked plan."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .. import timing
+from ..configuration import Configuration
+from ..errors import InputError, Problem, nearest, refuse
+from ..hashing import sha256_of_bytes
+from ..reading.documents import MAX_DEPTH, parse_document
+from ..reading.encoding import expand_home, read_bytes
+from ..reading.validation import validate
+from ..schema import Protocol
+from ..workloads import WORKLOADS
+from .claims import check_claim_limit, plan_claims
+from .configuration_rows import (
+    RawRow,
+    build_configurations,
+    inline_rows,
+    table_rows,
+    unknown_settings,
+)
+from .format_1 import stated
+from .plan import DEFAULT_INTERVAL_MS, Plan
+
+SHIPPED = Path(__file__).parents[1] / "shipped"
+
+
+def shipped_protocols() -> dict[str, Path]:
+    paths = sorted(SHIPPED.iterdir())
+    return {path.stem: path for path in paths if path.suffix in (".json", ".yaml")}
+
+
+def protocol_path(protocol: str | Path) -> Path:
+    path, shipped = expand_home(protocol), shipped_protocols()
+    if str(protocol) in shipped and not path.is_file():
+        return shipped[str(protocol)]
+    if not path.exists():
+        fix = f"give a JSON or YAML file, or one of {', '.join(shipped)}."
+        raise InputError(Problem(str(protocol), "is no file and no shipped protocol.", fix))
+    return path.absolute()
+
+
+def parse_protocol(content: bytes, path: Path) -> Protocol:
+    return validate(Protocol, parse_document(content, path), str(path))
+
+
+def load_plan(protocol: str | Path) -> Plan:
+    path = protocol_path(protocol)
+    return plan_from_content(read_bytes(path), path)
+
+
+def plan_from_content(content: bytes, path: Path) -> Plan:
+    """The plan of a protocol that is, or will be, stored at `path`."""
+    protocol = parse_protocol(content, path)
+    warnings: list[str] = []
+    rows = _apply_device(protocol, _configurations(protocol, path), warnings)
+    problems = [*_protocol_problems(protocol)]
+    problems += [problem for row in rows for problem in _row_problems(protocol, row)]
+    if any(row.gpu_count > protocol.allocation_gpus for row in rows):
+        raise InputError(*problems)
+    try:
+        claims = plan_claims(protocol, rows)
+    except InputError as error:
+        raise InputError(*problems, *error.problems) from None
+    plan = Plan(
+        name=protocol.group or re.sub(r"[^A-Za-z0-9_]+", "_", path.stem)[:60],
+        path=path,
+        content=content,
+        protocol_sha256=sha256_of_bytes(content),
+        protocol=protocol,
+        configurations={row.configuration_id: row for row in rows},
+        claims=claims,
+        warnings=[*warnings, *_time_warnings(protocol), *_unused_warnings(protocol, rows)],
+    )
+    refuse([*problems, *_count_problems(plan)])
+    return plan
+
+
+def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Configuration]:
+    given, trainer = protocol.configurations, protocol.trainer_description
+    rows: list[RawRow]
+    if isinstance(given, str):
+        table = path.parent / given.strip().replace("\\", "/")
+        rows = table_rows(table, ("configuration_id", *trainer.required_columns))
+    elif given:
+        rows = inline_rows(given, f"{path}, configurations")
+        if not trainer.is_users_command:
+            refuse(unknown_settings(rows))
+    elif protocol.prediction_origins and protocol.original_protocol:
+        rows = _original_rows(path.parent / protocol.original_protocol, depth + 1)
+    elif protocol.prediction_origins:
+        rows = table_rows(SHIPPED / "targets.csv")
+    else:
+        fix = "add a CSV path, a list of rows or a grid; `rlvram init` writes an example."
+        raise InputError(Problem(f"{path}, configurations", "is missing.", fix))
+    check_claim_limit(protocol, len(protocol.prediction_origins or rows))
+    defaults = {"gpu_count": protocol.allocation_gpus, "model_id": protocol.model}
+    configurations = build_configurations(rows, defaults)
+    if protocol.prediction_origins:
+        return _inherit(protocol.prediction_origins, configurations)
+    return configurations
+
+
+def _original_rows(path: Path, depth: int) -> list[RawRow]:
+    if depth > MAX_DEPTH:
+        cause = f"leads back to itself, or through more than {MAX_DEPTH} protocols."
+        raise InputError(Problem("original_protocol", cause, "name the first study."))
+    rows = _configurations(parse_protocol(read_bytes(path), path), path, depth)
+    return [(str(path), stated(row)) for row in rows]
+
+
+def _inherit(origins: dict[str, str], rows: list[Configuration]) -> list[Configuration]:
+    by_id = {row.configuration_id: row for row in rows}
+    refuse(
+        Problem(
+            f"prediction_origins.{name}",
+            f"names {origin!r}, which is not a configuration.",
+            f"did you mean {nearest(origin, by_id)!r}?",
+        )
+        for name, origin in origins.items()
+        if origin not in by_id
+    )
+    return [by_id[old].model_copy(update={"configuration_id": new}) for new, old in origins.items()]
+
+
+def _apply_device(
+    protocol: Protocol, rows: list[Configuration], warnings: list[str]
+) -> list[Configuration]:
+    """Give every row the protocol's device, and say where a row stated another."""
+    device: dict[str, Any] = {
+        "device_capacity_mib": protocol.device_capacity_mib,
+        "margin_limit_mib": protocol.memory_margin_limit_mib,
+        "gpu_monitor_interval_ms": protocol.gpu_monitor_interval_ms,
+        "accelerator": "host memory" if protocol.device == "host" else protocol.accelerator,
+    }
+    device = {key: value for key, value in device.items() if value is not None}
+    warnings += [
+        f"The protocol's {key} ({value}) replaces the one in its configurations."
+        for key, value in device.items()
+        if any(getattr(row, key) not in (None, value) for row in rows)
+    ]
+    with_interval = {"gpu_monitor_interval_ms": DEFAULT_INTERVAL_MS} | device
+    return [
+        row.model_copy(update=device if row.gpu_monitor_interval_ms else with_interval)
+        for row in rows
+    ]
+
+
+def _protocol_problems(protocol: Protocol) -> Iterator[Problem]:
+    cap = protocol.resource_cap
+    if protocol.memory_margin_limit_mib > protocol.device_capacity_mib:
+        cause = f"is above device_capacity_mib ({protocol.device_capacity_mib})."
+        yield Problem("memory_margin_limit_mib", cause, "lower it; 95% of the capacity is usual.")
+    needed = timing.run_seconds(cap) + timing.warning_seconds(cap)
+    if needed >= timing.wall_seconds(cap):
+        cause = f"leaves no time for a run: payload, cleanup and warning need {needed:g} s."
+        fix = "raise it, or lower payload_timeout_seconds."
+        yield Problem("resource_cap.wall_minutes_per_allocation", cause, fix)
+    if protocol.verl_overrides and not protocol.trainer_description.is_verl:
+        yield Problem("verl_overrides", "has no effect on this trainer.", "remove it.")
+
+
+def _row_problems(protocol: Protocol, row: Configuration) -> Iterator[Problem]:
+    place = f"configuration {row.configuration_id}"
+    if row.gpu_count > protocol.allocation_gpus:
+        cause = f"gpu_count {row.gpu_count} is more than allocation_gpus."
+        yield Problem(place, cause, f"use {protocol.allocation_gpus} or fewer, or allocate more.")
+    if (row.gpu_monitor_interval_ms or 0) >= protocol.max_trace_gap_ms:
+        cause = "gpu_monitor_interval_ms is not below max_trace_gap_ms, so no trace can be valid."
+        yield Problem(place, cause, "sample more often, or allow longer gaps.")
+    trainer = protocol.trainer_description
+    if trainer.needs_model and row.model_id is None:
+        yield Problem("model", "is missing.", "add a Hugging Face id or a model's folder.")
+    elif trainer.needs_model and protocol.model not in (None, row.model_id):
+        cause = f"model_id {row.model_id!r} is not the protocol's model {protocol.model!r}."
+        yield Problem(place, cause, "make them agree, or leave the column out.")
+    yield from trainer.row_problems(row)
+    if trainer.needs_data and row.workload_id not in WORKLOADS | protocol.workloads:
+        fix = f"use one of {', '.join(WORKLOADS)}, or describe it under workloads."
+        yield Problem(place, f"workload_id {row.workload_id!r} is unknown.", fix)
+
+
+def _count_problems(plan: Plan) -> Iterator[Problem]:
+    protocol, cap = plan.protocol, plan.protocol.resource_cap
+    for key, given, actual in (
+        ("planned_pairs", protocol.planned_pairs, plan.pair_count),
+        ("planned_processes", protocol.planned_processes, plan.run_count),
+        ("target_configurations", protocol.target_configurations, len(plan.configurations)),
+        ("resource_cap.initial_allocations", cap.initial_allocations, len(plan.claims)),
+        ("resource_cap.gpus_per_allocation", cap.gpus_per_allocation, protocol.allocation_gpus),
+    ):
+        if given not in (None, actual):
+            cause = f"states {given}, but the plan has {actual}."
+            yield Problem(key, cause, f"set it to {actual}, or correct the plan.")
+    if plan.max_reserved_gpu_hours > cap.maximum_reserved_gpu_hours + 1e-9:
+        cause = (
+            f"is {cap.maximum_reserved_gpu_hours:g}, but {len(plan.claims)} claims × "
+            f"{protocol.allocation_gpus} GPUs × {cap.wall_minutes_per_allocation} min can reserve "
+            f"{plan.max_reserved_gpu_hours:g} GPU-hours."
+        )
+        fix = "raise the cap, or plan fewer or shorter claims."
+        yield Problem("resource_cap.maximum_reserved_gpu_hours", cause, fix)
+
+
+def _time_warnings(protocol: Protocol) -> Iterator[str]:
+    cap = protocol.resource_cap
+    needed = protocol.runs_per_claim * timing.run_seconds(cap) + timing.closing_seconds(
+        cap, on_slurm=True
+    )
+    if protocol.runs_per_claim > 1 and needed > timing.wall_seconds(cap):
+        yield (
+            f"A pair may need {needed / 60:.1f} min, more than the wall limit: after a slow "
+            "first run, the second is lost as no_time_left."
+        )
+
+
+def _unused_warnings(protocol: Protocol, rows: list[Configuration]) -> Iterator[str]:
+    """Columns that a reader may take for settings, though the trainer never sees them."""
+    trainer = protocol.trainer_description
+    if trainer.is_users_command:
+        return
+    ignored = (*trainer.unused_columns, *trainer.unused_columns_by_device.get(protocol.device, ()))
+    unused = sorted({key for row in rows for key in row.model_extra or ()})
+    unused += [key for key in ignored if len({getattr(row, key) for row in rows}) > 1]
+    if unused:
+        yield f"The {protocol.trainer} trainer does not use {', '.join(unused)}."

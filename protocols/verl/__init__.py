@@ -1,0 +1,1 @@
+"""What rlvram knows of verl: its keys, defaults, limits, metrics and launch scripts."""

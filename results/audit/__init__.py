@@ -1,0 +1,1 @@
+"""Recompute a campaign's labels and costs, and check its records."""

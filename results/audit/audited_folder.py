@@ -1,0 +1,117 @@
+"""What a report or an export is made from: an audited campaign, or one `measure`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...protocols.errors import InputError, Problem
+from ..run.events import FIRST_STAGE
+from ..run.evidence import Evidence, read_evidence, run_result
+from ..store.files import BrokenRecordError, Store
+from ..store.records import EXIT, LAUNCH, MEASURED_RUN, Launch
+from .integrity import changed_files, edited
+from .recompute import audit_campaign
+from .slots import Slot
+from .summary import Summary
+
+_DOUBTED = ("evidence_changed", "ran_twice")
+
+
+@dataclass(frozen=True)
+class AuditedFolder:
+    name: str
+    store: Store
+    slots: list[Slot]
+    problems: list[Problem]
+    limit_mib: float
+    capacity_mib: float
+    device: str
+    simulated: bool
+    summary: Summary | None = None  # None for a `measure`
+
+    @property
+    def on_host(self) -> bool:
+        return self.device == "host"
+
+    def launch(self, slot: Slot) -> Launch | None:
+        return self.store.read(f"{slot.folder}/{LAUNCH}") if has_evidence(slot) else None
+
+    def evidence(self, slot: Slot, memory_only: bool = True) -> Evidence | None:
+        run = str(slot.folder)
+        return read_evidence(self.store, run, memory_only) if has_evidence(slot) else None
+
+    def run_name(self, slot: Slot) -> str:
+        return f"{slot.configuration_id}-seed{slot.seed}" if self.summary else self.name
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "ok": not self.problems,
+            "problems": [vars(problem) for problem in self.problems],
+            "rehearsal": self.simulated,
+        }
+
+
+def open_audited(
+    folder: str | Path, audit: Callable[[Path], Summary] = audit_campaign
+) -> AuditedFolder:
+    folder = Path(folder).expanduser().absolute()
+    if is_measure(folder):
+        return _measure(Store(folder))
+    summary = audit(folder)
+    protocol = summary.plan.protocol
+    return AuditedFolder(
+        name=summary.plan.name,
+        store=summary.campaign.store,
+        slots=summary.slots,
+        problems=summary.problems,
+        limit_mib=protocol.memory_margin_limit_mib,
+        capacity_mib=protocol.device_capacity_mib,
+        device=protocol.device,
+        simulated=summary.rehearsal,
+        summary=summary,
+    )
+
+
+def is_measure(folder: Path) -> bool:
+    return (folder / MEASURED_RUN / LAUNCH).is_file()
+
+
+def has_evidence(slot: Slot) -> bool:
+    """Whether the run has ended, and left evidence that the audit trusts."""
+    return slot.seconds is not None and slot.reason not in _DOUBTED
+
+
+def seen_peak_mib(slot: Slot) -> float | None:
+    """The most that was seen, whether or not the run completed. For ordering, never for showing."""
+    return slot.partial_peak_mib if slot.peak_mib is None else slot.peak_mib
+
+
+def peak_stage(slot: Slot) -> str | None:
+    """None if the trainer reported no stages, or the peak lies in none."""
+    at_peak = [name for name, mib in slot.stages.items() if mib == seen_peak_mib(slot)]
+    return at_peak[0] if at_peak and list(slot.stages) != [FIRST_STAGE] else None
+
+
+def _measure(store: Store) -> AuditedFolder:
+    try:
+        evidence = read_evidence(store, MEASURED_RUN, memory_only=True)
+    except BrokenRecordError as error:
+        raise InputError(edited(str(store.root / str(error)))) from None
+    if evidence is None:
+        cause = f"has no {MEASURED_RUN}/{EXIT}: the command is still running, or was cut off."
+        raise InputError(Problem(str(store.root), cause, "wait for it, or measure again."))
+    launch, name = evidence.launch, store.root.resolve().name
+    slot = Slot(name, 0, 0, 0, len(launch["devices"]), MEASURED_RUN)
+    vars(slot).update(run_result(evidence))
+    if problems := changed_files(store.root, MEASURED_RUN, evidence.ended["files"]):
+        slot.unresolve("evidence_changed", f"{problems[0].place} {problems[0].cause}")
+    return AuditedFolder(
+        name=name,
+        store=store,
+        slots=[slot],
+        problems=problems,
+        limit_mib=launch["rule"]["limit_mib"],
+        capacity_mib=min(device["capacity_mib"] for device in launch["devices"]),
+        device=launch["source"],
+        simulated=launch["source"] == "simulated",
+    )

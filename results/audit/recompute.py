@@ -1,0 +1,84 @@
+"""Recompute every result from the raw evidence, and check every record."""
+
+from collections.abc import Collection
+from importlib.metadata import version
+from pathlib import Path
+
+from ...protocols.errors import Problem
+from ...protocols.planning.seals import UNAVAILABLE_NOTE, predictions_unavailable
+from ..run.evidence import read_evidence, run_result
+from ..store.campaign import open_campaign
+from ..store.files import BrokenRecordError
+from ..store.history import History
+from ..store.records import RESULT, RunResult, run_folder
+from .integrity import campaign_problems, claim_problems, run_file_problems, unrelated_files
+from .slots import list_slots
+from .summary import Summary, summarize
+
+
+def audit_campaign(folder: str | Path, queue: Collection[str] | None = None) -> Summary:
+    """Reads the folder alone. Raises BrokenCampaignError if its protocol or plan has changed."""
+    history = History(open_campaign(folder), queue)
+    runs = _RunAuditor(history)
+    slots = list_slots(history, runs.result)
+    problems = runs.problems
+    doubts: dict[int, tuple[str, str]] = {}
+    for index, reason, problem in claim_problems(history):
+        problems.append(problem)
+        doubts[index] = reason, f"{problem.place} {problem.cause}"
+    for slot in slots:
+        doubt = doubts.get(slot.claim) or runs.doubts.get(run_folder(slot.claim, slot.position))
+        slot.stored_state = runs.corrected.get(slot.folder or "")
+        if doubt:
+            slot.unresolve(*doubt)
+    summary = summarize(history, slots)
+    problems += campaign_problems(history, summary.allocations)
+    summary.problems = list(dict.fromkeys(problems))
+    summary.notes = runs.notes + [f"{name} is no record." for name in unrelated_files(history)]
+    if predictions_unavailable(summary.plan):
+        summary.notes.append(UNAVAILABLE_NOTE)
+    return summary
+
+
+class _RunAuditor:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._version = version("rlvram")
+        self.problems: list[Problem] = []
+        self.notes: list[str] = []
+        self.corrected: dict[str, str] = {}  # the stored state, by run
+        self.doubts: dict[str, tuple[str, str]] = {}
+
+    def result(self, run: str) -> RunResult | None:
+        problems = run_file_problems(self._history, run)
+        self.problems += problems
+        # result.json is only a copy of what follows from the rest.
+        if changed := [problem for problem in problems if problem.place != f"{run}/{RESULT}"]:
+            self.doubts[run] = "evidence_changed", f"{changed[0].place} {changed[0].cause}"
+        try:
+            evidence = read_evidence(self._history.campaign.store, run, memory_only=True)
+        except BrokenRecordError:
+            return None
+        if evidence is None:
+            return None
+        result, stored = run_result(evidence), self._history.read(f"{run}/{RESULT}")
+        if stored and not changed and _verdict(stored) != _verdict(result):
+            cause = f"says {_verdict(stored)}, but the evidence gives {_verdict(result)}."
+            stored_rule, writer = (
+                stored.get("rule_version", 1),
+                evidence.launch["versions"]["rlvram"],
+            )
+            if (stored_rule, writer) == (result["rule_version"], self._version):
+                self.problems.append(Problem(f"{run}/{RESULT}", cause, "trust the evidence."))
+            else:
+                self.corrected[run] = stored["state"]
+                self.notes.append(
+                    f"{run}/{RESULT}, from rule {stored_rule} of rlvram {writer}, {cause} "
+                    f"This audit follows rule {result['rule_version']}."
+                )
+        return result
+
+
+def _verdict(result: RunResult) -> str:
+    peak = "" if result["peak_mib"] is None else f", {result['peak_mib']} MiB"
+    return f"{result['state']} ({result['reason']}{peak})"

@@ -1,0 +1,110 @@
+"""Configurations in the columns of the published table, so that the two can be joined."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from statistics import fmean
+
+from ...protocols.configuration import Configuration
+from ...protocols.vocabulary import Label
+from ..audit.audited_folder import AuditedFolder
+from ..audit.slots import LabelledConfiguration, Slot
+
+_PUBLISHED_COLUMNS = """
+    model_name workload_name gpu_count total_training_steps configuration_level
+    actor_micro_batch vllm_gpu_memory_utilization observed_state eligible_processes
+    completed_eligible_processes within_margin_processes max_completed_run_peak_mib
+    margin_limit_mib recorded_attempts configuration_id case_id study model_family model_id
+    workload_id legacy_dataset_id algorithm adaptation condition rollout_tp_size
+    rollout_logprob_micro_batch ref_logprob_micro_batch parameter_offload optimizer_offload
+    free_cache_engine max_prompt_length max_response_length max_model_len max_num_seqs rollout_n
+    train_batch_size train_max_samples val_max_samples gpu_monitor_interval_ms
+    allocator_trace_enabled allocator_trace_sync save_freq test_freq val_before_train
+    resume_mode max_actor_ckpt_to_keep accelerator device_capacity_mib peak_measurement
+    distinct_seeds above_margin_processes memory_failure_processes mean_completed_run_peak_mib
+    documented_completed_attempts excluded_attempts label_scope used_in_transfer_tasks
+"""
+_OWN_COLUMNS = (
+    "partial_peak_mib",
+    "planned_seeds",
+    "trainer",
+    "model_revision",
+    "verl_overrides",
+    "protocol_sha256",
+)
+
+
+def configuration_columns(audited: AuditedFolder) -> list[str]:
+    rows = audited.summary.plan.configurations.values() if audited.summary else ()
+    users = [name for row in rows for name in row.model_extra or {}]
+    columns = [*_PUBLISHED_COLUMNS.split(), *Configuration.model_fields, *users, *_OWN_COLUMNS]
+    return list(dict.fromkeys(columns))
+
+
+def configuration_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
+    if audited.summary is None:
+        return
+    plan, slots = audited.summary.plan, defaultdict(list)
+    for slot in audited.slots:
+        slots[slot.configuration_id].append(slot)
+    overrides = plan.protocol.verl_overrides
+    for labelled in audited.summary.configurations:
+        row, own = plan.configurations[labelled.configuration_id], slots[labelled.configuration_id]
+        yield {
+            **row.model_dump(),
+            **_results(labelled, own),
+            **_scope(audited),
+            "model_name": row.model_name or (row.model_id or "").rstrip("/").rpartition("/")[2],
+            "workload_name": row.workload_name or row.workload_id,
+            "study": row.study or plan.name,
+            "algorithm": "GRPO",
+            "adaptation": "LoRA",
+            "accelerator": row.accelerator or _accelerator(audited, own),
+            "used_in_transfer_tasks": 0,
+            "trainer": plan.protocol.trainer_name,
+            "model_revision": plan.protocol.model_revision,
+            "verl_overrides": json.dumps(overrides) if overrides else None,
+            "protocol_sha256": plan.protocol_sha256,
+        }
+
+
+def _results(labelled: LabelledConfiguration, slots: list[Slot]) -> dict[str, object]:
+    states = Counter(slot.state for slot in slots)
+    peaks = [slot.peak_mib for slot in slots if slot.peak_mib is not None]
+    return {
+        "observed_state": labelled.label,
+        "planned_seeds": labelled.seeds,
+        "distinct_seeds": labelled.eligible_seeds,
+        "eligible_processes": labelled.eligible_seeds,
+        "completed_eligible_processes": labelled.completed_seeds,
+        "documented_completed_attempts": labelled.completed_seeds,
+        "within_margin_processes": states[Label.WITHIN_MARGIN],
+        "above_margin_processes": states[Label.ABOVE_MARGIN],
+        "memory_failure_processes": states[Label.MEMORY_FAILURE],
+        "recorded_attempts": sum(slot.folder is not None for slot in slots),
+        "excluded_attempts": sum(
+            s.folder is not None and s.state == Label.UNRESOLVED for s in slots
+        ),
+        "max_completed_run_peak_mib": labelled.peak_mib,
+        "mean_completed_run_peak_mib": None if labelled.peak_mib is None else fmean(peaks),
+        "partial_peak_mib": labelled.partial_peak_mib,
+    }
+
+
+def _scope(audited: AuditedFolder) -> dict[str, str]:
+    """Published columns, so that they outlast a join that drops the others."""
+    if audited.simulated:
+        return {"label_scope": "simulated_rehearsal", "peak_measurement": "simulated, not measured"}
+    memory = "host" if audited.on_host else "per-device"
+    return {
+        "label_scope": "eligible_resource_outcomes",
+        "peak_measurement": f"maximum externally sampled {memory} memory",
+    }
+
+
+def _accelerator(audited: AuditedFolder, slots: list[Slot]) -> str | None:
+    """The GPUs that the runs really had."""
+    if audited.simulated:
+        return None
+    launches = filter(None, map(audited.launch, slots))
+    return " / ".join(sorted({d["name"] for launch in launches for d in launch["devices"]})) or None

@@ -1,0 +1,80 @@
+"""One row a step, in trackio's columns and units."""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timezone
+from itertools import count
+
+from ..audit.audited_folder import AuditedFolder
+from ..run.evidence import Evidence
+from ..run.steps import SampledStep, sampled_steps
+
+MIB_PER_GIB = 1024
+# trackio's name, then verl's and trl's. A trainer may also use trackio's own.
+_METRICS = {
+    "train/loss": ("actor/loss", "actor/pg_loss", "loss"),
+    "train/grad_norm": ("actor/grad_norm", "grad_norm"),
+    "train/learning_rate": ("actor/lr", "learning_rate"),
+    "train/num_tokens": ("num_tokens",),
+    "train/epoch": ("training/epoch", "epoch"),
+    "train/global_step": ("training/global_step", "global_step"),
+}
+_TOKENS_IN_STEP = "perf/total_num_tokens"  # verl does not add them up
+_READINGS = ("allocated_memory", "memory_usage", "power")
+
+
+def step_columns(audited: AuditedFolder) -> list[str]:
+    gpus = range(max(slot.gpu_count for slot in audited.slots))
+    readings = [f"gpu/{number}/{name}" for number in gpus for name in _READINGS]
+    if audited.on_host:
+        readings = ["host/allocated_memory", "host/memory_usage"]
+    run = ("configuration_id", "seed", "state") if audited.summary else ("state",)
+    return ["id", "timestamp", "run_name", "step", *_METRICS, *readings, *run]
+
+
+def step_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
+    ids = count(1)
+    for slot in audited.slots:
+        if slot.steps_done and (evidence := audited.evidence(slot, memory_only=False)):
+            run = vars(slot) | {"run_name": audited.run_name(slot)}
+            yield from (
+                run | row | {"id": next(ids)} for row in _run_rows(evidence, audited.on_host)
+            )
+
+
+def _run_rows(evidence: Evidence, on_host: bool) -> Iterator[dict[str, object]]:
+    totals = {0: 0.0}  # tokens up to each step, while no step's count is missing
+    for step in sampled_steps(evidence):
+        row = {name: _first(step.metrics, name, *others) for name, others in _METRICS.items()}
+        if _TOKENS_IN_STEP in step.metrics and step.number - 1 in totals:
+            totals[step.number] = totals[step.number - 1] + step.metrics[_TOKENS_IN_STEP]
+            row["train/num_tokens"] = totals[step.number]
+        if row["train/global_step"] is None:
+            row["train/global_step"] = step.number
+        for name in ("train/num_tokens", "train/global_step"):
+            row[name] = None if (value := row[name]) is None else round(value)
+        readings = _readings(evidence, step, on_host)
+        yield {"step": step.number, **row, **_time(evidence, step), **readings}
+
+
+def _first(metrics: Mapping[str, float], *names: str) -> float | None:
+    return next((metrics[name] for name in names if name in metrics), None)
+
+
+def _time(evidence: Evidence, step: SampledStep) -> dict[str, str]:
+    if step.seconds is None:
+        return {}
+    moment = datetime.fromtimestamp(evidence.ended["origin_at"] + step.seconds, timezone.utc)
+    return {"timestamp": moment.isoformat(timespec="microseconds")}
+
+
+def _readings(evidence: Evidence, step: SampledStep, on_host: bool) -> dict[str, float]:
+    trace, readings = evidence.trace, {}
+    for number, device in enumerate(evidence.launch["devices"]):
+        prefix = "host" if on_host else f"gpu/{number}"
+        if (mib := step.peak(trace.used_mib[:, number])) is not None:
+            readings[f"{prefix}/allocated_memory"] = mib / MIB_PER_GIB
+            readings[f"{prefix}/memory_usage"] = mib / device["capacity_mib"]
+        watts = None if trace.power_watts is None else step.mean(trace.power_watts[:, number])
+        if watts is not None:
+            readings[f"{prefix}/power"] = round(watts, 1)
+    return readings

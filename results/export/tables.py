@@ -1,0 +1,96 @@
+"""A campaign as CSV tables. None is written as a blank, and text never as a formula."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import fields
+from pathlib import Path
+
+from ...protocols.errors import refuse
+from ..audit.audited_folder import AuditedFolder, peak_stage
+from ..audit.costs import AllocationCost
+from ..audit.output_files import destination_problems, file_problems, replacing
+from .configurations import configuration_columns, configuration_rows
+from .steps import step_columns, step_rows
+
+Row = Mapping[str, object]
+
+# On every row, as rows get copied out. They also tell an earlier export from a user's own table.
+MARK_COLUMNS = ("simulated", "audit_ok", "device", "campaign")
+ATTEMPT_COLUMNS = (
+    *("configuration_id", "seed", "state", "reason", "peak_mib", "partial_peak_mib", "peak_stage"),
+    *("host_peak_mib", "margin_limit_mib", "gpu_count", "steps_done", "seconds", "exit_code"),
+    *("claim", "position", "gpu_uuids", "folder", "detail"),
+)
+ALLOCATION_COLUMNS = (*(field.name for field in fields(AllocationCost)), "gpu_seconds")
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+
+
+def export_tables(audited: AuditedFolder, folder: Path) -> dict[Path, int]:
+    """Writes the four tables, and gives the number of rows in each."""
+    tables = {
+        folder / "configurations.csv": (
+            configuration_columns(audited),
+            configuration_rows(audited),
+        ),
+        folder / "attempts.csv": (ATTEMPT_COLUMNS, _attempt_rows(audited)),
+        folder / "allocations.csv": (ALLOCATION_COLUMNS, _allocation_rows(audited)),
+        folder / "steps.csv": (step_columns(audited), step_rows(audited)),
+    }
+    refuse(destination_problems(folder))
+    signature = ",".join(MARK_COLUMNS).encode()
+    refuse(problem for path in tables for problem in file_problems(path, signature))
+    values = (audited.simulated, not audited.problems, audited.device, audited.name)
+    marks = dict(zip(MARK_COLUMNS, values, strict=True))
+    with ExitStack() as drafts:  # no table is replaced until all are written
+        return {
+            path: _write(drafts.enter_context(replacing(path)), columns, rows, marks)
+            for path, (columns, rows) in tables.items()
+        }
+
+
+def cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, int | float):
+        return str(value)
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _write(path: Path, columns: Sequence[str], rows: Iterable[Row], marks: Row) -> int:
+    columns, count = [*(name for name in columns if name not in marks), *marks], 0
+    with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(map(cell, columns))
+        for row in rows:
+            writer.writerow(cell(marks.get(name, row.get(name))) for name in columns)
+            count += 1
+    return count
+
+
+def _attempt_rows(audited: AuditedFolder) -> Iterator[Row]:
+    for slot in audited.slots:
+        unplanned = () if audited.summary else ("configuration_id", "seed", "claim", "position")
+        yield {
+            **vars(slot),
+            **dict.fromkeys(unplanned),
+            "peak_stage": peak_stage(slot),
+            "margin_limit_mib": audited.limit_mib,
+            "steps_done": None if slot.seconds is None else slot.steps_done,
+            "gpu_uuids": [device["uuid"] for device in slot.devices],
+            **_without_gpus(audited),
+        }
+
+
+def _allocation_rows(audited: AuditedFolder) -> Iterator[Row]:
+    for cost in audited.summary.allocations if audited.summary else []:
+        gpu_seconds = None if cost.seconds is None else round(cost.gpus * cost.seconds, 3)
+        yield vars(cost) | {"gpu_seconds": gpu_seconds} | _without_gpus(audited)
+
+
+def _without_gpus(audited: AuditedFolder) -> dict[str, None]:
+    names = ("gpus", "gpu_count", "gpu_uuids", "gpu_seconds")
+    return dict.fromkeys(names) if audited.on_host else {}

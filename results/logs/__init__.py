@@ -1,0 +1,1 @@
+"""Read a log, and say why its run failed."""

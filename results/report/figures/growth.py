@@ -1,0 +1,86 @@
+"""Does memory grow from step to step?"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.ticker import MaxNLocator
+
+from ....monitors.trace.read import Floats
+from ...audit.audited_folder import AuditedFolder
+from ...audit.slots import Slot
+from ...run.steps import sampled_steps
+from .. import wording
+from . import canvas
+from .canvas import Gallery
+from .downsample import downsample
+
+MAX_LINES = 6
+_COLOURS = ("#1d2329", "#2a62a8", "#a8552a", "#12695f", "#7a4fa8", "#5b6470")
+_MARKERS = "osv<>P"
+
+
+@dataclass(frozen=True)
+class Growth:
+    slot: Slot
+    steps: Floats
+    peaks_mib: Floats  # of the fullest device in each of those steps
+    baseline_step: int
+    baseline_mib: float
+
+    @property
+    def last_mib(self) -> float:
+        return float(self.peaks_mib[-1])
+
+    @property
+    def change_mib(self) -> float:
+        return self.last_mib - self.baseline_mib
+
+    @property
+    def change_per_step_mib(self) -> float:
+        return self.change_mib / float(self.steps[-1] - self.baseline_step)
+
+
+def measure_growth(audited: AuditedFolder) -> list[Growth]:
+    """The runs with samples from two steps or more, those that grew most first."""
+    found = []
+    for slot in audited.slots:
+        if slot.steps_done < 2 or not (evidence := audited.evidence(slot)):
+            continue
+        fullest = np.fmax.reduce(evidence.trace.used_mib, axis=1)
+        peaks = {step.number: step.peak(fullest) for step in sampled_steps(evidence)}
+        known = [(step, mib) for step, mib in peaks.items() if step and mib is not None]
+        if len(known) >= 2:
+            baseline = known[1 if len(known) > 2 else 0]  # the first step holds the start-up
+            steps, peaks_mib = np.array(known, dtype=float).T
+            found.append(Growth(slot, *downsample(steps, peaks_mib), *baseline))
+    return sorted(found, key=lambda growth: (-growth.change_mib, audited.run_name(growth.slot)))
+
+
+def draw_growth(gallery: Gallery, runs: list[Growth]) -> Markup:
+    audited, shown = gallery.audited, runs[:MAX_LINES]
+    title = f"Peak {wording.memory(audited)} in each step"
+    subtitle = "The first step includes the start-up."
+    if len(shown) < len(runs):
+        subtitle = f"The {len(shown)} of {len(runs):,} runs that grew most. {subtitle}"
+    figure = gallery.figure(title, subtitle, 2.9)
+    axes = canvas.place(figure, 0.9, 0.1, 3.4, 2.3)
+    for growth, colour, marker in zip(shown, _COLOURS, _MARKERS, strict=False):
+        partial = " (partial)" if growth.slot.peak_mib is None else ""
+        # The space keeps a name that starts with `_` in the legend.
+        label = f" {canvas.plain(audited.run_name(growth.slot), 40 - len(partial))}{partial}"
+        every = max(1, len(growth.steps) // 12)
+        style: dict[str, Any] = {"color": colour, "marker": marker, "markevery": every}
+        axes.plot(growth.steps, growth.peaks_mib, lw=1.1, markersize=4, label=label, **style)
+    low, high = axes.get_ylim()
+    pad = max(0, 0.01 * high - (high - low) / 2)  # so that noise does not look like a trend
+    axes.set_ylim(max(0, low - pad), high + pad)
+    if low - pad < audited.limit_mib < high + pad:
+        axes.axhline(audited.limit_mib, label=" margin limit", **canvas.LIMIT_LINE)
+    axes.legend(loc="upper left", bbox_to_anchor=(1.02, 1))
+    axes.set(xlabel="step", ylabel="MiB")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(canvas.THOUSANDS)
+    axes.grid(axis="y")
+    return gallery.hang(figure, "growth", f"{title}. {subtitle}")

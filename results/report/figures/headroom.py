@@ -1,0 +1,98 @@
+"""The first figure: each configuration's peak against the margin limit and the capacity."""
+
+from collections import defaultdict
+
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.transforms import blended_transform_factory
+
+from ....protocols.vocabulary import Label
+from ...audit.audited_folder import AuditedFolder
+from ...audit.slots import LabelledConfiguration
+from .. import wording
+from . import canvas
+from .canvas import Gallery
+
+MAX_ROWS = 24
+_ROW_HEIGHT, _VERDICT_WIDTH = 0.3, 2
+
+
+def best_first(rows: list[LabelledConfiguration]) -> list[LabelledConfiguration]:
+    return sorted(rows, key=lambda row: (tuple(Label).index(row.label), row.peak_mib or 0))
+
+
+def closest_first(rows: list[LabelledConfiguration]) -> list[LabelledConfiguration]:
+    """Those nearest the margin limit, then failures, then the unresolved."""
+    return sorted(
+        rows,
+        key=lambda row: (
+            row.room_mib is None,
+            abs(row.room_mib or 0),
+            tuple(Label).index(row.label),
+        ),
+    )
+
+
+def draw_headroom(gallery: Gallery, configurations: list[LabelledConfiguration]) -> Markup:
+    audited = gallery.audited
+    rows = configurations
+    if len(rows) > MAX_ROWS:
+        rows = closest_first([row for row in rows if row.label != Label.UNRESOLVED] or rows)[
+            :MAX_ROWS
+        ]
+    rows = best_first(rows)
+    subtitle = "The mark is the highest peak of a configuration's seeds; ticks are its other seeds."
+    if len(rows) < len(configurations):
+        subtitle = f"{len(rows)} of {len(configurations):,}, nearest the limit. {subtitle}"
+    height = _ROW_HEIGHT * len(rows) + 0.1
+    title = f"Peak {wording.memory(audited)} against the margin limit"
+    figure = gallery.figure(title, subtitle, height + 1.25)
+    names = canvas.row_names([row.configuration_id for row in rows])
+    axes = canvas.place(figure, canvas.room_for(names), 0.4, _VERDICT_WIDTH, height)
+    canvas.name_rows(axes, names)
+    peaks: dict[str, list[float]] = defaultdict(list)
+    for slot in audited.slots:
+        peaks[slot.configuration_id] += [] if slot.peak_mib is None else [slot.peak_mib]
+    _scale(axes, audited, [mib for row in rows for mib in peaks[row.configuration_id]])
+    beside = blended_transform_factory(figure.dpi_scale_trans, axes.transData)
+    verdict_x = canvas.WIDTH - _VERDICT_WIDTH + 0.35
+    for y, row in enumerate(rows):
+        colour, own = wording.LOOKS[row.label].colour, peaks[row.configuration_id]
+        others = [mib for mib in own if mib != row.peak_mib]
+        axes.plot(others, [y] * len(others), "|", color=colour, markersize=8)
+        if row.peak_mib is not None:
+            axes.plot([row.peak_mib, audited.limit_mib], [y, y], color=colour, alpha=0.3, lw=3)
+            axes.plot([row.peak_mib], [y], **canvas.marks(row.label, 9))
+        axes.plot([verdict_x], [y], transform=beside, scalex=False, **canvas.marks(row.label))
+        axes.text(verdict_x + 0.14, y, _verdict(row), c=colour, va="center", transform=beside)
+    canvas.label_legend(figure, (row.label for row in rows))
+    return gallery.hang(figure, "headroom", f"{title}. {wording.headline(audited)}")
+
+
+def _scale(axes: Axes, audited: AuditedFolder, peaks: list[float]) -> None:
+    limit, capacity = audited.limit_mib, audited.capacity_mib
+    low, high = min([limit, *peaks]), max([capacity, *peaks])
+    span = max(high - low, 0.02 * capacity)
+    axes.set_xlim(max(0, high - 1.15 * span), high + 0.005 * span)
+    axes.locator_params(axis="x", nbins=6)
+    axes.xaxis.set_major_formatter(canvas.THOUSANDS)
+    axes.set_xlabel("MiB" if audited.on_host else "MiB on the fullest GPU")
+    axes.grid(axis="y", linestyle=":", linewidth=0.7)
+    axes.axvspan(limit, capacity, color="#f3f4f5", linewidth=0, zorder=0)
+    axes.axvline(limit, **canvas.LIMIT_LINE)
+    axes.axvline(capacity, **canvas.CAPACITY_LINE)
+    crowded = capacity - limit < 0.25 * span
+    for name, mib, side in (("margin limit", limit, "right"), ("capacity", capacity, "left")):
+        text, above = f" {name} \n {wording.number(mib)} ", axes.get_xaxis_transform()
+        alignment = side if crowded else "center"
+        axes.annotate(
+            text, (mib, 1), (0, 3), xycoords=above, textcoords="offset points", ha=alignment
+        )
+
+
+def _verdict(row: LabelledConfiguration) -> str:
+    if row.room_mib is not None:
+        return wording.room(row.room_mib)
+    if row.label == Label.MEMORY_FAILURE:
+        return "ran out of memory"
+    return f"{row.eligible_seeds} of {wording.counted(row.seeds, 'seed')} usable"

@@ -1,0 +1,140 @@
+"""One run's memory over time: a line for each GPU, above a lane for each stage."""
+
+from collections import defaultdict
+from itertools import cycle, pairwise
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+
+from ....monitors.trace.read import largest
+from ...audit.audited_folder import AuditedFolder
+from ...audit.slots import Slot
+from ...run.evidence import Evidence
+from .. import wording
+from . import canvas
+from .canvas import Gallery
+from .downsample import BUCKETS, break_at_gaps, downsample, isolated, merge_spans
+
+MAX_LANES = 12
+_PLOT_HEIGHT, _LANE_HEIGHT, _LEFT, _RIGHT = 2.1, 0.17, 1.5, 1.45
+_STAGE_COLOURS = {
+    "initializing": "#8a929c",
+    "rollout": "#3f83c4",
+    "reference_logprob": "#4aa58c",
+    "actor_logprob": "#93a83c",
+    "actor_update": "#dd9436",
+    "weight_sync": "#9a72c2",
+    "validation": "#d173a0",
+    "checkpoint": "#a58562",
+}
+_OTHER_COLOURS = ("#4fa7b8", "#c4766a", "#7d86cf", "#b5a642")
+_DASHES = ((0, (5, 2)), (0, (1, 1.5)), (0, (5, 1.5, 1, 1.5)), (0, (2.5, 2.5)))
+_LINE_COLOURS = ("#2a62a8", "#a8552a", "#5b6470")
+_LEGEND_COLUMNS = 4
+
+
+def draw_timeline(gallery: Gallery, slot: Slot, evidence: Evidence) -> Markup:
+    audited, trace = gallery.audited, evidence.trace
+    start = evidence.ended["start_seconds"]
+    end = max(evidence.ended["end_seconds"], largest(trace.seconds) or 0, start + 0.1)
+    unit, unit_seconds = ("minutes", 60) if end - start > 600 else ("seconds", 1)
+    spans = _stage_spans(evidence, slot)
+    legend_rows = 0 if audited.on_host else -(-len(evidence.launch["devices"]) // _LEGEND_COLUMNS)
+    top, lanes = 0.12 + 0.2 * legend_rows, _LANE_HEIGHT * len(spans) + 0.04
+    title = f"{slot.configuration_id}, seed {slot.seed}" if audited.summary else audited.name
+    subtitle = _outcome(audited, slot)
+    figure = gallery.figure(title, subtitle, top + _PLOT_HEIGHT + lanes + 0.6)
+    axes = lowest = canvas.place(figure, _LEFT, top, _RIGHT, _PLOT_HEIGHT)
+    _draw_devices(axes, audited, evidence, unit_seconds)
+    _draw_limits(axes, audited, largest(trace.used_mib) or 0)
+    if spans:
+        lowest = canvas.place(figure, _LEFT, top + _PLOT_HEIGHT + 0.06, _RIGHT, lanes)
+        axes.set_xticks([])
+        canvas.name_rows(lowest, [canvas.plain(stage, 19) for stage in spans])
+    spare_colours = cycle(_OTHER_COLOURS)
+    for lane, (stage, times) in enumerate(spans.items()):
+        colour = _STAGE_COLOURS.get(stage) or next(spare_colours)
+        merged = merge_spans(times, (end - start) / BUCKETS)
+        bars = [((a - start) / unit_seconds, (b - a) / unit_seconds) for a, b in merged]
+        shade = axes.get_xaxis_transform()
+        axes.broken_barh(bars, (0, 1), transform=shade, color=colour, alpha=0.14, lw=0, zorder=0)
+        lowest.broken_barh(bars, (lane - 0.3, 0.6), color=colour, linewidth=0.4)
+        mib = slot.stages.get(stage)
+        text = "no sample" if mib is None else f"up to {wording.number(mib)}"
+        beside = lowest.get_yaxis_transform()
+        lowest.text(1.015, lane, text, color=canvas.MUTED, va="center", transform=beside)
+    for each in {axes, lowest}:
+        each.set_xlim(-0.01 * (end - start) / unit_seconds, (end - start) / unit_seconds)
+    lowest.set_xlabel(f"{unit} since the launch")
+    name = f"memory-{audited.run_name(slot)}" if audited.summary else "memory"
+    return gallery.hang(figure, name, f"Memory over time of {title}. {subtitle}")
+
+
+def _outcome(audited: AuditedFolder, slot: Slot) -> str:
+    words = wording.LOOKS[slot.state].words.capitalize()
+    if slot.peak_mib is not None:
+        left = wording.room(audited.limit_mib - slot.peak_mib)
+        return f"{words}: a peak of {wording.number(slot.peak_mib)} MiB, {left}."
+    return f"{words} ({slot.reason}). This is partial evidence: the run has no completed peak."
+
+
+def _stage_spans(evidence: Evidence, slot: Slot) -> dict[str, list[tuple[float, float]]]:
+    """In order of appearance. Of too many stages, those that held the most."""
+    spans = defaultdict(list)
+    changes = [*evidence.events.stage_changes, (evidence.ended["end_seconds"], "")]
+    for (start, stage), (end, _) in pairwise(changes):
+        spans[stage].append((start, max(start, end)))
+    kept = sorted(spans, key=lambda stage: -slot.stages.get(stage, 0))[:MAX_LANES]
+    return {stage: spans[stage] for stage in spans if stage in kept and len(spans) > 1}
+
+
+def _draw_devices(
+    axes: Axes, audited: AuditedFolder, evidence: Evidence, unit_seconds: int
+) -> None:
+    trace, launch = evidence.trace, evidence.launch
+    order = np.argsort(trace.seconds, kind="stable")
+    seconds = trace.seconds[order] - evidence.ended["start_seconds"]
+    peaks = trace.device_peaks_mib()
+    fullest = max(range(len(peaks)), key=lambda n: peaks[n] or 0)
+    styles = zip(cycle(_DASHES), cycle(_LINE_COLOURS))
+    width = 1.1 if len(evidence.events.stage_changes) < 100 else 0.4  # many steps would be a blot
+    for n, device in enumerate(launch["devices"]):
+        longest_gap = launch["rule"]["max_gap_ms"] / 1000
+        x, y = downsample(*break_at_gaps(seconds, trace.used_mib[order, n], longest_gap))
+        dashes, colour = ("-", canvas.INK) if n == fullest else next(styles)
+        label = f"GPU {device['index']}, up to {wording.number(peaks[n])}"
+        in_front = 3 if n == fullest else 2
+        axes.plot(x / unit_seconds, y, ls=dashes, c=colour, lw=width, label=label, zorder=in_front)
+        dots = isolated(y) + ([int(np.nanargmax(y))] if n == fullest and peaks[n] else [])
+        axes.plot(x[dots] / unit_seconds, y[dots], "o", color=colour, markersize=3.5, clip_on=False)
+    if not audited.on_host:
+        axes.legend(
+            loc="lower left", bbox_to_anchor=(0, 1.05), ncols=_LEGEND_COLUMNS, columnspacing=1.2
+        )
+    axes.set_ylabel(f"{wording.memory(audited)}, MiB", labelpad=8)
+    axes.locator_params(axis="y", nbins=5)
+    axes.yaxis.set_major_formatter(canvas.THOUSANDS)
+
+
+def _draw_limits(axes: Axes, audited: AuditedFolder, highest_mib: float) -> None:
+    """A lone `measure` far below its limits is drawn to its own scale, and says so."""
+    limits = (
+        ("margin limit", audited.limit_mib, canvas.LIMIT_LINE, "top"),
+        ("capacity", audited.capacity_mib, canvas.CAPACITY_LINE, "bottom"),
+    )
+    reach = 4 * highest_mib if audited.summary is None and highest_mib else np.inf
+    top = 1.05 * max(highest_mib, *(mib if mib <= reach else 0 for _, mib, _, _ in limits))
+    axes.set_ylim(0, top)
+    beside, off_scale = axes.get_yaxis_transform(), []
+    crowded = abs(audited.capacity_mib - audited.limit_mib) < 0.1 * top
+    for name, mib, line, side in limits:
+        text = f"{name} {wording.number(mib)}"
+        if mib > top:
+            off_scale.append(text)
+        else:
+            axes.axhline(mib, **line)
+            axes.text(1.015, mib, text, va=side if crowded else "center", transform=beside)
+    if off_scale:
+        note = "\n".join(["above this scale:", *off_scale])
+        axes.text(1.015, 0.5, note, color=canvas.MUTED, va="center", transform=axes.transAxes)

@@ -1,0 +1,1 @@
+"""One run's evidence, and the outcome that follows from it."""

@@ -1,0 +1,117 @@
+"""Read what a trainer says of its stages and steps. Any line may be torn or hostile."""
+
+import json
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...protocols.verl.metrics import failed_rollouts
+from ..store.records import EVENTS, METRICS, Exit
+
+FIRST_STAGE = "initializing"
+MAX_LINE_BYTES = 2**20
+MAX_STAGE_CHANGES = 200_000
+MAX_STAGE_NAMES = 100
+MAX_STEP = 1_000_000
+MAX_NOTES = 20
+
+
+@dataclass
+class Step:
+    seconds: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Events:
+    stage_changes: list[tuple[float, str]] = field(default_factory=list)  # seconds, stage entered
+    steps: dict[int, Step] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def missing_steps(self, required: int) -> int:
+        return required - sum(1 <= number <= required for number in self.steps)
+
+    def has_failed_rollouts(self) -> bool:
+        return any(
+            failed_rollouts(step.metrics) or step.metrics.get("failed_rollouts", 0) > 0
+            for step in self.steps.values()
+        )
+
+
+def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line that is a JSON object, with the offset at which it ends."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        inside_long_line = False
+        while line := file.readline(MAX_LINE_BYTES):
+            skip, inside_long_line = inside_long_line, not line.endswith(b"\n")
+            try:
+                value = None if skip else json.loads(line)
+            except (ValueError, RecursionError):
+                continue
+            if isinstance(value, dict):
+                yield file.tell(), value
+
+
+def read_events(folder: Path, ended: Exit, observations: Sequence[Mapping[str, Any]]) -> Events:
+    events = Events(stage_changes=[(ended["start_seconds"], FIRST_STAGE)])
+    arrivals = [seen for seen in observations if "events_bytes" in seen]
+    sizes = [seen["events_bytes"] for seen in arrivals]
+    stages = {FIRST_STAGE}
+    for offset, event in json_lines(folder / EVENTS):
+        position = bisect_left(sizes, offset)
+        arrived = arrivals[position]["seconds"] if position < len(sizes) else ended["end_seconds"]
+        seconds = _when(event, arrived, events.stage_changes[-1][0], ended)
+        stage = event.get("stage")
+        if isinstance(stage, str) and stage and len(events.stage_changes) < MAX_STAGE_CHANGES:
+            stage = _text(stage, 60)
+            if stage in stages or len(stages) < MAX_STAGE_NAMES:
+                stages.add(stage)
+                events.stage_changes.append((seconds, stage))
+        if isinstance(note := event.get("note"), str) and len(events.notes) < MAX_NOTES:
+            events.notes.append(_text(note, 500))
+        if step := _add_step(events, event.get("step"), event):
+            step.seconds = seconds
+    for _, line in json_lines(folder / METRICS):
+        if isinstance(line.get("data"), dict):
+            _add_step(events, line.get("step"), line["data"])
+    return events
+
+
+def clock_was_steady(ended: Exit) -> bool:
+    return abs(ended["clock_step_seconds"]) < 0.05
+
+
+def _when(event: Mapping[str, Any], arrived: float, earliest: float, ended: Exit) -> float:
+    """The trainer's own time where it is plausible, else when the sampler saw the line."""
+    stated = _number(event.get("time"))
+    if stated is not None and clock_was_steady(ended):
+        seconds = stated - ended["origin_at"]
+        if earliest <= seconds <= arrived + 0.05:
+            return seconds
+    return max(arrived, earliest)
+
+
+def _add_step(events: Events, number: Any, values: Mapping[str, Any]) -> Step | None:
+    if type(number) is not int or not 0 <= number <= MAX_STEP:
+        return None
+    step = events.steps.setdefault(number, Step())
+    for name, value in values.items():
+        if name not in ("step", "time") and (metric := _number(value)) is not None:
+            step.metrics[_text(name, 200)] = metric
+    return step
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+    except OverflowError:
+        return None
+
+
+def _text(given: str, limit: int) -> str:
+    return given[:limit].encode(errors="replace").decode()  # JSON allows lone surrogates

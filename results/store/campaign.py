@@ -1,0 +1,207 @@
+"""A campaign folder: made once for one protocol, and opened anywhere."""
+
+import json
+import os
+import time
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from ...protocols.configuration import Configuration
+from ...protocols.errors import InputError, Problem, refuse
+from ...protocols.hashing import sha256_of_bytes
+from ...protocols.planning.claims import Claim, PlannedRun
+from ...protocols.planning.format_1 import stated
+from ...protocols.planning.load import parse_protocol
+from ...protocols.planning.plan import Plan
+from ...protocols.planning.seals import Predictions, dump_predictions, preregistered_predictions
+from ...protocols.schema import SealedPrediction
+from .files import DRAFT_PREFIX, BrokenRecordError, Store, create_file
+from .records import FORMAT_VERSION, LOGS, Header
+
+HEADER, CONFIGURATIONS, PLAN = "campaign.json", "configurations.json", "plan.json"
+RESTORE = "restore it from a copy of the campaign."
+
+
+class BrokenCampaignError(InputError):
+    """The files that define the campaign are not as they were written."""
+
+
+@dataclass(frozen=True)
+class Campaign:
+    folder: Path
+    header: Header
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.folder, self.header["campaign_id"])
+
+    @property
+    def rehearsal(self) -> bool:
+        return self.header["rehearsal"]
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The plan as it was stored, whatever has become of the protocol's own files."""
+        content, rows, stored = self._definition
+        return Plan(
+            name=self.header["name"],
+            path=Path(self.header["protocol_origin"]),
+            content=content,
+            protocol_sha256=self.header["protocol_sha256"],
+            protocol=parse_protocol(content, self.folder / self.header["protocol_file"]),
+            configurations={
+                r["configuration_id"]: Configuration.model_construct(**r) for r in rows
+            },
+            claims=[_claim(**claim) for claim in stored["claims"]],
+            warnings=[],
+        )
+
+    @cached_property
+    def predictions(self) -> Predictions:
+        return {
+            method: {name: SealedPrediction(**one) for name, one in by_id.items()}
+            for method, by_id in self._definition[2]["predictions"].items()
+        }
+
+    @cached_property
+    def _definition(self) -> tuple[bytes, Any, Any]:
+        header = self.header
+        contents, problems = [], []
+        for name, digest in (
+            (header["protocol_file"], header["protocol_sha256"]),
+            (CONFIGURATIONS, header["configurations_sha256"]),
+            (PLAN, header["plan_sha256"]),
+        ):
+            path = self.folder / name
+            contents.append(path.read_bytes() if path.is_file() else b"")
+            if sha256_of_bytes(contents[-1]) != digest:
+                cause = "has changed since the campaign began." if contents[-1] else "is missing."
+                problems.append(Problem(name, cause, RESTORE))
+        if problems:
+            raise BrokenCampaignError(*problems)
+        return contents[0], json.loads(contents[1]), json.loads(contents[2])
+
+
+def default_folder(root: Path, plan: Plan, rehearsal: bool) -> Path:
+    return root / f"{plan.name}-{plan.protocol_sha256[:12]}{'-rehearsal' if rehearsal else ''}"
+
+
+def open_campaign(folder: str | Path) -> Campaign:
+    folder = Path(folder).expanduser().absolute()
+    try:
+        header = Store(folder).read(HEADER)
+    except BrokenRecordError:
+        raise BrokenCampaignError(Problem(HEADER, "has been edited.", RESTORE)) from None
+    if header is None:
+        if (folder / PLAN).is_file() and (folder / CONFIGURATIONS).is_file():
+            raise BrokenCampaignError(Problem(HEADER, "is missing.", RESTORE))
+        cause = f"is not a campaign: it has no {HEADER}." if folder.exists() else "does not exist."
+        raise InputError(Problem(str(folder), cause, "give the folder that `rlvram run` printed."))
+    if header["format_version"] > FORMAT_VERSION:
+        cause = f"has format {header['format_version']}; this rlvram reads up to {FORMAT_VERSION}."
+        raise InputError(Problem(str(folder), cause, "upgrade rlvram."))
+    return Campaign(folder, header)
+
+
+def folder_problems(folder: Path, plan: Plan, rehearsal: bool) -> list[Problem]:
+    """Why this folder cannot hold this campaign. Writes nothing."""
+    fix = "give another folder with --out."
+    if folder.exists() and not folder.is_dir():
+        return [Problem(str(folder), "is a file.", fix)]
+    if "${" in str(folder) and plan.protocol.trainer_description.is_verl:
+        return [Problem(str(folder), "holds '${', which Hydra does not take as text.", fix)]
+    # Listed before the header is looked for: a racing task writes the header first.
+    present = [n for n in Store(folder).names("") if not n.startswith((DRAFT_PREFIX, "slurm-"))]
+    if not (folder / HEADER).exists():
+        strangers = [name for name in present if name not in (LOGS, "lost+found")]
+        cause = f"is no campaign, and not empty (it holds {', '.join(strangers[:3])})."
+        return [Problem(str(folder), cause, fix)] if strangers else []
+    header = open_campaign(folder).header
+    if header["protocol_sha256"] != plan.protocol_sha256:
+        cause = f"holds another protocol ({header['name']}, {header['protocol_sha256'][:12]})."
+    elif header["rehearsal"] != rehearsal:
+        cause = "holds a rehearsal." if header["rehearsal"] else "holds real runs, not a rehearsal."
+    elif (
+        _uses_own_folder(plan)
+        and Path(header["protocol_origin"]).parent.resolve() != plan.path.parent.resolve()
+    ):
+        cause = f"runs the files beside {header['protocol_origin']}, not those beside this copy."
+        fix = "use the protocol there, or " + fix
+    elif not _same_configurations(folder, plan):
+        cause = "holds this protocol with other configurations: their table has changed."
+        fix = "restore the table, or " + fix
+    else:
+        return []
+    return [Problem(str(folder), cause, fix)]
+
+
+def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
+    """Create the campaign or join it. Any number of tasks may race here."""
+    refuse(folder_problems(folder, plan, rehearsal))
+    protocol_file = "protocol.json" if plan.path.suffix.lower() == ".json" else "protocol.yaml"
+    configurations = _lines([stated(row) for row in plan.configurations.values()]).encode()
+    stored_plan = _plan_text(plan).encode()
+    Store(folder).create(
+        HEADER,
+        Header(
+            format_version=FORMAT_VERSION,
+            campaign_id=os.urandom(8).hex(),
+            name=plan.name,
+            rehearsal=rehearsal,
+            protocol_file=protocol_file,
+            protocol_origin=str(plan.path),
+            protocol_sha256=plan.protocol_sha256,
+            configurations_sha256=sha256_of_bytes(configurations),
+            plan_sha256=sha256_of_bytes(stored_plan),
+            rlvram_version=version("rlvram"),
+            created_at=time.time(),
+        ),
+    )
+    campaign = open_campaign(folder)
+    header = campaign.header
+    for name, content, digest in (
+        (header["protocol_file"], plan.content, header["protocol_sha256"]),
+        (CONFIGURATIONS, configurations, header["configurations_sha256"]),
+        (PLAN, stored_plan, header["plan_sha256"]),
+    ):
+        if sha256_of_bytes(content) == digest and not (folder / name).exists():
+            create_file(folder / name, content)
+    refuse(folder_problems(folder, plan, rehearsal))  # another protocol may have won the race
+    return campaign
+
+
+def _uses_own_folder(plan: Plan) -> bool:
+    return plan.protocol.trainer_description.is_users_command or bool(plan.protocol.workloads)
+
+
+def _same_configurations(folder: Path, plan: Plan) -> bool:
+    """Compares the stored columns only, so that a later version may add some."""
+    try:
+        rows = json.loads((folder / CONFIGURATIONS).read_bytes())
+        stored = {row["configuration_id"]: row for row in rows}
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return True  # not written yet, or damaged, which loading the plan reports
+    return stored.keys() == plan.configurations.keys() and all(
+        stored[name].items() <= row.model_dump().items()
+        for name, row in plan.configurations.items()
+    )
+
+
+def _plan_text(plan: Plan) -> str:
+    claims = _lines([asdict(claim) for claim in plan.claims])
+    predictions = json.dumps(dump_predictions(preregistered_predictions(plan)))
+    return f'{{"predictions": {predictions},\n"claims": {claims}}}\n'
+
+
+def _lines(items: list[Any]) -> str:
+    return "[\n" + ",\n".join(map(json.dumps, items)) + "\n]\n"
+
+
+def _claim(index: int, seed: int, workload_id: str, runs: list[dict[str, Any]]) -> Claim:
+    planned = (
+        PlannedRun(r["configuration_id"], r["gpu_count"], tuple(r["ordinals"])) for r in runs
+    )
+    return Claim(index, seed, workload_id, tuple(planned))

@@ -1,0 +1,120 @@
+"""Whole JSON records on a shared file system: atomic, synced, and checksummed with their place."""
+
+import errno
+import itertools
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...protocols.hashing import sha256_of_bytes
+
+DRAFT_PREFIX = ".draft-"
+
+
+class BrokenRecordError(Exception):
+    """A record is not as it was written."""
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+    salt: str = ""  # ties records to one campaign
+
+    def create(self, name: str, record: Mapping[str, Any]) -> bool:
+        """Write a record unless it exists. Of any number of racing callers, one gets True."""
+        rest = json.dumps(record, indent=1).encode().removeprefix(b"{\n") + b"\n"
+        return create_file(self.root / name, self._first_line(name, rest) + b"\n" + rest)
+
+    def append(self, folder: str, record: Mapping[str, Any]) -> int:
+        """Write a record under the next free number."""
+        return self.take_number(folder, lambda n: self.create(numbered(folder, n), record))
+
+    def take_number(self, folder: str, write: Callable[[int], bool]) -> int:
+        """Try each next number until `write` wins one."""
+        return next(filter(write, itertools.count(self.next_number(folder))))
+
+    def read(self, name: str) -> Any:
+        """The record, or None if there is none."""
+        try:
+            first_line, _, rest = _read_whole(f"{self.root}/{name}").partition(b"\n")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except IsADirectoryError:
+            raise BrokenRecordError(name) from None
+        if first_line != self._first_line(name, rest):
+            raise BrokenRecordError(name)
+        return json.loads("{" + rest.decode())
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.listdir(f"{self.root}/{folder}"))  # noqa: PTH208
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def numbers(self, folder: str) -> list[int]:
+        stems = (name.removesuffix(".json") for name in self.names(folder))
+        return sorted(int(stem) for stem in stems if stem.isascii() and stem.isdigit())
+
+    def next_number(self, folder: str) -> int:
+        return max(self.numbers(folder), default=0) + 1
+
+    def _first_line(self, name: str, rest: bytes) -> bytes:
+        checksum = sha256_of_bytes(f"{self.salt}\n{name}\n".encode() + rest)
+        return f'{{"record_sha256": "{checksum}",'.encode()
+
+
+def numbered(folder: str, number: int, part: str = "") -> str:
+    return f"{folder}/{number:05d}{part and '.'}{part}.json"
+
+
+def create_file(path: Path, content: bytes) -> bool:
+    """Make a file appear whole or not at all. False if it exists."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(DRAFT_PREFIX + os.urandom(8).hex())
+    try:
+        _write_new(draft, content)
+        os.link(draft, path)
+    except FileExistsError:
+        # NFS can repeat a request that succeeded, and report the repeat's failure.
+        if draft.stat().st_nlink == 1:
+            return False
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        try:
+            _write_new(path, content)  # no hard links here; exclusive still, if not atomic
+        except FileExistsError:
+            return False
+    finally:
+        draft.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+    return True
+
+
+def _read_whole(path: str) -> bytes:
+    """Twice as fast as open(), and `status` reads tens of thousands."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(descriptor, 2**16), b""))
+    finally:
+        os.close(descriptor)
+
+
+def _write_new(path: Path, content: bytes) -> None:
+    with path.open("xb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        pass  # some network file systems sync folders on their own and refuse the call
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,148 @@
+"""What has happened to a campaign outside its runs: submissions, allocations, claims, stops."""
+
+import getpass
+import os
+import time
+from collections.abc import Callable, Collection
+from functools import cached_property
+from typing import Any
+
+from ...protocols import timing
+from .campaign import Campaign
+from .files import BrokenRecordError, numbered
+from .liveness import is_alive
+from .records import (
+    ACCOUNTING,
+    ALLOCATIONS,
+    CLAIMS,
+    STOPS,
+    SUBMISSIONS,
+    Allocation,
+    AllocationEnd,
+    JobAccount,
+    Stop,
+    Submission,
+    SubmittedJobs,
+    TakenClaim,
+    claim_record,
+)
+from .two_part import second_part
+
+UNFINISHED_JOB_STATES = frozenset(
+    {"PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING"}
+    | {"RESIZING", "STAGE_OUT", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD"}
+)
+CLOCK_SKEW_SECONDS = 5  # between nodes
+_OVERRUN_SECONDS = 600
+
+
+class History:
+    """A snapshot. Each kind of record is read when first asked for."""
+
+    def __init__(self, campaign: Campaign, queue: Collection[str] | None = None) -> None:
+        """`queue` holds the campaign's Slurm jobs that are pending or running, if known."""
+        self.campaign = campaign
+        self.queue = queue
+        self.broken: set[str] = set()
+
+    def read(self, name: str) -> Any:
+        try:
+            return self.campaign.store.read(name)
+        except BrokenRecordError:
+            self.broken.add(name)
+            return None
+
+    @cached_property
+    def submissions(self) -> dict[int, Submission]:
+        return self._series(SUBMISSIONS)
+
+    @cached_property
+    def submitted_jobs(self) -> dict[int, SubmittedJobs]:
+        return self._series(SUBMISSIONS, second_part)
+
+    @cached_property
+    def allocations(self) -> dict[int, Allocation]:
+        return self._series(ALLOCATIONS)
+
+    @cached_property
+    def ends(self) -> dict[int, AllocationEnd]:
+        return self._series(ALLOCATIONS, second_part)
+
+    @cached_property
+    def claims(self) -> dict[int, TakenClaim | None]:
+        """The taken claims; None where the record is damaged."""
+        indices = self.campaign.store.numbers(CLAIMS)
+        read = {index: self.read(claim_record(index)) for index in indices}
+        return {i: claim for i, claim in read.items() if claim or claim_record(i) in self.broken}
+
+    def spent_claims(self) -> set[int]:
+        """Claims that an ended allocation took, even if their folders have been removed since."""
+        takers = (number for number, end in self.ends.items() if end["took_claim"])
+        return {taker["claim"] for number in takers if (taker := self.allocations.get(number))}
+
+    @cached_property
+    def stops(self) -> dict[int, Stop]:
+        return self._series(STOPS)
+
+    @cached_property
+    def accounts(self) -> dict[str, JobAccount]:
+        """The latest word of sacct on each job."""
+        snapshots = self._series(ACCOUNTING).values()
+        return {job["job_id"]: job for snapshot in snapshots for job in snapshot["jobs"]}
+
+    @property
+    def stop(self) -> Stop | None:
+        """The stop in force. A damaged record counts as one."""
+        last = max(self.campaign.store.numbers(STOPS), default=0)
+        damaged = Stop(action="stop", reason="Its record is damaged.", by="", ends_runs=False, at=0)
+        stop: Stop = self.read(numbered(STOPS, last)) or damaged
+        return stop if last and stop["action"] == "stop" else None
+
+    def open_allocations(self) -> dict[int, Allocation]:
+        """Those with no end record, without reading the rest."""
+        store = self.campaign.store
+        names = {f"{ALLOCATIONS}/{name}" for name in store.names(ALLOCATIONS)}
+        return {
+            number: allocation
+            for number in store.numbers(ALLOCATIONS)
+            if second_part(ALLOCATIONS, number) not in names
+            and (allocation := self.read(numbered(ALLOCATIONS, number)))
+        }
+
+    @cached_property
+    def running_allocations(self) -> dict[int, Allocation]:
+        ends = self.ends
+        return {
+            n: a for n, a in self.allocations.items() if n not in ends and self.may_be_running(a)
+        }
+
+    def may_be_running(self, allocation: Allocation) -> bool:
+        """For an allocation with no end record, by the best witness at hand."""
+        alive, job_id = is_alive(allocation["process"]), allocation["job_id"]
+        if alive is not None:
+            return alive
+        if job_id and self.queue is not None:
+            return job_id in self.queue
+        if job_id in self.accounts and self.accounts[job_id]["state"] not in UNFINISHED_JOB_STATES:
+            return False
+        wall = timing.wall_seconds(self.campaign.plan.protocol.resource_cap)
+        return time.time() < allocation["started_at"] + wall + _OVERRUN_SECONDS
+
+    def _series(self, folder: str, name: Callable[[str, int], str] = numbered) -> dict[int, Any]:
+        numbers = self.campaign.store.numbers(folder)
+        records = {number: self.read(name(folder, number)) for number in numbers}
+        return {number: record for number, record in records.items() if record}
+
+
+def record_stop(
+    campaign: Campaign, action: str, reason: str, by: str = "", ends_runs: bool = False
+) -> None:
+    stop = Stop(action=action, reason=reason, by=by or _user(), ends_runs=ends_runs, at=time.time())
+    campaign.store.append(STOPS, stop)
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return f"uid {os.getuid()}"

@@ -1,0 +1,179 @@
+"""The records of a campaign folder, format version 1. Times named `_at` are Unix seconds."""
+
+from typing import Any, TypedDict
+
+from ...monitors.devices.base import Device
+from ...monitors.idle import IdleCheck
+
+FORMAT_VERSION = 1
+
+# In a run's folder.
+LAUNCH, EXIT, IDLE_AFTER, RESULT = "launch.json", "exit.json", "idle-after.json", "result.json"
+CONFIG, LOG, EVENTS, METRICS = "config.json", "log.txt", "events.jsonl", "metrics.jsonl"
+
+MEASURED_RUN = "run"  # the run's folder inside the folder of a `measure`
+
+# In the campaign's folder.
+SUBMISSIONS, ALLOCATIONS, STOPS, ACCOUNTING = "submissions", "allocations", "stops", "accounting"
+CLAIMS, LOGS, WORK = "claims", "logs", "work"
+
+
+def claim_folder(index: int) -> str:
+    return f"{CLAIMS}/{index:05d}"
+
+
+def claim_record(index: int) -> str:
+    return f"{claim_folder(index)}/claim.json"
+
+
+def run_folder(index: int, position: int) -> str:
+    """`position` counts from 0, the folders from 1."""
+    return f"{claim_folder(index)}/run-{position + 1}"
+
+
+class ProcessId(TypedDict):
+    host: str
+    boot: str
+    pid: int
+    start_ticks: int
+
+
+class Header(TypedDict):
+    format_version: int
+    campaign_id: str
+    name: str
+    rehearsal: bool
+    protocol_file: str
+    protocol_origin: str  # where the protocol's relative paths start
+    protocol_sha256: str
+    configurations_sha256: str
+    plan_sha256: str
+    rlvram_version: str
+    created_at: float
+
+
+class Submission(TypedDict):
+    """The intent to run some claims, written before anything is submitted."""
+
+    executor: str  # slurm, local, or sbatch for a script that the user submitted
+    job_name: str
+    first_job_id: str | None  # of a script that the user submitted
+    claims: list[int]
+    uid: int
+    submitter: ProcessId | None
+    created_at: float
+
+
+class SubmittedJobs(TypedDict):
+    job_ids: list[str]
+    dispatcher: ProcessId | None
+    error: str
+
+
+class Allocation(TypedDict):
+    claim: int
+    submission: int | None
+    job_id: str | None  # Slurm's, if Slurm made this allocation
+    process: ProcessId
+    gpu_uuids: list[str]
+    started_at: float
+    started_monotonic: float  # comparable between allocations of one boot
+
+
+class AllocationEnd(TypedDict):
+    took_claim: bool
+    records: list[str]  # what it wrote for its claim
+    reason: str  # why it ran nothing, or nothing more; `completed` if it ran every run
+    detail: str
+    seconds: float
+
+
+class TakenClaim(TypedDict):
+    allocation: int
+    devices: list[Device]
+    host_memory_mib: float
+    after_seconds: float  # since the allocation started
+
+
+class RunLimits(TypedDict):
+    """What the outcome rule needs beside the evidence."""
+
+    required_steps: int
+    limit_mib: float
+    max_gap_ms: int
+    enforced_capacity_mib: float | None
+
+
+class Launch(TypedDict):
+    configuration_id: str | None  # None for `measure`
+    seed: int | None
+    command: list[str]
+    variables: dict[str, str]
+    cwd: str
+    source: str  # nvidia, host or simulated
+    devices: list[Device]
+    versions: dict[str, str]
+    interval_ms: int
+    rule: RunLimits
+    idle_before: IdleCheck | None
+    launched_at: float
+
+
+class Exit(TypedDict):
+    """How a run ended. Times named `_seconds` count from `origin_at`, on a monotonic clock."""
+
+    origin_at: float
+    clock_step_seconds: float
+    start_seconds: float
+    end_seconds: float
+    cleaned_seconds: float
+    last_fatal_seconds: float | None  # when the log last reported a fatal error
+    exit_code: int | None
+    ended_by: str  # exit, timeout, hang, capacity, sampler_lost, interrupt or start_failure
+    detail: str
+    survivors: list[int]
+    host_memory_kills: int
+    sampler_error: str
+    write_error: str
+    files: dict[str, str]  # name to SHA-256
+
+
+class DevicePeak(TypedDict):
+    uuid: str
+    peak_mib: float | None
+
+
+class RunResult(TypedDict):
+    rule_version: int
+    state: str
+    reason: str
+    detail: str
+    peak_mib: float | None  # only of a completed run
+    partial_peak_mib: float | None  # what was seen of any other run
+    exit_code: int | None
+    seconds: float
+    steps_done: int
+    devices: list[DevicePeak]
+    stages: dict[str, float]
+    host_peak_mib: float | None
+    diagnosis: dict[str, Any] | None
+    notes: list[str]
+
+
+class Stop(TypedDict):
+    action: str  # stop or lift
+    reason: str
+    by: str
+    ends_runs: bool
+    at: float
+
+
+class JobAccount(TypedDict):
+    """What sacct says of one job."""
+
+    job_id: str
+    state: str
+    gpus: int | None
+    submitted_at: float | None
+    started_at: float | None
+    elapsed_seconds: float | None
