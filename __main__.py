@@ -1,3 +1,5 @@
+"""`python -m rlvram`."""
+
 from .cli.main import main
 
 main()

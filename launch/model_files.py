@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..protocols.errors import InputError, Problem, refuse
+from ..protocols.errors import InputError, Problem, first_line, refuse
 from ..protocols.planning.plan import Plan
 from ..protocols.reading.field_types import HUB_ID
 from ..slurm.site import Site
@@ -15,6 +15,8 @@ _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 
 @dataclass(frozen=True)
 class Model:
+    """A model as a protocol names it, and where its files belong."""
+
     name: str
     revision: str | None
     location: Path  # the folder itself, or the model's place in a hub cache
@@ -75,10 +77,6 @@ class Model:
             cause = f"could not be downloaded: {first_line(error)}"
             fix = "check the id, model_revision and the network; a gated model needs HF_TOKEN."
             raise InputError(Problem(f"model {self.name}", cause, fix)) from None
-
-
-def first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
 
 
 def find_model(site: Site, name: str, revision: str | None = None, base: Path = Path()) -> Model:

@@ -1,4 +1,4 @@
-"""What is still at work on a campaign: its records joined with Slurm's queue."""
+"""Which of a campaign's jobs and processes are still queued or running."""
 
 import os
 import time

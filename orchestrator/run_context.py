@@ -1,4 +1,4 @@
-"""Join the plan with its commands: what one run is given, and what it starts."""
+"""Give each planned run its folders, variables and command."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path

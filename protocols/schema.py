@@ -59,6 +59,8 @@ def _distinct(seeds: list[int]) -> list[int]:
 
 
 class ResourceCap(UserModel):
+    """The limits on a campaign's time and cost."""
+
     wall_minutes_per_allocation: Count
     """Time limit of each allocation."""
     payload_timeout_seconds: Positive
@@ -80,11 +82,15 @@ class ResourceCap(UserModel):
 
 
 class OwnCommand(UserModel):
+    """Any command as the trainer."""
+
     command: Annotated[list[Verbatim], Field(min_length=1)]
     """The program and its arguments. It runs in the protocol's folder, with no shell."""
 
 
 class OwnWorkload(UserModel):
+    """A data set of your own."""
+
     train: Line
     """A parquet file in verl's format, under the site's data root or beside the protocol."""
     test: Line | None = None
@@ -94,6 +100,8 @@ class OwnWorkload(UserModel):
 
 
 class SealedPrediction(UserModel):
+    """What one method expects of one configuration."""
+
     predicted_state: LabelName
     peak_mib: Mib | None = None
     upper_mib: Mib | None = None

@@ -130,7 +130,7 @@ from rlvram.protocols.vendors import VENDORS
 
 graph = grimp.build_graph("rlvram", cache_dir=None)
 named = [t.launcher for t in TRAINERS.values()] + [v.source for v in VENDORS.values()]
-starts = {name.partition(":")[0] for name in named} | graph.find_children("rlvram.launch.payload")
+starts = {name.partition(":")[0] for name in named}
 starts |= {f"rlvram.{name}" for name in (
     "orchestrator.job", "orchestrator.campaign.submit", "orchestrator.campaign.audit",
     "orchestrator.campaign.local_scheduler", "launch.supervisor.main", "monitors.sampling.main",
@@ -148,6 +148,8 @@ print(json.dumps(sorted(starts.union(*map(graph.find_upstream_modules, starts)))
     }
     assert "rlvram.results.run.outcome" in reached
     assert set(reached) - modules == set()
+    payload = {f"rlvram.launch.payload.{path.stem}" for path in PACKAGE.glob("launch/payload/*.py")}
+    assert len(payload & modules) == len(payload) > 10
 
 
 def test_no_folder_has_more_than_twelve_loose_modules():

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ...protocols.configuration import Configuration
-from ...protocols.errors import InputError, Problem, nearest, refuse
+from ...protocols.errors import InputError, Problem, first_line, nearest, refuse
 from ...protocols.hashing import sha256_of_file
 from ...protocols.planning.plan import Plan
 from ...protocols.workloads import WORKLOADS, canonical_workload
 from ...slurm.site import Site
-from ..model_files import Model, first_line, plan_models
+from ..model_files import Model, plan_models
 from .public_datasets import SOURCES, Example, read_examples
 from .workload_files import CODE_WORKLOADS, WorkloadFiles, built_in_files, plan_workloads
 
@@ -24,6 +24,8 @@ Prompt = list[dict[str, str]]
 
 @dataclass(frozen=True)
 class PreparedFile:
+    """A data file that `prepare` wrote or found."""
+
     workload_id: str
     split: str
     path: str
@@ -34,6 +36,8 @@ class PreparedFile:
 
 @dataclass
 class Prepared:
+    """All that `prepare` reports."""
+
     files: list[PreparedFile] = field(default_factory=list)
     models: dict[str, str] = field(default_factory=dict)  # model_id -> folder
     problems: list[Problem] = field(default_factory=list)  # why runs could not use the files
@@ -41,6 +45,8 @@ class Prepared:
 
 @dataclass
 class Preparation:
+    """Builds and checks data files, and fetches models, for one site."""
+
     site: Site
     local_sources: Mapping[str, Path]  # by workload_id; the others come from the hub
     force: bool  # replace files that exist, although a frozen protocol may pin them

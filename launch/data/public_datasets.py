@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...protocols.errors import InputError, Problem
+from ...protocols.errors import InputError, Problem, first_line
 from ...protocols.reading.encoding import decode
 from ...protocols.reading.field_types import plain_key
 from ...protocols.reading.tables import read_table
-from ..model_files import first_line
 
 SUFFIXES = (".parquet", ".jsonl", ".json", ".csv")
 
 
 @dataclass(frozen=True)
 class Example:
+    """One question with its answer."""
+
     prompt: str
     ground_truth: str
     index: int  # its place in the source
@@ -25,6 +26,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Source:
+    """A public data set, and how its rows become prompts."""
+
     hub_id: str
     hub_config: str
     data_source: str  # picks verl's reward

@@ -7,6 +7,7 @@ from pathlib import Path
 from ...protocols.batch_rules import VERL_TOTAL_EPOCHS
 from ...protocols.configuration import Configuration
 from ...protocols.errors import Problem
+from ...protocols.planning.pins import data_path
 from ...protocols.planning.plan import Plan
 from ...protocols.workloads import WORKLOADS
 from ...slurm.site import Site
@@ -18,12 +19,16 @@ SAFE_REWARDS = PAYLOAD / "rlvram_reward.py"
 
 @dataclass(frozen=True)
 class DataFile:
+    """A file that runs read."""
+
     name: str  # as `freeze` pins it
     path: Path
 
 
 @dataclass(frozen=True)
 class WorkloadFiles:
+    """The data and the reward of one workload."""
+
     train: DataFile
     test: DataFile
     built_in: bool
@@ -58,8 +63,7 @@ def plan_workloads(plan: Plan, site: Site) -> dict[str, WorkloadFiles]:
     """The files of the workloads that the plan's configurations use."""
 
     def data_file(name: str) -> DataFile:
-        under_root, beside = site.data_folder / name, plan.path.parent / name
-        return DataFile(name, beside if beside.exists() and not under_root.exists() else under_root)
+        return DataFile(name, data_path(name, plan, site.data_folder))
 
     files = {}
     for workload_id in dict.fromkeys(row.workload_id for row in plan.configurations.values()):

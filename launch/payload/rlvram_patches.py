@@ -6,12 +6,9 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .rlvram_evidence import append_event
-else:
-    from rlvram_evidence import append_event
+from rlvram_evidence import append_event
 
 Function = Callable[..., Any]
 Patch = Callable[[ModuleType], None]

@@ -6,12 +6,8 @@ import re
 import sys
 from importlib import metadata, util
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .rlvram_evidence import answer
-else:
-    from rlvram_evidence import answer
+from rlvram_evidence import answer
 
 _DISTRIBUTIONS = {"hydra": "hydra-core", "transfer_queue": "TransferQueue"}
 

@@ -5,12 +5,8 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .rlvram_evidence import append_event
-else:
-    from rlvram_evidence import append_event
+from rlvram_evidence import append_event
 
 # Stage, share of the peak, seconds. The peak outlasts the longest gap of a valid trace.
 SCRIPT = (

@@ -4,18 +4,14 @@ import functools
 import inspect
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .rlvram_evidence import append_line
-else:
-    from rlvram_evidence import append_line
-
-Function = Callable[..., Any]
+from rlvram_evidence import append_line
+from rlvram_patches import Function
 
 WORKER_STAGES = {
     "init_model": "initializing",

@@ -6,12 +6,9 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .rlvram_evidence import answer
-else:
-    from rlvram_evidence import answer
+from rlvram_evidence import answer
 
 
 def describe(error: BaseException) -> str:

@@ -10,18 +10,12 @@ import os
 import sys
 import time
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .rlvram_evidence import append_event, check_gpu_uuids
-    from .rlvram_patches import Patch, Patches, call_first
-    from .rlvram_verl_allocator import trace_allocator
-    from .rlvram_verl_privacy import keep_private
-else:
-    from rlvram_evidence import append_event, check_gpu_uuids
-    from rlvram_patches import Patch, Patches, call_first
-    from rlvram_verl_allocator import trace_allocator
-    from rlvram_verl_privacy import keep_private
+from rlvram_evidence import append_event, check_gpu_uuids
+from rlvram_patches import Patch, Patches, call_first
+from rlvram_verl_allocator import trace_allocator
+from rlvram_verl_privacy import keep_private
 
 # Other timers belong to single requests, or to work that holds no GPU memory.
 TIMER_STAGES = {

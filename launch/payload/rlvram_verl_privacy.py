@@ -12,14 +12,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .rlvram_evidence import append_event
-    from .rlvram_patches import Function, Patches
-else:
-    from rlvram_evidence import append_event
-    from rlvram_patches import Function, Patches
+from rlvram_evidence import append_event
+from rlvram_patches import Function, Patches
 
 LOOPBACK = "127.0.0.1"
 SHARED_SOCKET_PREFIX = "ipc:///tmp/rl-colocate-zmq-"

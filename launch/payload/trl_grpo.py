@@ -10,14 +10,10 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from . import rlvram_evidence as evidence
-    from . import trl_prompts as prompts
-else:
-    import rlvram_evidence as evidence
-    import trl_prompts as prompts
+import rlvram_evidence as evidence
+import trl_prompts as prompts
 
 # As in the verl runs, so that the two trainers do the same work.
 LEARNING_RATE = 3e-6
@@ -37,6 +33,8 @@ def reporting_trainer() -> Any:
     from trl import GRPOTrainer
 
     class ReportingTrainer(GRPOTrainer):  # type: ignore[misc]
+        """trl's trainer, which also reports each stage as it starts."""
+
         stage = ""
 
         def enter(self, stage: str) -> None:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from .descendants import Descendants
 from .main import INTERRUPTS, SupervisorJob, signal_sentence
 
+_MAIN = "rlvram.launch.supervisor.main"
 _OVERDUE_SECONDS = 300  # beyond the run's own limit: the supervisor itself is stuck
 
 
@@ -24,7 +25,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.reason = ""
-        self.lifeline: socket.socket | None = None
+        self.lifeline: socket.socket | None = None  # to the supervisor; closes if we are killed
 
     def arrived(self) -> bool:
         return bool(self.reason)
@@ -54,6 +55,8 @@ def catch_interrupts() -> Iterator[Interrupts]:
 
 
 class Supervision(NamedTuple):
+    """How the supervisor itself ended."""
+
     exit_code: int
     error: str  # why the supervisor could not write its record
     survivors: list[int]
@@ -71,13 +74,7 @@ def supervise(
     with ours:
         with theirs:
             process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "rlvram.launch.supervisor.main",
-                    f"{job_end}",
-                    f"{theirs.fileno()}",
-                ],
+                [sys.executable, "-m", _MAIN, f"{job_end}", f"{theirs.fileno()}"],
                 stdin=None if job["echo"] else subprocess.DEVNULL,
                 stdout=echo_to,
                 pass_fds=(job_end, theirs.fileno()),

@@ -11,7 +11,7 @@ _MOST_BYTES_READ = 2**20
 
 
 class HangWatch:
-    """A step is always progress. A stage is only once the run has had time to unwind."""
+    """A step always counts as progress. A stage counts only after the error has unwound."""
 
     def __init__(self, folder: Path, timeout_seconds: float) -> None:
         self._events, self._metrics = folder / EVENTS, folder / METRICS

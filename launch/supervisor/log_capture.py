@@ -1,4 +1,4 @@
-"""Keep a trainer's output: all of it, or of a flood the start, the deciding lines and the end."""
+"""Keep a trainer's output: whole, or if it is huge, its start, its errors and its end."""
 
 import fcntl
 import os
@@ -16,6 +16,8 @@ _CHUNK_BYTES = 2**16
 
 
 class LogCapture:
+    """Copies what is written to `write_end` into the log, and counts fatal errors in it."""
+
     def __init__(self, path: Path, echo: bool, on_fatal: Callable[[], object]) -> None:
         self._file = path.open("ab", buffering=0)
         self._echo = echo

@@ -35,6 +35,8 @@ _TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 class SupervisorJob(TypedDict):
+    """What the supervisor is told, through a pipe."""
+
     root: str
     salt: str
     run: str  # the run's folder, from the root
@@ -47,6 +49,8 @@ class SupervisorJob(TypedDict):
 
 
 class Supervisor:
+    """Starts the sampler and the trainer, waits for an ending, and records it."""
+
     def __init__(self, job: SupervisorJob, lifeline: int) -> None:
         self._job = job
         self._lifeline = lifeline

@@ -16,6 +16,8 @@ _WRITE_SECONDS = 180  # a shared file system can stall for minutes
 
 
 class SamplerProcess:
+    """Starts the sampler, and reads its one-word messages."""
+
     def __init__(self, job: SamplerJob) -> None:
         job_end, self._stop_end = os.pipe()
         self.output, output_end = os.pipe()
@@ -42,7 +44,7 @@ class SamplerProcess:
         return self._hear(READY, _START_SECONDS)
 
     def listen(self, deadline: float) -> bool:
-        """Take in its next words. False once it has ended, or at the deadline."""
+        """Read its next messages. False once it has ended, or at the deadline."""
         if not select.select([self.output], [], [], max(0, deadline - time.monotonic()))[0]:
             return False
         words = os.read(self.output, 4096)
@@ -51,7 +53,7 @@ class SamplerProcess:
         return not self.ended
 
     def stop(self, max_gap_seconds: float) -> str:
-        """Have it take a last sample and write everything out. Returns its complaint, if any."""
+        """Have it take a last sample and write everything out. Returns its error, if any."""
         os.close(self._stop_end)
         if self._hear(SAMPLED, max_gap_seconds + _LAST_SAMPLE_SECONDS):
             deadline = time.monotonic() + _WRITE_SECONDS

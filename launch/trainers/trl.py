@@ -46,6 +46,8 @@ _LAUNCHER_VARIABLES = (
 
 
 class TrlTrainer(Trainer):
+    """Runs payload/trl_grpo.py, under torchrun if there are several ranks."""
+
     @cached_property
     def models(self) -> dict[str, Model]:
         return plan_models(self.plan, self.site)

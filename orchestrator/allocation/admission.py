@@ -1,4 +1,4 @@
-"""May this allocation take its claim? Ownership, and the concurrency cap."""
+"""May this allocation take its claim now, or does another come first?"""
 
 import os
 import time

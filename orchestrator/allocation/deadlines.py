@@ -12,6 +12,8 @@ from .admission import AllocationEndsError
 
 
 class Deadlines:
+    """Decides whether another run may start."""
+
     def __init__(self, campaign: Campaign, number: int, started_monotonic: float) -> None:
         cap, job_id = campaign.plan.protocol.resource_cap, own_job_id()
         end = started_monotonic + timing.wall_seconds(cap)
@@ -22,7 +24,7 @@ class Deadlines:
 
     def require_time_for_a_run(self) -> None:
         needed = timing.run_seconds(self._campaign.plan.protocol.resource_cap)
-        # Reckoned anew each time: allocations that have ended since give back what they saved.
+        # Computed each time, as allocations that ended early leave more of the budget.
         spent = self._started + budget_seconds(self._campaign, self._number)
         for reason, deadline in ((Reason.NO_TIME_LEFT, self._closing), (Reason.OVER_CAP, spent)):
             if (left := max(0, deadline - time.monotonic())) < needed:

@@ -83,7 +83,7 @@ class _Allocation:
     def work(self, node: NodeSession | None, why_unusable: str) -> tuple[str, str]:
         """Returns why it did nothing more, as a reason and its detail."""
         try:
-            self._require_wanted()
+            self._require_claim_open()
             if self._claim.index in History(self._campaign).spent_claims():
                 raise AllocationEndsError(
                     Reason.ALREADY_TAKEN, "The claim has run; its folder is missing."
@@ -124,18 +124,18 @@ class _Allocation:
         if problems := node.node_problems():
             raise AllocationEndsError(Reason.WRONG_NODE, " ".join(map(str, problems)))
         watch = node.watch_idle()
-        wait_for_turn(self._campaign, self._number, self._own, self._require_wanted)
+        wait_for_turn(self._campaign, self._number, self._own, self._require_claim_open)
         try:
             node.probe_trainer()
         finally:
-            self._require_wanted()  # a signal may be what ended the probe
+            self._require_claim_open()  # a signal may be what ended the probe
         if shutil.disk_usage(self._campaign.folder).free < _LEAST_FREE_BYTES:
             raise AllocationEndsError(
                 Reason.DISK, f"{self._campaign.folder} has no room for the evidence."
             )
         deadlines = Deadlines(self._campaign, self._number, self._own["started_monotonic"])
         idle = self._wait_until_idle(watch)
-        self._require_wanted()
+        self._require_claim_open()
         self._require_ready(idle, deadlines)
         return idle, deadlines
 
@@ -158,7 +158,8 @@ class _Allocation:
             self._say(f"claim {self._claim.index}: {run.configuration_id}, seed {run.seed}")
             supervision = run.execute(self._interrupts, self._descendants)
             watch = node.watch_idle()
-        # With no pids to go by, the result needs that check. Else it is derived between the polls.
+        # If the driver names no pids, only idle GPUs after the run show that the memory was ours,
+        # so the result waits for that check. Otherwise it is derived while the check is under way.
         early = self._check_idle_after(run, watch) if run.saw_unattributed_processes() else None
         self._conclude(run, supervision)
         return early or self._check_idle_after(run, watch)
@@ -193,7 +194,7 @@ class _Allocation:
         if History(self._campaign).stop is None:
             record_stop(self._campaign, "stop", cause, by="rlvram")
 
-    def _require_wanted(self) -> None:
+    def _require_claim_open(self) -> None:
         if (self._campaign.folder / records.claim_record(self._claim.index)).exists():
             raise AllocationEndsError(
                 Reason.ALREADY_TAKEN, "Another allocation has taken the claim."

@@ -26,6 +26,8 @@ _LEAST_DEVICE_PATIENCE_SECONDS = 5
 
 
 class NodeSession:
+    """One allocation's devices and trainer, from which it prepares each run."""
+
     def __init__(self, campaign: Campaign, site: Site, scratch: Path) -> None:
         self._campaign, self._site, self._scratch = campaign, site, scratch
         self._plan, protocol = campaign.plan, campaign.plan.protocol

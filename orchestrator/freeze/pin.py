@@ -14,7 +14,7 @@ from ...launch.trainer import trainer_for
 from ...protocols.errors import Problem, refuse
 from ...protocols.hashing import sha256_of_file
 from ...protocols.planning.load import SHIPPED, plan_from_content
-from ...protocols.planning.pins import OWN_PREFIX, PACKAGE, pinned_code_path, pinned_data_path
+from ...protocols.planning.pins import OWN_PREFIX, PACKAGE, data_path, pinned_code_path
 from ...protocols.planning.plan import Plan
 from ...protocols.planning.seals import configurations_sha256, dump_predictions, prediction_seal
 from ...results.store.files import create_file
@@ -113,7 +113,7 @@ def _files_to_pin(
         if not n.startswith(OWN_PREFIX)
     ]
     for name in protocol.data_sha256 if pin_data else ():
-        path = pinned_data_path(name, plan, site.data_folder)
+        path = data_path(name, plan, site.data_folder)
         if path == site.data_folder / name and path.is_file():
             data[name] = path
         elif name not in data:

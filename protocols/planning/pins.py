@@ -12,7 +12,8 @@ PACKAGE = Path(__file__).parents[2]
 OWN_PREFIX = "rlvram/"
 
 
-def pinned_data_path(name: str, plan: Plan, data_folder: Path) -> Path:
+def data_path(name: str, plan: Plan, data_folder: Path) -> Path:
+    """A data file is under the site's data root, or else beside the protocol."""
     beside = plan.path.parent / name
     return beside if beside.is_file() and not (data_folder / name).is_file() else data_folder / name
 
@@ -27,7 +28,7 @@ def pin_problems(plan: Plan, data_folder: Path) -> Iterator[Problem]:
     protocol = plan.protocol
     fix = f"restore it, or pin today's files in a new protocol: rlvram freeze {plan.path}"
     pins = [
-        (name, pinned_data_path(name, plan, data_folder), digest)
+        (name, data_path(name, plan, data_folder), digest)
         for name, digest in protocol.data_sha256.items()
     ] + [
         (name, pinned_code_path(name, plan), digest)

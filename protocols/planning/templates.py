@@ -60,6 +60,8 @@ resource_cap:
 
 @dataclass(frozen=True)
 class Starter:
+    """The choices from which `init` writes a protocol."""
+
     model: str
     revision: str | None
     trainer: str

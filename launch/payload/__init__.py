@@ -1,1 +1,0 @@
-"""Scripts that run where the trainer runs. They import nothing from rlvram."""
