@@ -1,19 +1,17 @@
 """Read a user's text file, however their editor or spreadsheet encoded it."""
 
-import codecs
+import math
 import os
+import re
 from pathlib import Path
 
 from ..errors import InputError, Problem
 
 MAX_FILE_BYTES = 16 * 2**20
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]  # likeliest first
+# Almost any bytes pass as UTF-16. The formats that we read have runs of ASCII, and no NUL.
+_TEXT = re.compile(r"(?=.?\Z|.*?[\x01-\x7f]{2})[^\0]*", re.DOTALL)
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -37,27 +35,20 @@ def read_bytes(path: Path) -> bytes:
 
 def decode(content: bytes, place: str) -> str:
     """The text, without a byte order mark and with Unix line ends."""
+    from charset_normalizer import from_bytes
+
     if content.startswith(_WORKBOOK_SIGNATURES):
         raise InputError(Problem(place, "is a workbook or an archive.", "save it as CSV or text."))
-    for encoding in _likely_encodings(content):
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            text = text.lstrip("\ufeff").rstrip("\x1a")
+    matches = from_bytes(
+        content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    # Not matches.best(), which reads some short UTF-8 files as UTF-16.
+    readings = {each.encoding: each for match in matches for each in (match, *match.submatch)}
+    for reading in filter(None, map(readings.get, _ENCODINGS)):
+        if _TEXT.fullmatch(text := str(reading).lstrip("\ufeff").rstrip("\x1a")):
             return text.replace("\r\n", "\n").replace("\r", "\n")
     raise InputError(Problem(place, "is not text in a known encoding.", "save it as UTF-8."))
 
 
 def read_text(path: Path) -> str:
     return decode(read_bytes(path), str(path))
-
-
-def _likely_encodings(content: bytes) -> list[str]:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if content.startswith(mark):
-            return [encoding]
-    if b"\0" in content[:2]:
-        return ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    return ["utf-8", "cp1252"]

@@ -15,7 +15,7 @@ from rlvram.protocols.planning.load import shipped_protocols
 from rlvram.slurm import site
 
 DATA = Path(__file__).parents[1] / "data"
-COMMANDS = [name for names in main.SECTIONS.values() for name in names]
+COMMANDS = [name for _, names in main.SECTIONS.values() for name in names]
 SITES = sorted(Path(site.__file__).with_name("sites").iterdir())
 
 

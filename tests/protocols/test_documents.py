@@ -14,6 +14,7 @@ from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import plan_from_content
 from rlvram.protocols.reading.documents import parse_document, read_document
+from rlvram.protocols.reading.encoding import decode
 from rlvram.protocols.schema import Protocol
 
 STUDY = PROTOCOL | {"scope": "Café, déjà vu"}
@@ -32,6 +33,19 @@ def parse(text, name="study.yaml"):
 def test_any_encoding_reads_like_the_clean_file(tmp_path, name, form):
     saved = plan_of_text(tmp_path / name, ENCODINGS[form](TEXTS[name]))
     assert saved.protocol == Protocol(**STUDY)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("word", ["é", "Café", "Müller", "ÉTÉ", "€", "µ", "“x”", "coding cp1252 é"])
+def test_a_short_file_keeps_its_one_accent(word, encoding):
+    for end in ("", "\n", " \n"):  # an even length can also be read as UTF-16
+        assert parse_document(f"a: {word}{end}".encode(encoding), Path("a.yaml")) == {"a": word}
+
+
+@settings(deadline=None)
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r")))
+def test_utf_8_is_never_misread(text):
+    assert decode(f"a: {text}\n".encode(), "a.yaml") == f"a: {text}\n"
 
 
 def test_keys_and_values_may_be_typed_loosely(tmp_path):
