@@ -1,1 +1,1 @@
-"""Parse arguments, call, print. One module a command."""
+"""Parse arguments, call, print. A module is named after the commands that it holds."""

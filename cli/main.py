@@ -12,36 +12,39 @@ from ..protocols.errors import InputError, Problem
 from .options import JSON_REQUESTED
 from .output import print_json, print_problems
 
-# By folder: the title in --help, and the commands.
+# By folder: the title in --help, and the modules. `status_stop` holds `status` and `stop`.
 SECTIONS = {
-    "before_queue": (
-        "Before the queue",
-        ("predict", "suggest", "init", "prepare", "freeze", "plan", "doctor"),
-    ),
-    "running": ("Running", ("run", "sbatch", "claim", "status", "stop", "measure")),
-    "results": ("Results", ("audit", "report", "export", "diagnose")),
-    "reference": ("Reference", ("model", "benchmark", "score", "schema", "completion")),
+    "before_queue": ("Before the queue", "predict_suggest init prepare freeze plan doctor"),
+    "running": ("Running", "run sbatch_claim status_stop measure"),
+    "results": ("Results", "audit report_export diagnose"),
+    "reference": ("Reference", "model benchmark_score schema_completion"),
+}
+MODULE_OF = {
+    name: f"{folder}.{module}"
+    for folder, (_, modules) in SECTIONS.items()
+    for module in modules.split()
+    for name in module.split("_")
 }
 
 
 class Commands(click.Group):
+    """Loads a command when it is asked for, and turns bad input into exit code 2."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for _, names in SECTIONS.values() for name in names]
+        return list(MODULE_OF)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        for folder, (_, names) in SECTIONS.items():
-            if cmd_name in names:
-                module = importlib.import_module(f".{folder}.{cmd_name}", __package__)
-                return cast(click.Command, module.command)
-        return None
+        if cmd_name not in MODULE_OF:
+            return None
+        module = importlib.import_module(f".{MODULE_OF[cmd_name]}", __package__)
+        return cast(click.Command, getattr(module, f"{cmd_name}_command"))
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, names in SECTIONS.values():
-            commands = {name: self.get_command(ctx, name) for name in names}
+        for title, modules in SECTIONS.values():
+            commands = (self.get_command(ctx, name) for name in modules.replace("_", " ").split())
+            rows = [(f"{c.name:10}", c.get_short_help_str(64)) for c in commands if c]
             with formatter.section(title):
-                formatter.write_dl(
-                    [(f"{name:10}", c.get_short_help_str(64)) for name, c in commands.items() if c]
-                )
+                formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -79,5 +82,5 @@ def rlvram() -> None:
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # large plans and campaigns are many objects, in no cycles
+    gc.set_threshold(100_000)  # large plans and campaigns are many objects, with no cycles
     rlvram(prog_name="rlvram")

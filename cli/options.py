@@ -1,8 +1,13 @@
 """Arguments and options that several commands share."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
+
+from .output import start_verbosity
 
 JSON_REQUESTED = "rlvram.json"
 PATH = click.Path(path_type=Path)
@@ -21,6 +26,17 @@ json_option = click.option(
     callback=_remember_json,
     help="Print one JSON value and nothing else.",
 )
+verbose_option = click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    expose_value=False,
+    callback=start_verbosity,
+    help="Print the details too.",
+)
+executor_option = partial(
+    click.option, "--executor", type=click.Choice(["local", "slurm"], case_sensitive=False)
+)
 protocol_argument = click.argument("protocol", type=click.Path())
 campaign_argument = click.argument("folder", metavar="DIR", type=PATH)
 site_option = click.option(
@@ -32,6 +48,11 @@ out_option = click.option(
     metavar="DIR",
     help="Campaign folder. [default: by name and hash, under the campaign root]",
 )
-rehearse_option = click.option(
-    "--rehearse", is_flag=True, help="Use simulated GPUs and a stand-in trainer."
-)
+
+
+def campaign_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The protocol, and where and how its campaign runs."""
+    rehearse_option = click.option(
+        "--rehearse", is_flag=True, help="Use simulated GPUs and a stand-in trainer."
+    )
+    return protocol_argument(site_option(out_option(rehearse_option(command))))

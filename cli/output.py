@@ -4,23 +4,45 @@ import json
 import re
 import sys
 import textwrap
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..protocols.errors import Problem
+from ..protocols.vocabulary import Label
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 MAX_PROBLEMS_SHOWN = 50
+_LEFT_OUT = "rlvram.left_out"
 STYLES = {
-    **dict.fromkeys(("within_margin", "fits", "ok"), "green"),
-    **dict.fromkeys(("above_margin", "measure", "warning"), "yellow"),
-    **dict.fromkeys(("memory_failure", "no", "failed"), "red"),
-    **dict.fromkeys(("unresolved", "skipped"), "dim"),
+    **dict.fromkeys((Label.WITHIN_MARGIN, "fits", "ok"), "green"),
+    **dict.fromkeys((Label.ABOVE_MARGIN, "measure", "warning"), "yellow"),
+    **dict.fromkeys((Label.MEMORY_FAILURE, "no", "failed"), "red"),
+    **dict.fromkeys((Label.UNRESOLVED, "skipped"), "dim"),
 }
+
+
+def start_verbosity(ctx: click.Context, _: click.Parameter, verbose: bool) -> None:
+    """Without --verbose, the command ends with one line that names what it left out."""
+
+    def name_left_out() -> None:
+        if left_out := ", ".join(dict.fromkeys(ctx.meta[_LEFT_OUT])):
+            say(f"--verbose adds {left_out}.", stderr=True)
+
+    if not verbose:
+        ctx.meta[_LEFT_OUT] = []
+        ctx.call_on_close(name_left_out)
+
+
+def wants(detail: str) -> bool:
+    """Whether to print a detail that only --verbose shows."""
+    left_out = click.get_current_context().meta.get(_LEFT_OUT)
+    if left_out is not None:
+        left_out.append(detail)
+    return left_out is None
 
 
 def console(stderr: bool = False) -> "Console":
@@ -31,36 +53,39 @@ def console(stderr: bool = False) -> "Console":
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
 
 
-def say(
-    text: str = "", *, stderr: bool = False, style: str | None = None, wrap: bool = False
-) -> None:
-    """Print a line whole, so that paths and commands can be copied, or `wrap` it as prose."""
-    if wrap:
-        indent = " " * (len(text) - len(text.lstrip(" ")))
-        text = textwrap.fill(
-            text, 80, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-        )
+def say(text: str = "", *, stderr: bool = False, style: str | None = None) -> None:
+    """Print a line whole, so that paths and commands can be copied."""
     text = _printable(text, sys.stderr.encoding if stderr else sys.stdout.encoding)
     click.secho(text, err=stderr, fg=None if style == "bold" else style, bold=style == "bold")
+
+
+def wrapped(text: str, indent: int = 0, width: int = 80) -> str:
+    """Prose in lines, all but the first indented."""
+    return textwrap.fill(
+        text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, allow_nan=False, indent=2 if sys.stdout.isatty() else None))
 
 
-def print_table(
-    columns: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[str] = ()
-) -> None:
-    """Print a table that fits the terminal, or 80 columns. `right` names numeric columns."""
+def print_table(rows: Iterable[Mapping[str, str | float | None]]) -> None:
+    """Print rows, keyed by column, to fit the terminal or 80 columns. Figures align right."""
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
-    for name in columns:
-        table.add_column(name, justify="right" if name in right else "left", overflow="fold")
+    columns: dict[str, list[str]] = {}
     for row in rows:
-        cells = (_printable(cell, sys.stdout.encoding) for cell in row)
-        table.add_row(*(Text(cell, style=STYLES.get(cell, "")) for cell in cells))
+        for name, cell in row.items():
+            text = cell if isinstance(cell, str) else figure(cell)
+            columns.setdefault(name, []).append(_printable(text, sys.stdout.encoding))
+    table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
+    for name, cells in columns.items():
+        has_words = any(map(str.isalpha, "".join(cells)))
+        table.add_column(name, justify="left" if has_words else "right", overflow="fold")
+    for line in zip(*columns.values(), strict=True):
+        table.add_row(*(Text(cell, style=STYLES.get(cell, "")) for cell in line))
     console().print(table)
 
 
@@ -78,14 +103,12 @@ def print_warnings(warnings: Iterable[str]) -> None:
         say(f"note: {warning}", stderr=True, style="yellow")
 
 
-def figure(value: float | None, decimals: int = 0) -> str:
-    return "-" if value is None else f"{value:,.{decimals}f}"
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}"
 
 
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+def can_draw_blocks() -> bool:
+    return "utf" in (sys.stdout.encoding or "").lower()
 
 
 def _printable(text: str, encoding: str | None) -> str:

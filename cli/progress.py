@@ -4,7 +4,8 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from .output import console, duration, figure, say
+from ..protocols.vocabulary import Label
+from .output import console, figure, say, wants
 
 if TYPE_CHECKING:
     from ..orchestrator.campaign.status import Status
@@ -17,16 +18,20 @@ def progress_line(status: "Status") -> str:
         parts[-1] += f" ({', '.join(sorted(reasons))})"
     line = f"claims: {', '.join(parts)}"
     if status.activity.error:
-        return f"{line}; Slurm does not answer"
+        line += "; Slurm does not answer"
+    if status.seconds_left is not None:
+        line += f"; about {_duration(status.seconds_left)} left"
     return line
 
 
-def time_left(status: "Status") -> str:
-    return "" if status.seconds_left is None else f"; about {duration(status.seconds_left)} left"
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def show_progress(statuses: Iterable["Status"], told: set[tuple[int, int]]) -> None:
-    """`told` holds the runs already printed, and grows."""
+    """`told` holds the claim and position of each run already reported, and grows."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
     columns = BarColumn(14), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
@@ -44,21 +49,13 @@ def show_progress(statuses: Iterable["Status"], told: set[tuple[int, int]]) -> N
             for slot in slots:
                 if slot.seconds is not None and (slot.claim, slot.position) not in told:
                     told.add((slot.claim, slot.position))
-                    peak = (
-                        f"{figure(slot.peak_mib)} MiB" if slot.peak_mib is not None else slot.reason
-                    )
-                    mark = " (simulated)" if status.summary.rehearsal else ""
-                    text = f"{slot.configuration_id} seed {slot.seed}: {slot.state}, {peak}{mark}"
-                    say(text, stderr=True)
+                    if slot.state == Label.UNRESOLVED or wants("each run"):
+                        peak = f"{figure(slot.peak_mib)} MiB" if slot.peak_mib else slot.reason
+                        mark = " (simulated)" if status.summary.rehearsal else ""
+                        run = f"{slot.configuration_id} seed {slot.seed}"
+                        say(f"{run}: {slot.state}, {peak}{mark}", stderr=True)
             line = progress_line(status)
-            done = len(told)
-            bar.update(
-                task,
-                completed=done,
-                total=len(slots),
-                description=line + time_left(status),
-                refresh=True,
-            )
+            bar.update(task, completed=len(told), total=len(slots), description=line, refresh=True)
             if not on_terminal and status.claims["finished"] != last_finished:
-                say(f"[{done}/{len(slots)} runs] {line}{time_left(status)}", stderr=True)
+                say(f"[{len(told)}/{len(slots)} runs] {line}", stderr=True)
             last_finished = status.claims["finished"]

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Problem:
+    """One mistake: where it is, what is wrong, and how to fix it."""
+
     place: str
     cause: str
     fix: str = ""

@@ -33,9 +33,8 @@ def slurm(*argv: str, script: str = "") -> str:
     except subprocess.TimeoutExpired:
         raise SlurmError(f"{argv[0]} gave no answer in {TIMEOUT_SECONDS} s") from None
     if done.returncode:
-        raise SlurmError(
-            " ".join(done.stderr.split()) or f"{argv[0]} exited with {done.returncode}"
-        )
+        complaint = " ".join(done.stderr.split())
+        raise SlurmError(complaint or f"{argv[0]} exited with {done.returncode}")
     return done.stdout or done.stderr
 
 

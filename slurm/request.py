@@ -49,7 +49,7 @@ def path_problems(folder: Path) -> Iterator[Problem]:
 
 
 def _gpu_request(protocol: Protocol, site: Site) -> Options:
-    if protocol.device == "host" or site.gpu_request == "none":
+    if not protocol.vendor.is_gpu or site.gpu_request == "none":
         return {}
     kind = ["gpu"] if site.gpu_request == "gres" else []
     parts = [*kind, site.gpu_type, str(protocol.allocation_gpus)]
@@ -58,7 +58,7 @@ def _gpu_request(protocol: Protocol, site: Site) -> Options:
 
 def _memory(protocol: Protocol) -> str | None:
     mib = protocol.host_memory_mib
-    if mib is None and protocol.device == "host":
+    if mib is None and not protocol.vendor.is_gpu:
         mib = protocol.device_capacity_mib + 1024  # so that we end a run before the kernel does
     if mib is None:
         return None

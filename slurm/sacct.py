@@ -77,14 +77,14 @@ def parse_sacct(text: str) -> list[JobAccount]:
                 job_id=job_id,
                 state=state.partition(" ")[0].rstrip("+"),  # CANCELLED by 0
                 gpus=int(gpus[1]) if gpus else None,
-                submitted_at=_whole(submitted),
+                submitted_at=_integer(submitted),
                 # A job cancelled in the queue may show its end as its start.
-                started_at=_whole(started) if resources or _whole(elapsed) else None,
-                elapsed_seconds=_whole(elapsed),
+                started_at=_integer(started) if resources or _integer(elapsed) else None,
+                elapsed_seconds=_integer(elapsed),
             )
         )
     return accounts
 
 
-def _whole(text: str) -> int | None:
+def _integer(text: str) -> int | None:
     return int(text) if re.fullmatch(r"\d{1,15}", text, re.ASCII) else None

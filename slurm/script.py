@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from ..protocols.planning.plan import Plan
 from .request import allocation_request, header_lines
-from .setup_script import setup_script
 from .site import Site
+from .site_setup import setup_script
 
 _FIND_RLVRAM = """\
 # Slurm runs a copy of this file, so the checkout is looked for where it was submitted.

@@ -15,7 +15,7 @@ from ..protocols.reading.field_types import AnyCase, Count, Line, Name, Verbatim
 from ..protocols.reading.validation import UserModel, validate
 from ..protocols.vendors import VENDORS
 
-# The protocol and the once-only rule decide these, so a site cannot.
+# The protocol, and the rule that a slot runs once, decide these, so a site cannot.
 _RESERVED_OPTIONS = re.compile(
     r"array|time|time-min|nodes|ntasks.*|cpus-per-.*|mem|mem-per-.*|gpus.*|requeue|no-requeue"
     r"|signal|job-name|output|error|hold|wrap|wait|test-only|parsable|quiet|clusters"
@@ -62,6 +62,8 @@ def _lines(given: Any) -> Any:
 
 
 class Container(UserModel):
+    """The Apptainer or Singularity image that the trainer runs in."""
+
     image: Line
     """A .sif file or a sandbox folder."""
     runtime: Line = "apptainer"
@@ -78,6 +80,8 @@ class Container(UserModel):
 
 
 class Site(UserModel):
+    """One cluster: what to ask Slurm for, where files go, and where the trainer is."""
+
     partition: Line | None = None
     account: Line | None = None
     qos: Line | None = None

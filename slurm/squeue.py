@@ -10,6 +10,8 @@ from .cli_calls import SlurmError, slurm
 
 @dataclass(frozen=True)
 class QueuedJob:
+    """One row of squeue."""
+
     job_id: str  # 12_3 for a task of an array
     state: str
     reason: str

@@ -16,8 +16,8 @@ from ..protocols.schema import ResourceCap
 from ..protocols.vendors import VENDORS
 from .cli_calls import SlurmError, slurm
 from .request import Options, header_lines
-from .setup_script import after_setup, setup_script
 from .site import Site
+from .site_setup import after_setup, setup_script
 
 _SUBMISSION_SECONDS = 300  # sbatch itself tries a busy controller for two minutes
 _CONNECTION_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
@@ -49,7 +49,7 @@ def slurm_executor(
 
 @contextmanager
 def guarded_submission(logs: Path, site: Site) -> Iterator[None]:
-    """submitit waits for sbatch without limit, and keeps the script, whose set-up may be secret."""
+    """Limit the wait for sbatch, and take the set-up lines (maybe secret) out of kept scripts."""
 
     def give_up(*_: object) -> None:
         raise SlurmError(f"sbatch gave no answer in {_SUBMISSION_SECONDS} s")

@@ -1,34 +1,30 @@
+"""The `rlvram doctor` command."""
+
 import sys
-import textwrap
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from ..options import json_option, out_option, site_option
-from ..output import print_json, print_problems, print_table, say
+from ..options import executor_option, json_option, out_option, site_option, verbose_option
+from ..output import print_json, print_problems, print_table, say, wants
 from ..progress import show_progress
 
 if TYPE_CHECKING:
     from ...orchestrator.doctor.checks import Check
     from ...protocols.planning.plan import Plan
 
-_DETAIL_CHARACTERS = 160
 
-
-@click.command("doctor")
+@click.command()
 @click.argument("protocol", type=click.Path(), required=False)
 @site_option
 @out_option
-@click.option(
-    "--executor",
-    type=click.Choice(["local", "slurm"], case_sensitive=False),
-    help="What to check for. [default: slurm, where there is one]",
-)
+@executor_option(help="What to check for. [default: slurm, where there is one]")
 @click.option("--smoke", is_flag=True, help="Then run one real step in a short job of its own.")
+@verbose_option
 @json_option
-def command(
+def doctor_command(
     protocol: str | None,
     site_file: Path | None,
     out: Path | None,
@@ -68,12 +64,22 @@ def command(
         listed = {"checks": list(map(asdict, checks)), "problems": list(map(asdict, problems))}
         print_json({"ok": not problems, **listed})
     else:
-        print_table(
-            ("check", "status", "detail"),
-            ((c.name, c.status, textwrap.shorten(c.detail, _DETAIL_CHARACTERS)) for c in checks),
-        )
+        _print_checks(checks)
         print_problems(problems)
     sys.exit(1 if problems else 0)
+
+
+def _print_checks(checks: "list[Check]") -> None:
+    failed = ", ".join(check.name for check in checks if check.problems)
+    say(f"Failed: {failed}." if failed else "No check failed.", style="red" if failed else "green")
+    # A failure follows as an error, with its fix. A smoke test that passes has a peak to show.
+    shown = [
+        check
+        for check in checks
+        if check.status in ("warning", "skipped") or check.name == "smoke" or wants("every check")
+    ]
+    if shown:
+        print_table({"check": c.name, "status": c.status, "detail": c.detail} for c in shown)
 
 
 def _smoke(plan: "Plan", campaign_folder: Path, executor: str, site_file: Path | None) -> "Check":

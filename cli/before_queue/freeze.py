@@ -1,13 +1,15 @@
+"""The `rlvram freeze` command."""
+
 import shlex
 from pathlib import Path
 
 import click
 
 from ..options import PATH, json_option, protocol_argument, site_option
-from ..output import print_json, print_warnings, say
+from ..output import print_json, print_warnings, say, wrapped
 
 
-@click.command("freeze")
+@click.command()
 @protocol_argument
 @click.option("--out", type=PATH, metavar="FILE", help="[default: NAME.frozen.json, beside it]")
 @site_option
@@ -25,7 +27,7 @@ from ..output import print_json, print_warnings, say
 )
 @click.option("--calibrate", type=PATH, multiple=True, metavar="DIR", help="As for `predict`.")
 @json_option
-def command(
+def freeze_command(
     protocol: str,
     out: Path | None,
     site_file: Path | None,
@@ -57,7 +59,6 @@ def command(
     sources = PredictionSources(not no_predictions, calibrate, by_method)
     frozen = freeze(plan, load_site(site_file), path, sources, extra_files, not no_data)
     pinned = frozen.protocol
-    print_warnings(frozen.warnings)
     if as_json:
         print_json(
             {
@@ -69,6 +70,7 @@ def command(
                 "notes": frozen.warnings,
             }
         )
+        print_warnings(frozen.warnings)
         return
     say(f"Wrote {path}")
     say(f"protocol_sha256 {frozen.protocol_sha256}")
@@ -76,9 +78,14 @@ def command(
         f"Pinned: {len(frozen.configurations)} configurations, {len(pinned.data_sha256)} data "
         f"files, {len(pinned.implementation_sha256)} code files."
     )
+    methods_by_counts: dict[tuple[int, int], list[str]] = {}
     for method, predictions in pinned.predictions.items():
         seen = sum(prediction.retrospective for prediction in predictions.values())
-        say(f"Sealed: {method}, {len(predictions)} predictions, {seen} of them retrospective.")
+        methods_by_counts.setdefault((len(predictions), seen), []).append(method)
+    for (count, seen), methods in methods_by_counts.items():
+        sealed = f"Sealed: {count} predictions each by {', '.join(methods)}"
+        say(wrapped(f"{sealed}; {seen} are retrospective (for settings already measured).", 2))
+    print_warnings(frozen.warnings)
     say(f"Next: rlvram doctor {shlex.quote(str(path))}")
 
 

@@ -1,3 +1,5 @@
+"""The `rlvram init` command."""
+
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +14,19 @@ from ..output import print_json, say
 _A100 = "NVIDIA A100-SXM4-40GB", 40960
 
 
+class _TrainerChoice(click.Choice[str]):
+    """Reads the registry only when needed: importing it would slow down `rlvram --help`."""
+
+    def __init__(self) -> None:
+        self.case_sensitive = True
+
+    @property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        from ...protocols.trainers import NAMED_TRAINERS
+
+        return NAMED_TRAINERS
+
+
 def _axis(
     flag: str, name: str, kind: "click.ParamType[Any]", default: str, text: str
 ) -> Callable[..., Any]:
@@ -23,11 +38,11 @@ def _axis(
     return click.option(flag, name, multiple=True, callback=split, metavar="A,B", help=text)
 
 
-@click.command("init")
+@click.command()
 @click.argument("file", type=PATH, default="study.yaml")
 @click.option("--model", default="Qwen/Qwen2.5-3B-Instruct", show_default=True, metavar="ID_OR_DIR")
 @click.option("--revision", metavar="COMMIT", help="The model's revision.")
-@click.option("--trainer", type=click.Choice(["verl", "trl"]), default="verl", show_default=True)
+@click.option("--trainer", type=_TrainerChoice(), default="verl", show_default=True)
 @_axis("--gpus", "gpu_counts", click.IntRange(1), "2,4", "GPU counts; two make pairs.")
 @_axis("--workload", "workloads", click.STRING, "gsm8k", "Workloads.")
 @_axis("--micro-batch", "micro_batches", click.IntRange(1), "8", "Actor micro batches.")
@@ -36,7 +51,7 @@ def _axis(
 @click.option("--accelerator", metavar="NAME", help=f"The GPU's name. [default: {_A100[0]}]")
 @click.option("--capacity-mib", type=click.IntRange(2), metavar="N", help="Memory of one GPU.")
 @json_option
-def command(
+def init_command(
     file: Path,
     model: str,
     accelerator: str | None,
@@ -58,27 +73,24 @@ def command(
     from ...slurm import site
 
     if file.suffix.lower() not in (".yaml", ".yml"):
-        raise InputError(
-            Problem(str(file), "cannot hold comments.", "give a name ending in .yaml.")
-        )
+        fix = "give a name ending in .yaml."
+        raise InputError(Problem(str(file), "cannot hold comments.", fix))
     if accelerator not in (None, _A100[0]) and not capacity_mib:
         raise InputError(Problem("--capacity-mib", "is missing.", "give it with --accelerator."))
     if not capacity_mib:
         accelerator, capacity_mib = _A100
     model = str(Path(model).resolve()) if (Path(model) / "config.json").is_file() else model
-    content = Starter(
-        model=model, accelerator=accelerator, capacity_mib=capacity_mib, **grid
-    ).text()
-    plan = plan_from_content(content.encode(), file.absolute())
-    if not create_file(file, content.encode()):
+    starter = Starter(model=model, accelerator=accelerator, capacity_mib=capacity_mib, **grid)
+    content = starter.text().encode()
+    plan = plan_from_content(content, file.absolute())
+    if not create_file(file, content):
         raise InputError(Problem(str(file), "exists.", "give another name."))
     site_file, template = file.with_name("site.yaml"), Path(site.__file__).with_name("sites")
     wrote_site = create_file(site_file, (template / "interpreter.yaml").read_bytes())
     if as_json:
         print_json({"protocol": str(file), "site": str(site_file), "runs": plan.run_count})
         return
-    say(
-        f"Wrote {file}: {plan.run_count} runs, at most {plan.max_reserved_gpu_hours:.4g} GPU-hours."
-    )
+    hours = plan.max_reserved_gpu_hours
+    say(f"Wrote {file}: {plan.run_count} runs, at most {hours:.4g} GPU-hours.")
     say(f"Wrote {site_file}: fill in your cluster." if wrote_site else f"Kept {site_file}.")
     say(f"Next: rlvram plan {shlex.quote(str(file))}")

@@ -1,3 +1,5 @@
+"""The `rlvram plan` command."""
+
 import re
 import shlex
 from itertools import islice
@@ -6,23 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..options import json_option, out_option, protocol_argument, rehearse_option, site_option
-from ..output import print_json, print_table, print_warnings, say
+from ..options import campaign_options, json_option, verbose_option
+from ..output import print_json, print_table, print_warnings, say, wants, wrapped
 
 if TYPE_CHECKING:
     from ...protocols.planning.plan import Plan
 
-MAX_CLAIMS_SHOWN = 100
+CLAIMS_SHOWN = 10
+VERBOSE_CLAIMS_SHOWN = 100
 
 
-@click.command("plan")
-@protocol_argument
+@click.command()
+@campaign_options
 @click.option("--commands", "all_commands", is_flag=True, help="Print every run's command.")
-@site_option
-@out_option
-@rehearse_option
+@verbose_option
 @json_option
-def command(
+def plan_command(
     protocol: str,
     all_commands: bool,
     site_file: Path | None,
@@ -48,7 +49,7 @@ def command(
     plan, site = load_plan(protocol), load_site(site_file)
     refuse(trainer_for(plan, site).plan_problems())
     folder = campaign_folder(plan, site, out, rehearse)
-    wanted = None if as_json or all_commands else MAX_CLAIMS_SHOWN
+    wanted = None if as_json or all_commands else VERBOSE_CLAIMS_SHOWN
     claims = list(islice(planned_claims(plan, site, folder, rehearse), wanted))
     notes = plan.warnings + frozen_notes(plan, site)
     if as_json:
@@ -89,46 +90,39 @@ def _print_plan(
 ) -> None:
     protocol, cap = plan.protocol, plan.protocol.resource_cap
     unit = "pairs" if plan.pair_count else "claims"
+    size = f"{plan.run_count:,} runs, {len(plan.configurations):,} configurations"
+    say(f"{plan.name}: {len(plan.claims):,} {unit}, {size}", style="bold")
     say(
-        f"{plan.name}: {len(plan.claims):,} {unit}, {plan.run_count:,} runs, "
-        f"{len(plan.configurations):,} configurations",
-        style="bold",
-    )
-    say(f"protocol_sha256 {plan.protocol_sha256}\n")
-    for key, text in _prose(plan).items():
-        say(f"{key}: {text}", wrap=True)
-    say()
-    runs = [(claim, run) for claim in claims for run in claim["runs"]]
-    print_table(
-        ("claim", "seed", "configuration", "GPUs"),
-        (
-            (
-                *(
-                    (str(claim["index"]), str(claim["seed"]))
-                    if run is claim["runs"][0]
-                    else ("", "")
-                ),
-                run["configuration_id"],
-                "-" if protocol.device == "host" else ",".join(map(str, run["ordinals"])),
-            )
-            for claim, run in runs
-            if claim["index"] < MAX_CLAIMS_SHOWN
-        ),
-        right=("claim", "seed"),
-    )
-    if len(plan.claims) > MAX_CLAIMS_SHOWN:
-        say(f"... and {len(plan.claims) - MAX_CLAIMS_SHOWN:,} more claims; --json lists them all.")
-    for claim, run in runs if all_commands else runs[:1]:
-        hint = "" if all_commands else " (--commands prints them all)"
-        say(f"\nClaim {claim['index']}, {run['configuration_id']}{hint}:")
-        say(" ".join(map(_shell_word, run["command"])))
-    say(
-        f"\nAt most {plan.max_reserved_gpu_hours:.4g} GPU-hours, of a cap of "
+        f"At most {plan.max_reserved_gpu_hours:.4g} GPU-hours, of a cap of "
         f"{cap.maximum_reserved_gpu_hours:g}: "
         f"{len(plan.claims):,} × {protocol.allocation_gpus} GPUs × "
         f"{cap.wall_minutes_per_allocation} min, {cap.max_concurrent_allocations} at a time."
     )
-    say(f"Campaign folder: {folder}")
+    say(f"Campaign folder: {folder}\n")
+    runs = [(claim, run) for claim in claims for run in claim["runs"]]
+    more = len(claims) > CLAIMS_SHOWN and wants("more claims")
+    shown = VERBOSE_CLAIMS_SHOWN if more else CLAIMS_SHOWN
+    print_table(
+        {
+            "claim": str(claim["index"]),
+            "seed": str(claim["seed"]),
+            "configuration": run["configuration_id"],
+            "GPUs": ",".join(map(str, run["ordinals"])) if protocol.vendor.is_gpu else None,
+        }
+        for claim, run in runs
+        if claim["index"] < shown
+    )
+    if len(plan.claims) > shown:
+        say(f"... and {len(plan.claims) - shown:,} more claims; --json lists them all.")
+    if wants("the protocol's hash and prose"):
+        say(f"\nprotocol_sha256 {plan.protocol_sha256}")
+        for key, text in _prose(plan).items():
+            say(wrapped(f"{key}: {text}", indent=2))
+    if all_commands or wants("the first run's command"):
+        hint = "" if all_commands else " (--commands prints them all)"
+        for claim, run in runs if all_commands else runs[:1]:
+            say(f"\nClaim {claim['index']}, {run['configuration_id']}{hint}:")
+            say(" ".join(map(_shell_word, run["command"])))
 
 
 def _shell_word(word: str) -> str:

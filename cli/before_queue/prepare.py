@@ -1,4 +1,4 @@
-"""`rlvram prepare`"""
+"""The `rlvram prepare` command."""
 
 import sys
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import click
 from ...protocols.errors import InputError, Problem, nearest
 from ...protocols.workloads import WORKLOADS, canonical_workload
 from ..options import json_option, site_option
-from ..output import figure, print_json, print_problems, print_table, print_warnings, say
+from ..output import print_json, print_problems, print_table, print_warnings, say
 
 if TYPE_CHECKING:
     from ...launch.data.prepare import Prepared
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 DEFAULT_TOKENIZER = "Qwen/Qwen2.5-7B-Instruct"
 
 
-@click.command("prepare")
+@click.command()
 @click.argument("targets", metavar="PROTOCOL | WORKLOAD...", nargs=-1)
 @click.option(
     "--from",
@@ -39,7 +39,7 @@ DEFAULT_TOKENIZER = "Qwen/Qwen2.5-7B-Instruct"
 @click.option("--force", is_flag=True, help="Build data files again, although they exist.")
 @site_option
 @json_option
-def command(
+def prepare_command(
     targets: tuple[str, ...],
     sources: tuple[str, ...],
     model: str | None,
@@ -95,19 +95,15 @@ def command(
         if file.action == "kept" and file.workload_id in preparation.local_sources
     )
     print_problems(prepared.problems)
-    if prepared.problems:
-        sys.exit(1)
+    sys.exit(1 if prepared.problems else 0)
 
 
 def _means_workload(target: str) -> bool:
-    """A workload's name, or a slip of one."""
+    """A workload's name, or a misspelling of one."""
     if canonical_workload(target) in WORKLOADS:
         return True
-    return (
-        not Path(target).suffix
-        and not Path(target).is_file()
-        and bool(nearest(target, WORKLOADS, cutoff=0.7))
-    )
+    like_a_file = Path(target).suffix or Path(target).is_file()
+    return not like_a_file and bool(nearest(target, WORKLOADS, cutoff=0.7))
 
 
 def _local_sources(given: Sequence[str], workload_ids: Sequence[str]) -> dict[str, Path]:
@@ -126,8 +122,15 @@ def _local_sources(given: Sequence[str], workload_ids: Sequence[str]) -> dict[st
 
 def _show(prepared: "Prepared") -> None:
     if prepared.files:
-        rows = [(f.workload_id, f.split, figure(f.rows), f.action) for f in prepared.files]
-        print_table(("workload", "split", "rows", "file"), rows, right=("rows",))
+        print_table(
+            {
+                "workload": file.workload_id,
+                "split": file.split,
+                "rows": file.rows,
+                "file": file.action,
+            }
+            for file in prepared.files
+        )
         for folder in dict.fromkeys(Path(file.path).parent for file in prepared.files):
             say(f"Data in {folder}")
     for name, folder_name in prepared.models.items():

@@ -1,3 +1,5 @@
+"""The `rlvram model` command."""
+
 import click
 
 from ..options import json_option
@@ -8,7 +10,7 @@ from ..output import print_json, print_table, print_warnings
 @click.argument("name", metavar="ID_OR_DIR")
 @click.option("--revision", metavar="COMMIT", help="A hub model's commit, branch or tag.")
 @json_option
-def command(name: str, revision: str | None, as_json: bool) -> None:
+def model_command(name: str, revision: str | None, as_json: bool) -> None:
     """Show a model's sizes, without fetching its weights.
 
     ID_OR_DIR is a hub id, a model's folder or a config.json. Save the JSON to predict on a
@@ -29,9 +31,8 @@ def command(name: str, revision: str | None, as_json: bool) -> None:
     if as_json:
         print_json(values)
         return
-    rows = [
-        (key, f"{value:,}" if type(value) is int else str(value))
+    print_table(
+        {"key": key, "value": str(value) if isinstance(value, bool) else value}
         for key, value in values.items()
         if isinstance(value, int | str) and key != "config_sha256"
-    ]
-    print_table(("key", "value"), rows)
+    )

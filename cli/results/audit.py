@@ -1,3 +1,5 @@
+"""The `rlvram audit` command."""
+
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -5,17 +7,19 @@ from pathlib import Path
 import click
 
 from ..inventory import print_audit
-from ..options import campaign_argument, json_option
+from ..options import campaign_argument, json_option, verbose_option
 from ..output import print_json, print_problems, say
 
 
-@click.command("audit")
+@click.command()
 @campaign_argument
+@verbose_option
 @json_option
-def command(folder: Path, as_json: bool) -> None:
+def audit_command(folder: Path, as_json: bool) -> None:
     """Recompute every label from raw evidence, and check the records.
 
-    Lists every planned slot, started or not. Exits with 1 if a record or a promise is broken.
+    Counts every planned slot, started or not. Exits with 1 if a record is broken, or the
+    campaign did not keep to its protocol.
 
     \b
     Example:
@@ -40,9 +44,7 @@ def command(folder: Path, as_json: bool) -> None:
                 }
             )
         else:
-            say(
-                "Audit FAILED: without its protocol and plan, nothing can be labelled.", style="red"
-            )
+            say("Audit FAILED: without its protocol and plan, no slot has a label.", style="red")
         sys.exit(1)
     if as_json:
         print_json(summary.as_json())

@@ -1,17 +1,16 @@
-"""`rlvram diagnose`."""
+"""The `rlvram diagnose` command."""
 
 import sys
-import textwrap
 from dataclasses import asdict
 
 import click
 
 from ...protocols.errors import InputError, Problem
 from ..options import json_option
-from ..output import print_json, say
+from ..output import print_json, say, wrapped
 
 
-@click.command("diagnose")
+@click.command()
 @click.argument("log", type=click.Path(allow_dash=True, readable=False))
 @click.option(
     "--exit-code",
@@ -20,7 +19,7 @@ from ..output import print_json, say
     help="The run's exit code; a signal as -9 or as 137. [default: unknown]",
 )
 @json_option
-def command(log: str, exit_code: int | None, as_json: bool) -> None:
+def diagnose_command(log: str, exit_code: int | None, as_json: bool) -> None:
     """Say why a run failed, and which setting to change.
 
     LOG is a file of any size, plain or gzipped, or - for standard input.
@@ -46,15 +45,8 @@ def command(log: str, exit_code: int | None, as_json: bool) -> None:
     say(f"kind:   {found.kind}", style="bold")
     if found.stage:
         say(f"stage:  {found.stage}")
-    say(_wrapped("advice: ", found.advice))
+    say(wrapped(f"advice: {found.advice}", indent=8))
     if found.evidence:
         say("evidence:")
     for line in found.evidence:
         say(f"  {line}")  # whole, so that it can be searched for in the log
-
-
-def _wrapped(label: str, text: str) -> str:
-    indent = " " * len(label)
-    return textwrap.fill(
-        label + text, 80, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    )

@@ -1,3 +1,5 @@
+"""The `rlvram run` command."""
+
 import shlex
 import signal
 import sys
@@ -6,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..before_queue import plan as plan_command
-from ..inventory import REHEARSAL, print_audit
-from ..options import json_option, out_option, protocol_argument, rehearse_option, site_option
+from ..before_queue.plan import plan_command
+from ..inventory import print_audit
+from ..options import campaign_options, executor_option, json_option, verbose_option
 from ..output import print_json, print_warnings, say
 from ..progress import show_progress
 
@@ -18,22 +20,14 @@ if TYPE_CHECKING:
 _SACCT_PATIENCE_SECONDS = 15
 
 
-@click.command("run")
-@protocol_argument
-@out_option
-@click.option(
-    "--executor",
-    type=click.Choice(["local", "slurm"], case_sensitive=False),
-    default="local",
-    show_default=True,
-    help="Run on this machine, or submit to Slurm.",
-)
-@site_option
-@rehearse_option
+@click.command()
+@campaign_options
+@executor_option(default="local", show_default=True, help="Run on this machine, or on Slurm.")
 @click.option("--no-wait", is_flag=True, help="Return once the claims are submitted.")
 @click.option("--dry-run", is_flag=True, help="Only show the plan.")
+@verbose_option
 @json_option
-def command(
+def run_command(
     protocol: str,
     out: Path | None,
     executor: str,
@@ -43,7 +37,7 @@ def command(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Run each claim once, and end with the audited inventory.
+    """Run each claim once, and end with the audited labels.
 
     Running it again submits only claims that are untaken and not queued. Exits with 1 if the
     audit fails or claims are left untaken.
@@ -55,16 +49,17 @@ def command(
     """
     if dry_run:
         shared = {"site_file": site_file, "out": out, "rehearse": rehearse, "as_json": as_json}
-        click.get_current_context().invoke(plan_command.command, protocol=protocol, **shared)
+        click.get_current_context().invoke(plan_command, protocol=protocol, **shared)
         return
     from ...orchestrator.campaign.audit import audit_with_scheduler
     from ...orchestrator.campaign.submit import start_campaign
     from ...protocols.planning.load import load_plan
 
     plan = load_plan(protocol)
-    print_warnings([*plan.warnings, *([REHEARSAL] if rehearse else [])])
+    print_warnings(plan.warnings)
     campaign, submitted = start_campaign(plan, out, executor, site_file, rehearse)
-    say(f"Submitted {len(submitted)} of {len(plan.claims)} claims: {campaign.folder}", stderr=True)
+    count, mark = f"{len(submitted)} of {len(plan.claims)}", " (simulated GPUs)" if rehearse else ""
+    say(f"Submitted {count} claims{mark}: {campaign.folder}", stderr=True)
     folder = shlex.quote(str(campaign.folder))
     if no_wait or not _wait(campaign, attached=bool(submitted) and executor == "local"):
         say(f"The campaign goes on. Follow it with: rlvram status {folder}", stderr=True)
@@ -76,19 +71,16 @@ def command(
         print_json(summary.as_json())
     else:
         print_audit(summary)
-        say(f"To see it: rlvram report {folder} --out report.html")
+        say(f"\nNext: rlvram report {folder} --out report.html")
     if untaken := len(summary.untaken_claims):
         lift = f"rlvram stop {folder} --lift --reason TEXT, and " if summary.stopped else ""
-        say(
-            f"Untaken claims: {untaken}. The jobs' output is in {campaign.folder}/logs.",
-            stderr=True,
-        )
+        say(f"Untaken claims: {untaken}. See the jobs' output in {folder}/logs.", stderr=True)
         say(f"Once the cause is gone: {lift}run this command again.", stderr=True)
     sys.exit(0 if summary.ok and not untaken else 1)
 
 
 def _wait(campaign: "Campaign", attached: bool) -> bool:
-    """False if the user stops watching. If `attached`, that ends the claims instead."""
+    """False if the user stops watching. If `attached`, Ctrl-C stops the campaign instead."""
     from ...orchestrator.campaign.status import follow
     from ...orchestrator.campaign.stop import signal_dispatchers
 

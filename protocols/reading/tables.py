@@ -19,12 +19,16 @@ _HEADER_SEARCH_ROWS = 30
 
 @dataclass(frozen=True)
 class Row:
+    """One row's cells by column, and its file and line for messages."""
+
     place: str
     cells: dict[str, str]  # blank cells are left out: blank is "not given", never zero
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table's named columns, and its rows that are not empty."""
+
     columns: list[str]
     rows: list[Row]
 

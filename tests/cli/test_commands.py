@@ -12,14 +12,14 @@ from support.campaigns import rlvram, rlvram_json
 import rlvram as api
 from rlvram.cli import main
 from rlvram.protocols.planning.load import shipped_protocols
+from rlvram.protocols.trainers import NAMED_TRAINERS
 from rlvram.slurm import site
 
 DATA = Path(__file__).parents[1] / "data"
-COMMANDS = [name for _, names in main.SECTIONS.values() for name in names]
 SITES = sorted(Path(site.__file__).with_name("sites").iterdir())
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", main.MODULE_OF)
 def test_each_help_has_an_example(name):
     shown = CliRunner().invoke(main.rlvram, [name, "--help"]).output
     assert f"rlvram {name}" in shown.partition("Example")[2]
@@ -99,6 +99,13 @@ def test_init_writes_a_grid_that_plans_and_overwrites_nothing(tmp_path):
     assert (plan.run_count, plan.protocol.design, plan.protocol.accelerator) == (18, "single", name)
     assert "exists" in rlvram("init", cwd=tmp_path, exit_code=2).stderr
     assert (tmp_path / "site.yaml").read_text() == "partition: mine"
+
+
+def test_init_offers_the_registered_trainers(tmp_path):
+    assert f"[{'|'.join(NAMED_TRAINERS)}]" in rlvram("init", "--help").stdout
+    assert "'trl'" in rlvram("init", "--trainer", "other", cwd=tmp_path, exit_code=2).stderr
+    rlvram("init", "--trainer", "trl", cwd=tmp_path)
+    assert api.plan(tmp_path / "study.yaml").protocol.trainer == "trl"
 
 
 def test_init_refuses_a_grid_that_verl_would(tmp_path):

@@ -1,18 +1,55 @@
+"""`rlvram status` and `rlvram stop`, for a campaign that is under way."""
+
 from pathlib import Path
 
 import click
 
-from ..options import campaign_argument, json_option
+from ...protocols.vocabulary import Reason
+from ..inventory import print_summary
+from ..options import campaign_argument, json_option, verbose_option
 from ..output import print_json, print_warnings, say
+from ..progress import progress_line
 
 
-@click.command("stop")
+@click.command()
+@campaign_argument
+@verbose_option
+@json_option
+def status_command(folder: Path, as_json: bool) -> None:
+    """Show a campaign's live state.
+
+    It trusts the stored results; `rlvram audit` recomputes them.
+
+    \b
+    Example:
+      rlvram status ~/rlvram-campaigns/study-0123456789ab
+    """
+    from ...orchestrator.campaign.status import StatusReader
+    from ...results.store.campaign import open_campaign
+    from ...slurm.sacct import save_accounting
+
+    campaign = open_campaign(folder)
+    save_accounting(campaign)
+    status = StatusReader(campaign).read()
+    if as_json:
+        print_json(status.as_json())
+        return
+    say(progress_line(status))
+    for slot in status.summary.slots:
+        if slot.reason == Reason.RUNNING:
+            say(f"running: {slot.configuration_id} seed {slot.seed}, in {slot.folder}")
+    print_summary(status.summary)
+    if status.activity.error:
+        print_warnings([f"This is from the records alone ({status.activity.error})."])
+
+
+@click.command()
 @campaign_argument
 @click.option("--reason", required=True, help="Why; it goes on record.")
 @click.option("--now", is_flag=True, help="Also end running claims. Their slots are lost for good.")
 @click.option("--lift", is_flag=True, help="Lift the stop instead, so that `run` can go on.")
 @json_option
-def command(folder: Path, reason: str, now: bool, lift: bool, as_json: bool) -> None:
+def stop_command(folder: Path, reason: str, now: bool, lift: bool, as_json: bool) -> None:
     """Stop a campaign on record, or lift a stop.
 
     Running claims finish, queued jobs are cancelled, and unstarted slots stay in the inventory.

@@ -1,13 +1,42 @@
-"""Try a site's set-up lines outside an allocation."""
+"""A site's set-up lines: run once at the start of each allocation, or tried by `doctor`."""
 
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from ..protocols.errors import Problem
+from ..protocols.hashing import sha256_of_bytes
+from .site import Site
 
+_DONE_VARIABLE = "RLVRAM_SETUP_SHA256"
 _SETUP_SECONDS = 300
+
+
+def setup_script(site: Site) -> str:
+    """Bash that runs the lines. Their output goes to standard error, and a `cd` is undone."""
+    return "\n".join(
+        [
+            "{ # The site's set-up lines.",
+            "rlvram_folder=$PWD",
+            *site.setup,
+            'cd "$rlvram_folder"',
+            f"export {_DONE_VARIABLE}={_digest(site)}",
+            "} >&2",
+        ]
+    )
+
+
+def after_setup(site: Site) -> list[str]:
+    """Words to put before a command, so that it starts after the lines."""
+    return ["bash", "-c", f'{setup_script(site)}\nexec "$@"', "setup"] if site.setup else []
+
+
+def restart_after_setup(site: Site) -> None:
+    """Start this process again after the lines, unless the job's script has run them."""
+    if site.setup and os.environ.get(_DONE_VARIABLE) != _digest(site):
+        os.execvp("bash", [*after_setup(site), sys.executable, *sys.orig_argv[1:]])
 
 
 def adopt_setup(lines: list[str]) -> list[Problem]:
@@ -35,3 +64,7 @@ def adopt_setup(lines: list[str]) -> list[Problem]:
         os.environ.clear()
         os.environ.update({name: value for name, _, value in pairs if name})
     return []
+
+
+def _digest(site: Site) -> str:
+    return sha256_of_bytes("\n".join(site.setup).encode())

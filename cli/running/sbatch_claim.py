@@ -1,19 +1,19 @@
+"""`rlvram sbatch`, which writes the array script, and `rlvram claim`, which that script calls."""
+
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from ..options import json_option, out_option, protocol_argument, rehearse_option, site_option
-from ..output import print_json, print_warnings
+from ..options import campaign_options, json_option
+from ..output import print_json, print_warnings, say
 
 
-@click.command("sbatch")
-@protocol_argument
-@site_option
-@out_option
-@rehearse_option
+@click.command()
+@campaign_options
 @json_option
-def command(
+def sbatch_command(
     protocol: str, site_file: Path | None, out: Path | None, rehearse: bool, as_json: bool
 ) -> None:
     """Print the Slurm array script, with the site's header.
@@ -55,3 +55,35 @@ def command(
     else:
         click.echo(script, nl=False)
     print_warnings(plan.warnings + frozen_notes(plan, site))
+
+
+@click.command()
+@campaign_options
+@click.argument("index", type=int)
+@click.option(
+    "--protocol-sha256",
+    "expected_sha256",
+    metavar="HASH",
+    help="Refuse a protocol with another hash.",
+)
+@json_option
+def claim_command(index: int, rehearse: bool, as_json: bool, **options: Any) -> None:
+    """Run one claim in this allocation; what an array task calls.
+
+    A claim that is taken already is left alone, with exit code 0.
+
+    \b
+    Example:
+      rlvram claim host_capacity 0 --rehearse --out rehearsal
+    """
+    from ...orchestrator.allocation.lifecycle import HARMLESS
+    from ...orchestrator.job import run_claim
+
+    def tell(text: str) -> None:
+        say(f"{text}{' [simulated]' if rehearse else ''}", stderr=True)
+
+    end = run_claim(index=index, rehearse=rehearse, tell=tell, **options)
+    if as_json:
+        print_json({**end, "rehearsal": rehearse})
+    tell(f"claim {index}: {end['reason']}. {end['detail']}".rstrip())
+    sys.exit(0 if end["reason"] in HARMLESS else 1)

@@ -1,0 +1,272 @@
+"""`rlvram predict` and `rlvram suggest`, which share their options and their table."""
+
+import json
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ...protocols.errors import InputError, Problem
+from ..options import PATH, json_option, verbose_option
+from ..output import (
+    STYLES,
+    can_draw_blocks,
+    print_json,
+    print_table,
+    print_warnings,
+    say,
+    wants,
+    wrapped,
+)
+
+if TYPE_CHECKING:
+    from ...estimate.fit.estimator import Prediction
+    from ...estimate.suggest import Option, Suggestion
+    from ...protocols.planning.plan import Plan
+
+# Each option is named as estimate.predict takes it.
+# Settings stay text here, so that they are read and refused exactly as a table's cells are.
+_SETTINGS = (
+    ("--workload", "workload_id", "ID", "gsm8k, math, code_standard or longer_prompt_code."),
+    ("--micro-batch", "actor_micro_batch", "N", "Actor micro batch on each GPU."),
+    ("--utilization", "vllm_gpu_memory_utilization", "SHARE", "vLLM's gpu_memory_utilization."),
+    ("--tensor-parallel", "rollout_tp_size", "N", "vLLM's tensor parallel size."),
+    ("--lora-rank", "lora_rank", "N", "Rank of the all-linear adapters."),
+    ("--batch-size", "train_batch_size", "N", "Prompts in a step."),
+    ("--rollout-n", "rollout_n", "N", "Responses to each prompt."),
+    ("--logprob-micro-batch", "rollout_logprob_micro_batch", "N", "For log-probabilities."),
+    ("--max-prompt-length", "max_prompt_length", "N", "Cap on prompt tokens."),
+    ("--max-response-length", "max_response_length", "N", "Cap on response tokens."),
+    ("--max-model-len", "max_model_len", "N", "vLLM's context length."),
+    ("--max-num-seqs", "max_num_seqs", "N", "vLLM's concurrent sequences."),
+    ("--steps", "total_training_steps", "N", "Training steps."),
+    ("--prompt-tokens", "mean_prompt_tokens", "N", "Real mean prompt length."),
+    ("--response-tokens", "mean_response_tokens", "N", "Real mean response length."),
+    ("--accelerator", "accelerator", "NAME", "The GPU's name as NVML gives it."),
+    ("--capacity-mib", "device_capacity_mib", "N", "Memory of one GPU. [default: 40960]"),
+    ("--limit-mib", "margin_limit_mib", "N", "Margin limit. [default: 95% of the capacity]"),
+)
+_SWITCHES = (
+    ("offload", "parameter_offload", "Offload the actor's parameters."),
+    ("optimizer-offload", "optimizer_offload", "Offload the optimizer's state."),
+    ("free-cache-engine", "free_cache_engine", "Let vLLM sleep during training."),
+)
+_OPTIONS = (
+    click.option("--model", metavar="ID_OR_DIR", help="Hub id, folder or config.json."),
+    click.option("--gpus", "gpu_count", metavar="N", help="GPUs, all on one node."),
+    click.option("--revision", metavar="COMMIT", help="The hub model's revision."),
+    click.option(
+        "--model-metadata", type=PATH, metavar="FILE", help="Sizes from `rlvram model --json`."
+    ),
+    *(click.option(flag, name, metavar=kind, help=text) for flag, name, kind, text in _SETTINGS),
+    *(
+        click.option(f"--{flag}/--no-{flag}", name, default=None, help=text)
+        for flag, name, text in _SWITCHES
+    ),
+    click.option("--data", type=PATH, metavar="PARQUET", help="Count real prompt lengths here."),
+    click.option(
+        "--calibrate",
+        type=PATH,
+        multiple=True,
+        metavar="DIR",
+        help="Learn from your own campaign, or a table from `export`. Repeatable.",
+    ),
+    click.option("--verl-version", metavar="V", help="Your verl, if not the measured one."),
+    click.option("--vllm-version", metavar="V", help="Your vLLM, if not the measured one."),
+)
+_BAR_WIDTH = 40
+_FITTING_SHOWN = 3
+_MEASURED = "These settings were measured"
+_MEANING = {
+    "fits": "its upper bound is within the margin",
+    "measure": "it is too close to call",
+    "no": "it is expected to fail or to exceed the margin",
+}
+
+
+def _estimate_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
+
+
+def _given_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that were given. --logprob-micro-batch sets two columns."""
+    both = {"ref_logprob_micro_batch": options["rollout_logprob_micro_batch"], **options}
+    return {name: value for name, value in both.items() if value is not None}
+
+
+@click.command()
+@click.argument("arguments", nargs=-1, metavar="[FILE] [KEY=VALUE]...", type=click.Path())
+@_estimate_options
+@click.option("--stages", "show_stages", is_flag=True, help="Draw the memory of each stage.")
+@verbose_option
+@json_option
+def predict_command(
+    arguments: tuple[str, ...], show_stages: bool, as_json: bool, **options: Any
+) -> None:
+    """Say whether a verl run will fit, before it is queued.
+
+    FILE is a table of configurations, a protocol, or your launch script (which is read, never
+    run). KEY=VALUE are verl's overrides. Options win over overrides, and overrides over FILE.
+    A script, or overrides that name the model, start from verl's defaults; all else starts from
+    the measured set-up: gsm8k, micro batch 8, utilization 0.6, no offload, LoRA rank 64.
+
+    \b
+    Example:
+      rlvram predict --model Qwen/Qwen2.5-7B-Instruct --gpus 4 --offload
+      rlvram predict configurations.csv --json
+      rlvram predict run_grpo.sh --response-tokens 600 trainer.n_gpus_per_node=4
+    """
+    from ...estimate.fit.coverage import MEASURED_STACK
+    from ...estimate.predict import predict
+
+    source, overrides = None, arguments
+    if arguments and not _is_override(arguments[0]):
+        source, overrides = arguments[0], arguments[1:]
+    predictions = predict(source, overrides=overrides, **_given_options(options))
+    if as_json:
+        print_json([asdict(prediction) for prediction in predictions])
+        return
+    if len(predictions) == 1:
+        [only] = predictions
+        meaning = f"{_MEANING[only.verdict]} (expected: {only.predicted_state})"
+        say(f"{only.verdict}: {meaning}.", style=STYLES[only.verdict])
+        say(
+            f"Peak {only.peak_mib:,} MiB in {only.binding_stage}, upper bound {only.upper_mib:,}; "
+            f"margin limit {only.margin_limit_mib:,}."
+        )
+    else:
+        _print_predictions(predictions)
+    if show_stages or wants("each stage's memory"):
+        for prediction in predictions:
+            _print_stages(prediction)
+    _print_notes(predictions)
+    say(f"Fitted to {MEASURED_STACK}.")
+
+
+def _is_override(argument: str) -> bool:
+    is_file = len(argument) < 255 and Path(argument).is_file()
+    return bool(re.match(r"[+~]*[\w.@/]+=|~\w+\.", argument)) and not is_file
+
+
+def _print_predictions(predictions: "list[Prediction]") -> None:
+    print_table(
+        {
+            "configuration": prediction.configuration_id,
+            "peak MiB": prediction.peak_mib,
+            "upper": prediction.upper_mib,
+            "binding stage": prediction.binding_stage,
+            "verdict": prediction.verdict,
+        }
+        for prediction in predictions
+    )
+
+
+def _print_notes(predictions: "list[Prediction]") -> None:
+    """Each note once, with the rows that it is about."""
+    rows_of: dict[str, list[str]] = {}
+    for prediction in predictions:
+        for note in prediction.notes:
+            rows_of.setdefault(note, []).append(prediction.configuration_id)
+    for note, rows in rows_of.items():
+        if len(predictions) > 1 and note.startswith(_MEASURED) and not wants("measured results"):
+            continue
+        others = f" and {len(rows) - 1} more" if len(rows) > 1 else ""
+        about = "" if len(rows) == len(predictions) else f"{rows[0]}{others}: "
+        print_warnings([wrapped(about + note, indent=2, width=74)])
+
+
+def _print_stages(prediction: "Prediction") -> None:
+    limit = prediction.margin_limit_mib
+    scale = _BAR_WIDTH / max(prediction.device_capacity_mib, prediction.upper_mib)
+    block = "█" if can_draw_blocks() else "#"
+    say(f"\n{prediction.model_id}, {prediction.configuration_id}", style="bold")
+    for name, mib in (*prediction.stages.items(), ("upper bound", prediction.upper_mib)):
+        bar = (block * round(mib * scale)).ljust(_BAR_WIDTH)
+        mark = round(limit * scale)
+        binds = " binds" if name == prediction.binding_stage else ""
+        say(f"{name:17} {bar[:mark]}|{bar[mark:]} {mib:7,} MiB{binds}")
+    say(f"| marks the margin limit, {limit:,} of {prediction.device_capacity_mib:,} MiB.")
+
+
+@click.command()
+@_estimate_options
+@click.option(
+    "--seeds", type=click.IntRange(1, 100), default=3, show_default=True, help="Runs of a setting."
+)
+@click.option("--out", type=PATH, metavar="FILE", help="Write the protocol to a new file.")
+@verbose_option
+@json_option
+def suggest_command(seeds: int, out: Path | None, as_json: bool, **options: Any) -> None:
+    """Rank the settings that fit, and plan runs for those in doubt.
+
+    Searches offload, micro batch and utilization, except for those that you give.
+
+    \b
+    Example:
+      rlvram suggest --model Qwen/Qwen2.5-7B-Instruct --gpus 4 --out check.json
+      rlvram plan check.json
+    """
+    from ...estimate.confirmation import confirmation_plan
+    from ...estimate.predict import prepare_cases
+    from ...estimate.suggest import suggest
+    from ...results.store.files import create_file
+
+    given = _given_options(options)
+    [base], estimator = prepare_cases(**given)
+    suggestion = suggest(base, estimator, fixed=given)
+    plan = None
+    if cases := [option.case for option in suggestion.to_run]:
+        plan = confirmation_plan(cases, seeds, given.get("data"), out or Path("suggested.json"))
+        if out and not create_file(out, plan.content):
+            raise InputError(Problem(str(out), "already exists.", "choose a new name."))
+    if not as_json:
+        _print_suggestion(suggestion, plan, out)
+        return
+    print_json(
+        {
+            "fitting": list(map(_as_json, suggestion.fitting)),
+            "doubtful": list(map(_as_json, suggestion.doubtful)),
+            "advice": suggestion.advice,
+            "protocol": json.loads(plan.content) if plan else None,
+            "runs": plan.run_count if plan else 0,
+            "max_reserved_gpu_hours": plan.max_reserved_gpu_hours if plan else 0,
+        }
+    )
+
+
+def _as_json(option: "Option") -> dict[str, Any]:
+    given = {key: value for key, value in option.case.row.settings().items() if value is not None}
+    return asdict(option.prediction) | {"settings": given}
+
+
+def _print_suggestion(suggestion: "Suggestion", plan: "Plan | None", out: Path | None) -> None:
+    if fitting := [option.prediction for option in suggestion.fitting]:
+        say("These fit, likely fastest first (mb: micro batch, util: vLLM's share):", style="bold")
+        whole = len(fitting) <= _FITTING_SHOWN or wants(f"all {len(fitting)} settings that fit")
+        _print_predictions(fitting if whole else fitting[:_FITTING_SHOWN])
+    else:
+        say("Nothing is sure to fit.", style="bold")
+    for line in suggestion.advice:
+        say(wrapped(line, indent=2))
+    if suggestion.doubtful:
+        say(f"\nToo close to call, but worth a run: {len(suggestion.doubtful)}.", style="bold")
+        say("If these pass, so do the others, which need less:")
+        _print_predictions([option.prediction for option in suggestion.to_run])
+    if plan is None:
+        say("There is nothing worth measuring, so there is no protocol.")
+        return
+    aim = "settle the doubtful settings" if suggestion.doubtful else "confirm the first setting"
+    hours = plan.max_reserved_gpu_hours
+    say(f"\nRuns to {aim}: {plan.run_count}, in at most {hours:g} GPU-hours.")
+    say(f"Next: rlvram plan {shlex.quote(str(out))}" if out else "Add --out FILE for the protocol.")
+    _print_notes([option.prediction for option in suggestion.to_run])
+    print_warnings(
+        f"The protocol reads your prompts from {workload.train}."
+        for workload in plan.protocol.workloads.values()
+    )

@@ -1,0 +1,117 @@
+"""`rlvram benchmark` and `rlvram score`, which score predictions on the published tasks."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..options import PATH, json_option
+from ..output import print_json, print_table, say
+
+
+@click.command()
+@click.option(
+    "--export",
+    "folder",
+    type=PATH,
+    metavar="DIR",
+    help="Write the queries and their source rows instead, to answer and `score`.",
+)
+@json_option
+def benchmark_command(folder: Path | None, as_json: bool) -> None:
+    """Score our estimator and the baselines on published tasks.
+
+    \b
+    Example:
+      rlvram benchmark
+      rlvram benchmark --export tasks
+    """
+    if folder:
+        from ...estimate.benchmark.tasks import export_tasks
+
+        files = list(map(str, export_tasks(folder)))
+        print_json({"files": files}) if as_json else say("\n".join(files))
+        return
+
+    from ...estimate.benchmark.run import run_benchmark
+
+    results = run_benchmark()
+    if as_json:
+        print_json(results)
+        return
+    for kind, published in results["published"].items():
+        scores = {f"{name} (as published)": score for name, score in published.items()}
+        for name, score in results[kind].items():
+            scores[f"{name} (our version)" if name in published else name] = score
+        _print_scores(kind, scores)
+    _print_decisions(results["decision"])
+    _print_unseen_models(results["unseen_model"])
+
+
+def _print_decisions(rules: Mapping[str, Any]) -> None:
+    print_table(
+        {
+            "decision, budget 0 to 3": name,
+            **{
+                key: " ".join(f"{n:g}" for n in score[key])
+                for key in ("recall", "approved", "attempts")
+            },
+            "wrong": max(score["approved_failures"]) + max(score["approved_above_margin"]),
+        }
+        for name, score in rules.items()
+    )
+    say()
+
+
+def _print_unseen_models(models: Mapping[str, Any]) -> None:
+    print_table(
+        {
+            "rlvram on an unseen model": name.partition("/")[2],
+            "correct": f"{score['correct']}/{score['total']}",
+            "error MiB": score["mae_mib"],
+            "usable fits": f"{score['fits_usable']}/{score['usable']}",
+            "wrong fits": score["fits_wrongly"],
+        }
+        for name, score in models.items()
+    )
+
+
+@click.command()
+@click.argument("predictions", metavar="PREDICTIONS.csv", type=PATH)
+@click.option("--name", default="yours", show_default=True, help="Your method's name.")
+@json_option
+def score_command(predictions: Path, name: str, as_json: bool) -> None:
+    """Score your own predictions on the published tasks.
+
+    The table has query_id and predicted_state, and may have peak_mib. It answers every transfer
+    query, every holdout query, or both.
+
+    \b
+    Example:
+      rlvram benchmark --export tasks
+      rlvram score my_predictions.csv
+    """
+    from ...estimate.benchmark.scoring import score_file
+
+    scores = score_file(predictions, name)
+    if as_json:
+        print_json(scores)
+        return
+    for kind, methods in scores.items():
+        if methods:
+            _print_scores(kind, {name: methods[name], **methods[name]["tracks"]})
+
+
+def _print_scores(title: str, scores: Mapping[str, Mapping[str, Any]]) -> None:
+    print_table(
+        {
+            title: name,
+            "correct": f"{score['correct']}/{score['total']}",
+            "approved failing": score["approved_failures"],
+            "approved above": score["approved_above_margin"],
+            "error MiB": score["mae_mib"],
+        }
+        for name, score in scores.items()
+    )
+    say()
