@@ -11,6 +11,8 @@ _BUSY_POLL_SECONDS = 0.1
 
 
 class IdleCheck(TypedDict):
+    """Whether the GPUs were idle, and how long it took to find out."""
+
     idle: bool
     seconds: float
     obstacle: str  # what the last busy poll found

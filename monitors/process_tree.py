@@ -11,17 +11,18 @@ _FORKED_WITHOUT_EXEC = 0x40
 
 
 class ProcessStatus(NamedTuple):
-    """From /proc/PID/stat."""
+    """What /proc/PID/stat says of a process."""
 
-    state: bytes
+    running: bool  # false for a zombie
     parent: int
     forked: bool  # and has not called exec since
+    start_ticks: int  # since boot, so a step of the wall clock does not move it
 
 
-def read_proc(pid: int, name: str) -> bytes:
-    """A file of the process; empty if the process is gone or hidden."""
+def read_kernel_file(path: str) -> bytes:
+    """A small file of /proc or /sys; empty if it is gone or hidden."""
     try:
-        descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
     except OSError:
         return b""
     try:
@@ -33,15 +34,16 @@ def read_proc(pid: int, name: str) -> bytes:
 
 
 def process_status(pid: int) -> ProcessStatus | None:
-    fields = read_proc(pid, "stat").rpartition(b")")[2].split()
+    fields = read_kernel_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     if not fields:
         return None
-    return ProcessStatus(fields[0], int(fields[1]), bool(int(fields[6]) & _FORKED_WITHOUT_EXEC))
+    forked = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+    return ProcessStatus(fields[0] not in b"ZX", int(fields[1]), forked, int(fields[19]))
 
 
 def is_running(pid: int) -> bool:
     status = process_status(pid)
-    return status is not None and status.state not in b"ZX"
+    return status is not None and status.running
 
 
 class ProcessTree:

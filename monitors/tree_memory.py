@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .process_tree import ProcessTree, process_status, read_proc
+from .process_tree import ProcessTree, process_status, read_kernel_file
 
 _SURVEY_CORE_SHARE = 0.05
 _COUNTERS = re.compile(rb"\n(VmRSS|RssFile|RssShmem):\s+(\d+)")
@@ -147,13 +147,13 @@ def _survey(pids: Iterable[int]) -> dict[int, _Account]:
 
 
 def _mapped(pid: int) -> _KiB:
-    found = dict(_COUNTERS.findall(read_proc(pid, "status")))
+    found = dict(_COUNTERS.findall(read_kernel_file(f"/proc/{pid}/status")))
     file, shared_memory = int(found.get(b"RssFile", 0)), int(found.get(b"RssShmem", 0))
     return _KiB(int(found.get(b"VmRSS", 0)) - file - shared_memory, file, shared_memory)
 
 
 def _proportional(pid: int) -> _KiB:
-    found = dict(_PROPORTIONS.findall(read_proc(pid, "smaps_rollup")))
+    found = dict(_PROPORTIONS.findall(read_kernel_file(f"/proc/{pid}/smaps_rollup")))
     if b"Pss_Anon" in found:
         return _KiB(*(int(found[name]) for name in (b"Pss_Anon", b"Pss_File", b"Pss_Shmem")))
     mapped = _mapped(pid)  # older kernels give only the sum

@@ -20,9 +20,8 @@ from ...monitors.devices.base import SourceSpec
 from ...monitors.devices.host import memory_kills
 from ...monitors.sampling.main import CANNOT_WRITE, SamplerJob
 from ...protocols.timing import TERM_GRACE_SECONDS
-from ...results.store.files import Store
+from ...results.store.files import Store, hash_run_files
 from ...results.store.records import EVENTS, EXIT, LOG, Exit, Launch
-from ...results.store.run_files import hash_run_files
 from .descendants import Descendants
 from .disk_reserve import disk_reserve
 from .hang_watch import HangWatch

@@ -16,6 +16,8 @@ class DeviceError(Exception):
 
 
 class Device(TypedDict):
+    """One GPU, or the host's memory, as it is recorded with each run."""
+
     uuid: str
     name: str
     index: int  # its number in the vendor's visibility variable
@@ -25,6 +27,8 @@ class Device(TypedDict):
 
 
 class Reading(NamedTuple):
+    """One device at one moment."""
+
     used_mib: float
     power_watts: float = UNKNOWN
     utilization_percent: float = UNKNOWN
@@ -60,6 +64,18 @@ class Source(ABC):
 
     def versions(self) -> dict[str, str]:
         return {}
+
+
+def virtual_device(uuid: str, name: str, index: int, capacity_mib: float) -> Device:
+    """A device with no driver behind it, so with no reserve and no slices."""
+    return Device(
+        uuid=uuid, name=name, index=index, capacity_mib=capacity_mib, reserved_mib=None, mig=False
+    )
+
+
+def is_host(kind: str) -> bool:
+    """Whether this kind of device is the host's memory. Simulated devices are GPUs."""
+    return kind in VENDORS and not VENDORS[kind].is_gpu
 
 
 def open_source(spec: SourceSpec, root_pid: int | None = None) -> Source:

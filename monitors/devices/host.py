@@ -4,8 +4,9 @@ import math
 import os
 from pathlib import Path
 
+from ..process_tree import read_kernel_file
 from ..tree_memory import TreeMemory
-from .base import MIB, Device, Reading, Source, SourceSpec
+from .base import MIB, Device, Reading, Source, SourceSpec, virtual_device
 
 HOST_UUID = "host"
 _SURVEY_PAUSE_SECONDS = 0.05
@@ -24,16 +25,7 @@ class HostSource(Source):
         return cls(spec.get("capacity_mib"), root_pid)
 
     def devices(self) -> list[Device]:
-        return [
-            Device(
-                uuid=HOST_UUID,
-                name="host memory",
-                index=0,
-                capacity_mib=self._capacity_mib,
-                reserved_mib=None,
-                mig=False,
-            )
-        ]
+        return [virtual_device(HOST_UUID, "host memory", 0, self._capacity_mib)]
 
     def read(self, uuid: str) -> Reading:
         used_mib = self._memory.read_mib(self._confirm_above_mib) if self._memory else 0
@@ -63,18 +55,12 @@ def memory_kills() -> int:
 def _cgroup_files(version_2_name: str, version_1_name: str) -> list[str]:
     """One file of our memory cgroup and of each ancestor, the nearest first."""
     texts = []
-    for line in (_text(Path("/proc/self/cgroup")) or "").splitlines():
+    for line in os.fsdecode(read_kernel_file("/proc/self/cgroup")).splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers not in ("", "memory"):
             continue
         name = version_1_name if controllers else version_2_name
         own = Path(group.lstrip("/"))
-        texts += [_text(Path("/sys/fs/cgroup", controllers, g, name)) for g in (own, *own.parents)]
-    return [text for text in texts if text]
-
-
-def _text(path: Path) -> str | None:
-    try:
-        return path.read_text()
-    except OSError:
-        return None
+        for folder in (own, *own.parents):
+            texts.append(read_kernel_file(f"/sys/fs/cgroup/{controllers}/{folder}/{name}"))
+    return [text.decode() for text in texts if text]

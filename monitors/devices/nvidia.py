@@ -10,6 +10,8 @@ from .base import MIB, UNKNOWN, Device, DeviceError, Reading, Source
 
 
 class NvidiaSource(Source):
+    """The GPUs that CUDA would show this process, numbered by their place on the bus."""
+
     def __init__(self) -> None:
         try:
             pynvml.nvmlInit()

@@ -1,34 +1,28 @@
 """Simulated GPUs for rehearsals: a folder of PID.json files, each mapping UUIDs to MiB held."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..process_tree import is_running
-from .base import Device, Reading, Source, SourceSpec
+from .base import Device, Reading, Source, SourceSpec, virtual_device
 
 
+@dataclass
 class SimulatedSource(Source):
-    def __init__(self, folder: str, count: int, capacity_mib: float) -> None:
-        self._folder = Path(folder)
-        self._count = count
-        self._capacity_mib = capacity_mib
+    """Devices whose memory is whatever the living processes say that they hold."""
+
+    folder: Path
+    count: int
+    capacity_mib: float
 
     @classmethod
     def open(cls, spec: SourceSpec, root_pid: int | None) -> Source:
-        return cls(spec["folder"], spec["count"], spec["capacity_mib"])
+        return cls(Path(spec["folder"]), spec["count"], spec["capacity_mib"])
 
     def devices(self) -> list[Device]:
-        return [
-            Device(
-                uuid=f"SIMULATED-{self._folder.name}-{index}",
-                name="simulated GPU",
-                index=index,
-                capacity_mib=self._capacity_mib,
-                reserved_mib=None,
-                mig=False,
-            )
-            for index in range(self._count)
-        ]
+        prefix, mib = f"SIMULATED-{self.folder.name}", self.capacity_mib
+        return [virtual_device(f"{prefix}-{n}", "simulated GPU", n, mib) for n in range(self.count)]
 
     def read(self, uuid: str) -> Reading:
         return Reading(sum(self._holders(uuid).values()))
@@ -37,5 +31,5 @@ class SimulatedSource(Source):
         return list(self._holders(uuid))
 
     def _holders(self, uuid: str) -> dict[int, float]:
-        held = {int(f.stem): json.loads(f.read_text()) for f in self._folder.glob("*.json")}
+        held = {int(f.stem): json.loads(f.read_text()) for f in self.folder.glob("*.json")}
         return {pid: mib[uuid] for pid, mib in held.items() if uuid in mib and is_running(pid)}

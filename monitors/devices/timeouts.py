@@ -1,4 +1,4 @@
-"""A source whose calls cannot hang their caller. A wedged driver never returns from one."""
+"""A source whose calls cannot hang their caller. A stuck driver never returns from one."""
 
 import threading
 from collections.abc import Callable
@@ -12,6 +12,8 @@ _Answer = TypeVar("_Answer")
 
 
 class SourceWithTimeout(Source):
+    """Makes each call on a thread, and gives up on it after `patience_seconds`."""
+
     def __init__(self, spec: SourceSpec, patience_seconds: float) -> None:
         self._patience_seconds = patience_seconds
         self._is_free: Callable[[], bool] = lambda: True

@@ -10,13 +10,15 @@ _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's fixed inode for it
 
 
 class ForeignWatch:
+    """Looks for processes that compute on the run's GPUs but are not in its tree."""
+
     def __init__(self, source: Source, uuids: Sequence[str], tree: ProcessTree) -> None:
         self._source = source
         self._uuids = uuids
         self._tree = tree
         self._ours: set[int] = set()
         self._unseen: set[int] = set()
-        self._pids_are_the_drivers = _in_first_pid_namespace()
+        self._shares_pids_with_driver = _in_first_pid_namespace()
 
     def poll(self) -> Iterator[tuple[str, str]]:
         """Findings as (kind, detail). `unattributed` means that we cannot tell whose it is."""
@@ -31,7 +33,7 @@ class ForeignWatch:
                     ours.add(pid)
                 elif inside is None and pid not in self._unseen:
                     unseen.add(pid)  # perhaps ours, and just ended: look once more
-                elif inside is None and not self._pids_are_the_drivers:
+                elif inside is None and not self._shares_pids_with_driver:
                     unseen.add(pid)
                     yield "unattributed", f"{uuid} lists processes of another pid namespace."
                 else:

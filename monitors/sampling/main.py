@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
-from ..devices.base import UNKNOWN, DeviceError, Reading, SourceSpec, open_source
+from ..devices.base import UNKNOWN, DeviceError, Reading, SourceSpec, is_host, open_source
 from ..process_tree import ProcessTree
 from ..tree_memory import TreeMemory
 from .foreign_processes import ForeignWatch
@@ -28,6 +28,8 @@ _UNREAD = Reading(UNKNOWN)
 
 
 class SamplerJob(TypedDict):
+    """What to sample, how often, and where to write it."""
+
     source: SourceSpec
     uuids: list[str]
     interval_ms: int
@@ -49,7 +51,7 @@ class Sampler:
             Path(job["folder"]), len(job["uuids"]), job["events_path"], job["origin"]
         )
         self._capacity_mib = job["enforced_capacity_mib"] or float("inf")
-        self._device_is_host = job["source"]["kind"] == "host"
+        self._device_is_host = is_host(job["source"]["kind"])
         self._host_mib = UNKNOWN
         self._stopping = False
 

@@ -1,17 +1,45 @@
 """The sampler's disk work, on a thread of its own so that a slow disk never delays a sample."""
 
+import ctypes
 import json
 import os
+import select
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 from ..trace.format import OBSERVATIONS_FILE, TRACE_FILE, row_format, trace_header
-from .file_watch import FileWatch
 
 _FLUSH_SECONDS = 1.0
 _EVENT_RESOLUTION_SECONDS = 0.01  # bounds the work that a flood of events can cause
+_IN_MODIFY = 0x2
+_POLL_SECONDS = 0.1  # where inotify is not available
+
+
+class _FileWatch:
+    """Sleeps until a file is written to, through inotify. Polling would double the CPU used."""
+
+    def __init__(self, path: str) -> None:
+        libc = ctypes.CDLL(None)
+        self._wake_end, self._waker = os.pipe()
+        with suppress(OSError):
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
+        watch = libc.inotify_init1(os.O_CLOEXEC)
+        self._watching = (
+            watch >= 0 and libc.inotify_add_watch(watch, os.fsencode(path), _IN_MODIFY) >= 0
+        )
+        self._descriptors = [self._wake_end, watch] if self._watching else [self._wake_end]
+
+    def wait(self, timeout_seconds: float) -> None:
+        """Returns early after a write or a `wake`."""
+        timeout_seconds = timeout_seconds if self._watching else min(timeout_seconds, _POLL_SECONDS)
+        for descriptor in select.select(self._descriptors, [], [], timeout_seconds)[0]:
+            os.read(descriptor, 4096)
+
+    def wake(self) -> None:
+        os.write(self._waker, b"\0")
 
 
 class _Appender:
@@ -33,6 +61,8 @@ class _Appender:
 
 
 class TraceWriter:
+    """Writes the samples to the trace, and the findings to the observations file."""
+
     def __init__(self, folder: Path, device_count: int, events_path: str, origin: float) -> None:
         self._trace = _Appender(folder / TRACE_FILE)
         self._trace.pending += trace_header(device_count).encode()
@@ -40,7 +70,7 @@ class TraceWriter:
         self._row_format = row_format(device_count).encode()
         self._origin = origin
         self._events_path = Path(events_path)
-        self._events_watch = FileWatch(events_path)
+        self._events_watch = _FileWatch(events_path)
         self._events_bytes = 0
         self._reported: set[tuple[str, str]] = set()
         self._findings: deque[bytes] = deque()

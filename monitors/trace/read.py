@@ -22,6 +22,10 @@ class Trace:
     power_watts: Floats | None = None
     utilization_percent: Floats | None = None
 
+    def fullest_mib(self) -> Floats:
+        """At each sample, the used memory of the device that holds the most."""
+        return np.asarray(np.fmax.reduce(self.used_mib, axis=1))
+
     def device_peaks_mib(self) -> list[float | None]:
         return [largest(column) for column in self.used_mib.T]
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from ...results.audit.slots import list_slots
-from ...results.audit.summary import Summary, summarize
+from ...results.audit.summary import Summary
 from ...results.run.outcome import RULE_VERSION
 from ...results.store.campaign import Campaign
 from ...results.store.files import BrokenRecordError
@@ -52,7 +52,7 @@ class StatusReader:
     def read(self, activity: Activity | None = None) -> Status:
         activity = activity or current_activity(self._campaign)
         history = History(self._campaign, activity.queue)
-        summary = summarize(history, list_slots(history, self.result))
+        summary = Summary(history, list_slots(history, self.result))
         running = {
             allocation["claim"]: time.time() - allocation["started_at"]
             for allocation in history.running_allocations.values()

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...monitors.devices.base import is_host
 from ...protocols.errors import InputError, Problem
-from ..run.events import FIRST_STAGE
+from ...protocols.vocabulary import Reason, Stage
 from ..run.evidence import Evidence, read_evidence, run_result
 from ..store.files import BrokenRecordError, Store
 from ..store.records import EXIT, LAUNCH, MEASURED_RUN, Launch
@@ -14,11 +15,13 @@ from .recompute import audit_campaign
 from .slots import Slot
 from .summary import Summary
 
-_DOUBTED = ("evidence_changed", "ran_twice")
+_DISTRUSTED = (Reason.EVIDENCE_CHANGED, Reason.RAN_TWICE)
 
 
 @dataclass(frozen=True)
 class AuditedFolder:
+    """The slots and limits of a campaign or a `measure`, and the way to their evidence."""
+
     name: str
     store: Store
     slots: list[Slot]
@@ -31,7 +34,7 @@ class AuditedFolder:
 
     @property
     def on_host(self) -> bool:
-        return self.device == "host"
+        return is_host(self.device)
 
     def launch(self, slot: Slot) -> Launch | None:
         return self.store.read(f"{slot.folder}/{LAUNCH}") if has_evidence(slot) else None
@@ -78,7 +81,7 @@ def is_measure(folder: Path) -> bool:
 
 def has_evidence(slot: Slot) -> bool:
     """Whether the run has ended, and left evidence that the audit trusts."""
-    return slot.seconds is not None and slot.reason not in _DOUBTED
+    return slot.seconds is not None and slot.reason not in _DISTRUSTED
 
 
 def seen_peak_mib(slot: Slot) -> float | None:
@@ -89,7 +92,7 @@ def seen_peak_mib(slot: Slot) -> float | None:
 def peak_stage(slot: Slot) -> str | None:
     """None if the trainer reported no stages, or the peak lies in none."""
     at_peak = [name for name, mib in slot.stages.items() if mib == seen_peak_mib(slot)]
-    return at_peak[0] if at_peak and list(slot.stages) != [FIRST_STAGE] else None
+    return at_peak[0] if at_peak and list(slot.stages) != [Stage.INITIALIZING] else None
 
 
 def _measure(store: Store) -> AuditedFolder:
@@ -104,7 +107,7 @@ def _measure(store: Store) -> AuditedFolder:
     slot = Slot(name, 0, 0, 0, len(launch["devices"]), MEASURED_RUN)
     vars(slot).update(run_result(evidence))
     if problems := changed_files(store.root, MEASURED_RUN, evidence.ended["files"]):
-        slot.unresolve("evidence_changed", f"{problems[0].place} {problems[0].cause}")
+        slot.distrust(Reason.EVIDENCE_CHANGED, problems[0])
     return AuditedFolder(
         name=name,
         store=store,

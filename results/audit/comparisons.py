@@ -11,7 +11,7 @@ from .slots import LabelledConfiguration, Slot
 
 @dataclass(frozen=True)
 class MethodScore:
-    """An approval is a prediction of within_margin."""
+    """How one method's predictions fared. An approval is a prediction of within_margin."""
 
     useful_approvals: int
     failing_approvals: int
@@ -26,7 +26,7 @@ class MethodScore:
 
 @dataclass(frozen=True)
 class PairedDifference:
-    """The larger run minus the smaller."""
+    """Within one pair of runs: the one on more GPUs minus the one on fewer."""
 
     claim: int
     seed: int
@@ -66,18 +66,15 @@ def paired_differences(slots: list[Slot]) -> list[PairedDifference]:
     for slot in slots:
         if slot.peak_mib is not None and slot.seconds is not None:
             completed[slot.claim].append((slot.gpu_count, slot.peak_mib, slot.seconds, slot))
-    differences = []
-    for claim, runs in completed.items():
-        if len(runs) == 2:
-            (_, peak, seconds, smaller), (_, larger_peak, larger_seconds, larger) = sorted(runs)
-            differences.append(
-                PairedDifference(
-                    claim=claim,
-                    seed=smaller.seed,
-                    smaller=smaller.configuration_id,
-                    larger=larger.configuration_id,
-                    peak_difference_mib=round(larger_peak - peak, 3),
-                    time_difference_seconds=round(larger_seconds - seconds, 3),
-                )
-            )
-    return differences
+    pairs = (sorted(runs) for runs in completed.values() if len(runs) == 2)
+    return [
+        PairedDifference(
+            claim=smaller.claim,
+            seed=smaller.seed,
+            smaller=smaller.configuration_id,
+            larger=larger.configuration_id,
+            peak_difference_mib=round(larger_peak - peak, 3),
+            time_difference_seconds=round(larger_seconds - seconds, 3),
+        )
+        for (_, peak, seconds, smaller), (_, larger_peak, larger_seconds, larger) in pairs
+    ]

@@ -23,6 +23,8 @@ class AllocationCost:
 
 @dataclass(frozen=True)
 class Costs:
+    """A campaign's GPU time, counted in three ways, and its time in the queue."""
+
     task_gpu_seconds: float | None
     invocation_gpu_seconds: float | None
     allocation_gpu_seconds: float | None

@@ -1,4 +1,4 @@
-"""Is every file as it was written, and was every promise kept?"""
+"""Check that every file is as it was written, and that the campaign kept to its protocol."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,31 +8,18 @@ from pathlib import Path
 from ...protocols.errors import Problem
 from ...protocols.planning.claims import plan_claims
 from ...protocols.planning.seals import seal_problems
+from ...protocols.vocabulary import Reason
+from ..store import records
 from ..store.campaign import CONFIGURATIONS, HEADER, PLAN, RESTORE
-from ..store.files import numbered
+from ..store.files import hash_run_files, is_litter, numbered
 from ..store.history import CLOCK_SKEW_SECONDS, History
-from ..store.records import (
-    ACCOUNTING,
-    ALLOCATIONS,
-    CLAIMS,
-    EXIT,
-    IDLE_AFTER,
-    LAUNCH,
-    LOGS,
-    RESULT,
-    STOPS,
-    SUBMISSIONS,
-    WORK,
-    claim_folder,
-    claim_record,
-    run_folder,
-)
-from ..store.run_files import hash_run_files, is_litter
+from ..store.records import ALLOCATIONS, STOPS, SUBMISSIONS, claim_folder, claim_record, run_folder
 from ..store.two_part import SECOND_PARTS, second_part, stand_in, was_removed
 from .costs import AllocationCost, least_gpu_seconds
 
-_SERIES = (SUBMISSIONS, ALLOCATIONS, STOPS, ACCOUNTING)
-TOP_LEVEL_RECORDS = (HEADER, PLAN, CONFIGURATIONS, CLAIMS, LOGS, WORK, *_SERIES)
+_SERIES = (SUBMISSIONS, ALLOCATIONS, STOPS, records.ACCOUNTING)
+_FOLDERS = (records.CLAIMS, records.LOGS, records.WORK, *_SERIES)
+TOP_LEVEL_RECORDS = (HEADER, PLAN, CONFIGURATIONS, *_FOLDERS)
 
 
 def edited(name: str) -> Problem:
@@ -48,12 +35,15 @@ def extra(name: str) -> Problem:
 
 
 def run_file_problems(history: History, run: str) -> list[Problem]:
-    records = {name: history.read(f"{run}/{name}") for name in (RESULT, IDLE_AFTER, EXIT, LAUNCH)}
-    problems = [edited(f"{run}/{name}") for name in records if f"{run}/{name}" in history.broken]
-    if records[EXIT] is None:
-        lost = records[RESULT] and f"{run}/{EXIT}" not in history.broken
-        return [*problems, missing(f"{run}/{EXIT}")] if lost else problems
-    return problems + changed_files(history.campaign.folder, run, records[EXIT]["files"])
+    files = (records.RESULT, records.IDLE_AFTER, records.EXIT, records.LAUNCH)
+    names = [f"{run}/{file}" for file in files]
+    result, _, ended, _ = map(history.read, names)
+    problems = [edited(name) for name in names if name in history.broken]
+    if ended:
+        problems += changed_files(history.campaign.folder, run, ended["files"])
+    elif result and f"{run}/{records.EXIT}" not in history.broken:
+        problems.append(missing(f"{run}/{records.EXIT}"))
+    return problems
 
 
 def changed_files(root: Path, run: str, recorded: dict[str, str]) -> list[Problem]:
@@ -65,10 +55,9 @@ def changed_files(root: Path, run: str, recorded: dict[str, str]) -> list[Proble
     return problems
 
 
-def claim_problems(history: History) -> Iterator[tuple[int, str, Problem]]:
+def claim_problems(history: History) -> Iterator[tuple[int, Reason, Problem]]:
     """Problems that take a whole claim's labels away, with its index and the slots' reason."""
-    store = history.campaign.store
-    takers = defaultdict(set)
+    store, takers = history.store, defaultdict(set)
     for number, end in history.ends.items():
         if end["took_claim"] and number in history.allocations:
             takers[history.allocations[number]["claim"]].add(number)
@@ -77,14 +66,15 @@ def claim_problems(history: History) -> Iterator[tuple[int, str, Problem]]:
         if taken := history.claims.get(index):
             takers[index].add(taken["allocation"])
         elif index in history.claims:
-            yield index, "evidence_changed", edited(name)
+            yield index, Reason.EVIDENCE_CHANGED, edited(name)
         # Read again, as it may have been taken since the snapshot.
         elif (takers[index] or store.names(run_folder(index, 0))) and not history.read(name):
-            yield index, "evidence_changed", missing(name)
+            yield index, Reason.EVIDENCE_CHANGED, missing(name)
         if len(takers[index]) > 1:
             numbers = " and ".join(map(str, sorted(takers[index])))
             cause = f"was run twice, by allocations {numbers}: its first records were removed."
-            yield index, "ran_twice", Problem(claim_folder(index), cause, "use a new campaign.")
+            problem = Problem(claim_folder(index), cause, "use a new campaign.")
+            yield index, Reason.RAN_TWICE, problem
 
 
 def campaign_problems(history: History, allocations: list[AllocationCost]) -> Iterator[Problem]:
@@ -107,7 +97,7 @@ def campaign_problems(history: History, allocations: list[AllocationCost]) -> It
 def unrelated_files(history: History) -> list[str]:
     """Files at the top of the folder that are no records, such as a saved report."""
     known = {*TOP_LEVEL_RECORDS, history.campaign.header["protocol_file"]}
-    return [n for n in history.campaign.store.names("") if n not in known and not is_litter(n)]
+    return [n for n in history.store.names("") if n not in known and not is_litter(n)]
 
 
 def most_at_once(history: History) -> int:
@@ -129,9 +119,9 @@ def most_at_once(history: History) -> int:
 
 
 def _layout_problems(history: History) -> Iterator[Problem]:
-    store, claims = history.campaign.store, history.campaign.plan.claims
+    store, claims = history.store, history.campaign.plan.claims
 
-    def strangers(folder: str, names: list[str], known: set[str]) -> Iterator[Problem]:
+    def extras(folder: str, names: list[str], known: set[str]) -> Iterator[Problem]:
         paths = (f"{folder}/{name}" for name in names if not is_litter(name))
         return (extra(path) for path in paths if path not in known)
 
@@ -141,18 +131,19 @@ def _layout_problems(history: History) -> Iterator[Problem]:
         if folder in SECOND_PARTS:
             known |= {second_part(folder, number) for number in numbers}
             known |= {stand_in(folder, number) for number in (*numbers, len(numbers) + 1)}
-        yield from strangers(folder, names, known)
+        yield from extras(folder, names, known)
         absent = set(range(1, len(numbers) + 1)) - set(numbers)
         yield from (missing(numbered(folder, number)) for number in sorted(absent))
-    yield from strangers(CLAIMS, store.names(CLAIMS), {claim_folder(c.index) for c in claims})
+    planned = {claim_folder(claim.index) for claim in claims}
+    yield from extras(records.CLAIMS, store.names(records.CLAIMS), planned)
     for claim in claims:
         folder = claim_folder(claim.index)
         runs = {run_folder(claim.index, position) for position in range(len(claim.runs))}
-        yield from strangers(folder, store.names(folder), {claim_record(claim.index), *runs})
+        yield from extras(folder, store.names(folder), {claim_record(claim.index), *runs})
 
 
 def _reference_problems(history: History) -> Iterator[Problem]:
-    """Records that another record vouches for."""
+    """Records that are missing although another record refers to them."""
     expected = [numbered(ALLOCATIONS, c["allocation"]) for c in history.claims.values() if c]
     expected += [
         numbered(SUBMISSIONS, allocation["submission"])
@@ -160,7 +151,8 @@ def _reference_problems(history: History) -> Iterator[Problem]:
         if allocation["submission"]
     ]
     expected += [name for end in history.ends.values() for name in end["records"]]
-    expected += [numbered(STOPS, 1) for end in history.ends.values() if end["reason"] == "stopped"]
+    if any(end["reason"] == Reason.STOPPED for end in history.ends.values()):
+        expected.append(numbered(STOPS, 1))
     # Reading these is what checks them.
     _ = history.submitted_jobs, history.stops, history.accounts
     yield from (missing(n) for n in expected if not (history.campaign.folder / n).exists())
@@ -168,5 +160,5 @@ def _reference_problems(history: History) -> Iterator[Problem]:
     # The tasks of a script record its submission themselves, with no list of jobs.
     ours = [n for n, submission in history.submissions.items() if submission["submitter"]]
     for folder, numbers in (SUBMISSIONS, ours), (ALLOCATIONS, history.allocations):
-        removed = (n for n in numbers if was_removed(history.campaign.store, folder, n))
+        removed = (n for n in numbers if was_removed(history.store, folder, n))
         yield from (missing(second_part(folder, number)) for number in removed)

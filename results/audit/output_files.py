@@ -1,4 +1,4 @@
-"""Write reports and tables: whole or not at all, and never over a record or a stranger's file."""
+"""Write reports and tables: whole or not at all, and never over a record or a user's own file."""
 
 import os
 from collections.abc import Iterator

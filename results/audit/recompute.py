@@ -6,32 +6,33 @@ from pathlib import Path
 
 from ...protocols.errors import Problem
 from ...protocols.planning.seals import UNAVAILABLE_NOTE, predictions_unavailable
+from ...protocols.vocabulary import Reason
 from ..run.evidence import read_evidence, run_result
-from ..store.campaign import open_campaign
+from ..store.campaign import Campaign, open_campaign
 from ..store.files import BrokenRecordError
 from ..store.history import History
 from ..store.records import RESULT, RunResult, run_folder
 from .integrity import campaign_problems, claim_problems, run_file_problems, unrelated_files
 from .slots import list_slots
-from .summary import Summary, summarize
+from .summary import Summary
 
 
 def audit_campaign(folder: str | Path, queue: Collection[str] | None = None) -> Summary:
     """Reads the folder alone. Raises BrokenCampaignError if its protocol or plan has changed."""
     history = History(open_campaign(folder), queue)
-    runs = _RunAuditor(history)
+    runs = _RunAuditor(history.campaign)
     slots = list_slots(history, runs.result)
-    problems = runs.problems
-    doubts: dict[int, tuple[str, str]] = {}
-    for index, reason, problem in claim_problems(history):
-        problems.append(problem)
-        doubts[index] = reason, f"{problem.place} {problem.cause}"
+    of_claims = list(claim_problems(history))
+    by_claim = {index: (reason, problem) for index, reason, problem in of_claims}
     for slot in slots:
-        doubt = doubts.get(slot.claim) or runs.doubts.get(run_folder(slot.claim, slot.position))
-        slot.stored_state = runs.corrected.get(slot.folder or "")
-        if doubt:
-            slot.unresolve(*doubt)
-    summary = summarize(history, slots)
+        run = run_folder(slot.claim, slot.position)
+        slot.stored_state = runs.corrected.get(run)
+        if slot.claim in by_claim:
+            slot.distrust(*by_claim[slot.claim])
+        elif run in runs.changed:
+            slot.distrust(Reason.EVIDENCE_CHANGED, runs.changed[run])
+    summary = Summary(history, slots)
+    problems = runs.problems + [problem for _, _, problem in of_claims]
     problems += campaign_problems(history, summary.allocations)
     summary.problems = list(dict.fromkeys(problems))
     summary.notes = runs.notes + [f"{name} is no record." for name in unrelated_files(history)]
@@ -41,33 +42,34 @@ def audit_campaign(folder: str | Path, queue: Collection[str] | None = None) -> 
 
 
 class _RunAuditor:
-    def __init__(self, history: History) -> None:
-        self._history = history
+    """Recomputes one run's result at a time, and collects what is wrong with its files."""
+
+    def __init__(self, campaign: Campaign) -> None:
+        self._campaign = campaign
         self._version = version("rlvram")
         self.problems: list[Problem] = []
         self.notes: list[str] = []
         self.corrected: dict[str, str] = {}  # the stored state, by run
-        self.doubts: dict[str, tuple[str, str]] = {}
+        self.changed: dict[str, Problem] = {}  # the first problem with its evidence, by run
 
     def result(self, run: str) -> RunResult | None:
-        problems = run_file_problems(self._history, run)
+        history = History(self._campaign)  # its own, so that no run's records stay in memory
+        problems = run_file_problems(history, run)
         self.problems += problems
         # result.json is only a copy of what follows from the rest.
         if changed := [problem for problem in problems if problem.place != f"{run}/{RESULT}"]:
-            self.doubts[run] = "evidence_changed", f"{changed[0].place} {changed[0].cause}"
+            self.changed[run] = changed[0]
         try:
-            evidence = read_evidence(self._history.campaign.store, run, memory_only=True)
+            evidence = read_evidence(history.store, run, memory_only=True)
         except BrokenRecordError:
             return None
         if evidence is None:
             return None
-        result, stored = run_result(evidence), self._history.read(f"{run}/{RESULT}")
+        result, stored = run_result(evidence), history.read(f"{run}/{RESULT}")
         if stored and not changed and _verdict(stored) != _verdict(result):
             cause = f"says {_verdict(stored)}, but the evidence gives {_verdict(result)}."
-            stored_rule, writer = (
-                stored.get("rule_version", 1),
-                evidence.launch["versions"]["rlvram"],
-            )
+            stored_rule = stored.get("rule_version", 1)
+            writer = evidence.launch["versions"]["rlvram"]
             if (stored_rule, writer) == (result["rule_version"], self._version):
                 self.problems.append(Problem(f"{run}/{RESULT}", cause, "trust the evidence."))
             else:

@@ -5,25 +5,27 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...protocols.planning.claims import Claim
-from ...protocols.vocabulary import Label
+from ...protocols.errors import Problem
+from ...protocols.vocabulary import Label, Reason
 from ..run.outcome import configuration_label
 from ..store.history import CLOCK_SKEW_SECONDS, History
 from ..store.records import LAUNCH, AllocationEnd, RunResult, Stop, run_folder
 
 # Why an allocation left without its claim, where that says more than `not_started`.
-_TELLING_REASONS = ("not_idle", "no_time_left", "over_cap")
+REFUSED_TO_START = (Reason.NOT_IDLE, Reason.NO_TIME_LEFT, Reason.OVER_CAP)
 _JOB_ENDINGS = {
-    "TIMEOUT": "timeout",
-    "DEADLINE": "timeout",
-    "PREEMPTED": "preempted",
-    "NODE_FAIL": "node_failure",
-    "OUT_OF_MEMORY": "host_memory",
+    "TIMEOUT": Reason.TIMEOUT,
+    "DEADLINE": Reason.TIMEOUT,
+    "PREEMPTED": Reason.PREEMPTED,
+    "NODE_FAIL": Reason.NODE_FAILURE,
+    "OUT_OF_MEMORY": Reason.HOST_MEMORY,
 }
 
 
 @dataclass
 class Slot:
+    """One configuration with one seed: its run's result, or why there is none."""
+
     configuration_id: str
     seed: int
     claim: int
@@ -31,7 +33,7 @@ class Slot:
     gpu_count: int
     folder: str | None = None  # within the campaign, if the run was launched
     state: str = Label.UNRESOLVED
-    reason: str = "not_started"
+    reason: str = Reason.NOT_STARTED
     detail: str = ""
     peak_mib: float | None = None  # only of a completed run
     partial_peak_mib: float | None = None
@@ -50,11 +52,16 @@ class Slot:
         self.state, self.reason, self.detail = Label.UNRESOLVED, reason, detail
         self.peak_mib = self.partial_peak_mib = None
 
+    def distrust(self, reason: Reason, problem: Problem) -> None:
+        self.unresolve(reason, f"{problem.place} {problem.cause}")
+
 
 @dataclass(frozen=True)
 class LabelledConfiguration:
+    """A configuration's label and peak, over all its seeds."""
+
     configuration_id: str
-    label: str
+    label: Label
     peak_mib: float | None  # the largest peak, if every seed completed
     partial_peak_mib: float | None  # else the largest of those that did
     room_mib: float | None  # from the peak up to the margin limit
@@ -67,39 +74,46 @@ def list_slots(history: History, result_of: Callable[[str], RunResult | None]) -
     """The slots in the plan's order. `result_of` gives a run's result from its folder."""
     # Later records first, so that in a live campaign none refers to one that we have not seen.
     ends, claims, allocations = history.ends, history.claims, history.allocations
-    running = history.running_allocations
-    departures = {allocations[n]["claim"]: end for n, end in ends.items() if n in allocations}
+    _ = history.running_allocations  # before the results, as one may end in between
+    last_ends = {allocations[n]["claim"]: end for n, end in ends.items() if n in allocations}
     stop = history.stop
-    slots = []
-    for claim in history.campaign.plan.claims:
-        own = _planned_slots(claim)
-        slots += own
-        if claim.index not in claims:
-            reason, detail = _why_untaken(departures.get(claim.index))
-            for slot in own:
-                slot.unresolve(*(("stopped", stop["reason"]) if stop else (reason, detail)))
-            continue
-        taken = claims[claim.index]
-        number = taken["allocation"] if taken else 0
-        for slot in own:
-            folder = run_folder(claim.index, slot.position)
-            if result := result_of(folder):
-                vars(slot).update(result, folder=folder)
-            else:
-                launched = (history.campaign.folder / folder / LAUNCH).exists()
-                slot.folder = folder if launched else None
-                slot.unresolve(*_why_no_result(ends.get(number), number in running, launched))
-            if slot.reason == "contaminated" and number in running:
-                slot.seconds = None  # the idle check that may clear it can still come
-                slot.unresolve("running", "")
-            if slot.reason == "interrupted" and number in allocations:
-                account = history.accounts.get(allocations[number]["job_id"] or "")
-                if account and account["state"] in _JOB_ENDINGS:
-                    slot.reason = _JOB_ENDINGS[account["state"]]
-                    slot.detail = f"Slurm ended job {account['job_id']} as {account['state']}."
-                elif ending := _stop_during(history, number):
-                    slot.reason, slot.detail = "stopped", ending["reason"]
+    slots = [
+        Slot(run.configuration_id, claim.seed, claim.index, position, run.gpu_count)
+        for claim in history.campaign.plan.claims
+        for position, run in enumerate(claim.runs)
+    ]
+    for slot in slots:
+        if slot.claim in claims:
+            taken = claims[slot.claim]
+            number = taken["allocation"] if taken else 0
+            _fill_in(slot, result_of(run_folder(slot.claim, slot.position)), history, number)
+        elif stop:
+            slot.unresolve(Reason.STOPPED, stop["reason"])
+        elif end := last_ends.get(slot.claim):
+            reason = end["reason"] if end["reason"] in REFUSED_TO_START else Reason.NOT_STARTED
+            slot.unresolve(reason, end["detail"])
     return slots
+
+
+def _fill_in(slot: Slot, result: RunResult | None, history: History, number: int) -> None:
+    """For a slot whose claim was taken by the allocation with this number."""
+    folder, running = run_folder(slot.claim, slot.position), number in history.running_allocations
+    if result:
+        vars(slot).update(result, folder=folder)
+    else:
+        launched = (history.campaign.folder / folder / LAUNCH).exists()
+        slot.folder = folder if launched else None
+        slot.unresolve(*_why_no_result(history.ends.get(number), running, launched))
+    if slot.reason == Reason.CONTAMINATED and running:
+        slot.seconds = None  # the idle check that may clear it can still come
+        slot.unresolve(Reason.RUNNING, "")
+    if slot.reason == Reason.INTERRUPTED and number in history.allocations:
+        account = history.accounts.get(history.allocations[number]["job_id"] or "")
+        if account and account["state"] in _JOB_ENDINGS:
+            slot.reason = _JOB_ENDINGS[account["state"]]
+            slot.detail = f"Slurm ended job {account['job_id']} as {account['state']}."
+        elif stop := _stop_during(history, number):
+            slot.reason, slot.detail = Reason.STOPPED, stop["reason"]
 
 
 def label_configurations(
@@ -126,13 +140,6 @@ def _labelled(name: str, slots: list[Slot], limit_mib: float) -> LabelledConfigu
     )
 
 
-def _planned_slots(claim: Claim) -> list[Slot]:
-    return [
-        Slot(run.configuration_id, claim.seed, claim.index, position, run.gpu_count)
-        for position, run in enumerate(claim.runs)
-    ]
-
-
 def _stop_during(history: History, number: int) -> Stop | None:
     """The `stop --now` that ended this allocation, if one did."""
     started_at, end = history.allocations[number]["started_at"], history.ends.get(number)
@@ -141,18 +148,12 @@ def _stop_during(history: History, number: int) -> Stop | None:
     return next((s for s in stops if s["ends_runs"] and started_at < s["at"] < latest), None)
 
 
-def _why_untaken(last_departure: AllocationEnd | None) -> tuple[str, str]:
-    if last_departure is None:
-        return "not_started", ""
-    reason = last_departure["reason"]
-    return reason if reason in _TELLING_REASONS else "not_started", last_departure["detail"]
-
-
 def _why_no_result(end: AllocationEnd | None, running: bool, launched: bool) -> tuple[str, str]:
     if running:
-        return "running" if launched else "not_started", ""
+        return Reason.RUNNING if launched else Reason.NOT_STARTED, ""
     if end is None:
-        return "interrupted", "The allocation ended without a record."
-    if launched and end["reason"] not in ("disk", "interrupted"):
-        return "interrupted", "The run's supervisor ended without a record."
-    return "interrupted" if end["reason"] == "completed" else end["reason"], end["detail"]
+        return Reason.INTERRUPTED, "The allocation ended without a record."
+    if launched and end["reason"] not in (Reason.DISK, Reason.INTERRUPTED):
+        return Reason.INTERRUPTED, "The run's supervisor ended without a record."
+    reason = Reason.INTERRUPTED if end["reason"] == Reason.COMPLETED else end["reason"]
+    return reason, end["detail"]

@@ -1,44 +1,41 @@
 """A campaign at one moment: its slots, labels and costs."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 from ...protocols.errors import Problem
-from ...protocols.planning.plan import Plan
-from ..store.campaign import Campaign
 from ..store.history import History
-from ..store.records import Stop
-from .comparisons import MethodScore, PairedDifference, paired_differences, score_method
-from .costs import AllocationCost, Costs, allocation_costs, total_costs
-from .slots import LabelledConfiguration, Slot, label_configurations
+from .comparisons import paired_differences, score_method
+from .costs import allocation_costs, total_costs
+from .slots import Slot, label_configurations
 
 
-@dataclass
 class Summary:
-    campaign: Campaign
-    configurations: list[LabelledConfiguration]
-    slots: list[Slot]
-    costs: Costs
-    allocations: list[AllocationCost]
-    predictions: dict[str, MethodScore]
-    paired_differences: list[PairedDifference]
-    stops: list[Stop]
-    stopped: bool
-    untaken_claims: list[int]
-    problems: list[Problem] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    """What follows from a campaign's slots and history. An audit adds its problems and notes."""
+
+    def __init__(self, history: History, slots: list[Slot]) -> None:
+        self.campaign = history.campaign
+        self.plan = plan = self.campaign.plan
+        self.rehearsal = self.campaign.rehearsal
+        self.slots = slots
+        limit_mib = plan.protocol.memory_margin_limit_mib
+        self.configurations = label_configurations(slots, plan.configurations, limit_mib)
+        self.allocations = allocation_costs(history)
+        self.costs = total_costs(history, slots, self.allocations)
+        self.predictions = {
+            method: score_method(predictions, self.configurations)
+            for method, predictions in self.campaign.predictions.items()
+        }
+        self.paired_differences = paired_differences(slots)
+        self.stops = list(history.stops.values())
+        self.stopped = history.stop is not None
+        self.untaken_claims = [c.index for c in plan.claims if c.index not in history.claims]
+        self.problems: list[Problem] = []
+        self.notes: list[str] = []
 
     @property
     def ok(self) -> bool:
         return not self.problems
-
-    @property
-    def plan(self) -> Plan:
-        return self.campaign.plan
-
-    @property
-    def rehearsal(self) -> bool:
-        return self.campaign.rehearsal
 
     def as_json(self) -> dict[str, Any]:
         protocol = self.plan.protocol
@@ -64,21 +61,3 @@ class Summary:
             "stops": self.stops,
             "untaken_claims": self.untaken_claims,
         }
-
-
-def summarize(history: History, slots: list[Slot]) -> Summary:
-    campaign, plan = history.campaign, history.campaign.plan
-    labels = label_configurations(slots, plan.configurations, plan.protocol.memory_margin_limit_mib)
-    allocations = allocation_costs(history)
-    return Summary(
-        campaign=campaign,
-        configurations=labels,
-        slots=slots,
-        costs=total_costs(history, slots, allocations),
-        allocations=allocations,
-        predictions={name: score_method(p, labels) for name, p in campaign.predictions.items()},
-        paired_differences=paired_differences(slots),
-        stops=list(history.stops.values()),
-        stopped=history.stop is not None,
-        untaken_claims=[claim.index for claim in plan.claims if claim.index not in history.claims],
-    )

@@ -71,6 +71,7 @@ def configuration_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
 def _results(labelled: LabelledConfiguration, slots: list[Slot]) -> dict[str, object]:
     states = Counter(slot.state for slot in slots)
     peaks = [slot.peak_mib for slot in slots if slot.peak_mib is not None]
+    launched = [slot.state for slot in slots if slot.folder]
     return {
         "observed_state": labelled.label,
         "planned_seeds": labelled.seeds,
@@ -81,10 +82,8 @@ def _results(labelled: LabelledConfiguration, slots: list[Slot]) -> dict[str, ob
         "within_margin_processes": states[Label.WITHIN_MARGIN],
         "above_margin_processes": states[Label.ABOVE_MARGIN],
         "memory_failure_processes": states[Label.MEMORY_FAILURE],
-        "recorded_attempts": sum(slot.folder is not None for slot in slots),
-        "excluded_attempts": sum(
-            s.folder is not None and s.state == Label.UNRESOLVED for s in slots
-        ),
+        "recorded_attempts": len(launched),
+        "excluded_attempts": launched.count(Label.UNRESOLVED),
         "max_completed_run_peak_mib": labelled.peak_mib,
         "mean_completed_run_peak_mib": None if labelled.peak_mib is None else fmean(peaks),
         "partial_peak_mib": labelled.partial_peak_mib,
@@ -92,7 +91,7 @@ def _results(labelled: LabelledConfiguration, slots: list[Slot]) -> dict[str, ob
 
 
 def _scope(audited: AuditedFolder) -> dict[str, str]:
-    """Published columns, so that they outlast a join that drops the others."""
+    """Says what was measured, in published columns, as a join may drop all the others."""
     if audited.simulated:
         return {"label_scope": "simulated_rehearsal", "peak_measurement": "simulated, not measured"}
     memory = "host" if audited.on_host else "per-device"

@@ -36,9 +36,8 @@ def step_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
     for slot in audited.slots:
         if slot.steps_done and (evidence := audited.evidence(slot, memory_only=False)):
             run = vars(slot) | {"run_name": audited.run_name(slot)}
-            yield from (
-                run | row | {"id": next(ids)} for row in _run_rows(evidence, audited.on_host)
-            )
+            for row in _run_rows(evidence, audited.on_host):
+                yield run | row | {"id": next(ids)}
 
 
 def _run_rows(evidence: Evidence, on_host: bool) -> Iterator[dict[str, object]]:
@@ -52,19 +51,16 @@ def _run_rows(evidence: Evidence, on_host: bool) -> Iterator[dict[str, object]]:
             row["train/global_step"] = step.number
         for name in ("train/num_tokens", "train/global_step"):
             row[name] = None if (value := row[name]) is None else round(value)
+        timestamp = None
+        if step.seconds is not None:
+            end = datetime.fromtimestamp(evidence.ended["origin_at"] + step.seconds, timezone.utc)
+            timestamp = end.isoformat(timespec="microseconds")
         readings = _readings(evidence, step, on_host)
-        yield {"step": step.number, **row, **_time(evidence, step), **readings}
+        yield {"step": step.number, "timestamp": timestamp, **row, **readings}
 
 
 def _first(metrics: Mapping[str, float], *names: str) -> float | None:
     return next((metrics[name] for name in names if name in metrics), None)
-
-
-def _time(evidence: Evidence, step: SampledStep) -> dict[str, str]:
-    if step.seconds is None:
-        return {}
-    moment = datetime.fromtimestamp(evidence.ended["origin_at"] + step.seconds, timezone.utc)
-    return {"timestamp": moment.isoformat(timespec="microseconds")}
 
 
 def _readings(evidence: Evidence, step: SampledStep, on_host: bool) -> dict[str, float]:

@@ -1,5 +1,7 @@
 """What to do about each failure. A setting is named by its column, then by verl's key."""
 
+from ...protocols.vocabulary import Reason, Stage
+
 _A = "actor_rollout_ref"
 _UTILIZATION = f"vllm_gpu_memory_utilization ({_A}.rollout.gpu_memory_utilization)"
 _MICRO_BATCH = f"actor_micro_batch ({_A}.actor.ppo_micro_batch_size_per_gpu)"
@@ -13,26 +15,22 @@ _TENSOR_PARALLEL = f"rollout_tp_size ({_A}.rollout.tensor_model_parallel_size)"
 _FREE_CACHE = f"free_cache_engine ({_A}.rollout.free_cache_engine)"
 _GPUS = "gpu_count (trainer.n_gpus_per_node)"
 
-BY_STAGE = (
-    f"A GPU ran out of memory. In the actor update, lower {_MICRO_BATCH}; in the rollout or the "
-    f"weight sync, lower {_UTILIZATION}. Or raise {_GPUS}."
-)
 _ROLLOUT = f"Lower {_UTILIZATION} or {_SEQUENCES}, to leave room beside vLLM's cache."
-GPU_MEMORY_IN_STAGE = {
-    "initializing": (
+_GPU_MEMORY_BY_STAGE: dict[str | None, str] = {
+    Stage.INITIALIZING: (
         f"Lower {_UTILIZATION}, or turn on {_PARAMETER_OFFLOAD}. If the weights alone do not fit, "
         f"raise {_GPUS}."
     ),
-    "rollout": _ROLLOUT,
-    "validation": _ROLLOUT,
-    "actor_logprob": f"Lower {_ROLLOUT_LOGPROB}, and keep {_FREE_CACHE} on.",
-    "reference_logprob": f"Lower {_REF_LOGPROB}, and keep {_FREE_CACHE} on.",
-    "actor_update": f"Lower {_MICRO_BATCH} or raise {_GPUS}, and keep {_FREE_CACHE} on.",
-    "weight_sync": (
+    Stage.ROLLOUT: _ROLLOUT,
+    Stage.VALIDATION: _ROLLOUT,
+    Stage.ACTOR_LOGPROB: f"Lower {_ROLLOUT_LOGPROB}, and keep {_FREE_CACHE} on.",
+    Stage.REFERENCE_LOGPROB: f"Lower {_REF_LOGPROB}, and keep {_FREE_CACHE} on.",
+    Stage.ACTOR_UPDATE: f"Lower {_MICRO_BATCH} or raise {_GPUS}, and keep {_FREE_CACHE} on.",
+    Stage.WEIGHT_SYNC: (
         f"The actor's and vLLM's weights share the GPU here. Lower {_UTILIZATION}, turn on "
         f"{_PARAMETER_OFFLOAD}, or raise {_GPUS}."
     ),
-    "checkpoint": f"Saving gathers the weights. Lower {_UTILIZATION}, or raise {_GPUS}.",
+    Stage.CHECKPOINT: f"Saving gathers the weights. Lower {_UTILIZATION}, or raise {_GPUS}.",
 }
 KV_CACHE_TOO_SMALL = (
     f"vLLM's share of the GPU is too small for its cache. Raise {_UTILIZATION}. "
@@ -51,35 +49,17 @@ WAKE_UP = (
     f"vLLM could not take its memory back from the actor. Lower {_UTILIZATION}, or turn on "
     f"{_PARAMETER_OFFLOAD} and {_OPTIMIZER_OFFLOAD}."
 )
-HOST_MEMORY = (
+_HOST_MEMORY = (
     "The node's RAM ran out, which says nothing about the GPUs. Raise the job's host memory "
     f"(sbatch --mem), or turn off {_PARAMETER_OFFLOAD} and {_OPTIMIZER_OFFLOAD}."
 )
-PINNED_MEMORY = f"CUDA could not pin host memory. {HOST_MEMORY}"
-TIMEOUT = (
-    "Raise the time limit (sbatch --time, and payload_timeout_seconds in the protocol), or lower "
-    "total_training_steps (trainer.total_training_steps). If the log went quiet, the run hung."
-)
-PREEMPTED = "The scheduler took the job back. Use a partition or QOS that is not preempted."
+PINNED_MEMORY = f"CUDA could not pin host memory. {_HOST_MEMORY}"
 CANCELLED = "The job was cancelled, and the log does not say why. sacct shows by whom."
-NODE_FAILURE = "The node failed; no setting caused it. Report it, and avoid it (sbatch --exclude)."
-HARDWARE = (
-    "A GPU is faulty; no setting caused it. Report the node, and avoid it (sbatch --exclude)."
-)
 SHARED_MEMORY = (
     "/dev/shm is full. Give the job or its container more, or lower Ray's share "
     "(ray_kwargs.ray_init.object_store_memory)."
 )
-DISK = (
-    "A write failed. Free space or raise the quota. Checkpoints take less with a lower "
-    "max_actor_ckpt_to_keep (trainer.max_actor_ckpt_to_keep), and none with save_freq "
-    "(trainer.save_freq) at -1."
-)
 FILE_SYSTEM = "The file system failed. Check that it is mounted and writable on this node."
-COMMUNICATION = (
-    "The processes could not reach each other, and none said why. Check for a rank that died or "
-    "stalled and for a port that another run holds; NCCL_DEBUG=INFO shows more."
-)
 AS_IT_SAYS = "Correct what the line names, then check with `rlvram doctor`."
 OVERRIDE = (
     "Correct the Hydra override: keys differ between verl versions, and a new key needs a "
@@ -133,6 +113,45 @@ KILLED = (
     "The run was ended by {signal}, and the log does not say why. Check sacct (State, MaxRSS) "
     "and the node's kernel log."
 )
-UNKNOWN = "No known cause is in the log. Read its last traceback; HYDRA_FULL_ERROR=1 shows it all."
-NO_FAILURE = "The log shows no failure."
 SURVIVED = "The run exited with 0 after this error. If a pipe hid the exit code, leave it out."
+
+_BY_KIND = {
+    Reason.GPU_MEMORY: (
+        f"A GPU ran out of memory. In the actor update, lower {_MICRO_BATCH}; in the rollout or "
+        f"the weight sync, lower {_UTILIZATION}. Or raise {_GPUS}."
+    ),
+    Reason.HOST_MEMORY: _HOST_MEMORY,
+    Reason.TIMEOUT: (
+        "Raise the time limit (sbatch --time, and payload_timeout_seconds in the protocol), or "
+        "lower total_training_steps (trainer.total_training_steps). If the log went quiet, the run "
+        "hung."
+    ),
+    Reason.PREEMPTED: (
+        "The scheduler took the job back. Use a partition or QOS that is not preempted."
+    ),
+    Reason.NODE_FAILURE: (
+        "The node failed; no setting caused it. Report it, and avoid it (sbatch --exclude)."
+    ),
+    Reason.HARDWARE: (
+        "A GPU is faulty; no setting caused it. Report the node, and avoid it (sbatch --exclude)."
+    ),
+    Reason.DISK: (
+        "A write failed. Free space or raise the quota. Checkpoints take less with a lower "
+        "max_actor_ckpt_to_keep (trainer.max_actor_ckpt_to_keep), and none with save_freq "
+        "(trainer.save_freq) at -1."
+    ),
+    Reason.COMMUNICATION: (
+        "The processes could not reach each other, and none said why. Check for a rank that died "
+        "or stalled and for a port that another run holds; NCCL_DEBUG=INFO shows more."
+    ),
+    Reason.UNKNOWN: (
+        "No known cause is in the log. Read its last traceback; HYDRA_FULL_ERROR=1 shows it all."
+    ),
+    Reason.NONE: "The log shows no failure.",
+}
+
+
+def usual(kind: Reason, stage: str | None = None) -> str:
+    """The advice where the message itself tells no more than the kind of failure."""
+    by_stage = _GPU_MEMORY_BY_STAGE if kind == Reason.GPU_MEMORY else {}
+    return by_stage.get(stage, _BY_KIND[kind])

@@ -1,4 +1,4 @@
-"""What one line means on its own: a failure, a place in a traceback, a sample, or nothing."""
+"""What one line means on its own: a failure, part of a traceback, generated text, or nothing."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,49 +6,51 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache, lru_cache
 
-from .advice import BY_STAGE
-from .lines import Line, parse, printable
-from .rule import LogRule, Weight
-from .rules_program import OTHER_EXCEPTION, PROGRAM_RULES
-from .rules_resources import RESOURCE_RULES
+from ...protocols.vocabulary import Reason, Stage
+from .rules import OTHER_EXCEPTION, RULES, LogRule, Weight
 
-RULES = (*RESOURCE_RULES, *PROGRAM_RULES)  # the first that matches a line names it
+MAX_LINE_BYTES = 4096
+_KEPT_END_BYTES = MAX_LINE_BYTES // 2 - 2
 
-# A line without one of these is never parsed. Every rule's lines must hold one, in any case.
-CUES = (
-    *(b"error", b"exception", b"traceback", b'", line ', b"ray::", b"fatal", b"interrupt"),
-    *(b" memory", b"oom-kill", b"pin_memory", b"nccl ", b"nvrm", b"fallen off", b"gpu is lost"),
-    *(b"watchdog", b"timed", b"time limit", b"preempted", b"cancelled", b"killed", b"died"),
-    *(b"could not ", b" input '", b"missing equal", b"primary config", b"ambiguous value"),
-    *(b"not found", b"no such file", b"no module", b"denied", b"no space", b"quota", b"terminate"),
-    *(
-        b"duplicate gpu",
-        b"segmentation",
-        b"marked dead",
-        b"device handle",
-        b"failed to cuda",
-        b"_alloc_failed",
-    ),
-    *(b"[prompt]", b"[response]", b"[ground_truth]", b"[score]"),
+_UNPRINTABLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff\ufffd]")
+_SOURCE = re.compile(r"\([^()]{0,80}pid=\d+[^()]{0,40}\)|\[rank\d+\]")
+# What launchers and loggers put before a message.
+_PREFIXES = re.compile(
+    r"""(?: [\s|+:,-]+
+      | [^|"']{0,80}\d%\|[^|]*\|[^\[]{0,40}\[[^\]]*\]  # a progress bar that left its line open
+      | \([^()]{0,120}\)                               # (WorkerDict pid=7)
+      | \[[^\[\]]{0,160}\]                             # [rank0], [core.py:708]
+      | (?:ERROR|CRITICAL|FATAL|WARNING|WARN|INFO|DEBUG)\b(?::[\w./-]+:)?
+      | (?:Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|UTC)\b
+      | (?![\w.:]*(?:Error|Exception))[A-Za-z_./<>-]*\d[\w./:,+<>-]*\]?(?=\s)  # times, hosts
+      | [\w.]+(?=\s+[-|]\s+(?:ERROR|CRITICAL|WARNING|INFO|DEBUG)\b)         # a logger's name
+      | (?:[Rr]ank|[Ww]orker)\ \d+: | stderr: | [\w.-]+\ +\|
+    )*""",
+    re.VERBOSE,
 )
-STEP_CUES = (b"step:", b"'loss':", b"final validation")
 
 # Functions in a traceback. Earlier stages call later ones, so the first listed wins.
 _STAGE_FUNCTIONS = {
-    "initializing": r"init_model|init_workers|init_device|load_model|from_pretrained|launch_server"
-    r"|_build_rollout|_build_model_optimizer|_initialize_kv_caches|determine_available_memory"
-    r"|capture_model|profile_run|create_rl_dataset",
-    "checkpoint": r"save_checkpoint|load_checkpoint",
-    "weight_sync": r"update_weights|sync_model_weights|wake_up|rollout_mode|collect_lora_params"
+    Stage.INITIALIZING: r"init_model|init_workers|init_device|load_model|from_pretrained"
+    r"|launch_server|_build_rollout|_build_model_optimizer|_initialize_kv_caches"
+    r"|determine_available_memory|capture_model|profile_run|create_rl_dataset",
+    Stage.CHECKPOINT: r"save_checkpoint|load_checkpoint",
+    Stage.WEIGHT_SYNC: r"update_weights|sync_model_weights|wake_up|rollout_mode|collect_lora_params"
     r"|layered_summon_lora_params|get_per_tensor_param|update_params",
-    "validation": r"\b_validate",
-    "reference_logprob": r"compute_ref_log_prob",
-    "actor_logprob": r"compute_log_prob|compute_old_log_prob",
-    "rollout": r"generate_sequences|execute_model|generate|_generate_and_score_completions",
-    "actor_update": r"update_actor|update_policy|train_mini_batch|train_batch|backward"
+    Stage.VALIDATION: r"\b_validate",
+    Stage.REFERENCE_LOGPROB: r"compute_ref_log_prob",
+    Stage.ACTOR_LOGPROB: r"compute_log_prob|compute_old_log_prob",
+    Stage.ROLLOUT: r"generate_sequences|execute_model|generate|_generate_and_score_completions",
+    Stage.ACTOR_UPDATE: r"update_actor|update_policy|train_mini_batch|train_batch|backward"
     r"|optimizer_step|training_step",
 }
 
+_ERROR_LEVEL = re.compile(r"\b(?:ERROR|CRITICAL|FATAL|[EF]\d{3,4})\b|\d [EFC] \d")
+_WARNING_OR_BELOW = re.compile(r"(?i:\b(?:warning|warn|info|debug)\b)|\b[WI]\d{3,4}\b|\d [WI] \d")
+_EXCEPTION = re.compile(
+    r"(?:[\w.]|::)*(?:Error|Exception|Interrupt|NotFound|Timeout|Expired)(?:\(\w+\))?(?::|$)"
+    r"|what\(\):"
+)
 _SAMPLE_START = re.compile(r"\[(?:prompt|response)\]")
 _SAMPLE_END = re.compile(r"\[(?:ground_truth|score)\]")
 _QUOTED = re.compile(
@@ -78,6 +80,8 @@ _STEP = re.compile(r"step:\d+ - |\{'loss': |\(?[\"']?Final validation metrics")
 
 
 class Mark(Enum):
+    """The part that a line plays in the log, if it reports no failure."""
+
     SAMPLE_START = auto()  # verl prints a prompt and the model's response
     SAMPLE_END = auto()
     TRACEBACK = auto()
@@ -90,13 +94,31 @@ class Mark(Enum):
 
 @dataclass(frozen=True)
 class Meaning:
+    """A line has a mark or matches a rule. Either may also show the stage."""
+
     mark: Mark | None = None
     rule: LogRule | None = None
-    stage: str | None = None
+    stage: Stage | None = None
 
 
-def cued(lines: Iterable[bytes], cues: Iterable[bytes]) -> Iterator[bytes]:
-    """The lines that hold a cue. One search of them all is far quicker than one a line."""
+def printable(raw: bytes) -> str:
+    """The line without colours, control characters and invalid bytes."""
+    return _UNPRINTABLE.sub("", shortened(raw).decode(errors="ignore")).strip()
+
+
+def source_of(text: str) -> str:
+    """Which process printed the line, as far as Ray, vLLM or torch marked it."""
+    return "".join(_SOURCE.findall(text, 0, 160)[:1])
+
+
+def shortened(raw: bytes) -> bytes:
+    if len(raw) <= MAX_LINE_BYTES:
+        return raw
+    return raw[:_KEPT_END_BYTES] + b"..." + raw[-_KEPT_END_BYTES:]
+
+
+def lines_with_cues(lines: Iterable[bytes], cues: Iterable[bytes]) -> Iterator[bytes]:
+    """One search through all the lines is far quicker than one search in each."""
     text = b"\n".join(lines) + b"\n"
     lowered = text.lower()
     for cue in cues:
@@ -108,50 +130,52 @@ def cued(lines: Iterable[bytes], cues: Iterable[bytes]) -> Iterator[bytes]:
 
 @lru_cache(maxsize=1024)
 def meaning_of(raw: bytes) -> Meaning | None:
-    line = parse(printable(raw))
-    if _SAMPLE_START.search(line.prefix):
+    text = printable(raw)
+    prefix = found[0] if (found := _PREFIXES.match(text)) else ""
+    message = text[len(prefix) :]
+    if _SAMPLE_START.search(prefix):
         return Meaning(Mark.SAMPLE_START)
-    if _SAMPLE_END.search(line.prefix):
+    if _SAMPLE_END.search(prefix):
         return Meaning(Mark.SAMPLE_END)
-    if _STEP.match(line.message):
+    if _STEP.match(message):
         return Meaning(Mark.STEP)
-    if _QUOTED.match(line.message) or _SAMPLE_TAG.search(line.prefix):
+    if _QUOTED.match(message) or _SAMPLE_TAG.search(prefix):
         return None
-    if line.message.startswith(("Exception ignored", "Logging error ---")):
+    if message.startswith(("Exception ignored", "Logging error ---")):
         return Meaning(Mark.IGNORED_TRACEBACK)
-    if line.message.startswith("Traceback (most recent call"):
+    if message.startswith("Traceback (most recent call"):
         return Meaning(Mark.TRACEBACK)
-    function = _FUNCTION.search(line.message)
+    function = _FUNCTION.search(message)
     stage = _stage_of(function[1] or function[2]) if function else None
-    if not line.message.startswith('File "') and (rule := _rule_for(line)):
+    if not message.startswith('File "') and (rule := _rule_for(prefix, message)):
         return Meaning(rule=rule, stage=stage)
-    if line.is_calm:
+    if _WARNING_OR_BELOW.search(prefix):
         return None
-    if _PINNING.search(line.message):
+    if _PINNING.search(message):
         return Meaning(Mark.PINNING)
-    if _SETTINGS_CHECK.match(line.message):
+    if _SETTINGS_CHECK.match(message):
         return Meaning(Mark.SETTINGS_CHECK)
     return Meaning(Mark.FRAME, stage=stage) if function else None
 
 
-def outer_stage(*stages: str | None) -> str | None:
+def outer_stage(*stages: Stage | None) -> Stage | None:
     """Of the stages in one call stack, the one that the run was in."""
     return next((stage for stage in _STAGE_FUNCTIONS if stage in stages), None)
 
 
-def _stage_of(function: str) -> str | None:
+def _stage_of(function: str) -> Stage | None:
     for stage, names in _STAGE_FUNCTIONS.items():
         if re.search(f"(?:{names})$", function):
             return stage
     return None
 
 
-def _rule_for(line: Line) -> LogRule | None:
-    message = _OVERRIDES.sub("", line.message)
-    whole = line.prefix + message
-    is_exception = line.is_exception
-    is_report = is_exception or line.is_logged_error or bool(_ERROR_REPORT.match(message))
-    survived = line.is_calm or bool(_SURVIVED.search(message))
+def _rule_for(prefix: str, full_message: str) -> LogRule | None:
+    message = _OVERRIDES.sub("", full_message)
+    whole = prefix + message
+    is_exception = _EXCEPTION.match(full_message)
+    is_report = is_exception or _ERROR_LEVEL.search(prefix) or _ERROR_REPORT.match(message)
+    survived = _WARNING_OR_BELOW.search(prefix) or _SURVIVED.search(message)
     for rule, pattern in _patterns():
         if rule.at_any_level:
             found = pattern.search(whole)
@@ -160,9 +184,8 @@ def _rule_for(line: Line) -> LogRule | None:
         elif not survived and (is_exception or rule.weight is not Weight.EXCEPTION):
             # Prose may mention a message anywhere; only an error report is searched throughout.
             found = pattern.search(message) if is_report else pattern.match(message)
-            if found and not (
-                rule.advice == BY_STAGE and _HEARSAY.search(message, 0, found.start())
-            ):
+            is_general_oom = found and rule.kind == Reason.GPU_MEMORY and not rule.stage
+            if found and not (is_general_oom and _HEARSAY.search(message, 0, found.start())):
                 return rule
     return OTHER_EXCEPTION if is_exception and not survived else None
 

@@ -4,9 +4,10 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...protocols.vocabulary import Reason, Stage
 from . import advice
 from .classify import outer_stage
-from .rule import LogRule, Weight
+from .rules import LogRule, Weight
 
 MAX_EVIDENCE_LINES = 6
 MAX_EVIDENCE_CHARACTERS = 1000
@@ -15,7 +16,9 @@ TIMEOUT_COMMAND_EXIT_CODE = 124
 
 @dataclass(frozen=True)
 class Diagnosis:
-    kind: str
+    """Why a run failed, where, and what to do about it."""
+
+    kind: Reason
     stage: str | None
     evidence: list[str]  # the deciding line first
     advice: str
@@ -23,9 +26,11 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Finding:
+    """A line of the log that matches a rule."""
+
     rule: LogRule
     line: str
-    stage: str | None
+    stage: Stage | None
     frames: tuple[str, ...]  # the lines of its traceback that told the stage or the kind
 
 
@@ -36,8 +41,8 @@ def judge(
     exit_code: int | None,
 ) -> Diagnosis:
     """Training went on after the `earlier` findings; those `in_sample` may be a model's words."""
-    killed_by = _signal_name(exit_code)
-    gave_up = bool(exit_code) and not killed_by and exit_code != TIMEOUT_COMMAND_EXIT_CODE
+    killed_by, timed_out = _signal_name(exit_code), exit_code == TIMEOUT_COMMAND_EXIT_CODE
+    gave_up = bool(exit_code) and not killed_by and not timed_out
     findings = [*recent, *(f for f in in_sample if gave_up or f.rule.by_scheduler)]
     weights = {finding.rule.weight for finding in findings}
     ended_earlier = exit_code != 0 and any(finding.rule.ends_run for finding in earlier)
@@ -48,19 +53,18 @@ def judge(
     findings = _admissible(findings, exit_code, stopped=bool(exit_code) and not gave_up)
     cause = _root_cause(findings)
 
-    if exit_code == 0 and not (cause and cause.rule.by_scheduler and cause.rule.kind != "unknown"):
+    explained_by_scheduler = cause and cause.rule.by_scheduler and cause.rule.kind != Reason.UNKNOWN
+    if exit_code == 0 and not explained_by_scheduler:
         if cause and cause.rule.fatal and cause.rule.weight is Weight.CAUSE:
-            return Diagnosis("none", None, _evidence(cause, findings), advice.SURVIVED)
-        cause = None
-    if cause:
-        return _explain(cause, findings)
-    if exit_code == TIMEOUT_COMMAND_EXIT_CODE:
-        return Diagnosis("timeout", None, [], advice.TIMEOUT)
+            return Diagnosis(Reason.NONE, None, _evidence(cause, findings), advice.SURVIVED)
+    elif cause:
+        rule, stage = cause.rule, _stage(cause, findings)
+        what_to_do = rule.advice or advice.usual(rule.kind, stage)
+        return Diagnosis(rule.kind, stage, _evidence(cause, findings), what_to_do)
     if killed_by:
-        return Diagnosis("unknown", None, [], advice.KILLED.format(signal=killed_by))
-    if exit_code:
-        return Diagnosis("unknown", None, [], advice.UNKNOWN)
-    return Diagnosis("none", None, [], advice.NO_FAILURE)
+        return Diagnosis(Reason.UNKNOWN, None, [], advice.KILLED.format(signal=killed_by))
+    kind = Reason.TIMEOUT if timed_out else Reason.UNKNOWN if exit_code else Reason.NONE
+    return Diagnosis(kind, None, [], advice.usual(kind))
 
 
 def _admissible(findings: Sequence[Finding], exit_code: int | None, stopped: bool) -> list[Finding]:
@@ -75,7 +79,7 @@ def _admissible(findings: Sequence[Finding], exit_code: int | None, stopped: boo
         ended |= rule.by_scheduler
     if (stopped or ended) and not any(f.rule.fatal and not f.rule.by_scheduler for f in kept):
         # The run was alive until something ended it, so it had survived its own errors.
-        return [f for f in kept if f.rule.fatal or f.rule.kind == "hardware"]
+        return [f for f in kept if f.rule.fatal or f.rule.kind == Reason.HARDWARE]
     return kept
 
 
@@ -86,23 +90,15 @@ def _root_cause(findings: Sequence[Finding]) -> Finding | None:
             continue
         if weight is Weight.EXCEPTION:
             return found[-1]
-        if found[0].rule.kind in ("gpu_memory", "unknown"):
+        if found[0].rule.kind in (Reason.GPU_MEMORY, Reason.UNKNOWN):
             return next((f for f in found if f.rule.overrules_gpu_memory), found[0])
         return found[0]
     return None
 
 
-def _explain(cause: Finding, findings: Sequence[Finding]) -> Diagnosis:
-    stage = cause.rule.stage or _stage(cause, findings)
-    text = cause.rule.advice
-    if text == advice.BY_STAGE and stage:
-        text = advice.GPU_MEMORY_IN_STAGE[stage]
-    return Diagnosis(cause.rule.kind, stage, _evidence(cause, findings), text)
-
-
-def _stage(cause: Finding, findings: Sequence[Finding]) -> str | None:
-    if cause.rule.by_scheduler:
-        return None
+def _stage(cause: Finding, findings: Sequence[Finding]) -> Stage | None:
+    if cause.rule.stage or cause.rule.by_scheduler:
+        return cause.rule.stage
     at = findings.index(cause)
     # Ray names the remote call in a header above the traceback.
     header = [f.stage for f in findings[at - 1 : at] if f.rule.weight is Weight.ECHO]
@@ -112,7 +108,7 @@ def _stage(cause: Finding, findings: Sequence[Finding]) -> str | None:
 
 
 def _evidence(cause: Finding, findings: Sequence[Finding]) -> list[str]:
-    agreeing = [f.line for f in findings if f.rule.kind == cause.rule.kind != "unknown"]
+    agreeing = [f.line for f in findings if f.rule.kind == cause.rule.kind != Reason.UNKNOWN]
     lines = (line[:MAX_EVIDENCE_CHARACTERS] for line in (cause.line, *cause.frames, *agreeing))
     return list(dict.fromkeys(lines))[:MAX_EVIDENCE_LINES]
 

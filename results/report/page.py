@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 
 from ...protocols.errors import Problem, refuse
+from ...protocols.schema import PROSE_KEYS
 from ..audit.audited_folder import AuditedFolder, has_evidence, peak_stage, seen_peak_mib
 from ..audit.output_files import destination_problems, file_problems, replacing
 from ..audit.summary import Summary
@@ -17,7 +18,7 @@ from .figures.contrasts import draw_pairs, draw_predictions, pairings
 from .figures.feasibility import draw_feasibility, lay_out
 from .figures.growth import draw_growth, measure_growth
 from .figures.headroom import best_first, draw_headroom
-from .provenance import prose, provenance, utc
+from .provenance import provenance, utc
 from .run_selection import draw_traces
 
 _SIGNATURE = b'<meta name="generator" content="rlvram">'
@@ -67,7 +68,7 @@ def _run_content(gallery: Gallery, most_traces: int) -> dict[str, Any]:
 
 def _campaign_content(gallery: Gallery, summary: Summary) -> dict[str, Any]:
     rows, pairs = summary.configurations, pairings(summary.paired_differences)
-    layout = lay_out(summary.plan.configurations)
+    layout, protocol = lay_out(summary.plan.configurations), summary.plan.protocol
     by_peak = sorted(summary.slots, key=lambda slot: seen_peak_mib(slot) or 0)
     return {
         "configurations": best_first(rows),
@@ -78,7 +79,7 @@ def _campaign_content(gallery: Gallery, summary: Summary) -> dict[str, Any]:
         "pairs": pairs,
         "pairs_figure": draw_pairs(gallery, pairs) if pairs else None,
         "predictions_figure": draw_predictions(gallery, summary),
-        "prose": prose(summary),
+        "prose": {key: text for key in PROSE_KEYS if (text := getattr(protocol, key))},
     }
 
 

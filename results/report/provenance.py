@@ -5,7 +5,6 @@ from collections import defaultdict
 from datetime import datetime, timezone
 from importlib.metadata import version
 
-from ...protocols.schema import PROSE_KEYS
 from ..audit.audited_folder import AuditedFolder
 from ..audit.summary import Summary
 from ..store.records import Launch
@@ -25,11 +24,6 @@ def provenance(audited: AuditedFolder) -> dict[str, str]:
         "folder": str(audited.store.root.resolve()),
         "this page": f"rlvram {version('rlvram')}, {utc(datetime.now().timestamp())}",
     }
-
-
-def prose(summary: Summary) -> dict[str, str]:
-    protocol = summary.plan.protocol
-    return {key: text for key in PROSE_KEYS if (text := getattr(protocol, key))}
 
 
 def utc(unix_seconds: float) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from markupsafe import Markup
 
 from ...protocols.vocabulary import Label
-from ..audit.audited_folder import AuditedFolder, has_evidence, seen_peak_mib
+from ..audit.audited_folder import has_evidence, seen_peak_mib
 from ..audit.slots import Slot
 from ..run.events import json_lines
 from ..run.evidence import Evidence
@@ -20,6 +20,8 @@ _ALLOCATOR_READINGS = ("allocated_mib", "reserved_mib")
 
 @dataclass(frozen=True)
 class DrawnRun:
+    """A run with its figure of memory over time."""
+
     slot: Slot
     figure: Markup
     allocator: dict[str, dict[str, float]]  # stage to reading to its highest value
@@ -27,12 +29,7 @@ class DrawnRun:
 
 def draw_traces(gallery: Gallery, most: int) -> tuple[list[DrawnRun], list[DrawnRun]]:
     """Each configuration's most telling run, and as many of the other seeds as `most` leaves."""
-    deciding, others = _choose(gallery.audited, most)
-    return _draw(gallery, deciding), _draw(gallery, others)
-
-
-def _choose(audited: AuditedFolder, most: int) -> tuple[list[Slot], list[Slot]]:
-    runs = defaultdict(list)
+    audited, runs = gallery.audited, defaultdict(list)
     for slot in sorted(filter(has_evidence, audited.slots), key=_most_telling):
         runs[slot.configuration_id].append(slot)
     names = list(runs)[:most]
@@ -40,12 +37,13 @@ def _choose(audited: AuditedFolder, most: int) -> tuple[list[Slot], list[Slot]]:
         rows = closest_first(audited.summary.configurations)
         rows = [row for row in rows if row.configuration_id in runs]
         # The labels take turns, so that each is shown however many there are of another.
-        queues = [[row for row in rows if row.label == label] for label in tuple(Label)]
+        queues = [[row for row in rows if row.label == label] for label in Label]
         turn = {row.configuration_id: n for queue in queues for n, row in enumerate(queue)}
         rows.sort(key=lambda row: turn[row.configuration_id])
         names = [row.configuration_id for row in best_first(rows[:most])]
     others = [slot for name in names for slot in runs[name][1:]]
-    return [runs[name][0] for name in names], others[: most - len(names)]
+    deciding = [runs[name][0] for name in names]
+    return _draw(gallery, deciding), _draw(gallery, others[: most - len(names)])
 
 
 def _most_telling(slot: Slot) -> tuple[bool, bool, float, int]:

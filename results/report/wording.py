@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from ...protocols.vocabulary import Label
+from ...protocols.vocabulary import Label, Reason
 from ..audit.audited_folder import AuditedFolder
-from ..audit.slots import LabelledConfiguration, Slot
+from ..audit.slots import REFUSED_TO_START, LabelledConfiguration, Slot
 
 
 class Look(NamedTuple):
-    """A label has words and a shape; its colour only repeats them."""
+    """How a label is shown. Its words and shape suffice without its colour."""
 
     words: str
     glyph: str
@@ -25,7 +25,7 @@ LOOKS: dict[str, Look] = {
     Label.MEMORY_FAILURE: Look("memory failure", "✖", "X", "#b3261e", "#f9e0dd"),
     Label.UNRESOLVED: Look("unresolved", "◇", "D", "#5b6470", "#f0f1f3"),
 }
-_NOT_BEGUN = ("not_started", "stopped", "no_time_left", "not_idle", "over_cap")
+_NOT_BEGUN = (Reason.NOT_STARTED, Reason.STOPPED, *REFUSED_TO_START)
 UNKNOWN = "–"
 
 
@@ -67,15 +67,9 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
 
 
-def shortened(text: str, length: int) -> str:
-    """Cut in the middle: names tend to differ at their ends."""
-    text, head = " ".join(text.split()), length // 3
-    return text if len(text) <= length else f"{text[:head]}…{text[head + 1 - length :]}"
-
-
 def is_pending(slot: Slot) -> bool:
     """The run has not begun, or goes on."""
-    return slot.reason == "running" or (slot.folder is None and slot.reason in _NOT_BEGUN)
+    return slot.reason == Reason.RUNNING or (slot.folder is None and slot.reason in _NOT_BEGUN)
 
 
 def headline(audited: AuditedFolder) -> str:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ...protocols.verl.metrics import failed_rollouts
+from ...protocols.vocabulary import Stage
 from ..store.records import EVENTS, METRICS, Exit
 
-FIRST_STAGE = "initializing"
 MAX_LINE_BYTES = 2**20
 MAX_STAGE_CHANGES = 200_000
 MAX_STAGE_NAMES = 100
@@ -21,15 +21,24 @@ MAX_NOTES = 20
 
 @dataclass
 class Step:
+    """One training step: when it ended, if known, and its metrics."""
+
     seconds: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
 class Events:
+    """The stages, steps and notes that a trainer reported. Stages may have any name."""
+
     stage_changes: list[tuple[float, str]] = field(default_factory=list)  # seconds, stage entered
     steps: dict[int, Step] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def last_stage(self) -> str | None:
+        """None if the trainer reported no stages."""
+        return self.stage_changes[-1][1] if len(self.stage_changes) > 1 else None
 
     def missing_steps(self, required: int) -> int:
         return required - sum(1 <= number <= required for number in self.steps)
@@ -58,14 +67,14 @@ def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def read_events(folder: Path, ended: Exit, observations: Sequence[Mapping[str, Any]]) -> Events:
-    events = Events(stage_changes=[(ended["start_seconds"], FIRST_STAGE)])
+    events = Events(stage_changes=[(ended["start_seconds"], Stage.INITIALIZING)])
     arrivals = [seen for seen in observations if "events_bytes" in seen]
     sizes = [seen["events_bytes"] for seen in arrivals]
-    stages = {FIRST_STAGE}
+    stages: set[str] = {Stage.INITIALIZING}
     for offset, event in json_lines(folder / EVENTS):
         position = bisect_left(sizes, offset)
         arrived = arrivals[position]["seconds"] if position < len(sizes) else ended["end_seconds"]
-        seconds = _when(event, arrived, events.stage_changes[-1][0], ended)
+        seconds = _event_seconds(event, arrived, events.stage_changes[-1][0], ended)
         stage = event.get("stage")
         if isinstance(stage, str) and stage and len(events.stage_changes) < MAX_STAGE_CHANGES:
             stage = _text(stage, 60)
@@ -86,7 +95,7 @@ def clock_was_steady(ended: Exit) -> bool:
     return abs(ended["clock_step_seconds"]) < 0.05
 
 
-def _when(event: Mapping[str, Any], arrived: float, earliest: float, ended: Exit) -> float:
+def _event_seconds(event: Mapping[str, Any], arrived: float, earliest: float, ended: Exit) -> float:
     """The trainer's own time where it is plausible, else when the sampler saw the line."""
     stated = _number(event.get("time"))
     if stated is not None and clock_was_steady(ended):

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from ...monitors.devices.base import is_host
 from ...monitors.idle import IdleCheck
 from ...monitors.trace.format import OBSERVATIONS_FILE, TRACE_FILE
 from ...monitors.trace.read import Trace, largest, parse_trace
 from ...protocols.vocabulary import Reason
-from ..logs.advice import BY_STAGE, GPU_MEMORY_IN_STAGE, TIMEOUT, UNKNOWN
-from ..logs.scanner import Diagnosis, diagnose_file
+from ..logs import advice
+from ..logs.root_cause import Diagnosis
+from ..logs.scanner import diagnose_file
 from ..store.files import Store
 from ..store.records import EXIT, IDLE_AFTER, LAUNCH, LOG, DevicePeak, Exit, Launch, RunResult
 from .events import Events, json_lines, read_events
@@ -21,6 +23,8 @@ from .outcome import RULE_VERSION, RunFacts, run_outcome
 
 @dataclass(frozen=True)
 class Evidence:
+    """What an ended run left in its folder, apart from its log."""
+
     folder: Path
     launch: Launch
     ended: Exit
@@ -33,10 +37,10 @@ class Evidence:
         times, names = zip(*self.events.stage_changes, strict=True)
         starts = np.searchsorted(self.trace.seconds, np.round(times, 3))
         ends = [*starts[1:], len(self.trace.seconds)]
-        busiest = np.fmax.reduce(self.trace.used_mib, axis=1)
+        fullest = self.trace.fullest_mib()
         peaks: dict[str, float] = {}
         for name, start, end in zip(names, starts, ends, strict=True):
-            if start < end and (peak := largest(busiest[start:end])) is not None:
+            if start < end and (peak := largest(fullest[start:end])) is not None:
                 peaks[name] = max(peak, peaks.get(name, peak))
         return peaks
 
@@ -67,11 +71,12 @@ def read_evidence(store: Store, run: str, memory_only: bool = False) -> Evidence
 
 def run_result(evidence: Evidence) -> RunResult:
     launch, ended, trace = evidence.launch, evidence.ended, evidence.trace
-    rule = launch["rule"]
+    rule, capacity_mib = launch["rule"], launch["rule"]["enforced_capacity_mib"]
     peak = largest(trace.used_mib)
     flaw = trace.flaw(ended["start_seconds"], ended["end_seconds"], rule["max_gap_ms"])
     contamination = _contamination(evidence)
-    missing_steps = evidence.events.missing_steps(rule["required_steps"])
+    required_steps = rule["required_steps"]
+    missing_steps = evidence.events.missing_steps(required_steps)
     diagnosis = _diagnosis(evidence)
     state, reason = run_outcome(
         RunFacts(
@@ -79,7 +84,7 @@ def run_result(evidence: Evidence) -> RunResult:
             limit_mib=rule["limit_mib"],
             ended_by=ended["ended_by"],
             exit_code=ended["exit_code"],
-            required_steps=rule["required_steps"],
+            required_steps=required_steps,
             missing_steps=missing_steps,
             failed_rollouts=evidence.events.has_failed_rollouts(),
             valid_trace=not flaw,
@@ -87,30 +92,30 @@ def run_result(evidence: Evidence) -> RunResult:
             cleaned_up=not ended["survivors"],
             disk_failed=bool(ended["write_error"]),
             host_memory_kill=ended["host_memory_kills"] > 0,
-            diagnosis=diagnosis.kind if diagnosis else "none",
-            on_gpus=launch["source"] != "host",
-            enforced_capacity_mib=rule["enforced_capacity_mib"],
+            diagnosis=diagnosis.kind if diagnosis else Reason.NONE,
+            on_gpus=not is_host(launch["source"]),
+            enforced_capacity_mib=capacity_mib,
         )
     )
     sampler_error = evidence.findings.get("error") or ended["sampler_error"]
     details = {
         Reason.COMPLETED: "",
-        "contaminated": contamination,
-        "invalid_trace": f"{flaw} {sampler_error}".strip(),
-        "cleanup_failed": f"Processes {ended['survivors']} outlived SIGKILL.",
-        "no_step_evidence": f"{missing_steps} of {rule['required_steps']} steps are in no file.",
-        "failed_rollouts": "The trainer's metrics report failed rollouts.",
-        "unclean_exit": f"Every step was done, but the exit code was {ended['exit_code']}.",
-        "over_capacity": f"It passed the capacity of {rule['enforced_capacity_mib'] or 0:,} MiB.",
+        Reason.CONTAMINATED: contamination,
+        Reason.INVALID_TRACE: f"{flaw} {sampler_error}".strip(),
+        Reason.CLEANUP_FAILED: f"Processes {ended['survivors']} outlived SIGKILL.",
+        Reason.NO_STEP_EVIDENCE: f"{missing_steps} of {required_steps} steps are in no file.",
+        Reason.FAILED_ROLLOUTS: "The trainer's metrics report failed rollouts.",
+        Reason.UNCLEAN_EXIT: f"Every step was done, but the exit code was {ended['exit_code']}.",
+        Reason.OVER_CAPACITY: f"It passed the capacity of {capacity_mib or 0:,} MiB.",
     }
-    deciding_line = diagnosis.evidence[0] if diagnosis and diagnosis.evidence else ""
     ending = ended["write_error"] or ended["detail"] or f"The exit code was {ended['exit_code']}."
-    diagnosed = diagnosis is not None and reason == diagnosis.kind != "unknown"
+    if diagnosis and diagnosis.evidence and reason == diagnosis.kind != Reason.UNKNOWN:
+        ending = diagnosis.evidence[0]
     return RunResult(
         rule_version=RULE_VERSION,
         state=state,
         reason=reason,
-        detail=details.get(reason, (diagnosed and deciding_line) or ending),
+        detail=details.get(reason, ending),
         peak_mib=peak if reason == Reason.COMPLETED else None,
         partial_peak_mib=None if reason == Reason.COMPLETED else peak,
         exit_code=ended["exit_code"],
@@ -121,7 +126,7 @@ def run_result(evidence: Evidence) -> RunResult:
             for device, device_peak in zip(launch["devices"], trace.device_peaks_mib(), strict=True)
         ],
         stages=evidence.stage_peaks_mib(),
-        host_peak_mib=peak if launch["source"] == "host" else largest(trace.host_mib),
+        host_peak_mib=peak if is_host(launch["source"]) else largest(trace.host_mib),
         diagnosis=asdict(diagnosis) if diagnosis else None,
         notes=[*evidence.events.notes, *_device_notes(evidence)],
     )
@@ -152,16 +157,16 @@ def _diagnosis(evidence: Evidence) -> Diagnosis | None:
     exit_code = ended["exit_code"] if by_itself else -signal.SIGTERM
     if not exit_code or ended["ended_by"] == "capacity" or not log.is_file():
         return None
-    diagnosis = diagnose_file(log, exit_code)
+    found, last_stage = diagnose_file(log, exit_code), evidence.events.last_stage
     if ended["ended_by"] == "timeout":
-        return replace(diagnosis, kind="timeout", advice=TIMEOUT, stage=_last_stage(evidence))
-    if ended["ended_by"] == "interrupt" and diagnosis.kind == "unknown":
+        return Diagnosis(Reason.TIMEOUT, last_stage, found.evidence, advice.usual(Reason.TIMEOUT))
+    if ended["ended_by"] == "interrupt" and found.kind == Reason.UNKNOWN:
         return None
-    if diagnosis.kind == "gpu_memory" and _trained_on_after_errors(evidence):
-        return replace(diagnosis, kind="unknown", advice=UNKNOWN)
-    stage = diagnosis.stage or _last_stage(evidence)
-    by_stage = GPU_MEMORY_IN_STAGE.get(stage or "") if diagnosis.advice == BY_STAGE else None
-    return replace(diagnosis, stage=stage, advice=by_stage or diagnosis.advice)
+    if found.kind == Reason.GPU_MEMORY and _trained_on_after_errors(evidence):
+        return replace(found, kind=Reason.UNKNOWN, advice=advice.usual(Reason.UNKNOWN))
+    if found.kind == Reason.GPU_MEMORY and not found.stage:
+        return replace(found, stage=last_stage, advice=advice.usual(found.kind, last_stage))
+    return replace(found, stage=found.stage or last_stage)
 
 
 def _trained_on_after_errors(evidence: Evidence) -> bool:
@@ -169,9 +174,3 @@ def _trained_on_after_errors(evidence: Evidence) -> bool:
     fatal = evidence.ended["last_fatal_seconds"]
     ends = (step.seconds or 0 for step in evidence.events.steps.values())
     return fatal is not None and max(ends, default=0) > fatal + 1
-
-
-def _last_stage(evidence: Evidence) -> str | None:
-    """None if the trainer reported no stages."""
-    changes = evidence.events.stage_changes
-    return changes[-1][1] if len(changes) > 1 else None

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ...protocols.vocabulary import Label, Reason
 
@@ -10,12 +9,13 @@ from ...protocols.vocabulary import Label, Reason
 # in a log rule, or in how a trace or a step is read. Results without one are of version 1.
 RULE_VERSION = 1
 
-_KILLED = (-9, 128 + 9)
+_BEST_FIRST = (Label.WITHIN_MARGIN, Label.ABOVE_MARGIN, Label.MEMORY_FAILURE, Label.UNRESOLVED)
+_KILLED = (-9, 128 + 9)  # SIGKILL, as Python and as a shell report it
 
 
 @dataclass(frozen=True)
 class RunFacts:
-    """The defaults describe a clean run."""
+    """All that the rule asks about a run. The defaults describe a clean one."""
 
     peak_mib: float | None
     limit_mib: float
@@ -29,69 +29,59 @@ class RunFacts:
     cleaned_up: bool = True
     disk_failed: bool = False
     host_memory_kill: bool = False
-    diagnosis: str = "none"
+    diagnosis: Reason = Reason.NONE
     on_gpus: bool = True
     enforced_capacity_mib: float | None = None
 
 
-class Outcome(NamedTuple):
-    state: str
-    reason: str
-
-
-def run_outcome(run: RunFacts) -> Outcome:
-    """The first condition that holds decides."""
+def run_outcome(run: RunFacts) -> tuple[Label, Reason]:
+    """The state of the run's slot, and its reason. The first condition that holds decides."""
     ending = _ending(run)
     if run.contaminated:
-        return Outcome(Label.UNRESOLVED, "contaminated")
-    if ending not in (Reason.COMPLETED, "over_capacity") and not (
-        ending == "gpu_memory" and run.on_gpus
-    ):
-        return Outcome(Label.UNRESOLVED, "disk" if run.disk_failed else ending)
+        return Label.UNRESOLVED, Reason.CONTAMINATED
+    out_of_memory = ending == Reason.OVER_CAPACITY or (ending == Reason.GPU_MEMORY and run.on_gpus)
+    if ending != Reason.COMPLETED and not out_of_memory:
+        return Label.UNRESOLVED, Reason.DISK if run.disk_failed else ending
     if not run.valid_trace or run.peak_mib is None:
-        return Outcome(Label.UNRESOLVED, "disk" if run.disk_failed else "invalid_trace")
+        return Label.UNRESOLVED, Reason.DISK if run.disk_failed else Reason.INVALID_TRACE
     if not run.cleaned_up:
-        return Outcome(Label.UNRESOLVED, "cleanup_failed")
-    if ending != Reason.COMPLETED:
-        return Outcome(Label.MEMORY_FAILURE, ending)
-    return Outcome(
-        Label.WITHIN_MARGIN if run.peak_mib <= run.limit_mib else Label.ABOVE_MARGIN,
-        Reason.COMPLETED,
-    )
+        return Label.UNRESOLVED, Reason.CLEANUP_FAILED
+    if out_of_memory:
+        return Label.MEMORY_FAILURE, ending
+    fits = run.peak_mib <= run.limit_mib
+    return Label.WITHIN_MARGIN if fits else Label.ABOVE_MARGIN, Reason.COMPLETED
 
 
-def _ending(run: RunFacts) -> str:
+def _ending(run: RunFacts) -> Reason:
     """How the run ended, whatever the quality of its measurement."""
     if run.ended_by == "start_failure":
-        return "configuration" if run.exit_code else "invalid_trace"
+        return Reason.CONFIGURATION if run.exit_code else Reason.INVALID_TRACE
     if run.enforced_capacity_mib and (run.peak_mib or 0) > run.enforced_capacity_mib:
-        return "over_capacity"
+        return Reason.OVER_CAPACITY
     if run.ended_by == "interrupt":
-        return "interrupted"
+        return Reason.INTERRUPTED
     if run.ended_by == "timeout":
-        return "timeout"
+        return Reason.TIMEOUT
     if run.ended_by in ("capacity", "sampler_lost"):
-        return "invalid_trace"  # it lacks the sample that ended the run, or the end
+        return Reason.INVALID_TRACE  # it lacks the sample that ended the run, or the end
     if run.ended_by == "exit" and run.exit_code == 0:
         if run.missing_steps:
-            return "no_step_evidence"
-        return "failed_rollouts" if run.failed_rollouts else Reason.COMPLETED
+            return Reason.NO_STEP_EVIDENCE
+        return Reason.FAILED_ROLLOUTS if run.failed_rollouts else Reason.COMPLETED
     if run.required_steps and not run.missing_steps:
-        return "unclean_exit"
+        return Reason.UNCLEAN_EXIT
     if run.host_memory_kill:
-        return "host_memory"
-    if run.ended_by == "exit" and run.exit_code in _KILLED and run.diagnosis == "gpu_memory":
-        return "unknown"  # running out of GPU memory sends no SIGKILL
-    return "unknown" if run.diagnosis == "none" else run.diagnosis
+        return Reason.HOST_MEMORY
+    if run.ended_by == "exit" and run.exit_code in _KILLED and run.diagnosis == Reason.GPU_MEMORY:
+        return Reason.UNKNOWN  # running out of GPU memory sends no SIGKILL
+    return Reason.UNKNOWN if run.diagnosis == Reason.NONE else run.diagnosis
 
 
-def configuration_label(slot_states: Iterable[str]) -> str:
-    """The label of a configuration, from the state of each of its planned seeds."""
-    states = set(slot_states)
-    if not states or Label.UNRESOLVED in states:
-        return Label.UNRESOLVED
-    return next(
-        label
-        for label in (Label.MEMORY_FAILURE, Label.ABOVE_MARGIN, Label.WITHIN_MARGIN)
-        if label in states
-    )
+def configuration_label(slot_states: Iterable[str]) -> Label:
+    """The worst state among a configuration's planned seeds."""
+    return Label(max(slot_states, key=label_rank, default=Label.UNRESOLVED))
+
+
+def label_rank(label: str) -> int:
+    """0 for the best label, within_margin, up to 3 for unresolved."""
+    return _BEST_FIRST.index(label)

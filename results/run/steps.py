@@ -13,6 +13,8 @@ _LOGGED_AT = "rlvram/logged_at"  # our hook adds it to verl's metrics
 
 @dataclass(frozen=True)
 class SampledStep:
+    """A training step, and the part of the trace that belongs to it."""
+
     number: int
     metrics: dict[str, float]
     seconds: float | None  # when it ended, if known

@@ -31,6 +31,8 @@ class BrokenCampaignError(InputError):
 
 @dataclass(frozen=True)
 class Campaign:
+    """An open campaign folder. Its plan is checked against the header when first used."""
+
     folder: Path
     header: Header
 
@@ -116,9 +118,9 @@ def folder_problems(folder: Path, plan: Plan, rehearsal: bool) -> list[Problem]:
     # Listed before the header is looked for: a racing task writes the header first.
     present = [n for n in Store(folder).names("") if not n.startswith((DRAFT_PREFIX, "slurm-"))]
     if not (folder / HEADER).exists():
-        strangers = [name for name in present if name not in (LOGS, "lost+found")]
-        cause = f"is no campaign, and not empty (it holds {', '.join(strangers[:3])})."
-        return [Problem(str(folder), cause, fix)] if strangers else []
+        others = [name for name in present if name not in (LOGS, "lost+found")]
+        cause = f"is no campaign, and not empty (it holds {', '.join(others[:3])})."
+        return [Problem(str(folder), cause, fix)] if others else []
     header = open_campaign(folder).header
     if header["protocol_sha256"] != plan.protocol_sha256:
         cause = f"holds another protocol ({header['name']}, {header['protocol_sha256'][:12]})."
@@ -142,7 +144,7 @@ def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
     """Create the campaign or join it. Any number of tasks may race here."""
     refuse(folder_problems(folder, plan, rehearsal))
     protocol_file = "protocol.json" if plan.path.suffix.lower() == ".json" else "protocol.yaml"
-    configurations = _lines([stated(row) for row in plan.configurations.values()]).encode()
+    configurations = _one_per_line([stated(row) for row in plan.configurations.values()]).encode()
     stored_plan = _plan_text(plan).encode()
     Store(folder).create(
         HEADER,
@@ -191,12 +193,12 @@ def _same_configurations(folder: Path, plan: Plan) -> bool:
 
 
 def _plan_text(plan: Plan) -> str:
-    claims = _lines([asdict(claim) for claim in plan.claims])
+    claims = _one_per_line([asdict(claim) for claim in plan.claims])
     predictions = json.dumps(dump_predictions(preregistered_predictions(plan)))
     return f'{{"predictions": {predictions},\n"claims": {claims}}}\n'
 
 
-def _lines(items: list[Any]) -> str:
+def _one_per_line(items: list[Any]) -> str:
     return "[\n" + ",\n".join(map(json.dumps, items)) + "\n]\n"
 
 

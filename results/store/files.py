@@ -1,17 +1,21 @@
-"""Whole JSON records on a shared file system: atomic, synced, and checksummed with their place."""
+"""Files on a shared file system: written whole and once, and hashed so that a change shows."""
 
 import errno
 import itertools
 import json
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...protocols.hashing import sha256_of_bytes
+from ...protocols.hashing import sha256_of_bytes, sha256_of_file
+from .records import EXIT, IDLE_AFTER, RESULT
 
 DRAFT_PREFIX = ".draft-"
+# Left by interrupted writes, by NFS, and by file browsers on a laptop.
+_LITTER = (DRAFT_PREFIX, ".nfs", ".DS_Store", "._", "Thumbs.db", "desktop.ini")
 
 
 class BrokenRecordError(Exception):
@@ -20,6 +24,8 @@ class BrokenRecordError(Exception):
 
 @dataclass(frozen=True)
 class Store:
+    """A folder of JSON records, each with a checksum of its path and content."""
+
     root: Path
     salt: str = ""  # ties records to one campaign
 
@@ -66,6 +72,18 @@ class Store:
         return f'{{"record_sha256": "{checksum}",'.encode()
 
 
+@dataclass(frozen=True)
+class CachingStore(Store):
+    """Reads a record only once, as none is ever rewritten. An absent one is looked for again."""
+
+    found: dict[str, Any] = field(default_factory=dict)
+
+    def read(self, name: str) -> Any:
+        if self.found.get(name) is None:
+            self.found[name] = super().read(name)
+        return self.found[name]
+
+
 def numbered(folder: str, number: int, part: str = "") -> str:
     return f"{folder}/{number:05d}{part and '.'}{part}.json"
 
@@ -94,6 +112,29 @@ def create_file(path: Path, content: bytes) -> bool:
     return True
 
 
+def is_litter(name: str) -> bool:
+    return name.startswith(_LITTER)
+
+
+def hash_run_files(folder: Path) -> dict[str, str]:
+    """The hashes that exit.json holds: of every file that is written before it."""
+    return {
+        name: sha256_of_file(folder / name)
+        for name in sorted(_regular_files(folder))
+        if name not in (EXIT, IDLE_AFTER, RESULT)
+    }
+
+
+def _regular_files(folder: Path) -> Iterator[str]:
+    for entry in os.scandir(folder):
+        if is_litter(entry.name):
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            yield from (f"{entry.name}/{name}" for name in _regular_files(Path(entry.path)))
+        elif entry.is_file():
+            yield entry.name
+
+
 def _read_whole(path: str) -> bytes:
     """Twice as fast as open(), and `status` reads tens of thousands."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -112,9 +153,6 @@ def _write_new(path: Path, content: bytes) -> None:
 
 def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with suppress(OSError):  # some network file systems sync folders on their own, and refuse
         os.fsync(descriptor)
-    except OSError:
-        pass  # some network file systems sync folders on their own and refuse the call
-    finally:
-        os.close(descriptor)
+    os.close(descriptor)

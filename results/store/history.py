@@ -8,24 +8,11 @@ from functools import cached_property
 from typing import Any
 
 from ...protocols import timing
+from . import records
 from .campaign import Campaign
-from .files import BrokenRecordError, numbered
+from .files import BrokenRecordError, CachingStore, numbered
 from .liveness import is_alive
-from .records import (
-    ACCOUNTING,
-    ALLOCATIONS,
-    CLAIMS,
-    STOPS,
-    SUBMISSIONS,
-    Allocation,
-    AllocationEnd,
-    JobAccount,
-    Stop,
-    Submission,
-    SubmittedJobs,
-    TakenClaim,
-    claim_record,
-)
+from .records import Allocation, AllocationEnd, Stop, Submission, TakenClaim, claim_record
 from .two_part import second_part
 
 UNFINISHED_JOB_STATES = frozenset(
@@ -33,45 +20,47 @@ UNFINISHED_JOB_STATES = frozenset(
     | {"RESIZING", "STAGE_OUT", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD"}
 )
 CLOCK_SKEW_SECONDS = 5  # between nodes
-_OVERRUN_SECONDS = 600
+_OVERRUN_SECONDS = 600  # how long a job may outlast its time limit
 
 
 class History:
-    """A snapshot. Each kind of record is read when first asked for."""
+    """A snapshot of a campaign's records. Each is read once, when it is first asked for."""
 
     def __init__(self, campaign: Campaign, queue: Collection[str] | None = None) -> None:
         """`queue` holds the campaign's Slurm jobs that are pending or running, if known."""
         self.campaign = campaign
+        self.store = CachingStore(campaign.store.root, campaign.store.salt)
         self.queue = queue
         self.broken: set[str] = set()
 
     def read(self, name: str) -> Any:
+        """None if the record is absent, or damaged: then its name is added to `broken`."""
         try:
-            return self.campaign.store.read(name)
+            return self.store.read(name)
         except BrokenRecordError:
             self.broken.add(name)
             return None
 
     @cached_property
     def submissions(self) -> dict[int, Submission]:
-        return self._series(SUBMISSIONS)
+        return self._series(records.SUBMISSIONS)
 
     @cached_property
-    def submitted_jobs(self) -> dict[int, SubmittedJobs]:
-        return self._series(SUBMISSIONS, second_part)
+    def submitted_jobs(self) -> dict[int, records.SubmittedJobs]:
+        return self._series(records.SUBMISSIONS, second_part)
 
     @cached_property
     def allocations(self) -> dict[int, Allocation]:
-        return self._series(ALLOCATIONS)
+        return self._series(records.ALLOCATIONS)
 
     @cached_property
     def ends(self) -> dict[int, AllocationEnd]:
-        return self._series(ALLOCATIONS, second_part)
+        return self._series(records.ALLOCATIONS, second_part)
 
     @cached_property
     def claims(self) -> dict[int, TakenClaim | None]:
         """The taken claims; None where the record is damaged."""
-        indices = self.campaign.store.numbers(CLAIMS)
+        indices = self.store.numbers(records.CLAIMS)
         read = {index: self.read(claim_record(index)) for index in indices}
         return {i: claim for i, claim in read.items() if claim or claim_record(i) in self.broken}
 
@@ -82,31 +71,30 @@ class History:
 
     @cached_property
     def stops(self) -> dict[int, Stop]:
-        return self._series(STOPS)
+        return self._series(records.STOPS)
 
     @cached_property
-    def accounts(self) -> dict[str, JobAccount]:
-        """The latest word of sacct on each job."""
-        snapshots = self._series(ACCOUNTING).values()
+    def accounts(self) -> dict[str, records.JobAccount]:
+        """What sacct last said of each job."""
+        snapshots = self._series(records.ACCOUNTING).values()
         return {job["job_id"]: job for snapshot in snapshots for job in snapshot["jobs"]}
 
     @property
     def stop(self) -> Stop | None:
         """The stop in force. A damaged record counts as one."""
-        last = max(self.campaign.store.numbers(STOPS), default=0)
+        last = max(self.store.numbers(records.STOPS), default=0)
         damaged = Stop(action="stop", reason="Its record is damaged.", by="", ends_runs=False, at=0)
-        stop: Stop = self.read(numbered(STOPS, last)) or damaged
+        stop: Stop = self.read(numbered(records.STOPS, last)) or damaged
         return stop if last and stop["action"] == "stop" else None
 
     def open_allocations(self) -> dict[int, Allocation]:
         """Those with no end record, without reading the rest."""
-        store = self.campaign.store
-        names = {f"{ALLOCATIONS}/{name}" for name in store.names(ALLOCATIONS)}
+        names = {f"{records.ALLOCATIONS}/{name}" for name in self.store.names(records.ALLOCATIONS)}
         return {
             number: allocation
-            for number in store.numbers(ALLOCATIONS)
-            if second_part(ALLOCATIONS, number) not in names
-            and (allocation := self.read(numbered(ALLOCATIONS, number)))
+            for number in self.store.numbers(records.ALLOCATIONS)
+            if second_part(records.ALLOCATIONS, number) not in names
+            and (allocation := self.read(numbered(records.ALLOCATIONS, number)))
         }
 
     @cached_property
@@ -117,7 +105,7 @@ class History:
         }
 
     def may_be_running(self, allocation: Allocation) -> bool:
-        """For an allocation with no end record, by the best witness at hand."""
+        """For one with no end record. Asks its process, else squeue, else sacct, else the clock."""
         alive, job_id = is_alive(allocation["process"]), allocation["job_id"]
         if alive is not None:
             return alive
@@ -129,16 +117,16 @@ class History:
         return time.time() < allocation["started_at"] + wall + _OVERRUN_SECONDS
 
     def _series(self, folder: str, name: Callable[[str, int], str] = numbered) -> dict[int, Any]:
-        numbers = self.campaign.store.numbers(folder)
-        records = {number: self.read(name(folder, number)) for number in numbers}
-        return {number: record for number, record in records.items() if record}
+        numbers = self.store.numbers(folder)
+        found = {number: self.read(name(folder, number)) for number in numbers}
+        return {number: record for number, record in found.items() if record}
 
 
 def record_stop(
     campaign: Campaign, action: str, reason: str, by: str = "", ends_runs: bool = False
 ) -> None:
     stop = Stop(action=action, reason=reason, by=by or _user(), ends_runs=ends_runs, at=time.time())
-    campaign.store.append(STOPS, stop)
+    campaign.store.append(records.STOPS, stop)
 
 
 def _user() -> str:

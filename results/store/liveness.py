@@ -2,10 +2,8 @@
 
 import os
 import time
-from contextlib import suppress
-from functools import cache
-from pathlib import Path
 
+from ...monitors.process_tree import process_status, read_kernel_file
 from .records import ProcessId
 
 
@@ -21,20 +19,14 @@ def is_alive(process: ProcessId) -> bool | None:
     return process["boot"] == _boot() and _start_ticks(process["pid"]) == process["start_ticks"] > 0
 
 
-@cache
 def _boot() -> str:
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return ""
+    return read_kernel_file("/proc/sys/kernel/random/boot_id").decode().strip()
 
 
 def _start_ticks(pid: int) -> int:
-    """Ticks since boot, which a step of the wall clock does not move; 0 if it has ended."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return 0
-    return int(fields[19]) if fields and fields[0] not in b"ZX" else 0
+    """0 if the process has ended."""
+    status = process_status(pid)
+    return status.start_ticks if status and status.running else 0
 
 
 def age_seconds() -> float:

@@ -32,6 +32,8 @@ def run_folder(index: int, position: int) -> str:
 
 
 class ProcessId(TypedDict):
+    """Names one process for good: a pid alone may be used again."""
+
     host: str
     boot: str
     pid: int
@@ -39,6 +41,8 @@ class ProcessId(TypedDict):
 
 
 class Header(TypedDict):
+    """campaign.json: what the campaign is, and the hashes of the files that define it."""
+
     format_version: int
     campaign_id: str
     name: str
@@ -65,12 +69,16 @@ class Submission(TypedDict):
 
 
 class SubmittedJobs(TypedDict):
+    """What came of a submission: Slurm's jobs, a local scheduler, or an error."""
+
     job_ids: list[str]
     dispatcher: ProcessId | None
     error: str
 
 
 class Allocation(TypedDict):
+    """The start of an allocation, written before it tries to take its claim."""
+
     claim: int
     submission: int | None
     job_id: str | None  # Slurm's, if Slurm made this allocation
@@ -81,6 +89,8 @@ class Allocation(TypedDict):
 
 
 class AllocationEnd(TypedDict):
+    """What an allocation did, and why it ended."""
+
     took_claim: bool
     records: list[str]  # what it wrote for its claim
     reason: str  # why it ran nothing, or nothing more; `completed` if it ran every run
@@ -89,6 +99,8 @@ class AllocationEnd(TypedDict):
 
 
 class TakenClaim(TypedDict):
+    """claim.json: the allocation that took the claim, and the devices that it had."""
+
     allocation: int
     devices: list[Device]
     host_memory_mib: float
@@ -105,6 +117,8 @@ class RunLimits(TypedDict):
 
 
 class Launch(TypedDict):
+    """launch.json: what a run starts, on which devices, and under which limits."""
+
     configuration_id: str | None  # None for `measure`
     seed: int | None
     command: list[str]
@@ -139,11 +153,15 @@ class Exit(TypedDict):
 
 
 class DevicePeak(TypedDict):
+    """The most memory that one device held during a run."""
+
     uuid: str
     peak_mib: float | None
 
 
 class RunResult(TypedDict):
+    """result.json: what the outcome rule makes of a run's evidence."""
+
     rule_version: int
     state: str
     reason: str
@@ -161,6 +179,8 @@ class RunResult(TypedDict):
 
 
 class Stop(TypedDict):
+    """An order to start no more runs, or the lifting of one."""
+
     action: str  # stop or lift
     reason: str
     by: str

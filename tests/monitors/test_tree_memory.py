@@ -183,8 +183,10 @@ def test_readings_go_on_during_a_survey_which_then_finds_copied_pages(tree, monk
 
 
 def test_a_kernel_that_gives_only_the_sum_still_shows_copied_pages(tree, monkeypatch):
-    read = tree_memory.read_proc
-    monkeypatch.setattr(tree_memory, "read_proc", lambda *file: read(*file).replace(b"Pss_", b"_"))
+    read = tree_memory.read_kernel_file
+    monkeypatch.setattr(
+        tree_memory, "read_kernel_file", lambda *file: read(*file).replace(b"Pss_", b"_")
+    )
     tree.run("held = block(), block(); fork = Fork(); fork.run('touch(held[0])')")
     assert 2.8 * BLOCK_MIB < tree.surveyed() < 3.4 * BLOCK_MIB
 

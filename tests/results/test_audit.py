@@ -249,3 +249,16 @@ def test_a_later_format_is_refused_with_the_fix(folder):
 @pytest.mark.parametrize("command", ["audit", "status"])
 def test_a_folder_that_is_no_campaign_is_bad_input(tmp_path, command):
     assert "is not a campaign" in rlvram(command, tmp_path, exit_code=2).stderr
+
+
+def test_the_audit_reads_each_record_once(monkeypatch):
+    found, read = [], Store.read
+
+    def counting(store, name):
+        if record := read(store, name):
+            found.append(name)
+        return record
+
+    monkeypatch.setattr(Store, "read", counting)
+    assert audit_campaign(FORMAT_1).ok
+    assert len(found) == len(set(found)) > 20

@@ -12,8 +12,10 @@ from click.testing import CliRunner
 
 from rlvram.cli.main import rlvram
 from rlvram.protocols.configuration import Configuration
+from rlvram.protocols.vocabulary import Reason
 from rlvram.results.logs import advice
-from rlvram.results.logs.classify import RULES, meaning_of
+from rlvram.results.logs.classify import meaning_of
+from rlvram.results.logs.rules import RULES
 from rlvram.results.logs.scanner import LogScanner, diagnose_file
 
 LOGS = Path(__file__).parents[1] / "data" / "logs"
@@ -107,6 +109,13 @@ def test_every_rule_has_an_example():
     lines = {line for case in CASES for line in case.log.splitlines()}
     used = {meaning.rule for meaning in map(meaning_of, lines) if meaning}
     assert [rule.pattern for rule in RULES if rule not in used] == []
+
+
+def test_a_gpu_memory_rule_has_advice_of_its_own_exactly_if_it_names_a_stage():
+    """Where the log names no stage, the advice is chosen by the trainer's last stage."""
+    assert all(bool(r.advice) == bool(r.stage) for r in RULES if r.kind == "gpu_memory")
+    assert all(rule.advice or advice.usual(rule.kind) for rule in RULES)
+    assert advice.usual(Reason.GPU_MEMORY, "a stage of my own") == advice.usual(Reason.GPU_MEMORY)
 
 
 def test_only_finished_fatal_lines_are_counted():

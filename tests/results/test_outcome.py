@@ -117,7 +117,7 @@ def test_the_published_attempts_give_the_published_labels():
             if row["role"] == "evaluation":
                 failure = OOM if row["state"] == "memory_failure" else {}
                 run = replace(CLEAN, peak_mib=float(row["peak_mib"] or 1), **failure)
-                states[row["candidate_id"]].append(run_outcome(run).state)
+                states[row["candidate_id"]].append(run_outcome(run)[0])
     assert {len(each) for each in states.values()} == {3}
     labels = Counter(map(configuration_label, states.values()))
     assert labels == {"within_margin": 6, "above_margin": 2, "memory_failure": 4}

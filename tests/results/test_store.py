@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rlvram.results.store.files import BrokenRecordError, Store
+from rlvram.results.store.files import BrokenRecordError, CachingStore, Store
 
 
 def test_a_record_is_plain_json_and_reads_back(tmp_path):
@@ -50,3 +50,12 @@ def test_a_record_holds_only_in_its_own_place_and_campaign(tmp_path):
     for salt, name in ("one", "b.json"), ("another", "a.json"):
         with pytest.raises(BrokenRecordError):
             Store(tmp_path, salt).read(name)
+
+
+def test_a_caching_store_reads_a_record_once_and_looks_again_for_an_absent_one(tmp_path):
+    store = CachingStore(tmp_path)
+    assert store.read("a.json") is None
+    store.create("a.json", {"n": 1})
+    assert store.read("a.json") == {"n": 1}
+    (tmp_path / "a.json").unlink()
+    assert store.read("a.json") == {"n": 1}

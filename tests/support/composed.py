@@ -10,7 +10,7 @@ from rlvram.protocols.planning.load import load_plan
 from rlvram.results.run.evidence import read_evidence, run_result
 from rlvram.results.store import records
 from rlvram.results.store.campaign import ensure_campaign
-from rlvram.results.store.run_files import hash_run_files
+from rlvram.results.store.files import hash_run_files
 
 from .campaigns import write_protocol
 

@@ -18,12 +18,12 @@ from matplotlib.ticker import FuncFormatter
 
 from ....protocols.vocabulary import Label
 from ...audit.audited_folder import AuditedFolder
-from ..wording import LOOKS, printable, shortened
+from ..wording import LOOKS, printable
 
 # Lengths are in inches, counted from the top left.
 WIDTH, TITLE_HEIGHT, EDGE, CHARACTER = 9.6, 0.62, 0.08, 0.072
 NAME_LENGTH = 50
-INK, MUTED, RULE = "#1d2329", "#5b6470", "#d9dde1"
+INK, MUTED, FAINT = "#1d2329", "#5b6470", "#d9dde1"
 LIMIT_LINE: dict[str, Any] = {"color": INK, "linewidth": 0.9, "linestyle": (0, (4, 3))}
 CAPACITY_LINE: dict[str, Any] = {"color": "#9aa2ab", "linewidth": 2, "zorder": 1.5}
 THOUSANDS = FuncFormatter(lambda value, _: f"{value:,.10g}".replace("-", "−"))
@@ -39,7 +39,7 @@ _STYLE: dict[str, Any] = {
     "axes.axisbelow": True,
     "xtick.color": MUTED,
     "ytick.color": MUTED,
-    "grid.color": RULE,
+    "grid.color": FAINT,
     "grid.linewidth": 0.5,
     "legend.frameon": False,
     "legend.handletextpad": 0.4,
@@ -73,7 +73,7 @@ class Gallery:
             figure.text(WIDTH - EDGE, top - 0.2, warning, **look, **common)
         return figure
 
-    def hang(self, figure: Figure, name: str, description: str) -> Markup:
+    def finish(self, figure: Figure, name: str, description: str) -> Markup:
         """The figure as an element of the page. `name` must be safe as a file's name."""
         with matplotlib.rc_context({"svg.hashsalt": name}):  # ids that no other figure has
             svg = _saved(figure, format="svg", metadata=_NO_METADATA)
@@ -112,7 +112,9 @@ def room_for(names: Iterable[str]) -> float:
 
 
 def plain(text: str, length: int = NAME_LENGTH) -> str:
-    return shortened(printable(text), length)
+    """One printable line. A long one is cut in the middle, as names tend to differ at the ends."""
+    text, head = " ".join(printable(text).split()), length // 3
+    return text if len(text) <= length else f"{text[:head]}…{text[head + 1 - length :]}"
 
 
 def row_names(names: list[str]) -> list[str]:

@@ -67,23 +67,17 @@ def draw_pairs(gallery: Gallery, pairs: list[Pairing]) -> Markup:
         axes.xaxis.set_major_formatter(canvas.THOUSANDS)
         axes.grid(axis="y", linestyle=":", linewidth=0.7)
         axes.set_xlabel(label)
-    return gallery.hang(figure, "pairs", f"{title}. {subtitle}")
+    return gallery.finish(figure, "pairs", f"{title}. {subtitle}")
 
 
 def draw_predictions(gallery: Gallery, summary: Summary) -> Markup | None:
     """None if no predicted peak has a completed one to stand against."""
-    completed = [row for row in summary.configurations if row.peak_mib is not None]
-    points = {
-        method: own
-        for method, by_id in list(summary.campaign.predictions.items())[:MAX_METHODS]
-        if (
-            own := [
-                (row.label, row.peak_mib or 0, predicted.peak_mib)
-                for row in completed
-                if (predicted := by_id.get(row.configuration_id)) and predicted.peak_mib is not None
-            ]
-        )
-    }
+    points = defaultdict(list)  # by method: the label, the observed peak and the predicted one
+    for method, by_id in list(summary.campaign.predictions.items())[:MAX_METHODS]:
+        for row in summary.configurations:
+            predicted = by_id.get(row.configuration_id)
+            if predicted and predicted.peak_mib is not None and row.peak_mib is not None:
+                points[method].append((row.label, row.peak_mib, predicted.peak_mib))
     if not points:
         return None
     title = "Predicted peak against observed peak"
@@ -98,7 +92,7 @@ def draw_predictions(gallery: Gallery, summary: Summary) -> Markup | None:
         left = 0.85 + 3.15 * (n % _PANELS_ACROSS)
         top = 0.3 + 3.1 * (n // _PANELS_ACROSS)
         axes = canvas.place(figure, left, top, canvas.WIDTH - left - 2.25, 2.25)
-        axes.plot(ends, ends, color=canvas.RULE, linewidth=1.2)
+        axes.plot(ends, ends, color=canvas.FAINT, linewidth=1.2)
         axes.axvline(limit, **canvas.LIMIT_LINE)
         axes.axhline(limit, **canvas.LIMIT_LINE)
         for label in wording.LOOKS:
@@ -110,4 +104,4 @@ def draw_predictions(gallery: Gallery, summary: Summary) -> Markup | None:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(canvas.THOUSANDS)
     canvas.label_legend(figure, (point[0] for own in points.values() for point in own))
-    return gallery.hang(figure, "predictions", f"{title}. {subtitle}")
+    return gallery.finish(figure, "predictions", f"{title}. {subtitle}")

@@ -7,7 +7,7 @@ from typing import Any
 from markupsafe import Markup
 from matplotlib.collections import PolyCollection
 
-from ....protocols.configuration import MEMORY_SETTINGS, Configuration
+from ....protocols.configuration import REQUIRED_SETTINGS, Configuration
 from ....protocols.vocabulary import Label
 from ...audit.slots import LabelledConfiguration
 from .. import wording
@@ -24,6 +24,8 @@ Key = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Layout:
+    """Which settings run down and across the map, and where each configuration stands."""
+
     row_settings: list[str]
     column_settings: list[str]
     rows: list[Key]
@@ -36,7 +38,7 @@ def lay_out(configurations: Mapping[str, Configuration]) -> Layout:
     rows = [row.settings() | {"configuration_id": name} for name, row in configurations.items()]
     others = sorted({name for row in rows for name in row} - {"configuration_id"})
     varied: list[str] = []
-    for name in dict.fromkeys([*_FIRST, *MEMORY_SETTINGS, *others, "configuration_id"]):
+    for name in dict.fromkeys([*_FIRST, *REQUIRED_SETTINGS, *others, "configuration_id"]):
         if len(_keys(rows, [*varied, name])) > len(_keys(rows, varied)):
             varied.append(name)
     across: list[str] = []
@@ -95,7 +97,7 @@ def draw_feasibility(
     axes.set_xlabel(canvas.plain(" · ".join(layout.column_settings), 90), labelpad=6)
     beside: dict[str, Any] = {"xycoords": "axes fraction", "textcoords": "offset points"}
     axes.annotate("\n".join(corner), (0, 1), (-6, 4), ha="right", color=canvas.MUTED, **beside)
-    for label in tuple(Label):
+    for label in Label:
         cells = [layout.cells[row.configuration_id] for row in shown if row.label == label]
         corners = ((-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5))
         tiles = [[(x + dx, y + dy) for dx, dy in corners] for y, x in cells]
@@ -111,7 +113,7 @@ def draw_feasibility(
             text = text.replace(" MiB", "").replace(" to ", " ").removeprefix("memory ")
         axes.text(x, y + 0.22, text, ha="center", va="center", size=8.5)
     canvas.label_legend(figure, (row.label for row in shown))
-    return gallery.hang(figure, "feasibility", f"Feasibility map. {subtitle}")
+    return gallery.finish(figure, "feasibility", f"Feasibility map. {subtitle}")
 
 
 def _subtitle(layout: Layout, worded: bool) -> str:

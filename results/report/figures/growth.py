@@ -1,4 +1,4 @@
-"""Does memory grow from step to step?"""
+"""The figure of how each run's peak changes from step to step."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +23,8 @@ _MARKERS = "osv<>P"
 
 @dataclass(frozen=True)
 class Growth:
+    """One run's peak in each step, and the step from which its growth counts."""
+
     slot: Slot
     steps: Floats
     peaks_mib: Floats  # of the fullest device in each of those steps
@@ -48,7 +50,7 @@ def measure_growth(audited: AuditedFolder) -> list[Growth]:
     for slot in audited.slots:
         if slot.steps_done < 2 or not (evidence := audited.evidence(slot)):
             continue
-        fullest = np.fmax.reduce(evidence.trace.used_mib, axis=1)
+        fullest = evidence.trace.fullest_mib()
         peaks = {step.number: step.peak(fullest) for step in sampled_steps(evidence)}
         known = [(step, mib) for step, mib in peaks.items() if step and mib is not None]
         if len(known) >= 2:
@@ -83,4 +85,4 @@ def draw_growth(gallery: Gallery, runs: list[Growth]) -> Markup:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(canvas.THOUSANDS)
     axes.grid(axis="y")
-    return gallery.hang(figure, "growth", f"{title}. {subtitle}")
+    return gallery.finish(figure, "growth", f"{title}. {subtitle}")

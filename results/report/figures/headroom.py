@@ -9,6 +9,7 @@ from matplotlib.transforms import blended_transform_factory
 from ....protocols.vocabulary import Label
 from ...audit.audited_folder import AuditedFolder
 from ...audit.slots import LabelledConfiguration
+from ...run.outcome import label_rank
 from .. import wording
 from . import canvas
 from .canvas import Gallery
@@ -18,18 +19,13 @@ _ROW_HEIGHT, _VERDICT_WIDTH = 0.3, 2
 
 
 def best_first(rows: list[LabelledConfiguration]) -> list[LabelledConfiguration]:
-    return sorted(rows, key=lambda row: (tuple(Label).index(row.label), row.peak_mib or 0))
+    return sorted(rows, key=lambda row: (label_rank(row.label), row.peak_mib or 0))
 
 
 def closest_first(rows: list[LabelledConfiguration]) -> list[LabelledConfiguration]:
     """Those nearest the margin limit, then failures, then the unresolved."""
     return sorted(
-        rows,
-        key=lambda row: (
-            row.room_mib is None,
-            abs(row.room_mib or 0),
-            tuple(Label).index(row.label),
-        ),
+        rows, key=lambda row: (row.room_mib is None, abs(row.room_mib or 0), label_rank(row.label))
     )
 
 
@@ -37,9 +33,8 @@ def draw_headroom(gallery: Gallery, configurations: list[LabelledConfiguration])
     audited = gallery.audited
     rows = configurations
     if len(rows) > MAX_ROWS:
-        rows = closest_first([row for row in rows if row.label != Label.UNRESOLVED] or rows)[
-            :MAX_ROWS
-        ]
+        labelled = [row for row in rows if row.label != Label.UNRESOLVED]
+        rows = closest_first(labelled or rows)[:MAX_ROWS]
     rows = best_first(rows)
     subtitle = "The mark is the highest peak of a configuration's seeds; ticks are its other seeds."
     if len(rows) < len(configurations):
@@ -66,7 +61,7 @@ def draw_headroom(gallery: Gallery, configurations: list[LabelledConfiguration])
         axes.plot([verdict_x], [y], transform=beside, scalex=False, **canvas.marks(row.label))
         axes.text(verdict_x + 0.14, y, _verdict(row), c=colour, va="center", transform=beside)
     canvas.label_legend(figure, (row.label for row in rows))
-    return gallery.hang(figure, "headroom", f"{title}. {wording.headline(audited)}")
+    return gallery.finish(figure, "headroom", f"{title}. {wording.headline(audited)}")
 
 
 def _scale(axes: Axes, audited: AuditedFolder, peaks: list[float]) -> None:

@@ -8,6 +8,7 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 
 from ....monitors.trace.read import largest
+from ....protocols.vocabulary import Stage
 from ...audit.audited_folder import AuditedFolder
 from ...audit.slots import Slot
 from ...run.evidence import Evidence
@@ -18,15 +19,15 @@ from .downsample import BUCKETS, break_at_gaps, downsample, isolated, merge_span
 
 MAX_LANES = 12
 _PLOT_HEIGHT, _LANE_HEIGHT, _LEFT, _RIGHT = 2.1, 0.17, 1.5, 1.45
-_STAGE_COLOURS = {
-    "initializing": "#8a929c",
-    "rollout": "#3f83c4",
-    "reference_logprob": "#4aa58c",
-    "actor_logprob": "#93a83c",
-    "actor_update": "#dd9436",
-    "weight_sync": "#9a72c2",
-    "validation": "#d173a0",
-    "checkpoint": "#a58562",
+_STAGE_COLOURS: dict[str, str] = {
+    Stage.INITIALIZING: "#8a929c",
+    Stage.ROLLOUT: "#3f83c4",
+    Stage.REFERENCE_LOGPROB: "#4aa58c",
+    Stage.ACTOR_LOGPROB: "#93a83c",
+    Stage.ACTOR_UPDATE: "#dd9436",
+    Stage.WEIGHT_SYNC: "#9a72c2",
+    Stage.VALIDATION: "#d173a0",
+    Stage.CHECKPOINT: "#a58562",
 }
 _OTHER_COLOURS = ("#4fa7b8", "#c4766a", "#7d86cf", "#b5a642")
 _DASHES = ((0, (5, 2)), (0, (1, 1.5)), (0, (5, 1.5, 1, 1.5)), (0, (2.5, 2.5)))
@@ -68,7 +69,7 @@ def draw_timeline(gallery: Gallery, slot: Slot, evidence: Evidence) -> Markup:
         each.set_xlim(-0.01 * (end - start) / unit_seconds, (end - start) / unit_seconds)
     lowest.set_xlabel(f"{unit} since the launch")
     name = f"memory-{audited.run_name(slot)}" if audited.summary else "memory"
-    return gallery.hang(figure, name, f"Memory over time of {title}. {subtitle}")
+    return gallery.finish(figure, name, f"Memory over time of {title}. {subtitle}")
 
 
 def _outcome(audited: AuditedFolder, slot: Slot) -> str:
