@@ -1,1 +1,1 @@
-"""Model metadata, the memory model, reference methods and measured tables."""
+"""Predictions of peak memory: the memory model, its fit to measurements, and its benchmark."""

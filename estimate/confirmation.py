@@ -16,13 +16,8 @@ _PAYLOAD_SECONDS = 1500  # as in the published host-capacity protocol
 _WALL_MINUTES = 30
 _CPUS_PER_GPU = 16
 _HOST_MEMORY_STEP_MIB = 32 * 1024
-_COLUMNS = {
-    "configuration_id",
-    *MEMORY_SETTINGS,
-    "lora_rank",
-    "mean_prompt_tokens",
-    "mean_response_tokens",
-}
+_COLUMNS = {"configuration_id", *MEMORY_SETTINGS, "mean_prompt_tokens", "mean_response_tokens"}
+_COLUMNS -= {"model_id"}  # the protocol names the model
 
 
 def confirmation_plan(cases: Sequence[Case], seeds: int, data: Path | None, path: Path) -> Plan:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..protocols.configuration import MEMORY_SETTINGS, Configuration
+from ..protocols.configuration import REQUIRED_SETTINGS, Configuration
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.planning.configuration_rows import (
     RawRow,
@@ -20,10 +20,10 @@ from ..protocols.reading.encoding import read_text
 from ..protocols.reading.field_types import parse_number
 from ..protocols.reading.tables import read_table
 from ..protocols.verl.launch_script import launch_arguments
+from ..protocols.verl.read_settings import is_whole_launch, read_changes, read_launch
+from ..protocols.verl.stack import Stack
 from ..protocols.workloads import WORKLOADS
 from .fit.coverage import refusals
-from .inputs_from_verl import is_whole_launch, read_changes, read_launch
-from .memory.stack import Stack
 from .memory.volumes import Case
 from .metadata.from_checkpoint import ModelFinder
 
@@ -50,7 +50,7 @@ def read_cases(
     settings: Mapping[str, Any],
     find_model: ModelFinder,
 ) -> list[Case]:
-    """`settings` go before `overrides`, and those before what `source` says."""
+    """Where they disagree, `settings` win over `overrides`, and those over `source`."""
     refuse(unknown_settings([("settings", dict(settings))]))
     if source is None and is_whole_launch(overrides):
         return [_launch_case("launch", overrides, settings, find_model)]
@@ -82,7 +82,7 @@ def cases_of(
         except InputError as error:
             problems += error.problems
             continue
-        cases.append(Case(row.model_copy(update={"model_id": model.model_id}), model, stack))
+        cases.append(Case(row, model, stack).with_columns(model_id=model.model_id))
         problems += refusals(cases[-1])
     refuse(problems)
     return cases
@@ -102,7 +102,7 @@ def _is_script(source: Path) -> bool:
 def _table_rows(path: Path, given: Mapping[str, Any]) -> list[RawRow]:
     """A column that is left out has its published value, but a blank cell is a mistake."""
     present = read_table(path, list(Configuration.model_fields)).columns
-    required = [*_NEEDED_COLUMNS, *(column for column in MEMORY_SETTINGS if column in present)]
+    required = [*_NEEDED_COLUMNS, *(column for column in REQUIRED_SETTINGS if column in present)]
     rows = table_rows(path, [column for column in dict.fromkeys(required) if column not in given])
     return [(place, {**row, **given}) for place, row in rows]
 
@@ -116,7 +116,7 @@ def _single_row(given: Mapping[str, Any]) -> dict[str, Any]:
         with suppress(ValueError):  # the field's own check reports it
             if (tokens := parse_number(given.get(mean, 0))) > _SHORTEST_DEFAULT_CAP:
                 row.setdefault(cap, 2 * round(tokens))
-    # Other caps speak of other data, whose real lengths the default workload would understate.
+    # The measured token lengths apply only at the default workload's own length limits.
     if any(cap in given for cap in _LENGTH_CAPS.values()):
         row.setdefault("workload_id", OWN_WORKLOAD)
     return row
@@ -131,7 +131,7 @@ def _launch_case(
     if "max_model_len" in columns:
         return case
     if context := case.model.max_position_embeddings:  # verl's default
-        return replace(case, row=case.row.model_copy(update={"max_model_len": context}))
+        return case.with_columns(max_model_len=context)
     unknown = "max_model_len left to the model's whole context"
     return replace(case, stack=stack.differing(unknown))
 

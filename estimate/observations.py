@@ -4,17 +4,17 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.reading.field_types import parse_flag
 from ..protocols.trainers import TRAINERS
+from ..protocols.verl.read_settings import read_changes
+from ..protocols.verl.stack import Stack
+from ..protocols.vocabulary import Label
 from .fit.constants import Observation
 from .fit.coverage import HOST_ACCELERATOR, refusals
 from .fit.estimator import Estimator
 from .fit.measurements import Measurement, published_measurements, read_measurements
-from .inputs_from_verl import read_changes
-from .memory.stack import Stack
 from .memory.volumes import Case
 from .metadata.from_checkpoint import ModelFinder
 from .metadata.model_metadata import known_models
@@ -22,10 +22,7 @@ from .metadata.model_metadata import known_models
 _ONLY_REAL = "calibrate on verl campaigns that ran on real GPUs."
 
 
-class _OwnRow(NamedTuple):
-    measurement: Measurement
-    stack: Stack
-    revision: str | None
+_OwnRow = tuple[Measurement, Stack, str | None]  # the last is the model's revision
 
 
 @cache
@@ -64,7 +61,7 @@ def own_observations(paths: Iterable[str | Path], find_model: ModelFinder) -> li
 def _observations(path: Path, find_model: ModelFinder) -> list[Observation]:
     observations = []
     for each, stack, revision in _campaign(path) if path.is_dir() else _table(path):
-        if each.state != "unresolved":
+        if each.state != Label.UNRESOLVED:
             model = find_model(str(each.configuration.model_id), revision)
             case = Case(each.configuration, model, stack)
             observations.append(Observation(case, each.state, each.peak_mib))
@@ -81,25 +78,24 @@ def _campaign(folder: Path) -> list[_OwnRow]:
     audit = audit_campaign(folder)
     protocol = audit.plan.protocol
     not_verl = protocol.trainer_description.is_verl is False
+    lacks_model = any(row.model_id is None for row in audit.plan.configurations.values())
     for unusable, cause, fix in (
         (audit.rehearsal, "is a rehearsal, whose figures are simulated.", _ONLY_REAL),
         (protocol.device == "host", "measured host memory, not a GPU.", _ONLY_REAL),
         (not_verl, f"ran {protocol.trainer_name}, and only verl is modelled.", _ONLY_REAL),
         (not audit.ok, "fails its audit.", "see why with `rlvram audit`."),
-        (
-            any(row.model_id is None for row in audit.plan.configurations.values()),
-            "names no model.",
-            _ONLY_REAL,
-        ),
+        (lacks_model, "names no model.", _ONLY_REAL),
     ):
         if unusable:
             raise InputError(Problem(str(folder), cause, fix))
     measurements = [
-        Measurement(audit.plan.configurations[each.configuration_id], each.label, each.peak_mib)
+        Measurement(
+            audit.plan.configurations[each.configuration_id], Label(each.label), each.peak_mib
+        )
         for each in audit.configurations
     ]
     _, stack = read_changes(protocol.verl_overrides)
-    return [_OwnRow(each, stack, protocol.model_revision) for each in measurements]
+    return [(each, stack, protocol.model_revision) for each in measurements]
 
 
 def _table(path: Path) -> list[_OwnRow]:
@@ -113,12 +109,12 @@ def _table(path: Path) -> list[_OwnRow]:
             place = f"{path}, verl_overrides"
             raise InputError(Problem(place, "is no JSON list.", "export it again.")) from None
         revision = str(row.get("model_revision", "")) or None
-        own.append(_OwnRow(each, read_changes(overrides)[1], revision))
+        own.append((each, read_changes(overrides)[1], revision))
     return own
 
 
 def _not_measured(row: Mapping[str, object]) -> Iterator[str]:
-    """By any of the marks that `export` leaves, since a join may have dropped some."""
+    """Why a row is no real measurement. Any sign counts, as a user may have dropped columns."""
     marks = {column: str(value).lower() for column, value in row.items()}
     method = marks.get("peak_measurement", "")
     if not _is(marks.get("simulated"), False) or "simulated" in method:

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..protocols.errors import refuse
-from .fit.coverage import refusals
+from .fit.coverage import refusals, version_differences
 from .fit.estimator import Estimator, Prediction
 from .inputs import OWN_WORKLOAD, read_cases
-from .memory.stack import version_differences
 from .memory.volumes import Case
 from .metadata.from_checkpoint import ModelFinder
 from .metadata.model_metadata import read_metadata
@@ -68,6 +67,6 @@ def _with_real_prompts(cases: list[Case], data: Path) -> list[Case]:
     for case in cases:
         counts = count(data, case.model.model_id, case.model.revision)
         mean = mean_of_kept(counts, case.row.max_prompt_length)
-        counted.append(replace(case, row=case.row.model_copy(update={"mean_prompt_tokens": mean})))
+        counted.append(case.with_columns(mean_prompt_tokens=mean))
     refuse(problem for case in counted for problem in refusals(case))
     return counted

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from ..protocols.batch_rules import verl_problems
 from ..protocols.errors import InputError, refuse
+from ..protocols.verl.batch_rules import verl_problems
+from ..protocols.vocabulary import Label
 from .fit.coverage import refusals
 from .fit.estimator import Estimator, Prediction
 from .memory.lengths import expected_lengths
@@ -22,9 +23,13 @@ _STEPS = 2  # the second step is the first whose rollout meets the optimizer's s
 _LARGEST_NODE_GPUS = 8
 _LARGE_GPU_MIB = 81920
 
+_Change = tuple[str, Case, Collection[str]]
+
 
 @dataclass(frozen=True)
 class Option:
+    """One combination of the searched settings, with its prediction."""
+
     case: Case
     prediction: Prediction
 
@@ -53,6 +58,8 @@ class Option:
 
 @dataclass(frozen=True)
 class Suggestion:
+    """What a search found, and which runs would confirm it."""
+
     fitting: list[Option]  # best first; for each micro batch and offload, the largest budget
     doubtful: list[Option]  # expected to fit and to beat every fitting one, but not sure to
     to_run: list[Option]  # the fewest that settle the doubtful ones, or confirm the best
@@ -80,11 +87,7 @@ def suggest(base: Case, estimator: Estimator, fixed: Collection[str] = ()) -> Su
 
 def _is_promising(option: Option) -> bool:
     prediction = option.prediction
-    return prediction.verdict == "measure" and prediction.predicted_state == "within_margin"
-
-
-def _with(case: Case, **columns: Any) -> Case:
-    return replace(case, row=case.row.model_copy(update=columns))
+    return prediction.verdict == "measure" and prediction.predicted_state == Label.WITHIN_MARGIN
 
 
 def _search(base: Case, estimator: Estimator, fixed: Collection[str]) -> list[Option]:
@@ -92,12 +95,12 @@ def _search(base: Case, estimator: Estimator, fixed: Collection[str]) -> list[Op
     row = base.row
     if "train_batch_size" not in fixed:
         prompts_per_gpu = math.ceil(row.train_batch_size / row.gpu_count)
-        base = _with(base, train_batch_size=prompts_per_gpu * row.gpu_count)
+        base = base.with_columns(train_batch_size=prompts_per_gpu * row.gpu_count)
     if "total_training_steps" not in fixed:
-        base = _with(base, total_training_steps=_STEPS)
+        base = base.with_columns(total_training_steps=_STEPS)
     batch = base.row.train_batch_size
     samples = batch * base.row.total_training_steps
-    base = _with(base, train_max_samples=samples, val_max_samples=batch)
+    base = base.with_columns(train_max_samples=samples, val_max_samples=batch)
     axes = [(getattr(row, name),) if name in fixed else values for name, values in _AXES.items()]
     cases = []
     for offload, micro_batch, utilization in product(*axes):
@@ -106,7 +109,7 @@ def _search(base: Case, estimator: Estimator, fixed: Collection[str]) -> list[Op
             if name not in fixed:
                 columns[name] = math.gcd(micro_batch, getattr(row, name))
         name = f"{'offload' if offload else 'resident'}-mb{micro_batch}-util{utilization:g}"
-        cases.append(_with(base, configuration_id=name, **columns))
+        cases.append(base.with_columns(configuration_id=name, **columns))
     accepted = [case for case in cases if not any(verl_problems(case.row))]
     if not accepted:
         refuse(verl_problems(cases[0].row))
@@ -127,9 +130,9 @@ def _advice(
         f"{closest.upper_mib:,}); the limit is {closest.margin_limit_mib:,}."
     )
     helped = False
-    for ladder in _changes(base, fixed):
-        for words, case, still_fixed in ladder:
-            if best := _hopeful(case, estimator, still_fixed):
+    for changes in _changes(base, fixed):
+        for words, case, still_fixed in changes:
+            if best := _best_option(case, estimator, still_fixed):
                 helped = True
                 verb = "fits" if best.prediction.verdict == "fits" else "may fit"
                 yield f"{words}: {best.case.row.configuration_id} {verb}."
@@ -138,7 +141,7 @@ def _advice(
         yield "No single change helps: use a smaller model, or more and larger GPUs."
 
 
-def _hopeful(case: Case, estimator: Estimator, fixed: Collection[str]) -> Option | None:
+def _best_option(case: Case, estimator: Estimator, fixed: Collection[str]) -> Option | None:
     """The best setting that fits, else the best that may."""
     try:
         refuse(refusals(case))
@@ -149,19 +152,17 @@ def _hopeful(case: Case, estimator: Estimator, fixed: Collection[str]) -> Option
     return next(iter(sure or filter(_is_promising, options)), None)
 
 
-def _changes(
-    base: Case, fixed: Collection[str]
-) -> Iterator[list[tuple[str, Case, Collection[str]]]]:
-    """Ladders of ever larger changes; the first rung of each that helps is enough."""
+def _changes(base: Case, fixed: Collection[str]) -> Iterator[list[_Change]]:
+    """Lists of ever larger changes: each in words, as a case, and with its fixed columns."""
     row = base.row
     if pinned := [name for name in _AXES if name in fixed]:
         yield [(f"Leave {' and '.join(pinned)} open", base, set(fixed) - set(pinned))]
     more_gpus = [count for count in (2, 4, _LARGEST_NODE_GPUS) if count > row.gpu_count]
-    yield [(f"Use {count} GPUs", _with(base, gpu_count=count), fixed) for count in more_gpus]
+    yield [(f"Use {count} GPUs", base.with_columns(gpu_count=count), fixed) for count in more_gpus]
     yield [
         (
             f"Use rollout_tp_size {size} on {count} GPUs",
-            _with(base, gpu_count=count, rollout_tp_size=size),
+            base.with_columns(gpu_count=count, rollout_tp_size=size),
             fixed,
         )
         for count in (row.gpu_count, *more_gpus)
@@ -169,7 +170,7 @@ def _changes(
         if size > row.rollout_tp_size
     ]
     if not row.free_cache_engine:
-        yield [("Turn free_cache_engine on", _with(base, free_cache_engine=True), fixed)]
+        yield [("Turn free_cache_engine on", base.with_columns(free_cache_engine=True), fixed)]
     shorter = [row.max_response_length // share for share in (2, 4)]
     yield [
         (f"Lower max_response_length to {cap}", _with_response_cap(base, cap), fixed)
@@ -177,14 +178,13 @@ def _changes(
         if cap
     ]
     if base.capacity_mib < _LARGE_GPU_MIB:
-        large = _with(base, device_capacity_mib=_LARGE_GPU_MIB, margin_limit_mib=None)
+        large = base.with_columns(device_capacity_mib=_LARGE_GPU_MIB, margin_limit_mib=None)
         yield [("Use 80 GB GPUs", large, fixed)]
 
 
 def _with_response_cap(case: Case, cap: int) -> Case:
     mean = case.row.mean_response_tokens
-    return _with(
-        case,
+    return case.with_columns(
         max_response_length=cap,
         max_model_len=case.row.max_prompt_length + cap,
         mean_response_tokens=mean and min(mean, cap),

@@ -1,9 +1,15 @@
-"""A configuration: one row of settings, with the published ones as defaults."""
+"""A configuration: one row of settings, with the published ones as defaults.
+
+A column is declared once, as a field of `Configuration`. The marks in its annotation say how verl
+spells it and what it bears on, and every list of columns or keys is derived from them.
+"""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from .reading.field_types import (
     AnyCase,
@@ -20,40 +26,36 @@ from .reading.field_types import (
 from .reading.validation import UserModel
 from .workloads import DEFAULT_WORKLOAD, WORKLOADS, canonical_workload
 
-# The settings that decide memory, in the columns that every measured table has.
-MEMORY_SETTINGS = (
-    "workload_id",
-    "gpu_count",
-    "rollout_tp_size",
-    "actor_micro_batch",
-    "rollout_logprob_micro_batch",
-    "ref_logprob_micro_batch",
-    "vllm_gpu_memory_utilization",
-    "parameter_offload",
-    "optimizer_offload",
-    "free_cache_engine",
-    "max_prompt_length",
-    "max_response_length",
-    "max_model_len",
-    "max_num_seqs",
-    "rollout_n",
-    "train_batch_size",
-    "total_training_steps",
-)
 
-# Columns that name or describe a row. Two rows that differ only here have the same settings.
-DESCRIPTIONS = (
-    "configuration_id",
-    "case_id",
-    "study",
-    "model_family",
-    "model_name",
-    "workload_name",
-    "legacy_dataset_id",
-    "configuration_level",
-    "condition",
-    "peak_measurement",
-)
+@dataclass(frozen=True)
+class Hydra:
+    """A key of verl's that takes the setting's value. Predictions read a setting's first key.
+
+    Keys under `actor_rollout_ref` are written without that prefix.
+    """
+
+    key: str
+    verl_default: object = None  # without it, a script that omits the key gets the field's default
+
+
+@dataclass(frozen=True)
+class Alias:
+    """An older or indirect key for the same setting. A protocol may not override it either."""
+
+    key: str
+
+
+class Role(Enum):
+    """What a setting bears on."""
+
+    MEMORY = "decides memory"
+    REQUIRED = "decides memory, and every table for verl must have it"
+    WIDENS = "decides memory, but only its default was measured; other values widen the bound"
+    DESCRIPTION = "only describes its row"
+
+
+MEMORY, REQUIRED, WIDENS, DESCRIPTION = Role
+_Remark = Annotated[Description | None, DESCRIPTION]
 
 
 class Configuration(UserModel):
@@ -62,35 +64,85 @@ class Configuration(UserModel):
     model_config = ConfigDict(extra="allow")
 
     configuration_id: Name
-    model_id: Line | None = None
-    workload_id: Annotated[Name, AfterValidator(canonical_workload)] = DEFAULT_WORKLOAD
-    gpu_count: Count
-    rollout_tp_size: Count = 1
-    actor_micro_batch: Count = 8
-    rollout_logprob_micro_batch: Count
-    ref_logprob_micro_batch: Count
-    vllm_gpu_memory_utilization: Annotated[Number, Field(gt=0, le=1)] = 0.6
-    parameter_offload: Flag = False
-    optimizer_offload: Flag = False
-    free_cache_engine: Flag = True
-    max_prompt_length: Count
-    max_response_length: Count
-    max_model_len: Count
-    max_num_seqs: Count
-    rollout_n: Count = 2
-    train_batch_size: Count
-    train_max_samples: Integer
-    val_max_samples: Integer
-    total_training_steps: Count = 1
-    lora_rank: Count = 64
-    lora_alpha: Count = 32
+    model_id: Annotated[Line | None, MEMORY, Hydra("model.path")] = None
+    workload_id: Annotated[
+        Name,
+        AfterValidator(canonical_workload),
+        REQUIRED,
+        Alias("data.train_files"),
+        Alias("data.val_files"),
+    ] = DEFAULT_WORKLOAD
+    gpu_count: Annotated[Count, REQUIRED, Hydra("trainer.n_gpus_per_node", 8)]
+    rollout_tp_size: Annotated[
+        Count,
+        REQUIRED,
+        Hydra("rollout.tensor_model_parallel_size", 2),
+        Alias("rollout.engine_kwargs.vllm.tensor_parallel_size"),
+    ] = 1
+    actor_micro_batch: Annotated[
+        Count,
+        REQUIRED,
+        Hydra("actor.ppo_micro_batch_size_per_gpu"),
+        Alias("actor.ppo_micro_batch_size"),
+    ] = 8
+    rollout_logprob_micro_batch: Annotated[
+        Count,
+        REQUIRED,
+        Hydra("rollout.log_prob_micro_batch_size_per_gpu"),
+        Alias("rollout.log_prob_micro_batch_size"),
+    ]
+    ref_logprob_micro_batch: Annotated[
+        Count,
+        REQUIRED,
+        Hydra("ref.log_prob_micro_batch_size_per_gpu"),
+        Alias("ref.log_prob_micro_batch_size"),
+    ]
+    vllm_gpu_memory_utilization: Annotated[
+        Number,
+        Field(gt=0, le=1),
+        REQUIRED,
+        Hydra("rollout.gpu_memory_utilization", 0.5),
+        Alias("rollout.engine_kwargs.vllm.gpu_memory_utilization"),
+    ] = 0.6
+    parameter_offload: Annotated[
+        Flag, REQUIRED, Hydra("actor.fsdp_config.param_offload", False)
+    ] = False
+    optimizer_offload: Annotated[
+        Flag, REQUIRED, Hydra("actor.fsdp_config.optimizer_offload", False)
+    ] = False
+    free_cache_engine: Annotated[Flag, REQUIRED, Hydra("rollout.free_cache_engine", True)] = True
+    max_prompt_length: Annotated[Count, REQUIRED, Hydra("data.max_prompt_length", 512)]
+    max_response_length: Annotated[Count, REQUIRED, Hydra("data.max_response_length", 512)]
+    max_model_len: Annotated[
+        Count,
+        REQUIRED,
+        Hydra("rollout.max_model_len"),
+        Alias("rollout.engine_kwargs.vllm.max_model_len"),
+    ]
+    max_num_seqs: Annotated[
+        Count,
+        REQUIRED,
+        Hydra("rollout.max_num_seqs", 256),
+        Alias("rollout.engine_kwargs.vllm.max_num_seqs"),
+    ]
+    rollout_n: Annotated[Count, REQUIRED, Hydra("rollout.n", 1)] = 2
+    train_batch_size: Annotated[
+        Count, REQUIRED, Hydra("data.train_batch_size", 1024), Hydra("actor.ppo_mini_batch_size")
+    ]
+    train_max_samples: Annotated[Integer, Hydra("data.train_max_samples")]
+    val_max_samples: Annotated[Integer, Hydra("data.val_max_samples")]
+    total_training_steps: Annotated[Count, REQUIRED, Hydra("trainer.total_training_steps")] = 1
+    lora_rank: Annotated[Count, MEMORY, Hydra("model.lora_rank", 0), Alias("model.lora.rank")] = 64
+    lora_alpha: Annotated[Count, Hydra("model.lora_alpha")] = 32
     allocator_trace_enabled: Flag = False
     allocator_trace_sync: Flag = False
-    save_freq: Integer = -1
-    test_freq: Integer = -1
-    val_before_train: Flag = False
-    resume_mode: Annotated[Literal["disable", "auto"], AnyCase] = "disable"
-    max_actor_ckpt_to_keep: Count = 1
+    save_freq: Annotated[Integer, Hydra("trainer.save_freq")] = -1
+    test_freq: Annotated[Integer, Hydra("trainer.test_freq")] = -1
+    val_before_train: Annotated[Flag, Hydra("trainer.val_before_train")] = False
+    resume_mode: Annotated[Literal["disable", "auto"], AnyCase, Hydra("trainer.resume_mode")] = (
+        "disable"
+    )
+    max_actor_ckpt_to_keep: Annotated[Count, Hydra("trainer.max_actor_ckpt_to_keep")] = 1
 
     # Real lengths, where known. They inform predictions and never change a run.
     mean_prompt_tokens: Positive | None = None
@@ -103,17 +155,17 @@ class Configuration(UserModel):
     margin_limit_mib: Count | None = None
     gpu_monitor_interval_ms: Count | None = None
 
-    algorithm: Annotated[Literal["grpo"], AnyCase] = "grpo"
+    algorithm: Annotated[Literal["grpo"], AnyCase, Alias("algorithm.adv_estimator")] = "grpo"
     adaptation: Annotated[Literal["lora"], AnyCase] = "lora"
-    case_id: Description | None = None
-    study: Description | None = None
-    model_family: Description | None = None
-    model_name: Description | None = None
-    workload_name: Description | None = None
-    legacy_dataset_id: Description | None = None
-    configuration_level: Description | None = None
-    condition: Description | None = None
-    peak_measurement: Description | None = None
+    case_id: _Remark = None
+    study: _Remark = None
+    model_family: _Remark = None
+    model_name: _Remark = None
+    workload_name: _Remark = None
+    legacy_dataset_id: _Remark = None
+    configuration_level: _Remark = None
+    condition: _Remark = None
+    peak_measurement: _Remark = None
 
     @model_validator(mode="before")
     @classmethod
@@ -149,3 +201,15 @@ def _count(row: Mapping[str, Any], key: str, default: int) -> int:
         return max(1, parse_integer(row.get(key, default)))
     except ValueError:
         return default  # the field's own check reports it
+
+
+def settings_with(*roles: Role, of: type[BaseModel] = Configuration) -> tuple[str, ...]:
+    """The names of the fields that have one of these roles, in their order."""
+    fields = of.model_fields.items()
+    return tuple(name for name, field in fields if any(role in field.metadata for role in roles))
+
+
+MEMORY_SETTINGS = settings_with(MEMORY, REQUIRED, WIDENS)
+REQUIRED_SETTINGS = settings_with(REQUIRED)
+# Two rows that differ only in these have the same settings.
+DESCRIPTIONS = ("configuration_id", *settings_with(DESCRIPTION))

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from . import batch_rules
-from .configuration import MEMORY_SETTINGS, Configuration
+from .batch_rules import trl_problems
+from .configuration import REQUIRED_SETTINGS, Configuration
 from .errors import Problem
+from .verl.batch_rules import verl_problems
 
 OWN_COMMAND = "command"  # the name for `trainer: {command: [...]}`
 
@@ -29,8 +30,8 @@ _OF_VLLM = ("vllm_gpu_memory_utilization", "free_cache_engine")
 TRAINERS = {
     "verl": TrainerDescription(
         launcher="rlvram.launch.trainers.verl.trainer:VerlTrainer",
-        required_columns=MEMORY_SETTINGS,
-        row_problems=batch_rules.verl_problems,
+        required_columns=REQUIRED_SETTINGS,
+        row_problems=verl_problems,
         unused_columns_by_device={"host": _OF_VLLM},
         needs_model=True,
         needs_data=True,
@@ -39,7 +40,7 @@ TRAINERS = {
     "trl": TrainerDescription(
         launcher="rlvram.launch.trainers.trl:TrlTrainer",
         required_columns=("gpu_count", "actor_micro_batch", "train_batch_size"),
-        row_problems=batch_rules.trl_problems,
+        row_problems=trl_problems,
         unused_columns=(
             *("rollout_tp_size", "rollout_logprob_micro_batch", "ref_logprob_micro_batch"),
             *("max_num_seqs", "parameter_offload", "optimizer_offload", *_OF_VLLM),

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Workload:
+    """A built-in data set: where it lies, its default settings and its real prompt lengths."""
+
     folder: str  # under the site's data root; holds train.parquet and test.parquet
     max_prompt_length: int
     max_response_length: int

@@ -13,20 +13,20 @@ from scipy.optimize import minimize, nnls
 from scipy.special import log_softmax
 
 from ...protocols.schema import SealedPrediction
+from ...protocols.vocabulary import Label
 from ..fit.constants import Observation
 from ..fit.coverage import device_of
 from ..fit.estimator import Estimator
-from ..fit.measurements import state_of_peak
-from ..memory.lengths import expected_lengths
 from ..memory.moments import startup_check_mib
-from ..memory.volumes import ActorVolumes, Case, EngineVolumes, actor_volumes, engine_volumes
+from ..memory.volumes import Case, volumes
 
-Method = Callable[[Sequence[Observation], Sequence[Case]], list[SealedPrediction]]
+Answers = list[SealedPrediction]  # one for each case
+Method = Callable[[Sequence[Observation], Sequence[Case]], Answers]
 
-_ABSTENTION = SealedPrediction(predicted_state="unresolved")
+_ABSTENTION = SealedPrediction(predicted_state=Label.UNRESOLVED)
 
 
-def answers_of(estimator: Estimator, cases: Sequence[Case]) -> list[SealedPrediction]:
+def answers_of(estimator: Estimator, cases: Sequence[Case]) -> Answers:
     """Our own method's predictions, in the form that every method shares."""
     return [
         SealedPrediction(**{key: getattr(prediction, key) for key in SealedPrediction.model_fields})
@@ -34,7 +34,7 @@ def answers_of(estimator: Estimator, cases: Sequence[Case]) -> list[SealedPredic
     ]
 
 
-def source_copy(sources: Sequence[Observation], cases: Sequence[Case]) -> list[SealedPrediction]:
+def source_copy(sources: Sequence[Observation], cases: Sequence[Case]) -> Answers:
     """Copy the source at the same level; among several, the one with most settings in common."""
 
     def distance(case: Case, source: Case) -> tuple[bool, int]:
@@ -45,7 +45,7 @@ def source_copy(sources: Sequence[Observation], cases: Sequence[Case]) -> list[S
     return [_copy(case, sources, distance) for case in cases]
 
 
-def donor_copy(donors: Sequence[Observation], cases: Sequence[Case]) -> list[SealedPrediction]:
+def donor_copy(donors: Sequence[Observation], cases: Sequence[Case]) -> Answers:
     """Copy another model at the same workload and level: by GPU count, family, then size."""
 
     def distance(case: Case, donor: Case) -> tuple[bool, bool, float]:
@@ -77,26 +77,27 @@ def _copy(
 
 
 def _level(case: Case) -> object:
+    """What RLVRAMBench calls a level: the settings that trade memory for speed, on one device."""
     row = case.row
     sharing = row.vllm_gpu_memory_utilization, row.parameter_offload, row.free_cache_engine
     return row.actor_micro_batch, sharing, device_of(case)
 
 
-def regression(measured: Sequence[Observation], cases: Sequence[Case]) -> list[SealedPrediction]:
+def regression(measured: Sequence[Observation], cases: Sequence[Case]) -> Answers:
     """Non-negative least squares of the peak on memory volumes, with a start-up guard."""
     completed = [each for each in measured if each.peak_mib is not None]
     peaks = [each.peak_mib for each in completed]
     weights, _ = nnls(_features([each.case for each in completed]), peaks)
     answers = []
     for case, peak in zip(cases, _features(cases) @ weights, strict=True):
-        state = state_of_peak(peak, case.margin_limit_mib, case.capacity_mib)
-        if startup_check_mib(case, *_volumes(case)) > case.capacity_mib:
-            state = "memory_failure"
+        state = case.label_at(peak)
+        if startup_check_mib(case, *volumes(case)) > case.capacity_mib:
+            state = Label.MEMORY_FAILURE
         answers.append(SealedPrediction(predicted_state=state, peak_mib=round(peak)))
     return answers
 
 
-def logistic(measured: Sequence[Observation], cases: Sequence[Case]) -> list[SealedPrediction]:
+def logistic(measured: Sequence[Observation], cases: Sequence[Case]) -> Answers:
     """Multinomial logistic regression on the same volumes, with classes weighed equally."""
     states = sorted({each.state for each in measured})
     truth = np.array([[each.state == state for state in states] for each in measured], dtype=float)
@@ -116,15 +117,10 @@ def logistic(measured: Sequence[Observation], cases: Sequence[Case]) -> list[Sea
     return [SealedPrediction(predicted_state=states[index]) for index in chosen]
 
 
-def _volumes(case: Case) -> tuple[EngineVolumes, ActorVolumes]:
-    lengths = expected_lengths(case.row)
-    return engine_volumes(case, lengths), actor_volumes(case, lengths)
-
-
 def _features(cases: Sequence[Case]) -> NDArray[np.float64]:
     rows = []
     for case in cases:
-        engine, actor = _volumes(case)
+        engine, actor = volumes(case)
         resident = 0 if case.row.parameter_offload else actor.shard
         rows.append([1, engine.budget, engine.weights, actor.shard, resident, actor.update])
     return np.array(rows)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from ...protocols.vocabulary import Label
 from ..fit.constants import Observation
 from ..fit.estimator import Estimator
 from ..fit.measurements import DATA
@@ -18,14 +19,18 @@ _HEADROOM_GUARD_MIB = 36864
 
 @dataclass(frozen=True)
 class Candidate:
+    """A configuration to approve or reject, with what a rule may know of it."""
+
     evaluated: Observation  # labelled by the three evaluation runs, which no rule sees
-    donor: Observation
+    donor: Observation  # an earlier measurement that a rule may copy from
     donor_attempts: int
     screen: str  # the state of the one screening run
 
 
 @dataclass(frozen=True)
 class Decision:
+    """A rule's answer for one candidate, before any screening run."""
+
     approved: bool
     screens: bool = True  # whether the rule spends an attempt on it, budget allowing
 
@@ -34,7 +39,7 @@ Rule = Callable[[Sequence[Candidate]], list[Decision]]
 
 
 def _source_copy(case: Sequence[Candidate]) -> list[Decision]:
-    return [Decision(each.donor.state == "within_margin") for each in case]
+    return [Decision(each.donor.state == Label.WITHIN_MARGIN) for each in case]
 
 
 def _headroom_guard(case: Sequence[Candidate]) -> list[Decision]:
@@ -92,10 +97,10 @@ def replay(rule: Rule, cases: Sequence[Sequence[Candidate]]) -> dict[str, Any]:
         walks = [_walk(*each, budget) for each in zip(cases, decisions, strict=True)]
         total = sum(walks, Counter[str]())
         for key, value in {
-            "recall": fmean(w["within_margin"] / w["usable"] for w in walks if w["usable"]),
+            "recall": fmean(w[Label.WITHIN_MARGIN] / w["usable"] for w in walks if w["usable"]),
             "approved": total["approved"],
-            "approved_failures": total["memory_failure"],
-            "approved_above_margin": total["above_margin"],
+            "approved_failures": total[Label.MEMORY_FAILURE],
+            "approved_above_margin": total[Label.ABOVE_MARGIN],
             "attempts": total["attempts"],
         }.items():
             scores.setdefault(key, []).append(value)
@@ -110,8 +115,8 @@ def _walk(case: Sequence[Candidate], decisions: Sequence[Decision], budget: int)
         approved = decision.approved
         if decision.screens and counts["attempts"] < budget:
             counts["attempts"] += 1
-            approved = candidate.screen == "within_margin"
-        counts["usable"] += candidate.evaluated.state == "within_margin"
+            approved = candidate.screen == Label.WITHIN_MARGIN
+        counts["usable"] += candidate.evaluated.state == Label.WITHIN_MARGIN
         counts["approved"] += approved
         counts[candidate.evaluated.state] += approved
     return counts

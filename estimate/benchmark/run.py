@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...protocols.schema import SealedPrediction
+from ...protocols.vocabulary import Label
 from ..fit.constants import Observation
 from ..fit.estimator import Estimator
 from ..memory.volumes import Case
@@ -21,16 +22,12 @@ _PUBLISHED: dict[str, dict[str, tuple[int | None, ...]]] = {
 }
 
 
-def _ours_on_transfer(
-    sources: Sequence[Observation], cases: Sequence[Case]
-) -> list[SealedPrediction]:
+def _ours_on_transfer(sources: Sequence[Observation], cases: Sequence[Case]) -> baselines.Answers:
     [model_id] = {case.model.model_id for case in cases}
     return baselines.answers_of(Estimator(published_without(model_id), own=sources), cases)
 
 
-def _ours_on_holdout(
-    sources: Sequence[Observation], cases: Sequence[Case]
-) -> list[SealedPrediction]:
+def _ours_on_holdout(sources: Sequence[Observation], cases: Sequence[Case]) -> baselines.Answers:
     return baselines.answers_of(Estimator(sources), cases)
 
 
@@ -76,8 +73,8 @@ def _leave_one_model_out() -> dict[str, Any]:
         pairs = list(zip(answers, targets, strict=True))
         fitting = [truth.state for answer, truth in pairs if answer.verdict == "fits"]
         scores[model_id] = score_pairs(pairs) | {
-            "usable": sum(each.state == "within_margin" for each in targets),
-            "fits_usable": fitting.count("within_margin"),
-            "fits_wrongly": len(fitting) - fitting.count("within_margin"),
+            "usable": sum(each.state == Label.WITHIN_MARGIN for each in targets),
+            "fits_usable": fitting.count(Label.WITHIN_MARGIN),
+            "fits_wrongly": len(fitting) - fitting.count(Label.WITHIN_MARGIN),
         }
     return scores

@@ -13,22 +13,22 @@ from ...protocols.reading.field_types import Line, Mib, plain_key
 from ...protocols.reading.tables import read_table
 from ...protocols.reading.validation import UserModel, validate
 from ...protocols.schema import SealedPrediction
+from ...protocols.vocabulary import Label
 from ..fit.constants import Observation
-from ..fit.measurements import State
 from .tasks import Task, all_tasks
 
-Answers = Mapping[str, SealedPrediction]  # by query_id
+_ByQuery = Mapping[str, SealedPrediction]
 
 
 class _AnswerRow(UserModel):
     model_config = ConfigDict(extra="ignore")
 
     query_id: Line
-    predicted_state: Annotated[State, BeforeValidator(plain_key)]
+    predicted_state: Annotated[Label, BeforeValidator(plain_key)]
     peak_mib: Mib | None = None
 
 
-def score_tasks(tasks: Sequence[Task], answers: Answers) -> dict[str, Any]:
+def score_tasks(tasks: Sequence[Task], answers: _ByQuery) -> dict[str, Any]:
     """The totals, and under `tracks` the same for each track."""
     tracks: dict[str, list[tuple[SealedPrediction, Observation]]] = {}
     for task in tasks:
@@ -40,17 +40,17 @@ def score_tasks(tasks: Sequence[Task], answers: Answers) -> dict[str, Any]:
 
 def score_pairs(pairs: Sequence[tuple[SealedPrediction, Observation]]) -> dict[str, Any]:
     """An approval is a prediction of within_margin. A ratio over nothing is None."""
-    approved = Counter(o.state for p, o in pairs if p.predicted_state == "within_margin")
-    usable = sum(o.state == "within_margin" for _, o in pairs)
+    approved = Counter(o.state for p, o in pairs if p.predicted_state == Label.WITHIN_MARGIN)
+    usable = sum(o.state == Label.WITHIN_MARGIN for _, o in pairs)
     errors = [abs(p.peak_mib - o.peak_mib) for p, o in pairs if p.peak_mib and o.peak_mib]
     return {
         "correct": sum(p.predicted_state == o.state for p, o in pairs),
         "total": len(pairs),
-        "approved_useful": approved["within_margin"],
-        "approved_failures": approved["memory_failure"],
-        "approved_above_margin": approved["above_margin"],
-        "precision": _ratio(approved["within_margin"], approved.total()),
-        "recall": _ratio(approved["within_margin"], usable),
+        "approved_useful": approved[Label.WITHIN_MARGIN],
+        "approved_failures": approved[Label.MEMORY_FAILURE],
+        "approved_above_margin": approved[Label.ABOVE_MARGIN],
+        "precision": _ratio(approved[Label.WITHIN_MARGIN], approved.total()),
+        "recall": _ratio(approved[Label.WITHIN_MARGIN], usable),
         "mae_mib": round(fmean(errors), 1) if errors else None,
         "peaks_scored": len(errors),
     }
@@ -77,13 +77,12 @@ def score_file(path: Path, method: str) -> dict[str, Any]:
     }
 
 
-def _read_answers(path: Path, known: set[str]) -> tuple[Answers, list[Problem], set[str]]:
+def _read_answers(path: Path, known: set[str]) -> tuple[_ByQuery, list[Problem], set[str]]:
     answers: dict[str, SealedPrediction] = {}
     problems: list[Problem] = []
     named: set[str] = set()
-    for row in read_table(
-        path, list(_AnswerRow.model_fields), ("query_id", "predicted_state")
-    ).rows:
+    table = read_table(path, list(_AnswerRow.model_fields), ("query_id", "predicted_state"))
+    for row in table.rows:
         query_id = row.cells.get("query_id", "").lower()
         if query_id in named:
             problems.append(Problem(row.place, f"repeats the query {query_id}.", "keep one."))

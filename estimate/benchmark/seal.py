@@ -5,18 +5,13 @@ from pathlib import Path
 
 from ...protocols.configuration import Configuration
 from ...protocols.schema import SealedPrediction
+from ...protocols.verl.read_settings import read_changes
 from ..inputs import cases_of
-from ..inputs_from_verl import read_changes
 from ..metadata.from_checkpoint import ModelFinder
 from ..observations import calibrated_estimator, own_observations, published_observations
 from . import baselines
 
-_REFERENCES: dict[str, baselines.Method] = {
-    "source_copy": baselines.source_copy,
-    "donor_copy": baselines.donor_copy,
-    "regression": baselines.regression,
-    "logistic": baselines.logistic,
-}
+_BASELINES = (baselines.source_copy, baselines.donor_copy, baselines.regression, baselines.logistic)
 
 
 def predictions_to_seal(
@@ -35,7 +30,7 @@ def predictions_to_seal(
     own = own_observations(calibrate, find_model)
     ours = baselines.answers_of(calibrated_estimator(own), cases)
     measured = [*own, *published_observations()]
-    answers = {"rlvram": ours} | {name: use(measured, cases) for name, use in _REFERENCES.items()}
+    answers = {"rlvram": ours} | {each.__name__: each(measured, cases) for each in _BASELINES}
     return {
         method: {
             case.row.configuration_id: answer.model_copy(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import permutations, product
 from pathlib import Path
 
-from ...protocols.configuration import MEMORY_SETTINGS
+from ...protocols.configuration import REQUIRED_SETTINGS
 from ...protocols.errors import Problem, refuse
 from ..fit.constants import Observation
 from ..fit.measurements import DATA
@@ -15,11 +15,19 @@ from ..observations import published_observations
 
 _GPU_TRACK_WORKLOADS = ("gsm8k", "math")
 _GPU_TRACK_LEVELS = ("c2", "c3", "c4")
-_EXPORTED = ("model_id", *MEMORY_SETTINGS, "accelerator", "device_capacity_mib", "margin_limit_mib")
+_EXPORTED = (
+    "model_id",
+    *REQUIRED_SETTINGS,
+    "accelerator",
+    "device_capacity_mib",
+    "margin_limit_mib",
+)
 
 
 @dataclass(frozen=True)
 class Task:
+    """The measurements that a method may learn from, and those that it must predict."""
+
     name: str
     track: str  # the holdout has one for each held-out model
     sources: list[Observation]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..memory.lengths import optimistic_lengths, pessimistic_lengths
 from ..memory.moments import Constants, Moments, demand
-from ..memory.volumes import Case, actor_volumes, engine_volumes
+from ..memory.volumes import Case, volumes
 from .constants import Observation, fit_constants
 
 _SAFETY_FACTOR = 1.5  # a handful of models cannot show the worst that another may do
@@ -15,10 +15,9 @@ _MOST_SEQUENCES_WITHOUT_SPIKE = 64
 
 
 def high_moments(case: Case, constants: Constants) -> Moments:
-    """Demand with every known uncertainty resolved against the run."""
-    lengths = pessimistic_lengths(case.row)
-    actor = actor_volumes(case, lengths)
-    high = demand(case, engine_volumes(case, lengths), actor, constants)
+    """Demand with the worst value for everything that is uncertain."""
+    engine, actor = volumes(case, pessimistic_lengths(case.row))
+    high = demand(case, engine, actor, constants)
     # Some runs still hold a transfer bucket when the KV cache wakes. It was seen only above 64
     # sequences, and in single seeds, so it belongs in the bound and not in the estimate.
     spike = case.stack.bucket_mib * (case.row.max_num_seqs > _MOST_SEQUENCES_WITHOUT_SPIKE)
@@ -30,16 +29,16 @@ def high_moments(case: Case, constants: Constants) -> Moments:
     )
     if case.model.tie_word_embeddings or case.row.parameter_offload:
         return high
-    # One measured model is untied, and a stranded root unit would explain it nearly as well.
+    # Only one measured model is untied. An unsharded root unit left on the GPU would explain its
+    # peaks nearly as well as the holes do, so the bound allows for that too.
     doubt = max(_HOLE_DOUBT * actor.load_holes, actor.root - actor.load_holes)
     return Moments(*(each + doubt for each in high))
 
 
 def low_moments(case: Case, constants: Constants) -> Moments:
     """Demand with short sequences, and with the allocator's holes only half as large."""
-    lengths = optimistic_lengths(case.row)
-    actor = actor_volumes(case, lengths)
-    low = demand(case, engine_volumes(case, lengths), actor, constants)
+    engine, actor = volumes(case, optimistic_lengths(case.row))
+    low = demand(case, engine, actor, constants)
     doubt = 0 if case.row.parameter_offload else actor.load_holes / 2
     return Moments(*(each - doubt for each in low))
 

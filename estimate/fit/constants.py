@@ -8,10 +8,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from ..memory.lengths import expected_lengths
+from ...protocols.vocabulary import Label
 from ..memory.moments import Constants, Moments, demand
-from ..memory.volumes import Case, actor_volumes, engine_volumes
-from .measurements import State
+from ..memory.volumes import Case, volumes
 
 _NOISE_MIB = 150  # residuals beyond this count linearly, so that a rare spike cannot pull the fit
 _ITERATIONS = 20
@@ -19,17 +18,18 @@ _ITERATIONS = 20
 
 @dataclass(frozen=True, eq=False)
 class Observation:
+    """A measurement that a method learns from, with its model and stack."""
+
     case: Case
-    state: State
+    state: Label
     peak_mib: float | None
 
     @cached_property
     def terms(self) -> NDArray[np.float64]:
         """A row for each moment: its demand with no constants, then its slope in each."""
-        lengths = expected_lengths(self.case.row)
-        volumes = engine_volumes(self.case, lengths), actor_volumes(self.case, lengths)
+        sizes = volumes(self.case)
         probes = np.eye(len(Constants._fields) + 1)[:, 1:].tolist()
-        values = np.array([demand(self.case, *volumes, Constants(*each)) for each in probes])
+        values = np.array([demand(self.case, *sizes, Constants(*each)) for each in probes])
         values[1:] -= values[0]
         return values.T
 
@@ -38,7 +38,10 @@ class Observation:
 
 
 def fit_constants(observations: Sequence[Observation]) -> Constants:
-    """Huber regression of each peak on its binding moment, with every model weighing the same."""
+    """Huber regression of each peak on its binding moment, with every model weighing the same.
+
+    By reweighted least squares, as importing scipy's solvers would make `predict` twice as slow.
+    """
     completed = [each for each in observations if each.peak_mib is not None]
     if not completed:
         return Constants()

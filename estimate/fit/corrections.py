@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from ..memory.lengths import expected_lengths
+from ...protocols.vocabulary import Label
 from ..memory.moments import Constants, Moments
-from ..memory.volumes import Case, engine_volumes
+from ..memory.volumes import Case, volumes
 from .bounds import high_moments
 from .constants import Observation
 from .coverage import device_of
@@ -18,13 +18,15 @@ _MECHANISM = {"start": "engine", "rollout": "engine", "wake": "engine"}
 
 @dataclass(frozen=True)
 class Shift:
+    """What is added to one moment's estimate and to its upper bound."""
+
     estimate_mib: float = 0
     upper_mib: float = 0
-    from_own: bool = False
+    from_own: bool = False  # from the user's own measurements
 
 
 class Corrections:
-    """Residuals by device, model and mechanism. A user's own rows also speak for other models."""
+    """The fit's errors by device, model and mechanism. A user's own also apply to other models."""
 
     def __init__(
         self, constants: Constants, sources: Sequence[Observation], own: Sequence[Observation]
@@ -70,7 +72,7 @@ def _shifts(
 def _unexplained_failure_mib(observation: Observation, modelled_mib: float) -> float | None:
     """A failure that the model did not foresee needed at least the whole device."""
     case = observation.case
-    if observation.state != "memory_failure" or modelled_mib > case.capacity_mib:
+    if observation.state != Label.MEMORY_FAILURE or modelled_mib > case.capacity_mib:
         return None
-    engine = engine_volumes(case, expected_lengths(case.row))
+    engine, _ = volumes(case)
     return case.capacity_mib if engine.kv_cache >= engine.kv_needed else None

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from ...protocols.errors import Problem
 from ..memory.volumes import DRIVER_RESERVED_MIB, MEASURED_CAPACITY_MIB, Case
 
-MEASURED_ACCELERATOR = "NVIDIA A100-SXM4-40GB"
+MEASURED_STACK = "verl 0.10.0.dev0 (FSDP), vLLM 0.18 and torch 2.10 on A100-SXM4-40GB"
+_MEASURED_RELEASES = {"verl": (("0", "9"), ("0", "10")), "vLLM": (("0", "18"),)}
 HOST_ACCELERATOR = "host memory"
 _MUCH_LARGER = 1.5
 _MOST_NODE_GPUS = 16
@@ -16,6 +17,8 @@ _MOST_NODE_GPUS = 16
 
 @dataclass(frozen=True)
 class Departure:
+    """One way in which a case differs from all that was measured."""
+
     what: str
     widening: float  # a share of the peak; a judgement, since nothing was measured there
 
@@ -27,7 +30,18 @@ def device_of(case: Case) -> tuple[str, int]:
     return ("a100" if as_measured else name), case.capacity_mib
 
 
+def version_differences(verl: str | None, vllm: str | None) -> tuple[str, ...]:
+    """verl 0.9 syncs weights in the way that the measurements show; earlier releases do not."""
+    return tuple(
+        f"{package} {version}"
+        for package, version in (("verl", verl), ("vLLM", vllm))
+        if version and tuple(version.lstrip("v").split(".")[:2]) not in _MEASURED_RELEASES[package]
+    )
+
+
 class Coverage:
+    """The devices, sizes and settings that the measurements cover."""
+
     def __init__(self, measured: Sequence[Case]) -> None:
         self._traits = {trait for case in measured for trait in _traits(case)}
         self._most_parameters = max((case.model.parameter_count for case in measured), default=1)
@@ -55,6 +69,7 @@ def _traits(case: Case) -> dict[object, Departure]:
 
 
 def refusals(case: Case) -> Iterator[Problem]:
+    """Why the memory model cannot predict this case."""
     row, model = case.row, case.model
     place = f"configuration {row.configuration_id}"
     measure = "measure it instead, with `rlvram measure -- COMMAND`."

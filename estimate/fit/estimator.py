@@ -6,31 +6,34 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ...protocols.vocabulary import Label, Stage
 from ..memory.lengths import expected_lengths
 from ..memory.moments import STAGE_OF, Moments, demand, startup_check_mib
-from ..memory.volumes import Case, actor_volumes, engine_volumes, host_memory_mib
+from ..memory.volumes import Case, host_memory_mib, volumes
 from . import notes
 from .bounds import calibrate_allowance, high_moments, low_moments
 from .constants import Observation, fit_constants
 from .corrections import Corrections
 from .coverage import Coverage, device_of
-from .measurements import State, settings_key, state_of_peak
+from .measurements import settings_key
 
 Verdict = Literal["fits", "measure", "no"]
 
-STAGES = ("initializing", "weight_sync", "rollout", "reference_logprob", "actor_update")
+STAGES = tuple(dict.fromkeys(STAGE_OF.values()))
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """The expected peak memory of one configuration, its upper bound, and whether it fits."""
+
     configuration_id: str
     model_id: str
-    predicted_state: State
+    predicted_state: Label
     verdict: Verdict
     peak_mib: int  # the demand, which passes the capacity when a run is expected to fail
     upper_mib: int
-    stages: dict[str, int]
-    binding_stage: str  # the first to fail, else the highest
+    stages: dict[Stage, int]
+    binding_stage: Stage  # the first to fail, else the highest
     kv_cache_mib: int
     kv_needed_mib: int
     device_capacity_mib: int
@@ -42,7 +45,7 @@ class Prediction:
 
 
 class Estimator:
-    """Constants come from `training`; `sources`, and before them the user's `own`, correct it."""
+    """The memory model, fitted to `training` and corrected by `own`, or else by `sources`."""
 
     def __init__(
         self,
@@ -61,13 +64,13 @@ class Estimator:
 
     def predict(self, case: Case) -> Prediction:
         lengths = expected_lengths(case.row)
-        engine, actor = engine_volumes(case, lengths), actor_volumes(case, lengths)
+        engine, actor = volumes(case, lengths)
         shifts = self._corrections.shifts(case)
         offsets = [shift.estimate_mib for shift in shifts]
         stages = _by_stage(_shifted(demand(case, engine, actor, self.constants), offsets))
         check_mib = startup_check_mib(case, engine, actor)
         if check_mib > case.capacity_mib:
-            stages["initializing"] = max(stages["initializing"], math.ceil(check_mib))
+            stages[Stage.INITIALIZING] = max(stages[Stage.INITIALIZING], math.ceil(check_mib))
         peak = max(stages.values())
 
         seen = self._measured.get(_experiment(case), [])
@@ -81,10 +84,10 @@ class Estimator:
 
         kv_spare = engine.kv_cache - engine.kv_needed
         kv_doubt = self.allowance_mib + widening * engine.weights
-        state = state_of_peak(peak, case.margin_limit_mib, case.capacity_mib)
+        state = case.label_at(peak)
         failing = [stage for stage in STAGES if stages[stage] > case.capacity_mib]
         if kv_spare < 0:
-            state, failing = "memory_failure", ["initializing"]
+            state, failing = Label.MEMORY_FAILURE, [Stage.INITIALIZING]
         verdict: Verdict = "measure"
         if lower > case.margin_limit_mib or kv_spare < -kv_doubt:
             verdict = "no"
@@ -115,33 +118,39 @@ class Estimator:
         )
 
 
-def _reconciled(state: State, verdict: Verdict, labels: set[State]) -> tuple[State, Verdict]:
+def _reconciled(state: Label, verdict: Verdict, labels: set[Label]) -> tuple[Label, Verdict]:
     """Measurements of the very settings go before the model, but never make a verdict `fits`."""
     if not labels:
         return state, verdict
-    if "within_margin" not in labels:
-        return ("memory_failure" if "memory_failure" in labels else "above_margin"), "no"
+    if Label.WITHIN_MARGIN not in labels:
+        return (
+            Label.MEMORY_FAILURE if Label.MEMORY_FAILURE in labels else Label.ABOVE_MARGIN
+        ), "no"
     if len(labels) > 1:
         return state, "measure"
-    return "within_margin", "measure" if verdict == "no" else verdict
+    return Label.WITHIN_MARGIN, "measure" if verdict == "no" else verdict
 
 
 def _experiment(case: Case) -> object:
-    return settings_key(case.row), case.model.parameter_count, device_of(case), case.stack
+    """Equal for two cases that would be the same run."""
+    return (
+        settings_key(case.row),
+        case.model.parameter_count,
+        device_of(case),
+        case.stack.memory_key,
+    )
 
 
-def _label(observation: Observation, case: Case) -> State:
+def _label(observation: Observation, case: Case) -> Label:
     """Under the margin limit of the case, which need not be the one it was measured under."""
-    if observation.peak_mib is None:
-        return observation.state
-    return state_of_peak(observation.peak_mib, case.margin_limit_mib, case.capacity_mib)
+    return case.label_at(observation.peak_mib) if observation.peak_mib else observation.state
 
 
 def _shifted(moments: Moments, offsets: Sequence[float]) -> Moments:
     return Moments(*(mib + offset for mib, offset in zip(moments, offsets, strict=True)))
 
 
-def _by_stage(moments: Moments) -> dict[str, int]:
+def _by_stage(moments: Moments) -> dict[Stage, int]:
     stages = dict.fromkeys(STAGES, 0)
     for moment, mib in moments._asdict().items():
         stages[STAGE_OF[moment]] = max(stages[STAGE_OF[moment]], round(mib))

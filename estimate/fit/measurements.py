@@ -7,48 +7,41 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict
 
-from ...protocols.configuration import MEMORY_SETTINGS, Configuration
+from ...protocols.configuration import MEMORY_SETTINGS, REQUIRED_SETTINGS, Configuration
 from ...protocols.errors import InputError, Problem, refuse
 from ...protocols.planning.configuration_rows import build_configurations, table_rows
 from ...protocols.reading.field_types import AnyCase, Mib
 from ...protocols.reading.tables import read_table
 from ...protocols.reading.validation import UserModel, validate
-from ...protocols.schema import LabelName
+from ...protocols.vocabulary import Label
 
 DATA = Path(__file__).parents[1] / "data"
-
-State = LabelName
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """A configuration with its measured label and peak."""
+
     configuration: Configuration
-    state: State
+    state: Label
     peak_mib: float | None  # the largest peak over the seeds, if all of them completed
 
 
 class _Result(UserModel):
     model_config = ConfigDict(extra="ignore")
 
-    observed_state: Annotated[State, AnyCase]
+    observed_state: Annotated[Label, AnyCase]
     max_completed_run_peak_mib: Mib | None = None
-
-
-def state_of_peak(peak_mib: float, margin_limit_mib: float, capacity_mib: float) -> State:
-    if peak_mib > capacity_mib:
-        return "memory_failure"
-    return "above_margin" if peak_mib > margin_limit_mib else "within_margin"
 
 
 def settings_key(configuration: Configuration) -> tuple[object, ...]:
     """Equal for two configurations that are the same experiment."""
-    names = ("model_id", *MEMORY_SETTINGS, "lora_rank")
-    return tuple(getattr(configuration, name) for name in names)
+    return tuple(getattr(configuration, name) for name in MEMORY_SETTINGS)
 
 
 def read_measurements(path: Path) -> list[Measurement]:
     """A table in the columns of transfer_configurations.csv."""
-    required = ("configuration_id", "model_id", *MEMORY_SETTINGS, "observed_state")
+    required = ("configuration_id", "model_id", *REQUIRED_SETTINGS, "observed_state")
     configurations = build_configurations(table_rows(path, required))
     measurements: list[Measurement] = []
     problems: list[Problem] = []
@@ -58,7 +51,7 @@ def read_measurements(path: Path) -> list[Measurement]:
         except InputError as error:
             problems += error.problems
             continue
-        completed = result.observed_state in ("within_margin", "above_margin")
+        completed = result.observed_state in (Label.WITHIN_MARGIN, Label.ABOVE_MARGIN)
         peak_mib = result.max_completed_run_peak_mib if completed else None
         measurements.append(Measurement(configuration, result.observed_state, peak_mib))
     refuse(problems)

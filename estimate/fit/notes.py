@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from ...protocols.batch_rules import verl_problems
+from ...protocols.verl.batch_rules import verl_problems
 from ..memory.lengths import knows_prompts, knows_responses
 from ..memory.volumes import PAGE_CACHE_FACTOR, Case, EngineVolumes, host_memory_mib
 from .constants import Observation

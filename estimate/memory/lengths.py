@@ -12,6 +12,8 @@ _LONGEST_MEASURED_RESPONSE_CAP = 2048
 
 @dataclass(frozen=True)
 class Lengths:
+    """The mean lengths of a run's prompts and responses."""
+
     prompt_tokens: float
     response_tokens: float
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...protocols.vocabulary import Stage
 from .volumes import DRIVER_RESERVED_MIB, ActorVolumes, Case, EngineVolumes
 
 _IN_USE_AT_CHECK_MIB = 1650  # beside the shard, by the free memory that vLLM's refusals report
@@ -30,13 +31,13 @@ class Moments(NamedTuple):
 
 
 STAGE_OF = {
-    "load": "initializing",
-    "start": "initializing",
-    "gather": "weight_sync",
-    "rollout": "rollout",
-    "logprob": "reference_logprob",
-    "update": "actor_update",
-    "wake": "weight_sync",
+    "load": Stage.INITIALIZING,
+    "start": Stage.INITIALIZING,
+    "gather": Stage.WEIGHT_SYNC,
+    "rollout": Stage.ROLLOUT,
+    "logprob": Stage.REFERENCE_LOGPROB,
+    "update": Stage.ACTOR_UPDATE,
+    "wake": Stage.WEIGHT_SYNC,
 }
 
 

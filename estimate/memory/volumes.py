@@ -2,14 +2,16 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from ...protocols.batch_rules import VLLM_LORA_RANKS
 from ...protocols.configuration import Configuration
+from ...protocols.verl.batch_rules import VLLM_LORA_RANKS
+from ...protocols.verl.stack import Stack
+from ...protocols.vocabulary import Label
 from ..metadata.model_metadata import ModelMetadata
-from .lengths import Lengths
+from .lengths import Lengths, expected_lengths
 from .load_holes import load_holes_mib
-from .stack import Stack
 
 MEASURED_CAPACITY_MIB = 40960
 DRIVER_RESERVED_MIB = 492  # NVML's total less CUDA's, on the measured GPU
@@ -38,10 +40,20 @@ class Case:
     def margin_limit_mib(self) -> int:
         return self.row.margin_limit_mib or self.capacity_mib * 95 // 100
 
+    def with_columns(self, **columns: Any) -> "Case":
+        return replace(self, row=self.row.model_copy(update=columns))
+
+    def label_at(self, peak_mib: float) -> Label:
+        if peak_mib > self.capacity_mib:
+            return Label.MEMORY_FAILURE
+        return Label.ABOVE_MARGIN if peak_mib > self.margin_limit_mib else Label.WITHIN_MARGIN
+
 
 @dataclass(frozen=True)
 class EngineVolumes:
-    budget: float
+    """What vLLM holds, in MiB."""
+
+    budget: float  # its share of the GPU
     weights: float  # with the LoRA slots
     spare_head: float  # outside the budget; it sleeps and wakes with the weights
     kv_cache: float  # what the budget leaves; negative if the weights alone exceed it
@@ -53,6 +65,8 @@ class EngineVolumes:
 
 @dataclass(frozen=True)
 class ActorVolumes:
+    """What the FSDP actor holds, in MiB."""
+
     shard: float
     load_holes: float
     root: float  # the unsharded embeddings and head
@@ -60,6 +74,12 @@ class ActorVolumes:
     gather: float  # what collecting the adapters adds to a shard on the GPU
     logprob: float
     update: float
+
+
+def volumes(case: Case, lengths: Lengths | None = None) -> tuple[EngineVolumes, ActorVolumes]:
+    """At the expected token lengths, unless others are given."""
+    lengths = lengths or expected_lengths(case.row)
+    return engine_volumes(case, lengths), actor_volumes(case, lengths)
 
 
 def engine_volumes(case: Case, lengths: Lengths) -> EngineVolumes:
@@ -105,7 +125,7 @@ def actor_volumes(case: Case, lengths: Lengths) -> ActorVolumes:
     # copies reuse the blocks of units that were gathered before, and holes if there are any.
     copies = layers / row.gpu_count
     gather = max(copies - (0 if row.parameter_offload else holes), root + layer)
-    if stack.summons_whole_model:
+    if not stack.layered_summon:
         gather = copies + layers + root
 
     # A pass holds the root and two layers, unsharded in bf16.
@@ -115,7 +135,7 @@ def actor_volumes(case: Case, lengths: Lengths) -> ActorVolumes:
     saved = model.hidden_size * _BF16 / _MIB if stack.gradient_checkpointing else one_layer
     # Logits and their gradient or scaled copy; entropy adds a softmax in fp32.
     update_token = model.num_hidden_layers * saved + one_layer + 2 * logits
-    update_token += stack.entropy_in_loss * 2 * logits
+    update_token += (stack.entropy_coeff != 0) * 2 * logits
     logprob_batch = max(row.rollout_logprob_micro_batch, row.ref_logprob_micro_batch)
     logprob_tokens = _micro_batch_tokens(case, lengths, logprob_batch, stack.logprob_token_cap)
     update_tokens = _micro_batch_tokens(case, lengths, row.actor_micro_batch, stack.actor_token_cap)

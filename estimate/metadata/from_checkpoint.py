@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -97,14 +98,11 @@ def _from_hub(model_id: str, revision: str | None) -> ModelMetadata:
         commit = config.parent.name
         if constants.HF_HUB_OFFLINE or any(config.parent.glob("model*.safetensors")):
             return _from_disk(config.parent, model_id, commit)
-        try:
+        with suppress(EntryNotFoundError):
             return _assemble(model_id, commit, config, [_SINGLE_FILE], read_start)
-        except EntryNotFoundError:
-            pass
-        try:
+        shards = []
+        with suppress(EntryNotFoundError):
             shards = _indexed_shards(Path(hf_hub_download(model_id, _INDEX, revision=commit)))
-        except EntryNotFoundError:
-            shards = []
         return _assemble(model_id, commit, config, shards, read_start)
     except InputError:
         raise

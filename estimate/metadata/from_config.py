@@ -19,6 +19,8 @@ _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 class Tensor(NamedTuple):
+    """The size of one tensor of a checkpoint."""
+
     shape: tuple[int, ...]
     element_bytes: int
 
@@ -44,28 +46,26 @@ _FAMILIES = {
 }
 
 
+def _named(*keys: str, default: Any = ...) -> Any:
+    return Field(default, validation_alias=AliasChoices(*keys))
+
+
 class _Config(UserModel):
     model_config = ConfigDict(extra="ignore")
 
     model_type: Line | None = None
-    hidden_size: Count = Field(validation_alias=AliasChoices("hidden_size", "n_embd"))
-    num_hidden_layers: LayerCount = Field(
-        validation_alias=AliasChoices("num_hidden_layers", "n_layer")
-    )
-    num_attention_heads: Count = Field(
-        validation_alias=AliasChoices("num_attention_heads", "n_head")
-    )
+    hidden_size: Count = _named("hidden_size", "n_embd")
+    num_hidden_layers: LayerCount = _named("num_hidden_layers", "n_layer")
+    num_attention_heads: Count = _named("num_attention_heads", "n_head")
     vocab_size: Count
-    intermediate_size: Count | None = Field(
-        None, validation_alias=AliasChoices("intermediate_size", "ffn_dim")
-    )
+    intermediate_size: Count | None = _named("intermediate_size", "ffn_dim", default=None)
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     max_position_embeddings: Count | None = None
     tie_word_embeddings: Flag | None = None
     attention_bias: Flag = False
     mlp_bias: Flag = False
-    torch_dtype: Line | None = Field(None, validation_alias=AliasChoices("torch_dtype", "dtype"))
+    torch_dtype: Line | None = _named("torch_dtype", "dtype", default=None)
 
 
 def describe(
@@ -132,13 +132,7 @@ def _implied_tensors(
         fix = "give its hub id, or a folder with its safetensors files."
         raise InputError(Problem(place, cause, fix))
     hidden, head_dim = config.hidden_size, sizes["head_dim"]
-    linears = linear_shapes(
-        hidden,
-        sizes["intermediate_size"],
-        config.num_attention_heads * head_dim,
-        sizes["num_key_value_heads"] * head_dim,
-        family.fused,
-    )
+    linears = linear_shapes(sizes, family.fused)
     biased = linears[: 4 if config.attention_bias else 3 * family.qkv_bias]
     biased += linears[4:] * config.mlp_bias
     layer: list[tuple[int, ...]] = [*linears, *((outputs,) for outputs, _ in biased)]

@@ -1,5 +1,6 @@
 """The sizes of a model, in the keys of data/model_metadata.json."""
 
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +18,8 @@ LayerCount = Annotated[Integer, Field(ge=1, le=2000)]
 
 
 class ModelMetadata(UserModel):
+    """A model's shape, and the sizes of its tensors."""
+
     model_config = ConfigDict(extra="ignore")
 
     model_id: Line
@@ -76,13 +79,7 @@ class ModelMetadata(UserModel):
         return self.all_linear_layer_adapter_elements * rank / self.lora_rank
 
     def linear_shapes(self, fused: bool) -> list[tuple[int, int]]:
-        return linear_shapes(
-            self.hidden_size,
-            self.intermediate_size,
-            self.num_attention_heads * self.head_dim,
-            self.num_key_value_heads * self.head_dim,
-            fused,
-        )
+        return linear_shapes(vars(self), fused)
 
     @property
     def has_fused_projections(self) -> bool:
@@ -91,10 +88,11 @@ class ModelMetadata(UserModel):
         return per_rank * self.lora_rank == self.all_linear_layer_adapter_elements
 
 
-def linear_shapes(
-    hidden: int, intermediate: int, query: int, key_value: int, fused: bool
-) -> list[tuple[int, int]]:
+def linear_shapes(sizes: Mapping[str, int], fused: bool) -> list[tuple[int, int]]:
     """(outputs, inputs) of a gated decoder layer's projections, in the order of its modules."""
+    hidden, intermediate = sizes["hidden_size"], sizes["intermediate_size"]
+    query = sizes["num_attention_heads"] * sizes["head_dim"]
+    key_value = sizes["num_key_value_heads"] * sizes["head_dim"]
     output, down = (hidden, query), (hidden, intermediate)
     if fused:
         return [output, (query + 2 * key_value, hidden), (2 * intermediate, hidden), down]

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...protocols.batch_rules import VERL_TOTAL_EPOCHS
 from ...protocols.configuration import Configuration
 from ...protocols.errors import Problem
 from ...protocols.planning.pins import data_path
 from ...protocols.planning.plan import Plan
+from ...protocols.verl.batch_rules import rows_needed
 from ...protocols.workloads import WORKLOADS
 from ...slurm.site import Site
 from ..environment import PAYLOAD
@@ -80,8 +80,3 @@ def reward_files(workloads: Iterable[WorkloadFiles]) -> dict[str, Path]:
     """The user's own rewards, by the names under which `freeze` pins them."""
     rewards = (files.own_reward for files in workloads)
     return {reward.name: reward.path for reward in rewards if reward}
-
-
-def rows_needed(row: Configuration) -> int:
-    """With fewer training rows, verl's epochs end before its steps do."""
-    return -(-row.total_training_steps // VERL_TOTAL_EPOCHS) * row.train_batch_size

@@ -74,12 +74,15 @@ def inline_rows(given: list[dict[str, Any]] | dict[str, Any], place: str) -> lis
     """A list of rows, or a grid: a mapping in which each list is an axis."""
     if isinstance(given, list):
         return [
-            (f"{place}[{index}]", {"configuration_id": f"row-{index + 1}"} | _plain(row, place))
+            (
+                f"{place}[{index}]",
+                {"configuration_id": f"row-{index + 1}"} | _plain_keys(row, place),
+            )
             for index, row in enumerate(given)
         ]
-    grid = _plain(given, place)
+    grid = _plain_keys(given, place)
     if isinstance(grid.get("grid"), dict):
-        grid |= _plain(grid.pop("grid"), place)
+        grid |= _plain_keys(grid.pop("grid"), place)
     axes = {key: value if isinstance(value, list) else [value] for key, value in grid.items()}
     size = math.prod(map(len, axes.values()))
     if not 0 < size <= MAX_CLAIMS:
@@ -125,7 +128,7 @@ def build_configurations(
     return configurations
 
 
-def _plain(row: Mapping[str, Any], place: str) -> dict[str, Any]:
+def _plain_keys(row: Mapping[str, Any], place: str) -> dict[str, Any]:
     known = field_names(Configuration)
     plain = {plain_key(k) if plain_key(k) in known else k: value for k, value in row.items()}
     if len(plain) < len(row):

@@ -1,50 +1,74 @@
-"""How a configuration is spelled as verl's Hydra keys."""
+"""verl's Hydra keys and defaults: those that the settings declare, and those that rlvram fixes."""
 
-from ..batch_rules import VERL_TOTAL_EPOCHS
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+from ..configuration import Alias, Configuration, Hydra
+from .stack import Stack
 
 MODEL = "actor_rollout_ref.model"
 ACTOR = "actor_rollout_ref.actor"
 ROLLOUT = "actor_rollout_ref.rollout"
 REF = "actor_rollout_ref.ref"
 VLLM = f"{ROLLOUT}.engine_kwargs.vllm"
+RAY_INIT = "ray_kwargs.ray_init"
+RAY_VARIABLES = f"{RAY_INIT}.runtime_env.env_vars"
+STORAGE_UNITS = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
+USE_V1 = "trainer.use_v1"
+TOTAL_EPOCHS = 20
 
-COLUMN_KEYS: dict[str, tuple[str, ...]] = {
-    "model_id": (f"{MODEL}.path",),
-    "lora_rank": (f"{MODEL}.lora_rank",),
-    "lora_alpha": (f"{MODEL}.lora_alpha",),
-    "gpu_count": ("trainer.n_gpus_per_node",),
-    "actor_micro_batch": (f"{ACTOR}.ppo_micro_batch_size_per_gpu",),
-    "train_batch_size": ("data.train_batch_size", f"{ACTOR}.ppo_mini_batch_size"),
-    "parameter_offload": (f"{ACTOR}.fsdp_config.param_offload",),
-    "optimizer_offload": (f"{ACTOR}.fsdp_config.optimizer_offload",),
-    "vllm_gpu_memory_utilization": (f"{ROLLOUT}.gpu_memory_utilization",),
-    "rollout_tp_size": (f"{ROLLOUT}.tensor_model_parallel_size",),
-    "rollout_n": (f"{ROLLOUT}.n",),
-    "free_cache_engine": (f"{ROLLOUT}.free_cache_engine",),
-    "max_model_len": (f"{ROLLOUT}.max_model_len",),
-    "max_num_seqs": (f"{ROLLOUT}.max_num_seqs",),
-    "rollout_logprob_micro_batch": (f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu",),
-    "ref_logprob_micro_batch": (f"{REF}.log_prob_micro_batch_size_per_gpu",),
-    "max_prompt_length": ("data.max_prompt_length",),
-    "max_response_length": ("data.max_response_length",),
-    "train_max_samples": ("data.train_max_samples",),
-    "val_max_samples": ("data.val_max_samples",),
-    "total_training_steps": ("trainer.total_training_steps",),
-    "save_freq": ("trainer.save_freq",),
-    "test_freq": ("trainer.test_freq",),
-    "val_before_train": ("trainer.val_before_train",),
-    "resume_mode": ("trainer.resume_mode",),
-    "max_actor_ckpt_to_keep": ("trainer.max_actor_ckpt_to_keep",),
+# Commands, which campaigns record, start with these columns. The others follow as declared.
+_COMMAND_ORDER = """
+    model_id lora_rank lora_alpha gpu_count actor_micro_batch train_batch_size parameter_offload
+    optimizer_offload vllm_gpu_memory_utilization rollout_tp_size rollout_n free_cache_engine
+    max_model_len max_num_seqs rollout_logprob_micro_batch ref_logprob_micro_batch
+"""
+_COLUMNS = dict.fromkeys([*_COMMAND_ORDER.split(), *Configuration.model_fields])
+
+
+def _full(key: str) -> str:
+    nested = key.startswith(("model.", "actor.", "rollout.", "ref."))
+    return f"actor_rollout_ref.{key}" if nested else key
+
+
+def _keys(model: type[BaseModel], name: str, kind: type[Hydra | Alias]) -> list[str]:
+    return [_full(mark.key) for mark in model.model_fields[name].metadata if isinstance(mark, kind)]
+
+
+def _stated_defaults() -> Iterator[tuple[str, object]]:
+    for field in (*Configuration.model_fields.values(), *Stack.model_fields.values()):
+        for mark in field.metadata:
+            if isinstance(mark, Hydra) and mark.verl_default is not None:
+                yield _full(mark.key), mark.verl_default
+
+
+COLUMN_KEYS = {name: keys for name in _COLUMNS if (keys := _keys(Configuration, name, Hydra))}
+COLUMN_ALIASES = {name: _keys(Configuration, name, Alias) for name in _COLUMNS}
+STACK_KEYS = {name: key for name in Stack.model_fields for key in _keys(Stack, name, Hydra)}
+
+# Of verl 0.9.1's ppo_trainer config, where they bear on memory; a test compares them with it.
+_DEFAULTS: dict[str, object] = {
+    **{key: Stack.model_fields[name].default for name, key in STACK_KEYS.items()},
+    **dict(_stated_defaults()),
+    "algorithm.adv_estimator": "gae",
+    "trainer.nnodes": 1,
+    f"{MODEL}.lora.merge": False,
+    f"{ACTOR}.fsdp_config.reshard_after_forward": True,
+    f"{ACTOR}.fsdp_config.fsdp_size": -1,
+    f"{ROLLOUT}.dtype": "bfloat16",
+    f"{ROLLOUT}.pipeline_model_parallel_size": 1,
 }
+VERL_DEFAULTS = {key: str(value).lower() for key, value in _DEFAULTS.items()}
 
-SEED_KEYS = (
+SEEDS = (
     "data.seed",
     f"{ACTOR}.data_loader_seed",
     f"{ACTOR}.fsdp_config.seed",
     f"{REF}.fsdp_config.seed",
 )
-ROLLOUT_SEED_KEY = f"{ROLLOUT}.seed"
-ROLLOUT_SEED_KEY_BEFORE_0_9 = f"{VLLM}.seed"
+ROLLOUT_SEED = f"{ROLLOUT}.seed"
+ROLLOUT_SEED_BEFORE_0_9 = f"{VLLM}.seed"
 
 # The settings behind the published measurements, by Hydra key.
 FIXED_OVERRIDES: dict[str, bool | int | float | str] = {
@@ -68,5 +92,5 @@ FIXED_OVERRIDES: dict[str, bool | int | float | str] = {
     f"{REF}.fsdp_config.param_offload": True,
     "trainer.nnodes": 1,
     "trainer.critic_warmup": 0,
-    "trainer.total_epochs": VERL_TOTAL_EPOCHS,
+    "trainer.total_epochs": TOTAL_EPOCHS,
 }

@@ -1,40 +1,45 @@
-"""Settings that verl would refuse only after start-up: each is avoided, or refused here.
+"""Overrides and sizes that verl would refuse only after start-up, refused before the queue.
 
 A plan does not know verl's release, so it must suit all the supported ones. An override of
 `trainer.use_v1`, a key that only 0.9 has, narrows that to one trainer.
 """
 
-import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from ..batch_rules import VERL_TOTAL_EPOCHS
+from ..batch_rules import divisors
 from ..configuration import Configuration
 from ..errors import Problem
-from ..planning.plan import Plan
-from .keys import ACTOR, MODEL, REF, ROLLOUT, VLLM
-from .overrides import RAY_INIT, Overrides
+from . import workarounds
+from .keys import (
+    ACTOR,
+    MODEL,
+    RAY_INIT,
+    REF,
+    ROLLOUT,
+    STACK_KEYS,
+    STORAGE_UNITS,
+    TOTAL_EPOCHS,
+    USE_V1,
+    VERL_DEFAULTS,
+    VLLM,
+)
+from .overrides import Overrides
+from .workarounds import AGENT_WORKERS, BUCKET_MIB, LAYERED_SUMMON, is_layered
 
-LAYERED_SUMMON = f"{ROLLOUT}.layered_summon"
-AGENT_WORKERS = f"{ROLLOUT}.agent.num_workers"
-BUCKET_MIB = f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"
-BATCHED_TOKENS = f"{ROLLOUT}.max_num_batched_tokens"
-DYNAMIC_BATCH = f"{ACTOR}.use_dynamic_bsz"
-TOKEN_BUDGET = f"{ACTOR}.ppo_max_token_len_per_gpu"
-SEQUENCE_PARALLEL = f"{ACTOR}.ulysses_sequence_parallel_size"
+BATCHED_TOKENS = STACK_KEYS["max_num_batched_tokens"]
+DYNAMIC_BATCH = STACK_KEYS["use_dynamic_bsz"]
+TOKEN_BUDGET = STACK_KEYS["max_tokens_per_gpu"]
+SEQUENCE_PARALLEL = STACK_KEYS["sequence_parallel"]
 SHARDS = f"{ACTOR}.fsdp_config.fsdp_size"
 ROLLOUT_DATA_PARALLEL = f"{ROLLOUT}.data_parallel_size"
-STORAGE_UNITS = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
-USE_V1 = "trainer.use_v1"
 
 # verl's own defaults, alike in each release that has the key; a test compares them.
 DEFAULTS = {
-    AGENT_WORKERS: 8,
-    BUCKET_MIB: 2048,
-    BATCHED_TOKENS: 8192,
-    TOKEN_BUDGET: 16384,
+    AGENT_WORKERS: workarounds.DEFAULT_AGENT_WORKERS,
+    **{key: int(VERL_DEFAULTS[key]) for key in (BUCKET_MIB, BATCHED_TOKENS, TOKEN_BUDGET)},
     STORAGE_UNITS: 8,
 }
 
@@ -56,73 +61,48 @@ _SAMPLING: dict[str, tuple[Callable[[float], bool], str]] = {
     "top_k": (lambda value: value < -1, "-1 or more"),
 }
 
-_Findings = Iterator[tuple[str, str]]  # a cause and its fix
+_Rows = Iterable[Configuration]
+_Findings = Iterable[tuple[str, str]]  # a cause and its fix
 
 
-def safe_settings(row: Configuration) -> dict[str, object]:
-    """What this configuration needs changed in the fixed settings, by Hydra key."""
-    settings: dict[str, object] = {}
-    if row.gpu_count == 1:
-        settings[LAYERED_SUMMON] = False
-    # Only the V1 trainer can give its agent workers unequal shares of the sequences.
-    workers = math.gcd(DEFAULTS[AGENT_WORKERS], row.train_batch_size * row.rollout_n)
-    if workers != DEFAULTS[AGENT_WORKERS]:
-        settings[AGENT_WORKERS] = workers
-    return settings
-
-
-def settings_before_0_8(plan: Plan, row: Configuration, folder: Path) -> dict[str, object]:
-    """Without layered summon, 0.7.1 also sends vLLM the base weights, each in one bucket."""
-    given = Overrides(plan.protocol.verl_overrides)
-    resends = row.free_cache_engine and not _layered(row, given)
-    shape = _model_shape(folder)
-    fp32_embedding_mib = math.ceil(shape.get("vocab_size", 0) * shape.get("hidden_size", 0) / 2**18)
-    if (resends or _dummy_weights(given)) and fp32_embedding_mib > DEFAULTS[BUCKET_MIB]:
-        return {BUCKET_MIB: fp32_embedding_mib}
-    return {}
-
-
-def limit_problems(plan: Plan) -> Iterator[Problem]:
-    given = Overrides(plan.protocol.verl_overrides)
-    place = f"{plan.path}, verl_overrides"
+def limit_problems(rows: _Rows, given: Overrides, place: str, device: str) -> Iterator[Problem]:
+    """What the overrides at `place` rule out, by themselves or with a configuration."""
     if bad_values := [Problem(place, *found) for found in _values(given)]:
         yield from bad_values
         return  # the other rules compute with them
-    yield from (Problem(place, *found) for found in _combinations(given, plan.protocol.device))
+    yield from (Problem(place, *found) for found in _combinations(given, device))
     rules = (_weight_sync, _parallel_sizes, _batches, _token_budgets, _vllm, _ray_resources)
-    yield from _row_problems(plan, lambda row: (x for rule in rules for x in rule(row, given)))
+    yield from _row_problems(rows, lambda row: (x for rule in rules for x in rule(row, given)))
 
 
-def model_problems(plan: Plan, folders: Mapping[str, Path]) -> Iterator[Problem]:
+def model_problems(rows: _Rows, given: Overrides, folders: Mapping[str, Path]) -> Iterator[Problem]:
     """What the models' config.json files rule out, for those that are on disk."""
-    given = Overrides(plan.protocol.verl_overrides)
     replaced = {key.rpartition(".")[2] for key in given.texts if "override_config." in key}
     shapes = {
-        name: {key: size for key, size in _model_shape(folder).items() if key not in replaced}
+        name: {
+            key: size
+            for key, size in workarounds.model_shape(folder).items()
+            if key not in replaced
+        }
         for name, folder in folders.items()
     }
-    yield from _row_problems(plan, lambda row: _model(row, given, shapes[str(row.model_id)]))
+    return _row_problems(rows, lambda row: _model(row, given, shapes[str(row.model_id)]))
 
 
-def peft_problems(plan: Plan) -> Iterator[Problem]:
+def peft_problems(rows: _Rows, given: Overrides) -> Iterator[Problem]:
     """For verl before 0.9 beside peft 0.21 or newer."""
-    given = Overrides(plan.protocol.verl_overrides)
     cause = "with this verl and peft, layered summon would silently send vLLM no adapters."
     fix = f"install peft 0.20 or older, or set {LAYERED_SUMMON}=False in verl_overrides."
-
-    def rule(row: Configuration) -> _Findings:
-        if _layered(row, given) and not _merged(given):
-            yield cause, fix
-
-    yield from _row_problems(plan, rule)
+    affected = [row for row in rows if is_layered(row, given) and not _merged(given)]
+    return _row_problems(affected, lambda _: [(cause, fix)])
 
 
-def _row_problems(plan: Plan, rule: Callable[[Configuration], _Findings]) -> Iterator[Problem]:
+def _row_problems(rows: _Rows, rule: Callable[[Configuration], _Findings]) -> Iterator[Problem]:
     """One problem for all the configurations that share it, as one override can spoil them all."""
     names: dict[tuple[str, str], list[str]] = {}
-    for name, row in plan.configurations.items():
+    for row in rows:
         for found in rule(row):
-            names.setdefault(found, []).append(name)
+            names.setdefault(found, []).append(row.configuration_id)
     for found, (first, *others) in names.items():
         more = f" and {len(others)} more" if others else ""
         yield Problem(f"configuration {first}{more}", *found)
@@ -142,7 +122,7 @@ def _combinations(given: Overrides, device: str) -> _Findings:
     dynamic, logprob_key = given.flag(DYNAMIC_BATCH), f"{ROLLOUT}.log_prob_use_dynamic_bsz"
     if given.flag(logprob_key, dynamic) != dynamic:
         yield f"{logprob_key} differs from {DYNAMIC_BATCH}.", "remove it; it follows the actor's."
-    unpadded_key = f"{MODEL}.use_remove_padding"
+    unpadded_key = STACK_KEYS["remove_padding"]
     if given.number(SEQUENCE_PARALLEL) > 1 and not given.flag(unpadded_key, True):
         yield f"{SEQUENCE_PARALLEL} above 1 needs {unpadded_key}.", "remove one of the two."
     only_counted = device == "host" or f"{RAY_INIT}.num_gpus" in given.texts  # so perhaps a CPU
@@ -155,26 +135,18 @@ def _combinations(given: Overrides, device: str) -> _Findings:
         yield f"{pool_key} asks for GPUs beyond the run's own.", "remove it."
 
 
-def _layered(row: Configuration, given: Overrides) -> bool:
-    return given.flag(LAYERED_SUMMON, row.gpu_count > 1)
-
-
 def _merged(given: Overrides) -> bool:
     return given.flag(f"{MODEL}.lora.merge")
 
 
-def _dummy_weights(given: Overrides) -> bool:
-    return "dummy" in given.texts.get(f"{ROLLOUT}.load_format", "")
-
-
 def _weight_sync(row: Configuration, given: Overrides) -> _Findings:
-    if not _layered(row, given) or _merged(given):
+    if not is_layered(row, given) or _merged(given):
         return
     fix = f"set {LAYERED_SUMMON}=False in verl_overrides."
     unsharded = row.gpu_count == 1 or given.number(SHARDS) == 1
-    if unsharded and given.texts.get(f"{ACTOR}.strategy", "fsdp") == "fsdp":
+    if unsharded and given.texts.get(STACK_KEYS["strategy"], "fsdp") == "fsdp":
         yield "layered summon fails in the first weight sync when the actor is on one shard.", fix
-    if _dummy_weights(given):
+    if workarounds.has_dummy_weights(given):
         yield "layered summon cannot send the base weights that load_format=dummy leaves out.", fix
 
 
@@ -205,7 +177,7 @@ def _batches(row: Configuration, given: Overrides) -> _Findings:
         cause = f"data.gen_batch_size does not divide train_batch_size {row.train_batch_size}."
         yield cause, "remove the override."
     batches = row.train_max_samples // row.train_batch_size
-    epochs = given.number("trainer.total_epochs", VERL_TOTAL_EPOCHS)
+    epochs = given.number("trainer.total_epochs", TOTAL_EPOCHS)
     if 0 < batches * epochs < row.total_training_steps:
         cause = f"trainer.total_epochs ends the run before step {row.total_training_steps}."
         yield cause, f"set it to {math.ceil(row.total_training_steps / batches)} or more."
@@ -274,15 +246,4 @@ def _model(row: Configuration, given: Overrides, shape: Mapping[str, int]) -> _F
                 f"{name} {size:.0f} cannot split the model's {heads} attention heads and "
                 f"{kv_heads} key-value heads."
             )
-            divisors = (n for n in range(1, row.gpu_count + 1) if row.gpu_count % n == 0)
-            yield cause, f"use one of {', '.join(str(n) for n in divisors if splits(n))}."
-
-
-def _model_shape(folder: Path) -> dict[str, int]:
-    """The sizes in config.json. A file that cannot be read rules nothing out."""
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-        merged = {**(config.get("text_config") or {}), **config}
-    except (OSError, ValueError, AttributeError, TypeError):
-        return {}
-    return {key: size for key, size in merged.items() if isinstance(size, int) and size > 0}
+            yield cause, f"use one of {divisors(row.gpu_count, splits)}."

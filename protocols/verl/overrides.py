@@ -1,48 +1,34 @@
-"""Writing Hydra overrides, and judging those that a protocol adds."""
+"""Hydra overrides: writing them, reading them, and judging those that a protocol adds."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import InputError, Problem
-from .keys import (
-    COLUMN_KEYS,
-    REF,
-    ROLLOUT,
-    ROLLOUT_SEED_KEY,
-    ROLLOUT_SEED_KEY_BEFORE_0_9,
-    SEED_KEYS,
-    VLLM,
-)
+from . import keys
+from .keys import RAY_INIT, RAY_VARIABLES, ROLLOUT
 
-RAY_INIT = "ray_kwargs.ray_init"
-RAY_VARIABLES = f"{RAY_INIT}.runtime_env.env_vars"
-
-_OVERRIDE = re.compile(r"(?P<sign>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)(=(?P<value>.*))?", re.ASCII)
+_KEY = r"[A-Za-z_][\w./@-]*"
+_WELL_FORMED = re.compile(rf"\+{{0,2}}{_KEY}=.*|~{_KEY}(=.*)?", re.ASCII)
+_HYDRA_OPTIONS = ("--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd")
 _NEEDS_NO_QUOTES = re.compile(r"(?!(?i:null|true|false|inf|nan)\Z)[A-Za-z/][\w./-]*", re.ASCII)
-_COLUMN_ALIASES = {
-    "algorithm": ("algorithm.adv_estimator",),
-    "lora_rank": ("actor_rollout_ref.model.lora.rank",),
-    "actor_micro_batch": ("actor_rollout_ref.actor.ppo_micro_batch_size",),
-    "rollout_logprob_micro_batch": (f"{ROLLOUT}.log_prob_micro_batch_size",),
-    "ref_logprob_micro_batch": (f"{REF}.log_prob_micro_batch_size",),
-    "vllm_gpu_memory_utilization": (f"{VLLM}.gpu_memory_utilization",),
-    "rollout_tp_size": (f"{VLLM}.tensor_parallel_size",),
-    "max_model_len": (f"{VLLM}.max_model_len",),
-    "max_num_seqs": (f"{VLLM}.max_num_seqs",),
-    "workload_id": ("data.train_files", "data.val_files"),
-}
+_EVIDENCE_VARIABLES = (
+    "PYTHONPATH",
+    "RLVRAM_EVENTS",
+    "VERL_FILE_LOGGER_PATH",
+    "VERL_USE_EXTERNAL_MODULES",
+)
 # Key -> (what overriding it would do, the fix).
 _RESERVED = {
     **{
         key: (f"would contradict the column {column}", f"set {column} in the configurations")
-        for column, keys in (*COLUMN_KEYS.items(), *_COLUMN_ALIASES.items())
-        for key in keys
+        for column, spellings in (*keys.COLUMN_KEYS.items(), *keys.COLUMN_ALIASES.items())
+        for key in spellings
     },
     **dict.fromkeys(
-        (*SEED_KEYS, ROLLOUT_SEED_KEY, ROLLOUT_SEED_KEY_BEFORE_0_9),
+        (*keys.SEEDS, keys.ROLLOUT_SEED, keys.ROLLOUT_SEED_BEFORE_0_9),
         ("would replace the run's seed", "use evaluation_seeds"),
     ),
     **dict.fromkeys(
@@ -50,8 +36,8 @@ _RESERVED = {
             "trainer.val_only",
             "trainer.critic_warmup",
             "skip",
-            "actor_rollout_ref.rollout.skip",
-            "actor_rollout_ref.rollout.skip_rollout",
+            f"{ROLLOUT}.skip",
+            f"{ROLLOUT}.skip_rollout",
         ),
         ("would let a step skip the work that is being measured", "remove it"),
     ),
@@ -67,18 +53,10 @@ _RESERVED = {
         ("would let a run reach beyond its own GPUs and folders", "remove it"),
     ),
     **dict.fromkeys(
-        (
-            f"{RAY_VARIABLES}.{name}"
-            for name in (
-                "PYTHONPATH",
-                "RLVRAM_EVENTS",
-                "VERL_FILE_LOGGER_PATH",
-                "VERL_USE_EXTERNAL_MODULES",
-            )
-        ),
+        (f"{RAY_VARIABLES}.{name}" for name in _EVIDENCE_VARIABLES),
         ("would lose the evidence of stages and steps", "remove it"),
     ),
-    "actor_rollout_ref.rollout.name": ("would replace vLLM, which the columns set", "remove it"),
+    f"{ROLLOUT}.name": ("would replace vLLM, which the columns set", "remove it"),
 }
 
 
@@ -87,6 +65,8 @@ def spell(value: object) -> str:
     """A value as Hydra reads it back. Text stays text, whatever it holds."""
     if isinstance(value, int | float):
         return repr(value)
+    if isinstance(value, tuple):
+        return f"[{','.join(map(spell, value))}]"
     text = str(value)
     if _NEEDS_NO_QUOTES.fullmatch(text):
         return text
@@ -102,19 +82,36 @@ def _escape(match: re.Match[str]) -> str:
     return match[1] * 2 + ("\\'" if match[2] else "")
 
 
-def override_key(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
+class Override(NamedTuple):
+    """One argument of verl's command."""
+
+    argument: str
+    key: str
+    value: str | None  # without its quotes; None if the argument has no `=`
+    removes: bool  # it starts with `~`
+
+
+def parse_override(argument: str) -> Override:
+    key, equals, value = argument.strip().lstrip("+").partition("=")
+    unquoted = re.sub(r"""^(['"])(.*)\1$""", r"\2", value.strip())
+    return Override(
+        argument, key.removeprefix("~"), unquoted if equals else None, key.startswith("~")
+    )
 
 
 class Overrides:
-    """The values that a protocol's overrides give, by Hydra key."""
+    """What a protocol's overrides, or a script's arguments, say. The last word on a key holds."""
 
-    def __init__(self, overrides: Sequence[str]) -> None:
-        self.texts = {
-            override_key(text): text.partition("=")[2].strip(" '\"")
-            for text in overrides
-            if not text.startswith("~")
-        }
+    def __init__(self, arguments: Iterable[str]) -> None:
+        self.entries: list[Override] = []
+        words = iter(arguments)
+        for each in map(parse_override, words):
+            if each.key in _HYDRA_OPTIONS:  # its value may be the next word
+                value = next(words, "") if each.value is None else each.value
+                each = each._replace(key=each.key.replace("-cn", "--config-name"), value=value)
+            self.entries.append(each)
+        self.keys = {each.key for each in self.entries}  # set or removed
+        self.texts = {each.key: each.value or "" for each in self.entries if not each.removes}
 
     def flag(self, key: str, default: bool = False) -> bool:
         return {"true": True, "false": False}.get(self.texts.get(key, "").lower(), default)
@@ -127,18 +124,18 @@ class Overrides:
             return math.nan
 
 
-def override_problems(overrides: Sequence[str], protocol_path: Path) -> Iterator[Problem]:
+def override_problems(overrides: Sequence[str], list_place: str) -> Iterator[Problem]:
+    """Overrides that are malformed or repeated, or that set a key which rlvram must set."""
     seen = set()
     for index, override in enumerate(overrides):
-        place = f"{protocol_path}, verl_overrides[{index}]"
-        match = _OVERRIDE.fullmatch(override)
-        if not match or (match["value"] is None and match["sign"] != "~"):
+        place = f"{list_place}[{index}]"
+        if not _WELL_FORMED.fullmatch(override):
             fix = (
                 "write one key=value in each entry, such as actor_rollout_ref.actor.optim.lr=1e-6."
             )
             yield Problem(place, f"{override!r} is not a Hydra override.", fix)
             continue
-        key, value = match["key"], match["value"] or ""
+        _, key, value, removes = parse_override(override)
         if key in seen:
             yield Problem(place, f"sets {key} a second time.", "keep one of them.")
         seen.add(key)
@@ -147,7 +144,7 @@ def override_problems(overrides: Sequence[str], protocol_path: Path) -> Iterator
             fix = "set its keys one by one" if len(key) < len(reserved) else fix
             yield Problem(place, f"{key} {effect}.", f"{fix}.")
         elif _overlap(key, "trainer.logger") and (
-            match["sign"] == "~" or "file" not in re.findall(r"\w+", value)
+            removes or not re.search(r"\bfile\b", value or "")
         ):
             cause = "would drop the file logger, the only lasting evidence of steps."
             yield Problem(place, cause, "keep it in the list, as in [console,file,tensorboard].")

@@ -28,6 +28,8 @@ class ShellError(Exception):
 
 
 class WordReader:
+    """A position in a script, from which it reads and expands one word at a time."""
+
     def __init__(self, text: str, variables: dict[str, list[str]]) -> None:
         self.text = text
         self.position = 0

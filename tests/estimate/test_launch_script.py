@@ -8,13 +8,12 @@ import pytest
 import yaml
 from support.verl import NEWEST, VERSIONS, verl_folder
 
-from rlvram.estimate.inputs_from_verl import read_changes, read_launch
-from rlvram.estimate.memory.stack import Stack
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.verl.defaults import VERL_DEFAULTS
-from rlvram.protocols.verl.keys import FIXED_OVERRIDES
+from rlvram.protocols.verl.keys import FIXED_OVERRIDES, VERL_DEFAULTS
 from rlvram.protocols.verl.launch_script import launch_arguments
+from rlvram.protocols.verl.read_settings import read_changes, read_launch
 from rlvram.protocols.verl.shell_words import UNKNOWN
+from rlvram.protocols.verl.stack import Stack
 
 LAUNCH = "python3 -m verl.trainer.main_ppo"
 SCRIPT = rf"""#!/usr/bin/env bash

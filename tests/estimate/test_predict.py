@@ -9,13 +9,13 @@ from support.verl import write_model
 from rlvram.estimate.fit.estimator import Estimator
 from rlvram.estimate.fit.measurements import DATA, published_measurement, published_measurements
 from rlvram.estimate.memory.load_holes import load_holes_mib
-from rlvram.estimate.memory.stack import Stack
 from rlvram.estimate.memory.volumes import Case
 from rlvram.estimate.metadata.model_metadata import known_models
 from rlvram.estimate.observations import calibrated_estimator, published_without
 from rlvram.estimate.predict import predict
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.planning.load import load_plan
+from rlvram.protocols.verl.stack import Stack
 
 QWEN_3B, QWEN_7B = "Qwen/Qwen2.5-3B-Instruct", "Qwen/Qwen2.5-7B-Instruct"
 GRANITE, PHI = "ibm-granite/granite-3.3-2b-instruct", "microsoft/Phi-4-mini-instruct"
@@ -199,7 +199,8 @@ def test_bad_or_unmodelled_input_is_refused(cli, arguments, expected):
 
 
 def test_the_text_has_a_bar_for_each_stage_and_fits_80_columns(cli):
-    lines = cli("predict", "--model", QWEN_7B, "--gpus", 4, "--offload", text=True).splitlines()
+    options = ("--model", QWEN_7B, "--gpus", 4, "--offload", "--verbose")
+    lines = cli("predict", *options, text=True).splitlines()
     assert [line.split()[0] for line in lines if line.endswith("binds")] == ["weight_sync"]
     assert sum(" MiB" in line and "|" in line[1:] for line in lines) == 6
     assert any("GiB of host memory" in line for line in lines)

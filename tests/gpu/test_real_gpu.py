@@ -11,7 +11,6 @@ import pytest
 from support.campaigns import outcomes, rlvram_json, write_protocol
 
 from rlvram.estimate.memory.lengths import expected_lengths
-from rlvram.estimate.memory.stack import Stack
 from rlvram.estimate.memory.volumes import Case, actor_volumes
 from rlvram.estimate.metadata.from_config import describe
 from rlvram.estimate.metadata.model_metadata import ModelMetadata
@@ -22,6 +21,7 @@ from rlvram.monitors.idle import IdleWatch
 from rlvram.monitors.process_tree import is_running
 from rlvram.orchestrator.run_context import gpu_variables
 from rlvram.protocols.configuration import Configuration
+from rlvram.protocols.verl.stack import Stack
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 

@@ -39,7 +39,6 @@ COMMAND = {"command": ["python", "train.py"]}
         ({"memory_margin_limit_mib": 50000}, "above device_capacity_mib"),
         ({"allocation_gpus": 2}, "gpu_count 4 is more than allocation_gpus"),
         ({"gpu_monitor_interval_ms": 1000}, "no trace can be valid"),
-        ({"device": "host"}, "verl needs GPUs"),
         ({"trainer": "nemo"}, '"verl", "trl"'),
         ({"trainer": {"command": "python train.py"}}, "trainer.command"),
         ({"trainer": "trl", "verl_overrides": ["a=1"]}, "no effect"),
@@ -80,6 +79,10 @@ def test_a_mistake_is_named(tmp_path, changes, words):
 )
 def test_a_batch_that_verl_would_fail_on_is_refused(tmp_path, settings, words):
     assert words in refusal(plan_of, tmp_path, design="single", configurations=settings)
+
+
+def test_verl_may_run_on_the_host(tmp_path):
+    assert plan_of(tmp_path, device="host").protocol.device == "host"
 
 
 def test_batch_rules_depend_on_the_trainer(tmp_path):

@@ -9,8 +9,12 @@ from rlvram.protocols.errors import InputError
 pytestmark = pytest.mark.verl
 
 
-def trainer_with(folder, path, **keys):
-    return make_trainer(folder, site={"environment": {"PYTHONPATH": path}}, **keys)
+def trainer_with(folder, path, verl_overrides=()):
+    """Without layered summon, which an old verl may not use beside a new peft."""
+    overrides = [*verl_overrides, "actor_rollout_ref.rollout.layered_summon=False"]
+    return make_trainer(
+        folder, site={"environment": {"PYTHONPATH": path}}, verl_overrides=overrides
+    )
 
 
 def test_probe_records_versions_and_an_old_verl_needs_no_transfer_queue(tmp_path):

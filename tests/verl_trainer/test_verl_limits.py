@@ -10,7 +10,7 @@ import pytest
 from support.verl import NEWEST, VERSIONS, make_run, make_trainer, verl_folder
 
 from rlvram.protocols.planning.load import SHIPPED
-from rlvram.protocols.verl import limits
+from rlvram.protocols.verl import limits, workarounds
 
 ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
 ROLLOUT, REF = "actor_rollout_ref.rollout", "actor_rollout_ref.ref"
@@ -39,7 +39,7 @@ def on_disk(folder, config, row, overrides=()):
 
 def model_problems(trainer, folder):
     folders = dict.fromkeys(trainer.models, folder / "model")
-    return list(limits.model_problems(trainer.plan, folders))
+    return list(limits.model_problems(trainer.plan.configurations.values(), trainer.given, folders))
 
 
 # Unless a row says otherwise: 4 GPUs, 32 × 2 sequences of up to 1024 + 2048 tokens, 64 at a time.
@@ -123,7 +123,7 @@ def test_an_override_that_spoils_many_configurations_is_told_once(tmp_path):
 
 def test_the_published_targets_need_no_change(tmp_path):
     plan = make_trainer(tmp_path, configurations=str(SHIPPED / "targets.csv")).plan
-    assert [limits.safe_settings(row) for row in plan.configurations.values()] == [{}] * 12
+    assert [workarounds.safe_settings(row) for row in plan.configurations.values()] == [{}] * 12
 
 
 @pytest.mark.parametrize(
@@ -164,15 +164,17 @@ def test_a_model_that_suits_or_says_nothing_is_accepted(tmp_path, config, row, o
 @pytest.mark.parametrize(
     ("config", "row", "settings"),
     [
-        (QWEN_7B, ONE, {limits.BUCKET_MIB: 2079}),
+        (QWEN_7B, ONE, {workarounds.BUCKET_MIB: 2079}),
         (QWEN_7B, ONE | {"free_cache_engine": False}, {}),
         (QWEN_7B, {}, {}),
         (QWEN_7B | {"hidden_size": 2048}, ONE, {}),
     ],
 )
 def test_the_oldest_release_gets_a_bucket_that_holds_the_embedding(tmp_path, config, row, settings):
-    plan = on_disk(tmp_path, config, row).plan
-    found = limits.settings_before_0_8(plan, plan.configurations["c0"], tmp_path / "model")
+    trainer = on_disk(tmp_path, config, row)
+    found = workarounds.settings_before_0_8(
+        trainer.plan.configurations["c0"], trainer.given, tmp_path / "model"
+    )
     assert found == settings
 
 

@@ -5,29 +5,14 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
+from ....protocols.configuration import Configuration
 from ....protocols.planning.plan import Plan
-from ....protocols.verl import limits
-from ....protocols.verl.keys import (
-    COLUMN_KEYS,
-    FIXED_OVERRIDES,
-    MODEL,
-    ROLLOUT_SEED_KEY,
-    ROLLOUT_SEED_KEY_BEFORE_0_9,
-    SEED_KEYS,
-)
-from ....protocols.verl.overrides import (
-    RAY_INIT,
-    RAY_VARIABLES,
-    Overrides,
-    override_key,
-    spell,
-)
+from ....protocols.verl import keys, workarounds
+from ....protocols.verl.keys import COLUMN_KEYS, RAY_INIT, RAY_VARIABLES, STACK_KEYS, USE_V1
+from ....protocols.verl.overrides import Overrides, spell
 from ....slurm.site import Site
 from ...data.workload_files import CODE_WORKLOADS, SAFE_REWARDS, plan_workloads, reward_files
-from ...environment import (
-    trainer_python,
-    wrap,
-)
+from ...environment import trainer_python, wrap
 from ...model_files import plan_models
 from ...trainer import Invocation, RunContext, Trainer
 from . import cpu
@@ -39,8 +24,6 @@ REQUIRED_MODULES = ("verl", "vllm", "torch", "ray", "hydra", "peft", "transforme
 # Ray's CPUs are only a count, but with fewer than verl reserves, it waits for ever.
 RAY_CPUS_PER_GPU, RAY_OTHER_CPUS = 3, 12
 OBJECT_STORE_MIB = 8192  # it holds batches of tokens; Ray's default is 30% of the node
-
-_FIXED = {key: spell(value) for key, value in FIXED_OVERRIDES.items()}
 
 
 def release(versions: Mapping[str, str], name: str = "verl") -> tuple[int, ...]:
@@ -58,7 +41,7 @@ class VerlCommand(Trainer):
         self.models = plan_models(plan, site)
         self.workloads = plan_workloads(plan, site)
         self._model_folders = {name: model.folder for name, model in self.models.items()}
-        self._replaced_keys = {override_key(text) for text in plan.protocol.verl_overrides}
+        self.given = Overrides(plan.protocol.verl_overrides)
         self._settings: dict[str, list[str]] = {}
 
     def invocation(self, run: RunContext) -> Invocation:
@@ -80,15 +63,20 @@ class VerlCommand(Trainer):
 
     def overrides(self, run: RunContext) -> list[str]:
         """The run's Hydra overrides; the protocol's own come last."""
-        name = run.configuration.configuration_id
-        if name not in self._settings:
-            self._settings[name] = self._spelled(self._configuration_settings(run))
-        old = release(run.versions) < (0, 9)
-        seed_keys = (*SEED_KEYS, f"+{ROLLOUT_SEED_KEY_BEFORE_0_9}" if old else ROLLOUT_SEED_KEY)
+        row, version = run.configuration, release(run.versions)
+        if row.configuration_id not in self._settings:
+            self._settings[row.configuration_id] = self._spelled(self._configuration_settings(row))
+        before_0_8 = {}
+        if version < (0, 8):
+            folder = self._model_folders[str(row.model_id)]
+            before_0_8 = workarounds.settings_before_0_8(row, self.given, folder)
+        rollout_seed = (
+            keys.ROLLOUT_SEED if version >= (0, 9) else f"+{keys.ROLLOUT_SEED_BEFORE_0_9}"
+        )
         return [
-            *self._settings[name],
-            *self._settings_before_0_8(run),
-            *(f"{key}={run.seed}" for key in seed_keys),
+            *self._settings[row.configuration_id],
+            *self._spelled(before_0_8),
+            *(f"{key}={run.seed}" for key in (*keys.SEEDS, rollout_seed)),
             f"trainer.default_local_dir={spell(str(run.work))}",
             f"+{RAY_INIT}._temp_dir={spell(str(run.scratch))}",
             # Ray's workers inherit these too, so one that Ray would expand can be left out.
@@ -100,26 +88,17 @@ class VerlCommand(Trainer):
             *self.plan.protocol.verl_overrides,
         ]
 
-    def _settings_before_0_8(self, run: RunContext) -> list[str]:
-        if release(run.versions) >= (0, 8):
-            return []
-        row = run.configuration
-        settings = limits.settings_before_0_8(
-            self.plan, row, self._model_folders[str(row.model_id)]
-        )
-        return self._spelled({key: spell(value) for key, value in settings.items()})
+    def _spelled(self, settings: Mapping[str, object]) -> list[str]:
+        """As overrides, without those that the protocol replaces."""
+        kept = (key for key in settings if key.lstrip("+") not in self.given.keys)
+        return [f"{key}={spell(settings[key])}" for key in kept]
 
-    def _spelled(self, settings: Mapping[str, str]) -> list[str]:
-        replaced = self._replaced_keys
-        return [
-            f"{key}={text}" for key, text in settings.items() if key.lstrip("+") not in replaced
-        ]
-
-    def _configuration_settings(self, run: RunContext) -> dict[str, str]:
-        row, protocol = run.configuration, self.plan.protocol
+    def _configuration_settings(self, row: Configuration) -> dict[str, object]:
+        protocol = self.plan.protocol
         columns = vars(row) | {"model_id": self._model_folders[str(row.model_id)]}
         files = self.workloads[row.workload_id]
-        settings = {key: columns[column] for column, keys in COLUMN_KEYS.items() for key in keys}
+        settings = {key: columns[name] for name in COLUMN_KEYS for key in COLUMN_KEYS[name]}
+        settings = {key: value for key, value in settings.items() if value is not None}
         settings |= {"data.train_files": files.train.path, "data.val_files": files.test.path}
         if files.own_reward:
             settings["reward.custom_reward_function.path"] = files.own_reward.path
@@ -139,9 +118,8 @@ class VerlCommand(Trainer):
             f"+{RAY_INIT}.include_dashboard": False,
             f"+{RAY_INIT}.object_store_memory": store_mib * 2**20,
         }
-        settings |= limits.safe_settings(row) | (cpu.settings(row) if self.on_cpu else {})
-        spelled = {key: spell(value) for key, value in settings.items()}
-        return {**_FIXED, **spelled, "trainer.logger": "[console,file]"}
+        settings |= workarounds.safe_settings(row) | (cpu.settings(row) if self.on_cpu else {})
+        return {**keys.FIXED_OVERRIDES, **settings, "trainer.logger": ("console", "file")}
 
     def _binds(self, run: RunContext) -> Iterator[Path]:
         yield run.evidence
@@ -167,14 +145,11 @@ class VerlCommand(Trainer):
     def modules(self, versions: Mapping[str, str]) -> dict[str, str]:
         """The modules that runs import beside the required ones, with how to install each."""
         modules = {}
-        if release(versions) >= (0, 9) and "trainer.use_v1" not in self._replaced_keys:
+        if release(versions) >= (0, 9) and USE_V1 not in self.given.keys:
             modules["transfer_queue"] = "install verl[vllm], which brings TransferQueue."
-        given = Overrides(self.plan.protocol.verl_overrides)
-        own_attention = any(
-            "attn_implementation" in text for text in self.plan.protocol.verl_overrides
-        )
+        own_attention = any("attn_implementation" in each.argument for each in self.given.entries)
         # Before 0.9, removing the padding uses flash-attn's code under any attention.
-        unpads = release(versions) < (0, 9) and given.flag(f"{MODEL}.use_remove_padding", True)
+        unpads = release(versions) < (0, 9) and self.given.flag(STACK_KEYS["remove_padding"], True)
         if not self.on_cpu and (unpads or not own_attention):
             modules["flash_attn"] = "install flash-attn, verl's default attention."
         return modules

@@ -9,8 +9,8 @@ import psutil
 from ....protocols.configuration import Configuration
 from ....protocols.errors import Problem
 from ....protocols.planning.plan import Plan
-from ....protocols.verl.keys import ACTOR, MODEL, ROLLOUT
-from ....protocols.verl.overrides import RAY_INIT
+from ....protocols.verl.keys import ACTOR, MODEL, RAY_INIT, ROLLOUT, STORAGE_UNITS
+from ....protocols.verl.workarounds import AGENT_WORKERS, BUCKET_MIB
 from ....slurm.site import Site
 from ...environment import environment_name
 
@@ -43,10 +43,10 @@ def settings(row: Configuration) -> dict[str, object]:
         f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype": "fp32",
         f"{ROLLOUT}.max_num_batched_tokens": max(128, row.max_num_seqs),
         # Each worker is a process that imports torch, and the bucket is host memory.
-        f"{ROLLOUT}.agent.num_workers": 1,
+        AGENT_WORKERS: 1,
         "reward.num_workers": 1,
-        "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
-        f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 128,
+        STORAGE_UNITS: 1,
+        BUCKET_MIB: 128,
     }
 
 
@@ -82,7 +82,7 @@ def plan_problems(plan: Plan) -> Iterator[Problem]:
             yield Problem(key, cause, 'raise it, or use trainer "trl", which needs far less.')
 
 
-def unbuilt(site: Site) -> list[Problem]:
+def unbuilt_problems(site: Site) -> list[Problem]:
     if site.python == str(PYTHON) and not PYTHON.exists():
         return [Problem(str(PYTHON.parents[1]), "holds no environment for verl on a CPU.", _BUILD)]
     return []

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ....protocols.configuration import Configuration
-from ....protocols.errors import InputError, Problem
+from ....protocols.errors import Problem
+from ....protocols.verl.batch_rules import rows_needed
 from ....protocols.verl.keys import COLUMN_KEYS
-from ...data.workload_files import rows_needed
 from ...environment import PAYLOAD, ask_payload, environment_name
 from ...trainer import RunContext
 from .command import MAIN_MODULE, REQUIRED_MODULES, VerlCommand
@@ -26,14 +26,11 @@ _DATA_COLUMNS = (
 def environment_problems(trainer: VerlCommand) -> list[Problem]:
     """verl and what it needs really import, and it composes and validates the commands."""
     rows = list(_covering_rows(trainer))
-    try:
-        versions = trainer.probe()
-        modules = [*REQUIRED_MODULES, *trainer.modules(versions), MAIN_MODULE]
-        if "transfer_queue" in modules:
-            modules.append("verl.trainer.ppo.v1")  # from 0.9, imported only once Ray runs
-        outcomes = _ask(trainer, versions, "validate", rows, modules)
-    except InputError as error:
-        return error.problems
+    versions = trainer.probe()
+    modules = [*REQUIRED_MODULES, *trainer.modules(versions), MAIN_MODULE]
+    if "transfer_queue" in modules:
+        modules.append("verl.trainer.ppo.v1")  # from 0.9, imported only once Ray runs
+    outcomes = _ask(trainer, versions, "validate", rows, modules)
     fix = "repair the trainer's environment, or point the site file at another."
     broken = [
         Problem(environment_name(trainer.site), f"cannot import {name}: {outcome['error']}", fix)
@@ -54,10 +51,7 @@ def data_problems(trainer: VerlCommand) -> list[Problem]:
     for row in sorted(trainer.plan.configurations.values(), key=rows_needed):
         neediest[tuple(getattr(row, column) for column in _DATA_COLUMNS)] = row
     rows = list(neediest.values())
-    try:
-        outcomes = _ask(trainer, trainer.probe(), "count_rows", rows)
-    except InputError as error:
-        return error.problems
+    outcomes = _ask(trainer, trainer.probe(), "count_rows", rows)
     fix = "give the workload verl's columns, and a reward if verl has none for its data_source."
     problems = _errors(rows, outcomes, "verl cannot load or score its data", fix)
     for row, outcome in zip(rows, outcomes, strict=True):

@@ -7,15 +7,8 @@ from functools import partial
 
 from ....protocols.errors import Problem, refuse
 from ....protocols.verl import limits
-from ....protocols.verl.overrides import (
-    override_problems,
-)
-from ...environment import (
-    PAYLOAD,
-    environment_name,
-    missing_programs,
-    probe_packages,
-)
+from ....protocols.verl.overrides import override_problems
+from ...environment import PAYLOAD, environment_name, missing_programs, probe_packages
 from ...trainer import SlowCheck
 from . import cpu, doctor_checks
 from .command import REQUIRED_MODULES, VerlCommand, release
@@ -31,10 +24,12 @@ class VerlTrainer(VerlCommand):
     """Refuses, before a claim is taken, what verl would refuse after."""
 
     def plan_problems(self) -> list[Problem]:
+        protocol, rows = self.plan.protocol, self.plan.configurations.values()
+        place = f"{self.plan.path}, verl_overrides"
         return [
-            *override_problems(self.plan.protocol.verl_overrides, self.plan.path),
-            *limits.limit_problems(self.plan),
-            *limits.model_problems(self.plan, self._model_folders),
+            *override_problems(protocol.verl_overrides, place),
+            *limits.limit_problems(rows, self.given, place, protocol.device),
+            *limits.model_problems(rows, self.given, self._model_folders),
             *(cpu.plan_problems(self.plan) if self.on_cpu else ()),
             *self._site_problems(),
             *self._path_problems(),
@@ -76,7 +71,7 @@ class VerlTrainer(VerlCommand):
                 model.download()
 
     def missing_inputs(self) -> list[Problem]:
-        problems = cpu.unbuilt(self.site) or missing_programs(self.site)
+        problems = cpu.unbuilt_problems(self.site) or missing_programs(self.site)
         for workload_id, files in self.workloads.items():
             fix = (
                 "run `rlvram prepare PROTOCOL` with the same site file."
@@ -91,7 +86,7 @@ class VerlTrainer(VerlCommand):
         return problems + [problem for model in self.models.values() for problem in model.missing()]
 
     def probe(self) -> dict[str, str]:
-        refuse(cpu.unbuilt(self.site))
+        refuse(cpu.unbuilt_problems(self.site))
         versions = probe_packages(self.site, REQUIRED_MODULES, ("transfer_queue", "flash_attn"))
         place = environment_name(self.site)
         problems = [
@@ -103,7 +98,7 @@ class VerlTrainer(VerlCommand):
             cause = f"verl {versions['verl']} is too old."
             problems.append(Problem(place, cause, "install verl 0.7.1, 0.8.0 or 0.9.1."))
         if release(versions) < (0, 9) and release(versions, "peft") >= (0, 21):
-            problems += limits.peft_problems(self.plan)
+            problems += limits.peft_problems(self.plan.configurations.values(), self.given)
         if self.on_cpu:
             problems += cpu.machine_problems(self.plan, self.site, versions)
         refuse(problems)
