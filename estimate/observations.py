@@ -15,10 +15,14 @@ from .fit.constants import Observation
 from .fit.coverage import HOST_ACCELERATOR, refusals
 from .fit.estimator import Estimator
 from .fit.measurements import Measurement, published_measurements, read_measurements
+from .memory.moments import Constants
 from .memory.volumes import Case
 from .metadata.from_checkpoint import ModelFinder
 from .metadata.model_metadata import known_models
 
+# The constants and allowance of a fit to all published rows, so that `predict` needs no scipy.
+# A test repeats the fit, and shows the new values if the model or the rows have changed.
+PUBLISHED_FIT = Constants(2385.745741, 6.691691812, 963.0728758, 1.136248811, 4.83308154), 800
 _ONLY_REAL = "calibrate on verl campaigns that ran on real GPUs."
 
 
@@ -42,7 +46,7 @@ def published_without(model_id: str) -> list[Observation]:
 
 
 def calibrated_estimator(own: Iterable[Observation] = ()) -> Estimator:
-    return Estimator(published_observations(), published_observations(), list(own))
+    return Estimator(published_observations(), published_observations(), list(own), PUBLISHED_FIT)
 
 
 def own_observations(paths: Iterable[str | Path], find_model: ModelFinder) -> list[Observation]:

@@ -47,7 +47,8 @@ def calibrate_allowance(observations: Sequence[Observation]) -> float:
     """The most that any peak passed `high_moments` with its model left out of the fit, enlarged."""
     shortfall = 0.0
     for model_id in {each.case.model.model_id for each in observations}:
-        constants = fit_constants([o for o in observations if o.case.model.model_id != model_id])
+        others = tuple(o for o in observations if o.case.model.model_id != model_id)
+        constants = fit_constants(others)
         for each in observations:
             if each.case.model.model_id == model_id and each.peak_mib is not None:
                 shortfall = max(shortfall, each.peak_mib - max(high_moments(each.case, constants)))

@@ -1,9 +1,8 @@
 """Fit the memory model's constants to measured peaks."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,6 @@ from ..memory.moments import Constants, Moments, demand
 from ..memory.volumes import Case, volumes
 
 _NOISE_MIB = 150  # residuals beyond this count linearly, so that a rare spike cannot pull the fit
-_ITERATIONS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +35,12 @@ class Observation:
         return Moments(*(self.terms @ [1, *constants]).tolist())
 
 
-def fit_constants(observations: Sequence[Observation]) -> Constants:
-    """Huber regression of each peak on its binding moment, with every model weighing the same.
+@cache
+def fit_constants(observations: tuple[Observation, ...]) -> Constants:
+    """Huber regression of each peak on its binding moment, with every model weighing the same."""
+    from scipy.optimize import least_squares
+    from scipy.special import huber
 
-    By reweighted least squares, as importing scipy's solvers would make `predict` twice as slow.
-    """
     completed = [each for each in observations if each.peak_mib is not None]
     if not completed:
         return Constants()
@@ -53,13 +52,12 @@ def fit_constants(observations: Sequence[Observation]) -> Constants:
 
     # A weak pull towards the defaults keeps a constant that no row informs where it is.
     defaults = np.array(Constants(), dtype=float)
-    pull = np.diag((_NOISE_MIB / defaults) ** 2)
-    constants = defaults
-    for _ in range(_ITERATIONS):
-        binding = terms[np.arange(len(terms)), (terms @ [1, *constants]).argmax(axis=1)]
-        slopes, target = binding[:, 1:], peaks - binding[:, 0]
-        weight = share * _NOISE_MIB / np.maximum(_NOISE_MIB, abs(target - slopes @ constants))
-        weighted = slopes.T * weight
-        constants = np.linalg.solve(weighted @ slopes + pull, weighted @ target + pull @ defaults)
-        constants = np.maximum(constants, 0)
-    return Constants(*constants.tolist())
+
+    def residuals(constants: NDArray[np.float64]) -> NDArray[np.float64]:
+        # loss="huber" cannot weigh rows, so each residual is the root of its weighted loss.
+        error = (terms @ [1, *constants]).max(axis=1) - peaks
+        robust = np.sign(error) * np.sqrt(2 * share * huber(_NOISE_MIB, error))
+        return np.concatenate([robust, _NOISE_MIB * (constants / defaults - 1)])
+
+    fit = least_squares(residuals, defaults, bounds=(0, np.inf), x_scale=defaults, ftol=1e-12)
+    return Constants(*fit.x.tolist())

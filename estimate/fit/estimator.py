@@ -8,7 +8,7 @@ from typing import Literal
 
 from ...protocols.vocabulary import Label, Stage
 from ..memory.lengths import expected_lengths
-from ..memory.moments import STAGE_OF, Moments, demand, startup_check_mib
+from ..memory.moments import STAGE_OF, Constants, Moments, demand, startup_check_mib
 from ..memory.volumes import Case, host_memory_mib, volumes
 from . import notes
 from .bounds import calibrate_allowance, high_moments, low_moments
@@ -52,9 +52,10 @@ class Estimator:
         training: Sequence[Observation],
         sources: Sequence[Observation] = (),
         own: Sequence[Observation] = (),
+        fit: tuple[Constants, float] | None = None,  # to `training`, if already known
     ) -> None:
-        self.constants = fit_constants(training)
-        self.allowance_mib = calibrate_allowance(training)
+        fit = fit or (fit_constants(tuple(training)), calibrate_allowance(training))
+        self.constants, self.allowance_mib = fit
         self._corrections = Corrections(self.constants, sources, own)
         seen = list(dict.fromkeys([*training, *sources, *own]))
         self._coverage = Coverage([each.case for each in seen])

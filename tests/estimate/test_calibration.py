@@ -4,7 +4,10 @@ import pytest
 from support.campaigns import rlvram, write_protocol
 
 from rlvram.estimate.benchmark.seal import predictions_to_seal
+from rlvram.estimate.fit.bounds import calibrate_allowance
+from rlvram.estimate.fit.constants import fit_constants
 from rlvram.estimate.fit.measurements import DATA
+from rlvram.estimate.observations import PUBLISHED_FIT, published_observations
 from rlvram.estimate.predict import predict
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError
@@ -117,3 +120,10 @@ def test_every_method_seals_every_configuration():
     assert sealed["rlvram"]["mine"].peak_mib == at(0.62).peak_mib
     assert sealed["donor_copy"]["mine"].predicted_state == "unresolved"
     assert sealed["donor_copy"]["host-qwen25-7b-gsm8k-c2-2gpu"].peak_mib == 33108  # Qwen-3B's
+
+
+def test_the_stored_fit_is_the_fit_to_the_published_rows():
+    rows = tuple(published_observations())
+    constants, allowance_mib = PUBLISHED_FIT
+    assert fit_constants(rows) == pytest.approx(constants, rel=1e-4)
+    assert calibrate_allowance(rows) == allowance_mib
