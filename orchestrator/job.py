@@ -10,8 +10,8 @@ from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.planning.load import load_plan
 from ..results.store.campaign import ensure_campaign, folder_problems, open_campaign
 from ..results.store.records import AllocationEnd
-from ..slurm.setup_script import restart_after_setup
 from ..slurm.site import load_site
+from ..slurm.site_setup import restart_after_setup
 from ..slurm.squeue import own_job_id
 from .allocation.admission import register_script_submission
 from .allocation.lifecycle import HARMLESS, run_allocation

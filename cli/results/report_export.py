@@ -1,6 +1,7 @@
 """`rlvram report` and `rlvram export`, which write a campaign's results to files."""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -88,7 +89,7 @@ def export_command(folder: Path, out: Path, as_json: bool) -> None:
     _finish(audited, {"tables": written}, as_json)
 
 
-def _finish(audited: "AuditedFolder", written: dict[str, object], as_json: bool) -> None:
+def _finish(audited: "AuditedFolder", written: Mapping[str, object], as_json: bool) -> None:
     """Say if the figures are simulated or the audit failed, and exit."""
     print_problems(audited.problems)
     if as_json:

@@ -17,8 +17,8 @@ from ...protocols.planning.plan import Plan
 from ...results.store.campaign import folder_problems
 from ...slurm.cli_calls import SlurmError, slurm
 from ...slurm.request import path_problems
-from ...slurm.setup_trial import adopt_setup
 from ...slurm.site import Site
+from ...slurm.site_setup import adopt_setup
 from ..preflight import frozen_problems, local_problems, slurm_problems
 
 _MIB_PER_RUN = 5  # a usual log, events and trace
