@@ -25,6 +25,7 @@ from .verl import write_model, write_protocol
 
 AS_ROOT = [] if os.geteuid() == 0 else ["--map-root-user"]
 LOOPBACK_ONLY = ["unshare", "--net", *AS_ROOT, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+SCRATCH = Path(f"/tmp/rv{os.getpid()}")  # short, for Ray's sockets
 PROXY_PORT = 9
 LEAST_FREE_MIB = 3000
 ROW = {
@@ -64,7 +65,8 @@ def tiny_model(tmp_path_factory):
         pytest.skip("this user may not make a network namespace")
     folder = write_model(tmp_path_factory.mktemp("tiny") / "model", words=256)
     subprocess.run([cpu.PYTHON, "-c", WRITE_WEIGHTS, folder], check=True)
-    return folder
+    yield folder
+    shutil.rmtree(SCRATCH, ignore_errors=True)
 
 
 def write_study(folder, model, rows=({},), overrides=(), fault=None, **keys):
@@ -75,7 +77,10 @@ def write_study(folder, model, rows=({},), overrides=(), fault=None, **keys):
     for name in ("verl_worker.py", "fake_gpu.py"):
         shutil.copy(Path(__file__).with_name(name), folder / "modules")
     environment = {"PYTHONPATH": str(folder / "modules")}
-    site = {"environment": environment | ({"TEST_FAULT": fault} if fault else {})}
+    site = {
+        "scratch_root": str(SCRATCH),
+        "environment": environment | ({"TEST_FAULT": fault} if fault else {}),
+    }
     cap = {"payload_timeout_seconds": 900, "wall_minutes_per_allocation": 40}
     protocol = write_protocol(
         folder,
@@ -175,7 +180,7 @@ def shared_files():
     return {
         *Path("/dev/shm").iterdir(),
         *Path("/tmp").glob("rl-colocate-*"),
-        *Path("/tmp").glob("rv-*"),
+        *SCRATCH.glob("*"),
     }
 
 
