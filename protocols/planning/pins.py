@@ -27,19 +27,15 @@ def pinned_code_path(name: str, plan: Plan) -> Path:
 def pin_problems(plan: Plan, data_folder: Path) -> Iterator[Problem]:
     protocol = plan.protocol
     fix = f"restore it, or pin today's files in a new protocol: rlvram freeze {plan.path}"
-    pins = [
-        (name, data_path(name, plan, data_folder), digest)
-        for name, digest in protocol.data_sha256.items()
-    ] + [
-        (name, pinned_code_path(name, plan), digest)
-        for name, digest in protocol.implementation_sha256.items()
-    ]
+    data, code = protocol.data_sha256, protocol.implementation_sha256
+    pins = [(name, data_path(name, plan, data_folder), data[name]) for name in data]
+    pins += [(name, pinned_code_path(name, plan), code[name]) for name in code]
     changed = {
         name: path
         for name, path, digest in pins
         if not path.is_file() or sha256_of_file(path) != digest
     }
-    if own := [name for name in changed if name.startswith(OWN_PREFIX)]:
+    if own := [name for name in code if name in changed and name.startswith(OWN_PREFIX)]:
         more = f" and {len(own) - 1} more files have" if own[1:] else " has"
         yield Problem(
             plan.path.name,

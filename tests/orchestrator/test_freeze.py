@@ -7,6 +7,7 @@ from support.campaigns import launches, rlvram, rlvram_json, write_protocol
 import rlvram as api
 from rlvram.protocols.hashing import sha256_of_file
 from rlvram.protocols.planning.load import SHIPPED
+from rlvram.protocols.planning.pins import pin_problems
 from rlvram.protocols.planning.seals import preregistered_predictions
 
 PUBLISHED = Path(__file__).parents[1] / "data" / "published_protocol.json"
@@ -41,6 +42,13 @@ def test_a_changed_file_is_named_and_nothing_runs(tmp_path, changed):
     found = rlvram_json("run", path, "--rehearse", "--out", tmp_path / "out", exit_code=2)
     assert [problem["place"] for problem in found["problems"]] == [changed]
     assert (launches(protocol), (tmp_path / "out").exists()) == ([], False)
+
+
+def test_changed_data_in_a_folder_named_rlvram_is_not_taken_for_another_version(tmp_path):
+    (tmp_path / "rlvram").mkdir()
+    (tmp_path / "rlvram/rows.txt").write_text("changed")
+    plan = api.plan(write_protocol(tmp_path, data_sha256={"rlvram/rows.txt": "a" * 64}))
+    assert [problem.place for problem in pin_problems(plan, tmp_path)] == ["rlvram/rows.txt"]
 
 
 def test_the_published_protocol_plans_but_runs_only_once_frozen_anew(tmp_path):
