@@ -9,12 +9,11 @@ from typing import Any
 from ..protocols.configuration import MEMORY_SETTINGS
 from ..protocols.planning.load import plan_from_content
 from ..protocols.planning.plan import Plan
+from ..protocols.planning.templates import CPUS_PER_GPU, PAYLOAD_SECONDS
 from ..protocols.workloads import WORKLOADS
 from .memory.volumes import PAGE_CACHE_FACTOR, Case, host_memory_mib
 
-_PAYLOAD_SECONDS = 1500  # as in the published host-capacity protocol
 _WALL_MINUTES = 30
-_CPUS_PER_GPU = 16
 _HOST_MEMORY_STEP_MIB = 32 * 1024
 _COLUMNS = {"configuration_id", *MEMORY_SETTINGS, "mean_prompt_tokens", "mean_response_tokens"}
 _COLUMNS -= {"model_id"}  # the protocol names the model
@@ -38,11 +37,11 @@ def confirmation_plan(cases: Sequence[Case], seeds: int, data: Path | None, path
         "device_capacity_mib": first.capacity_mib,
         "memory_margin_limit_mib": first.margin_limit_mib,
         "allocation_gpus": row.gpu_count,
-        "cpus_per_task": _CPUS_PER_GPU * row.gpu_count,
+        "cpus_per_task": CPUS_PER_GPU * row.gpu_count,
         "host_memory_mib": math.ceil(host_mib / _HOST_MEMORY_STEP_MIB) * _HOST_MEMORY_STEP_MIB,
         "resource_cap": {
             "wall_minutes_per_allocation": _WALL_MINUTES,
-            "payload_timeout_seconds": _PAYLOAD_SECONDS,
+            "payload_timeout_seconds": PAYLOAD_SECONDS,
             "maximum_reserved_gpu_hours": len(cases) * seeds * row.gpu_count * _WALL_MINUTES / 60,
         },
         "configurations": [c.row.model_dump(include=_COLUMNS, exclude_none=True) for c in cases],

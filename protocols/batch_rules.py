@@ -33,6 +33,5 @@ def split_problems(row: Configuration, micro_batches: tuple[str, ...]) -> Iterat
 
 def divisors(number: int, allowed: Callable[[int], bool] = lambda _: True) -> str:
     """As a list for a message."""
-    return ", ".join(
-        str(n) for n in range(1, min(number, 256) + 1) if number % n == 0 and allowed(n)
-    )
+    found = [n for n in range(1, min(number, 256) + 1) if number % n == 0 and allowed(n)]
+    return ", ".join(map(str, found))

@@ -51,7 +51,7 @@ class Role(Enum):
     MEMORY = "decides memory"
     REQUIRED = "decides memory, and every table for verl must have it"
     WIDENS = "decides memory, but only its default was measured; other values widen the bound"
-    DESCRIPTION = "only describes its row"
+    DESCRIPTION = "only describes its row, or its protocol"
 
 
 MEMORY, REQUIRED, WIDENS, DESCRIPTION = Role

@@ -1,8 +1,11 @@
 """The one error that users see: a list of problems, each with its place and its fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,18 @@ def refuse(problems: Iterable[Problem]) -> None:
     """Raise all the problems at once, if there are any."""
     if found := list(problems):
         raise InputError(*found)
+
+
+def map_or_refuse(function: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
+    """Like `map`, but it goes on after an InputError, and then raises all the problems at once."""
+    results, problems = [], []
+    for each in zip(*arguments, strict=True):
+        try:
+            results.append(function(*each))
+        except InputError as error:
+            problems += error.problems
+    refuse(problems)
+    return results
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
+from .configuration import DESCRIPTION, settings_with
 from .designs import DESIGNS
 from .reading.field_types import (
     AnyCase,
@@ -31,19 +32,7 @@ else:  # so that errors and the JSON Schema list the choices
     TrainerName, DeviceName = Literal[NAMED_TRAINERS], Literal[tuple(VENDORS)]
     DesignName, LabelName = Literal[tuple(DESIGNS)], Literal[tuple(map(str, Label))]
 
-PROSE_KEYS = (
-    "rationale",
-    "scope",
-    "comparison",
-    "randomization",
-    "outcome_rule",
-    "failure_policy",
-    "stopping",
-    "cost_scope",
-    "estimators",
-    "primary_reporting",
-    "numerical_reporting",
-)
+_Prose = Annotated[Verbatim | None, DESCRIPTION]  # hashed and shown, and never interpreted
 
 
 def _no_retry(value: int) -> int:
@@ -212,17 +201,17 @@ class Protocol(UserModel):
     original_prediction_seal_sha256: Digest | None = None
     """Pins the inherited predictions."""
 
-    rationale: Verbatim | None = None
-    scope: Verbatim | None = None
-    comparison: Verbatim | None = None
-    randomization: Verbatim | None = None
-    outcome_rule: Verbatim | None = None
-    failure_policy: Verbatim | None = None
-    stopping: Verbatim | None = None
-    cost_scope: Verbatim | None = None
-    estimators: Verbatim | None = None
-    primary_reporting: Verbatim | None = None
-    numerical_reporting: Verbatim | None = None
+    rationale: _Prose = None
+    scope: _Prose = None
+    comparison: _Prose = None
+    randomization: _Prose = None
+    outcome_rule: _Prose = None
+    failure_policy: _Prose = None
+    stopping: _Prose = None
+    cost_scope: _Prose = None
+    estimators: _Prose = None
+    primary_reporting: _Prose = None
+    numerical_reporting: _Prose = None
     json_schema: Line | None = Field(default=None, alias="$schema")
     """For editors; ignored."""
 
@@ -249,3 +238,6 @@ class Protocol(UserModel):
     @property
     def runs_per_claim(self) -> int:
         return DESIGNS[self.design].runs_per_claim
+
+
+PROSE_KEYS = settings_with(DESCRIPTION, of=Protocol)

@@ -56,29 +56,20 @@ def table_rows(path: Path, required: Collection[str] = ()) -> list[RawRow]:
     )
     kept = set(table.columns) - set(RESULT_COLUMNS)
     blank = dict.fromkeys(required, "")  # takes no default, and is reported with the row's values
-    return [
-        (
-            row.place,
-            blank
-            | {
-                column: guess_type(cell) if column in own_columns else cell
-                for column, cell in row.cells.items()
-                if column in kept
-            },
-        )
-        for row in table.rows
-    ]
+    rows: list[RawRow] = []
+    for row in table.rows:
+        settings = {column: cell for column, cell in row.cells.items() if column in kept}
+        typed = {column: guess_type(settings[column]) for column in own_columns & settings.keys()}
+        rows.append((row.place, {**blank, **settings, **typed}))
+    return rows
 
 
 def inline_rows(given: list[dict[str, Any]] | dict[str, Any], place: str) -> list[RawRow]:
     """A list of rows, or a grid: a mapping in which each list is an axis."""
     if isinstance(given, list):
         return [
-            (
-                f"{place}[{index}]",
-                {"configuration_id": f"row-{index + 1}"} | _plain_keys(row, place),
-            )
-            for index, row in enumerate(given)
+            (f"{place}[{i}]", {"configuration_id": f"row-{i + 1}"} | _plain_keys(row, place))
+            for i, row in enumerate(given)
         ]
     grid = _plain_keys(given, place)
     if isinstance(grid.get("grid"), dict):

@@ -15,13 +15,7 @@ from ..reading.validation import validate
 from ..schema import Protocol
 from ..workloads import WORKLOADS
 from .claims import check_claim_limit, plan_claims
-from .configuration_rows import (
-    RawRow,
-    build_configurations,
-    inline_rows,
-    table_rows,
-    unknown_settings,
-)
+from .configuration_rows import build_configurations, inline_rows, table_rows, unknown_settings
 from .format_1 import stated
 from .plan import DEFAULT_INTERVAL_MS, Plan
 
@@ -33,22 +27,17 @@ def shipped_protocols() -> dict[str, Path]:
     return {path.stem: path for path in paths if path.suffix in (".json", ".yaml")}
 
 
-def protocol_path(protocol: str | Path) -> Path:
-    path, shipped = expand_home(protocol), shipped_protocols()
-    if str(protocol) in shipped and not path.is_file():
-        return shipped[str(protocol)]
-    if not path.exists():
-        fix = f"give a JSON or YAML file, or one of {', '.join(shipped)}."
-        raise InputError(Problem(str(protocol), "is no file and no shipped protocol.", fix))
-    return path.absolute()
-
-
 def parse_protocol(content: bytes, path: Path) -> Protocol:
     return validate(Protocol, parse_document(content, path), str(path))
 
 
 def load_plan(protocol: str | Path) -> Plan:
-    path = protocol_path(protocol)
+    path, shipped = expand_home(protocol).absolute(), shipped_protocols()
+    if str(protocol) in shipped and not path.is_file():
+        path = shipped[str(protocol)]
+    elif not path.exists():
+        fix = f"give a JSON or YAML file, or one of {', '.join(shipped)}."
+        raise InputError(Problem(str(protocol), "is no file and no shipped protocol.", fix))
     return plan_from_content(read_bytes(path), path)
 
 
@@ -81,7 +70,6 @@ def plan_from_content(content: bytes, path: Path) -> Plan:
 
 def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Configuration]:
     given, trainer = protocol.configurations, protocol.trainer_description
-    rows: list[RawRow]
     if isinstance(given, str):
         table = path.parent / given.strip().replace("\\", "/")
         rows = table_rows(table, ("configuration_id", *trainer.required_columns))
@@ -90,7 +78,12 @@ def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Conf
         if not trainer.is_users_command:
             refuse(unknown_settings(rows))
     elif protocol.prediction_origins and protocol.original_protocol:
-        rows = _original_rows(path.parent / protocol.original_protocol, depth + 1)
+        if depth >= MAX_DEPTH:
+            cause = f"leads back to itself, or through more than {MAX_DEPTH} protocols."
+            raise InputError(Problem("original_protocol", cause, "name the first study."))
+        source = path.parent / protocol.original_protocol
+        original = _configurations(parse_protocol(read_bytes(source), source), source, depth + 1)
+        rows = [(str(source), stated(row)) for row in original]
     elif protocol.prediction_origins:
         rows = table_rows(SHIPPED / "targets.csv")
     else:
@@ -102,14 +95,6 @@ def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Conf
     if protocol.prediction_origins:
         return _inherit(protocol.prediction_origins, configurations)
     return configurations
-
-
-def _original_rows(path: Path, depth: int) -> list[RawRow]:
-    if depth > MAX_DEPTH:
-        cause = f"leads back to itself, or through more than {MAX_DEPTH} protocols."
-        raise InputError(Problem("original_protocol", cause, "name the first study."))
-    rows = _configurations(parse_protocol(read_bytes(path), path), path, depth)
-    return [(str(path), stated(row)) for row in rows]
 
 
 def _inherit(origins: dict[str, str], rows: list[Configuration]) -> list[Configuration]:
@@ -207,9 +192,8 @@ def _count_problems(plan: Plan) -> Iterator[Problem]:
 
 def _time_warnings(protocol: Protocol) -> Iterator[str]:
     cap = protocol.resource_cap
-    needed = protocol.runs_per_claim * timing.run_seconds(cap) + timing.closing_seconds(
-        cap, on_slurm=True
-    )
+    closing = timing.closing_seconds(cap, on_slurm=True)
+    needed = protocol.runs_per_claim * timing.run_seconds(cap) + closing
     if protocol.runs_per_claim > 1 and needed > timing.wall_seconds(cap):
         yield (
             f"A pair may need {needed / 60:.1f} min, more than the wall limit: after a slow "

@@ -30,10 +30,8 @@ def balanced_orders(strata: Sequence[tuple[str, str]], seed: int) -> list[bool]:
         workload, pair = strata[index]
         return _draw(seed, "workload", workload), _draw(seed, "pair", pair), _draw(seed, "", index)
 
-    smaller_first = [False] * len(strata)
-    for index in sorted(range(len(strata)), key=place_in_line)[::2]:
-        smaller_first[index] = True
-    return smaller_first
+    smaller_first = set(sorted(range(len(strata)), key=place_in_line)[::2])
+    return [index in smaller_first for index in range(len(strata))]
 
 
 def balanced_subsets(sizes: Sequence[int], gpus: int, seed: int) -> list[Subset]:

@@ -82,19 +82,14 @@ def inherited_predictions(plan: Plan) -> Predictions:
             cause = f"does not match {original.path}."
             raise InputError(Problem(key, cause, "restore the original protocol as it was frozen."))
     origins = protocol.prediction_origins
-    refuse(
-        Problem(
-            f"prediction_origins.{name}",
-            f"differs from {origin!r} of {original.path.name} in {', '.join(differences[:5])}.",
-            "make them agree: a prediction holds only for its own settings and device.",
-        )
-        for name, origin in origins.items()
-        if (
-            differences := _differences(
-                plan.configurations[name], original.configurations.get(origin)
-            )
-        )
-    )
+    problems = []
+    for name, origin in origins.items():
+        differences = _differences(plan.configurations[name], original.configurations.get(origin))
+        if keys := ", ".join(differences[:5]):
+            cause = f"differs from {origin!r} of {original.path.name} in {keys}."
+            fix = "make them agree: a prediction holds only for its own settings and device."
+            problems.append(Problem(f"prediction_origins.{name}", cause, fix))
+    refuse(problems)
     return {
         method: {name: by_id[origin] for name, origin in origins.items() if origin in by_id}
         for method, by_id in preregistered_predictions(original).items()

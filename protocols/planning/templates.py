@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_PAYLOAD_SECONDS = 1500  # as in the published host-capacity protocol
+PAYLOAD_SECONDS = 1500  # as in the published host-capacity protocol
 _MINUTES_AROUND_RUNS = 5
-_CPUS_PER_GPU = 16
+CPUS_PER_GPU = 16
 _HOST_MIB_PER_GPU = 96 * 1024
 _MARGIN = 0.95
 
@@ -77,18 +77,17 @@ class Starter:
         runs_per_claim = 2 if len(self.gpu_counts) == 2 else 1
         axes = self.workloads, self.gpu_counts, self.micro_batches, self.utilizations, self.seeds
         claims, gpus = math.prod(map(len, axes)) // runs_per_claim, max(self.gpu_counts)
-        wall_minutes = runs_per_claim * _PAYLOAD_SECONDS // 60 + _MINUTES_AROUND_RUNS
+        wall_minutes = runs_per_claim * PAYLOAD_SECONDS // 60 + _MINUTES_AROUND_RUNS
         values = vars(self) | {
             "design": "paired" if runs_per_claim == 2 else "single",
             "limit_mib": int(self.capacity_mib * _MARGIN),
             "gpus": gpus,
-            "cpus": gpus * _CPUS_PER_GPU,
+            "cpus": gpus * CPUS_PER_GPU,
             "host_mib": gpus * _HOST_MIB_PER_GPU,
-            "payload_seconds": _PAYLOAD_SECONDS,
+            "payload_seconds": PAYLOAD_SECONDS,
             "wall_minutes": wall_minutes,
             "gpu_hours": math.ceil(claims * gpus * wall_minutes / 60),
         }
         # JSON values are YAML too, and keep any text as text.
-        return _TEMPLATE.format_map(
-            {k: json.dumps(v, ensure_ascii=False) for k, v in values.items()}
-        )
+        spelled = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items()}
+        return _TEMPLATE.format_map(spelled)

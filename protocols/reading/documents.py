@@ -37,11 +37,13 @@ def read_document(path: Path, allow_empty: bool = False) -> dict[str, Any]:
 def parse_document(content: bytes, path: Path, allow_empty: bool = False) -> dict[str, Any]:
     place = str(path)
     text = decode(content, place)
-    is_json = path.suffix.lower() == ".json"
     if not text.strip() and not allow_empty:
         raise InputError(Problem(place, "is empty.", "check that it is the right file."))
     try:
-        document = _parse_json(text) if is_json and text.strip() else _parse_yaml(text)
+        if path.suffix.lower() == ".json" and text.strip():
+            document = json.loads(text, object_pairs_hook=_unique_mapping, parse_float=WrittenFloat)
+        else:
+            document = _parse_yaml(text)
         _check_values(document)
     except json.JSONDecodeError as error:
         place += f", line {error.lineno}, column {error.colno}"
@@ -81,10 +83,6 @@ def _unique_mapping(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"has the duplicate key {key!r}; keep one of them")
         mapping[key] = value
     return mapping
-
-
-def _parse_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_unique_mapping, parse_float=WrittenFloat)
 
 
 class _Loader(yaml.SafeLoader):

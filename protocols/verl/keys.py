@@ -1,7 +1,5 @@
 """verl's Hydra keys and defaults: those that the settings declare, and those that rlvram fixes."""
 
-from collections.abc import Iterator
-
 from pydantic import BaseModel
 
 from ..configuration import Alias, Configuration, Hydra
@@ -36,13 +34,6 @@ def _keys(model: type[BaseModel], name: str, kind: type[Hydra | Alias]) -> list[
     return [_full(mark.key) for mark in model.model_fields[name].metadata if isinstance(mark, kind)]
 
 
-def _stated_defaults() -> Iterator[tuple[str, object]]:
-    for field in (*Configuration.model_fields.values(), *Stack.model_fields.values()):
-        for mark in field.metadata:
-            if isinstance(mark, Hydra) and mark.verl_default is not None:
-                yield _full(mark.key), mark.verl_default
-
-
 COLUMN_KEYS = {name: keys for name in _COLUMNS if (keys := _keys(Configuration, name, Hydra))}
 COLUMN_ALIASES = {name: _keys(Configuration, name, Alias) for name in _COLUMNS}
 STACK_KEYS = {name: key for name in Stack.model_fields for key in _keys(Stack, name, Hydra)}
@@ -50,7 +41,12 @@ STACK_KEYS = {name: key for name in Stack.model_fields for key in _keys(Stack, n
 # Of verl 0.9.1's ppo_trainer config, where they bear on memory; a test compares them with it.
 _DEFAULTS: dict[str, object] = {
     **{key: Stack.model_fields[name].default for name, key in STACK_KEYS.items()},
-    **dict(_stated_defaults()),
+    **{
+        _full(mark.key): mark.verl_default
+        for field in (*Configuration.model_fields.values(), *Stack.model_fields.values())
+        for mark in field.metadata
+        if isinstance(mark, Hydra) and mark.verl_default is not None
+    },
     "algorithm.adv_estimator": "gae",
     "trainer.nnodes": 1,
     f"{MODEL}.lora.merge": False,

@@ -36,9 +36,8 @@ def launch_arguments(text: str, place: str, environment: Mapping[str, str]) -> l
     except (ShellError, RecursionError) as error:
         line = text.count("\n", 0, script.position) + 1
         cause = f"{error}." if isinstance(error, ShellError) else "nests too deeply."
-        raise InputError(
-            Problem(f"{place}, line {line}", cause, "check it with bash -n.")
-        ) from None
+        place += f", line {line}"
+        raise InputError(Problem(place, cause, "check it with bash -n.")) from None
     launches = {
         tuple(command[index + 1 :])
         for command in commands

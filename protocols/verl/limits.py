@@ -78,14 +78,10 @@ def limit_problems(rows: _Rows, given: Overrides, place: str, device: str) -> It
 def model_problems(rows: _Rows, given: Overrides, folders: Mapping[str, Path]) -> Iterator[Problem]:
     """What the models' config.json files rule out, for those that are on disk."""
     replaced = {key.rpartition(".")[2] for key in given.texts if "override_config." in key}
-    shapes = {
-        name: {
-            key: size
-            for key, size in workarounds.model_shape(folder).items()
-            if key not in replaced
-        }
-        for name, folder in folders.items()
-    }
+    shapes = {}
+    for name, folder in folders.items():
+        shape = workarounds.model_shape(folder)
+        shapes[name] = {key: size for key, size in shape.items() if key not in replaced}
     return _row_problems(rows, lambda row: _model(row, given, shapes[str(row.model_id)]))
 
 

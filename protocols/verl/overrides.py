@@ -94,9 +94,8 @@ class Override(NamedTuple):
 def parse_override(argument: str) -> Override:
     key, equals, value = argument.strip().lstrip("+").partition("=")
     unquoted = re.sub(r"""^(['"])(.*)\1$""", r"\2", value.strip())
-    return Override(
-        argument, key.removeprefix("~"), unquoted if equals else None, key.startswith("~")
-    )
+    removes = key.startswith("~")
+    return Override(argument, key.removeprefix("~"), unquoted if equals else None, removes)
 
 
 class Overrides:
@@ -139,13 +138,12 @@ def override_problems(overrides: Sequence[str], list_place: str) -> Iterator[Pro
         if key in seen:
             yield Problem(place, f"sets {key} a second time.", "keep one of them.")
         seen.add(key)
+        keeps_file = not removes and re.search(r"\bfile\b", value or "")
         if reserved := next((other for other in _RESERVED if _overlap(key, other)), None):
             effect, fix = _RESERVED[reserved]
             fix = "set its keys one by one" if len(key) < len(reserved) else fix
             yield Problem(place, f"{key} {effect}.", f"{fix}.")
-        elif _overlap(key, "trainer.logger") and (
-            removes or not re.search(r"\bfile\b", value or "")
-        ):
+        elif _overlap(key, "trainer.logger") and not keeps_file:
             cause = "would drop the file logger, the only lasting evidence of steps."
             yield Problem(place, cause, "keep it in the list, as in [console,file,tensorboard].")
 

@@ -179,12 +179,11 @@ def _stack(settings: _Settings) -> Stack:
         name: settings.typed(key, Stack.model_fields[name].annotation)
         for name, key in STACK_KEYS.items()
     }
+    dynamic, actor_cap = values["use_dynamic_bsz"], values["max_tokens_per_gpu"]
     logprob_caps = [
-        settings.typed(
-            f"{worker}.log_prob_max_token_len_per_gpu", int, values["max_tokens_per_gpu"]
-        )
+        settings.typed(f"{worker}.log_prob_max_token_len_per_gpu", int, actor_cap)
         for worker in (ROLLOUT, REF)
-        if settings.typed(f"{worker}.log_prob_use_dynamic_bsz", bool, values["use_dynamic_bsz"])
+        if settings.typed(f"{worker}.log_prob_use_dynamic_bsz", bool, dynamic)
     ]
     largest_cap = max(logprob_caps, default=None)
     return Stack(**values, logprob_token_cap=largest_cap, differences=tuple(differences))

@@ -30,9 +30,8 @@ def settings_before_0_8(row: Configuration, given: Overrides, folder: Path) -> d
     resends = row.free_cache_engine and not is_layered(row, given)
     shape = model_shape(folder)
     fp32_embedding_mib = math.ceil(shape.get("vocab_size", 0) * shape.get("hidden_size", 0) / 2**18)
-    if (resends or has_dummy_weights(given)) and fp32_embedding_mib > int(
-        VERL_DEFAULTS[BUCKET_MIB]
-    ):
+    too_large = fp32_embedding_mib > int(VERL_DEFAULTS[BUCKET_MIB])
+    if too_large and (resends or has_dummy_weights(given)):
         return {BUCKET_MIB: fp32_embedding_mib}
     return {}
 
