@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..protocols.configuration import REQUIRED_SETTINGS, Configuration
-from ..protocols.errors import InputError, Problem, refuse
+from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.planning.configuration_rows import (
     RawRow,
     build_configurations,
@@ -57,7 +57,8 @@ def read_cases(
     if source and _is_script(source):
         arguments = launch_arguments(read_text(source), str(source), os.environ)
         return [_launch_case(str(source), [*arguments, *overrides], settings, find_model)]
-    if source and (source.suffix.lower() in _PROTOCOL_SUFFIXES or _is_shipped(source)):
+    is_shipped = source and str(source) in shipped_protocols() and not source.is_file()
+    if source and (is_shipped or source.suffix.lower() in _PROTOCOL_SUFFIXES):
         return _protocol_cases(source, overrides, settings, find_model)
     changes, stack = read_changes(overrides)
     given = {**changes, **settings}
@@ -72,24 +73,16 @@ def cases_of(
     revision: str | None = None,
 ) -> list[Case]:
     """Find each row's model, and refuse all that the memory model does not cover."""
-    cases: list[Case] = []
-    problems: list[Problem] = []
-    for row in rows:
-        try:
-            if row.model_id is None:
-                raise InputError(Problem("model", "is missing.", "give --model, or model_id."))
-            model = find_model(row.model_id, revision)
-        except InputError as error:
-            problems += error.problems
-            continue
-        cases.append(Case(row, model, stack).with_columns(model_id=model.model_id))
-        problems += refusals(cases[-1])
-    refuse(problems)
-    return cases
 
+    def case_of(row: Configuration) -> Case:
+        if row.model_id is None:
+            raise InputError(Problem("model", "is missing.", "give --model, or model_id."))
+        model = find_model(row.model_id, revision)
+        case = Case(row, model, stack).with_columns(model_id=model.model_id)
+        refuse(refusals(case))
+        return case
 
-def _is_shipped(source: Path) -> bool:
-    return str(source) in shipped_protocols() and not source.is_file()
+    return map_or_refuse(case_of, rows)
 
 
 def _is_script(source: Path) -> bool:

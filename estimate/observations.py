@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 
-from ..protocols.errors import InputError, Problem, refuse
+from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.reading.field_types import parse_flag
 from ..protocols.trainers import TRAINERS
 from ..protocols.verl.read_settings import read_changes
@@ -25,20 +25,16 @@ from .metadata.model_metadata import known_models
 PUBLISHED_FIT = Constants(2385.745741, 6.691691812, 963.0728758, 1.136248811, 4.83308154), 800
 _ONLY_REAL = "calibrate on verl campaigns that ran on real GPUs."
 
-
 _OwnRow = tuple[Measurement, Stack, str | None]  # the last is the model's revision
 
 
 @cache
 def published_observations() -> tuple[Observation, ...]:
-    return tuple(
-        Observation(
-            Case(each.configuration, known_models()[str(each.configuration.model_id)], Stack()),
-            each.state,
-            each.peak_mib,
-        )
-        for each in published_measurements()
-    )
+    observations = []
+    for each in published_measurements():
+        case = Case(each.configuration, known_models()[str(each.configuration.model_id)], Stack())
+        observations.append(Observation(case, each.state, each.peak_mib))
+    return tuple(observations)
 
 
 def published_without(model_id: str) -> list[Observation]:
@@ -51,15 +47,9 @@ def calibrated_estimator(own: Iterable[Observation] = ()) -> Estimator:
 
 def own_observations(paths: Iterable[str | Path], find_model: ModelFinder) -> list[Observation]:
     """The resolved configurations of campaign folders, and of tables that `export` wrote."""
-    observations: list[Observation] = []
-    problems: list[Problem] = []
-    for path in dict.fromkeys(Path(each) for each in paths):
-        try:
-            observations += _observations(path, find_model)
-        except InputError as error:
-            problems += error.problems
-    refuse(problems)
-    return observations
+    distinct = dict.fromkeys(map(Path, paths))
+    by_path = map_or_refuse(lambda path: _observations(path, find_model), distinct)
+    return [each for observations in by_path for each in observations]
 
 
 def _observations(path: Path, find_model: ModelFinder) -> list[Observation]:
@@ -80,9 +70,9 @@ def _campaign(folder: Path) -> list[_OwnRow]:
     from ..results.audit.recompute import audit_campaign
 
     audit = audit_campaign(folder)
-    protocol = audit.plan.protocol
+    protocol, rows = audit.plan.protocol, audit.plan.configurations
     not_verl = protocol.trainer_description.is_verl is False
-    lacks_model = any(row.model_id is None for row in audit.plan.configurations.values())
+    lacks_model = any(row.model_id is None for row in rows.values())
     for unusable, cause, fix in (
         (audit.rehearsal, "is a rehearsal, whose figures are simulated.", _ONLY_REAL),
         (protocol.device == "host", "measured host memory, not a GPU.", _ONLY_REAL),
@@ -93,9 +83,7 @@ def _campaign(folder: Path) -> list[_OwnRow]:
         if unusable:
             raise InputError(Problem(str(folder), cause, fix))
     measurements = [
-        Measurement(
-            audit.plan.configurations[each.configuration_id], Label(each.label), each.peak_mib
-        )
+        Measurement(rows[each.configuration_id], Label(each.label), each.peak_mib)
         for each in audit.configurations
     ]
     _, stack = read_changes(protocol.verl_overrides)

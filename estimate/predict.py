@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from ..protocols.errors import refuse
@@ -13,7 +14,7 @@ from .inputs import OWN_WORKLOAD, read_cases
 from .memory.volumes import Case
 from .metadata.from_checkpoint import ModelFinder
 from .metadata.model_metadata import read_metadata
-from .metadata.token_counts import count_prompt_tokens, mean_of_kept
+from .metadata.token_counts import count_prompt_tokens
 from .observations import calibrated_estimator, own_observations
 
 
@@ -66,7 +67,8 @@ def _with_real_prompts(cases: list[Case], data: Path) -> list[Case]:
     counted = []
     for case in cases:
         counts = count(data, case.model.model_id, case.model.revision)
-        mean = mean_of_kept(counts, case.row.max_prompt_length)
-        counted.append(case.with_columns(mean_prompt_tokens=mean))
+        # verl drops overlong prompts. If it would drop them all, their mean shows that.
+        kept = [tokens for tokens in counts if tokens <= case.row.max_prompt_length] or counts
+        counted.append(case.with_columns(mean_prompt_tokens=round(fmean(kept), 1)))
     refuse(problem for case in counted for problem in refusals(case))
     return counted

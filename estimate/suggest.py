@@ -159,16 +159,12 @@ def _changes(base: Case, fixed: Collection[str]) -> Iterator[list[_Change]]:
         yield [(f"Leave {' and '.join(pinned)} open", base, set(fixed) - set(pinned))]
     more_gpus = [count for count in (2, 4, _LARGEST_NODE_GPUS) if count > row.gpu_count]
     yield [(f"Use {count} GPUs", base.with_columns(gpu_count=count), fixed) for count in more_gpus]
-    yield [
-        (
-            f"Use rollout_tp_size {size} on {count} GPUs",
-            base.with_columns(gpu_count=count, rollout_tp_size=size),
-            fixed,
-        )
-        for count in (row.gpu_count, *more_gpus)
-        for size in (2, 4, 8)
-        if size > row.rollout_tp_size
-    ]
+    split: list[_Change] = []
+    for count, size in product((row.gpu_count, *more_gpus), (2, 4, 8)):
+        if size > row.rollout_tp_size:
+            case = base.with_columns(gpu_count=count, rollout_tp_size=size)
+            split.append((f"Use rollout_tp_size {size} on {count} GPUs", case, fixed))
+    yield split
     if not row.free_cache_engine:
         yield [("Turn free_cache_engine on", base.with_columns(free_cache_engine=True), fixed)]
     shorter = [row.max_response_length // share for share in (2, 4)]

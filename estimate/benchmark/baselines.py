@@ -23,8 +23,6 @@ from ..memory.volumes import Case, volumes
 Answers = list[SealedPrediction]  # one for each case
 Method = Callable[[Sequence[Observation], Sequence[Case]], Answers]
 
-_ABSTENTION = SealedPrediction(predicted_state=Label.UNRESOLVED)
-
 
 def answers_of(estimator: Estimator, cases: Sequence[Case]) -> Answers:
     """Our own method's predictions, in the form that every method shares."""
@@ -71,7 +69,7 @@ def _copy(
 ) -> SealedPrediction:
     alike = [each for each in donors if _level(each.case) == _level(case)]
     if not alike:
-        return _ABSTENTION
+        return SealedPrediction(predicted_state=Label.UNRESOLVED)
     donor = min(alike, key=lambda each: distance(case, each.case))
     return SealedPrediction(predicted_state=donor.state, peak_mib=donor.peak_mib)
 

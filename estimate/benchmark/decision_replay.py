@@ -1,12 +1,12 @@
 """Replay RLVRAMBench's decision study: which candidates does a rule approve, at what cost?"""
 
-import csv
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from ...protocols.reading.tables import read_table
 from ...protocols.vocabulary import Label
 from ..fit.constants import Observation
 from ..fit.estimator import Estimator
@@ -85,25 +85,22 @@ def decision_cases() -> list[list[Candidate]]:
 
 
 def _read(name: str) -> list[dict[str, str]]:
-    with (DATA / name).open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
+    return [row.cells for row in read_table(DATA / name, ["candidate_id"]).rows]
 
 
 def replay(rule: Rule, cases: Sequence[Sequence[Candidate]]) -> dict[str, Any]:
     """A list has an entry for each budget. Recall is averaged over cases; the rest is summed."""
     decisions = [rule(case) for case in cases]
-    scores: dict[str, list[float]] = {}
+    scores: dict[str, list[float]] = defaultdict(list)
     for budget in BUDGETS:
         walks = [_walk(*each, budget) for each in zip(cases, decisions, strict=True)]
         total = sum(walks, Counter[str]())
-        for key, value in {
-            "recall": fmean(w[Label.WITHIN_MARGIN] / w["usable"] for w in walks if w["usable"]),
-            "approved": total["approved"],
-            "approved_failures": total[Label.MEMORY_FAILURE],
-            "approved_above_margin": total[Label.ABOVE_MARGIN],
-            "attempts": total["attempts"],
-        }.items():
-            scores.setdefault(key, []).append(value)
+        recalls = [walk[Label.WITHIN_MARGIN] / walk["usable"] for walk in walks if walk["usable"]]
+        scores["recall"].append(fmean(recalls))
+        scores["approved"].append(total["approved"])
+        scores["approved_failures"].append(total[Label.MEMORY_FAILURE])
+        scores["approved_above_margin"].append(total[Label.ABOVE_MARGIN])
+        scores["attempts"].append(total["attempts"])
     donors = sum(each.donor_attempts for case in cases for each in case)
     return {**scores, "donor_attempts": 0 if rule is _direct_screen else donors}
 

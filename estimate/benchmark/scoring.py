@@ -17,8 +17,6 @@ from ...protocols.vocabulary import Label
 from ..fit.constants import Observation
 from .tasks import Task, all_tasks
 
-_ByQuery = Mapping[str, SealedPrediction]
-
 
 class _AnswerRow(UserModel):
     model_config = ConfigDict(extra="ignore")
@@ -28,7 +26,7 @@ class _AnswerRow(UserModel):
     peak_mib: Mib | None = None
 
 
-def score_tasks(tasks: Sequence[Task], answers: _ByQuery) -> dict[str, Any]:
+def score_tasks(tasks: Sequence[Task], answers: Mapping[str, SealedPrediction]) -> dict[str, Any]:
     """The totals, and under `tracks` the same for each track."""
     tracks: dict[str, list[tuple[SealedPrediction, Observation]]] = {}
     for task in tasks:
@@ -64,20 +62,7 @@ def score_file(path: Path, method: str) -> dict[str, Any]:
     """A file answers every transfer query, every holdout query, or both."""
     tasks = all_tasks()
     queries = {kind: [q for task in each for q in task.queries] for kind, each in tasks.items()}
-    answers, problems, named = _read_answers(path, {q for ids in queries.values() for q in ids})
-    attempted = [kind for kind, ids in queries.items() if named.intersection(ids)]
-    for kind in attempted:
-        if missing := [query_id for query_id in queries[kind] if query_id not in named]:
-            cause = f"is missing {len(missing)} of the {kind} queries, first {missing[0]}."
-            problems.append(Problem(str(path), cause, "answer each; `unresolved` abstains."))
-    refuse(problems)
-    return {
-        kind: {method: score_tasks(tasks[kind], answers)} if kind in attempted else {}
-        for kind in tasks
-    }
-
-
-def _read_answers(path: Path, known: set[str]) -> tuple[_ByQuery, list[Problem], set[str]]:
+    known = {query_id for ids in queries.values() for query_id in ids}
     answers: dict[str, SealedPrediction] = {}
     problems: list[Problem] = []
     named: set[str] = set()
@@ -96,4 +81,13 @@ def _read_answers(path: Path, known: set[str]) -> tuple[_ByQuery, list[Problem],
             problems += error.problems
             continue
         answers[query_id] = SealedPrediction(**answer.model_dump(exclude={"query_id"}))
-    return answers, problems, named
+    attempted = [kind for kind, ids in queries.items() if named.intersection(ids)]
+    for kind in attempted:
+        if missing := [query_id for query_id in queries[kind] if query_id not in named]:
+            cause = f"is missing {len(missing)} of the {kind} queries, first {missing[0]}."
+            problems.append(Problem(str(path), cause, "answer each; `unresolved` abstains."))
+    refuse(problems)
+    return {
+        kind: {method: score_tasks(tasks[kind], answers)} if kind in attempted else {}
+        for kind in tasks
+    }

@@ -31,12 +31,9 @@ def predictions_to_seal(
     ours = baselines.answers_of(calibrated_estimator(own), cases)
     measured = [*own, *published_observations()]
     answers = {"rlvram": ours} | {each.__name__: each(measured, cases) for each in _BASELINES}
-    return {
-        method: {
-            case.row.configuration_id: answer.model_copy(
-                update={"retrospective": our.retrospective}
-            )
-            for case, our, answer in zip(cases, ours, each, strict=True)
-        }
-        for method, each in answers.items()
-    }
+    marks = [{"retrospective": each.retrospective} for each in ours]
+    sealed: dict[str, dict[str, SealedPrediction]] = {method: {} for method in answers}
+    for method, given in answers.items():
+        for case, answer, mark in zip(cases, given, marks, strict=True):
+            sealed[method][case.row.configuration_id] = answer.model_copy(update=mark)
+    return sealed

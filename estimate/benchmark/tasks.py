@@ -15,13 +15,8 @@ from ..observations import published_observations
 
 _GPU_TRACK_WORKLOADS = ("gsm8k", "math")
 _GPU_TRACK_LEVELS = ("c2", "c3", "c4")
-_EXPORTED = (
-    "model_id",
-    *REQUIRED_SETTINGS,
-    "accelerator",
-    "device_capacity_mib",
-    "margin_limit_mib",
-)
+_DEVICE_COLUMNS = ("accelerator", "device_capacity_mib", "margin_limit_mib")
+_EXPORTED = ("model_id", *REQUIRED_SETTINGS, *_DEVICE_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -44,14 +39,10 @@ def all_tasks() -> dict[str, list[Task]]:
 
 def _select(rows: Sequence[Observation], **wanted: object) -> list[Observation]:
     """A tuple stands for any of its values."""
-    return [
-        each
-        for each in rows
-        if all(
-            getattr(each.case.row, column) in (value if isinstance(value, tuple) else (value,))
-            for column, value in wanted.items()
-        )
-    ]
+    for column, value in wanted.items():
+        allowed = value if isinstance(value, tuple) else (value,)
+        rows = [each for each in rows if getattr(each.case.row, column) in allowed]
+    return list(rows)
 
 
 def _values(rows: Sequence[Observation], column: str) -> list[str]:
@@ -99,12 +90,12 @@ def export_tasks(folder: Path) -> list[Path]:
     tables: dict[Path, list[dict[str, object]]] = {}
     for kind, tasks in all_tasks().items():
         tables[folder / f"{kind}_queries.csv"] = [
-            {"query_id": query_id, **_row(task, query_id, each)}
+            {"query_id": query_id, **_row(task, each)}
             for task in tasks
             for query_id, each in task.queries.items()
         ]
         tables[folder / f"{kind}_sources.csv"] = [
-            _row(task, f"{task.name}.{each.case.row.configuration_id}", each)
+            _row(task, each)
             | {"observed_state": each.state, "max_completed_run_peak_mib": each.peak_mib}
             for task in tasks
             for each in task.sources
@@ -126,12 +117,12 @@ def export_tasks(folder: Path) -> list[Path]:
     return [*tables, *copies]
 
 
-def _row(task: Task, row_id: str, observation: Observation) -> dict[str, object]:
+def _row(task: Task, observation: Observation) -> dict[str, object]:
     row = observation.case.row
     return {
         "task_id": task.name,
         "track": task.track,
-        "configuration_id": row_id,
+        "configuration_id": f"{task.name}.{row.configuration_id}",
         "configuration_level": row.configuration_level,
         **{column: getattr(row, column) for column in _EXPORTED},
     }

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import median
 
 from ...protocols.vocabulary import Label
@@ -31,8 +31,8 @@ class Corrections:
     def __init__(
         self, constants: Constants, sources: Sequence[Observation], own: Sequence[Observation]
     ) -> None:
-        self._own = _shifts(constants, own, across_models=True)
-        self._sources = _shifts(constants, sources, across_models=False)
+        self._own = _shifts(constants, own, from_own=True)
+        self._sources = _shifts(constants, sources, from_own=False)
 
     def shifts(self, case: Case) -> list[Shift]:
         """One for each moment."""
@@ -41,7 +41,7 @@ class Corrections:
     def _shift(self, case: Case, mechanism: str) -> Shift:
         same_model = (device_of(case), case.model.model_id, mechanism)
         if own := self._own.get(same_model):
-            return replace(own, from_own=True)
+            return own
         usual = self._sources.get(same_model, Shift())
         if other := self._own.get((device_of(case), None, mechanism)):
             # Another model's rows may raise the bound, but are too weak a reason to lower it.
@@ -50,7 +50,7 @@ class Corrections:
 
 
 def _shifts(
-    constants: Constants, observations: Sequence[Observation], across_models: bool
+    constants: Constants, observations: Sequence[Observation], from_own: bool
 ) -> dict[object, Shift]:
     residuals: dict[object, list[float]] = defaultdict(list)
     excesses: dict[object, list[float]] = defaultdict(list)
@@ -60,13 +60,13 @@ def _shifts(
         if reached is None:
             continue
         moment = Moments._fields[moments.index(max(moments))]
-        for model_id in (case.model.model_id, *([None] if across_models else [])):
+        for model_id in (case.model.model_id, *([None] if from_own else [])):
             key = (device_of(case), model_id, _MECHANISM.get(moment, moment))
             excesses[key].append(reached - max(high_moments(case, constants)))
             if each.peak_mib:
                 residuals[key].append(each.peak_mib - max(moments))
     typical = {key: median(residuals[key] or [0]) for key in excesses}
-    return {key: Shift(shift, max(shift, *excesses[key])) for key, shift in typical.items()}
+    return {key: Shift(mib, max(mib, *excesses[key]), from_own) for key, mib in typical.items()}
 
 
 def _unexplained_failure_mib(observation: Observation, modelled_mib: float) -> float | None:

@@ -124,9 +124,8 @@ def _reconciled(state: Label, verdict: Verdict, labels: set[Label]) -> tuple[Lab
     if not labels:
         return state, verdict
     if Label.WITHIN_MARGIN not in labels:
-        return (
-            Label.MEMORY_FAILURE if Label.MEMORY_FAILURE in labels else Label.ABOVE_MARGIN
-        ), "no"
+        worst = Label.MEMORY_FAILURE if Label.MEMORY_FAILURE in labels else Label.ABOVE_MARGIN
+        return worst, "no"
     if len(labels) > 1:
         return state, "measure"
     return Label.WITHIN_MARGIN, "measure" if verdict == "no" else verdict
@@ -134,12 +133,8 @@ def _reconciled(state: Label, verdict: Verdict, labels: set[Label]) -> tuple[Lab
 
 def _experiment(case: Case) -> object:
     """Equal for two cases that would be the same run."""
-    return (
-        settings_key(case.row),
-        case.model.parameter_count,
-        device_of(case),
-        case.stack.memory_key,
-    )
+    settings = settings_key(case.row), case.stack.memory_key
+    return settings, case.model.parameter_count, device_of(case)
 
 
 def _label(observation: Observation, case: Case) -> Label:

@@ -2,20 +2,24 @@
 
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import ConfigDict
 
 from ...protocols.configuration import MEMORY_SETTINGS, REQUIRED_SETTINGS, Configuration
-from ...protocols.errors import InputError, Problem, refuse
+from ...protocols.errors import map_or_refuse
 from ...protocols.planning.configuration_rows import build_configurations, table_rows
 from ...protocols.reading.field_types import AnyCase, Mib
-from ...protocols.reading.tables import read_table
+from ...protocols.reading.tables import Row, read_table
 from ...protocols.reading.validation import UserModel, validate
 from ...protocols.vocabulary import Label
 
 DATA = Path(__file__).parents[1] / "data"
+
+# Equal for two configurations that are the same experiment.
+settings_key = attrgetter(*MEMORY_SETTINGS)
 
 
 @dataclass(frozen=True)
@@ -34,38 +38,25 @@ class _Result(UserModel):
     max_completed_run_peak_mib: Mib | None = None
 
 
-def settings_key(configuration: Configuration) -> tuple[object, ...]:
-    """Equal for two configurations that are the same experiment."""
-    return tuple(getattr(configuration, name) for name in MEMORY_SETTINGS)
-
-
 def read_measurements(path: Path) -> list[Measurement]:
     """A table in the columns of transfer_configurations.csv."""
     required = ("configuration_id", "model_id", *REQUIRED_SETTINGS, "observed_state")
     configurations = build_configurations(table_rows(path, required))
-    measurements: list[Measurement] = []
-    problems: list[Problem] = []
-    for configuration, row in zip(configurations, read_table(path, required).rows, strict=True):
-        try:
-            result = validate(_Result, row.cells, row.place)
-        except InputError as error:
-            problems += error.problems
-            continue
-        completed = result.observed_state in (Label.WITHIN_MARGIN, Label.ABOVE_MARGIN)
-        peak_mib = result.max_completed_run_peak_mib if completed else None
-        measurements.append(Measurement(configuration, result.observed_state, peak_mib))
-    refuse(problems)
-    return measurements
+    return map_or_refuse(_measurement, configurations, read_table(path, required).rows)
+
+
+def _measurement(configuration: Configuration, row: Row) -> Measurement:
+    result = validate(_Result, row.cells, row.place)
+    completed = result.observed_state in (Label.WITHIN_MARGIN, Label.ABOVE_MARGIN)
+    peak_mib = result.max_completed_run_peak_mib if completed else None
+    return Measurement(configuration, result.observed_state, peak_mib)
 
 
 @cache
-def shipped_table(name: Literal["transfer", "later"]) -> tuple[Measurement, ...]:
-    return tuple(read_measurements(DATA / f"{name}_configurations.csv"))
-
-
-def published_measurements() -> list[Measurement]:
+def published_measurements() -> tuple[Measurement, ...]:
     """The transfer table, then the later one, in file order. Every row is resolved."""
-    return [*shipped_table("transfer"), *shipped_table("later")]
+    tables = (DATA / f"{name}_configurations.csv" for name in ("transfer", "later"))
+    return tuple(each for table in tables for each in read_measurements(table))
 
 
 def published_measurement(configuration: Configuration) -> Measurement | None:

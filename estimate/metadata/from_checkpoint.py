@@ -1,7 +1,6 @@
 """Find a model by name, and read its config and safetensors headers. No weights are fetched."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,7 +10,7 @@ from typing import Any
 from ...protocols.errors import InputError, Problem, first_line
 from ...protocols.hashing import sha256_of_bytes
 from ...protocols.reading.documents import parse_document
-from ...protocols.reading.encoding import read_bytes
+from ...protocols.reading.encoding import expand_home, read_bytes
 from ...protocols.reading.field_types import HUB_ID
 from ...protocols.reading.validation import validate
 from .from_config import Tensor, describe
@@ -47,7 +46,7 @@ class ModelFinder:
 
 def find_metadata(name: str, revision: str | None = None) -> ModelMetadata:
     """`name` is a folder, a config.json, a measured model or a hub id."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    path = expand_home(name)
     if path.is_file() or (path / "config.json").is_file():
         return _from_disk(path, str(path), None)
     for known in known_models().values():

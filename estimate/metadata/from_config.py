@@ -101,11 +101,12 @@ def describe(
 def _count(tensors: Mapping[str, Tensor], place: str) -> dict[str, int]:
     elements = {name: math.prod(tensor.shape) for name, tensor in tensors.items()}
     layers: Counter[str] = Counter()
-    adapter = 0
+    adapter = buffers = 0
     for name, (shape, _) in tensors.items():
         if layer := _LAYER.match(name):
             layers[layer[1]] += elements[name]
             adapter += METADATA_LORA_RANK * sum(shape) if len(shape) == 2 else 0
+            buffers += elements[name] if _BUFFER.search(name) else 0
     if not layers:
         fix = "give a causal language model in Hugging Face's format."
         raise InputError(Problem(place, "has no transformer layers among its tensors.", fix))
@@ -116,9 +117,7 @@ def _count(tensors: Mapping[str, Tensor], place: str) -> dict[str, int]:
         "largest_weight_tensor_elements": max(elements.values()),
         "non_transformer_layer_elements": sum(elements.values()) - sum(layers.values()),
         "all_linear_layer_adapter_elements": adapter,
-        "layer_buffer_elements": sum(
-            size for name, size in elements.items() if _LAYER.match(name) and _BUFFER.search(name)
-        ),
+        "layer_buffer_elements": buffers,
         "tensor_count": len(tensors),
     }
 

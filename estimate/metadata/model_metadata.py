@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field, model_validator
 
-from ...protocols.errors import InputError, Problem, refuse
+from ...protocols.errors import map_or_refuse
 from ...protocols.reading.documents import read_document
 from ...protocols.reading.field_types import Count, Flag, Integer, Line
 from ...protocols.reading.validation import UserModel, validate
@@ -106,16 +106,13 @@ def read_metadata(path: Path) -> dict[str, ModelMetadata]:
     if not any(isinstance(each, dict) and "hidden_size" in each for each in document.values()):
         single = validate(ModelMetadata, document, str(path))
         return {single.model_id: single}
-    models: dict[str, ModelMetadata] = {}
-    problems: list[Problem] = []
-    for name, entry in document.items():
+
+    def model(name: str) -> tuple[str, ModelMetadata]:
+        entry = document[name]
         named = {"model_id": name} | entry if isinstance(entry, dict) else entry
-        try:
-            models[name] = validate(ModelMetadata, named, f"{path}, {name}")
-        except InputError as error:
-            problems += error.problems
-    refuse(problems)
-    return models
+        return name, validate(ModelMetadata, named, f"{path}, {name}")
+
+    return dict(map_or_refuse(model, document))
 
 
 @cache

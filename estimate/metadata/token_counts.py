@@ -1,7 +1,6 @@
 """Count the prompt tokens of a parquet file in verl's format."""
 
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from ...protocols.errors import InputError, Problem, first_line
@@ -42,8 +41,3 @@ def _count(tokenizer: Any, prompt: str | list[dict[str, str]]) -> int:
     if not (tokens := len(tokenizer.encode(text, add_special_tokens=False))):
         raise ValueError("it gives no tokens")
     return tokens
-
-
-def mean_of_kept(counts: list[int], max_prompt_length: int) -> float:
-    """verl drops overlong prompts. If it would drop them all, their mean shows that."""
-    return round(fmean([count for count in counts if count <= max_prompt_length] or counts), 1)
