@@ -46,17 +46,17 @@ class TreeMemory:
         self._accounts: dict[int, _Account] = {}
 
     def read_mib(self, confirm_above_mib: float = math.inf) -> float:
-        """Waits for a survey only if shared mappings decide whether it is above that limit."""
+        """Waits for a survey only if shared pages decide whether it is above that limit."""
         accounts = self._updated_accounts()
-        anonymous = _anonymous_mib(accounts)
-        certain, likely = _mappings_mib(accounts)
-        if anonymous + certain <= confirm_above_mib < anonymous + likely:
-            # The counters do not show it when one mapping replaces another of the same size.
+        certain, likely = _totals_mib(accounts)
+        if certain <= confirm_above_mib < likely:
+            # A share can be too high: the counters miss a mapping that replaces one of its size, a
+            # spike inside a survey, and that a page which comes back from swap is a shared one.
             self.survey()
-            likely = min(likely, _mappings_mib(self._updated_accounts())[1])
-        elif len(accounts) > 1 and time.monotonic() >= self._survey_due:
+            return min(likely, _totals_mib(self._updated_accounts())[1])
+        if len(accounts) > 1 and time.monotonic() >= self._survey_due:
             self._start_survey()
-        return anonymous + likely
+        return likely
 
     def survey(self) -> None:
         """Bring the readings up to date now, however long that takes."""
@@ -88,20 +88,16 @@ class TreeMemory:
         return list(accounts.values())
 
 
-def _anonymous_mib(accounts: list[_Account]) -> float:
-    """The best of three lower bounds. The first is exact in a tree with no forks."""
-    unforked = sum(a.mapped.anonymous for a in accounts if not a.forked)
-    largest = max((a.mapped.anonymous for a in accounts), default=0)
-    return max(unforked, largest, sum(a.share.anonymous for a in accounts)) / 1024
+def _totals_mib(accounts: list[_Account]) -> tuple[float, float]:
+    """The memory that the counters alone prove, and the likely total with the shares' help."""
+    unforked = sum(a.mapped.anonymous for a in accounts if not a.forked)  # none is shared
+    certain = _largest(_KiB(anonymous=unforked), *(a.mapped for a in accounts))
+    shares = _KiB(*map(sum, zip(*(a.share for a in accounts), strict=True)))
+    return sum(certain) / 1024, sum(_largest(certain, shares)) / 1024
 
 
-def _mappings_mib(accounts: list[_Account]) -> tuple[float, float]:
-    """Files and shared memory: by the process that maps the most, and with the survey's help."""
-    file = max((a.mapped.file for a in accounts), default=0)
-    shared_memory = max((a.mapped.shared_memory for a in accounts), default=0)
-    likely = max(file, sum(a.share.file for a in accounts))
-    likely += max(shared_memory, sum(a.share.shared_memory for a in accounts))
-    return (file + shared_memory) / 1024, likely / 1024
+def _largest(*amounts: _KiB) -> _KiB:
+    return _KiB(*map(max, zip(*amounts, strict=True)))
 
 
 def _new_account(pid: int) -> _Account | None:
@@ -135,7 +131,7 @@ def _survey(pids: Iterable[int]) -> dict[int, _Account]:
     accounts = {pid: account for pid in pids if (account := _new_account(pid))}
     for pid, (forked, at_start, _) in accounts.items():
         before, share, after = _mapped(pid), _proportional(pid), _mapped(pid)
-        mapped = _KiB(*map(max, before, after))
+        mapped = _largest(before, after)
         # What it mapped since the survey began may have been counted whole in an earlier process.
         share = _KiB(
             share.anonymous,

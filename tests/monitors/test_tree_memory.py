@@ -162,6 +162,22 @@ def test_a_reading_above_the_limit_is_confirmed(tree):
     assert tree.memory.read_mib(confirm_above_mib=1.7 * BLOCK_MIB) == blocks(1)
 
 
+def test_a_spike_that_only_a_survey_saw_does_not_pass_the_limit_later(tree, monkeypatch):
+    tree.run("held = block(), block(); fork = Fork()")
+    proportional = tree_memory._proportional
+
+    def during_a_spike(pid):
+        tree.run("spike = block()")
+        share = proportional(pid)
+        tree.run("del spike")
+        return share
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tree_memory, "_proportional", during_a_spike)
+        tree.memory.survey()
+    assert tree.memory.read_mib(confirm_above_mib=2.7 * BLOCK_MIB) == blocks(2)
+
+
 def test_readings_go_on_during_a_survey_which_then_finds_copied_pages(tree, monkeypatch):
     proceed, survey = threading.Event(), tree_memory._survey
     surveyors = []
