@@ -29,8 +29,6 @@ class _KiB(NamedTuple):
 
 
 class _Account(NamedTuple):
-    """What is known of one process."""
-
     forked: bool  # and has not called exec, so it may share anonymous pages with another
     mapped: _KiB  # the kernel's counters
     share: _KiB  # the part of them that is counted in no other process

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import pynvml
@@ -17,7 +18,7 @@ class NvidiaSource(Source):
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:
             raise DeviceError(f"no NVIDIA GPU can be reached ({error}).") from None
-        self._handles: dict[str, Any] = {}
+        self._handle = cache(pynvml.nvmlDeviceGetHandleByUUID)
 
     def devices(self) -> list[Device]:
         try:
@@ -60,11 +61,6 @@ class NvidiaSource(Source):
         cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion)
         versions = {"driver": driver, "cuda_driver": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}"}
         return {name: version for name, version in versions.items() if version}
-
-    def _handle(self, uuid: str) -> Any:
-        if uuid not in self._handles:
-            self._handles[uuid] = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        return self._handles[uuid]
 
 
 def _optional(call: Callable[..., Any], *arguments: Any) -> Any:

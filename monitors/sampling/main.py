@@ -24,7 +24,6 @@ from .writer import TraceWriter
 READY, OVER_CAPACITY, SAMPLED = b"ready\n", b"over\n", b"sampled\n"
 CANNOT_WRITE = "The trace cannot be written: "
 _PROCESS_POLL_SECONDS = 1.0
-_UNREAD = Reading(UNKNOWN)
 
 
 class SamplerJob(TypedDict):
@@ -78,7 +77,7 @@ class Sampler:
             try:
                 reading = self._source.read(uuid)
             except DeviceError as error:
-                reading = _UNREAD
+                reading = Reading(UNKNOWN)
                 self._writer.add_finding("error", str(error))
             row += reading
             if self._device_is_host:
