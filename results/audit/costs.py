@@ -76,9 +76,8 @@ def total_costs(history: History, slots: list[Slot], allocations: list[Allocatio
     invocation = round(sum(gpus * (slot.seconds or 0) for slot in runs), 3)
     allocation = least_gpu_seconds(allocations)
     runs_known = all(slot.seconds is not None for slot in runs)
-    unaccounted = not history.accounts and any(
-        j["job_ids"] for j in history.submitted_jobs.values()
-    )
+    submitted = any(jobs["job_ids"] for jobs in history.submitted_jobs.values())
+    unaccounted = submitted and not history.accounts
     allocations_known = not unaccounted and all(cost.seconds is not None for cost in allocations)
     waits = [cost.queue_wait_seconds for cost in allocations if cost.job_id]
     return Costs(

@@ -102,19 +102,15 @@ def unrelated_files(history: History) -> list[str]:
 
 def most_at_once(history: History) -> int:
     """The most allocations that held a claim at one time."""
-    takers = [
-        (history.allocations[number], claim["after_seconds"], history.ends[number]["seconds"])
-        for claim in history.claims.values()
-        if claim
-        and (number := claim["allocation"]) in history.allocations
-        and number in history.ends
-    ]
-    one_clock = len({allocation["process"]["boot"] for allocation, _, _ in takers}) == 1
+    taken = {c["allocation"]: c["after_seconds"] for c in history.claims.values() if c}
+    ended = taken.keys() & history.allocations.keys() & history.ends.keys()
+    one_clock = len({history.allocations[number]["process"]["boot"] for number in ended}) == 1
     changes = []
-    for allocation, taken, ended in takers:
+    for number in ended:
+        allocation, end = history.allocations[number], history.ends[number]
         start = allocation["started_monotonic"] if one_clock else allocation["started_at"]
-        last = max(taken, ended - (0 if one_clock else CLOCK_SKEW_SECONDS))
-        changes += [(start + taken, 1), (start + last, -1)]
+        last = max(taken[number], end["seconds"] - (0 if one_clock else CLOCK_SKEW_SECONDS))
+        changes += [(start + taken[number], 1), (start + last, -1)]
     return max(accumulate(change for _, change in sorted(changes)), default=0)
 
 
@@ -145,11 +141,8 @@ def _layout_problems(history: History) -> Iterator[Problem]:
 def _reference_problems(history: History) -> Iterator[Problem]:
     """Records that are missing although another record refers to them."""
     expected = [numbered(ALLOCATIONS, c["allocation"]) for c in history.claims.values() if c]
-    expected += [
-        numbered(SUBMISSIONS, allocation["submission"])
-        for allocation in history.allocations.values()
-        if allocation["submission"]
-    ]
+    submissions = (allocation["submission"] for allocation in history.allocations.values())
+    expected += [numbered(SUBMISSIONS, number) for number in submissions if number]
     expected += [name for end in history.ends.values() for name in end["records"]]
     if any(end["reason"] == Reason.STOPPED for end in history.ends.values()):
         expected.append(numbered(STOPS, 1))

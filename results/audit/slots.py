@@ -1,7 +1,6 @@
 """Every planned slot, started or not, and the label of every configuration."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -116,16 +115,7 @@ def _fill_in(slot: Slot, result: RunResult | None, history: History, number: int
             slot.reason, slot.detail = Reason.STOPPED, stop["reason"]
 
 
-def label_configurations(
-    slots: list[Slot], configuration_ids: Mapping[str, object], limit_mib: float
-) -> list[LabelledConfiguration]:
-    by_id = defaultdict(list)
-    for slot in slots:
-        by_id[slot.configuration_id].append(slot)
-    return [_labelled(name, by_id[name], limit_mib) for name in configuration_ids]
-
-
-def _labelled(name: str, slots: list[Slot], limit_mib: float) -> LabelledConfiguration:
+def label_configuration(name: str, slots: list[Slot], limit_mib: float) -> LabelledConfiguration:
     peaks = [slot.peak_mib for slot in slots if slot.peak_mib is not None]
     peak = max(peaks) if peaks and len(peaks) == len(slots) else None
     return LabelledConfiguration(

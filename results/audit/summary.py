@@ -7,7 +7,7 @@ from ...protocols.errors import Problem
 from ..store.history import History
 from .comparisons import paired_differences, score_method
 from .costs import allocation_costs, total_costs
-from .slots import Slot, label_configurations
+from .slots import Slot, label_configuration
 
 
 class Summary:
@@ -18,8 +18,11 @@ class Summary:
         self.plan = plan = self.campaign.plan
         self.rehearsal = self.campaign.rehearsal
         self.slots = slots
-        limit_mib = plan.protocol.memory_margin_limit_mib
-        self.configurations = label_configurations(slots, plan.configurations, limit_mib)
+        self.slots_of: dict[str, list[Slot]] = {name: [] for name in plan.configurations}
+        for slot in slots:
+            self.slots_of[slot.configuration_id].append(slot)
+        limit = plan.protocol.memory_margin_limit_mib
+        self.configurations = [label_configuration(*each, limit) for each in self.slots_of.items()]
         self.allocations = allocation_costs(history)
         self.costs = total_costs(history, slots, self.allocations)
         self.predictions = {

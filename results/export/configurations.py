@@ -1,7 +1,7 @@
 """Configurations in the columns of the published table, so that the two can be joined."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -44,9 +44,7 @@ def configuration_columns(audited: AuditedFolder) -> list[str]:
 def configuration_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
     if audited.summary is None:
         return
-    plan, slots = audited.summary.plan, defaultdict(list)
-    for slot in audited.slots:
-        slots[slot.configuration_id].append(slot)
+    plan, slots = audited.summary.plan, audited.summary.slots_of
     overrides = plan.protocol.verl_overrides
     for labelled in audited.summary.configurations:
         row, own = plan.configurations[labelled.configuration_id], slots[labelled.configuration_id]

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime, timezone
 from itertools import count
 
+import numpy as np
+
+from ...monitors.trace.read import largest
 from ..audit.audited_folder import AuditedFolder
 from ..run.evidence import Evidence
-from ..run.steps import SampledStep, sampled_steps
 
 MIB_PER_GIB = 1024
 # trackio's name, then verl's and trl's. A trainer may also use trackio's own.
@@ -42,35 +44,35 @@ def step_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
 
 def _run_rows(evidence: Evidence, on_host: bool) -> Iterator[dict[str, object]]:
     totals = {0: 0.0}  # tokens up to each step, while no step's count is missing
-    for step in sampled_steps(evidence):
+    for number, step, samples in evidence.sampled_steps():
         row = {name: _first(step.metrics, name, *others) for name, others in _METRICS.items()}
-        if _TOKENS_IN_STEP in step.metrics and step.number - 1 in totals:
-            totals[step.number] = totals[step.number - 1] + step.metrics[_TOKENS_IN_STEP]
-            row["train/num_tokens"] = totals[step.number]
+        if _TOKENS_IN_STEP in step.metrics and number - 1 in totals:
+            totals[number] = totals[number - 1] + step.metrics[_TOKENS_IN_STEP]
+            row["train/num_tokens"] = totals[number]
         if row["train/global_step"] is None:
-            row["train/global_step"] = step.number
+            row["train/global_step"] = number
         for name in ("train/num_tokens", "train/global_step"):
             row[name] = None if (value := row[name]) is None else round(value)
         timestamp = None
         if step.seconds is not None:
             end = datetime.fromtimestamp(evidence.ended["origin_at"] + step.seconds, timezone.utc)
             timestamp = end.isoformat(timespec="microseconds")
-        readings = _readings(evidence, step, on_host)
-        yield {"step": step.number, "timestamp": timestamp, **row, **readings}
+        readings = _readings(evidence, samples, on_host)
+        yield {"step": number, "timestamp": timestamp, **row, **readings}
 
 
 def _first(metrics: Mapping[str, float], *names: str) -> float | None:
     return next((metrics[name] for name in names if name in metrics), None)
 
 
-def _readings(evidence: Evidence, step: SampledStep, on_host: bool) -> dict[str, float]:
+def _readings(evidence: Evidence, samples: slice, on_host: bool) -> dict[str, float]:
     trace, readings = evidence.trace, {}
     for number, device in enumerate(evidence.launch["devices"]):
         prefix = "host" if on_host else f"gpu/{number}"
-        if (mib := step.peak(trace.used_mib[:, number])) is not None:
+        if (mib := largest(trace.used_mib[samples, number])) is not None:
             readings[f"{prefix}/allocated_memory"] = mib / MIB_PER_GIB
             readings[f"{prefix}/memory_usage"] = mib / device["capacity_mib"]
-        watts = None if trace.power_watts is None else step.mean(trace.power_watts[:, number])
-        if watts is not None:
+        if trace.power_watts is not None and not np.isnan(trace.power_watts[samples, number]).all():
+            watts = float(np.nanmean(trace.power_watts[samples, number]))
             readings[f"{prefix}/power"] = round(watts, 1)
     return readings

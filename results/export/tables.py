@@ -30,23 +30,20 @@ _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 def export_tables(audited: AuditedFolder, folder: Path) -> dict[Path, int]:
     """Writes the four tables, and gives the number of rows in each."""
     tables = {
-        folder / "configurations.csv": (
-            configuration_columns(audited),
-            configuration_rows(audited),
-        ),
-        folder / "attempts.csv": (ATTEMPT_COLUMNS, _attempt_rows(audited)),
-        folder / "allocations.csv": (ALLOCATION_COLUMNS, _allocation_rows(audited)),
-        folder / "steps.csv": (step_columns(audited), step_rows(audited)),
+        "configurations.csv": (configuration_columns(audited), configuration_rows(audited)),
+        "attempts.csv": (ATTEMPT_COLUMNS, _attempt_rows(audited)),
+        "allocations.csv": (ALLOCATION_COLUMNS, _allocation_rows(audited)),
+        "steps.csv": (step_columns(audited), step_rows(audited)),
     }
     refuse(destination_problems(folder))
     signature = ",".join(MARK_COLUMNS).encode()
-    refuse(problem for path in tables for problem in file_problems(path, signature))
+    refuse(problem for name in tables for problem in file_problems(folder / name, signature))
     values = (audited.simulated, not audited.problems, audited.device, audited.name)
     marks = dict(zip(MARK_COLUMNS, values, strict=True))
     with ExitStack() as drafts:  # no table is replaced until all are written
         return {
-            path: _write(drafts.enter_context(replacing(path)), columns, rows, marks)
-            for path, (columns, rows) in tables.items()
+            folder / name: _write(drafts.enter_context(replacing(folder / name)), *table, marks)
+            for name, table in tables.items()
         }
 
 

@@ -1,7 +1,7 @@
 """What one line means on its own: a failure, part of a traceback, generated text, or nothing."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache, lru_cache
@@ -117,15 +117,16 @@ def shortened(raw: bytes) -> bytes:
     return raw[:_KEPT_END_BYTES] + b"..." + raw[-_KEPT_END_BYTES:]
 
 
-def lines_with_cues(lines: Iterable[bytes], cues: Iterable[bytes]) -> Iterator[bytes]:
-    """One search through all the lines is far quicker than one search in each."""
+def meanings_of(lines: Iterable[bytes], cues: Iterable[bytes]) -> dict[bytes, Meaning]:
+    """Of the lines with a cue. One search through them all is far quicker than one in each."""
     text = b"\n".join(lines) + b"\n"
-    lowered = text.lower()
+    lowered, cued = text.lower(), set()
     for cue in cues:
         end = 0
         while (found := lowered.find(cue, end)) >= 0:
             end = text.find(b"\n", found)
-            yield text[text.rfind(b"\n", 0, found) + 1 : end]
+            cued.add(text[text.rfind(b"\n", 0, found) + 1 : end])
+    return {line: meaning for line in cued if (meaning := meaning_of(shortened(line)))}
 
 
 @lru_cache(maxsize=1024)
@@ -164,10 +165,8 @@ def outer_stage(*stages: Stage | None) -> Stage | None:
 
 
 def _stage_of(function: str) -> Stage | None:
-    for stage, names in _STAGE_FUNCTIONS.items():
-        if re.search(f"(?:{names})$", function):
-            return stage
-    return None
+    found = (s for s, names in _STAGE_FUNCTIONS.items() if re.search(f"(?:{names})$", function))
+    return next(found, None)
 
 
 def _rule_for(prefix: str, full_message: str) -> LogRule | None:

@@ -9,8 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from . import classify
-from .classify import MAX_LINE_BYTES, Mark, Meaning, meaning_of, printable, shortened, source_of
+from .classify import MAX_LINE_BYTES, Mark, Meaning, meanings_of, printable, source_of
 from .root_cause import Diagnosis, Finding, judge
 from .rules import CUES, STEP_CUES
 from .tracebacks import Findings, Traceback
@@ -64,9 +63,9 @@ class LogScanner:
         # Most of a long log is a few lines with changing figures: read each shape once.
         shapes = block.translate(_DIGITS_TO_ZERO).split(b"\n")
         distinct = set(shapes)
-        meanings = _meanings(distinct, CUES)
+        meanings = meanings_of(distinct, CUES)
         if self._findings.awaits_steps or any(meaning.rule for meaning in meanings.values()):
-            meanings |= _meanings(distinct, STEP_CUES)
+            meanings |= meanings_of(distinct, STEP_CUES)
         if not meanings:
             return
         for shape, raw in zip(shapes, block.split(b"\n"), strict=True):
@@ -130,11 +129,6 @@ def _remember(by_source: dict[str, Any], source: str, value: Any) -> None:
     by_source[source] = value
     if len(by_source) > MAX_PROCESSES_FOLLOWED:
         del by_source[next(iter(by_source))]
-
-
-def _meanings(shapes: set[bytes], cues: tuple[bytes, ...]) -> dict[bytes, Meaning]:
-    cued = set(classify.lines_with_cues(shapes, cues))
-    return {shape: meaning for shape in cued if (meaning := meaning_of(shortened(shape)))}
 
 
 def _chunks(stream: BinaryIO) -> Iterator[bytes]:

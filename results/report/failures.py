@@ -56,8 +56,7 @@ def group_failures(audited: AuditedFolder) -> list[Failure]:
 
 def _diagnosed(slot: Slot, key: str) -> str | None:
     """A log's diagnosis counts only where it is the slot's reason."""
-    explains = slot.diagnosis is not None and slot.diagnosis["kind"] == slot.reason
-    return slot.diagnosis[key] if slot.diagnosis and explains else None
+    return slot.diagnosis[key] if slot.diagnosis and slot.diagnosis["kind"] == slot.reason else None
 
 
 def _stage(audited: AuditedFolder, slot: Slot) -> str | None:

@@ -74,7 +74,7 @@ def _campaign_content(gallery: Gallery, summary: Summary) -> dict[str, Any]:
         "configurations": best_first(rows),
         "label_counts": Counter(row.label for row in rows),
         "peak_stages": {s.configuration_id: peak_stage(s) for s in by_peak if has_evidence(s)},
-        "headroom_figure": draw_headroom(gallery, rows),
+        "headroom_figure": draw_headroom(gallery, summary),
         "feasibility_figure": draw_feasibility(gallery, layout, rows) if len(rows) > 1 else None,
         "pairs": pairs,
         "pairs_figure": draw_pairs(gallery, pairs) if pairs else None,

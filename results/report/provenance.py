@@ -52,14 +52,13 @@ def _launch_facts(launches: list[Launch], on_host: bool) -> dict[str, str]:
         for device in launch["devices"]:
             models[device["name"]].add(device["uuid"])
     gpus = ", ".join(f"{len(uuids):,} × {name}" for name, uuids in sorted(models.items()))
+    software = (f"{name} {' and '.join(sorted(versions[name]))}" for name in sorted(versions))
     intervals = " or ".join(map(str, sorted({launch["interval_ms"] for launch in launches})))
     first = min(launches, key=lambda launch: launch["launched_at"])
     times = dict.fromkeys(map(utc, (first["launched_at"], max(x["launched_at"] for x in launches))))
     return {
         "launched": f"{counted(len(launches), 'run')}, {' to '.join(times)}",
         "sampled": f"{'host memory' if on_host else gpus}, every {intervals} ms",
-        "versions": ", ".join(
-            f"{n} {' and '.join(sorted(v))}" for n, v in sorted(versions.items())
-        ),
+        "versions": ", ".join(software),
         "first command" if len(launches) > 1 else "command": shlex.join(first["command"]),
     }

@@ -17,8 +17,10 @@ from ..logs.root_cause import Diagnosis
 from ..logs.scanner import diagnose_file
 from ..store.files import Store
 from ..store.records import EXIT, IDLE_AFTER, LAUNCH, LOG, DevicePeak, Exit, Launch, RunResult
-from .events import Events, json_lines, read_events
+from .events import Events, Step, clock_was_steady, json_lines, read_events
 from .outcome import RULE_VERSION, RunFacts, run_outcome
+
+_LOGGED_AT = "rlvram/logged_at"  # our hook adds it to verl's metrics
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,22 @@ class Evidence:
             if start < end and (peak := largest(fullest[start:end])) is not None:
                 peaks[name] = max(peak, peaks.get(name, peak))
         return peaks
+
+    def sampled_steps(self) -> Iterator[tuple[int, Step, slice]]:
+        """Each step with its samples: since the step before, so the first includes the start-up."""
+        end = 0
+        for number, step in sorted(self.events.steps.items()):
+            start, seconds = end, self._end_seconds(step)
+            if seconds is not None:
+                end = max(start, int(np.searchsorted(self.trace.seconds, seconds, "right")))
+            yield number, Step(seconds, step.metrics), slice(start, end)
+
+    def _end_seconds(self, step: Step) -> float | None:
+        if step.seconds is not None or _LOGGED_AT not in step.metrics:
+            return step.seconds
+        seconds = step.metrics[_LOGGED_AT] - self.ended["origin_at"]
+        during_run = 0 <= seconds <= self.ended["cleaned_seconds"]
+        return seconds if during_run and clock_was_steady(self.ended) else None
 
 
 def read_evidence(store: Store, run: str, memory_only: bool = False) -> Evidence | None:

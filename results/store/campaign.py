@@ -70,13 +70,8 @@ class Campaign:
 
     @cached_property
     def _definition(self) -> tuple[bytes, Any, Any]:
-        header = self.header
         contents, problems = [], []
-        for name, digest in (
-            (header["protocol_file"], header["protocol_sha256"]),
-            (CONFIGURATIONS, header["configurations_sha256"]),
-            (PLAN, header["plan_sha256"]),
-        ):
+        for name, digest in _defining_files(self.header):
             path = self.folder / name
             contents.append(path.read_bytes() if path.is_file() else b"")
             if sha256_of_bytes(contents[-1]) != digest:
@@ -122,15 +117,13 @@ def folder_problems(folder: Path, plan: Plan, rehearsal: bool) -> list[Problem]:
         cause = f"is no campaign, and not empty (it holds {', '.join(others[:3])})."
         return [Problem(str(folder), cause, fix)] if others else []
     header = open_campaign(folder).header
+    origin = Path(header["protocol_origin"])
     if header["protocol_sha256"] != plan.protocol_sha256:
         cause = f"holds another protocol ({header['name']}, {header['protocol_sha256'][:12]})."
     elif header["rehearsal"] != rehearsal:
         cause = "holds a rehearsal." if header["rehearsal"] else "holds real runs, not a rehearsal."
-    elif (
-        _uses_own_folder(plan)
-        and Path(header["protocol_origin"]).parent.resolve() != plan.path.parent.resolve()
-    ):
-        cause = f"runs the files beside {header['protocol_origin']}, not those beside this copy."
+    elif _uses_own_folder(plan) and origin.parent.resolve() != plan.path.parent.resolve():
+        cause = f"runs the files beside {origin}, not those beside this copy."
         fix = "use the protocol there, or " + fix
     elif not _same_configurations(folder, plan):
         cause = "holds this protocol with other configurations: their table has changed."
@@ -163,16 +156,20 @@ def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
         ),
     )
     campaign = open_campaign(folder)
-    header = campaign.header
-    for name, content, digest in (
-        (header["protocol_file"], plan.content, header["protocol_sha256"]),
-        (CONFIGURATIONS, configurations, header["configurations_sha256"]),
-        (PLAN, stored_plan, header["plan_sha256"]),
-    ):
+    contents = plan.content, configurations, stored_plan
+    for (name, digest), content in zip(_defining_files(campaign.header), contents, strict=True):
         if sha256_of_bytes(content) == digest and not (folder / name).exists():
             create_file(folder / name, content)
     refuse(folder_problems(folder, plan, rehearsal))  # another protocol may have won the race
     return campaign
+
+
+def _defining_files(header: Header) -> list[tuple[str, str]]:
+    return [
+        (header["protocol_file"], header["protocol_sha256"]),
+        (CONFIGURATIONS, header["configurations_sha256"]),
+        (PLAN, header["plan_sha256"]),
+    ]
 
 
 def _uses_own_folder(plan: Plan) -> bool:

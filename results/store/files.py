@@ -118,11 +118,8 @@ def is_litter(name: str) -> bool:
 
 def hash_run_files(folder: Path) -> dict[str, str]:
     """The hashes that exit.json holds: of every file that is written before it."""
-    return {
-        name: sha256_of_file(folder / name)
-        for name in sorted(_regular_files(folder))
-        if name not in (EXIT, IDLE_AFTER, RESULT)
-    }
+    names = set(_regular_files(folder)) - {EXIT, IDLE_AFTER, RESULT}
+    return {name: sha256_of_file(folder / name) for name in sorted(names)}
 
 
 def _regular_files(folder: Path) -> Iterator[str]:

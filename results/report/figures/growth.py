@@ -7,10 +7,9 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.ticker import MaxNLocator
 
-from ....monitors.trace.read import Floats
+from ....monitors.trace.read import Floats, largest
 from ...audit.audited_folder import AuditedFolder
 from ...audit.slots import Slot
-from ...run.steps import sampled_steps
 from .. import wording
 from . import canvas
 from .canvas import Gallery
@@ -32,12 +31,8 @@ class Growth:
     baseline_mib: float
 
     @property
-    def last_mib(self) -> float:
-        return float(self.peaks_mib[-1])
-
-    @property
     def change_mib(self) -> float:
-        return self.last_mib - self.baseline_mib
+        return float(self.peaks_mib[-1]) - self.baseline_mib
 
     @property
     def change_per_step_mib(self) -> float:
@@ -51,7 +46,7 @@ def measure_growth(audited: AuditedFolder) -> list[Growth]:
         if slot.steps_done < 2 or not (evidence := audited.evidence(slot)):
             continue
         fullest = evidence.trace.fullest_mib()
-        peaks = {step.number: step.peak(fullest) for step in sampled_steps(evidence)}
+        peaks = {step: largest(fullest[samples]) for step, _, samples in evidence.sampled_steps()}
         known = [(step, mib) for step, mib in peaks.items() if step and mib is not None]
         if len(known) >= 2:
             baseline = known[1 if len(known) > 2 else 0]  # the first step holds the start-up

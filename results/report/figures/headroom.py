@@ -1,7 +1,5 @@
 """The first figure: each configuration's peak against the margin limit and the capacity."""
 
-from collections import defaultdict
-
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.transforms import blended_transform_factory
@@ -9,6 +7,7 @@ from matplotlib.transforms import blended_transform_factory
 from ....protocols.vocabulary import Label
 from ...audit.audited_folder import AuditedFolder
 from ...audit.slots import LabelledConfiguration
+from ...audit.summary import Summary
 from ...run.outcome import label_rank
 from .. import wording
 from . import canvas
@@ -29,31 +28,29 @@ def closest_first(rows: list[LabelledConfiguration]) -> list[LabelledConfigurati
     )
 
 
-def draw_headroom(gallery: Gallery, configurations: list[LabelledConfiguration]) -> Markup:
-    audited = gallery.audited
-    rows = configurations
+def draw_headroom(gallery: Gallery, summary: Summary) -> Markup:
+    audited, rows = gallery.audited, summary.configurations
     if len(rows) > MAX_ROWS:
         labelled = [row for row in rows if row.label != Label.UNRESOLVED]
         rows = closest_first(labelled or rows)[:MAX_ROWS]
     rows = best_first(rows)
     subtitle = "The mark is the highest peak of a configuration's seeds; ticks are its other seeds."
-    if len(rows) < len(configurations):
-        subtitle = f"{len(rows)} of {len(configurations):,}, nearest the limit. {subtitle}"
+    if len(rows) < len(summary.configurations):
+        subtitle = f"{len(rows)} of {len(summary.configurations):,}, nearest the limit. {subtitle}"
     height = _ROW_HEIGHT * len(rows) + 0.1
     title = f"Peak {wording.memory(audited)} against the margin limit"
     figure = gallery.figure(title, subtitle, height + 1.25)
     names = canvas.row_names([row.configuration_id for row in rows])
     axes = canvas.place(figure, canvas.room_for(names), 0.4, _VERDICT_WIDTH, height)
     canvas.name_rows(axes, names)
-    peaks: dict[str, list[float]] = defaultdict(list)
-    for slot in audited.slots:
-        peaks[slot.configuration_id] += [] if slot.peak_mib is None else [slot.peak_mib]
-    _scale(axes, audited, [mib for row in rows for mib in peaks[row.configuration_id]])
+    slots = (summary.slots_of[row.configuration_id] for row in rows)
+    peaks = [[slot.peak_mib for slot in own if slot.peak_mib is not None] for own in slots]
+    _scale(axes, audited, [mib for own in peaks for mib in own])
     beside = blended_transform_factory(figure.dpi_scale_trans, axes.transData)
     verdict_x = canvas.WIDTH - _VERDICT_WIDTH + 0.35
     for y, row in enumerate(rows):
-        colour, own = wording.LOOKS[row.label].colour, peaks[row.configuration_id]
-        others = [mib for mib in own if mib != row.peak_mib]
+        colour = wording.LOOKS[row.label].colour
+        others = [mib for mib in peaks[y] if mib != row.peak_mib]
         axes.plot(others, [y] * len(others), "|", color=colour, markersize=8)
         if row.peak_mib is not None:
             axes.plot([row.peak_mib, audited.limit_mib], [y, y], color=colour, alpha=0.3, lw=3)
