@@ -5,19 +5,18 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from ..results.store.campaign import Campaign
 from ..results.store.history import UNFINISHED_JOB_STATES, History
 from ..results.store.records import ACCOUNTING, JobAccount
 from .cli_calls import SlurmError, slurm
 
+_OPTIONS = ("--allocations", "--duplicates", "--noheader", "--parsable2")
 _FIELDS = "JobID,State,Submit,Start,ElapsedRaw,AllocTRES"
 _POLL_SECONDS = 0.5
 _DAY_SECONDS = 86400
 
 
-def save_accounting(campaign: Campaign, patience_seconds: float = 0) -> None:
+def save_accounting(history: History, patience_seconds: float = 0) -> None:
     """Save what sacct has to add, where it answers and the folder is writable."""
-    history = History(campaign)
     ran = {job_id for a in history.allocations.values() if (job_id := a["job_id"])}
     arrays = {job_id.partition("_")[0] for job_id in ran}
     arrays.update(job_id for jobs in history.submitted_jobs.values() for job_id in jobs["job_ids"])
@@ -39,7 +38,7 @@ def save_accounting(campaign: Campaign, patience_seconds: float = 0) -> None:
             or known[job_id]["state"] in UNFINISHED_JOB_STATES - {account["state"]}
         ]
         if news:
-            campaign.store.append(ACCOUNTING, {"saved_at": time.time(), "jobs": news})
+            history.store.append(ACCOUNTING, {"saved_at": time.time(), "jobs": news})
 
 
 def _started_jobs(arrays: Collection[str], history: History) -> dict[str, JobAccount]:
@@ -47,20 +46,15 @@ def _started_jobs(arrays: Collection[str], history: History) -> dict[str, JobAcc
     times = [submission["created_at"] for submission in history.submissions.values()]
     times += [allocation["started_at"] for allocation in history.allocations.values()]
     earliest, latest = min(times) - _DAY_SECONDS, max(times) + 30 * _DAY_SECONDS
+    rows = slurm("sacct", *_OPTIONS, f"--format={_FIELDS}", f"--jobs={','.join(sorted(arrays))}")
     jobs: dict[str, JobAccount] = {}
-    for account in sorted(job_accounts(sorted(arrays)), key=lambda a: a["started_at"] or 0):
+    for account in sorted(parse_sacct(rows), key=lambda a: a["started_at"] or 0):
         if earliest < (account["started_at"] or 0) < latest:
             first = jobs.setdefault(account["job_id"], account)
             if first is not account:  # an administrator requeued it, and each start is billed
                 seconds = (first["elapsed_seconds"] or 0) + (account["elapsed_seconds"] or 0)
                 first["state"], first["elapsed_seconds"] = account["state"], seconds
     return jobs
-
-
-def job_accounts(job_ids: Collection[str]) -> list[JobAccount]:
-    """One query for all the jobs and arrays."""
-    options = ["--allocations", "--duplicates", "--noheader", "--parsable2", f"--format={_FIELDS}"]
-    return parse_sacct(slurm("sacct", *options, f"--jobs={','.join(job_ids)}"))
 
 
 def parse_sacct(text: str) -> list[JobAccount]:

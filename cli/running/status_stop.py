@@ -28,9 +28,9 @@ def status_command(folder: Path, as_json: bool) -> None:
     from ...results.store.campaign import open_campaign
     from ...slurm.sacct import save_accounting
 
-    campaign = open_campaign(folder)
-    save_accounting(campaign)
-    status = StatusReader(campaign).read()
+    reader = StatusReader(open_campaign(folder))
+    save_accounting(reader.snapshot())
+    status = reader.read()
     if as_json:
         print_json(status.as_json())
         return

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -11,12 +11,13 @@ from ...results.audit.slots import list_slots
 from ...results.audit.summary import Summary
 from ...results.run.outcome import RULE_VERSION
 from ...results.store.campaign import Campaign
-from ...results.store.files import BrokenRecordError
+from ...results.store.files import BrokenRecordError, CachingStore
 from ...results.store.history import History
 from ...results.store.records import EXIT, RESULT, RunResult
 from ..queue_state import Activity, current_activity
 
 _LONGEST_QUEUE_POLL_SECONDS = 30
+_CLAIM_STATES = ("finished", "running", "queued", "unsubmitted")
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,14 @@ class Status:
 
     summary: Summary
     activity: Activity
-    claims: dict[str, int]  # how many are finished, running, queued and unsubmitted
+    claims: dict[str, int]  # how many are in each state
     seconds_left: float | None  # of running, not of waiting in the queue
     at_work: bool
 
     def as_json(self) -> dict[str, Any]:
-        audited = ("ok", "problems", "notes")
-        return {
-            key: value for key, value in self.summary.as_json().items() if key not in audited
-        } | {
+        only_audited = ("ok", "problems", "notes")
+        summary = {k: v for k, v in self.summary.as_json().items() if k not in only_audited}
+        return summary | {
             "at_work": self.at_work,
             "claims": self.claims,
             "seconds_left": self.seconds_left,
@@ -43,32 +43,36 @@ class Status:
 
 
 class StatusReader:
-    """Remembers finished results, so that looking again is cheap."""
+    """Remembers records and finished results, so that looking again is cheap."""
 
     def __init__(self, campaign: Campaign) -> None:
         self._campaign = campaign
+        self._records = CachingStore(campaign.store.root, campaign.store.salt)
         self._results: dict[str, RunResult] = {}
+
+    def snapshot(self, queue: set[str] | None = None) -> History:
+        """It lists the folders anew, so it is as fresh as any, but reads only the new records."""
+        history = History(self._campaign, queue)
+        history.store = self._records
+        return history
 
     def read(self, activity: Activity | None = None) -> Status:
         activity = activity or current_activity(self._campaign)
-        history = History(self._campaign, activity.queue)
+        history = self.snapshot(activity.queue)
         summary = Summary(history, list_slots(history, self.result))
         running = {
             allocation["claim"]: time.time() - allocation["started_at"]
             for allocation in history.running_allocations.values()
         }
         queued = set() if summary.stopped else set(summary.untaken_claims) & activity.queued_claims
-        states = Counter(
-            _claim_state(claim.index, running, history.claims, queued)
-            for claim in summary.plan.claims
-        )
+        state_of = dict.fromkeys(queued, "queued") | dict.fromkeys(history.claims, "finished")
+        state_of |= dict.fromkeys(running, "running")
+        counts = Counter(state_of.get(claim.index, "unsubmitted") for claim in summary.plan.claims)
         ahead = queued | running.keys()
         return Status(
             summary=summary,
             activity=activity,
-            claims={
-                name: states[name] for name in ("finished", "running", "queued", "unsubmitted")
-            },
+            claims={state: counts[state] for state in _CLAIM_STATES},
             seconds_left=_seconds_left(summary, running, len(ahead)),
             at_work=bool(running or activity.submissions),
         )
@@ -91,16 +95,6 @@ class StatusReader:
 
         evidence = read_evidence(self._campaign.store, run, memory_only=True)
         return run_result(evidence) if evidence else None
-
-
-def _claim_state(
-    index: int, running: Container[int], taken: Container[int], queued: Container[int]
-) -> str:
-    if index in running:
-        return "running"
-    if index in taken:
-        return "finished"
-    return "queued" if index in queued else "unsubmitted"
 
 
 def _seconds_left(summary: Summary, running: dict[int, float], claims_ahead: int) -> float | None:

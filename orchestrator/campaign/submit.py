@@ -104,7 +104,7 @@ def _submittable_claims(campaign: Campaign, executor: str, activity: Activity) -
     if stop := history.stop:
         fix = f"when the cause is gone: rlvram stop {campaign.folder} --lift --reason TEXT"
         raise InputError(Problem(str(campaign.folder), f"is stopped: {stop['reason']}", fix))
-    save_accounting(campaign)  # or a job that left no end record is charged its whole wall time
+    save_accounting(History(campaign))  # or a job with no end record is charged in full
     cap = plan.protocol.resource_cap
     affordable = int(budget_seconds(campaign) // timing.run_seconds(cap))
     if affordable < 1 and not activity.jobs:
