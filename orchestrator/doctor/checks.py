@@ -49,7 +49,9 @@ def check_site(site: Site, executor: str) -> Iterator[Check]:
     if executor == "slurm":
         yield from _slurm_checks(plan, site)
     else:
-        yield Check("slurm", "warning", "no sbatch here, so only --executor local will work")
+        unchecked = "not checked; to check it, give --executor slurm"
+        absent = "no sbatch here, so only --executor local will work"
+        yield Check("slurm", "warning", unchecked if shutil.which("sbatch") else absent)
     yield _folder_check(site.campaigns_folder, 0, executor, [])
     with _after_setup(site) as setup:
         yield setup

@@ -3,6 +3,9 @@ import json
 import pytest
 from support.campaigns import launches, rlvram, rlvram_json, write_protocol
 
+from rlvram.orchestrator.doctor.checks import check_site
+from rlvram.slurm.site import Site
+
 
 def statuses(report):
     return {check["name"]: check["status"] for check in report["checks"]}
@@ -88,6 +91,13 @@ def test_with_no_protocol_the_site_alone_is_checked(tmp_path):
     assert "cannot be written" in done.stderr
     assert "verl is not installed" in done.stderr
     assert max(map(len, done.stdout.splitlines())) <= 80
+
+
+def test_sbatch_is_called_absent_only_where_it_is(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "no sbatch here" in next(check_site(Site(), "local")).detail
+    (tmp_path / "sbatch").touch(mode=0o755)
+    assert "--executor slurm" in next(check_site(Site(), "local")).detail
 
 
 @pytest.mark.trl
