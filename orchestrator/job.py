@@ -52,7 +52,7 @@ def run_job(
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_DFL)  # submitit would ignore one, and requeue on the other
     try:
-        site = load_site(Path(site_file) if site_file else None)
+        site = load_site(site_file)
         job_id = own_job_id() if on_slurm else None
         end = run_allocation(open_campaign(folder), index, site, submission, job_id, print)
     except (InputError, OSError) as error:

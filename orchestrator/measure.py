@@ -83,7 +83,8 @@ def measure_command(
 ) -> Measured:
     """`echo_to` is a file descriptor that also gets the command's output."""
     source, folder = SourceSpec(kind=device), out and out.expanduser().absolute()
-    problems = _argument_problems(command, folder, limit_mib, interval_ms, timeout_seconds)
+    numbers = {"--limit-mib": limit_mib, "--interval-ms": interval_ms, "--timeout": timeout_seconds}
+    problems = _argument_problems(command, folder, numbers)
     devices, versions = _visible_devices(source, problems)
     with ExitStack() as stack, catch_interrupts() as interrupts:
         root = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlvram-")))
@@ -120,13 +121,8 @@ def measure_command(
 
 
 def _argument_problems(
-    command: Sequence[str],
-    folder: Path | None,
-    limit_mib: float | None,
-    interval_ms: int,
-    timeout_seconds: float | None,
+    command: Sequence[str], folder: Path | None, numbers: dict[str, float | None]
 ) -> list[Problem]:
-    numbers = {"--limit-mib": limit_mib, "--interval-ms": interval_ms, "--timeout": timeout_seconds}
     problems = [
         Problem(name, f"is {value:g}.", "give a number above 0.")
         for name, value in numbers.items()

@@ -38,13 +38,8 @@ def granted_host_mib() -> float:
 
 def node_problems(plan: Plan, devices: list[Device]) -> Iterator[Problem]:
     protocol, node = plan.protocol, os.uname().nodename
-    vendor = protocol.vendor
-    if vendor.is_gpu and len(devices) < protocol.allocation_gpus:
-        cause = f"shows {len(devices)} GPUs, but allocation_gpus is {protocol.allocation_gpus}."
-        fix = f"check {vendor.visibility_variable}, or gpu_request in the site file."
-        yield Problem(node, cause, fix)
-    if vendor.is_gpu:
-        yield from dict.fromkeys(problem for gpu in devices for problem in _gpu_problems(plan, gpu))
+    if protocol.vendor.is_gpu:
+        yield from dict.fromkeys(_gpu_problems(plan, node, devices))
     needed = protocol.host_memory_mib or 0
     if protocol.device == "host":
         needed = max(needed, protocol.device_capacity_mib)
@@ -60,20 +55,23 @@ def mig_problems(devices: list[Device]) -> Iterator[Problem]:
             yield Problem(gpu["uuid"], cause, "ask for a GPU without MIG.")
 
 
-def _gpu_problems(plan: Plan, gpu: Device) -> Iterator[Problem]:
-    node, stated_mib = os.uname().nodename, plan.protocol.device_capacity_mib
-    vendor = plan.protocol.vendor
+def _gpu_problems(plan: Plan, node: str, gpus: list[Device]) -> Iterator[Problem]:
+    protocol, vendor = plan.protocol, plan.protocol.vendor
+    if len(gpus) < protocol.allocation_gpus:
+        cause = f"shows {len(gpus)} GPUs, but allocation_gpus is {protocol.allocation_gpus}."
+        fix = f"check {vendor.visibility_variable}, or gpu_request in the site file."
+        yield Problem(node, cause, fix)
     fix = "choose the GPU with constraint or gpu_type in the site file, or state this one's {}."
-    yield from mig_problems([gpu])
-    for name in {row.accelerator for row in plan.configurations.values()}:
-        if name and _gpu_model(name, vendor) != _gpu_model(gpu["name"], vendor):
-            cause = f"has {gpu['name']}, but the protocol is for {name}."
-            yield Problem(node, cause, fix.format("name as the protocol's accelerator"))
-    if abs(gpu["capacity_mib"] - stated_mib) > vendor.capacity_tolerance * stated_mib:
-        cause = (
-            f"has GPUs of {gpu['capacity_mib']:,.0f} MiB, but the protocol is for {stated_mib:,}."
-        )
-        yield Problem(node, cause, fix.format("size as device_capacity_mib"))
+    for gpu in gpus:
+        yield from mig_problems([gpu])
+        for name in {row.accelerator for row in plan.configurations.values()}:
+            if name and _gpu_model(name, vendor) != _gpu_model(gpu["name"], vendor):
+                cause = f"has {gpu['name']}, but the protocol is for {name}."
+                yield Problem(node, cause, fix.format("name as the protocol's accelerator"))
+        found_mib, stated_mib = gpu["capacity_mib"], protocol.device_capacity_mib
+        if abs(found_mib - stated_mib) > vendor.capacity_tolerance * stated_mib:
+            cause = f"has GPUs of {found_mib:,.0f} MiB, but the protocol is for {stated_mib:,}."
+            yield Problem(node, cause, fix.format("size as device_capacity_mib"))
 
 
 def _gpu_model(name: str, vendor: Vendor) -> str:

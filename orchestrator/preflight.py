@@ -42,9 +42,9 @@ def check_before_submitting(
         problems += slurm_problems(plan, site)
     elif not rehearse:
         problems += local_problems(plan)
-    if not rehearse and not problems:
-        trainer.fetch()
     if not rehearse:
+        if not problems:
+            trainer.fetch()
         # Set-up lines may bring programs and a model cache, so those wait for the allocation.
         files = {*map(str, (trainer.input_files() | trainer.code_files()).values())}
         problems += [p for p in trainer.missing_inputs() if not site.setup or p.place in files]
@@ -73,9 +73,8 @@ def slurm_problems(plan: Plan, site: Site) -> Iterator[Problem]:
     from ..slurm.submitit_executors import refusal  # submitit is slow to import
 
     yield from slurm_time_problems(plan)
-    if absent := [
-        name for name in ("sbatch", "srun", "squeue", "scontrol") if not shutil.which(name)
-    ]:
+    programs = "sbatch", "srun", "squeue", "scontrol"
+    if absent := [name for name in programs if not shutil.which(name)]:
         fix = "run this on a login node, load the slurm module, or use --executor local."
         yield Problem(absent[0], "is not on the PATH.", fix)
     elif said := refusal(allocation_request(plan.protocol, site)):

@@ -141,13 +141,13 @@ class Site(UserModel):
         return Path(self.campaign_root) if self.campaign_root else Path.home() / "rlvram-campaigns"
 
 
-def site_path(given: Path | None) -> Path | None:
+def site_path(given: Path | str | None) -> Path | None:
     """The site file in force: the one given, else the one that RLVRAM_SITE names."""
     name = given or os.environ.get("RLVRAM_SITE")
     return expand_home(name).absolute() if name else None
 
 
-def load_site(given: Path | None = None) -> Site:
+def load_site(given: Path | str | None = None) -> Site:
     """Read the site file, with its paths made absolute from its own folder."""
     path = site_path(given)
     if path is None:

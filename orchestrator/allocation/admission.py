@@ -58,9 +58,8 @@ def require_ownership(campaign: Campaign, submission: int | None) -> None:
     activity = current_activity(campaign)
     working = {n for n, jobs in activity.jobs.items() if any(j.state != "COMPLETING" for j in jobs)}
     if owners := earlier & {*working, *activity.processes}:
-        raise AllocationEndsError(
-            Reason.OTHER_SUBMISSION, f"Submission {min(owners)} owns the campaign."
-        )
+        detail = f"Submission {min(owners)} owns the campaign."
+        raise AllocationEndsError(Reason.OTHER_SUBMISSION, detail)
 
 
 def wait_for_turn(

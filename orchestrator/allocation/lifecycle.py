@@ -25,6 +25,7 @@ from .run import Run
 
 # Reasons to leave that mean nothing went wrong in this allocation.
 HARMLESS = (Reason.COMPLETED, Reason.ALREADY_TAKEN, Reason.OTHER_SUBMISSION, Reason.STOPPED)
+_TAKEN = "Another allocation has taken the claim."
 _LEAST_FREE_BYTES = 64 * 2**20
 
 
@@ -147,9 +148,7 @@ class _Allocation:
             after_seconds=self._elapsed(),
         )
         if not self._campaign.store.create(records.claim_record(self._claim.index), taken):
-            raise AllocationEndsError(
-                Reason.ALREADY_TAKEN, "Another allocation has taken the claim."
-            )
+            raise AllocationEndsError(Reason.ALREADY_TAKEN, _TAKEN)
         self._took_claim = True
 
     def _do_run(self, node: NodeSession, position: int, idle: IdleCheck) -> IdleCheck:
@@ -196,9 +195,7 @@ class _Allocation:
 
     def _require_claim_open(self) -> None:
         if (self._campaign.folder / records.claim_record(self._claim.index)).exists():
-            raise AllocationEndsError(
-                Reason.ALREADY_TAKEN, "Another allocation has taken the claim."
-            )
+            raise AllocationEndsError(Reason.ALREADY_TAKEN, _TAKEN)
         if stop := History(self._campaign).stop:
             raise AllocationEndsError(Reason.STOPPED, stop["reason"])
         self._require_uninterrupted()

@@ -63,10 +63,6 @@ class NodeSession:
         """The run, with a scratch folder that lasts as long as the block."""
         scratch = self._scratch / str(position + 1)
         scratch.mkdir()
-        yield self._run(claim, position, scratch, idle)
-        shutil.rmtree(scratch, ignore_errors=True)
-
-    def _run(self, claim: Claim, position: int, scratch: Path, idle: IdleCheck) -> Run:
         protocol, folder = self._plan.protocol, self._campaign.folder
         ordinals = [] if self._on_host else claim.runs[position].ordinals
         gpus = [self.devices[ordinal] for ordinal in ordinals]
@@ -76,7 +72,7 @@ class NodeSession:
         row = json.dumps(configuration.model_dump(), indent=1) + "\n"
         create_file(context.evidence / CONFIG, row.encode())
         invocation = self._trainer.invocation(context)
-        return Run(
+        yield Run(
             store=self._campaign.store,
             folder=run_folder(claim.index, position),
             invocation=invocation,
@@ -97,6 +93,7 @@ class NodeSession:
             seed=claim.seed,
             idle_before=idle,
         )
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager

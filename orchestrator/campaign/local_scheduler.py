@@ -1,4 +1,4 @@
-"""The local executor's scheduler: a detached process that runs a submission's claims.
+"""The local executor's scheduler: a detached process, which the records call the dispatcher.
 
 submitit's local executor starts every job at once, so this one holds the concurrency cap.
 SIGUSR1 lets the running claims finish and starts no more; SIGTERM ends them.
@@ -9,7 +9,6 @@ import signal
 import sys
 import time
 from collections import deque
-from pathlib import Path
 from types import FrameType
 
 import submitit
@@ -48,7 +47,7 @@ class LocalScheduler:
 
     def __init__(self, campaign: Campaign, submission: int, site_file: str | None) -> None:
         self._campaign, self._submission, self._site_file = campaign, submission, site_file
-        self._site = load_site(Path(site_file) if site_file else None)
+        self._site = load_site(site_file)
         self._waiting = deque(History(campaign).submissions[submission]["claims"])
         self._free = gpu_shares(campaign)
         self._running: dict[int, tuple[submitit.Job[None], list[int]]] = {}

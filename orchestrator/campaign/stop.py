@@ -30,7 +30,7 @@ def stop_campaign(campaign: Campaign, reason: str, end_runs: bool) -> list[str]:
         for allocation in History(campaign).open_allocations().values():
             process = allocation["process"]
             if allocation["job_id"] not in {job.job_id for job in activity.all_jobs}:
-                signal_process(process, signal.SIGTERM)
+                _signal_process(process, signal.SIGTERM)
                 if is_alive(process) is None:
                     notes.append(f"Claim {allocation['claim']} may go on, on {process['host']}.")
     return notes
@@ -45,10 +45,10 @@ def lift_stop(campaign: Campaign, reason: str) -> None:
 def signal_dispatchers(campaign: Campaign, number: signal.Signals) -> None:
     for jobs in History(campaign).submitted_jobs.values():
         if jobs["dispatcher"]:
-            signal_process(jobs["dispatcher"], number)
+            _signal_process(jobs["dispatcher"], number)
 
 
-def signal_process(process: ProcessId, number: signal.Signals) -> None:
+def _signal_process(process: ProcessId, number: signal.Signals) -> None:
     if is_alive(process):
         with suppress(ProcessLookupError):
             os.kill(process["pid"], number)

@@ -41,10 +41,11 @@ def start_campaign(
     folder = campaign_folder(plan, site, out, rehearse)
     check_before_submitting(plan, site, folder, executor, rehearse)
     campaign = ensure_campaign(folder, plan, rehearse)
-    return campaign, _submit(campaign, executor, site, site_path(site_file))
+    path = site_path(site_file)
+    return campaign, _submit(campaign, executor, site, str(path) if path else None)
 
 
-def _submit(campaign: Campaign, executor: str, site: Site, site_file: Path | None) -> list[int]:
+def _submit(campaign: Campaign, executor: str, site: Site, site_file: str | None) -> list[int]:
     while True:
         number = campaign.store.next_number(SUBMISSIONS)
         activity = _reconciled_activity(campaign)
@@ -67,7 +68,9 @@ def _submit(campaign: Campaign, executor: str, site: Site, site_file: Path | Non
         _start_dispatcher(campaign, number, site_file)
         return claims
     after = sorted({job.array_id for job in activity.all_jobs})
-    jobs = _submit_arrays(campaign, number, submission, site, site_file, after)
+    folder = str(campaign.folder)
+    job = partial(run_job, folder=folder, site_file=site_file, submission=number, on_slurm=True)
+    jobs = _submit_arrays(campaign, submission, site, job, after)
     two_part.finish(campaign.store, SUBMISSIONS, number, jobs)
     if jobs["error"]:
         queued = f" Jobs {', '.join(jobs['job_ids'])} stay queued." if jobs["job_ids"] else ""
@@ -114,13 +117,13 @@ def _submittable_claims(campaign: Campaign, executor: str, activity: Activity) -
     return claims[: max(0, affordable)]
 
 
-def _start_dispatcher(campaign: Campaign, number: int, site_file: Path | None) -> None:
+def _start_dispatcher(campaign: Campaign, number: int, site_file: str | None) -> None:
     module = [sys.executable, "-m", "rlvram.orchestrator.campaign.local_scheduler"]
     logs = campaign.folder / LOGS
     gate, opener = os.pipe()  # it waits for this to close, and leaves unless it is on record then
     with os.fdopen(opener), os.fdopen(gate), (logs / f"dispatcher-{number}.log").open("ab") as log:
         process = subprocess.Popen(
-            [*module, str(campaign.folder), str(number), str(site_file or "")],
+            [*module, str(campaign.folder), str(number), site_file or ""],
             stdin=gate,
             stdout=log,
             stderr=log,
@@ -132,23 +135,11 @@ def _start_dispatcher(campaign: Campaign, number: int, site_file: Path | None) -
 
 
 def _submit_arrays(
-    campaign: Campaign,
-    number: int,
-    submission: Submission,
-    site: Site,
-    site_file: Path | None,
-    after: list[str],
+    campaign: Campaign, submission: Submission, site: Site, job: "partial[None]", after: list[str]
 ) -> SubmittedJobs:
     protocol, claims = campaign.plan.protocol, submission["claims"]
     logs = campaign.folder / LOGS
     size = site.max_array_size or max_array_size()
-    job = partial(
-        run_job,
-        folder=str(campaign.folder),
-        site_file=str(site_file) if site_file else None,
-        submission=number,
-        on_slurm=True,
-    )
     job_ids: list[str] = []
     for first in range(0, len(claims), size):
         name = f"{submission['job_name']}.{first}"
@@ -168,8 +159,7 @@ def _submit_arrays(
             _cancel_by_name(name)  # sbatch can fail after Slurm has accepted the job
             cause = error.__cause__  # submitit wraps our time limit in an error of its own
             said = " ".join(str(cause if isinstance(cause, SlurmError) else error).split())
-            said = said or str(cause)
-            return SubmittedJobs(job_ids=job_ids, dispatcher=None, error=said)
+            return SubmittedJobs(job_ids=job_ids, dispatcher=None, error=said or str(cause))
         except KeyboardInterrupt:
             _cancel_by_name(name)
             raise

@@ -62,10 +62,9 @@ def check_campaign(plan: Plan, site: Site, folder: Path, executor: str) -> Itera
     trainer = trainer_for(plan, site)
     size = f"{plan.run_count} runs, at most {plan.max_reserved_gpu_hours:.4g} GPU-hours"
     protocol = _check("protocol", size, trainer.plan_problems)
-    warned = plan.warnings and not protocol.problems
-    yield (
-        replace(protocol, status="warning", detail=" ".join(plan.warnings)) if warned else protocol
-    )
+    if plan.warnings and not protocol.problems:
+        protocol = Check("protocol", "warning", " ".join(plan.warnings))
+    yield protocol
     yield _hash_check(plan, site)
     if executor == "slurm":
         yield from _slurm_checks(plan, site)
@@ -91,8 +90,10 @@ def _check(name: str, when_ok: str, find: Callable[[], Iterable[Problem]]) -> Ch
         problems = list(find())
     except InputError as error:
         problems = error.problems
-    if not problems:
-        return Check(name, "ok", when_ok)
+    return _failed(name, problems) if problems else Check(name, "ok", when_ok)
+
+
+def _failed(name: str, problems: list[Problem]) -> Check:
     more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
     return Check(name, "failed", f"{problems[0].place}: {problems[0].cause}{more}", problems)
 
@@ -111,9 +112,8 @@ def _slurm_checks(plan: Plan, site: Site) -> Iterator[Check]:
     try:
         slurm("sacct", "--noheader", "--allocations", "--starttime=now")
     except SlurmError as error:
-        yield Check(
-            "sacct", "warning", f"allocation costs and queue wait will be unknown ({error})"
-        )
+        detail = f"allocation costs and queue wait will be unknown ({error})"
+        yield Check("sacct", "warning", detail)
     else:
         yield Check("sacct", "ok", "answers")
 
@@ -134,28 +134,21 @@ def _folder_check(folder: Path, runs: int, executor: str, problems: list[Problem
         if free_mib < needed_mib:
             cause = f"has {free_mib:,} MiB free; the evidence needs about {needed_mib:,}."
             problems.append(Problem(str(existing), cause, fix))
-    if (
-        not problems
-        and executor == "slurm"
-        and any(map(folder.is_relative_to, _NODE_LOCAL_FOLDERS))
-    ):
+    if problems:
+        return _failed("folder", problems)
+    if executor == "slurm" and any(map(folder.is_relative_to, _NODE_LOCAL_FOLDERS)):
         return Check("folder", "warning", f"compute nodes may not share {folder}")
-    return _check(
-        "folder", f"{folder} is writable, {free_mib / 1024:,.0f} GiB free", lambda: problems
-    )
+    return Check("folder", "ok", f"{folder} is writable, {free_mib / 1024:,.0f} GiB free")
 
 
 def _trainer_check(trainer: Trainer) -> Check:
-    versions: dict[str, str] = {}
-
-    def probe() -> list[Problem]:
-        versions.update(trainer.probe())
+    try:
+        versions = trainer.probe()
         trainer.try_imports()
-        return []
-
-    check = _check("trainer", "", probe)
+    except InputError as error:
+        return _failed("trainer", error.problems)
     found = ", ".join(f"{name} {version}" for name, version in versions.items())
-    return check if check.problems else replace(check, detail=found or "its program is there")
+    return Check("trainer", "ok", found or "its program is there")
 
 
 def _input_checks(trainer: Trainer) -> Iterator[Check]:
@@ -174,11 +167,10 @@ def _after_setup(site: Site) -> Iterator[Check]:
     """Take on the environment that the site's set-up lines leave, as an allocation would."""
     before = dict(os.environ)
     try:
-        yield (
-            _check("set-up lines", "ran here", lambda: adopt_setup(site.setup))
-            if site.setup
-            else Check("set-up lines", "skipped", "the site has none")
-        )
+        if site.setup:
+            yield _check("set-up lines", "ran here", lambda: adopt_setup(site.setup))
+        else:
+            yield Check("set-up lines", "skipped", "the site has none")
     finally:
         os.environ.clear()
         os.environ.update(before)

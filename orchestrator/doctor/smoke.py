@@ -52,9 +52,8 @@ def smoke_plan(plan: Plan) -> Plan:
             "maximum_reserved_gpu_hours": math.ceil(protocol.allocation_gpus * minutes / 60),
         },
     }
-    return plan_from_content(
-        json.dumps(document, indent=2).encode(), plan.path.with_suffix(".json")
-    )
+    content = json.dumps(document, indent=2).encode()
+    return plan_from_content(content, plan.path.with_suffix(".json"))
 
 
 def smoke_folder(plan: Plan, campaign_folder: Path) -> Path:

@@ -66,14 +66,12 @@ def freeze(
 
 
 def _destination_problems(plan: Plan, out: Path) -> list[Problem]:
+    elsewhere = out.parent.resolve() != plan.path.parent.resolve()
     if os.path.lexists(out):
         cause, fix = "exists, and is never overwritten.", "give another name with --out."
     elif out.suffix.lower() != ".json":
         cause, fix = "would hold JSON.", "give a name ending in .json."
-    elif (
-        plan.protocol.trainer_description.is_users_command
-        and out.parent.resolve() != plan.path.parent.resolve()
-    ):
+    elif plan.protocol.trainer_description.is_users_command and elsewhere:
         cause, fix = "is not where the trainer's command runs.", f"put it in {plan.path.parent}."
     else:
         return []
@@ -107,11 +105,8 @@ def _files_to_pin(
 ) -> tuple[dict[str, Path], dict[str, Path]]:
     trainer, protocol, folder = trainer_for(moved, site), plan.protocol, moved.path.parent.resolve()
     data = trainer.input_files() if pin_data else {}
-    earlier = [
-        pinned_code_path(n, plan)
-        for n in protocol.implementation_sha256
-        if not n.startswith(OWN_PREFIX)
-    ]
+    users_code = (n for n in protocol.implementation_sha256 if not n.startswith(OWN_PREFIX))
+    earlier = [pinned_code_path(name, plan) for name in users_code]
     for name in protocol.data_sha256 if pin_data else ():
         path = data_path(name, plan, site.data_folder)
         if path == site.data_folder / name and path.is_file():
