@@ -1,9 +1,9 @@
 """Put data and models where runs will look for them, so that compute nodes need no network."""
 
-import importlib.util
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +61,8 @@ class Preparation:
         self._check_request([name for name, files in workloads.items() if files.built_in])
         for workload_id, files in workloads.items():
             rows = [row for row in plan.configurations.values() if row.workload_id == workload_id]
-            limits: dict[Model, int] = {}
-            for row in sorted(rows, key=lambda row: -row.max_prompt_length):
-                limits[models[str(row.model_id)]] = row.max_prompt_length
+            longest_first = sorted(rows, key=lambda row: -row.max_prompt_length)
+            limits = {models[str(row.model_id)]: row.max_prompt_length for row in longest_first}
             prepared.files += self._files(workload_id, files, limits)
             prepared.problems += self._shortages(files, rows, models)
         for name, model in models.items():
@@ -99,7 +98,8 @@ class Preparation:
     def _files(
         self, workload_id: str, files: WorkloadFiles, limits: Mapping[Model, int]
     ) -> Iterator[PreparedFile]:
-        _require_data_extra()
+        absent = (name for name in ("datasets", "transformers") if find_spec(name) is None)
+        refuse(Problem(name, "is not installed.", "pip install 'rlvram[data]'.") for name in absent)
         for split, file in (("train", files.train), ("test", files.test)):
             write = files.built_in and (self.force or not file.path.exists())
             if write:
@@ -143,24 +143,20 @@ class Preparation:
     ) -> Iterator[Problem]:
         for name in dict.fromkeys(str(row.model_id) for row in rows):
             own = [row for row in rows if row.model_id == name]
-            train = self._first_lengths(models[name], files.train.path, own, "train_max_samples")
-            test = self._first_lengths(models[name], files.test.path, own, "val_max_samples")
-            for row in own:
-                usable = (
-                    sum(n <= row.max_prompt_length for n in _first(lengths, samples))
-                    for lengths, samples in (
-                        (train, row.train_max_samples),
-                        (test, row.val_max_samples),
-                    )
-                )
-                yield from files.shortages(row, *usable)
+            train = self._usable_counts(models[name], files.train.path, own, "train_max_samples")
+            test = self._usable_counts(models[name], files.test.path, own, "val_max_samples")
+            for row, train_count, test_count in zip(own, train, test, strict=True):
+                yield from files.shortages(row, train_count, test_count)
 
-    def _first_lengths(
+    def _usable_counts(
         self, model: Model, path: Path, rows: Sequence[Configuration], column: str
-    ) -> list[int]:
+    ) -> Iterator[int]:
+        """For each row, how many of the prompts that it takes are short enough."""
         samples = [getattr(row, column) for row in rows]
         most = max(samples) if min(samples) > 0 else -1
-        return self._lengths(model, _first(_prompts(path), most))
+        lengths = self._lengths(model, _first(_prompts(path), most))
+        for row, taken in zip(rows, samples, strict=True):
+            yield sum(length <= row.max_prompt_length for length in _first(lengths, taken))
 
     def _lengths(self, model: Model, prompts: Sequence[Prompt]) -> list[int]:
         """Tokens of each prompt in the model's chat template, as verl counts them."""
@@ -192,14 +188,6 @@ def built_in_workload(name: str) -> str:
     return workload_id
 
 
-def _require_data_extra() -> None:
-    refuse(
-        Problem(name, "is not installed.", "pip install 'rlvram[data]'.")
-        for name in ("datasets", "transformers")
-        if importlib.util.find_spec(name) is None
-    )
-
-
 def _first(items: list[Any], max_samples: int) -> list[Any]:
     return items[:max_samples] if max_samples > 0 else items
 
@@ -217,9 +205,8 @@ def _prompts(path: Path) -> list[Prompt]:
         "(with ground_truth)."
     )
     if not path.is_file():
-        raise InputError(
-            Problem(str(path), "does not exist.", "correct workloads in the protocol.")
-        )
+        fix = "correct workloads in the protocol."
+        raise InputError(Problem(str(path), "does not exist.", fix))
     try:
         file = ParquetFile(path)
         if absent := [name for name in VERL_COLUMNS if name not in file.schema_arrow.names]:

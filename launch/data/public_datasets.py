@@ -88,9 +88,8 @@ SOURCES = {
 def read_examples(source: Source, split: str, local: Path | None) -> list[Example]:
     """The split's rows in their order, without those that lack a question or a final answer."""
     columns = [name for name in (source.question_column, source.answer_column) if name]
-    rows = (
-        _local_rows(source, split, local, columns) if local else _hub_rows(source, split, columns)
-    )
+    files = _split_files(source, split, local) if local else None
+    rows = _local_rows(files, columns) if files else _hub_rows(source, split, columns)
     examples = []
     for index, row in enumerate(rows):
         question, *answer = (str(row.get(name) or "").strip() for name in columns)
@@ -117,10 +116,8 @@ def _hub_rows(source: Source, split: str, columns: list[str]) -> Iterator[Mappin
         raise InputError(Problem(source.hub_id, cause, fix)) from None
 
 
-def _local_rows(
-    source: Source, split: str, local: Path, columns: list[str]
-) -> Iterator[Mapping[str, Any]]:
-    for path in _split_files(source, split, local):
+def _local_rows(files: list[Path], columns: list[str]) -> Iterator[Mapping[str, Any]]:
+    for path in files:
         try:
             yield from _file_rows(path, columns)
         except (ValueError, TypeError, AttributeError, RecursionError) as error:

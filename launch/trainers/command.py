@@ -26,19 +26,14 @@ class CommandTrainer(Trainer):
 
     def code_files(self) -> dict[str, Path]:
         """The arguments that are files beside the protocol."""
-        named = (word for word in self._argv if "\n" not in word and len(word) < 200)
-        paths = {word: self._folder / word for word in named}
-        return {
-            str(path.relative_to(self._folder)): path
-            for path in paths.values()
-            if path.is_relative_to(self._folder) and path.is_file()
-        }
+        paths = (self._folder / word for word in self._argv if "\n" not in word and len(word) < 200)
+        inside = (path for path in paths if path.is_relative_to(self._folder))
+        return {str(path.relative_to(self._folder)): path for path in inside if path.is_file()}
 
     def missing_inputs(self) -> list[Problem]:
         if not self._folder.is_dir():
-            return [
-                Problem(str(self._folder), "is gone, and the command runs there.", "restore it.")
-            ]
+            cause = "is gone, and the command runs there."
+            return [Problem(str(self._folder), cause, "restore it.")]
         if self.site.container or self.site.wrapper:
             return missing_programs(self.site)
         program = self._argv[0]

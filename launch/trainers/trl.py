@@ -102,15 +102,11 @@ class TrlTrainer(Trainer):
 
     def missing_inputs(self) -> list[Problem]:
         fix = "correct it under workloads, or put the file there."
-        return [
-            *missing_programs(self.site),
-            *(
-                Problem(str(path), "is missing, and a workload needs it.", fix)
-                for path in (self.input_files() | self.code_files()).values()
-                if not path.is_file()
-            ),
-            *(problem for model in self.models.values() for problem in model.missing()),
-        ]
+        problems = missing_programs(self.site)
+        for path in (self.input_files() | self.code_files()).values():
+            if not path.is_file():
+                problems.append(Problem(str(path), "is missing, and a workload needs it.", fix))
+        return problems + [problem for model in self.models.values() for problem in model.missing()]
 
     def probe(self) -> dict[str, str]:
         return probe_packages(self.site, PACKAGES)

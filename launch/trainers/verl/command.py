@@ -1,7 +1,7 @@
 """The command of a verl run: GRPO with LoRA, and vLLM on the same GPUs, as published."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -57,7 +57,7 @@ class VerlCommand(Trainer):
             [trainer_python(self.site), *arguments],
             cwd=run.scratch,  # Hydra writes there, and no folder of the user's shadows a package
             variables=variables,
-            binds=self._binds(run),
+            binds=[run.evidence, *run.checkpoint_binds(), *self._input_folders],
             unset=UNSET,
         )
 
@@ -70,13 +70,11 @@ class VerlCommand(Trainer):
         if version < (0, 8):
             folder = self._model_folders[str(row.model_id)]
             before_0_8 = workarounds.settings_before_0_8(row, self.given, folder)
-        rollout_seed = (
-            keys.ROLLOUT_SEED if version >= (0, 9) else f"+{keys.ROLLOUT_SEED_BEFORE_0_9}"
-        )
+        seed_key = keys.ROLLOUT_SEED if version >= (0, 9) else f"+{keys.ROLLOUT_SEED_BEFORE_0_9}"
         return [
             *self._settings[row.configuration_id],
             *self._spelled(before_0_8),
-            *(f"{key}={run.seed}" for key in (*keys.SEEDS, rollout_seed)),
+            *(f"{key}={run.seed}" for key in (*keys.SEEDS, seed_key)),
             f"trainer.default_local_dir={spell(str(run.work))}",
             f"+{RAY_INIT}._temp_dir={spell(str(run.scratch))}",
             # Ray's workers inherit these too, so one that Ray would expand can be left out.
@@ -120,11 +118,6 @@ class VerlCommand(Trainer):
         }
         settings |= workarounds.safe_settings(row) | (cpu.settings(row) if self.on_cpu else {})
         return {**keys.FIXED_OVERRIDES, **settings, "trainer.logger": ("console", "file")}
-
-    def _binds(self, run: RunContext) -> Iterator[Path]:
-        yield run.evidence
-        yield from run.checkpoint_binds()
-        yield from self._input_folders
 
     @cached_property
     def _input_folders(self) -> list[Path]:

@@ -46,14 +46,10 @@ class VerlTrainer(VerlCommand):
             yield Problem("site file, scratch_root", "is too long for Ray's sockets.", fix)
 
     def _path_problems(self) -> Iterator[Problem]:
-        others = [
-            *self._model_folders.values(),
-            *self.code_files().values(),
-            self.site.scratch_root,
-        ]
+        others = [*self._model_folders.values(), *self.code_files().values()]
         for paths, unsafe, reader in (
             (self.input_files().values(), r"[*?[]|::|\$\{", "verl's data loader"),
-            (others, r"\$\{", "Hydra"),
+            ([*others, self.site.scratch_root], r"\$\{", "Hydra"),
             ([PAYLOAD], os.pathsep, "PYTHONPATH"),
         ):
             for path in paths:

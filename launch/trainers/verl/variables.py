@@ -37,22 +37,18 @@ _DEFAULT_VARIABLES = {
     "RAY_kill_child_processes_on_worker_exit": "0",
     "RAY_process_group_cleanup_enabled": "0",
 }
-# Shared caches need locks, which cluster file systems often lack.
-_PRIVATE_CACHES = {
-    "HF_DATASETS_CACHE": "datasets",
-    "TRITON_CACHE_DIR": "triton",
-    "VLLM_CACHE_ROOT": "vllm",
-}
 NOT_FOR_SITES = ("VERL_USE_EXTERNAL_MODULES", "VERL_FILE_LOGGER_PATH", "ROCR_VISIBLE_DEVICES")
 
 
 def run_variables(run: RunContext, site: Site) -> dict[str, str]:
-    scratch = str(run.scratch)
-    defaults = {**_DEFAULT_VARIABLES, "TMPDIR": scratch}
-    for name, folder in _PRIVATE_CACHES.items():
-        defaults[name] = f"{scratch}/{folder}"
-    for name in site.environment:
-        defaults.pop(name, None)
+    defaults = _DEFAULT_VARIABLES | {
+        "TMPDIR": str(run.scratch),
+        # Shared caches need locks, which cluster file systems often lack.
+        "HF_DATASETS_CACHE": f"{run.scratch}/datasets",
+        "TRITON_CACHE_DIR": f"{run.scratch}/triton",
+        "VLLM_CACHE_ROOT": f"{run.scratch}/vllm",
+    }
+    defaults = {name: value for name, value in defaults.items() if name not in site.environment}
     fixed = {**_PRIVATE_NETWORK, **run.variables, **evidence_variables(run)}
     return {**defaults, **fixed, "PYTHONPATH": str(PAYLOAD)}
 
