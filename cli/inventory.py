@@ -35,16 +35,6 @@ def print_audit(summary: "Summary") -> None:
 
 def print_summary(summary: "Summary") -> None:
     """What `status` and `audit` both show."""
-    _print_heading(summary)
-    _print_labels(summary)
-    _print_causes(summary.slots)
-    if wants("each run"):
-        _print_slots(summary.slots)
-    if wants("the costs"):
-        _print_costs(summary)
-
-
-def _print_heading(summary: "Summary") -> None:
     protocol = summary.plan.protocol
     memory = "GPU memory" if protocol.vendor.is_gpu else "host memory"
     limit = f"{protocol.memory_margin_limit_mib:,} of {protocol.device_capacity_mib:,} MiB"
@@ -53,9 +43,6 @@ def _print_heading(summary: "Summary") -> None:
         say(REHEARSAL, style="yellow")
     if summary.stopped and summary.stops:
         say(f"Stopped by {summary.stops[-1]['by']}: {summary.stops[-1]['reason']}", style="red")
-
-
-def _print_labels(summary: "Summary") -> None:
     say()
     print_table(
         {
@@ -68,6 +55,11 @@ def _print_labels(summary: "Summary") -> None:
         for row in summary.configurations[:MAX_ROWS]
     )
     _print_footnotes(summary.configurations)
+    _print_causes(summary.slots)
+    if wants("each run"):
+        _print_slots(summary.slots)
+    if wants("the costs"):
+        _print_costs(summary)
 
 
 def _print_causes(slots: list["Slot"]) -> None:

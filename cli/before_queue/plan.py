@@ -52,16 +52,19 @@ def plan_command(
     wanted = None if as_json or all_commands else VERBOSE_CLAIMS_SHOWN
     claims = list(islice(planned_claims(plan, site, folder, rehearse), wanted))
     notes = plan.warnings + frozen_notes(plan, site)
+    described = _as_json(plan, folder, claims, notes)
     if as_json:
-        print_json(_as_json(plan, folder, claims, notes))
+        print_json(described)
     else:
-        _print_plan(plan, folder, claims, all_commands)
+        _print_plan(plan, described, all_commands)
     print_warnings(notes)
 
 
 def _as_json(
     plan: "Plan", folder: Path, claims: list[dict[str, Any]], notes: list[str]
 ) -> dict[str, Any]:
+    from ...protocols.schema import PROSE_KEYS
+
     cap = plan.protocol.resource_cap
     return {
         "name": plan.name,
@@ -73,22 +76,14 @@ def _as_json(
         "max_reserved_gpu_hours": plan.max_reserved_gpu_hours,
         "gpu_hour_cap": cap.maximum_reserved_gpu_hours,
         "max_concurrent_allocations": cap.max_concurrent_allocations,
-        "prose": _prose(plan),
+        "prose": {key: text for key in PROSE_KEYS if (text := getattr(plan.protocol, key))},
         "notes": notes,
         "claims": claims,
     }
 
 
-def _prose(plan: "Plan") -> dict[str, str]:
-    from ...protocols.schema import PROSE_KEYS
-
-    return {key: text for key in PROSE_KEYS if (text := getattr(plan.protocol, key))}
-
-
-def _print_plan(
-    plan: "Plan", folder: Path, claims: list[dict[str, Any]], all_commands: bool
-) -> None:
-    protocol, cap = plan.protocol, plan.protocol.resource_cap
+def _print_plan(plan: "Plan", described: dict[str, Any], all_commands: bool) -> None:
+    protocol, cap, claims = plan.protocol, plan.protocol.resource_cap, described["claims"]
     unit = "pairs" if plan.pair_count else "claims"
     size = f"{plan.run_count:,} runs, {len(plan.configurations):,} configurations"
     say(f"{plan.name}: {len(plan.claims):,} {unit}, {size}", style="bold")
@@ -98,7 +93,7 @@ def _print_plan(
         f"{len(plan.claims):,} × {protocol.allocation_gpus} GPUs × "
         f"{cap.wall_minutes_per_allocation} min, {cap.max_concurrent_allocations} at a time."
     )
-    say(f"Campaign folder: {folder}\n")
+    say(f"Campaign folder: {described['folder']}\n")
     runs = [(claim, run) for claim in claims for run in claim["runs"]]
     more = len(claims) > CLAIMS_SHOWN and wants("more claims")
     shown = VERBOSE_CLAIMS_SHOWN if more else CLAIMS_SHOWN
@@ -116,7 +111,7 @@ def _print_plan(
         say(f"... and {len(plan.claims) - shown:,} more claims; --json lists them all.")
     if wants("the protocol's hash and prose"):
         say(f"\nprotocol_sha256 {plan.protocol_sha256}")
-        for key, text in _prose(plan).items():
+        for key, text in described["prose"].items():
             say(wrapped(f"{key}: {text}", indent=2))
     if all_commands or wants("the first run's command"):
         hint = "" if all_commands else " (--commands prints them all)"

@@ -33,16 +33,11 @@ def audit_command(folder: Path, as_json: bool) -> None:
     except BrokenCampaignError as error:
         print_problems(error.problems)
         if as_json:
-            costs = ("task_gpu", "invocation_gpu", "allocation_gpu", "queue_wait")
-            print_json(
-                {
-                    "ok": False,
-                    "problems": [asdict(problem) for problem in error.problems],
-                    "configurations": [],
-                    "slots": [],
-                    "costs": {f"{name}_seconds": None for name in costs},
-                }
-            )
+            problems = [asdict(problem) for problem in error.problems]
+            names = ("task_gpu", "invocation_gpu", "allocation_gpu", "queue_wait")
+            costs = {f"{name}_seconds": None for name in names}
+            no_results = {"configurations": [], "slots": [], "costs": costs}
+            print_json({"ok": False, "problems": problems, **no_results})
         else:
             say("Audit FAILED: without its protocol and plan, no slot has a label.", style="red")
         sys.exit(1)
