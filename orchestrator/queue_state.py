@@ -26,10 +26,6 @@ class Activity:
     error: str = ""
 
     @property
-    def submissions(self) -> set[int]:
-        return {*self.jobs, *self.processes}
-
-    @property
     def all_jobs(self) -> list[QueuedJob]:
         return [job for jobs in self.jobs.values() for job in jobs]
 
@@ -51,6 +47,7 @@ def current_activity(campaign: Campaign, ask_slurm: bool = False) -> Activity:
         activity.error = str(error)
         return activity
     activity.queue = {job.job_id for job in queue}
+    # Read anew, after squeue: a submitter may have released its jobs since the first look.
     submitted = {n: jobs["job_ids"] for n, jobs in History(campaign).submitted_jobs.items()}
     for number, submission in on_slurm.items():
         unattended = submission["submitter"] and number not in activity.processes

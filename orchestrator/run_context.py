@@ -66,12 +66,10 @@ def planned_claims(
         for n in range(plan.protocol.allocation_gpus)
     ]
     on_host = plan.protocol.device == "host" and not rehearse
-
-    def described(claim: Claim, position: int) -> dict[str, Any]:
-        run = claim.runs[position]
-        own = [] if on_host else [gpus[ordinal] for ordinal in run.ordinals]
-        context = run_context(plan, claim, position, folder, scratch, own, {})
-        return vars(run) | {"command": trainer.invocation(context).argv}
-
     for claim in plan.claims:
-        yield vars(claim) | {"runs": [described(claim, n) for n in range(len(claim.runs))]}
+        runs = []
+        for position, run in enumerate(claim.runs):
+            own = [] if on_host else [gpus[ordinal] for ordinal in run.ordinals]
+            context = run_context(plan, claim, position, folder, scratch, own, {})
+            runs.append(vars(run) | {"command": trainer.invocation(context).argv})
+        yield vars(claim) | {"runs": runs}

@@ -1,6 +1,7 @@
 """The `rlvram doctor` command."""
 
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -86,10 +87,10 @@ def _smoke(plan: "Plan", campaign_folder: Path, executor: str, site_file: Path |
     from ...orchestrator.campaign.audit import audit_with_scheduler
     from ...orchestrator.campaign.status import follow
     from ...orchestrator.campaign.submit import start_campaign
-    from ...orchestrator.doctor.smoke import smoke_check, smoke_folder, smoke_plan
+    from ...orchestrator.doctor.smoke import smoke_check, smoke_plan
 
     short = smoke_plan(plan)
-    folder = smoke_folder(short, campaign_folder)
+    folder = campaign_folder.parent / f"{short.name}-{time.strftime('%Y%m%d-%H%M%S')}"
     campaign, _ = start_campaign(short, folder, executor, site_file, rehearse=False)
     say(f"The smoke test is submitted: {folder}", stderr=True)
     show_progress(follow(campaign), set())

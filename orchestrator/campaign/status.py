@@ -74,7 +74,7 @@ class StatusReader:
             activity=activity,
             claims={state: counts[state] for state in _CLAIM_STATES},
             seconds_left=_seconds_left(summary, running, len(ahead)),
-            at_work=bool(running or activity.submissions),
+            at_work=bool(running or activity.jobs or activity.processes),
         )
 
     def result(self, run: str) -> RunResult | None:

@@ -2,8 +2,6 @@
 
 import json
 import math
-import time
-from pathlib import Path
 
 from ...protocols import timing
 from ...protocols.configuration import Configuration
@@ -54,10 +52,6 @@ def smoke_plan(plan: Plan) -> Plan:
     }
     content = json.dumps(document, indent=2).encode()
     return plan_from_content(content, plan.path.with_suffix(".json"))
-
-
-def smoke_folder(plan: Plan, campaign_folder: Path) -> Path:
-    return campaign_folder.parent / f"{plan.name}-{time.strftime('%Y%m%d-%H%M%S')}"
 
 
 def smoke_check(summary: Summary) -> Check:
