@@ -7,8 +7,7 @@ from typing import Any
 from ..launch.trainer import RunContext, Trainer, trainer_for
 from ..launch.trainers.rehearsal import RehearsalTrainer
 from ..monitors.devices.base import Device
-from ..protocols.planning.claims import Claim
-from ..protocols.planning.plan import Plan
+from ..protocols.planning.plan import Claim, Plan
 from ..protocols.vendors import Vendor
 from ..results.store.records import CONFIG, EVENTS, WORK, run_folder
 from ..slurm.site import Site

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, field_validator
 
-from .configuration import DESCRIPTION, settings_with
+from .configuration import DESCRIPTION, Configuration, settings_with
 from .designs import DESIGNS
 from .reading.field_types import (
     AnyCase,
@@ -241,3 +241,25 @@ class Protocol(UserModel):
 
 
 PROSE_KEYS = settings_with(DESCRIPTION, of=Protocol)
+
+
+def schema_of(model: type[BaseModel]) -> dict[str, Any]:
+    """A JSON Schema, for editors to complete and check what users write."""
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return dialect | model.model_json_schema()
+
+
+def protocol_schema() -> dict[str, Any]:
+    """Every column is optional here, since the protocol and the workload give defaults."""
+    schema, columns = schema_of(Protocol), Configuration.model_json_schema()["properties"]
+    axes = {
+        name: {"anyOf": [column, {"type": "array", "items": column, "minItems": 1}]}
+        for name, column in columns.items()
+    }
+    schema["properties"]["configurations"]["anyOf"] = [
+        {"type": "string"},
+        {"type": "array", "items": {"type": "object", "properties": columns}},
+        {"type": "object", "properties": axes},
+        {"type": "null"},
+    ]
+    return schema

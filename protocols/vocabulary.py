@@ -4,7 +4,7 @@ from enum import Enum
 
 
 class Word(str, Enum):
-    """Equal to its value, and printed as it. Python 3.10 has no StrEnum."""
+    """Equal to its value, and printed as it. The public API returns the values themselves."""
 
     __str__ = str.__str__
     __repr__ = str.__repr__

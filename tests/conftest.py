@@ -61,7 +61,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     """Tests that need a GPU, or the whole machine, run only if -m asks for them by name."""
-    asked = set(re.findall(r"(?<!not )\b\w+", config.option.markexpr))
+    asked = set(re.findall(r"\w+", re.sub(r"not (\w+|\(.*?\))", "", config.option.markexpr)))
     unasked = {marker for marker, names in ONLY_WHEN_ASKED.items() if not asked & names}
     left_out = [item for item in items if any(map(item.get_closest_marker, unasked))]
     config.hook.pytest_deselected(items=left_out)

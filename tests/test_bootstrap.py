@@ -27,6 +27,8 @@ BOOTSTRAP = runpy.run_path(str(CHECKOUT / "bootstrap"))
         ("doctor cpu.yaml", ["verl-cpu"]),
         ("prepare quickstart_verl", ["data", "verl-cpu"]),
         ("run command.json", []),
+        ("run commented.yaml", []),
+        ("run quickstart_verl --site=own.yaml", []),
         ("run host_capacity", []),
         ("run quickstart --rehearse", []),
         ("plan quickstart", []),
@@ -38,6 +40,8 @@ def test_torch_is_installed_only_for_what_needs_it(tmp_path, monkeypatch, comman
     Path("trl.yaml").write_text("Trainer: TRL\n", encoding="utf-16")
     Path("trl.json").write_text('{"trainer": "trl"}')
     Path("verl.json").write_text('{"trainer": "verl", "scope": "unlike trl"}')
+    Path("commented.yaml").write_text("trainer: verl  # or trainer: trl\n# device: host\n")
+    Path("own.yaml").write_text("partition: cpu\npython: /opt/verl/bin/python\n")
     Path("cpu.yaml").write_text("device: host\n")
     Path("command.json").write_text('{"trainer": {"command": ["true"]}, "device": "host"}')
     assert BOOTSTRAP["extras_for"](command.split()) == extras

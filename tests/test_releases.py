@@ -1,14 +1,20 @@
 """What a release wrote still opens, and a program written against it still works."""
 
 import json
+import re
 import shutil
+import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import yaml
 from support import releases
 from support.campaigns import rlvram, rlvram_json
 from support.changed_copy import changed_copy
 from support.verl import write_model
+
+import rlvram as api
 
 RELEASES = sorted(Path(__file__).parent.glob("data/release-*"))
 LABELS = {"small": "within_margin", "large": "above_margin", "huge": "memory_failure"}
@@ -93,11 +99,24 @@ def test_commands_keep_their_flags_exit_codes_and_json_keys(tmp_path, nvml):
             assert set(old_flags) <= set(flags[command]), command
         for line, old in then["answers"].items():
             assert answers[line]["exit_code"] == old["exit_code"], line
-            # A key that was null or empty then may hold anything now.
             now = answers[line]["keys"]
             lost = [key for key in old["keys"] if not any(holds(key, new) for new in now)]
             assert lost == [], line
 
 
 def holds(old, new):
-    return new == old or new.startswith((f"{old}:", f"{old}.", f"{old}["))
+    """Which values are null, and which stages got a sample, differs from run to run."""
+    old, new = (re.sub(r"(?<!^\[\])\.stages\.\w+", ".stages.NAME", key) for key in (old, new))
+    return new in (old, old.partition(":")[0]) or new.startswith((f"{old}:", f"{old}.", f"{old}["))
+
+
+def test_the_public_functions_return_plain_values(release):
+    (prediction,) = api.predict(model=releases.MODEL, gpus=2)
+    measured = api.measure([sys.executable, "-c", "raise MemoryError"], device="host")
+    shutil.rmtree(release / "campaign/claims/00000")
+    for value in (
+        asdict(prediction),
+        measured.as_json(),
+        api.audit(release / "campaign").as_json(),
+    ):
+        assert yaml.safe_load(yaml.safe_dump(value)) == value  # it refuses an enum

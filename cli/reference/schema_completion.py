@@ -18,7 +18,7 @@ def schema_command(kind: str) -> None:
     Example:
       rlvram schema > protocol.schema.json
     """
-    from ...protocols.planning.json_schema import protocol_schema, schema_of
+    from ...protocols.schema import protocol_schema, schema_of
     from ...slurm.site import Site
 
     click.echo(json.dumps(protocol_schema() if kind == "protocol" else schema_of(Site), indent=2))

@@ -28,12 +28,12 @@ class Prediction:
 
     configuration_id: str
     model_id: str
-    predicted_state: Label
+    predicted_state: str
     verdict: Verdict
     peak_mib: int  # the demand, which passes the capacity when a run is expected to fail
     upper_mib: int
-    stages: dict[Stage, int]
-    binding_stage: Stage  # the first to fail, else the highest
+    stages: dict[str, int]
+    binding_stage: str  # the first to fail, else the highest
     kv_cache_mib: int
     kv_needed_mib: int
     device_capacity_mib: int
@@ -98,12 +98,12 @@ class Estimator:
         return Prediction(
             configuration_id=case.row.configuration_id,
             model_id=case.model.model_id,
-            predicted_state=state,
+            predicted_state=state.value,
             verdict=verdict,
             peak_mib=peak,
             upper_mib=upper,
-            stages=stages,
-            binding_stage=failing[0] if failing else max(STAGES, key=stages.__getitem__),
+            stages={stage.value: mib for stage, mib in stages.items()},
+            binding_stage=str(failing[0] if failing else max(STAGES, key=stages.__getitem__)),
             kv_cache_mib=max(0, round(engine.kv_cache)),
             kv_needed_mib=math.ceil(engine.kv_needed),
             device_capacity_mib=case.capacity_mib,

@@ -9,7 +9,7 @@ import os
 import secrets
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -51,16 +51,14 @@ def start_no_dashboard(node: ModuleType) -> None:
 def store_on_loopback(rendezvous: Any) -> None:
     """torch's store listens on every address, unless it is handed a socket."""
     original, libc = rendezvous.TCPStore, ctypes.CDLL(None)
-    libc.__res_state.restype = ctypes.POINTER(ctypes.c_int)
-    served: set[int] = set()  # a later store on the same port shares the first one's server
+    libc.__res_init.restype, libc.__res_state.restype = None, ctypes.POINTER(ctypes.c_int)
 
     def open_store(*args: Any, **options: Any) -> Any:
         if options.get("host_name") != LOOPBACK:
             return original(*args, **options)
-        port = options.get("port")
-        if options.get("is_master") and port and port not in served:
-            options["master_listen_fd"] = socket.create_server((LOOPBACK, port)).detach()
-            served.add(port)
+        if options.get("is_master") and (port := options.get("port")):
+            with suppress(OSError):  # a second store on a port shares the first one's server
+                options["master_listen_fd"] = socket.create_server((LOOPBACK, port)).detach()
         with no_dns(libc):  # for its log, torch asks the name server who loopback is
             return original(*args, **options)
 

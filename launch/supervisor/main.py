@@ -20,10 +20,9 @@ from ...monitors.devices.base import SourceSpec
 from ...monitors.devices.host import memory_kills
 from ...monitors.sampling.main import CANNOT_WRITE, SamplerJob
 from ...protocols.timing import TERM_GRACE_SECONDS
-from ...results.store.files import Store, hash_run_files
+from ...results.store.files import Store, disk_reserve, hash_run_files
 from ...results.store.records import EVENTS, EXIT, LOG, Exit, Launch
 from .descendants import Descendants
-from .disk_reserve import disk_reserve
 from .hang_watch import HangWatch
 from .log_capture import LogCapture
 from .sampler_client import SamplerProcess

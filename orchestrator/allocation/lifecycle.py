@@ -7,13 +7,13 @@ from contextlib import ExitStack, suppress
 
 from ...launch.supervisor.client import Interrupts, Supervision, catch_interrupts
 from ...launch.supervisor.descendants import Descendants
-from ...launch.supervisor.disk_reserve import disk_reserve
 from ...monitors.devices.base import DeviceError
 from ...monitors.idle import IdleCheck, IdleWatch
 from ...protocols.errors import InputError
 from ...protocols.vocabulary import Reason
 from ...results.store import records, two_part
 from ...results.store.campaign import Campaign
+from ...results.store.files import disk_reserve
 from ...results.store.history import History, record_stop
 from ...results.store.liveness import age_seconds, identify
 from ...slurm.site import Site

@@ -11,9 +11,8 @@ from ...launch.environment import process_environment
 from ...monitors.devices.timeouts import SourceWithTimeout
 from ...monitors.idle import IdleCheck, IdleWatch
 from ...protocols.errors import Problem, refuse
-from ...protocols.planning.claims import Claim
 from ...protocols.planning.pins import pin_problems
-from ...protocols.planning.plan import DEFAULT_INTERVAL_MS
+from ...protocols.planning.plan import DEFAULT_INTERVAL_MS, Claim
 from ...results.store.campaign import Campaign
 from ...results.store.files import create_file
 from ...results.store.records import CONFIG, RunLimits, run_folder

@@ -13,7 +13,7 @@ from ..errors import InputError, Problem, nearest, refuse
 from ..reading.field_types import guess_type, plain_key
 from ..reading.tables import read_table
 from ..reading.validation import field_names, validate
-from .claims import MAX_CLAIMS
+from .plan import MAX_CLAIMS
 
 # What the measured tables say about a row's result. Never a setting.
 RESULT_COLUMNS = (

@@ -14,10 +14,9 @@ from ..reading.encoding import expand_home, read_bytes
 from ..reading.validation import validate
 from ..schema import Protocol
 from ..workloads import WORKLOADS
-from .claims import check_claim_limit, plan_claims
 from .configuration_rows import build_configurations, inline_rows, table_rows, unknown_settings
 from .format_1 import stated
-from .plan import DEFAULT_INTERVAL_MS, Plan
+from .plan import DEFAULT_INTERVAL_MS, Plan, check_claim_limit, plan_claims
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
 

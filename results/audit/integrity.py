@@ -6,7 +6,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from ...protocols.errors import Problem
-from ...protocols.planning.claims import plan_claims
+from ...protocols.planning.plan import plan_claims
 from ...protocols.planning.seals import seal_problems
 from ...protocols.vocabulary import Reason
 from ..store import records

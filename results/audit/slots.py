@@ -31,8 +31,8 @@ class Slot:
     position: int  # 0 for the first run of its claim
     gpu_count: int
     folder: str | None = None  # within the campaign, if the run was launched
-    state: str = Label.UNRESOLVED
-    reason: str = Reason.NOT_STARTED
+    state: str = Label.UNRESOLVED.value
+    reason: str = Reason.NOT_STARTED.value
     detail: str = ""
     peak_mib: float | None = None  # only of a completed run
     partial_peak_mib: float | None = None
@@ -48,7 +48,7 @@ class Slot:
     stored_state: str | None = None  # what an earlier rule stored, if today's corrects it
 
     def unresolve(self, reason: str, detail: str) -> None:
-        self.state, self.reason, self.detail = Label.UNRESOLVED, reason, detail
+        self.state, self.reason, self.detail = Label.UNRESOLVED.value, str(reason), detail
         self.peak_mib = self.partial_peak_mib = None
 
     def distrust(self, reason: Reason, problem: Problem) -> None:
@@ -60,7 +60,7 @@ class LabelledConfiguration:
     """A configuration's label and peak, over all its seeds."""
 
     configuration_id: str
-    label: Label
+    label: str
     peak_mib: float | None  # the largest peak, if every seed completed
     partial_peak_mib: float | None  # else the largest of those that did
     room_mib: float | None  # from the peak up to the margin limit
@@ -109,10 +109,10 @@ def _fill_in(slot: Slot, result: RunResult | None, history: History, number: int
     if slot.reason == Reason.INTERRUPTED and number in history.allocations:
         account = history.accounts.get(history.allocations[number]["job_id"] or "")
         if account and account["state"] in _JOB_ENDINGS:
-            slot.reason = _JOB_ENDINGS[account["state"]]
+            slot.reason = _JOB_ENDINGS[account["state"]].value
             slot.detail = f"Slurm ended job {account['job_id']} as {account['state']}."
         elif stop := _stop_during(history, number):
-            slot.reason, slot.detail = Reason.STOPPED, stop["reason"]
+            slot.reason, slot.detail = Reason.STOPPED.value, stop["reason"]
 
 
 def label_configuration(name: str, slots: list[Slot], limit_mib: float) -> LabelledConfiguration:
@@ -120,7 +120,7 @@ def label_configuration(name: str, slots: list[Slot], limit_mib: float) -> Label
     peak = max(peaks) if peaks and len(peaks) == len(slots) else None
     return LabelledConfiguration(
         configuration_id=name,
-        label=configuration_label(slot.state for slot in slots),
+        label=configuration_label(slot.state for slot in slots).value,
         peak_mib=peak,
         partial_peak_mib=max(peaks, default=None) if peak is None else None,
         room_mib=None if peak is None else limit_mib - peak,

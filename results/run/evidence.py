@@ -1,5 +1,6 @@
 """One run's raw evidence, and the result that follows from it."""
 
+import json
 import signal
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -43,7 +44,7 @@ class Evidence:
         peaks: dict[str, float] = {}
         for name, start, end in zip(names, starts, ends, strict=True):
             if start < end and (peak := largest(fullest[start:end])) is not None:
-                peaks[name] = max(peak, peaks.get(name, peak))
+                peaks[str(name)] = max(peak, peaks.get(name, peak))
         return peaks
 
     def sampled_steps(self) -> Iterator[tuple[int, Step, slice]]:
@@ -131,8 +132,8 @@ def run_result(evidence: Evidence) -> RunResult:
         ending = diagnosis.evidence[0]
     return RunResult(
         rule_version=RULE_VERSION,
-        state=state,
-        reason=reason,
+        state=str(state),
+        reason=str(reason),
         detail=details.get(reason, ending),
         peak_mib=peak if reason == Reason.COMPLETED else None,
         partial_peak_mib=None if reason == Reason.COMPLETED else peak,
@@ -145,7 +146,7 @@ def run_result(evidence: Evidence) -> RunResult:
         ],
         stages=evidence.stage_peaks_mib(),
         host_peak_mib=peak if is_host(launch["source"]) else largest(trace.host_mib),
-        diagnosis=asdict(diagnosis) if diagnosis else None,
+        diagnosis=json.loads(json.dumps(asdict(diagnosis))) if diagnosis else None,
         notes=[*evidence.events.notes, *_device_notes(evidence)],
     )
 

@@ -12,10 +12,9 @@ from typing import Any
 from ...protocols.configuration import Configuration
 from ...protocols.errors import InputError, Problem, refuse
 from ...protocols.hashing import sha256_of_bytes
-from ...protocols.planning.claims import Claim, PlannedRun
 from ...protocols.planning.format_1 import stated
 from ...protocols.planning.load import parse_protocol
-from ...protocols.planning.plan import Plan
+from ...protocols.planning.plan import Claim, Plan, PlannedRun
 from ...protocols.planning.seals import Predictions, dump_predictions, preregistered_predictions
 from ...protocols.schema import SealedPrediction
 from .files import DRAFT_PREFIX, BrokenRecordError, Store, create_file

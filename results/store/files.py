@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -153,3 +153,16 @@ def _sync_folder(folder: Path) -> None:
     with suppress(OSError):  # some network file systems sync folders on their own, and refuse
         os.fsync(descriptor)
     os.close(descriptor)
+
+
+@contextmanager
+def disk_reserve(folder: Path) -> Iterator[None]:
+    """Hold some of the disk, and free it for the record that says how the block ended."""
+    spare = folder / f"{DRAFT_PREFIX}{os.urandom(8).hex()}"
+    with suppress(OSError):
+        spare.write_bytes(os.urandom(2**16))  # zeros might be compressed away
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            spare.unlink()

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from protocol_files import PROTOCOL, plan_of
 
 from rlvram.protocols.configuration import Configuration
-from rlvram.protocols.planning.claims import plan_claims
 from rlvram.protocols.planning.load import load_plan
+from rlvram.protocols.planning.plan import plan_claims
 from rlvram.protocols.planning.randomization import balanced_subsets
 from rlvram.protocols.schema import PROSE_KEYS, Protocol
 

@@ -88,8 +88,10 @@ def call_worker():
     """Call verl's real worker methods on simulated CUDA; say whether verl can still dispatch."""
     import torch
     from verl.single_controller.base.decorator import MAGIC_ATTR
+    from verl.utils import device
     from verl.workers.engine_workers import ActorRolloutRefWorker as Worker
 
+    device.get_torch_device = lambda: torch.cuda
     torch.cuda.is_initialized = lambda: True
     torch.cuda.synchronize = lambda: None
     torch.cuda.memory_allocated = torch.cuda.max_memory_allocated = lambda: 3 * 2**20
