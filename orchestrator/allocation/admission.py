@@ -42,7 +42,7 @@ def register_script_submission(campaign: Campaign) -> int | None:
     history, number = History(campaign), 1
     while True:
         name = numbered(SUBMISSIONS, number)
-        if not (campaign.folder / name).exists() and campaign.store.create(name, submission):
+        if not campaign.store.exists(name) and campaign.store.create(name, submission):
             return number
         if (found := history.read(name)) and found["first_job_id"] == first_job_id:
             return number

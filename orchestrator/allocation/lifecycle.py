@@ -114,7 +114,7 @@ class _Allocation:
         names = [f"{run}/{kind}" for run in runs for kind in kinds if self._took_claim]
         return records.AllocationEnd(
             took_claim=self._took_claim,
-            records=[name for name in names if (self._campaign.folder / name).exists()],
+            records=[name for name in names if self._campaign.store.exists(name)],
             reason=reason,
             detail=detail,
             seconds=self._elapsed(),
@@ -194,7 +194,7 @@ class _Allocation:
             record_stop(self._campaign, "stop", cause, by="rlvram")
 
     def _require_claim_open(self) -> None:
-        if (self._campaign.folder / records.claim_record(self._claim.index)).exists():
+        if self._campaign.store.exists(records.claim_record(self._claim.index)):
             raise AllocationEndsError(Reason.ALREADY_TAKEN, _TAKEN)
         if stop := History(self._campaign).stop:
             raise AllocationEndsError(Reason.STOPPED, stop["reason"])

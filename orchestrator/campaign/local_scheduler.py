@@ -66,7 +66,7 @@ class LocalScheduler:
                     del self._running[index]
                     self._end_strays()
                     # GPUs that one allocation could not use would fail the next one too.
-                    if (self._campaign.folder / claim_record(index)).exists():
+                    if self._campaign.store.exists(claim_record(index)):
                         self._free.append(gpus)
         self._running.clear()
         self._end_strays()

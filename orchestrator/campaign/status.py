@@ -89,7 +89,7 @@ class StatusReader:
 
     def _derive(self, run: str) -> RunResult | None:
         """For a run whose claim's process has not stored a result by today's rule."""
-        if not (self._campaign.folder / run / EXIT).exists():
+        if not self._campaign.store.exists(f"{run}/{EXIT}"):
             return None
         from ...results.run.evidence import read_evidence, run_result  # numpy is slow to import
 

@@ -148,7 +148,7 @@ def _reference_problems(history: History) -> Iterator[Problem]:
         expected.append(numbered(STOPS, 1))
     # Reading these is what checks them.
     _ = history.submitted_jobs, history.stops, history.accounts
-    yield from (missing(n) for n in expected if not (history.campaign.folder / n).exists())
+    yield from (missing(n) for n in expected if not history.store.exists(n))
 
     # The tasks of a script record its submission themselves, with no list of jobs.
     ours = [n for n, submission in history.submissions.items() if submission["submitter"]]

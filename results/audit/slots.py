@@ -100,7 +100,7 @@ def _fill_in(slot: Slot, result: RunResult | None, history: History, number: int
     if result:
         vars(slot).update(result, folder=folder)
     else:
-        launched = (history.campaign.folder / folder / LAUNCH).exists()
+        launched = history.store.exists(f"{folder}/{LAUNCH}")
         slot.folder = folder if launched else None
         slot.unresolve(*_why_no_result(history.ends.get(number), running, launched))
     if slot.reason == Reason.CONTAMINATED and running:

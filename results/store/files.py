@@ -54,6 +54,9 @@ class Store:
             raise BrokenRecordError(name)
         return json.loads("{" + rest.decode())
 
+    def exists(self, name: str) -> bool:
+        return (self.root / name).exists()
+
     def names(self, folder: str) -> list[str]:
         try:
             return sorted(os.listdir(f"{self.root}/{folder}"))  # noqa: PTH208

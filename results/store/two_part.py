@@ -28,7 +28,7 @@ def begin(store: Store, folder: str, number: int, record: Mapping[str, Any]) -> 
     path.touch()
     if store.create(numbered(folder, number), record):
         return True
-    if (store.root / second_part(folder, number)).exists():  # else its writer will remove it
+    if store.exists(second_part(folder, number)):  # else its writer will remove it
         path.unlink(missing_ok=True)
     return False
 
@@ -41,4 +41,4 @@ def finish(store: Store, folder: str, number: int, record: Mapping[str, Any]) ->
 def was_removed(store: Store, folder: str, number: int) -> bool:
     # In this order, as the writer may be finishing now.
     names = stand_in(folder, number), second_part(folder, number)
-    return not any((store.root / name).exists() for name in names)
+    return not any(map(store.exists, names))
