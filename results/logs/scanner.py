@@ -4,7 +4,7 @@ import codecs
 import copy
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +14,8 @@ from .root_cause import Diagnosis, Finding, judge
 from .rules import CUES, STEP_CUES
 from .tracebacks import Findings, Traceback
 
+# The supervisor writes this line when step files prove progress after a fatal error.
+WENT_ON = b"[rlvram: training went on after the errors above]"
 BLOCK_BYTES = 256 * 1024
 MAX_PROCESSES_FOLLOWED = 64
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
@@ -105,7 +107,14 @@ class LogScanner:
             self.fatal_count += rule.fatal
 
 
-def diagnose_file(path: Path | str, exit_code: int | None = None) -> Diagnosis:
+def diagnose_file(
+    path: Path | str,
+    exit_code: int | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    stage: str | None = None,
+) -> Diagnosis:
+    """`settings` are a campaign's columns; `stage` is the last one that the run reported."""
     with Path(path).open("rb") as stream:
         return diagnose_stream(stream, exit_code)
 
