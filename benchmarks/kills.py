@@ -1,6 +1,6 @@
 """SIGKILL random processes of running campaigns, beside campaigns left alone.
 
-    python benchmarks/kills.py [--kills 200] [--seed 0]
+    python benchmarks/kills.py [--kills 2000] [--seed 0] [--at-once 3]
 
 The campaigns run on the local executor, through pynvml on the stand-in NVML. The seed decides the
 pauses and the victims; where a kill lands also depends on the machine. After a kill, `rlvram run`
@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,7 +28,7 @@ from rlvram.protocols.errors import InputError
 from rlvram.results.audit.recompute import audit_campaign
 
 VICTIMS = ("trainer", "sampler", "supervisor", "claim", "dispatcher", "submitter")
-MEAN_PAUSE_SECONDS = 1.5
+MEAN_PAUSE_SECONDS = 0.7
 BASELINE_CAMPAIGNS = 2
 # What the trainer holds for each true state, in MiB.
 TRUTHS = {"within_margin": 30000, "above_margin": 39000, "memory_failure": 40000}
@@ -122,26 +123,45 @@ def count_results(study, hit_pids, counts):
             counts["wrong labels or peaks"] += (slot.state, slot.peak_mib) != (truth, peak)
 
 
+def campaigns(folder, library, seed, kills):
+    """One after another on GPUs of their own, until `kills` are sent; with none, just one."""
+    folder.mkdir()
+    draw, counts, nvml = random.Random(seed), Counter(), FakeNvml(library, folder)
+    while not counts["campaigns"] or counts["kills"] < kills:
+        study = new_study(folder / str(counts["campaigns"]), nvml)
+        try:
+            run_campaign(study, kills - counts["kills"], draw, counts)
+        finally:
+            study.end_processes()
+        counts["campaigns"] += 1
+        faults = sum(counts[name] for name in FAULTS)
+        print(
+            f"{study.folder}: {counts['kills']} of {kills} kills, {faults} faults", file=sys.stderr
+        )
+    return counts
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--at-once", type=int, default=3, help="campaigns side by side")
     parser.add_argument("--keep", type=Path, help="an empty folder to keep the campaigns in")
     options = parser.parse_args()
-    draw, calm, killed = random.Random(options.seed), Counter(), Counter()
-    with tempfile.TemporaryDirectory(prefix="kills") as scratch:
+    shares = [len(range(n, options.kills, options.at_once)) for n in range(options.at_once)]
+    with (
+        tempfile.TemporaryDirectory(prefix="kills") as scratch,
+        ProcessPoolExecutor(options.at_once) as pool,
+    ):
         root = (options.keep or Path(scratch)).absolute()
-        nvml = FakeNvml(build_library(root), root)
-        while calm["campaigns"] < BASELINE_CAMPAIGNS or killed["kills"] < options.kills:
-            counts = calm if calm["campaigns"] < BASELINE_CAMPAIGNS else killed
-            study = new_study(root / str(calm["campaigns"] + killed["campaigns"]), nvml)
-            kills_left = 0 if counts is calm else options.kills - killed["kills"]
-            try:
-                run_campaign(study, kills_left, draw, counts)
-            finally:
-                study.end_processes()
-            counts["campaigns"] += 1
-            print(f"{killed['kills']} of {options.kills} kills", file=sys.stderr)
+        library = build_library(root)
+        jobs = [
+            pool.submit(campaigns, root / str(n), library, f"{options.seed}-{n}", kills)
+            for n, kills in enumerate([0] * BASELINE_CAMPAIGNS + shares)
+        ]
+        counts = [job.result() for job in jobs]
+    calm = sum(counts[:BASELINE_CAMPAIGNS], Counter())
+    killed = sum(counts[BASELINE_CAMPAIGNS:], Counter())
     names = sorted({*calm, *killed})
     rows = ["campaigns", "kills", *(name for name in names if name.startswith("  of"))]
     rows += ["slots", *(n for n in names if n.startswith(("  labelled", "  unresolved"))), *FAULTS]

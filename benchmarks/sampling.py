@@ -45,6 +45,13 @@ with ResourceMetricCollector(Device.all(), interval=0.1)(tag="run") as collector
     sys.stdin.read()
     assert any("memory_used" in key for key in collector.collect())
 """
+HOLDER = f"""
+import sys
+sys.path.insert(0, {str(Path(fake_gpu.__file__).parent)!r})
+from fake_gpu import hold
+hold(1000)
+sys.stdin.read()
+"""
 SPIKER = f"""
 import json, random, sys, time
 sys.path.insert(0, {str(Path(fake_gpu.__file__).parent)!r})
@@ -84,11 +91,18 @@ def running(*argv):
 
 
 def measuring(folder, *options):
-    return running(*RLVRAM, "measure", "--out", folder, *options, "--", "cat")
+    return running(
+        *RLVRAM, "measure", "--out", folder, *options, "--", sys.executable, "-c", HOLDER
+    )
 
 
 def trace_in(folder):
     return parse_trace((folder / "run/trace.csv").read_bytes(), 4)
+
+
+def sampled_during_run(folder):
+    seconds = trace_in(folder).seconds
+    return seconds[seconds < json.loads((folder / "run/exit.json").read_text())["end_seconds"]]
 
 
 def tree(process):
@@ -116,19 +130,36 @@ def cpu(scratch):
     bare, nvitop, ours = used.values()
     for name, seconds in used.items():
         print(f"  {name:24}{100 * seconds / SECONDS:6.2f}% of a core, {seconds / bare:5.1f} × bare")
-    print(f"  at most 3 × bare, and below nvitop: {verdict(ours <= 3 * bare and ours < nvitop)}")
+    print(f"  at most 1.5 × bare, below nvitop: {verdict(ours <= 1.5 * bare and ours < nvitop)}")
 
 
 def gaps(scratch):
+    for delay_ms in 0, 100:
+        print(f"  power and process queries that take {delay_ms} ms:")
+        with delayed_queries(delay_ms):
+            gaps_with_busy_cores(scratch / f"gaps-{delay_ms}")
+
+
+@contextmanager
+def delayed_queries(delay_ms):
+    gpus = fake_gpu.mapped_state(os.environ[fake_gpu.STATE_VARIABLE]).gpus
+    for gpu in gpus:
+        gpu.power_delay_ms = gpu.processes_delay_ms = delay_ms
+    yield
+    for gpu in gpus:
+        gpu.power_delay_ms = gpu.processes_delay_ms = 0
+
+
+def gaps_with_busy_cores(folder):
     with ExitStack() as stack:
         for _ in range(psutil.cpu_count()):
             spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: pass"]))
             stack.callback(spinner.kill)
-        with running(sys.executable, "-c", BARE_LOOP) as bare, measuring(scratch / "gaps"):
+        with running(sys.executable, "-c", BARE_LOOP) as bare, measuring(folder):
             time.sleep(SECONDS)
     times = {
         "sleeping loop": json.loads(bare.said),
-        "rlvram": trace_in(scratch / "gaps").seconds[:-1],
+        "rlvram": sampled_during_run(folder),
     }
     for name, seconds in times.items():
         p99, longest = np.percentile(np.diff(seconds) * 1000, [99, 100])
@@ -201,7 +232,7 @@ def host(_):
         readers = {
             "psutil's PSS": (lambda: total_mib(lambda p: p.memory_full_info().pss), 30),
             "psutil's RSS": (lambda: total_mib(lambda p: p.memory_info().rss), 30),
-            "rlvram": (lambda: source.read(HOST_UUID).used_mib, 300),
+            "rlvram": (lambda: source.used_mib(HOST_UUID), 300),
         }
         costs = {name: cost_of_readings(*reader) for name, reader in readers.items()}
     print(f"  {HOST_PROCESSES} processes that hold {HOST_TREE_MIB:,} MiB beside their interpreters")

@@ -4,10 +4,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypedDict
 
-from .devices.base import DeviceError, Source
+from .devices.base import Device, DeviceError, Role, Source
 
 POLL_SPACING_SECONDS = 1.0
 _BUSY_POLL_SECONDS = 0.1
+_USUAL_RESERVE_MIB = 512  # the limit on an idle GPU's memory allows for this much
+_SMALLEST_CONTEXT_MIB = 100
 
 
 class IdleCheck(TypedDict):
@@ -19,14 +21,23 @@ class IdleCheck(TypedDict):
     used_mib: list[float]  # each GPU's memory at the last poll
 
 
+def occupied_mib(device: Device, used_mib: float) -> float:
+    """The reading that is held against the idle limit: a large reserve is no sign of use."""
+    return used_mib - max(0, (device["reserved_mib"] or 0) - _USUAL_RESERVE_MIB)
+
+
 class IdleWatch:
     """Polls once when made, so that other work can fill the time until the second poll."""
 
     def __init__(
-        self, source: Source, uuids: Sequence[str], memory_mib: float, utilization_percent: float
+        self,
+        source: Source,
+        devices: Sequence[Device],
+        memory_mib: float,
+        utilization_percent: float,
     ) -> None:
         self._source = source
-        self._uuids = uuids
+        self._devices = devices
         self._memory_mib = memory_mib
         self._utilization_percent = utilization_percent
         self._started = time.monotonic()
@@ -35,9 +46,12 @@ class IdleWatch:
         self._used_mib: list[float] = []
         self._poll()
 
-    def wait(self, timeout_seconds: float, interrupted: Callable[[], bool]) -> IdleCheck:
+    def wait(
+        self, timeout_seconds: float, interrupted: Callable[[], bool], confirm: bool = True
+    ) -> IdleCheck:
+        """Without `confirm`, an idle first poll is enough."""
         deadline = time.monotonic() + timeout_seconds
-        idle = False
+        idle = not confirm and self._idle_since is not None
         while not idle:
             first = self._idle_since
             # A second poll is always waited for: a finished run's label may depend on it.
@@ -55,23 +69,32 @@ class IdleWatch:
 
     def _poll(self) -> bool:
         self._used_mib = []
-        obstacles = [obstacle for uuid in self._uuids if (obstacle := self._busy_with(uuid))]
+        obstacles = list(filter(None, map(self._obstacle_on, self._devices)))
         if obstacles:
             self._obstacle, self._idle_since = " ".join(obstacles), None
         elif self._idle_since is None:
             self._idle_since = time.monotonic()
         return not obstacles
 
-    def _busy_with(self, uuid: str) -> str:
+    def _obstacle_on(self, device: Device) -> str:
         try:
-            reading = self._source.read(uuid)
+            return self._busy_with(device)
         except DeviceError as error:
             return str(error)
-        self._used_mib.append(reading.used_mib)
-        if pids := self._source.processes(uuid):
+
+    def _busy_with(self, device: Device) -> str:
+        uuid = device["uuid"]
+        self._used_mib.append(used_mib := self._source.used_mib(uuid))
+        listed = self._source.processes(uuid)
+        if pids := [process.pid for process in listed or () if process.role is Role.COMPUTE]:
             return f"{uuid} runs process {', '.join(map(str, pids))}."
-        if reading.used_mib >= self._memory_mib:
-            return f"{uuid} holds {reading.used_mib:,.0f} MiB."
-        if reading.utilization_percent > self._utilization_percent:
-            return f"{uuid} is {reading.utilization_percent:.0f}% utilised."
+        # A display or an MPS server never leaves, so it has an allowance of its own.
+        resident_mib = sum(process.used_mib or 0 for process in listed or ())
+        if max(resident_mib, occupied_mib(device, used_mib) - resident_mib) >= self._memory_mib:
+            return f"{uuid} holds {used_mib:,.0f} MiB."
+        # Utilisation can stay high long after a process died. It counts only if one may be there.
+        if listed is None and used_mib - (device["reserved_mib"] or 0) >= _SMALLEST_CONTEXT_MIB:
+            percent = self._source.activity(uuid).utilization_percent
+            if percent > self._utilization_percent:
+                return f"{uuid} is {percent:.0f}% utilised."
         return ""

@@ -46,6 +46,11 @@ def is_running(pid: int) -> bool:
     return status is not None and status.running
 
 
+def children_of(pid: int) -> list[int]:
+    """Those of its main thread, hidden ones too."""
+    return list(map(int, read_kernel_file(f"/proc/{pid}/task/{pid}/children").split()))
+
+
 class ProcessTree:
     """The descendants of a subreaper, which keeps orphans in the tree. Never this process."""
 
@@ -55,16 +60,24 @@ class ProcessTree:
         self._members: set[int] = set()
 
     def contains(self, pid: int) -> bool | None:
-        """None if the process cannot be seen."""
+        """None if there is no such process."""
         for _ in range(3):  # an ancestor may end during the walk; the orphan then has a new parent
-            status = process_status(pid)
-            if status is None:
-                return None
-            while status and status.parent not in (0, self._root_pid):
-                status = process_status(status.parent)
+            last = pid
+            while (status := process_status(last)) and status.parent not in (0, self._root_pid):
+                last = status.parent
             if status:
                 return status.parent == self._root_pid
+            if (inside := self._contains_hidden(last)) is not None or last == pid:
+                return inside
         return False
+
+    def _contains_hidden(self, pid: int) -> bool | None:
+        """`hidepid` hides a setuid process, such as Apptainer's, but not its session."""
+        try:
+            leader = os.getsid(pid)
+        except OSError:
+            return None
+        return not {pid, leader}.isdisjoint(children_of(self._root_pid))
 
     def members(self) -> set[int]:
         names = set(os.listdir("/proc"))  # noqa: PTH208 - several times faster

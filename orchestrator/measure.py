@@ -17,7 +17,7 @@ from ..launch.trainer import Invocation
 from ..monitors.devices.base import Device, DeviceError, SourceSpec, open_source
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.planning.plan import DEFAULT_INTERVAL_MS
-from ..protocols.vendors import VENDORS
+from ..protocols.vendors import DEFAULT_MAX_GAP_MS, VENDORS
 from ..protocols.vocabulary import Reason
 from ..results.run.evidence import Evidence, read_evidence
 from ..results.store.files import Store
@@ -28,7 +28,6 @@ from .node_checks import mig_problems
 from .run_context import gpu_variables
 
 DEFAULT_MARGIN = 0.95
-_MAX_GAP_MS = 1000
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ def measure_command(
                 required_steps=0,
                 limit_mib=limit_mib
                 or int(DEFAULT_MARGIN * min(d["capacity_mib"] for d in devices)),
-                max_gap_ms=max(_MAX_GAP_MS, 3 * interval_ms),
+                max_gap_ms=max(DEFAULT_MAX_GAP_MS, 3 * interval_ms),
                 enforced_capacity_mib=None,
             ),
             timeout_seconds=timeout_seconds,

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 
 def sha256_of_bytes(content: bytes) -> str:
@@ -21,3 +22,27 @@ def sha256_of_file(path: Path) -> str:
 def sha256_of_json(value: Any) -> str:
     """The same for equal values, whatever the order of their keys."""
     return sha256_of_bytes(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+
+
+class PinnedFile(TypedDict):
+    """A file and the hash that it must keep."""
+
+    path: str
+    sha256: str
+    stamp: str  # its size and times when it last had that hash
+
+
+def still_holds(pin: PinnedFile) -> bool:
+    """Hashes the file only if it has been touched, and then updates the stamp."""
+    try:
+        # Opened, so that NFS asks its server and not its cache.
+        with os.fdopen(os.open(pin["path"], os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            status = os.fstat(file.fileno())
+        stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        path = Path(pin["path"])
+        if stamp != pin["stamp"] and not (path.is_file() and sha256_of_file(path) == pin["sha256"]):
+            return False
+    except OSError:
+        return False
+    pin["stamp"] = stamp
+    return True

@@ -20,7 +20,7 @@ from .reading.field_types import (
 )
 from .reading.validation import UserModel
 from .trainers import NAMED_TRAINERS, OWN_COMMAND, TRAINERS, TrainerDescription
-from .vendors import VENDORS, Vendor
+from .vendors import DEFAULT_IDLE_MIB, DEFAULT_MAX_GAP_MS, VENDORS, Vendor
 from .vocabulary import Label
 
 if TYPE_CHECKING:
@@ -164,12 +164,12 @@ class Protocol(UserModel):
 
     gpu_monitor_interval_ms: Count | None = None
     """Time between samples; by default the configurations' value, or 100."""
-    max_trace_gap_ms: Count = 1000
+    max_trace_gap_ms: Count = DEFAULT_MAX_GAP_MS
     """The longest gap in a valid trace."""
-    idle_memory_mib: Count = 1024
+    idle_memory_mib: Count = DEFAULT_IDLE_MIB
     """An idle GPU uses less memory than this."""
     idle_utilization_percent: Annotated[Integer, Field(ge=0, le=100)] = 0
-    """An idle GPU's utilisation is at most this."""
+    """Where a GPU does not list its processes, an idle one's utilisation is at most this."""
     hang_timeout_seconds: Positive = 60
     """How long a run may go on without progress after a fatal error."""
 

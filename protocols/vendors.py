@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 
+DEFAULT_IDLE_MIB = 1024
+# Pinning host memory, as vLLM's sleep does, blocks NVML on the whole node for seconds.
+DEFAULT_MAX_GAP_MS = 10_000
+
 
 @dataclass(frozen=True)
 class Vendor:

@@ -28,7 +28,7 @@ class ToyTrainer(Trainer):
 TOY_VENDOR = """
 import os
 from pathlib import Path
-from .base import Device, Reading, Source
+from .base import Device, Source
 
 class ToySource(Source):
     def devices(self):
@@ -36,8 +36,8 @@ class ToySource(Source):
         return [Device(uuid=f"TOY-{n}", name="Toyco T1", index=int(n), capacity_mib=40960,
                        reserved_mib=None, mig=False) for n in visible]
 
-    def read(self, uuid):
-        return Reading(39000 if Path(os.environ["TOY_STATE"], uuid).exists() else 0)
+    def used_mib(self, uuid):
+        return 39000 if Path(os.environ["TOY_STATE"], uuid).exists() else 0
 
     def processes(self, uuid):
         return []

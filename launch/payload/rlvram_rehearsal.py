@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rlvram_evidence import append_event
 
-# Stage, share of the peak, seconds. The peak outlasts the longest gap of a valid trace.
+# Stage, share of the peak, seconds. The peak lasts long enough to be sampled on a busy machine.
 SCRIPT = (
     ("initializing", 0.4, 0.25),
     ("rollout", 1.0, 1.1),

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ...results.logs.scanner import LogScanner
+from ...results.logs.scanner import WENT_ON, LogScanner
+from .progress import Progress
 
 HEAD_BYTES = 32 * 2**20
 TAIL_BYTES = 4 * 2**20
@@ -16,10 +17,16 @@ _CHUNK_BYTES = 2**16
 
 
 class LogCapture:
-    """Copies what is written to `write_end` into the log, and counts fatal errors in it."""
+    """Copies what is written to `write_end` into the log, and counts fatal errors in it.
+
+    Once a step in the files has followed such an error, a line in the log says so.
+    """
 
     def __init__(self, path: Path, echo: bool, on_fatal: Callable[[], object]) -> None:
         self._file = path.open("ab", buffering=0)
+        self._folder = path.parent
+        self._at_error: Progress | None = None  # until the run is seen to have survived it
+        self._at_line_start = True
         self._echo = echo
         self._on_fatal = on_fatal
         self._scanner = LogScanner()
@@ -39,6 +46,7 @@ class LogCapture:
         """Call once the writers have ended. Waits out a slow disk: the last lines decide."""
         os.close(self._closer)
         self._thread.join()
+        self._mark_survival()
         left_out = self._seen_bytes - HEAD_BYTES - len(self._tail)
         if left_out > 0:
             kept = "".join(f"{line}\n" for line in self._scanner.kept_lines())
@@ -53,24 +61,40 @@ class LogCapture:
     def _pump(self) -> None:
         # Not until the pipe's end: a process outside the run may have been handed a copy of it.
         while self._closed not in select.select([self._read_end, self._closed], [], [])[0]:
-            self._keep(os.read(self._read_end, _CHUNK_BYTES))
+            self._take(os.read(self._read_end, _CHUNK_BYTES))
         os.set_blocking(self._read_end, False)
         with suppress(BlockingIOError):
-            self._keep(os.read(self._read_end, fcntl.fcntl(self._read_end, fcntl.F_GETPIPE_SZ)))
+            self._take(os.read(self._read_end, fcntl.fcntl(self._read_end, fcntl.F_GETPIPE_SZ)))
 
-    def _keep(self, chunk: bytes) -> None:
+    def _take(self, chunk: bytes) -> None:
+        progress, before = Progress.now(self._folder), self.fatal_count  # first: steps may follow
         if self._echo:
             with suppress(OSError):
                 _write_all(1, chunk)
+        cut = 0 if self._at_line_start else chunk.find(b"\n") + 1
+        self._keep(chunk[:cut])
+        if self._at_line_start and self.fatal_count == before:
+            self._mark_survival()
+        self._keep(chunk[cut:])
+        if self.fatal_count > before:
+            self._at_error = progress
+            self._on_fatal()
+
+    def _mark_survival(self) -> None:
+        if self._at_error and self._at_error.a_step_has_followed():
+            self._at_error = None
+            self._keep((b"" if self._at_line_start else b"\n") + WENT_ON + b"\n")
+
+    def _keep(self, chunk: bytes) -> None:
+        if not chunk:
+            return
+        self._at_line_start = chunk.endswith(b"\n")
         room = max(0, HEAD_BYTES - self._seen_bytes)
         self._seen_bytes += len(chunk)
         self._write(chunk[:room])
         self._tail += chunk[room:]
         del self._tail[:-TAIL_BYTES]
-        before = self.fatal_count
         self._scanner.feed(chunk)
-        if self.fatal_count > before:
-            self._on_fatal()
 
     def _write(self, content: bytes) -> None:
         try:

@@ -19,6 +19,7 @@ from typing import TypedDict
 from ...monitors.devices.base import SourceSpec
 from ...monitors.devices.host import memory_kills
 from ...monitors.sampling.main import CANNOT_WRITE, SamplerJob
+from ...protocols.hashing import PinnedFile, still_holds
 from ...protocols.timing import TERM_GRACE_SECONDS
 from ...results.store.files import Store, disk_reserve, hash_run_files
 from ...results.store.records import EVENTS, EXIT, LOG, Exit, Launch
@@ -41,6 +42,9 @@ class SupervisorJob(TypedDict):
     launch: Launch
     environment: dict[str, str]
     source: SourceSpec
+    spare_uuids: list[str]
+    idle_mib: float
+    pins: dict[str, PinnedFile]
     timeout_seconds: float | None
     hang_timeout_seconds: float
     echo: bool
@@ -110,6 +114,7 @@ class Supervisor:
             host_memory_kills=memory_kills() - kills_before,
             sampler_error=sampler_error,
             write_error=str(log.error or trace_error),
+            changed_pins=[name for name, pin in self._job["pins"].items() if not still_holds(pin)],
             files=self._sealed_files(),
         )
 
@@ -119,11 +124,13 @@ class Supervisor:
         deadline = time.monotonic() + (limit or math.inf)
         hang = HangWatch(self._folder, patience)
         while True:
+            interrupt = self._interrupt  # first, so that an exit before it is always seen
             self._descendants.reap()
-            if self._interrupt:
-                return "interrupt", self._interrupt
-            if pid in self._descendants.exit_codes:
-                return "exit", ""
+            exit_code = self._descendants.exit_codes.get(pid)
+            if interrupt and exit_code != 0:
+                return "interrupt", interrupt
+            if exit_code is not None:
+                return "exit", interrupt
             if sampler.over_capacity:
                 return "capacity", ""
             if sampler.ended:  # no label can come of the rest
@@ -158,6 +165,8 @@ class Supervisor:
         return SamplerJob(
             source=self._job["source"],
             uuids=[device["uuid"] for device in launch["devices"]],
+            spare_uuids=self._job["spare_uuids"],
+            resident_limit_mib=self._job["idle_mib"],
             interval_ms=launch["interval_ms"],
             enforced_capacity_mib=launch["rule"]["enforced_capacity_mib"],
             origin=self._origin,

@@ -8,10 +8,16 @@ import sys
 import time
 from contextlib import suppress
 
-from ...monitors.sampling.main import CANNOT_WRITE, OVER_CAPACITY, READY, SAMPLED, SamplerJob
+from ...monitors.sampling.main import (
+    CANNOT_WRITE,
+    OVER_CAPACITY,
+    READY,
+    SAMPLED,
+    SamplerJob,
+    answer_seconds,
+)
 
 _START_SECONDS = 60
-_LAST_SAMPLE_SECONDS = 2  # beyond the longest gap, after which no sample could save the trace
 _WRITE_SECONDS = 180  # a shared file system can stall for minutes
 
 
@@ -33,6 +39,8 @@ class SamplerProcess:
         self.pid = self._process.pid
         self.ended = False
         self._said = b""
+        # The round of listings that is under way, and then the closing one.
+        self._listing_seconds = 2 * answer_seconds(len(job["uuids"]) + len(job["spare_uuids"]))
         with suppress(BrokenPipeError):
             os.write(self._stop_end, json.dumps(job).encode() + b"\n")
 
@@ -55,7 +63,7 @@ class SamplerProcess:
     def stop(self, max_gap_seconds: float) -> str:
         """Have it take a last sample and write everything out. Returns its error, if any."""
         os.close(self._stop_end)
-        if self._hear(SAMPLED, max_gap_seconds + _LAST_SAMPLE_SECONDS):
+        if self._hear(SAMPLED, max_gap_seconds + self._listing_seconds):
             deadline = time.monotonic() + _WRITE_SECONDS
             while self.listen(deadline):
                 pass

@@ -2,6 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
+from enum import Enum, auto
 from typing import NamedTuple, TypedDict
 
 from ...protocols.vendors import VENDORS
@@ -26,12 +27,27 @@ class Device(TypedDict):
     mig: bool
 
 
-class Reading(NamedTuple):
-    """One device at one moment."""
+class Activity(NamedTuple):
+    """How hard one device works. These queries can be slow, and no label needs them."""
 
-    used_mib: float
     power_watts: float = UNKNOWN
     utilization_percent: float = UNKNOWN
+
+
+class Role(Enum):
+    """Why a process is on a device."""
+
+    COMPUTE = auto()
+    GRAPHICS = auto()  # such as Xorg
+    SERVER = auto()  # computes for others, as NVIDIA's MPS server does
+
+
+class DeviceProcess(NamedTuple):
+    """One entry of a device's list of processes."""
+
+    pid: int
+    used_mib: float | None = None
+    role: Role = Role.COMPUTE
 
 
 class SourceSpec(TypedDict, total=False):
@@ -55,12 +71,15 @@ class Source(ABC):
         """The devices that this process may use."""
 
     @abstractmethod
-    def read(self, uuid: str) -> Reading:
-        """Raises DeviceError if memory cannot be read; the other readings may be unknown."""
+    def used_mib(self, uuid: str) -> float:
+        """The one reading that must work. Raises DeviceError."""
 
     @abstractmethod
-    def processes(self, uuid: str) -> list[int] | None:
-        """The pids that compute on the device, or None if it cannot tell."""
+    def processes(self, uuid: str) -> list[DeviceProcess] | None:
+        """None if the device keeps no list for us. Raises DeviceError if the listing fails."""
+
+    def activity(self, uuid: str) -> Activity:
+        return Activity()
 
     def versions(self) -> dict[str, str]:
         return {}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..process_tree import read_kernel_file
 from ..tree_memory import TreeMemory
-from .base import MIB, Device, Reading, Source, SourceSpec, virtual_device
+from .base import MIB, Device, DeviceProcess, Source, SourceSpec, virtual_device
 
 HOST_UUID = "host"
 _SURVEY_PAUSE_SECONDS = 0.05
@@ -27,13 +27,13 @@ class HostSource(Source):
     def devices(self) -> list[Device]:
         return [virtual_device(HOST_UUID, "host memory", 0, self._capacity_mib)]
 
-    def read(self, uuid: str) -> Reading:
+    def used_mib(self, uuid: str) -> float:
         used_mib = self._memory.read_mib(self._confirm_above_mib) if self._memory else 0
         if used_mib > self._capacity_mib:
             self._confirm_above_mib = math.inf  # it is decided, so no later sample need wait
-        return Reading(used_mib)
+        return used_mib
 
-    def processes(self, uuid: str) -> list[int]:
+    def processes(self, uuid: str) -> list[DeviceProcess]:
         return []  # the device is the tree itself, so nothing can be foreign to it
 
 

@@ -7,7 +7,15 @@ from typing import Any
 
 import pynvml
 
-from .base import MIB, UNKNOWN, Device, DeviceError, Reading, Source
+from ..process_tree import read_kernel_file
+from .base import MIB, UNKNOWN, Activity, Device, DeviceError, DeviceProcess, Role, Source
+
+_MPS_SERVER = "nvidia-cuda-mps-server"
+_NO_LIST = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+)
 
 
 class NvidiaSource(Source):
@@ -34,27 +42,43 @@ class NvidiaSource(Source):
             raise DeviceError(f"NVML cannot describe a GPU ({error}).") from None
         return _visible(devices, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
-    def read(self, uuid: str) -> Reading:
+    def used_mib(self, uuid: str) -> float:
         try:
-            handle = self._handle(uuid)
             # Version 1 counts the driver's reserve as used, as the published peaks do.
-            used = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+            return float(pynvml.nvmlDeviceGetMemoryInfo(self._handle(uuid)).used / MIB)
         except pynvml.NVMLError as error:
             raise DeviceError(f"NVML cannot read the memory of {uuid} ({error}).") from None
+
+    def activity(self, uuid: str) -> Activity:
+        if (handle := _optional(self._handle, uuid)) is None:
+            return Activity()
         milliwatts = _optional(pynvml.nvmlDeviceGetPowerUsage, handle)
         rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
-        return Reading(
-            used / MIB,
+        return Activity(
             UNKNOWN if milliwatts is None else milliwatts / 1000,
             UNKNOWN if rates is None else rates.gpu,
         )
 
-    def processes(self, uuid: str) -> list[int] | None:
-        try:
-            listed = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle(uuid))
-        except pynvml.NVMLError:
+    def processes(self, uuid: str) -> list[DeviceProcess] | None:
+        computing = self._listed(pynvml.nvmlDeviceGetComputeRunningProcesses, uuid)
+        if computing is None:
             return None
-        return [process.pid for process in listed]
+        drawing = self._listed(pynvml.nvmlDeviceGetGraphicsRunningProcesses, uuid) or {}
+        roles = dict.fromkeys(drawing, Role.GRAPHICS) | dict.fromkeys(computing, Role.COMPUTE)
+        if servers := list(filter(_is_mps_server, computing)):  # its clients have their own list
+            computing |= self._listed(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, uuid) or {}
+            roles |= dict.fromkeys(computing, Role.COMPUTE) | dict.fromkeys(servers, Role.SERVER)
+        return [DeviceProcess(pid, mib, roles[pid]) for pid, mib in (drawing | computing).items()]
+
+    def _listed(self, call: Callable[[Any], Any], uuid: str) -> dict[int, float | None] | None:
+        """One of NVML's lists, as MiB by pid."""
+        try:
+            listed = call(self._handle(uuid))
+        except pynvml.NVMLError as error:
+            if error.value in _NO_LIST:
+                return None
+            raise DeviceError(f"NVML cannot list the processes of {uuid} ({error}).") from None
+        return {p.pid: p.usedGpuMemory and p.usedGpuMemory / MIB for p in listed}
 
     def versions(self) -> dict[str, str]:
         driver = _optional(pynvml.nvmlSystemGetDriverVersion)
@@ -68,6 +92,12 @@ def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
         return call(*arguments)
     except pynvml.NVMLError:
         return None
+
+
+def _is_mps_server(pid: int) -> bool:
+    name = _optional(pynvml.nvmlSystemGetProcessName, pid) or ""
+    short_name = os.fsdecode(read_kernel_file(f"/proc/{pid}/comm")).strip()
+    return name.endswith(_MPS_SERVER) or short_name == _MPS_SERVER[:15]  # the kernel cuts it there
 
 
 def _bus_position(handle: Any) -> tuple[int, ...]:

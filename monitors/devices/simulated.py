@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..process_tree import is_running
-from .base import Device, Reading, Source, SourceSpec, virtual_device
+from .base import Device, DeviceProcess, Source, SourceSpec, virtual_device
 
 
 @dataclass
@@ -24,11 +24,11 @@ class SimulatedSource(Source):
         prefix, mib = f"SIMULATED-{self.folder.name}", self.capacity_mib
         return [virtual_device(f"{prefix}-{n}", "simulated GPU", n, mib) for n in range(self.count)]
 
-    def read(self, uuid: str) -> Reading:
-        return Reading(sum(self._holders(uuid).values()))
+    def used_mib(self, uuid: str) -> float:
+        return sum(self._holders(uuid).values())
 
-    def processes(self, uuid: str) -> list[int]:
-        return list(self._holders(uuid))
+    def processes(self, uuid: str) -> list[DeviceProcess]:
+        return [DeviceProcess(pid, mib) for pid, mib in self._holders(uuid).items()]
 
     def _holders(self, uuid: str) -> dict[int, float]:
         held = {int(f.stem): json.loads(f.read_text()) for f in self.folder.glob("*.json")}

@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import TypeVar
 
-from .base import Device, DeviceError, Reading, Source, SourceSpec, open_source
+from .base import Activity, Device, DeviceError, DeviceProcess, Source, SourceSpec, open_source
 
 _Answer = TypeVar("_Answer")
 
@@ -22,13 +22,14 @@ class SourceWithTimeout(Source):
     def devices(self) -> list[Device]:
         return self._ask(self._source.devices)
 
-    def read(self, uuid: str) -> Reading:
-        return self._ask(lambda: self._source.read(uuid))
+    def used_mib(self, uuid: str) -> float:
+        return self._ask(lambda: self._source.used_mib(uuid))
 
-    def processes(self, uuid: str) -> list[int] | None:
-        with suppress(DeviceError):
-            return self._ask(lambda: self._source.processes(uuid))
-        return None
+    def processes(self, uuid: str) -> list[DeviceProcess] | None:
+        return self._ask(lambda: self._source.processes(uuid))
+
+    def activity(self, uuid: str) -> Activity:
+        return self._ask(lambda: self._source.activity(uuid))
 
     def versions(self) -> dict[str, str]:
         with suppress(DeviceError):

@@ -15,15 +15,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
-from ..devices.base import UNKNOWN, DeviceError, Reading, SourceSpec, is_host, open_source
+from ..devices.base import UNKNOWN, Activity, DeviceError, SourceSpec, is_host, open_source
 from ..process_tree import ProcessTree
+from ..trace.format import Finding
 from ..tree_memory import TreeMemory
 from .foreign_processes import ForeignWatch
+from .spare_gpus import SpareWatch
 from .writer import TraceWriter
 
 READY, OVER_CAPACITY, SAMPLED = b"ready\n", b"over\n", b"sampled\n"
 CANNOT_WRITE = "The trace cannot be written: "
-_PROCESS_POLL_SECONDS = 1.0
+_SLOW_POLL_SECONDS = 1.0
+_NO_ACTIVITY = Activity()
 
 
 class SamplerJob(TypedDict):
@@ -31,6 +34,8 @@ class SamplerJob(TypedDict):
 
     source: SourceSpec
     uuids: list[str]
+    spare_uuids: list[str]  # the allocation's other GPUs, which the run must leave alone
+    resident_limit_mib: float
     interval_ms: int
     enforced_capacity_mib: float | None
     origin: float  # the monotonic time that the trace calls zero
@@ -39,65 +44,112 @@ class SamplerJob(TypedDict):
     events_path: str
 
 
+def answer_seconds(gpu_count: int) -> float:
+    """How long a round of slow queries may take, while memory can be read."""
+    return 3 + 0.5 * gpu_count
+
+
 class Sampler:
-    """Samples the devices of one run into its trace."""
+    """Samples the memory of one run. Every other query has a thread, so that none delays it."""
 
     def __init__(self, job: SamplerJob) -> None:
         self._job = job
-        self._source = open_source(job["source"], job["root_pid"])
-        self._foreign = ForeignWatch(self._source, job["uuids"], ProcessTree(job["root_pid"]))
+        uuids, root_pid = job["uuids"], job["root_pid"]
+        self._source = open_source(job["source"], root_pid)
         self._writer = TraceWriter(
-            Path(job["folder"]), len(job["uuids"]), job["events_path"], job["origin"]
+            Path(job["folder"]), len(uuids), job["events_path"], job["origin"]
         )
+        self._foreign = ForeignWatch(self._source, ProcessTree(root_pid), job["resident_limit_mib"])
+        self._spares = SpareWatch(self._source, job["spare_uuids"], self._foreign)
+        self._interval = job["interval_ms"] / 1000
         self._capacity_mib = job["enforced_capacity_mib"] or float("inf")
         self._device_is_host = is_host(job["source"]["kind"])
         self._host_mib = UNKNOWN
-        self._stopping = False
+        self._stopping = threading.Event()
+        # This clock stands still while the driver is blocked as a whole: that is a gap.
+        self._sampled_seconds = 0.0
+        self._patience_seconds = answer_seconds(len(uuids) + len(job["spare_uuids"]))
+        self._listed_at = dict.fromkeys(uuids, 0.0)
+        self._activity = dict.fromkeys(uuids, (0.0, _NO_ACTIVITY))
 
     def run(self) -> OSError | None:
         """Sample until told to stop. Returns the error if the files could not be written."""
-        interval = self._job["interval_ms"] / 1000
-        threading.Thread(target=self._watch_processes, daemon=True).start()
-        start = time.monotonic()
+        lister = threading.Thread(target=self._watch_processes, daemon=True)
+        if not self._device_is_host:
+            threading.Thread(target=self._watch_activity, daemon=True).start()
+        lister.start()
+        start, interval = time.monotonic(), self._interval
         self._sample()
         os.write(1, READY)
         # Deadlines are multiples of the interval, so a late sample never delays the next.
         while not select.select([0], [], [], interval - (time.monotonic() - start) % interval)[0]:
             self._sample()
-        self._stopping = True
-        self._sample()
-        self._look_for_foreign()
+        self._stopping.set()
+        while self._sample():  # until the closing list of processes has come, or is overdue
+            lister.join(min(interval, _SLOW_POLL_SECONDS))
+            if not lister.is_alive():
+                break
+        for detail in self._spares.strays():
+            self._writer.add_finding(Finding.STRAY, detail)
         with suppress(BrokenPipeError):  # the supervisor was killed; keep the trace all the same
             os.write(1, SAMPLED)
         return self._writer.close()
 
-    def _sample(self) -> None:
-        row = [time.monotonic() - self._job["origin"], self._host_mib]
-        for uuid in self._job["uuids"]:
+    def _sample(self) -> bool:
+        """False if a reading failed, or a list of processes is overdue."""
+        row, answered = [time.monotonic() - self._job["origin"], self._host_mib], True
+        stale_before = self._sampled_seconds - self._patience_seconds
+        for uuid, (read_at, activity) in self._activity.items():
             try:
-                reading = self._source.read(uuid)
+                used_mib = self._source.used_mib(uuid)
             except DeviceError as error:
-                reading = Reading(UNKNOWN)
-                self._writer.add_finding("error", str(error))
-            row += reading
-            if self._device_is_host:
-                row[1] = reading.used_mib
-            if reading.used_mib > self._capacity_mib:
+                used_mib, answered = UNKNOWN, False
+                self._writer.add_finding(Finding.ERROR, str(error))
+            row += used_mib, *(activity if read_at >= stale_before else _NO_ACTIVITY)
+            if used_mib > self._capacity_mib:
                 self._capacity_mib = float("inf")
                 os.write(1, OVER_CAPACITY)
+        if self._device_is_host:
+            row[1] = used_mib
         self._writer.samples.append(tuple(row))
+        self._spares.sample()
+        self._sampled_seconds += min(self._interval, _SLOW_POLL_SECONDS) * answered
+        if not self._device_is_host and min(self._listed_at.values()) < stale_before:
+            detail = f"No list of a GPU's processes came for {self._patience_seconds:g} s."
+            self._writer.add_finding(Finding.UNLISTED, detail)
+            return False
+        return answered
 
     def _watch_processes(self) -> None:
-        memory = TreeMemory(self._job["root_pid"], _PROCESS_POLL_SECONDS)
-        while not self._stopping:
-            self._look_for_foreign()
-            time.sleep(_PROCESS_POLL_SECONDS)
-            if not self._device_is_host:
+        memory = TreeMemory(self._job["root_pid"], _SLOW_POLL_SECONDS)
+        while not self._device_is_host:  # the host's device is the tree, so nothing is foreign
+            closing, due = self._stopping.is_set(), time.monotonic() + _SLOW_POLL_SECONDS
+            listed = [self._list_processes(uuid) for uuid in self._job["uuids"]]
+            self._spares.list_processes()
+            if closing and all(listed):
+                return
+            if closing:
+                time.sleep(_SLOW_POLL_SECONDS)
+            elif not self._stopping.wait(due - time.monotonic()):
                 self._host_mib = memory.read_mib()
 
-    def _look_for_foreign(self) -> None:
-        for kind, detail in self._foreign.poll():
+    def _list_processes(self, uuid: str) -> bool:
+        try:
+            findings = self._foreign.findings(uuid)
+        except DeviceError as error:
+            self._writer.add_finding(Finding.ERROR, str(error))
+            return False
+        for kind, detail in findings:
             self._writer.add_finding(kind, detail)
+        self._listed_at[uuid] = self._sampled_seconds
+        return True
+
+    def _watch_activity(self) -> None:
+        while True:
+            for uuid in self._job["uuids"]:
+                activity = self._source.activity(uuid)
+                self._activity[uuid] = self._sampled_seconds, activity
+            time.sleep(_SLOW_POLL_SECONDS)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from ..trace.format import OBSERVATIONS_FILE, TRACE_FILE, row_format, trace_header
+from ..trace.format import OBSERVATIONS_FILE, TRACE_FILE, Finding, row_format, trace_header
 
 _FLUSH_SECONDS = 1.0
 _EVENT_RESOLUTION_SECONDS = 0.01  # bounds the work that a flood of events can cause
@@ -79,7 +79,7 @@ class TraceWriter:
         self._thread = threading.Thread(target=self._write, daemon=True)
         self._thread.start()
 
-    def add_finding(self, kind: str, detail: str) -> None:
+    def add_finding(self, kind: Finding, detail: str) -> None:
         if (kind, detail) not in self._reported:
             self._reported.add((kind, detail))
             self._observe(kind, detail)

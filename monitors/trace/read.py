@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from .format import DEVICE_COLUMNS, trace_header
 
 Floats = NDArray[np.float64]
+_SLOW_FACTOR = 1.5
+_JITTER_MS = 10
 
 
 @dataclass(frozen=True)
@@ -29,22 +31,61 @@ class Trace:
     def device_peaks_mib(self) -> list[float | None]:
         return [largest(column) for column in self.used_mib.T]
 
-    def flaw(self, start_seconds: float, end_seconds: float, max_gap_ms: float) -> str:
-        """Why the trace is not valid for a run between these times; empty if it is."""
+    def rises_mib(self) -> list[float]:
+        """For each device, the most that its memory grew over any earlier sample."""
+        growth = self.used_mib - np.fmin.accumulate(self.used_mib, axis=0)
+        return [largest(column) or 0 for column in growth.T]
+
+    def coverage(self, start_seconds: float, end_seconds: float) -> "Coverage":
+        """How well the samples cover a run between these times."""
         if (np.diff(self.seconds) < 0).any():
-            return "The trace's times go backwards."
+            return Coverage(damage="The trace's times go backwards.")
+        coverage = Coverage()
         for number, column in enumerate(self.used_mib.T):
-            times = self.seconds[~np.isnan(column)]
-            first = int(np.searchsorted(times, start_seconds, side="right")) - 1
-            last = int(np.searchsorted(times, end_seconds, side="left"))
-            if first < 0:
-                return f"Device {number} has no sample from before the run."
-            if last == len(times):
-                return f"The samples of device {number} stop at {times[-1]:.1f} s, before the end."
-            gaps_ms = np.round(np.diff(times[first : last + 1]) * 1000)
-            if gaps_ms.size and gaps_ms.max() > max_gap_ms:
-                at = times[first + gaps_ms.argmax()]
-                return f"Device {number} has no sample for {gaps_ms.max():,.0f} ms from {at:.1f} s."
+            coverage.add(number, self.seconds[~np.isnan(column)], start_seconds, end_seconds)
+        return coverage
+
+
+@dataclass
+class Coverage:
+    """The worst of a trace's devices, during one run."""
+
+    damage: str = ""  # the samples themselves cannot be trusted
+    longest_gap_ms: int | None = None
+    _longest_gap: str = ""
+    _missing_end: str = ""
+    _usual_gap_ms: float = 0
+
+    def add(self, number: int, times: Floats, start_seconds: float, end_seconds: float) -> None:
+        first = int(np.searchsorted(times, start_seconds, side="right")) - 1
+        last = int(np.searchsorted(times, end_seconds, side="left"))
+        covering = times[max(0, first) : last + 1]
+        if first < 0:
+            self._missing_end = f"Device {number} has no sample from before the run."
+            covering = np.append(start_seconds, covering)
+        if last == len(times):
+            stop = f"The samples of device {number} stop at {covering[-1]:.1f} s, before the end."
+            self._missing_end = self._missing_end or stop
+            covering = np.append(covering, end_seconds)
+        gaps_ms = np.round(np.diff(covering) * 1000)
+        if gaps_ms.size and gaps_ms.max() > (self.longest_gap_ms or 0):
+            self.longest_gap_ms, at = int(gaps_ms.max()), covering[gaps_ms.argmax()]
+            self._longest_gap = (
+                f"Device {number} has no sample for {self.longest_gap_ms:,} ms from {at:.1f} s."
+            )
+        if gaps_ms.size > 1:
+            self._usual_gap_ms = max(self._usual_gap_ms, np.sort(gaps_ms)[(gaps_ms.size - 1) // 2])
+
+    def flaw(self, interval_ms: int, max_gap_ms: float) -> str:
+        """Why a peak could have gone unseen; empty if the trace is valid."""
+        if self.damage or self._missing_end:
+            return self.damage or self._missing_end
+        if (self.longest_gap_ms or 0) > max_gap_ms:
+            return self._longest_gap
+        if self._usual_gap_ms > max(_SLOW_FACTOR * interval_ms, interval_ms + _JITTER_MS):
+            return (
+                f"Most samples are {self._usual_gap_ms:,.0f} ms apart or more, not {interval_ms}."
+            )
         return ""
 
 

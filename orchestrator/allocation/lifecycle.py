@@ -20,6 +20,7 @@ from ...slurm.site import Site
 from ..node_checks import granted_host_mib
 from .admission import AllocationEndsError, require_ownership, wait_for_turn
 from .deadlines import Deadlines
+from .early_failures import repeated_early_failure
 from .node_session import NodeSession, open_node_session
 from .run import Run
 
@@ -96,7 +97,7 @@ class _Allocation:
             self._take_claim(node)
             for position in range(len(self._claim.runs)):
                 if position:
-                    self._require_ready(idle, deadlines)
+                    self._require_ready(node, idle, deadlines)
                 idle = self._do_run(node, position, idle)
         except AllocationEndsError as ending:
             return ending.reason, ending.detail
@@ -137,7 +138,7 @@ class _Allocation:
         deadlines = Deadlines(self._campaign, self._number, self._own["started_monotonic"])
         idle = self._wait_until_idle(watch)
         self._require_claim_open()
-        self._require_ready(idle, deadlines)
+        self._require_ready(node, idle, deadlines)
         return idle, deadlines
 
     def _take_claim(self, node: NodeSession) -> None:
@@ -161,13 +162,16 @@ class _Allocation:
         # so the result waits for that check. Otherwise it is derived while the check is under way.
         early = self._check_idle_after(run, watch) if run.saw_unattributed_processes() else None
         self._conclude(run, supervision)
-        return early or self._check_idle_after(run, watch)
+        # After the last run nothing rests on the check, and whoever comes next makes their own.
+        return early or self._check_idle_after(run, watch, position + 1 < len(self._claim.runs))
 
     def _conclude(self, run: Run, supervision: Supervision) -> None:
         if result := run.record_result():
             self._say(f"  {result['state']} ({result['reason']}) {result['detail']}".rstrip())
             if result["reason"] == Reason.CONFIGURATION:
                 self._stop_campaign(f"{run.configuration_id} failed on set-up: {result['detail']}")
+            elif cause := repeated_early_failure(self._campaign, run.folder, result):
+                self._stop_campaign(cause)
         else:
             self._say(f"  The run's supervisor ended with {supervision.exit_code} and no record.")
         if supervision.survivors:
@@ -179,14 +183,14 @@ class _Allocation:
         if not result or result["reason"] == Reason.INTERRUPTED:
             self._require_uninterrupted()
 
-    def _check_idle_after(self, run: Run, watch: IdleWatch) -> IdleCheck:
-        idle = self._wait_until_idle(watch)
+    def _check_idle_after(self, run: Run, watch: IdleWatch, confirm: bool = True) -> IdleCheck:
+        idle = self._wait_until_idle(watch, confirm)
         self._campaign.store.create(f"{run.folder}/{records.IDLE_AFTER}", idle)
         return idle
 
-    def _wait_until_idle(self, watch: IdleWatch) -> IdleCheck:
+    def _wait_until_idle(self, watch: IdleWatch, confirm: bool = True) -> IdleCheck:
         cap = self._campaign.plan.protocol.resource_cap
-        return watch.wait(cap.idle_timeout_seconds, self._interrupts.arrived)
+        return watch.wait(cap.idle_timeout_seconds, self._interrupts.arrived, confirm)
 
     def _stop_campaign(self, cause: str) -> None:
         """A fault of the set-up would spoil every claim."""
@@ -204,10 +208,11 @@ class _Allocation:
         if self._interrupts.arrived():
             raise AllocationEndsError(Reason.INTERRUPTED, self._interrupts.reason)
 
-    def _require_ready(self, idle: IdleCheck, deadlines: Deadlines) -> None:
+    def _require_ready(self, node: NodeSession, idle: IdleCheck, deadlines: Deadlines) -> None:
         self._require_uninterrupted()
         if not idle["idle"]:
             raise AllocationEndsError(Reason.NOT_IDLE, idle["obstacle"])
+        node.require_pins()
         deadlines.require_time_for_a_run()
 
     def _say(self, text: str) -> None:

@@ -11,7 +11,7 @@ from ...launch.environment import process_environment
 from ...monitors.devices.timeouts import SourceWithTimeout
 from ...monitors.idle import IdleCheck, IdleWatch
 from ...protocols.errors import Problem, refuse
-from ...protocols.planning.pins import pin_problems
+from ...protocols.planning.pins import Pins
 from ...protocols.planning.plan import DEFAULT_INTERVAL_MS, Claim
 from ...results.store.campaign import Campaign
 from ...results.store.files import create_file
@@ -33,6 +33,7 @@ class NodeSession:
         simulated_in = scratch if campaign.rehearsal else None
         self._on_host = protocol.device == "host" and not campaign.rehearsal
         self._trainer = campaign_trainer(self._plan, site, simulated_in)
+        self._pins = Pins(self._plan, site.data_folder)
         self._versions: dict[str, str] = {}
         self._source_spec = source_spec(protocol, simulated_in)
         patience = max(protocol.resource_cap.idle_timeout_seconds, _LEAST_DEVICE_PATIENCE_SECONDS)
@@ -48,14 +49,18 @@ class NodeSession:
 
     def probe_trainer(self) -> None:
         """Learn its versions. Raises InputError if it cannot run here as the protocol says."""
-        pins, trainer = pin_problems(self._plan, self._site.data_folder), self._trainer
+        pins, trainer = self._pins.problems(), self._trainer
         refuse([*pins, *trainer.plan_problems(), *trainer.missing_inputs()])
         self._versions = trainer.probe() | self._source.versions()
 
+    def require_pins(self) -> None:
+        """Raises InputError if a pinned file has changed."""
+        refuse(self._pins.file_problems())
+
     def watch_idle(self) -> IdleWatch:
-        uuids, protocol = [device["uuid"] for device in self.devices], self._plan.protocol
+        protocol = self._plan.protocol
         limits = protocol.idle_memory_mib, protocol.idle_utilization_percent
-        return IdleWatch(self._source, uuids, *limits)
+        return IdleWatch(self._source, self.devices, *limits)
 
     @contextmanager
     def prepared_run(self, claim: Claim, position: int, idle: IdleCheck) -> Iterator[Run]:
@@ -83,7 +88,7 @@ class NodeSession:
             rule=RunLimits(
                 required_steps=configuration.total_training_steps,
                 limit_mib=protocol.memory_margin_limit_mib,
-                max_gap_ms=protocol.max_trace_gap_ms,
+                max_gap_ms=self._campaign.max_gap_ms,
                 enforced_capacity_mib=protocol.device_capacity_mib if self._on_host else None,
             ),
             timeout_seconds=protocol.resource_cap.payload_timeout_seconds,
@@ -91,6 +96,9 @@ class NodeSession:
             configuration_id=configuration.configuration_id,
             seed=claim.seed,
             idle_before=idle,
+            idle_mib=protocol.idle_memory_mib,
+            spare_uuids=[device["uuid"] for device in self.devices if device not in devices],
+            pins=self._pins.files,
         )
         shutil.rmtree(scratch, ignore_errors=True)
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,9 @@ from ...launch.supervisor.main import SupervisorJob
 from ...launch.trainer import Invocation
 from ...monitors.devices.base import Device, SourceSpec
 from ...monitors.idle import IdleCheck
-from ...monitors.trace.format import OBSERVATIONS_FILE
+from ...monitors.trace.format import OBSERVATIONS_FILE, Finding
+from ...protocols.hashing import PinnedFile
+from ...protocols.vendors import DEFAULT_IDLE_MIB
 from ...results.run.events import json_lines
 from ...results.store.files import Store
 from ...results.store.records import LAUNCH, RESULT, Launch, RunLimits, RunResult
@@ -40,6 +42,9 @@ class Run:
     configuration_id: str | None = None
     seed: int | None = None
     idle_before: IdleCheck | None = None
+    idle_mib: float = DEFAULT_IDLE_MIB
+    spare_uuids: list[str] = field(default_factory=list)  # the allocation's other GPUs
+    pins: dict[str, PinnedFile] = field(default_factory=dict)
 
     def execute(
         self, interrupts: Interrupts, descendants: Descendants | None, echo_to: int | None = None
@@ -67,6 +72,9 @@ class Run:
             launch=launch,
             environment=self.environment,
             source=self.source,
+            spare_uuids=self.spare_uuids,
+            idle_mib=self.idle_mib,
+            pins=self.pins,
             timeout_seconds=self.timeout_seconds,
             hang_timeout_seconds=self.hang_timeout_seconds,
             echo=echo_to is not None,
@@ -75,11 +83,12 @@ class Run:
 
     def saw_unattributed_processes(self) -> bool:
         observations = json_lines(self.store.root / self.folder / OBSERVATIONS_FILE)
-        return any("unattributed" in seen for _, seen in observations)
+        return any(Finding.UNATTRIBUTED in seen for _, seen in observations)
 
     def record_result(self, evidence: "Evidence | None" = None) -> RunResult | None:
         """None if the supervisor left no exit record."""
-        from ...results.run.evidence import read_evidence, run_result  # numpy can wait until now
+        from ...results.run.evidence import read_evidence  # numpy can wait until now
+        from ...results.run.result import run_result
 
         evidence = evidence or read_evidence(self.store, self.folder, memory_only=True)
         if evidence is None:

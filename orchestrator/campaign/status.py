@@ -91,7 +91,8 @@ class StatusReader:
         """For a run whose claim's process has not stored a result by today's rule."""
         if not self._campaign.store.exists(f"{run}/{EXIT}"):
             return None
-        from ...results.run.evidence import read_evidence, run_result  # numpy is slow to import
+        from ...results.run.evidence import read_evidence  # numpy is slow to import
+        from ...results.run.result import run_result
 
         evidence = read_evidence(self._campaign.store, run, memory_only=True)
         return run_result(evidence) if evidence else None

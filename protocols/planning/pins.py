@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import Problem
-from ..hashing import sha256_of_file
+from ..hashing import PinnedFile, still_holds
 from .plan import Plan
 from .seals import configurations_sha256
 
@@ -24,32 +24,51 @@ def pinned_code_path(name: str, plan: Plan) -> Path:
     return plan.path.parent / name
 
 
+class Pins:
+    """A protocol's pinned files. Checking them again is cheap."""
+
+    def __init__(self, plan: Plan, data_folder: Path) -> None:
+        self._plan = plan
+        data, code = plan.protocol.data_sha256, plan.protocol.implementation_sha256
+        pins = [(name, data_path(name, plan, data_folder), data[name]) for name in data]
+        pins += [(name, pinned_code_path(name, plan), code[name]) for name in code]
+        self.files = {
+            name: PinnedFile(path=str(path), sha256=digest, stamp="") for name, path, digest in pins
+        }
+
+    def file_problems(self) -> Iterator[Problem]:
+        plan, code = self._plan, self._plan.protocol.implementation_sha256
+        changed = {name: Path(f["path"]) for name, f in self.files.items() if not still_holds(f)}
+        if own := [name for name in code if name in changed and name.startswith(OWN_PREFIX)]:
+            more = f" and {len(own) - 1} more files have" if own[1:] else " has"
+            yield Problem(
+                plan.path.name,
+                f"was frozen with another version of rlvram: {own[0]}{more} changed.",
+                f"go on with that version, or pin this one with `rlvram freeze {plan.path}`. "
+                "That keeps the sealed predictions, and starts a new campaign.",
+            )
+        for name, path in changed.items():
+            if name not in own and path.is_file():
+                cause = f"has changed: {path} no longer has its pinned hash."
+                yield Problem(name, cause, _fix(plan))
+            elif name not in own:
+                cause = f"is pinned by the protocol, but {path} is missing."
+                yield Problem(name, cause, _fix(plan))
+
+    def problems(self) -> Iterator[Problem]:
+        yield from self.file_problems()
+        plan, protocol = self._plan, self._plan.protocol
+        pinned = protocol.configurations_sha256
+        if pinned and pinned != configurations_sha256(plan.configurations):
+            table = protocol.configurations
+            place = table if isinstance(table, str) else "configurations"
+            cause = "has changed: the configurations no longer have their hash."
+            yield Problem(place, cause, _fix(plan))
+
+
 def pin_problems(plan: Plan, data_folder: Path) -> Iterator[Problem]:
-    protocol = plan.protocol
-    fix = f"restore it, or pin today's files in a new protocol: rlvram freeze {plan.path}"
-    data, code = protocol.data_sha256, protocol.implementation_sha256
-    pins = [(name, data_path(name, plan, data_folder), data[name]) for name in data]
-    pins += [(name, pinned_code_path(name, plan), code[name]) for name in code]
-    changed = {
-        name: path
-        for name, path, digest in pins
-        if not path.is_file() or sha256_of_file(path) != digest
-    }
-    if own := [name for name in code if name in changed and name.startswith(OWN_PREFIX)]:
-        more = f" and {len(own) - 1} more files have" if own[1:] else " has"
-        yield Problem(
-            plan.path.name,
-            f"was frozen with another version of rlvram: {own[0]}{more} changed.",
-            f"go on with that version, or pin this one with `rlvram freeze {plan.path}`. "
-            "That keeps the sealed predictions, and starts a new campaign.",
-        )
-    for name, path in changed.items():
-        if name not in own and path.is_file():
-            yield Problem(name, f"has changed: {path} no longer has its pinned hash.", fix)
-        elif name not in own:
-            yield Problem(name, f"is pinned by the protocol, but {path} is missing.", fix)
-    pinned = protocol.configurations_sha256
-    if pinned and pinned != configurations_sha256(plan.configurations):
-        table = protocol.configurations
-        place = table if isinstance(table, str) else "configurations"
-        yield Problem(place, "has changed: the configurations no longer have their hash.", fix)
+    return Pins(plan, data_folder).problems()
+
+
+def _fix(plan: Plan) -> str:
+    return f"restore it, or pin today's files in a new protocol: rlvram freeze {plan.path}"

@@ -7,7 +7,8 @@ from pathlib import Path
 from ...monitors.devices.base import is_host
 from ...protocols.errors import InputError, Problem
 from ...protocols.vocabulary import Reason, Stage
-from ..run.evidence import Evidence, read_evidence, run_result
+from ..run.evidence import Evidence, read_evidence
+from ..run.result import run_result
 from ..store.files import BrokenRecordError, Store
 from ..store.records import EXIT, LAUNCH, MEASURED_RUN, Launch
 from .integrity import changed_files, edited

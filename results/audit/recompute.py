@@ -7,7 +7,8 @@ from pathlib import Path
 from ...protocols.errors import Problem
 from ...protocols.planning.seals import UNAVAILABLE_NOTE, predictions_unavailable
 from ...protocols.vocabulary import Reason
-from ..run.evidence import read_evidence, run_result
+from ..run.evidence import read_evidence
+from ..run.result import run_result
 from ..store.campaign import Campaign, open_campaign
 from ..store.files import BrokenRecordError
 from ..store.history import History

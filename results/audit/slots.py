@@ -39,6 +39,7 @@ class Slot:
     exit_code: int | None = None
     seconds: float | None = None
     steps_done: int = 0
+    longest_gap_ms: int | None = None
     devices: list[dict[str, Any]] = field(default_factory=list)
     stages: dict[str, float] = field(default_factory=dict)
     host_peak_mib: float | None = None

@@ -21,7 +21,7 @@ MARK_COLUMNS = ("simulated", "audit_ok", "device", "campaign")
 ATTEMPT_COLUMNS = (
     *("configuration_id", "seed", "state", "reason", "peak_mib", "partial_peak_mib", "peak_stage"),
     *("host_peak_mib", "margin_limit_mib", "gpu_count", "steps_done", "seconds", "exit_code"),
-    *("claim", "position", "gpu_uuids", "folder", "detail"),
+    *("claim", "position", "gpu_uuids", "folder", "detail", "longest_gap_ms"),
 )
 ALLOCATION_COLUMNS = (*(field.name for field in fields(AllocationCost)), "gpu_seconds")
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")

@@ -26,6 +26,9 @@ _ADVICE: dict[str, str] = {
     Reason.INVALID_TRACE: "A peak could hide in the gap. Leave the sampler a CPU, or raise "
     "max_trace_gap_ms.",
     Reason.CONTAMINATED: "Another process's memory is in the readings. Ask for exclusive devices.",
+    Reason.GPU_UNUSED: "Check that the trainer finds its GPUs, and does not fall back to the CPU.",
+    Reason.WRONG_GPU: "Make the trainer keep the visible GPUs that it is given.",
+    Reason.PIN_CHANGED: "Leave pinned files alone while the campaign runs.",
     Reason.CLEANUP_FAILED: "Processes outlived the run. Have the node checked.",
     Reason.DISK: "Make room in the campaign's file system.",
     Reason.EVIDENCE_CHANGED: "Restore the files that the audit names, from a copy.",

@@ -7,7 +7,7 @@ from ...protocols.vocabulary import Label, Reason
 
 # Raise this whenever the same evidence could get another state, reason or peak: by a change here,
 # in a log rule, or in how a trace or a step is read. Results without one are of version 1.
-RULE_VERSION = 1
+RULE_VERSION = 2
 
 _BEST_FIRST = (Label.WITHIN_MARGIN, Label.ABOVE_MARGIN, Label.MEMORY_FAILURE, Label.UNRESOLVED)
 _KILLED = (-9, 128 + 9)  # SIGKILL, as Python and as a shell report it
@@ -21,15 +21,20 @@ class RunFacts:
     limit_mib: float
     ended_by: str = "exit"
     exit_code: int | None = 0
+    signalled: bool = False  # a signal for the job came along with the exit
     required_steps: int = 1
     missing_steps: int = 0
     failed_rollouts: bool = False
     valid_trace: bool = True
+    damaged_trace: bool = False  # worse than a gap: even its samples are in doubt
+    used_its_gpus: bool = True
+    used_other_gpus: bool = False
     contaminated: bool = False
+    pins_held: bool = True
     cleaned_up: bool = True
     disk_failed: bool = False
     host_memory_kill: bool = False
-    diagnosis: Reason = Reason.NONE
+    diagnosis: Reason = Reason.NONE  # of what ended it, even if a pipe made the exit code 0
     on_gpus: bool = True
     enforced_capacity_mib: float | None = None
 
@@ -42,13 +47,22 @@ def run_outcome(run: RunFacts) -> tuple[Label, Reason]:
     out_of_memory = ending == Reason.OVER_CAPACITY or (ending == Reason.GPU_MEMORY and run.on_gpus)
     if ending != Reason.COMPLETED and not out_of_memory:
         return Label.UNRESOLVED, Reason.DISK if run.disk_failed else ending
-    if not run.valid_trace or run.peak_mib is None:
+    # More samples could only raise the peak, so a gap leaves no doubt about one that is too high.
+    fits = not out_of_memory and (run.peak_mib or 0) <= run.limit_mib
+    findings_lost = run.damaged_trace or run.disk_failed
+    if run.peak_mib is None or (not run.valid_trace and (fits or findings_lost)):
         return Label.UNRESOLVED, Reason.DISK if run.disk_failed else Reason.INVALID_TRACE
-    if not run.cleaned_up:
-        return Label.UNRESOLVED, Reason.CLEANUP_FAILED
+    doubts = {
+        Reason.CLEANUP_FAILED: not run.cleaned_up,
+        Reason.PIN_CHANGED: not run.pins_held,
+        Reason.WRONG_GPU: run.used_other_gpus,
+        # The first allocation may be the one that fails, and then no sample shows any.
+        Reason.GPU_UNUSED: run.on_gpus and not run.used_its_gpus and not out_of_memory,
+    }
+    if doubt := next((reason for reason, holds in doubts.items() if holds), None):
+        return Label.UNRESOLVED, doubt
     if out_of_memory:
         return Label.MEMORY_FAILURE, ending
-    fits = run.peak_mib <= run.limit_mib
     return Label.WITHIN_MARGIN if fits else Label.ABOVE_MARGIN, Reason.COMPLETED
 
 
@@ -64,9 +78,9 @@ def _ending(run: RunFacts) -> Reason:
         return Reason.TIMEOUT
     if run.ended_by in ("capacity", "sampler_lost"):
         return Reason.INVALID_TRACE  # it lacks the sample that ended the run, or the end
-    if run.ended_by == "exit" and run.exit_code == 0:
+    if run.ended_by == "exit" and run.exit_code == 0 and run.diagnosis == Reason.NONE:
         if run.missing_steps:
-            return Reason.NO_STEP_EVIDENCE
+            return Reason.INTERRUPTED if run.signalled else Reason.NO_STEP_EVIDENCE
         return Reason.FAILED_ROLLOUTS if run.failed_rollouts else Reason.COMPLETED
     if run.required_steps and not run.missing_steps:
         return Reason.UNCLEAN_EXIT

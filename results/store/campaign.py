@@ -17,11 +17,13 @@ from ...protocols.planning.load import parse_protocol
 from ...protocols.planning.plan import Claim, Plan, PlannedRun
 from ...protocols.planning.seals import Predictions, dump_predictions, preregistered_predictions
 from ...protocols.schema import SealedPrediction
+from ...protocols.vendors import DEFAULT_MAX_GAP_MS
 from .files import DRAFT_PREFIX, BrokenRecordError, Store, create_file
 from .records import FORMAT_VERSION, LOGS, Header
 
 HEADER, CONFIGURATIONS, PLAN = "campaign.json", "configurations.json", "plan.json"
 RESTORE = "restore it from a copy of the campaign."
+_FIRST_DEFAULT_MAX_GAP_MS = 1000
 
 
 class BrokenCampaignError(InputError):
@@ -42,6 +44,14 @@ class Campaign:
     @property
     def rehearsal(self) -> bool:
         return self.header["rehearsal"]
+
+    @property
+    def max_gap_ms(self) -> int:
+        """A campaign keeps the default limit that it began with."""
+        protocol = self.plan.protocol
+        if "max_trace_gap_ms" in protocol.model_fields_set:
+            return protocol.max_trace_gap_ms
+        return self.header.get("default_max_gap_ms", _FIRST_DEFAULT_MAX_GAP_MS)
 
     @cached_property
     def plan(self) -> Plan:
@@ -150,6 +160,7 @@ def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
             protocol_sha256=plan.protocol_sha256,
             configurations_sha256=sha256_of_bytes(configurations),
             plan_sha256=sha256_of_bytes(stored_plan),
+            default_max_gap_ms=DEFAULT_MAX_GAP_MS,
             rlvram_version=version("rlvram"),
             created_at=time.time(),
         ),

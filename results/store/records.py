@@ -40,7 +40,11 @@ class ProcessId(TypedDict):
     start_ticks: int
 
 
-class Header(TypedDict):
+class _LaterHeaderKeys(TypedDict, total=False):
+    default_max_gap_ms: int  # for a protocol that states none
+
+
+class Header(_LaterHeaderKeys):
     """campaign.json: what the campaign is, and the hashes of the files that define it."""
 
     format_version: int
@@ -133,7 +137,11 @@ class Launch(TypedDict):
     launched_at: float
 
 
-class Exit(TypedDict):
+class _LaterExitKeys(TypedDict, total=False):
+    changed_pins: list[str]  # pinned files that no longer had their hash after the run
+
+
+class Exit(_LaterExitKeys):
     """How a run ended. Times named `_seconds` count from `origin_at`, on a monotonic clock."""
 
     origin_at: float
@@ -144,7 +152,7 @@ class Exit(TypedDict):
     last_fatal_seconds: float | None  # when the log last reported a fatal error
     exit_code: int | None
     ended_by: str  # exit, timeout, hang, capacity, sampler_lost, interrupt or start_failure
-    detail: str
+    detail: str  # after `exit`, the signal that came along with it
     survivors: list[int]
     host_memory_kills: int
     sampler_error: str
@@ -171,6 +179,7 @@ class RunResult(TypedDict):
     exit_code: int | None
     seconds: float
     steps_done: int
+    longest_gap_ms: int | None
     devices: list[DevicePeak]
     stages: dict[str, float]
     host_peak_mib: float | None

@@ -5,7 +5,7 @@ import time
 
 import pytest
 from support.campaigns import pair, wait_for
-from support.study import FITS, unresolved
+from support.study import FITS, HELD_MIB, OUT_OF_MEMORY, unresolved
 
 IMPATIENT = {"idle_timeout_seconds": 1}
 GAP_SECONDS = 2
@@ -38,7 +38,7 @@ def test_a_wrong_node_burns_no_claim(study, slurm, nvml, gpu, options, cause):
     assert (audit["untaken_claims"], audit["stopped"]) == ([0], False)
 
 
-@pytest.mark.parametrize("busy", [{"base_mib": 600}, {"utilization_percent": 1}])
+@pytest.mark.parametrize("busy", [{"base_mib": 600}, {"processes_delay_ms": 600_000}])
 def test_a_gpu_that_never_goes_idle_burns_no_claim(study, nvml, busy):
     study.write(cap=IMPATIENT, **pair())
     nvml.set([1], **busy)
@@ -60,7 +60,8 @@ def test_gpus_that_stay_busy_after_the_first_run_block_the_second(study, nvml):
     study.write("pause()", cap=IMPATIENT, **pair())
     study.start("claim", 0)
     study.wait_for_pause()
-    nvml.set(utilization_percent=100)
+    nvml.hold(study.process("trainer").pid, HELD_MIB - 600)  # so that the peak stays as it is
+    nvml.set(base_mib=600)
     study.resume()
     study.check(FITS, unresolved("not_idle"))
 
@@ -72,7 +73,8 @@ def test_gpus_are_checked_after_the_last_run_too(study, nvml, processes_listed):
         nvml.unsupport("processes")
     study.start("claim", 0)
     study.wait_for_pause()
-    nvml.set(utilization_percent=100)
+    nvml.hold(study.process("trainer").pid, HELD_MIB - 600)  # so that the peak stays as it is
+    nvml.set(base_mib=600)
     study.resume()
     [slot] = study.check(FITS if processes_listed else unresolved("contaminated"))["slots"]
     assert "not idle after the run" in slot["notes"][-1]
@@ -104,9 +106,20 @@ def test_a_driver_with_nothing_but_memory_readings_is_enough(study, nvml):
     assert "unseen" in study.check(FITS)["slots"][0]["notes"][0]
 
 
-@pytest.mark.parametrize("fault", ["failing", "blocking", "stalled sampler"])
-def test_a_hole_in_the_trace_takes_the_label_away(study, nvml, fault):
-    study.write("pause(); sys.exit(OUT_OF_MEMORY)", max_trace_gap_ms=GAP_SECONDS * 1000)
+@pytest.mark.parametrize(
+    ("fault", "ending", "expected"),
+    [
+        ("failing", "pass", unresolved("invalid_trace")),
+        ("blocking", "pass", unresolved("invalid_trace")),
+        ("stalled sampler", "pass", unresolved("invalid_trace")),
+        ("blocking", "sys.exit(OUT_OF_MEMORY)", OUT_OF_MEMORY),
+        ("blocking", "# above", ("above_margin", "completed")),
+    ],
+)
+def test_a_hole_in_the_trace_takes_away_only_within_margin(study, nvml, fault, ending, expected):
+    keys = {"max_trace_gap_ms": GAP_SECONDS * 1000}
+    keys |= {"memory_margin_limit_mib": HELD_MIB} if ending == "# above" else {}
+    study.write(f"pause()\n{ending}", **keys)
     study.start("claim", 0)
     study.wait_for_pause()
     sampler = study.process("sampler")
@@ -120,7 +133,9 @@ def test_a_hole_in_the_trace_takes_the_label_away(study, nvml, fault):
     nvml.heal()
     sampler.resume()
     study.resume()
-    assert "no sample for" in study.check(unresolved("invalid_trace"))["slots"][0]["detail"]
+    [slot] = study.check(expected)["slots"]
+    assert "no sample for" in " ".join([slot["detail"], *slot["notes"]])
+    assert slot["longest_gap_ms"] > GAP_SECONDS * 1000
 
 
 def test_a_driver_that_never_answers_again_does_not_hold_the_allocation(study, nvml):

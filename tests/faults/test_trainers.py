@@ -105,7 +105,6 @@ def test_a_run_in_host_memory_is_ended_at_its_capacity(study):
         device="host",
         device_capacity_mib=200,
         memory_margin_limit_mib=150,
-        max_trace_gap_ms=10_000,
         configurations=[{"configuration_id": f"holds-{mib}", "mib": mib} for mib in (20, 300)],
     )
     slots = json.loads(study.run("--json").stdout)["slots"]

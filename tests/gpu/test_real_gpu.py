@@ -51,7 +51,7 @@ def cuda_uuids(**variables):
 
 
 def idle_check(source, gpu, timeout_seconds=20):
-    return IdleWatch(source, [gpu["uuid"]], 1024, 0).wait(timeout_seconds, lambda: False)
+    return IdleWatch(source, [gpu], 1024, 0).wait(timeout_seconds, lambda: False)
 
 
 @contextmanager
@@ -117,9 +117,9 @@ def campaign(gpu, tmp_path):
 def test_nvml_shows_a_known_allocation(source, gpu):
     with holder() as hold:
         hold(1)  # makes the context, and loads the kernel
-        before_mib = source.read(gpu["uuid"]).used_mib
+        before_mib = source.used_mib(gpu["uuid"])
         free_mib = hold(BLOCK_MIB)
-        after_mib = source.read(gpu["uuid"]).used_mib
+        after_mib = source.used_mib(gpu["uuid"])
     print(f"{gpu['name']}, {source.versions()}, reserve {gpu['reserved_mib']} MiB")
     print(f"{BLOCK_MIB} MiB took NVML from {before_mib:,.0f} to {after_mib:,.0f} MiB")
     assert after_mib - before_mib == pytest.approx(BLOCK_MIB, abs=32)
@@ -142,7 +142,7 @@ def test_nvml_and_cuda_read_visible_devices_alike(source, monkeypatch):
 
 
 def test_running_out_of_cuda_memory_is_a_memory_failure(source, gpu, campaign):
-    idle_mib = source.read(gpu["uuid"]).used_mib
+    idle_mib = source.used_mib(gpu["uuid"])
     too_many = int(gpu["capacity_mib"] // BLOCK_MIB) + 1
     rows = [
         {"configuration_id": name, "blocks": blocks, "block_mib": BLOCK_MIB}

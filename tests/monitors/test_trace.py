@@ -34,14 +34,42 @@ def test_what_is_written_is_read():
     ],
 )
 def test_a_valid_trace_covers_the_run_without_a_gap(times, flaw):
-    found = parse_trace(content(times), 2).flaw(0.5, 2.5, max_gap_ms=1000)
+    found = parse_trace(content(times), 2).coverage(0.5, 2.5).flaw(1000, max_gap_ms=1000)
     assert flaw in found
     assert bool(found) == bool(flaw)
 
 
+@pytest.mark.parametrize(
+    ("gaps_ms", "longest_ms", "valid"),
+    [
+        ([100] * 20, 100, True),
+        ([100] * 10 + [9000] + [100] * 10, 9000, True),
+        ([100, 9000], 9000, True),
+        ([100, 200, 100] * 7, 200, True),
+        ([200] * 20, 200, False),
+        ([800, 800], 800, False),
+        ([100] * 5 + [800] * 9, 800, False),
+    ],
+)
+def test_a_trace_that_is_slower_than_asked_throughout_is_not_valid(gaps_ms, longest_ms, valid):
+    times = np.cumsum([0, *gaps_ms]) / 1000
+    coverage = parse_trace(content(times), 2).coverage(0.01, times[-1] - 0.01)
+    assert coverage.longest_gap_ms == longest_ms
+    assert (coverage.flaw(100, 10_000) == "") == valid
+
+
+def test_samples_that_stop_are_a_gap_until_the_end():
+    assert parse_trace(content([0, 0.1]), 2).coverage(0, 60).longest_gap_ms == 59_900
+
+
+def test_only_memory_that_grows_is_use():
+    for readings, rise in [([900, 500, NAN, 500], 0), ([900, 500, NAN, 700], 200), ([NAN] * 4, 0)]:
+        assert parse_trace(content(range(4), readings.__getitem__), 2).rises_mib() == [0, rise]
+
+
 def test_failed_readings_of_one_gpu_are_a_gap():
     trace = parse_trace(content(range(5), lambda t: NAN if t == 2 else 1), 2)
-    assert "Device 1 has no sample for 2,000 ms" in trace.flaw(0, 4, 1000)
+    assert "Device 1 has no sample for 2,000 ms" in trace.coverage(0, 4).flaw(1000, 1000)
 
 
 def test_a_torn_last_line_is_dropped_whole():
@@ -58,7 +86,7 @@ def test_damage_costs_only_the_lines_that_it_touches(position, length, damage):
     trace = parse_trace(whole[:start] + damage + whole[start + length :], 2, memory_only=True)
     assert len(set(trace.seconds) & set(range(20))) >= 17
     assert 200 <= largest(trace.used_mib) < float("inf")
-    assert isinstance(trace.flaw(0, 19, 1000), str)
+    assert isinstance(trace.coverage(0, 19).flaw(1000, 1000), str)
 
 
 @given(st.binary())

@@ -38,7 +38,21 @@ HOST = {"on_gpus": False, "enforced_capacity_mib": 40000}
         ({**OOM, "required_steps": 0, "missing_steps": 0}, "memory_failure", "gpu_memory"),
         ({**OOM, "ended_by": "hang", "exit_code": -9}, "memory_failure", "gpu_memory"),
         ({**OOM, "exit_code": -9}, "unresolved", "unknown"),
-        ({**OOM, "valid_trace": False}, "unresolved", "invalid_trace"),
+        ({**OOM, "valid_trace": False}, "memory_failure", "gpu_memory"),
+        ({**OOM, "valid_trace": False, "damaged_trace": True}, "unresolved", "invalid_trace"),
+        ({**OOM, "valid_trace": False, "disk_failed": True}, "unresolved", "disk"),
+        ({"valid_trace": False, "peak_mib": 38913}, "above_margin", "completed"),
+        ({"used_its_gpus": False}, "unresolved", "gpu_unused"),
+        ({"used_its_gpus": False, "used_other_gpus": True}, "unresolved", "wrong_gpu"),
+        ({**OOM, "used_its_gpus": False}, "memory_failure", "gpu_memory"),
+        ({**OOM, "used_other_gpus": True}, "unresolved", "wrong_gpu"),
+        ({"pins_held": False}, "unresolved", "pin_changed"),
+        ({**OOM, "pins_held": False}, "unresolved", "pin_changed"),
+        ({**OOM, "exit_code": 0}, "memory_failure", "gpu_memory"),
+        ({"diagnosis": "gpu_memory"}, "unresolved", "unclean_exit"),
+        ({"required_steps": 0, "diagnosis": "disk"}, "unresolved", "disk"),
+        ({"signalled": True}, "within_margin", "completed"),
+        ({"signalled": True, "missing_steps": 1}, "unresolved", "interrupted"),
         ({**OOM, "contaminated": True}, "unresolved", "contaminated"),
         ({**OOM, "host_memory_kill": True}, "unresolved", "host_memory"),
         ({**OOM, "ended_by": "timeout"}, "unresolved", "timeout"),
@@ -73,11 +87,14 @@ ANY_GPU_RUN = st.builds(
     missing_steps=st.integers(0, 1),
     failed_rollouts=usually(False, True),
     valid_trace=usually(True, False),
+    used_its_gpus=usually(True, False),
+    used_other_gpus=usually(False, True),
+    pins_held=usually(True, False),
     contaminated=usually(False, True),
     cleaned_up=usually(True, False),
     disk_failed=usually(False, True),
     host_memory_kill=usually(False, True),
-    diagnosis=st.sampled_from(["none", "unknown", "gpu_memory", "gpu_memory", "host_memory"]),
+    diagnosis=st.sampled_from(["none", "none", "unknown", "gpu_memory", "host_memory"]),
 )
 
 
@@ -85,16 +102,20 @@ ANY_GPU_RUN = st.builds(
 @given(ANY_GPU_RUN)
 def test_a_label_is_given_only_on_whole_evidence(run):
     state, _ = run_outcome(run)
-    measured = run.valid_trace and not run.contaminated and run.cleaned_up and bool(run.peak_mib)
+    ours = not run.contaminated and not run.used_other_gpus and run.pins_held
+    measured = ours and run.cleaned_up and bool(run.peak_mib)
+    too_high = measured and run.peak_mib > run.limit_mib and not run.disk_failed
     clean = (run.ended_by, run.exit_code, run.missing_steps) == ("exit", 0, 0)
-    completed = measured and clean and not run.failed_rollouts
+    clean &= run.diagnosis == "none" and not run.failed_rollouts
+    completed = measured and clean and run.used_its_gpus and (run.valid_trace or too_high)
     assert (state in ("within_margin", "above_margin")) == completed
     if completed:
         assert (state == "within_margin") == (run.peak_mib <= run.limit_mib)
     if state == "memory_failure":
         assert measured
         assert (run.diagnosis, run.host_memory_kill) == ("gpu_memory", False)
-        assert run.ended_by == "hang" or (run.ended_by == "exit" and run.exit_code != 0)
+        assert run.ended_by in ("hang", "exit")
+        assert run.missing_steps
 
 
 @given(st.lists(st.sampled_from(tuple(Label)), min_size=1), st.sampled_from(tuple(Label)))

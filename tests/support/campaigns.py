@@ -52,7 +52,6 @@ def write_protocol(folder, trainer=GOOD_TRAINER, cap=(), **keys):
         "evaluation_seeds": [1],
         "device_capacity_mib": 40960,
         "memory_margin_limit_mib": 38912,
-        "max_trace_gap_ms": 3000,  # tests share a few cores
         "resource_cap": {
             "wall_minutes_per_allocation": 10,
             "payload_timeout_seconds": 120,

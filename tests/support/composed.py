@@ -7,7 +7,8 @@ import numpy as np
 
 from rlvram.monitors.trace.format import TRACE_FILE, row_format, trace_header
 from rlvram.protocols.planning.load import load_plan
-from rlvram.results.run.evidence import read_evidence, run_result
+from rlvram.results.run.evidence import read_evidence
+from rlvram.results.run.result import run_result
 from rlvram.results.store import records
 from rlvram.results.store.campaign import ensure_campaign
 from rlvram.results.store.files import hash_run_files
@@ -128,6 +129,7 @@ def _write_run(store, name, script, gpus):
         host_memory_kills=0,
         sampler_error="",
         write_error="",
+        changed_pins=[],
         files=hash_run_files(folder),
     )
     store.create(f"{name}/{records.EXIT}", ended)

@@ -17,6 +17,7 @@ from pathlib import Path
 STATE_VARIABLE = "FAKE_NVML_STATE"
 MAX_GPUS = 16
 MAX_HOLDS = 256
+LISTS = ("compute", "graphics", "mps_client")
 TEXT = ctypes.c_char * 96
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 
@@ -32,11 +33,12 @@ class Gpu(ctypes.Structure):
         *_integers("capacity_mib", "reserved_mib", "base_mib", "utilization_percent"),
         *_integers("power_milliwatts", "mig", "memory_error", "power_error"),
         *_integers("utilization_error", "processes_error", "blocked_until_ns"),
+        *_integers("memory_delay_ms", "power_delay_ms", "processes_delay_ms"),
     )
 
 
 class Hold(ctypes.Structure):
-    _fields_ = _integers("pid", "gpu", "mib")
+    _fields_ = _integers("pid", "gpu", "mib", "list")
 
 
 class State(ctypes.Structure):
@@ -55,7 +57,7 @@ def mapped_state(path):
         return State.from_buffer(mmap.mmap(file.fileno(), 0))
 
 
-def set_hold(path, pid, indices, mib):
+def set_hold(path, pid, indices, mib, listed_as="compute"):
     """Make `pid` hold `mib` on each of these GPUs while it lives. None takes it off them."""
     holds = mapped_state(path).holds
     with Path(path).open("rb") as lock:
@@ -64,7 +66,7 @@ def set_hold(path, pid, indices, mib):
             slot = next((h for h in holds if (h.pid, h.gpu) == (pid, index)), None)
             if slot is None:
                 slot = next(h for h in holds if not Path(f"/proc/{h.pid}").exists())
-            slot.gpu, slot.mib = index, mib or 0
+            slot.gpu, slot.mib, slot.list = index, mib or 0, LISTS.index(listed_as)
             slot.pid = 0 if mib is None else pid  # last: readers take no lock
 
 

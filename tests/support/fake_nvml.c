@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 enum { MAX_GPUS = 16, MAX_HOLDS = 256, TEXT = 96 };
+enum { COMPUTE, GRAPHICS, MPS_CLIENT };
 enum {
     OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7,
     DRIVER_NOT_LOADED = 9,
@@ -25,8 +26,9 @@ typedef struct {
     char uuid[TEXT], name[TEXT];
     int64_t capacity_mib, reserved_mib, base_mib, utilization_percent, power_milliwatts, mig;
     int64_t memory_error, power_error, utilization_error, processes_error, blocked_until_ns;
+    int64_t memory_delay_ms, power_delay_ms, processes_delay_ms;
 } Gpu;
-typedef struct { int64_t pid, gpu, mib; } Hold;
+typedef struct { int64_t pid, gpu, mib, list; } Hold;
 typedef struct {
     char driver_version[TEXT];
     int64_t gpu_count, cuda_version, init_error;
@@ -72,12 +74,20 @@ static int holds(Hold hold, Handle handle) {
     return (Handle)hold.gpu == handle - 1 && lives(hold.pid);
 }
 
+/* A block holds up every query; a delay only its own kind. Either can be lifted meanwhile. */
+static void wait_for(volatile Gpu *gpu, volatile int64_t *delay_ms) {
+    for (int64_t start = 0; gpu->blocked_until_ns || *delay_ms; usleep(2000)) {
+        struct timespec time;
+        clock_gettime(CLOCK_MONOTONIC, &time);
+        int64_t now = time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+        if (!start) start = now;
+        if (now >= gpu->blocked_until_ns && now >= start + *delay_ms * 1000000) break;
+    }
+}
+
 static int read_memory(Handle handle, Memory *memory) {
     DEVICE(handle);
-    for (struct timespec now; gpu->blocked_until_ns; usleep(5000)) {
-        clock_gettime(CLOCK_MONOTONIC, &now);
-        if (now.tv_sec * INT64_C(1000000000) + now.tv_nsec >= gpu->blocked_until_ns) break;
-    }
+    wait_for(gpu, &gpu->memory_delay_ms);
     if (gpu->memory_error) return gpu->memory_error;
     int64_t used = gpu->reserved_mib + gpu->base_mib;
     for (int i = 0; i < MAX_HOLDS; i++)
@@ -203,6 +213,7 @@ int nvmlDeviceGetMemoryInfo_v2(Handle handle, MemoryV2 *memory) {
 
 int nvmlDeviceGetPowerUsage(Handle handle, unsigned *milliwatts) {
     DEVICE(handle);
+    wait_for(gpu, &gpu->power_delay_ms);
     *milliwatts = gpu->power_milliwatts;
     return gpu->power_error;
 }
@@ -213,18 +224,31 @@ int nvmlDeviceGetUtilizationRates(Handle handle, Utilization *rates) {
     return gpu->utilization_error;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(Handle handle, unsigned *count, Process *processes) {
+static int list_processes(int list, Handle handle, unsigned *count, Process *processes) {
     DEVICE(handle);
+    wait_for(gpu, &gpu->processes_delay_ms);
     if (gpu->processes_error) return gpu->processes_error;
     unsigned room = *count;
     *count = 0;
     for (int i = 0; i < MAX_HOLDS; i++) {
         Hold hold = state->holds[i];
-        if (!holds(hold, handle)) continue;
+        if (hold.list != list || !holds(hold, handle)) continue;
         if (*count < room) processes[*count] = (Process){hold.pid, MIB(hold.mib), ~0u, ~0u};
         ++*count;
     }
     return *count > room ? INSUFFICIENT_SIZE : OK;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Handle handle, unsigned *count, Process *processes) {
+    return list_processes(COMPUTE, handle, count, processes);
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Handle handle, unsigned *count, Process *processes) {
+    return list_processes(GRAPHICS, handle, count, processes);
+}
+
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(Handle handle, unsigned *count, Process *processes) {
+    return list_processes(MPS_CLIENT, handle, count, processes);
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v2(Handle handle, unsigned *count, Process *processes) {

@@ -73,10 +73,10 @@ class FakeNvml:
                 stored = value.encode() if isinstance(value, str) else value
                 setattr(self._state.gpus[index], name, stored)
 
-    def hold(self, pid, mib, gpus=None):
+    def hold(self, pid, mib, gpus=None, listed_as="compute"):
         """List `pid` with `mib` on each GPU while it lives. None takes it off them."""
         indices = range(self._state.gpu_count) if gpus is None else gpus
-        fake_gpu.set_hold(self.state_file, pid, indices, mib)
+        fake_gpu.set_hold(self.state_file, pid, indices, mib, listed_as)
 
     def fail_init(self, error=pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
         self._state.init_error = error
@@ -85,7 +85,7 @@ class FakeNvml:
         self.set(gpus, memory_error=error)
 
     def block_memory(self, seconds, gpus=None):
-        """Memory readings do not return until this long from now."""
+        """No query of memory, power or processes returns until this long from now."""
         self.set(gpus, blocked_until_ns=time.monotonic_ns() + int(seconds * 1e9))
 
     def unsupport(self, *readings, gpus=None):
@@ -96,7 +96,7 @@ class FakeNvml:
         """End every fault."""
         self._state.init_error = 0
         self.set(memory_error=0, power_error=0, utilization_error=0, processes_error=0)
-        self.set(blocked_until_ns=0)
+        self.set(blocked_until_ns=0, memory_delay_ms=0, power_delay_ms=0, processes_delay_ms=0)
 
 
 @pytest.fixture(scope="session")

@@ -88,7 +88,6 @@ def write_study(folder, model, rows=({},), overrides=(), fault=None, **keys):
         model=str(model),
         workloads={"sums": {"train": str(SHIPPED / "sums.parquet")}},
         verl_overrides=["actor_rollout_ref.model.external_lib=verl_worker", *overrides],
-        max_trace_gap_ms=10000,
         resource_cap=cap | {"maximum_reserved_gpu_hours": 10},
         **keys,
     )

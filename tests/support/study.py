@@ -76,7 +76,7 @@ class Study:
         trainer = TRAINER.format(
             code=code, launch=launch, held_mib=HELD_MIB, reserved_mib=RESERVED_MIB
         )
-        self.protocol = write_protocol(self.folder, trainer, **{"max_trace_gap_ms": 10_000} | keys)
+        self.protocol = write_protocol(self.folder, trainer, **keys)
 
     def write_site(self, **keys):
         path = self.folder / "site.yaml"

@@ -101,7 +101,7 @@ def _draw_devices(
     styles = zip(cycle(_DASHES), cycle(_LINE_COLOURS))
     width = 1.1 if len(evidence.events.stage_changes) < 100 else 0.4  # many steps would be a blot
     for n, device in enumerate(launch["devices"]):
-        longest_gap = launch["rule"]["max_gap_ms"] / 1000
+        longest_gap = min(launch["rule"]["max_gap_ms"], 10 * launch["interval_ms"]) / 1000
         x, y = downsample(*break_at_gaps(seconds, trace.used_mib[order, n], longest_gap))
         dashes, colour = ("-", canvas.INK) if n == fullest else next(styles)
         label = f"GPU {device['index']}, up to {wording.number(peaks[n])}"

@@ -1,0 +1,70 @@
+"""Two runs that fail alike before their first step show a fault that would spoil every claim."""
+
+import re
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...protocols.vocabulary import Reason
+from ...results.logs.classify import printable
+from ...results.store.campaign import Campaign
+from ...results.store.history import History
+from ...results.store.records import CLAIMS, LAUNCH, LOG, RESULT, RunResult, run_folder
+
+_OWN_FAILURES = (
+    *(Reason.UNKNOWN, Reason.COMMUNICATION, Reason.DISK, Reason.HARDWARE),
+    *(Reason.TIMEOUT, Reason.NO_STEP_EVIDENCE),
+)
+# From outside, and the first perhaps for want of host memory.
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
+_VARYING_WORD = re.compile(r"\S*[\d/]\S*")  # times, pids, ports and paths
+_TAIL_BYTES = 4096
+
+
+def repeated_early_failure(campaign: Campaign, run: str, result: RunResult) -> str:
+    """The reason to stop the campaign, if another run has failed as this one did; else empty."""
+    if not _failed_early(result):
+        return ""
+    line = _telling_line(campaign.folder / run, result)
+    for other, earlier in _early_failures(History(campaign)):
+        if other != run and (earlier["reason"], earlier["exit_code"]) == (
+            result["reason"],
+            result["exit_code"],
+        ):
+            other_line = _telling_line(campaign.folder / other, earlier)
+            if _VARYING_WORD.sub("", other_line) == _VARYING_WORD.sub("", line):
+                return (
+                    f"{other} and {run} failed alike before their first step "
+                    f"({result['reason']}): {line[:300] or result['detail']}"
+                )
+    return ""
+
+
+def _failed_early(result: RunResult) -> bool:
+    killed = result["exit_code"] in _KILLED and result["reason"] != Reason.TIMEOUT
+    return result["reason"] in _OWN_FAILURES and not result["steps_done"] and not killed
+
+
+def _early_failures(history: History) -> Iterator[tuple[str, RunResult]]:
+    """Since the last stop was lifted: whoever lifted it has dealt with those before."""
+    lifted_at = max((s["at"] for s in history.stops.values() if s["action"] == "lift"), default=0)
+    taken = set(history.store.numbers(CLAIMS))
+    for claim in history.campaign.plan.claims:
+        for position in range(len(claim.runs)) if claim.index in taken else ():
+            run = run_folder(claim.index, position)
+            if (result := history.read(f"{run}/{RESULT}")) and _failed_early(result):
+                launch = history.read(f"{run}/{LAUNCH}")
+                if launch and launch["launched_at"] > lifted_at:
+                    yield run, result
+
+
+def _telling_line(folder: Path, result: RunResult) -> str:
+    """The line that the diagnosis rests on, or else the log's last."""
+    if result["diagnosis"] and result["diagnosis"]["evidence"]:
+        return str(result["diagnosis"]["evidence"][0])
+    try:
+        with (folder / LOG).open("rb") as log:
+            log.seek(max(0, (folder / LOG).stat().st_size - _TAIL_BYTES))
+            return printable(log.read().rstrip().rpartition(b"\n")[2])
+    except OSError:
+        return ""

@@ -1,0 +1,71 @@
+"""What ended a run: its log's diagnosis, held against its steps and the way it ended."""
+
+import json
+import signal
+from dataclasses import replace
+from typing import Any
+
+from ...protocols.vocabulary import Reason
+from ..logs import advice
+from ..logs.root_cause import Diagnosis
+from ..logs.scanner import diagnose_file
+from ..store.records import CONFIG, LOG
+from .evidence import Evidence
+
+_UNWINDING_SECONDS = 30  # a program that exits with 0 later than this may have recovered
+
+
+def diagnose_run(evidence: Evidence) -> Diagnosis | None:
+    """None if the run shows no failure of its own."""
+    ended, log = evidence.ended, evidence.folder / LOG
+    # Whatever a run that we ended exits with, the cause is our signal.
+    by_itself = ended["ended_by"] in ("exit", "start_failure")
+    exit_code = ended["exit_code"] if by_itself else -signal.SIGTERM
+    if exit_code is None or ended["ended_by"] == "capacity" or not log.is_file():
+        return None
+    if exit_code == 0 and _is_clean_beyond_doubt(evidence):
+        return None
+    last_stage = evidence.events.last_stage
+    found = diagnose_file(log, exit_code, settings=_settings(evidence), stage=last_stage)
+    if found.kind == Reason.NONE and exit_code == 0:
+        return None
+    if ended["ended_by"] == "timeout":
+        return Diagnosis(Reason.TIMEOUT, last_stage, found.evidence, advice.usual(Reason.TIMEOUT))
+    if ended["ended_by"] == "interrupt" and found.kind == Reason.UNKNOWN:
+        return None
+    may_have_recovered = exit_code == 0 and _seconds_after_errors(evidence) > _UNWINDING_SECONDS
+    if found.kind == Reason.GPU_MEMORY and (may_have_recovered or _unmarked_step(evidence, 1)):
+        return replace(found, kind=Reason.UNKNOWN, advice=advice.usual(Reason.UNKNOWN))
+    return replace(found, stage=found.stage or last_stage)
+
+
+def _is_clean_beyond_doubt(evidence: Evidence) -> bool:
+    """For exit code 0, which a pipe can give to a run that failed."""
+    if evidence.ended["last_fatal_seconds"] is not None:
+        return _unmarked_step(evidence, 0)
+    required = evidence.launch["rule"]["required_steps"]
+    return required > 0 and not evidence.events.missing_steps(required)
+
+
+def _unmarked_step(evidence: Evidence, lag_seconds: float) -> bool:
+    """Whether a step followed the last fatal line, in a run whose log would not say so."""
+    fatal = evidence.ended["last_fatal_seconds"]
+    has_marks = "changed_pins" in evidence.ended  # both came with rule version 2
+    if fatal is None or has_marks:
+        return False
+    ends = (step.seconds or 0 for _, step, _ in evidence.sampled_steps())
+    return max(ends, default=0) > fatal + lag_seconds
+
+
+def _seconds_after_errors(evidence: Evidence) -> float:
+    fatal = evidence.ended["last_fatal_seconds"]
+    return 0 if fatal is None else evidence.ended["end_seconds"] - fatal
+
+
+def _settings(evidence: Evidence) -> dict[str, Any] | None:
+    """The run's configuration. `measure` has none, and the audit names a damaged one."""
+    try:
+        settings = json.loads((evidence.folder / CONFIG).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return settings if isinstance(settings, dict) else None

@@ -1,0 +1,263 @@
+"""Runs that look like a result and are none, and results that look spoilt and are not."""
+
+import hashlib
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from support.campaigns import (
+    RLVRAM,
+    launches,
+    outcomes,
+    pair,
+    rlvram_json,
+    wait_for,
+    write_protocol,
+)
+from support.nvml import TRAINER
+from support.study import FITS, OUT_OF_MEMORY, unresolved
+
+from rlvram.monitors.trace.read import parse_trace
+from rlvram.results.store.campaign import open_campaign
+
+pytestmark = pytest.mark.nvml
+FIVE_STEPS = [{"configuration_id": "only", "total_training_steps": 5}]
+FULL_DISK = "open('/dev/full', 'w', buffering=1).write('x\\n')"
+SURVIVE = """
+print("Traceback (most recent call last):\\n" + {error})
+for number in 1, 2, 3:
+    time.sleep(0.3)
+    step(number)
+time.sleep(0.3)
+"""
+NCCL = "'[E ProcessGroupNCCL.cpp:563] [Rank 0] Watchdog caught collective operation timeout: x'"
+ON_ONE_OF_TWO = {
+    "allocation_gpus": 2,
+    "configurations": [{"configuration_id": "a", "gpu_count": 1}],
+}
+
+
+@pytest.mark.parametrize(
+    ("survived", "ending", "expected"),
+    [
+        ("OUT_OF_MEMORY", FULL_DISK, unresolved("disk")),
+        ("OUT_OF_MEMORY", f"sys.exit({NCCL})", unresolved("communication")),
+        ("OUT_OF_MEMORY", "sys.exit(1)", unresolved("unknown")),
+        ("'OSError: [Errno 28] No space left on device'", "sys.exit(OUT_OF_MEMORY)", OUT_OF_MEMORY),
+        ("OUT_OF_MEMORY", "step(4); step(5)", FITS),
+    ],
+    ids=["disk", "communication", "silent", "memory", "none"],
+)
+def test_what_ended_the_run_decides_and_not_what_it_survived(study, survived, ending, expected):
+    study.write(SURVIVE.format(error=survived) + ending, configurations=FIVE_STEPS)
+    study.claim()
+    [slot] = study.check(expected)["slots"]
+    log = study.out / slot["folder"] / "log.txt"
+    kind = rlvram_json("diagnose", log, "--exit-code", slot["exit_code"])["kind"]
+    assert kind == ("none" if expected == FITS else slot["reason"])
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ([*TRAINER, "--oom"], OUT_OF_MEMORY),
+        ([sys.executable, "-c", "[][0]"], unresolved("unknown")),
+        (TRAINER, FITS),
+    ],
+    ids=["memory", "other", "none"],
+)
+def test_a_pipe_that_hides_the_exit_code_hides_no_failure(nvml, tmp_path, command, expected):
+    line = f"{shlex.join(command)} 2>&1 | tee log"
+    # Not through rlvram_json, which takes the command's traceback for one of ours.
+    argv = [*RLVRAM, "measure", "--json", "--", "sh", "-c", line]
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, check=False)
+    found = json.loads(done.stdout)
+    assert done.returncode == int(expected != FITS)
+    assert (found["state"], found["reason"], found["exit_code"]) == (*expected, 0)
+
+
+def test_an_error_after_the_last_step_counts_although_the_exit_code_is_0(study):
+    study.write("step(1); print(OUT_OF_MEMORY); sys.exit(0)")
+    study.claim()
+    assert "out of memory" in study.check(unresolved("unclean_exit"))["slots"][0]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "listed", "expected"),
+    [
+        (False, False, True, unresolved("gpu_unused")),
+        (False, True, True, unresolved("wrong_gpu")),
+        (True, True, True, unresolved("wrong_gpu")),
+        (True, True, False, unresolved("wrong_gpu")),
+        (True, False, True, FITS),
+    ],
+)
+def test_a_run_must_use_its_own_gpus_and_no_other(nvml, tmp_path, own, other, listed, expected):
+    if not listed:
+        nvml.unsupport("processes")
+    trainer = f"""
+        given = os.environ["RLVRAM_GPU_UUIDS"]
+        for uuid in {nvml.uuids[:2]}:
+            if {own} if uuid == given else {other}:
+                hold(20000, [uuid])
+        time.sleep(0.8)
+        step(1)
+    """
+    protocol = write_protocol(tmp_path, trainer, **ON_ONE_OF_TWO)
+    audit = rlvram_json("run", protocol, "--out", tmp_path / "out")
+    assert (audit["ok"], outcomes(audit)) == (True, [expected])
+
+
+def test_a_foreign_process_on_the_allocations_other_gpu_is_not_the_runs_doing(study, nvml):
+    study.write("pause()", cap={"idle_timeout_seconds": 0.1}, **ON_ONE_OF_TWO)
+    study.start("claim", 0)
+    study.wait_for_pause()
+    given = study.record("claims/00000/run-1/launch.json")["devices"][0]["index"]
+    nvml.hold(os.getpid(), 30000, gpus=[1 - given])
+    time.sleep(0.3)
+    study.resume()
+    study.check(FITS)
+
+
+def test_a_measured_command_that_shows_no_use_proves_nothing(nvml):
+    found = rlvram_json("measure", "--", "sleep", "0.3", exit_code=1)
+    assert (found["state"], found["reason"]) == unresolved("gpu_unused")
+
+
+def test_slow_power_and_process_queries_delay_no_sample(nvml, tmp_path):
+    nvml.set_gpu_count(8)
+    nvml.set(power_delay_ms=100, processes_delay_ms=100)
+    found = rlvram_json("measure", "--out", tmp_path / "m", "--", *TRAINER, "--seconds", 0.6)
+    assert (found["state"], found["peak_mib"]) == ("within_margin", 20490)
+    assert 55 in parse_trace((tmp_path / "m/run/trace.csv").read_bytes(), 8).power_watts
+
+
+def test_memory_queries_that_are_slow_throughout_give_no_valid_trace(nvml):
+    nvml.set_gpu_count(8)
+    nvml.set(memory_delay_ms=100)
+    found = rlvram_json("measure", "--", *TRAINER, "--seconds", 1.5, exit_code=1)
+    assert found["reason"] == "invalid_trace"
+    assert "Most samples" in found["detail"]
+
+
+def test_a_driver_that_is_blocked_for_seconds_costs_no_result_by_default(study, nvml):
+    study.write("time.sleep(1); pause()")
+    study.start("claim", 0)
+    study.wait_for_pause()
+    nvml.block_memory(5)
+    study.resume()
+    assert study.check(FITS)["slots"][0]["longest_gap_ms"] > 4000
+
+
+def test_a_campaign_keeps_the_default_gap_that_it_began_with(study):
+    study.write()
+    study.claim()
+    campaign = open_campaign(study.out)
+    assert campaign.max_gap_ms == 10_000
+    del campaign.header["default_max_gap_ms"]
+    assert campaign.max_gap_ms == 1000
+
+
+@pytest.mark.parametrize(
+    ("disturb", "detail"),
+    [
+        (lambda nvml: nvml.hold(os.getpid(), 20000, [0], "graphics"), "not part of the run"),
+        (lambda nvml: nvml.set(processes_delay_ms=600_000), "No list"),
+        (lambda nvml: nvml.set(processes_error=999), "No list"),
+    ],
+    ids=["graphics", "no answer", "failing"],
+)
+def test_a_graphics_process_or_a_missing_list_takes_the_label_away(study, nvml, disturb, detail):
+    study.write("pause()", cap={"idle_timeout_seconds": 0.1})
+    claim = study.start("claim", 0)
+    study.wait_for_pause()
+    disturb(nvml)
+    study.resume()
+    wait_for((study.out / "claims/00000/run-1/exit.json").exists)
+    nvml.heal()
+    claim.wait(120)
+    assert detail in study.check(unresolved("contaminated"))["slots"][0]["detail"]
+
+
+def test_measure_with_no_list_of_processes_needs_gpus_that_were_idle(nvml):
+    nvml.unsupport("processes")
+    assert rlvram_json("measure", "--", *TRAINER)["state"] == "within_margin"
+    nvml.set(base_mib=20000)
+    assert rlvram_json("measure", "--", *TRAINER, exit_code=1)["reason"] == "contaminated"
+
+
+def test_a_display_on_a_gpu_with_stale_utilization_costs_no_claim(nvml, tmp_path):
+    nvml.set(utilization_percent=100, reserved_mib=726)
+    nvml.hold(os.getpid(), 400, listed_as="graphics")
+    [slot] = rlvram_json("run", write_protocol(tmp_path), "--out", tmp_path / "out")["slots"]
+    assert (slot["state"], slot["peak_mib"]) == ("within_margin", 20000 + 726 + 400)
+    assert "The peak includes its memory" in slot["notes"][0]
+
+
+@pytest.mark.parametrize("moment", ["during the first", "between"])
+def test_pins_hold_for_each_run_of_a_pair(study, nvml, moment):
+    data = study.folder / "rows.txt"
+    data.write_bytes(b"pinned")
+    study.write("pause()", data_sha256={data.name: hashlib.sha256(b"pinned").hexdigest()}, **pair())
+    claim = study.start("claim", 0)
+    study.wait_for_pause()
+    if moment == "between":
+        claim.send_signal(signal.SIGSTOP)
+        study.resume()
+        wait_for((study.out / "claims/00000/run-1/exit.json").exists)
+    data.write_bytes(b"edited")
+    study.resume()
+    claim.send_signal(signal.SIGCONT)
+    first = FITS if moment == "between" else unresolved("pin_changed")
+    audit = study.check(first, unresolved("configuration"))
+    assert "rows.txt" in audit["slots"][1]["detail"]
+    assert (len(launches(study.protocol)), audit["stopped"]) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"), [("pass", FITS), ("sys.exit()", unresolved("interrupted"))]
+)
+def test_a_run_that_exited_with_0_just_before_a_signal_is_complete(study, ending, expected):
+    study.write(f"pause(); {ending}")
+    study.start("claim", 0)
+    study.wait_for_pause()
+    supervisor = study.process("supervisor")
+    supervisor.suspend()
+    study.resume()
+    wait_for(lambda: not study.processes("trainer"))
+    supervisor.terminate()
+    supervisor.resume()
+    study.check(expected)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "runs"),
+    [
+        ("def broken(:", 2),
+        ("sys.exit(f'cannot reach port {seed} in {os.getcwd()}/{os.getpid()}')", 2),
+        ("sys.exit(['', 'one cause', 'another', 'a third', 'the last'][seed])", 4),
+        ("hold(100); time.sleep(0.3); step(1); sys.exit('late')", 4),
+        ("sys.exit(OUT_OF_MEMORY)", 4),
+        ("os.kill(os.getpid(), signal.SIGKILL)", 4),
+    ],
+    ids=["syntax", "alike", "different", "after a step", "memory", "killed"],
+)
+def test_two_runs_that_fail_alike_before_a_step_stop_the_campaign(nvml, tmp_path, trainer, runs):
+    protocol = write_protocol(tmp_path, trainer, evaluation_seeds=[1, 2, 3, 4])
+    audit = rlvram_json("run", protocol, "--out", tmp_path / "out", exit_code=None)
+    assert 1 <= 4 - len(audit["untaken_claims"]) <= runs
+    assert (audit["ok"], audit["stopped"], bool(audit["untaken_claims"])) == (True, *[runs < 4] * 2)
+
+
+def test_failures_from_before_a_lifted_stop_no_longer_count(study):
+    study.write("sys.exit('no licence')", evaluation_seeds=[1, 2, 3, 4])
+    study.claim(0), study.claim(1)
+    assert "no licence" in study.claim(2)["detail"]
+    study.rlvram("stop", study.out, "--lift", "--reason", "mended")
+    study.claim(2)
+    assert not json.loads(study.rlvram("audit", study.out, "--json").stdout)["stopped"]
