@@ -76,7 +76,7 @@ def open_audited(
 
 
 def is_measure(folder: Path) -> bool:
-    return (folder / MEASURED_RUN / LAUNCH).is_file()
+    return Store(folder).exists(f"{MEASURED_RUN}/{LAUNCH}")
 
 
 def has_evidence(slot: Slot) -> bool:

@@ -58,17 +58,20 @@ def changed_files(root: Path, run: str, recorded: dict[str, str]) -> list[Proble
 def claim_problems(history: History) -> Iterator[tuple[int, Reason, Problem]]:
     """Problems that take a whole claim's labels away, with its index and the slots' reason."""
     store, takers = history.store, defaultdict(set)
+    # From one listing, as a look for each untaken claim's folder would start another.
+    unrecorded = set(store.numbers(records.CLAIMS)) - history.claims.keys()
     for number, end in history.ends.items():
         if end["took_claim"] and number in history.allocations:
             takers[history.allocations[number]["claim"]].add(number)
     for claim in history.campaign.plan.claims:
         index, name = claim.index, claim_record(claim.index)
+        has_run = index in unrecorded and store.names(run_folder(index, 0))
         if taken := history.claims.get(index):
             takers[index].add(taken["allocation"])
         elif index in history.claims:
             yield index, Reason.EVIDENCE_CHANGED, edited(name)
         # Read again, as it may have been taken since the snapshot.
-        elif (takers[index] or store.names(run_folder(index, 0))) and not history.read(name):
+        elif (takers[index] or has_run) and not history.read(name):
             yield index, Reason.EVIDENCE_CHANGED, missing(name)
         if len(takers[index]) > 1:
             numbers = " and ".join(map(str, sorted(takers[index])))
@@ -132,7 +135,8 @@ def _layout_problems(history: History) -> Iterator[Problem]:
         yield from (missing(numbered(folder, number)) for number in sorted(absent))
     planned = {claim_folder(claim.index) for claim in claims}
     yield from extras(records.CLAIMS, store.names(records.CLAIMS), planned)
-    for claim in claims:
+    begun = set(store.numbers(records.CLAIMS))
+    for claim in (claim for claim in claims if claim.index in begun):
         folder = claim_folder(claim.index)
         runs = {run_folder(claim.index, position) for position in range(len(claim.runs))}
         yield from extras(folder, store.names(folder), {claim_record(claim.index), *runs})

@@ -18,6 +18,7 @@ from ...protocols.planning.plan import Claim, Plan, PlannedRun
 from ...protocols.planning.seals import Predictions, dump_predictions, preregistered_predictions
 from ...protocols.schema import SealedPrediction
 from .files import DRAFT_PREFIX, BrokenRecordError, Store, create_file
+from .lookups import exists
 from .records import FORMAT_VERSION, LOGS, Header
 
 HEADER, CONFIGURATIONS, PLAN = "campaign.json", "configurations.json", "plan.json"
@@ -72,7 +73,7 @@ class Campaign:
         contents, problems = [], []
         for name, digest in _defining_files(self.header):
             path = self.folder / name
-            contents.append(path.read_bytes() if path.is_file() else b"")
+            contents.append(path.read_bytes() if exists(path) and path.is_file() else b"")
             if sha256_of_bytes(contents[-1]) != digest:
                 cause = "has changed since the campaign began." if contents[-1] else "is missing."
                 problems.append(Problem(name, cause, RESTORE))
@@ -92,9 +93,9 @@ def open_campaign(folder: str | Path) -> Campaign:
     except BrokenRecordError:
         raise BrokenCampaignError(Problem(HEADER, "has been edited.", RESTORE)) from None
     if header is None:
-        if (folder / PLAN).is_file() and (folder / CONFIGURATIONS).is_file():
+        if exists(folder / PLAN) and exists(folder / CONFIGURATIONS):
             raise BrokenCampaignError(Problem(HEADER, "is missing.", RESTORE))
-        cause = f"is not a campaign: it has no {HEADER}." if folder.exists() else "does not exist."
+        cause = f"is not a campaign: it has no {HEADER}." if exists(folder) else "does not exist."
         raise InputError(Problem(str(folder), cause, "give the folder that `rlvram run` printed."))
     if header["format_version"] > FORMAT_VERSION:
         cause = f"has format {header['format_version']}; this rlvram reads up to {FORMAT_VERSION}."
@@ -105,13 +106,13 @@ def open_campaign(folder: str | Path) -> Campaign:
 def folder_problems(folder: Path, plan: Plan, rehearsal: bool) -> list[Problem]:
     """Why this folder cannot hold this campaign. Writes nothing."""
     fix = "give another folder with --out."
-    if folder.exists() and not folder.is_dir():
+    if exists(folder) and not folder.is_dir():
         return [Problem(str(folder), "is a file.", fix)]
     if "${" in str(folder) and plan.protocol.trainer_description.is_verl:
         return [Problem(str(folder), "holds '${', which Hydra does not take as text.", fix)]
     # Listed before the header is looked for: a racing task writes the header first.
     present = [n for n in Store(folder).names("") if not n.startswith((DRAFT_PREFIX, "slurm-"))]
-    if not (folder / HEADER).exists():
+    if not exists(folder / HEADER):
         others = [name for name in present if name not in (LOGS, "lost+found")]
         cause = f"is no campaign, and not empty (it holds {', '.join(others[:3])})."
         return [Problem(str(folder), cause, fix)] if others else []
@@ -157,7 +158,7 @@ def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
     campaign = open_campaign(folder)
     contents = plan.content, configurations, stored_plan
     for (name, digest), content in zip(_defining_files(campaign.header), contents, strict=True):
-        if sha256_of_bytes(content) == digest and not (folder / name).exists():
+        if sha256_of_bytes(content) == digest and not exists(folder / name):
             create_file(folder / name, content)
     refuse(folder_problems(folder, plan, rehearsal))  # another protocol may have won the race
     return campaign
@@ -178,9 +179,9 @@ def _uses_own_folder(plan: Plan) -> bool:
 def _same_configurations(folder: Path, plan: Plan) -> bool:
     """Compares the stored columns only, so that a later version may add some."""
     try:
-        rows = json.loads((folder / CONFIGURATIONS).read_bytes())
+        rows = json.loads(Store(folder).read_bytes(CONFIGURATIONS) or b"")
         stored = {row["configuration_id"]: row for row in rows}
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError):
         return True  # not written yet, or damaged, which loading the plan reports
     return stored.keys() == plan.configurations.keys() and all(
         stored[name].items() <= row.model_dump().items()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...protocols.hashing import sha256_of_bytes, sha256_of_file
+from . import lookups
 from .records import EXIT, IDLE_AFTER, RESULT
 
 DRAFT_PREFIX = ".draft-"
@@ -24,7 +25,10 @@ class BrokenRecordError(Exception):
 
 @dataclass(frozen=True)
 class Store:
-    """A folder of JSON records, each with a checksum of its path and content."""
+    """A folder of JSON records, each with a checksum of its path and content.
+
+    It never calls a name absent on the word of a cache, so ask it and not `Path.exists`.
+    """
 
     root: Path
     salt: str = ""  # ties records to one campaign
@@ -45,23 +49,26 @@ class Store:
     def read(self, name: str) -> Any:
         """The record, or None if there is none."""
         try:
-            first_line, _, rest = _read_whole(f"{self.root}/{name}").partition(b"\n")
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+            content = self.read_bytes(name)
         except IsADirectoryError:
             raise BrokenRecordError(name) from None
+        if content is None:
+            return None
+        if name.endswith(EXIT):  # the evidence beside it is complete, and is read as plain files
+            lookups.refresh((self.root / name).parent)
+        first_line, _, rest = content.partition(b"\n")
         if first_line != self._first_line(name, rest):
             raise BrokenRecordError(name)
         return json.loads("{" + rest.decode())
 
+    def read_bytes(self, name: str) -> bytes | None:
+        return lookups.look_up(f"{self.root}/{name}", _read_whole)
+
     def exists(self, name: str) -> bool:
-        return (self.root / name).exists()
+        return lookups.exists(self.root / name)
 
     def names(self, folder: str) -> list[str]:
-        try:
-            return sorted(os.listdir(f"{self.root}/{folder}"))  # noqa: PTH208
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+        return sorted(lookups.look_up(f"{self.root}/{folder}", os.listdir) or [])
 
     def numbers(self, folder: str) -> list[int]:
         stems = (name.removesuffix(".json") for name in self.names(folder))
@@ -93,7 +100,7 @@ def numbered(folder: str, number: int, part: str = "") -> str:
 
 def create_file(path: Path, content: bytes) -> bool:
     """Make a file appear whole or not at all. False if it exists."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    lookups.make_folder(path.parent)
     draft = path.with_name(DRAFT_PREFIX + os.urandom(8).hex())
     try:
         _write_new(draft, content)

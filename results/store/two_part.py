@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .files import Store, numbered
+from .lookups import make_folder
 from .records import ALLOCATIONS, SUBMISSIONS
 
 SECOND_PARTS = {SUBMISSIONS: "jobs", ALLOCATIONS: "end"}
@@ -24,7 +25,7 @@ def stand_in(folder: str, number: int) -> str:
 def begin(store: Store, folder: str, number: int, record: Mapping[str, Any]) -> bool:
     """Write the first part, unless another writer has taken the number."""
     path = store.root / stand_in(folder, number)
-    path.parent.mkdir(exist_ok=True)
+    make_folder(path.parent)
     path.touch()
     if store.create(numbered(folder, number), record):
         return True
@@ -39,6 +40,6 @@ def finish(store: Store, folder: str, number: int, record: Mapping[str, Any]) ->
 
 
 def was_removed(store: Store, folder: str, number: int) -> bool:
-    # In this order, as the writer may be finishing now.
-    names = stand_in(folder, number), second_part(folder, number)
-    return not any(map(store.exists, names))
+    # The part comes first as a miss is slow, and again last as its writer may be finishing now.
+    part = second_part(folder, number)
+    return not any(map(store.exists, (part, stand_in(folder, number), part)))

@@ -1,4 +1,4 @@
-"""Builds system_faults.c, and works its switches."""
+"""Builds system_faults.c and cached_misses.c, and works their switches."""
 
 import shutil
 import subprocess
@@ -24,14 +24,41 @@ class SystemFaults:
         return (self._folder / name).exists()
 
 
-@pytest.fixture(scope="session")
-def system_faults_library(tmp_path_factory):
+class CachedMisses:
+    """Processes with these variables are on a node that looked for some paths too early."""
+
+    def __init__(self, library, folder):
+        self._folder = folder
+        self.variables = {"LD_PRELOAD": str(library), "CACHED_MISSES": str(folder)}
+
+    def hide(self, *paths):
+        """These, and no others."""
+        shutil.rmtree(self._folder)
+        self._folder.mkdir()
+        for path in paths:
+            misses = self._folder / str(path.parent.stat().st_ino)
+            misses.mkdir(exist_ok=True)
+            (misses / path.name).touch()
+
+
+def _build(name, tmp_path_factory):
     if not shutil.which("cc"):
         pytest.skip("injecting faults needs a C compiler")
-    library = tmp_path_factory.mktemp("system-faults") / "system_faults.so"
-    source = Path(__file__).with_suffix(".c")
+    library = tmp_path_factory.mktemp(name) / f"{name}.so"
+    source = Path(__file__).with_name(f"{name}.c")
     subprocess.run(["cc", "-Wall", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
     return library
+
+
+@pytest.fixture(scope="session")
+def system_faults_library(tmp_path_factory):
+    return _build("system_faults", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def cached_misses(tmp_path_factory):
+    library = _build("cached_misses", tmp_path_factory)
+    return CachedMisses(library, tmp_path_factory.mktemp("misses"))
 
 
 @pytest.fixture
