@@ -4,11 +4,11 @@ import ctypes
 import os
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 
-import psutil
-
+from ...monitors.process_tree import ProcessStatus, process_status, read_kernel_file
 from ...protocols.timing import TERM_GRACE_SECONDS
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -34,34 +34,77 @@ class Descendants:
     ) -> list[int]:
         """TERM, then KILL, for all but the subtrees in `spare`. Returns those that outlive both."""
         kill_at = time.monotonic() + grace_seconds
-        warned: set[psutil.Process] = set()
+        warned: set[tuple[int, int]] = set()
         pause = 0.005
-        while (left := self._remaining(spare)) and time.monotonic() < kill_at + _KILL_WAIT_SECONDS:
-            for process in left:
-                with suppress(psutil.Error):
-                    if time.monotonic() >= kill_at + _extra_grace_seconds(process):
-                        process.kill()
-                    elif process not in warned:
-                        process.terminate()
-                        process.send_signal(signal.SIGCONT)
-            warned.update(left)
+        while True:
+            everyone = _all_processes()
+            # Those that have ended count until they are reaped: their orphans may be new to us.
+            left = _below_us(everyone, set(spare))
+            overdue_seconds = time.monotonic() - kill_at
+            if not left or overdue_seconds >= _KILL_WAIT_SECONDS:
+                return list(left)
+            spares_trackers = overdue_seconds < _TRACKER_GRACE_SECONDS
+            if not spares_trackers:
+                _kill_groups(left, everyone.keys() - left.keys())
+            for pid, status in left.items():
+                if overdue_seconds >= 0 and not (spares_trackers and _is_resource_tracker(pid)):
+                    _send(pid, status, signal.SIGKILL)
+                elif (pid, status.start_ticks) not in warned:
+                    warned.add((pid, status.start_ticks))
+                    _send(pid, status, signal.SIGTERM, signal.SIGCONT)
+                if not status.running:
+                    self.reap(pid)
             time.sleep(pause)
             pause = min(pause * 2, 0.1)
-        return [process.pid for process in left]
-
-    def _remaining(self, spare: Collection[int]) -> list[psutil.Process]:
-        children = [child for child in psutil.Process().children() if child.pid not in spare]
-        found = list(children)  # those reaped now count once more: their orphans come to us
-        for child in children:
-            self.reap(child.pid)
-            with suppress(psutil.Error):
-                found += child.children(recursive=True)
-        return found
 
 
-def _extra_grace_seconds(process: psutil.Process) -> float:
+def _all_processes() -> dict[int, ProcessStatus]:
+    pids = map(int, filter(str.isdigit, os.listdir("/proc")))  # noqa: PTH208 - several times faster
+    return {pid: status for pid in pids if (status := process_status(pid))}
+
+
+def _below_us(everyone: dict[int, ProcessStatus], spare: set[int]) -> dict[int, ProcessStatus]:
+    """Parents come before their children."""
+    children = defaultdict(list)
+    for pid, status in everyone.items():
+        parent = everyone.get(status.parent)
+        if parent and parent.start_ticks <= status.start_ticks:  # else the pid was used again
+            children[status.parent].append(pid)
+    found = [pid for pid in children.pop(os.getpid(), []) if pid not in spare]
+    for pid in found:  # it grows as we go
+        found.extend(children.pop(pid, []))
+    return {pid: everyone[pid] for pid in found}
+
+
+def _send(pid: int, seen: ProcessStatus, *signals: int) -> None:
+    """Looks once more, as the pid may have gone to another process since it was seen."""
+    now = process_status(pid)
+    if now and now.start_ticks == seen.start_ticks:
+        with suppress(ProcessLookupError, PermissionError):
+            for number in signals:
+                os.kill(pid, number)
+
+
+def _kill_groups(ours: dict[int, ProcessStatus], others: Collection[int]) -> None:
+    """A process that keeps forking and exiting outruns any listing, but not a signal to its group.
+
+    Only the groups of our own children: until we reap those, no other group can get the number.
+    """
+    children = [pid for pid, status in ours.items() if status.parent == os.getpid()]
+    for group in _groups(children) - _groups(others) - {0, 1}:  # those two mean ours, and all
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, signal.SIGKILL)
+
+
+def _groups(pids: Collection[int]) -> set[int]:
+    groups = set()
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            groups.add(os.getpgid(pid))
+    return groups
+
+
+def _is_resource_tracker(pid: int) -> bool:
     """Python's resource tracker must outlive the others: it then removes their shared memory."""
-    with suppress(psutil.Error):
-        if "from multiprocessing.resource_tracker import" in " ".join(process.cmdline()):
-            return _TRACKER_GRACE_SECONDS
-    return 0
+    command = read_kernel_file(f"/proc/{pid}/cmdline")
+    return b"from multiprocessing.resource_tracker import" in command
