@@ -76,10 +76,12 @@ def process_environment(site: Site, invocation: Invocation) -> dict[str, str]:
         if not any(fnmatchcase(name, pattern) for pattern in invocation.unset)
     }
     if site.container:
+        # --cleanenv still binds $HOME, where ~/.local would shadow the image's packages.
+        inside = {"PYTHONNOUSERSITE": "1", **site.environment}
         # Either runtime may be installed under the other's name.
         for runtime in ("APPTAINER", "SINGULARITY"):
             environment[f"{runtime}_NO_EVAL"] = "1"
-            environment |= {f"{runtime}ENV_{k}": v for k, v in site.environment.items()}
+            environment |= {f"{runtime}ENV_{k}": v for k, v in inside.items()}
     else:
         environment |= site.environment
     search_path = [invocation.variables.get("PYTHONPATH"), environment.get("PYTHONPATH")]

@@ -24,7 +24,7 @@ class Model:
 
     @property
     def root(self) -> Path:
-        """What a container must see: a snapshot's files are links into ../../blobs."""
+        """The model's own folder: a snapshot's files are links into ../../blobs, or beyond."""
         in_cache = self.location.parent.name == "snapshots"
         return self.location.parents[1] if in_cache else self.location
 

@@ -5,6 +5,7 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from ..protocols.configuration import Configuration
 from ..protocols.errors import Problem
 from ..protocols.planning.plan import Plan
 from ..slurm.site import Site
+from .linked_folders import folders_to_bind
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,19 @@ class Trainer(ABC):
     def code_files(self) -> dict[str, Path]:
         """The user's own code that runs execute, by the names under which `freeze` pins it."""
         return {}
+
+    def input_folders(self) -> list[Path]:
+        """The folders that runs may read any file of, such as a model's."""
+        return []
+
+    @cached_property
+    def input_binds(self) -> list[Path]:
+        """What a container must see of the inputs and the code, wherever their links lead."""
+        if not self.site.container:
+            return []
+        files = [*self.input_files().values(), *self.code_files().values()]
+        folders = self.input_folders()
+        return folders_to_bind([*files, *folders], searched=folders)
 
     def fetch(self) -> None:
         """Download what can be fetched unasked, before anything is submitted."""

@@ -21,8 +21,11 @@ class CommandTrainer(Trainer):
         self._folder = plan.path.parent
 
     def invocation(self, run: RunContext) -> Invocation:
-        binds = [run.evidence, run.scratch]
+        binds = [run.evidence, run.scratch, *self.input_binds]
         return wrap(self.site, self._argv, cwd=self._folder, variables=run.variables, binds=binds)
+
+    def input_folders(self) -> list[Path]:
+        return [self._folder]
 
     def code_files(self) -> dict[str, Path]:
         """The arguments that are files beside the protocol."""

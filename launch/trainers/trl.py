@@ -75,20 +75,21 @@ class TrlTrainer(Trainer):
         work = run.work if row.save_freq > 0 else run.scratch
         argv += [str(PAYLOAD / "trl_grpo.py"), f"--device={'cpu' if on_cpu else 'cuda'}"]
         argv += [f"--model={model.folder}", f"--work={work}"]
-        binds = [run.evidence, run.scratch, model.root, *run.checkpoint_binds()]
         if files := self.workloads.get(row.workload_id):
             for option, file in (("prompts", files.train), ("reward", files.own_reward)):
                 if file:
                     argv.append(f"--{option}={file.path}")
-                    binds.append(file.path.parent)
         return wrap(
             self.site,
             argv,
             cwd=run.scratch,
             variables=variables,
-            binds=binds,
+            binds=[run.evidence, run.scratch, *run.checkpoint_binds(), *self.input_binds],
             unset=_LAUNCHER_VARIABLES,
         )
+
+    def input_folders(self) -> list[Path]:
+        return [folder for model in self.models.values() for folder in (model.root, model.folder)]
 
     def input_files(self) -> dict[str, Path]:
         return {files.train.name: files.train.path for files in self.workloads.values()}

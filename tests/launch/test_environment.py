@@ -55,6 +55,16 @@ def test_variables_arrive_as_text_and_secrets_stay_out_of_the_record(site, tmp_p
     assert "hf_secret" not in repr(invocation)
 
 
+@pytest.mark.parametrize("site", ["container"], indirect=True)
+@pytest.mark.parametrize(("environment", "ignored"), [({}, 1), ({"PYTHONNOUSERSITE": ""}, 0)])
+def test_a_container_ignores_the_packages_in_home_unless_asked(site, environment, ignored):
+    site = site.model_copy(update={"environment": environment})
+    argv = [sys.executable, "-c", "import sys; print(sys.flags.no_user_site)"]
+    invocation = wrap(site, argv, cwd=PAYLOAD, variables={})
+    said = subprocess.check_output(invocation.argv, env=process_environment(site, invocation))
+    assert int(said) == ignored
+
+
 def test_a_program_is_looked_for_where_it_will_run(site, tmp_path):
     (tmp_path / AWKWARD).touch(0o755)
     probe_program(site, f"./{AWKWARD}", tmp_path)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 
 from ....protocols.configuration import Configuration
@@ -57,7 +56,7 @@ class VerlCommand(Trainer):
             [trainer_python(self.site), *arguments],
             cwd=run.scratch,  # Hydra writes there, and no folder of the user's shadows a package
             variables=variables,
-            binds=[run.evidence, *run.checkpoint_binds(), *self._input_folders],
+            binds=[run.evidence, *run.checkpoint_binds(), *self.input_binds],
             unset=UNSET,
         )
 
@@ -119,14 +118,8 @@ class VerlCommand(Trainer):
         settings |= workarounds.safe_settings(row) | (cpu.settings(row) if self.on_cpu else {})
         return {**keys.FIXED_OVERRIDES, **settings, "trainer.logger": ("console", "file")}
 
-    @cached_property
-    def _input_folders(self) -> list[Path]:
-        """Those that exist: a runtime refuses any other, and `missing_inputs` names them better."""
-        files = [*self.input_files().values(), *self.code_files().values()]
-        folders = [model.root for model in self.models.values()]
-        folders += [file.parent for file in files]
-        folders += [file.resolve().parent for file in files if file.is_symlink()]
-        return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
+    def input_folders(self) -> list[Path]:
+        return [folder for model in self.models.values() for folder in (model.root, model.folder)]
 
     def input_files(self) -> dict[str, Path]:
         workloads = self.workloads.values()
