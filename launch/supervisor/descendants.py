@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 
-from ...monitors.process_tree import ProcessStatus, process_status, read_kernel_file
+from ...monitors.process_tree import ProcessStatus, children_of, process_status, read_kernel_file
 from ...protocols.timing import TERM_GRACE_SECONDS
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -60,7 +60,14 @@ class Descendants:
 
 def _all_processes() -> dict[int, ProcessStatus]:
     pids = map(int, filter(str.isdigit, os.listdir("/proc")))  # noqa: PTH208 - several times faster
-    return {pid: status for pid in pids if (status := process_status(pid))}
+    visible = {pid: status for pid in pids if (status := process_status(pid))}
+    # `hidepid` hides a setuid child, such as Apptainer. It began after us, and may have ended.
+    hidden = visible[os.getpid()]._replace(running=False, parent=os.getpid())
+    return {pid: process_status(pid) or hidden for pid in _unlisted_children(visible)} | visible
+
+
+def _unlisted_children(listed: Collection[int]) -> list[int]:
+    return [pid for pid in children_of(os.getpid()) if pid not in listed]
 
 
 def _below_us(everyone: dict[int, ProcessStatus], spare: set[int]) -> dict[int, ProcessStatus]:
@@ -79,7 +86,8 @@ def _below_us(everyone: dict[int, ProcessStatus], spare: set[int]) -> dict[int, 
 def _send(pid: int, seen: ProcessStatus, *signals: int) -> None:
     """Looks once more, as the pid may have gone to another process since it was seen."""
     now = process_status(pid)
-    if now and now.start_ticks == seen.start_ticks:
+    is_unreaped_child = seen.parent == os.getpid()  # so its pid is still its own
+    if is_unreaped_child or (now and now.start_ticks == seen.start_ticks):
         with suppress(ProcessLookupError, PermissionError):
             for number in signals:
                 os.kill(pid, number)

@@ -8,6 +8,7 @@ from pathlib import Path
 from ...protocols.errors import Problem
 from ..store.campaign import HEADER
 from ..store.files import DRAFT_PREFIX
+from ..store.lookups import exists
 from ..store.records import MEASURED_RUN
 from .audited_folder import is_measure
 from .integrity import TOP_LEVEL_RECORDS
@@ -58,7 +59,7 @@ def _record_problems(path: Path) -> list[Problem]:
     """Even a new file among the records would fail the audit."""
     real = Path(os.path.realpath(path))
     for entry in (real, *real.parents):
-        in_campaign = entry.name in _CAMPAIGN_RECORDS and (entry.parent / HEADER).is_file()
+        in_campaign = entry.name in _CAMPAIGN_RECORDS and exists(entry.parent / HEADER)
         if in_campaign or (entry.name == MEASURED_RUN and is_measure(entry.parent)):
             return [Problem(str(path), f"is among the records of {entry.parent}.", _FIX)]
     return []

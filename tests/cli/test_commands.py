@@ -30,7 +30,7 @@ def test_each_help_has_an_example(name):
     [
         ("from rlvram.cli.main import rlvram; rlvram(['--help'], standalone_mode=False)", ""),
         ("import rlvram.monitors.sampling.main, rlvram.monitors.devices.nvidia", "click psutil"),
-        ("import rlvram.launch.supervisor.main", "click"),
+        ("import rlvram.launch.supervisor.main", "click psutil"),
     ],
     ids=["help", "sampler", "supervisor"],
 )

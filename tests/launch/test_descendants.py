@@ -111,6 +111,17 @@ def test_a_spared_subtree_lives_on_even_in_the_same_group():
     assert supervise(code) == [[], 7, -signal.SIGKILL]
 
 
+def test_a_child_that_hidepid_hides_is_ended_with_all_below_it():
+    code = """
+        runtime, read = start("sh", "-c", "sleep 60 & echo; wait"), descendants.process_status
+        descendants.process_status = lambda pid: None if pid == runtime.pid else read(pid)
+        end(grace_seconds=5)
+    """
+    survivors, childless, _, codes = supervise(code)
+    assert (survivors, childless) == ([], True)
+    assert set(codes) == {str(-signal.SIGTERM)}
+
+
 def test_a_pid_that_was_used_again_is_not_ours(monkeypatch):
     we, sent = process_status(os.getpid()), []
     monkeypatch.setattr(os, "kill", lambda *arguments: sent.append(arguments))
