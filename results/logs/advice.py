@@ -1,59 +1,14 @@
-"""What to do about each failure. A setting is named by its column, then by verl's key."""
+"""What to do about each failure but a lack of GPU memory. Braces name a setting."""
 
-from ...protocols.vocabulary import Reason, Stage
+import re
 
-_A = "actor_rollout_ref"
-_UTILIZATION = f"vllm_gpu_memory_utilization ({_A}.rollout.gpu_memory_utilization)"
-_MICRO_BATCH = f"actor_micro_batch ({_A}.actor.ppo_micro_batch_size_per_gpu)"
-_ROLLOUT_LOGPROB = f"rollout_logprob_micro_batch ({_A}.rollout.log_prob_micro_batch_size_per_gpu)"
-_REF_LOGPROB = f"ref_logprob_micro_batch ({_A}.ref.log_prob_micro_batch_size_per_gpu)"
-_PARAMETER_OFFLOAD = f"parameter_offload ({_A}.actor.fsdp_config.param_offload)"
-_OPTIMIZER_OFFLOAD = f"optimizer_offload ({_A}.actor.fsdp_config.optimizer_offload)"
-_MODEL_LENGTH = f"max_model_len ({_A}.rollout.max_model_len)"
-_SEQUENCES = f"max_num_seqs ({_A}.rollout.max_num_seqs)"
-_TENSOR_PARALLEL = f"rollout_tp_size ({_A}.rollout.tensor_model_parallel_size)"
-_FREE_CACHE = f"free_cache_engine ({_A}.rollout.free_cache_engine)"
-_GPUS = "gpu_count (trainer.n_gpus_per_node)"
+from ...protocols.vocabulary import Reason
+from . import gpu_memory
+from .log_rule import Advice, Situation
+from .settings import Settings, choices
 
-_ROLLOUT = f"Lower {_UTILIZATION} or {_SEQUENCES}, to leave room beside vLLM's cache."
-_GPU_MEMORY_BY_STAGE: dict[str | None, str] = {
-    Stage.INITIALIZING: (
-        f"Lower {_UTILIZATION}, or turn on {_PARAMETER_OFFLOAD}. If the weights alone do not fit, "
-        f"raise {_GPUS}."
-    ),
-    Stage.ROLLOUT: _ROLLOUT,
-    Stage.VALIDATION: _ROLLOUT,
-    Stage.ACTOR_LOGPROB: f"Lower {_ROLLOUT_LOGPROB}, and keep {_FREE_CACHE} on.",
-    Stage.REFERENCE_LOGPROB: f"Lower {_REF_LOGPROB}, and keep {_FREE_CACHE} on.",
-    Stage.ACTOR_UPDATE: f"Lower {_MICRO_BATCH} or raise {_GPUS}, and keep {_FREE_CACHE} on.",
-    Stage.WEIGHT_SYNC: (
-        f"The actor's and vLLM's weights share the GPU here. Lower {_UTILIZATION}, turn on "
-        f"{_PARAMETER_OFFLOAD}, or raise {_GPUS}."
-    ),
-    Stage.CHECKPOINT: f"Saving gathers the weights. Lower {_UTILIZATION}, or raise {_GPUS}.",
-}
-KV_CACHE_TOO_SMALL = (
-    f"vLLM's share of the GPU is too small for its cache. Raise {_UTILIZATION}. "
-    f"A shorter {_MODEL_LENGTH} needs less cache."
-)
-BUDGET_NOT_FREE = (
-    f"vLLM asked for more than the actor left free. Lower {_UTILIZATION}, or turn on "
-    f"{_PARAMETER_OFFLOAD}."
-)
-WARM_UP = f"vLLM's warm-up did not fit. Lower {_SEQUENCES} or {_UTILIZATION}."
-WEIGHTS = (
-    f"vLLM's copy of the weights did not fit. Raise {_TENSOR_PARALLEL} or {_GPUS}, or turn on "
-    f"{_PARAMETER_OFFLOAD}."
-)
-WAKE_UP = (
-    f"vLLM could not take its memory back from the actor. Lower {_UTILIZATION}, or turn on "
-    f"{_PARAMETER_OFFLOAD} and {_OPTIMIZER_OFFLOAD}."
-)
-_HOST_MEMORY = (
-    "The node's RAM ran out, which says nothing about the GPUs. Raise the job's host memory "
-    f"(sbatch --mem), or turn off {_PARAMETER_OFFLOAD} and {_OPTIMIZER_OFFLOAD}."
-)
-PINNED_MEMORY = f"CUDA could not pin host memory. {_HOST_MEMORY}"
+_NUM_CPUS = "ray_kwargs.ray_init.num_cpus (ray_init.num_cpus in verl 0.4 and 0.5)"
+
 CANCELLED = "The job was cancelled, and the log does not say why. sacct shows by whom."
 SHARED_MEMORY = (
     "/dev/shm is full. Give the job or its container more, or lower Ray's share "
@@ -66,9 +21,44 @@ OVERRIDE = (
     "leading +. `rlvram doctor` composes the configuration without queueing."
 )
 EXPANDABLE = (
-    "Remove expandable_segments:True from PYTORCH_CUDA_ALLOC_CONF: vLLM's sleep mode cannot use it."
+    "Remove expandable_segments:True from PYTORCH_CUDA_ALLOC_CONF (or PYTORCH_ALLOC_CONF, "
+    "PYTORCH_HIP_ALLOC_CONF): the rollout engine cannot release or share such memory."
 )
-ROCR = "Unset ROCR_VISIBLE_DEVICES, which Slurm sets beside CUDA_VISIBLE_DEVICES."
+ALLOCATOR = (
+    "Correct or unset PYTORCH_CUDA_ALLOC_CONF (or PYTORCH_ALLOC_CONF): torch cannot read it."
+)
+SHARING_TENSORS = (
+    "The kernel or the container forbids sharing expandable segments between processes. Remove "
+    "expandable_segments:True from PYTORCH_CUDA_ALLOC_CONF, or give the container CAP_SYS_PTRACE."
+)
+NEEDS_V1 = "This needs vLLM's V1 engine: export VLLM_USE_V1=1 before Ray starts."
+REFUSES_V1 = (
+    "vLLM's V1 engine cannot do what the line names. Remove that, which is often an old "
+    "VLLM_ATTENTION_BACKEND, or unset VLLM_USE_V1."
+)
+VARIABLE = "Correct the environment variable that the line names, before Ray starts."
+ROCR = (
+    "Unset ROCR_VISIBLE_DEVICES, which Slurm sets, and keep only one of HIP_VISIBLE_DEVICES and "
+    "CUDA_VISIBLE_DEVICES."
+)
+RAY_START = (
+    "Ray did not start. It starts a worker for each CPU of the node, also those outside the job: "
+    f"set {_NUM_CPUS} to the job's CPUs. If that does not help, read raylet.err and "
+    "dashboard_agent.log in Ray's session folder."
+)
+RAY_ADDRESS = (
+    "Ray's options do not fit the cluster that it found, or it found none. Check RAY_ADDRESS; on a "
+    "running cluster, leave ray_kwargs.ray_init.num_cpus unset."
+)
+RAY_RESOURCES = (
+    "Ray has fewer GPUs or CPUs than the run asks for. Match {gpu_count} and trainer.nnodes to "
+    f"`ray status`, and check {_NUM_CPUS}."
+)
+THREADS = (
+    f"The limit on threads and processes was reached. Set {_NUM_CPUS} to the job's CPUs, set "
+    "OMP_NUM_THREADS=1, or raise `ulimit -u` (in a container, its limit on pids)."
+)
+OPEN_FILES = f"Too many files are open. Raise `ulimit -n`, or set {_NUM_CPUS} to the job's CPUs."
 SOCKET_PATH = "Give Ray a shorter temporary folder (ray_kwargs.ray_init._temp_dir)."
 NESTED_SRUN = (
     "srun inherited another job's SLURM_* variables. Submit from a login shell, or unset them "
@@ -81,29 +71,77 @@ ENVIRONMENT = (
     "Install it, or name another interpreter in the site file; `rlvram doctor` checks it."
 )
 MODEL = (
-    f"Check model_id ({_A}.model.path), its revision and your access to it. Compute nodes are "
-    "often offline: download it first with `rlvram prepare`."
+    "Check {model_id}, its revision and your access to it. Compute nodes are often offline: "
+    "download it first with `rlvram prepare`."
 )
-DATA = (
-    "Check data.train_files and data.val_files, and build them with `rlvram prepare`. If prompts "
-    "are too long, raise max_prompt_length (data.max_prompt_length)."
+DATA = "Check data.train_files and data.val_files, and build them with `rlvram prepare`."
+NO_BATCH = (
+    "Less than one batch of data is left. Check data.train_files and data.val_files against "
+    "{train_batch_size}; prompts longer than {max_prompt_length} may have been dropped."
+)
+LONG_PROMPT = "A prompt is too long. Raise {max_prompt_length}, or drop the longest prompts."
+REWARD = (
+    "Correct custom_reward_function.path and .name (under `reward.` in newer verl), or the other "
+    "custom module that the line names. Give an absolute path that every node can read."
+)
+NO_REWARD = (
+    "verl has no reward for this data_source. Set custom_reward_function.path (under `reward.` in "
+    "newer verl), or correct the data's data_source column."
+)
+RESUME = (
+    "The checkpoint is incomplete, or was saved with another {gpu_count}. Use as many GPUs as "
+    "then, or start anew with another trainer.default_local_dir."
 )
 BATCH = (
-    f"Make train_batch_size (data.train_batch_size) × rollout_n divisible by {_GPUS}, and each "
-    f"GPU's share by {_MICRO_BATCH}. `rlvram plan` checks both."
+    "Make {train_batch_size} × rollout_n divisible by {gpu_count}, and each GPU's share by "
+    "{actor_micro_batch}. ppo_mini_batch_size must divide in the same way, and be no larger than "
+    "the batch. `rlvram plan` checks this."
 )
+BATCH_KEYS = "Set the key that ends in micro_batch_size_per_gpu, and not the one without _per_gpu."
+TENSOR_PARALLEL = (
+    "Choose {rollout_tp_size} so that it divides both {gpu_count} and the model's attention "
+    "heads; 1 always does."
+)
+MODEL_PARALLEL = (
+    "The product of the tensor, pipeline and context parallel sizes (under "
+    "actor_rollout_ref.actor.megatron) must divide the number of GPUs, and the tensor parallel "
+    "size the model's attention heads."
+)
+SEQUENCE_PARALLEL = (
+    "Choose {sequence_parallel} so that it divides both {gpu_count} and the model's attention "
+    "heads. Above 1, it needs {remove_padding}."
+)
+NEEDS_BASE_MODEL = "With layered_summon, set {load_format} to safetensors."
 ENGINE_SETTING = (
-    f"The model or vLLM refused the setting that the line names. {_MODEL_LENGTH} must hold prompt "
-    "and response, within the model's own limit."
+    "The model or the rollout engine refused the setting that the line names. {max_model_len} "
+    "must hold prompt and response, within the model's own limit."
 )
+BATCHED_TOKENS = "Raise {max_num_batched_tokens} to at least {max_model_len} and {max_num_seqs}."
 REFUSED_SETTING = "verl or vLLM refused a setting. Correct the one that the traceback names."
 GPU_ACCESS = (
-    f"The trainer does not see the GPUs that it expects. Match {_GPUS} to the job's GPUs, and give "
-    "a container --nv."
+    "The trainer does not see the GPUs that it expects. Match {gpu_count} to the job's GPUs, check "
+    "CUDA_VISIBLE_DEVICES and the driver, and give a container --nv."
+)
+AMD_GPU_ACCESS = (
+    "The trainer does not see the GPUs that it expects. Check that the job has GPUs, set only one "
+    "of ROCR_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES, and give a container --rocm. Under Ray, try "
+    "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES=1."
+)
+SHARED_GPU = (
+    "The engine's check of memory was upset by another process on the GPU; it did not run out. "
+    "Check with nvidia-smi for another job, or for what is left of an earlier run."
 )
 KERNEL = (
-    "A CUDA kernel failed, which does not show a lack of memory. Run once with "
-    "CUDA_LAUNCH_BLOCKING=1 to find it."
+    "A GPU kernel failed, which does not show a lack of memory. Run once with "
+    "CUDA_LAUNCH_BLOCKING=1 (AMD_SERIALIZE_KERNEL=3 on AMD) to find it."
+)
+GARBLED_SIZE = (
+    "The size is garbage from a collective that failed or was out of step, so no memory setting "
+    "helps. Check for a rank that died or stalled; NCCL_DEBUG=INFO shows more."
+)
+ABSURD_SIZE = (
+    "No machine has that much memory, so no memory setting helps. The size comes from a bug, or "
+    "from a collective that failed: read the traceback, and what the other ranks printed."
 )
 DIED = (
     "A process died without saying why; Ray's mention of the OOM killer is only a guess. Check "
@@ -113,19 +151,77 @@ KILLED = (
     "The run was ended by {signal}, and the log does not say why. Check sacct (State, MaxRSS) "
     "and the node's kernel log."
 )
-SURVIVED = "The run exited with 0 after this error. If a pipe hid the exit code, leave it out."
+SURVIVED = "The log shows no failure: training went on, or had finished, despite this error."
+HIDDEN_EXIT_CODE = (
+    "The exit code was 0, but a pipe such as `| tee` may have hidden the trainer's own; "
+    "`set -o pipefail` keeps it."
+)
 
-_BY_KIND = {
-    Reason.GPU_MEMORY: (
-        f"A GPU ran out of memory. In the actor update, lower {_MICRO_BATCH}; in the rollout or "
-        f"the weight sync, lower {_UTILIZATION}. Or raise {_GPUS}."
-    ),
-    Reason.HOST_MEMORY: _HOST_MEMORY,
-    Reason.TIMEOUT: (
-        "Raise the time limit (sbatch --time, and payload_timeout_seconds in the protocol), or "
-        "lower total_training_steps (trainer.total_training_steps). If the log went quiet, the run "
-        "hung."
-    ),
+
+def host_memory(situation: Situation) -> str:
+    s = situation.settings
+    changes = choices(
+        "raise the job's host memory (sbatch --mem)",
+        s.turn_off("parameter_offload"),
+        s.turn_off("optimizer_offload"),
+        s.turn_off("offload_policy") if s.is_on("offload_policy") else "",
+    )
+    return f"The node's RAM ran out, which says nothing about the GPUs. {changes}"
+
+
+def pinned_memory(situation: Situation) -> str:
+    return f"The driver could not pin host memory. {host_memory(situation)}"
+
+
+def token_budget(situation: Situation) -> str:
+    s = situation.settings
+    longest = re.search(r"max_(?:seq|group_token)_len=(\d+)", situation.line)
+    return (
+        f"A sequence is longer than a dynamic batch's budget. Raise {s['max_tokens_per_gpu']}, and "
+        "log_prob_max_token_len_per_gpu of the rollout and the reference where they are set, to "
+        "max_prompt_length + max_response_length"
+        + (f"; this batch needed {longest[1]}." if longest else ".")
+    )
+
+
+def unsharded_summon(situation: Situation) -> str:
+    s = situation.settings
+    fsdp_2 = "" if s.text("strategy") == "fsdp2" else f"set {s['strategy']} to fsdp2"
+    changes = choices(s.turn_off("layered_summon"), fsdp_2, "shard over at least two GPUs")
+    return f"FSDP cannot gather to the host a model that one GPU holds whole. {changes}"
+
+
+def too_few_gpus(situation: Situation) -> str:
+    s = situation.settings
+    changes = choices(s.lower("rollout_tp_size"), "give the job more GPUs")
+    return (
+        f"The rollout engine needs more GPUs than it can see. {changes} Check {s['gpu_count']} "
+        "and CUDA_VISIBLE_DEVICES too."
+    )
+
+
+def _timeout(situation: Situation) -> str:
+    changes = choices(
+        "raise the time limit (sbatch --time, and payload_timeout_seconds in the protocol)",
+        situation.settings.lower("total_training_steps"),
+    )
+    return f"{changes} If the log went quiet, the run hung."
+
+
+def _disk(situation: Situation) -> str:
+    s = situation.settings
+    advice = "A write failed. Free space or raise the quota."
+    if s.number("save_freq") <= 0:
+        return advice
+    changes = choices(s.lower("max_actor_ckpt_to_keep"), f"set {s['save_freq']} to -1")
+    return f"{advice} Checkpoints may have filled it. {changes}"
+
+
+_BY_KIND: dict[Reason, Advice] = {
+    Reason.GPU_MEMORY: gpu_memory.by_stage,
+    Reason.HOST_MEMORY: host_memory,
+    Reason.TIMEOUT: _timeout,
+    Reason.DISK: _disk,
     Reason.PREEMPTED: (
         "The scheduler took the job back. Use a partition or QOS that is not preempted."
     ),
@@ -134,11 +230,6 @@ _BY_KIND = {
     ),
     Reason.HARDWARE: (
         "A GPU is faulty; no setting caused it. Report the node, and avoid it (sbatch --exclude)."
-    ),
-    Reason.DISK: (
-        "A write failed. Free space or raise the quota. Checkpoints take less with a lower "
-        "max_actor_ckpt_to_keep (trainer.max_actor_ckpt_to_keep), and none with save_freq "
-        "(trainer.save_freq) at -1."
     ),
     Reason.COMMUNICATION: (
         "The processes could not reach each other, and none said why. Check for a rank that died "
@@ -151,7 +242,12 @@ _BY_KIND = {
 }
 
 
+def worded(kind: Reason, situation: Situation, advice: Advice = "") -> str:
+    """A rule's own advice for this run, or else the usual advice for the kind."""
+    advice = advice or _BY_KIND[kind]
+    return advice.format_map(situation.settings) if isinstance(advice, str) else advice(situation)
+
+
 def usual(kind: Reason, stage: str | None = None) -> str:
-    """The advice where the message itself tells no more than the kind of failure."""
-    by_stage = _GPU_MEMORY_BY_STAGE if kind == Reason.GPU_MEMORY else {}
-    return by_stage.get(stage, _BY_KIND[kind])
+    """The advice where neither a message nor a setting is known."""
+    return worded(kind, Situation(Settings(), stage))

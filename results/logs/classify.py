@@ -7,8 +7,10 @@ from enum import Enum, auto
 from functools import cache, lru_cache
 
 from ...protocols.vocabulary import Reason, Stage
-from .rules import OTHER_EXCEPTION, RULES, LogRule, Weight
+from .log_rule import LogRule, Weight, Work
+from .rules import OTHER_EXCEPTION, RULES
 
+WENT_ON_LINE = "[rlvram: training went on after the errors above]"
 MAX_LINE_BYTES = 4096
 _KEPT_END_BYTES = MAX_LINE_BYTES // 2 - 2
 
@@ -33,16 +35,30 @@ _PREFIXES = re.compile(
 _STAGE_FUNCTIONS = {
     Stage.INITIALIZING: r"init_model|init_workers|init_device|load_model|from_pretrained"
     r"|launch_server|_build_rollout|_build_model_optimizer|_initialize_kv_caches"
-    r"|determine_available_memory|capture_model|profile_run|create_rl_dataset",
+    r"|determine_available_memory|capture_model|profile_run|create_rl_dataset"
+    r"|init_memory_pool|init_(?:cuda|device)_graphs|_build_module|_build_fsdp_module",
     Stage.CHECKPOINT: r"save_checkpoint|load_checkpoint",
     Stage.WEIGHT_SYNC: r"update_weights|sync_model_weights|wake_up|rollout_mode|collect_lora_params"
-    r"|layered_summon_lora_params|get_per_tensor_param|update_params",
+    r"|layered_summon_lora_params|get_per_tensor_param|update_params|resume_memory_occupation",
     Stage.VALIDATION: r"\b_validate",
     Stage.REFERENCE_LOGPROB: r"compute_ref_log_prob",
     Stage.ACTOR_LOGPROB: r"compute_log_prob|compute_old_log_prob",
-    Stage.ROLLOUT: r"generate_sequences|execute_model|generate|_generate_and_score_completions",
+    Stage.ROLLOUT: r"generate_sequences|execute_model|generate|_generate_and_score_completions"
+    r"|forward_batch_generation",
     Stage.ACTOR_UPDATE: r"update_actor|update_policy|train_mini_batch|train_batch|backward"
     r"|optimizer_step|training_step",
+}
+# Frames, as `path in function`. The innermost that matches tells the work.
+_WORK_FRAMES = {
+    Work.OPTIMIZER: r"/(?:torch|bitsandbytes|torchao)/optim/|/optimizers?/"
+    r"| in (?:_?optimizer_step|load_(?:fsdp|megatron)_optimizer)$",
+    Work.RELOADING: r" in load_(?:fsdp\d?|megatron)_model_to_gpu$",
+    Work.CRITIC_UPDATE: r"update_critic$",
+    Work.CRITIC_VALUES: r"compute_values$",
+    Work.GRAPH_CAPTURE: r"cuda_graph_runner\.py in capture| in capture_model$",
+    Work.LOADING_ENGINE: r"/(?:vllm|sglang)/.* in load_model$",
+    Work.BUILDING_ACTOR: r" in _build_(?:(?:critic_)?model_optimizer|(?:fsdp_)?module)$",
+    Work.RECEIVING_OBJECTS: r" in (?:(?:all_)?gather_object|\w+_object_list|broadcast_pyobj)$",
 }
 
 _ERROR_LEVEL = re.compile(r"\b(?:ERROR|CRITICAL|FATAL|[EF]\d{3,4})\b|\d [EFC] \d")
@@ -68,15 +84,30 @@ _ERROR_REPORT = re.compile(
 )
 # Before the words of an out-of-memory error, these make it a guess or a quotation.
 _HEARSAY = re.compile(
-    r"(?i)\b(?:if|may|might|possibly|likely|could be|such as|avoid|prevent|not an?)\b"
+    r"(?i)\b(?:if|may|might|possibly|likely|could be|such as|avoid\w*|prevent\w*|not an?"
+    r"|would (?:cause|lead)|can (?:cause|lead)|risks?|unless|instead of|rather than|like)\b"
     r"""|(?<!error) ["'`](?!c\d)"""
+)
+# No library reports a failed allocation as one of these, unless it quotes torch's whole message.
+_NEVER_OUT_OF_MEMORY = re.compile(
+    r"(?:Assertion|Attribute|FileNotFound|Import|Index|Key|ModuleNotFound|Name|NotImplemented|OS"
+    r"|Permission|Syntax|Timeout|Type|Value)Error: (?!.*Tried to allocate)"
+)
+_ASIDE = (
+    "During handling of the above exception",
+    "The above exception was the direct cause",
+    "Exception in thread",
+    "Error in atexit",
 )
 _OPEN_QUOTE = re.compile(r"""[\s=:]["'`][^"'`]*$""")
 _SETTINGS_CHECK = re.compile(r'File "[^"]*/(?:verl/\w+/config|vllm/config)[/.]')
 _OVERRIDES = re.compile(r"(?<=with overrides): .*")  # the user's own text, in Hydra's banner
-_FUNCTION = re.compile(r'^File "[^"]*", line \d+,? in (\S+)|\bray::([\w.]+)\(')
+_FUNCTION = re.compile(r'^File "([^"]*)", line \d+,? in (\S+)|\bray::([\w.]+)\(')
 _PINNING = re.compile(r"pin_memory(?:\(|=(?!False)|_loop|$)")
-_STEP = re.compile(r"step:\d+ - |\{'loss': |\(?[\"']?Final validation metrics")
+_STEP = re.compile(r"step:\d+ - |\{'loss': ")
+_FINISH = re.compile(r"""\(?["']?Final validation metrics|\{'train_runtime': """)
+_FULL_BAR = "Training Progress: 000%|"
+_UNFINISHED_BAR = re.compile(r"%\|[^|]*\| *(\d+)/(?!\1\b)")  # 999 of 1,000 is shown as 100%
 
 
 class Mark(Enum):
@@ -86,19 +117,23 @@ class Mark(Enum):
     SAMPLE_END = auto()
     TRACEBACK = auto()
     IGNORED_TRACEBACK = auto()  # Python's notice of an exception that it swallows
+    ASIDE = auto()  # the next traceback is not that of a program's main line of work
     FRAME = auto()
     PINNING = auto()  # a frame that allocates page-locked host memory
     SETTINGS_CHECK = auto()  # a frame in the code that validates verl's or vLLM's settings
     STEP = auto()
+    FINISH = auto()  # training is over
+    WENT_ON = auto()  # the supervisor saw progress in the run's files
 
 
 @dataclass(frozen=True)
 class Meaning:
-    """A line has a mark or matches a rule. Either may also show the stage."""
+    """A line has a mark or matches a rule. Either may also show the stage and the work."""
 
     mark: Mark | None = None
     rule: LogRule | None = None
     stage: Stage | None = None
+    work: Work | None = None
 
 
 def printable(raw: bytes) -> str:
@@ -134,34 +169,57 @@ def meaning_of(raw: bytes) -> Meaning | None:
     text = printable(raw)
     prefix = found[0] if (found := _PREFIXES.match(text)) else ""
     message = text[len(prefix) :]
-    if _SAMPLE_START.search(prefix):
-        return Meaning(Mark.SAMPLE_START)
-    if _SAMPLE_END.search(prefix):
-        return Meaning(Mark.SAMPLE_END)
-    if _STEP.match(message):
-        return Meaning(Mark.STEP)
+    if text.endswith(WENT_ON_LINE):
+        return Meaning(Mark.WENT_ON)
+    if mark := _mark_of(prefix, message):
+        return Meaning(mark)
     if _QUOTED.match(message) or _SAMPLE_TAG.search(prefix):
         return None
-    if message.startswith(("Exception ignored", "Logging error ---")):
-        return Meaning(Mark.IGNORED_TRACEBACK)
-    if message.startswith("Traceback (most recent call"):
-        return Meaning(Mark.TRACEBACK)
     function = _FUNCTION.search(message)
-    stage = _stage_of(function[1] or function[2]) if function else None
+    stage = work = None
+    if function:
+        name = function[2] or function[3]
+        stage, work = _stage_of(name), _work_of(f"{function[1] or ''} in {name}")
     if not message.startswith('File "') and (rule := _rule_for(prefix, message)):
-        return Meaning(rule=rule, stage=stage)
+        return Meaning(rule=rule, stage=stage, work=work)
     if _WARNING_OR_BELOW.search(prefix):
         return None
     if _PINNING.search(message):
         return Meaning(Mark.PINNING)
     if _SETTINGS_CHECK.match(message):
         return Meaning(Mark.SETTINGS_CHECK)
-    return Meaning(Mark.FRAME, stage=stage) if function else None
+    return Meaning(Mark.FRAME, stage=stage, work=work) if function else None
+
+
+def is_unfinished_bar(line: str) -> bool:
+    return bool(_UNFINISHED_BAR.search(line)) and not _FINISH.search(line)
 
 
 def outer_stage(*stages: Stage | None) -> Stage | None:
     """Of the stages in one call stack, the one that the run was in."""
     return next((stage for stage in _STAGE_FUNCTIONS if stage in stages), None)
+
+
+def _mark_of(prefix: str, message: str) -> Mark | None:
+    if _SAMPLE_START.search(prefix):
+        return Mark.SAMPLE_START
+    if _SAMPLE_END.search(prefix):
+        return Mark.SAMPLE_END
+    if _STEP.match(message):
+        return Mark.STEP
+    if _FINISH.match(message) or (_FULL_BAR in prefix and not message):
+        return Mark.FINISH
+    if _SAMPLE_TAG.search(prefix):
+        return None
+    if message.startswith(("Exception ignored", "Logging error ---")):
+        return Mark.IGNORED_TRACEBACK
+    if message.startswith("Traceback (most recent call"):
+        return Mark.TRACEBACK
+    return Mark.ASIDE if message.startswith(_ASIDE) else None
+
+
+def _work_of(frame: str) -> Work | None:
+    return next((work for work, frames in _WORK_FRAMES.items() if re.search(frames, frame)), None)
 
 
 def _stage_of(function: str) -> Stage | None:
@@ -183,10 +241,19 @@ def _rule_for(prefix: str, full_message: str) -> LogRule | None:
         elif not survived and (is_exception or rule.weight is not Weight.EXCEPTION):
             # Prose may mention a message anywhere; only an error report is searched throughout.
             found = pattern.search(message) if is_report else pattern.match(message)
-            is_general_oom = found and rule.kind == Reason.GPU_MEMORY and not rule.stage
-            if found and not (is_general_oom and _HEARSAY.search(message, 0, found.start())):
+            if found and not _only_mentions_memory(rule, message, found.start()):
                 return rule
     return OTHER_EXCEPTION if is_exception and not survived else None
+
+
+def _only_mentions_memory(rule: LogRule, message: str, start: int) -> bool:
+    if rule.kind != Reason.GPU_MEMORY or rule.stage:
+        return False
+    if _HEARSAY.search(message, 0, start) or _NEVER_OUT_OF_MEMORY.match(message):
+        return True
+    # The line names another cause first, as in "No space left on device (after CUDA out of ...".
+    causes = (p for r, p in _patterns() if r.kind in (Reason.DISK, Reason.CONFIGURATION))
+    return any(pattern.search(message, 0, start) for pattern in causes)
 
 
 @cache

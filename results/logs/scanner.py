@@ -9,13 +9,24 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .classify import MAX_LINE_BYTES, Mark, Meaning, meanings_of, printable, source_of
-from .root_cause import Diagnosis, Finding, judge
+from .classify import (
+    WENT_ON_LINE,
+    Mark,
+    Meaning,
+    is_unfinished_bar,
+    meanings_of,
+    printable,
+    source_of,
+)
+from .log_rule import Finding
+from .logged_settings import COMMAND_END_BYTES, LoggedSettings
+from .root_cause import Diagnosis, judge
 from .rules import CUES, STEP_CUES
-from .tracebacks import Findings, Traceback
+from .settings import Settings
+from .tracebacks import Findings, Story, Traceback
 
 # The supervisor writes this line when step files prove progress after a fatal error.
-WENT_ON = b"[rlvram: training went on after the errors above]"
+WENT_ON = WENT_ON_LINE.encode()
 BLOCK_BYTES = 256 * 1024
 MAX_PROCESSES_FOLLOWED = 64
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
@@ -32,13 +43,16 @@ class LogScanner:
         self._in_sample = Findings()  # in what may be generated text; dropped if that text ends
         self._open_samples: dict[str, str] = {}  # both by the process that prints them
         self._tracebacks: dict[str, Traceback] = {}
+        self._settings = LoggedSettings()
+        self._went_on = False
+        self._last_line = ""
 
     def feed(self, chunk: bytes) -> None:
         for start in range(0, len(chunk), BLOCK_BYTES):
             piece = chunk[start : start + BLOCK_BYTES].replace(b"\r", b"\n")
             block, newline, rest = (self._unfinished_line + piece).rpartition(b"\n")
-            if len(rest) > 2 * MAX_LINE_BYTES:  # only its ends will be read
-                rest = rest[:MAX_LINE_BYTES] + rest[-MAX_LINE_BYTES:]
+            if len(rest) > 2 * COMMAND_END_BYTES:  # only its ends will be read
+                rest = rest[:COMMAND_END_BYTES] + rest[-COMMAND_END_BYTES:]
             self._unfinished_line = rest
             if newline:
                 self._read(block)
@@ -46,14 +60,27 @@ class LogScanner:
     def kept_lines(self) -> list[str]:
         """A bounded set of lines, without line ends, that gives the same diagnosis as the log."""
         log = self._finished()
-        earlier, recent = map(_lines, log._findings.around_steps())
-        sample = _lines(log._in_sample.in_order())
-        openings = log._open_samples.values() if sample else ()
-        return [*earlier, *log._findings.steps, *recent, *openings, *sample]
+        lines = [WENT_ON_LINE] if log._went_on else []
+        lines += log._findings.lines()
+        if sample := log._in_sample.lines():
+            lines += [*log._open_samples.values(), *sample]
+        story = log._story()
+        if story.latest and not story.ends_with_finding and story.is_uncaught(story.latest[-1]):
+            lines.append("...")  # that traceback was not the log's end
+        return lines + log._settings.kept_lines()
 
-    def diagnosis(self, exit_code: int | None = None) -> Diagnosis:
+    def diagnosis(
+        self,
+        exit_code: int | None = None,
+        *,
+        settings: Mapping[str, Any] | None = None,
+        stage: str | None = None,
+    ) -> Diagnosis:
         log = self._finished()
-        return judge(*log._findings.around_steps(), log._in_sample.in_order(), exit_code)
+        return judge(log._story(), exit_code, Settings(log._settings.arguments(), settings), stage)
+
+    def _story(self) -> Story:
+        return self._findings.story(self._in_sample, self._last_line)
 
     def _finished(self) -> "LogScanner":
         """A copy in which the log ends here, so that an unfinished line can still go on."""
@@ -62,11 +89,13 @@ class LogScanner:
         return finished
 
     def _read(self, block: bytes) -> None:
+        self._settings.read(block)
+        self._last_line = _last_line(block) or self._last_line
         # Most of a long log is a few lines with changing figures: read each shape once.
         shapes = block.translate(_DIGITS_TO_ZERO).split(b"\n")
         distinct = set(shapes)
         meanings = meanings_of(distinct, CUES)
-        if self._findings.awaits_steps or any(meaning.rule for meaning in meanings.values()):
+        if self._awaits_steps or any(m.rule or m.mark is Mark.FINISH for m in meanings.values()):
             meanings |= meanings_of(distinct, STEP_CUES)
         if not meanings:
             return
@@ -74,33 +103,46 @@ class LogScanner:
             if meaning := meanings.get(shape):
                 self._take(meaning, raw)
 
+    @property
+    def _awaits_steps(self) -> bool:
+        return self._findings.awaits_steps or self._in_sample.awaits_steps
+
     def _take(self, meaning: Meaning, raw: bytes) -> None:
-        if meaning.mark is Mark.STEP:
-            if self._findings.awaits_steps:
+        if meaning.mark is Mark.WENT_ON:
+            self._went_on, self._findings, self._in_sample = True, Findings(), Findings()
+        elif meaning.mark is Mark.STEP:
+            if self._awaits_steps:
                 self._findings.add_step(printable(raw))
-            return
+                self._in_sample = Findings()
+        elif meaning.mark is Mark.FINISH:
+            if not is_unfinished_bar(line := printable(raw)):
+                self._findings.add_finish(line)
+                self._in_sample = Findings()
+        else:
+            self._take_from_process(meaning, raw)
+
+    def _take_from_process(self, meaning: Meaning, raw: bytes) -> None:
         line = printable(raw)
         source = source_of(line)
         traceback = self._tracebacks.pop(source, None) or Traceback()
         if meaning.rule:
-            self._record(traceback.ended_by(meaning.rule, meaning.stage, line), source, traceback)
+            self._record(traceback.ended_by(meaning.rule, meaning, line, source), traceback)
         elif meaning.mark is Mark.SAMPLE_START:
             _remember(self._open_samples, source, line)
             self._in_sample = Findings()
         elif meaning.mark is Mark.SAMPLE_END:
             if self._open_samples.pop(source, None):
                 self._in_sample = Findings()
-        elif meaning.mark:
-            followed = traceback.followed_by(meaning.mark, meaning.stage, line)
-            _remember(self._tracebacks, source, followed)
+        else:
+            _remember(self._tracebacks, source, traceback.followed_by(meaning, line))
 
-    def _record(self, finding: Finding, source: str, traceback: Traceback) -> None:
+    def _record(self, finding: Finding, traceback: Traceback) -> None:
         rule = finding.rule
         if traceback.ignored and not (rule.ends_run or rule.at_any_level):
             return
         if rule.unless and re.search(rule.unless, finding.line):
             return
-        if source in self._open_samples:
+        if finding.source in self._open_samples:
             self._in_sample.add(finding)
         else:
             self._findings.add(finding)
@@ -116,10 +158,16 @@ def diagnose_file(
 ) -> Diagnosis:
     """`settings` are a campaign's columns; `stage` is the last one that the run reported."""
     with Path(path).open("rb") as stream:
-        return diagnose_stream(stream, exit_code)
+        return diagnose_stream(stream, exit_code, settings=settings, stage=stage)
 
 
-def diagnose_stream(stream: BinaryIO, exit_code: int | None = None) -> Diagnosis:
+def diagnose_stream(
+    stream: BinaryIO,
+    exit_code: int | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    stage: str | None = None,
+) -> Diagnosis:
     """Diagnose a log in UTF-8 or UTF-16, plain or gzipped."""
     scanner = LogScanner()
     decoder = None
@@ -127,11 +175,19 @@ def diagnose_stream(stream: BinaryIO, exit_code: int | None = None) -> Diagnosis
         if index == 0 and (encoding := _utf_16_encoding(chunk)):
             decoder = codecs.getincrementaldecoder(encoding)(errors="ignore")
         scanner.feed(decoder.decode(chunk).encode() if decoder else chunk)
-    return scanner.diagnosis(exit_code)
+    return scanner.diagnosis(exit_code, settings=settings, stage=stage)
 
 
-def _lines(findings: list[Finding]) -> list[str]:
-    return [line for finding in findings for line in (*finding.frames, finding.line)]
+def _last_line(block: bytes) -> str:
+    """The last one with any text, but for the supervisor's own notes."""
+    end = len(block.rstrip(b"\n"))
+    while end > 0:
+        start = block.rfind(b"\n", 0, end) + 1
+        line = printable(block[start:end])
+        if line and not line.startswith("[rlvram: "):
+            return line
+        end = start - 1
+    return ""
 
 
 def _remember(by_source: dict[str, Any], source: str, value: Any) -> None:

@@ -3,49 +3,85 @@
 import re
 from dataclasses import dataclass
 
-from ...protocols.vocabulary import Stage
-from .classify import Mark, outer_stage
-from .root_cause import Finding
-from .rules import CUDA_CALL, OTHER_EXCEPTION, PINNED_MEMORY, REFUSED_SETTING, LogRule
+from ...protocols.vocabulary import Reason, Stage
+from .classify import Mark, Meaning, outer_stage
+from .gpu_memory import exceeds_the_device, requested_gib
+from .log_rule import Finding, LogRule, Weight, Work
+from .rules import ABSURD_SIZE, CUDA_CALL, GARBLED_SIZE, OTHER_EXCEPTION, PINNED_MEMORY
+from .setup_rules import REFUSED_SETTING
 
-# Ray forwards each process's lines with a delay, so one step after an error proves nothing.
-STEPS_TO_RECOVER = 2
+_ABSURD_GIB = 100_000  # attention over a long video can truly ask for thousands
+_LOG_LEVEL = re.compile(r"\b(?:CRITICAL|ERROR|WARNING|INFO|DEBUG)\b")
+
+
+@dataclass(frozen=True)
+class Story:
+    """A log's findings, by what followed them.
+
+    Ray forwards each process's lines with a delay, so one step after an error proves little.
+    """
+
+    survived: list[Finding]  # two steps followed, or the end of training
+    before_last_step: list[Finding]
+    latest: list[Finding]
+    in_sample: list[Finding]  # these may be a model's words
+    finished: bool  # training had ended before the latest ones
+    ends_with_finding: bool
+
+    def is_uncaught(self, finding: Finding) -> bool:
+        """Whether it looks like the exception with which the main program ended."""
+        if "pid=" in finding.source or finding.aside.startswith("Exception in thread"):
+            return False
+        if finding.header or finding.line.startswith(("SyntaxError", "IndentationError")):
+            return True
+        # Ray puts the remote traceback inside the message of its own exception.
+        findings = [*self.before_last_step, *self.latest, *self.in_sample]
+        before = findings[: findings.index(finding)][-1:]
+        return any(f.rule.weight is Weight.ECHO and f.header and not f.source for f in before)
 
 
 class Findings:
-    """The first and the last finding of each rule, and the last steps that followed a finding."""
+    """The last two lines that showed progress, and each rule's first and last finding between."""
 
     def __init__(self) -> None:
-        self._by_rule: dict[str, list[tuple[int, Finding]]] = {}
-        self._count = 0
-        self._new_steps: list[str] = []
-        self.steps: list[str] = []
-        self._count_before_steps = 0
+        self._periods: list[list[Finding]] = [[], [], []]
+        self._progress = ["", ""]
+        self._finish_line: str | None = None
 
     @property
     def awaits_steps(self) -> bool:
-        return self._count > self._count_before_steps
+        return bool(self._periods[1] or self._periods[2]) or self._finish_line in self._progress
 
     def add(self, finding: Finding) -> None:
-        self._count += 1
-        self._by_rule.setdefault(finding.rule.pattern, [])[1:] = [(self._count, finding)]
-        self._new_steps = []
+        _add(self._periods[2], finding)
 
     def add_step(self, line: str) -> None:
-        self._new_steps.append(line)
-        if len(self._new_steps) == STEPS_TO_RECOVER:
-            self.steps, self._count_before_steps = self._new_steps, self._count
+        oldest, middle, latest = self._periods
+        for finding in middle:
+            _add(oldest, finding)
+        self._periods, self._progress = [oldest, latest, []], [self._progress[1], line]
 
-    def in_order(self) -> list[Finding]:
-        earlier, recent = self.around_steps()
-        return earlier + recent
+    def add_finish(self, line: str) -> None:
+        """It proves as much as two steps. Two steps after it belong to another training."""
+        self.add_step(line)
+        self.add_step(line)
+        self._finish_line = line
 
-    def around_steps(self) -> tuple[list[Finding], list[Finding]]:
-        numbered = sorted(entry for entries in self._by_rule.values() for entry in entries)
-        return (
-            [finding for number, finding in numbered if number <= self._count_before_steps],
-            [finding for number, finding in numbered if number > self._count_before_steps],
-        )
+    def lines(self) -> list[str]:
+        first, second, third = ([x for f in period for x in f.lines()] for period in self._periods)
+        return list(filter(None, [*first, self._progress[0], *second, self._progress[1], *third]))
+
+    def story(self, in_sample: "Findings", last_line: str) -> Story:
+        survived, middle, latest = self._periods
+        finished = self._finish_line in self._progress
+        at_end = bool(latest) and latest[-1].line == last_line
+        return Story(survived, middle, latest, in_sample._periods[2], finished, at_end)
+
+
+def _add(findings: list[Finding], new: Finding) -> None:
+    if len(same := [finding for finding in findings if finding.rule is new.rule]) > 1:
+        findings.remove(same[1])
+    findings.append(new)
 
 
 @dataclass
@@ -54,23 +90,33 @@ class Traceback:
 
     stage: Stage | None = None
     stage_line: str = ""
-    last_frame: Mark = Mark.FRAME
+    work: Work | None = None
+    work_line: str = ""
+    last_frame: Mark | None = None
     last_frame_line: str = ""
+    header: str = ""
+    aside: str = ""
     ignored: bool = False
     begun: bool = False
 
-    def followed_by(self, mark: Mark, stage: Stage | None, line: str) -> "Traceback":
-        if mark is Mark.IGNORED_TRACEBACK:
+    def followed_by(self, meaning: Meaning, line: str) -> "Traceback":
+        if meaning.mark is Mark.IGNORED_TRACEBACK:
             return Traceback(ignored=True)
-        if mark is Mark.TRACEBACK:
-            return Traceback(ignored=self.ignored and not self.begun, begun=True)
-        self.last_frame, self.last_frame_line = mark, line
-        if stage and outer_stage(stage, self.stage) != self.stage:
-            self.stage, self.stage_line = stage, line
+        if meaning.mark is Mark.ASIDE:
+            return Traceback(aside=line)
+        if meaning.mark is Mark.TRACEBACK:
+            notice = Traceback() if self.begun else self
+            header = "" if _LOG_LEVEL.search(line) else line
+            return Traceback(header=header, aside=notice.aside, ignored=notice.ignored, begun=True)
+        self.last_frame, self.last_frame_line = meaning.mark, line
+        if meaning.stage and outer_stage(meaning.stage, self.stage) != self.stage:
+            self.stage, self.stage_line = meaning.stage, line
+        if meaning.work:
+            self.work, self.work_line = meaning.work, line
         return self
 
-    def ended_by(self, rule: LogRule, stage: Stage | None, line: str) -> Finding:
-        frames = [self.stage_line]
+    def ended_by(self, rule: LogRule, meaning: Meaning, line: str, source: str) -> Finding:
+        frames = [self.stage_line, self.work_line]
         if rule is CUDA_CALL and self.last_frame is Mark.PINNING:
             rule = PINNED_MEMORY
             frames.append(self.last_frame_line)
@@ -81,4 +127,11 @@ class Traceback:
         ):
             rule = REFUSED_SETTING
             frames.append(self.last_frame_line)
-        return Finding(rule, line, outer_stage(self.stage, stage), tuple(filter(None, frames)))
+        elif rule.kind in (Reason.GPU_MEMORY, Reason.HOST_MEMORY):
+            if self.work is Work.RECEIVING_OBJECTS and exceeds_the_device(line):
+                rule = GARBLED_SIZE
+            elif requested_gib(line) >= _ABSURD_GIB:
+                rule = ABSURD_SIZE
+        stage, work = outer_stage(self.stage, meaning.stage), self.work or meaning.work
+        told = tuple(dict.fromkeys(filter(None, frames)))
+        return Finding(rule, line, source, stage, work, told, self.header, self.aside)

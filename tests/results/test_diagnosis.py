@@ -11,12 +11,11 @@ import pytest
 from click.testing import CliRunner
 
 from rlvram.cli.main import rlvram
-from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.vocabulary import Reason
 from rlvram.results.logs import advice
 from rlvram.results.logs.classify import meaning_of
 from rlvram.results.logs.rules import RULES
-from rlvram.results.logs.scanner import LogScanner, diagnose_file
+from rlvram.results.logs.scanner import WENT_ON, LogScanner, diagnose_file
 
 LOGS = Path(__file__).parents[1] / "data" / "logs"
 OOM = b"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n"
@@ -29,26 +28,30 @@ ORDINARY = b"".join(
 class Case(NamedTuple):
     name: str
     log: bytes
-    exit_code: int
+    exit_code: int | None
     kind: str
     stage: str | None = None
 
 
-def whole_logs():
-    for row in csv.DictReader((LOGS / "expected.csv").read_text().splitlines()):
-        log = (LOGS / row["file"]).read_bytes()
-        yield Case(row["file"], log, int(row["exit_code"]), row["kind"])
+def whole_logs(folder):
+    for row in csv.DictReader((folder / "expected.csv").read_text().splitlines()):
+        log = (folder / row["file"]).read_bytes()
+        yield Case(row["file"], log, code_of(row["exit_code"]), row["kind"])
+
+
+def code_of(text):
+    return None if text in ("", "no code") else int(text)
 
 
 def short_logs():
     for part in (LOGS / "cases.txt").read_bytes().split(b"=== ")[1:]:
         header, log = part.split(b"\n", 1)
         name, exit_code, *expected = header.decode().split(", ")
-        yield Case(name, log, int(exit_code), *expected)
+        yield Case(name, log, code_of(exit_code), *expected)
 
 
-WHOLE = list(whole_logs())
-CASES = WHOLE + list(short_logs())
+WHOLE = list(whole_logs(LOGS))
+CASES = [*WHOLE, *whole_logs(LOGS / "field"), *short_logs()]
 
 
 def each(cases):
@@ -114,7 +117,6 @@ def test_every_rule_has_an_example():
 def test_a_gpu_memory_rule_has_advice_of_its_own_exactly_if_it_names_a_stage():
     """Where the log names no stage, the advice is chosen by the trainer's last stage."""
     assert all(bool(r.advice) == bool(r.stage) for r in RULES if r.kind == "gpu_memory")
-    assert all(rule.advice or advice.usual(rule.kind) for rule in RULES)
     assert advice.usual(Reason.GPU_MEMORY, "a stage of my own") == advice.usual(Reason.GPU_MEMORY)
 
 
@@ -142,16 +144,11 @@ def test_advice_names_the_setting_and_the_direction(name, stage, advice):
     assert advice in found.advice
 
 
-def test_advice_names_real_columns():
-    columns = set(re.findall(r"(\w+) \((?:actor_rollout_ref|data|trainer)\.", str(vars(advice))))
-    assert len(columns) > 10
-    assert columns <= set(Configuration.model_fields)
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_mangled_logs_read_the_same_in_any_chunks_and_from_their_kept_lines(seed):
     draw = random.Random(seed)
     lines = [line for case in CASES for line in case.log.splitlines(keepends=True)]
+    lines += [WENT_ON + b"\n"] * 5
     for _ in range(60):
         log = bytearray().join(draw.choices(lines, k=draw.choice([3, 10, 80])))
         for _ in range(draw.randrange(6)):
@@ -190,7 +187,7 @@ def test_memory_is_bounded_on_an_endless_line_and_on_a_flood_of_errors():
         OOM.decode().encode("utf-16-be"),
         b"\xff\xfe\x00junk\n" + OOM,
         gzip.compress(OOM.decode().encode("utf-16")),
-        gzip.compress(OOM + ORDINARY)[:-30],
+        gzip.compress(OOM + random.Random(0).randbytes(200).hex().encode())[:-30],
         gzip.compress(ORDINARY * 200) + gzip.compress(OOM),
     ],
     ids=["bom", "utf-16", "utf-16-be", "false-bom", "gzip", "torn-gzip", "appended-gzip"],

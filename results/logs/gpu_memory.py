@@ -1,0 +1,244 @@
+"""A GPU ran out of memory: the figures in torch's message, and what to change."""
+
+import math
+import re
+
+from ...protocols.vocabulary import Stage
+from .log_rule import Situation, Work
+from .settings import Settings, choices
+
+_ROLLOUT, _REF = "actor_rollout_ref.rollout", "actor_rollout_ref.ref"
+_UTILIZATION = "vllm_gpu_memory_utilization"
+_LEAST_UTILIZATION, _MOST_UTILIZATION = 0.1, 0.95
+_NOTABLE_SHARE = 0.15  # of a GPU; the contexts of a run's own processes take less
+_NO_GPU_HAS_GIB = 1024
+_SIZE = r"(?<![\d.])(\d{1,24}(?:\.\d+)?) ?(bytes|[KMGTPE]i?B)"
+_WHOSE = "nvidia-smi (rocm-smi on AMD)"
+
+
+def requested_gib(line: str) -> float:
+    return _gib(line, rf"[Tt]ried to allocate (?:more than )?{_SIZE}")
+
+
+def exceeds_the_device(line: str) -> bool:
+    capacity_gib = _capacity_gib(line)
+    return requested_gib(line) > (_NO_GPU_HAS_GIB if math.isnan(capacity_gib) else capacity_gib)
+
+
+def by_stage(situation: Situation) -> str:
+    """For a message that tells no more than that an allocation failed."""
+    own, others = _by_work(situation) or _in_stage(situation), _other_processes(situation)
+    return f"{others} Otherwise: {own}" if others else own
+
+
+def cache_too_small(situation: Situation) -> str:
+    s = situation.settings
+    changes = choices(
+        s.raise_to(_UTILIZATION, _MOST_UTILIZATION),
+        s.lower("max_model_len", least=_sequence_tokens(s)),
+        s.turn_on("parameter_offload") if s.text("parameter_offload") else "",
+        _spread_engine(s),
+    )
+    return f"The rollout engine's share of the GPU is too small for its cache. {changes}"
+
+
+def pool_ran_out(situation: Situation) -> str:
+    s = situation.settings
+    more = s.raise_to(_UTILIZATION, _MOST_UTILIZATION)
+    changes = choices(more, s.lower("max_num_seqs"), _spread_engine(s))
+    return f"SGLang's pool of tokens, which is its mem_fraction_static, ran out. {changes}"
+
+
+def budget_not_free(situation: Situation) -> str:
+    return (
+        f"vLLM asked for more than was free. {_make_room(situation.settings)} Check with {_WHOSE} "
+        "that no other job, or what is left of an earlier run, holds the GPU."
+    )
+
+
+def warm_up(situation: Situation) -> str:
+    s = situation.settings
+    changes = choices(s.lower("max_num_seqs"), _shrink_engine(s)) or choices(_more_gpus(s))
+    return f"vLLM's warm-up did not fit. {changes}"
+
+
+def graph_capture(situation: Situation) -> str:
+    s = situation.settings
+    changes = choices(_shrink_engine(s), s.lower("max_num_seqs"), s.turn_on("enforce_eager"))
+    return f"The rollout engine's CUDA graphs did not fit. {changes or choices(_more_gpus(s))}"
+
+
+def engine_weights(situation: Situation) -> str:
+    s = situation.settings
+    changes = choices(_spread_engine(s), s.turn_on("parameter_offload"))
+    return f"The rollout engine's copy of the weights did not fit. {changes}"
+
+
+def wake_up(situation: Situation) -> str:
+    changes = _make_room(situation.settings, situation.settings.turn_on("optimizer_offload"))
+    return f"The rollout engine could not take its memory back from the actor. {changes}"
+
+
+def _by_work(situation: Situation) -> str:
+    s, work = situation.settings, situation.work
+    if work is Work.GRAPH_CAPTURE:
+        return graph_capture(situation)
+    if work is Work.LOADING_ENGINE and situation.stage == Stage.INITIALIZING:
+        return engine_weights(situation)
+    if work is Work.BUILDING_ACTOR:
+        in_16_bits = s.uses_megatron or "16" in s.text("model_dtype")
+        halve = "" if in_16_bits else f"set {s['model_dtype']} to bf16"
+        changes = choices(_more_gpus(s), halve, "use a smaller model")
+        return f"The model's weights did not fit. {changes}"
+    if work is Work.OPTIMIZER or (work is Work.RELOADING and situation.stage != Stage.WEIGHT_SYNC):
+        # Offloading between stages does not help: verl brings everything back for the step.
+        what = "The optimizer's state" if work is Work.OPTIMIZER else "The model's weights"
+        changes = choices(_free_engine(s), _more_gpus(s), _train_less(s), _keep_on_host(s))
+        return f"{what} did not fit, and smaller batches would not change that. {changes}"
+    if work is Work.CRITIC_UPDATE:
+        batch = _smaller_batch(s, "critic.ppo_micro_batch_size_per_gpu", "critic.", "ppo_")
+        return f"The critic's update did not fit. {_smaller_pass(s, batch)}"
+    if work is Work.CRITIC_VALUES:
+        batch = _smaller_batch(s, "critic.forward_micro_batch_size_per_gpu", "critic.", "forward_")
+        return f"The critic's forward pass did not fit. {_smaller_pass(s, batch)}"
+    return ""
+
+
+def _in_stage(situation: Situation) -> str:
+    s, stage = situation.settings, situation.stage
+    actor_batch = _smaller_batch(s, "actor_micro_batch", "actor_rollout_ref.actor.", "ppo_")
+    if stage == Stage.INITIALIZING:
+        return f"The models did not fit at the start. {_make_room(s)}"
+    if stage in (Stage.ROLLOUT, Stage.VALIDATION):
+        changes = choices(
+            _shrink_engine(s), s.lower("max_num_seqs"), s.turn_on("parameter_offload")
+        )
+        return f"Generation needs room beside the engine's cache. {changes or _make_room(s)}"
+    if stage == Stage.ACTOR_LOGPROB:
+        batch = _smaller_batch(s, "rollout_logprob_micro_batch", f"{_ROLLOUT}.log_prob_")
+        return _smaller_pass(s, batch)
+    if stage == Stage.REFERENCE_LOGPROB:
+        return _smaller_pass(s, _smaller_batch(s, "ref_logprob_micro_batch", f"{_REF}.log_prob_"))
+    if stage == Stage.ACTOR_UPDATE:
+        return _smaller_pass(s, actor_batch, s.turn_back_on("gradient_checkpointing"))
+    if stage == Stage.WEIGHT_SYNC:
+        return f"The actor's and the rollout engine's weights share the GPU here. {_make_room(s)}"
+    if stage == Stage.CHECKPOINT:
+        changes = choices(_free_engine(s), _shrink_engine(s), _more_gpus(s))
+        return f"A checkpoint needs room for the gathered weights. {changes}"
+    changes = choices(
+        actor_batch and f"{actor_batch} if it was in the actor update",
+        _shrink_engine(s) and f"{_shrink_engine(s)} if it was in the rollout or the weight sync",
+        _free_engine(s),
+        _more_gpus(s),
+    )
+    return f"A GPU ran out of memory. {changes}"
+
+
+def _smaller_batch(s: Settings, micro_batch: str, section: str, budget_prefix: str = "") -> str:
+    """With dynamic batches, a budget of tokens takes the place of the micro batch."""
+    dynamic = s.text(f"{section}use_dynamic_bsz") or s.text("use_dynamic_bsz")
+    if dynamic != "true":
+        return s.lower_micro_batch(micro_batch)
+    budget = f"{section}{budget_prefix}max_token_len_per_gpu"
+    inherits = section.endswith("log_prob_") and not s.text(budget)
+    tokens = s.number("max_tokens_per_gpu" if inherits else budget)
+    if tokens * max(1, s.number("sequence_parallel")) <= _sequence_tokens(s):
+        return ""  # verl refuses a budget that is less than one sequence
+    return f"lower {budget} (it must still hold one prompt and response)"
+
+
+def _smaller_pass(s: Settings, batch: str, *more: str) -> str:
+    usual = [_free_engine(s), *more, s.turn_back_on("remove_padding")]
+    if batch:
+        return choices(batch, *usual, _more_gpus(s))
+    gpus = s.number("gpu_count")
+    changes = choices(
+        *usual,
+        s.lower("max_response_length"),
+        "" if s.uses_megatron else s.raise_to("sequence_parallel", gpus),
+        s.turn_on("use_fused_kernels"),
+        _more_gpus(s),
+    )
+    return f"Even one sequence at a time did not fit. {changes}"
+
+
+def _make_room(s: Settings, *more: str) -> str:
+    return choices(_shrink_engine(s), s.turn_on("parameter_offload"), *more, _more_gpus(s))
+
+
+def _shrink_engine(s: Settings) -> str:
+    return s.lower(_UTILIZATION, least=_LEAST_UTILIZATION)
+
+
+def _free_engine(s: Settings) -> str:
+    return s.turn_back_on("free_cache_engine")
+
+
+def _spread_engine(s: Settings) -> str:
+    both = f"{_more_gpus(s)} together with {s['rollout_tp_size']}"
+    return s.raise_to("rollout_tp_size", s.number("gpu_count")) or both
+
+
+def _more_gpus(s: Settings) -> str:
+    return f"raise {s['gpu_count']}"
+
+
+def _train_less(s: Settings) -> str:
+    if s.number("lora_rank") > 0:
+        return s.lower("lora_rank")
+    return f"train with LoRA by setting {s['lora_rank']}"
+
+
+def _keep_on_host(s: Settings) -> str:
+    if s.uses_megatron or s.is_on("offload_policy"):
+        return ""
+    needs = "" if s.text("strategy") == "fsdp2" else f" with {s['strategy']}=fsdp2"
+    return s.turn_on("offload_policy") + needs
+
+
+def _sequence_tokens(s: Settings) -> float:
+    return s.number("max_prompt_length") + s.number("max_response_length")
+
+
+def _other_processes(situation: Situation) -> str:
+    """Only a check: verl's own rollout engine and workers are other processes on the GPU too."""
+    s, capacity_gib = situation.settings, _capacity_gib(situation.line)
+    held_gib = _held_by_others_gib(situation.line)
+    asleep = situation.stage in (Stage.ACTOR_LOGPROB, Stage.REFERENCE_LOGPROB, Stage.ACTOR_UPDATE)
+    engine_share = 0 if asleep and not s.is_off("free_cache_engine") else s.number(_UTILIZATION)
+    if not held_gib > (max(0, engine_share) + _NOTABLE_SHARE) * capacity_gib:
+        return ""
+    return (
+        f"Other processes held {held_gib:.1f} of the GPU's {capacity_gib:.1f} GiB. They may be "
+        f"this run's own rollout engine and workers; check with {_WHOSE} whether one belongs to "
+        "another job or an earlier run, and if so, free the GPU."
+    )
+
+
+def _held_by_others_gib(line: str) -> float:
+    listed = [_in_gib(*size) for size in re.findall(rf"Process \d+ has {_SIZE}", line)]
+    if "this process has" in line and listed:
+        return sum(listed)
+    # In a container torch lists itself as one of the others, and on AMD it lists nobody.
+    own_gib = _gib(line, rf"this process has {_SIZE}", rf"{_SIZE} reserved in total")
+    if math.isnan(own_gib):
+        spare_gib = max(0, _gib(line, rf"{_SIZE} is reserved by PyTorch"))
+        own_gib = _gib(line, rf"{_SIZE} is allocated by PyTorch") + spare_gib
+    if math.isnan(own_gib):
+        return max(listed) if len(listed) > 1 else 0
+    return _capacity_gib(line) - _gib(line, rf"{_SIZE} (?:is )?free") - own_gib
+
+
+def _capacity_gib(line: str) -> float:
+    return _gib(line, rf"total capaci?ty of {_SIZE}", rf"{_SIZE} total capacity")
+
+
+def _gib(line: str, *patterns: str) -> float:
+    """The first of these sizes that the line has; else NaN, so that no comparison holds."""
+    found = (re.search(pattern, line) for pattern in patterns)
+    return next((_in_gib(*size.groups()) for size in found if size), math.nan)
+
+
+def _in_gib(figure: str, unit: str) -> float:
+    return float(figure) * 1024.0 ** ("bKMGTPE".index(unit[0]) - 3)

@@ -1,0 +1,87 @@
+"""What a rule is, and what a line that matches one has shown."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ...protocols.vocabulary import Reason, Stage
+from .settings import Settings
+
+
+class Weight(Enum):
+    """How well a message explains a failure, the best first."""
+
+    CAUSE = auto()  # explains the failures around it
+    SYMPTOM = auto()  # decides when no cause is known
+    DEATH = auto()  # something ended and the line does not say why
+    EXCEPTION = auto()  # programs survive these, so only the last one counts
+    ECHO = auto()  # passes on an error that another line names
+
+
+class Work(Enum):
+    """What a traceback's frames were doing, where the stage does not tell enough."""
+
+    OPTIMIZER = auto()
+    RELOADING = auto()  # bringing offloaded weights back to the GPU
+    CRITIC_UPDATE = auto()
+    CRITIC_VALUES = auto()
+    GRAPH_CAPTURE = auto()
+    LOADING_ENGINE = auto()
+    BUILDING_ACTOR = auto()
+    RECEIVING_OBJECTS = auto()  # a collective in which another rank says how much to allocate
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that advice may depend on."""
+
+    settings: Settings
+    stage: str | None = None
+    work: Work | None = None
+    line: str = ""  # the deciding one
+
+
+# A text names a setting in braces, as in {gpu_count}.
+Advice = str | Callable[[Situation], str]
+
+
+@dataclass(frozen=True, eq=False)
+class LogRule:
+    """A known message, and the kind of failure that it shows.
+
+    Patterns see every digit as 0, so that lines which differ only in their figures are read once.
+    """
+
+    kind: Reason
+    weight: Weight
+    pattern: str
+    advice: Advice = ""  # if empty, the usual advice for its kind
+    stage: Stage | None = None  # if the message is printed in one stage only
+    fatal: bool = True  # a run does not survive it
+    ends_run: bool = False  # printed as the whole run ends; no later line undoes it
+    by_scheduler: bool = False
+    at_any_level: bool = False  # has a format of its own, or is logged as a mere warning
+    overrules_gpu_memory: bool = False  # CUDA may report this as its own lack of memory
+    only_first: bool = False  # also printed while a run that has failed is torn down
+    exit_codes: tuple[int, ...] = ()  # counts only with one of these
+    unless: str = ""  # a pattern that voids the match; it sees the line's true digits
+
+    def __deepcopy__(self, memo: object) -> "LogRule":
+        return self  # rules are told apart by identity
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    """A line of the log that matches a rule."""
+
+    rule: LogRule
+    line: str
+    source: str  # the process that printed it, if the line says
+    stage: Stage | None
+    work: Work | None
+    frames: tuple[str, ...]  # the lines of its traceback that told the stage, work or kind
+    header: str  # "Traceback ...", if Python printed that itself and not through a logger
+    aside: str  # Python's notice that it arose from another exception, or in a thread
+
+    def lines(self) -> list[str]:
+        return [line for line in (self.aside, self.header, *self.frames, self.line) if line]

@@ -1,0 +1,277 @@
+"""The rules for a run that is set up wrongly. Patterns see every digit as 0."""
+
+from functools import partial
+
+from ...protocols.vocabulary import Reason, Stage
+from . import advice
+from .log_rule import LogRule, Weight
+
+# A message that is only ever printed by a program that gives up.
+_refusal = partial(LogRule, Reason.CONFIGURATION, Weight.CAUSE, stage=Stage.INITIALIZING)
+# An exception that also appears in good runs, where something catches it.
+_mistake = partial(LogRule, Reason.CONFIGURATION, Weight.EXCEPTION, fatal=False)
+# A native library's last words when the job's limits are too tight for it.
+_limit = partial(LogRule, Reason.CONFIGURATION, Weight.SYMPTOM, at_any_level=True, only_first=True)
+
+SETUP_RULES = (
+    # A program refused to start.
+    _refusal(r"rlvram: configuration error: ", advice.AS_IT_SAYS, at_any_level=True),
+    _refusal(
+        r"Could not (?:override '|(?:append to|delete from) config\.)|Error parsing override '"
+        r"|hydra\.errors\.(?:ConfigComposition|MissingConfig|OverrideParse)"
+        r"|Ambiguous value for argument '"
+        r"|(?:mismatched|extraneous) input '.{0,200}' expecting|no viable alternative at input '"
+        r"|LexerNoViableAltException|Error merging override |missing EQUAL at '"
+        r"|Cannot find primary config '|In '[\w/.]+': Could not (?:find|load) '",
+        advice.OVERRIDE,
+    ),
+    _refusal(
+        r"Expandable segments are not compatible with memory pool"
+        r"|MemPool doesn't currently support expandable_segments"
+        r"|TorchMemorySaver is disabled .{0,40}because expandable_segments"
+        r"|is incompatible with PYTORCH_\w*ALLOC_CONF=expandable_segments",
+        advice.EXPANDABLE,
+    ),
+    _refusal(
+        r"pidfd_getfd: Operation not permitted|does not support the pidfd_\w+ syscall"
+        r"|Tensors allocated with expandable_segments:True cannot be shared",
+        advice.SHARING_TENSORS,
+        stage=None,
+    ),
+    _refusal(
+        r"Unrecognized (?:CachingAllocator option|key '.{0,80}' in .{0,20}allocator config)"
+        r"|CachingAllocator option \w+ too small|Expected a single True/False argument for"
+        r"|Unknown allocator backend|garbage_collect\w+ (?:too (?:small|big)|is invalid)",
+        advice.ALLOCATOR,
+    ),
+    _refusal(
+        r"Using V\d \w*LLMEngine, but envs\.VLLM_USE_V\d=False"
+        r"|(?:backends have been removed|require the V\d engine)\. Set VLLM_USE_V\d",
+        advice.NEEDS_V1,
+    ),
+    _refusal(
+        r"Using V\d \w*LLMEngine, but envs\.VLLM_USE_V\d=True"
+        r"|VLLM_USE_V\d=\d is not supported with",
+        advice.REFUSES_V1,
+    ),
+    _refusal(
+        r"Please don't set ROCR_VISIBLE_DEVICES|Inconsistent GPU visibility env vars"
+        r"|Please use (?:the same HIP_VISIBLE_DEVICES or|HIP_VISIBLE_DEVICES instead of ROCR)",
+        advice.ROCR,
+    ),
+    _refusal(r"AF_UNIX path length cannot exceed", advice.SOCKET_PATH),
+    _refusal(
+        r"srun: error: .{0,120}(?:CPU binding outside of job step|Unable to satisfy cpu bind)"
+        r"|srun: fatal: .{0,160}(?:mutually exclusive|set by two different environment variables)",
+        advice.NESTED_SRUN,
+        at_any_level=True,
+    ),
+    _refusal(
+        r"(?:sbatch|srun|salloc): error: .{0,80}(?:[Ii]nvalid (?:partition|account|qos|generic res"
+        r"|feature|wckey|job array)|node configuration is not available|violates accounting/QOS"
+        r"|time limit is invalid|More processors requested than permitted"
+        r"|Memory specification can not be satisfied)",
+        advice.REQUEST,
+        at_any_level=True,
+    ),
+    _refusal(
+        r"FATAL: +(?:.{0,40}could not open image|container creation failed: "
+        r".{0,300}(?:doesn't exist|Permission denied)"
+        r"|.{0,200}(?:executable file not found|image format not recognized))",
+        advice.CONTAINER,
+        at_any_level=True,
+    ),
+    _refusal(
+        r"Duplicate GPU detected ?: rank|Total available GPUs \S+ is less than"
+        r"|Attempting to start raylet with \d+ GPU|Ray does not allocate any GPUs on the driver",
+        advice.GPU_ACCESS,
+    ),
+    _refusal(
+        r"number of required \w+ exceeds the total number of available"
+        r"|World size \(\d+\) is larger than the number of available GPUs"
+        r"|please ensure that world_size \(\d+\) is less than|Cannot provide a placement group"
+        r"|You don't have enough GPUs available in a current node|Current node has no GPU available"
+        r"|tensor parallel size should be less than or equal to the world size"
+        r"|local rank \d+ is out of bounds|local_world_size \(\d+\) (?:must be less|exceeds)",
+        advice.too_few_gpus,
+    ),
+    _refusal(r"The memory capacity is unbalanced", advice.SHARED_GPU),
+    _refusal(
+        r"(?:heads|world_size).{0,60} divisible by (?:ulysses|sequence.parallel)"
+        r"|When using sequence parallelism .{0,60}you must enable",
+        advice.SEQUENCE_PARALLEL,
+        stage=None,
+    ),
+    _refusal(
+        r"rollout world_size: \d+ is not divisible by|tp_size \S* ?must be divisible by"
+        r"|(?:heads|gpus_per_node).{0,30} be divisible by (?:tensor.(?:model.)?parallel|tp_size)"
+        r"|world_size \d+ must be divisible by gpus_per_node",
+        advice.TENSOR_PARALLEL,
+    ),
+    _refusal(
+        r"n_gpus \(\d+\) must be divisible by model_parallel_size"
+        r"|world.size \(\d+\) is not divisible by|must be a multiple of tensor_model_parallel_size",
+        advice.MODEL_PARALLEL,
+    ),
+    _refusal(
+        r"max_token_len must be greater than the sequence length"
+        r"|A forced group exceeds max_token_len|Cannot satisfy max_token_len",
+        advice.token_budget,
+        stage=None,
+    ),
+    _refusal(
+        r"offload_to_cpu=True and NO_SHARD is not supported", advice.unsharded_summon, stage=None
+    ),
+    _refusal(r"To use layered_summon, you must make sure", advice.NEEDS_BASE_MODEL, stage=None),
+    _refusal(
+        r"Reward function (?:file .{0,300} not found|'.{0,80}' not found in)"
+        r"|Custom (?:module|type) file .{0,300}not found|Object not found in module"
+        r"|Unknown reward manager",
+        advice.REWARD,
+    ),
+    # Ray ran into a limit of the job.
+    _limit(
+        r"(?:pthread_create(?:\(\))? failed|Thread creation failed|\bthread|what\(\)|\bfork)"
+        r"(?: for thread \d+ of \d+| constructor failed)?: +Resource temporarily unavailable",
+        advice.THREADS,
+    ),
+    _limit(
+        r"(?:Failed|Unable) to register worker (?:\w+ )?(?:to|with) [Rr]aylet",
+        advice.RAY_START,
+        Stage.INITIALIZING,
+    ),
+    _mistake(
+        r"can't start new thread|ThreadPoolBuildError|failed to spawn thread"
+        r"|^(?:BlockingIOError: \[Errno \d+\]|RuntimeError:) Resource temporarily unavailable",
+        advice.THREADS,
+    ),
+    _mistake(r"Too many open files", advice.OPEN_FILES),
+    _mistake(
+        r"The current node (?:timed out during startup|has not been updated within)"
+        r"|while waiting for node to startup|Failed to start GCS|Timed out waiting for node info",
+        advice.RAY_START,
+        Stage.INITIALIZING,
+    ),
+    _mistake(
+        r"Could not find any running Ray instance|Found multiple active Ray instances"
+        r"|When connecting to an existing cluster, ",
+        advice.RAY_ADDRESS,
+        Stage.INITIALIZING,
+    ),
+    # The run then waits for ever, or gets what it asked for later.
+    LogRule(
+        Reason.CONFIGURATION,
+        Weight.ECHO,
+        r"Error: No available node types can fulfill resource request",
+        advice.RAY_RESOURCES,
+        fatal=False,
+        at_any_level=True,
+    ),
+    # A job script goes on after such a line, unless it was its last command.
+    _mistake(
+        r"python[\d.]*: (?:No module named|can't open file|Error while finding module spec)"
+        r"|error: execve\(\): .{0,300}(?:No such file|Permission denied)",
+        advice.ENVIRONMENT,
+        Stage.INITIALIZING,
+        at_any_level=True,
+    ),
+    _mistake(
+        r": command not found$|: error while loading shared libraries: "
+        r"|(?:sh|env|\d|exec): \S+ (?:No such file or directory|Permission denied|not found)$",
+        advice.ENVIRONMENT,
+        Stage.INITIALIZING,
+        at_any_level=True,
+        exit_codes=(126, 127),
+    ),
+    # The run is set up wrongly.
+    _mistake(
+        r"^(?:ModuleNotFound|Import)Error: (?!sys\.meta_path is None|.*failed to map segment)"
+        r"|PackageNotFoundError|^OSError: \S+\.so\S* "
+        r"(?:cannot open shared object|undefined symbol)|^RuntimeError: Failed to import \w"
+        r"|no kernel image is available|NVIDIA driver on your system is too old"
+        r"|CUDA driver version is insufficient|PTX was compiled with an unsupported toolchain"
+        r"|Torch not compiled with CUDA|FlashAttention only supports|Bfloat\d+ is only supported"
+        r"|HIP error: invalid device function|hipErrorNoBinaryForGpu|Could not find nvcc",
+        advice.ENVIRONMENT,
+    ),
+    _mistake(
+        r"No CUDA GPUs are available|Found no NVIDIA driver|CUDA error: invalid device ordinal"
+        r"|no CUDA-capable device is detected|CUDA driver initialization failed"
+        r"|Unexpected error from cudaGetDeviceCount|Failed to infer device type"
+        r"|No accelerator \(.{0,40}is available|only supported with GPUs, no GPUs found"
+        r"|is not visible in \w+_VISIBLE_DEVICES|visible device ordinal \d+ is out of range",
+        advice.GPU_ACCESS,
+    ),
+    _mistake(
+        r"No HIP GPUs are available|HIP error: invalid device ordinal|hipErrorNoDevice"
+        r"|no ROCm-capable device is detected|Unexpected error from hipGetDeviceCount"
+        r"|HIP_VISIBLE_DEVICES contains more devices than",
+        advice.AMD_GPU_ACCESS,
+    ),
+    _mistake(
+        r"environment variable \w+ expected, but not set|Environment variable '\w+' not found"
+        r"|^KeyError: '(?:RANK|LOCAL_RANK|WORLD_SIZE|MASTER_(?:ADDR|PORT)|\w+_VISIBLE_DEVICES)'"
+        r"|VLLM_ATTENTION_BACKEND is set to|Invalid value '.{0,80}' for VLLM_"
+        r"|CUDA_HOME environment variable is not set|CUDA_DEVICE_MAX_CONNECTIONS",
+        advice.VARIABLE,
+    ),
+    _mistake(
+        r"omegaconf\.errors\.|Key '\w+' is not in struct|Missing mandatory value: "
+        r"|Config\.__init__\(\) got an unexpected keyword|Error locating target '",
+        advice.OVERRIDE,
+    ),
+    _mistake(
+        r"(?:RepositoryNotFound|RevisionNotFound|GatedRepo|LocalEntryNotFound|HFValidation)Error"
+        r"|OfflineModeIsEnabled|is not a local folder and is not a valid model identifier"
+        r"|trying to access a gated repo|couldn't find (?:them|it) in the cached files"
+        r"|does not appear to have a file named|Incorrect path_or_model_id|Repo id must "
+        r"|Can't load (?:the configuration of|tokenizer for)|Unrecognized model in "
+        r"|Transformers does not recognize this architecture|trust_remote_code=True"
+        r"|Model architectures .{0,120} are not supported|Error no file named "
+        r"|Cannot find any model weights|Invalid repository ID or local directory"
+        r"|adapter_config\.json not found|^FileNotFoundError: .{0,400}\.safetensors\b",
+        advice.MODEL,
+    ),
+    _mistake(r"^FileNotFoundError: .{0,400}_world_size_\d+_rank_\d+\.pt", advice.RESUME),
+    _mistake(
+        r"FileNotFoundError: (?:.{0,400}\.(?:parquet|jsonl|csv|arrow)\b|Unable to find ')"
+        r"|DatasetNotFoundError|Parquet magic bytes not found|Unsupported file format: ",
+        advice.DATA,
+    ),
+    _mistake(
+        r"(?:Train|Validation) dataloader is empty|num_samples should be a positive integer",
+        advice.NO_BATCH,
+    ),
+    _mistake(
+        r"Prompt length \d+ is longer than|sequence_length=\d+ is larger than \S*max_length",
+        advice.LONG_PROMPT,
+    ),
+    _mistake(r"Reward function is not implemented", advice.NO_REWARD),
+    _mistake(r"Please set at least one of '|You have set both '", advice.BATCH_KEYS),
+    _mistake(
+        r"^(?:Assertion|Value)Error: .{0,200}(?:[Bb]atch.size|micro_bsz)"
+        r".{0,120}(?:divisible|must be >=|should be larger)|only support equal chunk"
+        r"|with length divisible by chunks|data size must be divisible by|\] < k_partitions"
+        r"|Got (?:mini_batch_size|batch_size_per_dp)=\d+ and ",
+        advice.BATCH,
+    ),
+    _mistake(
+        r"^(?:Assertion|Value)Error: (?:\d+ is not divisible by \d+$"
+        r"|.{0,200}(?:world_size|attention heads).{0,120}divisible)",
+        advice.TENSOR_PARALLEL,
+    ),
+    _mistake(r"max_num_batched_tokens (?:\(\d+\) )?(?:is smaller|must be)", advice.BATCHED_TOKENS),
+    _mistake(
+        r"User-specified max_model_len \(\d+\) is greater|is longer than the maximum model length"
+        r"|max_model_len \(\d+\) should be less than|is longer than the model's context length"
+        r"|User-specified context_length \(\d+\) is greater|greater than max_lora_rank"
+        r"|model context length should be greater than total sequence length"
+        r"|alloc_req_slots runs out of memory"
+        r"|validation errors? for \w+Config\b|GPU memory utilization must be less"
+        r"|Target modules? .{0,200} not found in the base model",
+        advice.ENGINE_SETTING,
+    ),
+)
+
+# Tried on another exception, when a library's own check of its settings raised it.
+REFUSED_SETTING = _mistake(r"\b(?:Assertion|Value|NotImplemented)Error\b", advice.REFUSED_SETTING)

@@ -1,0 +1,220 @@
+"""Advice follows from the settings that a log or a campaign holds."""
+
+import csv
+import pprint
+import re
+from pathlib import Path
+
+import pytest
+
+from rlvram.protocols.configuration import Configuration
+from rlvram.protocols.vocabulary import Stage
+from rlvram.results.logs import advice
+from rlvram.results.logs.log_rule import Situation, Work
+from rlvram.results.logs.logged_settings import LoggedSettings
+from rlvram.results.logs.rules import RULES
+from rlvram.results.logs.scanner import LogScanner, diagnose_file
+from rlvram.results.logs.settings import Settings
+
+LOGS = Path(__file__).parents[1] / "data" / "logs"
+FIELD = list(csv.DictReader((LOGS / "field" / "expected.csv").read_text().splitlines()))
+ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+MICRO_BATCH = f"{ACTOR}.ppo_micro_batch_size_per_gpu"
+OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
+DEVICE = "GPU 0 has a total capacity of 80.00 GiB of which 1.00 GiB is free."
+
+
+def banner(*overrides):
+    return f"Error executing job with overrides: {list(overrides)}\n"
+
+
+def failure(*functions, error=OOM):
+    frames = "".join(f'  File "/v/a.py", line 1, in {function}\n' for function in functions)
+    return f"Traceback (most recent call last):\n{frames}{error}\n"
+
+
+def advised(log, **known):
+    scanner, replayed = LogScanner(), LogScanner()
+    for start in range(0, len(log), 1000):
+        scanner.feed(log[start : start + 1000].encode())
+    replayed.feed("\n".join(scanner.kept_lines()).encode())
+    assert replayed.diagnosis(1, **known) == scanner.diagnosis(1, **known)
+    return scanner.diagnosis(1, **known).advice
+
+
+def all_advice(settings):
+    """Of every rule, and of every stage and work where the rule leaves that open."""
+    places = [(stage, work) for stage in (None, *Stage) for work in (None, *Work)]
+    return {
+        advice.worded(rule.kind, Situation(settings, stage, work), rule.advice)
+        for rule in RULES
+        for stage, work in ([(None, None)] if rule.advice else places)
+    }
+
+
+@pytest.mark.parametrize("row", FIELD, ids=lambda row: row["file"])
+def test_field_logs_get_advice_that_helps(row):
+    exit_code = int(row["exit_code"]) if row["exit_code"] else None
+    found = diagnose_file(LOGS / "field" / row["file"], exit_code)
+    assert found.kind == row["kind"]
+    assert re.search(row["advice_matches"], found.advice)
+    assert not (row["advice_avoids"] and re.search(row["advice_avoids"], found.advice))
+
+
+def printed_config(micro_batch):
+    actor = {"optim": {"betas": [0.9, 0.99], "kwargs": {}}, "note": "a } in a text" * 9}
+    config = {
+        "actor_rollout_ref": {"actor": {**actor, "ppo_micro_batch_size_per_gpu": micro_batch}},
+        "critic": {"ppo_micro_batch_size_per_gpu": 3 - micro_batch},
+    }
+    other = "(WorkerDict pid=7) }\n"
+    lines = pprint.pformat(config).splitlines()
+    return "".join(f"\x1b[36m(TaskRunner pid=3)\x1b[0m {line}\n{other}" for line in lines)
+
+
+SOURCES = {
+    "banner": lambda n: banner(f"{MICRO_BATCH}={n}"),
+    "long banner": lambda n: banner(*["a.b=c"] * 500, f"++{MICRO_BATCH}={n}", *["a.b=c"] * 500),
+    "last word": lambda n: banner(f"{MICRO_BATCH}={3 - n}", f"{MICRO_BATCH}={n}"),
+    "shell trace": lambda n: f"+ python3 -m verl.trainer.main_ppo {MICRO_BATCH}={n} a=b\n",
+    "older key": lambda n: banner(
+        f"{ACTOR}.ppo_micro_batch_size={4 * n}", "trainer.n_gpus_per_node=4"
+    ),
+    "printed config": printed_config,
+}
+
+
+@pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
+def test_a_micro_batch_is_lowered_only_above_1(source):
+    assert "micro_batch" not in advised(source(1) + failure("update_actor"))
+    assert "Lower actor_micro_batch" in advised(source(2) + failure("update_actor"))
+
+
+def test_a_hint_in_the_log_is_not_a_setting():
+    assert "micro_batch" in advised(f"Try {MICRO_BATCH}=1.\n" + failure("update_actor"))
+
+
+def test_the_campaigns_settings_beat_the_logs_and_its_stage_only_fills_in(tmp_path):
+    (log := tmp_path / "log").write_text(banner(f"{MICRO_BATCH}=1") + failure("f"))
+    row = Configuration(configuration_id="a", gpu_count=1, actor_micro_batch=4)
+    found = diagnose_file(log, 1, settings=row.settings(), stage="actor_update")
+    assert found.stage == "actor_update"
+    assert found.advice.startswith("Lower actor_micro_batch")
+    log.write_text(failure("update_weights"))
+    assert diagnose_file(log, 1, stage="actor_update").stage == "weight_sync"
+
+
+@pytest.mark.parametrize(
+    ("function", "budget"),
+    [
+        ("update_actor", f"{ACTOR}.ppo_max_token_len_per_gpu"),
+        ("compute_log_prob", f"{ROLLOUT}.log_prob_max_token_len_per_gpu"),
+        ("compute_ref_log_prob", "actor_rollout_ref.ref.log_prob_max_token_len_per_gpu"),
+        ("update_critic", "critic.ppo_max_token_len_per_gpu"),
+    ],
+)
+def test_dynamic_batches_lower_their_budget_while_it_holds_more_than_a_sequence(function, budget):
+    dynamic = (f"{ACTOR}.use_dynamic_bsz=True", "data.max_response_length=1536")
+    roomy = advised(banner(*dynamic, f"{budget}=4096") + failure(function))
+    tight = advised(banner(*dynamic, f"{budget}=2048") + failure(function))
+    assert f"Lower {budget}" in roomy
+    assert "max_token_len" not in tight
+    assert "micro_batch" not in roomy + tight
+
+
+def test_no_advice_asks_for_a_change_that_is_made_already():
+    extremes = {
+        "actor_micro_batch": 1,
+        "rollout_logprob_micro_batch": 1,
+        "ref_logprob_micro_batch": 1,
+        "critic.ppo_micro_batch_size_per_gpu": 1,
+        "critic.forward_micro_batch_size_per_gpu": 1,
+        "max_num_seqs": 1,
+        "rollout_tp_size": 1,
+        "total_training_steps": 1,
+        "max_actor_ckpt_to_keep": 1,
+        "vllm_gpu_memory_utilization": 0.1,
+        "max_response_length": 1,
+        "max_prompt_length": 1,
+        "max_model_len": 2,
+        "lora_rank": 1,
+    }
+    switches = ["parameter_offload", "optimizer_offload", "free_cache_engine", "offload_policy"]
+    switches += ["enforce_eager", "layered_summon", "gradient_checkpointing", "remove_padding"]
+    switches += ["use_fused_kernels"]
+    for on, verbs in ((True, "lower|turn on|LoRA by"), (False, "lower|turn off|LoRA by")):
+        columns = extremes | dict.fromkeys(switches, on)
+        # Through a log, so that a key which the scanner drops fails here too.
+        keys = {name: Settings()[name].split("(")[-1].rstrip(")") for name in columns}
+        logged = LoggedSettings()
+        logged.read(banner(*(f"{keys[name]}={v}" for name, v in columns.items())).encode())
+        for settings in (Settings(None, columns), Settings(logged.arguments())):
+            texts = all_advice(settings) - {advice.SHARED_MEMORY}  # it lowers Ray's share
+            assert [text for text in texts if re.search(rf"(?i)\b(?:{verbs})\b", text)] == []
+
+
+def test_advice_gives_verls_key_for_every_setting():
+    texts = " ".join(all_advice(Settings()))
+    named = re.findall(r"(?i:lower|raise|turn o\w+|set|choose) ([a-z]+_\w+)([\w.]| \()?", texts)
+    assert len(named) > 50
+    assert [name for name, key_follows in named if not key_follows] == []
+    assert "{" not in texts
+
+
+@pytest.mark.parametrize(
+    ("log", "says", "never"),
+    [
+        (
+            banner(f"{MICRO_BATCH}=8") + failure("update_actor", "_optimizer_step"),
+            "optimizer's state.*LoRA.*offload_policy",
+            "micro|optimizer_offload",
+        ),
+        (
+            banner("actor_rollout_ref.model.lora_rank=64") + failure("optimizer_step"),
+            "lower lora_rank",
+            "with LoRA",
+        ),
+        (failure("update_actor", "load_fsdp_model_to_gpu"), "weights did not fit", "micro"),
+        (failure("init_model", "_build_model_optimizer"), "model_dtype", "utilization|optimizer"),
+        (failure("update_critic", "backward"), r"critic\.ppo_micro", "actor_micro"),
+        (
+            banner(f"{ROLLOUT}.free_cache_engine=False") + failure("update_actor"),
+            "turn on free_cache_engine",
+            "gradient",
+        ),
+        (
+            banner(f"{ACTOR}.megatron.param_offload=True") + failure("wake_up"),
+            "Lower vllm_gpu_memory_utilization",
+            "offload",
+        ),
+        (banner() + "MemoryError\n", "--mem", "offload"),
+        (
+            banner("trainer.save_freq=-1") + "OSError: [Errno 28] No space left on device\n",
+            "Free space",
+            "to_keep|save_freq",
+        ),
+    ],
+)
+def test_advice_fits_what_was_being_allocated(log, says, never):
+    text = advised(log)
+    assert re.search(says, text)
+    assert not re.search(never, text)
+
+
+@pytest.mark.parametrize(
+    ("holders", "utilization", "asks"),
+    [
+        ("Process 9 has 60.00 GiB memory in use. this process has 19.00 GiB memory", 0.3, True),
+        ("Process 9 has 60.00 GiB memory in use. this process has 19.00 GiB memory", 0.8, False),
+        ("Process 9 has 500.00 MiB memory in use. this process has 78.00 GiB memory", 0.3, False),
+        # A container's own process, under its pid on the host.
+        ("Process 9 has 79.00 GiB memory in use. 77.00 GiB is allocated by PyTorch", 0.3, False),
+        ("Of the allocated memory 9.00 GiB is allocated by PyTorch", 0.3, True),
+    ],
+)
+def test_another_job_is_suspected_only_of_memory_that_the_run_cannot_explain(
+    holders, utilization, asks
+):
+    log = failure("update_weights", error=f"{OOM} {DEVICE} {holders}")
+    text = advised(log, settings={"vllm_gpu_memory_utilization": utilization})
+    assert ("another job" in text) == asks
