@@ -7,7 +7,7 @@ from . import gpu_memory
 from .log_rule import Advice, Situation
 from .settings import Settings, choices
 
-_NUM_CPUS = "ray_kwargs.ray_init.num_cpus (ray_init.num_cpus in verl 0.4 and 0.5)"
+_NUM_CPUS = "ray_kwargs.ray_init.num_cpus (ray_init.num_cpus in older verl)"
 
 CANCELLED = "The job was cancelled, and the log does not say why. sacct shows by whom."
 SHARED_MEMORY = (
@@ -111,6 +111,8 @@ SEQUENCE_PARALLEL = (
     "Choose {sequence_parallel} so that it divides both {gpu_count} and the model's attention "
     "heads. Above 1, it needs {remove_padding}."
 )
+EAGER = "This verl cannot free the cache beside CUDA graphs. Set {enforce_eager} to True."
+LOGGER = "Give the job WANDB_API_KEY or WANDB_MODE=offline, or take wandb out of trainer.logger."
 NEEDS_BASE_MODEL = "With layered_summon, set {load_format} to safetensors."
 ENGINE_SETTING = (
     "The model or the rollout engine refused the setting that the line names. {max_model_len} "

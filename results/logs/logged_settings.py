@@ -37,11 +37,15 @@ class LoggedSettings:
         self._config_source = ""
         self._config_lines_left = 0
 
-    def read(self, block: bytes) -> None:
-        if self._sections or _may_hold_settings(block):
-            for raw in block.split(b"\n"):
-                if self._sections or _may_hold_settings(raw):
-                    self._read_line(raw)
+    def read(self, block: bytes, distinct: bytes) -> None:
+        """`distinct` has one of each of the block's lines, and is quicker to search."""
+        if not self._sections and not _may_hold_settings(distinct):
+            return
+        previous = b""
+        for raw in block.split(b"\n"):
+            if self._sections or (_may_hold_settings(raw) and raw != previous):
+                self._read_line(raw)
+                previous = b"" if self._sections else raw
 
     def arguments(self) -> list[str] | None:
         return None if self._values is None else [f"{k}={v}" for k, v in self._values.items()]

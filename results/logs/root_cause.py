@@ -24,6 +24,7 @@ _MAY_FOLLOW_GPU_MEMORY = (Reason.GPU_MEMORY, Reason.COMMUNICATION, Reason.TIMEOU
 _BUG = re.compile(
     r"\b(?:Assertion|Attribute|Index|Key|Name|NotImplemented|Permission|Type|Value|ZeroDivision)"
     r"Error\b(?!: '/|.*(?:NoneType|closed file))"
+    r"|\bFileNotFoundError: .*: '(?!/tmp/|/dev/shm/|/psm_)"
 )
 _EXCEPTION_TYPE = re.compile(r"\w*(?:Error|Exception)\b")
 

@@ -33,6 +33,7 @@ CUDA_CALL = _gpu(
     r"|Triton Error \[(?:CUDA|HIP)\]: .{0,30}out of memory|DEVICE_ALLOCATION_FAILED"
     r"|(?:CU|HIP)(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_ALLOC_FAILED|miopenStatusAllocFailed"
     r"|rocblas_status_memory_error|Failed to CUDA c?alloc"
+    r"|MIOpen.{0,200}Memory not available to allocate buffer"
     r"|(?:Cuda|CUDA|HIP|Hip|MIOpen) (?:failure|[Ee]rror).{0,120}['(]out of memory"
 )
 HYDRA_BANNER = _echo(r"Error executing job with overrides", ends_run=True)

@@ -89,19 +89,22 @@ class LogScanner:
         return finished
 
     def _read(self, block: bytes) -> None:
-        self._settings.read(block)
         self._last_line = _last_line(block) or self._last_line
         # Most of a long log is a few lines with changing figures: read each shape once.
         shapes = block.translate(_DIGITS_TO_ZERO).split(b"\n")
         distinct = set(shapes)
+        self._settings.read(block, b"\n".join(distinct))
         meanings = meanings_of(distinct, CUES)
         if self._awaits_steps or any(m.rule or m.mark is Mark.FINISH for m in meanings.values()):
             meanings |= meanings_of(distinct, STEP_CUES)
         if not meanings:
             return
+        step, awaits_steps = Mark.STEP, self._awaits_steps
         for shape, raw in zip(shapes, block.split(b"\n"), strict=True):
-            if meaning := meanings.get(shape):
+            meaning = meanings.get(shape)
+            if meaning and (awaits_steps or meaning.mark is not step):
                 self._take(meaning, raw)
+                awaits_steps = self._awaits_steps
 
     @property
     def _awaits_steps(self) -> bool:
@@ -111,9 +114,8 @@ class LogScanner:
         if meaning.mark is Mark.WENT_ON:
             self._went_on, self._findings, self._in_sample = True, Findings(), Findings()
         elif meaning.mark is Mark.STEP:
-            if self._awaits_steps:
-                self._findings.add_step(printable(raw))
-                self._in_sample = Findings()
+            self._findings.add_step(printable(raw))
+            self._in_sample = Findings()
         elif meaning.mark is Mark.FINISH:
             if not is_unfinished_bar(line := printable(raw)):
                 self._findings.add_finish(line)

@@ -29,7 +29,8 @@ SETUP_RULES = (
         r"Expandable segments are not compatible with memory pool"
         r"|MemPool doesn't currently support expandable_segments"
         r"|TorchMemorySaver is disabled .{0,40}because expandable_segments"
-        r"|is incompatible with PYTORCH_\w*ALLOC_CONF=expandable_segments",
+        r"|is incompatible with PYTORCH_\w*ALLOC_CONF=expandable_segments"
+        r"|expandable_segment_ INTERNAL ASSERT FAILED",
         advice.EXPANDABLE,
     ),
     _refusal(
@@ -126,9 +127,10 @@ SETUP_RULES = (
     _refusal(
         r"Reward function (?:file .{0,300} not found|'.{0,80}' not found in)"
         r"|Custom (?:module|type) file .{0,300}not found|Object not found in module"
-        r"|Unknown reward manager",
+        r"|Unknown reward manager|Error loading module from '",
         advice.REWARD,
     ),
+    _refusal(r"disable CUDA graph \(enforce_eager = False\) if free cache engine", advice.EAGER),
     # Ray ran into a limit of the job.
     _limit(
         r"(?:pthread_create(?:\(\))? failed|Thread creation failed|\bthread|what\(\)|\bfork)"
@@ -199,7 +201,9 @@ SETUP_RULES = (
         r"|no CUDA-capable device is detected|CUDA driver initialization failed"
         r"|Unexpected error from cudaGetDeviceCount|Failed to infer device type"
         r"|No accelerator \(.{0,40}is available|only supported with GPUs, no GPUs found"
-        r"|is not visible in \w+_VISIBLE_DEVICES|visible device ordinal \d+ is out of range",
+        r"|is not visible in \w+_VISIBLE_DEVICES|visible device ordinal \d+ is out of range"
+        r"|^AssertionError: Invalid device id|device < num_gpus INTERNAL ASSERT FAILED"
+        r"|invalid literal for int\(\) with base \d+: '(?:GPU|MIG)-",
         advice.GPU_ACCESS,
     ),
     _mistake(
@@ -229,13 +233,15 @@ SETUP_RULES = (
         r"|Transformers does not recognize this architecture|trust_remote_code=True"
         r"|Model architectures .{0,120} are not supported|Error no file named "
         r"|Cannot find any model weights|Invalid repository ID or local directory"
-        r"|adapter_config\.json not found|^FileNotFoundError: .{0,400}\.safetensors\b",
+        r"|adapter_config\.json not found"
+        r"|^FileNotFoundError: .{0,400}(?:\.safetensors|/(?:config|tokenizer\w*)\.json)\b",
         advice.MODEL,
     ),
     _mistake(r"^FileNotFoundError: .{0,400}_world_size_\d+_rank_\d+\.pt", advice.RESUME),
     _mistake(
         r"FileNotFoundError: (?:.{0,400}\.(?:parquet|jsonl|csv|arrow)\b|Unable to find ')"
-        r"|DatasetNotFoundError|Parquet magic bytes not found|Unsupported file format: ",
+        r"|DatasetNotFoundError|Parquet magic bytes not found|Unsupported file format: "
+        r"|^FileNotFoundError: .{0,400}/(?:train|test|val)\w*\.json\b",
         advice.DATA,
     ),
     _mistake(
@@ -246,6 +252,8 @@ SETUP_RULES = (
         r"Prompt length \d+ is longer than|sequence_length=\d+ is larger than \S*max_length",
         advice.LONG_PROMPT,
     ),
+    _mistake(r"UsageError: (?:api_key not configured|No API key configured)", advice.LOGGER),
+    _mistake(r"Mesh should not be bigger than default world size", advice.too_few_gpus),
     _mistake(r"Reward function is not implemented", advice.NO_REWARD),
     _mistake(r"Please set at least one of '|You have set both '", advice.BATCH_KEYS),
     _mistake(
@@ -266,7 +274,8 @@ SETUP_RULES = (
         r"|max_model_len \(\d+\) should be less than|is longer than the model's context length"
         r"|User-specified context_length \(\d+\) is greater|greater than max_lora_rank"
         r"|model context length should be greater than total sequence length"
-        r"|alloc_req_slots runs out of memory"
+        r"|alloc_req_slots runs out of memory|max_tokens must be at least \d, got"
+        r"|Prompt length \(\d+\) (?:exceeds the model's|leaves no room)"
         r"|validation errors? for \w+Config\b|GPU memory utilization must be less"
         r"|Target modules? .{0,200} not found in the base model",
         advice.ENGINE_SETTING,

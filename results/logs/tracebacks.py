@@ -35,7 +35,7 @@ class Story:
         if finding.header or finding.line.startswith(("SyntaxError", "IndentationError")):
             return True
         # Ray puts the remote traceback inside the message of its own exception.
-        findings = [*self.before_last_step, *self.latest, *self.in_sample]
+        findings = [*self.survived, *self.before_last_step, *self.latest, *self.in_sample]
         before = findings[: findings.index(finding)][-1:]
         return any(f.rule.weight is Weight.ECHO and f.header and not f.source for f in before)
 

@@ -147,7 +147,8 @@ def test_no_advice_asks_for_a_change_that_is_made_already():
         # Through a log, so that a key which the scanner drops fails here too.
         keys = {name: Settings()[name].split("(")[-1].rstrip(")") for name in columns}
         logged = LoggedSettings()
-        logged.read(banner(*(f"{keys[name]}={v}" for name, v in columns.items())).encode())
+        line = banner(*(f"{keys[name]}={v}" for name, v in columns.items())).encode()
+        logged.read(line, line)
         for settings in (Settings(None, columns), Settings(logged.arguments())):
             texts = all_advice(settings) - {advice.SHARED_MEMORY}  # it lowers Ray's share
             assert [text for text in texts if re.search(rf"(?i)\b(?:{verbs})\b", text)] == []

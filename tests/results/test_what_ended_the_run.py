@@ -1,5 +1,6 @@
 """What ended a run decides its diagnosis; an error that it survived does not."""
 
+import random
 import subprocess
 import sys
 
@@ -49,6 +50,7 @@ ENDINGS = {
     "then a missing module": (OOM + NO_MODULE, 1, "configuration"),
     "after the driver's missing module": (BANNER + NO_MODULE + WORKER_OOM, 1, "configuration"),
     "then a bug in the same process": (OOM + BUG, 1, "unknown"),
+    "then a missing file": (OOM + traceback("FileNotFoundError: [Errno 2] No: 'a'"), 1, "unknown"),
     "then a failed node": (OOM + SLURM.format("NODE FAILURE"), 143, "node_failure"),
     "then the time limit": (OOM + SLURM.format("TIME LIMIT"), 143, "gpu_memory"),
     "then its consequences": (WORKER_OOM + NCCL + BANNER + DIED, 1, "gpu_memory"),
@@ -99,6 +101,22 @@ def test_ending(log, exit_code, kind):
     assert found.kind == kind
     assert ("pipe" in found.advice) == (exit_code == 0 and kind != "none")
     assert scanned("\n".join(scanner.kept_lines())).diagnosis(exit_code) == found
+
+
+def test_any_order_of_events_reads_the_same_from_its_kept_lines():
+    draw = random.Random(0)
+    events = [OOM, WORKER_OOM, FULL_DISK, BUG, HANDLED, NO_MODULE, CHAINED, BANNER, STEP, STEP * 2]
+    events += [FINISH, MARKER, DIED, NCCL, "KeyError: 1\n", "[response] 4\n", "[score] 1\n", "ok\n"]
+    for _ in range(400):
+        scanner = scanned("".join(draw.choices(events, k=draw.choice([3, 6, 12]))))
+        replayed = scanned("\n".join(scanner.kept_lines()))
+        for exit_code in (None, 0, 1, -9):
+            assert replayed.diagnosis(exit_code) == scanner.diagnosis(exit_code)
+
+
+def test_an_error_without_a_header_may_be_among_late_steps():
+    log = "terminate called after throwing\n" + OOM + "ModuleNotFoundError: x\n" + STEP * 2
+    assert scanned(log).diagnosis(1).kind == "gpu_memory"
 
 
 def test_kept_lines_clear_an_error_in_the_head_of_a_flooded_log():
