@@ -3,18 +3,23 @@
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from ..launch.trainer import trainer_for
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.planning.load import load_plan
-from ..results.store.campaign import ensure_campaign, folder_problems, open_campaign
-from ..results.store.records import AllocationEnd
-from ..slurm.site import load_site
+from ..protocols.vocabulary import Reason
+from ..results.store.campaign import Campaign, ensure_campaign, folder_problems, open_campaign
+from ..results.store.files import numbered
+from ..results.store.records import SUBMISSIONS, AllocationEnd
+from ..slurm.job_environment import number_in
+from ..slurm.site import Site, load_site
 from ..slurm.site_setup import restart_after_setup
 from ..slurm.squeue import own_job_id
 from .allocation.admission import register_script_submission
 from .allocation.lifecycle import HARMLESS, run_allocation
+from .job_chain import JobFor, queue_next_array
 from .preflight import campaign_folder, frozen_problems, local_problems
 
 
@@ -42,7 +47,10 @@ def run_claim(
             problems += [*local_problems(plan), *trainer.plan_problems(), *trainer.missing_inputs()]
         refuse(problems)
     campaign = ensure_campaign(folder, plan, rehearse)
-    return run_allocation(campaign, index, site, register_script_submission(campaign), job_id, tell)
+    if submission := number_in("RLVRAM_SUBMISSION"):  # an earlier array of the script queued this
+        index = campaign.store.read(numbered(SUBMISSIONS, submission))["claims"][index]
+    number = submission or register_script_submission(campaign, site)
+    return _allocate(campaign, index, site, number, job_id, tell, None)
 
 
 def run_job(
@@ -54,9 +62,41 @@ def run_job(
     try:
         site = load_site(site_file)
         job_id = own_job_id() if on_slurm else None
-        end = run_allocation(open_campaign(folder), index, site, submission, job_id, print)
+        job_for = partial(job_function, folder, site_file)
+        end = _allocate(open_campaign(folder), index, site, submission, job_id, print, job_for)
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
     print(f"claim {index}: {end['reason']}. {end['detail']}")
     if end["reason"] not in HARMLESS:
         sys.exit(1)
+
+
+def job_function(folder: str, site_file: str | None, submission: int) -> Callable[[int], None]:
+    """What submitit calls with each claim of a submission to Slurm."""
+    return partial(
+        run_job, folder=folder, site_file=site_file, submission=submission, on_slurm=True
+    )
+
+
+def _allocate(
+    campaign: Campaign,
+    index: int,
+    site: Site,
+    submission: int | None,
+    job_id: str | None,
+    tell: Callable[[str], object],
+    job_for: JobFor | None,
+) -> AllocationEnd:
+    def queue_next() -> str:
+        try:
+            return queue_next_array(campaign, submission, site, job_for) if submission else ""
+        except OSError as error:  # this job's own claim does not depend on it
+            return f"{error}."
+
+    if job_id:
+        queue_next()  # now, as this job may be killed
+    end = run_allocation(campaign, index, site, submission, job_id, tell)
+    # Again, as there may be room or budget by now; but not from a job that is being cancelled.
+    if job_id and end["reason"] != Reason.INTERRUPTED and (obstacle := queue_next()):
+        tell(f"The next claims were not queued. {obstacle} `rlvram run` submits them.")
+    return end

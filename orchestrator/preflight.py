@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ..launch.trainer import trainer_for
@@ -16,8 +17,11 @@ from ..protocols.planning.seals import (
     preregistered_predictions,
 )
 from ..results.store.campaign import default_folder, folder_problems
-from ..slurm.request import allocation_request, path_problems
-from ..slurm.site import Site
+from ..slurm.cli_calls import cluster_settings
+from ..slurm.request import Options, allocation_request, path_problems
+from ..slurm.sinfo import waits_for_nodes
+from ..slurm.site import Site, with_default_cluster
+from ..slurm.trial import array_size_under, is_submit_limit, job_limit, refusal
 from .node_checks import node_problems, source_spec
 
 
@@ -39,7 +43,7 @@ def check_before_submitting(
         *trainer.plan_problems(),
     ]
     if executor == "slurm":
-        problems += slurm_problems(plan, site)
+        problems += try_request(plan, site)[0]
     elif not rehearse:
         problems += local_problems(plan)
     if not rehearse:
@@ -69,18 +73,51 @@ def frozen_notes(plan: Plan, site: Site) -> list[str]:
     return notes
 
 
-def slurm_problems(plan: Plan, site: Site) -> Iterator[Problem]:
-    from ..slurm.submitit_executors import refusal  # submitit is slow to import
-
-    yield from slurm_time_problems(plan)
+def try_request(plan: Plan, site: Site) -> tuple[list[Problem], bool]:
+    """What is wrong with the request of one job, and whether it must wait for nodes to return."""
+    problems = list(slurm_time_problems(plan))
     programs = "sbatch", "srun", "squeue", "scontrol"
     if absent := [name for name in programs if not shutil.which(name)]:
         fix = "run this on a login node, load the slurm module, or use --executor local."
-        yield Problem(absent[0], "is not on the PATH.", fix)
-    elif said := refusal(allocation_request(plan.protocol, site)):
-        fix = "correct partition, account, qos or gpu_request in the site file; see `sinfo`."
+        return [*problems, Problem(absent[0], "is not on the PATH.", fix)], False
+    request = allocation_request(plan.protocol, site)
+    said = refusal(request)
+    waits = waits_for_nodes(request, said)
+    # Jobs of this very campaign may fill the limit, so that is judged when there is more to submit.
+    if said and not waits and not is_submit_limit(said):
+        keys = "cluster, partition, account, qos, gpu_request or memory_request"
         where = f" to partition {site.partition}" if site.partition else ""
-        yield Problem("sbatch", f"refuses the request{where}: {said}", fix)
+        fix = f"correct {keys} in the site file; see `sinfo`."
+        problems.append(Problem("sbatch", f"refuses the request{where}: {said}", fix))
+    return problems, waits
+
+
+def script_request(plan: Plan, site: Site) -> tuple[Options, int, list[str]]:
+    """The request and the array size for a script's header, and notes for the user."""
+    asked = site  # the header names only the site file's cluster; a variable applies by itself
+    with suppress(InputError):
+        asked = with_default_cluster(site)
+    settings, stated = cluster_settings(asked.cluster), site.max_submitted_jobs
+    size, jobs = site.max_array_size or settings.max_array_size, len(plan.claims)
+    # The script may be submitted much later, so a stated limit counts for more than today's room.
+    limit = stated or job_limit(allocation_request(plan.protocol, asked), jobs, size, None)
+    notes = [submit_limit_note(limit)] if limit is not None and not stated else []
+    if limit is not None and limit < jobs:
+        size = min(size, max(1, array_size_under(limit)))
+    return allocation_request(plan.protocol, site, settings.kills_step_on_oom), size, notes
+
+
+def no_room_problem(room: int) -> Problem:
+    cause = f"has room for {room} more of your jobs under its submit limit, which is too few."
+    fix = "wait for your other jobs to end, or choose a qos that allows two or more."
+    return Problem("Slurm", cause, fix)
+
+
+def submit_limit_note(limit: int) -> str:
+    return (
+        f"Slurm takes only {limit} more of your jobs now, so each array will queue the next. "
+        "State the limit as max_submitted_jobs in the site file."
+    )
 
 
 def slurm_time_problems(plan: Plan) -> Iterator[Problem]:

@@ -1,14 +1,17 @@
 """Which of a campaign's jobs and processes are still queued or running."""
 
 import os
+import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..results.store.campaign import Campaign
-from ..results.store.history import History
+from ..results.store.history import CLOCK_SKEW_SECONDS, History, job_key, job_key_of
 from ..results.store.liveness import is_alive
-from ..results.store.records import ProcessId, Submission
-from ..slurm.cli_calls import SlurmError
+from ..results.store.records import LOGS, ProcessId, Submission
+from ..slurm.cli_calls import SlurmError, UnknownClusterError
 from ..slurm.squeue import QueuedJob, queued_jobs
 
 _SUBMITTING_SECONDS = 600  # how long a submitter on another machine is believed to be at work
@@ -21,8 +24,9 @@ class Activity:
     jobs: dict[int, list[QueuedJob]] = field(default_factory=dict)  # by submission
     processes: dict[int, ProcessId] = field(default_factory=dict)  # submitters and dispatchers
     abandoned: list[QueuedJob] = field(default_factory=list)  # held, and their submitter is gone
-    queue: set[str] | None = None  # None if squeue was needed and failed, or was not needed
+    queue: set[str] | None = None  # each job's key; None if squeue failed, or was not needed
     queued_claims: set[int] = field(default_factory=set)
+    will_queue_more: bool = False  # a job is still to queue the next array of a chain
     error: str = ""
 
     @property
@@ -31,39 +35,36 @@ class Activity:
 
 
 def current_activity(campaign: Campaign, ask_slurm: bool = False) -> Activity:
-    """At most one scheduler query."""
+    """At most one scheduler query for each cluster that the campaign has used."""
     history, activity = History(campaign), Activity()
     # Processes first: a submitter that ends now has its jobs in the queue by the time we ask.
-    for number, submission in history.submissions.items():
-        if process := _live_process(history, number, submission):
-            activity.processes[number] = process
-            activity.queued_claims.update(submission["claims"])
-    on_slurm = {n: s for n, s in history.submissions.items() if s["executor"] != "local"}
+    _add_processes(activity, history)
+    on_slurm = [s for s in history.submissions.values() if s["executor"] != "local"]
     if not on_slurm and not ask_slurm:
         return activity
-    try:
-        queue = queued_jobs({s["uid"] for s in on_slurm.values()} | {os.getuid()})
-    except SlurmError as error:
-        activity.error = str(error)
-        return activity
-    activity.queue = {job.job_id for job in queue}
-    # Read anew, after squeue: a submitter may have released its jobs since the first look.
-    submitted = {n: jobs["job_ids"] for n, jobs in History(campaign).submitted_jobs.items()}
-    for number, submission in on_slurm.items():
-        unattended = submission["submitter"] and number not in activity.processes
-        for job in queue:
-            if (claims := _claims_of(job, submission, campaign)) is None:
-                continue
-            released = job.array_id in submitted.get(number, ())
-            if unattended and job.held and not released:
-                activity.abandoned.append(job)
-            else:
-                activity.jobs.setdefault(number, []).append(job)
-                activity.queued_claims.update(claims)
+    allocations = [a for a in history.open_allocations().values() if a["job_id"]]
+    clusters = {s.get("cluster") for s in on_slurm} | set(map(history.cluster_of, allocations))
+    queue: list[QueuedJob] = []
+    for cluster in clusters:
+        try:
+            queue += queued_jobs({s["uid"] for s in on_slurm} | {os.getuid()}, cluster)
+        except SlurmError as error:
+            # A campaign may go on elsewhere, once nothing of it runs on the cluster that it left.
+            there = (a for a in allocations if history.cluster_of(a) == cluster)
+            left = isinstance(error, UnknownClusterError)
+            if not left or any(map(history.may_be_running, there)):
+                activity.error = str(error)
+                return activity
+    # Read anew, after squeue: a submitter may have made or released jobs since the first look.
+    later = History(campaign)
+    later.store = history.store
+    _add_processes(activity, later)
+    _add_jobs(activity, later, queue)
     return activity
 
 
-def _live_process(history: History, number: int, submission: Submission) -> ProcessId | None:
+def at_work_on(history: History, number: int, submission: Submission) -> ProcessId | None:
+    """The submitter or dispatcher of a submission, while it lives."""
     jobs = history.submitted_jobs.get(number)
     process = jobs["dispatcher"] if jobs else submission["submitter"]
     if process is None:
@@ -77,16 +78,114 @@ def _live_process(history: History, number: int, submission: Submission) -> Proc
     return process if alive else None
 
 
-def _claims_of(job: QueuedJob, submission: Submission, campaign: Campaign) -> list[int] | None:
-    """The claims that a job stands for; None if it is not of this submission."""
-    name, _, first = job.name.rpartition(".")
-    if job.array_id == submission["first_job_id"]:
-        first = "0"
-    elif name != submission["job_name"] or not first.isdigit():
-        return None
-    position = int(first) + job.task
-    if submission["executor"] != "sbatch":
+def later_claims(campaign: Campaign, submission: Submission, first: Submission) -> list[int]:
+    """The claims that a submission of a chain leaves to later arrays. `first` began the chain."""
+    claims = first["claims"] or list(range(len(campaign.plan.claims)))
+    if submission["follows"] is None:
+        return claims[submission["array_size"] :]
+    return claims[claims.index(submission["claims"][-1]) + 1 :]
+
+
+def name_as_submitted(job: QueuedJob, campaign: Campaign) -> str:
+    """A plugin or a person may rename a job, but the script that `run` wrote has its first name."""
+    script = Path(job.command)
+    with suppress(OSError, UnicodeError):
+        if script.parent.name == LOGS and script.parent.samefile(campaign.folder / LOGS):
+            found = re.search(r"(?m)^#SBATCH --job-name='?(.*?)'?$", script.read_text())
+            return found[1] if found else job.name
+    return job.name
+
+
+def _add_processes(activity: Activity, history: History) -> None:
+    for number, submission in history.submissions.items():
+        if process := at_work_on(history, number, submission):
+            activity.processes[number] = process
+            activity.queued_claims.update(submission["claims"])
+
+
+def _add_jobs(activity: Activity, history: History, queue: list[QueuedJob]) -> None:
+    activity.queue = _running_jobs(history, queue)
+    arrays: dict[tuple[str | None, str, int], list[QueuedJob]] = {}
+    for job in queue:
+        arrays.setdefault((job.cluster, job.array_id, job.submitted_at), []).append(job)
+    for tasks in arrays.values():
+        if (found := _find_array(history, tasks[0])) is None:
+            continue
+        number, first = found
+        submission, jobs = history.submissions[number], history.submitted_jobs.get(number)
+        unattended = submission["submitter"] and number not in activity.processes
+        released = jobs and tasks[0].array_id in jobs["job_ids"]
+        for job in tasks:
+            activity.queue.add(job_key(job.job_id, number))
+            if unattended and job.held and not released:
+                activity.abandoned.append(job)
+            else:
+                activity.jobs.setdefault(number, []).append(job)
+                activity.queued_claims.update(_claims_of(job, first, submission, history.campaign))
+    _add_chains(activity, history)
+
+
+def _running_jobs(history: History, queue: list[QueuedJob]) -> set[str]:
+    """The keys of open allocations' jobs. One that reuses the id was submitted after they began."""
+    submitted_at = {(job.cluster, job.job_id): job.submitted_at for job in queue}
+    return {
+        job_key_of(allocation)
+        for allocation in history.open_allocations().values()
+        if (at := submitted_at.get((history.cluster_of(allocation), allocation["job_id"] or "")))
+        and at <= allocation["started_at"] + CLOCK_SKEW_SECONDS
+    }
+
+
+def _add_chains(activity: Activity, history: History) -> None:
+    """The newest array of a chain stands for the claims that have no job yet."""
+    followed = {
+        history.submissions[number].get("follows")
+        for number, jobs in history.submitted_jobs.items()
+        if jobs["job_ids"] and number in history.submissions
+    }
+    for number in activity.jobs.keys() - followed:
+        submission = history.submissions[number]
+        first = history.submissions.get(submission.get("chain") or 0)
+        if first and (later := later_claims(history.campaign, submission, first)):
+            activity.queued_claims.update(later)
+            activity.will_queue_more = True
+
+
+def _find_array(history: History, job: QueuedJob) -> tuple[int, int] | None:
+    """The submission that a job's array is of, and the position of the array's first claim.
+
+    An id counts only with the time of submission, and a name only if it is one that we made up.
+    """
+    name, _, first = name_as_submitted(job, history.campaign).rpartition(".")
+    for number, submission in reversed(history.submissions.items()):
+        if submission["executor"] == "local" or submission.get("cluster") != job.cluster:
+            continue
+        if _is_first_array(job, submission):
+            return number, 0
+        jobs = history.submitted_jobs.get(number)
+        if jobs and jobs.get("submitted_at", {}).get(job.array_id) == job.submitted_at:
+            return number, jobs["job_ids"].index(job.array_id) * (submission["array_size"] or 0)
+        if name == submission["job_name"] and first.isdecimal():
+            return number, int(first)
+    return None
+
+
+def _is_first_array(job: QueuedJob, submission: Submission) -> bool:
+    if job.array_id != submission["first_job_id"]:
+        return False
+    if submitted_at := submission.get("submitted_at"):
+        return job.submitted_at == submitted_at
+    return job.submitted_at <= submission["created_at"] + CLOCK_SKEW_SECONDS
+
+
+def _claims_of(job: QueuedJob, first: int, submission: Submission, campaign: Campaign) -> list[int]:
+    """The claims that a job stands for."""
+    position = first + job.task
+    if submission.get("wrong_request"):
+        return []
+    if submission["claims"]:
         return submission["claims"][position : position + 1]
-    if job.task == 0 and job.array_id != submission["first_job_id"]:  # it queues the later arrays
+    # In a script of an earlier release, this task queues the later arrays.
+    if job.task == 0 and job.array_id != submission["first_job_id"]:
         return list(range(position, len(campaign.plan.claims)))
     return [position]

@@ -3,19 +3,55 @@
 import os
 import re
 import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
 
 TIMEOUT_SECONDS = 60
 DEFAULT_MAX_ARRAY_SIZE = 1001
 # Users' defaults in these would filter or reshape what we parse.
-_DISTORTING = ("SQUEUE_", "SACCT_", "SCANCEL_")
+_DISTORTING = ("SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS")
+# The second is how a site with no accounting begins; one whose database is down says more first.
+_NO_SUCH_CLUSTER = re.compile(r"known by database|^\w+: error: Problem talking to database")
 
 
 class SlurmError(Exception):
     """A Slurm program is missing, did not answer, or refused."""
 
 
-def slurm(*argv: str, script: str = "") -> str:
-    """What the program prints."""
+class UnknownClusterError(SlurmError):
+    """The cluster is none that this machine's Slurm works with."""
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    """What `scontrol show config` says; Slurm's defaults if it cannot be asked."""
+
+    name: str | None
+    max_array_size: int
+    kills_step_on_oom: bool
+
+
+def slurm(program: str, *arguments: str, cluster: str | None = None, script: str = "") -> str:
+    """What the program prints. With `cluster` it may be tried twice, so not for submitting."""
+    if cluster is None:
+        return _call(program, *arguments, script=script)
+    # --clusters goes through the accounting database, which is slower, and which a site may lack.
+    on_a_node = "SLURMD_NODENAME" in os.environ
+    if on_a_node and cluster == os.environ.get("SLURM_CLUSTER_NAME"):
+        with suppress(SlurmError):
+            return _call(program, *arguments)
+    try:
+        return _call(program, f"--clusters={cluster}", *arguments)
+    except SlurmError as error:
+        here = cluster_settings(None).name
+        if here == cluster:
+            return _call(program, *arguments)
+        if here and _NO_SUCH_CLUSTER.search(str(error)):
+            raise UnknownClusterError(str(error)) from None
+        raise
+
+
+def _call(*argv: str, script: str = "") -> str:
     environment = {k: v for k, v in os.environ.items() if not k.startswith(_DISTORTING)}
     try:
         done = subprocess.run(
@@ -38,11 +74,22 @@ def slurm(*argv: str, script: str = "") -> str:
     return done.stdout or done.stderr
 
 
-def max_array_size() -> int:
-    """The most tasks in one array; Slurm's default if it cannot be asked."""
+def cluster_settings(cluster: str | None) -> ClusterSettings:
     try:
-        settings = slurm("scontrol", "show", "config")
+        text = slurm("scontrol", "show", "config", cluster=cluster)
     except SlurmError:
-        return DEFAULT_MAX_ARRAY_SIZE
-    limits = re.findall(r"(?:^MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", settings, re.MULTILINE)
-    return max(1, min(map(int, limits), default=DEFAULT_MAX_ARRAY_SIZE))
+        text = ""
+    name = re.search(r"^ClusterName\s*=\s*(\S+)", text, re.MULTILINE)
+    limits = re.findall(r"(?:^MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", text, re.MULTILINE)
+    return ClusterSettings(
+        name=name[1] if name else None,
+        max_array_size=max(1, min(map(int, limits), default=DEFAULT_MAX_ARRAY_SIZE)),
+        kills_step_on_oom="oomkillstep" in text.lower(),
+    )
+
+
+def same_cluster(one: str | None, other: str | None) -> bool:
+    """None stands for the one that Slurm's commands reach by default."""
+    if one == other or (one and other):
+        return one == other
+    return cluster_settings(None).name == (one or other)

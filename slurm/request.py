@@ -1,5 +1,6 @@
 """The resource request of one allocation, the same for submitit and for the sbatch script."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from .site import Site
 Options = dict[str, str | bool]  # by sbatch's long name; True for one that takes no value
 
 
-def allocation_request(protocol: Protocol, site: Site) -> Options:
+def allocation_request(protocol: Protocol, site: Site, kills_step_on_oom: bool = False) -> Options:
     cap = protocol.resource_cap
     hours, minutes = divmod(cap.wall_minutes_per_allocation, 60)
     options: dict[str, str | bool | None] = {
+        "clusters": site.cluster,
         "partition": site.partition,
         "account": site.account,
         "qos": site.qos,
@@ -23,11 +25,13 @@ def allocation_request(protocol: Protocol, site: Site) -> Options:
         "ntasks": "1",
         **_gpu_request(protocol, site),
         "cpus-per-task": str(protocol.cpus_per_task),
-        "mem": _memory(protocol),
+        **_memory_request(protocol, site),
         "time": f"{hours:02d}:{minutes:02d}:00",
         # B: reaches the batch process, which is ours; without it only job steps are warned.
         "signal": f"B:USR2@{timing.warning_seconds(cap)}",
         "no-requeue": True,
+        # Or the supervisor dies with the trainer. A Slurm without the setting lacks the option.
+        "oom-kill-step": "0" if kills_step_on_oom else None,
     }
     for name, value in site.sbatch_options.items():
         options[name] = {"true": True, "false": None}.get(value.lower(), value)
@@ -56,13 +60,15 @@ def _gpu_request(protocol: Protocol, site: Site) -> Options:
     return {site.gpu_request: ":".join(filter(None, parts))}
 
 
-def _memory(protocol: Protocol) -> str | None:
+def _memory_request(protocol: Protocol, site: Site) -> Options:
     mib = protocol.host_memory_mib
     if mib is None and not protocol.vendor.is_gpu:
         mib = protocol.device_capacity_mib + 1024  # so that we end a run before the kernel does
-    if mib is None:
-        return None
-    return f"{mib}M" if mib % 1024 else f"{mib // 1024}G"
+    if mib is None or site.memory_request == "none":
+        return {}
+    if site.memory_request == "mem-per-cpu":
+        mib = math.ceil(mib / protocol.cpus_per_task)
+    return {site.memory_request: f"{mib}M" if mib % 1024 else f"{mib // 1024}G"}
 
 
 def _quoted(value: str) -> str:

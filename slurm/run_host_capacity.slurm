@@ -12,6 +12,8 @@
 
 # Written by `rlvram sbatch`. Arguments go on to `claim`: --out, --site, --rehearse.
 rlvram_index=${SLURM_ARRAY_TASK_ID:?submit this script with sbatch}
+# These variables beat the header, so `claim` checks them.
+export RLVRAM_SBATCH_VARIABLES="${!SBATCH_*}"
 
 # Slurm runs a copy of this file, so the checkout is looked for where it was submitted.
 submitted=${SLURM_SUBMIT_DIR:-$PWD}

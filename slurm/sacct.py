@@ -2,59 +2,147 @@
 
 import re
 import time
-from collections.abc import Collection
 from contextlib import suppress
 
-from ..results.store.history import UNFINISHED_JOB_STATES, History
+from ..results.store.history import (
+    CLOCK_SKEW_SECONDS,
+    UNFINISHED_JOB_STATES,
+    History,
+    job_key,
+    job_key_of,
+)
 from ..results.store.records import ACCOUNTING, JobAccount
 from .cli_calls import SlurmError, slurm
 
 _OPTIONS = ("--allocations", "--duplicates", "--noheader", "--parsable2")
 _FIELDS = "JobID,State,Submit,Start,ElapsedRaw,AllocTRES"
 _POLL_SECONDS = 0.5
-_DAY_SECONDS = 86400
+_SUBMITTING_SECONDS = 600  # from a submission's record to its last array
 
 
 def save_accounting(history: History, patience_seconds: float = 0) -> None:
     """Save what sacct has to add, where it answers and the folder is writable."""
-    ran = {job_id for a in history.allocations.values() if (job_id := a["job_id"])}
-    arrays = {job_id.partition("_")[0] for job_id in ran}
-    arrays.update(job_id for jobs in history.submitted_jobs.values() for job_id in jobs["job_ids"])
-    if not arrays:
+    if not (arrays := _arrays_by_cluster(history)):
         return
-    known, deadline = history.accounts, time.monotonic() + patience_seconds
-    with suppress(SlurmError, OSError):
-        while True:
-            found = _started_jobs(arrays, history)
-            states = {job_id: account["state"] for job_id, account in (known | found).items()}
-            settled = ran <= states.keys() and not UNFINISHED_JOB_STATES & set(states.values())
-            if settled or time.monotonic() >= deadline:
-                break
-            time.sleep(_POLL_SECONDS)
-        news = [
-            account
-            for job_id, account in found.items()
-            if job_id not in known
-            or known[job_id]["state"] in UNFINISHED_JOB_STATES - {account["state"]}
-        ]
-        if news:
+    ran = {job_key_of(a) for a in history.allocations.values() if a["job_id"]}
+    known, deadline = history.accounts_by_key, time.monotonic() + patience_seconds
+    while True:
+        found: dict[str, JobAccount] = {}
+        for cluster, array_ids in list(arrays.items()):
+            try:
+                found |= _started_jobs(history, cluster, array_ids)
+            except SlurmError:
+                deadline = 0  # waiting helps only where sacct is late
+        states = {key: account["state"] for key, account in (known | found).items()}
+        settled = ran <= states.keys() and not UNFINISHED_JOB_STATES & set(states.values())
+        if settled or time.monotonic() >= deadline:
+            break
+        time.sleep(_POLL_SECONDS)
+    news = [
+        account
+        for key, account in found.items()
+        if key not in known or known[key]["state"] in UNFINISHED_JOB_STATES - {account["state"]}
+    ]
+    if news:
+        with suppress(OSError):
             history.store.append(ACCOUNTING, {"saved_at": time.time(), "jobs": news})
 
 
-def _started_jobs(arrays: Collection[str], history: History) -> dict[str, JobAccount]:
-    # Another cluster, or this one years later, has other jobs under the same ids.
-    times = [submission["created_at"] for submission in history.submissions.values()]
-    times += [allocation["started_at"] for allocation in history.allocations.values()]
-    earliest, latest = min(times) - _DAY_SECONDS, max(times) + 30 * _DAY_SECONDS
-    rows = slurm("sacct", *_OPTIONS, f"--format={_FIELDS}", f"--jobs={','.join(sorted(arrays))}")
+def _arrays_by_cluster(history: History) -> dict[str | None, set[str]]:
+    arrays: dict[str | None, set[str]] = {}
+    for allocation in history.allocations.values():
+        if job_id := allocation["job_id"]:
+            arrays.setdefault(history.cluster_of(allocation), set()).add(job_id.partition("_")[0])
+    for number, jobs in history.submitted_jobs.items():
+        if jobs["job_ids"] and (submission := history.submissions.get(number)):
+            arrays.setdefault(submission.get("cluster"), set()).update(jobs["job_ids"])
+    return arrays
+
+
+def _started_jobs(history: History, cluster: str | None, arrays: set[str]) -> dict[str, JobAccount]:
+    """Our jobs with these ids, by `job_key`. Slurm reuses ids, so some rows may be others'."""
+    options = [*_OPTIONS, f"--format={_FIELDS}", f"--jobs={','.join(sorted(arrays))}"]
+    if all(a["submission"] for a in history.allocations.values() if a["job_id"]):
+        options.append(f"--uid={','.join({str(s['uid']) for s in history.submissions.values()})}")
+    rows = [r for r in parse_sacct(slurm("sacct", *options, cluster=cluster)) if r["started_at"]]
+    rows.sort(key=lambda row: row["started_at"] or 0)
+    ours = _arrays_that_ran(history, cluster, rows) | _arrays_on_record(history, cluster, rows)
+    rows = [row for row in rows if _array_of(row) in ours]
+    for row in rows:
+        row["submission"] = ours[_array_of(row)]
+    _restore_task_numbers(history, rows)
     jobs: dict[str, JobAccount] = {}
-    for account in sorted(parse_sacct(rows), key=lambda a: a["started_at"] or 0):
-        if earliest < (account["started_at"] or 0) < latest:
-            first = jobs.setdefault(account["job_id"], account)
-            if first is not account:  # an administrator requeued it, and each start is billed
-                seconds = (first["elapsed_seconds"] or 0) + (account["elapsed_seconds"] or 0)
-                first["state"], first["elapsed_seconds"] = account["state"], seconds
+    for row in rows:
+        first = jobs.setdefault(job_key(row["job_id"], row["submission"]), row)
+        if first is not row:  # an administrator requeued it, and each start is billed
+            seconds = (first["elapsed_seconds"] or 0) + (row["elapsed_seconds"] or 0)
+            first["state"], first["elapsed_seconds"] = row["state"], seconds
     return jobs
+
+
+def _restore_task_numbers(history: History, rows: list[JobAccount]) -> None:
+    """sacct can list an array's last task under the array's bare id. It must not count twice."""
+    listed = {job_key(row["job_id"], row["submission"]) for row in rows}
+    unlisted = {job_key_of(a) for a in history.allocations.values() if a["job_id"]} - listed
+    for row in rows:
+        prefix = job_key(f"{row['job_id']}_", row["submission"])
+        if len(tasks := [key for key in unlisted if key.startswith(prefix)]) == 1:
+            row["job_id"] += f"_{tasks[0].removeprefix(prefix)}"
+
+
+_Array = tuple[str, float | None]  # its id and the time that Slurm took it, which its tasks share
+
+
+def _array_of(row: JobAccount) -> _Array:
+    return row["job_id"].partition("_")[0], row["submitted_at"]
+
+
+def _arrays_on_record(
+    history: History, cluster: str | None, rows: list[JobAccount]
+) -> dict[_Array, int | None]:
+    """The submission of each array that one names."""
+    arrays: dict[_Array, int | None] = {}
+    for number, submission in history.submissions.items():
+        if submission.get("cluster") != cluster:
+            continue
+        if submission["first_job_id"] and submission.get("submitted_at"):
+            arrays[submission["first_job_id"], submission["submitted_at"]] = number
+        jobs = history.submitted_jobs.get(number)
+        for array_id in jobs["job_ids"] if jobs else ():
+            if jobs and (submitted_at := jobs.get("submitted_at", {}).get(array_id)):
+                arrays[array_id, submitted_at] = number
+                continue
+            # With no time on record, it is the first with that id to follow the submission.
+            since = submission["created_at"] - CLOCK_SKEW_SECONDS
+            times = [at or 0 for found, at in map(_array_of, rows) if found == array_id]
+            if soon := [at for at in times if since <= at < since + _SUBMITTING_SECONDS]:
+                arrays[array_id, min(soon)] = number
+    return arrays
+
+
+def _arrays_that_ran(
+    history: History, cluster: str | None, rows: list[JobAccount]
+) -> dict[_Array, int | None]:
+    """The submission of each array with a task that was running when one of our allocations began.
+
+    This finds requeued jobs too, which Slurm gives a new time, and those that nobody recorded.
+    """
+    by_id: dict[str | None, list[JobAccount]] = {}
+    for row in rows:
+        by_id.setdefault(row["job_id"], []).append(row)
+    arrays: dict[_Array, int | None] = {}
+    for allocation in history.allocations.values():
+        if history.cluster_of(allocation) == cluster and allocation["job_id"] in by_id:
+            began = allocation["started_at"]
+            nearest = min(by_id[allocation["job_id"]], key=lambda r: _seconds_outside(r, began))
+            if _seconds_outside(nearest, began) <= CLOCK_SKEW_SECONDS:
+                arrays[_array_of(nearest)] = allocation["submission"]
+    return arrays
+
+
+def _seconds_outside(row: JobAccount, moment: float) -> float:
+    start = row["started_at"] or 0
+    return max(0, start - moment, moment - start - (row["elapsed_seconds"] or 0))
 
 
 def parse_sacct(text: str) -> list[JobAccount]:

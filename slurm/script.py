@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Sequence
 
 from ..protocols.planning.plan import Plan
-from .request import allocation_request, header_lines
+from .job_environment import KEEP_ENVIRONMENT, NOTE_SBATCH_VARIABLES
+from .request import Options, header_lines
 from .site import Site
 from .site_setup import setup_script
 
@@ -29,42 +30,39 @@ _NOT_FOUND = """\
 echo "error: rlvram was not found. Set RLVRAM_PYTHON to the Python that has it." >&2
     exit 2"""
 _CHAIN = """\
-# The plan is larger than one array, so the first task of each array queues the next.
-# A later array's name holds the first array's id, and its own first claim.
-export RLVRAM_FIRST_JOB=$SLURM_ARRAY_JOB_ID
-if [[ $SLURM_JOB_NAME =~ ^{chain_prefix}([0-9]+)[.]([0-9]+)$ ]]; then
-    RLVRAM_FIRST_JOB=${{BASH_REMATCH[1]}}
-    rlvram_index=$((rlvram_index + BASH_REMATCH[2]))
+# The plan is larger than one array, so `claim` queues this script again for the next claims.
+{keep_environment}
+if [[ ${{1:-}} == {submission_option}* ]]; then
+    export RLVRAM_SUBMISSION=${{1#*=}}
+    shift
 fi
-left=$(({claims} - rlvram_index - {tasks}))
-if ((SLURM_ARRAY_TASK_ID == 0 && left > 0)); then
-    sbatch --job-name="{chain_prefix}$RLVRAM_FIRST_JOB.$((rlvram_index + {tasks}))" \\
-        --array="0-$(((left < {tasks} ? left : {tasks}) - 1))%{at_once}" \\
-        --dependency="afterany:$SLURM_ARRAY_JOB_ID" --partition="$SLURM_JOB_PARTITION" \\
-        ${{SLURM_JOB_ACCOUNT:+"--account=$SLURM_JOB_ACCOUNT"}} \\
-        ${{SLURM_JOB_QOS:+"--qos=$SLURM_JOB_QOS"}} "$0" "$@"
-fi
+export RLVRAM_ARRAY_SIZE={tasks} RLVRAM_SCRIPT=$0 RLVRAM_SCRIPT_ARGUMENTS=$#
 """
+SUBMISSION_OPTION = "--submission="
+# Scripts of earlier releases queue their later arrays themselves, under names that start so.
 CHAIN_PREFIX = "rlvram-chain-"
 
 
 def array_script(
     plan: Plan,
     site: Site,
+    request: Options,
     claim_arguments: Sequence[str],
-    max_array_size: int,
+    array_size: int,
     python: str | None = None,
 ) -> str:
     """`claim_arguments` are those of `rlvram claim` but the index; `python` is the last resort."""
     claims, at_once = len(plan.claims), plan.protocol.resource_cap.max_concurrent_allocations
-    tasks = min(claims, max_array_size)
+    tasks = min(claims, array_size)
     header = {
         "job-name": f"rlvram-{plan.name}",
         "array": f"0-{tasks - 1}%{at_once}",
-        **allocation_request(plan.protocol, site),
+        **request,
     }
     protocol, *options = map(shlex.quote, claim_arguments)
-    chain = _CHAIN.format(claims=claims, tasks=tasks, at_once=at_once, chain_prefix=CHAIN_PREFIX)
+    chain = _CHAIN.format(
+        tasks=tasks, keep_environment=KEEP_ENVIRONMENT, submission_option=SUBMISSION_OPTION
+    )
     fallback = f'rlvram=({shlex.quote(python)} -c "$start")' if python else _NOT_FOUND
     lines = [
         "#!/bin/bash",
@@ -72,6 +70,7 @@ def array_script(
         "",
         "# Written by `rlvram sbatch`. Arguments go on to `claim`: --out, --site, --rehearse.",
         "rlvram_index=${SLURM_ARRAY_TASK_ID:?submit this script with sbatch}",
+        NOTE_SBATCH_VARIABLES,
         chain if tasks < claims else "",
         *([setup_script(site), ""] if site.setup else []),
         _FIND_RLVRAM.replace("{fallback}", fallback),

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from ..protocols.errors import Problem, refuse
+from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.reading.documents import read_document
 from ..protocols.reading.encoding import expand_home
 from ..protocols.reading.field_types import AnyCase, Count, Line, Name, Verbatim
@@ -18,9 +18,10 @@ from ..protocols.vendors import VENDORS
 # The protocol, and the rule that a slot runs once, decide these, so a site cannot.
 _RESERVED_OPTIONS = re.compile(
     r"array|time|time-min|nodes|ntasks.*|cpus-per-.*|mem|mem-per-.*|gpus.*|requeue|no-requeue"
-    r"|signal|job-name|output|error|hold|wrap|wait|test-only|parsable|quiet|clusters"
+    r"|signal|job-name|output|error|hold|wrap|wait|test-only|parsable|quiet"
 )
 _PATH_KEYS = ("data_root", "model_cache", "campaign_root", "scratch_root")
+CLUSTER_VARIABLES = ("SBATCH_CLUSTERS", "SLURM_CLUSTERS")
 
 
 def _options(given: Any) -> Any:
@@ -46,9 +47,27 @@ def _option_name(given: str) -> str:
     name = _plain_option(given)
     if not re.fullmatch("[a-z][a-z-]+", name):
         raise ValueError("should be the long name of an sbatch option, such as mail-type")
+    if name in ("cluster", "clusters"):
+        raise ValueError("should be left out: give the site key `cluster` instead")
     if _RESERVED_OPTIONS.fullmatch(name):
         raise ValueError("should be left out: the protocol and rlvram decide this option")
     return name
+
+
+def _cluster_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII) or name.lower() == "all":
+        raise ValueError("should name one cluster, as `sacctmgr list clusters` does")
+    return name.lower()  # as Slurm keeps it
+
+
+def _room_for_a_chain(jobs: int) -> int:
+    if jobs < 2:
+        raise ValueError("should be at least 2, so that a running job can queue the next")
+    return jobs
+
+
+def _option_word(given: Any) -> Any:
+    return _plain_option(given).replace(" ", "-") if isinstance(given, str) else given
 
 
 def _variable_name(name: str) -> str:
@@ -82,6 +101,8 @@ class Container(UserModel):
 class Site(UserModel):
     """One cluster: what to ask Slurm for, where files go, and where the trainer is."""
 
+    cluster: Annotated[Line, AfterValidator(_cluster_name)] | None = None
+    """For --clusters; by default what SBATCH_CLUSTERS or SLURM_CLUSTERS names, if either does."""
     partition: Line | None = None
     account: Line | None = None
     qos: Line | None = None
@@ -90,12 +111,18 @@ class Site(UserModel):
     """The sbatch option that asks for GPUs."""
     gpu_type: Name | None = None
     """Such as a100, for --gres=gpu:a100:4."""
+    memory_request: Annotated[
+        Literal["mem", "mem-per-cpu", "none"], BeforeValidator(_option_word)
+    ] = "mem"
+    """The sbatch option that asks for host memory."""
     sbatch_options: Annotated[
         dict[Annotated[Line, AfterValidator(_option_name)], Line], BeforeValidator(_options)
     ] = Field(default_factory=dict)
     """Extra options by long name; true for one that takes no value."""
     max_array_size: Count | None = None
     """Tasks in one array; by default what Slurm reports."""
+    max_submitted_jobs: Annotated[Count, AfterValidator(_room_for_a_chain)] | None = None
+    """The most jobs to have in the queue (MaxSubmitJobs); each array task counts."""
     setup: Annotated[list[Verbatim], BeforeValidator(_lines)] = Field(default_factory=list)
     """Shell lines that run first in each allocation, such as `module load`."""
 
@@ -139,6 +166,18 @@ class Site(UserModel):
     @property
     def campaigns_folder(self) -> Path:
         return Path(self.campaign_root) if self.campaign_root else Path.home() / "rlvram-campaigns"
+
+
+def with_default_cluster(site: Site) -> Site:
+    """The site, with the cluster that the user's environment names if the file names none."""
+    variable = next(filter(os.environ.get, CLUSTER_VARIABLES), None)
+    if site.cluster or not variable:
+        return site
+    try:
+        return site.model_copy(update={"cluster": _cluster_name(os.environ[variable].strip())})
+    except ValueError as error:
+        fix = "set cluster in the site file, or unset the variable."
+        raise InputError(Problem(variable, f"{error}.", fix)) from None
 
 
 def site_path(given: Path | str | None) -> Path | None:

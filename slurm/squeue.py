@@ -2,10 +2,16 @@
 
 import os
 import re
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
 from .cli_calls import SlurmError, slurm
+from .job_environment import own_cluster
+
+_SEPARATOR = "\x1f"  # names and paths may hold anything printable
+_FORMAT = _SEPARATOR.join(["%i", "%V", "%T", "%r", "%j", "%o"])
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,9 @@ class QueuedJob:
     state: str
     reason: str
     name: str
+    command: str  # the script's path
+    submitted_at: int
+    cluster: str | None
 
     @property
     def array_id(self) -> str:
@@ -30,12 +39,34 @@ class QueuedJob:
         return int(self.job_id.partition("_")[2] or 0)
 
 
-def queued_jobs(uids: Iterable[int]) -> list[QueuedJob]:
+@dataclass(frozen=True)
+class JobTimes:
+    """Of the job that this process runs in. None where Slurm has none, or cannot be asked."""
+
+    submitted_at: int | None
+    ends_monotonic: float | None
+
+
+def queued_jobs(uids: Iterable[int], cluster: str | None) -> list[QueuedJob]:
     """One query, with a row for each task."""
     users = ",".join(map(str, uids))
-    options = ["--all", "--array", "--noheader", "--format=%i|%T|%r|%j", f"--user={users}"]
-    rows = (line.split("|", 3) for line in slurm("squeue", *options).splitlines())
-    return [QueuedJob(*r) for r in rows if len(r) == 4 and re.fullmatch(r"\d+(_\d+)?", r[0])]
+    options = ["--all", "--array", "--noheader", f"--format={_FORMAT}", f"--user={users}"]
+    jobs = []
+    for line in slurm("squeue", *options, cluster=cluster).split("\n"):
+        cells = line.split(_SEPARATOR, 5)
+        if len(cells) == 6 and re.fullmatch(r"\d+(_\d+)?", cells[0]) and cells[1].isdecimal():
+            job_id, submitted, state, reason, name, command = cells
+            jobs.append(QueuedJob(job_id, state, reason, name, command, int(submitted), cluster))
+    return jobs
+
+
+def cancel_arrays(jobs: Iterable[QueuedJob], *options: str) -> None:
+    """Later arrays first, or they would start as the ones that they wait for go."""
+    arrays: dict[str | None, dict[str, None]] = {}
+    for job in sorted(jobs, key=lambda j: (j.submitted_at, int(j.array_id)), reverse=True):
+        arrays.setdefault(job.cluster, {})[job.array_id] = None
+    for cluster, array_ids in arrays.items():
+        slurm("scancel", *options, *array_ids, cluster=cluster)
 
 
 def own_job_id() -> str | None:
@@ -45,12 +76,17 @@ def own_job_id() -> str | None:
     return os.environ.get("SLURM_JOB_ID") or None
 
 
-def seconds_left(job_id: str) -> int | None:
-    """Until the job's time limit. None if there is none, or Slurm cannot be asked."""
+@cache  # so that an allocation asks once
+def job_times(job_id: str) -> JobTimes:
+    options = ["--noheader", "--format=%V|%L", f"--jobs={job_id}"]
     try:
-        return parse_duration(slurm("squeue", "--noheader", "--format=%L", f"--jobs={job_id}"))
+        found = re.search(r"(?m)^(\d+)\|(.*)", slurm("squeue", *options, cluster=own_cluster()))
     except SlurmError:
-        return None
+        found = None
+    if found is None:
+        return JobTimes(None, None)
+    left = parse_duration(found[2])
+    return JobTimes(int(found[1]), None if left is None else time.monotonic() + left)
 
 
 def parse_duration(text: str) -> int | None:

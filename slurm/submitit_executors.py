@@ -1,6 +1,5 @@
 """submitit's executors, set up so that nothing is requeued and signals reach our process."""
 
-import os
 import shlex
 import signal
 import sys
@@ -13,19 +12,17 @@ import submitit
 
 from ..protocols import timing
 from ..protocols.schema import ResourceCap
-from ..protocols.vendors import VENDORS
-from .cli_calls import SlurmError, slurm
-from .request import Options, header_lines
+from .cli_calls import SlurmError
+from .job_environment import KEEP_ENVIRONMENT
+from .request import Options
 from .site import Site
 from .site_setup import after_setup, setup_script
 
 _SUBMISSION_SECONDS = 300  # sbatch itself tries a busy controller for two minutes
-_CONNECTION_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-_USER_DEFAULTS = ("account", "partition", "qos", "constraint", "reservation", "wckey")
 
 
 def slurm_executor(
-    logs: Path, site: Site, request: Options, job_name: str, at_once: int
+    logs: Path, site: Site, request: Options, job_name: str, at_once: int, chained: bool
 ) -> submitit.SlurmExecutor:
     # With exec and no srun, the batch process is ours, and so are its signals.
     # The user's folder may hold modules that shadow ours.
@@ -34,7 +31,7 @@ def slurm_executor(
     executor.update_parameters(
         job_name=job_name,
         array_parallelism=at_once,
-        setup=[setup_script(site)] if site.setup else None,
+        setup=[KEEP_ENVIRONMENT] * chained + [setup_script(site)] * bool(site.setup),
         use_srun=False,
         stderr_to_stdout=True,
         wckey=None,  # a site that enforces wckeys would refuse submitit's own
@@ -86,25 +83,3 @@ def local_executor(
         stderr_to_stdout=True,
     )
     return executor
-
-
-@contextmanager
-def submission_environment(request: Options) -> Iterator[None]:
-    """Hide what an enclosing job left behind, and SBATCH_ variables that would beat the request."""
-    defaults = [f"SBATCH_{name.upper()}" for name in _USER_DEFAULTS if name not in request]
-    kept = {k: os.environ[k] for k in (*_CONNECTION_VARIABLES, *defaults) if k in os.environ}
-    visibility = {vendor.visibility_variable for vendor in VENDORS.values()}
-    with submitit.helpers.clean_env(extra_names=sorted(visibility)):
-        os.environ.update(kept)
-        yield
-
-
-def refusal(request: Options) -> str:
-    """Why sbatch would refuse the request; empty if it would not. Submits nothing."""
-    script = "\n".join(["#!/bin/bash", *header_lines(request), "true", ""])
-    try:
-        with submission_environment(request):
-            slurm("sbatch", "--test-only", script=script)
-    except SlurmError as error:
-        return str(error)
-    return ""

@@ -26,11 +26,15 @@ def sbatch_command(
       sbatch study.slurm
     """
     from ...launch.trainer import trainer_for
-    from ...orchestrator.preflight import campaign_folder, frozen_notes, slurm_time_problems
+    from ...orchestrator.preflight import (
+        campaign_folder,
+        frozen_notes,
+        script_request,
+        slurm_time_problems,
+    )
     from ...protocols.errors import refuse
     from ...protocols.planning.load import SHIPPED, load_plan
     from ...results.store.campaign import folder_problems
-    from ...slurm.cli_calls import max_array_size
     from ...slurm.script import array_script
     from ...slurm.site import load_site, site_path
 
@@ -48,13 +52,13 @@ def sbatch_command(
     arguments += ["--rehearse"] if rehearse else []
     # A script that names nothing of this machine can be kept in version control.
     python = None if shipped and not (site_file or out) else sys.executable
-    size = site.max_array_size or max_array_size()
-    script = array_script(plan, site, arguments, size, python)
+    request, size, notes = script_request(plan, site)
+    script = array_script(plan, site, request, arguments, size, python)
     if as_json:
         print_json({"script": script})
     else:
         click.echo(script, nl=False)
-    print_warnings(plan.warnings + frozen_notes(plan, site))
+    print_warnings(plan.warnings + frozen_notes(plan, site) + notes)
 
 
 @click.command()

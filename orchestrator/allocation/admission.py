@@ -4,16 +4,31 @@ import os
 import time
 from collections.abc import Callable
 
+from ...protocols.schema import Protocol
 from ...protocols.vocabulary import Reason
 from ...results.store.campaign import Campaign
 from ...results.store.files import numbered
 from ...results.store.history import History
 from ...results.store.records import SUBMISSIONS, Allocation, Submission
+from ...slurm.job_environment import (
+    granted_memory_mib,
+    number_in,
+    overriding_variables,
+    own_cluster,
+)
+from ...slurm.request import allocation_request
 from ...slurm.script import CHAIN_PREFIX
+from ...slurm.site import Site
+from ...slurm.squeue import job_times, own_job_id
 from ..queue_state import current_activity
 
 _TURN_POLL_SECONDS = 0.25
 _QUEUE_POLL_SECONDS = 10
+_LEAST_MEMORY_SHARE = 0.95  # a whole node has a little less than its nominal memory
+_OVERRIDDEN = (
+    "The environment of sbatch overrode the protocol's request. "
+    "Run `unset {}`, and submit the script again."
+)
 
 
 class AllocationEndsError(Exception):
@@ -25,11 +40,18 @@ class AllocationEndsError(Exception):
         self.detail = detail
 
 
-def register_script_submission(campaign: Campaign) -> int | None:
+def register_script_submission(campaign: Campaign, site: Site) -> int | None:
     """Record the array that this task is of, if the user submitted it. Racing tasks agree."""
-    first_job_id = os.environ.get("RLVRAM_FIRST_JOB") or os.environ.get("SLURM_ARRAY_JOB_ID")
+    array_id = os.environ.get("SLURM_ARRAY_JOB_ID")
+    first_job_id = os.environ.get("RLVRAM_FIRST_JOB") or array_id  # earlier scripts set it
     if not first_job_id:
         return None
+    # A requeue gives a job a new time, so that it no longer tells when its array came.
+    timed = first_job_id == array_id and not number_in("SLURM_RESTART_COUNT")
+    overriding = overriding_variables(allocation_request(campaign.plan.protocol, site))
+    # A user who picks tasks with `sbatch --array` wants only those.
+    size = number_in("RLVRAM_ARRAY_SIZE")
+    whole = number_in("SLURM_ARRAY_TASK_COUNT") == size == number_in("SLURM_ARRAY_TASK_MAX") + 1
     submission = Submission(
         executor="sbatch",
         job_name=CHAIN_PREFIX + first_job_id,
@@ -38,28 +60,71 @@ def register_script_submission(campaign: Campaign) -> int | None:
         uid=os.getuid(),
         submitter=None,
         created_at=time.time(),
+        cluster=own_cluster(),
+        submitted_at=job_times(own_job_id() or "").submitted_at if timed else None,
+        array_size=size or None,
+        chain=None,
+        follows=None,
+        wrong_request=_OVERRIDDEN.format(" ".join(overriding)) if overriding else "",
     )
-    history, number = History(campaign), 1
+    history = History(campaign)
     while True:
-        name = numbered(SUBMISSIONS, number)
-        if not campaign.store.exists(name) and campaign.store.create(name, submission):
+        numbers = campaign.store.numbers(SUBMISSIONS)
+        for number in reversed(numbers):
+            found = history.read(numbered(SUBMISSIONS, number))
+            if found and _same_array(found, submission):
+                return number
+        number = max(numbers, default=0) + 1
+        submission["chain"] = number if whole and not overriding else None
+        if campaign.store.create(numbered(SUBMISSIONS, number), submission):
             return number
-        if (found := history.read(name)) and found["first_job_id"] == first_job_id:
-            return number
-        number += 1
+
+
+def _same_array(found: Submission, own: Submission) -> bool:
+    """Slurm reuses ids. What either record lacks cannot tell them apart."""
+    pairs = ((found.get(key), own.get(key)) for key in ("cluster", "uid", "submitted_at"))
+    differs = any(None not in pair and pair[0] != pair[1] for pair in pairs)
+    return found["first_job_id"] == own["first_job_id"] and not differs
 
 
 def require_ownership(campaign: Campaign, submission: int | None) -> None:
-    """The earliest submission that is still at work owns the campaign."""
-    numbers = campaign.store.numbers(SUBMISSIONS)
-    earlier = {number for number in numbers if submission is None or number < submission}
-    if not earlier:
+    """Of the submissions with the protocol's request, the earliest at work owns the campaign."""
+    history = History(campaign)
+    own = history.read(numbered(SUBMISSIONS, submission)) if submission else None
+    if own and own["executor"] != "local":
+        _require_protocols_request(campaign.plan.protocol, own)
+    rank = (own and own.get("chain")) or submission  # a chain is as early as its first array
+    if all(rank and number >= rank for number in campaign.store.numbers(SUBMISSIONS)):
         return
     activity = current_activity(campaign)
     working = {n for n, jobs in activity.jobs.items() if any(j.state != "COMPLETING" for j in jobs)}
-    if owners := earlier & {*working, *activity.processes}:
-        detail = f"Submission {min(owners)} owns the campaign."
-        raise AllocationEndsError(Reason.OTHER_SUBMISSION, detail)
+    for number in sorted({*working, *activity.processes}):
+        other = history.read(numbered(SUBMISSIONS, number)) or {}
+        if not other.get("wrong_request") and (not rank or (other.get("chain") or number) < rank):
+            detail = f"Submission {number} owns the campaign."
+            raise AllocationEndsError(Reason.OTHER_SUBMISSION, detail)
+
+
+def _require_protocols_request(protocol: Protocol, submission: Submission) -> None:
+    cpus, memory_mib = number_in("SLURM_CPUS_ON_NODE"), granted_memory_mib()
+    needed_mib = protocol.host_memory_mib or 0
+    if protocol.device == "host":
+        needed_mib = max(needed_mib, protocol.device_capacity_mib)
+    if submission.get("wrong_request"):
+        detail = submission["wrong_request"]
+    elif 0 < cpus < protocol.cpus_per_task:
+        detail = (
+            f"Slurm gave the job {cpus} of the protocol's {protocol.cpus_per_task} CPUs. "
+            "Submit it again with no option that changes them."
+        )
+    elif 0 < memory_mib < needed_mib * _LEAST_MEMORY_SHARE:
+        detail = (
+            f"Slurm gave the job {memory_mib:,} MiB of host memory, but the protocol needs "
+            f"{needed_mib:,}. Change memory_request in the site file, or ask for more CPUs."
+        )
+    else:
+        return
+    raise AllocationEndsError(Reason.WRONG_NODE, detail)
 
 
 def wait_for_turn(

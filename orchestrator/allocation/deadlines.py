@@ -6,8 +6,8 @@ from ...protocols import timing
 from ...protocols.vocabulary import Reason
 from ...results.audit.costs import allocation_costs
 from ...results.store.campaign import Campaign
-from ...results.store.history import History
-from ...slurm.squeue import own_job_id, seconds_left
+from ...results.store.history import History, job_key_of
+from ...slurm.squeue import job_times, own_job_id
 from .admission import AllocationEndsError
 
 
@@ -17,8 +17,8 @@ class Deadlines:
     def __init__(self, campaign: Campaign, number: int, started_monotonic: float) -> None:
         cap, job_id = campaign.plan.protocol.resource_cap, own_job_id()
         end = started_monotonic + timing.wall_seconds(cap)
-        if job_id and (left := seconds_left(job_id)) is not None:
-            end = min(end, time.monotonic() + left)  # the job may have less than the protocol asks
+        if job_id and (job_end := job_times(job_id).ends_monotonic) is not None:
+            end = min(end, job_end)  # the job may have less than the protocol asks
         self._campaign, self._number, self._started = campaign, number, started_monotonic
         self._closing = end - timing.closing_seconds(cap, on_slurm=job_id is not None)
 
@@ -41,10 +41,14 @@ def budget_seconds(campaign: Campaign, number: int | None = None) -> float:
         return wall  # even if every earlier one used its whole wall time
     history = History(campaign)
     own = history.allocations.get(number or 0)
-    history.allocations = {n: a for n, a in history.allocations.items() if not number or n < number}
+    own_job = job_key_of(own) if own and own["job_id"] else None
+    history.accounts_by_key.pop(own_job or "", None)
+    history.allocations = {
+        n: allocation
+        for n, allocation in history.allocations.items()
+        if (not number or n < number) and job_key_of(allocation) != own_job
+    }
     for cost in allocation_costs(history):
-        if own and cost.job_id and cost.job_id == own["job_id"]:
-            continue
         # One that may still run, or ended unseen, is charged in full.
         measured = cost.state != "running" and (cost.seconds is not None or cost.least_seconds)
         total -= cost.least_seconds if measured else wall

@@ -16,6 +16,7 @@ from ...results.store.campaign import Campaign
 from ...results.store.files import disk_reserve
 from ...results.store.history import History, record_stop
 from ...results.store.liveness import age_seconds, identify
+from ...slurm.job_environment import own_cluster
 from ...slurm.site import Site
 from ..node_checks import granted_host_mib
 from .admission import AllocationEndsError, require_ownership, wait_for_turn
@@ -49,6 +50,7 @@ def run_allocation(
             claim=index,
             submission=submission,
             job_id=job_id,
+            cluster=own_cluster() if job_id else None,
             process=process,
             gpu_uuids=node.gpu_uuids if node else [],
             started_at=time.time() - age_seconds(),

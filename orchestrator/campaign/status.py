@@ -18,6 +18,7 @@ from ..queue_state import Activity, current_activity
 
 _LONGEST_QUEUE_POLL_SECONDS = 30
 _CLAIM_STATES = ("finished", "running", "queued", "unsubmitted")
+_JOB_KEYS = ("job_id", "state", "reason", "name", "cluster")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Status:
             "at_work": self.at_work,
             "claims": self.claims,
             "seconds_left": self.seconds_left,
-            "jobs": [vars(job) for job in self.activity.all_jobs],
+            "jobs": [
+                {key: getattr(job, key) for key in _JOB_KEYS} for job in self.activity.all_jobs
+            ],
             "scheduler_error": self.activity.error or None,
         }
 

@@ -6,10 +6,11 @@ from contextlib import suppress
 
 from ...protocols.errors import InputError, Problem
 from ...results.store.campaign import Campaign
-from ...results.store.history import History, record_stop
+from ...results.store.history import History, job_key, job_key_of, record_stop
 from ...results.store.liveness import is_alive
 from ...results.store.records import ProcessId
-from ...slurm.cli_calls import SlurmError, slurm
+from ...slurm.cli_calls import SlurmError
+from ...slurm.squeue import cancel_arrays
 from ..queue_state import current_activity
 
 
@@ -17,19 +18,18 @@ def stop_campaign(campaign: Campaign, reason: str, end_runs: bool) -> list[str]:
     """No claim is taken from now on. Returns notes on what could not be cancelled."""
     record_stop(campaign, "stop", _required(reason), ends_runs=end_runs)
     activity, notes = current_activity(campaign), []
-    # Later arrays first, or they would start as the ones that they wait for go.
-    arrays = sorted({j.array_id for j in activity.all_jobs + activity.abandoned}, key=int)[::-1]
     try:
         if activity.error:
             raise SlurmError(activity.error)
-        if arrays:
-            slurm("scancel", *([] if end_runs else ["--state=PENDING"]), *arrays)
+        only = [] if end_runs else ["--state=PENDING"]
+        cancel_arrays(activity.all_jobs + activity.abandoned, *only)
     except SlurmError as error:
         notes.append(f"Queued jobs were not cancelled ({error}). They will take no claim.")
     if end_runs:
+        cancelled = {job_key(j.job_id, n) for n, jobs in activity.jobs.items() for j in jobs}
         for allocation in History(campaign).open_allocations().values():
             process = allocation["process"]
-            if allocation["job_id"] not in {job.job_id for job in activity.all_jobs}:
+            if job_key_of(allocation) not in cancelled:
                 _signal_process(process, signal.SIGTERM)
                 if is_alive(process) is None:
                     notes.append(f"Claim {allocation['claim']} may go on, on {process['host']}.")

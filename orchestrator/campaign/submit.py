@@ -3,12 +3,7 @@
 import os
 import subprocess
 import sys
-import time
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
-
-from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from ...protocols import timing
 from ...protocols.designs import DESIGNS, SlotRecord
@@ -20,15 +15,16 @@ from ...results.store.campaign import Campaign, ensure_campaign
 from ...results.store.history import History
 from ...results.store.liveness import identify
 from ...results.store.records import LOGS, SUBMISSIONS, Submission, SubmittedJobs
-from ...slurm.cli_calls import SlurmError, max_array_size, slurm
-from ...slurm.request import allocation_request
+from ...slurm.cli_calls import SlurmError, cluster_settings, same_cluster
+from ...slurm.request import Options, allocation_request
 from ...slurm.sacct import save_accounting
-from ...slurm.site import Site, load_site, site_path
-from ...slurm.squeue import queued_jobs
-from ...slurm.submitit_executors import guarded_submission, slurm_executor, submission_environment
+from ...slurm.site import Site, load_site, site_path, with_default_cluster
+from ...slurm.squeue import cancel_arrays
+from ...slurm.trial import array_size_under, is_submit_limit, job_limit
 from ..allocation.deadlines import budget_seconds
-from ..job import run_job
-from ..preflight import campaign_folder, check_before_submitting
+from ..job import job_function
+from ..job_arrays import new_submission, submit_function
+from ..preflight import campaign_folder, check_before_submitting, no_room_problem
 from ..queue_state import Activity, current_activity
 from .status import StatusReader
 
@@ -38,6 +34,8 @@ def start_campaign(
 ) -> tuple[Campaign, list[int]]:
     """Check, make or join the campaign, and submit. Also returns the claims submitted."""
     site = load_site(site_file)
+    if executor == "slurm":
+        site = with_default_cluster(site)
     folder = campaign_folder(plan, site, out, rehearse)
     check_before_submitting(plan, site, folder, executor, rehearse)
     campaign = ensure_campaign(folder, plan, rehearse)
@@ -46,21 +44,18 @@ def start_campaign(
 
 
 def _submit(campaign: Campaign, executor: str, site: Site, site_file: str | None) -> list[int]:
+    request: Options = {}
     while True:
         number = campaign.store.next_number(SUBMISSIONS)
         activity = _reconciled_activity(campaign)
-        claims = _submittable_claims(campaign, executor, activity)
+        claims = _submittable_claims(campaign, executor, site, activity)
         if not claims:
             return []
-        submission = Submission(
-            executor=executor,
-            job_name=f"rlvram-{campaign.plan.name[:40]}-{campaign.header['campaign_id'][:8]}-{number}",
-            first_job_id=None,
-            claims=claims,
-            uid=os.getuid(),
-            submitter=identify(),
-            created_at=time.time(),
-        )
+        submission = new_submission(campaign, number, executor, claims)
+        if executor != "local":
+            request = _share_into_arrays(campaign, number, submission, site, len(activity.all_jobs))
+            if not submission["array_size"]:
+                return []
         if two_part.begin(campaign.store, SUBMISSIONS, number, submission):
             break  # else another submitter was faster, so look again
     (campaign.folder / LOGS).mkdir(exist_ok=True)
@@ -68,15 +63,36 @@ def _submit(campaign: Campaign, executor: str, site: Site, site_file: str | None
         _start_dispatcher(campaign, number, site_file)
         return claims
     after = sorted({job.array_id for job in activity.all_jobs})
-    folder = str(campaign.folder)
-    job = partial(run_job, folder=folder, site_file=site_file, submission=number, on_slurm=True)
-    jobs = _submit_arrays(campaign, submission, site, job, after)
+    job = job_function(str(campaign.folder), site_file, number)
+    jobs = submit_function(campaign, submission, request, after, site, job)
     two_part.finish(campaign.store, SUBMISSIONS, number, jobs)
     if jobs["error"]:
         queued = f" Jobs {', '.join(jobs['job_ids'])} stay queued." if jobs["job_ids"] else ""
         fix = "run the same command again: it submits only what is missing."
+        if is_submit_limit(jobs["error"]):
+            fix = f"set max_submitted_jobs in the site file, and {fix}"
         raise InputError(Problem("sbatch", f"failed: {jobs['error']}{queued}", fix))
     return claims
+
+
+def _share_into_arrays(
+    campaign: Campaign, number: int, submission: Submission, site: Site, queued: int
+) -> Options:
+    """Fill in its cluster, array size and chain, and return its request.
+
+    The size is 0 if the `queued` jobs that the campaign has already leave no room.
+    """
+    settings = cluster_settings(site.cluster)
+    request = allocation_request(campaign.plan.protocol, site, settings.kills_step_on_oom)
+    size = site.max_array_size or settings.max_array_size
+    stated = site.max_submitted_jobs - queued if site.max_submitted_jobs else None
+    limit = job_limit(request, len(submission["claims"]), size, stated)
+    if limit is not None:
+        size, submission["chain"] = min(size, array_size_under(limit)), number
+    if not size and not queued:
+        raise InputError(no_room_problem(limit or 0))
+    submission["cluster"], submission["array_size"] = site.cluster, size
+    return request
 
 
 def _reconciled_activity(campaign: Campaign) -> Activity:
@@ -84,15 +100,16 @@ def _reconciled_activity(campaign: Campaign) -> Activity:
     try:
         if activity.error:
             raise SlurmError(activity.error)
-        if activity.abandoned:
-            slurm("scancel", *{job.array_id for job in activity.abandoned})
+        cancel_arrays(activity.abandoned)
     except SlurmError as error:
         cause = f"cannot say which claims are queued already ({error})."
         raise InputError(Problem("Slurm", cause, "try again where and when it answers.")) from None
     return activity
 
 
-def _submittable_claims(campaign: Campaign, executor: str, activity: Activity) -> list[int]:
+def _submittable_claims(
+    campaign: Campaign, executor: str, site: Site, activity: Activity
+) -> list[int]:
     history, plan = History(campaign), campaign.plan
     taken = history.spent_claims() | history.claims.keys()
     records = [
@@ -101,8 +118,7 @@ def _submittable_claims(campaign: Campaign, executor: str, activity: Activity) -
     ]
     wanted = dict.fromkeys(s.claim for s in DESIGNS[plan.protocol.design].next_slots(records))
     claims = [index for index in wanted if index not in activity.queued_claims]
-    # Only Slurm can make one submission wait for another.
-    if not claims or activity.processes or (activity.jobs and executor == "local"):
+    if not claims or _must_wait(executor, site, activity):
         return []
     if stop := history.stop:
         fix = f"when the cause is gone: rlvram stop {campaign.folder} --lift --reason TEXT"
@@ -115,6 +131,14 @@ def _submittable_claims(campaign: Campaign, executor: str, activity: Activity) -
         fix = "put their configurations in a new protocol."
         raise InputError(Problem("resource_cap.maximum_reserved_gpu_hours", cause, fix))
     return claims[: max(0, affordable)]
+
+
+def _must_wait(executor: str, site: Site, activity: Activity) -> bool:
+    """Only Slurm can make one submission wait for another, and only for jobs that it has."""
+    if activity.processes or activity.will_queue_more:
+        return True
+    clusters = {job.cluster for job in activity.all_jobs}
+    return any(executor == "local" or not same_cluster(c, site.cluster) for c in clusters)
 
 
 def _start_dispatcher(campaign: Campaign, number: int, site_file: str | None) -> None:
@@ -130,44 +154,7 @@ def _start_dispatcher(campaign: Campaign, number: int, site_file: str | None) ->
             cwd=logs,  # the user's folder may hold modules that shadow ours
             start_new_session=True,  # it outlives the terminal
         )
-        jobs = SubmittedJobs(job_ids=[], dispatcher=identify(process.pid), error="")
+        jobs = SubmittedJobs(
+            job_ids=[], dispatcher=identify(process.pid), error="", submitted_at={}
+        )
         two_part.finish(campaign.store, SUBMISSIONS, number, jobs)
-
-
-def _submit_arrays(
-    campaign: Campaign, submission: Submission, site: Site, job: "partial[None]", after: list[str]
-) -> SubmittedJobs:
-    protocol, claims = campaign.plan.protocol, submission["claims"]
-    logs = campaign.folder / LOGS
-    size = site.max_array_size or max_array_size()
-    job_ids: list[str] = []
-    for first in range(0, len(claims), size):
-        name = f"{submission['job_name']}.{first}"
-        # Held until submitit has put each task's file in place, which follows sbatch.
-        request = allocation_request(protocol, site) | {"hold": True}
-        if waits_for := job_ids[-1:] or after:
-            conditions = [request.get("dependency"), f"afterany:{':'.join(waits_for)}"]
-            request["dependency"] = ",".join(str(c) for c in conditions if c)
-        at_once = protocol.resource_cap.max_concurrent_allocations
-        try:
-            with submission_environment(request), guarded_submission(logs, site):
-                executor = slurm_executor(logs, site, request, name, at_once)
-                tasks = executor.map_array(job, claims[first : first + size])
-            array_id = str(tasks[0].job_id).partition("_")[0]
-            slurm("scontrol", "release", array_id)
-        except (FailedJobError, FailedSubmissionError, SlurmError, OSError) as error:
-            _cancel_by_name(name)  # sbatch can fail after Slurm has accepted the job
-            cause = error.__cause__  # submitit wraps our time limit in an error of its own
-            said = " ".join(str(cause if isinstance(cause, SlurmError) else error).split())
-            return SubmittedJobs(job_ids=job_ids, dispatcher=None, error=said or str(cause))
-        except KeyboardInterrupt:
-            _cancel_by_name(name)
-            raise
-        job_ids.append(array_id)
-    return SubmittedJobs(job_ids=job_ids, dispatcher=None, error="")
-
-
-def _cancel_by_name(name: str) -> None:
-    with suppress(SlurmError):  # if this fails too, the next submitter finds them abandoned
-        if held := {j.array_id for j in queued_jobs([os.getuid()]) if j.name == name and j.held}:
-            slurm("scancel", *held)

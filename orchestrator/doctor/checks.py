@@ -15,11 +15,18 @@ from ...protocols.errors import InputError, Problem
 from ...protocols.planning.load import load_plan
 from ...protocols.planning.plan import Plan
 from ...results.store.campaign import folder_problems
-from ...slurm.cli_calls import SlurmError, slurm
-from ...slurm.request import path_problems
-from ...slurm.site import Site
+from ...slurm.cli_calls import SlurmError, cluster_settings, slurm
+from ...slurm.request import allocation_request, path_problems
+from ...slurm.site import Site, with_default_cluster
 from ...slurm.site_setup import adopt_setup
-from ..preflight import frozen_problems, local_problems, slurm_problems
+from ...slurm.trial import array_size_under, job_limit
+from ..preflight import (
+    frozen_problems,
+    local_problems,
+    no_room_problem,
+    submit_limit_note,
+    try_request,
+)
 
 _MIB_PER_RUN = 5  # a usual log, events and trace
 _LEAST_FREE_MIB = 100
@@ -38,7 +45,8 @@ class Check:
 
 def usual_executor(plan: Plan | None, site: Site) -> str:
     wants_gpus = plan is None or plan.protocol.vendor.is_gpu
-    return "slurm" if site.partition or (wants_gpus and shutil.which("sbatch")) else "local"
+    names_slurm = site.cluster or site.partition
+    return "slurm" if names_slurm or (wants_gpus and shutil.which("sbatch")) else "local"
 
 
 def check_site(site: Site, executor: str) -> Iterator[Check]:
@@ -106,16 +114,40 @@ def _hash_check(plan: Plan, site: Site) -> Check:
 
 
 def _slurm_checks(plan: Plan, site: Site) -> Iterator[Check]:
-    yield (request := _check("sbatch", "accepts the request", lambda: slurm_problems(plan, site)))
-    if request.problems:
-        return
     try:
-        slurm("sacct", "--noheader", "--allocations", "--starttime=now")
+        site = with_default_cluster(site)
+        problems, waits = try_request(plan, site)
+    except InputError as error:
+        problems, waits = error.problems, False
+    if problems:
+        yield _failed("sbatch", problems)
+        return
+    if waits:
+        detail = "the nodes that suit the request are drained, down or reserved, so jobs will wait"
+        yield Check("sbatch", "warning", detail)
+    else:
+        yield Check("sbatch", "ok", "accepts the request")
+    yield _submit_limit_check(plan, site)
+    try:
+        slurm("sacct", "--noheader", "--allocations", "--starttime=now", cluster=site.cluster)
     except SlurmError as error:
         detail = f"allocation costs and queue wait will be unknown ({error})"
         yield Check("sacct", "warning", detail)
     else:
         yield Check("sacct", "ok", "answers")
+
+
+def _submit_limit_check(plan: Plan, site: Site) -> Check:
+    jobs, stated = len(plan.claims), site.max_submitted_jobs
+    size = site.max_array_size or cluster_settings(site.cluster).max_array_size
+    limit = job_limit(allocation_request(plan.protocol, site), jobs, size, stated)
+    if limit is None:
+        return Check("submit limit", "ok", f"allows an array of {min(jobs, size)}")
+    if limit == stated:
+        return Check("submit limit", "ok", f"allows {limit} jobs, so each array queues the next")
+    if not array_size_under(limit):
+        return _failed("submit limit", [no_room_problem(limit)])
+    return Check("submit limit", "warning", submit_limit_note(limit))
 
 
 def _folder_check(folder: Path, runs: int, executor: str, problems: list[Problem]) -> Check:

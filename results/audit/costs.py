@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..store.history import UNFINISHED_JOB_STATES, History
+from ..store.history import UNFINISHED_JOB_STATES, History, job_key_of
 from .slots import Slot
 
 
@@ -43,7 +43,7 @@ def allocation_costs(history: History) -> list[AllocationCost]:
         seconds = end["seconds"] if end else None
         state = "ended" if end else "running" if number in running else "unknown"
         blank = AllocationCost(job_id, [], allocation["process"]["host"], gpus, state, None, 0)
-        cost = jobs.setdefault(job_id, blank) if job_id else blank
+        cost = jobs.setdefault(job_key_of(allocation), blank) if job_id else blank
         cost.claims += [allocation["claim"]] if number in takers else []
         if job_id:
             # Our own records miss the job's start-up and epilogue.
@@ -51,11 +51,11 @@ def allocation_costs(history: History) -> list[AllocationCost]:
         elif number in takers or allocation["submission"]:
             cost.seconds, cost.least_seconds = seconds, seconds or 0
             local.append(cost)
-    for job_id, account in history.accounts.items():
+    for key, account in history.accounts_by_key.items():
         started, submitted = account["started_at"], account["submitted_at"]
         if started is None:
             continue
-        cost = jobs.setdefault(job_id, AllocationCost(job_id, [], None, gpus, "", None, 0))
+        cost = jobs.setdefault(key, AllocationCost(account["job_id"], [], None, gpus, "", None, 0))
         cost.state, cost.gpus = account["state"], account["gpus"] or gpus
         cost.queue_wait_seconds = None if submitted is None else started - submitted
         if account["state"] in UNFINISHED_JOB_STATES or account["elapsed_seconds"] is None:
@@ -77,7 +77,7 @@ def total_costs(history: History, slots: list[Slot], allocations: list[Allocatio
     allocation = least_gpu_seconds(allocations)
     runs_known = all(slot.seconds is not None for slot in runs)
     submitted = any(jobs["job_ids"] for jobs in history.submitted_jobs.values())
-    unaccounted = submitted and not history.accounts
+    unaccounted = submitted and not history.accounts_by_key
     allocations_known = not unaccounted and all(cost.seconds is not None for cost in allocations)
     waits = [cost.queue_wait_seconds for cost in allocations if cost.job_id]
     return Costs(

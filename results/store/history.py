@@ -3,6 +3,7 @@
 import getpass
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
@@ -23,11 +24,20 @@ CLOCK_SKEW_SECONDS = 5  # between nodes
 _OVERRUN_SECONDS = 600  # how long a job may outlast its time limit
 
 
+def job_key(job_id: str | None, submission: int | None) -> str:
+    """Names one job of a campaign. Slurm may give a later submission the same id."""
+    return f"{submission or 0}/{job_id}"
+
+
+def job_key_of(allocation: Allocation) -> str:
+    return job_key(allocation["job_id"], allocation["submission"])
+
+
 class History:
     """A snapshot of a campaign's records. Each is read once, when it is first asked for."""
 
     def __init__(self, campaign: Campaign, queue: Collection[str] | None = None) -> None:
-        """`queue` holds the campaign's Slurm jobs that are pending or running, if known."""
+        """`queue` holds the `job_key` of each job that is pending or running, if known."""
         self.campaign = campaign
         self.store = CachingStore(campaign.store.root, campaign.store.salt)
         self.queue = queue
@@ -74,10 +84,22 @@ class History:
         return self._series(records.STOPS)
 
     @cached_property
-    def accounts(self) -> dict[str, records.JobAccount]:
-        """What sacct last said of each job."""
+    def accounts_by_key(self) -> dict[str, records.JobAccount]:
+        """What sacct last said of each job, by its `job_key`."""
         snapshots = self._series(records.ACCOUNTING).values()
-        return {job["job_id"]: job for snapshot in snapshots for job in snapshot["jobs"]}
+        jobs = (job for snapshot in snapshots for job in snapshot["jobs"])
+        return {job_key(job["job_id"], self._submission_of(job)): job for job in jobs}
+
+    @cached_property
+    def accounts(self) -> dict[str, records.JobAccount]:
+        """The same by id alone, without the ids that two of the campaign's jobs had."""
+        keys = {*self.accounts_by_key, *map(job_key_of, self.allocations.values())}
+        uses = Counter(key.partition("/")[2] for key in keys)
+        return {a["job_id"]: a for a in self.accounts_by_key.values() if uses[a["job_id"]] == 1}
+
+    def cluster_of(self, allocation: Allocation) -> str | None:
+        submission = self.submissions.get(allocation["submission"] or 0)
+        return (submission or allocation).get("cluster")
 
     @property
     def stop(self) -> Stop | None:
@@ -110,11 +132,28 @@ class History:
         if alive is not None:
             return alive
         if job_id and self.queue is not None:
-            return job_id in self.queue
-        if job_id in self.accounts and self.accounts[job_id]["state"] not in UNFINISHED_JOB_STATES:
+            return job_key_of(allocation) in self.queue
+        account = self.accounts_by_key.get(job_key_of(allocation)) if job_id else None
+        if account and account["state"] not in UNFINISHED_JOB_STATES:
             return False
         wall = timing.wall_seconds(self.campaign.plan.protocol.resource_cap)
         return time.time() < allocation["started_at"] + wall + _OVERRUN_SECONDS
+
+    def _submission_of(self, account: records.JobAccount) -> int | None:
+        if "submission" in account:
+            return account["submission"]
+        return self._first_submissions.get(account["job_id"].partition("_")[0])
+
+    @cached_property
+    def _first_submissions(self) -> dict[str, int | None]:
+        """The first submission to have each array id, for accounts that do not name theirs."""
+        uses: list[tuple[str, int | None]] = [
+            (job_id, number)
+            for number, jobs in self.submitted_jobs.items()
+            for job_id in jobs["job_ids"]
+        ]
+        uses += [(a["job_id"] or "", a["submission"]) for a in self.allocations.values()]
+        return {job_id.partition("_")[0]: number for job_id, number in reversed(uses)}
 
     def _series(self, folder: str, name: Callable[[str, int], str] = numbered) -> dict[int, Any]:
         numbers = self.store.numbers(folder)

@@ -66,6 +66,13 @@ class Submission(TypedDict):
     uid: int
     submitter: ProcessId | None
     created_at: float
+    # Earlier releases wrote none of the rest, so read them with `get`.
+    cluster: str | None  # None for the one that Slurm's commands reach by default
+    submitted_at: int | None  # of `first_job_id`, by Slurm's clock: an id alone may be used again
+    array_size: int | None  # the most tasks in one of its arrays
+    chain: int | None  # where each array queues the next: the submission that began it
+    follows: int | None  # the submission whose job made this one
+    wrong_request: str  # how the user's environment changed the script's request, and the fix
 
 
 class SubmittedJobs(TypedDict):
@@ -74,6 +81,7 @@ class SubmittedJobs(TypedDict):
     job_ids: list[str]
     dispatcher: ProcessId | None
     error: str
+    submitted_at: dict[str, int]  # of each id, by Slurm's clock; not from earlier releases
 
 
 class Allocation(TypedDict):
@@ -82,6 +90,7 @@ class Allocation(TypedDict):
     claim: int
     submission: int | None
     job_id: str | None  # Slurm's, if Slurm made this allocation
+    cluster: str | None  # of that job; not from earlier releases
     process: ProcessId
     gpu_uuids: list[str]
     started_at: float
@@ -188,7 +197,13 @@ class Stop(TypedDict):
     at: float
 
 
-class JobAccount(TypedDict):
+class _JobOrigin(TypedDict, total=False):
+    """Tells apart two of our jobs with one id. Earlier releases did not write it."""
+
+    submission: int | None
+
+
+class JobAccount(_JobOrigin):
     """What sacct says of one job."""
 
     job_id: str

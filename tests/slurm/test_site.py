@@ -12,6 +12,9 @@ CLEAN = """\
 partition: gpu
 account: 0123
 gpu_request: gres
+cluster: far
+memory_request: mem-per-cpu
+max_submitted_jobs: 4
 sbatch_options:
   mail-type: END
   exclusive: true
@@ -22,6 +25,9 @@ EXPECTED = Site(
     partition="gpu",
     account="0123",
     gpu_request="gres",
+    cluster="far",
+    memory_request="mem-per-cpu",
+    max_submitted_jobs=4,
     sbatch_options={"mail-type": "END", "exclusive": "true"},
     setup=["module load cuda"],
 )
@@ -44,6 +50,9 @@ def test_keys_options_and_lines_may_be_typed_loosely(tmp_path):
         ACCOUNT: "0123"
         QOS:
         GPU Request: GRES
+        Cluster: FAR
+        memory request: --Mem_per_CPU
+        max-submitted-jobs: "4"
         sbatch-options: [--mail_type = END, --exclusive]
         setup: |
           module load cuda
@@ -99,6 +108,12 @@ def test_the_interpreter_in_a_container_is_not_a_path_here(tmp_path):
         ("environment: {A B: 1}", "name of an environment variable"),
         ("gpu_request: all", "'gres'"),
         ("max_array_size: ''", "is blank"),
+        ("cluster: a,b", "should name one cluster"),
+        ("cluster: all", "should name one cluster"),
+        ("cluster: --wrap=id", "should name one cluster"),
+        ("sbatch_options: [--clusters=a]", "the site key `cluster`"),
+        ("max_submitted_jobs: 1", "at least 2"),
+        ("memory_request: mem-per-gpu", "'mem-per-cpu'"),
         ("data_root: $NOT_SET_ANYWHERE/data", "uses $NOT_SET_ANYWHERE, which is not set"),
         ("container: {image: a.sif}\nwrapper: [srun]", "both container and wrapper"),
         ("partition = gpu", "no keys and values"),

@@ -3,7 +3,9 @@
 To use it by hand, as root:  python tests/support/slurm.py FOLDER
 """
 
+import itertools
 import os
+import re
 import secrets
 import shlex
 import shutil
@@ -23,19 +25,21 @@ import pytest
 GPU_COUNT = 12
 NODE = "node0"
 PARTITION = "gpu"
+FAR = "far"
+LIMITED_QOS = "four"  # on that cluster, it lets a user have four jobs in the queue
 START_SECONDS = 90
 SEARCH_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin"
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
 ACCOUNTING_PROGRAMS = ("slurmdbd", "mariadbd", "mariadb-install-db")
 
 SLURM_CONF = """\
-ClusterName=test
+ClusterName={cluster}
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={controller_port}
 SlurmdPort={node_port}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser=root
-AuthInfo=socket={folder}/munge.socket
+AuthInfo=socket={shared}/munge.socket
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -62,7 +66,7 @@ ACCOUNTING_CONF = """\
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=127.0.0.1
 AccountingStoragePort={accounting_port}
-AccountingStoragePass={folder}/munge.socket
+AccountingStoragePass={shared}/munge.socket
 AccountingStorageTRES=gres/gpu
 """
 SLURMDBD_CONF = """\
@@ -181,13 +185,44 @@ def one_machine_slurm(folder, accounting=True):
                 f"--init-file={folder}/user.sql",
             )
             start(lambda: _listens(ports["accounting_port"]), "slurmdbd", "-D")
-        start(lambda: _listens(ports["controller_port"]), "slurmctld", "-D")
-        start(lambda: slurm.run("sinfo", "-ho%T", check=False) == "idle", "slurmd", "-DN", NODE)
-        running.callback(slurm.cancel_all)
+        running.enter_context(_controller_and_node(slurm, ports))
         yield slurm
 
 
-def _configure(folder, accounting):
+@contextmanager
+def far_cluster(near, folder, first_job_id=1):
+    """A second cluster on the accounting database of `near`, which reaches it by --clusters.
+
+    It enforces limits. Started again with the same first id, it reuses ids as after a reset.
+    """
+    far = Slurm(Path(folder).resolve())
+    port = re.search(r"AccountingStoragePort=(\d+)", (near.folder / "slurm.conf").read_text())[1]
+    ports = _configure(far.folder, True, cluster=FAR, shared=near.folder, accounting_port=port)
+    with (far.folder / "slurm.conf").open("a") as settings:
+        settings.write(f"AccountingStorageEnforce=limits,qos\nFirstJobId={first_job_id}\n")
+    if FAR not in near.run("sacctmgr", "-nP", "list", "clusters", "format=cluster").split():
+        near.run("sacctmgr", "-i", "add", "qos", LIMITED_QOS, "MaxSubmitJobsPerUser=4")
+        near.run("sacctmgr", "-i", "add", "cluster", FAR, f"qos=normal,{LIMITED_QOS}")
+    with _controller_and_node(far, ports):
+        yield far
+
+
+@contextmanager
+def _controller_and_node(slurm, ports):
+    def idle():
+        return slurm.run("sinfo", "-ho%T", check=False) == "idle"
+
+    with (
+        _daemon(slurm, ("slurmctld", "-D"), lambda: _listens(ports["controller_port"])),
+        _daemon(slurm, ("slurmd", "-DN", NODE), idle),
+    ):
+        try:
+            yield
+        finally:
+            slurm.cancel_all()
+
+
+def _configure(folder, accounting, **changes):
     for name in ("state", "spool"):
         (folder / name).mkdir(parents=True)
     for index in range(GPU_COUNT):
@@ -206,6 +241,7 @@ def _configure(folder, accounting):
     }
     values = {"folder": folder, "host": socket.gethostname().split(".")[0], "gpus": GPU_COUNT}
     values |= {"node": NODE, "partition": PARTITION, "password": secrets.token_hex(16), **ports}
+    values |= {"cluster": "test", "shared": folder} | changes
     for name, template in files.items():
         (folder / name).touch(mode=0o600)
         (folder / name).write_text(template.format(**values))
@@ -288,6 +324,22 @@ def slurm(slurm_cluster, monkeypatch):
     yield slurm_cluster
     monkeypatch.undo()  # the test may have put a failing squeue on the PATH
     slurm_cluster.cancel_all()
+
+
+_FIRST_JOB_IDS = itertools.count(10_000, 1000)
+
+
+@pytest.fixture
+def start_far(slurm, tmp_path_factory):
+    """Each call starts the second cluster with no memory of its jobs, by default at the same id."""
+    usual = next(_FIRST_JOB_IDS)
+    return lambda first_id=usual: far_cluster(slurm, tmp_path_factory.mktemp(FAR), first_id)
+
+
+@pytest.fixture
+def far(start_far):
+    with start_far() as cluster:
+        yield cluster
 
 
 if __name__ == "__main__":

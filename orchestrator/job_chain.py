@@ -1,0 +1,113 @@
+"""Where a campaign cannot be in the queue all at once, a job of each array queues the next array.
+
+Each array is a submission of its own, so `status` and `stop` find it like any other.
+"""
+
+import os
+from collections.abc import Callable
+from itertools import islice
+
+from ..protocols import timing
+from ..results.store import two_part
+from ..results.store.campaign import Campaign
+from ..results.store.files import numbered
+from ..results.store.history import History
+from ..results.store.records import ALLOCATIONS, SUBMISSIONS, Submission, claim_record
+from ..slurm.cli_calls import cluster_settings
+from ..slurm.job_environment import environment_before_setup, own_placement, own_script
+from ..slurm.request import Options, allocation_request
+from ..slurm.script import SUBMISSION_OPTION
+from ..slurm.site import CLUSTER_VARIABLES, Site
+from ..slurm.squeue import own_job_id
+from ..slurm.trial import room_for_jobs
+from .allocation.admission import AllocationEndsError, require_ownership
+from .allocation.deadlines import budget_seconds
+from .job_arrays import new_submission, submit_function, submit_script
+from .queue_state import at_work_on, later_claims
+
+# For a submission's number, the function that submitit is to call with each claim.
+JobFor = Callable[[int], Callable[[int], None]]
+
+
+def queue_next_array(campaign: Campaign, number: int, site: Site, job_for: JobFor | None) -> str:
+    """From a job of submission `number`. Returns why it could not, or nothing if all is well.
+
+    `job_for` is None in a job of the user's script. Racing jobs queue one array between them.
+    """
+    own: Submission | None = History(campaign).read(numbered(SUBMISSIONS, number))
+    if not own or not own.get("chain"):
+        return ""
+    while True:
+        next_number = campaign.store.next_number(SUBMISSIONS)
+        if not (claims := _next_claims(campaign, number, own)):
+            return ""
+        request, changes = _next_request(campaign, own, site, in_script=job_for is None)
+        if not (room := room_for_jobs(request, len(claims))):
+            # Another job of this array may have just filled the room with the next one.
+            full = "Your other jobs fill Slurm's submit limit."
+            return "" if _is_followed(History(campaign), number) else full
+        link = new_submission(campaign, next_number, own["executor"], claims[:room])
+        link["cluster"], link["array_size"] = own["cluster"], own["array_size"]
+        link["chain"], link["follows"] = own["chain"], number
+        if two_part.begin(campaign.store, SUBMISSIONS, next_number, link):
+            break
+    own_array, (script, *arguments) = (own_job_id() or "").partition("_")[0], own_script()
+    with environment_before_setup():
+        if job_for:
+            request = {"chdir": os.environ.get("PWD", "/")} | request
+            jobs = submit_function(campaign, link, request, [own_array], site, job_for(next_number))
+        else:
+            words = [script, f"{SUBMISSION_OPTION}{next_number}", *arguments]
+            jobs = submit_script(campaign, link, changes, own_array, words)
+    two_part.finish(campaign.store, SUBMISSIONS, next_number, jobs)
+    return jobs["error"]
+
+
+def _next_claims(campaign: Campaign, number: int, own: Submission) -> list[int]:
+    history = History(campaign)
+    first = history.read(numbered(SUBMISSIONS, own["chain"] or 0))
+    if not first or history.stop or _is_followed(history, number):
+        return []
+    later = later_claims(campaign, own, first)
+    untaken = (index for index in later if not campaign.store.exists(claim_record(index)))
+    claims = list(islice(untaken, own["array_size"]))
+    return claims if claims and _may_go_on(campaign, number) else []
+
+
+def _is_followed(history: History, number: int) -> bool:
+    """Whether another job has queued the next array, or is doing so."""
+    for later in history.store.numbers(SUBMISSIONS):
+        submission = history.read(numbered(SUBMISSIONS, later)) if later > number else None
+        if submission and submission.get("follows") == number:
+            jobs = history.read(two_part.second_part(SUBMISSIONS, later))
+            if jobs is None:
+                # Looked for again, as its submitter may have finished since.
+                working = at_work_on(History(history.campaign), later, submission)
+                jobs = history.read(two_part.second_part(SUBMISSIONS, later))
+                if working:
+                    return True
+            if jobs and jobs["job_ids"]:
+                return True
+    return False
+
+
+def _may_go_on(campaign: Campaign, number: int) -> bool:
+    try:
+        require_ownership(campaign, number)
+    except AllocationEndsError:
+        return False
+    left = budget_seconds(campaign, campaign.store.next_number(ALLOCATIONS))
+    return left >= timing.run_seconds(campaign.plan.protocol.resource_cap)
+
+
+def _next_request(
+    campaign: Campaign, own: Submission, site: Site, in_script: bool
+) -> tuple[Options, Options]:
+    """The whole request, and the part of it that a script's header may not have."""
+    changes = own_placement() if in_script else {}
+    named = site.cluster or any(map(os.environ.get, CLUSTER_VARIABLES))
+    if own["cluster"] and (named or not in_script):
+        changes["clusters"] = own["cluster"]
+    kills_step = not in_script and cluster_settings(own["cluster"]).kills_step_on_oom
+    here = site.model_copy(update={"cluster": None})  # the file may have changed since
+    return allocation_request(campaign.plan.protocol, here, kills_step) | changes, changes
