@@ -14,6 +14,7 @@ from ...results.store import two_part
 from ...results.store.campaign import Campaign, ensure_campaign
 from ...results.store.history import History
 from ...results.store.liveness import identify
+from ...results.store.lookups import make_folder
 from ...results.store.records import LOGS, SUBMISSIONS, Submission, SubmittedJobs
 from ...slurm.cli_calls import SlurmError, cluster_settings, same_cluster
 from ...slurm.request import Options, allocation_request
@@ -58,7 +59,7 @@ def _submit(campaign: Campaign, executor: str, site: Site, site_file: str | None
                 return []
         if two_part.begin(campaign.store, SUBMISSIONS, number, submission):
             break  # else another submitter was faster, so look again
-    (campaign.folder / LOGS).mkdir(exist_ok=True)
+    make_folder(campaign.folder / LOGS)
     if executor == "local":
         _start_dispatcher(campaign, number, site_file)
         return claims
