@@ -10,7 +10,7 @@ from ..results.store.campaign import Campaign
 from ..results.store.liveness import identify
 from ..results.store.records import LOGS, Submission, SubmittedJobs
 from ..slurm.cli_calls import SlurmError, slurm
-from ..slurm.job_environment import submission_environment
+from ..slurm.job_environment import submission_environment, variables_of_script
 from ..slurm.request import Options
 from ..slurm.site import Site
 from ..slurm.squeue import cancel_arrays, queued_jobs
@@ -46,8 +46,6 @@ def submit_function(
 ) -> SubmittedJobs:
     """Through submitit: all the arrays, each after the last, or in a chain only the first."""
     # submitit is slow to import, and the jobs of a script never need it.
-    from submitit.core.utils import FailedJobError, FailedSubmissionError
-
     from ..slurm.submitit_executors import guarded_submission, slurm_executor
 
     claims, logs = submission["claims"], campaign.folder / LOGS
@@ -64,7 +62,7 @@ def submit_function(
                 tasks = executor.map_array(job, claims[first : first + size])
             array_id = str(tasks[0].job_id).partition("_")[0]
             slurm("scontrol", "release", array_id, cluster=submission["cluster"])
-        except (FailedJobError, FailedSubmissionError, SlurmError, OSError) as error:
+        except (RuntimeError, SlurmError, OSError) as error:  # submitit's are RuntimeErrors
             # sbatch can fail after Slurm has accepted the job.
             _cancel_held(campaign, name, submission["cluster"])
             cause = error.__cause__  # submitit wraps our time limit in an error of its own
@@ -88,7 +86,7 @@ def submit_script(
     }
     words = [f"--{name}={value}" for name, value in options.items()]
     try:
-        with submission_environment(options):
+        with submission_environment(options, keep=variables_of_script()):
             said = slurm("sbatch", "--parsable", *words, *script)
     except SlurmError as error:
         return _submitted(submission, [], str(error))

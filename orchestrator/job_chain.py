@@ -13,11 +13,11 @@ from ..results.store.campaign import Campaign
 from ..results.store.files import numbered
 from ..results.store.history import History
 from ..results.store.records import ALLOCATIONS, SUBMISSIONS, Submission, claim_record
-from ..slurm.cli_calls import cluster_settings
+from ..slurm.cli_calls import cluster_settings, default_cluster
 from ..slurm.job_environment import environment_before_setup, own_placement, own_script
 from ..slurm.request import Options, allocation_request
 from ..slurm.script import SUBMISSION_OPTION
-from ..slurm.site import CLUSTER_VARIABLES, Site
+from ..slurm.site import Site
 from ..slurm.squeue import own_job_id
 from ..slurm.trial import room_for_jobs
 from .allocation.admission import AllocationEndsError, require_ownership
@@ -105,8 +105,7 @@ def _next_request(
 ) -> tuple[Options, Options]:
     """The whole request, and the part of it that a script's header may not have."""
     changes = own_placement() if in_script else {}
-    named = site.cluster or any(map(os.environ.get, CLUSTER_VARIABLES))
-    if own["cluster"] and (named or not in_script):
+    if own["cluster"] and own["cluster"] != default_cluster():
         changes["clusters"] = own["cluster"]
     kills_step = not in_script and cluster_settings(own["cluster"]).kills_step_on_oom
     here = site.model_copy(update={"cluster": None})  # the file may have changed since

@@ -12,6 +12,7 @@ from ..protocols.errors import Problem
 from ..protocols.planning.plan import Plan
 from ..protocols.schema import Protocol
 from ..protocols.vendors import Vendor
+from ..slurm.job_environment import granted_memory_mib
 from ..slurm.site import Site
 
 _HOST_TOLERANCE = 0.05  # the kernel keeps some of a node's nominal memory
@@ -32,8 +33,7 @@ def scratch_root(site: Site) -> Path:
 
 
 def granted_host_mib() -> float:
-    granted = os.environ.get("SLURM_MEM_PER_NODE", "")
-    return int(granted) if granted.isdigit() and int(granted) else available_mib()
+    return granted_memory_mib() or available_mib()
 
 
 def node_problems(plan: Plan, devices: list[Device]) -> Iterator[Problem]:
@@ -45,7 +45,8 @@ def node_problems(plan: Plan, devices: list[Device]) -> Iterator[Problem]:
         needed = max(needed, protocol.device_capacity_mib)
     if (granted := granted_host_mib()) < needed * (1 - _HOST_TOLERANCE):
         cause = f"has {granted:,.0f} MiB of host memory for us, but the protocol needs {needed:,}."
-        yield Problem(node, cause, "use a larger node, or state less in the protocol.")
+        fix = "use a larger node, check the site's memory_request, or state less in the protocol."
+        yield Problem(node, cause, fix)
 
 
 def mig_problems(devices: list[Device]) -> Iterator[Problem]:

@@ -100,7 +100,8 @@ def script_request(plan: Plan, site: Site) -> tuple[Options, int, list[str]]:
     settings, stated = cluster_settings(asked.cluster), site.max_submitted_jobs
     size, jobs = site.max_array_size or settings.max_array_size, len(plan.claims)
     # The script may be submitted much later, so a stated limit counts for more than today's room.
-    limit = stated or job_limit(allocation_request(plan.protocol, asked), jobs, size, None)
+    request = allocation_request(plan.protocol, asked)
+    limit = stated or job_limit(request, jobs, settings.max_array_size, None)
     notes = [submit_limit_note(limit)] if limit is not None and not stated else []
     if limit is not None and limit < jobs:
         size = min(size, max(1, array_size_under(limit)))

@@ -126,14 +126,23 @@ def _add_jobs(activity: Activity, history: History, queue: list[QueuedJob]) -> N
 
 
 def _running_jobs(history: History, queue: list[QueuedJob]) -> set[str]:
-    """The keys of open allocations' jobs. One that reuses the id was submitted after they began."""
+    """The keys of open allocations' jobs, of those whose submission has no time on record.
+
+    A job that reuses the id was submitted after the allocation began.
+    """
     submitted_at = {(job.cluster, job.job_id): job.submitted_at for job in queue}
     return {
         job_key_of(allocation)
         for allocation in history.open_allocations().values()
         if (at := submitted_at.get((history.cluster_of(allocation), allocation["job_id"] or "")))
         and at <= allocation["started_at"] + CLOCK_SKEW_SECONDS
+        and not _has_submit_time(history, allocation["submission"] or 0)
     }
+
+
+def _has_submit_time(history: History, number: int) -> bool:
+    parts = history.submissions.get(number), history.submitted_jobs.get(number)
+    return any(part and part.get("submitted_at") for part in parts)
 
 
 def _add_chains(activity: Activity, history: History) -> None:

@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-from contextlib import suppress
 from dataclasses import dataclass
 
 TIMEOUT_SECONDS = 60
@@ -12,6 +11,7 @@ DEFAULT_MAX_ARRAY_SIZE = 1001
 _DISTORTING = ("SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS")
 # The second is how a site with no accounting begins; one whose database is down says more first.
 _NO_SUCH_CLUSTER = re.compile(r"known by database|^\w+: error: Problem talking to database")
+_default_clusters: dict[str | None, str | None] = {}
 
 
 class SlurmError(Exception):
@@ -32,23 +32,26 @@ class ClusterSettings:
 
 
 def slurm(program: str, *arguments: str, cluster: str | None = None, script: str = "") -> str:
-    """What the program prints. With `cluster` it may be tried twice, so not for submitting."""
-    if cluster is None:
-        return _call(program, *arguments, script=script)
+    """What the program prints."""
     # --clusters goes through the accounting database, which is slower, and which a site may lack.
-    on_a_node = "SLURMD_NODENAME" in os.environ
-    if on_a_node and cluster == os.environ.get("SLURM_CLUSTER_NAME"):
-        with suppress(SlurmError):
-            return _call(program, *arguments)
+    if cluster is None or cluster == default_cluster():
+        return _call(program, *arguments, script=script)
     try:
-        return _call(program, f"--clusters={cluster}", *arguments)
+        return _call(program, f"--clusters={cluster}", *arguments, script=script)
     except SlurmError as error:
-        here = cluster_settings(None).name
-        if here == cluster:
-            return _call(program, *arguments)
-        if here and _NO_SUCH_CLUSTER.search(str(error)):
+        if default_cluster() and _NO_SUCH_CLUSTER.search(str(error)):
             raise UnknownClusterError(str(error)) from None
         raise
+
+
+def default_cluster() -> str | None:
+    """The cluster that Slurm's commands reach by themselves. None while Slurm does not say."""
+    if "SLURMD_NODENAME" in os.environ and (own := os.environ.get("SLURM_CLUSTER_NAME")):
+        return own
+    settings_file = os.environ.get("SLURM_CONF")
+    if not _default_clusters.get(settings_file):
+        _default_clusters[settings_file] = cluster_settings(None).name
+    return _default_clusters[settings_file]
 
 
 def _call(*argv: str, script: str = "") -> str:
@@ -92,4 +95,4 @@ def same_cluster(one: str | None, other: str | None) -> bool:
     """None stands for the one that Slurm's commands reach by default."""
     if one == other or (one and other):
         return one == other
-    return cluster_settings(None).name == (one or other)
+    return default_cluster() == (one or other)

@@ -1,8 +1,9 @@
 """The environment variables that go into sbatch, and what those of a job say about its request."""
 
 import os
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ..protocols.vendors import VENDORS
@@ -49,14 +50,14 @@ rlvram_file=$(mktemp) && exec {rlvram_fd}<>"$rlvram_file" && rm "$rlvram_file" &
 
 
 @contextmanager
-def submission_environment(request: Options) -> Iterator[None]:
+def submission_environment(request: Options, keep: Sequence[str] = ()) -> Iterator[None]:
     """Hide what an enclosing job left behind, and SBATCH_ variables that would beat the request."""
     defaults = [f"SBATCH_{name.upper()}" for name in _USER_DEFAULTS if name not in request]
     hidden = {*_OF_AN_ENCLOSING_JOB, *(vendor.visibility_variable for vendor in VENDORS.values())}
     variables = {
         name: value
         for name, value in os.environ.items()
-        if name in (*_CONNECTION_VARIABLES, *defaults)
+        if name in (*_CONNECTION_VARIABLES, *defaults, *keep)
         or not (name.startswith(_HIDDEN_PREFIXES) or name in hidden)
     }
     if "oom-kill-step" not in request:
@@ -75,6 +76,8 @@ def environment_before_setup() -> Iterator[None]:
         pairs = [pair.partition("=") for pair in kept.split("\0")]
         if ("SLURM_JOB_ID", "=", variables.get("SLURM_JOB_ID")) in pairs:  # else it is another file
             variables = {name: value for name, _, value in pairs if name}
+            if not shutil.which("sbatch", path=variables.get("PATH", os.defpath)):
+                variables["PATH"] = os.environ["PATH"]  # the set-up lines load Slurm itself
     with _environment(variables):
         yield
 
@@ -91,9 +94,14 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
+def variables_of_script() -> list[str]:
+    """The names of the SBATCH_ variables that were set when this job's script was submitted."""
+    return os.environ.get("RLVRAM_SBATCH_VARIABLES", "").split()
+
+
 def overriding_variables(request: Options) -> list[str]:
     """The SBATCH_ variables that changed this request when the user submitted its script."""
-    noted = os.environ.get("RLVRAM_SBATCH_VARIABLES", "").split()
+    noted = variables_of_script()
     found = []
     for ending, (option, rivals) in _OVERRIDES.items():
         name = f"SBATCH_{ending}"

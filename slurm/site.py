@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,7 +22,6 @@ _RESERVED_OPTIONS = re.compile(
     r"|signal|job-name|output|error|hold|wrap|wait|test-only|parsable|quiet"
 )
 _PATH_KEYS = ("data_root", "model_cache", "campaign_root", "scratch_root")
-CLUSTER_VARIABLES = ("SBATCH_CLUSTERS", "SLURM_CLUSTERS")
 
 
 def _options(given: Any) -> Any:
@@ -47,7 +47,7 @@ def _option_name(given: str) -> str:
     name = _plain_option(given)
     if not re.fullmatch("[a-z][a-z-]+", name):
         raise ValueError("should be the long name of an sbatch option, such as mail-type")
-    if name in ("cluster", "clusters"):
+    if name == "clusters":
         raise ValueError("should be left out: give the site key `cluster` instead")
     if _RESERVED_OPTIONS.fullmatch(name):
         raise ValueError("should be left out: the protocol and rlvram decide this option")
@@ -152,6 +152,15 @@ class Site(UserModel):
             raise ValueError("has both container and wrapper; keep one of them")
         return self
 
+    @model_validator(mode="after")
+    def _cluster_among_options(self) -> "Site":
+        """sbatch also takes --cluster, and every other Slurm program must follow it."""
+        if name := self.sbatch_options.pop("cluster", None):
+            if self.cluster not in (None, _cluster_name(name)):
+                raise ValueError("names two clusters; take cluster out of sbatch_options")
+            vars(self)["cluster"] = _cluster_name(name)  # the model is frozen
+        return self
+
     def with_gpu_flags(self, flags: tuple[str, ...]) -> "Site":
         """A copy whose container is started with one vendor's flags."""
         site = self.model_copy(deep=True)
@@ -170,14 +179,18 @@ class Site(UserModel):
 
 def with_default_cluster(site: Site) -> Site:
     """The site, with the cluster that the user's environment names if the file names none."""
-    variable = next(filter(os.environ.get, CLUSTER_VARIABLES), None)
-    if site.cluster or not variable:
+    if site.cluster:
         return site
-    try:
-        return site.model_copy(update={"cluster": _cluster_name(os.environ[variable].strip())})
-    except ValueError as error:
-        fix = "set cluster in the site file, or unset the variable."
-        raise InputError(Problem(variable, f"{error}.", fix)) from None
+    if name := os.environ.get("SBATCH_CLUSTERS"):
+        try:
+            return site.model_copy(update={"cluster": _cluster_name(name.strip())})
+        except ValueError as error:
+            fix = "set cluster in the site file, or unset the variable."
+            raise InputError(Problem("SBATCH_CLUSTERS", f"{error}.", fix)) from None
+    with suppress(ValueError):  # people set this one to several clusters, for squeue's sake
+        name = _cluster_name(os.environ.get("SLURM_CLUSTERS", "").strip())
+        return site.model_copy(update={"cluster": name})
+    return site
 
 
 def site_path(given: Path | str | None) -> Path | None:

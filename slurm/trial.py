@@ -39,7 +39,10 @@ def room_for_jobs(request: Options, wanted: int) -> int:
 
 
 def job_limit(request: Options, jobs: int, max_array_size: int, stated: int | None) -> int | None:
-    """How many may be in the queue, if that is fewer than `jobs`. `stated` is the site's word."""
+    """How many may be in the queue, if that is fewer than `jobs`. `stated` is the site's word.
+
+    `max_array_size` is Slurm's own: a smaller array would not meet the limit.
+    """
     allowed = jobs if stated is None else max(0, min(jobs, stated))
     tried = min(allowed, max_array_size)
     if (room := room_for_jobs(request, tried)) < tried:

@@ -77,8 +77,10 @@ def test_run_says_what_to_do_with_an_earlier_versions_pins(release, tmp_path):
 @pytest.mark.parametrize("raised", [True, False])
 def test_a_corrected_rule_gives_its_label_and_says_what_was_stored(release, tmp_path, raised):
     rule = "results/run/outcome.py"
-    edits = [(rule, "run.peak_mib <= run.limit_mib", "run.peak_mib <= run.limit_mib / 2")]
-    edits += [(rule, "\nRULE_VERSION = ", "\nRULE_VERSION = 100 + ")] * raised
+    edits = [(rule, "<= run.limit_mib", "<= run.limit_mib / 2")]
+    stored = json.loads(next(release.glob("campaign/claims/*/run-1/result.json")).read_text())
+    version = stored.get("rule_version", 1) + 100 * raised
+    edits += [(rule, "\nRULE_VERSION = ", f"\nRULE_VERSION = {version} or ")]
     env = changed_copy(tmp_path, edits)
     audit = rlvram_json("audit", release / "campaign", env=env, exit_code=int(not raised))
     assert labels(audit) == LABELS | {"small": "above_margin"}

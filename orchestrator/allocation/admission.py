@@ -10,12 +10,7 @@ from ...results.store.campaign import Campaign
 from ...results.store.files import numbered
 from ...results.store.history import History
 from ...results.store.records import SUBMISSIONS, Allocation, Submission
-from ...slurm.job_environment import (
-    granted_memory_mib,
-    number_in,
-    overriding_variables,
-    own_cluster,
-)
+from ...slurm.job_environment import number_in, overriding_variables, own_cluster
 from ...slurm.request import allocation_request
 from ...slurm.script import CHAIN_PREFIX
 from ...slurm.site import Site
@@ -24,7 +19,6 @@ from ..queue_state import current_activity
 
 _TURN_POLL_SECONDS = 0.25
 _QUEUE_POLL_SECONDS = 10
-_LEAST_MEMORY_SHARE = 0.95  # a whole node has a little less than its nominal memory
 _OVERRIDDEN = (
     "The environment of sbatch overrode the protocol's request. "
     "Run `unset {}`, and submit the script again."
@@ -106,21 +100,13 @@ def require_ownership(campaign: Campaign, submission: int | None) -> None:
 
 
 def _require_protocols_request(protocol: Protocol, submission: Submission) -> None:
-    cpus, memory_mib = number_in("SLURM_CPUS_ON_NODE"), granted_memory_mib()
-    needed_mib = protocol.host_memory_mib or 0
-    if protocol.device == "host":
-        needed_mib = max(needed_mib, protocol.device_capacity_mib)
+    cpus = number_in("SLURM_CPUS_ON_NODE")
     if submission.get("wrong_request"):
         detail = submission["wrong_request"]
     elif 0 < cpus < protocol.cpus_per_task:
         detail = (
             f"Slurm gave the job {cpus} of the protocol's {protocol.cpus_per_task} CPUs. "
             "Submit it again with no option that changes them."
-        )
-    elif 0 < memory_mib < needed_mib * _LEAST_MEMORY_SHARE:
-        detail = (
-            f"Slurm gave the job {memory_mib:,} MiB of host memory, but the protocol needs "
-            f"{needed_mib:,}. Change memory_request in the site file, or ask for more CPUs."
         )
     else:
         return

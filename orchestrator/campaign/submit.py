@@ -87,12 +87,12 @@ def _share_into_arrays(
     request = allocation_request(campaign.plan.protocol, site, settings.kills_step_on_oom)
     size = site.max_array_size or settings.max_array_size
     stated = site.max_submitted_jobs - queued if site.max_submitted_jobs else None
-    limit = job_limit(request, len(submission["claims"]), size, stated)
+    limit = job_limit(request, len(submission["claims"]), settings.max_array_size, stated)
     if limit is not None:
         size, submission["chain"] = min(size, array_size_under(limit)), number
     if not size and not queued:
         raise InputError(no_room_problem(limit or 0))
-    submission["cluster"], submission["array_size"] = site.cluster, size
+    submission["cluster"], submission["array_size"] = site.cluster or settings.name, size
     return request
 
 

@@ -139,7 +139,7 @@ def _slurm_checks(plan: Plan, site: Site) -> Iterator[Check]:
 
 def _submit_limit_check(plan: Plan, site: Site) -> Check:
     jobs, stated = len(plan.claims), site.max_submitted_jobs
-    size = site.max_array_size or cluster_settings(site.cluster).max_array_size
+    size = cluster_settings(site.cluster).max_array_size
     limit = job_limit(allocation_request(plan.protocol, site), jobs, size, stated)
     if limit is None:
         return Check("submit limit", "ok", f"allows an array of {min(jobs, size)}")

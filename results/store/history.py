@@ -86,9 +86,17 @@ class History:
     @cached_property
     def accounts_by_key(self) -> dict[str, records.JobAccount]:
         """What sacct last said of each job, by its `job_key`."""
-        snapshots = self._series(records.ACCOUNTING).values()
-        jobs = (job for snapshot in snapshots for job in snapshot["jobs"])
-        return {job_key(job["job_id"], self._submission_of(job)): job for job in jobs}
+        accounts: dict[str, records.JobAccount] = {}
+        for snapshot in self._series(records.ACCOUNTING).values():
+            news = {
+                job_key(job["job_id"], self._submission_of(job)): job for job in snapshot["jobs"]
+            }
+            for key, task in news.items():
+                array_key, _, number = key.partition("_")
+                if number and (bare := accounts.get(array_key)) and _is_same_job(bare, task):
+                    del accounts[array_key]
+            accounts |= news
+        return accounts
 
     @cached_property
     def accounts(self) -> dict[str, records.JobAccount]:
@@ -159,6 +167,14 @@ class History:
         numbers = self.store.numbers(folder)
         found = {number: self.read(name(folder, number)) for number in numbers}
         return {number: record for number, record in found.items() if record}
+
+
+def _is_same_job(bare: records.JobAccount, task: records.JobAccount) -> bool:
+    """For a while, sacct can list an array's last task under the array's bare id."""
+    same_length = bare["elapsed_seconds"] == task["elapsed_seconds"]
+    return bare["started_at"] == task["started_at"] and (
+        same_length or bare["state"] in UNFINISHED_JOB_STATES
+    )
 
 
 def record_stop(

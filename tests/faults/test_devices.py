@@ -60,8 +60,10 @@ def test_gpus_that_stay_busy_after_the_first_run_block_the_second(study, nvml):
     study.write("pause()", cap=IMPATIENT, **pair())
     study.start("claim", 0)
     study.wait_for_pause()
-    nvml.hold(study.process("trainer").pid, HELD_MIB - 600)  # so that the peak stays as it is
-    nvml.set(base_mib=600)
+    trainer = study.process("trainer")
+    own = [nvml.uuids.index(trainer.environ()["RLVRAM_GPU_UUIDS"])]
+    nvml.hold(trainer.pid, HELD_MIB - 600, own)  # so that the peak stays as it is
+    nvml.set(own, base_mib=600)
     study.resume()
     study.check(FITS, unresolved("not_idle"))
 

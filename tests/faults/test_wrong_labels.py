@@ -146,7 +146,7 @@ def test_memory_queries_that_are_slow_throughout_give_no_valid_trace(nvml):
 
 
 def test_a_driver_that_is_blocked_for_seconds_costs_no_result_by_default(study, nvml):
-    study.write("time.sleep(1); pause()")
+    study.write("time.sleep(1); pause(); time.sleep(5.5)")
     study.start("claim", 0)
     study.wait_for_pause()
     nvml.block_memory(5)

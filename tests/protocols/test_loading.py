@@ -38,7 +38,7 @@ COMMAND = {"command": ["python", "train.py"]}
         ({"device_capacity_mib": True}, "should be a number"),
         ({"memory_margin_limit_mib": 50000}, "above device_capacity_mib"),
         ({"allocation_gpus": 2}, "gpu_count 4 is more than allocation_gpus"),
-        ({"gpu_monitor_interval_ms": 1000}, "no trace can be valid"),
+        ({"gpu_monitor_interval_ms": 10_000}, "no trace can be valid"),
         ({"trainer": "nemo"}, '"verl", "trl"'),
         ({"trainer": {"command": "python train.py"}}, "trainer.command"),
         ({"trainer": "trl", "verl_overrides": ["a=1"]}, "no effect"),

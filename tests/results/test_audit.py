@@ -10,8 +10,10 @@ from support.campaigns import outcomes, rlvram, rlvram_json
 from rlvram import InputError
 from rlvram.protocols.hashing import sha256_of_file
 from rlvram.results.audit.recompute import audit_campaign
+from rlvram.results.run.outcome import RULE_VERSION
 from rlvram.results.store.campaign import BrokenCampaignError, open_campaign
 from rlvram.results.store.files import Store
+from rlvram.results.store.history import History
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "campaign-format-1"
 FILES = sorted(str(p.relative_to(FORMAT_1)) for p in FORMAT_1.rglob("*") if p.is_file())
@@ -83,6 +85,18 @@ def test_without_accounting_the_allocation_cost_is_unknown(folder):
     costs = audit_campaign(folder).costs
     assert (costs.allocation_gpu_seconds, costs.queue_wait_seconds) == (None, None)
     assert costs.at_least["allocation_gpu_seconds"] > costs.invocation_gpu_seconds > 0
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_task_that_sacct_first_listed_under_its_arrays_id_is_billed_once(folder, finished):
+    costs, store = audit_campaign(folder).costs, open_campaign(folder).store
+    jobs = list(History(open_campaign(folder)).accounts.values())
+    bare = jobs[-1] | {"job_id": jobs[-1]["job_id"].partition("_")[0]}
+    bare |= {} if finished else {"state": "PENDING", "elapsed_seconds": 0}
+    shutil.rmtree(folder / "accounting")
+    for snapshot in [bare], jobs:
+        store.append("accounting", {"saved_at": 0, "jobs": snapshot})
+    assert audit_campaign(folder).costs == costs
 
 
 def test_approvals_and_differences_count_only_what_is_known(folder):
@@ -179,6 +193,9 @@ def test_a_lowered_peak_is_not_believed(folder):
 def test_a_forged_label_loses_to_the_evidence(folder):
     result = f"{run_of('gpu1-mb8')}/result.json"
     forge(folder, result, state="within_margin")
+    audit = audit_campaign(folder)  # as one that an earlier rule gave, it is corrected
+    assert [slot.state for slot in audit.slots if slot.stored_state] == ["above_margin"]
+    forge(folder, result, rule_version=RULE_VERSION)
     audit = audit_campaign(folder)
     assert [problem.place for problem in audit.problems] == [result]
     assert "the evidence gives above_margin" in audit.problems[0].cause

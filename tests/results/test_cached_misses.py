@@ -20,7 +20,8 @@ import os, sys
 from pathlib import Path
 from rlvram.orchestrator.campaign.status import StatusReader
 from rlvram.results.audit.audited_folder import open_audited
-from rlvram.results.run.evidence import read_evidence, run_result
+from rlvram.results.run.evidence import read_evidence
+from rlvram.results.run.result import run_result
 from rlvram.results.store import two_part
 from rlvram.results.store.campaign import open_campaign
 from rlvram.results.store.files import Store

@@ -55,6 +55,15 @@ def test_the_environment_names_the_cluster_and_a_wrong_one_is_refused(study, slu
     assert study.status()["claims"]["queued"] == 1
 
 
+def test_jobs_are_found_from_the_login_node_of_another_cluster(study, slurm, far):
+    study.write()
+    study.submit("run", "--site", study.write_site(sbatch_options=LATER))
+    study.variables |= far.variables
+    assert study.status()["claims"]["queued"] == 1
+    study.rlvram("stop", study.out, "--reason=enough")
+    assert slurm.jobs() == {}
+
+
 def test_a_scripts_jobs_are_found_where_clusters_cannot_be_named(study, slurm):
     study.write("pause()", evaluation_seeds=[1, 2])
     study.submit("script")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from protocol_files import ENCODINGS, refusal
 
-from rlvram.slurm.site import Site, load_site
+from rlvram.slurm.site import Site, load_site, with_default_cluster
 
 CLEAN = """\
 # Café cluster
@@ -122,6 +122,17 @@ def test_the_interpreter_in_a_container_is_not_a_path_here(tmp_path):
 )
 def test_a_mistake_is_named(tmp_path, text, words):
     assert words in refusal(read, tmp_path, text)
+
+
+def test_the_cluster_may_stand_among_the_options(tmp_path):
+    assert read(tmp_path, "sbatch_options: {cluster: far}") == read(tmp_path, "cluster: far")
+    assert "two clusters" in refusal(read, tmp_path, "cluster: a\nsbatch_options: {cluster: b}")
+
+
+@pytest.mark.parametrize(("value", "cluster"), [("far", "far"), ("all", None), ("a,b", None)])
+def test_slurm_clusters_counts_only_if_it_names_one(monkeypatch, value, cluster):
+    monkeypatch.setenv("SLURM_CLUSTERS", value)
+    assert with_default_cluster(Site()).cluster == cluster
 
 
 def test_a_missing_file_is_never_taken_for_the_defaults(tmp_path):

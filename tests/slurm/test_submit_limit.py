@@ -1,6 +1,7 @@
 """A campaign that is larger than MaxSubmitJobs, which is 4 on the second cluster."""
 
 import json
+import shutil
 
 import pytest
 from support.campaigns import wait_for
@@ -27,7 +28,9 @@ def hold_other_jobs(far, count):
     return far.run("sbatch", "--parsable", *options, cwd="/")
 
 
-@pytest.mark.parametrize(("route", "key"), [("run", {}), ("script", {"max_submitted_jobs": 4})])
+@pytest.mark.parametrize(
+    ("route", "key"), [("run", {"max_array_size": 3}), ("script", {"max_submitted_jobs": 4})]
+)
 def test_it_finishes_with_no_process_on_the_login_node(study, far, route, key):
     study.write('assert os.environ["PASSES"] == "1"; pause()', **FIVE)
     study.wrap_program("sbatch", RENAMING)
@@ -43,6 +46,30 @@ def test_it_finishes_with_no_process_on_the_login_node(study, far, route, key):
     far.wait_until_empty(300)
     audit = study.check(*[FITS] * 5)
     assert sorted(job["claims"] for job in audit["allocations"]) == [[0], [1], [2], [3], [4]]
+
+
+def test_later_arrays_keep_the_variables_that_the_first_relied_on(study, slurm):
+    study.write(evaluation_seeds=[1, 2, 3], host_memory_mib=4000)
+    study.variables["SBATCH_MEM_PER_NODE"] = "4000"
+    study.submit("script", "--site", study.write_site(memory_request="none", max_submitted_jobs=2))
+    slurm.wait_until_empty()
+    study.check(FITS, FITS, FITS)
+    assert study.record("submissions/00003.json")["follows"] == 2
+
+
+@pytest.mark.parametrize("loads_slurm", [True, False])
+def test_a_job_whose_path_lacks_slurm_still_runs_its_claim(study, slurm, loads_slurm):
+    study.write(evaluation_seeds=[1, 2, 3])
+    programs = study.folder / "programs"
+    programs.mkdir()
+    for name in "mktemp", "rm", "env", "sh", "bash":
+        (programs / name).symlink_to(shutil.which(name))
+    study.wrap_program("sbatch", f'PATH={programs} exec $real "$@"')
+    setup = ["export PATH=$PATH:/usr/bin"] * loads_slurm
+    site = study.write_site(max_submitted_jobs=2, setup=setup)
+    study.submit("run", "--site", site)
+    slurm.wait_until_empty()
+    study.check(FITS, *[FITS if loads_slurm else unresolved("not_started")] * 2)
 
 
 def test_other_jobs_delay_the_next_array_and_stop_ends_the_chain(study, far):

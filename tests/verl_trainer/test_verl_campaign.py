@@ -11,7 +11,7 @@ from support.verl import NEWEST, ON_CPU, search_path, write_model, write_protoco
 pytestmark = [pytest.mark.verl, pytest.mark.nvml]
 
 
-def write_site(folder):
+def write_site(folder, nvml):
     """The trainer's Python is the real one, except that it trains on the CPU stand-in."""
     python, on_cpu = shlex.quote(sys.executable), shlex.quote(str(ON_CPU))
     script = folder / "python"
@@ -23,7 +23,12 @@ def write_site(folder):
     site = {
         "python": str(script),
         "data_root": str(folder),
-        "wrapper": ["env", "-i", f"PYTHONPATH={search_path(folder, NEWEST)}"],
+        "wrapper": [
+            "env",
+            "-i",
+            f"PYTHONPATH={search_path(folder, NEWEST)}",
+            f"FAKE_NVML_STATE={nvml.state_file}",
+        ],
     }
     (folder / "site.json").write_text(json.dumps(site))
     return folder / "site.json"
@@ -41,7 +46,9 @@ def test_only_durable_whole_steps_complete_a_run(tmp_path, nvml):
     rows = [{"configuration_id": name} for name in ("silent", "no_step", "aborted")]
     protocol = write_protocol(tmp_path, rows, model="model", allocation_gpus=1)
     out = tmp_path / "campaign"
-    rlvram("run", protocol, "--executor", "local", "--site", write_site(tmp_path), "--out", out)
+    rlvram(
+        "run", protocol, "--executor", "local", "--site", write_site(tmp_path, nvml), "--out", out
+    )
     audit = rlvram("audit", out)
     slots = {slot["configuration_id"]: slot for slot in audit["slots"]}
     assert {name: (slot["state"], slot["reason"]) for name, slot in slots.items()} == {

@@ -8,6 +8,7 @@ import asyncio
 import importlib
 import json
 import os
+import runpy
 import sys
 import time
 import types
@@ -110,6 +111,8 @@ def main():
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     from rlvram_verl_check import compose, validate
 
+    if "FAKE_NVML_STATE" in os.environ:
+        runpy.run_path(str(Path(__file__).parents[1] / "support/fake_gpu.py"))["hold"](20_000)
     train(compose(sys.argv[3:]))
     if "extras" in BEHAVIOUR:
         validate(sys.argv[3:])
