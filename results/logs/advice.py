@@ -59,7 +59,7 @@ THREADS = (
     "OMP_NUM_THREADS=1, or raise `ulimit -u` (in a container, its limit on pids)."
 )
 OPEN_FILES = f"Too many files are open. Raise `ulimit -n`, or set {_NUM_CPUS} to the job's CPUs."
-SOCKET_PATH = "Give Ray a shorter temporary folder (ray_kwargs.ray_init._temp_dir)."
+SOCKET_PATH = "Give Ray a shorter temporary folder (RAY_TMPDIR, or ray_kwargs.ray_init._temp_dir)."
 NESTED_SRUN = (
     "srun inherited another job's SLURM_* variables. Submit from a login shell, or unset them "
     "(SLURM_CPU_BIND above all)."
@@ -67,8 +67,29 @@ NESTED_SRUN = (
 REQUEST = "Slurm refused the request. Correct the partition, account, QOS or GPUs in the site file."
 CONTAINER = "Correct the container's image, binds or interpreter in the site file."
 ENVIRONMENT = (
-    "The trainer's environment lacks a package or program, or does not match the GPU's driver. "
+    "The trainer's environment lacks a package or program, or has a version that does not fit. "
     "Install it, or name another interpreter in the site file; `rlvram doctor` checks it."
+)
+WRONG_BUILD = (
+    "torch or one of its extensions was not built for this GPU or its driver. Install builds for "
+    "this architecture and for the driver's version of CUDA or ROCm."
+)
+OLD_GPU = (
+    "This GPU is too old for bfloat16 and FlashAttention. Use an Ampere or later GPU, or float16 "
+    "and another attention implementation in both the actor and the rollout engine."
+)
+NO_SLEEP = (
+    "vLLM cannot sleep here. Install a build that can, or set both enable_sleep_mode and "
+    "free_cache_engine (under actor_rollout_ref.rollout) to False; it then keeps its share."
+)
+NO_PEER_ACCESS = "These GPUs cannot reach each other directly: export NCCL_P2P_DISABLE=1."
+CHAT_TEMPLATE = (
+    "The tokenizer has no chat template. Use the model's instruct version, or set "
+    "actor_rollout_ref.model.custom_chat_template."
+)
+LORA = (
+    "The model or the rollout engine refused the adapter. Check {lora_rank} against the ranks "
+    "that the line allows, and actor_rollout_ref.model.target_modules against the model's layers."
 )
 MODEL = (
     "Check {model_id}, its revision and your access to it. Compute nodes are often offline: "
@@ -114,12 +135,17 @@ SEQUENCE_PARALLEL = (
 EAGER = "This verl cannot free the cache beside CUDA graphs. Set {enforce_eager} to True."
 LOGGER = "Give the job WANDB_API_KEY or WANDB_MODE=offline, or take wandb out of trainer.logger."
 NEEDS_BASE_MODEL = "With layered_summon, set {load_format} to safetensors."
-ENGINE_SETTING = (
-    "The model or the rollout engine refused the setting that the line names. {max_model_len} "
-    "must hold prompt and response, within the model's own limit."
+CONTEXT = (
+    "{max_model_len} must hold {max_prompt_length} plus {max_response_length}, within the model's "
+    "own limit."
+)
+UTILIZATION = "Give {vllm_gpu_memory_utilization} as a fraction between 0 and 1."
+REQUEST_SLOTS = (
+    "SGLang ran out of slots for requests, not of GPU memory. Change {max_num_seqs}, which is its "
+    "max_running_requests; SGLang asks for a smaller number."
 )
 BATCHED_TOKENS = "Raise {max_num_batched_tokens} to at least {max_model_len} and {max_num_seqs}."
-REFUSED_SETTING = "verl or vLLM refused a setting. Correct the one that the traceback names."
+REFUSED_SETTING = "verl or vLLM refused a setting. Correct the one that the error names."
 GPU_ACCESS = (
     "The trainer does not see the GPUs that it expects. Match {gpu_count} to the job's GPUs, check "
     "CUDA_VISIBLE_DEVICES and the driver, and give a container --nv."
@@ -132,6 +158,14 @@ AMD_GPU_ACCESS = (
 SHARED_GPU = (
     "The engine's check of memory was upset by another process on the GPU; it did not run out. "
     "Check with nvidia-smi for another job, or for what is left of an earlier run."
+)
+UNBALANCED = (
+    f"{SHARED_GPU} If there is none, verl's own workers upset it: export "
+    "SGL_DISABLE_TP_MEMORY_INBALANCE_CHECK=True, or its successor in your SGLang."
+)
+BUSY_GPU = (
+    "The GPU refused another process. verl needs several on each, so check with nvidia-smi for an "
+    "exclusive compute mode, and for another job."
 )
 KERNEL = (
     "A GPU kernel failed, which does not show a lack of memory. Run once with "
@@ -247,7 +281,9 @@ _BY_KIND: dict[Reason, Advice] = {
 def worded(kind: Reason, situation: Situation, advice: Advice = "") -> str:
     """A rule's own advice for this run, or else the usual advice for the kind."""
     advice = advice or _BY_KIND[kind]
-    return advice.format_map(situation.settings) if isinstance(advice, str) else advice(situation)
+    own = advice.format_map(situation.settings) if isinstance(advice, str) else advice(situation)
+    others = gpu_memory.other_processes(situation) if kind == Reason.GPU_MEMORY else ""
+    return f"{others} Otherwise: {own}" if others else own
 
 
 def usual(kind: Reason, stage: str | None = None) -> str:

@@ -31,7 +31,7 @@ _PREFIXES = re.compile(
     re.VERBOSE,
 )
 
-# Functions in a traceback. Earlier stages call later ones, so the first listed wins.
+# Frames, as `path in function`. Earlier stages call later ones, so the first listed wins.
 _STAGE_FUNCTIONS = {
     Stage.INITIALIZING: r"init_model|init_workers|init_device|load_model|from_pretrained"
     r"|launch_server|_build_rollout|_build_model_optimizer|_initialize_kv_caches"
@@ -39,7 +39,9 @@ _STAGE_FUNCTIONS = {
     r"|init_memory_pool|init_(?:cuda|device)_graphs|_build_module|_build_fsdp_module",
     Stage.CHECKPOINT: r"save_checkpoint|load_checkpoint",
     Stage.WEIGHT_SYNC: r"update_weights|sync_model_weights|wake_up|rollout_mode|collect_lora_params"
-    r"|layered_summon_lora_params|get_per_tensor_param|update_params|resume_memory_occupation",
+    r"|layered_summon_lora_params|get_per_tensor_param|update_params|resume_memory_occupation"
+    # Older verl syncs the weights inside generate_sequences.
+    r"|/sharding_manager/\w+_(?:vllm|sglang)\.py in __enter__",
     Stage.VALIDATION: r"\b_validate",
     Stage.REFERENCE_LOGPROB: r"compute_ref_log_prob",
     Stage.ACTOR_LOGPROB: r"compute_log_prob|compute_old_log_prob",
@@ -48,13 +50,15 @@ _STAGE_FUNCTIONS = {
     Stage.ACTOR_UPDATE: r"update_actor|update_policy|train_mini_batch|train_batch|backward"
     r"|optimizer_step|training_step",
 }
-# Frames, as `path in function`. The innermost that matches tells the work.
+# The innermost frame that matches tells the work.
 _WORK_FRAMES = {
     Work.OPTIMIZER: r"/(?:torch|bitsandbytes|torchao)/optim/|/optimizers?/"
     r"| in (?:_?optimizer_step|load_(?:fsdp|megatron)_optimizer)$",
     Work.RELOADING: r" in load_(?:fsdp\d?|megatron)_model_to_gpu$",
-    Work.CRITIC_UPDATE: r"update_critic$",
-    Work.CRITIC_VALUES: r"compute_values$",
+    Work.CRITIC_UPDATE: r"(?:update_critic|critic_train_(?:mini_)?batch)$",
+    Work.CRITIC_VALUES: r"(?:compute_values|critic_infer_batch)$",
+    Work.REWARD_MODEL: r"compute_rm_score$",
+    Work.PROFILING: r"/vllm/.* in profile_run$",
     Work.GRAPH_CAPTURE: r"cuda_graph_runner\.py in capture| in capture_model$",
     Work.LOADING_ENGINE: r"/(?:vllm|sglang)/.* in load_model$",
     Work.BUILDING_ACTOR: r" in _build_(?:(?:critic_)?model_optimizer|(?:fsdp_)?module)$",
@@ -178,8 +182,8 @@ def meaning_of(raw: bytes) -> Meaning | None:
     function = _FUNCTION.search(message)
     stage = work = None
     if function:
-        name = function[2] or function[3]
-        stage, work = _stage_of(name), _work_of(f"{function[1] or ''} in {name}")
+        frame = f"{function[1] or ''} in {function[2] or function[3]}"
+        stage, work = _stage_of(frame), _work_of(frame)
     if not message.startswith('File "') and (rule := _rule_for(prefix, message)):
         return Meaning(rule=rule, stage=stage, work=work)
     if _WARNING_OR_BELOW.search(prefix):
@@ -198,6 +202,13 @@ def is_unfinished_bar(line: str) -> bool:
 def outer_stage(*stages: Stage | None) -> Stage | None:
     """Of the stages in one call stack, the one that the run was in."""
     return next((stage for stage in _STAGE_FUNCTIONS if stage in stages), None)
+
+
+def inner_work(outer: Work | None, inner: Work | None) -> Work | None:
+    """The critic runs the actor's code, so only an outer frame tells whose state it was."""
+    if outer is Work.CRITIC_UPDATE and inner in (Work.OPTIMIZER, Work.RELOADING):
+        return Work.CRITIC_STATE
+    return inner or outer
 
 
 def _mark_of(prefix: str, message: str) -> Mark | None:
@@ -222,8 +233,8 @@ def _work_of(frame: str) -> Work | None:
     return next((work for work, frames in _WORK_FRAMES.items() if re.search(frames, frame)), None)
 
 
-def _stage_of(function: str) -> Stage | None:
-    found = (s for s, names in _STAGE_FUNCTIONS.items() if re.search(f"(?:{names})$", function))
+def _stage_of(frame: str) -> Stage | None:
+    found = (s for s, names in _STAGE_FUNCTIONS.items() if re.search(f"(?:{names})$", frame))
     return next(found, None)
 
 

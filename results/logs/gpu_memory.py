@@ -10,10 +10,12 @@ from .settings import Settings, choices
 _ROLLOUT, _REF = "actor_rollout_ref.rollout", "actor_rollout_ref.ref"
 _UTILIZATION = "vllm_gpu_memory_utilization"
 _LEAST_UTILIZATION, _MOST_UTILIZATION = 0.1, 0.95
+_AMPLE_UTILIZATION = 0.8
 _NOTABLE_SHARE = 0.15  # of a GPU; the contexts of a run's own processes take less
 _NO_GPU_HAS_GIB = 1024
 _SIZE = r"(?<![\d.])(\d{1,24}(?:\.\d+)?) ?(bytes|[KMGTPE]i?B)"
 _WHOSE = "nvidia-smi (rocm-smi on AMD)"
+_CHECK_GPU = f"Check with {_WHOSE} that no other job, or what is left of a run, holds the GPU."
 
 
 def requested_gib(line: str) -> float:
@@ -27,8 +29,7 @@ def exceeds_the_device(line: str) -> bool:
 
 def by_stage(situation: Situation) -> str:
     """For a message that tells no more than that an allocation failed."""
-    own, others = _by_work(situation) or _in_stage(situation), _other_processes(situation)
-    return f"{others} Otherwise: {own}" if others else own
+    return _by_work(situation) or _in_stage(situation)
 
 
 def cache_too_small(situation: Situation) -> str:
@@ -39,7 +40,8 @@ def cache_too_small(situation: Situation) -> str:
         s.turn_on("parameter_offload") if s.text("parameter_offload") else "",
         _spread_engine(s),
     )
-    return f"The rollout engine's share of the GPU is too small for its cache. {changes}"
+    check = f" {_CHECK_GPU}" if s.number(_UTILIZATION) >= _AMPLE_UTILIZATION else ""
+    return f"The rollout engine's share of the GPU is too small for its cache. {changes}{check}"
 
 
 def pool_ran_out(situation: Situation) -> str:
@@ -50,10 +52,7 @@ def pool_ran_out(situation: Situation) -> str:
 
 
 def budget_not_free(situation: Situation) -> str:
-    return (
-        f"vLLM asked for more than was free. {_make_room(situation.settings)} Check with {_WHOSE} "
-        "that no other job, or what is left of an earlier run, holds the GPU."
-    )
+    return f"vLLM asked for more than was free. {_make_room(situation.settings)} {_CHECK_GPU}"
 
 
 def warm_up(situation: Situation) -> str:
@@ -83,6 +82,12 @@ def _by_work(situation: Situation) -> str:
     s, work = situation.settings, situation.work
     if work is Work.GRAPH_CAPTURE:
         return graph_capture(situation)
+    if work is Work.PROFILING:  # the cache comes later, so the engine's share plays no part
+        tokens = s.lower("max_num_batched_tokens", least=_sequence_tokens(s))
+        changes = choices(
+            tokens, s.lower("max_num_seqs"), s.turn_on("parameter_offload"), _spread_engine(s)
+        )
+        return f"vLLM's trial of its largest batch did not fit. {changes}"
     if work is Work.LOADING_ENGINE and situation.stage == Stage.INITIALIZING:
         return engine_weights(situation)
     if work is Work.BUILDING_ACTOR:
@@ -95,12 +100,19 @@ def _by_work(situation: Situation) -> str:
         what = "The optimizer's state" if work is Work.OPTIMIZER else "The model's weights"
         changes = choices(_free_engine(s), _more_gpus(s), _train_less(s), _keep_on_host(s))
         return f"{what} did not fit, and smaller batches would not change that. {changes}"
+    if work is Work.CRITIC_STATE:
+        changes = choices(_free_engine(s), _more_gpus(s), "use a smaller critic.model.path")
+        return f"The critic's weights and optimizer did not fit, whatever the batch. {changes}"
     if work is Work.CRITIC_UPDATE:
         batch = _smaller_batch(s, "critic.ppo_micro_batch_size_per_gpu", "critic.", "ppo_")
         return f"The critic's update did not fit. {_smaller_pass(s, batch)}"
     if work is Work.CRITIC_VALUES:
         batch = _smaller_batch(s, "critic.forward_micro_batch_size_per_gpu", "critic.", "forward_")
         return f"The critic's forward pass did not fit. {_smaller_pass(s, batch)}"
+    if work is Work.REWARD_MODEL:
+        section = "reward_model."
+        batch = _smaller_batch(s, f"{section}micro_batch_size_per_gpu", section, "forward_")
+        return f"The reward model's pass did not fit. {choices(batch, _more_gpus(s))}"
     return ""
 
 
@@ -152,15 +164,24 @@ def _smaller_pass(s: Settings, batch: str, *more: str) -> str:
     usual = [_free_engine(s), *more, s.turn_back_on("remove_padding")]
     if batch:
         return choices(batch, *usual, _more_gpus(s))
-    gpus = s.number("gpu_count")
     changes = choices(
         *usual,
         s.lower("max_response_length"),
-        "" if s.uses_megatron else s.raise_to("sequence_parallel", gpus),
+        _split_sequences(s),
         s.turn_on("use_fused_kernels"),
         _more_gpus(s),
     )
     return f"Even one sequence at a time did not fit. {changes}"
+
+
+def _split_sequences(s: Settings) -> str:
+    megatrons = "actor_rollout_ref.actor.megatron.context_parallel_size"
+    change = s.raise_to(
+        megatrons if s.uses_megatron else "sequence_parallel", s.number("gpu_count")
+    )
+    if change and s.is_on("use_dynamic_bsz"):  # verl multiplies the budget by this size
+        return f"{change} and divide each max_token_len_per_gpu by as much"
+    return change
 
 
 def _make_room(s: Settings, *more: str) -> str:
@@ -201,7 +222,7 @@ def _sequence_tokens(s: Settings) -> float:
     return s.number("max_prompt_length") + s.number("max_response_length")
 
 
-def _other_processes(situation: Situation) -> str:
+def other_processes(situation: Situation) -> str:
     """Only a check: verl's own rollout engine and workers are other processes on the GPU too."""
     s, capacity_gib = situation.settings, _capacity_gib(situation.line)
     held_gib = _held_by_others_gib(situation.line)

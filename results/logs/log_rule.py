@@ -24,7 +24,10 @@ class Work(Enum):
     OPTIMIZER = auto()
     RELOADING = auto()  # bringing offloaded weights back to the GPU
     CRITIC_UPDATE = auto()
+    CRITIC_STATE = auto()  # its optimizer, or reloading it
     CRITIC_VALUES = auto()
+    REWARD_MODEL = auto()
+    PROFILING = auto()  # vLLM tries its largest batch, before it allocates its cache
     GRAPH_CAPTURE = auto()
     LOADING_ENGINE = auto()
     BUILDING_ACTOR = auto()

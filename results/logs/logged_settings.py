@@ -20,11 +20,11 @@ _CONFIG_TOKEN = re.compile(
     r"""|'[^']*'|"[^"]*"|(?P<brace>[{}])"""
 )
 _BEARS_ON_ADVICE = re.compile(
-    r"(?:actor_rollout_ref|critic|data|trainer)\.[\w.]*(?:micro_batch_size(?:_per_gpu)?|_offload"
+    r"(?:actor_rollout_ref|critic|reward_model|data|trainer)\.[\w.]*(?:micro_batch_size(?:_per_gpu)?|_offload"
     r"|offload_policy|_dynamic_bsz|_len_per_gpu|_parallel_size|_utilization|free_cache_engine"
     r"|max_(?:prompt|response)_length|max_model_len|max_num_seqs|n_gpus_per_node|lora.rank|strategy"
     r"|_checkpointing|remove_padding|layered_summon|enforce_eager|save_freq|actor_ckpt_to_keep"
-    r"|(?<=trainer\.)total_training_steps|fused_kernels|model_dtype)"
+    r"|(?<=trainer\.)total_training_steps|fused_kernels|model_dtype|nnodes|_batched_tokens)"
 )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ...protocols.vocabulary import Reason, Stage
 from . import advice
-from .classify import outer_stage
+from .classify import inner_work, outer_stage
 from .gpu_memory import exceeds_the_device
 from .log_rule import Finding, Situation, Weight
 from .rules import GARBLED_SIZE, HYDRA_BANNER
@@ -47,7 +47,7 @@ def judge(
     cause = _root_cause(findings, story)
     if cause and (exit_code != 0 or _failed_despite_exit_0(findings, story)):
         rule, stage = cause.rule, _stage(cause, findings) or reported_stage
-        work = cause.work or next((f.work for f in _ray_header(cause, findings)), None)
+        work = inner_work(next((f.work for f in _ray_header(cause, findings)), None), cause.work)
         what_to_do = advice.worded(
             rule.kind, Situation(settings, stage, work, cause.line), rule.advice
         )

@@ -224,6 +224,7 @@ RULES = (
         r"Error in memory profiling\. Initial|Memory usage increased after sleeping",
         advice.SHARED_GPU,
     ),
+    LogRule(Reason.UNKNOWN, Weight.CAUSE, r"is/are busy or unavailable", advice.BUSY_GPU),
     LogRule(
         Reason.COMMUNICATION,
         Weight.SYMPTOM,
@@ -293,7 +294,7 @@ CUES = (
     *(b"not found", b"no such file", b"no module", b"denied", b"no space", b"quota", b"terminate"),
     *(b"duplicate gpu", b"segmentation", b"marked dead", b"device handle", b"failed to cuda"),
     *(b"_alloc_failed", b"[prompt]", b"[response]", b"[ground_truth]", b"[score]"),
-    *(b"temporarily", b"access fault", b"sigquit", b"is dead", b"went on after"),
+    *(b"temporarily", b"access fault", b"sigquit", b"is dead", b"went on after", b"peer access"),
     *(b"final validation", b"training progress: 000%", b"'train_runtime'"),
 )
 STEP_CUES = (b"step:", b"'loss':")

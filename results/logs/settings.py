@@ -51,7 +51,8 @@ class Settings:
     def lower_micro_batch(self, name: str) -> str:
         """The older key, without `_per_gpu`, counts the sequences of all GPUs."""
         for_all_gpus = not self._key(name).endswith("_per_gpu")
-        return self.lower(name, max(1, self.number("gpu_count")) if for_all_gpus else 1)
+        gpus = max(1, self.number("gpu_count")) * max(1, self.number("trainer.nnodes"))
+        return self.lower(name, gpus if for_all_gpus else 1)
 
     def raise_to(self, name: str, most: float) -> str:
         return "" if self.number(name) >= most else f"raise {self[name]}"

@@ -96,7 +96,13 @@ SETUP_RULES = (
         r"|local rank \d+ is out of bounds|local_world_size \(\d+\) (?:must be less|exceeds)",
         advice.too_few_gpus,
     ),
-    _refusal(r"The memory capacity is unbalanced", advice.SHARED_GPU),
+    _refusal(r"The memory capacity is unbalanced", advice.UNBALANCED),
+    _refusal(r"Sleep mode (?:is not supported on|can only be used for one)", advice.NO_SLEEP),
+    _refusal(
+        r"(?:(?:Cuda|HIP) failure.{0,8}')?peer access is not supported between",
+        advice.NO_PEER_ACCESS,
+        stage=None,
+    ),
     _refusal(
         r"(?:heads|world_size).{0,60} divisible by (?:ulysses|sequence.parallel)"
         r"|When using sequence parallelism .{0,60}you must enable",
@@ -156,7 +162,7 @@ SETUP_RULES = (
     ),
     _mistake(
         r"Could not find any running Ray instance|Found multiple active Ray instances"
-        r"|When connecting to an existing cluster, ",
+        r"|When connecting to an existing cluster, |Version mismatch: The cluster was started",
         advice.RAY_ADDRESS,
         Stage.INITIALIZING,
     ),
@@ -190,11 +196,18 @@ SETUP_RULES = (
         r"^(?:ModuleNotFound|Import)Error: (?!sys\.meta_path is None|.*failed to map segment)"
         r"|PackageNotFoundError|^OSError: \S+\.so\S* "
         r"(?:cannot open shared object|undefined symbol)|^RuntimeError: Failed to import \w"
-        r"|no kernel image is available|NVIDIA driver on your system is too old"
-        r"|CUDA driver version is insufficient|PTX was compiled with an unsupported toolchain"
-        r"|Torch not compiled with CUDA|FlashAttention only supports|Bfloat\d+ is only supported"
-        r"|HIP error: invalid device function|hipErrorNoBinaryForGpu|Could not find nvcc",
+        r"|Could not find nvcc|Failed to find C compiler|No working C\+\+ compiler"
+        r"|(?:No such file or directory|Permission denied): '(?:\S*/)?(?:ninja|nvcc|hipcc|gcc)'"
+        r"|Ninja is required|less than the minimum required version|vllm version \S+ not supported",
         advice.ENVIRONMENT,
+    ),
+    _mistake(r"FlashAttention only supports Ampere|Bfloat\d+ is only supported", advice.OLD_GPU),
+    _mistake(
+        r"no kernel image is available|NVIDIA driver on your system is too old"
+        r"|CUDA driver version is insufficient|PTX was compiled with an unsupported toolchain"
+        r"|Torch not compiled with CUDA|FlashAttention only supports"
+        r"|HIP error: invalid device function|hipErrorNoBinaryForGpu",
+        advice.WRONG_BUILD,
     ),
     _mistake(
         r"No CUDA GPUs are available|Found no NVIDIA driver|CUDA error: invalid device ordinal"
@@ -272,14 +285,21 @@ SETUP_RULES = (
     _mistake(
         r"User-specified max_model_len \(\d+\) is greater|is longer than the maximum model length"
         r"|max_model_len \(\d+\) should be less than|is longer than the model's context length"
-        r"|User-specified context_length \(\d+\) is greater|greater than max_lora_rank"
+        r"|User-specified context_length \(\d+\) is greater"
         r"|model context length should be greater than total sequence length"
-        r"|alloc_req_slots runs out of memory|max_tokens must be at least \d, got"
-        r"|Prompt length \(\d+\) (?:exceeds the model's|leaves no room)"
-        r"|validation errors? for \w+Config\b|GPU memory utilization must be less"
-        r"|Target modules? .{0,200} not found in the base model",
-        advice.ENGINE_SETTING,
+        r"|max_tokens must be at least \d, got"
+        r"|Prompt length \(\d+\) (?:exceeds the model's|leaves no room)",
+        advice.CONTEXT,
     ),
+    _mistake(
+        r"greater than max_lora_rank|max_lora_rank \(\d+\) must be one of"
+        r"|Target modules? .{0,200} not found in the base model",
+        advice.LORA,
+    ),
+    _mistake(r"alloc_req_slots runs out of memory", advice.REQUEST_SLOTS),
+    _mistake(r"GPU memory utilization must be less", advice.UTILIZATION),
+    _mistake(r"tokenizer\.chat_template is not set", advice.CHAT_TEMPLATE),
+    _mistake(r"validation errors? for \w+Config\b", advice.REFUSED_SETTING),
 )
 
 # Tried on another exception, when a library's own check of its settings raised it.

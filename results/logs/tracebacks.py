@@ -4,13 +4,14 @@ import re
 from dataclasses import dataclass
 
 from ...protocols.vocabulary import Reason, Stage
-from .classify import Mark, Meaning, outer_stage
+from .classify import Mark, Meaning, inner_work, outer_stage
 from .gpu_memory import exceeds_the_device, requested_gib
 from .log_rule import Finding, LogRule, Weight, Work
 from .rules import ABSURD_SIZE, CUDA_CALL, GARBLED_SIZE, OTHER_EXCEPTION, PINNED_MEMORY
 from .setup_rules import REFUSED_SETTING
 
 _ABSURD_GIB = 100_000  # attention over a long video can truly ask for thousands
+_IMPOSSIBLE_SIZE = re.compile(r"with negative dimension|size calculation overflowed")
 _LOG_LEVEL = re.compile(r"\b(?:CRITICAL|ERROR|WARNING|INFO|DEBUG)\b")
 
 
@@ -92,6 +93,7 @@ class Traceback:
     stage_line: str = ""
     work: Work | None = None
     work_line: str = ""
+    critic_line: str = ""
     last_frame: Mark | None = None
     last_frame_line: str = ""
     header: str = ""
@@ -111,12 +113,14 @@ class Traceback:
         self.last_frame, self.last_frame_line = meaning.mark, line
         if meaning.stage and outer_stage(meaning.stage, self.stage) != self.stage:
             self.stage, self.stage_line = meaning.stage, line
-        if meaning.work:
+        if meaning.work is Work.CRITIC_UPDATE:
+            self.critic_line = line
+        elif meaning.work:
             self.work, self.work_line = meaning.work, line
         return self
 
     def ended_by(self, rule: LogRule, meaning: Meaning, line: str, source: str) -> Finding:
-        frames = [self.stage_line, self.work_line]
+        frames = [self.stage_line, self.critic_line, self.work_line]
         if rule is CUDA_CALL and self.last_frame is Mark.PINNING:
             rule = PINNED_MEMORY
             frames.append(self.last_frame_line)
@@ -127,11 +131,14 @@ class Traceback:
         ):
             rule = REFUSED_SETTING
             frames.append(self.last_frame_line)
+        elif self.work is Work.RECEIVING_OBJECTS and _IMPOSSIBLE_SIZE.search(line):
+            rule = GARBLED_SIZE
         elif rule.kind in (Reason.GPU_MEMORY, Reason.HOST_MEMORY):
             if self.work is Work.RECEIVING_OBJECTS and exceeds_the_device(line):
                 rule = GARBLED_SIZE
             elif requested_gib(line) >= _ABSURD_GIB:
                 rule = ABSURD_SIZE
-        stage, work = outer_stage(self.stage, meaning.stage), self.work or meaning.work
+        stage = outer_stage(self.stage, meaning.stage)
+        work = inner_work(Work.CRITIC_UPDATE if self.critic_line else meaning.work, self.work)
         told = tuple(dict.fromkeys(filter(None, frames)))
         return Finding(rule, line, source, stage, work, told, self.header, self.aside)

@@ -118,7 +118,8 @@ def test_dynamic_batches_lower_their_budget_while_it_holds_more_than_a_sequence(
     roomy = advised(banner(*dynamic, f"{budget}=4096") + failure(function))
     tight = advised(banner(*dynamic, f"{budget}=2048") + failure(function))
     assert f"Lower {budget}" in roomy
-    assert "max_token_len" not in tight
+    assert budget not in tight
+    assert "sequence_parallel_size and divide each max_token_len_per_gpu" in tight
     assert "micro_batch" not in roomy + tight
 
 
@@ -129,6 +130,8 @@ def test_no_advice_asks_for_a_change_that_is_made_already():
         "ref_logprob_micro_batch": 1,
         "critic.ppo_micro_batch_size_per_gpu": 1,
         "critic.forward_micro_batch_size_per_gpu": 1,
+        "reward_model.micro_batch_size_per_gpu": 1,
+        "max_num_batched_tokens": 2,
         "max_num_seqs": 1,
         "rollout_tp_size": 1,
         "total_training_steps": 1,

@@ -19,6 +19,7 @@ from rlvram.results.logs.scanner import WENT_ON, LogScanner, diagnose_file
 
 LOGS = Path(__file__).parents[1] / "data" / "logs"
 OOM = b"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n"
+ADVICE_LINE = re.compile(rb"(?m)^(\+\+\+|!!!) (.*)\n")
 ORDINARY = b"".join(
     (LOGS / f"ok_{name}.log").read_bytes()
     for name in ("help_text", "allocator_retry", "generated_sample", "ray_disk_warning")
@@ -31,6 +32,7 @@ class Case(NamedTuple):
     exit_code: int | None
     kind: str
     stage: str | None = None
+    advice: tuple[tuple[str, str], ...] = ()  # "+++" or "!!!", and a pattern
 
 
 def whole_logs(folder):
@@ -43,15 +45,16 @@ def code_of(text):
     return None if text in ("", "no code") else int(text)
 
 
-def short_logs():
-    for part in (LOGS / "cases.txt").read_bytes().split(b"=== ")[1:]:
+def short_logs(file):
+    for part in (LOGS / file).read_bytes().split(b"=== ")[1:]:
         header, log = part.split(b"\n", 1)
         name, exit_code, *expected = header.decode().split(", ")
-        yield Case(name, log, code_of(exit_code), *expected)
+        patterns = tuple((m[1].decode(), m[2].decode()) for m in ADVICE_LINE.finditer(log))
+        yield Case(name, ADVICE_LINE.sub(b"", log), code_of(exit_code), *expected, advice=patterns)
 
 
 WHOLE = list(whole_logs(LOGS))
-CASES = [*WHOLE, *whole_logs(LOGS / "field"), *short_logs()]
+CASES = [*WHOLE, *whole_logs(LOGS / "field"), *short_logs("cases.txt"), *short_logs("advice.txt")]
 
 
 def each(cases):
@@ -91,6 +94,13 @@ def test_kind_and_stage_hold_however_the_log_was_captured(case):
         assert found.kind == case.kind, name
         assert case.stage in (None, found.stage), name
         assert found.evidence or found.kind in ("none", "unknown") or case.exit_code == 124
+
+
+@each([case for case in CASES if case.advice])
+def test_advice_says_what_helps_and_not_what_cannot(case):
+    text = scanned(case.log).diagnosis(case.exit_code).advice
+    for sign, pattern in case.advice:
+        assert bool(re.search(pattern, text)) == (sign == "+++"), pattern
 
 
 @each(WHOLE)
