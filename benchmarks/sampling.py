@@ -129,7 +129,7 @@ def cpu(scratch):
         used = {name: cpu_seconds(process) - before[name] for name, process in processes.items()}
     bare, nvitop, ours = used.values()
     for name, seconds in used.items():
-        print(f"  {name:24}{100 * seconds / SECONDS:6.2f}% of a core, {seconds / bare:5.1f} × bare")
+        print(f"  {name:24}{100 * seconds / SECONDS:6.2f}% of a core, {seconds / bare:5.2f} × bare")
     print(f"  at most 1.5 × bare, below nvitop: {verdict(ours <= 1.5 * bare and ours < nvitop)}")
 
 

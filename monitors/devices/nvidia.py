@@ -27,6 +27,7 @@ class NvidiaSource(Source):
         except pynvml.NVMLError as error:
             raise DeviceError(f"no NVIDIA GPU can be reached ({error}).") from None
         self._handle = cache(pynvml.nvmlDeviceGetHandleByUUID)
+        self._is_mps_server = cache(_is_mps_server)  # asked of each process, GPU and listing
 
     def devices(self) -> list[Device]:
         try:
@@ -65,7 +66,7 @@ class NvidiaSource(Source):
             return None
         drawing = self._listed(pynvml.nvmlDeviceGetGraphicsRunningProcesses, uuid) or {}
         roles = dict.fromkeys(drawing, Role.GRAPHICS) | dict.fromkeys(computing, Role.COMPUTE)
-        if servers := list(filter(_is_mps_server, computing)):  # its clients have their own list
+        if servers := list(filter(self._is_mps_server, computing)):  # clients are listed apart
             computing |= self._listed(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, uuid) or {}
             roles |= dict.fromkeys(computing, Role.COMPUTE) | dict.fromkeys(servers, Role.SERVER)
         return [DeviceProcess(pid, mib, roles[pid]) for pid, mib in (drawing | computing).items()]

@@ -5,6 +5,7 @@ It answers `ready` after its first sample, `over` when a sample passes the enfor
 """
 
 import json
+import math
 import os
 import select
 import signal
@@ -55,6 +56,7 @@ class Sampler:
     def __init__(self, job: SamplerJob) -> None:
         self._job = job
         uuids, root_pid = job["uuids"], job["root_pid"]
+        self._uuids, self._origin, self._has_spares = uuids, job["origin"], bool(job["spare_uuids"])
         self._source = open_source(job["source"], root_pid)
         self._writer = TraceWriter(
             Path(job["folder"]), len(uuids), job["events_path"], job["origin"]
@@ -62,7 +64,8 @@ class Sampler:
         self._foreign = ForeignWatch(self._source, ProcessTree(root_pid), job["resident_limit_mib"])
         self._spares = SpareWatch(self._source, job["spare_uuids"], self._foreign)
         self._interval = job["interval_ms"] / 1000
-        self._capacity_mib = job["enforced_capacity_mib"] or float("inf")
+        self._tick_seconds = min(self._interval, _SLOW_POLL_SECONDS)
+        self._capacity_mib = job["enforced_capacity_mib"]
         self._device_is_host = is_host(job["source"]["kind"])
         self._host_mib = UNKNOWN
         self._stopping = threading.Event()
@@ -70,7 +73,9 @@ class Sampler:
         self._sampled_seconds = 0.0
         self._patience_seconds = answer_seconds(len(uuids) + len(job["spare_uuids"]))
         self._listed_at = dict.fromkeys(uuids, 0.0)
-        self._activity = dict.fromkeys(uuids, (0.0, _NO_ACTIVITY))
+        self._due_seconds = math.inf if self._device_is_host else self._patience_seconds
+        self._activity = [_NO_ACTIVITY] * len(uuids)
+        self._activity_read_at = [0.0] * len(uuids)
 
     def run(self) -> OSError | None:
         """Sample until told to stop. Returns the error if the files could not be written."""
@@ -96,35 +101,47 @@ class Sampler:
         return self._writer.close()
 
     def _sample(self) -> bool:
-        """False if a reading failed, or a list of processes is overdue."""
-        row, answered = [time.monotonic() - self._job["origin"], self._host_mib], True
-        stale_before = self._sampled_seconds - self._patience_seconds
-        for uuid, (read_at, activity) in self._activity.items():
+        """False if a reading failed, or a list of processes is overdue.
+
+        It runs on cold caches, where every line is dear. So what can wait is done elsewhere.
+        """
+        seconds, answered, used = time.monotonic() - self._origin, True, []
+        for uuid in self._uuids:
             try:
-                used_mib = self._source.used_mib(uuid)
+                used.append(self._source.used_mib(uuid))
             except DeviceError as error:
-                used_mib, answered = UNKNOWN, False
+                used.append(UNKNOWN)
+                answered = False
                 self._writer.add_finding(Finding.ERROR, str(error))
-            row += used_mib, *(activity if read_at >= stale_before else _NO_ACTIVITY)
-            if used_mib > self._capacity_mib:
-                self._capacity_mib = float("inf")
-                os.write(1, OVER_CAPACITY)
-        if self._device_is_host:
-            row[1] = used_mib
-        self._writer.samples.append(tuple(row))
-        self._spares.sample()
-        self._sampled_seconds += min(self._interval, _SLOW_POLL_SECONDS) * answered
-        if not self._device_is_host and min(self._listed_at.values()) < stale_before:
+        if self._capacity_mib and any(mib > self._capacity_mib for mib in used):
+            self._capacity_mib = None
+            os.write(1, OVER_CAPACITY)
+        host_mib = used[0] if self._device_is_host else self._host_mib
+        self._writer.samples.append((seconds, host_mib, used, self._activity[:]))
+        if self._has_spares:
+            self._spares.sample()
+        if answered:
+            self._sampled_seconds += self._tick_seconds
+        return (self._sampled_seconds <= self._due_seconds or self._lists_are_fresh()) and answered
+
+    def _lists_are_fresh(self) -> bool:
+        """Also forgets each reading of activity that is too old, and sets when to look again."""
+        stale_before = self._sampled_seconds - self._patience_seconds
+        for index, read_at in enumerate(self._activity_read_at):
+            if read_at < stale_before:
+                self._activity[index] = _NO_ACTIVITY
+        listed_at = min(self._listed_at.values())
+        self._due_seconds = min(listed_at, *self._activity_read_at) + self._patience_seconds
+        if listed_at < stale_before:
             detail = f"No list of a GPU's processes came for {self._patience_seconds:g} s."
             self._writer.add_finding(Finding.UNLISTED, detail)
-            return False
-        return answered
+        return listed_at >= stale_before
 
     def _watch_processes(self) -> None:
         memory = TreeMemory(self._job["root_pid"], _SLOW_POLL_SECONDS)
         while not self._device_is_host:  # the host's device is the tree, so nothing is foreign
             closing, due = self._stopping.is_set(), time.monotonic() + _SLOW_POLL_SECONDS
-            listed = [self._list_processes(uuid) for uuid in self._job["uuids"]]
+            listed = [self._list_processes(uuid) for uuid in self._uuids]
             self._spares.list_processes()
             if closing and all(listed):
                 return
@@ -146,9 +163,10 @@ class Sampler:
 
     def _watch_activity(self) -> None:
         while True:
-            for uuid in self._job["uuids"]:
+            for index, uuid in enumerate(self._uuids):
                 activity = self._source.activity(uuid)
-                self._activity[uuid] = self._sampled_seconds, activity
+                self._activity_read_at[index] = self._sampled_seconds
+                self._activity[index] = activity
             time.sleep(_SLOW_POLL_SECONDS)
 
 

@@ -10,12 +10,15 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
+from ..devices.base import Activity
 from ..trace.format import OBSERVATIONS_FILE, TRACE_FILE, Finding, row_format, trace_header
 
 _FLUSH_SECONDS = 1.0
 _EVENT_RESOLUTION_SECONDS = 0.01  # bounds the work that a flood of events can cause
 _IN_MODIFY = 0x2
 _POLL_SECONDS = 0.1  # where inotify is not available
+
+Sample = tuple[float, float, list[float], list[Activity]]  # seconds, host MiB, then by device
 
 
 class _FileWatch:
@@ -74,7 +77,7 @@ class TraceWriter:
         self._events_bytes = 0
         self._reported: set[tuple[str, str]] = set()
         self._findings: deque[bytes] = deque()
-        self.samples: deque[tuple[float, ...]] = deque()
+        self.samples: deque[Sample] = deque()
         self._closing = False
         self._thread = threading.Thread(target=self._write, daemon=True)
         self._thread.start()
@@ -101,7 +104,11 @@ class TraceWriter:
 
     def _flush(self, sync: bool = False) -> OSError | None:
         while self.samples:
-            self._trace.pending += self._row_format % self.samples.popleft()
+            seconds, host_mib, used, activity = self.samples.popleft()
+            row = [seconds, host_mib]
+            for used_mib, readings in zip(used, activity, strict=True):
+                row += used_mib, *readings
+            self._trace.pending += self._row_format % tuple(row)
         while self._findings:
             self._observations.pending += self._findings.popleft()
         # Findings first: a trace that looks whole must not lack them.
