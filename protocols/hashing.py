@@ -46,3 +46,9 @@ def still_holds(pin: PinnedFile) -> bool:
         return False
     pin["stamp"] = stamp
     return True
+
+
+def was_written(pin: PinnedFile) -> bool:
+    """Since it was last checked. Its content may have been put back, so no hash can clear it."""
+    before = pin["stamp"].rpartition(" ")[0]  # without ctime, which a backup or chmod changes too
+    return not still_holds(pin) or (bool(before) and pin["stamp"].rpartition(" ")[0] != before)

@@ -4,12 +4,13 @@ import fcntl
 import os
 import select
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from ...results.logs.scanner import WENT_ON, LogScanner
-from .progress import Progress
+from .progress import Progress, output_sizes
 
 HEAD_BYTES = 32 * 2**20
 TAIL_BYTES = 4 * 2**20
@@ -19,7 +20,7 @@ _CHUNK_BYTES = 2**16
 class LogCapture:
     """Copies what is written to `write_end` into the log, and counts fatal errors in it.
 
-    Once a step in the files has followed such an error, a line in the log says so.
+    Once the run has gone on after such an error, a line in the log says so.
     """
 
     def __init__(self, path: Path, echo: bool, on_fatal: Callable[[], object]) -> None:
@@ -41,6 +42,16 @@ class LogCapture:
     @property
     def fatal_count(self) -> int:
         return self._scanner.fatal_count
+
+    @property
+    def steps_printed_after_error(self) -> int:
+        """Too few to show that the run survived it."""
+        return self._at_error.printed_steps if self._at_error else 0
+
+    @property
+    def went_on(self) -> bool:
+        at_error = self._at_error
+        return at_error is None or at_error.went_on()
 
     def close(self) -> None:
         """Call once the writers have ended. Waits out a slow disk: the last lines decide."""
@@ -67,7 +78,8 @@ class LogCapture:
             self._take(os.read(self._read_end, fcntl.fcntl(self._read_end, fcntl.F_GETPIPE_SZ)))
 
     def _take(self, chunk: bytes) -> None:
-        progress, before = Progress.now(self._folder), self.fatal_count  # first: steps may follow
+        sizes, before = output_sizes(self._folder), self.fatal_count  # first: steps may follow
+        came_at = time.time()
         if self._echo:
             with suppress(OSError):
                 _write_all(1, chunk)
@@ -77,11 +89,13 @@ class LogCapture:
             self._mark_survival()
         self._keep(chunk[cut:])
         if self.fatal_count > before:
-            self._at_error = progress
+            self._at_error = Progress(self._folder, sizes, came_at)
             self._on_fatal()
+        elif self._at_error:
+            self._at_error.note_output(chunk[cut:])
 
     def _mark_survival(self) -> None:
-        if self._at_error and self._at_error.a_step_has_followed():
+        if self._at_error and self._at_error.went_on():
             self._at_error = None
             self._keep((b"" if self._at_line_start else b"\n") + WENT_ON + b"\n")
 

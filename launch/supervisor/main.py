@@ -19,7 +19,7 @@ from typing import TypedDict
 from ...monitors.devices.base import SourceSpec
 from ...monitors.devices.host import memory_kills
 from ...monitors.sampling.main import CANNOT_WRITE, SamplerJob
-from ...protocols.hashing import PinnedFile, still_holds
+from ...protocols.hashing import PinnedFile, was_written
 from ...protocols.timing import TERM_GRACE_SECONDS
 from ...results.store.files import Store, disk_reserve, hash_run_files
 from ...results.store.records import EVENTS, EXIT, LOG, Exit, Launch
@@ -114,7 +114,8 @@ class Supervisor:
             host_memory_kills=memory_kills() - kills_before,
             sampler_error=sampler_error,
             write_error=str(log.error or trace_error),
-            changed_pins=[name for name, pin in self._job["pins"].items() if not still_holds(pin)],
+            changed_pins=[name for name, pin in self._job["pins"].items() if was_written(pin)],
+            steps_printed_after_error=log.steps_printed_after_error,
             files=self._sealed_files(),
         )
 
@@ -133,9 +134,9 @@ class Supervisor:
                 return "exit", interrupt
             if sampler.over_capacity:
                 return "capacity", ""
-            if sampler.ended:  # no label can come of the rest
+            if sampler.ended:  # the rest would have no peak, and no watch for other processes
                 return "sampler_lost", "The sampler ended before the run."
-            if hang.hung(log.fatal_count):
+            if hang.hung(log.fatal_count) and not log.went_on:
                 return "hang", f"It made no progress for {patience:g} s after a fatal error."
             if time.monotonic() >= deadline:
                 return "timeout", f"It passed its time limit of {limit:g} s."

@@ -1,35 +1,71 @@
-"""Whether a trainer has done a step since some moment, by its evidence files."""
+"""Whether a trainer has made progress since an error, by its evidence files and its output."""
 
+import json
+import re
+import time
 from pathlib import Path
-from typing import NamedTuple
 
 from ...results.store.records import EVENTS, METRICS
 
 _MOST_BYTES_READ = 2**20
+# A pipe holds earlier lines back until after the error, and lets them go when the trainer flushes
+# and when it exits. So it takes a third delivery to show that steps are being done.
+_CONVINCING_DELIVERIES = 3
+_SHORTEST_STEP_SECONDS = 0.05
+_IMPLAUSIBLE_AGE_SECONDS = 10**7  # such a `time` is not in Unix seconds
+_STEP_LINE = re.compile(
+    rb"^(?:\x1b\[[\d;]*m|\([^()\n]{0,80}\)|\[[^\[\]\n]{0,80}\]| ){0,12}"
+    rb"(?:(?:global[_ ])?(?:step|iter|iteration|epoch)[ :=]{1,3}(\d{1,9})\b|\{'loss': )",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
-class Progress(NamedTuple):
-    """How much a run had written at one moment."""
+def output_sizes(folder: Path) -> tuple[int, int]:
+    return _size(folder / EVENTS), _size(folder / METRICS)
 
-    folder: Path
-    events_bytes: int
-    metrics_bytes: int
 
-    @classmethod
-    def now(cls, folder: Path) -> "Progress":
-        return cls(folder, _size(folder / EVENTS), _size(folder / METRICS))
+class Progress:
+    """What has followed one error. `sizes` are the `output_sizes` of the moment that it came."""
 
-    def a_step_has_followed(self) -> bool:
-        now = Progress.now(self.folder)
-        if now.metrics_bytes > self.metrics_bytes:
+    def __init__(self, folder: Path, sizes: tuple[int, int], came_at: float) -> None:
+        self._folder = folder
+        self._events_bytes, self._metrics_bytes = sizes
+        self._error_at = came_at
+        self._delivered = time.monotonic()
+        self._highest_step = -1
+        self.printed_steps = 0  # lines that came together count once
+
+    def note_output(self, lines: bytes) -> None:
+        if not (numbers := _STEP_LINE.findall(lines)):
+            return
+        highest = max(int(number or self._highest_step + 1) for number in numbers)
+        apart = time.monotonic() - self._delivered >= _SHORTEST_STEP_SECONDS
+        if apart and highest > self._highest_step:
+            self.printed_steps += 1
+            self._delivered = time.monotonic()
+        self._highest_step = max(highest, self._highest_step)
+
+    def went_on(self) -> bool:
+        events_bytes, metrics_bytes = output_sizes(self._folder)
+        if self.printed_steps >= _CONVINCING_DELIVERIES or metrics_bytes > self._metrics_bytes:
             return True
-        if now.events_bytes <= self.events_bytes:
+        if events_bytes <= self._events_bytes:
             return False
         try:
-            with (self.folder / EVENTS).open("rb") as events:
-                events.seek(max(self.events_bytes, now.events_bytes - _MOST_BYTES_READ))
-                return b'"step"' in events.read(_MOST_BYTES_READ)
+            with (self._folder / EVENTS).open("rb") as events:
+                events.seek(max(self._events_bytes, events_bytes - _MOST_BYTES_READ))
+                lines = events.read(_MOST_BYTES_READ).splitlines()
         except OSError:
+            return False
+        return any(self._is_later_step(line) for line in lines if b'"step"' in line)
+
+    def _is_later_step(self, line: bytes) -> bool:
+        """One that was done before the error may reach the file only as the trainer exits."""
+        try:
+            event = json.loads(line)
+            age = self._error_at - event.get("time", self._error_at)
+            return "step" in event and not _SHORTEST_STEP_SECONDS < age < _IMPLAUSIBLE_AGE_SECONDS
+        except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
             return False
 
 

@@ -9,6 +9,7 @@ from ..trace.format import Finding
 from .foreign_processes import ForeignWatch
 
 _USE_MIB = 100  # less than the smallest context that a process makes on a GPU
+_OTHERS = (Finding.FOREIGN, Finding.RESIDENT)
 
 
 class SpareWatch:
@@ -33,7 +34,7 @@ class SpareWatch:
     def list_processes(self) -> None:
         for uuid in self._lowest_mib:
             with suppress(DeviceError):
-                if any(kind == Finding.FOREIGN for kind, _ in self._processes.findings(uuid)):
+                if any(kind in _OTHERS for kind, _ in self._processes.findings(uuid)):
                     self._with_others.add(uuid)
                 if self._processes.run_is_on(uuid):
                     self._with_the_run.add(uuid)

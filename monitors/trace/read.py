@@ -11,6 +11,7 @@ from .format import DEVICE_COLUMNS, trace_header
 
 Floats = NDArray[np.float64]
 _SLOW_FACTOR = 1.5
+_FEW_GAPS = 10
 _JITTER_MS = 10
 
 
@@ -74,7 +75,7 @@ class Coverage:
                 f"Device {number} has no sample for {self.longest_gap_ms:,} ms from {at:.1f} s."
             )
         if gaps_ms.size > 1:
-            self._usual_gap_ms = max(self._usual_gap_ms, np.sort(gaps_ms)[(gaps_ms.size - 1) // 2])
+            self._usual_gap_ms = max(self._usual_gap_ms, _usual_gap_ms(np.sort(gaps_ms)))
 
     def flaw(self, interval_ms: int, max_gap_ms: float) -> str:
         """Why a peak could have gone unseen; empty if the trace is valid."""
@@ -87,6 +88,17 @@ class Coverage:
                 f"Most samples are {self._usual_gap_ms:,.0f} ms apart or more, not {interval_ms}."
             )
         return ""
+
+
+def _usual_gap_ms(sorted_ms: Floats) -> float:
+    """The median gap, or if it is longer, the median over time: a quick start-up has many gaps.
+
+    A few long blocks do not decide the latter, since `max_trace_gap_ms` is what limits those.
+    """
+    by_count = sorted_ms[(sorted_ms.size - 1) // 2]
+    elapsed = np.cumsum(np.minimum(sorted_ms, 10 * by_count))
+    middle = min(int(np.searchsorted(elapsed, elapsed[-1] / 2)), sorted_ms.size - _FEW_GAPS)
+    return float(max(by_count, sorted_ms[max(0, middle)]))
 
 
 def largest(values: Floats) -> float | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...protocols.vocabulary import Reason
-from ...results.logs.classify import printable
+from ...results.logs.classify import meaning_of, printable
 from ...results.store.campaign import Campaign
 from ...results.store.history import History
 from ...results.store.records import CLAIMS, LAUNCH, LOG, RESULT, RunResult, run_folder
@@ -17,7 +17,7 @@ _OWN_FAILURES = (
 )
 # From outside, and the first perhaps for want of host memory.
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
-_VARYING_WORD = re.compile(r"\S*[\d/]\S*")  # times, pids, ports and paths
+_VARYING = re.compile(r"(?<!\w)/\S+|\b[\da-fx]*\d[\da-f]*\b|\d+")  # paths, ids, pids and times
 _TAIL_BYTES = 4096
 
 
@@ -32,7 +32,7 @@ def repeated_early_failure(campaign: Campaign, run: str, result: RunResult) -> s
             result["exit_code"],
         ):
             other_line = _telling_line(campaign.folder / other, earlier)
-            if _VARYING_WORD.sub("", other_line) == _VARYING_WORD.sub("", line):
+            if _VARYING.sub("#", other_line) == _VARYING.sub("#", line):
                 return (
                     f"{other} and {run} failed alike before their first step "
                     f"({result['reason']}): {line[:300] or result['detail']}"
@@ -42,7 +42,12 @@ def repeated_early_failure(campaign: Campaign, run: str, result: RunResult) -> s
 
 def _failed_early(result: RunResult) -> bool:
     killed = result["exit_code"] in _KILLED and result["reason"] != Reason.TIMEOUT
-    return result["reason"] in _OWN_FAILURES and not result["steps_done"] and not killed
+    if result["reason"] not in _OWN_FAILURES or result["steps_done"] or killed:
+        return False
+    # A run may have run out of memory, although too much is in doubt for a label.
+    lines = result["diagnosis"]["evidence"][:1] if result["diagnosis"] else []
+    meanings = (meaning_of(line.encode()) for line in lines)
+    return not any(m and m.rule and m.rule.kind == Reason.GPU_MEMORY for m in meanings)
 
 
 def _early_failures(history: History) -> Iterator[tuple[str, RunResult]]:

@@ -28,15 +28,26 @@ def diagnose_run(evidence: Evidence) -> Diagnosis | None:
     last_stage = evidence.events.last_stage
     found = diagnose_file(log, exit_code, settings=_settings(evidence), stage=last_stage)
     if found.kind == Reason.NONE and exit_code == 0:
-        return None
+        # Its evidence is an error with step lines after it, which a pipe may have held back.
+        return _in_doubt(found) if found.evidence else None
     if ended["ended_by"] == "timeout":
         return Diagnosis(Reason.TIMEOUT, last_stage, found.evidence, advice.usual(Reason.TIMEOUT))
     if ended["ended_by"] == "interrupt" and found.kind == Reason.UNKNOWN:
         return None
-    may_have_recovered = exit_code == 0 and _seconds_after_errors(evidence) > _UNWINDING_SECONDS
-    if found.kind == Reason.GPU_MEMORY and (may_have_recovered or _unmarked_step(evidence, 1)):
-        return replace(found, kind=Reason.UNKNOWN, advice=advice.usual(Reason.UNKNOWN))
+    if found.kind == Reason.GPU_MEMORY and _may_have_recovered(evidence, exit_code):
+        return _in_doubt(found)
     return replace(found, stage=found.stage or last_stage)
+
+
+def _in_doubt(found: Diagnosis) -> Diagnosis:
+    return replace(found, kind=Reason.UNKNOWN, advice=advice.usual(Reason.UNKNOWN))
+
+
+def _may_have_recovered(evidence: Evidence, exit_code: int) -> bool:
+    printed = evidence.ended.get("steps_printed_after_error", 0)
+    if exit_code == 0 and (printed or _seconds_after_errors(evidence) > _UNWINDING_SECONDS):
+        return True
+    return printed > 1 or _unmarked_step(evidence, 1)  # Ray can forward one step's line late
 
 
 def _is_clean_beyond_doubt(evidence: Evidence) -> bool:

@@ -147,7 +147,8 @@ class Launch(TypedDict):
 
 
 class _LaterExitKeys(TypedDict, total=False):
-    changed_pins: list[str]  # pinned files that no longer had their hash after the run
+    changed_pins: list[str]  # pinned files that were written to during the run
+    steps_printed_after_error: int  # after the last fatal one, if too few to show that it went on
 
 
 class Exit(_LaterExitKeys):

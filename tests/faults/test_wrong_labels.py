@@ -7,9 +7,13 @@ import shlex
 import signal
 import subprocess
 import sys
+import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from support import fake_gpu
 from support.campaigns import (
     RLVRAM,
     launches,
@@ -42,6 +46,26 @@ ON_ONE_OF_TWO = {
 }
 
 
+def write_trainer(folder, code):
+    """Returns the command."""
+    imports = f"""
+        import sys, time
+        sys.path.append({str(Path(fake_gpu.__file__).parent)!r})
+        from fake_gpu import OUT_OF_MEMORY, hold
+    """
+    (folder / "train.py").write_text(textwrap.dedent(imports) + textwrap.dedent(code))
+    return f"{shlex.quote(sys.executable)} train.py"
+
+
+def measure(line, folder):
+    """Not through rlvram_json, which takes the command's traceback for one of ours."""
+    argv = [*RLVRAM, "measure", "--json", "--", "sh", "-c", line]
+    done = subprocess.run(argv, cwd=folder, capture_output=True, check=False)
+    found = json.loads(done.stdout)
+    assert done.returncode == int(found["state"] != "within_margin")
+    return found
+
+
 @pytest.mark.parametrize(
     ("survived", "ending", "expected"),
     [
@@ -72,13 +96,63 @@ def test_what_ended_the_run_decides_and_not_what_it_survived(study, survived, en
     ids=["memory", "other", "none"],
 )
 def test_a_pipe_that_hides_the_exit_code_hides_no_failure(nvml, tmp_path, command, expected):
-    line = f"{shlex.join(command)} 2>&1 | tee log"
-    # Not through rlvram_json, which takes the command's traceback for one of ours.
-    argv = [*RLVRAM, "measure", "--json", "--", "sh", "-c", line]
-    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, check=False)
-    found = json.loads(done.stdout)
-    assert done.returncode == int(expected != FITS)
+    found = measure(f"{shlex.join(command)} 2>&1 | tee log", tmp_path)
     assert (found["state"], found["reason"], found["exit_code"]) == (*expected, 0)
+
+
+@pytest.mark.parametrize("pipe", ["| tee log", "| tail -n 5", "| grep step | tee log"])
+@pytest.mark.parametrize("line", ["step:{} - loss:1", "step {}/9"])
+def test_steps_that_a_pipe_held_back_show_no_recovery(nvml, tmp_path, pipe, line):
+    trainer = f"""
+        hold(20000)
+        for number in 1, 2, 3:
+            time.sleep(0.2)
+            print({line!r}.format(number))
+        sys.exit(OUT_OF_MEMORY)
+    """
+    found = measure(f"{write_trainer(tmp_path, trainer)} {pipe}", tmp_path)
+    assert "out of memory" in found["diagnosis"]["evidence"][0]
+    assert (found["state"], found["reason"]) in (OUT_OF_MEMORY, unresolved("unknown"))
+
+
+@pytest.mark.parametrize(
+    ("steps", "exit_code", "expected"),
+    [
+        (4, 0, FITS),
+        (4, 1, unresolved("unknown")),
+        (1, 0, unresolved("unknown")),
+        (0, 0, OUT_OF_MEMORY),
+    ],
+)
+def test_steps_that_are_printed_as_time_passes_show_one(nvml, tmp_path, steps, exit_code, expected):
+    trainer = f"""
+        hold(20000)
+        time.sleep(0.3)
+        print(OUT_OF_MEMORY, flush=True)
+        for number in range({steps}):
+            time.sleep(0.5)
+            print(f"[rank0] Step {{number}}/9 loss=0.5", flush=True)
+        sys.exit({exit_code})
+    """
+    found = measure(write_trainer(tmp_path, trainer), tmp_path)
+    assert found["exit_code"] == exit_code
+    assert (found["state"], found["reason"]) == expected
+
+
+@pytest.mark.parametrize("event", ["{'step': 1, 'time': time.time()}", "{'stage': 'step'}"])
+def test_an_event_that_is_flushed_after_the_error_is_no_progress(study, event):
+    trainer = f"""
+        events = open(os.environ["RLVRAM_EVENTS"], "a")
+        events.write(json.dumps({event}) + "\\n")
+        time.sleep(0.3)
+        print(OUT_OF_MEMORY, flush=True)
+        time.sleep(0.5)
+        events.close()
+        sys.exit(1)
+    """
+    study.write(trainer, configurations=FIVE_STEPS)
+    study.claim()
+    study.check(OUT_OF_MEMORY)
 
 
 def test_an_error_after_the_last_step_counts_although_the_exit_code_is_0(study):
@@ -113,12 +187,13 @@ def test_a_run_must_use_its_own_gpus_and_no_other(nvml, tmp_path, own, other, li
     assert (audit["ok"], outcomes(audit)) == (True, [expected])
 
 
-def test_a_foreign_process_on_the_allocations_other_gpu_is_not_the_runs_doing(study, nvml):
+@pytest.mark.parametrize(("mib", "listed_as"), [(30000, "compute"), (250, "graphics")])
+def test_others_on_the_allocations_other_gpu_are_not_the_runs_doing(study, nvml, mib, listed_as):
     study.write("pause()", cap={"idle_timeout_seconds": 0.1}, **ON_ONE_OF_TWO)
     study.start("claim", 0)
     study.wait_for_pause()
     given = study.record("claims/00000/run-1/launch.json")["devices"][0]["index"]
-    nvml.hold(os.getpid(), 30000, gpus=[1 - given])
+    nvml.hold(os.getpid(), mib, gpus=[1 - given], listed_as=listed_as)
     time.sleep(0.3)
     study.resume()
     study.check(FITS)
@@ -127,6 +202,23 @@ def test_a_foreign_process_on_the_allocations_other_gpu_is_not_the_runs_doing(st
 def test_a_measured_command_that_shows_no_use_proves_nothing(nvml):
     found = rlvram_json("measure", "--", "sleep", "0.3", exit_code=1)
     assert (found["state"], found["reason"]) == unresolved("gpu_unused")
+
+
+def test_a_display_that_grows_is_not_the_runs_use(nvml, tmp_path):
+    nvml.hold(os.getpid(), 100, listed_as="graphics")
+    with ThreadPoolExecutor() as pool:
+        found = pool.submit(measure, "touch began; sleep 2", tmp_path)
+        wait_for((tmp_path / "began").exists)
+        nvml.hold(os.getpid(), 200, listed_as="graphics")
+    assert (found.result()["reason"], found.result()["devices"][0]["peak_mib"]) == (
+        "gpu_unused",
+        690,
+    )
+
+
+def test_memory_that_no_listed_process_owns_is_not_a_measured_commands(nvml):
+    nvml.set(base_mib=20000)
+    assert rlvram_json("measure", "--", *TRAINER, exit_code=1)["reason"] == "contaminated"
 
 
 def test_slow_power_and_process_queries_delay_no_sample(nvml, tmp_path):
@@ -199,6 +291,21 @@ def test_a_display_on_a_gpu_with_stale_utilization_costs_no_claim(nvml, tmp_path
     assert "The peak includes its memory" in slot["notes"][0]
 
 
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("data.write_text('edited'); data.write_text('pinned')", unresolved("pin_changed")),
+        ("data.chmod(0o444)", FITS),
+    ],
+)
+def test_a_pinned_file_must_not_be_written_to_during_a_run(study, change, expected):
+    (study.folder / "rows.txt").write_text("pinned")
+    pins = {"rows.txt": hashlib.sha256(b"pinned").hexdigest()}
+    study.write(f"data = Path('rows.txt'); {change}", data_sha256=pins)
+    study.claim()
+    study.check(expected)
+
+
 @pytest.mark.parametrize("moment", ["during the first", "between"])
 def test_pins_hold_for_each_run_of_a_pair(study, nvml, moment):
     data = study.folder / "rows.txt"
@@ -241,11 +348,22 @@ def test_a_run_that_exited_with_0_just_before_a_signal_is_complete(study, ending
         ("def broken(:", 2),
         ("sys.exit(f'cannot reach port {seed} in {os.getcwd()}/{os.getpid()}')", 2),
         ("sys.exit(['', 'one cause', 'another', 'a third', 'the last'][seed])", 4),
+        ("raise KeyError(['', 'fp8', 'qwen3', 'a/b1', 'sm90'][seed])", 4),
+        ("print(OUT_OF_MEMORY, flush=True); time.sleep(0.5); print('step 1')", 4),
         ("hold(100); time.sleep(0.3); step(1); sys.exit('late')", 4),
         ("sys.exit(OUT_OF_MEMORY)", 4),
         ("os.kill(os.getpid(), signal.SIGKILL)", 4),
     ],
-    ids=["syntax", "alike", "different", "after a step", "memory", "killed"],
+    ids=[
+        "syntax",
+        "alike",
+        "different",
+        "different names",
+        "perhaps memory",
+        "after a step",
+        "memory",
+        "killed",
+    ],
 )
 def test_two_runs_that_fail_alike_before_a_step_stop_the_campaign(nvml, tmp_path, trainer, runs):
     protocol = write_protocol(tmp_path, trainer, evaluation_seeds=[1, 2, 3, 4])

@@ -32,7 +32,7 @@ LINES = {
     ],
 )
 def test_a_run_hangs_only_if_nothing_follows_its_error(tmp_path, monkeypatch, happenings, hung_at):
-    clock = SimpleNamespace(monotonic=lambda: now)
+    clock = SimpleNamespace(monotonic=lambda: now, time=lambda: now)
     monkeypatch.setattr(hang_watch, "time", clock)
     watch, errors = hang_watch.HangWatch(tmp_path, 60), 0
     for now in range(300):

@@ -49,6 +49,9 @@ def test_a_valid_trace_covers_the_run_without_a_gap(times, flaw):
         ([200] * 20, 200, False),
         ([800, 800], 800, False),
         ([100] * 5 + [800] * 9, 800, False),
+        ([100] * 600 + [800] * 100, 800, False),
+        ([100] * 5 + [3000] * 3, 3000, True),
+        (([100] * 40 + [5000]) * 100, 5000, True),
     ],
 )
 def test_a_trace_that_is_slower_than_asked_throughout_is_not_valid(gaps_ms, longest_ms, valid):
