@@ -1,6 +1,7 @@
 """Loaded into verl's real workers as the model's external_lib: faults, and a simulated GPU."""
 
 import os
+import resource
 import signal
 import threading
 import time
@@ -10,13 +11,19 @@ import psutil
 import torch
 
 FAULTS = {
-    "cpu_out_of_memory": lambda: torch.empty(2**50, dtype=torch.uint8),
+    "cpu_out_of_memory": lambda: allocate_past_a_limit(),
     "cuda_out_of_memory": lambda: raise_error(torch.OutOfMemoryError(CUDA_MESSAGE)),
     "grows": lambda: (torch.ones(2500 * 2**20, dtype=torch.uint8), time.sleep(20)),
     "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
 }
 CUDA_MESSAGE = fake_gpu.OUT_OF_MEMORY.partition(": ")[2]
 updates = 0
+
+
+def allocate_past_a_limit():
+    """Refused even where the kernel overcommits, and small enough not to pass for garbage."""
+    resource.setrlimit(resource.RLIMIT_AS, (2**40, 2**40))
+    torch.empty(2**40, dtype=torch.uint8)
 
 
 def raise_error(error):
