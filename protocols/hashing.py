@@ -34,12 +34,9 @@ class PinnedFile(TypedDict):
 
 def still_holds(pin: PinnedFile) -> bool:
     """Hashes the file only if it has been touched, and then updates the stamp."""
+    path = Path(pin["path"])
     try:
-        # Opened, so that NFS asks its server and not its cache.
-        with os.fdopen(os.open(pin["path"], os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            status = os.fstat(file.fileno())
-        stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        path = Path(pin["path"])
+        stamp = _stamp_of(path)
         if stamp != pin["stamp"] and not (path.is_file() and sha256_of_file(path) == pin["sha256"]):
             return False
     except OSError:
@@ -50,5 +47,18 @@ def still_holds(pin: PinnedFile) -> bool:
 
 def was_written(pin: PinnedFile) -> bool:
     """Since it was last checked. Its content may have been put back, so no hash can clear it."""
-    before = pin["stamp"].rpartition(" ")[0]  # without ctime, which a backup or chmod changes too
-    return not still_holds(pin) or (bool(before) and pin["stamp"].rpartition(" ")[0] != before)
+    try:
+        stamp = _stamp_of(Path(pin["path"]))
+    except OSError:
+        return True
+    # Without ctime, which a backup or chmod changes too: then the hash decides.
+    if pin["stamp"] and stamp.split()[:-1] != pin["stamp"].split()[:-1]:
+        return True
+    return stamp != pin["stamp"] and not still_holds(pin)
+
+
+def _stamp_of(path: Path) -> str:
+    # Opened, so that NFS asks its server and not its cache.
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        status = os.fstat(file.fileno())
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

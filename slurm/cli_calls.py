@@ -5,6 +5,8 @@ import re
 import subprocess
 from dataclasses import dataclass
 
+from .job_environment import own_cluster
+
 TIMEOUT_SECONDS = 60
 DEFAULT_MAX_ARRAY_SIZE = 1001
 # Users' defaults in these would filter or reshape what we parse.
@@ -46,7 +48,7 @@ def slurm(program: str, *arguments: str, cluster: str | None = None, script: str
 
 def default_cluster() -> str | None:
     """The cluster that Slurm's commands reach by themselves. None while Slurm does not say."""
-    if "SLURMD_NODENAME" in os.environ and (own := os.environ.get("SLURM_CLUSTER_NAME")):
+    if "SLURMD_NODENAME" in os.environ and (own := own_cluster()):
         return own
     settings_file = os.environ.get("SLURM_CONF")
     if not _default_clusters.get(settings_file):

@@ -45,9 +45,8 @@ def _failed_early(result: RunResult) -> bool:
     if result["reason"] not in _OWN_FAILURES or result["steps_done"] or killed:
         return False
     # A run may have run out of memory, although too much is in doubt for a label.
-    lines = result["diagnosis"]["evidence"][:1] if result["diagnosis"] else []
-    meanings = (meaning_of(line.encode()) for line in lines)
-    return not any(m and m.rule and m.rule.kind == Reason.GPU_MEMORY for m in meanings)
+    meaning = meaning_of(_deciding_line(result).encode())
+    return not (meaning and meaning.rule and meaning.rule.kind == Reason.GPU_MEMORY)
 
 
 def _early_failures(history: History) -> Iterator[tuple[str, RunResult]]:
@@ -63,10 +62,15 @@ def _early_failures(history: History) -> Iterator[tuple[str, RunResult]]:
                     yield run, result
 
 
+def _deciding_line(result: RunResult) -> str:
+    diagnosis = result["diagnosis"]
+    return str(diagnosis["evidence"][0]) if diagnosis and diagnosis["evidence"] else ""
+
+
 def _telling_line(folder: Path, result: RunResult) -> str:
     """The line that the diagnosis rests on, or else the log's last."""
-    if result["diagnosis"] and result["diagnosis"]["evidence"]:
-        return str(result["diagnosis"]["evidence"][0])
+    if line := _deciding_line(result):
+        return line
     try:
         with (folder / LOG).open("rb") as log:
             log.seek(max(0, (folder / LOG).stat().st_size - _TAIL_BYTES))
