@@ -1,0 +1,1 @@
+"""Work out which commands a bash script would run, without running any."""

@@ -1,0 +1,198 @@
+"""The builtins that steer a script: set, shift, source, eval, exit, cd and their like."""
+
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+
+from ..expansion.arithmetic import evaluate, integer
+from ..expansion.variables import Assignment, assign
+from ..files import find_file, is_written, read_file
+from ..shell import Shell
+from ..unknown import LOOSE, MARK, doubt, plain, shown, unknown, unknown_source
+from . import declarations
+from .conditions import test
+from .machine import is_installed, prepares_software
+
+_LONG_OPTIONS = {"errexit": "e", "allexport": "a", "noglob": "f"}
+
+
+def _set(shell: Shell, words: list[str]) -> None:
+    state, words = shell.state, list(words)
+    state.status = 0
+    while words and re.fullmatch(r"[-+]\w+", words[0]):
+        sign, *letters = list(words.pop(0))
+        names = {words.pop(0) if each == "o" and words else each for each in letters}
+        names = {_LONG_OPTIONS.get(name, name) for name in names}
+        state.options = state.options | names if sign == "-" else state.options - names
+    if words:
+        state.arguments = words[words[0] in ("--", "-") :]
+
+
+def _shopt(shell: Shell, words: list[str]) -> None:
+    options, names = declarations.options_of(words)
+    state = shell.state
+    state.options = state.options.union(names) if "s" in options else state.options - set(names)
+    state.status = 0
+
+
+def _shift(shell: Shell, words: list[str]) -> None:
+    count, state = integer(shell, words[0]) if words else 1, shell.state
+    if isinstance(count, str):
+        mark = count
+    else:
+        mark = doubt(*(each for each in state.arguments[:count] if LOOSE in each))
+    if mark:
+        state.arguments, state.status = [mark + LOOSE], mark
+    elif 0 <= int(count) <= len(state.arguments):
+        state.arguments, state.status = state.arguments[int(count) :], 0
+    else:
+        state.status = 1
+
+
+def _leave(kind: str, shell: Shell, words: list[str]) -> None:
+    if words:
+        status = integer(shell, words[0])
+        shell.state.status = status if isinstance(status, str) else status % 256
+    if kind == "exit":
+        shell.exit()
+    elif shell.function_depth or shell.source_depth:
+        shell.jump(kind)
+    else:
+        shell.state.status = 2
+
+
+def _leave_loop(kind: str, shell: Shell, words: list[str]) -> None:
+    levels = integer(shell, words[0]) if words else 1
+    shell.state.status = 0
+    if shell.loop_depth:
+        shell.jump(kind, min(max(1, levels), shell.loop_depth) if isinstance(levels, int) else 1)
+
+
+def _source(shell: Shell, words: list[str]) -> None:
+    name = words[0] if words else ""
+    shell.state.status = 0
+    path = None if prepares_software(name) else find_file(shell, name)
+    if path:
+        outer = shell.state.arguments
+        shell.state.arguments = words[1:] or outer
+        shell.source_depth += 1
+        with shell.landing("return"):
+            shell.run_text(read_file(shell, path), path)
+        shell.source_depth -= 1
+        shell.state.arguments = outer if words[1:] else shell.state.arguments
+    elif prepares_software(name) or prepares_software(unknown_source(name)):
+        shell.assume(f"The file {shown(name)} ({shell.place}) is taken to change no setting")
+    elif name in shell.tested_files and not is_written(shell, name):
+        shell.assume(
+            f"The file {shown(name)} ({shell.place}) is not here, and is taken to be absent"
+        )
+    else:
+        shell.findings.unread.append(shown(name))
+        reason = f"depends on {shown(name)}, which {shell.place} sources but is not here"
+        shell.state.forget_all(unknown(f"{reason} (put it there)"))
+
+
+def _eval(shell: Shell, words: list[str]) -> None:
+    text = " ".join(words)
+    if not doubt(text) or shown(MARK.sub("", text)).strip():
+        shell.run_text(text)
+    elif prepares_software(unknown_source(text)):
+        shell.assume(f"The `eval` at {shell.place} is taken to change no setting")
+    else:
+        shell.state.forget_all(doubt(text))
+        shell.state.write(doubt(text))
+        shell.state.status = doubt(text)
+
+
+def _cd(shell: Shell, words: list[str]) -> None:
+    """The folder is taken to exist where the script runs."""
+    state = shell.state
+    names = [word for word in words if word not in ("-P", "-L", "--")] or [state.text("HOME")]
+    old = state.text("PWD")
+    target = state.text("OLDPWD", old) if names[0] == "-" else plain(names[0])
+    new = os.path.join(old, target)  # noqa: PTH118
+    assign(shell, Assignment("OLDPWD", old))
+    assign(shell, Assignment("PWD", doubt(new) or os.path.normpath(new)))
+    state.write(target + "\n" if names[0] == "-" else "")
+    state.status = 0
+
+
+def _pushd(shell: Shell, words: list[str]) -> None:
+    _cd(shell, words or [shell.because("the stack of folders")])
+    shell.state.write(shell.because("the stack of folders"))
+
+
+def _exec(shell: Shell, words: list[str]) -> None:
+    words = declarations.options_of(words, "a")[1]
+    shell.state.status = 0
+    if words:
+        with shell.wrapped("exec"):
+            shell.run_words(words, functions=False)
+        if shell.state.is_reached:
+            shell.exit()
+
+
+def _command(shell: Shell, words: list[str]) -> None:
+    options, words = declarations.options_of(words)
+    if options.keys() & {"v", "V"}:
+        _which(shell, words)
+    elif words:
+        shell.run_words(words, functions=False)
+
+
+def _which(shell: Shell, words: list[str]) -> None:
+    name = plain(words[-1]) if words else ""
+    truth = name in shell.state.functions or is_installed(shell, name)
+    shell.state.write(shell.because(f"where {shown(name)} is") if truth else "")
+    shell.state.set_truth(truth)
+
+
+def _let(shell: Shell, words: list[str]) -> None:
+    value = ["0", *(evaluate(shell, word) for word in words)][-1]
+    shell.state.set_truth(doubt(value) or plain(value) != "0")
+
+
+def _trap(shell: Shell, words: list[str]) -> None:
+    if {"EXIT", "0"} & set(words[1:]):
+        shell.traps = [words[0]] * (words[0] != "-")
+    shell.state.status = 0
+
+
+def _time(shell: Shell, words: list[str]) -> None:
+    if words := declarations.options_of(words)[1]:
+        shell.run_words(words)
+
+
+BUILTINS: dict[str, Callable[[Shell, list[str]], None]] = {
+    ".": _source,
+    "[": lambda shell, words: shell.state.set_truth(test(shell, words[:-1])),
+    "break": partial(_leave_loop, "break"),
+    "builtin": _command,
+    "cd": _cd,
+    "command": _command,
+    "continue": partial(_leave_loop, "continue"),
+    "eval": _eval,
+    "exec": _exec,
+    "exit": partial(_leave, "exit"),
+    "false": lambda shell, words: shell.state.set_truth(False),
+    "getopts": declarations.getopts,
+    "hash": _which,
+    "let": _let,
+    "mapfile": declarations.mapfile,
+    "popd": lambda shell, words: _pushd(shell, []),
+    "pushd": _pushd,
+    "read": declarations.read,
+    "readarray": declarations.mapfile,
+    "return": partial(_leave, "return"),
+    "set": _set,
+    "shift": _shift,
+    "shopt": _shopt,
+    "source": _source,
+    "test": lambda shell, words: shell.state.set_truth(test(shell, words)),
+    "time": _time,
+    "trap": _trap,
+    "type": _which,
+    "unset": declarations.unset,
+    "which": _which,
+}

@@ -1,0 +1,128 @@
+"""One command: its assignments, its redirections, and what its first word names."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import PurePath
+
+from ..expansion.variables import Assignment, assign
+from ..expansion.words import arithmetic, assignment_of, document_of, fields, text_of
+from ..files import text_beside
+from ..shell import Shell
+from ..state import Variable
+from ..syntax.tokens import ASSIGNMENT, Redirection
+from ..syntax.tree import Command
+from ..unknown import doubt, plain
+from .builtins import BUILTINS
+from .conditions import double_brackets
+from .declarations import DECLARATIONS, declare
+from .machine import with_assumed_device
+from .programs import run_program
+from .utilities import SILENT, output_of
+
+
+def run_simple(shell: Shell, command: Command) -> None:
+    written = command.words
+    count = next((i for i, word in enumerate(written) if not ASSIGNMENT.match(word)), len(written))
+    assignments, written = written[:count], written[count:]
+    first = written[0] if written else ""
+    if first.startswith("(("):
+        value = arithmetic(shell, first[2:-2])
+        shell.state.set_truth(doubt(value) or plain(value) != "0")
+    elif re.match(r"\[\[\s", first):
+        shell.state.set_truth(double_brackets(shell, first[2:-2]))
+    elif first in DECLARATIONS:
+        operands = [each for word in written[1:] for each in _operands(shell, word)]
+        declare(shell, first, operands)
+    elif words := [each for word in written for each in fields(shell, word)]:
+        with redirected(shell, command.redirections):
+            _run_with(shell, assignments, words)
+    else:
+        captures = shell.captures
+        for word in assignments:
+            assign(shell, _assignment(shell, word))
+        with redirected(shell, command.redirections):
+            if not assignments and any(each.operator == "<" for each in command.redirections):
+                shell.state.write(shell.state.stdin or shell.because("a file"))  # $(< FILE)
+        shell.state.status = shell.state.status if shell.captures > captures else 0
+
+
+def _assignment(shell: Shell, word: str) -> Assignment:
+    assignment = assignment_of(shell, word)
+    assert assignment
+    return with_assumed_device(shell, assignment, word)
+
+
+def _operands(shell: Shell, word: str) -> list[Assignment | str]:
+    return [_assignment(shell, word)] if ASSIGNMENT.match(word) else [*fields(shell, word)]
+
+
+def _run_with(shell: Shell, assignments: list[str], words: list[str]) -> None:
+    """Assignments before a command are exported to it, and last only as long."""
+    if not assignments:
+        shell.run_words(words)
+        return
+    with shell.scope():
+        for word in assignments:
+            assignment = _assignment(shell, word)
+            old = shell.variable(assignment.name) or Variable()
+            shell.state.scopes[-1][assignment.name] = replace(old, flags=old.flags | {"x", "t"})
+            assign(shell, assignment)
+        shell.run_words(words)
+
+
+def run_words(shell: Shell, words: list[str]) -> None:
+    """A command that is no function."""
+    name = plain(words[0])
+    if name in DECLARATIONS:
+        declare(shell, name, words[1:])
+    elif name in BUILTINS:
+        BUILTINS[name](shell, words[1:])
+    elif name in SILENT:
+        shell.state.status = 0
+    elif (output := output_of(shell, words)) is not None:
+        shell.spend(0, len(output) + len(shell.state.output or ""))
+        shell.state.write(output)
+        if name not in ("echo", "printf", "pwd"):
+            shell.record(words)
+    else:
+        run_program(shell, words)
+
+
+@contextmanager
+def redirected(shell: Shell, redirections: list[Redirection]) -> Iterator[None]:
+    """Input and output are as the redirections say within the block, on every path out of it."""
+    before: dict[str, str | None] = {}
+    start = len(shell.jumps)
+    for each in redirections:
+        operator = each.operator
+        if operator.lstrip("0").startswith("<"):
+            text = _input(shell, each)
+            before.setdefault("stdin", shell.state.stdin)
+            shell.state.stdin = text
+            continue
+        target = text_of(shell, each.word)
+        if ">" in operator and not operator.endswith("&"):
+            shell.written_files.add(PurePath(plain(target)).name)
+        if re.match(r"[1&]?>", operator) and target not in ("1", "/dev/stdout"):
+            before.setdefault("output", shell.state.output)
+            if each.word.startswith(">(") and before["output"] is not None:
+                before["output"] += shell.because("a process substitution")
+            shell.state.output = None
+    yield
+    for state in (shell.state, *(jump[2] for jump in shell.jumps[start:])):
+        for name, value in before.items():
+            setattr(state, name, value)
+
+
+def _input(shell: Shell, redirection: Redirection) -> str | None:
+    operator, word = redirection.operator.lstrip("0"), redirection.word
+    if operator == "<<<":
+        return text_of(shell, word) + "\n"
+    if operator.startswith("<<"):
+        return word if redirection.is_literal else document_of(shell, word)
+    if word.startswith("<("):
+        return shell.capture(word[2:-1])
+    name = text_of(shell, word)
+    return "" if name == "/dev/null" else text_beside(shell, name)

@@ -1,0 +1,1 @@
+"""From words as they are written to the text that bash makes of them."""

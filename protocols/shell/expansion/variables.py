@@ -1,0 +1,117 @@
+"""Reading and assigning variables and their elements."""
+
+from dataclasses import dataclass
+
+from ..shell import Shell
+from ..state import Variable
+from ..unknown import LOOSE, doubt, plain, unset_mark
+from .arithmetic import evaluate, integer
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """NAME=VALUE, NAME[INDEX]+=VALUE or NAME=(ELEMENTS), expanded."""
+
+    name: str
+    value: str | list[tuple[str | None, str]]  # an array's elements, each with its index or None
+    index: str | None = None
+    appends: bool = False
+
+
+def key_of(shell: Shell, variable: Variable, index: str | None) -> int | str:
+    """A mark, if it is unknown."""
+    if "A" in variable.flags:
+        return "0" if index is None else doubt(index) or plain(index)
+    key = integer(shell, index) if index else 0
+    if isinstance(key, int) and key < 0:
+        return variable.doubt_of_places() or key + _next_index(variable.values)
+    return key
+
+
+def _next_index(values: dict[int | str, str]) -> int:
+    return max((key for key in values if isinstance(key, int)), default=-1) + 1
+
+
+def elements(shell: Shell, name: str, keys: bool = False) -> list[str]:
+    if name in ("@", "*"):
+        return shell.state.arguments
+    variable = shell.variable(name) or Variable()
+    if keys and (mark := variable.doubt_of_places()):
+        return [mark + LOOSE]
+    found = list(map(str, variable.keys())) if keys else variable.elements()
+    shell.spend(len(found) / 50)
+    if "A" in variable.flags and len(found) > 1:  # their order differs between versions of bash
+        return [each + LOOSE for each in found]
+    return found
+
+
+def element(shell: Shell, name: str, index: str | None = None) -> str | None:
+    """None if it is unset."""
+    state = shell.state
+    shell.findings.reads_arguments |= name in ("#", "1")
+    if name == "#":
+        loose = [each for each in state.arguments if LOOSE in each]
+        return doubt(*loose) or str(len(state.arguments))
+    if name == "?":
+        return shell.because("a command's status") if state.status == -1 else str(state.status)
+    if name.isdigit() and int(name[:9]):
+        before = state.arguments[: int(name[:9])]
+        if loose := [each for each in before if LOOSE in each]:
+            return doubt(*loose) + LOOSE
+        return before[-1] if len(before) == int(name[:9]) else None
+    variable = shell.variable(name) or Variable()
+    key = key_of(shell, variable, index)
+    if variable.is_array or key:
+        before = [
+            value
+            for place, value in variable.values.items()
+            if LOOSE in value and (place in (key, 0) or "A" not in variable.flags)
+        ]
+        if mark := doubt(str(key), *before):
+            return mark + LOOSE
+    return variable.values.get(key)
+
+
+def absent(shell: Shell, name: str) -> str:
+    """What an unset variable expands to: nothing, with a mark if the user might have set it."""
+    return "" if shell.variable(name) else unset_mark(name)
+
+
+def assign(shell: Shell, assignment: Assignment) -> None:
+    name, value = assignment.name, assignment.value
+    old = shell.variable(name) or Variable()
+    if "r" in old.flags:
+        shell.state.status = 1
+        return
+    shell.spend(len(old.values) / 200)
+    shell.findings.assigned.add(name)
+    is_array = not isinstance(value, str) or assignment.index is not None
+    flags = old.flags | ({"a"} if is_array and not old.is_array else set())
+    flags |= {"x"} if "a" in shell.state.options else set()
+    new = Variable(dict(old.values) if isinstance(value, str) or assignment.appends else {}, flags)
+    mark = shell.because(f"how ${name} was declared") if "?" in flags else ""
+    if isinstance(value, str):
+        key = key_of(shell, new, assignment.index)
+        mark = mark or doubt(str(key)) or ("a" in flags and old.doubt_of_places()) or ""
+        before = new.values.get(key, "") if assignment.appends else ""
+        new.values[key] = _converted(shell, flags, before, value)
+    else:
+        following = _next_index(new.values)
+        for index, text in value:
+            key = following if index is None else key_of(shell, new, index)
+            if index is None and "A" in flags:
+                mark = shell.because("an associative array without keys")
+            mark = mark or doubt(str(key))
+            new.values[key] = _converted(shell, flags, "", text)
+            following = key + 1 if isinstance(key, int) else 0
+    shell.state.put(name, new.forgotten(mark) if mark else new)
+
+
+def _converted(shell: Shell, flags: frozenset[str], before: str, text: str) -> str:
+    if "i" in flags:
+        return evaluate(
+            shell, f"{before}+({text})" if plain(before) and plain(text) else before + text
+        )
+    text = before + text
+    shell.spend(0, len(text))
+    return text.lower() if "l" in flags else text.upper() if "u" in flags else text

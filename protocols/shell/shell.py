@@ -1,0 +1,231 @@
+"""What every part of the reader shares: the present state, the findings and the limits."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from .state import FAILED, State, Variable, changed_texts, merge, nowhere
+from .syntax.tokens import ShellError
+from .unknown import Truth, shown, unknown, unset_names
+
+MAX_STEPS = 100_000  # a step is a command, or as much work on text and variables
+MAX_VALUE_CHARACTERS = 2**21
+MAX_DEPTH = 40  # of functions, substitutions and files
+# Bash itself sets these.
+_CHANGING = re.compile(
+    r"[$!_-]|S?RANDOM|(EPOCH)?SECONDS|EPOCHREALTIME|LINENO|PPID|E?UID|HOSTNAME|(HOST|MACH|OS)TYPE"
+    r"|PIPESTATUS|FUNCNAME|SHLVL"
+)
+_SIMPLER = "give a simpler script, or the overrides themselves."
+
+
+@dataclass(frozen=True)
+class Call:
+    """A program that the script may start."""
+
+    words: list[str]
+    variables: dict[str, str]  # its whole environment
+    wrappers: tuple[str, ...]
+    place: str
+    starts_another: bool  # such as srun, whose command is a call of its own
+
+
+@dataclass
+class Findings:
+    """What was seen on any path through a script."""
+
+    calls: list[Call] = field(default_factory=list)
+    files: dict[Path, str] = field(default_factory=dict)
+    assumptions: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)  # scripts that it calls, which are not here
+    last_exit: str = ""  # the place
+    demanded: list[str] = field(default_factory=list)  # unset variables tested just before it
+    assigned: set[str] = field(default_factory=set)  # names of variables
+    unset: set[str] = field(default_factory=set)
+    from_slurm: set[str] = field(default_factory=set)
+    only_words: list[str] | None = None  # if the file holds overrides and no command
+    reads_arguments: bool = False
+    steps: float = 0
+
+
+class Shell(ABC):
+    """A shell that runs nothing."""
+
+    def __init__(self, state: State, file: Path) -> None:
+        self.state = state
+        self.script = self.file = file
+        self.line = 0
+        self.findings = Findings()
+        self.jumps: list[tuple[str, int, State]] = []  # paths that left by exit, return, ...
+        self.wrappers: tuple[str, ...] = ()
+        self.traps: list[str] = []
+        self.is_condition = False
+        self.is_batch_job = False
+        self.last_doubt = ""  # of the latest fork
+        self.tested_unset: list[str] = []
+        self.tested_files: set[str] = set()
+        self.written_files: set[str] = set()  # their names, without a folder
+        self.captures = 0
+        self.function_depth = self.source_depth = self.loop_depth = 0
+        self._depth = 0
+
+    @abstractmethod
+    def run_text(self, text: str, file: Path | None = None) -> None:
+        """Follow commands in this shell: a file's, or some at the present line."""
+
+    @abstractmethod
+    def run_words(self, words: list[str], functions: bool = True) -> None:
+        """Follow one command, whose words are expanded."""
+
+    @property
+    def place(self) -> str:
+        return f"line {self.line} of {self.file.name}"
+
+    def because(self, what: str) -> str:
+        """A mark that names something at the present line."""
+        return unknown(f"depends on {what} ({self.place})")
+
+    def because_of(self, words: Sequence[str], what: str = "the output of") -> str:
+        text = " ".join(shown(" ".join(word[:2000] for word in words[:9])).split())
+        return self.because(f"{what} `{text[:50]}{'...' * (len(text) > 50)}`")
+
+    def variable(self, name: str) -> Variable | None:
+        if name == "BASH_SOURCE":
+            return Variable({0: str(self.file)})
+        found = self.state.get(name)
+        is_slurms = self.is_batch_job and name.startswith("SLURM")
+        if _CHANGING.fullmatch(name) or (found is None and name.startswith("BASH")):
+            return Variable().forgotten(self.because(f"${name}"))
+        if found is None and is_slurms:
+            reason = f"depends on ${name}, which Slurm sets (export {name}=VALUE first)"
+            return Variable().forgotten(unknown(reason))
+        return found
+
+    def assume(self, sentence: str) -> None:
+        self.findings.assumptions.append(f"{sentence}.")
+
+    def record(self, words: list[str], starts_another: bool = False) -> None:
+        variables = self.state.exported()
+        self.spend(len(variables) / 50 + len(words) / 20, sum(map(len, words)))
+        call = Call(words, variables, self.wrappers, self.place, starts_another)
+        self.findings.calls.append(call)
+
+    def note_tested(self, *texts: str) -> None:
+        self.tested_unset += unset_names("".join(texts))
+
+    def spend(self, steps: float = 1, characters: int = 0) -> None:
+        self.findings.steps += steps + characters / 500
+        if characters > MAX_VALUE_CHARACTERS:
+            raise ShellError(f"expands to more than {MAX_VALUE_CHARACTERS >> 20} MiB", fix=_SIMPLER)
+        if self.findings.steps > MAX_STEPS:
+            raise ShellError(f"takes more than {MAX_STEPS:,} steps to read", fix=_SIMPLER)
+
+    @contextmanager
+    def deeper(self) -> Iterator[None]:
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise ShellError("nests too deeply", fix=_SIMPLER)
+        file, line = self.file, self.line
+        yield
+        self.file, self.line = file, line
+        self._depth -= 1
+
+    @contextmanager
+    def wrapped(self, wrapper: str) -> Iterator[None]:
+        outer = self.wrappers
+        self.wrappers += (wrapper,) if wrapper else ()
+        yield
+        self.wrappers = outer
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        depth = len(self.state.scopes)
+        self.state.scopes.append({})
+        yield
+        del self.state.scopes[depth:]
+
+    @contextmanager
+    def loop(self) -> Iterator[None]:
+        self.loop_depth += 1
+        with self.landing("break"):
+            yield
+        self.loop_depth -= 1
+
+    def snapshot(self) -> State:
+        self.spend((sum(map(len, self.state.scopes)) + len(self.state.functions)) / 100)
+        return self.state.copy()
+
+    def merged(self, first: State, second: State, mark: str = "") -> State:
+        if first.is_reached and second.is_reached:
+            texts = changed_texts(first, second)
+            self.spend(len(texts) / 10 + sum(map(len, texts)) / 500)
+        return merge(first, second, mark or self.last_doubt or self.because("a branch"))
+
+    def fork(self, truth: Truth) -> tuple[State, State]:
+        """The paths on which it is true and false. Their statuses say so."""
+        if isinstance(truth, bool) or not self.state.is_reached:
+            return (self.state, nowhere()) if truth else (nowhere(), self.state)
+        self.last_doubt = truth
+        yes, no = self.state, self.snapshot()
+        yes.status, no.status = 0, FAILED
+        return yes, no
+
+    def jump(self, kind: str, levels: int = 1) -> None:
+        self.jumps.append((kind, levels, self.state))
+        self.state = nowhere()
+
+    def exit(self) -> None:
+        if self.state.succeeded() is False:
+            self.findings.last_exit = self.place
+            self.findings.demanded = self.tested_unset
+        self.jump("exit")
+
+    @contextmanager
+    def landing(self, *kinds: str) -> Iterator[None]:
+        """Paths that jump out of the block in one of these ways go on after it."""
+        start, depth = len(self.jumps), len(self.state.scopes)
+        yield
+        jumps, self.jumps[start:] = self.jumps[start:], []
+        for kind, levels, state in jumps:
+            if kind in kinds and levels == 1:
+                del state.scopes[depth:]
+                self.state = self.merged(self.state, state)
+            else:  # each loop that it leaves takes one level
+                left_a_loop = "break" in kinds and kind in ("break", "continue")
+                self.jumps.append((kind, max(1, levels - left_a_loop), state))
+
+    def subshell(self, action: Callable[[], object], state: State | None = None) -> State:
+        """Follow a child process to its end, and return that. This shell's state is kept."""
+        outer, traps, start = self.state, self.traps, len(self.jumps)
+        self.state, self.traps = state or self.snapshot(), []
+        with self.deeper(), self.landing("exit", "return", "break", "continue"):
+            action()
+        for trap in self.traps if self.state.is_reached else []:
+            with self.deeper():
+                if self.subshell(partial(self.run_text, trap)).output != self.state.output:
+                    self.state.write(self.because("a trap"))
+        end, self.state, self.traps = self.state, outer, traps
+        del self.jumps[start:]
+        if not end.is_reached:
+            end.status = end.output = self.because("a loop without an end")
+        return end
+
+    def child(self, action: Callable[[], object], state: State | None = None) -> None:
+        """Follow a child process that shares this shell's input and output."""
+        end = self.subshell(action, state)
+        self.state.status, self.state.stdin = end.status, end.stdin
+        if self.state.output is not None:
+            self.state.output = end.output
+
+    def capture(self, text: str) -> str:
+        """The output of commands, which also set the status."""
+        child = self.snapshot()
+        child.output, child.options = "", child.options - {"e"}
+        end = self.subshell(lambda: self.run_text(text), child)
+        self.state.status = end.status
+        self.captures += 1
+        return end.output or ""

@@ -1,0 +1,151 @@
+"""Marks inside a word for what only running the script would tell, and how words merge.
+
+The marks are characters, so they follow a value through every variable, array and quotation.
+"""
+
+import re
+from collections.abc import Sequence
+
+UNKNOWN = "\0"  # some text stands here; no real argument can hold this character
+LOOSE = "\ufdd0"  # the word may be absent, be several words, or stand elsewhere in its list
+UNSET = "\ufdd1"  # no text: a variable that nothing set was read here
+# A reason follows its mark as private characters, so no search for "=" or a blank meets it.
+_PRIVATE = 0xF0000
+MARK = re.compile("\0[\U000f0000-\U000f00ff]*")
+UNSET_MARK = re.compile("\ufdd1[\U000f0000-\U000f00ff]*")
+OVERRIDE = re.compile(r"[+~]*([A-Za-z_][\w./@-]*)=", re.ASCII)
+
+Truth = bool | str  # a mark, if it is unknown
+
+
+def _hidden(text: str) -> str:
+    return "".join(chr(_PRIVATE + byte) for byte in text.encode(errors="replace"))
+
+
+def _revealed(mark: str) -> str:
+    return bytes(ord(each) - _PRIVATE for each in mark[1:]).decode(errors="replace")
+
+
+def unknown(reason: str) -> str:
+    return UNKNOWN + _hidden(reason)
+
+
+def unknown_source(word: str) -> str:
+    """Why a word is unknown, and how to give it: a clause such as "depends on $N, which ..."."""
+    reasons = [_revealed(mark) for mark in dict.fromkeys(MARK.findall(word))]
+    return ", and ".join(filter(None, reasons[:3])) or "depends on a command or a branch"
+
+
+def unset_mark(name: str) -> str:
+    return UNSET + _hidden(name)
+
+
+def unset_names(text: str) -> list[str]:
+    return [_revealed(mark) for mark in UNSET_MARK.findall(text)]
+
+
+def not_given(name: str) -> str:
+    if name.isdigit():
+        return unknown(f"depends on the script's argument ${name}, which is not given")
+    return unknown(f"depends on ${name}, which is not set (export {name}=VALUE first)")
+
+
+def plain(text: str) -> str:
+    """The text as bash has it, where an unset variable is empty."""
+    return UNSET_MARK.sub("", text) if UNSET in text else text
+
+
+def shown(word: str) -> str:
+    """The word for a message, with a question mark for each unknown part."""
+    return MARK.sub("?", plain(word)).replace(LOOSE, "")
+
+
+_IN_ANY_ORDER = unknown("depends on the order of a list that only running would tell")
+
+
+def doubt(*texts: str) -> str:
+    """The first mark in the texts. Empty if all are known."""
+    for text in texts:
+        if found := MARK.search(text):
+            return found[0]
+    return _IN_ANY_ORDER if any(LOOSE in text for text in texts) else ""
+
+
+def is_filled(text: str) -> Truth:
+    if LOOSE not in text and MARK.sub("", plain(text)):
+        return True
+    return doubt(text) or False
+
+
+def negated(truth: Truth) -> Truth:
+    return truth if isinstance(truth, str) else not truth
+
+
+def either(*truths: Truth) -> Truth:
+    return True in truths or next((each for each in truths if isinstance(each, str)), False)
+
+
+def settled(word: str) -> str:
+    """The word with no mark but UNKNOWN. A value that rests on an unset variable is unknown."""
+    if LOOSE in word and UNKNOWN not in word and re.search(r"\s", word):
+        word += _IN_ANY_ORDER
+    key = _key_part(word)
+    names = unset_names(word)
+    if names and re.fullmatch(r"""['"]?-?\d*['"]?""", plain(word[len(key) :])):
+        return key + not_given(names[0])
+    return plain(word).replace(LOOSE, "")
+
+
+def _key_part(word: str) -> str:
+    found = OVERRIDE.match(word)
+    return found[0] if found else ""
+
+
+def merge_text(first: str, second: str, mark: str) -> str:
+    """What holds for both texts. Lists of overrides keep the keys on which they agree."""
+    if first == second or plain(first) == plain(second):
+        return first
+    left, right = plain(first).split(), plain(second).split()
+    if all(map(OVERRIDE.match, left + right)):
+        merged = " ".join(merge_lists(left, right, mark))
+        if doubt(merged):
+            before, after = (
+                " " * any(text[end].isspace() for text in (first, second))
+                for end in (slice(1), slice(-1, None))
+            )
+            return before + merged + after
+    if MARK.fullmatch(first.rstrip(LOOSE)):
+        mark = first.rstrip(LOOSE)  # so that a loop comes to rest
+    return mark + LOOSE * (LOOSE in first + second)
+
+
+def merge_lists(first: Sequence[str], second: Sequence[str], mark: str) -> list[str]:
+    """What holds for both lists, where the last word on each of Hydra's keys counts."""
+    shortest = min(len(first), len(second))
+    start = next((i for i in range(shortest) if first[i] != second[i]), shortest)
+    rest = shortest - start
+    end = next((i for i in range(rest) if first[~i] != second[~i]), rest)
+    head, tail = list(first[:start]), list(first[len(first) - end :])
+    left, right = first[start : len(first) - end], second[start : len(second) - end]
+    if list(map(_key_part, left)) == list(map(_key_part, right)):
+        pairs = zip(left, right, strict=True)
+        return head + [_merge_word(one, other, mark) for one, other in pairs] + tail
+    before, of_left, of_right = map(_by_key, (head, left, right))
+    middle = []
+    for key, word in (of_left | of_right).items():
+        one, other = (side.get(key, before.get(key)) for side in (of_left, of_right))
+        word = word if key and one == other else _key_part(word) + mark
+        earlier = before.get(key, "")
+        if not (LOOSE in earlier and UNKNOWN in earlier and UNKNOWN in word):
+            middle.append(word.replace(LOOSE, "") + LOOSE)
+    return head + middle + tail
+
+
+def _merge_word(first: str, second: str, mark: str) -> str:
+    if first == second:
+        return first
+    return _key_part(first) + mark + LOOSE * (LOOSE in first + second)
+
+
+def _by_key(words: Sequence[str]) -> dict[str, str]:
+    return {_key_part(word).lstrip("+~"): word for word in words}
