@@ -51,7 +51,8 @@ def measure(
     limit_mib: float | None = None,
     interval_ms: int = 100,
     timeout_seconds: float | None = None,
-    device: str = "nvidia",
+    device: str | None = None,
+    this_node: bool = False,
 ) -> "Measured":
     """Run a command and measure it on the visible GPUs, or with `device="host"` in host memory."""
     from .orchestrator.measure import measure_command
@@ -63,4 +64,5 @@ def measure(
         interval_ms=interval_ms,
         timeout_seconds=timeout_seconds,
         device=device,
+        this_node=this_node,
     )

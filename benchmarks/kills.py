@@ -4,10 +4,11 @@
 
 The campaigns run on the local executor, through pynvml on the stand-in NVML. The seed decides the
 pauses and the victims; where a kill lands also depends on the machine. After a kill, `rlvram run`
-is repeated until every claim is taken, as a user would.
+is repeated until every claim is taken, as a user would. Every other campaign is a search.
 """
 
 import argparse
+import json
 import random
 import sys
 import tempfile
@@ -45,12 +46,30 @@ FAULTS = (
     "unresolved in a claim that no kill hit",
     "leftover processes",
     "audit problems",
+    "wrong answers of searches",
 )
 
 
-def new_study(folder, nvml):
+def new_study(folder, nvml, is_search):
     study = Study(folder)
     study.variables |= nvml.variables | {"TMPDIR": str(folder.parent)}
+    (write_search if is_search else write_pairs)(study)
+    return study
+
+
+def write_search(study):
+    truths = ["within_margin"] * 8 + ["above_margin", "memory_failure"]
+    rows = [
+        {"configuration_id": f"{truth}-{size}", "size": size, "mib": TRUTHS[truth], "truth": truth}
+        for size, truth in enumerate(truths)
+    ]
+    search = {"maximize": "size", "max_runs": 14}
+    study.write(
+        TRAINER, design="search", search=search, configurations=rows, evaluation_seeds=[1, 2]
+    )
+
+
+def write_pairs(study):
     rows = [
         {"configuration_id": f"{truth}-{gpus}", "gpu_count": gpus, "mib": mib, "truth": truth}
         for truth, mib in TRUTHS.items()
@@ -64,7 +83,6 @@ def new_study(folder, nvml):
         evaluation_seeds=[1, 2, 3],
         cap={"max_concurrent_allocations": 3},
     )
-    return study
 
 
 def labelled(study):
@@ -86,11 +104,14 @@ def kill(study, role, draw):
 
 def run_campaign(study, kills_left, draw, counts):
     finished, hit_pids, submitter = set(), set(), study.start("run")
+    is_search = "search" in json.loads(study.protocol.read_text())
+    # A search has one run at a time for the kills to hit, where the pairs have three.
+    pause_seconds = MEAN_PAUSE_SECONDS * (3 if is_search else 1)
     while submitter.poll() != 0:
         if submitter.poll() is not None:
             assert submitter.returncode != 2, f"rlvram refused to go on; see {study.folder}"
             submitter = study.start("run")
-        time.sleep(draw.expovariate(1 / MEAN_PAUSE_SECONDS))
+        time.sleep(draw.expovariate(1 / pause_seconds))
         finished |= labelled(study)
         role = draw.choice(VICTIMS)
         if kills_left and (line := kill(study, role, draw)):
@@ -109,7 +130,12 @@ def count_results(study, hit_pids, counts):
     starts = Counter((name, seed) for name, seed, _ in launches(study.protocol))
     counts["double runs"] += sum(starts.values()) - len(starts)
     counts["audit problems"] += len(audit.problems)
-    for slot in audit.slots:
+    if answer := audit.answer:
+        counts.update(["searches", *["  with an answer"] * bool(answer.configuration_id)])
+        states = {slot.state for slot in audit.slots_of.get(answer.configuration_id, ())}
+        is_sound = answer.finished and answer.runs <= answer.max_runs
+        counts["wrong answers of searches"] += not is_sound or not states <= {"within_margin"}
+    for slot in (slot for slot in audit.slots if slot.reason != "not_needed"):
         counts["slots"] += 1
         truth = slot.configuration_id.rpartition("-")[0]
         if slot.state == "unresolved":
@@ -123,12 +149,13 @@ def count_results(study, hit_pids, counts):
             counts["wrong labels or peaks"] += (slot.state, slot.peak_mib) != (truth, peak)
 
 
-def campaigns(folder, library, seed, kills):
+def campaigns(folder, library, seed, kills, turn):
     """One after another on GPUs of their own, until `kills` are sent; with none, just one."""
     folder.mkdir()
     draw, counts, nvml = random.Random(seed), Counter(), FakeNvml(library, folder)
     while not counts["campaigns"] or counts["kills"] < kills:
-        study = new_study(folder / str(counts["campaigns"]), nvml)
+        is_search = (counts["campaigns"] + turn) % 2
+        study = new_study(folder / str(counts["campaigns"]), nvml, is_search)
         try:
             run_campaign(study, kills - counts["kills"], draw, counts)
         finally:
@@ -156,14 +183,20 @@ def main():
         root = (options.keep or Path(scratch)).absolute()
         library = build_library(root)
         jobs = [
-            pool.submit(campaigns, root / str(n), library, f"{options.seed}-{n}", kills)
+            pool.submit(campaigns, root / str(n), library, f"{options.seed}-{n}", kills, n)
             for n, kills in enumerate([0] * BASELINE_CAMPAIGNS + shares)
         ]
         counts = [job.result() for job in jobs]
     calm = sum(counts[:BASELINE_CAMPAIGNS], Counter())
     killed = sum(counts[BASELINE_CAMPAIGNS:], Counter())
     names = sorted({*calm, *killed})
-    rows = ["campaigns", "kills", *(name for name in names if name.startswith("  of"))]
+    rows = [
+        "campaigns",
+        "searches",
+        "  with an answer",
+        "kills",
+        *(name for name in names if name.startswith("  of")),
+    ]
     rows += ["slots", *(n for n in names if n.startswith(("  labelled", "  unresolved"))), *FAULTS]
     print(f"{'simulated GPUs':42}{'left alone':>12}{'killed':>8}")
     for name in rows:

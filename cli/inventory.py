@@ -4,6 +4,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from ..protocols.vocabulary import Label
+from .answer import print_answer
 from .output import figure, print_problems, print_table, print_warnings, say, wants, wrapped
 
 if TYPE_CHECKING:
@@ -43,6 +44,14 @@ def print_summary(summary: "Summary") -> None:
         say(REHEARSAL, style="yellow")
     if summary.stopped and summary.stops:
         say(f"Stopped by {summary.stops[-1]['by']}: {summary.stops[-1]['reason']}", style="red")
+    rows, slots = summary.configurations, summary.slots
+    if summary.answer:  # a search runs few of its slots, and the rest say nothing
+        print_answer(summary, summary.answer)
+        chosen = {choice["claim"] for choice in summary.answer.choices}
+        slots = [slot for slot in slots if slot.claim in chosen]
+        tried = {slot.configuration_id for slot in slots}
+        rows = [row for row in rows if row.configuration_id in tried]
+    is_timed = any(row.tokens_per_second for row in rows)
     say()
     print_table(
         {
@@ -52,12 +61,13 @@ def print_summary(summary: "Summary") -> None:
             "room": row.room_mib,
             "seeds": f"{row.eligible_seeds}/{row.seeds}",
         }
-        for row in summary.configurations[:MAX_ROWS]
+        | ({"tokens/s": row.tokens_per_second} if is_timed else {})
+        for row in rows[:MAX_ROWS]
     )
-    _print_footnotes(summary.configurations)
-    _print_causes(summary.slots)
+    _print_footnotes(rows)
+    _print_causes(slots)
     if wants("each run"):
-        _print_slots(summary.slots)
+        _print_slots(slots)
     if wants("the costs"):
         _print_costs(summary)
 

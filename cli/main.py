@@ -12,11 +12,12 @@ from ..protocols.errors import InputError, Problem
 from .options import JSON_REQUESTED
 from .output import print_json, print_problems
 
-# By folder: the title in --help, and the modules. `status_stop` holds `status` and `stop`.
+# By folder: the title in --help, and the modules. `status_stop` holds `status` and `stop`,
+# and follow_up.py holds `follow-up`.
 SECTIONS = {
     "before_queue": ("Before the queue", "predict_suggest init prepare freeze plan doctor"),
-    "running": ("Running", "run sbatch_claim status_stop measure"),
-    "results": ("Results", "audit report_export diagnose"),
+    "running": ("Running", "fit run sbatch_claim status_stop measure"),
+    "results": ("Results", "audit report_export follow-up diagnose"),
     "reference": ("Reference", "model benchmark_score schema_completion"),
 }
 MODULE_OF = {
@@ -36,8 +37,8 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in MODULE_OF:
             return None
-        module = importlib.import_module(f".{MODULE_OF[cmd_name]}", __package__)
-        return cast(click.Command, getattr(module, f"{cmd_name}_command"))
+        module = importlib.import_module(f".{MODULE_OF[cmd_name].replace('-', '_')}", __package__)
+        return cast(click.Command, getattr(module, f"{cmd_name.replace('-', '_')}_command"))
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, modules in SECTIONS.values():

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def progress_line(status: "Status") -> str:
     parts = [f"{count} {name}" for name, count in status.claims.items() if count]
     reasons = {job.reason for job in status.activity.all_jobs} - {"None"}  # squeue's word
-    if reasons and not status.claims["running"]:
+    if parts and reasons and not status.claims["running"]:
         parts[-1] += f" ({', '.join(sorted(reasons))})"
     line = f"claims: {', '.join(parts)}"
     if status.activity.error:
@@ -45,17 +45,18 @@ def show_progress(statuses: Iterable["Status"], told: set[tuple[int, int]]) -> N
     ) as bar:
         task = bar.add_task("")
         for status in statuses:
-            slots = status.summary.slots
+            slots, answer = status.summary.slots, status.summary.answer
+            total = answer.max_runs if answer else len(slots)
             for slot in slots:
                 if slot.seconds is not None and (slot.claim, slot.position) not in told:
                     told.add((slot.claim, slot.position))
-                    if slot.state == Label.UNRESOLVED or wants("each run"):
+                    if slot.state == Label.UNRESOLVED or answer or wants("each run"):
                         peak = f"{figure(slot.peak_mib)} MiB" if slot.peak_mib else slot.reason
                         mark = " (simulated)" if status.summary.rehearsal else ""
                         run = f"{slot.configuration_id} seed {slot.seed}"
                         say(f"{run}: {slot.state}, {peak}{mark}", stderr=True)
             line = progress_line(status)
-            bar.update(task, completed=len(told), total=len(slots), description=line, refresh=True)
+            bar.update(task, completed=len(told), total=total, description=line, refresh=True)
             if not on_terminal and status.claims["finished"] != last_finished:
-                say(f"[{len(told)}/{len(slots)} runs] {line}", stderr=True)
+                say(f"[{len(told)}/{total} runs] {line}", stderr=True)
             last_finished = status.claims["finished"]

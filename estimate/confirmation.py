@@ -11,7 +11,8 @@ from ..protocols.planning.load import plan_from_content
 from ..protocols.planning.plan import Plan
 from ..protocols.planning.templates import CPUS_PER_GPU, PAYLOAD_SECONDS
 from ..protocols.workloads import WORKLOADS
-from .memory.volumes import PAGE_CACHE_FACTOR, Case, host_memory_mib
+from .memory.case import Case
+from .memory.host import host_request_mib
 
 _WALL_MINUTES = 30
 _HOST_MEMORY_STEP_MIB = 32 * 1024
@@ -22,8 +23,8 @@ _COLUMNS -= {"model_id"}  # the protocol names the model
 def confirmation_plan(cases: Sequence[Case], seeds: int, data: Path | None, path: Path) -> Plan:
     """One claim for each case and seed; the cases share a model, a workload and a device."""
     first = cases[0]
-    row = first.row
-    host_mib = PAGE_CACHE_FACTOR * max(map(host_memory_mib, cases))
+    row, nodes = first.row, first.stack.nodes
+    host_mib = max(map(host_request_mib, cases))
     local = Path(first.model.model_id).absolute()
     local = local.parent if local.is_file() else local
     protocol: dict[str, Any] = {
@@ -33,11 +34,13 @@ def confirmation_plan(cases: Sequence[Case], seeds: int, data: Path | None, path
         "model_revision": first.model.revision,
         "design": "single",
         "evaluation_seeds": list(range(1, seeds + 1)),
+        "device": "amd" if first.is_amd else None,
         "accelerator": row.accelerator,
         "device_capacity_mib": first.capacity_mib,
         "memory_margin_limit_mib": first.margin_limit_mib,
+        "allocation_nodes": nodes if nodes > 1 else None,
         "allocation_gpus": row.gpu_count,
-        "cpus_per_task": CPUS_PER_GPU * row.gpu_count,
+        "cpus_per_task": CPUS_PER_GPU * (row.gpu_count // nodes),
         "host_memory_mib": math.ceil(host_mib / _HOST_MEMORY_STEP_MIB) * _HOST_MEMORY_STEP_MIB,
         "resource_cap": {
             "wall_minutes_per_allocation": _WALL_MINUTES,

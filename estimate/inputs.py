@@ -1,13 +1,12 @@
-"""What a user asks about, from a table, a protocol, a launch script or settings alone."""
+"""What a user asks about, from a table, a protocol, a script, a log or settings alone."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..protocols.configuration import REQUIRED_SETTINGS, Configuration
+from ..protocols.configuration import OWN_WORKLOAD, REQUIRED_SETTINGS, Configuration
 from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.planning.configuration_rows import (
     RawRow,
@@ -16,19 +15,33 @@ from ..protocols.planning.configuration_rows import (
     unknown_settings,
 )
 from ..protocols.planning.load import load_plan, shipped_protocols
+from ..protocols.reading.documents import read_document
 from ..protocols.reading.encoding import read_text
 from ..protocols.reading.field_types import parse_number
 from ..protocols.reading.tables import read_table
-from ..protocols.verl.launch_script import launch_arguments
-from ..protocols.verl.read_settings import is_whole_launch, read_changes, read_launch
+from ..protocols.verl.launched import as_launched, stack_overrides
+from ..protocols.verl.overrides import Overrides
+from ..protocols.verl.read_settings import Reading, is_whole_launch, read_changes, read_config
 from ..protocols.verl.stack import Stack
 from ..protocols.workloads import WORKLOADS
-from .fit.coverage import refusals
-from .memory.volumes import Case
+from .fit.measurements import exported_nodes
+from .fit.refusals import refusals
+from .launches import (
+    LENGTH_CAPS,
+    arguments_reading,
+    launch_case,
+    run_reading,
+    script_cases,
+    script_reading,
+    with_other_models,
+)
+from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder
+from .past_runs import LOG_SUFFIXES, is_log, log_text, read_hydra_folder, read_log
+
+__all__ = ["OWN_WORKLOAD", "SCRIPT_SUFFIXES", "cases_of", "is_script", "read_cases"]
 
 _SHORTEST_DEFAULT_CAP = min(workload.max_prompt_length for workload in WORKLOADS.values())
-OWN_WORKLOAD = "own"
 SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".job")
 _PROTOCOL_SUFFIXES = (".json", ".yaml", ".yml")
 _NEEDED_COLUMNS = (
@@ -38,10 +51,6 @@ _NEEDED_COLUMNS = (
     "actor_micro_batch",
     "vllm_gpu_memory_utilization",
 )
-_LENGTH_CAPS = {
-    "mean_prompt_tokens": "max_prompt_length",
-    "mean_response_tokens": "max_response_length",
-}
 
 
 def read_cases(
@@ -52,18 +61,20 @@ def read_cases(
 ) -> list[Case]:
     """Where they disagree, `settings` win over `overrides`, and those over `source`."""
     refuse(unknown_settings([("settings", dict(settings))]))
-    if source is None and is_whole_launch(overrides):
-        return [_launch_case("launch", overrides, settings, find_model)]
-    if source and _is_script(source):
-        arguments = launch_arguments(read_text(source), str(source), os.environ)
-        return [_launch_case(str(source), [*arguments, *overrides], settings, find_model)]
     is_shipped = source and str(source) in shipped_protocols() and not source.is_file()
+    if not is_shipped and (reading := _launch_reading(source, overrides, settings)):
+        return [launch_case(str(source or "launch"), reading, find_model)]
     if source and (is_shipped or source.suffix.lower() in _PROTOCOL_SUFFIXES):
         return _protocol_cases(source, overrides, settings, find_model)
-    changes, stack = read_changes(overrides)
+    changes, stack = read_changes(overrides, settings)
     given = {**changes, **settings}
     rows = _table_rows(source, given) if source else [("settings", _single_row(given))]
-    return cases_of(build_configurations(rows), stack, find_model)
+
+    def on_its_nodes(row: Configuration) -> list[Case]:
+        nodes = stack.nodes if stack.nodes > 1 else exported_nodes(row, str(source))
+        return cases_of([row], stack.model_copy(update={"nodes": nodes}), find_model)
+
+    return [case for [case] in map_or_refuse(on_its_nodes, build_configurations(rows))]
 
 
 def cases_of(
@@ -79,17 +90,40 @@ def cases_of(
             raise InputError(Problem("model", "is missing.", "give --model, or model_id."))
         model = find_model(row.model_id, revision)
         case = Case(row, model, stack).with_columns(model_id=model.model_id)
+        case = with_other_models(case, find_model)
         refuse(refusals(case))
         return case
 
     return map_or_refuse(case_of, rows)
 
 
-def _is_script(source: Path) -> bool:
-    if source.suffix.lower() in SCRIPT_SUFFIXES:
-        return True
-    named_otherwise = source.suffix.lower() in (".csv", ".tsv", *_PROTOCOL_SUFFIXES)
-    return not named_otherwise and source.is_file() and "actor_rollout_ref." in read_text(source)
+def _launch_reading(
+    source: Path | None, overrides: Sequence[str], settings: Mapping[str, Any]
+) -> Reading | None:
+    """None for a table, a protocol, or a few changes to the measured launch."""
+    if source is None:
+        is_whole = is_whole_launch(overrides)
+        return arguments_reading(overrides, settings, Path()) if is_whole else None
+    suffix = source.suffix.lower()
+    if suffix in SCRIPT_SUFFIXES:
+        return script_reading(source, overrides, settings)
+    if os.path.isdir(source):  # noqa: PTH112, as Path.is_dir raises for a name that is too long
+        return run_reading(read_hydra_folder(source), overrides, settings)
+    if suffix in (".csv", ".tsv") or not os.path.isfile(source):  # noqa: PTH113
+        return None
+    if suffix in _PROTOCOL_SUFFIXES:
+        document = read_document(source)
+        is_config = "actor_rollout_ref" in document
+        return read_config(document, settings, overrides) if is_config else None
+    text = log_text(source)
+    if not text.startswith("#!") and (suffix in LOG_SUFFIXES or is_log(text)):
+        return run_reading(read_log(text, str(source)), overrides, settings)
+    is_launch = text.startswith("#!") or "actor_rollout_ref." in text
+    return script_reading(source, overrides, settings) if is_launch else None
+
+
+def is_script(path: Path) -> bool:
+    return path.suffix.lower() in SCRIPT_SUFFIXES or read_text(path).startswith("#!")
 
 
 def _table_rows(path: Path, given: Mapping[str, Any]) -> list[RawRow]:
@@ -97,7 +131,15 @@ def _table_rows(path: Path, given: Mapping[str, Any]) -> list[RawRow]:
     present = read_table(path, list(Configuration.model_fields)).columns
     required = [*_NEEDED_COLUMNS, *(column for column in REQUIRED_SETTINGS if column in present)]
     rows = table_rows(path, [column for column in dict.fromkeys(required) if column not in given])
-    return [(place, {**row, **given}) for place, row in rows]
+    return [(place, _changed(row, given)) for place, row in rows]
+
+
+def _changed(row: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`adaptation` and `lora_rank` imply each other, so a change to one drops the other."""
+    implied = {"adaptation"} if "lora_rank" in changes else set()
+    if "adaptation" in changes and "full" in str(changes["adaptation"]).lower():
+        implied.add("lora_rank")
+    return {name: value for name, value in row.items() if name not in implied} | dict(changes)
 
 
 def _single_row(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,28 +147,14 @@ def _single_row(given: Mapping[str, Any]) -> dict[str, Any]:
         fix = "give --model and --gpus, a table, or a launch script; see --help."
         raise InputError(Problem("gpu_count", "is missing.", fix))
     row = {"configuration_id": "settings", **given}
-    for mean, cap in _LENGTH_CAPS.items():
+    for mean, cap in LENGTH_CAPS.items():
         with suppress(ValueError):  # the field's own check reports it
             if (tokens := parse_number(given.get(mean, 0))) > _SHORTEST_DEFAULT_CAP:
                 row.setdefault(cap, 2 * round(tokens))
     # The measured token lengths apply only at the default workload's own length limits.
-    if any(cap in given for cap in _LENGTH_CAPS.values()):
+    if any(cap in given for cap in LENGTH_CAPS.values()):
         row.setdefault("workload_id", OWN_WORKLOAD)
     return row
-
-
-def _launch_case(
-    place: str, arguments: Sequence[str], settings: Mapping[str, Any], find_model: ModelFinder
-) -> Case:
-    columns, stack = read_launch(arguments, settings)
-    row = {"configuration_id": "launch", "workload_id": OWN_WORKLOAD} | columns
-    [case] = cases_of(build_configurations([(place, row)]), stack, find_model)
-    if "max_model_len" in columns:
-        return case
-    if context := case.model.max_position_embeddings:  # verl's default
-        return case.with_columns(max_model_len=context)
-    unknown = "max_model_len left to the model's whole context"
-    return replace(case, stack=stack.differing(unknown))
 
 
 def _protocol_cases(
@@ -136,10 +164,15 @@ def _protocol_cases(
     if not plan.protocol.trainer_description.is_verl:
         cause = f"runs the trainer {plan.protocol.trainer_name}, and only verl is modelled."
         raise InputError(Problem(str(source), cause, "run it to find out."))
-    changes, stack = read_changes([*plan.protocol.verl_overrides, *overrides])
+    if plan.protocol.script:
+        return script_cases(plan, find_model, overrides, settings)
+    own = stack_overrides(plan.protocol.verl_overrides, plan.protocol.allocation_nodes)
+    changes, stack = read_changes([*own, *overrides])
     rows = []
-    for row in plan.configurations.values():
+    given = Overrides(plan.protocol.verl_overrides)
+    for planned in plan.configurations.values():
+        row = as_launched(planned, given)
         beside = plan.path.parent / str(row.model_id)
         local = {"model_id": str(beside)} if (beside / "config.json").is_file() else {}
-        rows.append((str(source), {**row.model_dump(), **local, **changes, **settings}))
+        rows.append((str(source), _changed(row.model_dump(), {**local, **changes, **settings})))
     return cases_of(build_configurations(rows), stack, find_model, plan.protocol.model_revision)

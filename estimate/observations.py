@@ -4,37 +4,78 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.reading.field_types import parse_flag
 from ..protocols.trainers import TRAINERS
-from ..protocols.verl.read_settings import read_changes
+from ..protocols.verl.launched import as_launched, stack_overrides
+from ..protocols.verl.overrides import Overrides
+from ..protocols.verl.read_settings import read_changes, read_config
 from ..protocols.verl.stack import Stack
 from ..protocols.vocabulary import Label
+from .fit.bounds import Allowances
 from .fit.constants import Observation
-from .fit.coverage import HOST_ACCELERATOR, refusals
 from .fit.estimator import Estimator
-from .fit.measurements import Measurement, published_measurements, read_measurements
+from .fit.measurements import (
+    Measurement,
+    exported_nodes,
+    further_measurements,
+    published_measurements,
+    published_stages,
+    read_measurements,
+)
+from .fit.refusals import HOST_ACCELERATOR, refusals
+from .launches import columns_beside_verls, script_case
+from .memory.case import Case
 from .memory.moments import Constants
-from .memory.volumes import Case
 from .metadata.from_checkpoint import ModelFinder
 from .metadata.model_metadata import known_models
 
+if TYPE_CHECKING:
+    from ..results.audit.summary import Summary
+
 # The constants and allowance of a fit to all published rows, so that `predict` needs no scipy.
 # A test repeats the fit, and shows the new values if the model or the rows have changed.
-PUBLISHED_FIT = Constants(2385.745741, 6.691691812, 963.0728758, 1.136248811, 4.83308154), 800
+PUBLISHED_FIT = (
+    Constants(
+        context_mib=2434.39,
+        graph_mib_per_sequence=6.64857,
+        sync_mib=559.848,
+        prefill_share=1.07317,
+        sampler_copies=1.17343,
+        inference_slack=1.15866,
+        training_slack=1.12597,
+        inference_unit_copies=1.46944,
+        training_unit_copies=0.970977,
+        rocm_context_mib=2290.34,
+        lingering_share=0.893758,
+        lingering_mib=526.202,
+    ),
+    Allowances(nvidia_mib=800, amd_mib=2400),
+)
+_MEASURED_STACK = Stack()
 _ONLY_REAL = "calibrate on verl campaigns that ran on real GPUs."
 
 _OwnRow = tuple[Measurement, Stack, str | None]  # the last is the model's revision
 
 
 @cache
+def benchmark_observations() -> tuple[Observation, ...]:
+    """The rows of RLVRAMBench's own tasks and baselines: LoRA on the A100."""
+    return tuple(map(_published, published_measurements()))
+
+
+@cache
 def published_observations() -> tuple[Observation, ...]:
-    observations = []
-    for each in published_measurements():
-        case = Case(each.configuration, known_models()[str(each.configuration.model_id)], Stack())
-        observations.append(Observation(case, each.state, each.peak_mib))
-    return tuple(observations)
+    return (*benchmark_observations(), *map(_published, further_measurements()))
+
+
+def _published(measurement: Measurement) -> Observation:
+    row = measurement.configuration
+    case = Case(row, known_models()[str(row.model_id)], _MEASURED_STACK)
+    stages = published_stages().get(row.configuration_id, {})
+    return Observation(case, measurement.state, measurement.peak_mib, stages)
 
 
 def published_without(model_id: str) -> list[Observation]:
@@ -53,8 +94,12 @@ def own_observations(paths: Iterable[str | Path], find_model: ModelFinder) -> li
 
 
 def _observations(path: Path, find_model: ModelFinder) -> list[Observation]:
-    observations = []
-    for each, stack, revision in _campaign(path) if path.is_dir() else _table(path):
+    audit = _usable_audit(path) if path.is_dir() else None
+    if audit and audit.plan.protocol.script:
+        observations, rows = list(_script_observations(audit, find_model)), []
+    else:
+        observations, rows = [], _campaign(audit) if audit else _table(path)
+    for each, stack, revision in rows:
         if each.state != Label.UNRESOLVED:
             model = find_model(str(each.configuration.model_id), revision)
             case = Case(each.configuration, model, stack)
@@ -66,13 +111,13 @@ def _observations(path: Path, find_model: ModelFinder) -> list[Observation]:
     return observations
 
 
-def _campaign(folder: Path) -> list[_OwnRow]:
+def _usable_audit(folder: Path) -> "Summary":
     from ..results.audit.recompute import audit_campaign
 
     audit = audit_campaign(folder)
     protocol, rows = audit.plan.protocol, audit.plan.configurations
     not_verl = protocol.trainer_description.is_verl is False
-    lacks_model = any(row.model_id is None for row in rows.values())
+    lacks_model = not protocol.script and any(row.model_id is None for row in rows.values())
     for unusable, cause, fix in (
         (audit.rehearsal, "is a rehearsal, whose figures are simulated.", _ONLY_REAL),
         (protocol.device == "host", "measured host memory, not a GPU.", _ONLY_REAL),
@@ -82,11 +127,31 @@ def _campaign(folder: Path) -> list[_OwnRow]:
     ):
         if unusable:
             raise InputError(Problem(str(folder), cause, fix))
+    return audit
+
+
+def _script_observations(audit: "Summary", find_model: ModelFinder) -> Iterator[Observation]:
+    """From the settings that verl composed, since the script may have changed since."""
+    from ..results.run.script_record import composed_config
+
+    for each in audit.configurations:
+        slot = audit.slots_of[each.configuration_id][0]
+        config = composed_config(audit.campaign.folder / (slot.folder or ""))
+        if config and each.label != Label.UNRESOLVED:
+            given = columns_beside_verls(audit.plan.configurations[each.configuration_id])
+            case = script_case(audit.plan, read_config(config, given), find_model)
+            yield Observation(case, Label(each.label), each.peak_mib)
+
+
+def _campaign(audit: "Summary") -> list[_OwnRow]:
+    protocol, rows = audit.plan.protocol, audit.plan.configurations
+    given = Overrides(protocol.verl_overrides)
+    rows = {name: as_launched(row, given) for name, row in rows.items()}
     measurements = [
         Measurement(rows[each.configuration_id], Label(each.label), each.peak_mib)
         for each in audit.configurations
     ]
-    _, stack = read_changes(protocol.verl_overrides)
+    _, stack = read_changes(stack_overrides(protocol.verl_overrides, protocol.allocation_nodes))
     return [(each, stack, protocol.model_revision) for each in measurements]
 
 
@@ -101,6 +166,7 @@ def _table(path: Path) -> list[_OwnRow]:
             place = f"{path}, verl_overrides"
             raise InputError(Problem(place, "is no JSON list.", "export it again.")) from None
         revision = str(row.get("model_revision", "")) or None
+        overrides = stack_overrides(overrides, exported_nodes(each.configuration, str(path)))
         own.append((each, read_changes(overrides)[1], revision))
     return own
 
@@ -116,6 +182,8 @@ def _not_measured(row: Mapping[str, object]) -> Iterator[str]:
         yield "has rows that measured host memory, not a GPU."
     if (trainer := marks.get("trainer", "")) in TRAINERS and TRAINERS[trainer].is_verl is False:
         yield f"has rows from {trainer}, and only verl is modelled."
+    if marks.get("script"):
+        yield "has rows of a script, whose own settings only its campaign's folder holds."
     if not _is(marks.get("audit_ok"), True):
         yield "has rows from a campaign that fails its audit."
 

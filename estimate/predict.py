@@ -1,21 +1,23 @@
 """`predict`: will it fit?"""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from ..protocols.errors import refuse
-from .fit.coverage import refusals, version_differences
+from .advice.remedy import with_remedy
 from .fit.estimator import Estimator, Prediction
+from .fit.refusals import refusals
 from .inputs import OWN_WORKLOAD, read_cases
-from .memory.volumes import Case
+from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder
 from .metadata.model_metadata import read_metadata
 from .metadata.token_counts import count_prompt_tokens
 from .observations import calibrated_estimator, own_observations
+
+_MOST_REMEDIES = 50  # each is a search of up to a few hundred predictions
 
 
 def predict(source: str | Path | None = None, **options: Any) -> list[Prediction]:
@@ -27,7 +29,11 @@ def predict(source: str | Path | None = None, **options: Any) -> list[Prediction
         predict(model="Qwen/Qwen2.5-7B-Instruct", gpus=4, parameter_offload=True)
     """
     cases, estimator = prepare_cases(source, **options)
-    return [estimator.predict(case) for case in cases]
+    predictions = [estimator.predict(case) for case in cases]
+    failing = [index for index, each in enumerate(predictions) if each.verdict == "no"]
+    for index in failing[:_MOST_REMEDIES]:
+        predictions[index] = with_remedy(cases[index], predictions[index], estimator)
+    return predictions
 
 
 def prepare_cases(
@@ -40,8 +46,6 @@ def prepare_cases(
     overrides: Sequence[str] = (),
     data: str | Path | None = None,
     calibrate: Iterable[str | Path] = (),
-    verl_version: str | None = None,
-    vllm_version: str | None = None,
     **columns: Any,
 ) -> tuple[list[Case], Estimator]:
     """The cases that a user asks about, and the estimator calibrated for them."""
@@ -55,8 +59,6 @@ def prepare_cases(
     settings = {column: value for column, value in named.items() if value is not None}
     path = None if source is None else Path(source)
     cases = read_cases(path, overrides, settings, find_model)
-    if versions := version_differences(verl_version, vllm_version):
-        cases = [replace(case, stack=case.stack.differing(*versions)) for case in cases]
     if data:
         cases = _with_real_prompts(cases, Path(data))
     return cases, calibrated_estimator(own_observations(calibrate, find_model))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..protocols.errors import InputError, Problem, refuse
+from ..protocols.vendors import rivals_of
 from ..slurm.site import Container, Site
 from .trainer import Invocation
 
@@ -49,7 +50,8 @@ def wrap(
         outer = list(site.wrapper)
     if outer:
         # As arguments, variables pass any cleaning of the environment, and no runtime expands them.
-        outer += ["env", *(f"{k}={v}" for k, v in variables.items() if k != "PYTHONPATH")]
+        outer += ["env", *(word for name in rivals_of(variables) for word in ("-u", name))]
+        outer += [f"{k}={v}" for k, v in variables.items() if k != "PYTHONPATH"]
         if "PYTHONPATH" in variables:
             outer += ["sh", "-c", _EXTEND_PYTHONPATH, variables["PYTHONPATH"]]
     return Invocation([*outer, *argv], dict(variables), cwd, unset)
@@ -86,6 +88,8 @@ def process_environment(site: Site, invocation: Invocation) -> dict[str, str]:
         environment |= site.environment
     search_path = [invocation.variables.get("PYTHONPATH"), environment.get("PYTHONPATH")]
     environment |= invocation.variables
+    for name in rivals_of(invocation.variables):
+        environment.pop(name, None)
     if all(search_path):
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     return environment

@@ -17,6 +17,16 @@ from .linked_folders import folders_to_bind
 
 
 @dataclass(frozen=True)
+class NodePlace:
+    """Which of a run's nodes this is. The head, of rank 0, runs the trainer's own command."""
+
+    rank: int = 0
+    count: int = 1
+    address: str = "127.0.0.1"  # its own, at which the job's other nodes reach it
+    head_address: str = "127.0.0.1"
+
+
+@dataclass(frozen=True)
 class RunContext:
     """One run. For `plan`, the folders are placeholders that do not exist."""
 
@@ -27,6 +37,12 @@ class RunContext:
     scratch: Path  # node-local, short and private to the run; removed after it
     variables: Mapping[str, str] = field(default_factory=dict)  # the vendor's, and RLVRAM_*
     versions: Mapping[str, str] = field(default_factory=dict)  # from Trainer.probe; empty in `plan`
+    node: NodePlace = field(default_factory=NodePlace)  # only `work` is the same on all nodes
+
+    @property
+    def shared_secrets(self) -> Path:
+        """A file for what only the run's nodes may know. Each removes it when its part ends."""
+        return self.work / "secrets.json"
 
     def checkpoint_binds(self) -> list[Path]:
         """A bind must exist, so a container gets the campaign, and the trainer creates `work`."""
@@ -56,6 +72,9 @@ class SlowCheck(NamedTuple):
 class Trainer(ABC):
     """Only `invocation` is required. The other methods feed `plan`, `freeze` and `doctor`."""
 
+    # Whether the command on the other nodes only serves the head's, and is ended when that ends.
+    peers_only_serve = False
+
     def __init__(self, plan: Plan, site: Site) -> None:
         self.plan = plan
         self.site = site.with_gpu_flags(plan.protocol.vendor.container_flags)
@@ -63,6 +82,10 @@ class Trainer(ABC):
     @abstractmethod
     def invocation(self, run: RunContext) -> Invocation:
         """The whole command, container included. Quick, writes nothing, needs no data."""
+
+    def peer_invocation(self, run: RunContext) -> Invocation:
+        """The command on each node but the head. All nodes start theirs at about the same time."""
+        return self.invocation(run)
 
     def plan_problems(self) -> list[Problem]:
         """What is wrong with the protocol or site for this trainer, whatever the machine holds."""

@@ -5,9 +5,12 @@ sampling together. This reads each new process once.
 """
 
 import os
+import re
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
-_FORKED_WITHOUT_EXEC = 0x40
+_EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40
 
 
 class ProcessStatus(NamedTuple):
@@ -17,6 +20,7 @@ class ProcessStatus(NamedTuple):
     parent: int
     forked: bool  # and has not called exec since
     start_ticks: int  # since boot, so a step of the wall clock does not move it
+    exiting: bool  # true for a zombie too
 
 
 def read_kernel_file(path: str) -> bytes:
@@ -37,8 +41,8 @@ def process_status(pid: int) -> ProcessStatus | None:
     fields = read_kernel_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     if not fields:
         return None
-    forked = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
-    return ProcessStatus(fields[0] not in b"ZX", int(fields[1]), forked, int(fields[19]))
+    forked, exiting = (bool(int(fields[6]) & flag) for flag in (_FORKED_WITHOUT_EXEC, _EXITING))
+    return ProcessStatus(fields[0] not in b"ZX", int(fields[1]), forked, int(fields[19]), exiting)
 
 
 def is_running(pid: int) -> bool:
@@ -87,3 +91,31 @@ class ProcessTree:
             self._members |= {pid for pid in new if self.contains(pid)}
             self._seen = names
         return self._members
+
+
+class JobProcesses(ProcessTree):
+    """The tree, and all else of one Slurm job: what srun starts descends from Slurm, not us."""
+
+    def __init__(self, root_pid: int, job_id: str) -> None:
+        super().__init__(root_pid)
+        self._job_id = job_id.encode()
+
+    def contains(self, pid: int) -> bool | None:
+        """None also for one that is ending, as it no longer shows its job."""
+        if _job_of(pid) == self._job_id or (inside := super().contains(pid)):
+            return True
+        status = process_status(pid)
+        return None if status and status.exiting else inside
+
+
+def _job_of(pid: int) -> bytes | None:
+    if found := re.search(rb"/job_(\d+)\b", read_kernel_file(f"/proc/{pid}/cgroup")):
+        return found[1]
+    # Ray's workers overwrite their environment with a title, so an ancestor may have to tell.
+    while status := process_status(pid):
+        with suppress(OSError):
+            variables = Path(f"/proc/{pid}/environ").read_bytes()
+            if found := re.search(rb"(?:^|\0)SLURM_JOB_ID=(\d+)", variables):
+                return found[1]
+        pid = status.parent
+    return None

@@ -21,6 +21,7 @@ from .allocation.admission import register_script_submission
 from .allocation.lifecycle import HARMLESS, run_allocation
 from .job_chain import JobFor, queue_next_array
 from .preflight import campaign_folder, frozen_problems, local_problems
+from .search_turns import cancel_spare_turns, choose_claim
 
 
 def run_claim(
@@ -95,7 +96,15 @@ def _allocate(
 
     if job_id:
         queue_next()  # now, as this job may be killed
-    end = run_allocation(campaign, index, site, submission, job_id, tell)
+    is_search = campaign.plan.protocol.search is not None
+    claim = choose_claim(campaign) if is_search else index
+    if claim is None:
+        reason, detail = Reason.NOT_NEEDED, "The search has no run for this turn."
+        end = AllocationEnd(took_claim=False, records=[], reason=reason, detail=detail, seconds=0)
+    else:
+        end = run_allocation(campaign, claim, site, submission, job_id, tell)
+    if is_search and job_id:
+        cancel_spare_turns(campaign)
     # Again, as there may be room or budget by now; but not from a job that is being cancelled.
     if job_id and end["reason"] != Reason.INTERRUPTED and (obstacle := queue_next()):
         tell(f"The next claims were not queued. {obstacle} `rlvram run` submits them.")

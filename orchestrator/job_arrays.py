@@ -50,7 +50,7 @@ def submit_function(
 
     claims, logs = submission["claims"], campaign.folder / LOGS
     size, chained = submission["array_size"] or len(claims), submission["chain"] is not None
-    at_once = campaign.plan.protocol.resource_cap.max_concurrent_allocations
+    at_once = campaign.plan.most_at_once
     job_ids: list[str] = []
     for first in range(0, size if chained else len(claims), size):
         name = f"{submission['job_name']}.{first}"
@@ -79,7 +79,7 @@ def submit_script(
     campaign: Campaign, submission: Submission, request: Options, after: str, script: list[str]
 ) -> SubmittedJobs:
     """One array of a script, with its arguments. `request` has what to change in its header."""
-    at_once = campaign.plan.protocol.resource_cap.max_concurrent_allocations
+    at_once = campaign.plan.most_at_once
     options = _waiting_for(request, [after]) | {
         "job-name": f"{submission['job_name']}.0",
         "array": f"0-{len(submission['claims']) - 1}%{at_once}",

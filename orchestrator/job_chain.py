@@ -24,6 +24,7 @@ from .allocation.admission import AllocationEndsError, require_ownership
 from .allocation.deadlines import budget_seconds
 from .job_arrays import new_submission, submit_function, submit_script
 from .queue_state import at_work_on, later_claims
+from .search_turns import search_state
 
 # For a submission's number, the function that submitit is to call with each claim.
 JobFor = Callable[[int], Callable[[int], None]]
@@ -69,7 +70,10 @@ def _next_claims(campaign: Campaign, number: int, own: Submission) -> list[int]:
     if not first or history.stop or _is_followed(history, number):
         return []
     later = later_claims(campaign, own, first)
-    untaken = (index for index in later if not campaign.store.exists(claim_record(index)))
+    if campaign.plan.protocol.search:
+        untaken = iter([] if search_state(campaign).is_over else later)
+    else:
+        untaken = (index for index in later if not campaign.store.exists(claim_record(index)))
     claims = list(islice(untaken, own["array_size"]))
     return claims if claims and _may_go_on(campaign, number) else []
 

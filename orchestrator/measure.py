@@ -5,26 +5,31 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ..launch.environment import process_environment
 from ..launch.supervisor.client import catch_interrupts
 from ..launch.supervisor.descendants import Descendants
+from ..launch.supervisor.forwarding import Forwarder
 from ..launch.trainer import Invocation
-from ..monitors.devices.base import Device, DeviceError, SourceSpec, open_source
+from ..launch.watch_path import watch_variables
+from ..monitors.devices.base import Device, DeviceError, SourceSpec, find_vendor, open_source
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.planning.plan import DEFAULT_INTERVAL_MS
 from ..protocols.vendors import DEFAULT_MAX_GAP_MS, VENDORS
 from ..protocols.vocabulary import Reason
+from ..results.audit.measure_status import node_status
 from ..results.run.evidence import Evidence, read_evidence
+from ..results.run.growth import run_growth
 from ..results.store.files import Store
 from ..results.store.records import EVENTS, MEASURED_RUN, RunLimits, RunResult
 from ..slurm.site import Site
-from .allocation.run import Run
 from .node_checks import mig_problems
+from .nodes.job_samplers import JobSamplers, spans_nodes
+from .nodes.run import Run
 from .run_context import gpu_variables
 
 DEFAULT_MARGIN = 0.95
@@ -65,7 +70,10 @@ class Measured:
             "peak_mib": self.peak_mib,
             "limit_mib": self.evidence.launch["rule"]["limit_mib"],
             "device": self.evidence.launch["source"],
+            "stage": self.evidence.events.last_stage,
+            "growth": asdict(run_growth(self.evidence)),
             "folder": self.folder and str(self.folder),
+            **node_status(self.evidence),
         }
 
 
@@ -76,21 +84,27 @@ def measure_command(
     limit_mib: float | None = None,
     interval_ms: int = DEFAULT_INTERVAL_MS,
     timeout_seconds: float | None = None,
-    device: str = "nvidia",
+    device: str | None = None,
+    this_node: bool = False,
     echo_to: int | None = None,
     descendants: Descendants | None = None,
 ) -> Measured:
     """`echo_to` is a file descriptor that also gets the command's output."""
+    device = find_vendor() if device is None else device
     source, folder = SourceSpec(kind=device), out and out.expanduser().absolute()
     numbers = {"--limit-mib": limit_mib, "--interval-ms": interval_ms, "--timeout": timeout_seconds}
     problems = _argument_problems(command, folder, numbers)
     devices, versions = _visible_devices(source, problems)
-    with ExitStack() as stack, catch_interrupts() as interrupts:
-        root = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlvram-")))
+    on_all_nodes = VENDORS[device].is_gpu and not this_node and spans_nodes()
+    with ExitStack() as stack, catch_interrupts(Forwarder) as interrupts:
+        root = folder or Path(stack.enter_context(_temporary_folder(on_all_nodes)))
+        others = stack.enter_context(JobSamplers(root, source)) if on_all_nodes else None
+        capacity_mib = min(d["capacity_mib"] for d in devices + (others.devices if others else []))
         variables = {"RLVRAM_EVENTS": str(root / MEASURED_RUN / EVENTS), "PYTHONUNBUFFERED": "1"}
         if VENDORS[device].is_gpu:
             variables |= gpu_variables(VENDORS[device], devices)
-        invocation = Invocation([os.fspath(word) for word in command], variables, Path.cwd())
+        argv = [os.fspath(word) for word in command]
+        invocation = Invocation(argv, variables | watch_variables(argv), Path.cwd())
         run = Run(
             store=Store(root),
             folder=MEASURED_RUN,
@@ -102,21 +116,36 @@ def measure_command(
             interval_ms=interval_ms,
             rule=RunLimits(
                 required_steps=0,
-                limit_mib=limit_mib
-                or int(DEFAULT_MARGIN * min(d["capacity_mib"] for d in devices)),
+                limit_mib=limit_mib or int(DEFAULT_MARGIN * capacity_mib),
                 max_gap_ms=max(DEFAULT_MAX_GAP_MS, 3 * interval_ms),
                 enforced_capacity_mib=None,
             ),
             timeout_seconds=timeout_seconds,
             hang_timeout_seconds=math.inf,  # any command may recover, and need write no events
         )
-        supervision = run.execute(interrupts, descendants, echo_to)
+        if others:
+            supervision = others.join(run).execute(interrupts, None, echo_to)
+            others.end()
+            if descendants:
+                descendants.end()  # only now, as our sruns are among them
+        else:
+            supervision = run.execute(interrupts, descendants, echo_to)
         evidence = read_evidence(run.store, MEASURED_RUN)
         result = run.record_result(evidence)
     if result is None or evidence is None:
         cause = supervision.error or f"its supervisor ended with {supervision.exit_code}."
-        raise InputError(Problem("the measurement", f"left no record: {cause}", "measure again."))
+        fix = "the command was left to run; `rlvram status` shows what --out holds of it."
+        raise InputError(Problem("the measurement", f"left no record of its end: {cause}", fix))
     return Measured(result, evidence, folder)
+
+
+def _temporary_folder(for_all_nodes: bool) -> "tempfile.TemporaryDirectory[str]":
+    if for_all_nodes:  # each has a /tmp of its own, but a job's folder is nearly always shared
+        with suppress(OSError):
+            return tempfile.TemporaryDirectory(
+                "", ".rlvram-", Path.cwd(), ignore_cleanup_errors=True
+            )
+    return tempfile.TemporaryDirectory(prefix="rlvram-")
 
 
 def _argument_problems(

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..estimate.gpus import find_gpu
 from ..monitors.devices.base import Device, SourceSpec
 from ..monitors.devices.host import available_mib
 from ..protocols.errors import Problem
@@ -22,7 +23,7 @@ _LONGEST_TEMP_FOLDER = 20  # Ray puts sockets, whose paths are limited, under a 
 def source_spec(protocol: Protocol, simulated_in: Path | None = None) -> SourceSpec:
     capacity_mib = protocol.device_capacity_mib
     if simulated_in:
-        count, folder = protocol.allocation_gpus, str(simulated_in)
+        count, folder = protocol.gpus_per_node, str(simulated_in)
         return SourceSpec(kind="simulated", capacity_mib=capacity_mib, count=count, folder=folder)
     return SourceSpec(kind=protocol.device, capacity_mib=capacity_mib)
 
@@ -58,21 +59,32 @@ def mig_problems(devices: list[Device]) -> Iterator[Problem]:
 
 def _gpu_problems(plan: Plan, node: str, gpus: list[Device]) -> Iterator[Problem]:
     protocol, vendor = plan.protocol, plan.protocol.vendor
-    if len(gpus) < protocol.allocation_gpus:
-        cause = f"shows {len(gpus)} GPUs, but allocation_gpus is {protocol.allocation_gpus}."
+    if len(gpus) < protocol.gpus_per_node:
+        each = f", or {protocol.gpus_per_node} a node" * (protocol.allocation_nodes > 1)
+        cause = f"shows {len(gpus)} GPUs, but allocation_gpus is {protocol.allocation_gpus}{each}."
         fix = f"check {vendor.visibility_variable}, or gpu_request in the site file."
         yield Problem(node, cause, fix)
     fix = "choose the GPU with constraint or gpu_type in the site file, or state this one's {}."
     for gpu in gpus:
         yield from mig_problems([gpu])
         for name in {row.accelerator for row in plan.configurations.values()}:
-            if name and _gpu_model(name, vendor) != _gpu_model(gpu["name"], vendor):
+            if name and not _is_model(gpu, name, vendor):
                 cause = f"has {gpu['name']}, but the protocol is for {name}."
                 yield Problem(node, cause, fix.format("name as the protocol's accelerator"))
         found_mib, stated_mib = gpu["capacity_mib"], protocol.device_capacity_mib
         if abs(found_mib - stated_mib) > vendor.capacity_tolerance * stated_mib:
             cause = f"has GPUs of {found_mib:,.0f} MiB, but the protocol is for {stated_mib:,}."
             yield Problem(node, cause, fix.format("size as device_capacity_mib"))
+
+
+def _is_model(gpu: Device, name: str, vendor: Vendor) -> bool:
+    own_names = [gpu["name"], *gpu["name"].split("/")]  # such as MI250X/MI250
+    models = {_gpu_model(own, vendor) for own in own_names}
+    # A short name, such as H100, stands for every board of that GPU.
+    is_short = not re.search("sxm|pcie", name.lower()) and find_gpu(name) is not None
+    if is_short and find_gpu(name) == find_gpu(gpu["name"]):
+        return True
+    return name == vendor.generic_name or _gpu_model(name, vendor) in models
 
 
 def _gpu_model(name: str, vendor: Vendor) -> str:

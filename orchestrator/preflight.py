@@ -44,7 +44,7 @@ def check_before_submitting(
     ]
     if executor == "slurm":
         problems += try_request(plan, site)[0]
-    elif not rehearse:
+    elif not rehearse or plan.protocol.allocation_nodes > 1:
         problems += local_problems(plan)
     if not rehearse:
         if not problems:
@@ -98,7 +98,7 @@ def script_request(plan: Plan, site: Site) -> tuple[Options, int, list[str]]:
     with suppress(InputError):
         asked = with_default_cluster(site)
     settings, stated = cluster_settings(asked.cluster), site.max_submitted_jobs
-    size, jobs = site.max_array_size or settings.max_array_size, len(plan.claims)
+    size, jobs = site.max_array_size or settings.max_array_size, plan.most_allocations
     # The script may be submitted much later, so a stated limit counts for more than today's room.
     request = allocation_request(plan.protocol, asked)
     limit = stated or job_limit(request, jobs, settings.max_array_size, None)
@@ -133,6 +133,10 @@ def slurm_time_problems(plan: Plan) -> Iterator[Problem]:
 
 
 def local_problems(plan: Plan) -> Iterator[Problem]:
+    if (nodes := plan.protocol.allocation_nodes) > 1:
+        cause = f"is {nodes}, and the local executor has only this machine."
+        yield Problem("allocation_nodes", cause, "use --executor slurm.")
+        return
     try:
         devices = open_source(source_spec(plan.protocol)).devices()
     except DeviceError as error:

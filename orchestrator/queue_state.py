@@ -80,7 +80,7 @@ def at_work_on(history: History, number: int, submission: Submission) -> Process
 
 def later_claims(campaign: Campaign, submission: Submission, first: Submission) -> list[int]:
     """The claims that a submission of a chain leaves to later arrays. `first` began the chain."""
-    claims = first["claims"] or list(range(len(campaign.plan.claims)))
+    claims = first["claims"] or list(range(campaign.plan.most_allocations))
     if submission["follows"] is None:
         return claims[submission["array_size"] :]
     return claims[claims.index(submission["claims"][-1]) + 1 :]

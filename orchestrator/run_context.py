@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..launch.trainer import RunContext, Trainer, trainer_for
+from ..launch.trainer import NodePlace, RunContext, Trainer, trainer_for
 from ..launch.trainers.rehearsal import RehearsalTrainer
 from ..monitors.devices.base import Device
 from ..protocols.planning.plan import Claim, Plan
 from ..protocols.vendors import Vendor
-from ..results.store.records import CONFIG, EVENTS, WORK, run_folder
+from ..results.store.records import CONFIG, EVENTS, WORK, node_folder, run_folder
 from ..slurm.site import Site
 from .node_checks import scratch_root
 
@@ -35,8 +35,9 @@ def run_context(
     scratch: Path,
     gpus: Sequence[Device],
     versions: Mapping[str, str],
+    node: NodePlace,
 ) -> RunContext:
-    evidence = folder / run_folder(claim.index, position)
+    evidence = folder / node_folder(run_folder(claim.index, position), node.rank)
     return RunContext(
         configuration=plan.configurations[claim.runs[position].configuration_id],
         seed=claim.seed,
@@ -45,13 +46,22 @@ def run_context(
         scratch=scratch,
         variables={
             **gpu_variables(plan.protocol.vendor, gpus),
+            **_node_variables(node),
             "RLVRAM_CONFIG": f"{evidence}/{CONFIG}",
             "RLVRAM_SEED": str(claim.seed),
             "RLVRAM_EVENTS": f"{evidence}/{EVENTS}",
             "PYTHONUNBUFFERED": "1",  # or a killed trainer's last words are lost
         },
         versions=versions,
+        node=node,
     )
+
+
+def _node_variables(node: NodePlace) -> dict[str, str]:
+    """Slurm's too, as under one srun for all the nodes. Ours are one for each."""
+    ranks = dict.fromkeys(("RLVRAM_NODE_RANK", "SLURM_NODEID", "SLURM_PROCID"), str(node.rank))
+    counts = dict.fromkeys(("RLVRAM_NODES", "SLURM_NNODES", "SLURM_NTASKS"), str(node.count))
+    return {**ranks, **counts, "RLVRAM_HEAD_ADDRESS": node.head_address} if node.count > 1 else {}
 
 
 def planned_claims(
@@ -62,13 +72,14 @@ def planned_claims(
     trainer = campaign_trainer(plan, site, scratch if rehearse else None)
     gpus = [
         Device(uuid=f"GPU-{n}", name="", index=n, capacity_mib=0, reserved_mib=None, mig=False)
-        for n in range(plan.protocol.allocation_gpus)
+        for n in range(plan.protocol.gpus_per_node)
     ]
     on_host = plan.protocol.device == "host" and not rehearse
+    head = NodePlace(count=plan.protocol.allocation_nodes)
     for claim in plan.claims:
         runs = []
         for position, run in enumerate(claim.runs):
-            own = [] if on_host else [gpus[ordinal] for ordinal in run.ordinals]
-            context = run_context(plan, claim, position, folder, scratch, own, {})
+            own = [] if on_host else [gpus[n] for n in run.ordinals if n < len(gpus)]
+            context = run_context(plan, claim, position, folder, scratch, own, {}, head)
             runs.append(vars(run) | {"command": trainer.invocation(context).argv})
         yield vars(claim) | {"runs": runs}

@@ -2,18 +2,26 @@
 
 from collections.abc import Callable, Iterator
 
-from .configuration import Configuration
+from .configuration import LATER_COLUMNS, Configuration
 from .errors import Problem
+
+_ONLY_VERL_CHANGES = ("algorithm", "adaptation", *sorted(LATER_COLUMNS))
 
 
 def trl_problems(row: Configuration) -> Iterator[Problem]:
     yield from split_problems(row, ("actor_micro_batch",))
+    for name in _ONLY_VERL_CHANGES:
+        if (value := getattr(row, name)) != Configuration.model_fields[name].default:
+            cause = f"has {name} {value}, which the trl trainer cannot do."
+            yield Problem(f"configuration {row.configuration_id}", cause, 'use trainer "verl".')
     if row.rollout_n < 2:
         cause = "GRPO compares responses, but rollout_n is 1."
         yield Problem(f"configuration {row.configuration_id}", cause, "set it to 2 or more.")
 
 
-def split_problems(row: Configuration, micro_batches: tuple[str, ...]) -> Iterator[Problem]:
+def split_problems(
+    row: Configuration, micro_batches: tuple[str, ...], gpus_per_sequence: int = 1
+) -> Iterator[Problem]:
     """A step's sequences must split evenly over the GPUs, and then into each micro batch."""
     place = f"configuration {row.configuration_id}"
     sequences = row.train_batch_size * row.rollout_n
@@ -25,6 +33,7 @@ def split_problems(row: Configuration, micro_batches: tuple[str, ...]) -> Iterat
         )
         yield Problem(place, cause, f"make train_batch_size a multiple of {row.gpu_count}.")
         return
+    per_gpu *= gpus_per_sequence
     for name in micro_batches:
         if per_gpu % (size := getattr(row, name)):
             cause = f"{name} {size} does not divide the {per_gpu} sequences of each GPU."

@@ -5,6 +5,7 @@ spells it and what it bears on, and every list of columns or keys is derived fro
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from typing import Annotated, Any, Literal
@@ -21,10 +22,15 @@ from .reading.field_types import (
     Name,
     Number,
     Positive,
+    Version,
     parse_integer,
+    release_of,
 )
 from .reading.validation import UserModel
 from .workloads import DEFAULT_WORKLOAD, WORKLOADS, canonical_workload
+
+OWN_WORKLOAD = "own"  # the data of a user's own script
+FIRST_WITH_V1 = (0, 9)  # the release of verl that brought its V1 trainer
 
 
 @dataclass(frozen=True)
@@ -50,11 +56,10 @@ class Role(Enum):
 
     MEMORY = "decides memory"
     REQUIRED = "decides memory, and every table for verl must have it"
-    WIDENS = "decides memory, but only its default was measured; other values widen the bound"
     DESCRIPTION = "only describes its row, or its protocol"
 
 
-MEMORY, REQUIRED, WIDENS, DESCRIPTION = Role
+MEMORY, REQUIRED, DESCRIPTION = Role
 _Remark = Annotated[Description | None, DESCRIPTION]
 
 
@@ -132,7 +137,13 @@ class Configuration(UserModel):
     train_max_samples: Annotated[Integer, Hydra("data.train_max_samples")]
     val_max_samples: Annotated[Integer, Hydra("data.val_max_samples")]
     total_training_steps: Annotated[Count, REQUIRED, Hydra("trainer.total_training_steps")] = 1
-    lora_rank: Annotated[Count, MEMORY, Hydra("model.lora_rank", 0), Alias("model.lora.rank")] = 64
+    lora_rank: Annotated[
+        Integer,
+        Field(ge=0, le=10**9),
+        MEMORY,
+        Hydra("model.lora_rank", 0),
+        Alias("model.lora.rank"),
+    ] = 64
     lora_alpha: Annotated[Count, Hydra("model.lora_alpha")] = 32
     allocator_trace_enabled: Flag = False
     allocator_trace_sync: Flag = False
@@ -155,8 +166,8 @@ class Configuration(UserModel):
     margin_limit_mib: Count | None = None
     gpu_monitor_interval_ms: Count | None = None
 
-    algorithm: Annotated[Literal["grpo"], AnyCase, Alias("algorithm.adv_estimator")] = "grpo"
-    adaptation: Annotated[Literal["lora"], AnyCase] = "lora"
+    algorithm: Annotated[Literal["grpo", "ppo"], AnyCase, MEMORY] = "grpo"
+    adaptation: Annotated[Literal["lora", "full"], AnyCase] = "lora"  # full is lora_rank 0
     case_id: _Remark = None
     study: _Remark = None
     model_family: _Remark = None
@@ -166,6 +177,26 @@ class Configuration(UserModel):
     configuration_level: _Remark = None
     condition: _Remark = None
     peak_measurement: _Remark = None
+
+    # These came after format 1, so a protocol may also set them in verl_overrides.
+    strategy: Annotated[Literal["fsdp", "fsdp2"], AnyCase, MEMORY, Hydra("actor.strategy")] = "fsdp"
+    use_dynamic_bsz: Annotated[Flag, MEMORY, Hydra("actor.use_dynamic_bsz")] = False
+    max_tokens_per_gpu: Annotated[Count, MEMORY, Hydra("actor.ppo_max_token_len_per_gpu")] = 16384
+    sequence_parallel_size: Annotated[
+        Count,
+        MEMORY,
+        Hydra("actor.ulysses_sequence_parallel_size"),
+        Alias("actor.fsdp_config.ulysses_sequence_parallel_size"),
+    ] = 1
+    use_fused_kernels: Annotated[Flag, MEMORY, Hydra("model.use_fused_kernels")] = False
+    activation_offload: Annotated[Flag, MEMORY, Hydra("model.enable_activation_offload")] = False
+    use_kl_loss: Annotated[Flag, MEMORY, Hydra("actor.use_kl_loss", False)] = True
+    enforce_eager: Annotated[Flag, MEMORY, Hydra("rollout.enforce_eager")] = False
+    layered_summon: Annotated[Flag, MEMORY, Hydra("rollout.layered_summon", False)] = True
+    force_response_length: Annotated[Flag, MEMORY, Hydra("rollout.ignore_eos")] = False
+    verl_version: Version | None = None
+    vllm_version: Version | None = None
+    verl_trainer: Annotated[Literal["v1", "legacy"] | None, AnyCase, MEMORY] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -188,12 +219,39 @@ class Configuration(UserModel):
             "train_batch_size": batch,
             "train_max_samples": batch * _count(row, "total_training_steps", 1),
             "val_max_samples": batch,
+            **_adaptation(row),
             **row,
         }
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Configuration":
+        if (self.adaptation == "full") != (self.lora_rank == 0):
+            raise ValueError(
+                f"has adaptation {self.adaptation} with lora_rank {self.lora_rank}, but full "
+                "means rank 0; leave one of the two out"
+            )
+        if self.verl_trainer == "v1" and self.uses_legacy_trainer:
+            raise ValueError(
+                f"has verl_trainer v1, which verl {self.verl_version} lacks; use legacy, or 0.9"
+            )
+        return self
+
+    @property
+    def uses_legacy_trainer(self) -> bool:
+        is_older = self.verl_version is not None and release_of(self.verl_version) < FIRST_WITH_V1
+        return self.verl_trainer == "legacy" or is_older
 
     def settings(self) -> dict[str, Any]:
         """Everything but names and descriptions."""
         return self.model_dump(exclude=set(DESCRIPTIONS))
+
+
+def _adaptation(row: Mapping[str, Any]) -> dict[str, Any]:
+    """`adaptation: full` and `lora_rank: 0` each imply the other."""
+    if "lora_rank" in row:
+        with suppress(ValueError):  # the field's own check reports it
+            return {} if parse_integer(row["lora_rank"]) else {"adaptation": "full"}
+    return {"lora_rank": 0} if str(row.get("adaptation")).strip().lower() == "full" else {}
 
 
 def _count(row: Mapping[str, Any], key: str, default: int) -> int:
@@ -209,7 +267,9 @@ def settings_with(*roles: Role, of: type[BaseModel] = Configuration) -> tuple[st
     return tuple(name for name, field in fields if any(role in field.metadata for role in roles))
 
 
-MEMORY_SETTINGS = settings_with(MEMORY, REQUIRED, WIDENS)
+MEMORY_SETTINGS = settings_with(MEMORY, REQUIRED)
 REQUIRED_SETTINGS = settings_with(REQUIRED)
 # Two rows that differ only in these have the same settings.
 DESCRIPTIONS = ("configuration_id", *settings_with(DESCRIPTION))
+_COLUMNS = tuple(Configuration.model_fields)
+LATER_COLUMNS = frozenset(_COLUMNS[_COLUMNS.index("strategy") :])

@@ -61,4 +61,5 @@ class Paired(Design):
         return [sorted(group, key=lambda row: row.gpu_count) for group in alike.values()]
 
 
-DESIGNS = {"paired": Paired(), "single": Design()}
+# A search has the claims of `single`, and its own rule for which of them run: see search/.
+DESIGNS = {"paired": Paired(), "single": Design(), "search": Design()}

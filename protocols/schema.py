@@ -19,9 +19,11 @@ from .reading.field_types import (
     Verbatim,
 )
 from .reading.validation import UserModel
-from .trainers import NAMED_TRAINERS, OWN_COMMAND, TRAINERS, TrainerDescription
+from .trainers import NAMED_TRAINERS, OWN_COMMAND, OWN_SCRIPT, TRAINERS, TrainerDescription
 from .vendors import DEFAULT_IDLE_MIB, DEFAULT_MAX_GAP_MS, VENDORS, Vendor
 from .vocabulary import Label
+
+MAX_NODES = 256
 
 if TYPE_CHECKING:
     TrainerName = str
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 else:  # so that errors and the JSON Schema list the choices
     TrainerName, DeviceName = Literal[NAMED_TRAINERS], Literal[tuple(VENDORS)]
     DesignName, LabelName = Literal[tuple(DESIGNS)], Literal[tuple(map(str, Label))]
+
+MAX_NODES, MAX_GPUS_PER_NODE = 128, 16
 
 _Prose = Annotated[Verbatim | None, DESCRIPTION]  # hashed and shown, and never interpreted
 
@@ -88,6 +92,17 @@ class OwnWorkload(UserModel):
     """A Python file with compute_score, for data sources that verl has no reward for."""
 
 
+class Search(UserModel):
+    """What a search looks for, and how long."""
+
+    maximize: Line
+    """A numeric column, taken never to lower the peak as it grows; or tokens_per_second."""
+    max_runs: Count | None = None
+    """The most runs; by default as many as the GPU-hour cap allows."""
+    baseline: Name | None = None
+    """With tokens_per_second: a configuration to time first, as the one to compare with."""
+
+
 class SealedPrediction(UserModel):
     """What one method expects of one configuration."""
 
@@ -125,6 +140,8 @@ class Protocol(UserModel):
     """The model's commit."""
     trainer: Annotated[TrainerName | OwnCommand, BeforeValidator(_trainer)] = "verl"
     """What each run starts."""
+    script: Annotated[list[Verbatim], Field(min_length=1)] | None = None
+    """With verl: your own launch command, run unchanged. Only the columns you give override it."""
     verl_overrides: list[Line] = Field(default_factory=list)
     """Extra Hydra overrides for every verl run."""
     workloads: dict[Name, OwnWorkload] = Field(default_factory=dict)
@@ -132,13 +149,17 @@ class Protocol(UserModel):
     configurations: str | list[dict[str, Any]] | dict[str, Any] | None = None
     """A CSV path relative to the protocol, a list of rows, or a grid."""
     design: Annotated[DesignName, AnyCase] = "paired"
-    """Whether a claim holds two runs that differ only in gpu_count, or one run."""
+    """Whether a claim holds two runs that differ only in gpu_count, or one run; or a search."""
+    search: Search | None = None
+    """With design "search": what to maximize, in how many runs."""
     evaluation_seeds: Annotated[
         list[Annotated[Integer, Field(ge=0, lt=2**32)]],
         Field(min_length=1),
         AfterValidator(_distinct),
     ]
     """Every configuration runs once with each seed."""
+    skipped_seeds: dict[Name, list[Integer]] = Field(default_factory=dict)
+    """By configuration_id, the evaluation_seeds that it does not run, as in a follow-up."""
     order_seed: Integer = 0
     """Decides which GPU count of a pair goes first."""
     subset_seed: Integer = 0
@@ -147,19 +168,21 @@ class Protocol(UserModel):
     """Decides the order of claims."""
 
     device: Annotated[DeviceName, AnyCase] = "nvidia"
-    """What is measured: NVIDIA GPUs, or the run's own host memory."""
+    """What is measured: NVIDIA or AMD GPUs, or the run's own host memory."""
     accelerator: Line | None = None
-    """The GPU's name as NVML gives it. A node with another model takes no claim."""
+    """The GPU's name as its driver gives it. A node with another model takes no claim."""
     device_capacity_mib: Count
     """Memory of one device."""
     memory_margin_limit_mib: Count
     """The highest peak that counts as within the margin."""
-    allocation_gpus: Annotated[Count, Field(le=16)] = 1
-    """GPUs in each allocation, all on one node."""
+    allocation_nodes: Annotated[Count, Field(le=MAX_NODES)] = 1
+    """Nodes in each allocation."""
+    allocation_gpus: Count = 1
+    """GPUs in each allocation, of all its nodes together; at most 16 on each."""
     cpus_per_task: Count = 1
-    """CPUs in each allocation."""
+    """CPUs on each node of an allocation."""
     host_memory_mib: Count | None = None
-    """Host memory of each allocation."""
+    """Host memory on each node of an allocation."""
     resource_cap: ResourceCap
 
     gpu_monitor_interval_ms: Count | None = None
@@ -188,6 +211,8 @@ class Protocol(UserModel):
     """Pins the resolved configurations."""
     parent_protocol_sha256: Digest | None = None
     """The protocol that this one was frozen from."""
+    follows_protocol_sha256: Digest | None = None
+    """The protocol whose unresolved slots this one runs."""
     predictions: dict[Name, dict[Name, SealedPrediction]] = Field(default_factory=dict)
     """Sealed predictions, by method and then configuration_id."""
     prediction_seal_sha256: Digest | None = None
@@ -229,11 +254,15 @@ class Protocol(UserModel):
 
     @property
     def trainer_description(self) -> TrainerDescription:
-        return TRAINERS[self.trainer_name]
+        return TRAINERS[OWN_SCRIPT if self.script else self.trainer_name]
 
     @property
     def vendor(self) -> Vendor:
         return VENDORS[self.device]
+
+    @property
+    def gpus_per_node(self) -> int:
+        return self.allocation_gpus // self.allocation_nodes
 
     @property
     def runs_per_claim(self) -> int:

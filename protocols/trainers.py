@@ -7,8 +7,10 @@ from .batch_rules import trl_problems
 from .configuration import REQUIRED_SETTINGS, Configuration
 from .errors import Problem
 from .verl.batch_rules import verl_problems
+from .verl.scripts.columns import script_row_problems
 
 OWN_COMMAND = "command"  # the name for `trainer: {command: [...]}`
+OWN_SCRIPT = "script"  # the description of `trainer: verl` with a `script`
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,17 @@ TRAINERS = {
         ),
         needs_model=True,
     ),
+    OWN_SCRIPT: TrainerDescription(
+        launcher="rlvram.launch.trainers.verl.script:ScriptTrainer",
+        required_columns=(),
+        row_problems=script_row_problems,
+        unused_columns_by_device={"host": _OF_VLLM},
+        is_verl=True,
+    ),
     OWN_COMMAND: TrainerDescription(
         launcher="rlvram.launch.trainers.command:CommandTrainer",
         is_verl=None,
         is_users_command=True,
     ),
 }
-NAMED_TRAINERS = tuple(name for name in TRAINERS if name != OWN_COMMAND)
+NAMED_TRAINERS = tuple(name for name in TRAINERS if name not in (OWN_COMMAND, OWN_SCRIPT))

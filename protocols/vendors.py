@@ -1,10 +1,13 @@
 """The kinds of device that a protocol can name. The sampler imports this, so it stays light."""
 
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 DEFAULT_IDLE_MIB = 1024
 # Pinning host memory, as vLLM's sleep does, blocks NVML on the whole node for seconds.
 DEFAULT_MAX_GAP_MS = 10_000
+_AMD_NAME = re.compile(r"\b(amd|instinct|radeon|mi\d{2,3}[ax]?)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Vendor:
     brand_words: tuple[str, ...] = ()  # may be left out of a device's name
     capacity_tolerance: float = 0.02  # drivers differ in what they report for one model
     is_gpu: bool = True
+    rival_variables: tuple[str, ...] = ()  # would change what our numbers mean, so a run has none
+    generic_name: str | None = None  # stands for any of its models, where none is named
 
 
 _NVIDIA = Vendor(
@@ -29,6 +34,26 @@ _NVIDIA = Vendor(
 )
 VENDORS = {
     "nvidia": _NVIDIA,
+    "amd": Vendor(
+        source="rlvram.monitors.devices.amd:AmdSource",
+        # Ray reads only this one, and verl refuses it beside ROCR's or a different CUDA one.
+        visibility_variable="HIP_VISIBLE_DEVICES",
+        rival_variables=("ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
+        container_flags=("--rocm",),
+        brand_words=("amd", "instinct", "oam"),
+        generic_name="AMD GPU",
+    ),
     # It keeps CUDA's variable, which hides any GPUs from the run.
     "host": replace(_NVIDIA, source="rlvram.monitors.devices.host:HostSource", is_gpu=False),
 }
+
+
+def vendor_named(accelerator: str | None) -> str:
+    """Whose GPU this is, by its name."""
+    return "amd" if _AMD_NAME.search((accelerator or "").replace("_", " ")) else "nvidia"
+
+
+def rivals_of(variables: Collection[str]) -> list[str]:
+    """The variables that must be unset wherever these are set."""
+    vendors = (vendor for vendor in VENDORS.values() if vendor.visibility_variable in variables)
+    return [name for vendor in vendors for name in vendor.rival_variables]

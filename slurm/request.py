@@ -21,8 +21,9 @@ def allocation_request(protocol: Protocol, site: Site, kills_step_on_oom: bool =
         "account": site.account,
         "qos": site.qos,
         "constraint": site.constraint,
-        "nodes": "1",
-        "ntasks": "1",
+        "nodes": str(protocol.allocation_nodes),
+        "ntasks": str(protocol.allocation_nodes),
+        "ntasks-per-node": "1" if protocol.allocation_nodes > 1 else None,
         **_gpu_request(protocol, site),
         "cpus-per-task": str(protocol.cpus_per_task),
         **_memory_request(protocol, site),
@@ -56,8 +57,10 @@ def _gpu_request(protocol: Protocol, site: Site) -> Options:
     if not protocol.vendor.is_gpu or site.gpu_request == "none":
         return {}
     kind = ["gpu"] if site.gpu_request == "gres" else []
-    parts = [*kind, site.gpu_type, str(protocol.allocation_gpus)]
-    return {site.gpu_request: ":".join(filter(None, parts))}
+    parts = [*kind, site.gpu_type, str(protocol.gpus_per_node)]
+    # A total could be shared out unevenly.
+    is_total = site.gpu_request == "gpus" and protocol.allocation_nodes > 1
+    return {"gpus-per-node" if is_total else site.gpu_request: ":".join(filter(None, parts))}
 
 
 def _memory_request(protocol: Protocol, site: Site) -> Options:

@@ -52,7 +52,7 @@ def array_script(
     python: str | None = None,
 ) -> str:
     """`claim_arguments` are those of `rlvram claim` but the index; `python` is the last resort."""
-    claims, at_once = len(plan.claims), plan.protocol.resource_cap.max_concurrent_allocations
+    claims, at_once = plan.most_allocations, plan.most_at_once
     tasks = min(claims, array_size)
     header = {
         "job-name": f"rlvram-{plan.name}",

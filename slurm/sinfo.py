@@ -30,15 +30,17 @@ class _Node:
 
 
 def waits_for_nodes(request: Options, refusal: str) -> bool:
-    """True if some nodes could serve the request, and all of those are out of service."""
+    """True if enough nodes could serve the request, and too few of those are in service."""
     if not _NOT_AVAILABLE.search(refusal):
         return False
     try:
         suitable = [node for node in _nodes(request) if _could_serve(node, request)]
     except SlurmError:
         return False
-    in_service = any(n.partition_state == "up" and _IN_SERVICE.fullmatch(n.state) for n in suitable)
-    return bool(suitable) and not in_service
+    in_service = [
+        n for n in suitable if n.partition_state == "up" and _IN_SERVICE.fullmatch(n.state)
+    ]
+    return len(in_service) < int(request.get("nodes", 1)) <= len(suitable)
 
 
 def _nodes(request: Options) -> list[_Node]:

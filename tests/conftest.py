@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 
 pytest_plugins = [
-    f"support.{name}" for name in ("nvml", "ray_runs", "slurm", "study", "system_faults")
+    f"support.{name}"
+    for name in ("nvml", "ray_runs", "slurm", "study", "system_faults", "two_nodes")
 ]
 
 INHERITED = ("RLVRAM_", "SLURM_", "SBATCH_", "SRUN_", "SUBMITIT_", "CUDA_VISIBLE_DEVICES", "XDG_")
 TEST_SWITCHES = "RLVRAM_TESTS_"
-ONLY_WHEN_ASKED = {"gpu": {"gpu"}, "ray": {"ray", "slow"}}
+ONLY_WHEN_ASKED = {"gpu": {"gpu"}, "ray": {"ray", "slow"}, "slow": {"ray", "slow"}}
 DOWNLOAD_CACHES = {
     "HF_HOME": "huggingface",
     "PLAYWRIGHT_BROWSERS_PATH": "ms-playwright",

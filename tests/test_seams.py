@@ -173,7 +173,7 @@ def test_the_wheel_lists_every_folder():
 def test_the_payload_and_the_manual_use_the_cores_words():
     manual = (PACKAGE / "docs/outcomes.md").read_text() + (PACKAGE / "docs/failures.md").read_text()
     assert [reason for reason in Reason if f"`{reason}`" not in manual] == []
-    program = "import rlvram_verl_hook as hook, rlvram_verl_allocator as allocator\n"
+    program = "import rlvram_verl_stages as hook, rlvram_verl.allocator as allocator\n"
     program += "print(*hook.TIMER_STAGES.values(), *allocator.WORKER_STAGES.values())"
     said = subprocess.check_output([sys.executable, "-c", program], cwd=PACKAGE / "launch/payload")
     assert set(said.decode().split()) == set(Stage)

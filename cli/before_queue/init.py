@@ -2,16 +2,24 @@
 
 import shlex
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from ...protocols.errors import InputError, Problem
 from ..options import PATH, json_option
 from ..output import print_json, say
 
 _A100 = "NVIDIA A100-SXM4-40GB", 40960
+# The options that are axes of a script's rows: the column, and its part of a row's name.
+_SCRIPT_AXES = {
+    "gpu_counts": ("gpu_count", "gpu"),
+    "micro_batches": ("actor_micro_batch", "mb"),
+    "utilizations": ("vllm_gpu_memory_utilization", "util"),
+}
 
 
 class _TrainerChoice(click.Choice[str]):
@@ -40,6 +48,7 @@ def _axis(
 
 @click.command()
 @click.argument("file", type=PATH, default="study.yaml")
+@click.option("--script", type=PATH, metavar="FILE", help="Run your own launch script.")
 @click.option("--model", default="Qwen/Qwen2.5-3B-Instruct", show_default=True, metavar="ID_OR_DIR")
 @click.option("--revision", metavar="COMMIT", help="The model's revision.")
 @click.option("--trainer", type=_TrainerChoice(), default="verl", show_default=True)
@@ -53,7 +62,7 @@ def _axis(
 @json_option
 def init_command(
     file: Path,
-    model: str,
+    script: Path | None,
     accelerator: str | None,
     capacity_mib: int | None,
     as_json: bool,
@@ -66,22 +75,21 @@ def init_command(
     \b
     Example:
       rlvram init study.yaml --model Qwen/Qwen2.5-3B-Instruct --gpus 2,4 --micro-batch 8,16
+      rlvram init study.yaml --script run_grpo.sh --accelerator H100 --micro-batch 8,16
     """
     from ...protocols.planning.load import plan_from_content
-    from ...protocols.planning.templates import Starter
     from ...results.store.files import create_file
     from ...slurm import site
 
     if file.suffix.lower() not in (".yaml", ".yml"):
         fix = "give a name ending in .yaml."
         raise InputError(Problem(str(file), "cannot hold comments.", fix))
-    if accelerator not in (None, _A100[0]) and not capacity_mib:
-        raise InputError(Problem("--capacity-mib", "is missing.", "give it with --accelerator."))
-    if not capacity_mib:
-        accelerator, capacity_mib = _A100
-    model = str(Path(model).resolve()) if (Path(model) / "config.json").is_file() else model
-    starter = Starter(model=model, accelerator=accelerator, capacity_mib=capacity_mib, **grid)
-    content = starter.text().encode()
+    if (Path(grid["model"]) / "config.json").is_file():
+        grid["model"] = str(Path(grid["model"]).resolve())
+    if script:
+        content = _script_text(script, file.parent, accelerator, capacity_mib, grid).encode()
+    else:
+        content = _grid_text(accelerator, capacity_mib, grid).encode()
     plan = plan_from_content(content, file.absolute())
     if not create_file(file, content):
         raise InputError(Problem(str(file), "exists.", "give another name."))
@@ -94,3 +102,44 @@ def init_command(
     say(f"Wrote {file}: {plan.run_count} runs, at most {hours:.4g} GPU-hours.")
     say(f"Wrote {site_file}: fill in your cluster." if wrote_site else f"Kept {site_file}.")
     say(f"Next: rlvram plan {shlex.quote(str(file))}")
+
+
+def _grid_text(accelerator: str | None, capacity_mib: int | None, grid: dict[str, Any]) -> str:
+    from ...protocols.planning.templates import Starter
+
+    if accelerator not in (None, _A100[0]) and not capacity_mib:
+        raise InputError(Problem("--capacity-mib", "is missing.", "give it with --accelerator."))
+    if not capacity_mib:
+        accelerator, capacity_mib = _A100
+    return Starter(accelerator=accelerator, capacity_mib=capacity_mib, **grid).text()
+
+
+def _script_text(
+    script: Path,
+    folder: Path,
+    accelerator: str | None,
+    capacity_mib: int | None,
+    grid: dict[str, Any],
+) -> str:
+    """No option's default applies, since the script has its own settings."""
+    from ...estimate.script_protocol import Resources, script_protocol
+    from ...protocols.planning.templates import script_protocol_text
+
+    source_of = click.get_current_context().get_parameter_source
+    given = {name: grid[name] for name in grid if source_of(name) != ParameterSource.DEFAULT}
+    if "workloads" in given or grid["trainer"] != "verl":
+        cause = "brings its own data and trainer."
+        raise InputError(Problem("--script", cause, "leave out --workload and --trainer."))
+    axes = [
+        [(*_SCRIPT_AXES[name], v) for v in given[name]] for name in _SCRIPT_AXES if name in given
+    ]
+    rows = [
+        {"configuration_id": "-".join(f"{short}{value}" for _, short, value in cell) or "script"}
+        | {column: value for column, _, value in cell}
+        for cell in product(*axes)
+    ]
+    gpus = max(given.get("gpu_counts", [0]))
+    resources = Resources(accelerator=accelerator, capacity_mib=capacity_mib, gpus=gpus)
+    document = script_protocol(script, folder, resources, rows, grid["seeds"])
+    model = {"model": given.get("model"), "model_revision": given.get("revision")}
+    return script_protocol_text(document | {key: value for key, value in model.items() if value})

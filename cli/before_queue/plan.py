@@ -72,6 +72,7 @@ def _as_json(
         "folder": str(folder),
         "pairs": plan.pair_count,
         "runs": plan.run_count,
+        "max_runs": plan.most_allocations * plan.protocol.runs_per_claim,
         "configurations": list(plan.configurations),
         "max_reserved_gpu_hours": plan.max_reserved_gpu_hours,
         "gpu_hour_cap": cap.maximum_reserved_gpu_hours,
@@ -90,9 +91,11 @@ def _print_plan(plan: "Plan", described: dict[str, Any], all_commands: bool) -> 
     say(
         f"At most {plan.max_reserved_gpu_hours:.4g} GPU-hours, of a cap of "
         f"{cap.maximum_reserved_gpu_hours:g}: "
-        f"{len(plan.claims):,} × {protocol.allocation_gpus} GPUs × "
-        f"{cap.wall_minutes_per_allocation} min, {cap.max_concurrent_allocations} at a time."
+        f"{plan.most_allocations:,} × {protocol.allocation_gpus} GPUs × "
+        f"{cap.wall_minutes_per_allocation} min, {plan.most_at_once} at a time."
     )
+    if protocol.search:
+        say(f"A search picks which of these run, to maximize {protocol.search.maximize}.")
     say(f"Campaign folder: {described['folder']}\n")
     runs = [(claim, run) for claim in claims for run in claim["runs"]]
     more = len(claims) > CLAIMS_SHOWN and wants("more claims")

@@ -24,8 +24,8 @@ from ..output import (
 )
 
 if TYPE_CHECKING:
+    from ...estimate.advice.suggest import Option, Suggestion
     from ...estimate.fit.estimator import Prediction
-    from ...estimate.suggest import Option, Suggestion
     from ...protocols.planning.plan import Plan
 
 # Each option is named as estimate.predict takes it.
@@ -35,7 +35,7 @@ _SETTINGS = (
     ("--micro-batch", "actor_micro_batch", "N", "Actor micro batch on each GPU."),
     ("--utilization", "vllm_gpu_memory_utilization", "SHARE", "vLLM's gpu_memory_utilization."),
     ("--tensor-parallel", "rollout_tp_size", "N", "vLLM's tensor parallel size."),
-    ("--lora-rank", "lora_rank", "N", "Rank of the all-linear adapters."),
+    ("--lora-rank", "lora_rank", "N", "Rank of the adapters; 0 is full fine-tuning."),
     ("--batch-size", "train_batch_size", "N", "Prompts in a step."),
     ("--rollout-n", "rollout_n", "N", "Responses to each prompt."),
     ("--logprob-micro-batch", "rollout_logprob_micro_batch", "N", "For log-probabilities."),
@@ -46,8 +46,8 @@ _SETTINGS = (
     ("--steps", "total_training_steps", "N", "Training steps."),
     ("--prompt-tokens", "mean_prompt_tokens", "N", "Real mean prompt length."),
     ("--response-tokens", "mean_response_tokens", "N", "Real mean response length."),
-    ("--accelerator", "accelerator", "NAME", "The GPU's name as NVML gives it."),
-    ("--capacity-mib", "device_capacity_mib", "N", "Memory of one GPU. [default: 40960]"),
+    ("--accelerator", "accelerator", "NAME", "The GPU, such as H100 or A100-80GB."),
+    ("--capacity-mib", "device_capacity_mib", "N", "Memory of one GPU, if it is not a known one."),
     ("--limit-mib", "margin_limit_mib", "N", "Margin limit. [default: 95% of the capacity]"),
 )
 _SWITCHES = (
@@ -57,7 +57,7 @@ _SWITCHES = (
 )
 _OPTIONS = (
     click.option("--model", metavar="ID_OR_DIR", help="Hub id, folder or config.json."),
-    click.option("--gpus", "gpu_count", metavar="N", help="GPUs, all on one node."),
+    click.option("--gpus", "gpu_count", metavar="N", help="GPUs, of all nodes together."),
     click.option("--revision", metavar="COMMIT", help="The hub model's revision."),
     click.option(
         "--model-metadata", type=PATH, metavar="FILE", help="Sizes from `rlvram model --json`."
@@ -83,7 +83,7 @@ _FITTING_SHOWN = 3
 _MEASURED = "These settings were measured"
 _MEANING = {
     "fits": "its upper bound is within the margin",
-    "measure": "it is too close to call",
+    "measure": "the bounds leave it open",
     "no": "it is expected to fail or to exceed the margin",
 }
 
@@ -111,10 +111,10 @@ def predict_command(
 ) -> None:
     """Say whether a verl run will fit, before it is queued.
 
-    FILE is a table of configurations, a protocol, or your launch script (which is read, never
-    run). KEY=VALUE are verl's overrides. Options win over overrides, and overrides over FILE.
-    A script, or overrides that name the model, start from verl's defaults; all else starts from
-    the measured set-up: gsm8k, micro batch 8, utilization 0.6, no offload, LoRA rank 64.
+    FILE is your launch script (which is read, never run), a verl log, Hydra's output folder, a
+    table of configurations or a protocol. KEY=VALUE are verl's overrides. Options win over
+    overrides, and overrides over FILE. A script starts from verl's defaults. Options alone start
+    from the measured set-up: gsm8k, micro batch 8, utilization 0.6, no offload, LoRA rank 64.
 
     \b
     Example:
@@ -133,13 +133,7 @@ def predict_command(
         print_json([asdict(prediction) for prediction in predictions])
         return
     if len(predictions) == 1:
-        [only] = predictions
-        meaning = f"{_MEANING[only.verdict]} (expected: {only.predicted_state})"
-        say(f"{only.verdict}: {meaning}.", style=STYLES[only.verdict])
-        say(
-            f"Peak {only.peak_mib:,} MiB in {only.binding_stage}, upper bound {only.upper_mib:,}; "
-            f"margin limit {only.margin_limit_mib:,}."
-        )
+        _print_answer(predictions[0])
     else:
         _print_predictions(predictions)
     if show_stages or wants("each stage's memory"):
@@ -152,6 +146,27 @@ def predict_command(
 def _is_override(argument: str) -> bool:
     is_file = len(argument) < 255 and Path(argument).is_file()
     return bool(re.match(r"[+~]*[\w.@/]+=|~\w+\.", argument)) and not is_file
+
+
+def _print_answer(only: "Prediction") -> None:
+    meaning = f"{_MEANING[only.verdict]} (expected: {only.predicted_state})"
+    say(f"{only.verdict}: {meaning}.", style=STYLES[only.verdict])
+    highest = max(only.stages, key=only.stages.__getitem__)
+    say(
+        f"Peak {only.peak_mib:,} MiB in {highest}, upper bound {only.upper_mib:,}; "
+        f"margin limit {only.margin_limit_mib:,}."
+    )
+    if only.kv_cache_mib < only.kv_needed_mib:
+        say(f"In {only.binding_stage}, the KV cache is {only.excess_mib:,} MiB too small.")
+    elif only.excess_mib:
+        say(f"In {only.binding_stage} it needs {only.excess_mib:,} MiB more than the limit.")
+    if remedy := only.remedy:
+        outcome = "fits" if remedy.verdict == "fits" else "should fit, but needs measuring"
+        say(f"With this change it {outcome}, at {remedy.peak_mib:,} MiB:")
+        for override in remedy.overrides:
+            say(f"  {override}")
+    elif only.verdict == "no":
+        say("No change of settings helps, even on eight times the GPUs. Use larger GPUs.")
 
 
 def _print_predictions(predictions: "list[Prediction]") -> None:
@@ -195,6 +210,7 @@ def _print_stages(prediction: "Prediction") -> None:
 
 
 @click.command()
+@click.argument("script", type=PATH, required=False)
 @_estimate_options
 @click.option(
     "--seeds", type=click.IntRange(1, 100), default=3, show_default=True, help="Runs of a setting."
@@ -202,29 +218,27 @@ def _print_stages(prediction: "Prediction") -> None:
 @click.option("--out", type=PATH, metavar="FILE", help="Write the protocol to a new file.")
 @verbose_option
 @json_option
-def suggest_command(seeds: int, out: Path | None, as_json: bool, **options: Any) -> None:
+def suggest_command(
+    script: Path | None, seeds: int, out: Path | None, as_json: bool, **options: Any
+) -> None:
     """Rank the settings that fit, and plan runs for those in doubt.
 
-    Searches offload, micro batch and utilization, except for those that you give.
+    Searches offload, micro batch and utilization, except for those that you give. With your
+    launch SCRIPT it starts from its settings; with dynamic batches it searches the token budget.
 
     \b
     Example:
       rlvram suggest --model Qwen/Qwen2.5-7B-Instruct --gpus 4 --out check.json
       rlvram plan check.json
+      rlvram suggest run_grpo.sh --accelerator H100 --out run_check.json
     """
-    from ...estimate.confirmation import confirmation_plan
-    from ...estimate.predict import prepare_cases
-    from ...estimate.suggest import suggest
+    from ...estimate.suggestion import suggestion_with_plan
     from ...results.store.files import create_file
 
-    given = _given_options(options)
-    [base], estimator = prepare_cases(**given)
-    suggestion = suggest(base, estimator, fixed=given)
-    plan = None
-    if cases := [option.case for option in suggestion.to_run]:
-        plan = confirmation_plan(cases, seeds, given.get("data"), out or Path("suggested.json"))
-        if out and not create_file(out, plan.content):
-            raise InputError(Problem(str(out), "already exists.", "choose a new name."))
+    path = (out or Path("suggested.json")).absolute()
+    suggestion, plan = suggestion_with_plan(script, _given_options(options), seeds, path)
+    if plan and out and not create_file(out, plan.content):
+        raise InputError(Problem(str(out), "already exists.", "choose a new name."))
     if not as_json:
         _print_suggestion(suggestion, plan, out)
         return

@@ -46,7 +46,10 @@ def benchmark_command(folder: Path | None, as_json: bool) -> None:
             scores[f"{name} (our version)" if name in published else name] = score
         _print_scores(kind, scores)
     _print_decisions(results["decision"])
-    _print_unseen_models(results["unseen_model"])
+    _print_unseen("rlvram on an unseen model", results["unseen_model"])
+    say()
+    _print_unseen("the same, on all rows", results["groups"])
+    say("\nOur scores are retrospective: the formulas were chosen with these rows in view.")
 
 
 def _print_decisions(rules: Mapping[str, Any]) -> None:
@@ -64,17 +67,22 @@ def _print_decisions(rules: Mapping[str, Any]) -> None:
     say()
 
 
-def _print_unseen_models(models: Mapping[str, Any]) -> None:
+def _print_unseen(title: str, scores: Mapping[str, Any]) -> None:
     print_table(
         {
-            "rlvram on an unseen model": name.partition("/")[2],
+            title: name.rpartition("/")[2],
             "correct": f"{score['correct']}/{score['total']}",
             "error MiB": score["mae_mib"],
             "usable fits": f"{score['fits_usable']}/{score['usable']}",
             "wrong fits": score["fits_wrongly"],
+            "actor": _percent(score["stages"].get("actor_update")),
         }
-        for name, score in models.items()
+        for name, score in scores.items()
     )
+
+
+def _percent(stage: Mapping[str, float] | None) -> str:
+    return f"{stage['mean_relative_error']:.1%}" if stage else ""
 
 
 @click.command()

@@ -27,7 +27,10 @@ def model_command(name: str, revision: str | None, as_json: bool) -> None:
     values = model.model_dump() | {"parameter_count": model.parameter_count}
     if not model.shard_header_sha256:
         print_warnings(["There is no checkpoint to read, so the counts follow from the config."])
-    print_warnings(f"It has {feature}, which `predict` refuses." for feature in model.unmodelled)
+    print_warnings(f"It has {feature}, which `predict` refuses." for feature in model.refusals)
+    print_warnings(
+        f"It has {feature}, so predictions are less sure." for feature in model.approximate
+    )
     if as_json:
         print_json(values)
         return

@@ -1,12 +1,15 @@
 """`rlvram report` and `rlvram export`, which write a campaign's results to files."""
 
+import os
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from ...protocols.errors import map_or_refuse
 from ..inventory import REHEARSAL
 from ..options import PATH, campaign_argument, json_option
 from ..output import print_json, print_problems, say, wrapped
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@campaign_argument
+@click.argument("folders", metavar="DIR...", type=PATH, nargs=-1, required=True)
 @click.option(
     "--out", type=PATH, default="report.html", show_default=True, metavar="FILE", help="The page."
 )
@@ -31,32 +34,45 @@ if TYPE_CHECKING:
 )
 @json_option
 def report_command(
-    folder: Path, out: Path, figures: Path | None, traces: int, as_json: bool
+    folders: tuple[Path, ...], out: Path, figures: Path | None, traces: int, as_json: bool
 ) -> None:
     """Show what fits, and why, in one HTML file that works offline.
 
     DIR is a campaign, finished or not, or the folder of a `measure`. If its audit fails, the
-    page says so first and the exit code is 1.
+    page says so first and the exit code is 1. Several are shown side by side, never pooled.
 
     \b
     Example:
       rlvram report study --out report.html --figures figures
+      rlvram report study follow-up --out both.html
     """
     from ...orchestrator.campaign.audit import audit_with_scheduler
     from ...results.audit.audited_folder import open_audited
-    from ...results.report.page import write_report
-    from ...results.report.wording import headline
+    from ...results.report.page import write_report, write_side_by_side
+    from ...results.report.wording import headline, side_by_side_headline
 
-    audited, out = open_audited(folder, audit_with_scheduler), out.expanduser().absolute()
-    saved = write_report(audited, out, traces, figures and figures.expanduser().absolute())
-    answer = headline(audited)
+    distinct = {os.path.realpath(folder.expanduser()): folder for folder in folders}.values()
+    opened = map_or_refuse(lambda folder: open_audited(folder, audit_with_scheduler), distinct)
+    out, figures = out.expanduser().absolute(), figures and figures.expanduser().absolute()
+    if len(opened) == 1:
+        saved, answer = write_report(opened[0], out, traces, figures), headline(opened[0])
+    else:
+        saved, answer = write_side_by_side(opened, out, figures), side_by_side_headline(opened)
     if not as_json:
         say(wrapped(answer), style="bold")
+        for each in opened if opened[1:] else ():
+            mark = " (simulated)" if each.simulated else ""
+            say(wrapped(f"{each.store.root.name}{mark}: {headline(each)}", 2))
         say(f"Report: {out}")
         if saved:
             say(f"Figures: {len(saved)} files in {saved[0].parent}")
     written = {"answer": answer, "report": str(out), "figures": [str(path) for path in saved]}
-    _finish(audited, written, as_json)
+    campaigns = [
+        {"folder": str(each.store.root), "name": each.name, "answer": headline(each)}
+        | each.as_json()
+        for each in opened
+    ]
+    _finish(opened, {**written, "campaigns": campaigns}, as_json)
 
 
 @click.command()
@@ -86,17 +102,24 @@ def export_command(folder: Path, out: Path, as_json: bool) -> None:
         for path, rows in tables.items():
             say(f"{rows:7,} {'row ' if rows == 1 else 'rows'}  {path}")
     written = [{"path": str(path), "rows": rows} for path, rows in tables.items()]
-    _finish(audited, {"tables": written}, as_json)
+    _finish([audited], {"tables": written}, as_json)
 
 
-def _finish(audited: "AuditedFolder", written: Mapping[str, object], as_json: bool) -> None:
-    """Say if the figures are simulated or the audit failed, and exit."""
-    print_problems(audited.problems)
+def _finish(opened: list["AuditedFolder"], written: Mapping[str, object], as_json: bool) -> None:
+    """Say if the figures are simulated or an audit failed, and exit."""
+    problems = [
+        replace(problem, place=f"{each.store.root}, {problem.place}") if opened[1:] else problem
+        for each in opened
+        for problem in each.problems
+    ]
+    simulated = [each.simulated for each in opened]
+    print_problems(problems)
     if as_json:
-        print_json({**audited.as_json(), **written})
+        listed = list(map(vars, problems))
+        print_json({"ok": not problems, "problems": listed, "rehearsal": any(simulated), **written})
     else:
-        if audited.simulated:
+        if all(simulated):
             say(REHEARSAL, style="yellow")
-        if audited.problems:
+        if problems:
             say("Audit FAILED. The files were written, and are marked as failing it.", style="red")
-    sys.exit(1 if audited.problems else 0)
+    sys.exit(1 if problems else 0)

@@ -1,12 +1,14 @@
 """The `rlvram measure` command."""
 
 import sys
+from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ...protocols.vendors import VENDORS
-from ...protocols.vocabulary import Label
+from ...protocols.vocabulary import Label, Reason
 from ..options import PATH, json_option
 from ..output import can_draw_blocks, figure, print_json, print_table, print_warnings, say, wrapped
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from ...orchestrator.measure import Measured
 
 SPARKLINE_WIDTH = 50
+_YEAR_SECONDS = 365 * 24 * 3600
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -35,10 +38,9 @@ SPARKLINE_WIDTH = 50
 @click.option(
     "--device",
     type=click.Choice(list(VENDORS), case_sensitive=False),
-    default="nvidia",
-    show_default=True,
-    help="The visible GPUs, or the command's own host memory.",
+    help="The visible GPUs, or the command's own host memory. [default: this machine's GPUs]",
 )
+@click.option("--this-node", is_flag=True, help="In a Slurm job, leave out its other nodes.")
 @json_option
 def measure_command(argv: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Measure the peak memory of any one command.
@@ -62,6 +64,21 @@ def measure_command(argv: tuple[str, ...], as_json: bool, **options: Any) -> Non
     sys.exit(1 if over_limit or not measured.completed else 0)
 
 
+def print_measure_status(folder: Path, as_json: bool) -> None:
+    from ...results.audit.audited_folder import open_audited
+    from ...results.audit.measure_status import measure_status
+
+    status = measure_status(open_audited(folder))
+    if as_json:
+        print_json(status)
+        return
+    _print_headline(status)
+    _print_progress(status)
+    if status["detail"]:
+        say(status["detail"][:300])
+    print_warnings(status["notes"])
+
+
 def sparkline(values: "Floats", top: float) -> str:
     """Each character shows the largest sample that it covers, so no peak is hidden."""
     import numpy as np
@@ -72,20 +89,75 @@ def sparkline(values: "Floats", top: float) -> str:
     return "".join(" " if np.isnan(p) else blocks[round(7 * p / (top or 1))] for p in peaks)
 
 
-def _print_measurement(measured: "Measured") -> None:
-    result, shown = measured.result, measured.as_json()
+def _print_headline(shown: dict[str, Any]) -> None:
     peak = "peak" if shown["completed"] else "partial peak"
     say(
-        f"\n{result['state']} ({result['reason']}): {peak} {figure(shown['peak_mib'])} MiB, "
-        f"limit {figure(shown['limit_mib'])}, in {result['seconds']:.1f} s",
+        f"{shown['state']} ({shown['reason']}): {peak} {figure(shown['peak_mib'])} MiB, "
+        f"limit {figure(shown['limit_mib'])}, in {_duration(shown['seconds'])}",
         style="bold",
     )
-    for number, device in enumerate(measured.evidence.launch["devices"]):
-        name = f"GPU {device['index']}" if VENDORS[shown["device"]].is_gpu else "host "
-        line = sparkline(measured.evidence.trace.used_mib[:, number], shown["peak_mib"] or 0)
-        say(f"{name} {line} {figure(result['devices'][number]['peak_mib'])} MiB")
-    if len(result["stages"]) > 1:
-        print_table({"stage": stage, "peak MiB": mib} for stage, mib in result["stages"].items())
+
+
+def _print_progress(shown: dict[str, Any]) -> None:
+    for node in shown.get("nodes", ()):
+        peak = f"{figure(node['peak_mib'])} MiB on GPU {node['peak_gpu']}"
+        seen = "no samples" if node["peak_mib"] is None else f"up to {peak}"
+        say(f"Node {node['name']}: {seen}{' (missing)' if node['missing'] else ''}")
+    if len(shown["stages"]) > 1:
+        print_table({"stage": stage, "peak MiB": mib} for stage, mib in shown["stages"].items())
+    if shown["stage"] and not shown["completed"]:
+        say(f"Latest stage: {shown['stage']}")
+    if not shown["steps_done"]:
+        return
+    pace = f", {shown['step_seconds']:,.4g} s each" if shown["step_seconds"] else ""
+    rate = f", {figure(shown['tokens_per_second'])} tokens/s" if shown["tokens_per_second"] else ""
+    say(f"Steps: {shown['steps_done']:,}{pace}{rate}")
+    say(f"Growth: {_growth_words(shown['growth']['mib_per_step'])}")
+    if limit := shown["growth"]["limit"]:
+        say(_limit_sentence(limit, shown["reason"] == Reason.RUNNING))
+
+
+def _growth_words(mib_per_step: float | None) -> str:
+    if mib_per_step is None:
+        return "too few steps to tell"
+    return f"{mib_per_step:+,g} MiB a step" if mib_per_step else "none"
+
+
+def _limit_sentence(limit: dict[str, Any], running: bool) -> str:
+    when = f"in step {limit['step']:,}"
+    if limit["seconds"] is not None:
+        when += f", {_duration(limit['seconds'])} after the start"
+    if limit["passed"]:
+        return f"The peak passed the margin limit {when}."
+    if running and limit["at"] and limit["seconds"] < _YEAR_SECONDS:
+        when += f" ({datetime.fromtimestamp(limit['at']).astimezone():%Y-%m-%d %H:%M %Z})"
+    return f"At this rate the peak would pass the margin limit {when}."
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 3600 else f"{seconds / 3600:,.1f} h"
+
+
+def _print_devices(measured: "Measured", are_gpus: bool) -> None:
+    ended = measured.evidence.ended
+    for node, shift_seconds in measured.evidence.nodes():
+        trace, seconds = node.trace, node.trace.seconds + shift_seconds
+        # Another node's samples begin earlier and end later, and the lines should line up.
+        during = (seconds >= ended["start_seconds"]) & (seconds <= ended["cleaned_seconds"])
+        shown = during if measured.evidence.peers else slice(None)
+        place = f"{node.launch['node']} " if measured.evidence.peers else ""
+        for number, peak_mib in enumerate(trace.device_peaks_mib()):
+            name = f"GPU {node.launch['devices'][number]['index']}" if are_gpus else "host "
+            line = sparkline(trace.used_mib[shown, number], measured.peak_mib or 0)
+            say(f"{place}{name} {line} {figure(peak_mib)} MiB")
+
+
+def _print_measurement(measured: "Measured") -> None:
+    result, shown = measured.result, measured.as_json()
+    say()
+    _print_headline(shown)
+    _print_devices(measured, VENDORS[shown["device"]].is_gpu)
+    _print_progress(shown)
     if result["detail"]:
         say(result["detail"][:300])
     if result["diagnosis"]:

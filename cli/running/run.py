@@ -15,6 +15,8 @@ from ..output import print_json, print_warnings, say
 from ..progress import show_progress
 
 if TYPE_CHECKING:
+    from ...protocols.planning.plan import Plan
+    from ...results.audit.summary import Summary
     from ...results.store.campaign import Campaign
 
 _SACCT_PATIENCE_SECONDS = 15
@@ -51,32 +53,50 @@ def run_command(
         shared = {"site_file": site_file, "out": out, "rehearse": rehearse, "as_json": as_json}
         click.get_current_context().invoke(plan_command, protocol=protocol, **shared)
         return
-    from ...orchestrator.campaign.audit import audit_with_scheduler
-    from ...orchestrator.campaign.submit import start_campaign
     from ...protocols.planning.load import load_plan
 
-    plan = load_plan(protocol)
-    print_warnings(plan.warnings)
-    campaign, submitted = start_campaign(plan, out, executor, site_file, rehearse)
-    count, mark = f"{len(submitted)} of {len(plan.claims)}", " (simulated GPUs)" if rehearse else ""
-    say(f"Submitted {count} claims{mark}: {campaign.folder}", stderr=True)
-    folder = shlex.quote(str(campaign.folder))
-    if no_wait or not _wait(campaign, attached=bool(submitted) and executor == "local"):
-        say(f"The campaign goes on. Follow it with: rlvram status {folder}", stderr=True)
-        if as_json:
-            print_json(audit_with_scheduler(campaign.folder).as_json())
-        return
-    summary = audit_with_scheduler(campaign.folder, _SACCT_PATIENCE_SECONDS)
+    summary, has_waited = run_plan(load_plan(protocol), out, executor, site_file, rehearse, no_wait)
     if as_json:
         print_json(summary.as_json())
-    else:
+    elif has_waited:
         print_audit(summary)
-        say(f"\nNext: rlvram report {folder} --out report.html")
+        say(f"\nNext: rlvram report {shlex.quote(str(summary.campaign.folder))} --out report.html")
+    sys.exit(exit_code_of(summary) if has_waited else 0)
+
+
+def run_plan(
+    plan: "Plan",
+    out: Path | None,
+    executor: str,
+    site_file: Path | None,
+    rehearse: bool,
+    no_wait: bool,
+) -> tuple["Summary", bool]:
+    """Submit, follow and audit. Also returns whether it was followed to its end."""
+    from ...orchestrator.campaign.audit import audit_with_scheduler
+    from ...orchestrator.campaign.submit import start_campaign
+
+    print_warnings(plan.warnings)
+    campaign, submitted = start_campaign(plan, out, executor, site_file, rehearse)
+    what = f"{len(submitted)} of {len(plan.claims)} claims"
+    if plan.protocol.search:
+        what = f"a search of at most {len(submitted)} runs" if submitted else "no more runs"
+    say(f"Submitted {what}{' (simulated GPUs)' * rehearse}: {campaign.folder}", stderr=True)
+    if no_wait or not _wait(campaign, attached=bool(submitted) and executor == "local"):
+        folder = shlex.quote(str(campaign.folder))
+        say(f"The campaign goes on. Follow it with: rlvram status {folder}", stderr=True)
+        return audit_with_scheduler(campaign.folder), False
+    return audit_with_scheduler(campaign.folder, _SACCT_PATIENCE_SECONDS), True
+
+
+def exit_code_of(summary: "Summary") -> int:
+    """Says how to go on, if claims are left untaken."""
+    folder = shlex.quote(str(summary.campaign.folder))
     if untaken := len(summary.untaken_claims):
         lift = f"rlvram stop {folder} --lift --reason TEXT, and " if summary.stopped else ""
         say(f"Untaken claims: {untaken}. See the jobs' output in {folder}/logs.", stderr=True)
         say(f"Once the cause is gone: {lift}run this command again.", stderr=True)
-    sys.exit(0 if summary.ok and not untaken else 1)
+    return 0 if summary.ok and not untaken else 1
 
 
 def _wait(campaign: "Campaign", attached: bool) -> bool:

@@ -9,6 +9,7 @@ from ..inventory import print_summary
 from ..options import campaign_argument, json_option, verbose_option
 from ..output import print_json, print_warnings, say
 from ..progress import progress_line
+from .measure import print_measure_status
 
 
 @click.command()
@@ -16,9 +17,9 @@ from ..progress import progress_line
 @verbose_option
 @json_option
 def status_command(folder: Path, as_json: bool) -> None:
-    """Show a campaign's live state.
+    """Show the live state of a campaign or a measurement.
 
-    It trusts the stored results; `rlvram audit` recomputes them.
+    It trusts a campaign's stored results; `rlvram audit` recomputes them.
 
     \b
     Example:
@@ -26,8 +27,13 @@ def status_command(folder: Path, as_json: bool) -> None:
     """
     from ...orchestrator.campaign.status import StatusReader
     from ...results.store.campaign import open_campaign
+    from ...results.store.files import Store
+    from ...results.store.records import LAUNCH, MEASURED_RUN
     from ...slurm.sacct import save_accounting
 
+    if Store(folder.expanduser()).exists(f"{MEASURED_RUN}/{LAUNCH}"):
+        print_measure_status(folder, as_json)
+        return
     reader = StatusReader(open_campaign(folder))
     save_accounting(reader.snapshot())
     status = reader.read()

@@ -17,8 +17,9 @@ from ...protocols.vocabulary import Label
 from ..fit.constants import Observation
 from ..fit.coverage import device_of
 from ..fit.estimator import Estimator
+from ..memory.case import Case
 from ..memory.moments import startup_check_mib
-from ..memory.volumes import Case, volumes
+from ..memory.volumes import volumes
 
 Answers = list[SealedPrediction]  # one for each case
 Method = Callable[[Sequence[Observation], Sequence[Case]], Answers]
@@ -78,7 +79,7 @@ def _level(case: Case) -> object:
     """What RLVRAMBench calls a level: the settings that trade memory for speed, on one device."""
     row = case.row
     sharing = row.vllm_gpu_memory_utilization, row.parameter_offload, row.free_cache_engine
-    return row.actor_micro_batch, sharing, device_of(case)
+    return row.actor_micro_batch, sharing, device_of(case), row.adaptation, row.algorithm
 
 
 def regression(measured: Sequence[Observation], cases: Sequence[Case]) -> Answers:
@@ -89,7 +90,7 @@ def regression(measured: Sequence[Observation], cases: Sequence[Case]) -> Answer
     answers = []
     for case, peak in zip(cases, _features(cases) @ weights, strict=True):
         state = case.label_at(peak)
-        if startup_check_mib(case, *volumes(case)) > case.capacity_mib:
+        if startup_check_mib(case, volumes(case)) > case.capacity_mib:
             state = Label.MEMORY_FAILURE
         answers.append(SealedPrediction(predicted_state=state, peak_mib=round(peak)))
     return answers
@@ -118,7 +119,9 @@ def logistic(measured: Sequence[Observation], cases: Sequence[Case]) -> Answers:
 def _features(cases: Sequence[Case]) -> NDArray[np.float64]:
     rows = []
     for case in cases:
-        engine, actor = volumes(case)
+        sizes = volumes(case)
+        engine, actor = sizes.engine, sizes.actor
         resident = 0 if case.row.parameter_offload else actor.shard
-        rows.append([1, engine.budget, engine.weights, actor.shard, resident, actor.update])
+        update = actor.gathered + actor.gradients + actor.training
+        rows.append([1, engine.budget, engine.weights, actor.shard, resident, update])
     return np.array(rows)

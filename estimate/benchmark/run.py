@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...protocols.schema import SealedPrediction
-from ...protocols.vocabulary import Label
+from ..fit.bounds import Allowances
 from ..fit.constants import Observation
 from ..fit.estimator import Estimator
-from ..memory.volumes import Case
-from ..observations import published_observations, published_without
+from ..memory.case import Case
+from ..memory.moments import Constants
+from ..observations import published_without
 from . import baselines
 from .decision_replay import RULES, decision_cases, replay
-from .scoring import score_pairs, score_tasks
+from .scoring import score_tasks
 from .tasks import all_tasks
+from .unseen_models import score_groups, score_models
 
 # RLVRAMBench's own figures for the methods that we cannot compute exactly. Only ever displayed.
 _PUBLISHED_KEYS = ("correct", "total", "approved_failures", "approved_above_margin", "mae_mib")
@@ -31,13 +33,23 @@ def _ours_on_holdout(sources: Sequence[Observation], cases: Sequence[Case]) -> b
     return baselines.answers_of(Estimator(sources), cases)
 
 
+def _ours_unfitted(sources: Sequence[Observation], cases: Sequence[Case]) -> baselines.Answers:
+    """The formulas alone. What they score shows how much was settled by choosing them."""
+    return baselines.answers_of(Estimator(sources, fit=(Constants(), Allowances())), cases)
+
+
 METHODS: dict[str, dict[str, baselines.Method]] = {
-    "transfer": {"source_copy": baselines.source_copy, "rlvram": _ours_on_transfer},
+    "transfer": {
+        "source_copy": baselines.source_copy,
+        "rlvram": _ours_on_transfer,
+        "rlvram_unfitted": _ours_unfitted,
+    },
     "holdout": {
         "donor_copy": baselines.donor_copy,
         "regression": baselines.regression,
         "logistic": baselines.logistic,
         "rlvram": _ours_on_holdout,
+        "rlvram_unfitted": _ours_unfitted,
     },
 }
 
@@ -55,26 +67,10 @@ def run_benchmark() -> dict[str, Any]:
     cases = decision_cases()
     return results | {
         "decision": {name: replay(rule, cases) for name, rule in RULES.items()},
-        "unseen_model": _leave_one_model_out(),
+        "unseen_model": score_models(),
+        "groups": score_groups(),
         "published": {
             kind: {name: dict(zip(_PUBLISHED_KEYS, row, strict=True)) for name, row in rows.items()}
             for kind, rows in _PUBLISHED.items()
         },
     }
-
-
-def _leave_one_model_out() -> dict[str, Any]:
-    """Every published row, predicted with nothing of its own model: what a new model may expect."""
-    scores = {}
-    for model_id in sorted({each.case.model.model_id for each in published_observations()}):
-        others = published_without(model_id)
-        targets = [each for each in published_observations() if each not in others]
-        answers = baselines.answers_of(Estimator(others), [each.case for each in targets])
-        pairs = list(zip(answers, targets, strict=True))
-        fitting = [truth.state for answer, truth in pairs if answer.verdict == "fits"]
-        scores[model_id] = score_pairs(pairs) | {
-            "usable": sum(each.state == Label.WITHIN_MARGIN for each in targets),
-            "fits_usable": fitting.count(Label.WITHIN_MARGIN),
-            "fits_wrongly": len(fitting) - fitting.count(Label.WITHIN_MARGIN),
-        }
-    return scores

@@ -4,11 +4,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ...protocols.configuration import Configuration
+from ...protocols.planning.plan import Plan
 from ...protocols.schema import SealedPrediction
+from ...protocols.verl.launched import as_launched
+from ...protocols.verl.overrides import Overrides
 from ...protocols.verl.read_settings import read_changes
 from ..inputs import cases_of
+from ..launches import script_cases
+from ..memory.case import Case
 from ..metadata.from_checkpoint import ModelFinder
-from ..observations import calibrated_estimator, own_observations, published_observations
+from ..observations import benchmark_observations, calibrated_estimator, own_observations
 from . import baselines
 
 _BASELINES = (baselines.source_copy, baselines.donor_copy, baselines.regression, baselines.logistic)
@@ -26,10 +31,25 @@ def predictions_to_seal(
     be found, and for what is not modelled.
     """
     find_model = ModelFinder({})
-    cases = cases_of(configurations, read_changes(overrides)[1], find_model, revision)
+    rows = [as_launched(row, Overrides(overrides)) for row in configurations]
+    cases = cases_of(rows, read_changes(overrides)[1], find_model, revision)
+    return _sealed(cases, calibrate, find_model)
+
+
+def script_predictions_to_seal(
+    plan: Plan, calibrate: Iterable[str | Path] = ()
+) -> dict[str, dict[str, SealedPrediction]]:
+    """Likewise, for a protocol with a `script`."""
+    find_model = ModelFinder({})
+    return _sealed(script_cases(plan, find_model), calibrate, find_model)
+
+
+def _sealed(
+    cases: list[Case], calibrate: Iterable[str | Path], find_model: ModelFinder
+) -> dict[str, dict[str, SealedPrediction]]:
     own = own_observations(calibrate, find_model)
     ours = baselines.answers_of(calibrated_estimator(own), cases)
-    measured = [*own, *published_observations()]
+    measured = [*own, *benchmark_observations()]
     answers = {"rlvram": ours} | {each.__name__: each(measured, cases) for each in _BASELINES}
     marks = [{"retrospective": each.retrospective} for each in ours]
     sealed: dict[str, dict[str, SealedPrediction]] = {method: {} for method in answers}

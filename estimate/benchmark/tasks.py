@@ -11,7 +11,7 @@ from ...protocols.configuration import REQUIRED_SETTINGS
 from ...protocols.errors import Problem, refuse
 from ..fit.constants import Observation
 from ..fit.measurements import DATA
-from ..observations import published_observations
+from ..observations import benchmark_observations
 
 _GPU_TRACK_WORKLOADS = ("gsm8k", "math")
 _GPU_TRACK_LEVELS = ("c2", "c3", "c4")
@@ -50,7 +50,7 @@ def _values(rows: Sequence[Observation], column: str) -> list[str]:
 
 
 def _transfer_tasks() -> Iterator[Task]:
-    published = published_observations()
+    published = benchmark_observations()
     boundary = _select(published, study="boundary")
     families, workloads = _values(boundary, "model_family"), _values(boundary, "workload_id")
     for (source, target), workload in product(permutations(families, 2), workloads):
@@ -75,7 +75,7 @@ def _transfer_tasks() -> Iterator[Task]:
 
 
 def _main_grid() -> list[Observation]:
-    return _select(published_observations(), study=("boundary", "four_gpu"))
+    return _select(benchmark_observations(), study=("boundary", "four_gpu"))
 
 
 def _holdout_tasks() -> Iterator[Task]:

@@ -1,55 +1,85 @@
 """How far a real peak may lie from the modelled one."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..memory.lengths import optimistic_lengths, pessimistic_lengths
+from ..memory.case import Case
+from ..memory.fsdp import RoleVolumes
 from ..memory.moments import Constants, Moments, demand
-from ..memory.volumes import Case, volumes
+from ..memory.releases import Outlook
+from ..memory.volumes import volumes
 from .constants import Observation, fit_constants
 
 _SAFETY_FACTOR = 1.5  # a handful of models cannot show the worst that another may do
-_LEAST_ALLOWANCE_MIB = 800
-_ACTIVATION_DOUBT = 0.2  # activations rarely set a measured peak, so the fit barely checks them
+_COVERED_SHARE = 0.98
+_ACTIVATION_DOUBT = 0.2
 _HOLE_DOUBT = 0.1
 _MOST_SEQUENCES_WITHOUT_SPIKE = 64
 
 
+class Allowances(NamedTuple):
+    """What is added to every bound, for each vendor's GPUs. The defaults are the least."""
+
+    nvidia_mib: float = 800
+    amd_mib: float = 2400  # what 40 steps added to the first on the MI250X
+
+    def of(self, case: Case) -> float:
+        return self.amd_mib if case.is_amd else self.nvidia_mib
+
+
 def high_moments(case: Case, constants: Constants) -> Moments:
     """Demand with the worst value for everything that is uncertain."""
-    engine, actor = volumes(case, pessimistic_lengths(case.row))
-    high = demand(case, engine, actor, constants)
+    sizes = volumes(case, Outlook.HIGH)
+    high, actor = demand(case, sizes, constants), sizes.actor
     # Some runs still hold a transfer bucket when the KV cache wakes. It was seen only above 64
     # sequences, and in single seeds, so it belongs in the bound and not in the estimate.
     spike = case.stack.bucket_mib * (case.row.max_num_seqs > _MOST_SEQUENCES_WITHOUT_SPIKE)
     high = high._replace(
         rollout=high.rollout + spike,
-        wake=high.wake + spike,
-        logprob=high.logprob + _ACTIVATION_DOUBT * actor.logprob,
-        update=high.update + _ACTIVATION_DOUBT * actor.update,
+        wake=high.wake + (_update_doubt(actor) if sizes.lingers else spike),
+        gather=high.gather + (_update_doubt(actor) if sizes.lingers else 0),
+        logprob=high.logprob + _ACTIVATION_DOUBT * (actor.gathered + actor.inference),
+        critic=high.critic + _update_doubt(sizes.critic),
+        update=high.update + _update_doubt(actor),
     )
-    if case.model.tie_word_embeddings or case.row.parameter_offload:
+    if not actor.holes:
         return high
     # Only one measured model is untied. An unsharded root unit left on the GPU would explain its
     # peaks nearly as well as the holes do, so the bound allows for that too.
-    doubt = max(_HOLE_DOUBT * actor.load_holes, actor.root - actor.load_holes)
+    doubt = max(_HOLE_DOUBT * actor.holes, actor.loading / 2 - actor.holes)
     return Moments(*(each + doubt for each in high))
+
+
+def _update_doubt(role: RoleVolumes) -> float:
+    return _ACTIVATION_DOUBT * (role.gathered + role.training + role.gradients)
 
 
 def low_moments(case: Case, constants: Constants) -> Moments:
     """Demand with short sequences, and with the allocator's holes only half as large."""
-    engine, actor = volumes(case, optimistic_lengths(case.row))
-    low = demand(case, engine, actor, constants)
-    doubt = 0 if case.row.parameter_offload else actor.load_holes / 2
-    return Moments(*(each - doubt for each in low))
+    sizes = volumes(case, Outlook.LOW)
+    doubt = (sizes.actor.holes + sizes.critic.holes) / 2
+    return Moments(*(each - doubt for each in demand(case, sizes, constants)))
 
 
-def calibrate_allowance(observations: Sequence[Observation]) -> float:
-    """The most that any peak passed `high_moments` with its model left out of the fit, enlarged."""
-    shortfall = 0.0
+def calibrate_allowances(observations: Sequence[Observation]) -> Allowances:
+    """How far peaks passed `high_moments` with their model left out of the fit, enlarged."""
+    on_nvidia: list[float] = []
+    on_amd: list[float] = []
     for model_id in {each.case.model.model_id for each in observations}:
         others = tuple(o for o in observations if o.case.model.model_id != model_id)
         constants = fit_constants(others)
         for each in observations:
             if each.case.model.model_id == model_id and each.peak_mib is not None:
-                shortfall = max(shortfall, each.peak_mib - max(high_moments(each.case, constants)))
-    return max(_LEAST_ALLOWANCE_MIB, _SAFETY_FACTOR * shortfall)
+                shortfall = each.peak_mib - max(high_moments(each.case, constants))
+                (on_amd if each.case.is_amd else on_nvidia).append(shortfall)
+    return Allowances(*map(_allowance, (on_nvidia, on_amd), Allowances()))
+
+
+def _allowance(shortfalls: list[float], least_mib: float) -> float:
+    return max(least_mib, round(_SAFETY_FACTOR * largest_but_outliers(shortfalls or [0])))
+
+
+def largest_but_outliers(values: Sequence[float]) -> float:
+    """One seed's spike in fifty runs would otherwise set every bound."""
+    return sorted(values)[math.ceil(_COVERED_SHARE * len(values)) - 1]

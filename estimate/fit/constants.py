@@ -1,17 +1,23 @@
-"""Fit the memory model's constants to measured peaks."""
+"""Fit the memory model's constants to measured peaks, of whole runs and of their stages."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from ...protocols.vocabulary import Label, Stage
+from ..memory.case import Case
+from ..memory.moments import STAGE_OF, Constants, Moments, demand
+from ..memory.volumes import Volumes, volumes
 
-from ...protocols.vocabulary import Label
-from ..memory.moments import Constants, Moments, demand
-from ..memory.volumes import Case, volumes
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 _NOISE_MIB = 150  # residuals beyond this count linearly, so that a rare spike cannot pull the fit
+_GUESSED_LENGTHS_WEIGHT = 0.1  # of a stage whose token counts were not recorded
+_ROUNDS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,43 +27,73 @@ class Observation:
     case: Case
     state: Label
     peak_mib: float | None
+    stages: Mapping[str, float] = field(default_factory=dict)  # their mean peaks, where recorded
 
     @cached_property
-    def terms(self) -> NDArray[np.float64]:
-        """A row for each moment: its demand with no constants, then its slope in each."""
-        sizes = volumes(self.case)
-        probes = np.eye(len(Constants._fields) + 1)[:, 1:].tolist()
-        values = np.array([demand(self.case, *sizes, Constants(*each)) for each in probes])
-        values[1:] -= values[0]
-        return values.T
+    def sizes(self) -> Volumes:
+        return volumes(self.case)
 
     def moments(self, constants: Constants) -> Moments:
-        return Moments(*(self.terms @ [1, *constants]).tolist())
+        return demand(self.case, self.sizes, constants)
+
+
+class _Target(NamedTuple):
+    """One measured figure, which should be the largest of some moments of one observation."""
+
+    row: int
+    moments: list[bool]
+    mib: float
+    weight: float
+
+
+def moments_in(stage: str) -> list[bool]:
+    """Which moments a measured stage spans. The first weight sync is part of the start-up."""
+    first_sync = "gather" if stage == Stage.INITIALIZING else None
+    return [STAGE_OF[moment] == stage or moment == first_sync for moment in Moments._fields]
 
 
 @cache
 def fit_constants(observations: tuple[Observation, ...]) -> Constants:
-    """Huber regression of each peak on its binding moment, with every model weighing the same."""
+    """Huber regression of each figure on its binding moment, with every model weighing the same."""
+    completed = [each for each in observations if each.peak_mib is not None]
+    constants = Constants()
+    # Demand is linear in the constants until another allocation becomes the largest.
+    for _ in range(_ROUNDS if completed else 0):
+        constants = _linear_fit(completed, constants)
+    return constants
+
+
+def _targets(completed: Sequence[Observation]) -> Iterator[_Target]:
+    groups = [(each.case.model.model_id, each.case.is_amd) for each in completed]
+    sizes = Counter(groups)
+    for row, (each, group) in enumerate(zip(completed, groups, strict=True)):
+        weight = len(completed) / len(sizes) / sizes[group]
+        yield _Target(row, [True] * len(Moments._fields), each.peak_mib or 0, weight)
+        if each.case.row.mean_response_tokens is None:
+            weight *= _GUESSED_LENGTHS_WEIGHT
+        for stage, mib in each.stages.items():
+            yield _Target(row, moments_in(stage), mib, weight)
+
+
+def _linear_fit(completed: Sequence[Observation], start: Constants) -> Constants:
+    import numpy as np
     from scipy.optimize import least_squares
     from scipy.special import huber
 
-    completed = [each for each in observations if each.peak_mib is not None]
-    if not completed:
-        return Constants()
-    terms = np.array([each.terms for each in completed])
-    peaks = np.array([each.peak_mib for each in completed])
-    rows_of = Counter(each.case.model.model_id for each in completed)
-    share = np.array([1 / rows_of[each.case.model.model_id] for each in completed])
-    share *= len(completed) / share.sum()
+    defaults, origin = np.array(Constants(), dtype=float), np.array(start, dtype=float)
+    steps = defaults / 1000
+    probes = [start, *(Constants(*each) for each in (origin + np.diag(steps)).tolist())]
+    values = np.array([[each.moments(probe) for probe in probes] for each in completed])
+    rows, spans, measured, weights = map(np.array, zip(*_targets(completed), strict=True))
+    at_start = np.where(spans, values[rows, 0], -np.inf)
+    slopes = ((values[:, 1:] - values[:, :1]) / steps[:, None])[rows].swapaxes(1, 2)
 
-    # A weak pull towards the defaults keeps a constant that no row informs where it is.
-    defaults = np.array(Constants(), dtype=float)
-
-    def residuals(constants: NDArray[np.float64]) -> NDArray[np.float64]:
+    def residuals(constants: "NDArray[np.float64]") -> "NDArray[np.float64]":
+        error = (at_start + slopes @ (constants - origin)).max(axis=1) - measured
         # loss="huber" cannot weigh rows, so each residual is the root of its weighted loss.
-        error = (terms @ [1, *constants]).max(axis=1) - peaks
-        robust = np.sign(error) * np.sqrt(2 * share * huber(_NOISE_MIB, error))
+        robust = np.sign(error) * np.sqrt(2 * weights * huber(_NOISE_MIB, error))
+        # A weak pull towards the defaults keeps a constant that no row informs where it is.
         return np.concatenate([robust, _NOISE_MIB * (constants / defaults - 1)])
 
-    fit = least_squares(residuals, defaults, bounds=(0, np.inf), x_scale=defaults, ftol=1e-12)
+    fit = least_squares(residuals, origin, bounds=(0, np.inf), x_scale=defaults, ftol=1e-10)
     return Constants(*fit.x.tolist())

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from statistics import median
 
 from ...protocols.vocabulary import Label
-from ..memory.moments import Constants, Moments
-from ..memory.volumes import Case, volumes
-from .bounds import high_moments
+from ..memory.case import Case
+from ..memory.moments import Constants, Moments, startup_check_mib
+from .bounds import high_moments, largest_but_outliers
 from .constants import Observation
 from .coverage import device_of
 
@@ -31,22 +31,34 @@ class Corrections:
     def __init__(
         self, constants: Constants, sources: Sequence[Observation], own: Sequence[Observation]
     ) -> None:
+        self._constants, self._published = constants, sources
         self._own = _shifts(constants, own, from_own=True)
-        self._sources = _shifts(constants, sources, from_own=False)
+        self._by_model: dict[str, dict[object, Shift]] = {}
 
     def shifts(self, case: Case) -> list[Shift]:
         """One for each moment."""
         return [self._shift(case, _MECHANISM.get(moment, moment)) for moment in Moments._fields]
 
+    def _sources(self, model_id: str) -> dict[object, Shift]:
+        if model_id not in self._by_model:
+            rows = [each for each in self._published if each.case.model.model_id == model_id]
+            self._by_model[model_id] = _shifts(self._constants, rows, from_own=False)
+        return self._by_model[model_id]
+
     def _shift(self, case: Case, mechanism: str) -> Shift:
-        same_model = (device_of(case), case.model.model_id, mechanism)
+        same_model = (_kind(case), case.model.model_id, mechanism)
         if own := self._own.get(same_model):
             return own
-        usual = self._sources.get(same_model, Shift())
-        if other := self._own.get((device_of(case), None, mechanism)):
+        usual = self._sources(case.model.model_id).get(same_model, Shift())
+        if other := self._own.get((_kind(case), None, mechanism)):
             # Another model's rows may raise the bound, but are too weak a reason to lower it.
             return Shift(other.estimate_mib, max(usual.upper_mib, other.upper_mib), from_own=True)
         return usual
+
+
+def _kind(case: Case) -> object:
+    """LoRA's errors say little of full fine-tuning's, or of a run with a critic."""
+    return device_of(case), case.row.adaptation, case.row.algorithm
 
 
 def _shifts(
@@ -61,18 +73,22 @@ def _shifts(
             continue
         moment = Moments._fields[moments.index(max(moments))]
         for model_id in (case.model.model_id, *([None] if from_own else [])):
-            key = (device_of(case), model_id, _MECHANISM.get(moment, moment))
+            key = (_kind(case), model_id, _MECHANISM.get(moment, moment))
             excesses[key].append(reached - max(high_moments(case, constants)))
             if each.peak_mib:
                 residuals[key].append(each.peak_mib - max(moments))
     typical = {key: median(residuals[key] or [0]) for key in excesses}
-    return {key: Shift(mib, max(mib, *excesses[key]), from_own) for key, mib in typical.items()}
+    worst = {
+        key: max(mib) if from_own else largest_but_outliers(mib) for key, mib in excesses.items()
+    }
+    return {key: Shift(mib, max(mib, worst[key]), from_own) for key, mib in typical.items()}
 
 
 def _unexplained_failure_mib(observation: Observation, modelled_mib: float) -> float | None:
     """A failure that the model did not foresee needed at least the whole device."""
     case = observation.case
+    modelled_mib = max(modelled_mib, startup_check_mib(case, observation.sizes))
     if observation.state != Label.MEMORY_FAILURE or modelled_mib > case.capacity_mib:
         return None
-    engine, _ = volumes(case)
+    engine = observation.sizes.engine
     return case.capacity_mib if engine.kv_cache >= engine.kv_needed else None

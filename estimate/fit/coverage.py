@@ -1,18 +1,19 @@
-"""Where a case lies outside what was measured, and what the memory model refuses."""
+"""Where a case lies outside what was measured."""
 
 import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...protocols.errors import Problem
-from ..memory.volumes import DRIVER_RESERVED_MIB, MEASURED_CAPACITY_MIB, Case
+from ...protocols.reading.field_types import release_of
+from ..gpus import GPUS
+from ..memory.case import Case
 
-MEASURED_STACK = "verl 0.10.0.dev0 (FSDP), vLLM 0.18 and torch 2.10 on A100-SXM4-40GB"
-_MEASURED_RELEASES = {"verl": (("0", "9"), ("0", "10")), "vLLM": (("0", "18"),)}
-HOST_ACCELERATOR = "host memory"
+MEASURED_STACK = "verl 0.9 and 0.10 with FSDP and vLLM, on A100-40GB and MI250X"
+# Of the rows that state no versions. verl 0.9 syncs weights in the way that those rows show.
+_MEASURED_RELEASES = {"verl": ((0, 9), (0, 10)), "vLLM": ((0, 18),)}
 _MUCH_LARGER = 1.5
-_MOST_NODE_GPUS = 16
+_USUAL_WIDENING = 0.05
 
 
 @dataclass(frozen=True)
@@ -20,22 +21,22 @@ class Departure:
     """One way in which a case differs from all that was measured."""
 
     what: str
-    widening: float  # a share of the peak; a judgement, since nothing was measured there
+    widening: float = _USUAL_WIDENING  # a share of demand; a judgement, as nothing was measured
 
 
 def device_of(case: Case) -> tuple[str, int]:
-    """The GPU, named so that `A100` at the measured capacity is the measured one."""
-    name = re.sub(r"nvidia|[^a-z0-9]", "", (case.row.accelerator or "").lower())
-    as_measured = case.capacity_mib == MEASURED_CAPACITY_MIB and (not name or "a100" in name)
-    return ("a100" if as_measured else name), case.capacity_mib
+    """The GPU, by one name for all its spellings."""
+    gpu = case.gpu
+    name = gpu.name if gpu in GPUS else re.sub(r"nvidia|[^a-z0-9]", "", gpu.name.lower())
+    return name, gpu.capacity_mib
 
 
-def version_differences(verl: str | None, vllm: str | None) -> tuple[str, ...]:
-    """verl 0.9 syncs weights in the way that the measurements show; earlier releases do not."""
+def other_releases(case: Case) -> tuple[str, ...]:
+    versions = {"verl": case.row.verl_version, "vLLM": case.row.vllm_version}
     return tuple(
         f"{package} {version}"
-        for package, version in (("verl", verl), ("vLLM", vllm))
-        if version and tuple(version.lstrip("v").split(".")[:2]) not in _MEASURED_RELEASES[package]
+        for package, version in versions.items()
+        if version and release_of(version)[:2] not in _MEASURED_RELEASES[package]
     )
 
 
@@ -57,53 +58,52 @@ class Coverage:
 
 def _traits(case: Case) -> dict[object, Departure]:
     row = case.row
-    gpu = f"{row.accelerator or 'a GPU'} with {case.capacity_mib:,} MiB"
-    named = [
-        Departure(f"tensor parallel size {row.rollout_tp_size}", 0.08),
-        Departure(f"LoRA rank {row.lora_rank}", 0.02),
-        Departure(f"{row.gpu_count} GPU{'s' * (row.gpu_count > 1)}", 0.03),
-        Departure(f"optimizer offload {'on' if row.optimizer_offload else 'off'}", 0.01),
-        *(Departure(difference, 0.05) for difference in case.stack.differences),
+    gpu = Departure(f"{row.accelerator or 'a GPU'} with {case.capacity_mib:,} MiB")
+    # The two vendors' panels differ in all of these at once, so neither speaks for the other.
+    software = [
+        Departure(f"verl's {'legacy' if row.uses_legacy_trainer else 'V1'} trainer"),
+        Departure("vLLM in eager mode" if row.enforce_eager else "vLLM with CUDA graphs", 0.02),
+        *map(Departure, other_releases(case)),
     ]
-    return {device_of(case): Departure(gpu, 0.05), **{each.what: each for each in named}}
+    return {
+        device_of(case): gpu,
+        **{each.what: each for each in _settings(case)},
+        **{(case.is_amd, each.what): each for each in software},
+    }
 
 
-def refusals(case: Case) -> Iterator[Problem]:
-    """Why the memory model cannot predict this case."""
-    row, model = case.row, case.model
-    place = f"configuration {row.configuration_id}"
-    measure = "measure it instead, with `rlvram measure -- COMMAND`."
-    for feature in model.unmodelled:
-        yield Problem(model.model_id, f"has {feature}, which is not modelled.", measure)
-    dense_layer = sum(rows * columns for rows, columns in model.linear_shapes(fused=False))
-    if not model.unmodelled and model.largest_transformer_layer_elements > 2 * dense_layer:
-        cause = "has far larger layers than a dense model of its shape; experts are not modelled."
-        yield Problem(model.model_id, cause, measure)
-    if row.accelerator == HOST_ACCELERATOR:
-        yield Problem(place, "is for host memory, and only GPU memory is modelled.", measure)
-    elif row.device_capacity_mib is None and device_of(case)[0] != "a100":
-        cause = f"names the GPU {row.accelerator!r} but not its memory."
-        yield Problem(place, cause, "give device_capacity_mib, or --capacity-mib.")
-    if case.capacity_mib <= DRIVER_RESERVED_MIB:
-        cause = f"has a capacity of only {case.capacity_mib} MiB."
-        yield Problem(place, cause, "give it in MiB: 40960 for a 40 GB GPU.")
-    if row.gpu_count > _MOST_NODE_GPUS:
-        cause = f"has {row.gpu_count} GPUs, and several nodes are not modelled."
-        yield Problem(place, cause, f"use {_MOST_NODE_GPUS} or fewer.")
-    if case.margin_limit_mib > case.capacity_mib:
-        cause = f"has a margin limit above its capacity of {case.capacity_mib:,} MiB."
-        yield Problem(place, cause, "lower it; 95% of the capacity is usual.")
-    for kind, mean, cap in (
-        ("prompt", row.mean_prompt_tokens, row.max_prompt_length),
-        ("response", row.mean_response_tokens, row.max_response_length),
+def _settings(case: Case) -> Iterator[Departure]:
+    row, stack = case.row, case.stack
+    yield Departure(f"tensor parallel size {row.rollout_tp_size}", 0.08)
+    yield Departure(f"{row.gpu_count} GPU{'s' * (row.gpu_count > 1)}", 0.03)
+    yield Departure(f"optimizer offload {'on' if row.optimizer_offload else 'off'}", 0.01)
+    is_adapted = row.lora_rank > 0
+    for applies, what, widening in (
+        (is_adapted, f"LoRA rank {row.lora_rank}", 0.02),
+        (not is_adapted, "full fine-tuning", 0.08),
+        (stack.engine == "sglang", "SGLang", 0.25),
+        (row.algorithm == "ppo", "a critic", 0.08),
+        (stack.reward_model is not None, "a reward model", 0.08),
+        (stack.nodes > 1, f"{stack.nodes} nodes", 0.03),
+        (row.strategy == "fsdp2", "FSDP2", 0.05),
+        (0 < stack.fsdp_size < row.gpu_count, "partial sharding", 0.03),
+        (not stack.reshard_after_forward, "an actor that stays unsharded", 0.05),
+        (stack.offload_policy and row.strategy == "fsdp2", "FSDP2's offload policy", 0.05),
+        (stack.actor_element_bytes == 2, "an actor in 16 bits", 0.05),
+        (row.use_dynamic_bsz, "dynamic batches", 0.02),
+        (row.sequence_parallel_size > 1, "sequence parallelism", 0.05),
+        (row.use_fused_kernels, "fused kernels", 0.05),
+        (row.activation_offload, "activation offload", 0.05),
+        (not stack.torch_compile, "no torch.compile", 0.02),
+        (stack.use_liger, "Liger kernels", 0.02),
+        (stack.entropy_coeff != 0, "entropy in the loss", 0.05),
+        (not stack.gradient_checkpointing, "no gradient checkpointing", 0.05),
+        (not stack.remove_padding, "padded batches", 0.05),
+        (is_adapted and stack.merge_adapters, "merged adapters", 0.05),
+        (is_adapted and not row.layered_summon, "layered_summon off", 0.05),
+        (is_adapted and "dummy" in stack.load_format, "base weights sent by the actor", 0.05),
     ):
-        if mean and mean > cap:
-            cause = f"has {kind}s of {mean:,.0f} tokens on average, above their cap of {cap:,}."
-            yield Problem(place, cause, f"raise max_{kind}_length.")
-    tp = row.rollout_tp_size
-    if row.gpu_count % tp or model.num_attention_heads % tp:
-        cause = (
-            f"rollout_tp_size {tp} must divide both {row.gpu_count} GPUs and "
-            f"{model.num_attention_heads} attention heads."
-        )
-        yield Problem(place, cause, "use 1, or another common divisor.")
+        if applies:
+            yield Departure(what, widening)
+    yield from (Departure(f"a model with {feature}", 0.1) for feature in case.model.approximate)
+    yield from map(Departure, stack.differences)

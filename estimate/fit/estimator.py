@@ -4,22 +4,37 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from operator import attrgetter
+from typing import Any, Literal
 
+from ...protocols.configuration import MEMORY_SETTINGS
 from ...protocols.vocabulary import Label, Stage
+from ..memory.case import Case
+from ..memory.host import host_memory_mib, host_request_mib
 from ..memory.lengths import expected_lengths
 from ..memory.moments import STAGE_OF, Constants, Moments, demand, startup_check_mib
-from ..memory.volumes import Case, host_memory_mib, volumes
+from ..memory.releases import Outlook, defers_reduction
+from ..memory.volumes import volumes
 from . import notes
-from .bounds import calibrate_allowance, high_moments, low_moments
+from .bounds import Allowances, calibrate_allowances, high_moments, low_moments
 from .constants import Observation, fit_constants
 from .corrections import Corrections
-from .coverage import Coverage, device_of
-from .measurements import settings_key
+from .coverage import Coverage, device_of, other_releases
 
 Verdict = Literal["fits", "measure", "no"]
 
-STAGES = tuple(dict.fromkeys(STAGE_OF.values()))
+_WITH_BUDGET = ("start", "rollout", "wake")
+_settings = attrgetter(*(name for name in MEMORY_SETTINGS if name != "verl_trainer"))
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """The smallest change that was found to make a configuration fit."""
+
+    settings: dict[str, Any]  # by column
+    overrides: list[str]  # the same, for verl
+    verdict: Verdict  # `measure` if it is expected to fit, and no change makes that sure
+    peak_mib: int
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,9 @@ class Prediction:
     retrospective: bool  # these settings are among the measurements that it learnt from
     outside: list[str]  # what no measurement covers; each widens the bound
     notes: list[str]
+    excess_mib: int = 0  # of the binding stage over the margin limit, or what the KV cache lacks
+    host_request_mib: int = 0
+    remedy: Remedy | None = None  # only where the verdict is `no`
 
 
 class Estimator:
@@ -52,24 +70,24 @@ class Estimator:
         training: Sequence[Observation],
         sources: Sequence[Observation] = (),
         own: Sequence[Observation] = (),
-        fit: tuple[Constants, float] | None = None,  # to `training`, if already known
+        fit: tuple[Constants, Allowances] | None = None,  # to `training`, if already known
     ) -> None:
-        fit = fit or (fit_constants(tuple(training)), calibrate_allowance(training))
-        self.constants, self.allowance_mib = fit
+        fit = fit or (fit_constants(tuple(training)), calibrate_allowances(training))
+        self.constants, self.allowances = fit
         self._corrections = Corrections(self.constants, sources, own)
         seen = list(dict.fromkeys([*training, *sources, *own]))
-        self._coverage = Coverage([each.case for each in seen])
+        # A failure tells only that the demand was too high, and checks no term of it.
+        self._coverage = Coverage([each.case for each in seen if each.peak_mib])
         self._measured: dict[object, list[Observation]] = defaultdict(list)
         for each in seen:
             self._measured[_experiment(each.case)].append(each)
 
     def predict(self, case: Case) -> Prediction:
-        lengths = expected_lengths(case.row)
-        engine, actor = volumes(case, lengths)
-        shifts = self._corrections.shifts(case)
+        lengths, sizes = expected_lengths(case.row), volumes(case)
+        engine, shifts = sizes.engine, self._corrections.shifts(case)
         offsets = [shift.estimate_mib for shift in shifts]
-        stages = _by_stage(_shifted(demand(case, engine, actor, self.constants), offsets))
-        check_mib = startup_check_mib(case, engine, actor)
+        expected = _shifted(demand(case, sizes, self.constants), offsets)
+        stages, check_mib = _by_stage(expected), startup_check_mib(case, sizes)
         if check_mib > case.capacity_mib:
             stages[Stage.INITIALIZING] = max(stages[Stage.INITIALIZING], math.ceil(check_mib))
         peak = max(stages.values())
@@ -77,18 +95,22 @@ class Estimator:
         seen = self._measured.get(_experiment(case), [])
         measured = [each for each in seen if expected_lengths(each.case.row) == lengths]
         departures = self._coverage.departures(case)
-        widening = sum(each.widening for each in departures)
-        allowance = self.allowance_mib + widening * peak
+        widening, allowance = sum(each.widening for each in departures), self.allowances.of(case)
+        doubts = [widening * mib for mib in _doubtful(expected, engine.budget)]
         high = _shifted(high_moments(case, self.constants), [shift.upper_mib for shift in shifts])
-        upper = math.ceil(max(peak, *high, *(each.peak_mib or 0 for each in measured)) + allowance)
-        lower = max(_shifted(low_moments(case, self.constants), offsets)) - allowance
+        reached = peak, *_shifted(high, doubts), *(each.peak_mib or 0 for each in measured)
+        upper = math.ceil(max(reached) + allowance)
+        low = _shifted(low_moments(case, self.constants), offsets)
+        lower = max(mib / (1 + widening) for mib in low) - allowance
 
         kv_spare = engine.kv_cache - engine.kv_needed
-        kv_doubt = self.allowance_mib + widening * engine.weights
+        kv_doubt = self.allowances.nvidia_mib + widening * engine.weights
         state = case.label_at(peak)
-        failing = [stage for stage in STAGES if stages[stage] > case.capacity_mib]
+        failing = [stage for stage, mib in stages.items() if mib > case.capacity_mib]
+        binding = failing[0] if failing else max(stages, key=stages.__getitem__)
+        excess = max(0, stages[binding] - case.margin_limit_mib)
         if kv_spare < 0:
-            state, failing = Label.MEMORY_FAILURE, [Stage.INITIALIZING]
+            state, binding, excess = Label.MEMORY_FAILURE, Stage.INITIALIZING, math.ceil(-kv_spare)
         verdict: Verdict = "measure"
         if lower > case.margin_limit_mib or kv_spare < -kv_doubt:
             verdict = "no"
@@ -102,8 +124,8 @@ class Estimator:
             verdict=verdict,
             peak_mib=peak,
             upper_mib=upper,
-            stages={stage.value: mib for stage, mib in stages.items()},
-            binding_stage=str(failing[0] if failing else max(STAGES, key=stages.__getitem__)),
+            stages=stages,
+            binding_stage=str(binding),
             kv_cache_mib=max(0, round(engine.kv_cache)),
             kv_needed_mib=math.ceil(engine.kv_needed),
             device_capacity_mib=case.capacity_mib,
@@ -116,6 +138,8 @@ class Estimator:
                 *notes.on_evidence(departures, measured, shifts),
                 *notes.on_settings(case),
             ],
+            excess_mib=excess,
+            host_request_mib=round(host_request_mib(case)),
         )
 
 
@@ -133,7 +157,8 @@ def _reconciled(state: Label, verdict: Verdict, labels: set[Label]) -> tuple[Lab
 
 def _experiment(case: Case) -> object:
     """Equal for two cases that would be the same run."""
-    settings = settings_key(case.row), case.stack.memory_key
+    software = case.row.uses_legacy_trainer, defers_reduction(case, Outlook.EXPECTED)
+    settings = _settings(case.row), case.stack.memory_key, software, other_releases(case)
     return settings, case.model.parameter_count, device_of(case)
 
 
@@ -143,11 +168,20 @@ def _label(observation: Observation, case: Case) -> Label:
 
 
 def _shifted(moments: Moments, offsets: Sequence[float]) -> Moments:
-    return Moments(*(mib + offset for mib, offset in zip(moments, offsets, strict=True)))
+    """A moment that the run lacks stays at 0."""
+    return Moments(*(mib and mib + offset for mib, offset in zip(moments, offsets, strict=True)))
 
 
-def _by_stage(moments: Moments) -> dict[Stage, int]:
-    stages = dict.fromkeys(STAGES, 0)
+def _doubtful(moments: Moments, budget_mib: float) -> list[float]:
+    """The part of each moment that an unmeasured setting could move. A budget is largely known."""
+    return [
+        mib - (name in _WITH_BUDGET) * budget_mib / 2 for name, mib in moments._asdict().items()
+    ]
+
+
+def _by_stage(moments: Moments) -> dict[str, int]:
+    stages: dict[str, int] = {}
     for moment, mib in moments._asdict().items():
-        stages[STAGE_OF[moment]] = max(stages[STAGE_OF[moment]], round(mib))
+        if mib:
+            stages[STAGE_OF[moment]] = max(stages.get(STAGE_OF[moment], 0), round(mib))
     return stages

@@ -4,13 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ...protocols.verl.batch_rules import verl_problems
+from ..memory.case import Case
+from ..memory.engine import EngineVolumes
+from ..memory.host import host_memory_mib, host_request_mib
 from ..memory.lengths import knows_prompts, knows_responses
-from ..memory.volumes import PAGE_CACHE_FACTOR, Case, EngineVolumes, host_memory_mib
+from ..memory.releases import Outlook, defers_reduction
 from .constants import Observation
 from .corrections import Shift
 from .coverage import Departure
 
-_NOTABLE_HOST_GIB = 32
+_NOTABLE_HOST_GIB = 64
 
 
 def on_engine(
@@ -47,10 +50,17 @@ def on_evidence(
 
 
 def on_settings(case: Case) -> Iterator[str]:
-    if (host_gib := host_memory_mib(case) / 1024) > _NOTABLE_HOST_GIB:
+    yield from case.stack.notes
+    if (request_gib := host_request_mib(case) / 1024) > _NOTABLE_HOST_GIB:
         yield (
-            f"The run needs about {round(host_gib, -1):.0f} GiB of host memory. Ask for "
-            f"{round(PAGE_CACHE_FACTOR * host_gib, -1):.0f} GiB, to leave room for the page cache."
+            f"Each node needs about {round(host_memory_mib(case) / 1024, -1):.0f} GiB of host "
+            f"memory. Ask for {math.ceil(request_gib / 10) * 10} GiB, to cover what is offloaded."
+        )
+    is_doubtful = defers_reduction(case, Outlook.LOW) != defers_reduction(case, Outlook.HIGH)
+    if is_doubtful and (case.row.adaptation == "full" or case.row.algorithm == "ppo"):
+        yield (
+            "verl 0.9.0 keeps a whole gradient on each GPU, and 0.9.1 does not. The bounds allow "
+            "for both; give --verl-version to narrow them, or if yours is older."
         )
     if not (knows_prompts(case.row) and knows_responses(case.row)):
         yield (

@@ -1,13 +1,16 @@
 """Real token lengths. They, and not the caps, decide the size of activations."""
 
+import math
 from dataclasses import dataclass
 
 from ...protocols.configuration import Configuration
 from ...protocols.workloads import WORKLOADS
 
-TYPICAL_RESPONSE_TOKENS = 340  # the measured workloads' means ran from 290 to 390
+# The two ends of the published means. Arithmetic gets shorter answers than proofs and programs.
+_ARITHMETIC_RESPONSE_TOKENS, _OTHER_RESPONSE_TOKENS = 290, 390
 _WORDY_MODEL_FACTOR = 1.5
 _LONGEST_MEASURED_RESPONSE_CAP = 2048
+_RESPONSE_DEVIATION = 0.35  # as a share of the mean
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,17 @@ class Lengths:
     response_tokens: float
 
 
+@dataclass(frozen=True)
+class Batching:
+    """How one pass cuts its prompts' responses into micro batches."""
+
+    prompts: int
+    micro_batch: int
+    token_cap: int | None  # with dynamic batches, this takes the place of the micro batch
+    sequence_parallel_size: int
+    padded: bool
+
+
 def knows_prompts(row: Configuration) -> bool:
     return row.mean_prompt_tokens is not None or row.workload_id in WORKLOADS
 
@@ -25,7 +39,8 @@ def knows_prompts(row: Configuration) -> bool:
 def knows_responses(row: Configuration) -> bool:
     """A cap above any measured one suggests a model that reasons at length."""
     as_measured = row.max_response_length <= _LONGEST_MEASURED_RESPONSE_CAP
-    return row.mean_response_tokens is not None or (row.workload_id in WORKLOADS and as_measured)
+    is_given = row.force_response_length or row.mean_response_tokens is not None
+    return is_given or (row.workload_id in WORKLOADS and as_measured)
 
 
 def expected_lengths(row: Configuration) -> Lengths:
@@ -33,8 +48,12 @@ def expected_lengths(row: Configuration) -> Lengths:
     prompt, response = row.max_prompt_length / 2, row.max_response_length / 2
     if knows_prompts(row):
         prompt = row.mean_prompt_tokens or WORKLOADS[row.workload_id].mean_prompt_tokens
-    if knows_responses(row):
-        response = row.mean_response_tokens or TYPICAL_RESPONSE_TOKENS
+    if row.force_response_length:
+        response = row.max_response_length
+    elif knows_responses(row):
+        is_arithmetic = row.workload_id == "gsm8k"
+        typical = _ARITHMETIC_RESPONSE_TOKENS if is_arithmetic else _OTHER_RESPONSE_TOKENS
+        response = row.mean_response_tokens or typical
     return Lengths(min(prompt, row.max_prompt_length), min(response, row.max_response_length))
 
 
@@ -51,7 +70,27 @@ def pessimistic_lengths(row: Configuration) -> Lengths:
 def optimistic_lengths(row: Configuration) -> Lengths:
     """For the lower bound: shorter responses, and far less than the caps where nothing is known."""
     expected = expected_lengths(row)
+    shorter = _WORDY_MODEL_FACTOR if knows_responses(row) else 8
     return Lengths(
         expected.prompt_tokens / (1 if knows_prompts(row) else 8),
-        expected.response_tokens / (_WORDY_MODEL_FACTOR if knows_responses(row) else 8),
+        expected.response_tokens / (1 if row.force_response_length else shorter),
     )
+
+
+def micro_batches(row: Configuration, lengths: Lengths, batching: Batching) -> tuple[float, float]:
+    """The tokens on one GPU in a run's largest micro batch, and the micro batches of a pass."""
+    split = batching.sequence_parallel_size
+    sequences = max(1, batching.prompts * row.rollout_n * split / row.gpu_count)
+    size = sequences if batching.token_cap else min(batching.micro_batch, sequences)
+    # The largest of so many draws. Responses to one prompt are alike, and are batched together.
+    draws = row.total_training_steps * row.train_batch_size * row.rollout_n / size
+    deviation = _RESPONSE_DEVIATION * math.sqrt(size * min(size, row.rollout_n))
+    responses = lengths.response_tokens * (size + deviation * math.sqrt(2 * math.log(1 + draws)))
+    real = size * lengths.prompt_tokens + min(responses, size * row.max_response_length)
+    tokens = real / split
+    if batching.token_cap:
+        count = math.ceil(tokens / batching.token_cap)
+        size, tokens = sequences / count, min(tokens, batching.token_cap)
+    if batching.padded:
+        tokens = max(1, size) * (row.max_prompt_length + row.max_response_length) / split
+    return tokens, sequences / size

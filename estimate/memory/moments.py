@@ -3,77 +3,151 @@
 from typing import NamedTuple
 
 from ...protocols.vocabulary import Stage
-from .volumes import DRIVER_RESERVED_MIB, ActorVolumes, Case, EngineVolumes
+from .case import Case
+from .fsdp import RoleVolumes
+from .volumes import Volumes
 
 _IN_USE_AT_CHECK_MIB = 1650  # beside the shard, by the free memory that vLLM's refusals report
+_REWARD_CONTEXT_MIB = 1000  # a reward model's engine is one more process on each GPU
 
 
 class Constants(NamedTuple):
-    """All that is fitted. The defaults are where a fit starts; demand is linear in each."""
+    """All that is fitted. The defaults are where a fit starts."""
 
     context_mib: float = 2500  # the driver, two CUDA contexts, NCCL and library workspaces
     graph_mib_per_sequence: float = 4  # CUDA graphs, which never sleep
     sync_mib: float = 500  # the weight sync's own overhead
     prefill_share: float = 1  # of the activations of prefilling every prompt at once
     sampler_copies: float = 4  # of the running sequences' fp32 logits
+    inference_slack: float = 1  # reserved over allocated memory, for activations
+    training_slack: float = 1  # likewise
+    inference_unit_copies: float = 1  # each of FSDP's streams keeps blocks of its own
+    training_unit_copies: float = 2  # likewise
+    rocm_context_mib: float = 1500
+    lingering_share: float = 1  # of the update's activations and gradients
+    lingering_mib: float = 1000  # and what lingers whatever their size
 
 
 class Moments(NamedTuple):
-    """Demand in MiB, in the order in which a run meets it."""
+    """Demand in MiB, in the order in which a run meets it. It is 0 where a run lacks the role."""
 
-    load: float  # FSDP flattens the root unit
+    load: float  # FSDP flattens its largest unit
     start: float  # vLLM has taken its budget
-    gather: float  # vLLM's weights are awake while the adapters are collected and sent
+    gather: float  # vLLM's weights are awake while the actor's are collected and sent
     rollout: float
+    reward: float
     logprob: float
+    critic: float
     update: float
-    wake: float  # the KV cache returns, beside the optimizer's state
+    wake: float  # the KV cache returns, beside the optimizers' state
 
 
-STAGE_OF = {
-    "load": Stage.INITIALIZING,
-    "start": Stage.INITIALIZING,
-    "gather": Stage.WEIGHT_SYNC,
-    "rollout": Stage.ROLLOUT,
-    "logprob": Stage.REFERENCE_LOGPROB,
-    "update": Stage.ACTOR_UPDATE,
-    "wake": Stage.WEIGHT_SYNC,
+STAGE_OF: dict[str, str] = {
+    "load": Stage.INITIALIZING.value,
+    "start": Stage.INITIALIZING.value,
+    "gather": Stage.WEIGHT_SYNC.value,
+    "rollout": Stage.ROLLOUT.value,
+    "reward": Stage.REWARD.value,
+    "logprob": Stage.REFERENCE_LOGPROB.value,
+    "critic": Stage.CRITIC_UPDATE.value,
+    "update": Stage.ACTOR_UPDATE.value,
+    "wake": Stage.WEIGHT_SYNC.value,
 }
 
 
-def demand(case: Case, engine: EngineVolumes, actor: ActorVolumes, constants: Constants) -> Moments:
-    row = case.row
-    base = constants.context_mib + constants.graph_mib_per_sequence * engine.captured_sequences
+def demand(case: Case, sizes: Volumes, constants: Constants) -> Moments:
+    row, engine = case.row, sizes.engine
+    actor, reference, critic, scorer = sizes.actor, sizes.reference, sizes.critic, sizes.scorer
+    context = constants.rocm_context_mib if case.is_amd else constants.context_mib
+    base = context + constants.graph_mib_per_sequence * engine.captured_sequences
+    base += _reward_engine_resting(case, sizes)
     weights = engine.weights + engine.spare_head
     kv_cache = max(engine.kv_cache, engine.kv_needed)
     workspace = constants.prefill_share * engine.prefill
     workspace += constants.sampler_copies * engine.sampler_logits
 
-    # Offloading the shard also frees the holes around it; else the optimizer's state fills them.
-    holes = 0 if row.parameter_offload else actor.load_holes
-    optimizer = max(0, actor.optimizer - holes)
-    loaded = actor.shard + holes
-    resting = 0 if row.parameter_offload else loaded
-    resting_optimizer = 0 if row.optimizer_offload else optimizer
-    earlier_optimizer = resting_optimizer if row.total_training_steps > 1 else 0
-
     # An engine that does not sleep keeps its cache and its workspace under every later stage.
     kept = 0 if row.free_cache_engine else kv_cache + workspace
-    training = base + loaded + (0 if row.free_cache_engine else weights + kept)
-    awake = base + weights + kv_cache + resting
-    transfer = max(loaded + actor.gather, resting + case.stack.bucket_mib)
+    training = base + (0 if row.free_cache_engine else weights + kept)
+    awake = base + weights + kv_cache
+    frozen = reference.left_gathered + scorer.left_gathered
+    is_later_step = row.total_training_steps > 1
+    actor_before, critic_before = actor.resting(is_later_step), critic.resting(is_later_step)
+    before, after = actor_before + critic_before, actor.resting(True) + critic.resting(True)
+
+    def passing(role: RoleVolumes) -> float:
+        """What a pass without gradients adds to the role at rest."""
+        fetched = role.shard * role.parameter_offload - role.left_gathered
+        units = constants.inference_unit_copies * role.gathered
+        return fetched + units + constants.inference_slack * role.inference
+
+    def updating(role: RoleVolumes) -> float:
+        units = constants.training_unit_copies * role.gathered
+        return role.loaded + role.added_optimizer + units + _working_mib(role, constants)
+
+    logprob = max(passing(actor), passing(reference), passing(critic))
+    scoring = passing(scorer) + sizes.reward_engine * _reward_engine_sleeps(case)
+    # The blocks that a frozen model gathered into belong to its own streams, and are not reused.
+    beside_update = training + reference.gathered + scorer.gathered
+    lingering = _lingering_mib(sizes, constants)
+    reloaded = actor.shard * (actor.parameter_offload and sizes.lingers)
+    others = after - actor.resting(True) + frozen
+    idle_optimizer = actor.resting(True) - actor.resting(False)
+    sending = sizes.transfer + constants.sync_mib + idle_optimizer + others
     return Moments(
-        load=constants.context_mib + actor.shard + actor.load_holes + 2 * actor.root,
-        start=awake,
-        gather=base + weights + kept + transfer + constants.sync_mib,
-        rollout=awake + earlier_optimizer + workspace,
-        logprob=training + earlier_optimizer + actor.logprob,
-        update=training + optimizer + actor.update,
-        wake=awake + resting_optimizer,
+        load=context + _loading_mib(sizes),
+        start=awake + actor.resting(False) + critic.resting(False),
+        gather=base + weights + kept + sending + max(0, lingering - actor.holes),
+        rollout=awake + before + frozen * is_later_step + workspace,
+        reward=(scorer.gathered or sizes.reward_engine) and training + before + frozen + scoring,
+        logprob=training + before + frozen + logprob,
+        critic=critic.gathered and beside_update + actor_before + updating(critic),
+        update=beside_update + critic.resting(True) + updating(actor) + reloaded,
+        wake=awake + after + frozen + max(0, lingering - actor.holes),
     )
 
 
-def startup_check_mib(case: Case, engine: EngineVolumes, actor: ActorVolumes) -> float:
+def _working_mib(role: RoleVolumes, constants: Constants) -> float:
+    """Adam's step reuses the blocks that held the activations."""
+    return role.gradients + max(constants.training_slack * role.training, role.optimizer_step)
+
+
+def _lingering_mib(sizes: Volumes, constants: Constants) -> float:
+    """What the trainer has let go of, and the device has not yet taken back."""
+    if not sizes.lingers:
+        return 0
+    actor = sizes.actor
+    offloaded = actor.shard * actor.parameter_offload + actor.optimizer * actor.optimizer_offload
+    working = max(
+        _working_mib(actor, constants),
+        _working_mib(sizes.critic, constants),
+        constants.inference_slack * actor.inference,
+    )
+    return offloaded + constants.lingering_share * working + constants.lingering_mib
+
+
+def _loading_mib(sizes: Volumes) -> float:
+    """The critic is loaded first. A role is offloaded only once it is whole on the GPUs."""
+    actor, critic = sizes.actor, sizes.critic
+    return max(
+        critic.shard + critic.load_holes + critic.loading,
+        critic.resting(False) + actor.shard + actor.load_holes + actor.loading,
+    )
+
+
+def _reward_engine_sleeps(case: Case) -> bool:
+    return case.stack.reward_model is None or case.stack.reward_model.parameter_offload
+
+
+def _reward_engine_resting(case: Case, sizes: Volumes) -> float:
+    awake = 0 if _reward_engine_sleeps(case) else sizes.reward_engine
+    return sizes.reward_engine and _REWARD_CONTEXT_MIB + awake
+
+
+def startup_check_mib(case: Case, sizes: Volumes) -> float:
     """The capacity below which vLLM refuses to start: its whole budget must be free."""
-    resting = 0 if case.row.parameter_offload else actor.shard + actor.load_holes
-    return DRIVER_RESERVED_MIB + _IN_USE_AT_CHECK_MIB + resting + engine.budget
+    if case.stack.engine != "vllm":
+        return 0
+    resting = sizes.actor.resting(False) + sizes.critic.resting(False)
+    unusable = case.capacity_mib - case.usable_mib + _IN_USE_AT_CHECK_MIB
+    return unusable + _reward_engine_resting(case, sizes) + resting + sizes.engine.budget

@@ -6,16 +6,20 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from pydantic import AliasChoices, ConfigDict, Field
-
 from ...protocols.errors import InputError, Problem
-from ...protocols.reading.field_types import Count, Flag, Line
-from ...protocols.reading.validation import UserModel, validate
-from .model_metadata import METADATA_LORA_RANK, LayerCount, linear_shapes
+from .architecture import Architecture, read_architecture
+from .implied_tensors import language_shapes
+from .model_metadata import METADATA_LORA_RANK
+from .towers import tower_shapes
 
-_LAYER = re.compile(r"(.*?(?:^|\.)(?:layers?|h|blocks?)\.\d+)\.")
-_BUFFER = re.compile(r"\.(attn\.bias|attention\.bias|masked_bias|inv_freq)$")
-_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+_LAYER = re.compile(r".*?(?:^|\.)(?:layers?|h|blocks?)\.(\d+)(?=\.)")
+_BUFFER = re.compile(r"\.(attn\.bias|attention\.bias|masked_bias|inv_freq|\w+_correction_bias)$")
+_ENCODER = re.compile(
+    r"(^|\.)(visual|vision\w*|audio\w*|multi_modal_projector|mlp1|vpm|apm|resampler|tts)\."
+)
+# transformers holds routers and experts as bare parameters.
+_NOT_LINEAR = re.compile(r"\.experts\.|\.(gate|router)(\.weight)?$|embed")
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.(gate_proj|up_proj|w1|w3)\.weight$")
 
 
 class Tensor(NamedTuple):
@@ -24,137 +28,131 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     element_bytes: int
 
-
-class _Family(NamedTuple):
-    tied_by_default: bool = False
-    layer_norms: int = 2
-    fused: bool = False
-    qkv_bias: bool = False
-    head_norms: bool = False
-
-
-# The families whose tensors follow from a config. Any other needs its checkpoint's headers.
-_FAMILIES = {
-    **dict.fromkeys(("llama", "mistral", "granite"), _Family()),
-    "qwen2": _Family(qkv_bias=True),
-    "qwen3": _Family(head_norms=True),
-    "phi3": _Family(fused=True),
-    "smollm3": _Family(tied_by_default=True),
-    "gemma": _Family(tied_by_default=True),
-    "gemma2": _Family(tied_by_default=True, layer_norms=4),
-    "gemma3_text": _Family(tied_by_default=True, layer_norms=4, head_norms=True),
-}
-
-
-def _named(*keys: str, default: Any = ...) -> Any:
-    return Field(default, validation_alias=AliasChoices(*keys))
-
-
-class _Config(UserModel):
-    model_config = ConfigDict(extra="ignore")
-
-    model_type: Line | None = None
-    hidden_size: Count = _named("hidden_size", "n_embd")
-    num_hidden_layers: LayerCount = _named("num_hidden_layers", "n_layer")
-    num_attention_heads: Count = _named("num_attention_heads", "n_head")
-    vocab_size: Count
-    intermediate_size: Count | None = _named("intermediate_size", "ffn_dim", default=None)
-    num_key_value_heads: Count | None = None
-    head_dim: Count | None = None
-    max_position_embeddings: Count | None = None
-    tie_word_embeddings: Flag | None = None
-    attention_bias: Flag = False
-    mlp_bias: Flag = False
-    torch_dtype: Line | None = _named("torch_dtype", "dtype", default=None)
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
 
 
 def describe(
     given: Mapping[str, Any], tensors: Mapping[str, Tensor] | None, place: str
 ) -> dict[str, Any]:
     """The size keys of model_metadata.json. Without `tensors`, the config implies them."""
-    text_config = given.get("text_config")
-    config = validate(_Config, text_config if isinstance(text_config, dict) else given, place)
-    sizes = {
-        "hidden_size": config.hidden_size,
-        "intermediate_size": config.intermediate_size or 4 * config.hidden_size,
-        "num_hidden_layers": config.num_hidden_layers,
-        "num_attention_heads": config.num_attention_heads,
-        "num_key_value_heads": config.num_key_value_heads or config.num_attention_heads,
-        "head_dim": config.head_dim or config.hidden_size // config.num_attention_heads,
-        "vocab_size": config.vocab_size,
-    }
+    config, assumed = read_architecture(given, place), []
     if tensors is None:
-        tensors = dict(_implied_tensors(config, sizes, place))
+        tensors = _implied_tensors(given, config, place)
+        if any(map(_ENCODER.search, tensors)):
+            assumed.append("an encoder whose size is estimated from its config")
     tied = config.tie_word_embeddings
     if tied is None:
         tied = not any(re.search(r"lm_head|embed_out", name) for name in tensors)
+    loaded = {name: tensor for name, tensor in tensors.items() if _is_loaded(name, config)}
     return {
         "model_type": config.model_type,
-        **sizes,
+        **config.sizes,
         "max_position_embeddings": config.max_position_embeddings,
         "tie_word_embeddings": tied,
-        **_count(tensors, place),
-        "unmodelled": list(_unmodelled(given)),
+        **_count(loaded, config, place),
+        **_adapters(loaded, config),
+        **_features(config),
+        "assumed": assumed,
+        "unmodelled": list(_unmodelled(given, config)),
     }
 
 
-def _count(tensors: Mapping[str, Tensor], place: str) -> dict[str, int]:
-    elements = {name: math.prod(tensor.shape) for name, tensor in tensors.items()}
+def _is_loaded(name: str, config: Architecture) -> bool:
+    """A checkpoint may hold layers for multi-token prediction, which transformers skips."""
+    layer = _LAYER.match(name)
+    is_extra = layer and not _ENCODER.search(name) and int(layer[1]) >= config.num_hidden_layers
+    return not is_extra and not name.startswith("mtp.")
+
+
+def _count(tensors: Mapping[str, Tensor], config: Architecture, place: str) -> dict[str, int]:
     layers: Counter[str] = Counter()
-    adapter = buffers = 0
-    for name, (shape, _) in tensors.items():
-        if layer := _LAYER.match(name):
-            layers[layer[1]] += elements[name]
-            adapter += METADATA_LORA_RANK * sum(shape) if len(shape) == 2 else 0
-            buffers += elements[name] if _BUFFER.search(name) else 0
+    encoder = buffers = largest = 0
+    for name, tensor in tensors.items():
+        # transformers stacks the gate and up projections of a layer's experts into one tensor.
+        stacked = 2 * config.num_experts if _ONE_EXPERT.search(name) else 1
+        largest = max(largest, stacked * tensor.elements)
+        if _ENCODER.search(name):
+            encoder += tensor.elements
+        elif layer := _LAYER.match(name):
+            layers[layer[0]] += tensor.elements
+            buffers += tensor.elements if _BUFFER.search(name) else 0
     if not layers:
         fix = "give a causal language model in Hugging Face's format."
         raise InputError(Problem(place, "has no transformer layers among its tensors.", fix))
+    elements = sum(tensor.elements for tensor in tensors.values())
     return {
-        "floating_checkpoint_elements": sum(elements.values()),
-        "floating_checkpoint_bytes": sum(elements[n] * t.element_bytes for n, t in tensors.items()),
+        "floating_checkpoint_elements": elements,
+        "floating_checkpoint_bytes": sum(t.elements * t.element_bytes for t in tensors.values()),
         "largest_transformer_layer_elements": max(layers.values()),
-        "largest_weight_tensor_elements": max(elements.values()),
-        "non_transformer_layer_elements": sum(elements.values()) - sum(layers.values()),
-        "all_linear_layer_adapter_elements": adapter,
+        "largest_weight_tensor_elements": largest,
+        "non_transformer_layer_elements": elements - sum(layers.values()),
+        "encoder_checkpoint_elements": encoder,
         "layer_buffer_elements": buffers,
         "tensor_count": len(tensors),
     }
 
 
-def _implied_tensors(
-    config: _Config, sizes: Mapping[str, int], place: str
-) -> Iterator[tuple[str, Tensor]]:
-    family = _FAMILIES.get(config.model_type or "llama")
-    if family is None:
-        cause = f"is a {config.model_type!r} model, whose tensors a config alone does not give."
-        fix = "give its hub id, or a folder with its safetensors files."
-        raise InputError(Problem(place, cause, fix))
-    hidden, head_dim = config.hidden_size, sizes["head_dim"]
-    linears = linear_shapes(sizes, family.fused)
-    biased = linears[: 4 if config.attention_bias else 3 * family.qkv_bias]
-    biased += linears[4:] * config.mlp_bias
-    layer: list[tuple[int, ...]] = [*linears, *((outputs,) for outputs, _ in biased)]
-    layer += [(hidden,)] * family.layer_norms + [(head_dim,)] * 2 * family.head_norms
-    shapes: dict[str, tuple[int, ...]] = {
-        "embed_tokens": (config.vocab_size, hidden),
-        "norm": (hidden,),
+def _expert_adapters(config: Architecture) -> dict[str, int]:
+    """peft adapts the stacked gate and up projections together, at twice the rank."""
+    layers = sum(map(config.has_experts_in, range(config.num_hidden_layers)))
+    if not layers or (config.family and not config.family.adapted_experts):
+        return {}
+    hidden, count, width = config.hidden_size, config.num_experts, config.expert_width
+    per_rank = dict.fromkeys(("gate_proj", "up_proj"), count * (hidden + 2 * width))
+    per_rank |= {"down_proj": count * (hidden + width), "gate": count + hidden}
+    return {name: METADATA_LORA_RANK * layers * size for name, size in per_rank.items()}
+
+
+def _adapters(tensors: Mapping[str, Tensor], config: Architecture) -> dict[str, Any]:
+    by_module = Counter(_expert_adapters(config))
+    for name, (shape, _) in tensors.items():
+        is_adaptable = _LAYER.match(name) or _ENCODER.search(name)
+        if is_adaptable and len(shape) == 2 and not _NOT_LINEAR.search(name):
+            module = name.removesuffix(".weight").rpartition(".")[2]
+            by_module[module] += METADATA_LORA_RANK * sum(shape)
+    return {
+        "all_linear_layer_adapter_elements": by_module.total(),
+        "adapter_elements_by_module": dict(by_module),
     }
-    tied = config.tie_word_embeddings
-    if not (family.tied_by_default if tied is None else tied):
-        shapes["lm_head"] = shapes["embed_tokens"]
-    for index in range(config.num_hidden_layers):
-        shapes |= {f"layers.{index}.{position}": shape for position, shape in enumerate(layer)}
+
+
+def _features(config: Architecture) -> dict[str, Any]:
+    features: dict[str, Any] = {
+        "num_experts": config.num_experts,
+        "capped_logits": bool(config.final_logit_softcapping),
+    }
+    if config.num_experts:
+        visited = features["experts_per_token"] = config.num_experts_per_tok
+        routed_width = visited * config.expert_width
+        features["active_intermediate_size"] = routed_width + config.shared_expert_width
+    if config.kv_lora_rank:
+        features["latent_kv_size"] = config.kv_lora_rank + config.qk_rope_head_dim
+    if layers := sum(map(config.has_linear_attention_in, range(config.num_hidden_layers))):
+        recurrent = config.linear_value_width * config.linear_key_head_dim
+        convolution = config.convolution_width * (config.linear_conv_kernel_dim - 1)
+        features["linear_attention_layers"] = layers
+        features["linear_attention_state_elements"] = recurrent + convolution
+    return features
+
+
+def _implied_tensors(
+    given: Mapping[str, Any], config: Architecture, place: str
+) -> dict[str, Tensor]:
+    if config.family is None:
+        cause = f"is a {config.model_type!r} model, whose tensors a config alone does not give."
+        fix = "give its hub id, a folder with its safetensors files, or --model-metadata."
+        raise InputError(Problem(place, cause, fix))
+    shapes = language_shapes(config, config.family) | tower_shapes(given, config.hidden_size, place)
     element_bytes = 4 if config.torch_dtype == "float32" else 2
-    return ((name, Tensor(shape, element_bytes)) for name, shape in shapes.items())
+    return {name: Tensor(shape, element_bytes) for name, shape in shapes.items()}
 
 
-def _unmodelled(config: Mapping[str, Any]) -> Iterator[str]:
-    if any(config.get(key) for key in _EXPERT_KEYS):
-        yield "a mixture of experts"
-    if config.get("quantization_config"):
+def _unmodelled(given: Mapping[str, Any], config: Architecture) -> Iterator[str]:
+    if given.get("quantization_config"):
         yield "a quantised checkpoint"
-    if any(config.get(key) for key in ("vision_config", "audio_config", "is_encoder_decoder")):
-        yield "an encoder"
-    if any(re.match(r"mamba_|ssm_|linear_(key|conv)", key) for key in config):
+    if given.get("is_encoder_decoder"):
+        yield "a text encoder"
+    if any(re.match(r"mamba_|ssm_", key) for key in given) and not config.linear_num_value_heads:
         yield "a recurrent state"

@@ -1,6 +1,6 @@
 """The sizes of a model, in the keys of data/model_metadata.json."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +15,13 @@ from ...protocols.reading.validation import UserModel, validate
 METADATA_LORA_RANK = 64
 Elements = Annotated[Integer, Field(ge=1, le=10**14)]
 LayerCount = Annotated[Integer, Field(ge=1, le=2000)]
+Size = Annotated[Integer, Field(ge=0, le=10**14)]
+ALL_LINEAR = "all-linear"
+
+# Beside the embeddings, anything smaller than this share of them is norms, biases or positions.
+_ENCODER_SHARE = 0.1
+# The first release wrote these into `unmodelled`.
+_NOW_MODELLED = ("a mixture of experts", "an encoder", "a recurrent state")
 
 
 class ModelMetadata(UserModel):
@@ -48,10 +55,32 @@ class ModelMetadata(UserModel):
     unmodelled: list[Line] = Field(default_factory=list)
     """What the model has that the memory model does not cover."""
 
+    # Files of the first release lack the keys below, so each has a fallback in a property.
+    encoder_checkpoint_elements: Size | None = None
+    """The part of non_transformer_layer_elements that is in vision and audio towers."""
+    num_experts: Size | None = None
+    experts_per_token: Count | None = None
+    active_intermediate_size: Count | None = None
+    """The widths of the experts that one token visits, shared ones included."""
+    linear_attention_layers: Size = 0
+    linear_attention_state_elements: Size = 0
+    """Of one layer, for one sequence."""
+    latent_kv_size: Count | None = None
+    """What latent attention caches for a token in one layer, in place of keys and values."""
+    capped_logits: Flag = False
+    """The logits pass through a tanh, as Gemma 2's do."""
+    adapter_elements_by_module: dict[Line, Size] = Field(default_factory=dict)
+    assumed: list[Line] = Field(default_factory=list)
+    """What had to be guessed, because there was only a config to read."""
+
     @model_validator(mode="after")
-    def _has_layers(self) -> "ModelMetadata":
+    def _parts_fit_in_the_whole(self) -> "ModelMetadata":
         if self.layer_elements <= 0:
             raise ValueError("has no more elements in all than outside its layers")
+        if self.root_elements <= 0:
+            raise ValueError("has no more elements outside its layers than in its encoder")
+        if self.linear_attention_layers > self.num_hidden_layers:
+            raise ValueError("has more linear_attention_layers than num_hidden_layers")
         return self
 
     @property
@@ -60,26 +89,115 @@ class ModelMetadata(UserModel):
 
     @property
     def layer_elements(self) -> int:
-        """The parameters of all transformer layers together."""
+        """The parameters of all the language model's layers together."""
+        return self._stored_layer_elements - self._encoder_among_layers
+
+    @property
+    def root_elements(self) -> int:
+        """Embeddings, head and final norm as loaded."""
+        return self._loaded_outside_layers - self._encoder_outside_layers
+
+    @property
+    def encoder_elements(self) -> int:
+        """Vision and audio towers, with their projections into the language model."""
+        return self._encoder_outside_layers + self._encoder_among_layers
+
+    @property
+    def parameter_count(self) -> int:
+        return self.layer_elements + self.root_elements + self.encoder_elements
+
+    @property
+    def _stored_layer_elements(self) -> int:
         others = self.non_transformer_layer_elements + self.layer_buffer_elements
         return self.floating_checkpoint_elements - others
 
     @property
-    def root_elements(self) -> int:
-        """Embeddings, head and final norm as loaded. Some checkpoints store a tied head twice."""
-        stored = self.non_transformer_layer_elements
-        twice = self.tie_word_embeddings and stored >= 2 * self.embedding_elements
-        return stored - twice * self.embedding_elements
+    def _loaded_outside_layers(self) -> int:
+        """Some checkpoints store a tied head twice."""
+        stored, head = self.non_transformer_layer_elements, self.embedding_elements
+        beside_two_heads = stored - (self.encoder_checkpoint_elements or 0) - 2 * head
+        twice = self.tie_word_embeddings and 0 <= beside_two_heads < _ENCODER_SHARE * head
+        return stored - twice * head
 
     @property
-    def parameter_count(self) -> int:
-        return self.layer_elements + self.root_elements
+    def _encoder_outside_layers(self) -> int:
+        if self.encoder_checkpoint_elements is not None:
+            return self.encoder_checkpoint_elements
+        root = (2 - self.tie_word_embeddings) * self.embedding_elements + self.hidden_size
+        rest = self._loaded_outside_layers - root
+        return rest if rest >= _ENCODER_SHARE * self.embedding_elements else 0
 
-    def adapter_elements(self, rank: int) -> float:
-        return self.all_linear_layer_adapter_elements * rank / self.lora_rank
+    @property
+    def _encoder_among_layers(self) -> int:
+        """The first release counted a tower's blocks as layers."""
+        if self.encoder_checkpoint_elements is not None or "an encoder" not in self.unmodelled:
+            return 0
+        most = self.num_hidden_layers * self.largest_transformer_layer_elements
+        return max(0, self._stored_layer_elements - most)
+
+    @property
+    def has_experts(self) -> bool:
+        if self.num_experts is not None:
+            return self.num_experts > 1
+        dense_layer = sum(outputs * inputs for outputs, inputs in self.linear_shapes(fused=False))
+        too_large = self.largest_transformer_layer_elements > 2 * dense_layer
+        return too_large or "a mixture of experts" in self.unmodelled
+
+    @property
+    def token_mlp_width(self) -> int:
+        """The MLP width that one token passes through in a layer."""
+        if self.active_intermediate_size or not self.has_experts:
+            return self.active_intermediate_size or self.intermediate_size
+        # Either intermediate_size is the width of a dense layer that does the same work, or it is
+        # one expert's, and a token then visits at least two.
+        all_experts = self.largest_transformer_layer_elements // (3 * self.hidden_size)
+        fewest = 2 if all_experts < 12 * self.intermediate_size else 1
+        return max(fewest * self.intermediate_size, min(all_experts // 32, 3 * self.hidden_size))
+
+    def kv_elements_per_token(self, tp: int = 1) -> float:
+        """vLLM's cache on each of `tp` GPUs. Neither a head nor a latent vector is ever split."""
+        heads = max(1, self.num_key_value_heads / tp)
+        layers = self.num_hidden_layers - self.linear_attention_layers
+        return layers * (self.latent_kv_size or 2 * heads * self.head_dim)
+
+    @property
+    def state_elements_per_sequence(self) -> int:
+        """What linear attention keeps in place of a cache, over all the GPUs of one engine."""
+        return self.linear_attention_layers * self.linear_attention_state_elements
+
+    def adapter_elements(self, rank: int, target_modules: Iterable[str] = (ALL_LINEAR,)) -> float:
+        """A target that names no known module may be a pattern, and counts as all of them."""
+        elements = self.all_linear_layer_adapter_elements
+        names = {target.rpartition(".")[2] for target in target_modules}
+        by_module = self.adapter_elements_by_module or self._usual_adapter_elements_by_module()
+        if names & by_module.keys() and all(name.isidentifier() for name in names):
+            chosen = sum(by_module.get(name, 0) for name in names)
+            return elements * chosen / max(1, sum(by_module.values())) * rank / self.lora_rank
+        return elements * rank / self.lora_rank
+
+    def _usual_adapter_elements_by_module(self) -> dict[str, int]:
+        shapes = named_linear_shapes(vars(self), self.has_fused_projections)
+        return {name: sum(shape) for name, shape in shapes.items()}
+
+    @property
+    def refusals(self) -> list[str]:
+        """Why nothing can be predicted. Each completes "The model has ..."."""
+        return [feature for feature in self.unmodelled if feature not in _NOW_MODELLED]
+
+    @property
+    def approximate(self) -> list[str]:
+        """Why a prediction is less sure than for a dense text model, in the same form."""
+        features = {
+            "a mixture of experts": self.has_experts,
+            "a vision or audio encoder": self.encoder_elements,
+            "linear attention": self.linear_attention_layers,
+            "latent attention": self.latent_kv_size,
+            "a recurrent state": "a recurrent state" in self.unmodelled,
+        }
+        return [feature for feature, present in features.items() if present] + self.assumed
 
     def linear_shapes(self, fused: bool) -> list[tuple[int, int]]:
-        return linear_shapes(vars(self), fused)
+        return list(named_linear_shapes(vars(self), fused).values())
 
     @property
     def has_fused_projections(self) -> bool:
@@ -88,16 +206,25 @@ class ModelMetadata(UserModel):
         return per_rank * self.lora_rank == self.all_linear_layer_adapter_elements
 
 
-def linear_shapes(sizes: Mapping[str, int], fused: bool) -> list[tuple[int, int]]:
+def named_linear_shapes(sizes: Mapping[str, int], fused: bool) -> dict[str, tuple[int, int]]:
     """(outputs, inputs) of a gated decoder layer's projections, in the order of its modules."""
     hidden, intermediate = sizes["hidden_size"], sizes["intermediate_size"]
     query = sizes["num_attention_heads"] * sizes["head_dim"]
     key_value = sizes["num_key_value_heads"] * sizes["head_dim"]
-    output, down = (hidden, query), (hidden, intermediate)
     if fused:
-        return [output, (query + 2 * key_value, hidden), (2 * intermediate, hidden), down]
-    key, gate = (key_value, hidden), (intermediate, hidden)
-    return [(query, hidden), key, key, output, gate, gate, down]
+        return {
+            "o_proj": (hidden, query),
+            "qkv_proj": (query + 2 * key_value, hidden),
+            "gate_up_proj": (2 * intermediate, hidden),
+            "down_proj": (hidden, intermediate),
+        }
+    return {
+        "q_proj": (query, hidden),
+        **dict.fromkeys(("k_proj", "v_proj"), (key_value, hidden)),
+        "o_proj": (hidden, query),
+        **dict.fromkeys(("gate_proj", "up_proj"), (intermediate, hidden)),
+        "down_proj": (hidden, intermediate),
+    }
 
 
 def read_metadata(path: Path) -> dict[str, ModelMetadata]:

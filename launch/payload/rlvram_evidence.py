@@ -51,6 +51,9 @@ def check_gpu_uuids(seen: Sequence[str] | None = None) -> None:
     sampled = [uuid for uuid in os.environ.get("RLVRAM_GPU_UUIDS", "").split(",") if uuid]
     if not sampled:
         return
+    if all("@" in uuid for uuid in sampled):
+        check_amd_gpus(sampled)
+        return
     seen = cuda_uuids() if seen is None else seen
     if seen is None:
         append_event({"note": "This torch gives no GPU UUIDs, so they were not checked."})
@@ -58,6 +61,25 @@ def check_gpu_uuids(seen: Sequence[str] | None = None) -> None:
         configuration_error(
             f"CUDA shows the GPUs [{', '.join(seen)}], but [{', '.join(sampled)}] are sampled. "
             "Check that the container or wrapper passes the GPUs and CUDA_VISIBLE_DEVICES through."
+        )
+
+
+def check_amd_gpus(sampled: Sequence[str]) -> None:
+    """Ours are named ID@ADDRESS. torch spells ids its own way, so the address is compared."""
+    import torch
+
+    devices = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    addresses = [uuid.rpartition("@")[2].partition(".")[0] for uuid in sampled]
+    if all(hasattr(d, "pci_bus_id") for d in devices) and all(":" in a for a in addresses):
+        seen = [f"{d.pci_domain_id:04x}:{d.pci_bus_id:02x}:{d.pci_device_id:02x}" for d in devices]
+        shown, agrees = f"the GPUs [{', '.join(seen)}]", sorted(seen) == sorted(addresses)
+    else:
+        append_event({"note": "The GPUs' PCI addresses are unknown, so they were only counted."})
+        shown, agrees = f"{len(devices)} GPUs", len(devices) == len(sampled)
+    if not agrees:
+        configuration_error(
+            f"ROCm shows {shown}, but [{', '.join(sampled)}] are sampled. Check that torch is a "
+            "ROCm build, and that the container or wrapper passes the GPUs through."
         )
 
 

@@ -16,6 +16,8 @@ SCRIPT = (
     ("actor_update", 0.5, 0.2),
     ("weight_sync", 0.9, 0.2),
 )
+# The same for every configuration: enough for a search for speed to be rehearsed to its end.
+PLACEHOLDER_SPEED = {"tokens": 1000, "timing_s/step": 1}
 NOTES = {
     "replay": "Simulated: replays the published peak of these settings.",
     "fail": "Simulated: replays the published memory failure of these settings.",
@@ -39,7 +41,7 @@ def main(folder: str, mode: str, peak_mib: str, steps: str) -> None:
         if mode == "fail" and share == 1:
             sys.exit("torch.OutOfMemoryError: CUDA out of memory. (simulated in a rehearsal)")
     for step in range(1, int(steps) + 1):
-        append_event({"step": step})
+        append_event({"step": step, **PLACEHOLDER_SPEED})
 
 
 if __name__ == "__main__":

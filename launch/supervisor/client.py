@@ -1,6 +1,7 @@
 """Start a run's supervisor, pass interrupts on to it, and clean up if it is killed."""
 
 import json
+import math
 import os
 import select
 import signal
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -16,12 +18,13 @@ from typing import NamedTuple
 from .descendants import Descendants
 from .main import INTERRUPTS, SupervisorJob, signal_sentence
 
-_MAIN = "rlvram.launch.supervisor.main"
 _OVERDUE_SECONDS = 300  # beyond the run's own limit: the supervisor itself is stuck
 
 
 class Interrupts:
     """Signals only set a flag, so that no record is left half made."""
+
+    supervisor_module = "rlvram.launch.supervisor.main"
 
     def __init__(self) -> None:
         self.reason = ""
@@ -39,10 +42,14 @@ class Interrupts:
         self.reason = self.reason or signal_sentence(number)
         self.pass_on()
 
+    def after_supervisor(self, said: str, deadline: float) -> str:
+        """Called when the supervisor has ended, before the cleanup. Returns its error."""
+        return said
+
 
 @contextmanager
-def catch_interrupts() -> Iterator[Interrupts]:
-    interrupts = Interrupts()
+def catch_interrupts(kind: type[Interrupts] = Interrupts) -> Iterator[Interrupts]:
+    interrupts = kind()
     on_main_thread = threading.current_thread() is threading.main_thread()
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     numbers = [n for n in INTERRUPTS if on_main_thread and not (under_nohup and n == signal.SIGHUP)]
@@ -74,7 +81,13 @@ def supervise(
     with ours:
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-m", _MAIN, f"{job_end}", f"{theirs.fileno()}"],
+                [
+                    sys.executable,
+                    "-m",
+                    interrupts.supervisor_module,
+                    f"{job_end}",
+                    f"{theirs.fileno()}",
+                ],
                 stdin=None if job["echo"] else subprocess.DEVNULL,
                 stdout=echo_to,
                 pass_fds=(job_end, theirs.fileno()),
@@ -87,13 +100,22 @@ def supervise(
             json.dump(job, file)
         interrupts.lifeline = ours
         interrupts.pass_on()
-        limit = job["timeout_seconds"] and job["timeout_seconds"] + _OVERDUE_SECONDS
-        error = b""
-        if select.select([ours], [], [], limit and min(limit, threading.TIMEOUT_MAX))[0]:
-            with suppress(ConnectionResetError):
-                error = ours.recv(4096)
-        else:
-            process.kill()
+        deadline = time.monotonic() + (job["timeout_seconds"] or math.inf)
+        said = _hear_out(ours, deadline + _OVERDUE_SECONDS, process)
         interrupts.lifeline = None
     exit_code = process.wait()
-    return Supervision(exit_code, error.decode(), descendants.end() if descendants else [])
+    error = interrupts.after_supervisor(said, deadline)
+    return Supervision(exit_code, error, descendants.end() if descendants else [])
+
+
+def _hear_out(lifeline: socket.socket, deadline: float, process: "subprocess.Popen[bytes]") -> str:
+    """All that the supervisor says until it ends. At the deadline it is killed."""
+    said = b""
+    with suppress(ConnectionResetError):
+        while (left_seconds := deadline - time.monotonic()) > 0:
+            if select.select([lifeline], [], [], min(left_seconds, 3600))[0]:
+                if not (words := lifeline.recv(4096)):
+                    return said.decode()
+                said += words
+        process.kill()
+    return said.decode()

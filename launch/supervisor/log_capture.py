@@ -5,7 +5,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -70,19 +70,15 @@ class LogCapture:
             self.error = error
 
     def _pump(self) -> None:
-        # Not until the pipe's end: a process outside the run may have been handed a copy of it.
-        while self._closed not in select.select([self._read_end, self._closed], [], [])[0]:
-            self._take(os.read(self._read_end, _CHUNK_BYTES))
-        os.set_blocking(self._read_end, False)
-        with suppress(BlockingIOError):
-            self._take(os.read(self._read_end, fcntl.fcntl(self._read_end, fcntl.F_GETPIPE_SZ)))
+        for chunk in read_until_closed(self._read_end, self._closed):
+            self._take(chunk)
 
     def _take(self, chunk: bytes) -> None:
         sizes, before = output_sizes(self._folder), self.fatal_count  # first: steps may follow
         came_at = time.time()
         if self._echo:
             with suppress(OSError):
-                _write_all(1, chunk)
+                write_all(1, chunk)
         cut = 0 if self._at_line_start else chunk.find(b"\n") + 1
         self._keep(chunk[:cut])
         if self._at_line_start and self.fatal_count == before:
@@ -112,11 +108,20 @@ class LogCapture:
 
     def _write(self, content: bytes) -> None:
         try:
-            _write_all(self._file.fileno(), content)
+            write_all(self._file.fileno(), content)
         except OSError as error:
             self.error = error  # go on reading, or the trainer would block
 
 
-def _write_all(descriptor: int, content: bytes) -> None:
+def write_all(descriptor: int, content: bytes) -> None:
     while content:
         content = content[os.write(descriptor, content) :]
+
+
+def read_until_closed(pipe: int, closed: int) -> Iterator[bytes]:
+    """Not until the pipe's end: a process outside the run may have been handed a copy of it."""
+    while closed not in select.select([pipe, closed], [], [])[0]:
+        yield os.read(pipe, _CHUNK_BYTES)
+    os.set_blocking(pipe, False)
+    with suppress(BlockingIOError):
+        yield os.read(pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))

@@ -58,6 +58,7 @@ class Supervisor:
         self._lifeline = lifeline
         self._folder = Path(job["root"], job["run"])
         self._descendants = Descendants()
+        self._helper_pids: list[int] = []  # our own, beside the sampler
         self._interrupt = ""
         self._last_fatal_seconds: float | None = None
         self._wake_end, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -74,14 +75,13 @@ class Supervisor:
 
     def _supervise(self) -> Exit:
         kills_before = memory_kills()
-        log = LogCapture(self._folder / LOG, self._job["echo"], self._note_fatal)
-        sampler = SamplerProcess(self._sampler_job())
-        ready = sampler.wait_until_ready()
+        log = self._open_log()
+        sampler, ready = self._start_sampler()
         start, trainer, exit_code = self._now(), None, None
         ended_by, detail = "start_failure", "The sampler did not start."
         if ready:
             try:
-                trainer = self._start_trainer(log)
+                trainer = self._start_trainer(log, start)
             except OSError as error:
                 exit_code, detail = _CANNOT_EXECUTE, f"{error.filename}: {error.strerror}."
                 os.write(log.write_end, os.fsencode(f"rlvram: configuration error: {detail}\n"))
@@ -89,7 +89,7 @@ class Supervisor:
                 ended_by, detail = self._watch(trainer.pid, sampler, log)
         end = self._now()
         grace_seconds = 0 if ended_by == "capacity" else TERM_GRACE_SECONDS
-        survivors = self._descendants.end([sampler.pid], grace_seconds)
+        survivors = self._descendants.end([sampler.pid, *self._helper_pids], grace_seconds)
         cleaned = self._now()
         sampler_error = sampler.stop(self._job["launch"]["rule"]["max_gap_ms"] / 1000)
         self._descendants.end(survivors, grace_seconds=0)
@@ -151,7 +151,15 @@ class Supervisor:
                 said = os.read(self._lifeline, 4096).decode().partition("\n")[0]
                 self._interrupt = said or "The process that started it was killed."
 
-    def _start_trainer(self, log: LogCapture) -> "subprocess.Popen[bytes]":
+    def _open_log(self) -> LogCapture:
+        return LogCapture(self._folder / LOG, self._job["echo"], self._note_fatal)
+
+    def _start_sampler(self) -> tuple[SamplerProcess, bool]:
+        """With it, whether the trainer may start."""
+        sampler = SamplerProcess(self._sampler_job())
+        return sampler, sampler.wait_until_ready()
+
+    def _start_trainer(self, log: LogCapture, start_seconds: float) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
             self._job["launch"]["command"],
             cwd=self._job["launch"]["cwd"],
@@ -174,6 +182,8 @@ class Supervisor:
             root_pid=os.getpid(),
             folder=str(self._folder),
             events_path=str(self._folder / EVENTS),
+            heartbeat=False,
+            job_id=launch.get("job_id"),
         )
 
     def _sealed_files(self) -> dict[str, str]:
@@ -202,14 +212,15 @@ def signal_sentence(number: int) -> str:
     return f"{signal.Signals(number).name} arrived{warning}."
 
 
-def main() -> None:
+def main(kind: type[Supervisor] = Supervisor) -> None:
     job_end, lifeline = map(int, sys.argv[1:])
     with os.fdopen(job_end) as file:
         job = json.load(file)
     try:
-        Supervisor(job, lifeline).run()
+        kind(job, lifeline).run()
     except OSError as error:
-        os.write(lifeline, str(error).encode())
+        with suppress(BrokenPipeError):
+            os.write(lifeline, str(error).encode())
         sys.exit(1)
 
 

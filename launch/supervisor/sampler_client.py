@@ -9,15 +9,19 @@ import time
 from contextlib import suppress
 
 from ...monitors.sampling.main import (
+    ALIVE,
     CANNOT_WRITE,
+    HEARTBEAT_SECONDS,
     OVER_CAPACITY,
     READY,
     SAMPLED,
     SamplerJob,
     answer_seconds,
 )
+from ...monitors.trace.format import RESTARTED
 
 _START_SECONDS = 60
+_LONGEST_PAUSE_SECONDS = 60  # between two starts of a sampler that keeps failing
 _WRITE_SECONDS = 180  # a shared file system can stall for minutes
 
 
@@ -25,17 +29,25 @@ class SamplerProcess:
     """Starts the sampler, and reads its one-word messages."""
 
     def __init__(self, job: SamplerJob) -> None:
-        job_end, self._stop_end = os.pipe()
-        self.output, output_end = os.pipe()
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "rlvram.monitors.sampling.main"],
-            stdin=job_end,
-            stdout=output_end,
-            stderr=output_end,
-            cwd="/",  # the user's folder may hold modules that shadow ours
-        )
-        os.close(job_end)
-        os.close(output_end)
+        job_end, stop_end = os.pipe()
+        output, output_end = os.pipe()
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "rlvram.monitors.sampling.main"],
+                stdin=job_end,
+                stdout=output_end,
+                stderr=output_end,
+                cwd="/",  # the user's folder may hold modules that shadow ours
+            )
+        except OSError:
+            os.close(stop_end)
+            os.close(output)
+            raise
+        finally:
+            os.close(job_end)
+            os.close(output_end)
+        self._stop_end, self.output = stop_end, output
+        self._heard_at = time.monotonic()
         self.pid = self._process.pid
         self.ended = False
         self._said = b""
@@ -56,9 +68,14 @@ class SamplerProcess:
         if not select.select([self.output], [], [], max(0, deadline - time.monotonic()))[0]:
             return False
         words = os.read(self.output, 4096)
-        self._said += words
+        self._said, self._heard_at = (self._said + words).replace(ALIVE, b""), time.monotonic()
         self.ended = not words
         return not self.ended
+
+    def keep_alive(self) -> None:
+        """Read what it has said, without waiting."""
+        while self.listen(0):
+            pass
 
     def stop(self, max_gap_seconds: float) -> str:
         """Have it take a last sample and write everything out. Returns its error, if any."""
@@ -80,3 +97,38 @@ class SamplerProcess:
         while word not in self._said and self.listen(deadline):
             pass
         return word in self._said
+
+
+class RestartedSampler(SamplerProcess):
+    """One that is started again when it ends or falls silent. The trace shows the gap."""
+
+    def __init__(self, job: SamplerJob, max_gap_ms: float) -> None:
+        self._job: SamplerJob = {**job, "heartbeat": True}
+        super().__init__(self._job)
+        self._patience_seconds = max_gap_ms / 1000 + HEARTBEAT_SECONDS
+        self._started_at = time.monotonic()
+        self._pause_seconds = 0.0
+        self._losses = 0
+
+    def keep_alive(self) -> None:
+        super().keep_alive()
+        now = time.monotonic()
+        if not self.ended:
+            patience_seconds = self._patience_seconds if READY in self._said else _START_SECONDS
+            if now - self._heard_at > patience_seconds:
+                self._process.kill()  # the next starts once this one is gone: one writer at a time
+        elif now >= self._started_at + self._pause_seconds:
+            self._started_at = now
+            self._pause_seconds = min(2 * self._pause_seconds + 1, _LONGEST_PAUSE_SECONDS)
+            with suppress(OSError):  # no process can be started now; a later try may work
+                old_ends = self._stop_end, self.output
+                super().__init__(self._job)
+                self._losses += 1
+                for descriptor in old_ends:
+                    os.close(descriptor)
+
+    def stop(self, max_gap_seconds: float) -> str:
+        error = super().stop(max_gap_seconds)
+        times = "once" if self._losses == 1 else f"{self._losses:,} times"
+        restarts = f"{RESTARTED} {times}, and saw nothing meanwhile." if self._losses else ""
+        return f"{error} {restarts}".strip()

@@ -88,6 +88,12 @@ class TrlTrainer(Trainer):
             unset=_LAUNCHER_VARIABLES,
         )
 
+    def plan_problems(self) -> list[Problem]:
+        if self.plan.protocol.allocation_nodes == 1:
+            return []
+        cause = "is above 1, and the trl trainer runs on one node."
+        return [Problem("allocation_nodes", cause, 'leave it out, or use trainer "verl".')]
+
     def input_folders(self) -> list[Path]:
         return [folder for model in self.models.values() for folder in (model.root, model.folder)]
 

@@ -2,6 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple, TypedDict
 
@@ -104,3 +105,15 @@ def open_source(spec: SourceSpec, root_pid: int | None = None) -> Source:
         raise DeviceError(f"{spec['kind']!r} is no kind of device; there are {', '.join(VENDORS)}.")
     source: type[Source] = pkgutil.resolve_name(sources[spec["kind"]])
     return source.open(spec, root_pid)
+
+
+def find_vendor() -> str:
+    """The first vendor with a GPU for us; else the one whose error says most about why not."""
+    present = []
+    for kind in (name for name, vendor in VENDORS.items() if vendor.is_gpu):
+        with suppress(DeviceError):
+            source = open_source(SourceSpec(kind=kind))
+            present.append(kind)
+            if source.devices():
+                return kind
+    return present[0] if present else "nvidia"

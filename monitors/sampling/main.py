@@ -1,7 +1,7 @@
 """The sampler process. It reads its job from standard input, and stops when that closes.
 
 It answers `ready` after its first sample, `over` when a sample passes the enforced capacity, and
-`sampled` after its last.
+`sampled` after its last. If asked for a heartbeat, it says `alive` while it samples.
 """
 
 import json
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from ..devices.base import UNKNOWN, Activity, DeviceError, SourceSpec, is_host, open_source
-from ..process_tree import ProcessTree
+from ..process_tree import JobProcesses, ProcessTree
 from ..trace.format import Finding
 from ..tree_memory import TreeMemory
 from .foreign_processes import ForeignWatch
@@ -25,12 +25,17 @@ from .spare_gpus import SpareWatch
 from .writer import TraceWriter
 
 READY, OVER_CAPACITY, SAMPLED = b"ready\n", b"over\n", b"sampled\n"
+ALIVE, HEARTBEAT_SECONDS = b"alive\n", 2.0
 CANNOT_WRITE = "The trace cannot be written: "
 _SLOW_POLL_SECONDS = 1.0
 _NO_ACTIVITY = Activity()
 
 
-class SamplerJob(TypedDict):
+class _InJob(TypedDict, total=False):
+    job_id: str | None  # of a Slurm job whose processes are all the run's own
+
+
+class SamplerJob(_InJob):
     """What to sample, how often, and where to write it."""
 
     source: SourceSpec
@@ -43,6 +48,7 @@ class SamplerJob(TypedDict):
     root_pid: int
     folder: str
     events_path: str
+    heartbeat: bool
 
 
 def answer_seconds(gpu_count: int) -> float:
@@ -61,7 +67,9 @@ class Sampler:
         self._writer = TraceWriter(
             Path(job["folder"]), len(uuids), job["events_path"], job["origin"]
         )
-        self._foreign = ForeignWatch(self._source, ProcessTree(root_pid), job["resident_limit_mib"])
+        job_id = job.get("job_id")
+        ours = JobProcesses(root_pid, job_id) if job_id else ProcessTree(root_pid)
+        self._foreign = ForeignWatch(self._source, ours, job["resident_limit_mib"])
         self._spares = SpareWatch(self._source, job["spare_uuids"], self._foreign)
         self._interval = job["interval_ms"] / 1000
         self._tick_seconds = min(self._interval, _SLOW_POLL_SECONDS)
@@ -86,9 +94,14 @@ class Sampler:
         start, interval = time.monotonic(), self._interval
         self._sample()
         os.write(1, READY)
+        beat_at = start if self._job["heartbeat"] else math.inf
         # Deadlines are multiples of the interval, so a late sample never delays the next.
         while not select.select([0], [], [], interval - (time.monotonic() - start) % interval)[0]:
             self._sample()
+            if time.monotonic() >= beat_at:
+                beat_at = time.monotonic() + HEARTBEAT_SECONDS
+                with suppress(BrokenPipeError):
+                    os.write(1, ALIVE)
         self._stopping.set()
         while self._sample():  # until the closing list of processes has come, or is overdue
             lister.join(min(interval, _SLOW_POLL_SECONDS))

@@ -17,6 +17,11 @@ _FLUSH_SECONDS = 1.0
 _EVENT_RESOLUTION_SECONDS = 0.01  # bounds the work that a flood of events can cause
 _IN_MODIFY = 0x2
 _POLL_SECONDS = 0.1  # where inotify is not available
+_TAIL_BYTES = 2**16
+# While the disk is full or hangs, samples past these bounds are dropped, and show as a gap.
+_MOST_PENDING_BYTES = 16 * 2**20
+_MOST_WAITING_SAMPLES = 36_000
+_MOST_FINDINGS_OF_A_KIND = 1000
 
 Sample = tuple[float, float, list[float], list[Activity]]  # seconds, host MiB, then by device
 
@@ -49,8 +54,21 @@ class _Appender:
     """Keeps what a full disk refuses, and tries again at the next flush."""
 
     def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         self.pending = bytearray()
+        self.is_empty = self._drop_torn_line() == 0
+
+    def _drop_torn_line(self) -> int:
+        """A sampler before us may have been killed in a write. Returns the size that is left."""
+        size = os.fstat(self._descriptor).st_size
+        tail = os.pread(self._descriptor, _TAIL_BYTES, max(0, size - _TAIL_BYTES)) if size else b""
+        if torn_bytes := len(tail.rpartition(b"\n")[2]):
+            os.ftruncate(self._descriptor, size - torn_bytes)
+        return size - torn_bytes
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.pending) < _MOST_PENDING_BYTES
 
     def flush(self, sync: bool = False) -> OSError | None:
         try:
@@ -68,23 +86,25 @@ class TraceWriter:
 
     def __init__(self, folder: Path, device_count: int, events_path: str, origin: float) -> None:
         self._trace = _Appender(folder / TRACE_FILE)
-        self._trace.pending += trace_header(device_count).encode()
+        if self._trace.is_empty:
+            self._trace.pending += trace_header(device_count).encode()
         self._observations = _Appender(folder / OBSERVATIONS_FILE)
         self._row_format = row_format(device_count).encode()
         self._origin = origin
         self._events_path = Path(events_path)
         self._events_watch = _FileWatch(events_path)
         self._events_bytes = 0
-        self._reported: set[tuple[str, str]] = set()
+        self._reported: dict[Finding, set[str]] = {kind: set() for kind in Finding}
         self._findings: deque[bytes] = deque()
-        self.samples: deque[Sample] = deque()
+        self.samples: deque[Sample] = deque(maxlen=_MOST_WAITING_SAMPLES)
         self._closing = False
         self._thread = threading.Thread(target=self._write, daemon=True)
         self._thread.start()
 
     def add_finding(self, kind: Finding, detail: str) -> None:
-        if (kind, detail) not in self._reported:
-            self._reported.add((kind, detail))
+        details = self._reported[kind]
+        if detail not in details and len(details) < _MOST_FINDINGS_OF_A_KIND:
+            details.add(detail)
             self._observe(kind, detail)
 
     def close(self) -> OSError | None:
@@ -108,7 +128,8 @@ class TraceWriter:
             row = [seconds, host_mib]
             for used_mib, readings in zip(used, activity, strict=True):
                 row += used_mib, *readings
-            self._trace.pending += self._row_format % tuple(row)
+            if self._trace.has_room:
+                self._trace.pending += self._row_format % tuple(row)
         while self._findings:
             self._observations.pending += self._findings.popleft()
         # Findings first: a trace that looks whole must not lack them.
@@ -120,7 +141,7 @@ class TraceWriter:
             size = self._events_path.stat().st_size
         except OSError:
             return
-        if size > self._events_bytes:
+        if size > self._events_bytes and self._observations.has_room:
             self._events_bytes = size
             self._observe("events_bytes", size)
             time.sleep(_EVENT_RESOLUTION_SECONDS)

@@ -5,6 +5,7 @@ from ...protocols.vocabulary import Word
 TRACE_FILE = "trace.csv"
 OBSERVATIONS_FILE = "observations.jsonl"
 DEVICE_COLUMNS = ("used_mib", "power_watts", "utilization_percent")
+RESTARTED = "The sampler was lost and started again"  # in the exit record's `sampler_error`
 
 
 class Finding(Word):

@@ -1,4 +1,4 @@
-"""Read a trace, and decide whether it covers a run."""
+"""A trace's samples, as arrays."""
 
 import io
 from contextlib import suppress
@@ -7,12 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from .coverage import Coverage, CoverageCount
 from .format import DEVICE_COLUMNS, trace_header
 
 Floats = NDArray[np.float64]
-_SLOW_FACTOR = 1.5
-_FEW_GAPS = 10
-_JITTER_MS = 10
 
 
 @dataclass(frozen=True)
@@ -24,6 +22,7 @@ class Trace:
     used_mib: Floats
     power_watts: Floats | None = None
     utilization_percent: Floats | None = None
+    span_seconds: float = 0  # if a long trace was condensed: rows this far apart are no gap
 
     def fullest_mib(self) -> Floats:
         """At each sample, the used memory of the device that holds the most."""
@@ -37,68 +36,16 @@ class Trace:
         growth = self.used_mib - np.fmin.accumulate(self.used_mib, axis=0)
         return [largest(column) or 0 for column in growth.T]
 
-    def coverage(self, start_seconds: float, end_seconds: float) -> "Coverage":
+    def coverage(self, start_seconds: float, end_seconds: float) -> Coverage:
         """How well the samples cover a run between these times."""
-        if (np.diff(self.seconds) < 0).any():
-            return Coverage(damage="The trace's times go backwards.")
-        coverage = Coverage()
-        for number, column in enumerate(self.used_mib.T):
-            coverage.add(number, self.seconds[~np.isnan(column)], start_seconds, end_seconds)
-        return coverage
+        count = CoverageCount(self.used_mib.shape[1], start_seconds, end_seconds)
+        count.add(self.seconds, self.used_mib)
+        return count.finish()
 
-
-@dataclass
-class Coverage:
-    """The worst of a trace's devices, during one run."""
-
-    damage: str = ""  # the samples themselves cannot be trusted
-    longest_gap_ms: int | None = None
-    _longest_gap: str = ""
-    _missing_end: str = ""
-    _usual_gap_ms: float = 0
-
-    def add(self, number: int, times: Floats, start_seconds: float, end_seconds: float) -> None:
-        first = int(np.searchsorted(times, start_seconds, side="right")) - 1
-        last = int(np.searchsorted(times, end_seconds, side="left"))
-        covering = times[max(0, first) : last + 1]
-        if first < 0:
-            self._missing_end = f"Device {number} has no sample from before the run."
-            covering = np.append(start_seconds, covering)
-        if last == len(times):
-            stop = f"The samples of device {number} stop at {covering[-1]:.1f} s, before the end."
-            self._missing_end = self._missing_end or stop
-            covering = np.append(covering, end_seconds)
-        gaps_ms = np.round(np.diff(covering) * 1000)
-        if gaps_ms.size and gaps_ms.max() > (self.longest_gap_ms or 0):
-            self.longest_gap_ms, at = int(gaps_ms.max()), covering[gaps_ms.argmax()]
-            self._longest_gap = (
-                f"Device {number} has no sample for {self.longest_gap_ms:,} ms from {at:.1f} s."
-            )
-        if gaps_ms.size > 1:
-            self._usual_gap_ms = max(self._usual_gap_ms, _usual_gap_ms(np.sort(gaps_ms)))
-
-    def flaw(self, interval_ms: int, max_gap_ms: float) -> str:
-        """Why a peak could have gone unseen; empty if the trace is valid."""
-        if self.damage or self._missing_end:
-            return self.damage or self._missing_end
-        if (self.longest_gap_ms or 0) > max_gap_ms:
-            return self._longest_gap
-        if self._usual_gap_ms > max(_SLOW_FACTOR * interval_ms, interval_ms + _JITTER_MS):
-            return (
-                f"Most samples are {self._usual_gap_ms:,.0f} ms apart or more, not {interval_ms}."
-            )
-        return ""
-
-
-def _usual_gap_ms(sorted_ms: Floats) -> float:
-    """The median gap, or if it is longer, the median over time: a quick start-up has many gaps.
-
-    A few long blocks do not decide the latter, since `max_trace_gap_ms` is what limits those.
-    """
-    by_count = sorted_ms[(sorted_ms.size - 1) // 2]
-    elapsed = np.cumsum(np.minimum(sorted_ms, 10 * by_count))
-    middle = min(int(np.searchsorted(elapsed, elapsed[-1] / 2)), sorted_ms.size - _FEW_GAPS)
-    return float(max(by_count, sorted_ms[max(0, middle)]))
+    def mean_power_watts(self, samples: slice, device: int) -> float | None:
+        if self.power_watts is None or np.isnan(self.power_watts[samples, device]).all():
+            return None
+        return float(np.nanmean(self.power_watts[samples, device]))
 
 
 def largest(values: Floats) -> float | None:
@@ -117,7 +64,8 @@ def parse_trace(content: bytes, device_count: int, memory_only: bool = False) ->
     table[np.isinf(table)] = np.nan
     if memory_only:
         return Trace(table[:, 0], table[:, 1], table[:, 2:])
-    return Trace(table[:, 0], table[:, 1], *(table[:, 2 + n :: step] for n in range(step)))
+    used_mib, power_watts, utilization_percent = (table[:, 2 + n :: step] for n in range(step))
+    return Trace(table[:, 0], table[:, 1], used_mib, power_watts, utilization_percent)
 
 
 def _table(body: bytes, columns: list[int]) -> Floats:

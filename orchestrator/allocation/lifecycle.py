@@ -7,7 +7,8 @@ from contextlib import ExitStack, suppress
 
 from ...launch.supervisor.client import Interrupts, Supervision, catch_interrupts
 from ...launch.supervisor.descendants import Descendants
-from ...monitors.devices.base import DeviceError
+from ...launch.trainer import NodePlace
+from ...monitors.devices.base import Device, DeviceError
 from ...monitors.idle import IdleCheck, IdleWatch
 from ...protocols.errors import InputError
 from ...protocols.vocabulary import Reason
@@ -19,14 +20,18 @@ from ...results.store.liveness import age_seconds, identify
 from ...slurm.job_environment import own_cluster
 from ...slurm.site import Site
 from ..node_checks import granted_host_mib
+from ..nodes.peers import Peers, UnfitNodeError
+from ..nodes.run import Run
+from ..nodes.session import NodeSession, open_node_session
 from .admission import AllocationEndsError, require_ownership, wait_for_turn
 from .deadlines import Deadlines
 from .early_failures import repeated_early_failure
-from .node_session import NodeSession, open_node_session
-from .run import Run
 
 # Reasons to leave that mean nothing went wrong in this allocation.
-HARMLESS = (Reason.COMPLETED, Reason.ALREADY_TAKEN, Reason.OTHER_SUBMISSION, Reason.STOPPED)
+HARMLESS = (
+    *(Reason.COMPLETED, Reason.ALREADY_TAKEN, Reason.OTHER_SUBMISSION),
+    *(Reason.STOPPED, Reason.NOT_NEEDED),
+)
 _TAKEN = "Another allocation has taken the claim."
 _LEAST_FREE_BYTES = 64 * 2**20
 
@@ -42,10 +47,13 @@ def run_allocation(
     """Changes how this process treats signals and orphans, so give it a process of its own."""
     with catch_interrupts() as interrupts, ExitStack() as stack:
         started = time.monotonic() - age_seconds()
+        peers = node = None
         try:
-            node, unusable = stack.enter_context(open_node_session(campaign, site)), ""
-        except (DeviceError, OSError) as error:
-            node, unusable = None, str(error)
+            peers = Peers(campaign, site) if campaign.plan.protocol.allocation_nodes > 1 else None
+            place = peers.places[0] if peers else NodePlace()
+            node, unusable = stack.enter_context(open_node_session(campaign, site, place)), ""
+        except (DeviceError, OSError, UnfitNodeError) as error:
+            unusable = str(error)
         process = identify()
         own = records.Allocation(
             claim=index,
@@ -59,7 +67,7 @@ def run_allocation(
         )
         store, folder = campaign.store, records.ALLOCATIONS
         number = store.take_number(folder, lambda n: two_part.begin(store, folder, n, own))
-        allocation = _Allocation(campaign, number, own, interrupts, tell)
+        allocation = _Allocation(campaign, number, own, peers, interrupts, tell)
         with disk_reserve(campaign.folder):
             reason, detail = allocation.work(node, f"{process['host']}: {unusable}")
         end = allocation.end_record(reason, detail)
@@ -75,13 +83,14 @@ class _Allocation:
         campaign: Campaign,
         number: int,
         own: records.Allocation,
+        peers: Peers | None,
         interrupts: Interrupts,
         tell: Callable[[str], object],
     ) -> None:
         self._campaign, self._number, self._own = campaign, number, own
         self._interrupts, self._tell = interrupts, tell
         self._claim = campaign.plan.claims[own["claim"]]
-        self._descendants = Descendants()
+        self._peers, self._descendants = peers, Descendants()
         self._took_claim = False
 
     def work(self, node: NodeSession | None, why_unusable: str) -> tuple[str, str]:
@@ -95,13 +104,13 @@ class _Allocation:
             require_ownership(self._campaign, self._own["submission"])
             if node is None:
                 raise AllocationEndsError(Reason.WRONG_NODE, why_unusable)
-            idle, deadlines = self._check_readiness(node)
-            self._take_claim(node)
+            idle, deadlines, devices = self._check_readiness(node)
+            self._take_claim(devices)
             for position in range(len(self._claim.runs)):
                 if position:
                     self._require_ready(node, idle, deadlines)
                 idle = self._do_run(node, position, idle)
-        except AllocationEndsError as ending:
+        except (AllocationEndsError, UnfitNodeError) as ending:
             return ending.reason, ending.detail
         except InputError as error:
             cause = " ".join(map(str, error.problems))
@@ -113,6 +122,8 @@ class _Allocation:
 
     def end_record(self, reason: str, detail: str) -> records.AllocationEnd:
         runs = [records.run_folder(self._claim.index, n) for n in range(len(self._claim.runs))]
+        ranks = range(self._campaign.plan.protocol.allocation_nodes)
+        runs = [records.node_folder(run, rank) for run in runs for rank in ranks]
         kinds = (records.LAUNCH, records.EXIT, records.IDLE_AFTER, records.RESULT)
         names = [f"{run}/{kind}" for run in runs for kind in kinds if self._took_claim]
         return records.AllocationEnd(
@@ -123,7 +134,7 @@ class _Allocation:
             seconds=self._elapsed(),
         )
 
-    def _check_readiness(self, node: NodeSession) -> tuple[IdleCheck, Deadlines]:
+    def _check_readiness(self, node: NodeSession) -> tuple[IdleCheck, Deadlines, list[Device]]:
         """Every check comes before the claim, so that a bad node or a wrong path burns none."""
         if problems := node.node_problems():
             raise AllocationEndsError(Reason.WRONG_NODE, " ".join(map(str, problems)))
@@ -138,15 +149,16 @@ class _Allocation:
                 Reason.DISK, f"{self._campaign.folder} has no room for the evidence."
             )
         deadlines = Deadlines(self._campaign, self._number, self._own["started_monotonic"])
+        devices = self._peers.check(node) if self._peers else node.devices
         idle = self._wait_until_idle(watch)
         self._require_claim_open()
         self._require_ready(node, idle, deadlines)
-        return idle, deadlines
+        return idle, deadlines, devices
 
-    def _take_claim(self, node: NodeSession) -> None:
+    def _take_claim(self, devices: list[Device]) -> None:
         taken = records.TakenClaim(
             allocation=self._number,
-            devices=node.devices,
+            devices=devices,
             host_memory_mib=granted_host_mib(),
             after_seconds=self._elapsed(),
         )
@@ -158,7 +170,11 @@ class _Allocation:
         """Returns the idle check after the run, which also serves the next."""
         with node.prepared_run(self._claim, position, idle) as run:
             self._say(f"claim {self._claim.index}: {run.configuration_id}, seed {run.seed}")
-            supervision = run.execute(self._interrupts, self._descendants)
+            if self._peers:
+                slot = self._claim.index, position
+                supervision = self._peers.execute(run, slot, self._interrupts, self._descendants)
+            else:
+                supervision = run.execute(self._interrupts, self._descendants)
             watch = node.watch_idle()
         # If the driver names no pids, only idle GPUs after the run show that the memory was ours,
         # so the result waits for that check. Otherwise it is derived while the check is under way.
@@ -170,7 +186,7 @@ class _Allocation:
     def _conclude(self, run: Run, supervision: Supervision) -> None:
         if result := run.record_result():
             self._say(f"  {result['state']} ({result['reason']}) {result['detail']}".rstrip())
-            if result["reason"] == Reason.CONFIGURATION:
+            if result["reason"] in (Reason.CONFIGURATION, Reason.WRONG_SETTINGS):
                 self._stop_campaign(f"{run.configuration_id} failed on set-up: {result['detail']}")
             elif cause := repeated_early_failure(self._campaign, run.folder, result):
                 self._stop_campaign(cause)

@@ -25,6 +25,7 @@ from ...slurm.site import load_site
 from ...slurm.submitit_executors import local_executor
 from ..job import run_job
 from ..node_checks import source_spec
+from ..search_turns import choose_claim
 
 _POLL_SECONDS = 0.05
 
@@ -32,7 +33,7 @@ _POLL_SECONDS = 0.05
 def gpu_shares(campaign: Campaign) -> list[list[int]]:
     """The GPUs of each allocation that can run at the same time."""
     protocol = campaign.plan.protocol
-    most, size = protocol.resource_cap.max_concurrent_allocations, protocol.allocation_gpus
+    most, size = campaign.plan.most_at_once, protocol.allocation_gpus
     if campaign.rehearsal:
         return [[] for _ in range(most)]
     if protocol.device == "host":
@@ -79,11 +80,18 @@ class LocalScheduler:
     def _start_next(self) -> bool:
         if not self._free or not self._waiting or self._draining or History(self._campaign).stop:
             return False
-        index, gpus = self._waiting.popleft(), self._free.pop(0)
+        index = self._waiting.popleft()
+        if self._campaign.plan.protocol.search:
+            if (chosen := choose_claim(self._campaign)) is None:
+                return False
+            index = chosen
+        gpus = self._free.pop(0)
         folder, cap = self._campaign.folder, self._campaign.plan.protocol.resource_cap
         if gpus:  # submitit sets only CUDA's variable
             vendor = self._campaign.plan.protocol.vendor
             os.environ[vendor.visibility_variable] = ",".join(map(str, gpus))
+            for name in vendor.rival_variables:
+                os.environ.pop(name, None)
         executor = local_executor(folder / LOGS, self._site, cap, gpus)
         job = executor.submit(run_job, index, str(folder), self._site_file, self._submission, False)
         self._running[index] = job, gpus

@@ -8,12 +8,11 @@ from statistics import fmean
 from typing import Any
 
 from ...results.audit.slots import list_slots
+from ...results.audit.stored_results import StoredResults
 from ...results.audit.summary import Summary
-from ...results.run.outcome import RULE_VERSION
 from ...results.store.campaign import Campaign
-from ...results.store.files import BrokenRecordError, CachingStore
+from ...results.store.files import CachingStore
 from ...results.store.history import History
-from ...results.store.records import EXIT, RESULT, RunResult
 from ..queue_state import Activity, current_activity
 
 _LONGEST_QUEUE_POLL_SECONDS = 30
@@ -51,7 +50,7 @@ class StatusReader:
     def __init__(self, campaign: Campaign) -> None:
         self._campaign = campaign
         self._records = CachingStore(campaign.store.root, campaign.store.salt)
-        self._results: dict[str, RunResult] = {}
+        self.result = StoredResults(campaign).result
 
     def snapshot(self, queue: set[str] | None = None) -> History:
         """It lists the folders anew, so it is as fresh as any, but reads only the new records."""
@@ -67,10 +66,13 @@ class StatusReader:
             allocation["claim"]: time.time() - allocation["started_at"]
             for allocation in history.running_allocations.values()
         }
-        queued = set() if summary.stopped else set(summary.untaken_claims) & activity.queued_claims
+        queued = set() if summary.stopped else set(summary.untaken_claims)
+        if not (summary.search and activity.queued_claims):  # any turn takes the next choice
+            queued &= activity.queued_claims
         state_of = dict.fromkeys(queued, "queued") | dict.fromkeys(history.claims, "finished")
         state_of |= dict.fromkeys(running, "running")
-        counts = Counter(state_of.get(claim.index, "unsubmitted") for claim in summary.plan.claims)
+        wanted = summary.untaken_claims  # of a search, not those that it may never need
+        counts = Counter((dict.fromkeys(wanted, "unsubmitted") | state_of).values())
         ahead = queued | running.keys()
         return Status(
             summary=summary,
@@ -80,26 +82,6 @@ class StatusReader:
             at_work=bool(running or activity.jobs or activity.processes),
         )
 
-    def result(self, run: str) -> RunResult | None:
-        try:
-            if run not in self._results:
-                stored = self._campaign.store.read(f"{run}/{RESULT}")
-                if stored and stored.setdefault("rule_version", 1) == RULE_VERSION:
-                    self._results[run] = stored
-            return self._results.get(run) or self._derive(run)
-        except BrokenRecordError:
-            return None  # `audit` names it
-
-    def _derive(self, run: str) -> RunResult | None:
-        """For a run whose claim's process has not stored a result by today's rule."""
-        if not self._campaign.store.exists(f"{run}/{EXIT}"):
-            return None
-        from ...results.run.evidence import read_evidence  # numpy is slow to import
-        from ...results.run.result import run_result
-
-        evidence = read_evidence(self._campaign.store, run, memory_only=True)
-        return run_result(evidence) if evidence else None
-
 
 def _seconds_left(summary: Summary, running: dict[int, float], claims_ahead: int) -> float | None:
     durations = [
@@ -107,11 +89,11 @@ def _seconds_left(summary: Summary, running: dict[int, float], claims_ahead: int
         for cost in summary.allocations
         if cost.claims and cost.least_seconds and cost.claims[0] not in running
     ]
-    if not durations or not claims_ahead:
+    if not durations or not claims_ahead or summary.search:
         return None
     usual = fmean(durations)
     done = sum(min(elapsed, usual) for elapsed in running.values())
-    at_once = min(summary.plan.protocol.resource_cap.max_concurrent_allocations, claims_ahead)
+    at_once = min(summary.plan.most_at_once, claims_ahead)
     return round((usual * claims_ahead - done) / at_once)
 
 

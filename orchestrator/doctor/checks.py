@@ -52,7 +52,12 @@ def usual_executor(plan: Plan | None, site: Site) -> str:
 def check_site(site: Site, executor: str) -> Iterator[Check]:
     """With no protocol: could the site run verl on one GPU?"""
     plan = load_plan("host_capacity")
-    smallest = {"allocation_gpus": 1, "cpus_per_task": 1, "host_memory_mib": None}
+    smallest = {
+        "allocation_nodes": 1,
+        "allocation_gpus": 1,
+        "cpus_per_task": 1,
+        "host_memory_mib": None,
+    }
     plan = replace(plan, protocol=plan.protocol.model_copy(update=smallest))
     if executor == "slurm":
         yield from _slurm_checks(plan, site)
@@ -138,7 +143,7 @@ def _slurm_checks(plan: Plan, site: Site) -> Iterator[Check]:
 
 
 def _submit_limit_check(plan: Plan, site: Site) -> Check:
-    jobs, stated = len(plan.claims), site.max_submitted_jobs
+    jobs, stated = plan.most_allocations, site.max_submitted_jobs
     size = cluster_settings(site.cluster).max_array_size
     limit = job_limit(allocation_request(plan.protocol, site), jobs, size, stated)
     if limit is None:

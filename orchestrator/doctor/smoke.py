@@ -17,7 +17,7 @@ _START_UP_SECONDS = 180
 _OF_THE_WHOLE_CAMPAIGN = {
     *("planned_pairs", "planned_processes", "target_configurations", "configurations_sha256"),
     *("predictions", "prediction_seal_sha256", "prediction_origins", "original_protocol"),
-    *("original_protocol_sha256", "original_prediction_seal_sha256"),
+    *("original_protocol_sha256", "search", "original_prediction_seal_sha256"),
 }
 
 
@@ -26,7 +26,11 @@ def smoke_plan(plan: Plan) -> Plan:
     protocol = plan.protocol
     row = min(
         plan.configurations.values(),
-        key=lambda r: (-r.gpu_count, r.vllm_gpu_memory_utilization, r.actor_micro_batch),
+        key=lambda r: (
+            -r.gpu_count,
+            r.vllm_gpu_memory_utilization or 1,
+            r.actor_micro_batch or math.inf,
+        ),
     )
     any_column = protocol.trainer_description.is_users_command
     columns = None if any_column else set(Configuration.model_fields)

@@ -42,8 +42,8 @@ def freeze(
 ) -> Plan:
     """The frozen plan, whose warnings say what was left out. Never overwrites a file."""
     refuse([*_destination_problems(plan, out), *trainer_for(plan, site).plan_problems()])
-    document = _moved_document(plan, out.parent)
-    moved, notes = plan_from_content(_encoded(document), out), list[str]()
+    document = moved_document(plan, out.parent)
+    moved, notes = plan_from_content(encoded(document), out), list[str]()
     data, code = _files_to_pin(plan, moved, site, extra_files, pin_data, notes)
     predictions, origin = predictions_for(plan, site, sources, notes)
     seal = prediction_seal(predictions, moved.configurations) if predictions else None
@@ -59,7 +59,7 @@ def freeze(
         "data_sha256": {name: sha256_of_file(path) for name, path in data.items()},
         "implementation_sha256": {name: sha256_of_file(path) for name, path in code.items()},
     }
-    frozen = plan_from_content(_encoded(document), out)
+    frozen = plan_from_content(encoded(document), out)
     if not create_file(out, frozen.content):
         refuse(_destination_problems(plan, out))
     return replace(frozen, warnings=frozen.warnings + notes)
@@ -71,14 +71,14 @@ def _destination_problems(plan: Plan, out: Path) -> list[Problem]:
         cause, fix = "exists, and is never overwritten.", "give another name with --out."
     elif out.suffix.lower() != ".json":
         cause, fix = "would hold JSON.", "give a name ending in .json."
-    elif plan.protocol.trainer_description.is_users_command and elsewhere:
+    elif elsewhere and (plan.protocol.script or plan.protocol.trainer_description.is_users_command):
         cause, fix = "is not where the trainer's command runs.", f"put it in {plan.path.parent}."
     else:
         return []
     return [Problem(str(out), cause, fix)]
 
 
-def _moved_document(plan: Plan, folder: Path) -> dict[str, Any]:
+def moved_document(plan: Plan, folder: Path) -> dict[str, Any]:
     """The protocol's keys, with each relative path leading from `folder` to the same file."""
 
     def moved(name: Any) -> Any:
@@ -126,6 +126,7 @@ def _files_to_pin(
     )
     own = sorted(path for layer in _OWN_CODE for path in (PACKAGE / layer).rglob("*.py"))
     own = [path for path in own if path.relative_to(PACKAGE).parts[1] not in _ONLY_SHOWS]
+    own.append(PACKAGE / "estimate/gpus.py")  # a node's check knows GPUs by this table
     return data, code | {f"{OWN_PREFIX}{path.relative_to(PACKAGE)}": path for path in own}
 
 
@@ -138,6 +139,6 @@ def _fetched_revision(plan: Plan, site: Site, notes: list[str]) -> str | None:
     return None
 
 
-def _encoded(document: Mapping[str, Any]) -> bytes:
+def encoded(document: Mapping[str, Any]) -> bytes:
     stated = {key: value for key, value in document.items() if value not in (None, {})}
     return json.dumps(stated, indent=2, ensure_ascii=False).encode() + b"\n"

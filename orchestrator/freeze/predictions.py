@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...estimate.benchmark.seal import predictions_to_seal
+from ...estimate.benchmark.seal import predictions_to_seal, script_predictions_to_seal
 from ...launch.model_files import plan_models
 from ...protocols.errors import InputError, Problem, nearest, refuse
 from ...protocols.planning.plan import Plan
@@ -17,6 +17,7 @@ from ...protocols.planning.seals import (
 from ...protocols.reading.tables import read_table
 from ...protocols.reading.validation import validate
 from ...protocols.schema import SealedPrediction
+from ...protocols.verl.launched import stack_overrides
 from ...slurm.site import Site
 
 
@@ -84,7 +85,8 @@ def read_predictions(path: Path, plan: Plan) -> dict[str, SealedPrediction]:
 def _built_in(plan: Plan, site: Site, sources: PredictionSources, notes: list[str]) -> Predictions:
     protocol, rows = plan.protocol, plan.configurations.values()
     is_verl = protocol.trainer_description.is_verl
-    if not protocol.vendor.is_gpu or is_verl is False or not all(r.model_id for r in rows):
+    has_models = protocol.script or all(row.model_id for row in rows)
+    if not protocol.vendor.is_gpu or is_verl is False or not has_models:
         notes.append("rlvram seals no predictions of its own: it models verl on GPUs.")
         return {}
     folders = {name: str(m.folder) for name, m in plan_models(plan, site).items() if not m.on_hub}
@@ -93,8 +95,11 @@ def _built_in(plan: Plan, site: Site, sources: PredictionSources, notes: list[st
         for row in rows
     ]
     try:
+        if protocol.script:
+            return script_predictions_to_seal(plan, sources.calibrate)
+        overrides = stack_overrides(protocol.verl_overrides, protocol.allocation_nodes)
         predictions = predictions_to_seal(
-            located, protocol.model_revision, sources.calibrate, protocol.verl_overrides
+            located, protocol.model_revision, sources.calibrate, overrides
         )
     except InputError as error:
         last = Problem("predictions", "cannot be made.", "freeze with --no-predictions.")

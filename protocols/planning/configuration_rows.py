@@ -84,7 +84,7 @@ def inline_rows(given: list[dict[str, Any]] | dict[str, Any], place: str) -> lis
     for values in itertools.product(*axes.values()):
         row = dict(zip(axes, values, strict=True))
         prefix = [str(row["configuration_id"])] if "configuration_id" in row else []
-        name = "-".join(prefix + [_name_part(key, row[key]) for key in varied])
+        name = "-".join(prefix + [name_part(key, row[key]) for key in varied])
         rows.append((place, row | {"configuration_id": name or "base"}))
     return rows
 
@@ -127,6 +127,6 @@ def _plain_keys(row: Mapping[str, Any], place: str) -> dict[str, Any]:
     return plain
 
 
-def _name_part(key: str, value: Any) -> str:
+def name_part(key: str, value: Any) -> str:
     text = str(int(value)) if isinstance(value, bool) else str(value).strip()
     return re.sub(r"[^A-Za-z0-9_.+-]+", "_", _SHORT_NAMES.get(key, key) + text)

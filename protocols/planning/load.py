@@ -12,7 +12,9 @@ from ..hashing import sha256_of_bytes
 from ..reading.documents import MAX_DEPTH, parse_document
 from ..reading.encoding import expand_home, read_bytes
 from ..reading.validation import validate
-from ..schema import Protocol
+from ..schema import MAX_GPUS_PER_NODE, Protocol
+from ..search.candidates import search_problems
+from ..verl.scripts.columns import without_defaults
 from ..workloads import WORKLOADS
 from .configuration_rows import build_configurations, inline_rows, table_rows, unknown_settings
 from .format_1 import stated
@@ -43,11 +45,13 @@ def load_plan(protocol: str | Path) -> Plan:
 def plan_from_content(content: bytes, path: Path) -> Plan:
     """The plan of a protocol that is, or will be, stored at `path`."""
     protocol = parse_protocol(content, path)
+    refuse(_allocation_problems(protocol))
     warnings: list[str] = []
     rows = _apply_device(protocol, _configurations(protocol, path), warnings)
-    problems = [*_protocol_problems(protocol)]
+    problems = [*_protocol_problems(protocol), *search_problems(protocol, rows)]
     problems += [problem for row in rows for problem in _row_problems(protocol, row)]
-    if any(row.gpu_count > protocol.allocation_gpus for row in rows):
+    nodes = protocol.allocation_nodes
+    if any(row.gpu_count > protocol.allocation_gpus or row.gpu_count % nodes for row in rows):
         raise InputError(*problems)
     try:
         claims = plan_claims(protocol, rows)
@@ -76,6 +80,8 @@ def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Conf
         rows = inline_rows(given, f"{path}, configurations")
         if not trainer.is_users_command:
             refuse(unknown_settings(rows))
+    elif protocol.script and not protocol.prediction_origins:
+        rows = [(str(path), {"configuration_id": "script"})]
     elif protocol.prediction_origins and protocol.original_protocol:
         if depth >= MAX_DEPTH:
             cause = f"leads back to itself, or through more than {MAX_DEPTH} protocols."
@@ -91,6 +97,9 @@ def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Conf
     check_claim_limit(protocol, len(protocol.prediction_origins or rows))
     defaults = {"gpu_count": protocol.allocation_gpus, "model_id": protocol.model}
     configurations = build_configurations(rows, defaults)
+    if protocol.script:
+        written = (defaults | row for _, row in rows)
+        configurations = list(map(without_defaults, configurations, written))
     if protocol.prediction_origins:
         return _inherit(protocol.prediction_origins, configurations)
     return configurations
@@ -126,11 +135,23 @@ def _apply_device(
         for key, value in device.items()
         if any(getattr(row, key) not in (None, value) for row in rows)
     ]
+    if generic := protocol.vendor.generic_name:  # `predict` tells the vendor by the row's GPU
+        rows = [row.model_copy(update={"accelerator": row.accelerator or generic}) for row in rows]
     with_interval = {"gpu_monitor_interval_ms": DEFAULT_INTERVAL_MS} | device
     return [
         row.model_copy(update=device if row.gpu_monitor_interval_ms else with_interval)
         for row in rows
     ]
+
+
+def _allocation_problems(protocol: Protocol) -> Iterator[Problem]:
+    gpus, nodes = protocol.allocation_gpus, protocol.allocation_nodes
+    if gpus % nodes:
+        cause = f"is {gpus}, which does not divide among {nodes} nodes."
+        yield Problem("allocation_gpus", cause, f"count all nodes' GPUs: a multiple of {nodes}.")
+    elif protocol.gpus_per_node > MAX_GPUS_PER_NODE:
+        cause = f"is {gpus}, and should be at most {MAX_GPUS_PER_NODE} for each node."
+        yield Problem("allocation_gpus", cause, "lower it, or raise allocation_nodes.")
 
 
 def _protocol_problems(protocol: Protocol) -> Iterator[Problem]:
@@ -143,6 +164,10 @@ def _protocol_problems(protocol: Protocol) -> Iterator[Problem]:
         cause = f"leaves no time for a run: payload, cleanup and warning need {needed:g} s."
         fix = "raise it, or lower payload_timeout_seconds."
         yield Problem("resource_cap.wall_minutes_per_allocation", cause, fix)
+    if protocol.script and protocol.trainer != "verl":
+        yield Problem("script", "needs the trainer verl.", "remove one of the two.")
+    if protocol.script and protocol.workloads:
+        yield Problem("workloads", "has no effect: a script brings its own data.", "remove it.")
     if protocol.verl_overrides and not protocol.trainer_description.is_verl:
         yield Problem("verl_overrides", "has no effect on this trainer.", "remove it.")
 
@@ -152,13 +177,16 @@ def _row_problems(protocol: Protocol, row: Configuration) -> Iterator[Problem]:
     if row.gpu_count > protocol.allocation_gpus:
         cause = f"gpu_count {row.gpu_count} is more than allocation_gpus."
         yield Problem(place, cause, f"use {protocol.allocation_gpus} or fewer, or allocate more.")
+    if row.gpu_count % (nodes := protocol.allocation_nodes):
+        cause = f"gpu_count {row.gpu_count} does not divide among {nodes} nodes."
+        yield Problem(place, cause, f"count all nodes' GPUs: a multiple of {nodes}.")
     if (row.gpu_monitor_interval_ms or 0) >= protocol.max_trace_gap_ms:
         cause = "gpu_monitor_interval_ms is not below max_trace_gap_ms, so no trace can be valid."
         yield Problem(place, cause, "sample more often, or allow longer gaps.")
     trainer = protocol.trainer_description
     if trainer.needs_model and row.model_id is None:
         yield Problem("model", "is missing.", "add a Hugging Face id or a model's folder.")
-    elif trainer.needs_model and protocol.model not in (None, row.model_id):
+    elif (trainer.needs_model or protocol.script) and protocol.model not in (None, row.model_id):
         cause = f"model_id {row.model_id!r} is not the protocol's model {protocol.model!r}."
         yield Problem(place, cause, "make them agree, or leave the column out.")
     yield from trainer.row_problems(row)
@@ -181,7 +209,7 @@ def _count_problems(plan: Plan) -> Iterator[Problem]:
             yield Problem(key, cause, f"set it to {actual}, or correct the plan.")
     if plan.max_reserved_gpu_hours > cap.maximum_reserved_gpu_hours + 1e-9:
         cause = (
-            f"is {cap.maximum_reserved_gpu_hours:g}, but {len(plan.claims)} claims × "
+            f"is {cap.maximum_reserved_gpu_hours:g}, but {plan.most_allocations} claims × "
             f"{protocol.allocation_gpus} GPUs × {cap.wall_minutes_per_allocation} min can reserve "
             f"{plan.max_reserved_gpu_hours:g} GPU-hours."
         )

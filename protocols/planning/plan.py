@@ -1,13 +1,14 @@
 """The plan: a protocol's configurations and seeds, as claims in a balanced random order."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..configuration import Configuration
 from ..designs import DESIGNS
-from ..errors import InputError, Problem
+from ..errors import InputError, Problem, refuse
 from ..schema import Protocol
+from ..search.candidates import most_runs
 from .randomization import balanced_orders, balanced_subsets, shuffled
 
 MAX_CLAIMS = 100_000
@@ -55,9 +56,20 @@ class Plan:
         return len(self.claims) if self.protocol.runs_per_claim == 2 else 0
 
     @property
+    def most_allocations(self) -> int:
+        """A search takes only some of its claims."""
+        is_search = self.protocol.search is not None
+        return most_runs(self.protocol, len(self.configurations)) if is_search else len(self.claims)
+
+    @property
+    def most_at_once(self) -> int:
+        """Each choice of a search waits for the run before it."""
+        return 1 if self.protocol.search else self.protocol.resource_cap.max_concurrent_allocations
+
+    @property
     def max_reserved_gpu_hours(self) -> float:
         minutes = self.protocol.resource_cap.wall_minutes_per_allocation
-        return len(self.claims) * self.protocol.allocation_gpus * minutes / 60
+        return self.most_allocations * self.protocol.allocation_gpus * minutes / 60
 
 
 def check_claim_limit(protocol: Protocol, configuration_count: int) -> None:
@@ -71,14 +83,49 @@ def plan_claims(protocol: Protocol, configurations: Iterable[Configuration]) -> 
     # Sorted, so that the seeds alone decide the plan and the order of rows does not.
     rows = sorted(configurations, key=lambda row: row.configuration_id)
     groups = DESIGNS[protocol.design].groups(rows, protocol.trainer_description.is_users_command)
-    units = [(seed, group) for group in groups for seed in sorted(protocol.evaluation_seeds)]
+    refuse(_skipping_problems(protocol, groups))
+    units = [(seed, group) for group in groups for seed in _seeds_of(group[0], protocol)]
     strata = [(group[0].workload_id, group[0].configuration_id) for _, group in units]
     smaller_first = balanced_orders(strata, protocol.order_seed)
-    sizes = [row.gpu_count for _, group in units for row in group]
-    subsets = iter(balanced_subsets(sizes, protocol.allocation_gpus, protocol.subset_seed))
+    nodes, each = protocol.allocation_nodes, protocol.gpus_per_node
+    sizes = [row.gpu_count // nodes for _, group in units for row in group]
+    subsets = (  # the same places on every node
+        tuple(node * each + ordinal for node in range(nodes) for ordinal in subset)
+        for subset in balanced_subsets(sizes, each, protocol.subset_seed)
+    )
     arranged = []
     for (seed, group), ascending in zip(units, smaller_first, strict=True):
         runs = tuple(PlannedRun(r.configuration_id, r.gpu_count, next(subsets)) for r in group)
         arranged.append((seed, group[0].workload_id, runs if ascending else runs[::-1]))
     order = shuffled(range(len(units)), protocol.acquisition_seed, "acquisition")
     return [Claim(index, *arranged[position]) for index, position in enumerate(order)]
+
+
+def _seeds_of(row: Configuration, protocol: Protocol) -> list[int]:
+    skipped = protocol.skipped_seeds.get(row.configuration_id, ())
+    return sorted(set(protocol.evaluation_seeds).difference(skipped))
+
+
+def _skipping_problems(protocol: Protocol, groups: list[list[Configuration]]) -> Iterator[Problem]:
+    """An entry that names none of the protocol's seeds has no effect, as in a smoke test."""
+    seeds = set(protocol.evaluation_seeds)
+    skipping = [name for name, own in protocol.skipped_seeds.items() if seeds.intersection(own)]
+    if not skipping:
+        return
+    group_of = {row.configuration_id: group for group in groups for row in group}
+    for name in skipping:
+        place, left = (
+            f"skipped_seeds.{name}",
+            [_seeds_of(r, protocol) for r in group_of.get(name, ())],
+        )
+        if protocol.search:
+            yield Problem(
+                place, "cannot be in a search, whose answer needs every seed.", "remove it."
+            )
+        elif not left:
+            yield Problem(place, "is not a configuration.", "remove or rename it.")
+        elif left[0] != left[-1]:
+            fix = 'make them agree, or set design to "single".'
+            yield Problem(place, "differs between the two configurations of a pair.", fix)
+        elif not left[0]:
+            yield Problem(place, "leaves no seed to run.", "remove the configuration instead.")

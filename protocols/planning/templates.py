@@ -2,14 +2,19 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from ..vendors import vendor_named
 
 PAYLOAD_SECONDS = 1500  # as in the published host-capacity protocol
-_MINUTES_AROUND_RUNS = 5
+MINUTES_AROUND_RUNS = 5
 CPUS_PER_GPU = 16
-_HOST_MIB_PER_GPU = 96 * 1024
-_MARGIN = 0.95
+HOST_MIB_PER_GPU = 96 * 1024
+MARGIN = 0.95
 
 _TEMPLATE = """\
 # Edit, check with `rlvram plan` and `rlvram predict`, and pin with `rlvram freeze`.
@@ -41,6 +46,7 @@ subset_seed: 2
 acquisition_seed: 3
 
 # A node whose GPUs differ from this takes no claim. `nvidia-smi -L` gives the name.
+device: {device}
 accelerator: {accelerator}
 device_capacity_mib: {capacity_mib}
 memory_margin_limit_mib: {limit_mib}  # the highest peak that counts as within_margin
@@ -56,6 +62,23 @@ resource_cap:
   max_concurrent_allocations: 3
   maximum_reserved_gpu_hours: {gpu_hours}  # a plan that could reserve more is refused
 """
+_SCRIPT_COMMENTS = {
+    "script": "It runs unchanged, in this file's folder. `rlvram plan` checks it.",
+    "configurations": "Only these columns override the script. Add rows to compare settings.",
+    "evaluation_seeds": "A label needs every one of them.",
+    "device_capacity_mib": "A node whose devices differ from this takes no claim.",
+    "allocation_gpus": "What each allocation asks Slurm for.",
+    "resource_cap": "A run needs time for the start-up and its steps.",
+}
+
+
+def script_protocol_text(document: Mapping[str, Any]) -> str:
+    """A script's protocol as commented YAML."""
+    parts = []
+    for key, value in document.items():
+        comment = f"\n# {_SCRIPT_COMMENTS[key]}\n" if key in _SCRIPT_COMMENTS else ""
+        parts.append(comment + yaml.safe_dump({key: value}, sort_keys=False, allow_unicode=True))
+    return "".join(parts).lstrip()
 
 
 @dataclass(frozen=True)
@@ -77,13 +100,14 @@ class Starter:
         runs_per_claim = 2 if len(self.gpu_counts) == 2 else 1
         axes = self.workloads, self.gpu_counts, self.micro_batches, self.utilizations, self.seeds
         claims, gpus = math.prod(map(len, axes)) // runs_per_claim, max(self.gpu_counts)
-        wall_minutes = runs_per_claim * PAYLOAD_SECONDS // 60 + _MINUTES_AROUND_RUNS
+        wall_minutes = runs_per_claim * PAYLOAD_SECONDS // 60 + MINUTES_AROUND_RUNS
         values = vars(self) | {
             "design": "paired" if runs_per_claim == 2 else "single",
-            "limit_mib": int(self.capacity_mib * _MARGIN),
+            "device": vendor_named(self.accelerator),
+            "limit_mib": int(self.capacity_mib * MARGIN),
             "gpus": gpus,
             "cpus": gpus * CPUS_PER_GPU,
-            "host_mib": gpus * _HOST_MIB_PER_GPU,
+            "host_mib": gpus * HOST_MIB_PER_GPU,
             "payload_seconds": PAYLOAD_SECONDS,
             "wall_minutes": wall_minutes,
             "gpu_hours": math.ceil(claims * gpus * wall_minutes / 60),

@@ -119,6 +119,20 @@ def _digest(text: str) -> str:
     return text.lower()
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    """The leading numbers of a version: 0, 10 and 0 for 0.10.0.dev0."""
+    match = re.match(r"v?(\d{1,9}(?:\.\d{1,9})+)", version)
+    return tuple(map(int, match[1].split("."))) if match else ()
+
+
+def _version(value: Any) -> str:
+    if isinstance(value, float) and value in (0.1, 0.2, 0.3):
+        raise ValueError(f"could be {value} or {value}0; write all three parts, as in {value}0.0")
+    if not release_of(text := _line(value)):
+        raise ValueError("should be a version, such as 0.9.1")
+    return text.removeprefix("v")
+
+
 def _keyword(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -134,4 +148,5 @@ Line = Annotated[str, BeforeValidator(_line)]
 Description = Annotated[str, BeforeValidator(_description)]
 Name = Annotated[Line, AfterValidator(_name)]
 Digest = Annotated[Line, AfterValidator(_digest)]
+Version = Annotated[str, BeforeValidator(_version)]
 AnyCase = BeforeValidator(_keyword)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from ..batch_rules import divisors, split_problems
-from ..configuration import Configuration
+from ..configuration import FIRST_WITH_V1, Configuration
 from ..errors import Problem
+from ..reading.field_types import release_of
 from .keys import TOTAL_EPOCHS
 
 VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -13,7 +14,10 @@ VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 def verl_problems(row: Configuration) -> Iterator[Problem]:
     place = f"configuration {row.configuration_id}"
     micro_batches = ("actor_micro_batch", "rollout_logprob_micro_batch", "ref_logprob_micro_batch")
-    yield from split_problems(row, micro_batches)
+    used = () if row.use_dynamic_bsz else micro_batches[: 2 + row.use_kl_loss]
+    yield from split_problems(row, used, row.sequence_parallel_size)
+    if row.force_response_length and row.verl_version:
+        yield from release_problems(row, release_of(row.verl_version))
     if row.gpu_count % row.rollout_tp_size:
         cause = f"rollout_tp_size {row.rollout_tp_size} does not divide {row.gpu_count} GPUs."
         yield Problem(place, cause, f"use one of {divisors(row.gpu_count)}.")
@@ -30,6 +34,27 @@ def verl_problems(row: Configuration) -> Iterator[Problem]:
     if row.lora_rank > VLLM_LORA_RANKS[-1]:
         cause = f"lora_rank {row.lora_rank} is more than vLLM serves."
         yield Problem(place, cause, f"use {VLLM_LORA_RANKS[-1]} or less.")
+
+
+def mini_batch_problems(row: Configuration, mini_batch_size: int | None) -> list[Problem]:
+    """`verl_problems`, for a launch that may update the actor on a part of the batch at a time."""
+    problems = list(verl_problems(row))
+    if mini_batch_size and not problems and not row.use_dynamic_bsz:
+        update = row.model_copy(update={"train_batch_size": mini_batch_size})
+        problems += split_problems(update, ("actor_micro_batch",), row.sequence_parallel_size)
+    return problems
+
+
+def release_problems(row: Configuration, release: tuple[int, ...]) -> Iterator[Problem]:
+    """The columns that this release of verl would silently ignore."""
+    wanted = {
+        "force_response_length": row.force_response_length,
+        "verl_trainer v1": row.verl_trainer == "v1",
+    }
+    for name, is_wanted in wanted.items():
+        if is_wanted and release < FIRST_WITH_V1:
+            cause = f"has {name}, which verl before 0.9 cannot do."
+            yield Problem(f"configuration {row.configuration_id}", cause, "use verl 0.9.1.")
 
 
 def rows_needed(row: Configuration) -> int:

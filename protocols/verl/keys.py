@@ -2,17 +2,19 @@
 
 from pydantic import BaseModel
 
-from ..configuration import Alias, Configuration, Hydra
+from ..configuration import LATER_COLUMNS, Alias, Configuration, Hydra
 from .stack import Stack
 
 MODEL = "actor_rollout_ref.model"
 ACTOR = "actor_rollout_ref.actor"
 ROLLOUT = "actor_rollout_ref.rollout"
 REF = "actor_rollout_ref.ref"
+CRITIC = "critic"
 VLLM = f"{ROLLOUT}.engine_kwargs.vllm"
 RAY_INIT = "ray_kwargs.ray_init"
 RAY_VARIABLES = f"{RAY_INIT}.runtime_env.env_vars"
 STORAGE_UNITS = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
+ADVANTAGE = "algorithm.adv_estimator"
 USE_V1 = "trainer.use_v1"
 TOTAL_EPOCHS = 20
 
@@ -36,11 +38,14 @@ def _keys(model: type[BaseModel], name: str, kind: type[Hydra | Alias]) -> list[
 
 COLUMN_KEYS = {name: keys for name in _COLUMNS if (keys := _keys(Configuration, name, Hydra))}
 COLUMN_ALIASES = {name: _keys(Configuration, name, Alias) for name in _COLUMNS}
+# A protocol of format 1 could set the later columns only by their keys, and still may.
+LATER_KEYS = {name: keys[0] for name, keys in COLUMN_KEYS.items() if name in LATER_COLUMNS}
 STACK_KEYS = {name: key for name in Stack.model_fields for key in _keys(Stack, name, Hydra)}
 
 # Of verl 0.9.1's ppo_trainer config, where they bear on memory; a test compares them with it.
 _DEFAULTS: dict[str, object] = {
     **{key: Stack.model_fields[name].default for name, key in STACK_KEYS.items()},
+    **{key: Configuration.model_fields[name].default for name, key in LATER_KEYS.items()},
     **{
         _full(mark.key): mark.verl_default
         for field in (*Configuration.model_fields.values(), *Stack.model_fields.values())
@@ -48,13 +53,11 @@ _DEFAULTS: dict[str, object] = {
         if isinstance(mark, Hydra) and mark.verl_default is not None
     },
     "algorithm.adv_estimator": "gae",
-    "trainer.nnodes": 1,
-    f"{MODEL}.lora.merge": False,
-    f"{ACTOR}.fsdp_config.reshard_after_forward": True,
-    f"{ACTOR}.fsdp_config.fsdp_size": -1,
+    f"{ACTOR}.ppo_mini_batch_size": 256,
     f"{ROLLOUT}.dtype": "bfloat16",
     f"{ROLLOUT}.pipeline_model_parallel_size": 1,
 }
+del _DEFAULTS[STACK_KEYS["engine"]]  # verl has none
 VERL_DEFAULTS = {key: str(value).lower() for key, value in _DEFAULTS.items()}
 
 SEEDS = (

@@ -1,136 +1,167 @@
-"""The arguments that a launch script gives to verl. The script is read, never run."""
+"""How a launch script starts verl. The script is read, never run."""
 
 import re
-from collections.abc import Mapping
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import InputError, Problem
-from .shell_words import UNKNOWN, ShellError, WordReader
+from ..shell.commands.programs import program_of
+from ..shell.files import MAX_SCRIPT_CHARACTERS
+from ..shell.reader import read_shell_script
+from ..shell.shell import Call, Findings
+from ..shell.unknown import (
+    OVERRIDE,
+    UNKNOWN,
+    doubt,
+    merge_lists,
+    not_given,
+    plain,
+    settled,
+    shown,
+    unknown,
+    unknown_source,
+)
 
-MAX_SCRIPT_CHARACTERS = 2**20
+__all__ = ["MAX_SCRIPT_CHARACTERS", "UNKNOWN", "Launch", "read_script", "shown", "unknown_source"]
 
-_BLANKS = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
-_END_OF_COMMAND = re.compile(r"[\n;|()]|&(?!>)|\Z")
-_HERE_DOCUMENT = re.compile(r"<<-?[ \t]*[\"'\\]?(\w+)[\"']?")
-_REDIRECTION = re.compile(r"(?:\d{0,4}|&)[<>]+[&|]?[ \t]*")
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(\(?)", re.ASCII)
-_ARRAY_END = re.compile(r"\)")
-_NEW_LINE = re.compile(r"\n")
-_ENTRY_POINT = re.compile(r"(?:verl|recipe)[\w./]*[./]main_\w+(?:\.py)?$")
-_OVERRIDE = re.compile(r"[+~]*[\w.]+=")
-
-_DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
-_OPENERS = ("if", "case", "for", "while", "until")
-_CLOSERS = ("fi", "esac", "done")
-_JOINERS = ("then", "else", "elif", "do", "{", "}", "!")
-
-
-def launch_arguments(text: str, place: str, environment: Mapping[str, str]) -> list[str]:
-    """What follows verl's entry point. A file of nothing but overrides is its own answer."""
-    if len(text) > MAX_SCRIPT_CHARACTERS:
-        cause = f"is longer than the limit of {MAX_SCRIPT_CHARACTERS >> 20} MiB."
-        raise InputError(Problem(place, cause, "give the overrides themselves."))
-    script = _Script(text, {name: [value] for name, value in environment.items()})
-    try:
-        commands = script.commands()
-    except (ShellError, RecursionError) as error:
-        line = text.count("\n", 0, script.position) + 1
-        cause = f"{error}." if isinstance(error, ShellError) else "nests too deeply."
-        place += f", line {line}"
-        raise InputError(Problem(place, cause, "check it with bash -n.")) from None
-    launches = {
-        tuple(command[index + 1 :])
-        for command in commands
-        for index, word in enumerate(command)
-        if _ENTRY_POINT.search(word[-200:]) and command[0] != "echo"
-    }
-    words = [word for command in commands for word in command]
-    if not launches and words and all(map(_OVERRIDE.match, words)):
-        return words
-    if len(launches) != 1:
-        cause = f"starts verl.trainer.main_ppo in {len(launches)} ways."
-        cause = cause if launches else "does not start verl.trainer.main_ppo."
-        raise InputError(Problem(place, cause, "give a script with one launch, or its overrides."))
-    return list(launches.pop())
+_MAX_READINGS = 12
+_MAX_LAUNCHES = 200
+_VERLS_ENTRY = re.compile(r"(?:^|[./])(?:main_ppo\w*|recipe[./][\w./]*main\w*)(?:\.py)?$")
+_OTHER_ENTRY = re.compile(r"main_generation|main_eval|sft_trainer|model_merger")
+_VERLS_KEY = re.compile(
+    r"[+~]*(actor_rollout_ref\.[\w.]+|algorithm\.adv_estimator|trainer\.n_gpus_per_node"
+    r"|data\.(train_batch_size|max_response_length))="
+)
+_NO_LAUNCHERS = ("grep", "pgrep", "pkill", "sed", "cp", "mv", "ln", "ls", "cat", "diff", "git")
+_SHELLS_OWN = ("PWD", "OLDPWD", "_")
 
 
-class _Script(WordReader):
-    """Conditions are not evaluated: what a branch or a loop changes is unknown afterwards."""
+@dataclass(frozen=True)
+class Launch:
+    """How a script starts verl. Any word may hold UNKNOWN."""
 
-    def __init__(self, text: str, variables: dict[str, list[str]]) -> None:
-        super().__init__(text, variables)
-        self._open_blocks = 0
-        self._after_condition = False
-        self._here_documents: list[str] = []
-
-    def commands(self) -> list[list[str]]:
-        commands = []
-        while self.position < len(self.text):
-            command = self._command()
-            commands.append(command)
-            for flag, word in pairwise(command):
-                if flag in ("-c", "-lc") and "main_" in word:
-                    commands += _Script(word, dict(self.variables)).commands()
-        return commands
-
-    def _command(self) -> list[str]:
-        words: list[str] = []
-        while self.match(_BLANKS) and not (end := self.match(_END_OF_COMMAND)):
-            declares = not words or words[0] in _DECLARATIONS
-            if document := self.match(_HERE_DOCUMENT):
-                self._here_documents.append(document[1])
-            elif self.match(_REDIRECTION):
-                self.fields()
-            elif declares and (assignment := self.match(_ASSIGNMENT)):
-                self._assign(*assignment.groups())
-            else:
-                words += self.fields()
-                while words and words[0] in (*_OPENERS, *_CLOSERS, *_JOINERS):
-                    self._enter(words.pop(0))
-        if words[:1] == ["unset"]:
-            self.variables.update({name: [] for name in words[1:]})
-        self._after_condition = self.text.endswith(("&&", "||"), 0, self.position)
-        if end and end[0] == "\n":
-            self._skip_here_documents()
-        return words
-
-    def _enter(self, keyword: str) -> None:
-        self._open_blocks += (keyword in _OPENERS) - (keyword in _CLOSERS)
-        if keyword == "for" and self.match(_BLANKS):
-            self.variables[self.value()] = [UNKNOWN]
-
-    def _assign(self, name: str, appends: str, is_array: str) -> None:
-        old = self.variables.get(name, [])
-        new = self._array() if is_array else [self.value()]
-        conditional = self._open_blocks > 0 or self._after_condition
-        if is_array and conditional:
-            kept = old if appends else list(map(_without_value, old))
-            new = kept + list(map(_without_value, new))
-        elif is_array:
-            new = old + new if appends else new
-        elif appends:
-            new = ["".join(old[:1]) + (UNKNOWN if conditional else new[0])]
-        elif conditional and new != old:
-            new = [UNKNOWN]
-        self.variables[name] = new
-
-    def _array(self) -> list[str]:
-        elements: list[str] = []
-        while self.match(_BLANKS) and not self.match(_ARRAY_END):
-            start = self.position
-            if not self.match(_NEW_LINE):
-                elements += self.fields()
-            if self.position == start:
-                raise ShellError("has an array that is not closed")
-        return elements
-
-    def _skip_here_documents(self) -> None:
-        while self._here_documents:
-            end = re.compile(rf"^\t*{self._here_documents.pop(0)}$", re.MULTILINE)
-            found = end.search(self.text, self.position)
-            self.position = found.end() if found else len(self.text)
+    arguments: list[str]  # the words after the entry point
+    entry: str  # a module or a file; empty for a file of nothing but overrides
+    files: list[Path]  # the script, and all that it sources or calls
+    variables: dict[str, str] = field(default_factory=dict)  # what it exports to the launch
+    commands: list[list[str]] = field(default_factory=list)  # every program that may run
+    wrappers: list[str] = field(default_factory=list)  # such as "srun", outermost first
+    assumptions: list[str] = field(default_factory=list)
+    unset: list[str] = field(default_factory=list)  # variables that it takes from the launch
 
 
-def _without_value(element: str) -> str:
-    key = _OVERRIDE.match(element)
-    return (key[0] if key else "") + UNKNOWN
+class _Start(NamedTuple):
+    """A call, divided at its entry point."""
+
+    call: Call
+    entry: str
+    arguments: list[str]
+    is_python: bool
+
+
+def read_script(
+    path: Path, environment: Mapping[str, str], arguments: Sequence[str] = ()
+) -> Launch:
+    """The launch of `bash PATH ARGUMENTS` in that environment.
+
+    A script that stops for want of a variable or an argument gets it, with an unknown value.
+    """
+    given, words, steps, problems = dict(environment), list(arguments), 0.0, []
+    for _ in range(_MAX_READINGS):
+        findings = read_shell_script(path, given, words, steps)
+        if findings.only_words is not None:
+            return Launch([*map(settled, findings.only_words), *arguments], "", [path])
+        if starts := _starts(findings.calls):
+            return _launch(path, starts, findings, given)
+        problems.append(_why_no_launch(path, findings))
+        steps, name = findings.steps, next(iter(findings.demanded), "")
+        if name.isidentifier() and name not in given:
+            given[name] = not_given(name)
+        elif findings.last_exit and findings.reads_arguments:
+            words.append(not_given(str(len(words) + 1)))
+        else:
+            break
+    raise InputError(problems[0])
+
+
+def _divided(call: Call) -> _Start:
+    words = call.words
+    end = next((at for at, word in enumerate(words) if _VERLS_KEY.match(word)), len(words))
+    for at, word in enumerate(words[:end]):
+        is_module = at > 0 and words[at - 1] in ("-m", "--module") and not word.startswith("torch.")
+        if is_module or (plain(word).endswith(".py") and not OVERRIDE.match(word)):
+            return _Start(call, word, words[at + 1 :], True)
+    # An entry that is unknown, or a command that the project installs.
+    at = next((at for at, word in enumerate(words) if at and OVERRIDE.match(word)), 1)
+    at = next((i for i in range(1, at) if words[i].startswith(("--config", "-c"))), at)
+    return _Start(call, words[at - 1], words[at:], False)
+
+
+def _starts(calls: list[Call]) -> list[_Start]:
+    found = []
+    for call in calls:
+        if call.starts_another or program_of(call.words[0]) in _NO_LAUNCHERS:
+            continue
+        start = _divided(call)
+        entry = shown(start.entry)[-200:]
+        is_verl = _VERLS_ENTRY.search(entry) or any(map(_VERLS_KEY.match, start.arguments))
+        if is_verl and not _OTHER_ENTRY.search(entry):
+            found.append(start)
+    return [start for start in found if start.is_python] or found
+
+
+def _launch(
+    path: Path, starts: list[_Start], findings: Findings, environment: Mapping[str, str]
+) -> Launch:
+    """What all the launches have in common. Whatever differs between them is unknown."""
+    lists = list(dict.fromkeys(tuple(start.arguments) for start in starts))
+    if len(lists) > _MAX_LAUNCHES:
+        cause = f"starts verl in more than {_MAX_LAUNCHES} ways."
+        raise InputError(Problem(str(path), cause, "give a script with one launch."))
+    places = ", ".join(list(dict.fromkeys(start.call.place for start in starts))[:3])
+    mark = unknown(f"differs between the script's {len(lists)} launches ({places})")
+    arguments = reduce(partial(merge_lists, mark=mark), lists[1:], list(lists[0]))
+    entries = list(dict.fromkeys(settled(start.entry) for start in starts))
+    exported = [start.call.variables for start in starts]
+    variables = {}
+    for name in dict.fromkeys(name for each in exported for name in each):
+        values = {each.get(name) for each in exported}
+        is_own = name in findings.assigned or values != {environment.get(name)}
+        if is_own and name not in (*_SHELLS_OWN, *findings.from_slurm):
+            variables[name] = settled(values.pop() or "") if len(values) == 1 else mark
+    lost = {*environment, *findings.unset} - {*_SHELLS_OWN}
+    commands = dict.fromkeys(tuple(map(settled, call.words)) for call in findings.calls)
+    return Launch(
+        arguments=list(map(settled, arguments)),
+        entry=entries[0] if len(entries) == 1 else mark,
+        files=list(findings.files),
+        variables=variables,
+        commands=list(map(list, commands)),
+        wrappers=list(dict.fromkeys(name for start in starts for name in start.call.wrappers)),
+        assumptions=list(dict.fromkeys(findings.assumptions)),
+        unset=sorted(name for name in lost if any(name not in each for each in exported)),
+    )
+
+
+def _why_no_launch(path: Path, findings: Findings) -> Problem:
+    fix = "give the script that starts verl's trainer, or its overrides."
+    starts = [_divided(call) for call in findings.calls if not call.starts_another]
+    entries = [shown(start.entry)[:100] for start in starts if start.is_python]
+    other = next(filter(_OTHER_ENTRY.search, entries), None)
+    unknown_programs = [call.words[0] for call in findings.calls if doubt(call.words[0])]
+    if other:
+        cause = f"starts {other}, which is not reinforcement learning."
+    elif findings.last_exit:
+        cause = f"does not start verl: it stops at {findings.last_exit}."
+        fix = "give it the arguments and exported variables that it asks for there."
+    elif findings.unread:
+        cause = f"does not start verl itself, and {findings.unread[-1][:200]} is not here."
+        fix = "run this in the folder where the script is started, or give that other script."
+    elif unknown_programs:
+        cause = f"runs a command that {unknown_source(unknown_programs[-1])}."
+    else:
+        cause = "does not start verl.trainer.main_ppo, or another module with verl's overrides."
+    return Problem(str(path), cause, fix)

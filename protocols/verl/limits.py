@@ -15,6 +15,7 @@ from ..errors import Problem
 from . import workarounds
 from .keys import (
     ACTOR,
+    LATER_KEYS,
     MODEL,
     RAY_INIT,
     REF,
@@ -26,13 +27,14 @@ from .keys import (
     VERL_DEFAULTS,
     VLLM,
 )
+from .launched import contradictions, with_columns
 from .overrides import Overrides
 from .workarounds import AGENT_WORKERS, BUCKET_MIB, LAYERED_SUMMON, is_layered
 
 BATCHED_TOKENS = STACK_KEYS["max_num_batched_tokens"]
-DYNAMIC_BATCH = STACK_KEYS["use_dynamic_bsz"]
-TOKEN_BUDGET = STACK_KEYS["max_tokens_per_gpu"]
-SEQUENCE_PARALLEL = STACK_KEYS["sequence_parallel"]
+DYNAMIC_BATCH = LATER_KEYS["use_dynamic_bsz"]
+TOKEN_BUDGET = LATER_KEYS["max_tokens_per_gpu"]
+SEQUENCE_PARALLEL = LATER_KEYS["sequence_parallel_size"]
 SHARDS = f"{ACTOR}.fsdp_config.fsdp_size"
 ROLLOUT_DATA_PARALLEL = f"{ROLLOUT}.data_parallel_size"
 
@@ -65,14 +67,26 @@ _Rows = Iterable[Configuration]
 _Findings = Iterable[tuple[str, str]]  # a cause and its fix
 
 
-def limit_problems(rows: _Rows, given: Overrides, place: str, device: str) -> Iterator[Problem]:
+def limit_problems(
+    rows: _Rows, given: Overrides, place: str, device: str, nodes: int = 1
+) -> Iterator[Problem]:
     """What the overrides at `place` rule out, by themselves or with a configuration."""
     if bad_values := [Problem(place, *found) for found in _values(given)]:
         yield from bad_values
         return  # the other rules compute with them
-    yield from (Problem(place, *found) for found in _combinations(given, device))
-    rules = (_weight_sync, _parallel_sizes, _batches, _token_budgets, _vllm, _ray_resources)
-    yield from _row_problems(rows, lambda row: (x for rule in rules for x in rule(row, given)))
+    rows = list(rows)
+    yield from (Problem(place, *found) for found in contradictions(rows, given))
+    launches = ((row, with_columns(given, row)) for row in rows)
+    combined = (x for row, whole in launches for x in _combinations(row, whole, device))
+    yield from (Problem(place, *found) for found in dict.fromkeys(combined))
+    rules = (_weight_sync, _parallel_sizes, _batches, _token_budgets, _vllm)
+
+    def findings(row: Configuration) -> _Findings:
+        whole = with_columns(given, row)
+        yield from (x for rule in rules for x in rule(row, whole))
+        yield from _ray_resources(row.gpu_count // nodes, whole)
+
+    yield from _row_problems(rows, findings)
 
 
 def model_problems(rows: _Rows, given: Overrides, folders: Mapping[str, Path]) -> Iterator[Problem]:
@@ -82,7 +96,9 @@ def model_problems(rows: _Rows, given: Overrides, folders: Mapping[str, Path]) -
     for name, folder in folders.items():
         shape = workarounds.model_shape(folder)
         shapes[name] = {key: size for key, size in shape.items() if key not in replaced}
-    return _row_problems(rows, lambda row: _model(row, given, shapes[str(row.model_id)]))
+    return _row_problems(
+        rows, lambda row: _model(row, with_columns(given, row), shapes[str(row.model_id)])
+    )
 
 
 def peft_problems(rows: _Rows, given: Overrides) -> Iterator[Problem]:
@@ -114,7 +130,7 @@ def _values(given: Overrides) -> _Findings:
             yield f"vLLM refuses every request with {key}={given.texts[key]}.", f"use {wanted}."
 
 
-def _combinations(given: Overrides, device: str) -> _Findings:
+def _combinations(row: Configuration, given: Overrides, device: str) -> _Findings:
     dynamic, logprob_key = given.flag(DYNAMIC_BATCH), f"{ROLLOUT}.log_prob_use_dynamic_bsz"
     if given.flag(logprob_key, dynamic) != dynamic:
         yield f"{logprob_key} differs from {DYNAMIC_BATCH}.", "remove it; it follows the actor's."
@@ -124,7 +140,7 @@ def _combinations(given: Overrides, device: str) -> _Findings:
     only_counted = device == "host" or f"{RAY_INIT}.num_gpus" in given.texts  # so perhaps a CPU
     if not only_counted and given.texts.get(f"{ROLLOUT}.dtype") in ("float32", "float"):
         cause = f"{ROLLOUT}.dtype is 32 bits wide, which vLLM's LoRA kernels refuse on a GPU."
-        if not _merged(given):
+        if row.lora_rank and not _merged(given):
             yield cause, "use bfloat16 or float16."
     pool_key = "reward.reward_model.enable_resource_pool"
     if given.flag(pool_key):
@@ -138,9 +154,9 @@ def _merged(given: Overrides) -> bool:
 def _weight_sync(row: Configuration, given: Overrides) -> _Findings:
     if not is_layered(row, given) or _merged(given):
         return
-    fix = f"set {LAYERED_SUMMON}=False in verl_overrides."
+    fix = f"set layered_summon to false, or {LAYERED_SUMMON}=False in verl_overrides."
     unsharded = row.gpu_count == 1 or given.number(SHARDS) == 1
-    if unsharded and given.texts.get(STACK_KEYS["strategy"], "fsdp") == "fsdp":
+    if unsharded and given.texts.get(LATER_KEYS["strategy"], "fsdp") == "fsdp":
         yield "layered summon fails in the first weight sync when the actor is on one shard.", fix
     if workarounds.has_dummy_weights(given):
         yield "layered summon cannot send the base weights that load_format=dummy leaves out.", fix
@@ -157,7 +173,7 @@ def _parallel_sizes(row: Configuration, given: Overrides) -> _Findings:
     for name, size in sizes.items():
         if row.gpu_count % size > 0:
             cause = f"{name} is {size:.0f}, which does not divide gpu_count {row.gpu_count}."
-            yield cause, "change the override or gpu_count."
+            yield cause, "change it, or gpu_count."
     experts = given.number(key := f"{ROLLOUT}.expert_parallel_size")
     if experts > 1 and abs(experts - replica) > 0:
         yield f"{key} is not rollout_tp_size × data_parallel_size.", f"use 1 or {replica:.0f}."
@@ -191,7 +207,8 @@ def _token_budgets(row: Configuration, given: Overrides) -> _Findings:
         budget = given.number(key, DEFAULTS.get(key, math.nan))
         if budget * parallel < needed:
             cause = f"{key} {budget:.0f} cannot hold a sequence of {longest} tokens."
-            yield cause, f"set it to {math.ceil(longest / parallel)} or more in verl_overrides."
+            where = "as max_tokens_per_gpu" if row.use_dynamic_bsz else "in verl_overrides"
+            yield cause, f"set it to {math.ceil(longest / parallel)} or more {where}."
 
 
 def _vllm(row: Configuration, given: Overrides) -> _Findings:
@@ -210,10 +227,10 @@ def _vllm(row: Configuration, given: Overrides) -> _Findings:
             yield cause, f"set it to {floor} or more in verl_overrides, or lower {column}."
 
 
-def _ray_resources(row: Configuration, given: Overrides) -> _Findings:
+def _ray_resources(gpus: int, given: Overrides) -> _Findings:
     """verl takes three CPUs for each GPU, one for its driver, and with V1 one a storage unit."""
     units = given.number(STORAGE_UNITS, DEFAULTS[STORAGE_UNITS]) if given.flag(USE_V1, True) else 0
-    for name, needed in (("num_cpus", 3 * row.gpu_count + 1 + units), ("num_gpus", row.gpu_count)):
+    for name, needed in (("num_cpus", 3 * gpus + 1 + units), ("num_gpus", gpus)):
         if given.number(key := f"{RAY_INIT}.{name}") < needed:
             cause = f"{key} is below the {needed:.0f} that verl reserves, so it would never start."
             yield cause, "raise it, or remove the override."

@@ -25,6 +25,7 @@ _RESERVED = {
     **{
         key: (f"would contradict the column {column}", f"set {column} in the configurations")
         for column, spellings in (*keys.COLUMN_KEYS.items(), *keys.COLUMN_ALIASES.items())
+        if column not in keys.LATER_KEYS
         for key in spellings
     },
     **dict.fromkeys(
@@ -48,7 +49,7 @@ _RESERVED = {
             "trainer.default_local_dir",
             f"{RAY_INIT}.address",
             f"{RAY_INIT}._temp_dir",
-            f"{RAY_VARIABLES}.CUDA_VISIBLE_DEVICES",
+            *(f"{RAY_VARIABLES}.{layer}_VISIBLE_DEVICES" for layer in ("CUDA", "HIP", "ROCR")),
         ),
         ("would let a run reach beyond its own GPUs and folders", "remove it"),
     ),
@@ -63,6 +64,8 @@ _RESERVED = {
 @lru_cache(maxsize=1024, typed=True)  # a plan repeats most values thousands of times
 def spell(value: object) -> str:
     """A value as Hydra reads it back. Text stays text, whatever it holds."""
+    if value is None:
+        return "null"
     if isinstance(value, int | float):
         return repr(value)
     if isinstance(value, tuple):

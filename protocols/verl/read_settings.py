@@ -1,189 +1,175 @@
-"""From verl's arguments to what a prediction needs: a configuration's columns, and the stack."""
+"""From verl's settings to what a prediction needs: a configuration's columns, and the stack."""
 
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..configuration import MEMORY_SETTINGS, WIDENS, settings_with
-from ..errors import Problem, nearest, refuse
-from ..reading.field_types import parse_flag, parse_integer, parse_number
-from .keys import (
-    ACTOR,
-    COLUMN_KEYS,
-    FIXED_OVERRIDES,
-    MODEL,
-    REF,
-    ROLLOUT,
-    STACK_KEYS,
-    VERL_DEFAULTS,
-    VLLM,
-)
+from ..errors import refuse
+from ..reading.field_types import parse_integer
+from .keys import ACTOR, FIXED_OVERRIDES, REF, ROLLOUT, STACK_KEYS, USE_V1, VERL_DEFAULTS, VLLM
 from .overrides import Overrides
-from .shell_words import UNKNOWN
+from .settings import roles
+from .settings.columns import KEY, Columns, changed_columns, launch_columns
+from .settings.unmodelled import check_unmodelled
+from .settings.values import Values, from_config, from_overrides, misspellings
 from .stack import Stack
 
-_COLUMN_KEY = {column: keys[0] for column, keys in COLUMN_KEYS.items() if column in MEMORY_SETTINGS}
+Reading = tuple[dict[str, Any], Stack]  # the columns are as yet unchecked
+
+MINI_BATCH, DEFAULT_MINI_BATCH = f"{ACTOR}.ppo_mini_batch_size", 256
 _MEASURED = VERL_DEFAULTS | {key: str(value).lower() for key, value in FIXED_OVERRIDES.items()}
-_MANY_STEPS = 100  # without total_training_steps, verl trains for whole epochs
-# Key -> (the values that the model covers, what any other value brings).
-_MODELLED_ONLY = {
-    "algorithm.adv_estimator": (r"(?!gae$).*", "a critic"),
-    "critic.enable": ("false", "a critic"),
-    "reward_model.enable": ("false", "a reward model"),
-    "reward.reward_model.enable": ("false", "a reward model"),
-    "trainer.nnodes": ("1", "several nodes"),
-    "model_engine": ("dp", "an engine other than FSDP"),
-    "--config-name": (r"ppo_trainer(\.yaml)?", "another config's defaults"),
-    "actor_rollout_ref.hybrid_engine": ("true", "a rollout on GPUs of its own"),
-    f"{MODEL}.lora.merge": ("false", "merged adapters"),
-    STACK_KEYS["strategy"]: ("fsdp2?", "an engine other than FSDP"),
-    f"{ACTOR}.fsdp_config.fsdp_size": ("-1", "partial sharding"),
-    f"{ACTOR}.fsdp_config.reshard_after_forward": ("true", "an actor that stays unsharded"),
-    f"{ROLLOUT}.name": ("vllm", "an engine other than vLLM"),
-    f"{ROLLOUT}.dtype": ("b?float16", "weights that are not 16 bits wide"),
-    f"{ROLLOUT}.quantization": ("", "a quantised rollout"),
-    f"{ROLLOUT}.pipeline_model_parallel_size": ("1", "pipeline parallelism"),
+_KNOWN_KEYS = (*KEY.values(), *VERL_DEFAULTS, MINI_BATCH)
+# Nearly every launch sets these, while a change to one sets few of them.
+_OF_A_LAUNCH = {
+    *("algorithm.adv_estimator", "data.train_files", MINI_BATCH, STACK_KEYS["engine"]),
+    *(KEY[column] for column in ("train_batch_size", "max_prompt_length", "gpu_count")),
 }
+_USUAL_NODE_GPUS = 8
+# By default these follow another key. A printed config has lost that, so a change would miss them.
+_FOLLOWERS = {
+    f"{ROLLOUT}.response_length": KEY["max_response_length"],
+    **{f"{x}.log_prob_use_dynamic_bsz": KEY["use_dynamic_bsz"] for x in (ROLLOUT, REF)},
+    **{f"{x}.log_prob_max_token_len_per_gpu": KEY["max_tokens_per_gpu"] for x in (ROLLOUT, REF)},
+    "critic.use_dynamic_bsz": KEY["use_dynamic_bsz"],
+    "critic.forward_micro_batch_size_per_gpu": "critic.ppo_micro_batch_size_per_gpu",
+}
+_TEMPERATURE = f"{ROLLOUT}.temperature"
+_DEFERS = STACK_KEYS["defer_gradient_reduction"]
 
 
 def is_whole_launch(arguments: Iterable[str]) -> bool:
-    return _COLUMN_KEY["model_id"] in Overrides(arguments).keys
+    keys = Overrides(arguments).keys
+    return KEY["model_id"] in keys or len(keys & _OF_A_LAUNCH) >= 4
 
 
-def read_changes(arguments: Iterable[str]) -> tuple[dict[str, Any], Stack]:
-    """The columns and the stack of the measured launch with a few overrides added."""
-    settings = _Settings(_MEASURED, arguments)
-    stack = _stack(settings)
-    row = {c: settings.text(key) or None for c, key in _COLUMN_KEY.items() if key in settings.given}
-    refuse([*settings.problems, *_full_tuning(row)])
-    return row, stack
+def read_changes(arguments: Iterable[str], given: Mapping[str, Any] | None = None) -> Reading:
+    """The changed columns and the stack of the measured launch with a few overrides added."""
+    values = _values(list(arguments), _MEASURED)
+    row = changed_columns(values, given or {})
+    columns = Columns(values, {"lora_rank": 1, "strategy": "fsdp2"})  # rows may be either
+    columns.row |= {name: value for name, value in row.items() if name != "lora_rank"}
+    critic = roles.critic_changes(columns) | roles.changed_critic_batches(columns)
+    return row, _stack(
+        columns,
+        nodes=values.count(STACK_KEYS["nodes"], 1),
+        mini_batch_size=values.count(MINI_BATCH) if values.has(MINI_BATCH) else None,
+        critic_changes=tuple(critic.items()),
+    )
 
 
-def read_launch(arguments: Iterable[str], given: Mapping[str, Any]) -> tuple[dict[str, Any], Stack]:
-    """The columns of a user's own launch, where `given` has none, and its stack."""
-    settings = _Settings(VERL_DEFAULTS, arguments)
-    stack = _stack(settings)
-    row: dict[str, Any] = {"total_training_steps": _MANY_STEPS, "train_max_samples": -1}
-    for column, key in _COLUMN_KEY.items():
-        if column not in given and (value := settings.text(key)):
-            row[column] = value
-    row |= given
-    if stack.actor_token_cap:
-        row["actor_micro_batch"] = 1  # verl ignores it
-    if stack.logprob_token_cap:
-        row["rollout_logprob_micro_batch"] = row["ref_logprob_micro_batch"] = 1
-    for column in ("actor_micro_batch", "rollout_logprob_micro_batch"):
-        key = _COLUMN_KEY[column]
-        if column not in row and not settings.is_unreadable(key):
-            settings.problems.append(Problem(key, "is not set.", f"add {key}=4, or another size."))
-    row.setdefault("ref_logprob_micro_batch", row.get("rollout_logprob_micro_batch"))
-    refuse([*settings.problems, *_full_tuning(row)])
-    return row, stack
+def read_launch(
+    arguments: Iterable[str], given: Mapping[str, Any], config: Mapping[str, Any] | None = None
+) -> Reading:
+    """The columns of a user's own launch, where `given` has none, and its stack.
+
+    `config` holds nested settings that lie between verl's defaults and the arguments.
+    """
+    values = _values(list(arguments), VERL_DEFAULTS, from_config(config or {}))
+    columns = launch_columns(values, given)
+    mini_batch = values.count(MINI_BATCH, DEFAULT_MINI_BATCH)
+    has_critic = str(columns.row["algorithm"]).strip().lower() == "ppo"
+    stack = _stack(
+        columns,
+        nodes=_nodes(columns),
+        mini_batch_size=mini_batch if mini_batch < columns.count("train_batch_size") else None,
+        critic=roles.read_critic(columns) if has_critic else None,
+    )
+    return {name: value for name, value in columns.row.items() if value is not None}, stack
 
 
-def _full_tuning(row: Mapping[str, Any]) -> Iterator[Problem]:
-    if row.get("lora_rank") == "0":
-        key = _COLUMN_KEY["lora_rank"]
-        cause = "is 0, which is full fine-tuning; only LoRA is modelled."
-        yield Problem(key, cause, f"add {key}=64, or measure the run.")
+def read_config(
+    config: Mapping[str, Any],
+    given: Mapping[str, Any] | None = None,
+    arguments: Iterable[str] = (),
+) -> Reading:
+    """The columns and the stack of a whole composed config, as Hydra stores it or verl prints it.
 
-
-class _Settings:
-    """The value of each key, given or default. It collects the problems of those that are read."""
-
-    def __init__(self, defaults: Mapping[str, str], arguments: Iterable[str]) -> None:
-        self.given: dict[str, str] = {}
-        malformed = []
-        for argument, key, value, removes in Overrides(arguments).entries:
-            self.given[UNKNOWN if UNKNOWN in key else key] = "null" if removes else value or ""
-            if value is None and not (removes or UNKNOWN in key or key.startswith("-")):
-                malformed.append(argument)
-        refuse(
-            Problem(repr(each), "is no Hydra override.", "write KEY=VALUE.") for each in malformed
-        )
-        self.values = {**defaults, **self.given}
-        self.problems = list(_misspellings(self.given))
-
-    def is_unreadable(self, key: str) -> bool:
-        value = self.values.get(key, "null")
-        return not value or UNKNOWN in value or "${" in value
-
-    def text(self, key: str) -> str:
-        """Empty for null, and for a value that cannot be read, which is reported."""
-        if self.is_unreadable(key):
-            cause = "is empty, or depends on a command, a branch or another key."
-            self.problems.append(Problem(key, cause, f"add {key}=VALUE to this command."))
-            return ""
-        value = self.values.get(key, "null")
-        return "" if value.lower() in ("null", "none") else value
-
-    def typed(self, key: str, kind: Any, fallback: Any = None) -> Any:
-        """Null and unreadable values give `fallback`, or else the least of their kind."""
-        parse, least = _KINDS[kind]
-        try:
-            if text := self.text(key):
-                return parse(text)
-        except ValueError as error:
-            self.problems.append(Problem(key, f"is {self.values[key]!r}.", f"it {error}."))
-        return fallback or least
-
-
-def _parse_count(text: str) -> int:
-    if not 0 < (count := parse_integer(text)) <= 10**9:
-        raise ValueError("should be between 1 and 1,000,000,000")
-    return count
-
-
-_KINDS: dict[type, tuple[Callable[[str], Any], Any]] = {
-    bool: (parse_flag, False),
-    int: (_parse_count, 1),
-    float: (parse_number, 0),
-    str: (str.lower, ""),
-}
-
-
-def _misspellings(overrides: Iterable[str]) -> Iterator[Problem]:
-    """A misspelt key would silently leave its default in force."""
-    leaves: dict[str, list[str]] = {}
-    for key in (*_COLUMN_KEY.values(), *VERL_DEFAULTS):
-        section, _, leaf = key.rpartition(".")
-        leaves.setdefault(section, []).append(leaf)
-    for key in overrides:
-        section, _, leaf = key.rpartition(".")
-        known = leaves.get(section, [])
-        if leaf not in known and (similar := nearest(leaf, known, cutoff=0.92)):
-            yield Problem(key, "is not one of verl's keys.", f"did you mean {section}.{similar}?")
-
-
-def _stack(settings: _Settings) -> Stack:
-    for key, (covered, feature) in _MODELLED_ONLY.items():
-        value = settings.text(key)
-        if value and not re.fullmatch(covered, value.lower()):
-            cause = f"is {value}, which means {feature}; that is not modelled."
-            fix = "change it, or run `rlvram measure -- COMMAND`."
-            settings.problems.append(Problem(key, cause, fix))
-    differences = [
-        f"{key.rpartition('.')[2]}={value}"
-        for key in (STACK_KEYS[name] for name in settings_with(WIDENS, of=Stack))
-        if (value := settings.text(key).lower()) and value != _MEASURED[key]
+    `given` columns and `arguments` win over it. The keys that it lacks tell its release.
+    """
+    keys = from_config(config)
+    implied = [] if USE_V1 in keys else [f"{USE_V1}=False"]
+    implied += [
+        f"{key}=null"
+        for key, leader in _FOLLOWERS.items()
+        if key in keys and (keys[key] == keys.get(leader) or f"{leader}," in keys[key])
     ]
-    differences += [
-        f"vLLM's argument {key.removeprefix(VLLM + '.')}"
-        for key in settings.values
-        if key.startswith(f"{VLLM}.") and not key.endswith(".seed")
-    ]
-    if UNKNOWN in settings.values:
-        differences.append("arguments that only running the script would tell")
+    if _DEFERS not in keys:  # of the releases without this key, only 0.9.0 defers
+        implied.append(f"{_DEFERS}={USE_V1 in keys}")
+    return read_launch([*implied, *arguments], given or {}, config)
 
-    values = {
-        name: settings.typed(key, Stack.model_fields[name].annotation)
-        for name, key in STACK_KEYS.items()
+
+def _values(
+    arguments: list[str], defaults: Mapping[str, str], below: Mapping[str, str] | None = None
+) -> Values:
+    above = from_overrides(arguments)
+    kept = {key: text for key, text in (below or {}).items() if key not in above}
+    values = Values(kept | above, defaults)
+    check_unmodelled(values)
+    values.problems += misspellings(arguments, _KNOWN_KEYS)
+    return values
+
+
+def _nodes(columns: Columns) -> int:
+    """As many as the launch has, unless its number of GPUs was replaced."""
+    nodes, per_node = (columns.values.peek(key) for key in (STACK_KEYS["nodes"], KEY["gpu_count"]))
+    known = per_node and re.fullmatch(r"[1-9]\d{0,8}", per_node)
+    size = int(known[0]) if known else _USUAL_NODE_GPUS
+    if nodes == "1":
+        size = max(size, _USUAL_NODE_GPUS)
+    return math.ceil(columns.count("gpu_count") / size)
+
+
+def _stack(columns: Columns, **fields: Any) -> Stack:
+    values, key = columns.values, STACK_KEYS
+    flags = ["gradient_checkpointing", "remove_padding", "use_liger", "entropy_chunking"]
+    flags += ["kl_in_reward", "reshard_after_forward", "torch_compile"]
+    if columns.text("strategy").lower() == "fsdp2":
+        flags.append("offload_policy")
+    if values.has(_DEFERS):
+        flags.append("defer_gradient_reduction")
+    if columns.is_lora:
+        flags.append("merge_adapters")
+        targets = re.findall(r"""[^\s,'"\[\]]+""", values.text(key["target_modules"]))
+        fields["target_modules"] = tuple(targets) or None
+    if values.peek(key["ref_offload"]) is not None or columns.has_reference:
+        flags.append("ref_offload")
+    fields |= {name: values.flag(key[name], Stack.model_fields[name].default) for name in flags}
+    fields |= {name: values.text(key[name]).lower() or None for name in ("model_dtype", "engine")}
+    fields |= {
+        "has_older_keys": columns.older_key is not None,
+        # An unknown temperature counts as one that differs from 1, which costs more.
+        "scales_logits": values.has(_TEMPERATURE) and values.peek(_TEMPERATURE) not in ("1", "1.0"),
+        "entropy_coeff": values.number(key["entropy_coeff"]),
+        "fsdp_size": max(0, values.typed(key["fsdp_size"], parse_integer, 0)) or None,
+        "load_format": values.text(key["load_format"]).lower() or None,
+        "bucket_mib": values.count(key["bucket_mib"]) or None,
+        "max_num_batched_tokens": values.count(_vllms(values, "max_num_batched_tokens")) or None,
+        "chunked_prefill": values.flag(_vllms(values, "enable_chunked_prefill"), True),
+        "logprob_token_cap": _token_cap(columns, ROLLOUT),
+        "ref_token_cap": _token_cap(columns, REF) if columns.has_reference else None,
+        "reward_model": roles.read_reward_model(columns),
     }
-    dynamic, actor_cap = values["use_dynamic_bsz"], values["max_tokens_per_gpu"]
-    logprob_caps = [
-        settings.typed(f"{worker}.log_prob_max_token_len_per_gpu", int, actor_cap)
-        for worker in (ROLLOUT, REF)
-        if settings.typed(f"{worker}.log_prob_use_dynamic_bsz", bool, dynamic)
-    ]
-    largest_cap = max(logprob_caps, default=None)
-    return Stack(**values, logprob_token_cap=largest_cap, differences=tuple(differences))
+    refuse(values.problems)
+    differences, notes = (tuple(dict.fromkeys(x)) for x in (values.differences, values.notes))
+    return Stack(**fields, differences=differences, notes=notes)  # None leaves the default
+
+
+def _vllms(values: Values, name: str) -> str:
+    """vLLM's own argument wins over verl's key."""
+    return f"{VLLM}.{name}" if values.has(f"{VLLM}.{name}") else f"{ROLLOUT}.{name}"
+
+
+def _token_cap(columns: Columns, worker: str) -> int | None:
+    """None where the log-probabilities are batched as the actor's update is."""
+    values, key = columns.values, f"{worker}.log_prob_max_token_len_per_gpu"
+    is_dynamic = columns.flag("use_dynamic_bsz")
+    if columns.uses_token_cap(worker):
+        if is_dynamic:
+            return values.count(key) or None
+        return values.count(key) or columns.count("max_tokens_per_gpu")
+    if not is_dynamic:
+        return None
+    # Micro batches beside the actor's dynamic ones: no more tokens than these can come at once.
+    longest = columns.count("max_prompt_length") + columns.count("max_response_length")
+    return columns.micro_batch(f"{worker}.log_prob_micro_batch_size_per_gpu") * longest or None

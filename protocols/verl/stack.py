@@ -1,59 +1,125 @@
 """What decides memory in verl beyond a configuration's columns, declared as columns are."""
 
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from ..configuration import MEMORY, WIDENS, Hydra
-from ..reading.field_types import Count, Flag, Number
+from ..configuration import Configuration, Hydra
+from ..reading.field_types import release_of
 from ..reading.validation import UserModel
+
+FIRST_WITH_ENGINES = (0, 8)  # from this release, verl always gives the critic dynamic batches
+CRITIC_TOKEN_CAP = 32768
+
+
+class Critic(UserModel):
+    """PPO's value model, which is trained on the actor's GPUs."""
+
+    model_id: str | None = None  # None: the actor's
+    lora_rank: int = 0
+    micro_batch: int  # sequences on each GPU, in its update
+    forward_micro_batch: int  # likewise, while it computes values
+    token_cap: int | None = None  # with dynamic batches, this replaces both
+    parameter_offload: bool = False
+    optimizer_offload: bool = False
+    gradient_checkpointing: bool = True
+    sequence_parallel_size: int = 1
+    fsdp_size: int = -1
+    element_bytes: int = 4
+
+
+class RewardModel(UserModel):
+    """A model that scores responses: in an inference engine, or in older releases under FSDP."""
+
+    model_id: str | None = None  # None: the actor's
+    in_engine: bool = True
+    own_gpus: bool = False  # it then takes nothing from the actor's GPUs
+    micro_batch: int = 1  # under FSDP
+    parameter_offload: bool = True  # in an engine: it sleeps while the others work
+    tensor_parallel_size: int = 2  # in an engine
+    gpu_memory_utilization: float = 0.5  # in an engine
 
 
 class Stack(UserModel):
-    """The defaults are as measured. Settings that a prediction only names are kept as text."""
+    """The defaults are as measured."""
 
-    target_modules: Annotated[str, WIDENS, Hydra("model.target_modules")] = "all-linear"
-    gradient_checkpointing: Annotated[
-        Flag, WIDENS, Hydra("model.enable_gradient_checkpointing")
-    ] = True
-    activation_offload: Annotated[str, WIDENS, Hydra("model.enable_activation_offload")] = "false"
-    remove_padding: Annotated[Flag, WIDENS, Hydra("model.use_remove_padding")] = True
-    use_fused_kernels: Annotated[str, WIDENS, Hydra("model.use_fused_kernels")] = "false"
-    use_liger: Annotated[str, WIDENS, Hydra("model.use_liger")] = "false"
-    strategy: Annotated[str, WIDENS, Hydra("actor.strategy")] = "fsdp"
-    use_dynamic_bsz: Annotated[Flag, WIDENS, Hydra("actor.use_dynamic_bsz")] = False
-    max_tokens_per_gpu: Annotated[Count, MEMORY, Hydra("actor.ppo_max_token_len_per_gpu")] = 16384
-    entropy_coeff: Annotated[Number, MEMORY, Hydra("actor.entropy_coeff")] = 0
-    sequence_parallel: Annotated[str, WIDENS, Hydra("actor.ulysses_sequence_parallel_size")] = "1"
-    offload_policy: Annotated[str, WIDENS, Hydra("actor.fsdp_config.offload_policy")] = "false"
-    use_orig_params: Annotated[str, WIDENS, Hydra("actor.fsdp_config.use_orig_params")] = "false"
-    model_dtype: Annotated[str, WIDENS, Hydra("actor.fsdp_config.model_dtype")] = "fp32"
-    enforce_eager: Annotated[str, WIDENS, Hydra("rollout.enforce_eager")] = "false"
-    max_num_batched_tokens: Annotated[Count, WIDENS, Hydra("rollout.max_num_batched_tokens")] = 8192
-    load_format: Annotated[str, WIDENS, Hydra("rollout.load_format", "dummy")] = "safetensors"
-    layered_summon: Annotated[Flag, WIDENS, Hydra("rollout.layered_summon", False)] = True
-    multi_turn: Annotated[str, WIDENS, Hydra("rollout.multi_turn.enable")] = "false"
+    target_modules: Annotated[tuple[str, ...], Hydra("model.target_modules", "all-linear")] = (
+        "all-linear",
+    )
+    gradient_checkpointing: Annotated[bool, Hydra("model.enable_gradient_checkpointing")] = True
+    remove_padding: Annotated[bool, Hydra("model.use_remove_padding")] = True
+    use_liger: Annotated[bool, Hydra("model.use_liger")] = False
+    merge_adapters: Annotated[bool, Hydra("model.lora.merge")] = False
+    entropy_coeff: Annotated[float, Hydra("actor.entropy_coeff")] = 0
+    entropy_chunking: Annotated[bool, Hydra("actor.entropy_from_logits_with_chunking")] = False
+    torch_compile: Annotated[bool, Hydra("actor.fsdp_config.use_torch_compile")] = True
+    offload_policy: Annotated[bool, Hydra("actor.fsdp_config.offload_policy")] = False
+    reshard_after_forward: Annotated[bool, Hydra("actor.fsdp_config.reshard_after_forward")] = True
+    fsdp_size: Annotated[int, Hydra("actor.fsdp_config.fsdp_size")] = -1  # -1: all the GPUs
+    model_dtype: Annotated[str, Hydra("actor.fsdp_config.model_dtype")] = "fp32"
+    ref_offload: Annotated[bool, Hydra("ref.fsdp_config.param_offload", False)] = True
+    kl_in_reward: Annotated[bool, Hydra("algorithm.use_kl_in_reward")] = False
+    engine: Annotated[Literal["vllm", "sglang"], Hydra("rollout.name")] = "vllm"
+    max_num_batched_tokens: Annotated[int, Hydra("rollout.max_num_batched_tokens")] = 8192
+    chunked_prefill: Annotated[bool, Hydra("rollout.enable_chunked_prefill")] = True
+    load_format: Annotated[str, Hydra("rollout.load_format", "dummy")] = "safetensors"
     bucket_mib: Annotated[
-        Count, MEMORY, Hydra("rollout.checkpoint_engine.update_weights_bucket_megabytes")
+        int, Hydra("rollout.checkpoint_engine.update_weights_bucket_megabytes")
     ] = 2048
+    nodes: Annotated[int, Hydra("trainer.nnodes")] = 1
+    defer_gradient_reduction: Annotated[
+        bool | None, Hydra("actor.fsdp_config.use_no_sync_for_gradient_accumulation", False)
+    ] = None  # None: as the release does
 
     # These follow from several keys.
-    logprob_token_cap: int | None = None  # the larger of the two passes' dynamic batches
-    differences: tuple[str, ...] = ()  # how it departs from the measured stack, in words
+    mini_batch_size: int | None = None  # prompts in one update; None: the whole batch
+    logprob_token_cap: int | None = None  # only where it is not the actor's; see `token_caps`
+    ref_token_cap: int | None = None  # likewise
+    scales_logits: bool = False  # the temperature is not 1
+    has_older_keys: bool = False  # some key exists only before verl 0.8
+    critic: Critic | None = None  # see `critic_of`
+    critic_changes: tuple[tuple[str, Any], ...] = ()  # to the fields of the critic that we launch
+    reward_model: RewardModel | None = None
+    differences: tuple[str, ...] = ()  # what is not modelled and widens the bound, in words
+    notes: tuple[str, ...] = ()  # what was assumed, as sentences for the user
 
     @property
     def actor_element_bytes(self) -> int:
-        return 2 if "16" in self.model_dtype else 4
-
-    @property
-    def actor_token_cap(self) -> int | None:
-        """With dynamic batches, this takes the place of the micro batch."""
-        return self.max_tokens_per_gpu if self.use_dynamic_bsz else None
+        return element_bytes(self.model_dtype)
 
     @property
     def memory_key(self) -> tuple[object, ...]:
         """Equal for two stacks that a prediction cannot tell apart."""
-        flags = self.gradient_checkpointing, self.remove_padding, self.layered_summon
-        tokens = self.actor_token_cap, self.logprob_token_cap, self.max_num_batched_tokens
-        return self.differences, flags, tokens, self.bucket_mib, self.entropy_coeff != 0
+        return tuple(value for name, value in vars(self).items() if name != "notes")
 
     def differing(self, *differences: str) -> "Stack":
         return self.model_copy(update={"differences": (*self.differences, *differences)})
+
+    def noting(self, *notes: str) -> "Stack":
+        return self.model_copy(update={"notes": (*self.notes, *notes)})
+
+
+def element_bytes(dtype: str) -> int:
+    return 2 if "16" in dtype else 4
+
+
+def token_caps(row: Configuration, stack: Stack) -> tuple[int | None, int | None, int | None]:
+    """Of the actor's update, its log-probabilities and the reference's. None: a micro batch."""
+    actor = row.max_tokens_per_gpu if row.use_dynamic_bsz else None
+    return actor, stack.logprob_token_cap or actor, stack.ref_token_cap or actor
+
+
+def critic_of(row: Configuration, stack: Stack) -> Critic | None:
+    """A script's own critic, or else the one that rlvram launches: the whole of the same model."""
+    if row.algorithm != "ppo":
+        return None
+    if stack.critic:
+        return stack.critic
+    is_older = row.verl_version and release_of(row.verl_version) < FIRST_WITH_ENGINES
+    launched = Critic(
+        micro_batch=row.actor_micro_batch,
+        forward_micro_batch=row.actor_micro_batch,
+        token_cap=token_caps(row, stack)[0] or (None if is_older else CRITIC_TOKEN_CAP),
+        parameter_offload=row.parameter_offload,
+        optimizer_offload=row.optimizer_offload,
+        sequence_parallel_size=row.sequence_parallel_size,
+    )
+    return launched.model_copy(update=dict(stack.critic_changes))

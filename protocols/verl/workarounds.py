@@ -5,10 +5,10 @@ import math
 from pathlib import Path
 
 from ..configuration import Configuration
-from .keys import ROLLOUT, STACK_KEYS, VERL_DEFAULTS
+from .keys import LATER_KEYS, ROLLOUT, STACK_KEYS, VERL_DEFAULTS
 from .overrides import Overrides
 
-LAYERED_SUMMON = STACK_KEYS["layered_summon"]
+LAYERED_SUMMON = LATER_KEYS["layered_summon"]
 BUCKET_MIB = STACK_KEYS["bucket_mib"]
 AGENT_WORKERS, DEFAULT_AGENT_WORKERS = f"{ROLLOUT}.agent.num_workers", 8
 
@@ -27,7 +27,7 @@ def safe_settings(row: Configuration) -> dict[str, object]:
 
 def settings_before_0_8(row: Configuration, given: Overrides, folder: Path) -> dict[str, object]:
     """Without layered summon, 0.7.1 also sends vLLM the base weights, each in one bucket."""
-    resends = row.free_cache_engine and not is_layered(row, given)
+    resends = not row.lora_rank or (row.free_cache_engine and not is_layered(row, given))
     shape = model_shape(folder)
     fp32_embedding_mib = math.ceil(shape.get("vocab_size", 0) * shape.get("hidden_size", 0) / 2**18)
     too_large = fp32_embedding_mib > int(VERL_DEFAULTS[BUCKET_MIB])
@@ -38,7 +38,8 @@ def settings_before_0_8(row: Configuration, given: Overrides, folder: Path) -> d
 
 def is_layered(row: Configuration, given: Overrides) -> bool:
     """Whether the run gathers its adapters layer by layer, which verl calls layered summon."""
-    return given.flag(LAYERED_SUMMON, row.gpu_count > 1)
+    usual = row.layered_summon and row.gpu_count > 1
+    return row.lora_rank > 0 and given.flag(LAYERED_SUMMON, usual)
 
 
 def has_dummy_weights(given: Overrides) -> bool:

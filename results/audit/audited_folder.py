@@ -8,9 +8,10 @@ from ...monitors.devices.base import is_host
 from ...protocols.errors import InputError, Problem
 from ...protocols.vocabulary import Reason, Stage
 from ..run.evidence import Evidence, read_evidence
+from ..run.gpu_use import notes_so_far
 from ..run.result import run_result
 from ..store.files import BrokenRecordError, Store
-from ..store.records import EXIT, LAUNCH, MEASURED_RUN, Launch
+from ..store.records import LAUNCH, MEASURED_RUN, Launch, node_folder
 from .integrity import changed_files, edited
 from .recompute import audit_campaign
 from .slots import Slot
@@ -32,6 +33,7 @@ class AuditedFolder:
     device: str
     simulated: bool
     summary: Summary | None = None  # None for a `measure`
+    measured: Evidence | None = None  # only for a `measure`
 
     @property
     def on_host(self) -> bool:
@@ -40,9 +42,41 @@ class AuditedFolder:
     def launch(self, slot: Slot) -> Launch | None:
         return self.store.read(f"{slot.folder}/{LAUNCH}") if has_evidence(slot) else None
 
+    def node_launches(self, slot: Slot) -> list[Launch]:
+        """The head's, and then that of each other node that got as far."""
+        if not (head := self.launch(slot)):
+            return []
+        ranks = range(1, 1 + len(head.get("peers", ())))
+        others = (self.store.read(f"{node_folder(str(slot.folder), n)}/{LAUNCH}") for n in ranks)
+        return [head, *filter(None, others)]
+
+    @property
+    def node_count(self) -> int:
+        if self.summary:
+            return self.summary.plan.protocol.allocation_nodes
+        return 1 + len(self.measured.peers if self.measured else ())
+
+    def peak_place(self, slot: Slot) -> tuple[str, int] | None:
+        """The node, and the number of the GPU there. Only for a run on several nodes."""
+        peak_mib = seen_peak_mib(slot)
+        if self.node_count == 1 or peak_mib is None:
+            return None
+        fullest = {(d["node"], d["uuid"]) for d in slot.devices if d["peak_mib"] == peak_mib}
+        places = (
+            (launch["node"], device["index"])
+            for launch in self.node_launches(slot)
+            for device in launch["devices"]
+            if (launch["node"], device["uuid"]) in fullest
+        )
+        return next(places, None)
+
     def evidence(self, slot: Slot, memory_only: bool = True) -> Evidence | None:
-        run = str(slot.folder)
-        return read_evidence(self.store, run, memory_only) if has_evidence(slot) else None
+        if self.measured and has_evidence(slot) and memory_only:
+            return self.measured  # the very samples that the slot's figures came from
+        run, unfinished = str(slot.folder), self.summary is None
+        if not has_evidence(slot):
+            return None
+        return read_evidence(self.store, run, memory_only, unfinished)
 
     def run_name(self, slot: Slot) -> str:
         return f"{slot.configuration_id}-seed{slot.seed}" if self.summary else self.name
@@ -81,7 +115,7 @@ def is_measure(folder: Path) -> bool:
 
 
 def has_evidence(slot: Slot) -> bool:
-    """Whether the run has ended, and left evidence that the audit trusts."""
+    """Whether the run has ended or is a `measure`, and its evidence is trusted."""
     return slot.seconds is not None and slot.reason not in _DISTRUSTED
 
 
@@ -98,16 +132,29 @@ def peak_stage(slot: Slot) -> str | None:
 
 def _measure(store: Store) -> AuditedFolder:
     try:
-        evidence = read_evidence(store, MEASURED_RUN, memory_only=True)
+        evidence = read_evidence(store, MEASURED_RUN, memory_only=True, unfinished=True)
     except BrokenRecordError as error:
         raise InputError(edited(str(store.root / str(error)))) from None
     if evidence is None:
-        cause = f"has no {MEASURED_RUN}/{EXIT}: the command is still running, or was cut off."
-        raise InputError(Problem(str(store.root), cause, "wait for it, or measure again."))
+        cause = f"has no {MEASURED_RUN}/{LAUNCH}."
+        raise InputError(Problem(str(store.root), cause, "measure again."))
     launch, name = evidence.launch, store.root.resolve().name
-    slot = Slot(name, 0, 0, 0, len(launch["devices"]), MEASURED_RUN)
+    nodes = [node for node, _ in evidence.nodes()]
+    devices = [device for node in nodes for device in node.launch["devices"]]
+    slot = Slot(name, 0, 0, 0, len(devices), MEASURED_RUN)
     vars(slot).update(run_result(evidence))
-    if problems := changed_files(store.root, MEASURED_RUN, evidence.ended["files"]):
+    if evidence.is_unfinished:
+        slot.reason, slot.detail = str(evidence.ended["ended_by"]), evidence.ended["detail"]
+        slot.notes = [*evidence.events.notes, *notes_so_far(evidence)]
+        slot.notes += [f"{n.launch['node']}: {note}" for n in nodes[1:] for note in notes_so_far(n)]
+        slot.notes += [f"{node}: {why}" for node, why in evidence.unsampled_nodes().items()]
+    problems = [
+        problem
+        for node in nodes
+        if not node.is_unfinished
+        for problem in changed_files(store.root, node.folder.name, node.ended["files"])
+    ]
+    if problems:
         slot.distrust(Reason.EVIDENCE_CHANGED, problems[0])
     return AuditedFolder(
         name=name,
@@ -115,7 +162,8 @@ def _measure(store: Store) -> AuditedFolder:
         slots=[slot],
         problems=problems,
         limit_mib=launch["rule"]["limit_mib"],
-        capacity_mib=min(device["capacity_mib"] for device in launch["devices"]),
+        capacity_mib=min(device["capacity_mib"] for device in devices),
         device=launch["source"],
         simulated=launch["source"] == "simulated",
+        measured=evidence,
     )

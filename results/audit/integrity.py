@@ -17,7 +17,7 @@ from ..store.records import ALLOCATIONS, STOPS, SUBMISSIONS, claim_folder, claim
 from ..store.two_part import SECOND_PARTS, second_part, stand_in, was_removed
 from .costs import AllocationCost, least_gpu_seconds
 
-_SERIES = (SUBMISSIONS, ALLOCATIONS, STOPS, records.ACCOUNTING)
+_SERIES = (SUBMISSIONS, ALLOCATIONS, STOPS, records.ACCOUNTING, records.CHOICES)
 _FOLDERS = (records.CLAIMS, records.LOGS, records.WORK, *_SERIES)
 TOP_LEVEL_RECORDS = (HEADER, PLAN, CONFIGURATIONS, *_FOLDERS)
 
@@ -139,6 +139,8 @@ def _layout_problems(history: History) -> Iterator[Problem]:
     for claim in (claim for claim in claims if claim.index in begun):
         folder = claim_folder(claim.index)
         runs = {run_folder(claim.index, position) for position in range(len(claim.runs))}
+        ranks = range(history.campaign.plan.protocol.allocation_nodes)
+        runs = {records.node_folder(run, rank) for run in runs for rank in ranks}
         yield from extras(folder, store.names(folder), {claim_record(claim.index), *runs})
 
 

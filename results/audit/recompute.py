@@ -12,7 +12,7 @@ from ..run.result import run_result
 from ..store.campaign import Campaign, open_campaign
 from ..store.files import BrokenRecordError
 from ..store.history import History
-from ..store.records import RESULT, RunResult, run_folder
+from ..store.records import RESULT, RunResult, node_folder, run_folder
 from .integrity import campaign_problems, claim_problems, run_file_problems, unrelated_files
 from .slots import list_slots
 from .summary import Summary
@@ -35,6 +35,7 @@ def audit_campaign(folder: str | Path, queue: Collection[str] | None = None) -> 
     summary = Summary(history, slots)
     problems = runs.problems + [problem for _, _, problem in of_claims]
     problems += campaign_problems(history, summary.allocations)
+    problems += summary.search.replay_problems() if summary.search else ()
     summary.problems = list(dict.fromkeys(problems))
     summary.notes = runs.notes + [f"{name} is no record." for name in unrelated_files(history)]
     if predictions_unavailable(summary.plan):
@@ -55,7 +56,9 @@ class _RunAuditor:
 
     def result(self, run: str) -> RunResult | None:
         history = History(self._campaign)  # its own, so that no run's records stay in memory
-        problems = run_file_problems(history, run)
+        ranks = range(self._campaign.plan.protocol.allocation_nodes)
+        folders = (node_folder(run, rank) for rank in ranks)
+        problems = [each for folder in folders for each in run_file_problems(history, folder)]
         self.problems += problems
         # result.json is only a copy of what follows from the rest.
         if changed := [problem for problem in problems if problem.place != f"{run}/{RESULT}"]:

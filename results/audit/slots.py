@@ -7,6 +7,7 @@ from typing import Any
 from ...protocols.errors import Problem
 from ...protocols.vocabulary import Label, Reason
 from ..run.outcome import configuration_label
+from ..run.speed import mean_speed
 from ..store.history import CLOCK_SKEW_SECONDS, History
 from ..store.records import LAUNCH, AllocationEnd, RunResult, Stop, run_folder
 
@@ -39,6 +40,9 @@ class Slot:
     exit_code: int | None = None
     seconds: float | None = None
     steps_done: int = 0
+    tokens_per_second: float | None = None  # only of a completed run, as is the next
+    step_seconds: float | None = None
+    longest_response_tokens: float | None = None
     longest_gap_ms: int | None = None
     devices: list[dict[str, Any]] = field(default_factory=list)
     stages: dict[str, float] = field(default_factory=dict)
@@ -50,7 +54,7 @@ class Slot:
 
     def unresolve(self, reason: str, detail: str) -> None:
         self.state, self.reason, self.detail = Label.UNRESOLVED.value, str(reason), detail
-        self.peak_mib = self.partial_peak_mib = None
+        self.peak_mib = self.partial_peak_mib = self.tokens_per_second = self.step_seconds = None
 
     def distrust(self, reason: Reason, problem: Problem) -> None:
         self.unresolve(reason, f"{problem.place} {problem.cause}")
@@ -68,6 +72,8 @@ class LabelledConfiguration:
     seeds: int
     eligible_seeds: int
     completed_seeds: int
+    tokens_per_second: float | None = None  # the mean of the seeds that completed
+    step_seconds: float | None = None
 
 
 def list_slots(history: History, result_of: Callable[[str], RunResult | None]) -> list[Slot]:
@@ -104,8 +110,8 @@ def _fill_in(slot: Slot, result: RunResult | None, history: History, number: int
         launched = history.store.exists(f"{folder}/{LAUNCH}")
         slot.folder = folder if launched else None
         slot.unresolve(*_why_no_result(history.ends.get(number), running, launched))
-    if slot.reason == Reason.CONTAMINATED and running:
-        slot.seconds = None  # the idle check that may clear it can still come
+    if slot.reason in (Reason.CONTAMINATED, Reason.MISSING_NODE) and running:
+        slot.seconds = None  # the idle check that may clear it, or the node's end, can still come
         slot.unresolve(Reason.RUNNING, "")
     if slot.reason == Reason.INTERRUPTED and number in history.allocations:
         account = history.accounts.get(history.allocations[number]["job_id"] or "")
@@ -117,6 +123,7 @@ def _fill_in(slot: Slot, result: RunResult | None, history: History, number: int
 
 
 def label_configuration(name: str, slots: list[Slot], limit_mib: float) -> LabelledConfiguration:
+    completed = [slot for slot in slots if slot.peak_mib is not None]
     peaks = [slot.peak_mib for slot in slots if slot.peak_mib is not None]
     peak = max(peaks) if peaks and len(peaks) == len(slots) else None
     return LabelledConfiguration(
@@ -128,6 +135,8 @@ def label_configuration(name: str, slots: list[Slot], limit_mib: float) -> Label
         seeds=len(slots),
         eligible_seeds=sum(slot.state != Label.UNRESOLVED for slot in slots),
         completed_seeds=len(peaks),
+        tokens_per_second=mean_speed([slot.tokens_per_second for slot in completed]),
+        step_seconds=mean_speed([slot.step_seconds for slot in completed]),
     )
 
 

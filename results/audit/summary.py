@@ -5,6 +5,7 @@ from typing import Any
 
 from ...protocols.errors import Problem
 from ..store.history import History
+from .answer import SearchState
 from .comparisons import paired_differences, score_method
 from .costs import allocation_costs, total_costs
 from .slots import Slot, label_configuration
@@ -18,6 +19,8 @@ class Summary:
         self.plan = plan = self.campaign.plan
         self.rehearsal = self.campaign.rehearsal
         self.slots = slots
+        self.search = SearchState(history, slots) if plan.protocol.search else None
+        self.answer = self.search.answer() if self.search else None
         self.slots_of: dict[str, list[Slot]] = {name: [] for name in plan.configurations}
         for slot in slots:
             self.slots_of[slot.configuration_id].append(slot)
@@ -33,6 +36,9 @@ class Summary:
         self.stops = list(history.stops.values())
         self.stopped = history.stop is not None
         self.untaken_claims = [c.index for c in plan.claims if c.index not in history.claims]
+        if self.search:
+            self.search.mark_unneeded_slots()
+            self.untaken_claims = self.search.wanted_claims()
         self.problems: list[Problem] = []
         self.notes: list[str] = []
 
@@ -54,6 +60,7 @@ class Summary:
             "device": protocol.device,
             "device_capacity_mib": protocol.device_capacity_mib,
             "memory_margin_limit_mib": protocol.memory_margin_limit_mib,
+            "answer": asdict(self.answer) if self.answer else None,
             "configurations": [vars(row) | simulated for row in self.configurations],
             "slots": [vars(slot) | simulated for slot in self.slots],
             "costs": vars(self.costs),

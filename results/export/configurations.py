@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from ...protocols.configuration import Configuration
+from ...protocols.schema import Protocol
+from ...protocols.verl.launched import as_launched
+from ...protocols.verl.overrides import Overrides
 from ...protocols.vocabulary import Label
 from ..audit.audited_folder import AuditedFolder
 from ..audit.slots import LabelledConfiguration, Slot
@@ -31,14 +34,26 @@ _OWN_COLUMNS = (
     "model_revision",
     "verl_overrides",
     "protocol_sha256",
+    "follows_protocol_sha256",
+    "script",
 )
+_SPEED_COLUMNS = ("tokens_per_second", "step_seconds")
 
 
 def configuration_columns(audited: AuditedFolder) -> list[str]:
     rows = audited.summary.plan.configurations.values() if audited.summary else ()
-    users = [name for row in rows for name in row.model_extra or {}]
+    users = [_users_column(name) for row in rows for name in row.model_extra or {}]
     columns = [*_PUBLISHED_COLUMNS.split(), *Configuration.model_fields, *users, *_OWN_COLUMNS]
-    return list(dict.fromkeys(columns))
+    return list(dict.fromkeys([*columns, *_SPEED_COLUMNS, *_nodes(audited)]))
+
+
+def _nodes(audited: AuditedFolder) -> dict[str, int]:
+    return {"allocation_nodes": audited.node_count} if audited.node_count > 1 else {}
+
+
+def _users_column(name: str) -> str:
+    """A setting of the user's own is never replaced by a result of the same name."""
+    return f"given_{name}" if name in _SPEED_COLUMNS else name
 
 
 def configuration_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
@@ -46,24 +61,40 @@ def configuration_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
         return
     plan, slots = audited.summary.plan, audited.summary.slots_of
     overrides = plan.protocol.verl_overrides
+    script = plan.protocol.script
     for labelled in audited.summary.configurations:
         row, own = plan.configurations[labelled.configuration_id], slots[labelled.configuration_id]
+        row = as_run(row, plan.protocol)
+        named = None if row.accelerator == plan.protocol.vendor.generic_name else row.accelerator
+        adaptation = "LoRA" if row.lora_rank else "full"
         yield {
-            **row.model_dump(),
+            **{_users_column(name): value for name, value in row.model_dump().items()},
             **_results(labelled, own),
             **_scope(audited),
+            **_nodes(audited),
             "model_name": row.model_name or (row.model_id or "").rstrip("/").rpartition("/")[2],
             "workload_name": row.workload_name or row.workload_id,
             "study": row.study or plan.name,
-            "algorithm": "GRPO",
-            "adaptation": "LoRA",
-            "accelerator": row.accelerator or _accelerator(audited, own),
+            "algorithm": row.algorithm and row.algorithm.upper(),  # a script's row may leave it out
+            "adaptation": None if script and row.lora_rank is None else adaptation,
+            "accelerator": named or _accelerator(audited, own) or row.accelerator,
             "used_in_transfer_tasks": 0,
             "trainer": plan.protocol.trainer_name,
             "model_revision": plan.protocol.model_revision,
             "verl_overrides": json.dumps(overrides) if overrides else None,
+            "script": json.dumps(script) if script else None,
             "protocol_sha256": plan.protocol_sha256,
+            "follows_protocol_sha256": plan.protocol.follows_protocol_sha256,
         }
+
+
+def as_run(row: Configuration, protocol: Protocol) -> Configuration:
+    """The row with the columns that the protocol's overrides change."""
+    given = Overrides(protocol.verl_overrides)
+    if protocol.script:  # rlvram's own change for LoRA on one GPU is not made in a script
+        launched = as_launched(row.model_copy(update={"lora_rank": 0}), given)
+        return launched.model_copy(update={"lora_rank": row.lora_rank})
+    return as_launched(row, given) if protocol.trainer_description.is_verl else row
 
 
 def _results(labelled: LabelledConfiguration, slots: list[Slot]) -> dict[str, object]:
@@ -85,6 +116,8 @@ def _results(labelled: LabelledConfiguration, slots: list[Slot]) -> dict[str, ob
         "max_completed_run_peak_mib": labelled.peak_mib,
         "mean_completed_run_peak_mib": None if labelled.peak_mib is None else fmean(peaks),
         "partial_peak_mib": labelled.partial_peak_mib,
+        "tokens_per_second": labelled.tokens_per_second,
+        "step_seconds": labelled.step_seconds,
     }
 
 
@@ -103,5 +136,5 @@ def _accelerator(audited: AuditedFolder, slots: list[Slot]) -> str | None:
     """The GPUs that the runs really had."""
     if audited.simulated:
         return None
-    launches = filter(None, map(audited.launch, slots))
+    launches = (launch for slot in slots for launch in audited.node_launches(slot))
     return " / ".join(sorted({d["name"] for launch in launches for d in launch["devices"]})) or None

@@ -1,10 +1,9 @@
 """One row a step, in trackio's columns and units."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timezone
 from itertools import count
-
-import numpy as np
 
 from ...monitors.trace.read import largest
 from ..audit.audited_folder import AuditedFolder
@@ -44,7 +43,8 @@ def step_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
 
 def _run_rows(evidence: Evidence, on_host: bool) -> Iterator[dict[str, object]]:
     totals = {0: 0.0}  # tokens up to each step, while no step's count is missing
-    for number, step, samples in evidence.sampled_steps():
+    readings = _step_readings(evidence, on_host)
+    for number, step, _ in evidence.sampled_steps():
         row = {name: _first(step.metrics, name, *others) for name, others in _METRICS.items()}
         if _TOKENS_IN_STEP in step.metrics and number - 1 in totals:
             totals[number] = totals[number - 1] + step.metrics[_TOKENS_IN_STEP]
@@ -57,22 +57,35 @@ def _run_rows(evidence: Evidence, on_host: bool) -> Iterator[dict[str, object]]:
         if step.seconds is not None:
             end = datetime.fromtimestamp(evidence.ended["origin_at"] + step.seconds, timezone.utc)
             timestamp = end.isoformat(timespec="microseconds")
-        readings = _readings(evidence, samples, on_host)
-        yield {"step": number, "timestamp": timestamp, **row, **readings}
+        yield {"step": number, "timestamp": timestamp, **row, **readings[number]}
 
 
 def _first(metrics: Mapping[str, float], *names: str) -> float | None:
     return next((metrics[name] for name in names if name in metrics), None)
 
 
-def _readings(evidence: Evidence, samples: slice, on_host: bool) -> dict[str, float]:
+def _step_readings(evidence: Evidence, on_host: bool) -> dict[int, dict[str, float]]:
+    """GPUs are numbered through the nodes. Those of a campaign's missing node keep their place."""
+    readings: dict[int, dict[str, float]] = defaultdict(dict)
+    shifts, first_gpu = {node.folder: seconds for node, seconds in evidence.nodes()}, 0
+    planned_gpus = len(evidence.launch["devices"]) if evidence.launch["configuration_id"] else 0
+    for node in (evidence, *evidence.peers.values()):
+        if node:
+            for number, _, samples in evidence.steps_on(node, shifts[node.folder]):
+                readings[number] |= _readings(node, samples, on_host, first_gpu)
+        first_gpu += len(node.launch["devices"]) if node else planned_gpus
+    return readings
+
+
+def _readings(
+    evidence: Evidence, samples: slice, on_host: bool, first_gpu: int
+) -> dict[str, float]:
     trace, readings = evidence.trace, {}
     for number, device in enumerate(evidence.launch["devices"]):
-        prefix = "host" if on_host else f"gpu/{number}"
+        prefix = "host" if on_host else f"gpu/{first_gpu + number}"
         if (mib := largest(trace.used_mib[samples, number])) is not None:
             readings[f"{prefix}/allocated_memory"] = mib / MIB_PER_GIB
             readings[f"{prefix}/memory_usage"] = mib / device["capacity_mib"]
-        if trace.power_watts is not None and not np.isnan(trace.power_watts[samples, number]).all():
-            watts = float(np.nanmean(trace.power_watts[samples, number]))
+        if (watts := trace.mean_power_watts(samples, number)) is not None:
             readings[f"{prefix}/power"] = round(watts, 1)
     return readings

@@ -22,16 +22,19 @@ ATTEMPT_COLUMNS = (
     *("configuration_id", "seed", "state", "reason", "peak_mib", "partial_peak_mib", "peak_stage"),
     *("host_peak_mib", "margin_limit_mib", "gpu_count", "steps_done", "seconds", "exit_code"),
     *("claim", "position", "gpu_uuids", "folder", "detail", "longest_gap_ms"),
+    *("tokens_per_second", "step_seconds"),
 )
+_NODE_COLUMNS = ("allocation_nodes", "gpu_nodes", "peak_node", "peak_gpu")  # only with several
 ALLOCATION_COLUMNS = (*(field.name for field in fields(AllocationCost)), "gpu_seconds")
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 
 def export_tables(audited: AuditedFolder, folder: Path) -> dict[Path, int]:
     """Writes the four tables, and gives the number of rows in each."""
+    of_nodes = _NODE_COLUMNS if audited.node_count > 1 else ()
     tables = {
         "configurations.csv": (configuration_columns(audited), configuration_rows(audited)),
-        "attempts.csv": (ATTEMPT_COLUMNS, _attempt_rows(audited)),
+        "attempts.csv": ((*ATTEMPT_COLUMNS, *of_nodes), _attempt_rows(audited)),
         "allocations.csv": (ALLOCATION_COLUMNS, _allocation_rows(audited)),
         "steps.csv": (step_columns(audited), step_rows(audited)),
     }
@@ -71,6 +74,7 @@ def _write(path: Path, columns: Sequence[str], rows: Iterable[Row], marks: Row) 
 def _attempt_rows(audited: AuditedFolder) -> Iterator[Row]:
     for slot in audited.slots:
         unplanned = () if audited.summary else ("configuration_id", "seed", "claim", "position")
+        peak_node, peak_gpu = audited.peak_place(slot) or (None, None)
         yield {
             **vars(slot),
             **dict.fromkeys(unplanned),
@@ -78,6 +82,10 @@ def _attempt_rows(audited: AuditedFolder) -> Iterator[Row]:
             "margin_limit_mib": audited.limit_mib,
             "steps_done": None if slot.seconds is None else slot.steps_done,
             "gpu_uuids": [device["uuid"] for device in slot.devices],
+            "allocation_nodes": audited.node_count,
+            "gpu_nodes": [device.get("node") for device in slot.devices],
+            "peak_node": peak_node,
+            "peak_gpu": peak_gpu,
             **_without_gpus(audited),
         }
 

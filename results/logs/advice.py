@@ -129,7 +129,7 @@ MODEL_PARALLEL = (
     "size the model's attention heads."
 )
 SEQUENCE_PARALLEL = (
-    "Choose {sequence_parallel} so that it divides both {gpu_count} and the model's attention "
+    "Choose {sequence_parallel_size} so that it divides both {gpu_count} and the model's attention "
     "heads. Above 1, it needs {remove_padding}."
 )
 EAGER = "This verl cannot free the cache beside CUDA graphs. Set {enforce_eager} to True."

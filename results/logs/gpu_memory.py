@@ -8,6 +8,7 @@ from .log_rule import Situation, Work
 from .settings import Settings, choices
 
 _ROLLOUT, _REF = "actor_rollout_ref.rollout", "actor_rollout_ref.ref"
+CACHE_TOO_SMALL = "The rollout engine's share of the GPU is too small for its cache."
 _UTILIZATION = "vllm_gpu_memory_utilization"
 _LEAST_UTILIZATION, _MOST_UTILIZATION = 0.1, 0.95
 _AMPLE_UTILIZATION = 0.8
@@ -41,7 +42,7 @@ def cache_too_small(situation: Situation) -> str:
         _spread_engine(s),
     )
     check = f" {_CHECK_GPU}" if s.number(_UTILIZATION) >= _AMPLE_UTILIZATION else ""
-    return f"The rollout engine's share of the GPU is too small for its cache. {changes}{check}"
+    return f"{CACHE_TOO_SMALL} {changes}{check}"
 
 
 def pool_ran_out(situation: Situation) -> str:
@@ -155,7 +156,7 @@ def _smaller_batch(s: Settings, micro_batch: str, section: str, budget_prefix: s
     budget = f"{section}{budget_prefix}max_token_len_per_gpu"
     inherits = section.endswith("log_prob_") and not s.text(budget)
     tokens = s.number("max_tokens_per_gpu" if inherits else budget)
-    if tokens * max(1, s.number("sequence_parallel")) <= _sequence_tokens(s):
+    if tokens * max(1, s.number("sequence_parallel_size")) <= _sequence_tokens(s):
         return ""  # verl refuses a budget that is less than one sequence
     return f"lower {budget} (it must still hold one prompt and response)"
 
@@ -177,7 +178,7 @@ def _smaller_pass(s: Settings, batch: str, *more: str) -> str:
 def _split_sequences(s: Settings) -> str:
     megatrons = "actor_rollout_ref.actor.megatron.context_parallel_size"
     change = s.raise_to(
-        megatrons if s.uses_megatron else "sequence_parallel", s.number("gpu_count")
+        megatrons if s.uses_megatron else "sequence_parallel_size", s.number("gpu_count")
     )
     if change and s.is_on("use_dynamic_bsz"):  # verl multiplies the budget by this size
         return f"{change} and divide each max_token_len_per_gpu by as much"

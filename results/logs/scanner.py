@@ -173,8 +173,8 @@ def diagnose_stream(
     """Diagnose a log in UTF-8 or UTF-16, plain or gzipped."""
     scanner = LogScanner()
     decoder = None
-    for index, chunk in enumerate(_chunks(stream)):
-        if index == 0 and (encoding := _utf_16_encoding(chunk)):
+    for index, chunk in enumerate(log_chunks(stream)):
+        if index == 0 and (encoding := utf_16_encoding(chunk)):
             decoder = codecs.getincrementaldecoder(encoding)(errors="ignore")
         scanner.feed(decoder.decode(chunk).encode() if decoder else chunk)
     return scanner.diagnosis(exit_code, settings=settings, stage=stage)
@@ -198,7 +198,7 @@ def _remember(by_source: dict[str, Any], source: str, value: Any) -> None:
         del by_source[next(iter(by_source))]
 
 
-def _chunks(stream: BinaryIO) -> Iterator[bytes]:
+def log_chunks(stream: BinaryIO) -> Iterator[bytes]:
     first = stream.read(BLOCK_BYTES)
     chunks = chain([first], iter(lambda: stream.read(BLOCK_BYTES), b""))
     return _unzipped(chunks) if first.startswith(b"\x1f\x8b\x08") else chunks
@@ -219,7 +219,7 @@ def _unzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:
     yield member.flush()
 
 
-def _utf_16_encoding(start: bytes) -> str | None:
+def utf_16_encoding(start: bytes) -> str | None:
     """By the first bytes alone: a general detector gives up on a log that is torn or damaged."""
     if re.match(rb"(?:\xff\xfe)?(?:[^\0]\0){4}|\xff\xfe.[\0\x25]", start, re.DOTALL):
         return "utf-16-le"

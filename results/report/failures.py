@@ -18,6 +18,8 @@ _ADVICE: dict[str, str] = {
     Reason.INTERRUPTED: "The run was cut off from outside. The allocation's log may say by what.",
     Reason.PREEMPTED: "Use a partition or QOS that is not preempted.",
     Reason.NODE_FAILURE: "No setting caused it. Report the node.",
+    Reason.MISSING_NODE: "The peak may have been on that node. Check that it can run rlvram and "
+    "write to this folder, and look in the job's output for what ended its part.",
     Reason.NO_STEP_EVIDENCE: 'Make the trainer append {"step": N} to $RLVRAM_EVENTS after each '
     "step.",
     Reason.FAILED_ROLLOUTS: "A padded batch needs less memory than a real one. The log says why "
@@ -28,6 +30,8 @@ _ADVICE: dict[str, str] = {
     Reason.CONTAMINATED: "Another process's memory is in the readings. Ask for exclusive devices.",
     Reason.GPU_UNUSED: "Check that the trainer finds its GPUs, and does not fall back to the CPU.",
     Reason.WRONG_GPU: "Make the trainer keep the visible GPUs that it is given.",
+    Reason.WRONG_SETTINGS: "The row's settings did not reach verl. The script must start it once, "
+    "and directly.",
     Reason.PIN_CHANGED: "Leave pinned files alone while the campaign runs.",
     Reason.CLEANUP_FAILED: "Processes outlived the run. Have the node checked.",
     Reason.DISK: "Make room in the campaign's file system.",
@@ -50,7 +54,7 @@ class Failure:
 def group_failures(audited: AuditedFolder) -> list[Failure]:
     groups = defaultdict(list)
     for slot in sorted(audited.slots, key=lambda slot: (slot.configuration_id, slot.seed)):
-        if slot.reason != Reason.COMPLETED and not is_pending(slot):
+        if slot.reason not in (Reason.COMPLETED, Reason.NOT_NEEDED) and not is_pending(slot):
             advice = _diagnosed(slot, "advice") or _ADVICE.get(slot.reason, "")
             groups[slot.state, slot.reason, _stage(audited, slot), advice].append(slot)
     failures = [Failure(*key, own, _lines(own[0])) for key, own in groups.items()]

@@ -1,6 +1,7 @@
 """The report: one HTML file with no script, and nothing to fetch."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from ...protocols.errors import Problem, refuse
 from ...protocols.schema import PROSE_KEYS
 from ..audit.audited_folder import AuditedFolder, has_evidence, peak_stage, seen_peak_mib
 from ..audit.output_files import destination_problems, file_problems, replacing
+from ..audit.slots import Slot
 from ..audit.summary import Summary
 from . import wording
 from .failures import group_failures
@@ -18,8 +20,12 @@ from .figures.contrasts import draw_pairs, draw_predictions, pairings
 from .figures.feasibility import draw_feasibility, lay_out
 from .figures.growth import draw_growth, measure_growth
 from .figures.headroom import best_first, draw_headroom
+from .figures.speed import draw_speed
+from .measurement import measure_content
 from .provenance import provenance, utc
 from .run_selection import draw_traces
+from .search import search_content
+from .side_by_side import conditions, match_configurations, parent_numbers
 
 _SIGNATURE = b'<meta name="generator" content="rlvram">'
 
@@ -28,21 +34,73 @@ def write_report(
     audited: AuditedFolder, out: Path, most_traces: int, figures: Path | None = None
 ) -> list[Path]:
     """Returns the files of the figures, if `figures` names a folder for them."""
+    _check_destinations(out, figures)
+    gallery = Gallery(audited, keep_files=figures is not None)
+    with house_style():
+        content = _run_content(gallery, most_traces)
+        summary = audited.summary
+        content |= _campaign_content(gallery, summary) if summary else measure_content(audited)
+    return _write(out, "page.html", content, figures, gallery.files)
+
+
+def write_side_by_side(
+    folders: Sequence[AuditedFolder], out: Path, figures: Path | None = None
+) -> list[Path]:
+    """One page for several campaigns. Each figure's name starts with its campaign's number."""
+    _check_destinations(out, figures)
+    columns, images = [], dict[str, bytes]()
+    for number, audited in enumerate(folders, 1):
+        gallery = Gallery(audited, keep_files=figures is not None, prefix=f"{number}-")
+        with house_style():
+            columns.append({"number": number, **_column_content(gallery, folders)})
+        images |= gallery.files
+    content = {
+        "headline": wording.side_by_side_headline(folders),
+        "columns": columns,
+        "matches": match_configurations(folders),
+    }
+    return _write(out, "side_by_side.html", content, figures, images)
+
+
+def _check_destinations(out: Path, figures: Path | None) -> None:
     # Any page may be replaced; a file of another kind only if it is a report.
     problems = file_problems(out, b"" if out.suffix.lower() in (".html", ".htm") else _SIGNATURE)
     if figures and out in (figures, *figures.parents):
         problems.append(Problem("--figures", "is the report's own path.", "give another folder."))
     refuse([*problems, *(destination_problems(figures) if figures else [])])
-    gallery = Gallery(audited, keep_files=figures is not None)
-    with house_style():
-        content = _run_content(gallery, most_traces)
-        content |= _campaign_content(gallery, audited.summary) if audited.summary else {}
-    page = wording.printable(_templates().get_template("page.html").render(content))
-    files = {figures / name: image for name, image in gallery.files.items()} if figures else {}
+
+
+def _write(
+    out: Path,
+    template: str,
+    content: dict[str, Any],
+    figures: Path | None,
+    images: dict[str, bytes],
+) -> list[Path]:
+    page = wording.printable(_templates().get_template(template).render(content))
+    files = {figures / name: image for name, image in images.items()} if figures else {}
     for path, whole in ({out: page.encode()} | files).items():
         with replacing(path) as draft:
             draft.write_bytes(whole)
     return list(files)
+
+
+def _column_content(gallery: Gallery, folders: Sequence[AuditedFolder]) -> dict[str, Any]:
+    audited, summary = gallery.audited, gallery.audited.summary
+    if summary:
+        figures = [draw_headroom(gallery, summary), draw_speed(gallery, summary)]
+    else:
+        figures = [run.figure for run in draw_traces(gallery, 1)[0]]
+    return {
+        "audited": audited,
+        "headline": wording.headline(audited),
+        "memory": wording.memory(audited),
+        "pending": sum(map(wording.is_pending, audited.slots)),
+        "follows": summary and summary.plan.protocol.follows_protocol_sha256,
+        "parents": parent_numbers(audited, folders),
+        "conditions": conditions(audited),
+        "figures": list(filter(None, figures)),
+    }
 
 
 def _run_content(gallery: Gallery, most_traces: int) -> dict[str, Any]:
@@ -54,13 +112,15 @@ def _run_content(gallery: Gallery, most_traces: int) -> dict[str, Any]:
         "summary": audited.summary,
         "headline": wording.headline(audited),
         "memory": wording.memory(audited),
-        "pending": [slot for slot in audited.slots if wording.is_pending(slot)],
+        "pending": [slot for slot in audited.slots if audited.summary and wording.is_pending(slot)],
         "deciding_runs": deciding,
         "other_runs": other_seeds,
         "traced_count": sum(map(has_evidence, audited.slots)),
         "failures": group_failures(audited),
         "growth": growth,
         "growth_figure": draw_growth(gallery, growth) if growth else None,
+        "outlook": None,
+        "latest_steps": [],
         "run_notes": Counter(note for slot in audited.slots for note in set(slot.notes)),
         "provenance": provenance(audited),
     }
@@ -70,17 +130,37 @@ def _campaign_content(gallery: Gallery, summary: Summary) -> dict[str, Any]:
     rows, pairs = summary.configurations, pairings(summary.paired_differences)
     layout, protocol = lay_out(summary.plan.configurations), summary.plan.protocol
     by_peak = sorted(summary.slots, key=lambda slot: seen_peak_mib(slot) or 0)
+    needed = [r for r in rows if not wording.is_unneeded(summary.slots_of[r.configuration_id])]
+    has_map = len(rows) > 1 and not summary.answer  # a search leaves most candidates unlabelled
     return {
+        **(search_content(summary, summary.answer) if summary.answer else {}),
         "configurations": best_first(rows),
-        "label_counts": Counter(row.label for row in rows),
+        "label_counts": Counter(row.label for row in needed),
+        "unneeded_count": len(rows) - len(needed),
+        "inventory": sorted(
+            summary.slots, key=lambda s: (wording.is_unneeded([s]), s.configuration_id, s.seed)
+        ),
+        "speed_headings": _speed_headings(summary.slots),
+        "speed_figure": draw_speed(gallery, summary),
         "peak_stages": {s.configuration_id: peak_stage(s) for s in by_peak if has_evidence(s)},
+        "peak_places": {
+            slot.configuration_id: wording.peak_place(gallery.audited, slot)
+            for slot in by_peak
+            if has_evidence(slot)
+        },
         "headroom_figure": draw_headroom(gallery, summary),
-        "feasibility_figure": draw_feasibility(gallery, layout, rows) if len(rows) > 1 else None,
+        "feasibility_figure": draw_feasibility(gallery, layout, rows) if has_map else None,
         "pairs": pairs,
         "pairs_figure": draw_pairs(gallery, pairs) if pairs else None,
         "predictions_figure": draw_predictions(gallery, summary),
         "prose": {key: text for key in PROSE_KEYS if (text := getattr(protocol, key))},
     }
+
+
+def _speed_headings(slots: list[Slot]) -> list[str]:
+    """A table has only the columns for which some run gives a figure."""
+    tokens = ["#tokens/s"] if any(slot.tokens_per_second for slot in slots) else []
+    return [*tokens, "#step, s"] if any(slot.step_seconds for slot in slots) else []
 
 
 def _templates() -> jinja2.Environment:
@@ -91,7 +171,10 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters = (wording.number, wording.signed, wording.duration, wording.counted, wording.peak)
+    filters = (
+        *(wording.number, wording.signed, wording.duration, wording.counted, wording.peak),
+        *(wording.rate, wording.speed, wording.room),
+    )
     environment.filters |= {function.__name__: function for function in (*filters, utc, peak_stage)}
-    environment.globals["LOOKS"] = wording.LOOKS
+    environment.globals |= {"LOOKS": wording.LOOKS, "peak_place": wording.peak_place}
     return environment

@@ -4,6 +4,7 @@ import shlex
 from collections import defaultdict
 from datetime import datetime, timezone
 from importlib.metadata import version
+from itertools import chain
 
 from ..audit.audited_folder import AuditedFolder
 from ..audit.summary import Summary
@@ -13,13 +14,14 @@ from .wording import counted
 _PROTOCOL_KEYS = (
     *("protocol_version", "specified_at_utc", "model", "model_revision", "design"),
     *("parent_protocol_sha256", "configurations_sha256", "prediction_seal_sha256"),
+    "follows_protocol_sha256",
 )
 
 
 def provenance(audited: AuditedFolder) -> dict[str, str]:
-    launches = list(filter(None, map(audited.launch, audited.slots)))
+    runs = list(filter(None, map(audited.node_launches, audited.slots)))
     facts = _protocol_facts(audited.summary) if audited.summary else {}
-    facts |= _launch_facts(launches, audited.on_host) if launches else {}
+    facts |= _launch_facts(runs, audited.on_host) if runs else {}
     return facts | {
         "folder": str(audited.store.root.resolve()),
         "this page": f"rlvram {version('rlvram')}, {utc(datetime.now().timestamp())}",
@@ -36,6 +38,7 @@ def _protocol_facts(summary: Summary) -> dict[str, str]:
         "protocol_sha256": header["protocol_sha256"],
         **{key: getattr(protocol, key) for key in _PROTOCOL_KEYS},
         "trainer": ("a stand-in for " if summary.rehearsal else "") + protocol.trainer_name,
+        "script": shlex.join(protocol.script or ()),
         "verl_overrides": shlex.join(protocol.verl_overrides),
         "evaluation_seeds": ", ".join(map(str, protocol.evaluation_seeds)),
         **{f"sha256 of {name}": digest for name, digest in protocol.data_sha256.items()},
@@ -44,9 +47,11 @@ def _protocol_facts(summary: Summary) -> dict[str, str]:
     return {name: value for name, value in facts.items() if value}
 
 
-def _launch_facts(launches: list[Launch], on_host: bool) -> dict[str, str]:
+def _launch_facts(runs: list[list[Launch]], on_host: bool) -> dict[str, str]:
+    """A run has a launch for each node, the head's first."""
+    launches = [run[0] for run in runs]
     versions, models = defaultdict(set), defaultdict(set)
-    for launch in launches:
+    for launch in chain.from_iterable(runs):
         for name, number in launch["versions"].items():
             versions[name].add(number)
         for device in launch["devices"]:
@@ -56,7 +61,10 @@ def _launch_facts(launches: list[Launch], on_host: bool) -> dict[str, str]:
     intervals = " or ".join(map(str, sorted({launch["interval_ms"] for launch in launches})))
     first = min(launches, key=lambda launch: launch["launched_at"])
     times = dict.fromkeys(map(utc, (first["launched_at"], max(x["launched_at"] for x in launches))))
+    nodes = {launch["node"] for launch in launches if "node" in launch}
+    nodes |= {peer["name"] for launch in launches for peer in launch.get("peers", ())}
     return {
+        **({"nodes": ", ".join(sorted(nodes))} if nodes else {}),
         "launched": f"{counted(len(launches), 'run')}, {' to '.join(times)}",
         "sampled": f"{'host memory' if on_host else gpus}, every {intervals} ms",
         "versions": ", ".join(software),

@@ -62,7 +62,9 @@ def _draw(gallery: Gallery, slots: list[Slot]) -> list[DrawnRun]:
 def _allocator(evidence: Evidence) -> dict[str, dict[str, float]]:
     """What torch's allocator held around the workers' calls, in the fullest worker."""
     highest: dict[str, dict[str, float]] = defaultdict(dict)
-    for path in sorted(evidence.folder.glob(_ALLOCATOR_FILES)):
+    for path in sorted(
+        p for node, _ in evidence.nodes() for p in node.folder.glob(_ALLOCATOR_FILES)
+    ):
         for _, line in json_lines(path):
             for name in _ALLOCATOR_READINGS:
                 if isinstance(mib := line.get(name), int | float) and 0 <= mib < 1e9:

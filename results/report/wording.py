@@ -2,9 +2,12 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...protocols.search.candidates import SPEED
 from ...protocols.vocabulary import Label, Reason
+from ..audit.answer import Answer
 from ..audit.audited_folder import AuditedFolder
 from ..audit.slots import REFUSED_TO_START, LabelledConfiguration, Slot
 
@@ -44,6 +47,16 @@ def duration(seconds: float | None) -> str:
     return UNKNOWN if seconds is None else f"{seconds:,.1f} s"
 
 
+def rate(value: float | None) -> str:
+    """Three digits at least, as a step may take a moment or an hour."""
+    return number(value) if value is None or value >= 100 else f"{value:.3g}"
+
+
+def speed(row: Slot | LabelledConfiguration) -> str:
+    step = f"{rate(row.step_seconds)} s a step"
+    return f"{rate(row.tokens_per_second)} tokens/s, {step}" if row.tokens_per_second else step
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -59,6 +72,12 @@ def peak(row: Slot | LabelledConfiguration) -> str:
     return f"(partial {number(row.partial_peak_mib)})"
 
 
+def peak_place(audited: AuditedFolder, slot: Slot) -> str | None:
+    """Only for a run on several nodes."""
+    place = audited.peak_place(slot)
+    return f"GPU {place[1]} of {place[0]}" if place else None
+
+
 def memory(audited: AuditedFolder) -> str:
     return "host memory" if audited.on_host else "GPU memory"
 
@@ -72,10 +91,17 @@ def is_pending(slot: Slot) -> bool:
     return slot.reason == Reason.RUNNING or (slot.folder is None and slot.reason in _NOT_BEGUN)
 
 
+def is_unneeded(slots: list[Slot]) -> bool:
+    """A search ended without running any of them."""
+    return all(slot.reason == Reason.NOT_NEEDED for slot in slots)
+
+
 def headline(audited: AuditedFolder) -> str:
     if audited.summary is None:
         return _measure_headline(audited)
     rows = audited.summary.configurations
+    if audited.summary.answer:
+        return _search_headline(audited.summary.answer, rows)
     labels = Counter(row.label for row in rows)
     fit, unresolved = labels[Label.WITHIN_MARGIN], labels[Label.UNRESOLVED]
     if unresolved == len(rows):
@@ -94,12 +120,31 @@ def headline(audited: AuditedFolder) -> str:
     return f"{answer}{open_ones if unresolved else ''}."
 
 
+def side_by_side_headline(folders: Sequence[AuditedFolder]) -> str:
+    return f"{counted(len(folders), 'campaign')}, side by side."
+
+
+def _search_headline(answer: Answer, rows: list[LabelledConfiguration]) -> str:
+    so_far = "" if answer.finished else " so far"
+    row = next((row for row in rows if row.configuration_id == answer.configuration_id), None)
+    if row is None or row.room_mib is None:
+        timed = " and has a speed" if answer.maximize == SPEED else ""
+        return f"Nothing is proven{so_far}: no candidate fits on every seed{timed}."
+    value = rate(answer.value) if answer.maximize == SPEED else f"{answer.value:,.10g}"
+    found = f"{row.configuration_id}, with {answer.maximize} {value} and {room(row.room_mib)}"
+    return f"The answer{so_far} is {found}."
+
+
 def _measure_headline(audited: AuditedFolder) -> str:
     slot = audited.slots[0]
     if slot.peak_mib is not None:
         left = audited.limit_mib - slot.peak_mib
         limit = "" if left >= 0 else " the margin limit"
         return f"The command peaked at {number(slot.peak_mib)} MiB, {room(left)}{limit}."
+    if slot.reason == Reason.RUNNING:
+        seen = slot.partial_peak_mib
+        so_far = "" if seen is None else f", with a peak of {number(seen)} MiB so far"
+        return f"The command is still running{so_far}."
     if slot.state == Label.MEMORY_FAILURE:
         return f"The command ran out of {memory(audited)}."
     return f"The measurement is unresolved: {slot.reason.replace('_', ' ')}."

@@ -17,6 +17,8 @@ _UNWINDING_SECONDS = 30  # a program that exits with 0 later than this may have 
 
 def diagnose_run(evidence: Evidence) -> Diagnosis | None:
     """None if the run shows no failure of its own."""
+    if evidence.is_unfinished:
+        return None
     ended, log = evidence.ended, evidence.folder / LOG
     # Whatever a run that we ended exits with, the cause is our signal.
     by_itself = ended["ended_by"] in ("exit", "start_failure")

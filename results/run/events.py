@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,12 +12,15 @@ from typing import Any
 from ...protocols.verl.metrics import failed_rollouts
 from ...protocols.vocabulary import Stage
 from ..store.records import EVENTS, METRICS, Exit
+from .unfinished import is_unfinished
 
 MAX_LINE_BYTES = 2**20
 MAX_STAGE_CHANGES = 200_000
 MAX_STAGE_NAMES = 100
 MAX_STEP = 1_000_000
 MAX_NOTES = 20
+# Marks a step of a real job under `measure`, where failed rollouts are part of what is measured.
+WATCHED = "rlvram/watched"
 
 
 @dataclass
@@ -45,7 +49,8 @@ class Events:
 
     def has_failed_rollouts(self) -> bool:
         return any(
-            failed_rollouts(step.metrics) or step.metrics.get("failed_rollouts", 0) > 0
+            (failed_rollouts(step.metrics) and WATCHED not in step.metrics)
+            or step.metrics.get("failed_rollouts", 0) > 0
             for step in self.steps.values()
         )
 
@@ -71,10 +76,13 @@ def read_events(folder: Path, ended: Exit, observations: Sequence[Mapping[str, A
     arrivals = [seen for seen in observations if "events_bytes" in seen]
     sizes = [seen["events_bytes"] for seen in arrivals]
     stages: set[str] = {Stage.INITIALIZING}
+    latest_seconds = math.inf if is_unfinished(ended) else ended["end_seconds"]
     for offset, event in json_lines(folder / EVENTS):
         position = bisect_left(sizes, offset)
-        arrived = arrivals[position]["seconds"] if position < len(sizes) else ended["end_seconds"]
+        arrived = arrivals[position]["seconds"] if position < len(sizes) else latest_seconds
         seconds = _event_seconds(event, arrived, events.stage_changes[-1][0], ended)
+        if is_unfinished(ended) and seconds > ended["end_seconds"]:
+            break  # its samples are not in the trace yet
         stage = event.get("stage")
         if isinstance(stage, str) and stage and len(events.stage_changes) < MAX_STAGE_CHANGES:
             stage = _text(stage, 60)
@@ -111,7 +119,7 @@ def _add_step(events: Events, number: Any, values: Mapping[str, Any]) -> Step | 
     step = events.steps.setdefault(number, Step())
     for name, value in values.items():
         if name not in ("step", "time") and (metric := _number(value)) is not None:
-            step.metrics[_text(name, 200)] = metric
+            step.metrics[sys.intern(_text(name, 200))] = metric
     return step
 
 

@@ -4,9 +4,12 @@ from collections.abc import Iterator
 
 from ...monitors.devices.base import is_host
 from ...monitors.idle import occupied_mib
-from ...monitors.trace.format import Finding
+from ...monitors.trace.format import RESTARTED, Finding
 from ...protocols.vendors import DEFAULT_IDLE_MIB
+from ...protocols.verl.metrics import failed_rollouts
+from .events import WATCHED
 from .evidence import Evidence
+from .unfinished import STARTED
 
 _LEAST_USE_MIB = 16  # an idle GPU's reading drifts by less, and a process's context takes far more
 
@@ -42,6 +45,38 @@ def gpu_notes(evidence: Evidence) -> Iterator[str]:
         yield f"The run showed no use of {', '.join(unused)}."
     if (after := evidence.idle_after) and not after["idle"]:
         yield f"The GPUs were not idle after the run: {after['obstacle']}"
+    if not is_planned:
+        yield from _measure_notes(evidence)
+
+
+def _measure_notes(evidence: Evidence) -> Iterator[str]:
+    ended, events = evidence.ended, evidence.events
+    if RESTARTED in ended["sampler_error"]:
+        yield ended["sampler_error"]
+    if ended["write_error"]:
+        yield f"Some evidence is missing: {ended['write_error']}"
+    if ended["ended_by"] == "exit" and ended["detail"]:
+        yield f"{ended['detail']} It may have stopped early for that."
+    watched = [step.metrics for step in events.steps.values() if WATCHED in step.metrics]
+    if failed := sum(map(failed_rollouts, watched)):
+        yield f"Rollouts failed in {failed:,} of {len(watched):,} steps, which lowers their peaks."
+    is_head = evidence.launch.get("peers") != []
+    if is_head and events.last_stage is None and (evidence.folder / STARTED).exists():
+        yield (
+            "No stages were reported. verl reports them unless its script replaces PYTHONPATH, "
+            "or it runs where rlvram's files cannot be seen."
+        )
+
+
+def notes_so_far(evidence: Evidence) -> Iterator[str]:
+    """For a run with no end yet, and so with no reason that would say these things."""
+    if finding := evidence.findings.get(Finding.FOREIGN):
+        yield f"{finding} The peak may include its memory."
+    ended, launch = evidence.ended, evidence.launch
+    coverage = evidence.trace.coverage(ended["start_seconds"], ended["end_seconds"])
+    if (coverage.longest_gap_ms or 0) > launch["rule"]["max_gap_ms"]:
+        yield f"{coverage.longest_gap} The true peak may be higher."
+    yield from gpu_notes(evidence)
 
 
 def _idle_on_both_sides(evidence: Evidence) -> bool:

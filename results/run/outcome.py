@@ -1,7 +1,7 @@
 """The outcome rule: from the facts of a run to its state, and from slots to a label."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...protocols.vocabulary import Label, Reason
 
@@ -10,6 +10,7 @@ from ...protocols.vocabulary import Label, Reason
 RULE_VERSION = 2
 
 _BEST_FIRST = (Label.WITHIN_MARGIN, Label.ABOVE_MARGIN, Label.MEMORY_FAILURE, Label.UNRESOLVED)
+_FROM_OUTSIDE = ("interrupt", "start_failure", "sampler_lost")  # verl may not have started yet
 _KILLED = (-9, 128 + 9)  # SIGKILL, as Python and as a shell report it
 
 
@@ -31,6 +32,7 @@ class RunFacts:
     used_other_gpus: bool = False
     contaminated: bool = False
     pins_held: bool = True
+    wrong_settings: bool = False  # its script did not show that the run's settings arrived
     cleaned_up: bool = True
     disk_failed: bool = False
     host_memory_kill: bool = False
@@ -38,12 +40,22 @@ class RunFacts:
     on_gpus: bool = True
     enforced_capacity_mib: float | None = None
 
+    def with_a_good_ending(self) -> "RunFacts":
+        """What is left is the quality of the measurement."""
+        if self.ended_by in ("start_failure", "sampler_lost", "capacity") or self.host_memory_kill:
+            return self
+        of_steps = replace(self, missing_steps=0, failed_rollouts=False, wrong_settings=False)
+        return replace(of_steps, ended_by="exit", exit_code=0, diagnosis=Reason.NONE)
+
 
 def run_outcome(run: RunFacts) -> tuple[Label, Reason]:
     """The state of the run's slot, and its reason. The first condition that holds decides."""
     ending = _ending(run)
     if run.contaminated:
         return Label.UNRESOLVED, Reason.CONTAMINATED
+    cut_short = run.ended_by in _FROM_OUTSIDE or run.signalled or run.disk_failed
+    if run.wrong_settings and not cut_short:
+        return Label.UNRESOLVED, Reason.WRONG_SETTINGS
     out_of_memory = ending == Reason.OVER_CAPACITY or (ending == Reason.GPU_MEMORY and run.on_gpus)
     if ending != Reason.COMPLETED and not out_of_memory:
         return Label.UNRESOLVED, Reason.DISK if run.disk_failed else ending
@@ -53,6 +65,7 @@ def run_outcome(run: RunFacts) -> tuple[Label, Reason]:
     if run.peak_mib is None or (not run.valid_trace and (fits or findings_lost)):
         return Label.UNRESOLVED, Reason.DISK if run.disk_failed else Reason.INVALID_TRACE
     doubts = {
+        Reason.WRONG_SETTINGS: run.wrong_settings,
         Reason.CLEANUP_FAILED: not run.cleaned_up,
         Reason.PIN_CHANGED: not run.pins_held,
         Reason.WRONG_GPU: run.used_other_gpus,

@@ -1,58 +1,100 @@
 """The result that follows from a run's evidence."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from ...monitors.devices.base import is_host
 from ...monitors.trace.format import Finding
 from ...monitors.trace.read import largest
 from ...protocols.vocabulary import Label, Reason
 from ..logs.root_cause import Diagnosis
-from ..store.records import DevicePeak, RunResult
+from ..store.records import RELEASED, DevicePeak, RunResult
 from .cause import diagnose_run
 from .evidence import Evidence
 from .gpu_use import contamination, gpu_notes, unused_gpus
+from .nodes import NodeResult, combined_result
 from .outcome import RULE_VERSION, RunFacts, run_outcome
+from .script_record import ScriptRecord, read_script_record
+from .speed import Speed, run_speed
+
+_LONGEST_RESPONSE = "response_length/max"
 
 
 def run_result(evidence: Evidence) -> RunResult:
+    if not evidence.peers:
+        return _node_result(evidence)
+    present = [evidence, *filter(None, evidence.peers.values())]
+    any_used = any(len(unused_gpus(each)) < len(each.launch["devices"]) for each in present)
+    nodes = [
+        NodeResult(
+            name=each.launch["node"],
+            result=_node_result(each, any_used),
+            measurement=_node_result(each, any_used, as_if_it_ended_well=True),
+            was_released=each.ended["detail"] == RELEASED,
+            only_serves=each is not evidence and each.launch["only_serves"],
+        )
+        for each in present
+    ]
+    for node, each in zip(nodes, present, strict=True):
+        if any_used and len(unused_gpus(each)) == len(each.launch["devices"]):
+            node.result["notes"].append("The run showed no use of this node's GPUs.")
+    unsampled = evidence.unsampled_nodes()
+    missing = [name for name, peer in evidence.peers.items() if not peer or name in unsampled]
+    result = combined_result(nodes, missing)
+    if unsampled:
+        result["detail"] = " ".join(f"{name}: {why}" for name, why in unsampled.items())
+    return result
+
+
+def _node_result(
+    evidence: Evidence, used_gpus_elsewhere: bool = False, as_if_it_ended_well: bool = False
+) -> RunResult:
     launch, ended, trace = evidence.launch, evidence.ended, evidence.trace
     rule, peak = launch["rule"], largest(trace.used_mib)
     coverage = trace.coverage(ended["start_seconds"], ended["end_seconds"])
     flaw = coverage.flaw(launch["interval_ms"], rule["max_gap_ms"])
-    diagnosis = diagnose_run(evidence)
-    state, reason = run_outcome(
-        RunFacts(
-            peak_mib=peak,
-            limit_mib=rule["limit_mib"],
-            ended_by=ended["ended_by"],
-            exit_code=ended["exit_code"],
-            signalled=ended["ended_by"] == "exit" and bool(ended["detail"]),
-            required_steps=rule["required_steps"],
-            missing_steps=evidence.events.missing_steps(rule["required_steps"]),
-            failed_rollouts=evidence.events.has_failed_rollouts(),
-            valid_trace=not flaw,
-            damaged_trace=bool(coverage.damage),
-            used_its_gpus=len(unused_gpus(evidence)) < len(launch["devices"]),
-            used_other_gpus=Finding.STRAY in evidence.findings,
-            contaminated=bool(contamination(evidence)),
-            pins_held=not ended.get("changed_pins"),
-            cleaned_up=not ended["survivors"],
-            disk_failed=bool(ended["write_error"]),
-            host_memory_kill=ended["host_memory_kills"] > 0,
-            diagnosis=diagnosis.kind if diagnosis else Reason.NONE,
-            on_gpus=not is_host(launch["source"]),
-            enforced_capacity_mib=rule["enforced_capacity_mib"],
-        )
+    script = read_script_record(evidence.folder, launch)
+    unpiped = _with_verls_exit_code(evidence, script)
+    diagnosis = diagnose_run(unpiped)
+    facts = RunFacts(
+        peak_mib=peak,
+        limit_mib=rule["limit_mib"],
+        ended_by=ended["ended_by"],
+        exit_code=unpiped.ended["exit_code"],
+        wrong_settings=bool(script.fault),
+        signalled=ended["ended_by"] == "exit" and bool(ended["detail"]),
+        required_steps=rule["required_steps"],
+        missing_steps=evidence.events.missing_steps(rule["required_steps"]),
+        failed_rollouts=evidence.events.has_failed_rollouts(),
+        valid_trace=not flaw,
+        damaged_trace=bool(coverage.damage),
+        used_its_gpus=used_gpus_elsewhere or len(unused_gpus(evidence)) < len(launch["devices"]),
+        used_other_gpus=Finding.STRAY in evidence.findings,
+        contaminated=bool(contamination(evidence)),
+        pins_held=not ended.get("changed_pins"),
+        cleaned_up=not ended["survivors"],
+        disk_failed=bool(ended["write_error"]),
+        host_memory_kill=ended["host_memory_kills"] > 0,
+        diagnosis=diagnosis.kind if diagnosis else Reason.NONE,
+        on_gpus=not is_host(launch["source"]),
+        enforced_capacity_mib=rule["enforced_capacity_mib"],
     )
+    if ended["detail"] == RELEASED and facts.diagnosis == Reason.GPU_MEMORY:
+        facts = replace(facts, ended_by="hang")  # it had failed already, and not yet exited
+    if as_if_it_ended_well:
+        facts, diagnosis = facts.with_a_good_ending(), None
+    state, reason = run_outcome(facts)
     notes = [*evidence.events.notes, *gpu_notes(evidence)]
     if flaw and state != Label.UNRESOLVED:
         notes.append(f"{flaw} The true peak may be higher.")
+    steps = evidence.events.steps
+    speed = run_speed(steps) if reason == Reason.COMPLETED else Speed()
+    responses = (step.metrics.get(_LONGEST_RESPONSE) for step in steps.values())
     return RunResult(
         rule_version=RULE_VERSION,
         state=str(state),
         reason=str(reason),
-        detail=_detail(evidence, reason, flaw, diagnosis),
+        detail=_detail(unpiped, reason, flaw, diagnosis, script),
         peak_mib=peak if reason == Reason.COMPLETED else None,
         partial_peak_mib=None if reason == Reason.COMPLETED else peak,
         exit_code=ended["exit_code"],
@@ -67,10 +109,25 @@ def run_result(evidence: Evidence) -> RunResult:
         host_peak_mib=peak if is_host(launch["source"]) else largest(trace.host_mib),
         diagnosis=json.loads(json.dumps(asdict(diagnosis))) if diagnosis else None,
         notes=notes,
+        tokens_per_second=speed.tokens_per_second,
+        step_seconds=speed.step_seconds,
+        longest_response_tokens=max(filter(None, responses), default=None),
     )
 
 
-def _detail(evidence: Evidence, reason: Reason, flaw: str, diagnosis: Diagnosis | None) -> str:
+def _with_verls_exit_code(evidence: Evidence, script: ScriptRecord) -> Evidence:
+    """A script's `| tee` exits with 0, whatever became of verl."""
+    did_all_steps = not evidence.events.missing_steps(evidence.launch["rule"]["required_steps"])
+    if evidence.ended["exit_code"] == 0 and (script.failed or (did_all_steps and not script.ended)):
+        ended = evidence.ended.copy()
+        ended["exit_code"] = 1
+        return replace(evidence, ended=ended)
+    return evidence
+
+
+def _detail(
+    evidence: Evidence, reason: Reason, flaw: str, diagnosis: Diagnosis | None, script: ScriptRecord
+) -> str:
     ended, rule = evidence.ended, evidence.launch["rule"]
     required, capacity_mib = rule["required_steps"], rule["enforced_capacity_mib"] or 0
     missing = evidence.events.missing_steps(required)
@@ -84,6 +141,7 @@ def _detail(evidence: Evidence, reason: Reason, flaw: str, diagnosis: Diagnosis 
         Reason.INVALID_TRACE: f"{flaw} {sampler_error}".strip(),
         Reason.GPU_UNUSED: "No sample shows the run using any of its GPUs.",
         Reason.WRONG_GPU: evidence.findings.get(Finding.STRAY, ""),
+        Reason.WRONG_SETTINGS: f"{script.fault} {'' if script.fault in error else error}".strip(),
         Reason.PIN_CHANGED: f"Pinned files changed during the run: {', '.join(changed[:5])}.",
         Reason.CLEANUP_FAILED: f"Processes {ended['survivors']} outlived SIGKILL.",
         Reason.NO_STEP_EVIDENCE: f"{missing} of {required} steps are in no file.",

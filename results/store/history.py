@@ -80,6 +80,10 @@ class History:
         return {taker["claim"] for number in takers if (taker := self.allocations.get(number))}
 
     @cached_property
+    def choices(self) -> dict[int, records.Choice]:
+        return self._series(records.CHOICES)
+
+    @cached_property
     def stops(self) -> dict[int, Stop]:
         return self._series(records.STOPS)
 

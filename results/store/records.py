@@ -10,12 +10,16 @@ FORMAT_VERSION = 1
 # In a run's folder.
 LAUNCH, EXIT, IDLE_AFTER, RESULT = "launch.json", "exit.json", "idle-after.json", "result.json"
 CONFIG, LOG, EVENTS, METRICS = "config.json", "log.txt", "events.jsonl", "metrics.jsonl"
+SETTINGS = "settings.jsonl"  # of a run with a `script`: what verl really composed
+SCRIPT_ORDERS = "RLVRAM_SCRIPT"  # the variable that tells the hook what such a run changes
+
+RELEASED = "It was ended along with the run's other nodes."  # as the detail of an exit
 
 MEASURED_RUN = "run"  # the run's folder inside the folder of a `measure`
 
 # In the campaign's folder.
 SUBMISSIONS, ALLOCATIONS, STOPS, ACCOUNTING = "submissions", "allocations", "stops", "accounting"
-CLAIMS, LOGS, WORK = "claims", "logs", "work"
+CLAIMS, LOGS, WORK, CHOICES = "claims", "logs", "work", "choices"
 
 
 def claim_folder(index: int) -> str:
@@ -29,6 +33,11 @@ def claim_record(index: int) -> str:
 def run_folder(index: int, position: int) -> str:
     """`position` counts from 0, the folders from 1."""
     return f"{claim_folder(index)}/run-{position + 1}"
+
+
+def node_folder(run: str, rank: int) -> str:
+    """The head's evidence is the run's folder itself, and each other node's lies beside it."""
+    return f"{run}.node-{rank + 1}" if rank else run
 
 
 class ProcessId(TypedDict):
@@ -66,7 +75,7 @@ class Submission(TypedDict):
     executor: str  # slurm, local, or sbatch for a script that the user submitted
     job_name: str
     first_job_id: str | None  # of a script that the user submitted
-    claims: list[int]
+    claims: list[int]  # for a search, only the numbers of its turns
     uid: int
     submitter: ProcessId | None
     created_at: float
@@ -120,6 +129,17 @@ class TakenClaim(TypedDict):
     after_seconds: float  # since the allocation started
 
 
+class Choice(TypedDict):
+    """A search's next slot, written before its claim is taken."""
+
+    rule_version: int
+    claim: int
+    configuration_id: str
+    seed: int
+    purpose: str  # baseline, screen or confirm
+    previous: dict[str, Any] | None  # what had come of the choice before it
+
+
 class RunLimits(TypedDict):
     """What the outcome rule needs beside the evidence."""
 
@@ -129,7 +149,27 @@ class RunLimits(TypedDict):
     enforced_capacity_mib: float | None
 
 
-class Launch(TypedDict):
+class _PeerFault(TypedDict, total=False):
+    fault: str  # only under `measure`: why the command began without a sampler there
+
+
+class Peer(_PeerFault):
+    """Another node of a run."""
+
+    name: str
+    clock_offset_seconds: float  # how far its clock is ahead of the head's
+
+
+class _NodeKeys(TypedDict, total=False):
+    """Only in a run on several nodes."""
+
+    node: str
+    peers: list[Peer]  # only on the head, by rank
+    only_serves: bool  # the commands on the other nodes are ended when the head's ends
+    job_id: str  # only under `measure`: every process of this Slurm job is the run's own
+
+
+class Launch(_NodeKeys):
     """launch.json: what a run starts, on which devices, and under which limits."""
 
     configuration_id: str | None  # None for `measure`
@@ -170,14 +210,24 @@ class Exit(_LaterExitKeys):
     files: dict[str, str]  # name to SHA-256
 
 
-class DevicePeak(TypedDict):
+class _OnNode(TypedDict, total=False):
+    node: str  # only in a run on several
+
+
+class DevicePeak(_OnNode):
     """The most memory that one device held during a run."""
 
     uuid: str
     peak_mib: float | None
 
 
-class RunResult(TypedDict):
+class _LaterResultKeys(TypedDict, total=False):
+    tokens_per_second: float | None  # only of a completed run
+    step_seconds: float | None  # likewise
+    longest_response_tokens: float | None
+
+
+class RunResult(_LaterResultKeys):
     """result.json: what the outcome rule makes of a run's evidence."""
 
     rule_version: int

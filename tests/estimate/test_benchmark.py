@@ -7,6 +7,8 @@ import pytest
 from rlvram.estimate.benchmark.run import METHODS, run_benchmark
 from rlvram.estimate.benchmark.tasks import all_tasks
 
+pytestmark = pytest.mark.xdist_group("benchmark")  # one worker, so that it is computed once
+
 
 @pytest.fixture(scope="module")
 def results():
@@ -54,8 +56,8 @@ def test_decision_rules_have_their_published_scores(results, rule, recall, appro
 
 def test_ours_meets_its_targets(results):
     transfer, holdout = results["transfer"]["rlvram"], results["holdout"]["rlvram"]
-    assert transfer["correct"] >= 385
-    assert holdout["correct"] >= 86
+    assert transfer["correct"] >= 395
+    assert holdout["correct"] >= 88
     assert holdout["mae_mib"] <= 800
     assert transfer["approved_failures"] == holdout["approved_failures"] == 0
 
@@ -74,6 +76,31 @@ def test_ours_generalises_to_each_model_left_out(results):
         assert score["mae_mib"] <= 1000
         assert score["fits_wrongly"] == 0
         assert score["fits_usable"] >= 0.7 * score["usable"]
+
+
+@pytest.mark.parametrize(
+    ("group", "rows", "error_mib"),
+    [("a100_lora", 354, 500), ("a100_full", 9, 1000), ("mi250x", 125, 2000)],
+)
+def test_ours_meets_its_targets_in_each_group(results, group, rows, error_mib):
+    score = results["groups"][group]
+    assert (score["total"], score["fits_wrongly"]) == (rows, 0)
+    assert score["correct"] >= 0.88 * rows
+    assert score["mae_mib"] <= error_mib
+    assert all(each["mean_relative_error"] < 0.1 for each in score["stages"].values())
+    assert score["stages"]["actor_update"]["scored"] >= 9
+
+
+def test_fits_is_said_of_most_usable_rows(results):
+    score = results["groups"]["a100_lora"]
+    assert score["fits_usable"] >= 0.75 * score["usable"]
+
+
+def test_the_text_calls_our_scores_retrospective_and_shows_the_unfitted_row(cli):
+    text = cli("benchmark", text=True)
+    assert "retrospective" in text
+    assert text.count("rlvram_unfitted") == 2
+    assert max(map(len, text.splitlines())) <= 80
 
 
 @pytest.mark.parametrize("kind", ["transfer", "holdout"])

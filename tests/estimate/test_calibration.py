@@ -4,7 +4,7 @@ import pytest
 from support.campaigns import rlvram, write_protocol
 
 from rlvram.estimate.benchmark.seal import predictions_to_seal
-from rlvram.estimate.fit.bounds import calibrate_allowance
+from rlvram.estimate.fit.bounds import calibrate_allowances
 from rlvram.estimate.fit.constants import fit_constants
 from rlvram.estimate.fit.measurements import DATA
 from rlvram.estimate.observations import PUBLISHED_FIT, published_observations
@@ -72,6 +72,7 @@ def test_another_gpus_rows_speak_for_that_gpu_alone(tmp_path):
         ({"simulated": "TRUE"}, "rehearsal"),
         ({"accelerator": "host memory"}, "host memory"),
         ({"peak_measurement": "simulated"}, "rehearsal"),
+        ({"script": "bash run.sh"}, "rows of a script"),
         ({"audit_ok": False}, "fails its audit"),
         ({"state": "unresolved"}, "no resolved configuration"),
     ],
@@ -124,6 +125,6 @@ def test_every_method_seals_every_configuration():
 
 def test_the_stored_fit_is_the_fit_to_the_published_rows():
     rows = tuple(published_observations())
-    constants, allowance_mib = PUBLISHED_FIT
+    constants, allowances = PUBLISHED_FIT
     assert fit_constants(rows) == pytest.approx(constants, rel=1e-4)
-    assert calibrate_allowance(rows) == allowance_mib
+    assert calibrate_allowances(rows) == allowances

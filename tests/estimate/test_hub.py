@@ -78,6 +78,6 @@ def test_predict_of_a_measured_model_loads_nothing_slow_and_asks_no_hub(hub):
     env = hub.env | {"PYTHONPROFILEIMPORTTIME": "1"}
     done = rlvram("predict", "--model", "Qwen/Qwen2.5-7B-Instruct", "--gpus", 4, env=env)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "numpy" in imported
+    assert "pydantic" in imported
     assert not imported & {"scipy", "torch", "huggingface_hub", "matplotlib", "transformers"}
     assert hub.sent_bytes == 0

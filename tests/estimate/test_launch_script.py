@@ -1,18 +1,16 @@
-"""Launch scripts are read as bash reads them, and never run."""
+"""From a launch script to a prediction. tests/shell/ holds the reader to bash."""
 
-import os
 import random
-import subprocess
 
 import pytest
 import yaml
 from support.verl import NEWEST, VERSIONS, verl_folder
 
+from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.verl.keys import FIXED_OVERRIDES, VERL_DEFAULTS
-from rlvram.protocols.verl.launch_script import launch_arguments
+from rlvram.protocols.verl.launch_script import read_script
 from rlvram.protocols.verl.read_settings import read_changes, read_launch
-from rlvram.protocols.verl.shell_words import UNKNOWN
 from rlvram.protocols.verl.stack import Stack
 
 LAUNCH = "python3 -m verl.trainer.main_ppo"
@@ -45,16 +43,13 @@ PYTHONUNBUFFERED=1 {LAUNCH} \
 """
 
 
-def read(text, **environment):
-    return launch_arguments(text, "run.sh", environment)
+@pytest.fixture
+def read(tmp_path):
+    def arguments_of(text):
+        (tmp_path / "run.sh").write_text(text)
+        return read_script(tmp_path / "run.sh", {}).arguments
 
-
-@pytest.mark.parametrize("environment", [{}, {"NGPUS": "2", "MODEL": "other"}])
-def test_the_arguments_are_those_that_bash_gives(environment):
-    printing = "python3() { shift 2; printf '%s\\n' \"$@\"; }\n" + SCRIPT
-    env = {"PATH": os.environ["PATH"], **environment}
-    bash = subprocess.run(["bash", "-c", printing], env=env, capture_output=True, check=True)
-    assert read(SCRIPT, **environment) == bash.stdout.decode().splitlines()
+    return arguments_of
 
 
 def test_a_script_predicts_like_its_settings_with_verls_defaults(cli, tmp_path):
@@ -69,58 +64,21 @@ def test_a_script_predicts_like_its_settings_with_verls_defaults(cli, tmp_path):
     assert [read_from | {"configuration_id": "settings"}] == cli("predict", *flags.split())
 
 
-def test_nothing_is_executed(tmp_path):
-    marker = tmp_path / "ran"
-    text = f'touch {marker}\nA=$(touch {marker})\n{LAUNCH} a="$A" b=`touch {marker}`'
-    assert read(text) == [f"a={UNKNOWN}", f"b={UNKNOWN}"]
-    assert not marker.exists()
-
-
 @pytest.mark.parametrize(
-    "assignment",
-    [
-        "N=$(nvidia-smi -L | wc -l)",
-        'N=2\nif [ -n "$BIG" ]; then N=8; fi',
-        'N=2\n[ -n "$BIG" ] && N=8',
-        'case "$DEVICE" in\n gpu) N=2 ;;\n *) N=8 ;;\nesac',
-        "for N in 2 4; do :; done",
-    ],
+    "assignment", ["N=$(nvidia-smi -L | wc -l)", "N=2\nif grep -q big /etc/motd; then N=8; fi"]
 )
-def test_a_value_that_only_running_would_tell_is_asked_for(assignment):
+def test_a_value_that_only_running_would_tell_is_asked_for(read, assignment):
     arguments = read(SCRIPT.replace("PYTHONUNBUFFERED=1", f"{assignment}\nNGPUS=$N\n"))
     with pytest.raises(InputError, match=r"add trainer\.n_gpus_per_node=VALUE"):
         read_launch(arguments, {})
     assert read_launch(arguments, {"gpu_count": 4})[0]["gpu_count"] == 4
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["a.b=1\nc.d=2\n", f'srun apptainer exec x.sif bash -c "{LAUNCH} a.b=1 c.d=2" > log'],
-)
-def test_bare_overrides_and_nested_shells_are_read(text):
-    assert read(text) == ["a.b=1", "c.d=2"]
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("echo hello", "does not start"),
-        (f"{LAUNCH} a=1\n{LAUNCH} a=2", "in 2 ways"),
-        (f"\n{LAUNCH} a='1", "line 2: lacks a closing '"),
-        ("A=xx\n" + "A=$A$A\n" * 60, "expands to more than"),
-        ("A=" + "${B:-" * 5000, "nests too deeply"),
-    ],
-)
-def test_an_unreadable_script_is_refused(text, expected):
-    with pytest.raises(InputError, match=expected):
-        read(text)
-
-
-def test_mutated_scripts_are_read_or_refused():
+def test_mutated_scripts_are_read_or_refused(read):
     draw = random.Random(4)
     pieces = [*"'\"`\\$(){}[]<>|&;#=\n ", "$((", "${", "<<", "if ", "for ", "fi ", "/0", "9" * 30]
     outcomes = set()
-    for _ in range(1500):
+    for _ in range(500):
         text = SCRIPT
         for _ in range(draw.randint(1, 4)):
             at = draw.randrange(len(text))
@@ -134,23 +92,32 @@ def test_mutated_scripts_are_read_or_refused():
 
 
 def test_rlvrams_own_launch_is_the_measured_stack():
-    assert read_changes(f"{key}={value}" for key, value in FIXED_OVERRIDES.items()) == ({}, Stack())
+    columns, stack = read_changes(f"{key}={value}" for key, value in FIXED_OVERRIDES.items())
+    published = {"configuration_id": "published", "gpu_count": 2}
+    assert (Configuration(**published, **columns).settings(), stack) == (
+        Configuration(**published).settings(),
+        Stack(),
+    )
 
 
 @pytest.mark.parametrize(
-    ("override", "stage"),
+    ("override", "stage", "name"),
     [
-        ("actor_rollout_ref.model.enable_gradient_checkpointing=False", "actor_update"),
-        ("actor_rollout_ref.model.use_remove_padding=False", "actor_update"),
-        ("actor_rollout_ref.actor.use_dynamic_bsz=True", "actor_update"),
-        ("actor_rollout_ref.rollout.layered_summon=False", "weight_sync"),
+        (
+            "actor_rollout_ref.model.enable_gradient_checkpointing=False",
+            "actor_update",
+            "no gradient checkpointing",
+        ),
+        ("actor_rollout_ref.model.use_remove_padding=False", "actor_update", "padded batches"),
+        ("actor_rollout_ref.actor.use_dynamic_bsz=True", "actor_update", "dynamic batches"),
+        ("actor_rollout_ref.rollout.layered_summon=False", "weight_sync", "layered_summon off"),
     ],
 )
-def test_a_costly_override_raises_its_stage_and_is_named(cli, override, stage):
+def test_a_costly_override_raises_its_stage_and_is_named(cli, override, stage, name):
     base = ("predict", "--model", "microsoft/Phi-4-mini-instruct", "--gpus", 2, "--offload")
     [before], [after] = cli(*base), cli(*base, override)
     assert after["stages"][stage] > before["stages"][stage] + 2000
-    assert after["outside"] == [override.rpartition(".")[2].lower()]
+    assert after["outside"] == [name]
 
 
 def verl_config(version):

@@ -101,7 +101,27 @@ def test_a_broken_folder_is_refused(cli, tmp_path, files, expected):
     assert expected in cli("model", tmp_path, exit_code=2)
 
 
-def test_experts_are_described_but_not_predicted(cli, tmp_path):
+def test_experts_are_predicted_and_said_to_be_less_sure(cli, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SIZES | {"num_local_experts": 8}))
-    assert cli("model", tmp_path)["unmodelled"] == ["a mixture of experts"]
-    assert "experts" in cli("predict", "--model", tmp_path, "--gpus", 2, exit_code=2)
+    assert cli("model", tmp_path)["active_intermediate_size"] == 2 * SIZES["intermediate_size"]
+    answer = cli("predict", "--model", tmp_path, "--gpus", 2, text=True)
+    assert "a mixture of experts" in " ".join(answer.split())
+
+
+def test_a_quantised_model_is_described_but_not_predicted(cli, tmp_path):
+    quantised = SIZES | {"quantization_config": {"quant_method": "awq"}}
+    (tmp_path / "config.json").write_text(json.dumps(quantised))
+    assert cli("model", tmp_path)["unmodelled"] == ["a quantised checkpoint"]
+    assert "quantised" in cli("predict", "--model", tmp_path, "--gpus", 2, exit_code=2)
+
+
+def test_metadata_from_the_first_release_gives_the_same_answer(cli, tmp_path):
+    config = SIZES | {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 32000}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    today = cli("model", tmp_path)
+    keys = [*COUNTS, *SHAPE_KEYS, "model_id", "model_type", "unmodelled", "parameter_count"]
+    peaks = []
+    for metadata in (today, {key: today[key] for key in keys}):
+        (tmp_path / "saved.json").write_text(json.dumps(metadata))
+        peaks.append(cli("predict", "--model-metadata", tmp_path / "saved.json", "--gpus", 2))
+    assert peaks[0] == peaks[1]

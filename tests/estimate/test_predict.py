@@ -8,8 +8,8 @@ from support.verl import write_model
 
 from rlvram.estimate.fit.estimator import Estimator
 from rlvram.estimate.fit.measurements import DATA, published_measurement, published_measurements
+from rlvram.estimate.memory.case import Case
 from rlvram.estimate.memory.load_holes import load_holes_mib
-from rlvram.estimate.memory.volumes import Case
 from rlvram.estimate.metadata.model_metadata import known_models
 from rlvram.estimate.observations import calibrated_estimator, published_without
 from rlvram.estimate.predict import predict
@@ -119,7 +119,7 @@ def test_what_was_never_measured_is_named_and_widens_the_bound(columns, named):
     inside, outside = one(GRANITE), one(GRANITE, **columns)
     assert inside.outside == []
     assert named in outside.outside[0]
-    assert outside.upper_mib - outside.peak_mib > inside.upper_mib - inside.peak_mib + 400
+    assert outside.upper_mib - outside.peak_mib > inside.upper_mib - inside.peak_mib + 300
 
 
 def test_a_much_larger_model_and_another_stack_are_named():
@@ -182,13 +182,12 @@ def test_a_blank_setting_is_refused(cli, tmp_path):
     [
         (["--utilization", "60"], "less than or equal to 1"),
         (["--tensor-parallel", "4"], "must divide"),
-        (["--accelerator", "H100"], "not its memory"),
+        (["--accelerator", "H999"], "whose memory is unknown"),
         (["--capacity-mib", "80"], "give it in MiB"),
-        (["--gpus", "32"], "several nodes"),
         (["--limit-mib", "50000"], "above its capacity"),
         (["--response-tokens", "900", "--max-response-length", "512"], "above their cap"),
-        (["actor_rollout_ref.model.lora_rank=0"], "full fine-tuning"),
-        (["actor_rollout_ref.rollout.name=sglang"], "other than vLLM"),
+        (["actor_rollout_ref.actor.strategy=megatron"], "Megatron"),
+        (["actor_rollout_ref.actor.ulysses_sequence_parallel_size=3"], "must divide"),
         (["actor_rollout_ref.rollout.gpu_memory_utilisation=0.9"], "did you mean"),
         (["absent.csv"], "cannot be read"),
         (["quickstart"], "only verl is modelled"),

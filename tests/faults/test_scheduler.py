@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 import pytest
 from support.campaigns import pair, wait_for
@@ -71,6 +72,7 @@ def test_a_requeue_is_refused_and_a_forced_one_launches_nothing(study, slurm):
     slurm.run("scontrol", "update", f"JobId={job}", "Requeue=1")
     slurm.run("scontrol", "requeue", job)
     wait_for(lambda: slurm.jobs() == {job: "PENDING"})
+    time.sleep(1.1)  # slurmd refuses a start in the same second as the kill
     slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
     slurm.wait_until_empty()
 

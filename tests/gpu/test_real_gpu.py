@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from support.campaigns import outcomes, rlvram_json, write_protocol
 
-from rlvram.estimate.memory.lengths import expected_lengths
-from rlvram.estimate.memory.volumes import Case, actor_volumes
+from rlvram.estimate.memory.case import Case
+from rlvram.estimate.memory.volumes import volumes
 from rlvram.estimate.metadata.from_config import describe
 from rlvram.estimate.metadata.model_metadata import ModelMetadata
 from rlvram.estimate.observations import calibrated_estimator
@@ -192,8 +192,8 @@ def test_the_actors_update_takes_what_is_predicted(gpu, tmp_path, micro_batch):
     )
     model = ModelMetadata(model_id="qwen-1.5b", **describe(QWEN_1_5B, None, "config"))
     case = Case(row, model, Stack(remove_padding=False))  # every sequence is as long as allowed
-    volumes = actor_volumes(case, expected_lengths(row))
-    tensors_mib = volumes.shard + volumes.optimizer + volumes.update
+    actor = volumes(case).actor
+    tensors_mib = actor.shard + actor.optimizer + actor.gathered + actor.gradients + actor.training
     stage_mib = calibrated_estimator().predict(case).stages["actor_update"]
 
     path = tmp_path / "figures.json"

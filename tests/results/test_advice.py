@@ -119,7 +119,7 @@ def test_dynamic_batches_lower_their_budget_while_it_holds_more_than_a_sequence(
     tight = advised(banner(*dynamic, f"{budget}=2048") + failure(function))
     assert f"Lower {budget}" in roomy
     assert budget not in tight
-    assert "sequence_parallel_size and divide each max_token_len_per_gpu" in tight
+    assert "sequence_parallel_size) and divide each max_token_len_per_gpu" in tight
     assert "micro_batch" not in roomy + tight
 
 

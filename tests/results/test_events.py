@@ -6,7 +6,13 @@ from hypothesis import strategies as st
 
 from rlvram.results.run.events import MAX_LINE_BYTES, MAX_STAGE_NAMES, read_events
 
-ENDED = {"origin_at": 1000.0, "clock_step_seconds": 0, "start_seconds": 0.1, "end_seconds": 9.0}
+ENDED = {
+    "ended_by": "exit",
+    "origin_at": 1000.0,
+    "clock_step_seconds": 0,
+    "start_seconds": 0.1,
+    "end_seconds": 9.0,
+}
 
 
 def read(folder, *lines, seen_at=(), **ended):

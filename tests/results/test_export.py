@@ -5,14 +5,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.campaigns import rlvram, rlvram_json
-from support.composed import ORIGIN_AT, Script, compose_campaign
+from support.campaigns import rlvram, rlvram_json, write_protocol
+from support.composed import ORIGIN_AT, Script, compose_campaign, compose_records
 from support.fake_gpu import OUT_OF_MEMORY
 
 from rlvram.estimate.fit.measurements import DATA
 from rlvram.estimate.metadata.model_metadata import known_models
 from rlvram.estimate.observations import own_observations
+from rlvram.orchestrator.follow_up import write_follow_up
 from rlvram.protocols.errors import InputError
+from rlvram.protocols.planning.load import load_plan
 from rlvram.results.audit.audited_folder import open_audited
 from rlvram.results.export.tables import cell, export_tables
 
@@ -65,6 +67,37 @@ def test_predict_reads_the_export_and_calibrates_on_it(tmp_path):
     assert column(rlvram_json("predict", table), "configuration_id") == ["mb4", "mb8"]
     learnt = [(each.case.row.lora_rank, each.peak_mib) for each in calibration(table)]
     assert learnt == [(16, 33000)] * 2
+
+
+def test_speed_is_exported_for_completed_runs_and_the_table_still_calibrates(tmp_path):
+    def script(_, seed):
+        return Script(steps=3, metrics={"tokens": 1200 * seed})
+
+    rows = [{"configuration_id": "a", "total_training_steps": 3, "step_seconds": 7}]
+    keys = {"model": MODEL, "configurations": rows, "evaluation_seeds": [1, 2]}
+    tables = exported(compose_campaign(tmp_path, script, **keys), tmp_path / "out")
+    names = ("seed", "tokens_per_second", "step_seconds", "longest_gap_ms")
+    assert sorted([row[name] for name in names] for row in tables["attempts"]) == [
+        ["1", "1000.0", "1.2", "100"],
+        ["2", "2000.0", "1.2", "100"],
+    ]
+    names = ("tokens_per_second", "step_seconds", "given_step_seconds")
+    assert [tables["configurations"][0][name] for name in names] == ["1500.0", "1.2", "7"]
+    assert len(calibration(tmp_path / "out" / "configurations.csv")) == 1
+
+
+def test_a_script_campaign_shows_and_follows_up_only_the_columns_that_it_gave(tmp_path):
+    keys = {"script": ["bash", "train.sh"], "configurations": {"actor_micro_batch": 4}}
+    protocol = write_protocol(tmp_path, **keys)
+    protocol.write_text(json.dumps(json.loads(protocol.read_text()) | {"trainer": "verl"}))
+    campaign = compose_records(protocol, tmp_path / "campaign", None, taken=0)
+    (row,) = exported(campaign, tmp_path / "out")["configurations"]
+    names = ("actor_micro_batch", "rollout_n", "algorithm", "adaptation", "use_kl_loss", "script")
+    assert [row[name] for name in names] == ["4", "", "", "", "", '["bash", "train.sh"]']
+    again = write_follow_up(campaign, tmp_path / "next.json").plan
+    assert again.configurations == load_plan(protocol).configurations
+    with pytest.raises(InputError, match="where the script runs"):
+        write_follow_up(campaign, tmp_path / "elsewhere" / "next.json")
 
 
 def test_a_rehearsal_says_so_on_every_row_and_calibrates_nothing(tmp_path):

@@ -1,4 +1,3 @@
-import html
 import re
 import shutil
 import sys
@@ -9,6 +8,7 @@ import pytest
 from support.campaigns import rlvram, rlvram_json
 from support.composed import Script, compose_campaign
 from support.fake_gpu import OUT_OF_MEMORY
+from support.reports import page_of, words
 
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError
@@ -27,18 +27,6 @@ CHROMIUM_FLAGS = (
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync"),
 )
-
-
-def page_of(folder, tmp_path, traces=1, figures=None):
-    write_report(open_audited(folder), tmp_path / "report.html", traces, figures)
-    return (tmp_path / "report.html").read_text(encoding="utf-8")
-
-
-def words(page, section=None):
-    pattern = f'<section id="{section}">(.*?)</section>' if section else "<main>(.*)"
-    return " ".join(
-        html.unescape(re.sub("<[^>]*>", " ", re.search(pattern, page, re.S)[1])).split()
-    )
 
 
 def with_peaks(tmp_path, peaks, **keys):
@@ -71,7 +59,17 @@ def test_the_headline_is_the_answer(tmp_path, peaks, answer):
 def test_a_real_campaign_has_every_section_with_the_answer_first(tmp_path):
     page = page_of(FORMAT_1, tmp_path, traces=4)
     assert re.findall('<section id="(.*?)"', page) == [
-        *("answer", "map", "memory", "failures", "growth", "pairs", "predictions", "costs"),
+        *(
+            "answer",
+            "speed",
+            "map",
+            "memory",
+            "failures",
+            "growth",
+            "pairs",
+            "predictions",
+            "costs",
+        ),
         *("inventory", "provenance"),
     ]
     assert "gpu2-mb8 ● within margin 30,492 +8,420 actor_update 2 of 2" in words(page, "answer")
@@ -227,6 +225,7 @@ def test_in_a_browser_nothing_is_fetched_and_markup_stays_text(tmp_path):
     )
     out = tmp_path / "new folder" / "report.html"
     rlvram("report", campaign, "--out", out, "--figures", tmp_path / "figures")
+    rlvram("report", campaign, FORMAT_1, "--out", both := tmp_path / "both.html")
     requests, complaints = [], []
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
@@ -241,11 +240,15 @@ def test_in_a_browser_nothing_is_fetched_and_markup_stays_text(tmp_path):
         assert "<script>alert(1)</script> {{ 7 * 7 }}" in page.inner_text("#provenance")
         drawn = page.locator("svg text").all_text_contents()
         assert {*stages[:2], "_阶段\ufffd", "<u>bad</u>", " _good-seed1"} <= set(drawn)
-        assert page.locator("svg[role=img]:visible").count() == 5
+        assert page.locator("svg[role=img]:visible").count() == 6
         ids = page.evaluate("[...document.querySelectorAll('[id]')].map(each => each.id)")
         assert len(ids) == len(set(ids))
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
+        page.goto(both.as_uri())
+        assert page.locator("script, img, u").count() == 0
+        assert "note <u>bad</u>" in page.inner_text("#matches")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
         browser.close()
-    assert (requests, complaints) == ([out.as_uri()], [])
+    assert (requests, complaints) == ([out.as_uri(), both.as_uri()], [])
     for path in (tmp_path / "figures").glob("*.svg"):
         ElementTree.parse(path)

@@ -2,10 +2,12 @@
 
 import json
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
 from rlvram.monitors.trace.format import TRACE_FILE, row_format, trace_header
+from rlvram.orchestrator.search_turns import choose_claim
 from rlvram.protocols.planning.load import load_plan
 from rlvram.results.run.evidence import read_evidence
 from rlvram.results.run.result import run_result
@@ -47,13 +49,15 @@ def compose_records(protocol, folder, script, taken=None, rehearsal=False):
     plan = load_plan(protocol)
     campaign = ensure_campaign(folder, plan, rehearsal)
     store, clock = campaign.store, 0.0
-    for number, claim in enumerate(plan.claims[:taken], 1):
+    chosen = (plan.claims[index] for index in iter(lambda: choose_claim(campaign), None))
+    claims = chosen if plan.protocol.search else plan.claims
+    for number, claim in enumerate(islice(claims, taken), 1):
         seconds = 2.0
         for position, run in enumerate(claim.runs):
             row = plan.configurations[run.configuration_id]
             name, does = records.run_folder(claim.index, position), script(vars(row), claim.seed)
             store.create(f"{name}/{records.LAUNCH}", _launch(plan, row, run, claim.seed))
-            seconds += _write_run(store, name, does, run.gpu_count)
+            seconds += write_run(store, name, does, run.gpu_count)
         process = {"host": "node-1", "boot": "composed", "pid": 1, "start_ticks": 0}
         allocation = {"claim": claim.index, "submission": None, "job_id": None, "process": process}
         allocation |= {"gpu_uuids": [], "started_at": ORIGIN_AT + clock, "started_monotonic": clock}
@@ -92,7 +96,7 @@ def _launch(plan, row, run, seed):
     )
 
 
-def _write_run(store, name, script, gpus):
+def write_run(store, name, script, gpus):
     used, events = [0.0], []
 
     def now():  # just after the latest sample

@@ -131,16 +131,31 @@ def write_cpu_python(folder):
 def run_isolated(*studies, trace=None):
     """Run these campaigns at once, all in one loopback-only network. Returns their audits."""
     runs = " & ".join(shlex.join([*RLVRAM, "run", *study]) for study in studies)
-    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "signal=none", "-o", trace]
-    strace += ["-e", "trace=connect,sendto,sendmsg,sendmmsg"]
     proxy = f"http://127.0.0.1:{PROXY_PORT}"
     subprocess.run(
-        [*LOOPBACK_ONLY, *(strace if trace else ()), "sh", "-c", f"{runs} & wait"],
+        [*LOOPBACK_ONLY, *(strace(trace) if trace else ()), "sh", "-c", f"{runs} & wait"],
         env=os.environ | {"http_proxy": proxy, "https_proxy": proxy},
         timeout=1800,
         check=True,
     )
     return [rlvram_json("audit", study[-1], exit_code=None) for study in studies]
+
+
+def strace(path, calls="connect,sendto,sendmsg,sendmmsg"):
+    """The words that add to this file whatever a command connects or sends to."""
+    calls = f"trace={calls}"
+    return [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-e",
+        "signal=none",
+        "-e",
+        calls,
+        "-Ao",
+        str(path),
+    ]
 
 
 def destinations(trace_text):
@@ -187,6 +202,7 @@ def shared_files():
 def watched(cancel=None):
     """Looks at Ray while the block runs, and fails if a process, socket or segment outlives it."""
     seen = SimpleNamespace(tokens=set(), modes=set(), listeners=set(), least_free_mib=float("inf"))
+    seen.raylets = {}  # the variables of each, which its workers inherit
     before, done = shared_files(), threading.Event()
 
     def look():
@@ -199,6 +215,7 @@ def watched(cancel=None):
                 with suppress(psutil.Error, OSError):
                     if process.name() == "raylet":
                         seen.tokens.add(environment.get("RAY_AUTH_TOKEN"))
+                        seen.raylets[process.pid] = environment
                         seen.modes.add(environment.get("RAY_AUTH_MODE"))
                         seen.listeners.update(listeners(process.pid))
 

@@ -32,18 +32,14 @@ SEARCH_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin"
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
 ACCOUNTING_PROGRAMS = ("slurmdbd", "mariadbd", "mariadb-install-db")
 
-SLURM_CONF = """\
+COMMON_CONF = """\
 ClusterName={cluster}
-SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={controller_port}
 SlurmdPort={node_port}
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser=root
 AuthInfo=socket={shared}/munge.socket
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -59,6 +55,12 @@ MaxArraySize=12
 KillWait=30
 MessageTimeout=30
 ReturnToService=2
+"""
+ONE_NODE_CONF = """\
+SlurmctldHost={host}(127.0.0.1)
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmdSpoolDir={folder}/spool
+SlurmdPidFile={folder}/slurmd.pid
 NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 CPUs=192 RealMemory=1200000 Gres=gpu:{gpus}
 PartitionName={partition} Nodes={node} Default=YES MaxTime=INFINITE State=UP
 """
@@ -92,6 +94,7 @@ GRANT ALL ON slurm_acct_db.* TO slurm@'127.0.0.1';
 @dataclass(frozen=True)
 class Slurm:
     folder: Path
+    prefix: tuple[str, ...] = ()  # the words that run a command where the controller is reachable
 
     @property
     def variables(self):
@@ -104,6 +107,7 @@ class Slurm:
 
     def run(self, *argv, check=True, **options):
         """Run a command against this Slurm and return what it printed."""
+        argv = (*self.prefix, *argv)
         done = subprocess.run(argv, env=self.env, capture_output=True, text=True, **options)
         if check and done.returncode:
             raise RuntimeError(f"{argv} exited with {done.returncode}: {done.stderr}")
@@ -162,17 +166,13 @@ def one_machine_slurm(folder, accounting=True):
     """Start Slurm in `folder`: new or empty, with a short path, as it holds Unix sockets."""
     slurm = Slurm(Path(folder).resolve())
     folder = slurm.folder
-    ports = _configure(folder, accounting)
+    ports = configure(folder, accounting)
     with ExitStack() as running:
 
         def start(ready, *argv):
-            running.enter_context(_daemon(slurm, argv, ready))
+            running.enter_context(daemon(slurm, argv, ready))
 
-        start(
-            (folder / "munge.socket").exists,
-            *("munged", "--foreground", "--force", f"--socket={folder}/munge.socket"),
-            *(f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")),
-        )
+        running.enter_context(munge(slurm))
         if accounting:
             database = ("--no-defaults", "--user=root", f"--datadir={folder}/database")
             database += ("--innodb-log-file-size=8M", "--innodb-flush-log-at-trx-commit=0")
@@ -197,7 +197,7 @@ def far_cluster(near, folder, first_job_id=1):
     """
     far = Slurm(Path(folder).resolve())
     port = re.search(r"AccountingStoragePort=(\d+)", (near.folder / "slurm.conf").read_text())[1]
-    ports = _configure(far.folder, True, cluster=FAR, shared=near.folder, accounting_port=port)
+    ports = configure(far.folder, True, cluster=FAR, shared=near.folder, accounting_port=port)
     with (far.folder / "slurm.conf").open("a") as settings:
         settings.write(f"AccountingStorageEnforce=limits,qos\nFirstJobId={first_job_id}\n")
     if FAR not in near.run("sacctmgr", "-nP", "list", "clusters", "format=cluster").split():
@@ -207,14 +207,20 @@ def far_cluster(near, folder, first_job_id=1):
         yield far
 
 
+def munge(slurm):
+    argv = ("munged", "--foreground", "--force", f"--socket={slurm.folder}/munge.socket")
+    argv += tuple(f"--{name}-file={slurm.folder}/munge.{name}" for name in ("key", "pid", "seed"))
+    return daemon(slurm, argv, (slurm.folder / "munge.socket").exists)
+
+
 @contextmanager
 def _controller_and_node(slurm, ports):
     def idle():
         return slurm.run("sinfo", "-ho%T", check=False) == "idle"
 
     with (
-        _daemon(slurm, ("slurmctld", "-D"), lambda: _listens(ports["controller_port"])),
-        _daemon(slurm, ("slurmd", "-DN", NODE), idle),
+        daemon(slurm, ("slurmctld", "-D"), lambda: _listens(ports["controller_port"])),
+        daemon(slurm, ("slurmd", "-DN", NODE), idle),
     ):
         try:
             yield
@@ -222,7 +228,7 @@ def _controller_and_node(slurm, ports):
             slurm.cancel_all()
 
 
-def _configure(folder, accounting, **changes):
+def configure(folder, accounting, nodes_conf=ONE_NODE_CONF, **changes):
     for name in ("state", "spool"):
         (folder / name).mkdir(parents=True)
     for index in range(GPU_COUNT):
@@ -233,7 +239,7 @@ def _configure(folder, accounting, **changes):
             device.symlink_to(os.devnull)
     ports = _free_ports("controller_port", "node_port", "accounting_port", "database_port")
     files = {
-        "slurm.conf": SLURM_CONF + (ACCOUNTING_CONF if accounting else ""),
+        "slurm.conf": COMMON_CONF + nodes_conf + (ACCOUNTING_CONF if accounting else ""),
         "gres.conf": f"Name=gpu File={{folder}}/gpu[0-{GPU_COUNT - 1}]\n",
         "slurmdbd.conf": SLURMDBD_CONF,
         "user.sql": DATABASE_USER,
@@ -259,11 +265,11 @@ def _free_ports(*names):
 
 
 @contextmanager
-def _daemon(slurm, argv, ready):
+def daemon(slurm, argv, ready, prefix=()):
     log = slurm.folder / f"{argv[0]}.log"
-    with log.open("wb") as output:
+    with log.open("ab") as output:
         process = subprocess.Popen(
-            [shutil.which(argv[0], path=SEARCH_PATH), *argv[1:]],
+            [*prefix, shutil.which(argv[0], path=SEARCH_PATH), *argv[1:]],
             env=slurm.env,
             cwd=slurm.folder,
             stdin=subprocess.DEVNULL,

@@ -54,8 +54,8 @@ def test_no_site_or_shell_puts_a_run_on_the_nodes_network(tmp_path, monkeypatch)
 @pytest.mark.verl
 def test_torchs_store_listens_on_loopback_and_can_be_opened_twice(tmp_path):
     program = """
-import psutil, socket, sys, torch.distributed, rlvram_patches, rlvram_verl_privacy
-rlvram_verl_privacy.keep_private(rlvram_patches.Patches())
+import psutil, socket, sys, torch.distributed, rlvram_patches, rlvram_verl.privacy
+rlvram_verl.privacy.keep_private(rlvram_patches.Patches())
 with socket.create_server(("127.0.0.1", 0)) as free:
     url = f"tcp://127.0.0.1:{free.getsockname()[1]}"
 stores = [next(torch.distributed.rendezvous(url, 0, 1)) for _ in range(2)]

@@ -1,4 +1,4 @@
-"""The command of a verl run: GRPO with LoRA, and vLLM on the same GPUs, as published."""
+"""The command of a verl run: the published settings, with what its columns change."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ....protocols.configuration import Configuration
 from ....protocols.planning.plan import Plan
-from ....protocols.verl import keys, workarounds
+from ....protocols.schema import Protocol
+from ....protocols.verl import keys, launched, workarounds
 from ....protocols.verl.keys import COLUMN_KEYS, RAY_INIT, RAY_VARIABLES, STACK_KEYS, USE_V1
 from ....protocols.verl.overrides import Overrides, spell
 from ....slurm.site import Site
@@ -15,7 +16,8 @@ from ...environment import trainer_python, wrap
 from ...model_files import plan_models
 from ...trainer import Invocation, RunContext, Trainer
 from . import cpu
-from .variables import UNSET, evidence_variables, run_variables
+from .nodes import JOIN_RAY, shared_binds
+from .variables import UNSET, run_variables, variables_for_workers
 
 MAIN_MODULE = "verl.trainer.main_ppo"
 REQUIRED_MODULES = ("verl", "vllm", "torch", "ray", "hydra", "peft", "transformers")
@@ -31,8 +33,20 @@ def release(versions: Mapping[str, str], name: str = "verl") -> tuple[int, ...]:
     return tuple(int(part or 0) for part in match.groups()) if match else (0, 9, 1)
 
 
+def ray_resources(protocol: Protocol, row: Configuration) -> dict[str, int]:
+    """Of each node, as `ray.init` takes them."""
+    gpus = row.gpu_count // protocol.allocation_nodes
+    cpus = max(protocol.cpus_per_task, RAY_CPUS_PER_GPU * gpus + RAY_OTHER_CPUS)
+    store_mib = OBJECT_STORE_MIB
+    if protocol.host_memory_mib:
+        store_mib = min(store_mib, max(256, protocol.host_memory_mib // 10))
+    return {"num_cpus": cpus, "object_store_memory": store_mib * 2**20}
+
+
 class VerlCommand(Trainer):
     """Builds the command. `VerlTrainer` adds the checks."""
+
+    peers_only_serve = True
 
     def __init__(self, plan: Plan, site: Site) -> None:
         self.on_cpu = plan.protocol.device == "host"
@@ -46,23 +60,29 @@ class VerlCommand(Trainer):
     def invocation(self, run: RunContext) -> Invocation:
         return self.python_invocation(run, ["-m", MAIN_MODULE, *self.overrides(run)])
 
+    def peer_invocation(self, run: RunContext) -> Invocation:
+        return self.python_invocation(run, JOIN_RAY)
+
     def python_invocation(self, run: RunContext, arguments: list[str]) -> Invocation:
         """Python with these arguments, seeing the files and variables that the run would."""
         variables = run_variables(run, self.site)
         if self.on_cpu:
-            variables |= cpu.variables(run.configuration)
+            variables |= cpu.variables(run.configuration, run.node.count)
+            if not run.configuration.lora_rank or self.given.flag(STACK_KEYS["merge_adapters"]):
+                variables["RLVRAM_SYNCS_ALL_WEIGHTS"] = "1"
         return wrap(
             self.site,
             [trainer_python(self.site), *arguments],
             cwd=run.scratch,  # Hydra writes there, and no folder of the user's shadows a package
             variables=variables,
-            binds=[run.evidence, *run.checkpoint_binds(), *self.input_binds],
+            binds=[run.evidence, *shared_binds(run), *self.input_binds],
             unset=UNSET,
         )
 
     def overrides(self, run: RunContext) -> list[str]:
         """The run's Hydra overrides; the protocol's own come last."""
-        row, version = run.configuration, release(run.versions)
+        row = run.configuration
+        version = release({"verl": row.verl_version or "", **run.versions})
         if row.configuration_id not in self._settings:
             self._settings[row.configuration_id] = self._spelled(self._configuration_settings(row))
         before_0_8 = {}
@@ -73,17 +93,27 @@ class VerlCommand(Trainer):
         return [
             *self._settings[row.configuration_id],
             *self._spelled(before_0_8),
+            *self._spelled(self._release_settings(row, version, run.seed)),
             *(f"{key}={run.seed}" for key in (*keys.SEEDS, seed_key)),
             f"trainer.default_local_dir={spell(str(run.work))}",
             f"+{RAY_INIT}._temp_dir={spell(str(run.scratch))}",
-            # Ray's workers inherit these too, so one that Ray would expand can be left out.
             *(
                 f"+{RAY_VARIABLES}.{name}={spell(value)}"
-                for name, value in evidence_variables(run).items()
-                if "$" not in value
+                for name, value in variables_for_workers(run).items()
             ),
             *self.plan.protocol.verl_overrides,
         ]
+
+    def _release_settings(
+        self, row: Configuration, version: tuple[int, ...], seed: int
+    ) -> dict[str, object]:
+        settings = launched.release_settings(row, version)
+        if row.algorithm == "ppo":
+            settings["critic.model.path"] = self._model_folders[str(row.model_id)]
+            settings["critic.data_loader_seed"] = seed
+            settings[f"{launched.critic_fsdp(version)}.seed"] = seed
+            settings |= cpu.CRITIC_SETTINGS if self.on_cpu else {}
+        return settings
 
     def _spelled(self, settings: Mapping[str, object]) -> list[str]:
         """As overrides, without those that the protocol replaces."""
@@ -91,11 +121,13 @@ class VerlCommand(Trainer):
         return [f"{key}={spell(settings[key])}" for key in kept]
 
     def _configuration_settings(self, row: Configuration) -> dict[str, object]:
-        protocol = self.plan.protocol
+        nodes = self.plan.protocol.allocation_nodes
         columns = vars(row) | {"model_id": self._model_folders[str(row.model_id)]}
         files = self.workloads[row.workload_id]
-        settings = {key: columns[name] for name in COLUMN_KEYS for key in COLUMN_KEYS[name]}
+        always = [name for name in COLUMN_KEYS if name not in keys.LATER_KEYS]
+        settings = {key: columns[name] for name in always for key in COLUMN_KEYS[name]}
         settings = {key: value for key, value in settings.items() if value is not None}
+        settings |= launched.column_settings(row) | launched.node_settings(row, nodes)
         settings |= {"data.train_files": files.train.path, "data.val_files": files.test.path}
         if files.own_reward:
             settings["reward.custom_reward_function.path"] = files.own_reward.path
@@ -103,19 +135,17 @@ class VerlCommand(Trainer):
             settings["reward.custom_reward_function.path"] = SAFE_REWARDS
             if files.built_in:
                 settings["reward.custom_reward_function.name"] = "score_code"
-        cpus = max(protocol.cpus_per_task, RAY_CPUS_PER_GPU * row.gpu_count + RAY_OTHER_CPUS)
-        store_mib = OBJECT_STORE_MIB
-        if protocol.host_memory_mib:
-            store_mib = min(store_mib, max(256, protocol.host_memory_mib // 10))
+        resources = ray_resources(self.plan.protocol, row)
         settings |= {
             "trainer.project_name": self.plan.name,
             "trainer.experiment_name": row.configuration_id,
-            f"{RAY_INIT}.num_cpus": cpus,
+            f"{RAY_INIT}.num_cpus": resources["num_cpus"],
             f"+{RAY_INIT}.address": "local",
             f"+{RAY_INIT}.include_dashboard": False,
-            f"+{RAY_INIT}.object_store_memory": store_mib * 2**20,
+            f"+{RAY_INIT}.object_store_memory": resources["object_store_memory"],
         }
-        settings |= workarounds.safe_settings(row) | (cpu.settings(row) if self.on_cpu else {})
+        settings |= workarounds.safe_settings(row)
+        settings |= cpu.settings(row, nodes) if self.on_cpu else {}
         return {**keys.FIXED_OVERRIDES, **settings, "trainer.logger": ("console", "file")}
 
     def input_folders(self) -> list[Path]:
@@ -131,11 +161,14 @@ class VerlCommand(Trainer):
     def modules(self, versions: Mapping[str, str]) -> dict[str, str]:
         """The modules that runs import beside the required ones, with how to install each."""
         modules = {}
-        if release(versions) >= (0, 9) and USE_V1 not in self.given.keys:
+        is_legacy = all(row.uses_legacy_trainer for row in self.plan.configurations.values())
+        if release(versions) >= (0, 9) and USE_V1 not in self.given.keys and not is_legacy:
             modules["transfer_queue"] = "install verl[vllm], which brings TransferQueue."
         own_attention = any("attn_implementation" in each.argument for each in self.given.entries)
         # Before 0.9, removing the padding uses flash-attn's code under any attention.
         unpads = release(versions) < (0, 9) and self.given.flag(STACK_KEYS["remove_padding"], True)
-        if not self.on_cpu and (unpads or not own_attention):
+        # verl loads a critic with flash-attn, whatever its configuration says.
+        has_critic = any(row.algorithm == "ppo" for row in self.plan.configurations.values())
+        if not self.on_cpu and (unpads or has_critic or not own_attention):
             modules["flash_attn"] = "install flash-attn, verl's default attention."
         return modules

@@ -20,16 +20,23 @@ LEAST_MIB, MIB_PER_RANK = 5500, 2500  # what the processes hold with a model of 
 
 # Ray wants a number for each rank. CUDA finds no GPU under these, so a real one stays untouched.
 _FIRST_ABSENT_GPU = 1000
+_MOST_DEFAULT_SEQUENCES = 1024  # for a script's own max_num_seqs; vLLM wants a token for each
 _BUILD = (
     "in a checkout, run `python3 bootstrap prepare quickstart_verl`, which builds it; "
     "or name its python in the site file."
 )
+CRITIC_SETTINGS = {
+    "critic.model.use_remove_padding": False,
+    "+critic.model.override_config.attn_implementation": "sdpa",
+    "critic.fsdp.use_torch_compile": False,
+    "+critic.fsdp.mixed_precision.param_dtype": "fp32",
+}
 
 
-def settings(row: Configuration) -> dict[str, object]:
+def settings(row: Configuration, nodes: int = 1) -> dict[str, object]:
     """By Hydra key. They replace the fixed settings and the columns."""
     return {
-        f"+{RAY_INIT}.num_gpus": row.gpu_count,
+        f"+{RAY_INIT}.num_gpus": row.gpu_count // nodes,
         # These need CUDA kernels, or a GPU's memory to give back.
         f"{MODEL}.use_remove_padding": False,
         f"+{MODEL}.override_config.attn_implementation": "sdpa",
@@ -41,7 +48,7 @@ def settings(row: Configuration) -> dict[str, object]:
         # Most CPUs only emulate bfloat16, and vLLM warms up on a whole batch of tokens.
         f"{ROLLOUT}.dtype": "float32",
         f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype": "fp32",
-        f"{ROLLOUT}.max_num_batched_tokens": max(128, row.max_num_seqs),
+        f"{ROLLOUT}.max_num_batched_tokens": max(128, row.max_num_seqs or _MOST_DEFAULT_SEQUENCES),
         # Each worker is a process that imports torch, and the bucket is host memory.
         AGENT_WORKERS: 1,
         "reward.num_workers": 1,
@@ -50,8 +57,8 @@ def settings(row: Configuration) -> dict[str, object]:
     }
 
 
-def variables(row: Configuration) -> dict[str, str]:
-    absent_gpus = range(_FIRST_ABSENT_GPU, _FIRST_ABSENT_GPU + row.gpu_count)
+def variables(row: Configuration, nodes: int = 1) -> dict[str, str]:
+    absent_gpus = range(_FIRST_ABSENT_GPU, _FIRST_ABSENT_GPU + row.gpu_count // nodes)
     return {
         "VERL_PLATFORM": "rlvram_cpu",
         "VERL_ENGINE_DEVICE": "cuda",  # verl lists its FSDP engine under no other that fits
@@ -71,10 +78,21 @@ def with_python(site: Site) -> Site:
 
 
 def least_mib(plan: Plan) -> int:
-    return LEAST_MIB + MIB_PER_RANK * max(row.gpu_count for row in plan.configurations.values())
+    """On each node."""
+    ranks = max(row.gpu_count for row in plan.configurations.values())
+    return LEAST_MIB + MIB_PER_RANK * (ranks // plan.protocol.allocation_nodes)
 
 
 def plan_problems(plan: Plan) -> Iterator[Problem]:
+    for row in plan.configurations.values():
+        needs_cuda = {
+            "sequence_parallel_size above 1": (row.sequence_parallel_size or 1) > 1,
+            "use_fused_kernels": row.use_fused_kernels,
+            "activation_offload": row.activation_offload,
+        }
+        for name in filter(needs_cuda.get, needs_cuda):
+            place = f"configuration {row.configuration_id}"
+            yield Problem(place, f"has {name}, which needs a GPU.", "leave it out on a CPU.")
     least = least_mib(plan)
     for key in ("device_capacity_mib", "host_memory_mib"):
         if (getattr(plan.protocol, key) or least) < least:

@@ -2,22 +2,37 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from ....protocols.errors import Problem, refuse
+from ....protocols.reading.field_types import release_of
 from ....protocols.verl import limits
+from ....protocols.verl.batch_rules import release_problems
 from ....protocols.verl.overrides import override_problems
+from ....slurm.site import Site
 from ...environment import PAYLOAD, environment_name, missing_programs, probe_packages
 from ...trainer import SlowCheck
 from . import cpu, doctor_checks
 from .command import REQUIRED_MODULES, VerlCommand, release
+from .nodes import replica_problems
 from .variables import NOT_FOR_SITES
 
 OLDEST_VERSION = (0, 7, 1)
 # Ray's socket paths must fit 107 bytes, and it adds 64 to its temporary folder.
 MAX_SCRATCH_BYTES = 43
 SCRATCH_NAME_BYTES = 16
+
+
+def site_problems(site: Site) -> Iterator[Problem]:
+    for name in NOT_FOR_SITES:
+        if name in site.environment:
+            cause = "would break verl's runs or their evidence."
+            yield Problem(f"site file, environment.{name}", cause, "remove it.")
+    longest = MAX_SCRATCH_BYTES - SCRATCH_NAME_BYTES
+    if len(os.fsencode(site.scratch_root or "")) > longest:
+        fix = f"use a folder of at most {longest} characters, such as /tmp."
+        yield Problem("site file, scratch_root", "is too long for Ray's sockets.", fix)
 
 
 class VerlTrainer(VerlCommand):
@@ -28,22 +43,15 @@ class VerlTrainer(VerlCommand):
         place = f"{self.plan.path}, verl_overrides"
         return [
             *override_problems(protocol.verl_overrides, place),
-            *limits.limit_problems(rows, self.given, place, protocol.device),
+            *limits.limit_problems(
+                rows, self.given, place, protocol.device, protocol.allocation_nodes
+            ),
+            *replica_problems(self.plan),
             *limits.model_problems(rows, self.given, self._model_folders),
             *(cpu.plan_problems(self.plan) if self.on_cpu else ()),
-            *self._site_problems(),
+            *site_problems(self.site),
             *self._path_problems(),
         ]
-
-    def _site_problems(self) -> Iterator[Problem]:
-        for name in NOT_FOR_SITES:
-            if name in self.site.environment:
-                cause = "would break verl's runs or their evidence."
-                yield Problem(f"site file, environment.{name}", cause, "remove it.")
-        longest = MAX_SCRATCH_BYTES - SCRATCH_NAME_BYTES
-        if len(os.fsencode(self.site.scratch_root or "")) > longest:
-            fix = f"use a folder of at most {longest} characters, such as /tmp."
-            yield Problem("site file, scratch_root", "is too long for Ray's sockets.", fix)
 
     def _path_problems(self) -> Iterator[Problem]:
         others = [*self._model_folders.values(), *self.code_files().values()]
@@ -95,10 +103,22 @@ class VerlTrainer(VerlCommand):
             problems.append(Problem(place, cause, "install verl 0.7.1, 0.8.0 or 0.9.1."))
         if release(versions) < (0, 9) and release(versions, "peft") >= (0, 21):
             problems += limits.peft_problems(self.plan.configurations.values(), self.given)
+        problems += self._version_problems(versions)
         if self.on_cpu:
             problems += cpu.machine_problems(self.plan, self.site, versions)
         refuse(problems)
         return versions
+
+    def _version_problems(self, versions: Mapping[str, str]) -> Iterator[Problem]:
+        """A result must not carry the name of a release that did not run."""
+        for row in self.plan.configurations.values():
+            yield from release_problems(row, release(versions))
+            for name, stated in (("verl", row.verl_version), ("vllm", row.vllm_version)):
+                wanted = release_of(stated or "")
+                if release_of(versions[name])[: len(wanted)] != wanted:
+                    cause = f"has {name} {versions[name]}, but {name}_version is {stated}."
+                    fix = "install that release, or change the column."
+                    yield Problem(environment_name(self.site), cause, fix)
 
     def slow_checks(self) -> list[SlowCheck]:
         config = partial(doctor_checks.environment_problems, self)

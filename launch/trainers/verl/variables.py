@@ -5,6 +5,7 @@ from ....slurm.site import Site
 from ...environment import PAYLOAD
 from ...trainer import RunContext
 
+HOOK_VARIABLE, HOOK = "VERL_USE_EXTERNAL_MODULES", "rlvram_verl_hook"
 # What a login shell may hold that would join another Ray, fix a port, or change memory unrecorded.
 UNSET = (
     "RAY_*",
@@ -15,10 +16,12 @@ UNSET = (
     "VLLM_PORT",
     "PYTORCH_*ALLOC_CONF",
 )
-# A run has one node, so nothing needs the node's network. The hook adds the token.
-_PRIVATE_NETWORK = {
-    "RAY_AUTH_MODE": "token",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes loopback Ray's address
+_PRIVATE_RAY = {
+    "RAY_AUTH_MODE": "token",  # the hook adds the token
+    # On Linux too, Ray then probes no public address. Unless it is told its own, it takes loopback.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+_ON_LOOPBACK = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -37,7 +40,7 @@ _DEFAULT_VARIABLES = {
     "RAY_kill_child_processes_on_worker_exit": "0",
     "RAY_process_group_cleanup_enabled": "0",
 }
-NOT_FOR_SITES = ("VERL_USE_EXTERNAL_MODULES", "VERL_FILE_LOGGER_PATH", "ROCR_VISIBLE_DEVICES")
+NOT_FOR_SITES = (HOOK_VARIABLE, "VERL_FILE_LOGGER_PATH", "ROCR_VISIBLE_DEVICES")
 
 
 def run_variables(run: RunContext, site: Site) -> dict[str, str]:
@@ -49,15 +52,41 @@ def run_variables(run: RunContext, site: Site) -> dict[str, str]:
         "VLLM_CACHE_ROOT": f"{run.scratch}/vllm",
     }
     defaults = {name: value for name, value in defaults.items() if name not in site.environment}
-    fixed = {**_PRIVATE_NETWORK, **run.variables, **evidence_variables(run)}
-    return {**defaults, **fixed, "PYTHONPATH": str(PAYLOAD)}
+    return {**defaults, **fixed_variables(run), "PYTHONPATH": str(PAYLOAD)}
+
+
+def fixed_variables(run: RunContext) -> dict[str, str]:
+    """Those that neither the site nor a script may change."""
+    return {**_PRIVATE_RAY, **_network_variables(run), **run.variables, **evidence_variables(run)}
+
+
+def _network_variables(run: RunContext) -> dict[str, str]:
+    """On several nodes, the payload adds the interface of Gloo and NCCL."""
+    node = run.node
+    if node.count == 1:
+        return _ON_LOOPBACK
+    return {
+        "RLVRAM_NODE_ADDRESS": node.address,
+        "VLLM_HOST_IP": node.address,
+        "no_grpc_proxy": f"{_ON_LOOPBACK['no_grpc_proxy']},{node.address},{node.head_address}",
+        "RLVRAM_RAY_INVITATION": str(run.shared_secrets),
+        **({} if node.rank else {"RLVRAM_RAY_NODES": str(node.count)}),
+    }
+
+
+def variables_for_workers(run: RunContext) -> dict[str, str]:
+    """For Ray to set in every worker, on any node. They inherit these and the rest anyway."""
+    if run.node.count > 1:
+        return {HOOK_VARIABLE: HOOK}
+    # Ray would expand a `$`.
+    return {name: value for name, value in evidence_variables(run).items() if "$" not in value}
 
 
 def evidence_variables(run: RunContext) -> dict[str, str]:
     """What verl's file logger and our hook read."""
     evidence = str(run.evidence)
     variables = {
-        "VERL_USE_EXTERNAL_MODULES": "rlvram_verl_hook",
+        HOOK_VARIABLE: HOOK,
         "VERL_FILE_LOGGER_PATH": f"{evidence}/{METRICS}",
         "RLVRAM_EVENTS": f"{evidence}/{EVENTS}",
         "RLVRAM_SCRATCH": str(run.scratch),

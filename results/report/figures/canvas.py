@@ -57,6 +57,7 @@ class Gallery:
 
     audited: AuditedFolder
     keep_files: bool = False
+    prefix: str = ""  # of the figures' names, where a page shows several campaigns
     files: dict[str, bytes] = field(default_factory=dict)
 
     def figure(self, title: str, subtitle: str, height: float) -> Figure:
@@ -75,6 +76,7 @@ class Gallery:
 
     def finish(self, figure: Figure, name: str, description: str) -> Markup:
         """The figure as an element of the page. `name` must be safe as a file's name."""
+        name = self.prefix + name
         with matplotlib.rc_context({"svg.hashsalt": name}):  # ids that no other figure has
             svg = _saved(figure, format="svg", metadata=_NO_METADATA)
         if self.keep_files:

@@ -7,9 +7,10 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.ticker import MaxNLocator
 
-from ....monitors.trace.read import Floats, largest
+from ....monitors.trace.read import Floats
 from ...audit.audited_folder import AuditedFolder
 from ...audit.slots import Slot
+from ...run.growth import run_growth
 from .. import wording
 from . import canvas
 from .canvas import Gallery
@@ -45,9 +46,7 @@ def measure_growth(audited: AuditedFolder) -> list[Growth]:
     for slot in audited.slots:
         if slot.steps_done < 2 or not (evidence := audited.evidence(slot)):
             continue
-        fullest = evidence.trace.fullest_mib()
-        peaks = {step: largest(fullest[samples]) for step, _, samples in evidence.sampled_steps()}
-        known = [(step, mib) for step, mib in peaks.items() if step and mib is not None]
+        known = list(run_growth(evidence).step_peaks_mib.items())
         if len(known) >= 2:
             baseline = known[1 if len(known) > 2 else 0]  # the first step holds the start-up
             steps, peaks_mib = np.array(known, dtype=float).T

@@ -1,5 +1,7 @@
 """The first figure: each configuration's peak against the margin limit and the capacity."""
 
+import math
+
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.transforms import blended_transform_factory
@@ -18,7 +20,14 @@ _ROW_HEIGHT, _VERDICT_WIDTH = 0.3, 2
 
 
 def best_first(rows: list[LabelledConfiguration]) -> list[LabelledConfiguration]:
-    return sorted(rows, key=lambda row: (label_rank(row.label), row.peak_mib or 0))
+    return sorted(
+        rows,
+        key=lambda row: (
+            label_rank(row.label),
+            not row.eligible_seeds,
+            row.peak_mib or row.partial_peak_mib or math.inf,
+        ),
+    )
 
 
 def closest_first(rows: list[LabelledConfiguration]) -> list[LabelledConfiguration]:
@@ -30,13 +39,16 @@ def closest_first(rows: list[LabelledConfiguration]) -> list[LabelledConfigurati
 
 def draw_headroom(gallery: Gallery, summary: Summary) -> Markup:
     audited, rows = gallery.audited, summary.configurations
+    if summary.answer:
+        rows = [row for row in rows if row.eligible_seeds] or rows
     if len(rows) > MAX_ROWS:
-        labelled = [row for row in rows if row.label != Label.UNRESOLVED]
+        labelled = [row for row in rows if row.label != Label.UNRESOLVED or summary.answer]
         rows = closest_first(labelled or rows)[:MAX_ROWS]
     rows = best_first(rows)
     subtitle = "The mark is the highest peak of a configuration's seeds; ticks are its other seeds."
     if len(rows) < len(summary.configurations):
-        subtitle = f"{len(rows)} of {len(summary.configurations):,}, nearest the limit. {subtitle}"
+        which = "that the search measured" if summary.answer else "nearest the limit"
+        subtitle = f"{len(rows)} of {len(summary.configurations):,}, {which}. {subtitle}"
     height = _ROW_HEIGHT * len(rows) + 0.1
     title = f"Peak {wording.memory(audited)} against the margin limit"
     figure = gallery.figure(title, subtitle, height + 1.25)
@@ -56,7 +68,8 @@ def draw_headroom(gallery: Gallery, summary: Summary) -> Markup:
             axes.plot([row.peak_mib, audited.limit_mib], [y, y], color=colour, alpha=0.3, lw=3)
             axes.plot([row.peak_mib], [y], **canvas.marks(row.label, 9))
         axes.plot([verdict_x], [y], transform=beside, scalex=False, **canvas.marks(row.label))
-        axes.text(verdict_x + 0.14, y, _verdict(row), c=colour, va="center", transform=beside)
+        verdict = _verdict(row, summary)
+        axes.text(verdict_x + 0.14, y, verdict, c=colour, va="center", transform=beside)
     canvas.label_legend(figure, (row.label for row in rows))
     return gallery.finish(figure, "headroom", f"{title}. {wording.headline(audited)}")
 
@@ -82,9 +95,15 @@ def _scale(axes: Axes, audited: AuditedFolder, peaks: list[float]) -> None:
         )
 
 
-def _verdict(row: LabelledConfiguration) -> str:
+def _verdict(row: LabelledConfiguration, summary: Summary) -> str:
     if row.room_mib is not None:
         return wording.room(row.room_mib)
     if row.label == Label.MEMORY_FAILURE:
         return "ran out of memory"
+    if summary.answer and row.eligible_seeds:  # a search leaves most seeds unrun, by design
+        seeds = wording.counted(row.eligible_seeds, "seed")
+        if row.partial_peak_mib is None or row.completed_seeds < row.eligible_seeds:
+            return f"{seeds}: out of memory"
+        room = wording.room(summary.plan.protocol.memory_margin_limit_mib - row.partial_peak_mib)
+        return f"{seeds}: {room.replace(' MiB', '').replace(' to ', ' ')}"
     return f"{row.eligible_seeds} of {wording.counted(row.seeds, 'seed')} usable"

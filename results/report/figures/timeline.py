@@ -1,13 +1,15 @@
 """One run's memory over time: a line for each GPU, above a lane for each stage."""
 
 from collections import defaultdict
-from itertools import cycle, pairwise
+from collections.abc import Iterator
+from itertools import chain, cycle, pairwise
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from ....monitors.trace.read import largest
+from ....monitors.trace.read import Floats, largest
 from ....protocols.vocabulary import Stage
 from ...audit.audited_folder import AuditedFolder
 from ...audit.slots import Slot
@@ -33,22 +35,36 @@ _OTHER_COLOURS = ("#4fa7b8", "#c4766a", "#7d86cf", "#b5a642")
 _DASHES = ((0, (5, 2)), (0, (1, 1.5)), (0, (5, 1.5, 1, 1.5)), (0, (2.5, 2.5)))
 _LINE_COLOURS = ("#2a62a8", "#a8552a", "#5b6470")
 _LEGEND_COLUMNS = 4
+_NODE_COLOURS = (*_LINE_COLOURS, "#12695f", "#7a4fa8")
+_NODE_LEGEND_COLUMNS, _MOST_NAMED_NODES = 2, 12
 
 
 def draw_timeline(gallery: Gallery, slot: Slot, evidence: Evidence) -> Markup:
     audited, trace = gallery.audited, evidence.trace
     start = evidence.ended["start_seconds"]
     end = max(evidence.ended["end_seconds"], largest(trace.seconds) or 0, start + 0.1)
+    if not evidence.launch.get("only_serves"):  # another node's command may outlast the head's
+        end = max(end, *(node.ended["end_seconds"] + shift for node, shift in evidence.nodes()))
     unit, unit_seconds = ("minutes", 60) if end - start > 600 else ("seconds", 1)
     spans = _stage_spans(evidence, slot)
     legend_rows = 0 if audited.on_host else -(-len(evidence.launch["devices"]) // _LEGEND_COLUMNS)
+    if evidence.peers:
+        legend_rows = -(
+            -min(len(list(evidence.nodes())), _MOST_NAMED_NODES) // _NODE_LEGEND_COLUMNS
+        )
     top, lanes = 0.12 + 0.2 * legend_rows, _LANE_HEIGHT * len(spans) + 0.04
     title = f"{slot.configuration_id}, seed {slot.seed}" if audited.summary else audited.name
     subtitle = _outcome(audited, slot)
     figure = gallery.figure(title, subtitle, top + _PLOT_HEIGHT + lanes + 0.6)
     axes = lowest = canvas.place(figure, _LEFT, top, _RIGHT, _PLOT_HEIGHT)
-    _draw_devices(axes, audited, evidence, unit_seconds)
-    _draw_limits(axes, audited, largest(trace.used_mib) or 0)
+    if evidence.peers:
+        _draw_nodes(axes, evidence, unit_seconds)
+    else:
+        _draw_devices(axes, audited, evidence, unit_seconds)
+    axes.set_ylabel(f"{wording.memory(audited)}, MiB", labelpad=8)
+    axes.locator_params(axis="y", nbins=5)
+    axes.yaxis.set_major_formatter(canvas.THOUSANDS)
+    _draw_limits(axes, audited, max(_peak_mib(node) for node, _ in evidence.nodes()))
     if spans:
         lowest = canvas.place(figure, _LEFT, top + _PLOT_HEIGHT + 0.06, _RIGHT, lanes)
         axes.set_xticks([])
@@ -93,29 +109,64 @@ def _stage_spans(evidence: Evidence, slot: Slot) -> dict[str, list[tuple[float, 
 def _draw_devices(
     axes: Axes, audited: AuditedFolder, evidence: Evidence, unit_seconds: int
 ) -> None:
-    trace, launch = evidence.trace, evidence.launch
-    order = np.argsort(trace.seconds, kind="stable")
-    seconds = trace.seconds[order] - evidence.ended["start_seconds"]
-    peaks = trace.device_peaks_mib()
+    lines = _lines(evidence, evidence.ended["start_seconds"], unit_seconds)
+    peaks, width = evidence.trace.device_peaks_mib(), _line_width(evidence)
     fullest = max(range(len(peaks)), key=lambda n: peaks[n] or 0)
     styles = zip(cycle(_DASHES), cycle(_LINE_COLOURS))
-    width = 1.1 if len(evidence.events.stage_changes) < 100 else 0.4  # many steps would be a blot
-    for n, device in enumerate(launch["devices"]):
-        longest_gap = min(launch["rule"]["max_gap_ms"], 10 * launch["interval_ms"]) / 1000
-        x, y = downsample(*break_at_gaps(seconds, trace.used_mib[order, n], longest_gap))
+    for n, (device, (x, y)) in enumerate(zip(evidence.launch["devices"], lines, strict=True)):
         dashes, colour = ("-", canvas.INK) if n == fullest else next(styles)
         label = f"GPU {device['index']}, up to {wording.number(peaks[n])}"
         in_front = 3 if n == fullest else 2
-        axes.plot(x / unit_seconds, y, ls=dashes, c=colour, lw=width, label=label, zorder=in_front)
+        axes.plot(x, y, ls=dashes, c=colour, lw=width, label=label, zorder=in_front)
         dots = isolated(y) + ([int(np.nanargmax(y))] if n == fullest and peaks[n] else [])
-        axes.plot(x[dots] / unit_seconds, y[dots], "o", color=colour, markersize=3.5, clip_on=False)
+        axes.plot(x[dots], y[dots], "o", color=colour, markersize=3.5, clip_on=False)
     if not audited.on_host:
         axes.legend(
             loc="lower left", bbox_to_anchor=(0, 1.05), ncols=_LEGEND_COLUMNS, columnspacing=1.2
         )
-    axes.set_ylabel(f"{wording.memory(audited)}, MiB", labelpad=8)
-    axes.locator_params(axis="y", nbins=5)
-    axes.yaxis.set_major_formatter(canvas.THOUSANDS)
+
+
+def _draw_nodes(axes: Axes, evidence: Evidence, unit_seconds: int) -> None:
+    """On the head's time axis. A node's GPUs share a style, and the fullest nodes are named."""
+    nodes = sorted(evidence.nodes(), key=lambda each: -_peak_mib(each[0]))
+    styles = chain([("-", canvas.INK)], zip(cycle(_DASHES), cycle(_NODE_COLOURS)))
+    for place, (node, shift_seconds) in enumerate(nodes):
+        peaks, (dashes, colour) = node.trace.device_peaks_mib(), next(styles)
+        fullest = int(np.argmax([mib or 0 for mib in peaks]))
+        # The space keeps a name that starts with `_` in the legend.
+        label = f" {canvas.plain(node.launch['node'], 20)}, up to {wording.number(peaks[fullest])}"
+        label += f" on GPU {node.launch['devices'][fullest]['index']}"
+        style: dict[str, Any] = {"c": colour, "zorder": 2 if place else 3}
+        start_seconds = evidence.ended["start_seconds"] - shift_seconds
+        for n, (x, y) in enumerate(_lines(node, start_seconds, unit_seconds)):
+            named = label if n == fullest and place < _MOST_NAMED_NODES else None
+            axes.plot(x, y, ls=dashes, lw=_line_width(evidence), label=named, **style)
+            is_peak = place == 0 and n == fullest and peaks[n]
+            dots = isolated(y) + ([int(np.nanargmax(y))] if is_peak else [])
+            axes.plot(x[dots], y[dots], "o", markersize=3.5, **style)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.05), ncols=_NODE_LEGEND_COLUMNS)
+
+
+def _lines(
+    node: Evidence, start_seconds: float, unit_seconds: int
+) -> Iterator[tuple[Floats, Floats]]:
+    """The times and readings of each device of one node."""
+    trace, launch = node.trace, node.launch
+    order = np.argsort(trace.seconds, kind="stable")
+    seconds = trace.seconds[order] - start_seconds
+    longest_gap = min(launch["rule"]["max_gap_ms"], 10 * launch["interval_ms"]) / 1000
+    longest_gap = max(longest_gap, trace.span_seconds)
+    for n in range(len(launch["devices"])):
+        x, y = downsample(*break_at_gaps(seconds, trace.used_mib[order, n], longest_gap))
+        yield x / unit_seconds, y
+
+
+def _line_width(evidence: Evidence) -> float:
+    return 1.1 if len(evidence.events.stage_changes) < 100 else 0.4  # many steps would be a blot
+
+
+def _peak_mib(node: Evidence) -> float:
+    return largest(node.trace.used_mib) or 0
 
 
 def _draw_limits(axes: Axes, audited: AuditedFolder, highest_mib: float) -> None:

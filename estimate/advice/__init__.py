@@ -1,0 +1,1 @@
+"""What to change, and what to run: searches over predictions."""

@@ -1,0 +1,86 @@
+"""For a configuration that does not fit: the smallest change that does."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+from ...protocols.verl.batch_rules import verl_problems
+from ..fit.estimator import Estimator, Prediction, Remedy
+from ..fit.refusals import refusals
+from ..memory.case import Case
+from .changes import Change, more_gpus, setting_ladders
+
+_MOST_CHANGES = 8
+
+
+def with_remedy(case: Case, prediction: Prediction, estimator: Estimator) -> Prediction:
+    """Settings go before more GPUs, and a change that is sure to fit before one that should."""
+    for start in ([], *([change] for change in more_gpus(case))):
+        for sure in (True, False):
+            search = _Search(case, estimator, sure)
+            if changes := search.changes_after(start):
+                return replace(prediction, remedy=search.remedy(changes))
+    return prediction
+
+
+class _Search:
+    """Takes the change that helps most until none is needed, then drops those that it can."""
+
+    def __init__(self, case: Case, estimator: Estimator, sure: bool) -> None:
+        self._case, self._estimator, self._sure = case, estimator, sure
+        self._known_problems = len(list(verl_problems(case.row)))
+
+    def changes_after(self, start: list[Change]) -> list[Change]:
+        changes, lacking = start, self._lacking_mib(start)
+        while lacking and len(changes) < _MOST_CHANGES:
+            best, least = self._best_addition(changes)
+            if least >= lacking:
+                return []
+            changes, lacking = best, least
+        if lacking:
+            return []
+        for change in list(changes):
+            others = [each for each in changes if each is not change]
+            if others and not self._lacking_mib(others):
+                changes = others
+        return changes
+
+    def remedy(self, changes: Sequence[Change]) -> Remedy:
+        prediction = self._estimator.predict(self._changed(changes))
+        by_key = {text.partition("=")[0]: text for each in changes for text in each.overrides}
+        settings = {name: value for each in changes for name, value in each.columns.items()}
+        return Remedy(settings, list(by_key.values()), prediction.verdict, prediction.peak_mib)
+
+    def _best_addition(self, changes: list[Change]) -> tuple[list[Change], float]:
+        best, least = changes, float("inf")
+        for ladder in setting_ladders(self._changed(changes)):
+            before = float("inf")
+            for change in ladder:
+                lacking = self._lacking_mib([*changes, change])
+                if lacking < least:
+                    best, least = [*changes, change], lacking
+                if not lacking:
+                    return best, least
+                if before <= lacking < float("inf"):
+                    break  # this setting has no more to give
+                before = min(before, lacking)
+        return best, least
+
+    def _changed(self, changes: Sequence[Change]) -> Case:
+        return reduce(lambda case, change: change.applied_to(case), changes, self._case)
+
+    def _lacking_mib(self, changes: Sequence[Change]) -> float:
+        """0 once it fits. Every stage counts, so that a change which helps only one is seen."""
+        case = self._changed(changes)
+        if any(refusals(case)) or len(list(verl_problems(case.row))) > self._known_problems:
+            return float("inf")
+        found = self._estimator.predict(case)
+        is_expected = found.predicted_state == "within_margin" and found.verdict != "no"
+        if found.verdict == "fits" or (is_expected and not self._sure):
+            return 0
+        limit = found.margin_limit_mib
+        over = sum(max(0, mib - limit) for mib in found.stages.values())
+        over += max(0, found.upper_mib - limit) * self._sure
+        if found.kv_cache_mib < found.kv_needed_mib:  # no other saving makes up for this
+            over += found.excess_mib + limit
+        return 1 + over

@@ -1,0 +1,101 @@
+"""Common GPUs, by the names that NVML and people give them."""
+
+import re
+from dataclasses import dataclass
+
+from ..protocols.errors import Problem
+from ..protocols.vendors import vendor_named
+
+_MAKER_WORDS = "nvidia|tesla|geforce|amd|instinct"
+# These say how a GPU is built or mounted, and nothing about the size of its memory.
+_FORM_WORDS = "sxm[2-6]?|pcie|oam|hbm[23]e?"
+_SEVERAL_SIZES = "a800|gh200|v100"
+_LONGEST_NAME = 100
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One device as a job sees it; for an MI250X, that is one of its two dies."""
+
+    name: str
+    capacity_mib: int  # NVML's total
+    reserved_mib: int  # NVML's total less CUDA's; drivers differ by about 100 MiB
+    vendor: str = "nvidia"
+
+
+# The GPU, its model as a pattern in lower case with no punctuation, and the sizes in GB that a
+# name may state. A name that states no size gets the first row of its model, unless it is one of
+# _SEVERAL_SIZES. A plain A100 has always meant the measured one, which is also the smaller.
+_TABLE = (
+    (Gpu("A100 40GB", 40960, 492), "a100", "40"),
+    (Gpu("A100 80GB", 81920, 870), "a100", "80"),
+    (Gpu("A800 80GB", 81920, 870), "a800", "80"),
+    (Gpu("A800 40GB", 40960, 492), "a800", "40"),
+    (Gpu("H100 80GB", 81559, 550), "h100", "80"),
+    (Gpu("H100 NVL", 95830, 510), "h100(nvl)?", "94"),
+    (Gpu("H800", 81559, 550), "h800", "80"),
+    (Gpu("H20", 97871, 590), "h20", "96"),
+    (Gpu("H20-3e", 143771, 700), "h20(3e)?", "141"),
+    (Gpu("H200", 143771, 700), "h200(nvl)?", "141"),
+    # NVML names a GH200 after the memory of its CPU: 120 or 480 GB.
+    (Gpu("GH200 96GB", 97871, 590), "gh200", "96|120|480"),
+    (Gpu("GH200 144GB", 146831, 700), "gh200", "144"),
+    (Gpu("B200", 183359, 730), "b200", "180"),
+    (Gpu("GB200", 189471, 1060), "gb200", "186"),
+    (Gpu("L40", 46068, 700), "l40", "48"),
+    (Gpu("L40S", 46068, 610), "l40s", "48"),
+    (Gpu("L20", 46068, 610), "l20", "48"),
+    (Gpu("L4", 23034, 560), "l4", "24"),
+    (Gpu("A10", 23028, 510), "a10", "24"),
+    (Gpu("A10G", 23028, 510), "a10g", "24"),
+    (Gpu("A30", 24576, 510), "a30", "24"),
+    (Gpu("A40", 46068, 660), "a40", "48"),
+    (Gpu("RTX A5000", 24564, 430), "(rtx)?a5000", "24"),
+    (Gpu("RTX A6000", 49140, 570), "(rtx)?a6000", "48"),
+    (Gpu("RTX 6000 Ada", 49140, 620), "(rtx)?6000ada(generation)?", "48"),
+    (
+        Gpu("RTX PRO 6000", 97887, 640),
+        "(rtx)?pro6000(blackwell)?(maxq)?((server|workstation)(edition)?)?",
+        "96",
+    ),
+    (Gpu("RTX 3090", 24576, 450), "(rtx)?3090", "24"),
+    (Gpu("RTX 4090", 24564, 480), "(rtx)?4090d?", "24"),
+    (Gpu("RTX 5090", 32607, 500), "(rtx)?5090", "32"),
+    (Gpu("V100 16GB", 16384, 240), "v100", "16"),
+    (Gpu("V100 32GB", 32768, 280), "v100s?", "32"),
+    (Gpu("T4", 15360, 440), "t4", "16"),
+    (Gpu("MI210", 65520, 0, "amd"), "mi210", "64"),
+    (Gpu("MI250X", 65520, 0, "amd"), "mi250x(mi250)?", "64"),
+    (Gpu("MI250", 65520, 0, "amd"), "mi250", "64"),
+    (Gpu("MI300X", 196592, 0, "amd"), "mi300x", "192"),
+    (Gpu("MI325X", 262128, 0, "amd"), "mi325x", "256"),
+    (Gpu("MI355X", 294896, 0, "amd"), "mi355x", "288"),
+)
+GPUS = tuple(gpu for gpu, _, _ in _TABLE)
+
+
+def find_gpu(name: str) -> Gpu | None:
+    """None unless every word of the name fits one GPU: a MIG slice or a laptop part is unknown."""
+    if len(name) > _LONGEST_NAME:
+        return None
+    plain = re.sub(r"[\W_]", "", name.casefold())
+    if re.fullmatch(f"({_MAKER_WORDS})*({_SEVERAL_SIZES})({_FORM_WORDS})*", plain):
+        return None
+    for gpu, model, sizes in _TABLE:
+        details = f"{_FORM_WORDS}|({sizes})(g|gb|gib)?"
+        if re.fullmatch(f"({_MAKER_WORDS})*({model})({details})*", plain):
+            return gpu
+    return None
+
+
+def vendor_of(name: str | None) -> str:
+    known = find_gpu(name or "")
+    return known.vendor if known else vendor_named(name)
+
+
+def unknown_gpu_problem(place: str, name: str) -> Problem:
+    fix = (
+        "give the total that the GPU reports, as --capacity-mib or device_capacity_mib, or name "
+        f"one of {', '.join(gpu.name for gpu in GPUS)}."
+    )
+    return Problem(place, f"names the GPU {name[:_LONGEST_NAME]!r}, whose memory is unknown.", fix)

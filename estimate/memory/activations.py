@@ -1,0 +1,151 @@
+"""The activations of one micro batch on one GPU, in bytes. Nothing here is fitted.
+
+Each term counts the tensors that verl and transformers hold at once: 2 bytes an element in bf16,
+4 in fp32. tests/estimate/test_activations.py holds the terms to torch's own accounting.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..metadata.families import Family, family_of
+from ..metadata.model_metadata import ModelMetadata
+
+Division = Literal["none", "copy", "in_place"]
+
+_FUSED_CHUNK_TOKENS = 512
+_ENTROPY_CHUNK_TOKENS = 2048
+# The peak for one logit in an update. Autograd copies a view that was divided in place twice.
+_UPDATE_LOGIT_BYTES = {"none": 2, "copy": 4, "in_place": 8}
+
+
+@dataclass(frozen=True)
+class PassOptions:
+    """The settings of verl that change what a pass allocates."""
+
+    lora: bool = False
+    gradient_checkpointing: bool = True
+    activation_offload: bool = False
+    fused_kernels: bool = False
+    liger: bool = False
+    entropy_in_loss: bool = False
+    entropy_chunking: bool = False
+    value_head: bool = False
+    compiled_entropy: bool = True  # use_torch_compile
+    flash_cross_entropy: bool = True  # flash-attn can be imported
+    temperature_division: Division = "copy"
+
+
+def training_bytes(model: ModelMetadata, options: PassOptions, tokens: float) -> float:
+    """The peak of a forward and backward pass, without weights and their gradients."""
+    hidden, layers = model.hidden_size, model.num_hidden_layers
+    saved = _saved_by_a_layer(model, options)
+    if options.gradient_checkpointing:  # each layer keeps its input, and is run again
+        kept = 2 * hidden * (min(layers, 3) if options.activation_offload else layers)
+        in_a_layer = kept + saved + _layer_gradients(model, options)
+    else:  # offload fetches one layer while it works on another
+        kept = saved * (min(layers, 2) if options.activation_offload else layers)
+        in_a_layer = kept + _layer_gradients(model, options)
+    before_head = kept + _saved_by_a_norm(model, options)
+    # A norm's backward pass works on several fp32 copies of its input.
+    in_final_norm = before_head + (4 if options.liger else 16) * hidden
+    in_head = tokens * (before_head + 2 * hidden) + _head_in_update(model, options, tokens)
+    return max(in_head, tokens * max(in_a_layer, in_final_norm))
+
+
+def inference_bytes(
+    model: ModelMetadata, options: PassOptions, tokens: float, with_entropy: bool
+) -> float:
+    """The peak of a pass with no gradients, which gives log-probabilities or values."""
+    hidden, width = model.hidden_size, model.token_mlp_width
+    # Gate, up and their product. An adapter's output, and then the sum, are as wide as its layer's.
+    mlp = (6 + 2 * options.lora) * width
+    if _family(model).fused_mlp:
+        mlp = (8 + 4 * options.lora) * width
+    if routed := _routed_width(model):
+        mlp = max(8 * width + 2 * routed, 8 * routed)
+    in_a_layer = 8 * hidden + max(mlp, 8 * hidden)
+    in_head = _head_in_inference(model, options, tokens, with_entropy)
+    return max(tokens * in_a_layer, tokens * 2 * hidden + in_head)
+
+
+def _family(model: ModelMetadata) -> Family:
+    """Metadata need not name a type, but fused projections show in its counts."""
+    fused = model.has_fused_projections
+    named = family_of(model.model_type) if model.model_type else None
+    return named or Family(fused_attention=fused, fused_mlp=fused)
+
+
+def _routed_width(model: ModelMetadata) -> int:
+    """Each expert that a token visits gets a copy of it. Older metadata does not say how many."""
+    return model.hidden_size * (model.experts_per_token or 8) if model.has_experts else 0
+
+
+def _saved_by_a_norm(model: ModelMetadata, options: PassOptions) -> int:
+    """Its input in fp32, its output, and for its weight's gradient the normalised input."""
+    return model.hidden_size * (4 if options.liger else 6 if options.lora else 8)
+
+
+def _saved_by_a_layer(model: ModelMetadata, options: PassOptions) -> int:
+    """What autograd keeps of one layer, for one token."""
+    family = _family(model)
+    query = model.num_attention_heads * model.head_dim
+    key = model.num_key_value_heads * model.head_dim
+    attention = 4 * query + 4 * key  # queries, keys, values and the result
+    if family.attention_norms != "none":
+        attention += (2 if options.liger else 4 if options.lora else 6) * (query + key)
+    if family.fused_attention:  # the values are a view, which keeps the whole projection
+        attention += 2 * query + 2 * key
+    norms = family.layer_norms * _saved_by_a_norm(model, options)
+    # Gate, up, activation and product; Liger works the activation out again.
+    mlp = (6 if options.liger else 8) * model.token_mlp_width + 4 * _routed_width(model)
+    return norms + attention + mlp
+
+
+def _layer_gradients(model: ModelMetadata, options: PassOptions) -> float:
+    """What a layer's backward pass adds to that, at its peak in the MLP."""
+    width = (2 if options.liger else 4) * model.token_mlp_width
+    return 2 * model.hidden_size + max(width, 6 * _routed_width(model))
+
+
+def _head_in_update(model: ModelMetadata, options: PassOptions, tokens: float) -> float:
+    if options.value_head:
+        return 0
+    if options.fused_kernels:
+        return _fused_head_in_update(model, options, tokens)
+    logit = _UPDATE_LOGIT_BYTES[options.temperature_division]
+    if _family(model).scaled_logits:
+        logit = max(logit, 4)
+    if not options.flash_cross_entropy:  # an fp32 log-softmax is kept
+        logit = max(logit, 8 if options.temperature_division == "copy" else 6)
+    chunk = 0.0
+    if options.entropy_in_loss and options.entropy_chunking:
+        logit = 10  # the logits, and every chunk's fp32 copy and softmax
+        chunk = 0 if options.compiled_entropy else 20 * min(tokens, _ENTROPY_CHUNK_TOKENS)
+    elif options.entropy_in_loss:  # compiled: the logits, and a gradient for each of their uses
+        logit = max(logit, 6) if options.compiled_entropy else 26
+    if model.capped_logits:  # the tanh keeps its result
+        logit = max(logit, 4) + 2
+    return (tokens * logit + chunk) * model.vocab_size
+
+
+def _fused_head_in_update(model: ModelMetadata, options: PassOptions, tokens: float) -> float:
+    """verl's torch backend gives each chunk's share of the head's gradient as a whole matrix."""
+    chunk, matrix = min(tokens, _FUSED_CHUNK_TOKENS), 2 * model.hidden_size
+    previous = matrix if tokens > _FUSED_CHUNK_TOKENS else 0
+    in_softmax, in_product = (28, 18) if options.entropy_in_loss else (20, 14)
+    return model.vocab_size * (previous + max(in_softmax * chunk, in_product * chunk + matrix))
+
+
+def _head_in_inference(
+    model: ModelMetadata, options: PassOptions, tokens: float, with_entropy: bool
+) -> float:
+    if options.value_head:
+        return 0
+    if options.fused_kernels:  # it always works out the entropy
+        return 12 * min(tokens, _FUSED_CHUNK_TOKENS) * model.vocab_size
+    held = tokens * (4 if options.temperature_division == "copy" else 2)
+    if with_entropy and not options.compiled_entropy:  # three fp32 tensors; compiled, none
+        held += 12 * (min(tokens, _ENTROPY_CHUNK_TOKENS) if options.entropy_chunking else tokens)
+    if model.capped_logits or _family(model).scaled_logits:
+        held = max(held, 4 * tokens)
+    return held * model.vocab_size

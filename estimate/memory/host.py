@@ -1,0 +1,43 @@
+"""The host memory that a run needs on each node, in MiB."""
+
+from .case import MIB, Case
+from .roles import BF16, Role, actor_role, critic_role, reference_role, scorer_role
+
+# These two make the formula meet the only published figures, of a 3B model on two GPUs and a 7B
+# model on four. They are a calibration, and nothing has checked them.
+_DRIVER_MIB = 32_000  # Ray, the trainer, the agent loops and the data queue
+_WORKER_MIB = 7_000  # the processes on each GPU, with torch and vLLM imported
+_PINNED_FACTOR = 2  # PyTorch rounds pinned blocks up to a power of two
+_HEADROOM = 1.1
+
+
+def host_memory_mib(case: Case) -> float:
+    """The processes' own (anonymous) memory."""
+    row, actor, gpus = case.row, actor_role(case), _gpus_on_a_node(case)
+    # Every rank reads a tied model whole. Every rank copies any model whole to find its adapters.
+    collects = row.lora_rank and row.strategy == "fsdp" and row.layered_summon
+    copies = gpus if collects or case.model.tie_word_embeddings else 1
+    return _DRIVER_MIB + gpus * _WORKER_MIB + copies * actor.elements * actor.element_bytes / MIB
+
+
+def host_request_mib(case: Case) -> float:
+    """What to ask Slurm for. Offloaded tensors are pinned, and count on top of the rest."""
+    row, actor = case.row, actor_role(case)
+    roles = actor, reference_role(case, actor), critic_role(case, actor), scorer_role(case, actor)
+    pinned = sum(_offloaded_bytes(role) for role in roles if role)
+    if row.free_cache_engine and row.lora_rank and not case.stack.merge_adapters:
+        pinned += case.model.parameter_count * BF16 / row.rollout_tp_size  # else vLLM drops them
+    pinned_mib = _PINNED_FACTOR * _gpus_on_a_node(case) * pinned / MIB
+    return _HEADROOM * (host_memory_mib(case) + pinned_mib)
+
+
+def _offloaded_bytes(role: Role) -> float:
+    parameters = role.elements * (role.stays_on_host or role.parameter_offload)
+    states = 3 if role.stays_on_host else 2 * role.optimizer_offload
+    return (parameters + states * role.trained_elements) * role.element_bytes / role.shard_count
+
+
+def _gpus_on_a_node(case: Case) -> float:
+    if case.stack.nodes > 1:
+        return case.row.gpu_count / case.stack.nodes
+    return case.row.gpu_count if case.row.gpu_count <= 16 else 8  # a table states no nodes

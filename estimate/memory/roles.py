@@ -1,0 +1,149 @@
+"""The models that FSDP holds in a run: the actor, and maybe a reference, a critic and a scorer."""
+
+from dataclasses import dataclass, replace
+
+from ...protocols.verl.stack import critic_of, token_caps
+from ..metadata.model_metadata import ModelMetadata
+from .activations import PassOptions
+from .case import Case
+from .lengths import Batching
+from .releases import temperature_division
+
+BF16, FP32 = 2, 4
+
+
+@dataclass(frozen=True)
+class Role:
+    """One model under FSDP, with its own sharding, offload and batches."""
+
+    model: ModelMetadata
+    options: PassOptions
+    inference: Batching
+    training: Batching | None  # None: it is frozen
+    shard_count: int
+    element_bytes: int
+    adapter_elements: float  # 0: every parameter is trained
+    parameter_offload: bool
+    optimizer_offload: bool
+    stays_on_host: bool  # its shard and optimizer never leave it; units are fetched as needed
+
+    @property
+    def root_elements(self) -> int:
+        """A value head takes the place of the vocabulary's."""
+        is_headless = self.options.value_head and not self.model.tie_word_embeddings
+        return max(0, self.model.root_elements - is_headless * self.model.embedding_elements)
+
+    @property
+    def elements(self) -> float:
+        outside_root = self.model.parameter_count - self.model.root_elements
+        return outside_root + self.root_elements + self.adapter_elements
+
+    @property
+    def trained_elements(self) -> float:
+        return (self.adapter_elements or self.elements) if self.training else 0
+
+
+def actor_role(case: Case) -> Role:
+    row, stack = case.row, case.stack
+    update_cap, logprob_cap, _ = token_caps(row, stack)
+    training = Batching(
+        prompts=min(stack.mini_batch_size or row.train_batch_size, row.train_batch_size),
+        micro_batch=row.actor_micro_batch,
+        token_cap=update_cap,
+        sequence_parallel_size=row.sequence_parallel_size,
+        padded=not stack.remove_padding,
+    )
+    options = PassOptions(
+        lora=row.lora_rank > 0,
+        gradient_checkpointing=stack.gradient_checkpointing,
+        activation_offload=row.activation_offload,
+        fused_kernels=row.use_fused_kernels,
+        liger=stack.use_liger,
+        entropy_in_loss=stack.entropy_coeff != 0,
+        # verl's padded pass neither chunks nor compiles the entropy.
+        entropy_chunking=stack.entropy_chunking and stack.remove_padding,
+        compiled_entropy=stack.torch_compile and stack.remove_padding,
+        temperature_division=temperature_division(case),
+    )
+    return Role(
+        model=case.model,
+        options=options,
+        inference=_whole_batch(case, training, row.rollout_logprob_micro_batch, logprob_cap),
+        training=training,
+        shard_count=_shard_count(case, stack.fsdp_size),
+        element_bytes=stack.actor_element_bytes,
+        adapter_elements=case.model.adapter_elements(row.lora_rank, stack.target_modules),
+        parameter_offload=row.parameter_offload,
+        optimizer_offload=row.optimizer_offload,
+        stays_on_host=stack.offload_policy and row.strategy == "fsdp2",
+    )
+
+
+def has_reference_pass(case: Case) -> bool:
+    return case.row.use_kl_loss or case.stack.kl_in_reward
+
+
+def reference_batching(case: Case, actor: Role) -> Batching:
+    *_, token_cap = token_caps(case.row, case.stack)
+    return _whole_batch(case, actor.inference, case.row.ref_logprob_micro_batch, token_cap)
+
+
+def reference_role(case: Case, actor: Role) -> Role | None:
+    """With LoRA there is none: the actor without its adapters is the reference."""
+    if case.row.lora_rank or not has_reference_pass(case):
+        return None
+    return _frozen(actor, reference_batching(case, actor))
+
+
+def critic_role(case: Case, actor: Role) -> Role | None:
+    critic = critic_of(case.row, case.stack)
+    if critic is None or actor.training is None:
+        return None
+    model = case.critic_model or case.model
+    training = replace(
+        actor.training,
+        micro_batch=critic.micro_batch,
+        token_cap=critic.token_cap,
+        sequence_parallel_size=critic.sequence_parallel_size,
+    )
+    options = PassOptions(
+        lora=critic.lora_rank > 0,
+        gradient_checkpointing=critic.gradient_checkpointing,
+        value_head=True,
+    )
+    return Role(
+        model=model,
+        options=options,
+        inference=_whole_batch(case, training, critic.forward_micro_batch, critic.token_cap),
+        training=training,
+        shard_count=_shard_count(case, critic.fsdp_size),
+        element_bytes=critic.element_bytes,
+        adapter_elements=model.adapter_elements(critic.lora_rank),
+        parameter_offload=critic.parameter_offload,
+        optimizer_offload=critic.optimizer_offload,
+        stays_on_host=False,
+    )
+
+
+def scorer_role(case: Case, actor: Role) -> Role | None:
+    """A reward model under FSDP, as older releases of verl run it."""
+    reward = case.stack.reward_model
+    if reward is None or reward.in_engine or reward.own_gpus:
+        return None
+    batching = _whole_batch(case, actor.inference, reward.micro_batch, actor.inference.token_cap)
+    model, options = case.reward_model or case.model, PassOptions(value_head=True)
+    return replace(_frozen(actor, batching), model=model, options=options, element_bytes=BF16)
+
+
+def _frozen(actor: Role, batching: Batching) -> Role:
+    """verl keeps every model that it does not train on the host, whatever param_offload says."""
+    return replace(actor, inference=batching, training=None, adapter_elements=0, stays_on_host=True)
+
+
+def _whole_batch(case: Case, like: Batching, micro_batch: int, token_cap: int | None) -> Batching:
+    prompts = case.row.train_batch_size
+    return replace(like, prompts=prompts, micro_batch=micro_batch, token_cap=token_cap)
+
+
+def _shard_count(case: Case, fsdp_size: int) -> int:
+    return fsdp_size if 0 < fsdp_size < case.row.gpu_count else case.row.gpu_count

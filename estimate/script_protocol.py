@@ -1,0 +1,216 @@
+"""The protocol for a user's script: its device and allocation, from options or #SBATCH lines."""
+
+import math
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from ..protocols.configuration import MEMORY_SETTINGS
+from ..protocols.errors import InputError, Problem, refuse
+from ..protocols.planning import templates
+from ..protocols.reading.encoding import read_text
+from ..protocols.verl.keys import COLUMN_KEYS, STACK_KEYS
+from ..protocols.verl.scripts.checks import command_problems
+from ..protocols.verl.scripts.reading import Script, read_command
+from .gpus import find_gpu, unknown_gpu_problem, vendor_of
+from .memory.case import MEASURED_GPU, Case
+
+STEPS = 2  # the second step is the first whose rollout meets the optimizer's state
+_PAYLOAD_SECONDS = 3600  # a real job's batches are larger than the published ones
+_HOST_CAPACITY_MIB = 14000
+_HOST_TRACE_GAP_MS = 10000  # two dozen processes start at once, perhaps on two cores
+_VERLS_GPUS = 8
+_GPUS_VALUE = r"(?:([\w.-]+):)?(\d{1,4})"
+_MIB_PER_UNIT = {"K": 2**-10, "M": 1, "": 1, "G": 2**10, "T": 2**20}
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the user chose. The rest comes from the script, or has a default."""
+
+    device: str | None = None
+    accelerator: str | None = None
+    capacity_mib: int | None = None
+    limit_mib: int | None = None
+    gpus: int | None = None
+    cpus: int | None = None
+    host_memory_mib: int | None = None
+    payload_seconds: int | None = None
+    nodes: int | None = None
+
+
+def script_protocol(
+    script: Path,
+    folder: Path,
+    resources: Resources | None = None,
+    rows: Sequence[Mapping[str, Any]] = ({"configuration_id": "script"},),
+    seeds: Sequence[int] = (1, 2, 3),
+    arguments: Sequence[str] = (),
+) -> dict[str, Any]:
+    """A protocol to store in `folder`, where the script will run. Its cap covers every slot."""
+    chosen = resources or Resources()
+    name = os.path.relpath(script.absolute().parent.resolve() / script.name, folder.resolve())
+    header = _sbatch_options(read_text(script))
+    words = ["bash", f"./{name}" if name.startswith(("-", "+")) else name, *arguments]
+    reading = read_command(words, folder.absolute(), os.environ)
+    refuse(command_problems(reading))
+    nodes, gpus = _nodes_and_gpus(chosen, reading, header)
+    seconds = chosen.payload_seconds or _payload_seconds(header)
+    minutes = math.ceil(seconds / 60) + templates.MINUTES_AROUND_RUNS
+    document = {
+        "script": words,
+        "configurations": [{**row, "total_training_steps": STEPS} | dict(row) for row in rows],
+        "design": "single",
+        "evaluation_seeds": list(seeds),
+        **_device(chosen, header),
+        "allocation_nodes": nodes if nodes > 1 else None,
+        "allocation_gpus": gpus,
+        **_host(chosen, header, max(1, gpus // nodes)),
+        "resource_cap": {
+            "payload_timeout_seconds": seconds,
+            "wall_minutes_per_allocation": minutes,
+            "maximum_reserved_gpu_hours": math.ceil(len(rows) * len(seeds) * gpus * minutes / 60),
+        },
+    }
+    return {key: value for key, value in document.items() if value is not None}
+
+
+def suggested_protocol(
+    script: Path,
+    folder: Path,
+    base: Case,
+    cases: Sequence[Case],
+    given: Collection[str],
+    seeds: int,
+) -> dict[str, Any]:
+    """Its rows hold the columns in which a case differs from `base`, and those in `given`."""
+    of_protocol = {"accelerator", "device_capacity_mib", "margin_limit_mib", "workload_id"}
+    stated = {"configuration_id", *given} - of_protocol
+    rows = [
+        {
+            name: value
+            for name, value in case.row.model_dump().items()
+            if name in stated or (name in MEMORY_SETTINGS and value != getattr(base.row, name))
+        }
+        for case in cases
+    ]
+    row = base.row
+    chosen = Resources(
+        None,
+        row.accelerator,
+        row.device_capacity_mib,
+        row.margin_limit_mib,
+        row.gpu_count if "gpu_count" in given else None,
+        nodes=base.stack.nodes if "gpu_count" in given else None,
+    )
+    return script_protocol(script, folder, chosen, rows, range(1, seeds + 1))
+
+
+def requested_gpu(script: Path) -> str | None:
+    """The type of GPU in the script's #SBATCH lines."""
+    return next(iter(_gpu_request(_sbatch_options(read_text(script)))), "") or None
+
+
+def _sbatch_options(text: str) -> str:
+    lines = (line.strip() for line in text.splitlines())
+    header = takewhile(lambda line: not line or line.startswith("#"), lines)
+    options = (line[7:].partition("#")[0] for line in header if line.startswith("#SBATCH"))
+    return re.sub("[\"']", "", " ".join(options))
+
+
+def _option(header: str, names: str, value: str) -> tuple[str, ...]:
+    """The groups of `value`, in the last option with one of these names."""
+    found = list(re.finditer(rf"(?<!\S)(?:{names})[= ]*{value}(?!\S)", header))
+    return found[-1].groups("") if found else ()
+
+
+def _gpu_request(header: str) -> tuple[str, ...]:
+    """The type, which may be empty, and the count."""
+    return _option(header, "--gres[= ]+gpu:|--gpus-per-node|--gpus|-G", _GPUS_VALUE)
+
+
+def _nodes_and_gpus(chosen: Resources, script: Script, header: str) -> tuple[int, int]:
+    """The GPUs are those of all nodes. A chosen number fills nodes of the script's own size."""
+    asked = int(next(iter(_option(header, "--nodes|-N", r"([1-9]\d{0,3})(?:-\d+)?")), 0))
+    key = STACK_KEYS["nodes"]
+    nodes = _count(script, key) or (_may_set(script, key) and asked) or 1
+    on_a_node = _gpus_on_a_node(script, header, asked or 1)
+    if chosen.gpus:
+        filled = math.ceil(chosen.gpus / (on_a_node or _VERLS_GPUS))
+        return chosen.nodes or (1 if nodes == 1 else filled), chosen.gpus
+    if not on_a_node:
+        raise InputError(Problem("script", "does not show how many GPUs it uses.", "give --gpus."))
+    return nodes, nodes * on_a_node
+
+
+def _gpus_on_a_node(script: Script, header: str, asked_nodes: int) -> int | None:
+    key = COLUMN_KEYS["gpu_count"][0]
+    if own := _count(script, key):
+        return own
+    if request := _gpu_request(header):
+        is_of_job = request == _option(header, "--gpus|-G", _GPUS_VALUE)
+        return int(request[1]) // (asked_nodes if is_of_job else 1)
+    return None if _may_set(script, key) else _VERLS_GPUS
+
+
+def _count(script: Script, key: str) -> int | None:
+    text = script.text(key) or ""
+    return int(text) if re.fullmatch(r"[1-9]\d{0,3}", text) else None
+
+
+def _may_set(script: Script, key: str) -> bool:
+    return bool(script.unread) or any(key in word for word in script.launch.arguments)
+
+
+def _device(chosen: Resources, header: str) -> dict[str, Any]:
+    name, capacity = chosen.accelerator, chosen.capacity_mib
+    keys: dict[str, Any] = {"accelerator": name}
+    named = name or next(iter(_gpu_request(header)), "")
+    is_amd = (chosen.device or vendor_of(named)) == "amd"
+    if is_amd and not (named or capacity):
+        raise InputError(Problem("--accelerator", "is missing.", "name the AMD GPU, as MI300X."))
+    if chosen.device == "host":
+        keys = {"device": "host", "max_trace_gap_ms": _HOST_TRACE_GAP_MS}
+        capacity = capacity or _HOST_CAPACITY_MIB
+    elif not capacity:
+        name = named or MEASURED_GPU
+        if not (gpu := find_gpu(name)):
+            raise InputError(unknown_gpu_problem("--accelerator or #SBATCH", name))
+        capacity = gpu.capacity_mib
+        # Nodes are held to the full name, so a short one such as H100 gives only the size.
+        keys = {"accelerator": name if name.startswith(("NVIDIA ", "Tesla ", "AMD ")) else None}
+    keys = {"device": "amd"} | keys if is_amd else keys
+    limit = chosen.limit_mib or int(capacity * templates.MARGIN)
+    return keys | {"device_capacity_mib": capacity, "memory_margin_limit_mib": limit}
+
+
+def _host(chosen: Resources, header: str, gpus: int) -> dict[str, int | None]:
+    def count(names: str) -> int:
+        return int(next(iter(_option(header, names, r"(\d{1,6})")), 0))
+
+    def size_mib(names: str) -> int:
+        number, unit = _option(header, names, r"(\d{1,12})([KMGTkmgt]?)[Bb]?") or ("0", "")
+        return math.ceil(int(number) * _MIB_PER_UNIT[unit.upper()])
+
+    on_gpus = chosen.device != "host"
+    cpus = chosen.cpus or count("--cpus-per-task|-c") or gpus * count("--cpus-per-gpu")
+    cpus = cpus or (gpus * templates.CPUS_PER_GPU if on_gpus else 1)
+    asked = (
+        size_mib("--mem") or gpus * size_mib("--mem-per-gpu") or cpus * size_mib("--mem-per-cpu")
+    )
+    usual = gpus * templates.HOST_MIB_PER_GPU if on_gpus else None
+    return {"cpus_per_task": cpus, "host_memory_mib": chosen.host_memory_mib or asked or usual}
+
+
+def _payload_seconds(header: str) -> int:
+    """The default, or less if the script's own job is shorter."""
+    parts = _option(header, "--time|-t", r"(\d{1,6})(?::(\d\d?))?(?::(\d\d?))?")
+    if not parts:  # with days, it is longer than the default
+        return _PAYLOAD_SECONDS
+    minutes = int(parts[0]) * 60 + int(parts[1]) if parts[2] else int(parts[0])
+    seconds = (minutes - templates.MINUTES_AROUND_RUNS) * 60
+    return seconds if 0 < seconds < _PAYLOAD_SECONDS else _PAYLOAD_SECONDS

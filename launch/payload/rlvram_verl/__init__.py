@@ -1,0 +1,1 @@
+"""What the hook changes in a run of verl that rlvram started."""

@@ -1,0 +1,66 @@
+"""The command of every node but the head: join the run's Ray, and serve until rlvram ends it."""
+
+import json
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rlvram_evidence import check_gpu_uuids, configuration_error
+
+from .nodes import POLL_SECONDS, interface_variables
+
+
+def wait_for_invitation(path: Path) -> dict[str, Any]:
+    while True:
+        with suppress(FileNotFoundError):
+            # NFS remembers that a name was missing, until its folder is listed.
+            for folder in (path.parents[2], path.parents[1], path.parent):
+                list(folder.iterdir())
+            return dict(json.loads(path.read_text()))
+        time.sleep(POLL_SECONDS)
+
+
+def follow_head(invitation: dict[str, Any]) -> NoReturn:
+    """Start again with the Python, folder and variables that verl has on the head."""
+
+    def own(text: str) -> str:
+        return text.replace(invitation["scratch"], os.environ["RLVRAM_SCRATCH"])
+
+    for name, value in invitation["variables"].items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = own(value)
+    python = invitation["python"]
+    try:
+        os.chdir(own(invitation["folder"]))
+        os.execv(python, [python, "-m", "rlvram_verl.join_ray", json.dumps(invitation["ray"])])
+    except OSError as error:
+        configuration_error(
+            f"verl uses {error.filename or python} on the first node, which this node cannot: "
+            f"{error.strerror}. Put it on a shared file system."
+        )
+
+
+def serve(options: dict[str, Any]) -> NoReturn:
+    """As `ray start` does, which refuses to join unless Ray may probe a public address."""
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    check_gpu_uuids()
+    os.environ.update(interface_variables())
+    own = {"node_ip_address": os.environ["RLVRAM_NODE_ADDRESS"]}
+    own["temp_dir"] = os.environ["RLVRAM_SCRATCH"]
+    Node(RayParams(**options, **own), head=False, shutdown_at_exit=False, spawn_reaper=False)
+    while True:  # also once Ray has ended, as a script may go on after verl
+        signal.pause()
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        serve(json.loads(sys.argv[1]))
+    follow_head(wait_for_invitation(Path(os.environ["RLVRAM_RAY_INVITATION"])))

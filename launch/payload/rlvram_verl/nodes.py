@@ -1,0 +1,126 @@
+"""The head's side of a run on several nodes: it starts Ray, and invites the other nodes.
+
+The invitation holds Ray's token. Only the user can read it, and it goes once all have joined.
+join_ray.py is the other nodes' side.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from rlvram_evidence import configuration_error
+
+JOIN_SECONDS = 300
+POLL_SECONDS = 0.2
+_FIRST_VARIABLES = "variables.json"  # in the scratch folder: those that a script started with
+_RESOURCES = ("num_cpus", "num_gpus", "object_store_memory")
+
+
+def interface_variables() -> dict[str, str]:
+    """Gloo and NCCL take no address, only the name of the interface that has it."""
+    import psutil
+
+    address = os.environ["RLVRAM_NODE_ADDRESS"]
+    names = {each.address: name for name, own in psutil.net_if_addrs().items() for each in own}
+    if address not in names:
+        configuration_error(
+            f"No network interface here has the node's address, {address}. "
+            "Check that the container or wrapper keeps the node's network."
+        )
+    return {"GLOO_SOCKET_IFNAME": names[address], "NCCL_SOCKET_IFNAME": f"={names[address]}"}
+
+
+def lead_nodes(ray: Any) -> None:
+    original = ray.init
+
+    def init(*args: Any, **options: Any) -> Any:
+        if options.get("address") != "local":
+            return original(*args, **options)
+        changes, interfaces = script_changes(), interface_variables()
+        os.environ.update(interfaces)
+        runtime = options.get("runtime_env") or {}
+        for_all = {k: v for k, v in (runtime.get("env_vars") or {}).items() if k not in interfaces}
+        options["runtime_env"] = {**runtime, "env_vars": for_all}
+        options["_node_ip_address"] = os.environ["RLVRAM_NODE_ADDRESS"]
+        context = original(*args, **options)
+        with invitation(ray.get_runtime_context().gcs_address, options, changes):
+            wait_for_nodes(ray, int(os.environ["RLVRAM_RAY_NODES"]))
+        keep_trainer_here(ray)
+        return context
+
+    ray.init = init
+
+
+def remember_variables() -> None:
+    path = Path(os.environ["RLVRAM_SCRATCH"], _FIRST_VARIABLES)
+    path.touch(mode=0o600)
+    path.write_text(json.dumps(dict(os.environ)))
+
+
+def script_changes() -> dict[str, str | None]:
+    """What a user's script exported or unset. It runs only here, but means every worker."""
+    path = Path(os.environ["RLVRAM_SCRATCH"], _FIRST_VARIABLES)
+    if not path.exists():
+        return {}
+    first, now = json.loads(path.read_text()), os.environ
+    return {name: now.get(name) for name in {*first, *now} if first.get(name) != now.get(name)}
+
+
+@contextmanager
+def invitation(
+    address: str, options: dict[str, Any], changes: dict[str, str | None]
+) -> Iterator[None]:
+    path = Path(os.environ["RLVRAM_RAY_INVITATION"])
+    ours = {"RLVRAM_HEAD_EVENTS": os.environ["RLVRAM_EVENTS"]}
+    ours["RAY_AUTH_TOKEN"] = os.environ["RAY_AUTH_TOKEN"]
+    content = {
+        "ray": {"gcs_address": address, **{name: options.get(name) for name in _RESOURCES}},
+        "python": sys.executable,
+        "folder": str(Path.cwd()),
+        "scratch": os.environ["RLVRAM_SCRATCH"],
+        "variables": changes | ours,
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:  # mode 0600
+        json.dump(content, draft)
+    try:
+        Path(draft.name).replace(path)
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+        with suppress(OSError):
+            path.parent.rmdir()
+
+
+def wait_for_nodes(ray: Any, count: int) -> None:
+    """verl counts the GPUs once, and fails if some are yet to come."""
+    deadline = time.monotonic() + JOIN_SECONDS
+    while (joined := sum(node["Alive"] for node in ray.nodes())) < count:
+        if time.monotonic() > deadline:
+            configuration_error(
+                f"Only {joined} of {count} nodes joined Ray in {JOIN_SECONDS} s. Check that they "
+                f"can open TCP ports of each other, such as at {os.environ['RLVRAM_NODE_ADDRESS']}."
+            )
+        time.sleep(POLL_SECONDS)
+
+
+def keep_trainer_here(ray: Any) -> None:
+    """Ray may put verl's trainer on any node. Its stages need the head's files and clock."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    original = ray.actor.ActorClass._remote
+
+    def start_actor(self: Any, *args: Any, **options: Any) -> Any:
+        placed = any(options.get(name) for name in ("scheduling_strategy", "num_gpus", "resources"))
+        if not placed and options.get("placement_group", "default") == "default":
+            options["scheduling_strategy"] = here
+        return original(self, *args, **options)
+
+    ray.actor.ActorClass._remote = start_actor  # in the driver alone

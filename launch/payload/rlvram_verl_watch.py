@@ -1,0 +1,55 @@
+"""Report the stages and steps of a user's own verl job. It changes nothing, and never raises."""
+
+import sys
+from contextlib import suppress
+from numbers import Real
+from types import ModuleType
+from typing import Any
+
+import rlvram_verl_stages as stages
+from rlvram_evidence import append_event
+from rlvram_patches import Function, Patch, Patches, call_first
+from rlvram_verl.rocm import let_servers_choose_gpus
+
+
+def harmless(action: Function) -> Function:
+    def attempt(*args: Any, **kwargs: Any) -> None:
+        with suppress(Exception):
+            action(*args, **kwargs)
+
+    return attempt
+
+
+def call_first_harmlessly(owner: Any, name: str, action: Function) -> None:
+    call_first(owner, name, harmless(action))
+
+
+class LatePatches(Patches):
+    """Imports nothing itself, so verl's modules load in their usual order."""
+
+    def add(self, module_name: str, patch: Patch, loss: str, *, import_now: bool = False) -> None:
+        super().add(module_name, patch, loss)
+        if module_name in self.waiting:
+            self.waiting[module_name] = harmless(self.waiting[module_name])
+
+
+def report_steps(tracking: ModuleType) -> None:
+    def report(_: Any, data: dict[str, Any], step: int, *__: Any, **___: Any) -> None:
+        metrics = {str(name): float(x) for name, x in data.items() if isinstance(x, Real)}
+        # A validation is logged alone before the first step, also when a job resumes.
+        if any(not name.startswith("val") for name in metrics):
+            append_event({**metrics, "rlvram/watched": 1, "step": int(step)})
+
+    call_first_harmlessly(tracking.Tracking, "log", report)
+
+
+def install() -> None:
+    """Call it before verl is imported."""
+    vars(stages)["call_first"] = call_first_harmlessly
+    patches = LatePatches()
+    stages.follow_stages(patches)
+    # A campaign's patches for these two add to the metrics, which here go to the user's tracker.
+    patches.waiting.pop("verl.trainer.ppo.padding_utils", None)
+    patches.add("verl.utils.tracking", report_steps, "steps are lost")
+    let_servers_choose_gpus(patches)  # `measure` has set HIP's variable
+    sys.meta_path.insert(0, patches)

@@ -1,0 +1,1 @@
+"""The one folder that `measure` puts on the PYTHONPATH of a command."""

@@ -1,0 +1,63 @@
+"""Keep the output of `measure`'s command flowing, whatever becomes of the log, or of us."""
+
+import fcntl
+import os
+import select
+import subprocess
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from .log_capture import LogCapture, read_until_closed, write_all
+
+_BUFFER_BYTES = 2**20
+_STALL_SECONDS = 2
+# Its input ends when we do. It then reads the command's pipe, which it holds as its standard error:
+# with no reader left, the command's next line would end it by SIGPIPE.
+_STANDBY = "trap '' TERM INT HUP USR1 USR2; read -r _; cat <&2; exec cat <&2 >/dev/null"
+
+
+class RelayedLog(LogCapture):
+    """Echoes the output first. The log gets what it can take without holding the command up."""
+
+    def __init__(self, path: Path, echo: bool, on_fatal: Callable[[], object]) -> None:
+        super().__init__(path, False, on_fatal)
+        self._echoes = echo
+        self._to_log, self._log_is_stalled = self.write_end, False
+        os.set_blocking(self._to_log, False)
+        with suppress(OSError):
+            fcntl.fcntl(self._to_log, fcntl.F_SETPIPE_SZ, _BUFFER_BYTES)
+        self._from_command, self.write_end = os.pipe()
+        self._relay_closed, self._relay_closer = os.pipe()
+        self.standby = subprocess.Popen(
+            ["/bin/sh", "-c", _STANDBY],
+            stdin=subprocess.PIPE,
+            stdout=None if echo else subprocess.DEVNULL,
+            stderr=self._from_command,
+            start_new_session=True,
+        )
+        self._relay = threading.Thread(target=self._relay_output, daemon=True)
+        self._relay.start()
+
+    def close(self) -> None:
+        os.close(self._relay_closer)
+        self._relay.join()
+        super().close()
+
+    def _relay_output(self) -> None:
+        for chunk in read_until_closed(self._from_command, self._relay_closed):
+            if self._echoes:
+                with suppress(OSError):
+                    write_all(1, chunk)
+            self._offer_to_log(chunk)
+
+    def _offer_to_log(self, chunk: bytes) -> None:
+        while chunk:
+            patience_seconds = 0 if self._log_is_stalled else _STALL_SECONDS
+            self._log_is_stalled = not select.select([], [self._to_log], [], patience_seconds)[1]
+            if self._log_is_stalled:
+                self.error = OSError("The log could not be written in time, and lacks some output.")
+                return
+            with suppress(BlockingIOError):
+                chunk = chunk[os.write(self._to_log, chunk) :]

@@ -1,0 +1,143 @@
+"""AMD GPUs through the amdgpu driver's files in sysfs, with no library."""
+
+import os
+import re
+
+from .amd_sysfs import (
+    Card,
+    all_cards,
+    process_folder,
+    read_number,
+    read_value,
+    rocm_order,
+    sysfs_root,
+)
+from .base import MIB, UNKNOWN, Activity, Device, DeviceError, DeviceProcess, Source
+
+# By PCI device id, since product_name is often missing, or names the board.
+_MODELS = {
+    "0x738c": "MI100",
+    "0x7408": "MI250X",
+    "0x740c": "MI250X/MI250",
+    "0x740f": "MI210",
+    "0x74a1": "MI300X",
+    "0x74a5": "MI325X",
+    "0x75a0": "MI350X",
+    "0x75a3": "MI355X",
+}
+# ROCm registers a process with every GPU that it can open, also those that it never uses.
+_LEAST_USE_MIB = 16
+_POWER_FILES = ("power1_average", "power1_input")  # in microwatts
+_PARTITION_FILE = "current_compute_partition"  # SPX is the whole GPU
+
+_Numbered = list[tuple[int, Card | None]]
+
+
+class AmdSource(Source):
+    """The GPUs that HIP would show this process, by their numbers when no variable is set."""
+
+    def __init__(self) -> None:
+        self._root = sysfs_root()
+        if not (cards := all_cards(self._root)):
+            raise DeviceError(f"no AMD GPU is listed in {self._root}/class/drm.")
+        self._reachable = rocm_order(self._root, cards)
+        self._cards = {card.uuid: card for card in self._reachable if card}
+
+    def devices(self) -> list[Device]:
+        visible = list(enumerate(self._reachable))
+        for variable in _variables_in_force():
+            visible = _chosen(visible, variable)
+        return [_describe(card, index) for index, card in visible]
+
+    def used_mib(self, uuid: str) -> float:
+        return _mib(self._card(uuid), "mem_info_vram_used")
+
+    def activity(self, uuid: str) -> Activity:
+        if (card := self._cards.get(uuid)) is None:
+            return Activity()
+        files = (path for name in _POWER_FILES for path in card.folder.glob(f"hwmon/*/{name}"))
+        microwatts = next(filter(None, map(read_number, files)), None)  # a second die may give 0
+        percent = read_number(card.folder / "gpu_busy_percent")
+        return Activity(
+            UNKNOWN if microwatts is None else microwatts / 1e6,
+            UNKNOWN if percent is None else percent,
+        )
+
+    def processes(self, uuid: str) -> list[DeviceProcess] | None:
+        if (kfd_id := self._card(uuid).kfd_id) is None:
+            return None
+        try:
+            folders = [f for f in process_folder(self._root).iterdir() if f.name.isdecimal()]
+        except (FileNotFoundError, PermissionError):
+            return None
+        except OSError as error:
+            raise DeviceError(f"The processes of {uuid} cannot be listed ({error}).") from None
+        held = {int(f.name): (read_number(f / f"vram_{kfd_id}") or 0) / MIB for f in folders}
+        return [DeviceProcess(pid, mib) for pid, mib in held.items() if mib >= _LEAST_USE_MIB]
+
+    def versions(self) -> dict[str, str]:
+        version = read_value(self._root / "module/amdgpu/version")  # the kernel's own has none
+        return {"driver": version} if version else {}
+
+    def _card(self, uuid: str) -> Card:
+        if uuid not in self._cards:
+            raise DeviceError(f"{uuid} is not among the AMD GPUs that can be opened here.")
+        return self._cards[uuid]
+
+
+def _variables_in_force() -> list[str]:
+    """ROCm applies its own first, and then HIP's, or else CUDA's, to what is left."""
+    rocr, hip, cuda = (f"{layer}_VISIBLE_DEVICES" for layer in ("ROCR", "HIP", "CUDA"))
+    second = hip if hip in os.environ else cuda
+    # Slurm can write one list into both. It means it once, and a run gets neither.
+    is_repeated = second == cuda and os.environ.get(cuda) == os.environ.get(rocr)
+    return [name for name in ([rocr] if is_repeated else [rocr, second]) if name in os.environ]
+
+
+def _chosen(devices: _Numbered, variable: str) -> _Numbered:
+    setting = os.environ[variable]
+    chosen: _Numbered = []
+    for name in (part.strip().lower() for part in setting.split(",")):
+        if name in ("", "-1", "nodevfiles"):
+            break
+        matches = [each for place, each in enumerate(devices) if _is_named(name, place, each[1])]
+        if len(matches) != 1 or matches[0] in chosen:
+            raise DeviceError(
+                f"{variable}={setting} does not name distinct GPUs among the {len(devices)} here."
+            )
+        chosen += matches
+    return chosen
+
+
+def _is_named(name: str, place: int, card: Card | None) -> bool:
+    if card and card.unique_id and name.startswith("gpu-"):
+        return f"gpu-{card.unique_id}".startswith(name)
+    return name == str(place)
+
+
+def _describe(card: Card | None, index: int) -> Device:
+    if card is None or re.fullmatch("[DTQC]PX", read_value(card.folder / _PARTITION_FILE)):
+        raise DeviceError(f"AMD GPU {index} is a partition, and only whole GPUs can be measured.")
+    return Device(
+        uuid=card.uuid,
+        name=_name(card),
+        index=index,
+        capacity_mib=_mib(card, "mem_info_vram_total"),
+        reserved_mib=None,
+        mig=False,
+    )
+
+
+def _name(card: Card) -> str:
+    """It always says AMD, which is how a table's row tells `predict` the vendor."""
+    stated = read_value(card.folder / "product_name")
+    model = _MODELS.get(read_value(card.folder / "device"))
+    if model and not re.fullmatch(r"AMD Instinct MI\w+", stated):
+        return f"AMD Instinct {model}"
+    return f"AMD {stated.removeprefix('AMD ') or 'GPU'}"
+
+
+def _mib(card: Card, file: str) -> float:
+    if (size_bytes := read_number(card.folder / file)) is None:
+        raise DeviceError(f"{card.folder / file} gives no memory for {card.uuid}.")
+    return size_bytes / MIB

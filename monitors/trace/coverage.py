@@ -1,0 +1,117 @@
+"""Decide whether a trace's samples cover a run. They may come a block at a time."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+_SLOW_FACTOR = 1.5
+_FEW_GAPS = 10
+_JITTER_MS = 10
+
+
+@dataclass
+class Coverage:
+    """The worst of a trace's devices, during one run."""
+
+    damage: str = ""  # the samples themselves cannot be trusted
+    longest_gap_ms: int | None = None
+    longest_gap: str = ""
+    missing_end: str = ""
+    usual_gap_ms: float = 0
+
+    def flaw(self, interval_ms: int, max_gap_ms: float) -> str:
+        """Why a peak could have gone unseen; empty if the trace is valid."""
+        if self.damage or self.missing_end:
+            return self.damage or self.missing_end
+        if (self.longest_gap_ms or 0) > max_gap_ms:
+            return self.longest_gap
+        if self.usual_gap_ms > max(_SLOW_FACTOR * interval_ms, interval_ms + _JITTER_MS):
+            return f"Most samples are {self.usual_gap_ms:,.0f} ms apart or more, not {interval_ms}."
+        return ""
+
+
+class CoverageCount:
+    """Counts the gaps of every device, for a run between two times."""
+
+    def __init__(self, device_count: int, start_seconds: float, end_seconds: float) -> None:
+        self._devices = [_Gaps(start_seconds, end_seconds) for _ in range(device_count)]
+        self._latest_seconds = np.empty(0)
+        self._goes_backwards = False
+
+    def add(self, seconds: Floats, used_mib: Floats) -> None:
+        seconds_so_far = np.append(self._latest_seconds, seconds)
+        self._goes_backwards |= bool((np.diff(seconds_so_far) < 0).any())
+        self._latest_seconds = seconds_so_far[-1:]
+        for gaps, column in zip(self._devices, used_mib.T, strict=True):
+            gaps.add(seconds[~np.isnan(column)])
+
+    def finish(self) -> Coverage:
+        if self._goes_backwards:
+            return Coverage(damage="The trace's times go backwards.")
+        coverage = Coverage()
+        for number, gaps in enumerate(self._devices):
+            gaps.finish(number, coverage)
+        return coverage
+
+
+class _Gaps:
+    """One device's, from its last sample before the run to its first one after."""
+
+    def __init__(self, start_seconds: float, end_seconds: float) -> None:
+        self._start_seconds, self._end_seconds = start_seconds, end_seconds
+        self._latest_seconds = start_seconds
+        self._has_start = self._has_end = False
+        self._count_by_ms: Counter[int] = Counter()
+        self._longest_ms, self._longest_from_seconds = 0, 0.0
+
+    def add(self, times: Floats) -> None:
+        if self._has_end:
+            return
+        first = int(np.searchsorted(times, self._start_seconds, side="right"))
+        last = int(np.searchsorted(times, self._end_seconds, side="left"))
+        if first > 0:
+            self._has_start, self._latest_seconds = True, float(times[first - 1])
+        self._has_end = last < len(times)
+        self._count(times[first : last + 1])
+
+    def finish(self, number: int, coverage: Coverage) -> None:
+        if not self._has_start:
+            coverage.missing_end = f"Device {number} has no sample from before the run."
+        if not self._has_end:
+            at = self._latest_seconds
+            stop = f"The samples of device {number} stop at {at:.1f} s, before the end."
+            coverage.missing_end = coverage.missing_end or stop
+            self._count(np.array([self._end_seconds]))
+        if self._longest_ms > (coverage.longest_gap_ms or 0):
+            coverage.longest_gap_ms, at = self._longest_ms, self._longest_from_seconds
+            coverage.longest_gap = (
+                f"Device {number} has no sample for {self._longest_ms:,} ms from {at:.1f} s."
+            )
+        if self._count_by_ms.total() > 1:
+            coverage.usual_gap_ms = max(coverage.usual_gap_ms, self._usual_ms())
+
+    def _count(self, times: Floats) -> None:
+        times = np.append(self._latest_seconds, times)
+        gaps_ms = np.round(np.diff(times) * 1000)
+        if gaps_ms.size and gaps_ms.max() > self._longest_ms:
+            self._longest_ms = int(gaps_ms.max())
+            self._longest_from_seconds = float(times[gaps_ms.argmax()])
+        lengths_ms, counts = np.unique(gaps_ms, return_counts=True)
+        self._count_by_ms.update(dict(zip(lengths_ms.tolist(), counts.tolist(), strict=True)))
+        self._latest_seconds = float(times[-1])
+
+    def _usual_ms(self) -> float:
+        """The median gap, or if it is longer, the median over time: a quick start-up has many gaps.
+
+        A few long blocks do not decide the latter, since `max_trace_gap_ms` is what limits those.
+        """
+        lengths_ms, counts = np.array(sorted(self._count_by_ms.items())).T
+        ranks = np.cumsum(counts)
+        by_count = lengths_ms[np.searchsorted(ranks, (ranks[-1] - 1) // 2, side="right")]
+        elapsed = np.cumsum(counts * np.minimum(lengths_ms, 10 * by_count))
+        by_time = lengths_ms[np.searchsorted(elapsed, elapsed[-1] / 2)]
+        below_the_few = lengths_ms[np.searchsorted(ranks, ranks[-1] - _FEW_GAPS, side="right")]
+        return float(max(by_count, min(by_time, below_the_few)))

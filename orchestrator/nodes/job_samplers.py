@@ -1,0 +1,157 @@
+"""`measure` in a job of several nodes: a sampler on each other node, for as long as the command.
+
+No fault here may reach the command. A node that fails is put on record, and the rest go on.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ...monitors.devices.base import Device, SourceSpec
+from ...results.store.records import MEASURED_RUN, Peer, node_folder
+from ...slurm.cli_calls import SlurmError, slurm
+from ...slurm.job_environment import number_in
+from ...slurm.job_nodes import job_nodes, own_node, srun_on
+from .run import Run
+from .sampling_task import FOUND, SAMPLING, Found, Limits, Place
+
+_TASK = [sys.executable, "-m", "rlvram.orchestrator.nodes.sampling_task"]
+_PATIENCE_SECONDS = 90  # for each answer of a node, and for its end
+# They shape the user's own steps, and would give ours a part of the node, or take its pipes.
+_STEP_VARIABLES = (
+    *("SLURM_GPUS", "SLURM_GRES", "SLURM_GPU_BIND", "SLURM_TRES_", "SLURM_NTASKS_PER_"),
+    *("SLURM_CPUS_PER_", "SLURM_MEM_PER_GPU", "SLURM_DISTRIBUTION", "SLURM_EXCLUSIVE"),
+    *("SLURM_LABELIO", "SLURM_STD", "SRUN_"),
+)
+
+
+def spans_nodes() -> bool:
+    """Whether this job has several nodes, and srun did not start us on several of them."""
+    has_several = re.search(r"[,\[]", os.environ.get("SLURM_JOB_NODELIST", ""))
+    in_job = has_several and number_in("SLURM_JOB_ID")
+    return bool(in_job) and number_in("SLURM_STEP_NUM_NODES") <= 1
+
+
+class JobSamplers(AbstractContextManager["JobSamplers"]):
+    """The other nodes of this job. Making it finds their GPUs."""
+
+    def __init__(self, root: Path, source: SourceSpec) -> None:
+        self._job_id = os.environ["SLURM_JOB_ID"]
+        try:
+            names, gpus = job_nodes()[1:], _gpus_by_node(self._job_id)
+        except SlurmError as error:
+            self._nodes = [_Node(os.environ["SLURM_JOB_NODELIST"], "")]
+            self._nodes[0].peer["fault"] = f"Slurm does not list the nodes: {error}."
+            return
+        self._nodes = [_Node(name, node_folder(MEASURED_RUN, n)) for n, name in enumerate(names, 1)]
+        self._on_each(lambda node: node.start(root, source, gpus.get(node.peer["name"])))
+
+    @property
+    def devices(self) -> list[Device]:
+        return [device for node in self._nodes for device in node.devices]
+
+    def join(self, run: Run) -> Run:
+        """Returns once the other nodes are being sampled: the run, as their head."""
+        limits = Limits(rule=run.rule, interval_ms=run.interval_ms, job_id=self._job_id)
+        self._on_each(lambda node: node.sample(limits))
+        peers = [node.peer for node in self._nodes]
+        return replace(run, node=own_node(), peers=peers, only_serves=True, job_id=self._job_id)
+
+    def end(self) -> None:
+        self._on_each(_Node.end)
+
+    def __exit__(self, *_: object) -> None:
+        self.end()
+
+    def _on_each(self, work: Callable[["_Node"], None]) -> None:
+        with ThreadPoolExecutor(len(self._nodes) or 1) as pool:
+            list(pool.map(work, self._nodes))
+
+
+class _Node:
+    """One other node, and the srun that runs our task there."""
+
+    def __init__(self, name: str, folder: str) -> None:
+        self.peer, self._folder = Peer(name=name, clock_offset_seconds=0), folder
+        self.devices: list[Device] = []
+        self._srun: subprocess.Popen[str] | None = None
+
+    def start(self, root: Path, source: SourceSpec, gpus: int | None) -> None:
+        srun = [*srun_on(self.peer["name"], None), *([f"--gres=gpu:{gpus}"] if gpus else [])]
+        try:
+            (root / self._folder).mkdir(parents=True)  # if the node sees this, it shares the root
+            self._srun = subprocess.Popen(
+                [*srun, "--job-name=rlvram-sampler", *_TASK],
+                env={k: v for k, v in os.environ.items() if not k.startswith(_STEP_VARIABLES)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+                start_new_session=True,  # Ctrl-C is for the command
+            )
+        except OSError as error:
+            self.peer["fault"] = f"No sampler could be started there ({error})."
+        if answer := self._ask(Place(root=str(root), folder=self._folder, source=source), FOUND):
+            found: Found = json.loads(answer)
+            self.peer["clock_offset_seconds"] = round(found["at"] - time.time(), 3)
+            self.devices = found["devices"]
+
+    def sample(self, limits: Limits) -> None:
+        self._ask(limits, SAMPLING)
+
+    def end(self) -> None:
+        srun, self._srun = self._srun, None
+        if srun is None:
+            return
+        try:
+            srun.communicate("\n", _PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            _stop(srun)
+
+    def _ask(self, question: Place | Limits, prefix: str) -> str | None:
+        """What follows the prefix in its answer. With no answer, the node is given up."""
+        if (srun := self._srun) is None:
+            return None
+        timer, said = threading.Timer(_PATIENCE_SECONDS, _stop, [srun]), []
+        timer.start()
+        try:
+            with suppress(OSError):
+                print(json.dumps(question), file=srun.stdin, flush=True)
+            for line in srun.stdout or ():
+                if line.startswith(prefix):
+                    return line.removeprefix(prefix)
+                said.append(line.strip())
+        finally:
+            timer.cancel()
+        own_words = [line for line in said if line and not line.startswith("srun: ")]
+        cause = " ".join((own_words or said)[-2:]) or "srun gave no answer."
+        self.peer["fault"] = f"No sampler started there: {cause[:400]}"
+        with suppress(OSError):
+            self.end()
+        return None
+
+
+def _stop(srun: "subprocess.Popen[str]") -> None:
+    srun.terminate()  # srun then kills its task
+    with suppress(subprocess.TimeoutExpired):
+        srun.wait(10)
+    srun.kill()
+
+
+def _gpus_by_node(job_id: str) -> dict[str, int]:
+    """Unless a step asks for all of these, a job's --gpus-per-task gives it one task's share."""
+    details, counts = slurm("scontrol", "--details", "show", "job", job_id), dict[str, int]()
+    for nodes, gres in re.findall(r"^\s+Nodes=(\S+) .*\bGRES=(\S+)", details, re.MULTILINE):
+        count = sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)\(", gres)))
+        counts |= dict.fromkeys(slurm("scontrol", "show", "hostnames", nodes).split(), count)
+    return counts

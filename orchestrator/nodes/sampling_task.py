@@ -1,0 +1,95 @@
+"""What `measure` starts on each other node of its job: it samples, and runs nothing of the user's.
+
+It reads a Place and answers FOUND, then reads Limits and answers SAMPLING. A third line ends it.
+"""
+
+import json
+import math
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any, TypedDict
+
+from ...launch.supervisor.client import catch_interrupts
+from ...launch.supervisor.forwarding import Forwarder
+from ...launch.trainer import Invocation
+from ...monitors.devices.base import Device, DeviceError, SourceSpec, open_source
+from ...protocols.errors import InputError, refuse
+from ...results.store.files import Store
+from ...results.store.records import EXIT, MEASURED_RUN, RunLimits
+from ...slurm.job_nodes import own_node
+from ..node_checks import mig_problems
+from .run import Run
+
+FOUND, SAMPLING = "rlvram-found: ", "rlvram-sampling"
+# It stands for the command, so it exits with 0 only when that is over. Signals to the whole job
+# are the command's affair. If `measure` is killed the input ends, and the head's record tells.
+_WAIT = f"""trap '' HUP INT TERM USR1 USR2
+echo {SAMPLING}
+read -r line || until [ -e "$1" ] || [ ! -d "${{1%/*}}" ]; do sleep 1; done"""
+
+
+class Place(TypedDict):
+    """What to sample, and where the evidence goes."""
+
+    root: str
+    folder: str
+    source: SourceSpec
+
+
+class Found(TypedDict):
+    """The node's GPUs."""
+
+    devices: list[Device]
+    at: float  # by its own clock
+
+
+class Limits(TypedDict):
+    """The head's, which follow from the GPUs of all nodes."""
+
+    rule: RunLimits
+    interval_ms: int
+    job_id: str
+
+
+def main() -> None:
+    place: Place = _next_line()
+    store = Store(Path(place["root"]))
+    if not os.access(store.root / place["folder"], os.W_OK):
+        sys.exit(f"it cannot write in {store.root}. Give --out a folder that every node mounts.")
+    source = open_source(place["source"])
+    if not (devices := source.devices()):
+        raise DeviceError("no GPU is visible.")
+    refuse(mig_problems(devices))
+    print(f"\n{FOUND}{json.dumps(Found(devices=devices, at=time.time()))}", flush=True)
+    limits: Limits = _next_line()
+    wait = ["/bin/sh", "-c", _WAIT, "sh", str(store.root / MEASURED_RUN / EXIT)]
+    run = Run(
+        store=store,
+        folder=place["folder"],
+        invocation=Invocation(wait, {}, Path("/")),
+        environment={"PATH": os.environ.get("PATH", os.defpath)},
+        source=place["source"],
+        devices=devices,
+        versions=source.versions(),
+        timeout_seconds=None,
+        hang_timeout_seconds=math.inf,
+        node=own_node(),
+        only_serves=True,
+        **limits,
+    )
+    with catch_interrupts(Forwarder) as interrupts:
+        run.execute(interrupts, None, echo_to=1)
+
+
+def _next_line() -> Any:
+    with os.fdopen(0, "rb", buffering=0, closefd=False) as unbuffered:  # a later line must stay
+        return json.loads(unbuffered.readline().strip() or sys.exit("`measure` is gone."))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (InputError, DeviceError, OSError) as error:
+        sys.exit(" ".join(str(error).split()))

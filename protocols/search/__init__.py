@@ -1,0 +1,1 @@
+"""`design: search`: the candidates, and the rule that picks each next slot."""

@@ -1,0 +1,90 @@
+"""What a protocol's `script` does, as far as reading it tells. It is never run here."""
+
+import os
+import shlex
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ...configuration import Configuration
+from ...errors import InputError, Problem
+from ...shell.commands.programs import program_of
+from ...shell.reader import read_shell_script
+from ...shell.unknown import settled
+from ..keys import COLUMN_KEYS, STACK_KEYS, USE_V1
+from ..launch_script import UNKNOWN, Launch, read_script
+from ..overrides import Overrides, spell
+from .columns import column_settings, rival_settings
+
+SHELLS = ("bash", "sh", "dash", "zsh")
+_GPUS, _NODES = COLUMN_KEYS["gpu_count"][0], STACK_KEYS["nodes"]
+
+
+@dataclass(frozen=True)
+class Script:
+    """A launch command, with the folder in which it runs."""
+
+    folder: Path
+    launch: Launch  # it has no arguments if `unread`
+    unread: tuple[Problem, ...] = ()  # why the start of verl was not found in it
+
+    def text(self, key: str) -> str | None:
+        """The script's own value for one of verl's keys, if it has one that can be read."""
+        text = Overrides(self.launch.arguments).texts.get(key)
+        return None if text is None or UNKNOWN in text or "${" in text else text
+
+
+def read_command(words: Sequence[str], folder: Path, environment: Mapping[str, str]) -> Script:
+    """Raises InputError if its file is missing, or is no shell script that can be followed."""
+    with _working_in(folder), _as_file(words, folder) as (path, arguments):
+        unread: tuple[Problem, ...] = ()
+        try:
+            launch = read_script(path, environment, arguments)
+        except InputError as error:
+            found = read_shell_script(path, environment, arguments)
+            commands = [list(map(settled, call.words)) for call in found.calls]
+            wrappers = [name for call in found.calls for name in call.wrappers]
+            launch = Launch([], "", list(found.files), commands=commands, wrappers=wrappers)
+            unread = tuple(replace(each, place="script") for each in error.problems)
+    return Script(folder, replace(launch, files=list(filter(Path.is_file, launch.files))), unread)
+
+
+def overrides_to_paste(row: Configuration, script: Script, nodes: int = 1) -> list[str]:
+    """The Hydra overrides that give the script this row's columns, after its own arguments."""
+    own = Overrides(script.launch.arguments).keys
+    settings = column_settings(row, nodes)
+    own_nodes = script.text(_NODES) if _NODES in own else "1"
+    if (script.text(_GPUS), own_nodes) == (str(settings[_GPUS]), str(nodes)):
+        del settings[_GPUS], settings[_NODES]
+    for key, value in rival_settings(row).items():
+        if key in own or key == USE_V1 or (script.unread and value is None):
+            settings[key] = value
+    return [f"{key}={spell(value)}" for key, value in settings.items()]
+
+
+@contextmanager
+def _as_file(words: Sequence[str], folder: Path) -> Iterator[tuple[Path, Sequence[str]]]:
+    """The shell script that the words start, and its arguments."""
+    if program_of(words[0]) in SHELLS and words[1:] and not words[1].startswith(("-", "+")):
+        yield folder / words[1], words[2:]
+    else:
+        with tempfile.TemporaryDirectory(prefix="rlvram-") as temporary:
+            path = Path(temporary, "script")
+            path.write_text(shlex.join(words), encoding="utf-8")
+            yield path, []
+
+
+@contextmanager
+def _working_in(folder: Path) -> Iterator[None]:
+    before = Path.cwd()
+    try:
+        os.chdir(folder)
+    except OSError as error:
+        cause = f"cannot be entered ({error.strerror}), and the script runs there."
+        raise InputError(Problem(str(folder), cause, "restore it.")) from None
+    try:
+        yield
+    finally:
+        os.chdir(before)

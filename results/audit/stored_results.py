@@ -1,0 +1,34 @@
+"""Runs' results as they were stored, for when recomputing them all would be too slow."""
+
+from ..run.outcome import RULE_VERSION
+from ..store.campaign import Campaign
+from ..store.files import BrokenRecordError
+from ..store.records import EXIT, RESULT, RunResult
+
+
+class StoredResults:
+    """Remembers the finished ones, so that looking again is cheap."""
+
+    def __init__(self, campaign: Campaign) -> None:
+        self._campaign = campaign
+        self._results: dict[str, RunResult] = {}
+
+    def result(self, run: str) -> RunResult | None:
+        try:
+            if run not in self._results:
+                stored = self._campaign.store.read(f"{run}/{RESULT}")
+                if stored and stored.setdefault("rule_version", 1) == RULE_VERSION:
+                    self._results[run] = stored
+            return self._results.get(run) or self._derive(run)
+        except BrokenRecordError:
+            return None  # `audit` names it
+
+    def _derive(self, run: str) -> RunResult | None:
+        """For a run whose claim's process has not stored a result by today's rule."""
+        if not self._campaign.store.exists(f"{run}/{EXIT}"):
+            return None
+        from ..run.evidence import read_evidence  # numpy is slow to import
+        from ..run.result import run_result
+
+        evidence = read_evidence(self._campaign.store, run, memory_only=True)
+        return run_result(evidence) if evidence else None

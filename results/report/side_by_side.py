@@ -1,0 +1,93 @@
+"""Line up the configurations of several campaigns by their settings. No result is ever pooled."""
+
+import json
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...protocols.configuration import Configuration
+from ...protocols.planning.plan import Plan
+from ..audit.audited_folder import AuditedFolder
+from ..audit.slots import LabelledConfiguration
+from ..export.configurations import as_run
+
+# They describe the device or the data, and change no run.
+_NOT_MATCHED = {
+    *("accelerator", "device_capacity_mib", "margin_limit_mib", "gpu_monitor_interval_ms"),
+    *("mean_prompt_tokens", "longest_prompt_tokens", "mean_response_tokens"),
+}
+Settings = frozenset[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Match:
+    """The configurations that have the same settings."""
+
+    settings: str  # those that are not the same in every match
+    cells: dict[int, list[LabelledConfiguration]]  # by the campaign's number, from 1
+
+
+def match_configurations(folders: Sequence[AuditedFolder]) -> list[Match]:
+    """Those that several campaigns share come first."""
+    found: dict[Settings, dict[int, list[LabelledConfiguration]]] = defaultdict(dict)
+    for number, summary in enumerate((audited.summary for audited in folders), 1):
+        if summary is None:
+            continue
+        for row in summary.configurations:
+            settings = _settings(summary.plan.configurations[row.configuration_id], summary.plan)
+            found[settings].setdefault(number, []).append(row)
+    shared = frozenset.intersection(*found) if found else frozenset()
+    matches = [
+        Match(", ".join(map(" ".join, sorted(settings - shared))), cells)
+        for settings, cells in found.items()
+    ]
+    return sorted(matches, key=lambda match: len(match.cells) == 1)
+
+
+def parent_numbers(audited: AuditedFolder, folders: Sequence[AuditedFolder]) -> list[int]:
+    """The numbers of the campaigns whose protocol this one follows."""
+    follows = audited.summary and audited.summary.plan.protocol.follows_protocol_sha256
+    return [
+        number
+        for number, other in enumerate(folders, 1)
+        if other.summary and other.summary.plan.protocol_sha256 == follows
+    ]
+
+
+def conditions(audited: AuditedFolder) -> dict[str, str]:
+    """What can differ between two campaigns though their configurations match."""
+    facts = {"folder": str(audited.store.root)}
+    if audited.summary:
+        protocol = audited.summary.plan.protocol
+        command = None if isinstance(protocol.trainer, str) else protocol.trainer.command
+        stated = {
+            "trainer": shlex.join(protocol.script or command or [protocol.trainer_name]),
+            "verl_overrides": shlex.join(protocol.verl_overrides),
+            "model_revision": protocol.model_revision,
+            "accelerator": protocol.accelerator,
+            "allocation_nodes": str(audited.node_count) if audited.node_count > 1 else None,
+            "evaluation_seeds": ", ".join(map(str, protocol.evaluation_seeds)),
+            "protocol_sha256": audited.summary.plan.protocol_sha256,
+        }
+        facts |= {name: value for name, value in stated.items() if value}
+    return facts
+
+
+def _settings(row: Configuration, plan: Plan) -> Settings:
+    settings, left_out = as_run(row, plan.protocol).settings(), set(_NOT_MATCHED)
+    if not plan.protocol.trainer_description.is_users_command:
+        left_out.update(row.model_extra or ())
+    if row.model_id and (folder := plan.path.parent / row.model_id).is_dir():
+        settings["model_id"] = str(folder.resolve())  # each protocol has its own way there
+    return frozenset(
+        (name, _text(value))
+        for name, value in settings.items()
+        if value is not None and name not in left_out
+    )
+
+
+def _text(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)

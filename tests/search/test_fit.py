@@ -1,0 +1,108 @@
+"""`fit`, with verl's real Hydra configuration and logger. No Ray starts."""
+
+import json
+
+import pytest
+from support.campaigns import rlvram, rlvram_json
+from support.scripts import write_script, write_stand_in
+
+HARMLESS = {
+    *("actor_micro_batch", "rollout_logprob_micro_batch", "vllm_gpu_memory_utilization"),
+    *("parameter_offload", "optimizer_offload", "max_tokens_per_gpu"),
+}
+# A micro batch of 2 is the fastest that fits.
+MEMORY_AND_SPEED = {
+    '["hold"](20_000)': '["hold"](min(39_500, 15_000 * size))',
+    '{"timing_s/step": 1.0}': (
+        '{"timing_s/step": 1 / size, "perf/total_num_tokens": 100, "response_length/max": 3}'
+    ),
+    "    fault, trainer =": (
+        "    size = config.actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu\n"
+        "    fault, trainer ="
+    ),
+}
+
+
+def dry_run(folder, *options, more=""):
+    write_script(folder, more=more)
+    return rlvram_json("fit", "run.sh", "--dry-run", *options, cwd=folder)
+
+
+def varied(plan):
+    own, *others = plan["protocol"]["configurations"]
+    return {key for row in others for key in row if row[key] != own[key]} - {"configuration_id"}
+
+
+def test_a_dry_run_shows_the_cost_and_writes_nothing(tmp_path):
+    plan = dry_run(tmp_path, "--max-gpu-hours", 5)
+    assert (plan["max_runs"], plan["overrides"]) == (4, None)
+    assert plan["max_reserved_gpu_hours"] <= 5
+    assert varied(plan) == HARMLESS - {"max_tokens_per_gpu"}
+    rows = plan["protocol"]["configurations"]
+    assert {row["actor_micro_batch"] for row in rows} == {1, 2, 4}  # they divide the mini batch
+    assert {row["total_training_steps"] for row in rows} == {2}
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["common.sh", "run.sh"]
+
+
+def test_with_dynamic_batches_it_varies_the_token_budget(tmp_path):
+    columns = varied(dry_run(tmp_path, more="actor_rollout_ref.actor.use_dynamic_bsz=True"))
+    assert "max_tokens_per_gpu" in columns
+    assert "actor_micro_batch" not in columns
+
+
+def test_it_varies_the_mathematics_only_when_told(tmp_path):
+    assert varied(dry_run(tmp_path, "--maximize", "rollout_n")) == {"rollout_n"}
+    columns = varied(dry_run(tmp_path, "--vary", "lora_rank=8,16", "--set", "parameter_offload=1"))
+    assert columns - HARMLESS == {"lora_rank"}
+    assert "parameter_offload" not in columns
+
+
+def test_it_says_which_candidates_verl_would_refuse(tmp_path):
+    write_script(tmp_path)
+    options = "--maximize", "max_response_length", "--vary", "mean_prompt_tokens=2,3", "--dry-run"
+    assert "verl would refuse 6 more" in rlvram("fit", "run.sh", *options, cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (("--max-gpu-hours", 1), "proving an answer takes 3"),
+        (("--vary", "actor_mikro_batch=1,2"), "did you mean 'actor_micro_batch'"),
+        (("--vary", "actor_micro_batch"), "should be COLUMN=A,B"),
+        (("--vary", "actor_micro_batch=many"), "actor_micro_batch"),
+        (("--maximize", "strategy"), "give its values with --vary"),
+        (("--maximize", "max_tokens_per_gpu"), "no effect"),
+        (("--vary", "model_id=a,b"), "each model on its own"),
+        (("--set", "total_training_steps=1"), "give 2 or more"),
+    ],
+)
+def test_bad_options_are_refused(tmp_path, options, expected):
+    write_script(tmp_path)
+    assert expected in rlvram("fit", "run.sh", *options, cwd=tmp_path, exit_code=2).stderr
+
+
+@pytest.mark.verl
+@pytest.mark.nvml
+def test_it_ends_with_the_overrides_to_paste_and_goes_on_with_the_same_search(tmp_path, nvml):
+    write_script(tmp_path, entry="entry")
+    (tmp_path / "site.json").write_text(json.dumps(write_stand_in(tmp_path)))
+    entry = (tmp_path / "entry.py").read_text()
+    for old, new in MEMORY_AND_SPEED.items():
+        entry = entry.replace(old, new)
+    (tmp_path / "entry.py").write_text(entry)
+    held = "vllm_gpu_memory_utilization=0.4", "parameter_offload=false", "optimizer_offload=false"
+    options = ["run.sh", "--site", "site.json", "--seeds", 1, "--force-response-length"]
+    options += [word for column in held for word in ("--set", column)]
+
+    found = rlvram_json("fit", *options, cwd=tmp_path)
+    assert "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2" in found["overrides"]
+    assert not any("ignore_eos" in override for override in found["overrides"])
+    assert (found["tokens_per_second"], found["own_tokens_per_second"]) == (200, 100)
+    assert 0 < found["headroom_mib"] < 9000
+    assert {"force_response_length", "vllm_gpu_memory_utilization"} <= set(found["held"])
+    assert found["predictions"]["rlvram"]
+
+    again = rlvram("fit", *options, cwd=tmp_path)
+    assert "no more runs" in again.stderr
+    assert "2.00 × your script's own" in " ".join(again.stdout.split())
+    assert "had 3 tokens, of a cap of 4" in again.stdout

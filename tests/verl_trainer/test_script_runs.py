@@ -1,0 +1,75 @@
+"""Campaigns of a user's script, with verl's real Hydra configuration and logger. No Ray starts."""
+
+import json
+import sys
+
+import pytest
+from support.campaigns import outcomes, rlvram_json
+from support.scripts import write_script, write_script_protocol, write_stand_in
+from support.verl import NEWEST, VERSIONS
+
+from rlvram.estimate.metadata.from_checkpoint import ModelFinder
+from rlvram.estimate.observations import own_observations
+from rlvram.results.run.script_record import composed_config
+
+pytestmark = [pytest.mark.verl, pytest.mark.nvml]
+
+
+def run(folder, rows=({},), version=NEWEST, **keys):
+    (folder / "site.json").write_text(json.dumps(write_stand_in(folder, version)))
+    options = "--executor", "local", "--site", folder / "site.json", "--out", folder / "out"
+    rlvram_json("run", write_script_protocol(folder, rows, **keys), *options, exit_code=None)
+    return rlvram_json("audit", folder / "out", exit_code=None)
+
+
+@pytest.mark.parametrize("version", [pytest.param(VERSIONS[0], marks=pytest.mark.slow), NEWEST])
+def test_only_the_given_columns_and_the_runs_own_settings_change(tmp_path, nvml, version):
+    exports = 'export PYTHONPATH="${PYTHONPATH#*:}" CUDA_VISIBLE_DEVICES=5 RAY_ADDRESS=auto'
+    write_script(tmp_path, exports, entry="entry")
+    audit = run(tmp_path, [{"actor_micro_batch": 2}], version, script=["bash", "run.sh", "fast"])
+    assert outcomes(audit) == [("within_margin", "completed")]
+    folder = tmp_path / "out/claims/00000/run-1"
+    config = composed_config(folder)
+    actor, trainer = config["actor_rollout_ref"]["actor"], config["trainer"]
+    assert (actor["ppo_micro_batch_size_per_gpu"], actor["ppo_micro_batch_size"]) == (2, None)
+    assert (actor["optim"]["lr"], actor["use_kl_loss"], config["data"]["seed"]) == (1e-4, False, 7)
+    rollout = config["actor_rollout_ref"]["rollout"]
+    assert rollout["gpu_memory_utilization"] == 0.5
+    assert (rollout if version == NEWEST else rollout["engine_kwargs"]["vllm"])["seed"] == 7
+    assert trainer["default_local_dir"].startswith(str(tmp_path / "out"))
+    off = {"resume_mode": "disable", "save_freq": -1, "test_freq": -1, "rollout_data_dir": None}
+    assert trainer.items() >= (off | {"logger": ["console", "file"]}).items()
+    environment = json.loads((tmp_path / "environment.json").read_text())
+    assert (environment["CUDA_VISIBLE_DEVICES"], environment.get("RAY_ADDRESS")) == ("0", None)
+    assert not (tmp_path / "outputs").exists()
+    assert "lora_rank" not in json.loads((folder / "config.json").read_text())
+    (tmp_path / "run.sh").write_text("exit")  # what ran is learnt from the record
+    [learnt] = own_observations([tmp_path / "out"], ModelFinder({}))
+    assert (learnt.case.row.actor_micro_batch, learnt.case.row.lora_rank) == (2, 8)
+
+
+def test_running_out_of_memory_counts_behind_tee_with_another_python(tmp_path, nvml):
+    own = f'python3() {{ FAULT=memory CUDA_VISIBLE_DEVICES=5 {sys.executable} "$@"; }}'
+    write_script(tmp_path, own, entry="entry")
+    assert outcomes(run(tmp_path)) == [("memory_failure", "gpu_memory")]
+    assert json.loads((tmp_path / "environment.json").read_text())["CUDA_VISIBLE_DEVICES"] == "0"
+
+
+def test_no_label_without_the_hook_and_the_campaign_stops(tmp_path, nvml):
+    write_script(tmp_path, "echo 'torch.OutOfMemoryError: CUDA out of memory.'; exit 1")
+    audit = run(tmp_path, evaluation_seeds=[1, 2])
+    assert sorted(outcomes(audit))[-1] == ("unresolved", "wrong_settings")
+    assert len(list(tmp_path.glob("out/claims/*/run-1"))) == 1
+
+
+@pytest.mark.slow
+def test_a_second_start_of_verl_is_refused(tmp_path, nvml):
+    write_script(tmp_path, "python3 -m entry data.train_batch_size=4", entry="entry")
+    [slot] = run(tmp_path)["slots"]
+    assert (slot["reason"], "more than once" in slot["detail"]) == ("wrong_settings", True)
+
+
+@pytest.mark.slow
+def test_a_kill_after_the_last_step_is_not_hidden_by_tee(tmp_path, nvml):
+    write_script(tmp_path, "export FAULT=killed", entry="entry")
+    assert outcomes(run(tmp_path)) == [("unresolved", "unclean_exit")]
