@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ..protocols.counts import counted
 from .output import figure, say, wrapped
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ _MOST_NAMES = 8
 def print_answer(summary: "Summary", answer: "Answer") -> None:
     from ..protocols.search.candidates import SPEED
 
-    runs = f"{answer.runs} of {len(summary.slots)} runs"
+    runs = f"{answer.runs} of {counted(len(summary.slots), 'run')}"
     state = "" if answer.finished else " so far"
     if answer.configuration_id is None:
         nothing = f"Nothing is proven{state}: no candidate is within the margin on every seed"

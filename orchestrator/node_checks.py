@@ -9,6 +9,7 @@ from pathlib import Path
 from ..estimate.gpus import find_gpu
 from ..monitors.devices.base import Device, SourceSpec
 from ..monitors.devices.host import available_mib
+from ..protocols.counts import counted
 from ..protocols.errors import Problem
 from ..protocols.planning.plan import Plan
 from ..protocols.schema import Protocol
@@ -61,7 +62,8 @@ def _gpu_problems(plan: Plan, node: str, gpus: list[Device]) -> Iterator[Problem
     protocol, vendor = plan.protocol, plan.protocol.vendor
     if len(gpus) < protocol.gpus_per_node:
         each = f", or {protocol.gpus_per_node} a node" * (protocol.allocation_nodes > 1)
-        cause = f"shows {len(gpus)} GPUs, but allocation_gpus is {protocol.allocation_gpus}{each}."
+        shown = counted(len(gpus), "GPU")
+        cause = f"shows {shown}, but allocation_gpus is {protocol.allocation_gpus}{each}."
         fix = f"check {vendor.visibility_variable}, or gpu_request in the site file."
         yield Problem(node, cause, fix)
     fix = "choose the GPU with constraint or gpu_type in the site file, or state this one's {}."

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from ...protocols.counts import counted
 from ..options import PATH, json_option, protocol_argument, site_option
 from ..output import print_json, print_warnings, say, wrapped
 
@@ -75,8 +76,9 @@ def freeze_command(
     say(f"Wrote {path}")
     say(f"protocol_sha256 {frozen.protocol_sha256}")
     say(
-        f"Pinned: {len(frozen.configurations)} configurations, {len(pinned.data_sha256)} data "
-        f"files, {len(pinned.implementation_sha256)} code files."
+        f"Pinned: {counted(len(frozen.configurations), 'configuration')}, "
+        f"{counted(len(pinned.data_sha256), 'data file')}, "
+        f"{counted(len(pinned.implementation_sha256), 'code file')}."
     )
     methods_by_counts: dict[tuple[int, int], list[str]] = {}
     for method, predictions in pinned.predictions.items():

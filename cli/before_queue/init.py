@@ -9,6 +9,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from ...protocols.counts import counted
 from ...protocols.errors import InputError, Problem
 from ..options import PATH, json_option
 from ..output import print_json, say
@@ -99,7 +100,7 @@ def init_command(
         print_json({"protocol": str(file), "site": str(site_file), "runs": plan.run_count})
         return
     hours = plan.max_reserved_gpu_hours
-    say(f"Wrote {file}: {plan.run_count} runs, at most {hours:.4g} GPU-hours.")
+    say(f"Wrote {file}: {counted(plan.run_count, 'run')}, at most {hours:.4g} GPU-hours.")
     say(f"Wrote {site_file}: fill in your cluster." if wrote_site else f"Kept {site_file}.")
     say(f"Next: rlvram plan {shlex.quote(str(file))}")
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ...protocols.counts import counted
 from ..options import campaign_options, json_option, verbose_option
 from ..output import print_json, print_table, print_warnings, say, wants, wrapped
 
@@ -85,13 +86,13 @@ def _as_json(
 
 def _print_plan(plan: "Plan", described: dict[str, Any], all_commands: bool) -> None:
     protocol, cap, claims = plan.protocol, plan.protocol.resource_cap, described["claims"]
-    unit = "pairs" if plan.pair_count else "claims"
-    size = f"{plan.run_count:,} runs, {len(plan.configurations):,} configurations"
-    say(f"{plan.name}: {len(plan.claims):,} {unit}, {size}", style="bold")
+    unit = "pair" if plan.pair_count else "claim"
+    size = f"{counted(plan.run_count, 'run')}, {counted(len(plan.configurations), 'configuration')}"
+    say(f"{plan.name}: {counted(len(plan.claims), unit)}, {size}", style="bold")
     say(
         f"At most {plan.max_reserved_gpu_hours:.4g} GPU-hours, of a cap of "
         f"{cap.maximum_reserved_gpu_hours:g}: "
-        f"{plan.most_allocations:,} × {protocol.allocation_gpus} GPUs × "
+        f"{plan.most_allocations:,} × {counted(protocol.allocation_gpus, 'GPU')} × "
         f"{cap.wall_minutes_per_allocation} min, {plan.most_at_once} at a time."
     )
     if protocol.search:

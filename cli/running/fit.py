@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ...protocols.counts import counted
 from ...protocols.vendors import VENDORS
 from ..inventory import print_audit
 from ..options import PATH, executor_option, json_option, out_option, site_option, verbose_option
@@ -167,11 +168,12 @@ def _cost_json(plan: "Plan") -> dict[str, Any]:
 def _print_cost(plan: "Plan", stderr: bool) -> None:
     protocol, rows = plan.protocol, plan.configurations.values()
     minutes = protocol.resource_cap.wall_minutes_per_allocation
-    each = f"{protocol.allocation_gpus} GPUs of {protocol.device_capacity_mib:,} MiB"
+    each = f"{counted(protocol.allocation_gpus, 'GPU')} of {protocol.device_capacity_mib:,} MiB"
     each = each if protocol.vendor.is_gpu else "a CPU"
-    cost = f"At most {plan.max_reserved_gpu_hours:.4g} GPU-hours: {plan.most_allocations} runs"
-    say(f"{cost} of {minutes} min, on {each}.", stderr=stderr, style="bold")
-    say(f"It chooses among {len(rows)} candidates:", stderr=stderr)
+    cost = f"At most {plan.max_reserved_gpu_hours:.4g} GPU-hours"
+    runs = counted(plan.most_allocations, "run")
+    say(f"{cost}: {runs} of {minutes} min, on {each}.", stderr=stderr, style="bold")
+    say(f"It chooses among {counted(len(rows), 'candidate')}:", stderr=stderr)
     own, *others = (row.settings() for row in rows)
     for column, value in own.items():
         values = sorted({value, *(row[column] for row in others)} - {None})

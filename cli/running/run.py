@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ...protocols.counts import counted
 from ..before_queue.plan import plan_command
 from ..inventory import print_audit
 from ..options import campaign_options, executor_option, json_option, verbose_option
@@ -78,9 +79,10 @@ def run_plan(
 
     print_warnings(plan.warnings)
     campaign, submitted = start_campaign(plan, out, executor, site_file, rehearse)
-    what = f"{len(submitted)} of {len(plan.claims)} claims"
+    what = f"{len(submitted)} of {counted(len(plan.claims), 'claim')}"
     if plan.protocol.search:
-        what = f"a search of at most {len(submitted)} runs" if submitted else "no more runs"
+        runs = counted(len(submitted), "run")
+        what = f"a search of at most {runs}" if submitted else "no more runs"
     say(f"Submitted {what}{' (simulated GPUs)' * rehearse}: {campaign.folder}", stderr=True)
     if no_wait or not _wait(campaign, attached=bool(submitted) and executor == "local"):
         folder = shlex.quote(str(campaign.folder))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ...protocols.counts import counted
 from ...protocols.errors import Problem
 from ..gpus import unknown_gpu_problem
 from ..memory.case import Case
@@ -30,7 +31,7 @@ def refusals(case: Case) -> Iterator[Problem]:
         size = getattr(row, column)
         if row.gpu_count % size or heads % size:
             cause = (
-                f"{column} {size} must divide both {row.gpu_count} GPUs and "
+                f"{column} {size} must divide both {counted(row.gpu_count, 'GPU')} and "
                 f"{heads} attention heads."
             )
             yield Problem(place, cause, "use 1, or another common divisor.")

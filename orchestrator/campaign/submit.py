@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from ...protocols import timing
+from ...protocols.counts import counted
 from ...protocols.designs import DESIGNS, SlotRecord
 from ...protocols.errors import InputError, Problem
 from ...protocols.planning.plan import Plan
@@ -123,7 +124,7 @@ def _submittable_claims(
     cap = plan.protocol.resource_cap
     affordable = int(budget_seconds(campaign) // timing.run_seconds(cap))
     if affordable < 1 and not activity.jobs:
-        cause = f"is spent, with {len(claims)} claims untaken."
+        cause = f"is spent, with {counted(len(claims), 'claim')} untaken."
         fix = "put their configurations in a new protocol."
         raise InputError(Problem("resource_cap.maximum_reserved_gpu_hours", cause, fix))
     return claims[: max(0, affordable)]

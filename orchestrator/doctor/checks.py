@@ -11,6 +11,7 @@ from pathlib import Path
 from ...launch.environment import missing_programs
 from ...launch.model_files import plan_models
 from ...launch.trainer import Trainer, trainer_for
+from ...protocols.counts import counted
 from ...protocols.errors import InputError, Problem
 from ...protocols.planning.load import load_plan
 from ...protocols.planning.plan import Plan
@@ -73,7 +74,7 @@ def check_site(site: Site, executor: str) -> Iterator[Check]:
 
 def check_campaign(plan: Plan, site: Site, folder: Path, executor: str) -> Iterator[Check]:
     trainer = trainer_for(plan, site)
-    size = f"{plan.run_count} runs, at most {plan.max_reserved_gpu_hours:.4g} GPU-hours"
+    size = f"{counted(plan.run_count, 'run')}, at most {plan.max_reserved_gpu_hours:.4g} GPU-hours"
     protocol = _check("protocol", size, trainer.plan_problems)
     if plan.warnings and not protocol.problems:
         protocol = Check("protocol", "warning", " ".join(plan.warnings))

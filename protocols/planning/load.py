@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import timing
 from ..configuration import Configuration
+from ..counts import counted
 from ..errors import InputError, Problem, nearest, refuse
 from ..hashing import sha256_of_bytes
 from ..reading.documents import MAX_DEPTH, parse_document
@@ -209,8 +210,10 @@ def _count_problems(plan: Plan) -> Iterator[Problem]:
             yield Problem(key, cause, f"set it to {actual}, or correct the plan.")
     if plan.max_reserved_gpu_hours > cap.maximum_reserved_gpu_hours + 1e-9:
         cause = (
-            f"is {cap.maximum_reserved_gpu_hours:g}, but {plan.most_allocations} claims × "
-            f"{protocol.allocation_gpus} GPUs × {cap.wall_minutes_per_allocation} min can reserve "
+            f"is {cap.maximum_reserved_gpu_hours:g}, but "
+            f"{counted(plan.most_allocations, 'claim')} × "
+            f"{counted(protocol.allocation_gpus, 'GPU')} × "
+            f"{cap.wall_minutes_per_allocation} min can reserve "
             f"{plan.max_reserved_gpu_hours:g} GPU-hours."
         )
         fix = "raise the cap, or plan fewer or shorter claims."

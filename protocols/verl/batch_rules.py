@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ..batch_rules import divisors, split_problems
 from ..configuration import FIRST_WITH_V1, Configuration
+from ..counts import counted
 from ..errors import Problem
 from ..reading.field_types import release_of
 from .keys import TOTAL_EPOCHS
@@ -19,7 +20,8 @@ def verl_problems(row: Configuration) -> Iterator[Problem]:
     if row.force_response_length and row.verl_version:
         yield from release_problems(row, release_of(row.verl_version))
     if row.gpu_count % row.rollout_tp_size:
-        cause = f"rollout_tp_size {row.rollout_tp_size} does not divide {row.gpu_count} GPUs."
+        gpus = counted(row.gpu_count, "GPU")
+        cause = f"rollout_tp_size {row.rollout_tp_size} does not divide {gpus}."
         yield Problem(place, cause, f"use one of {divisors(row.gpu_count)}.")
     needed = row.max_prompt_length + row.max_response_length
     if row.max_model_len < needed:
@@ -27,8 +29,9 @@ def verl_problems(row: Configuration) -> Iterator[Problem]:
         yield Problem(place, cause, f"set it to {needed} or more.")
     if 0 <= row.train_max_samples < rows_needed(row):
         cause = (
-            f"train_max_samples {row.train_max_samples} is too few for {row.total_training_steps} "
-            f"step(s) of {row.train_batch_size} prompts in {TOTAL_EPOCHS} epochs."
+            f"train_max_samples {row.train_max_samples} is too few for "
+            f"{counted(row.total_training_steps, 'step')} of "
+            f"{counted(row.train_batch_size, 'prompt')} in {TOTAL_EPOCHS} epochs."
         )
         yield Problem(place, cause, f"set it to {rows_needed(row)} or more, or -1.")
     if row.lora_rank > VLLM_LORA_RANKS[-1]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from ...protocols.counts import counted
 from ...protocols.errors import Problem, refuse
 from ...protocols.schema import PROSE_KEYS
 from ..audit.audited_folder import AuditedFolder, has_evidence, peak_stage, seen_peak_mib
@@ -172,7 +173,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     filters = (
-        *(wording.number, wording.signed, wording.duration, wording.counted, wording.peak),
+        *(wording.number, wording.signed, wording.duration, counted, wording.peak),
         *(wording.rate, wording.speed, wording.room),
     )
     environment.filters |= {function.__name__: function for function in (*filters, utc, peak_stage)}

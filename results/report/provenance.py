@@ -6,10 +6,10 @@ from datetime import datetime, timezone
 from importlib.metadata import version
 from itertools import chain
 
+from ...protocols.counts import counted
 from ..audit.audited_folder import AuditedFolder
 from ..audit.summary import Summary
 from ..store.records import Launch
-from .wording import counted
 
 _PROTOCOL_KEYS = (
     *("protocol_version", "specified_at_utc", "model", "model_revision", "design"),

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...protocols.counts import counted
 from ...protocols.search.candidates import SPEED
 from ...protocols.vocabulary import Label, Reason
 from ..audit.answer import Answer
@@ -55,10 +56,6 @@ def rate(value: float | None) -> str:
 def speed(row: Slot | LabelledConfiguration) -> str:
     step = f"{rate(row.step_seconds)} s a step"
     return f"{rate(row.tokens_per_second)} tokens/s, {step}" if row.tokens_per_second else step
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def room(room_mib: float) -> str:

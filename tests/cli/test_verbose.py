@@ -95,3 +95,9 @@ def test_a_rehearsal_is_marked_wherever_it_is_shown(cli, tmp_path):
     assert done.stdout.startswith("Audit passed (rehearsal, simulated)")
     for command in ("status", "audit", "export"):
         assert cli(command, "rehearsal").stdout.count("REHEARSAL") == 1
+
+
+def test_a_count_of_one_is_singular(tmp_path):
+    shown = campaigns.rlvram("plan", write_protocol(tmp_path)).stdout
+    assert "1 claim, 1 run, 1 configuration\n" in shown
+    assert "1 × 1 GPU × 10 min" in shown

@@ -6,6 +6,7 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.transforms import blended_transform_factory
 
+from ....protocols.counts import counted
 from ....protocols.vocabulary import Label
 from ...audit.audited_folder import AuditedFolder
 from ...audit.slots import LabelledConfiguration
@@ -101,9 +102,9 @@ def _verdict(row: LabelledConfiguration, summary: Summary) -> str:
     if row.label == Label.MEMORY_FAILURE:
         return "ran out of memory"
     if summary.answer and row.eligible_seeds:  # a search leaves most seeds unrun, by design
-        seeds = wording.counted(row.eligible_seeds, "seed")
+        seeds = counted(row.eligible_seeds, "seed")
         if row.partial_peak_mib is None or row.completed_seeds < row.eligible_seeds:
             return f"{seeds}: out of memory"
         room = wording.room(summary.plan.protocol.memory_margin_limit_mib - row.partial_peak_mib)
         return f"{seeds}: {room.replace(' MiB', '').replace(' to ', ' ')}"
-    return f"{row.eligible_seeds} of {wording.counted(row.seeds, 'seed')} usable"
+    return f"{row.eligible_seeds} of {counted(row.seeds, 'seed')} usable"
