@@ -39,8 +39,6 @@ from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder
 from .past_runs import LOG_SUFFIXES, is_log, log_text, read_hydra_folder, read_log
 
-__all__ = ["OWN_WORKLOAD", "SCRIPT_SUFFIXES", "cases_of", "is_script", "read_cases"]
-
 _SHORTEST_DEFAULT_CAP = min(workload.max_prompt_length for workload in WORKLOADS.values())
 SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".job")
 _PROTOCOL_SUFFIXES = (".json", ".yaml", ".yml")

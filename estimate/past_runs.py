@@ -7,13 +7,12 @@ import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ..protocols.errors import InputError, Problem
 from ..protocols.reading.documents import read_document
-from ..results.logs.scanner import log_chunks, utf_16_encoding
+from ..results.logs.scanner import utf_8_chunks
 
 LOG_SUFFIXES = (".log", ".out", ".err", ".gz")
 MAX_LOG_CHARACTERS = 32 * 2**20  # the settings come first, so the rest is not read
@@ -64,10 +63,7 @@ def log_text(path: Path) -> str:
     parts, length = [], 0
     try:
         with path.open("rb") as stream:
-            chunks = log_chunks(stream)
-            first = next(chunks, b"")
-            encoding = utf_16_encoding(first) or "utf-8"
-            for part in codecs.iterdecode(chain([first], chunks), encoding, "ignore"):
+            for part in codecs.iterdecode(utf_8_chunks(stream), "utf-8", "ignore"):
                 parts.append(part)
                 if (length := length + len(part)) > MAX_LOG_CHARACTERS:
                     break

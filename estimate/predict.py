@@ -6,11 +6,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from ..protocols.configuration import OWN_WORKLOAD
 from ..protocols.errors import refuse
 from .advice.remedy import with_remedy
 from .fit.estimator import Estimator, Prediction
 from .fit.refusals import refusals
-from .inputs import OWN_WORKLOAD, read_cases
+from .inputs import read_cases
 from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder
 from .metadata.model_metadata import read_metadata

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,14 @@ from ..protocols.configuration import MEMORY_SETTINGS
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.planning import templates
 from ..protocols.reading.encoding import read_text
+from ..protocols.shell.commands.machine import sbatch_directives
 from ..protocols.verl.keys import COLUMN_KEYS, STACK_KEYS
 from ..protocols.verl.scripts.checks import command_problems
 from ..protocols.verl.scripts.reading import Script, read_command
+from .advice.suggest import STEPS
 from .gpus import find_gpu, unknown_gpu_problem, vendor_of
 from .memory.case import MEASURED_GPU, Case
 
-STEPS = 2  # the second step is the first whose rollout meets the optimizer's state
 _PAYLOAD_SECONDS = 3600  # a real job's batches are larger than the published ones
 _HOST_CAPACITY_MIB = 14000
 _HOST_TRACE_GAP_MS = 10000  # two dozen processes start at once, perhaps on two cores
@@ -116,10 +116,7 @@ def requested_gpu(script: Path) -> str | None:
 
 
 def _sbatch_options(text: str) -> str:
-    lines = (line.strip() for line in text.splitlines())
-    header = takewhile(lambda line: not line or line.startswith("#"), lines)
-    options = (line[7:].partition("#")[0] for line in header if line.startswith("#SBATCH"))
-    return re.sub("[\"']", "", " ".join(options))
+    return re.sub("[\"']", "", " ".join(sbatch_directives(text)))
 
 
 def _option(header: str, names: str, value: str) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from ..protocols.planning.load import plan_from_content
 from ..protocols.planning.pins import OWN_PREFIX, pinned_code_path
 from ..protocols.planning.plan import Plan
 from ..protocols.planning.seals import configurations_sha256, dump_predictions, prediction_seal
+from ..protocols.schema import WHOLE_PLAN_KEYS
 from ..protocols.vocabulary import Label, Reason
 from ..results.audit.output_files import destination_problems
 from ..results.audit.slots import Slot
@@ -26,12 +27,7 @@ from .campaign.audit import audit_with_scheduler
 from .campaign.status import StatusReader
 from .freeze.pin import encoded, moved_document
 
-# What is true of the parent's whole plan, and so not of a part.
-_OF_THE_PARENT = {
-    *("specified_at_utc", "planned_pairs", "planned_processes", "target_configurations", "search"),
-    *("configurations_sha256", "predictions", "prediction_seal_sha256", "prediction_origins"),
-    *("original_protocol", "original_protocol_sha256", "original_prediction_seal_sha256"),
-}
+_OF_THE_PARENT = {*WHOLE_PLAN_KEYS, "specified_at_utc"}
 _WOULD_REPEAT: dict[str, str] = {
     Reason.TIMEOUT: "raise payload_timeout_seconds and wall_minutes_per_allocation, and the cap",
     Reason.NO_TIME_LEFT: "raise wall_minutes_per_allocation, and the cap",

@@ -23,8 +23,6 @@ from .trainers import NAMED_TRAINERS, OWN_COMMAND, OWN_SCRIPT, TRAINERS, Trainer
 from .vendors import DEFAULT_IDLE_MIB, DEFAULT_MAX_GAP_MS, VENDORS, Vendor
 from .vocabulary import Label
 
-MAX_NODES = 256
-
 if TYPE_CHECKING:
     TrainerName = str
     DeviceName = str
@@ -270,6 +268,12 @@ class Protocol(UserModel):
 
 
 PROSE_KEYS = settings_with(DESCRIPTION, of=Protocol)
+# What is true of a protocol's whole plan, and so not of a protocol that runs a part of it.
+WHOLE_PLAN_KEYS = {
+    *("planned_pairs", "planned_processes", "target_configurations", "configurations_sha256"),
+    *("predictions", "prediction_seal_sha256", "prediction_origins", "original_protocol"),
+    *("original_protocol_sha256", "search", "original_prediction_seal_sha256"),
+}
 
 
 def schema_of(model: type[BaseModel]) -> dict[str, Any]:

@@ -26,12 +26,10 @@ def status_command(folder: Path, as_json: bool) -> None:
       rlvram status ~/rlvram-campaigns/study-0123456789ab
     """
     from ...orchestrator.campaign.status import StatusReader
-    from ...results.store.campaign import open_campaign
-    from ...results.store.files import Store
-    from ...results.store.records import LAUNCH, MEASURED_RUN
+    from ...results.store.campaign import is_measure, open_campaign
     from ...slurm.sacct import save_accounting
 
-    if Store(folder.expanduser()).exists(f"{MEASURED_RUN}/{LAUNCH}"):
+    if is_measure(folder.expanduser()):
         print_measure_status(folder, as_json)
         return
     reader = StatusReader(open_campaign(folder))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ...protocols.verl.batch_rules import least_token_budget
 from ...protocols.verl.keys import COLUMN_KEYS, CRITIC, REF, ROLLOUT
 from ...protocols.verl.stack import token_caps
 from ..memory.case import Case
@@ -79,14 +80,8 @@ def _halves(size: int, least: int = 1) -> list[int]:
     return [half for half in halves if half > least] + [least] * (size > least)
 
 
-def _one_sequence_tokens(case: Case) -> int:
-    """verl refuses a token budget that cannot hold the longest sequence."""
-    row = case.row
-    return -(-(row.max_prompt_length + row.max_response_length) // row.sequence_parallel_size)
-
-
 def _batch_ladders(case: Case) -> Iterator[list[Change]]:
-    row, least = case.row, _one_sequence_tokens(case)
+    row, least = case.row, least_token_budget(case.row)
     update_cap, *logprob_caps = token_caps(row, case.stack)
     if update_cap:
         yield _values("max_tokens_per_gpu", _halves(update_cap, least))
@@ -115,7 +110,7 @@ def _critic_ladders(case: Case) -> Iterator[list[Change]]:
         return Change(stack={"critic": {name: value}}, keys={f"{CRITIC}.{key}": value})
 
     if critic.token_cap:
-        caps = _halves(critic.token_cap, _one_sequence_tokens(case))
+        caps = _halves(critic.token_cap, least_token_budget(case.row))
         yield [change("token_cap", "ppo_max_token_len_per_gpu", cap) for cap in caps]
     else:
         sizes = _halves(critic.micro_batch)

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from ...protocols.errors import InputError, Problem, refuse
-from ...protocols.verl.batch_rules import mini_batch_problems
+from ...protocols.verl.batch_rules import least_token_budget, mini_batch_problems
 from ...protocols.vocabulary import Label
 from ..fit.estimator import Estimator, Prediction
 from ..fit.refusals import refusals
@@ -16,7 +16,7 @@ from ..memory.lengths import expected_lengths
 
 _MICRO_BATCHES: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
 _UTILIZATIONS = tuple(percent / 100 for percent in range(20, 95, 5))
-_STEPS = 2  # the second step is the first whose rollout meets the optimizer's state
+STEPS = 2  # the second step is the first whose rollout meets the optimizer's state
 _LARGEST_NODE_GPUS = 8
 _LARGE_GPU_MIB = 81920
 
@@ -95,8 +95,7 @@ def _axes(case: Case) -> dict[str, tuple[Any, ...]]:
     row = case.row
     sizes = _MICRO_BATCHES
     if row.use_dynamic_bsz:
-        longest = row.max_prompt_length + row.max_response_length
-        least = math.ceil(longest / row.sequence_parallel_size)
+        least = least_token_budget(row)
         sizes = tuple(sorted({row.max_tokens_per_gpu, *(least * size for size in sizes)}))
     return {
         "parameter_offload": (False, True),
@@ -121,7 +120,7 @@ def _search(base: Case, estimator: Estimator, fixed: Collection[str]) -> list[Op
         prompts_per_gpu = math.ceil(row.train_batch_size / row.gpu_count)
         base = base.with_columns(train_batch_size=prompts_per_gpu * row.gpu_count)
     if "total_training_steps" not in fixed:
-        base = base.with_columns(total_training_steps=_STEPS)
+        base = base.with_columns(total_training_steps=STEPS)
     batch = base.row.train_batch_size
     samples = batch * base.row.total_training_steps
     base = base.with_columns(train_max_samples=samples, val_max_samples=batch)

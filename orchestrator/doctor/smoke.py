@@ -8,17 +8,13 @@ from ...protocols.configuration import Configuration
 from ...protocols.errors import Problem
 from ...protocols.planning.load import plan_from_content
 from ...protocols.planning.plan import Plan
+from ...protocols.schema import WHOLE_PLAN_KEYS
 from ...protocols.vocabulary import Label, Reason
 from ...results.audit.summary import Summary
 from .checks import Check
 
 _PAYLOAD_SECONDS = 900
 _START_UP_SECONDS = 180
-_OF_THE_WHOLE_CAMPAIGN = {
-    *("planned_pairs", "planned_processes", "target_configurations", "configurations_sha256"),
-    *("predictions", "prediction_seal_sha256", "prediction_origins", "original_protocol"),
-    *("original_protocol_sha256", "search", "original_prediction_seal_sha256"),
-}
 
 
 def smoke_plan(plan: Plan) -> Plan:
@@ -38,7 +34,7 @@ def smoke_plan(plan: Plan) -> Plan:
     minutes = math.ceil((payload + timing.CLEANUP_RESERVE_SECONDS + _START_UP_SECONDS) / 60)
     seeds = protocol.evaluation_seeds
     document = protocol.model_dump(
-        mode="json", by_alias=True, exclude_unset=True, exclude=_OF_THE_WHOLE_CAMPAIGN
+        mode="json", by_alias=True, exclude_unset=True, exclude=WHOLE_PLAN_KEYS
     ) | {
         "group": f"{plan.name[:100]}_smoke",
         "parent_protocol_sha256": plan.protocol_sha256,

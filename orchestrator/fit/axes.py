@@ -8,6 +8,7 @@ from ...protocols.configuration import Configuration
 from ...protocols.errors import InputError, Problem, nearest
 from ...protocols.planning.configuration_rows import name_part
 from ...protocols.search.candidates import SPEED
+from ...protocols.verl.batch_rules import least_token_budget
 from ...protocols.verl.keys import COLUMN_KEYS
 from ...protocols.verl.stack import Stack
 
@@ -78,7 +79,7 @@ def _ladder(own: Configuration, stack: Stack, column: str) -> Axis:
         prompts = min(stack.mini_batch_size or own.train_batch_size, own.train_batch_size)
         values = _divisors_near(value, _sequences_on_a_gpu(own, prompts))
     else:
-        least = _longest_sequence_tokens(own) if column == "max_tokens_per_gpu" else 1
+        least = least_token_budget(own) if column == "max_tokens_per_gpu" else 1
         values = {max(min(least, value), round(value * factor)) for factor in _FACTORS}
     return [{column: each} for each in sorted(values)]
 
@@ -108,7 +109,3 @@ def _divisor_near(size: float, sequences: int) -> int:
 
 def _sequences_on_a_gpu(own: Configuration, prompts: int) -> int:
     return max(1, prompts * own.rollout_n * own.sequence_parallel_size // own.gpu_count)
-
-
-def _longest_sequence_tokens(own: Configuration) -> int:
-    return -(-(own.max_prompt_length + own.max_response_length) // own.sequence_parallel_size)

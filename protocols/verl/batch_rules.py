@@ -10,12 +10,12 @@ from ..reading.field_types import release_of
 from .keys import TOTAL_EPOCHS
 
 VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+MICRO_BATCHES = ("actor_micro_batch", "rollout_logprob_micro_batch", "ref_logprob_micro_batch")
 
 
 def verl_problems(row: Configuration) -> Iterator[Problem]:
     place = f"configuration {row.configuration_id}"
-    micro_batches = ("actor_micro_batch", "rollout_logprob_micro_batch", "ref_logprob_micro_batch")
-    used = () if row.use_dynamic_bsz else micro_batches[: 2 + row.use_kl_loss]
+    used = () if row.use_dynamic_bsz else MICRO_BATCHES[: 2 + row.use_kl_loss]
     yield from split_problems(row, used, row.sequence_parallel_size)
     if row.force_response_length and row.verl_version:
         yield from release_problems(row, release_of(row.verl_version))
@@ -58,6 +58,11 @@ def release_problems(row: Configuration, release: tuple[int, ...]) -> Iterator[P
         if is_wanted and release < FIRST_WITH_V1:
             cause = f"has {name}, which verl before 0.9 cannot do."
             yield Problem(f"configuration {row.configuration_id}", cause, "use verl 0.9.1.")
+
+
+def least_token_budget(row: Configuration) -> int:
+    """verl refuses a token budget that cannot hold the longest sequence."""
+    return -(-(row.max_prompt_length + row.max_response_length) // row.sequence_parallel_size)
 
 
 def rows_needed(row: Configuration) -> int:

@@ -9,12 +9,10 @@ from typing import NamedTuple
 
 from ..errors import InputError, Problem
 from ..shell.commands.programs import program_of
-from ..shell.files import MAX_SCRIPT_CHARACTERS
 from ..shell.reader import read_shell_script
 from ..shell.shell import Call, Findings
 from ..shell.unknown import (
     OVERRIDE,
-    UNKNOWN,
     doubt,
     merge_lists,
     not_given,
@@ -24,8 +22,6 @@ from ..shell.unknown import (
     unknown,
     unknown_source,
 )
-
-__all__ = ["MAX_SCRIPT_CHARACTERS", "UNKNOWN", "Launch", "read_script", "shown", "unknown_source"]
 
 _MAX_READINGS = 12
 _MAX_LAUNCHES = 200

@@ -78,8 +78,7 @@ def with_columns(given: Overrides, row: Configuration) -> Overrides:
 
 def as_launched(row: Configuration, given: Overrides) -> Configuration:
     """The row with what the protocol's overrides, and rlvram itself, change in its columns."""
-    changes = _overridden_columns(given)
-    # In a script's row it is None, and stays the script's own.
+    changes = overridden_columns(given)
     if row.gpu_count == 1 and row.lora_rank and row.layered_summon:
         changes.setdefault("layered_summon", False)
     return row.model_copy(update=changes)
@@ -90,14 +89,14 @@ def contradictions(rows: Sequence[Configuration], given: Overrides) -> Iterator[
 
     A column that has its default in every row may never have been written, so it gives way.
     """
-    for column, value in _overridden_columns(given).items():
+    for column, value in overridden_columns(given).items():
         values = {getattr(row, column) for row in rows}
         if values not in ({value}, {_FIELDS[column].default}):
             cause = f"makes {column} {value} in every run, against the configurations."
             yield cause, "remove the override, or the column."
 
 
-def _overridden_columns(given: Overrides) -> dict[str, object]:
+def overridden_columns(given: Overrides) -> dict[str, object]:
     columns: dict[str, object] = {}
     for name, key in LATER_KEYS.items():
         if (text := given.texts.get(key)) is None:

@@ -10,6 +10,7 @@ from ...protocols.vocabulary import Reason, Stage
 from ..run.evidence import Evidence, read_evidence
 from ..run.gpu_use import notes_so_far
 from ..run.result import run_result
+from ..store.campaign import is_measure
 from ..store.files import BrokenRecordError, Store
 from ..store.records import LAUNCH, MEASURED_RUN, Launch, node_folder
 from .integrity import changed_files, edited
@@ -108,10 +109,6 @@ def open_audited(
         simulated=summary.rehearsal,
         summary=summary,
     )
-
-
-def is_measure(folder: Path) -> bool:
-    return Store(folder).exists(f"{MEASURED_RUN}/{LAUNCH}")
 
 
 def has_evidence(slot: Slot) -> bool:

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ...protocols.errors import Problem
-from ..store.campaign import HEADER
+from ..store.campaign import HEADER, is_measure
 from ..store.files import DRAFT_PREFIX
 from ..store.lookups import exists
 from ..store.records import MEASURED_RUN
-from .audited_folder import is_measure
 from .integrity import TOP_LEVEL_RECORDS
 
 _FIX = "give another path."

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from ...protocols.configuration import Configuration
 from ...protocols.schema import Protocol
-from ...protocols.verl.launched import as_launched
+from ...protocols.verl.launched import as_launched, overridden_columns
 from ...protocols.verl.overrides import Overrides
 from ...protocols.vocabulary import Label
 from ..audit.audited_folder import AuditedFolder
@@ -92,8 +92,7 @@ def as_run(row: Configuration, protocol: Protocol) -> Configuration:
     """The row with the columns that the protocol's overrides change."""
     given = Overrides(protocol.verl_overrides)
     if protocol.script:  # rlvram's own change for LoRA on one GPU is not made in a script
-        launched = as_launched(row.model_copy(update={"lora_rank": 0}), given)
-        return launched.model_copy(update={"lora_rank": row.lora_rank})
+        return row.model_copy(update=overridden_columns(given))
     return as_launched(row, given) if protocol.trainer_description.is_verl else row
 
 

@@ -172,11 +172,8 @@ def diagnose_stream(
 ) -> Diagnosis:
     """Diagnose a log in UTF-8 or UTF-16, plain or gzipped."""
     scanner = LogScanner()
-    decoder = None
-    for index, chunk in enumerate(log_chunks(stream)):
-        if index == 0 and (encoding := utf_16_encoding(chunk)):
-            decoder = codecs.getincrementaldecoder(encoding)(errors="ignore")
-        scanner.feed(decoder.decode(chunk).encode() if decoder else chunk)
+    for chunk in utf_8_chunks(stream):
+        scanner.feed(chunk)
     return scanner.diagnosis(exit_code, settings=settings, stage=stage)
 
 
@@ -198,7 +195,16 @@ def _remember(by_source: dict[str, Any], source: str, value: Any) -> None:
         del by_source[next(iter(by_source))]
 
 
-def log_chunks(stream: BinaryIO) -> Iterator[bytes]:
+def utf_8_chunks(stream: BinaryIO) -> Iterator[bytes]:
+    """The log may be gzipped, or in UTF-16."""
+    decoder = None
+    for index, chunk in enumerate(_chunks(stream)):
+        if index == 0 and (encoding := _utf_16_encoding(chunk)):
+            decoder = codecs.getincrementaldecoder(encoding)(errors="ignore")
+        yield decoder.decode(chunk).encode() if decoder else chunk
+
+
+def _chunks(stream: BinaryIO) -> Iterator[bytes]:
     first = stream.read(BLOCK_BYTES)
     chunks = chain([first], iter(lambda: stream.read(BLOCK_BYTES), b""))
     return _unzipped(chunks) if first.startswith(b"\x1f\x8b\x08") else chunks
@@ -219,7 +225,7 @@ def _unzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:
     yield member.flush()
 
 
-def utf_16_encoding(start: bytes) -> str | None:
+def _utf_16_encoding(start: bytes) -> str | None:
     """By the first bytes alone: a general detector gives up on a log that is torn or damaged."""
     if re.match(rb"(?:\xff\xfe)?(?:[^\0]\0){4}|\xff\xfe.[\0\x25]", start, re.DOTALL):
         return "utf-16-le"

@@ -20,7 +20,7 @@ from ...protocols.schema import SealedPrediction
 from ...protocols.vendors import DEFAULT_MAX_GAP_MS
 from .files import DRAFT_PREFIX, BrokenRecordError, Store, create_file
 from .lookups import exists
-from .records import FORMAT_VERSION, LOGS, Header
+from .records import FORMAT_VERSION, LAUNCH, LOGS, MEASURED_RUN, Header
 
 HEADER, CONFIGURATIONS, PLAN = "campaign.json", "configurations.json", "plan.json"
 RESTORE = "restore it from a copy of the campaign."
@@ -94,6 +94,10 @@ class Campaign:
 
 def default_folder(root: Path, plan: Plan, rehearsal: bool) -> Path:
     return root / f"{plan.name}-{plan.protocol_sha256[:12]}{'-rehearsal' if rehearsal else ''}"
+
+
+def is_measure(folder: Path) -> bool:
+    return Store(folder).exists(f"{MEASURED_RUN}/{LAUNCH}")
 
 
 def open_campaign(folder: str | Path) -> Campaign:

@@ -1,9 +1,8 @@
 """From a launch script to a prediction. tests/shell/ holds the reader to bash."""
 
-import random
-
 import pytest
 import yaml
+from support.damage import outcomes_of_damage
 from support.verl import NEWEST, VERSIONS, verl_folder
 
 from rlvram.protocols.configuration import Configuration
@@ -75,19 +74,9 @@ def test_a_value_that_only_running_would_tell_is_asked_for(read, assignment):
 
 
 def test_mutated_scripts_are_read_or_refused(read):
-    draw = random.Random(4)
-    pieces = [*"'\"`\\$(){}[]<>|&;#=\n ", "$((", "${", "<<", "if ", "for ", "fi ", "/0", "9" * 30]
-    outcomes = set()
-    for _ in range(500):
-        text = SCRIPT
-        for _ in range(draw.randint(1, 4)):
-            at = draw.randrange(len(text))
-            text = text[:at] + draw.choice(pieces) + text[at + draw.choice((0, 0, 1, 9)) :]
-        try:
-            read_launch(read(text), {})
-            outcomes.add("read")
-        except InputError:
-            outcomes.add("refused")
+    outcomes = outcomes_of_damage(
+        lambda text: read_launch(read(text), {}), SCRIPT, tries=1500, most_edits=4
+    )
     assert outcomes == {"read", "refused"}
 
 

@@ -4,7 +4,7 @@ import gzip
 import pprint
 
 import pytest
-from support.verl import NEWEST, VERSIONS, verl_folder
+from support.verl import NEWEST, VERSIONS, compose_config
 
 from rlvram.estimate.predict import prepare_cases
 from rlvram.protocols.errors import InputError
@@ -103,14 +103,6 @@ def test_a_scripts_own_config_is_read_or_named(tmp_path):
     assert "a config that was not read" not in case.stack.differences
 
 
-def composed(version, arguments):
-    hydra = pytest.importorskip("hydra")
-    with hydra.initialize_config_dir(
-        str(verl_folder(version) / "verl/trainer/config"), version_base=None
-    ):
-        return hydra.compose("ppo_trainer", arguments)
-
-
 def log_of(config):
     """As Ray forwards it, with another process's lines in between."""
     from omegaconf import OmegaConf
@@ -128,7 +120,7 @@ def log_of(config):
 def test_a_log_and_hydras_folder_give_what_the_arguments_give(tmp_path, version, arguments):
     from omegaconf import OmegaConf
 
-    config = composed(version, arguments)
+    config = compose_config(version, arguments)
     (tmp_path / ".hydra").mkdir()
     OmegaConf.save(config, tmp_path / ".hydra/config.yaml")
     (tmp_path / "slurm-5.out").write_text(log_of(config))
@@ -150,7 +142,7 @@ def test_a_log_and_hydras_folder_give_what_the_arguments_give(tmp_path, version,
 
 @pytest.mark.verl
 def test_a_log_gives_its_real_lengths_however_it_was_saved(tmp_path):
-    text, log = log_of(composed(NEWEST, GRPO)), tmp_path / "train"
+    text, log = log_of(compose_config(NEWEST, GRPO)), tmp_path / "train"
     plain = text.encode()
     for content in (plain, gzip.compress(plain), text.replace("\n", "\r\n").encode("utf-16")):
         log.write_bytes(content)

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.verl.launch_script import UNKNOWN, read_script
+from rlvram.protocols.shell.unknown import UNKNOWN
+from rlvram.protocols.verl.launch_script import read_script
 
 EXAMPLES = int(os.environ.get("RLVRAM_SHELL_EXAMPLES", "80"))
 # Bash gets these as functions. To the reader they are programs, and so unknown.

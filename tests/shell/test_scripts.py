@@ -1,13 +1,14 @@
 """Scripts in the styles that people write are read, and never run."""
 
-import random
 import subprocess
 import sys
 
 import pytest
+from support.damage import outcomes_of_damage
 
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.verl.launch_script import UNKNOWN, read_script, shown, unknown_source
+from rlvram.protocols.shell.unknown import UNKNOWN, shown, unknown_source
+from rlvram.protocols.verl.launch_script import read_script
 
 RUN = "python3 -m verl.trainer.main_ppo"
 KEY = "actor_rollout_ref.rollout.n"
@@ -271,19 +272,7 @@ def test_a_refusal_names_its_cause(launch, text, expected):
 
 
 def test_damaged_scripts_are_read_or_refused(launch):
-    draw = random.Random(4)
-    pieces = [*"'\"`\\$(){}[]<>|&;#=\n ", "$((", "${", "<<", "if ", "for ", "fi ", "/0", "9" * 30]
-    outcomes = set()
-    for _ in range(200):
-        text = BRANCHING
-        for _ in range(draw.randint(1, 3)):
-            at = draw.randrange(len(text))
-            text = text[:at] + draw.choice(pieces) + text[at + draw.choice((0, 0, 1, 9)) :]
-        try:
-            launch(text)
-            outcomes.add("read")
-        except InputError:
-            outcomes.add("refused")
+    outcomes = outcomes_of_damage(launch, BRANCHING, tries=200, most_edits=3)
     assert outcomes == {"read", "refused"}
 
 

@@ -24,6 +24,14 @@ def verl_folder(version):
     return folder
 
 
+def compose_config(version, overrides):
+    """verl's own configuration, as Hydra composes it."""
+    hydra = pytest.importorskip("hydra")
+    folder = verl_folder(version) / "verl" / "trainer" / "config"
+    with hydra.initialize_config_dir(str(folder), version_base=None):
+        return hydra.compose("ppo_trainer", overrides)
+
+
 def search_path(folder, version, stand_ins=("vllm", "flash_attn", "transfer_queue")):
     """A PYTHONPATH with real verl, and empty packages for those that exist only for GPUs."""
     for name in stand_ins:

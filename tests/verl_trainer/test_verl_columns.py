@@ -8,10 +8,10 @@ from support.composed import Script, compose_records
 from support.verl import (
     NEWEST,
     VERSIONS,
+    compose_config,
     make_run,
     make_trainer,
     search_path,
-    verl_folder,
     write_model,
     write_protocol,
 )
@@ -27,7 +27,6 @@ from rlvram.protocols.planning.load import load_plan
 from rlvram.protocols.verl.read_settings import read_config
 from rlvram.protocols.verl.stack import critic_of
 
-hydra = pytest.importorskip("hydra")
 omegaconf = pytest.importorskip("omegaconf")
 
 A = "actor_rollout_ref"
@@ -54,18 +53,12 @@ def command(trainer, folder, name="c0", version=NEWEST):
     return trainer.invocation(make_run(trainer, folder, name, version)).argv[3:]
 
 
-def compose(arguments, version):
-    folder = verl_folder(version) / "verl" / "trainer" / "config"
-    with hydra.initialize_config_dir(str(folder), version_base=None):
-        return hydra.compose("ppo_trainer", arguments)
-
-
 @pytest.mark.verl
 @pytest.mark.parametrize("version", VERSIONS)
 def test_each_column_arrives_at_its_key(tmp_path, version):
     trainer = make_trainer(tmp_path, [ALL])
     assert trainer.plan_problems() == []
-    config = compose(command(trainer, tmp_path, version=version), version)
+    config = compose_config(version, command(trainer, tmp_path, version=version))
     expected = {key: value for _, _, key, value in COLUMNS}
     expected["critic.model.path"] = config[A].model.path
     expected["trainer.use_v1"] = False if version == NEWEST else None
@@ -78,7 +71,7 @@ def test_each_column_arrives_at_its_key(tmp_path, version):
 def test_the_critic_that_is_launched_is_the_one_that_is_predicted(tmp_path, version, row):
     row = row | {"verl_version": version, "force_response_length": False}
     trainer = make_trainer(tmp_path, [row])
-    config = compose(command(trainer, tmp_path, version=version), version)
+    config = compose_config(version, command(trainer, tmp_path, version=version))
     _, stack = read_config(omegaconf.OmegaConf.to_container(config))
     [case], _ = prepare_cases(trainer.plan.path)
     predicted = critic_of(case.row, case.stack)

@@ -6,14 +6,14 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.verl import NEWEST, VERSIONS, make_run, make_trainer, search_path, verl_folder
+from support.verl import NEWEST, VERSIONS, compose_config, make_run, make_trainer, search_path
 
 from rlvram.launch.environment import PAYLOAD, ask_payload, process_environment
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import SHIPPED
 from rlvram.protocols.verl.overrides import spell
 
-hydra = pytest.importorskip("hydra")
+pytest.importorskip("hydra")
 omegaconf = pytest.importorskip("omegaconf")
 
 TARGETS = SHIPPED / "targets.csv"
@@ -51,9 +51,7 @@ COLUMNS = [
 def compose(trainer, run):
     argv = trainer.invocation(run).argv
     assert argv[1:3] == ["-m", "verl.trainer.main_ppo"]
-    folder = verl_folder(run.versions["verl"]) / "verl" / "trainer" / "config"
-    with hydra.initialize_config_dir(str(folder), version_base=None):
-        return hydra.compose("ppo_trainer", argv[3:])
+    return compose_config(run.versions["verl"], argv[3:])
 
 
 def at(config, key):

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.verl import NEWEST, VERSIONS, make_run, make_trainer, verl_folder
+from support.verl import NEWEST, VERSIONS, compose_config, make_run, make_trainer, verl_folder
 
 from rlvram.protocols.planning.load import SHIPPED
 from rlvram.protocols.verl import limits, workarounds
@@ -179,10 +179,7 @@ def test_the_oldest_release_gets_a_bucket_that_holds_the_embedding(tmp_path, con
 
 
 def composed(version, overrides):
-    hydra, omegaconf = pytest.importorskip("hydra"), pytest.importorskip("omegaconf")
-    folder = verl_folder(version) / "verl" / "trainer" / "config"
-    with hydra.initialize_config_dir(str(folder), version_base=None):
-        config = hydra.compose("ppo_trainer", overrides)
+    config, omegaconf = compose_config(version, overrides), pytest.importorskip("omegaconf")
     return lambda key: omegaconf.OmegaConf.select(config, key)
 
 

@@ -15,6 +15,7 @@ from ....protocols.verl.keys import COLUMN_KEYS
 from ....protocols.verl.overrides import Overrides, override_problems
 from ....protocols.verl.scripts.checks import batch_problems, command_problems
 from ....protocols.verl.scripts.reading import Script, read_command
+from ....protocols.verl.settings.own_config import CONFIG_FOLDER_OPTIONS
 from ....results.store.records import SCRIPT_ORDERS
 from ....slurm.site import Site
 from ...environment import PAYLOAD, missing_programs, probe_packages, trainer_python, wrap
@@ -28,7 +29,6 @@ from .trainer import site_problems
 from .variables import HOOK, HOOK_VARIABLE, UNSET, fixed_variables, run_variables
 
 _CODE_SUFFIXES = (".py", ".sh", ".bash", ".yaml", ".yml", ".jinja", ".j2")
-_CONFIG_FOLDERS = ("--config-path", "-cp", "--config-dir", "-cd")
 _NO_REPORTS = {"WANDB_MODE": "disabled", "RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1"}
 
 
@@ -122,7 +122,7 @@ class ScriptTrainer(Trainer):
         """What it sources or calls, and the modules, rewards and configs that it names."""
         launch = self.script.launch
         words = [word for command in launch.commands for word in command]
-        named = [*words, *Overrides(launch.arguments).texts.values()]
+        named = [*words, *self.script.overrides.texts.values()]
         named.append(launch.entry.replace(".", "/") + ".py")
         called = (command[0] for command in launch.commands if command[0].startswith("."))
         code = (name for name in named if name.endswith(_CODE_SUFFIXES))
@@ -131,7 +131,7 @@ class ScriptTrainer(Trainer):
         return {os.path.relpath(path.resolve(), folder): path for path in files}
 
     def _config_files(self) -> list[Path]:
-        folders = filter(None, map(self.script.text, _CONFIG_FOLDERS))
+        folders = filter(None, map(self.script.text, CONFIG_FOLDER_OPTIONS))
         name = (self.script.text("--config-name") or "").removesuffix(".yaml")
         return self._existing(f"{folder}/{name}.yaml" for folder in folders)
 

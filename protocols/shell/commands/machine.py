@@ -56,11 +56,16 @@ def with_assumed_device(shell: Shell, assignment: Assignment, written: str) -> A
     return replace(assignment, value=device)
 
 
-def enter_batch_job(shell: Shell, text: str, options: str = "") -> None:
-    """Set the variables that Slurm derives from the #SBATCH lines and sbatch's own options."""
+def sbatch_directives(text: str) -> list[str]:
+    """What follows each #SBATCH. Slurm reads them only up to the first command."""
     lines = (line.strip() for line in text.splitlines())
     header = takewhile(lambda line: not line or line.startswith("#"), lines)
-    directives = [line[7:].partition("#")[0] for line in header if line.startswith("#SBATCH")]
+    return [line[7:].partition("#")[0] for line in header if line.startswith("#SBATCH")]
+
+
+def enter_batch_job(shell: Shell, text: str, options: str = "") -> None:
+    """Set the variables that Slurm derives from the #SBATCH lines and sbatch's own options."""
+    directives = sbatch_directives(text)
     shell.is_batch_job |= bool(directives or options)
     request = " ".join([*directives, options])
     for option, names in _SBATCH_OPTIONS.items():

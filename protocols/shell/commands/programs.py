@@ -14,7 +14,7 @@ from ..syntax.tokens import ASSIGNMENT
 from ..unknown import doubt, plain, shown
 from .machine import enter_batch_job, is_npu_probe
 
-_SHELLS = ("bash", "sh", "dash", "zsh")
+SHELLS = ("bash", "sh", "dash", "zsh")
 _WRAPPER = re.compile(
     r"(env|nohup|time|timeout|nice|ionice|setsid|stdbuf|unbuffer|sudo|numactl|taskset|srun|salloc"
     r"|mpirun|mpiexec|torchrun|ray job submit|accelerate launch|nsys profile|enroot start"
@@ -43,7 +43,7 @@ def run_program(shell: Shell, words: list[str]) -> None:
     name = program_of(words[0])
     wrapper = _wrapper_at(words, 0)
     start = _start_of_command(words, wrapper) if wrapper else None
-    if name in _SHELLS:
+    if name in SHELLS:
         _run_shell(shell, words)
     elif name == "sbatch":
         _submit(shell, words)

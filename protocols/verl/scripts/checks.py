@@ -8,8 +8,8 @@ from ...configuration import Configuration
 from ...errors import InputError, Problem
 from ...reading.validation import validate
 from ...shell.commands.programs import program_of
+from ...shell.unknown import shown
 from ..batch_rules import mini_batch_problems
-from ..launch_script import shown
 from ..read_settings import read_launch
 from ..settings.own_config import own_config
 from .reading import Script, overrides_to_paste

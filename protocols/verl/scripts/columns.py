@@ -5,9 +5,9 @@ from typing import Any
 
 from ...configuration import OWN_WORKLOAD, Configuration
 from ...errors import Problem
+from ..batch_rules import MICRO_BATCHES
 from ..keys import ADVANTAGE, COLUMN_ALIASES, COLUMN_KEYS, ROLLOUT, USE_V1, VLLM
 from ..launched import node_settings
-from ..settings.columns import MICRO_BATCHES
 
 # These make a run short and keep it to itself. They apply even where the row does not give them.
 RUN_COLUMNS = ("total_training_steps", "save_freq", "test_freq", "val_before_train", "resume_mode")

@@ -6,19 +6,19 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from ...configuration import Configuration
 from ...errors import InputError, Problem
-from ...shell.commands.programs import program_of
+from ...shell.commands.programs import SHELLS, program_of
 from ...shell.reader import read_shell_script
-from ...shell.unknown import settled
+from ...shell.unknown import UNKNOWN, settled
 from ..keys import COLUMN_KEYS, STACK_KEYS, USE_V1
-from ..launch_script import UNKNOWN, Launch, read_script
+from ..launch_script import Launch, read_script
 from ..overrides import Overrides, spell
 from .columns import column_settings, rival_settings
 
-SHELLS = ("bash", "sh", "dash", "zsh")
 _GPUS, _NODES = COLUMN_KEYS["gpu_count"][0], STACK_KEYS["nodes"]
 
 
@@ -30,9 +30,13 @@ class Script:
     launch: Launch  # it has no arguments if `unread`
     unread: tuple[Problem, ...] = ()  # why the start of verl was not found in it
 
+    @cached_property
+    def overrides(self) -> Overrides:
+        return Overrides(self.launch.arguments)
+
     def text(self, key: str) -> str | None:
         """The script's own value for one of verl's keys, if it has one that can be read."""
-        text = Overrides(self.launch.arguments).texts.get(key)
+        text = self.overrides.texts.get(key)
         return None if text is None or UNKNOWN in text or "${" in text else text
 
 
@@ -53,7 +57,7 @@ def read_command(words: Sequence[str], folder: Path, environment: Mapping[str, s
 
 def overrides_to_paste(row: Configuration, script: Script, nodes: int = 1) -> list[str]:
     """The Hydra overrides that give the script this row's columns, after its own arguments."""
-    own = Overrides(script.launch.arguments).keys
+    own = script.overrides.keys
     settings = column_settings(row, nodes)
     own_nodes = script.text(_NODES) if _NODES in own else "1"
     if (script.text(_GPUS), own_nodes) == (str(settings[_GPUS]), str(nodes)):

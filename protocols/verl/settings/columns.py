@@ -7,12 +7,12 @@ from typing import Any
 from ...configuration import FIRST_WITH_V1, MEMORY_SETTINGS
 from ...errors import Problem
 from ...reading.field_types import parse_flag, parse_integer, release_of
+from ..batch_rules import MICRO_BATCHES
 from ..keys import ACTOR, COLUMN_ALIASES, COLUMN_KEYS, MODEL, REF, ROLLOUT, STACK_KEYS, USE_V1, VLLM
 from ..stack import FIRST_WITH_ENGINES
 from .values import Values, parse_count
 
 KEY = {column: keys[0] for column, keys in COLUMN_KEYS.items() if column in MEMORY_SETTINGS}
-MICRO_BATCHES = ("actor_micro_batch", "rollout_logprob_micro_batch", "ref_logprob_micro_batch")
 _MANY_STEPS = 100  # without total_training_steps, verl trains for whole epochs
 _ADAPTER_RANK = 64
 _SEQUENCES_BEFORE_0_9 = 1024

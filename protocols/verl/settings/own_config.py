@@ -9,7 +9,7 @@ from ...shell.unknown import UNKNOWN, shown
 from ..overrides import Overrides
 
 _VERLS_OWN = "ppo_trainer"
-_FOLDER_OPTIONS = ("--config-path", "-cp", "--config-dir", "-cd")
+CONFIG_FOLDER_OPTIONS = ("--config-path", "-cp", "--config-dir", "-cd")
 _PARENTS_SEARCHED = 4
 
 
@@ -20,7 +20,7 @@ def own_config(arguments: Iterable[str], folder: Path) -> tuple[dict[str, Any], 
     """
     texts = Overrides(arguments).texts
     name = texts.get("--config-name", _VERLS_OWN).removesuffix(".yaml")
-    places = [texts[option] for option in _FOLDER_OPTIONS if option in texts]
+    places = [texts[option] for option in CONFIG_FOLDER_OPTIONS if option in texts]
     starts = [Path(), folder, *list(folder.absolute().parents)[:_PARENTS_SEARCHED]]
     candidates = [start / place for place in places for start in starts] + [folder / "config"]
     if name == _VERLS_OWN:

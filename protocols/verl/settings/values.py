@@ -29,9 +29,6 @@ class Values:
         """Whether the key was given a value, readable or not."""
         return key in self.given and self.peek(key) != ""
 
-    def has_any(self, *prefixes: str) -> bool:
-        return any(key.startswith(prefixes) and self.has(key) for key in self.given)
-
     def last_given(self, *keys: str) -> str:
         """Of several keys for one setting, the one that was given last, or else the first."""
         return next((key for key in reversed(self.given) if key in keys and self.has(key)), keys[0])
