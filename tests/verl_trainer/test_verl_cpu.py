@@ -1,6 +1,7 @@
 """What verl on a CPU changes and refuses, and what keeps any run private. No Ray starts here."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -155,3 +156,21 @@ def test_only_0_7_gets_a_bucket_that_holds_the_embedding(tmp_path):
     for version, buckets in (("0.7.1", ["2079"]), ("0.8.0", [])):
         words = trainer.overrides(make_run(trainer, tmp_path, version=version))
         assert [word.partition("=")[2] for word in words if "bucket_megabytes" in word] == buckets
+
+
+@pytest.mark.verl
+def test_a_workers_peak_is_never_below_an_earlier_reading(tmp_path):
+    code = """if True:
+        import psutil, resource
+        from types import SimpleNamespace as N
+        from rlvram_verl.cpu import CpuPlatform
+        device = CpuPlatform.device_module
+        sizes_kib, kernel_peaks_kib = [900, 800, 950, 700, 600], [850, 850, 850, 1000]
+        psutil.Process.memory_info = lambda _: N(rss=sizes_kib.pop(0) << 10)
+        resource.getrusage = lambda _: N(ru_maxrss=kernel_peaks_kib.pop(0))
+        reads = [device.memory_allocated, *[device.max_memory_allocated] * 4]
+        print(*(read() >> 10 for read in reads))
+    """
+    variables = os.environ | {"PYTHONPATH": f"{PAYLOAD}:{search_path(tmp_path, NEWEST, ())}"}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=variables, text=True)
+    assert printed.splitlines()[-1] == "900 900 950 950 1000"

@@ -27,6 +27,8 @@ class _CpuId(str):
 class CpuModule(ModuleType):
     """What verl expects of `torch.cuda`. The device's memory is this process's resident memory."""
 
+    _largest_reading = 0
+
     def __getattr__(self, name: str) -> Any:
         return getattr(torch.cpu, name)
 
@@ -40,11 +42,14 @@ class CpuModule(ModuleType):
         return "CPU"
 
     def memory_allocated(self, *_: Any) -> int:
-        return psutil.Process().memory_info().rss
+        resident = psutil.Process().memory_info().rss
+        self._largest_reading = max(self._largest_reading, resident)
+        return resident
 
     def max_memory_allocated(self, *_: Any) -> int:
+        # The kernel's peak is approximate: it can be below a size that was already read.
         peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return max(peak_kib * 1024, self.memory_allocated())  # the kernel updates its peak late
+        return max(peak_kib * 1024, self.memory_allocated(), self._largest_reading)
 
     def mem_get_info(self, *_: Any) -> tuple[int, int]:
         memory = psutil.virtual_memory()
