@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 from .amd_sysfs import (
     Card,
@@ -72,6 +73,8 @@ class AmdSource(Source):
             return None
         except OSError as error:
             raise DeviceError(f"The processes of {uuid} cannot be listed ({error}).") from None
+        if folders and all(map(_hides_its_memory, folders)):
+            return None
         held = {int(f.name): (read_number(f / f"vram_{kfd_id}") or 0) / MIB for f in folders}
         return [DeviceProcess(pid, mib) for pid, mib in held.items() if mib >= _LEAST_USE_MIB]
 
@@ -83,6 +86,15 @@ class AmdSource(Source):
         if uuid not in self._cards:
             raise DeviceError(f"{uuid} is not among the AMD GPUs that can be opened here.")
         return self._cards[uuid]
+
+
+def _hides_its_memory(process: Path) -> bool:
+    """An older driver lists processes with no sizes. One that has just ended has no `pasid`."""
+    try:
+        names = [file.name for file in process.iterdir()]
+    except OSError:
+        return False
+    return "pasid" in names and not any(name.startswith("vram_") for name in names)
 
 
 def _variables_in_force() -> list[str]:

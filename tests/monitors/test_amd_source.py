@@ -115,6 +115,15 @@ def test_a_process_counts_only_on_the_gpus_that_it_uses(amd):
     assert obstacles == ["", f"{amd.uuid(1)} runs process {os.getppid()}."]
 
 
+def test_a_driver_that_gives_no_sizes_keeps_no_list(amd):
+    source = AmdSource()
+    assert source.processes(amd.uuid(0)) == []
+    write(amd.kfd / "proc/7/pasid", 32768)
+    assert source.processes(amd.uuid(0)) is None
+    amd.use(1, 7, 300)
+    assert source.processes(amd.uuid(0)) == []
+
+
 def test_the_vendor_is_found(amd, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # hides any NVIDIA GPU
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0")
