@@ -103,6 +103,9 @@ def measure_command(
         variables = {"RLVRAM_EVENTS": str(root / MEASURED_RUN / EVENTS), "PYTHONUNBUFFERED": "1"}
         if VENDORS[device].is_gpu:
             variables |= gpu_variables(VENDORS[device], devices)
+        if VENDORS[device].rival_variables:
+            # ROCm's lists build on each other, so a script's own would now name other GPUs.
+            del variables[VENDORS[device].visibility_variable]
         argv = [os.fspath(word) for word in command]
         invocation = Invocation(argv, variables | watch_variables(argv), Path.cwd())
         run = Run(

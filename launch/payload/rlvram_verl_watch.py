@@ -9,7 +9,6 @@ from typing import Any
 import rlvram_verl_stages as stages
 from rlvram_evidence import append_event
 from rlvram_patches import Function, Patch, Patches, call_first
-from rlvram_verl.rocm import let_servers_choose_gpus
 
 
 def harmless(action: Function) -> Function:
@@ -51,5 +50,4 @@ def install() -> None:
     # A campaign's patches for these two add to the metrics, which here go to the user's tracker.
     patches.waiting.pop("verl.trainer.ppo.padding_utils", None)
     patches.add("verl.utils.tracking", report_steps, "steps are lost")
-    let_servers_choose_gpus(patches)  # `measure` has set HIP's variable
     sys.meta_path.insert(0, patches)

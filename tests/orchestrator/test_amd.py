@@ -98,12 +98,19 @@ def test_a_node_of_another_model_or_vendor_is_refused(amd, tmp_path):
     assert "no AMD GPU" in rlvram("run", protocol, env=elsewhere, exit_code=2).stderr
 
 
-def test_measure_finds_the_vendor(amd, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("line", "used"),
+    [(":", [3, 1]), ("export HIP_VISIBLE_DEVICES=0", [3]), ("export CUDA_VISIBLE_DEVICES=1", [1])],
+)
+def test_measure_finds_the_vendor_and_a_script_keeps_its_gpus(
+    amd, tmp_path, monkeypatch, line, used
+):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setenv("PYTHONPATH", str(Path(fake_amd.__file__).parent))
     program = "import fake_amd, time\nwith fake_amd.hold(700): time.sleep(0.5)"
-    measured = measure([sys.executable, "-c", program]).as_json()
+    measured = measure(["sh", "-c", f'{line}; "$0" -c "$1"', sys.executable, program]).as_json()
     assert (measured["device"], measured["peak_mib"]) == ("amd", 700 + IDLE_MIB)
-    assert shown(tmp_path) == [[[3, 1], ONLY_HIP]]
+    assert [gpus for gpus, _ in shown(tmp_path)] == [used]
     assert rlvram_json("measure", "--", "true", exit_code=None)["device"] == "amd"
 
 
