@@ -39,6 +39,7 @@ class SupervisorJob(TypedDict):
     root: str
     salt: str
     run: str  # the run's folder, from the root
+    head_run: str | None  # likewise the head's, on another node
     launch: Launch
     environment: dict[str, str]
     source: SourceSpec
@@ -123,7 +124,8 @@ class Supervisor:
         """Sleep until the run ends or must be ended, and say which."""
         limit, patience = self._job["timeout_seconds"], self._job["hang_timeout_seconds"]
         deadline = time.monotonic() + (limit or math.inf)
-        hang = HangWatch(self._folder, patience)
+        head = self._job["head_run"]
+        hang = HangWatch(self._folder, patience, Path(self._job["root"], head) if head else None)
         while True:
             interrupt = self._interrupt  # first, so that an exit before it is always seen
             self._descendants.reap()

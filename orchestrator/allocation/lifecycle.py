@@ -107,6 +107,8 @@ class _Allocation:
             idle, deadlines, devices = self._check_readiness(node)
             self._take_claim(devices)
             for position in range(len(self._claim.runs)):
+                if position and self._peers:
+                    idle = self._check_peers_again(node, self._peers)
                 if position:
                     self._require_ready(node, idle, deadlines)
                 idle = self._do_run(node, position, idle)
@@ -154,6 +156,17 @@ class _Allocation:
         self._require_claim_open()
         self._require_ready(node, idle, deadlines)
         return idle, deadlines, devices
+
+    def _check_peers_again(self, node: NodeSession, peers: Peers) -> IdleCheck:
+        """Returns the head's own idle check, made last."""
+        self._require_uninterrupted()
+        try:
+            peers.check(node)
+        except UnfitNodeError as unfit:
+            self._require_uninterrupted()  # a signal may be what ended its check
+            reason = Reason.MISSING_NODE if unfit.reason == Reason.WRONG_NODE else unfit.reason
+            raise AllocationEndsError(reason, unfit.detail) from None
+        return self._wait_until_idle(node.watch_idle())
 
     def _take_claim(self, devices: list[Device]) -> None:
         taken = records.TakenClaim(

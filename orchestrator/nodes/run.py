@@ -48,6 +48,7 @@ class Run:
     node: str | None = None  # this and the rest only where the run has several
     peers: list[Peer] = field(default_factory=list)
     only_serves: bool = False
+    head_folder: str | None = None  # on the other nodes
     job_id: str | None = None  # of a Slurm job whose processes are all the run's own
 
     def execute(
@@ -77,6 +78,7 @@ class Run:
             root=str(self.store.root),
             salt=self.store.salt,
             run=self.folder,
+            head_run=self.head_folder,
             launch=launch,
             environment=self.environment,
             source=self.source,
@@ -106,6 +108,7 @@ class Run:
         if evidence is None:
             return None
         result = run_result(evidence)
-        with suppress(OSError):  # it follows from the evidence, so nothing is lost
-            self.store.create(f"{self.folder}/{RESULT}", result)
+        if not evidence.awaits_a_node:  # or the stored result would outlast its late evidence
+            with suppress(OSError):  # it follows from the evidence, so nothing is lost
+                self.store.create(f"{self.folder}/{RESULT}", result)
         return result

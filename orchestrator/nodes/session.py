@@ -105,6 +105,7 @@ class NodeSession:
             spare_uuids=[device["uuid"] for device in self.devices if device not in devices],
             pins=self._pins.files,
             only_serves=self._trainer.peers_only_serve,
+            head_folder=run_folder(claim.index, position) if rank else None,
         )
         try:
             yield run

@@ -13,6 +13,7 @@ from ..store.records import CONFIG, LOG
 from .evidence import Evidence
 
 _UNWINDING_SECONDS = 30  # a program that exits with 0 later than this may have recovered
+_STEP_LAG_SECONDS = 1  # a step that was done before an error may be reported this long after it
 
 
 def diagnose_run(evidence: Evidence) -> Diagnosis | None:
@@ -41,6 +42,22 @@ def diagnose_run(evidence: Evidence) -> Diagnosis | None:
     return replace(found, stage=found.stage or last_stage)
 
 
+def held_against_the_head(
+    found: Diagnosis, node: Evidence, head: Evidence, shift_seconds: float
+) -> Diagnosis | None:
+    """Another node's error, given the head's steps that it lived to see. None if it survived."""
+    if (fatal := node.ended["last_fatal_seconds"]) is None:
+        return found
+    earliest = fatal + _STEP_LAG_SECONDS + shift_seconds
+    latest = node.ended["end_seconds"] + shift_seconds
+    steps = head.sampled_steps()
+    seen = [n for n, step, _ in steps if step.seconds and earliest < step.seconds <= latest]
+    # One step could pass while it unwinds, and a pipe can hide its exit code. So it takes the last.
+    if head.launch["rule"]["required_steps"] in seen and node.ended["exit_code"] == 0:
+        return None
+    return _in_doubt(found) if seen else found
+
+
 def _in_doubt(found: Diagnosis) -> Diagnosis:
     return replace(found, kind=Reason.UNKNOWN, advice=advice.usual(Reason.UNKNOWN))
 
@@ -49,7 +66,7 @@ def _may_have_recovered(evidence: Evidence, exit_code: int) -> bool:
     printed = evidence.ended.get("steps_printed_after_error", 0)
     if exit_code == 0 and (printed or _seconds_after_errors(evidence) > _UNWINDING_SECONDS):
         return True
-    return printed > 1 or _unmarked_step(evidence, 1)  # Ray can forward one step's line late
+    return printed > 1 or _unmarked_step(evidence, _STEP_LAG_SECONDS)  # Ray can forward a line late
 
 
 def _is_clean_beyond_doubt(evidence: Evidence) -> bool:

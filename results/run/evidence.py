@@ -78,6 +78,14 @@ class Evidence:
         return found
 
     @property
+    def awaits_a_node(self) -> bool:
+        """Whether another node's last record may still come. `measure` makes no idle check."""
+        return not all(
+            peer and (peer.idle_after or not peer.launch["idle_before"])
+            for peer in self.peers.values()
+        )
+
+    @property
     def is_unfinished(self) -> bool:
         return is_unfinished(self.ended)
 

@@ -20,6 +20,7 @@ class NodeResult(NamedTuple):
     name: str
     result: RunResult
     measurement: RunResult  # the same, had its command ended well: are its samples sound?
+    as_failure: RunResult  # the same, had it run out of memory: would that be believed?
     was_released: bool  # we ended it, for what had happened on another node
     only_serves: bool  # its command's ending says nothing of the training
 
@@ -83,6 +84,9 @@ def _deciding(nodes: Sequence[NodeResult]) -> tuple[str, RunResult]:
 
     for node in nodes:
         if result_of(node)["state"] == Label.MEMORY_FAILURE:
+            in_doubt = (each for each in nodes if each.as_failure["state"] == Label.UNRESOLVED)
+            if other := next(in_doubt, None):
+                return other.name, other.as_failure
             return node.name, result_of(node)
     # Of equals the first; but a node that we ended is no cause.
     worst = max(nodes, key=lambda n: (label_rank(result_of(n)["state"]), not n.was_released))

@@ -11,6 +11,7 @@ RULE_VERSION = 2
 
 _BEST_FIRST = (Label.WITHIN_MARGIN, Label.ABOVE_MARGIN, Label.MEMORY_FAILURE, Label.UNRESOLVED)
 _FROM_OUTSIDE = ("interrupt", "start_failure", "sampler_lost")  # verl may not have started yet
+_ENDED_BY_SAMPLING = ("start_failure", "sampler_lost", "capacity")
 _KILLED = (-9, 128 + 9)  # SIGKILL, as Python and as a shell report it
 
 
@@ -42,10 +43,17 @@ class RunFacts:
 
     def with_a_good_ending(self) -> "RunFacts":
         """What is left is the quality of the measurement."""
-        if self.ended_by in ("start_failure", "sampler_lost", "capacity") or self.host_memory_kill:
+        if self.ended_by in _ENDED_BY_SAMPLING or self.host_memory_kill:
             return self
         of_steps = replace(self, missing_steps=0, failed_rollouts=False, wrong_settings=False)
         return replace(of_steps, ended_by="exit", exit_code=0, diagnosis=Reason.NONE)
+
+    def out_of_gpu_memory(self) -> "RunFacts":
+        """What is left is whether this evidence could bear out a memory failure."""
+        if self.ended_by in _ENDED_BY_SAMPLING:
+            return self
+        unfinished = replace(self, required_steps=0, wrong_settings=False, on_gpus=True)
+        return replace(unfinished, ended_by="exit", exit_code=1, diagnosis=Reason.GPU_MEMORY)
 
 
 def run_outcome(run: RunFacts) -> tuple[Label, Reason]:

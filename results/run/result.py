@@ -1,15 +1,16 @@
 """The result that follows from a run's evidence."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 
 from ...monitors.devices.base import is_host
+from ...monitors.trace.coverage import Coverage
 from ...monitors.trace.format import Finding
 from ...monitors.trace.read import largest
 from ...protocols.vocabulary import Label, Reason
 from ..logs.root_cause import Diagnosis
 from ..store.records import RELEASED, DevicePeak, RunResult
-from .cause import diagnose_run
+from .cause import diagnose_run, held_against_the_head
 from .evidence import Evidence
 from .gpu_use import contamination, gpu_notes, unused_gpus
 from .nodes import NodeResult, combined_result
@@ -20,23 +21,29 @@ from .speed import Speed, run_speed
 _LONGEST_RESPONSE = "response_length/max"
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """One node's evidence, as the rule asks about it."""
+
+    evidence: Evidence
+    facts: RunFacts
+    diagnosis: Diagnosis | None
+    coverage: Coverage
+    flaw: str
+    script: ScriptRecord
+
+    def supposing(self, facts: RunFacts) -> "_Reading":
+        return replace(self, facts=facts, diagnosis=None)
+
+
 def run_result(evidence: Evidence) -> RunResult:
     if not evidence.peers:
-        return _node_result(evidence)
-    present = [evidence, *filter(None, evidence.peers.values())]
-    any_used = any(len(unused_gpus(each)) < len(each.launch["devices"]) for each in present)
-    nodes = [
-        NodeResult(
-            name=each.launch["node"],
-            result=_node_result(each, any_used),
-            measurement=_node_result(each, any_used, as_if_it_ended_well=True),
-            was_released=each.ended["detail"] == RELEASED,
-            only_serves=each is not evidence and each.launch["only_serves"],
-        )
-        for each in present
-    ]
-    for node, each in zip(nodes, present, strict=True):
-        if any_used and len(unused_gpus(each)) == len(each.launch["devices"]):
+        return _result(_read(evidence))
+    present = list(evidence.nodes())
+    used = [len(unused_gpus(each)) < len(each.launch["devices"]) for each, _ in present]
+    nodes = [_node_result(evidence, each, shift, any(used)) for each, shift in present]
+    for node, was_used in zip(nodes, used, strict=True):
+        if any(used) and not was_used:
             node.result["notes"].append("The run showed no use of this node's GPUs.")
     unsampled = evidence.unsampled_nodes()
     missing = [name for name, peer in evidence.peers.items() if not peer or name in unsampled]
@@ -47,17 +54,42 @@ def run_result(evidence: Evidence) -> RunResult:
 
 
 def _node_result(
-    evidence: Evidence, used_gpus_elsewhere: bool = False, as_if_it_ended_well: bool = False
-) -> RunResult:
+    head: Evidence, node: Evidence, shift_seconds: float, any_used: bool
+) -> NodeResult:
+    reading = _read(node)
+    facts, diagnosis = replace(reading.facts, used_its_gpus=any_used), reading.diagnosis
+    if node is not head and diagnosis and diagnosis.kind == Reason.GPU_MEMORY:
+        diagnosis = held_against_the_head(diagnosis, node, head, shift_seconds)
+        required = head.launch["rule"]["required_steps"]  # only the head reports them
+        facts = replace(
+            facts,
+            diagnosis=diagnosis.kind if diagnosis else Reason.NONE,
+            required_steps=required,
+            missing_steps=head.events.missing_steps(required),
+        )
+    was_released = node.ended["detail"] == RELEASED
+    if was_released and (facts.diagnosis == Reason.GPU_MEMORY or facts.host_memory_kill):
+        facts = replace(facts, ended_by="hang")  # it had failed already, and not yet exited
+    return NodeResult(
+        name=node.launch["node"],
+        result=_result(replace(reading, facts=facts, diagnosis=diagnosis)),
+        measurement=_result(reading.supposing(facts.with_a_good_ending())),
+        as_failure=_result(reading.supposing(facts.out_of_gpu_memory())),
+        was_released=was_released,
+        only_serves=node is not head and node.launch["only_serves"],
+    )
+
+
+def _read(evidence: Evidence) -> _Reading:
     launch, ended, trace = evidence.launch, evidence.ended, evidence.trace
-    rule, peak = launch["rule"], largest(trace.used_mib)
+    rule = launch["rule"]
     coverage = trace.coverage(ended["start_seconds"], ended["end_seconds"])
     flaw = coverage.flaw(launch["interval_ms"], rule["max_gap_ms"])
     script = read_script_record(evidence.folder, launch)
     unpiped = _with_verls_exit_code(evidence, script)
     diagnosis = diagnose_run(unpiped)
     facts = RunFacts(
-        peak_mib=peak,
+        peak_mib=largest(trace.used_mib),
         limit_mib=rule["limit_mib"],
         ended_by=ended["ended_by"],
         exit_code=unpiped.ended["exit_code"],
@@ -68,7 +100,7 @@ def _node_result(
         failed_rollouts=evidence.events.has_failed_rollouts(),
         valid_trace=not flaw,
         damaged_trace=bool(coverage.damage),
-        used_its_gpus=used_gpus_elsewhere or len(unused_gpus(evidence)) < len(launch["devices"]),
+        used_its_gpus=len(unused_gpus(evidence)) < len(launch["devices"]),
         used_other_gpus=Finding.STRAY in evidence.findings,
         contaminated=bool(contamination(evidence)),
         pins_held=not ended.get("changed_pins"),
@@ -79,11 +111,13 @@ def _node_result(
         on_gpus=not is_host(launch["source"]),
         enforced_capacity_mib=rule["enforced_capacity_mib"],
     )
-    if ended["detail"] == RELEASED and facts.diagnosis == Reason.GPU_MEMORY:
-        facts = replace(facts, ended_by="hang")  # it had failed already, and not yet exited
-    if as_if_it_ended_well:
-        facts, diagnosis = facts.with_a_good_ending(), None
-    state, reason = run_outcome(facts)
+    return _Reading(evidence, facts, diagnosis, coverage, flaw, script)
+
+
+def _result(reading: _Reading) -> RunResult:
+    evidence, diagnosis, flaw = reading.evidence, reading.diagnosis, reading.flaw
+    launch, ended, trace = evidence.launch, evidence.ended, evidence.trace
+    peak, (state, reason) = reading.facts.peak_mib, run_outcome(reading.facts)
     notes = [*evidence.events.notes, *gpu_notes(evidence)]
     if flaw and state != Label.UNRESOLVED:
         notes.append(f"{flaw} The true peak may be higher.")
@@ -94,13 +128,13 @@ def _node_result(
         rule_version=RULE_VERSION,
         state=str(state),
         reason=str(reason),
-        detail=_detail(unpiped, reason, flaw, diagnosis, script),
+        detail=_detail(reading, reason),
         peak_mib=peak if reason == Reason.COMPLETED else None,
         partial_peak_mib=None if reason == Reason.COMPLETED else peak,
         exit_code=ended["exit_code"],
         seconds=round(ended["end_seconds"] - ended["start_seconds"], 3),
         steps_done=sum(number > 0 for number in evidence.events.steps),
-        longest_gap_ms=coverage.longest_gap_ms,
+        longest_gap_ms=reading.coverage.longest_gap_ms,
         devices=[
             DevicePeak(uuid=device["uuid"], peak_mib=device_peak)
             for device, device_peak in zip(launch["devices"], trace.device_peaks_mib(), strict=True)
@@ -125,9 +159,9 @@ def _with_verls_exit_code(evidence: Evidence, script: ScriptRecord) -> Evidence:
     return evidence
 
 
-def _detail(
-    evidence: Evidence, reason: Reason, flaw: str, diagnosis: Diagnosis | None, script: ScriptRecord
-) -> str:
+def _detail(reading: _Reading, reason: Reason) -> str:
+    diagnosis, flaw, script = reading.diagnosis, reading.flaw, reading.script
+    evidence = _with_verls_exit_code(reading.evidence, script)
     ended, rule = evidence.ended, evidence.launch["rule"]
     required, capacity_mib = rule["required_steps"], rule["enforced_capacity_mib"] or 0
     missing = evidence.events.missing_steps(required)
@@ -149,6 +183,8 @@ def _detail(
         Reason.UNCLEAN_EXIT: f"Every step was done, but {unclean}",
         Reason.OVER_CAPACITY: f"It passed the capacity of {capacity_mib:,} MiB.",
     }
+    if ended["detail"] == RELEASED and ended["host_memory_kills"]:
+        details[Reason.HOST_MEMORY] = "The kernel killed a process for lack of host memory."
     if reason in details:
         return details[reason]
     exit_code_tells_more = reason == Reason.UNKNOWN and ended["exit_code"]

@@ -12,6 +12,8 @@ LINES = {
     "stage": (EVENTS, {"stage": "rollout"}),
     "step": (EVENTS, {"step": 1}),
     "metrics": (METRICS, {"step": 1, "data": {}}),
+    "head's stage": (f"head/{EVENTS}", {"stage": "rollout"}),
+    "head's step": (f"head/{EVENTS}", {"step": 1, "time": 2e9}),
 }
 
 
@@ -29,12 +31,16 @@ LINES = {
         ({10: "error", 11: "step", 12: "error"}, 70),
         ({10: "error", 30: "stage", 40: "error"}, 124),
         ({10: "error", 30: "stage", 40: "error", 41: "step"}, None),
+        ({5: "head's step", 10: "error", 11: "head's stage"}, 70),
+        ({10: "error", 11: "head's step"}, None),
+        ({10: "error", 30: "head's stage"}, None),
     ],
 )
 def test_a_run_hangs_only_if_nothing_follows_its_error(tmp_path, monkeypatch, happenings, hung_at):
     clock = SimpleNamespace(monotonic=lambda: now, time=lambda: now)
     monkeypatch.setattr(hang_watch, "time", clock)
-    watch, errors = hang_watch.HangWatch(tmp_path, 60), 0
+    (tmp_path / "head").mkdir()
+    watch, errors = hang_watch.HangWatch(tmp_path, 60, tmp_path / "head"), 0
     for now in range(300):
         if happenings.get(now) == "error":
             errors += 1

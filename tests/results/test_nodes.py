@@ -17,8 +17,9 @@ def result(outcome):
     return defaultdict(lambda: None, state=outcome[0], reason=outcome[1], peak_mib=1, **lists)
 
 
-def node(outcome, measurement=FITS, serves=False):
-    return NodeResult("name", result(outcome), result(measurement), outcome == ENDED, serves)
+def node(outcome, measurement=FITS, serves=False, as_failure=FAILS):
+    results = map(result, (outcome, measurement, as_failure))
+    return NodeResult("name", *results, outcome == ENDED, serves)
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,8 @@ def node(outcome, measurement=FITS, serves=False):
         (node(ENDED), node(CRASHES), CRASHES),
         (node(CRASHES), node(FAILS), FAILS),
         (node(FAILS), node(HOST), HOST),
+        (node(FAILS), node(ENDED, GAP), FAILS),
+        (node(FAILS), node(GAP, GAP, as_failure=GAP), GAP),
         (node(FAILS), node(ENDED, FOREIGN, serves=True), FOREIGN),
         (node(FAILS), node(ENDED, serves=True), FAILS),
         (node(FITS), node(ENDED, ABOVE, serves=True), ABOVE),

@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -17,6 +18,8 @@ from support.campaigns import (
 )
 from support.nvml import RESERVED_MIB
 
+from rlvram.results.run.evidence import read_evidence
+from rlvram.results.run.result import run_result
 from rlvram.results.store.campaign import open_campaign
 from rlvram.results.store.history import History
 
@@ -46,6 +49,29 @@ else:
     time.sleep(0.3)
     step(1)
 """
+# What the second node does with an error, beside what becomes of the head's two steps.
+ERROR_STORIES = """
+story, second = config["configuration_id"], os.environ["RLVRAM_NODE_RANK"] == "1"
+def after(moment):
+    while not os.path.exists(f"{story}-{moment}"):
+        time.sleep(0.05)
+hold(9000)
+if second:
+    time.sleep(0.5)
+    if story != "late":
+        print(OUT_OF_MEMORY)
+    open(f"{story}-error", "w")
+    after("trained")
+    sys.exit(OUT_OF_MEMORY if story == "late" else 0)
+after("error")
+time.sleep(0.5 if story == "late" else 3)
+step(1)
+if story == "crash":
+    raise KeyError("reward")
+time.sleep(5 if story == "survived" else 0)
+step(2)
+open(f"{story}-trained", "w")
+"""
 AN_HOUR_AHEAD = "import time\nreal = time.time\ntime.time = lambda: real() + 3600\n"
 # Like root on an NFS client, it then cannot enter another user's folder.
 SQUASHED_ROOT = """
@@ -55,9 +81,9 @@ os.execvp("setpriv", ["setpriv", "--bounding-set=-dac_override,-dac_read_search"
 """
 
 
-def start(two_nodes, folder, rows, *options, **keys):
+def start(two_nodes, folder, rows, *options, trainer=TRAINER, **keys):
     protocol = write_protocol(
-        folder, TRAINER, {"idle_timeout_seconds": 2}, configurations=rows, **TWO, **keys
+        folder, trainer, {"idle_timeout_seconds": 2}, configurations=rows, **TWO, **keys
     )
     two_nodes.run(
         *RLVRAM, "run", protocol, "--executor=slurm", "--no-wait", "--out", folder / "out", *options
@@ -78,6 +104,18 @@ def job_processes(two_nodes):
             if env.get("SLURM_CONF") == two_nodes.variables["SLURM_CONF"] and "SLURM_JOB_ID" in env:
                 found.append((env.get("SLURMD_NODENAME"), " ".join(process.cmdline()), process))
     return found
+
+
+def check_what_undoes_a_memory_failure(out, run):
+    """On the head, which we ended for the second node's failure."""
+    evidence = read_evidence(open_campaign(out).store, run)
+    for fault, reason in (
+        ({"host_memory_kills": 1}, "host_memory"),
+        ({"host_memory_kills": 1, "ended_by": "timeout", "detail": ""}, "host_memory"),
+        ({"ended_by": "sampler_lost", "detail": ""}, "invalid_trace"),
+    ):
+        result = run_result(replace(evidence, ended=evidence.ended | fault))
+        assert (result["state"], result["reason"]) == ("unresolved", reason)
 
 
 @pytest.mark.slurm
@@ -107,10 +145,52 @@ def test_the_second_nodes_peak_and_failure_decide_whatever_its_clock(
     assert slots["oom"]["detail"].startswith("node1: ")
     assert job_processes(two_nodes) == []
 
+    check_what_undoes_a_memory_failure(tmp_path / "out", slots["oom"]["folder"])
+
     trace = tmp_path / "out" / f"{slots['fits']['folder']}.node-2/log.txt"
     trace.write_text("edited")
     reasons = [reason for _, reason in outcomes(audit_when_over(two_nodes, tmp_path))]
     assert reasons.count("evidence_changed") == 1
+
+
+@pytest.mark.slurm
+@on_two_nodes
+def test_the_second_nodes_error_is_held_against_the_heads_steps(tmp_path, two_nodes, node_gpus):
+    (tmp_path / "sitecustomize.py").write_text(AN_HOUR_AHEAD)
+    two_nodes.export("node1", node_gpus[1].variables | {"PYTHONPATH": tmp_path})
+    expected = {
+        "survived": ("within_margin", "completed"),
+        "crash": ("unresolved", "unknown"),
+        "late": ("unresolved", "unclean_exit"),
+    }
+    rows = [{"configuration_id": story, "total_training_steps": 2} for story in expected]
+    start(two_nodes, tmp_path, rows, trainer=ERROR_STORIES, hang_timeout_seconds=6)
+    audit = audit_when_over(two_nodes, tmp_path)
+    assert {s["configuration_id"]: (s["state"], s["reason"]) for s in audit["slots"]} == expected
+    assert audit["ok"]
+
+
+@pytest.mark.slurm
+@on_two_nodes
+@pytest.mark.parametrize("stays_busy", [False, True])
+def test_a_claims_second_run_starts_only_if_every_node_is_idle(
+    tmp_path, two_nodes, node_gpus, stays_busy
+):
+    trainer = """
+        hold(9000)
+        while not os.path.exists("go"):
+            time.sleep(0.05)
+        time.sleep(0.5)
+        step(1)
+    """
+    rows = [{"configuration_id": f"on-{n}", "gpu_count": n} for n in (2, 4)]
+    protocol = start(two_nodes, tmp_path, rows, trainer=trainer, design="paired")
+    wait_for(lambda: len(launches(protocol)) == 2)
+    node_gpus[1].set([0], base_mib=5000 * stays_busy)
+    (tmp_path / "go").touch()
+    second = audit_when_over(two_nodes, tmp_path)["slots"][1]
+    expected = ("not_idle", 2) if stays_busy else ("completed", 4)
+    assert (second["reason"], len(launches(protocol))) == expected
 
 
 @pytest.mark.slurm
@@ -135,6 +215,8 @@ def test_a_kill_leaves_the_slot_unresolved_and_no_process(tmp_path, two_nodes, n
     assert reason == "missing_node" or (reason == "interrupted" and victim != "supervisor.main")
     wait_for(lambda: not job_processes(two_nodes), 30)
     assert not secrets.exists()
+    # For all that the head knows, the node's evidence may yet come.
+    assert victim != "nodes.task" or not list(tmp_path.glob("out/claims/*/*/result.json"))
 
 
 @pytest.mark.slurm
