@@ -126,6 +126,8 @@ class Sampler:
                 used.append(UNKNOWN)
                 answered = False
                 self._writer.add_finding(Finding.ERROR, str(error))
+        if not self._device_is_host:  # a driver that was blocked answers for the time after it
+            seconds = time.monotonic() - self._origin
         if self._capacity_mib and any(mib > self._capacity_mib for mib in used):
             self._capacity_mib = None
             os.write(1, OVER_CAPACITY)

@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 from support import fake_gpu
 from support.campaigns import (
@@ -246,6 +247,17 @@ def test_a_driver_that_is_blocked_for_seconds_costs_no_result_by_default(study, 
     assert study.check(FITS)["slots"][0]["longest_gap_ms"] > 4000
 
 
+def test_memory_that_is_read_after_a_block_counts_for_the_later_stage(study, nvml):
+    study.write("pause(); time.sleep(1); stage('actor_update'); use(35000)")
+    claim = study.start("claim", 0)
+    study.wait_for_pause()
+    nvml.block_memory(3)
+    study.resume()
+    assert claim.wait(120) == 0
+    stages = study.audit()["slots"][0]["stages"]
+    assert stages["rollout"] < 35000 < stages["actor_update"]
+
+
 def test_a_campaign_keeps_the_default_gap_that_it_began_with(study):
     study.write()
     study.claim()
@@ -333,10 +345,10 @@ def test_a_run_that_exited_with_0_just_before_a_signal_is_complete(study, ending
     study.write(f"pause(); {ending}")
     study.start("claim", 0)
     study.wait_for_pause()
-    supervisor = study.process("supervisor")
+    supervisor, trainer = study.process("supervisor"), study.process("trainer")
     supervisor.suspend()
     study.resume()
-    wait_for(lambda: not study.processes("trainer"))
+    wait_for(lambda: trainer.status() == psutil.STATUS_ZOMBIE)
     supervisor.terminate()
     supervisor.resume()
     study.check(expected)
