@@ -87,12 +87,12 @@ def test_allocations_that_took_nothing_count_against_the_gpu_hour_cap(study, nvm
     # The cap is one wall time. An allocation that ends unseen is charged all of it.
     cap = {"wall_minutes_per_allocation": 60, "maximum_reserved_gpu_hours": 1}
     study.write(cap=cap)
-    nvml.set(utilization_percent=100)
+    nvml.set(base_mib=5000)  # so it waits for idle GPUs
     running = study.start("run")
     wait_for((study.out / "allocations/00001.json").exists)
     study.process("claim").kill()
     assert running.wait(120) == 1
-    nvml.set(utilization_percent=0)
+    nvml.set(base_mib=0)
 
     assert "maximum_reserved_gpu_hours: is spent" in study.run(exit_code=2).stderr
     assert study.claim(exit_code=1)["reason"] == "over_cap"

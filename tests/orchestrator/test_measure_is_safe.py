@@ -34,7 +34,7 @@ for name in sys.argv[1:]:
     signal.signal(signal.Signals[name], note)
 held = []
 for step in range(1, 2000):
-    held.append(b"x" * 2**20 * (step < 100))
+    held.append(b"x" * 2**20 * (step < 600))
     print("step", step, "." * 2000, flush=True)
     time.sleep(0.05)
     try:
@@ -143,6 +143,8 @@ def test_a_lost_sampler_is_started_again_and_the_result_says_so(start):
     job = start()
     until(lambda: job.text("m/run/trace.csv").count("\n") > 3)
     first = job.ours("sampling.main")
+    first.suspend()  # a new one can start so soon that there is no gap to see
+    job.goes_on(5)
     first.kill()
     until(lambda: job.ours("sampling.main") not in (first, None))
     job.goes_on(20)

@@ -1,6 +1,7 @@
 """Campaigns of stock verl, with real Ray, FSDP and vLLM. Only the GPUs are simulated."""
 
 import os
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -25,6 +26,12 @@ FINISHED = [("within_margin", "completed")]
 
 def only_run(study):
     return Path(study[-1], "claims/00000/run-1")
+
+
+def stages_longer_than(least_ms, run):
+    """A shorter one can fall between two samples."""
+    changes = pairwise(lines(run / "events.jsonl"))
+    return {a["stage"] for a, b in changes if 1000 * (b["time"] - a["time"]) > least_ms}
 
 
 def check_evidence(run, ranks, steps=2):
@@ -85,7 +92,8 @@ def test_sbatch_runs_a_pair_on_one_rank_and_on_two(tmp_path, tiny_model, slurm, 
     assert sorted(slot["gpu_count"] for slot in audit["slots"]) == [1, 2]
     for slot in audit["slots"]:
         check_evidence(Path(study[-1], slot["folder"]), ranks=slot["gpu_count"])
-        assert set(STEP) - {"advantage"} <= set(slot["stages"])  # that one is shorter than a sample
+        lasting = stages_longer_than(slot["longest_gap_ms"] + 100, Path(study[-1], slot["folder"]))
+        assert {"initializing", "rollout"} <= lasting <= set(slot["stages"])
         peaks = [device["peak_mib"] for device in slot["devices"]]
         assert len(peaks) == slot["gpu_count"]
         assert min(peaks) > 1000  # each worker showed its memory on its own GPU
