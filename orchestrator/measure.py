@@ -95,17 +95,18 @@ def measure_command(
     numbers = {"--limit-mib": limit_mib, "--interval-ms": interval_ms, "--timeout": timeout_seconds}
     problems = _argument_problems(command, folder, numbers)
     devices, versions = _visible_devices(source, problems)
-    on_all_nodes = VENDORS[device].is_gpu and not this_node and spans_nodes()
+    vendor = VENDORS[device]
+    on_all_nodes = vendor.is_gpu and not this_node and spans_nodes()
     with ExitStack() as stack, catch_interrupts(Forwarder) as interrupts:
         root = folder or Path(stack.enter_context(_temporary_folder(on_all_nodes)))
         others = stack.enter_context(JobSamplers(root, source)) if on_all_nodes else None
         capacity_mib = min(d["capacity_mib"] for d in devices + (others.devices if others else []))
         variables = {"RLVRAM_EVENTS": str(root / MEASURED_RUN / EVENTS), "PYTHONUNBUFFERED": "1"}
-        if VENDORS[device].is_gpu:
-            variables |= gpu_variables(VENDORS[device], devices)
-        if VENDORS[device].rival_variables:
-            # ROCm's lists build on each other, so a script's own would now name other GPUs.
-            del variables[VENDORS[device].visibility_variable]
+        if vendor.is_gpu:
+            variables |= gpu_variables(vendor, devices)
+            if vendor.rival_variables:
+                # ROCm's lists build on each other, so a script's own would now name other GPUs.
+                del variables[vendor.visibility_variable]
         argv = [os.fspath(word) for word in command]
         invocation = Invocation(argv, variables | watch_variables(argv), Path.cwd())
         run = Run(

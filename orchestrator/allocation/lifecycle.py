@@ -107,9 +107,9 @@ class _Allocation:
             idle, deadlines, devices = self._check_readiness(node)
             self._take_claim(devices)
             for position in range(len(self._claim.runs)):
-                if position and self._peers:
-                    idle = self._check_peers_again(node, self._peers)
                 if position:
+                    if self._peers:
+                        idle = self._check_peers_again(node, self._peers)
                     self._require_ready(node, idle, deadlines)
                 idle = self._do_run(node, position, idle)
         except (AllocationEndsError, UnfitNodeError) as ending:

@@ -66,7 +66,8 @@ def _may_have_recovered(evidence: Evidence, exit_code: int) -> bool:
     printed = evidence.ended.get("steps_printed_after_error", 0)
     if exit_code == 0 and (printed or _seconds_after_errors(evidence) > _UNWINDING_SECONDS):
         return True
-    return printed > 1 or _unmarked_step(evidence, _STEP_LAG_SECONDS)  # Ray can forward a line late
+    # Ray can forward one step's line late.
+    return printed > 1 or _unmarked_step(evidence, _STEP_LAG_SECONDS)
 
 
 def _is_clean_beyond_doubt(evidence: Evidence) -> bool:

@@ -26,6 +26,7 @@ class _Reading:
     """One node's evidence, as the rule asks about it."""
 
     evidence: Evidence
+    unpiped: Evidence  # the same, with verl's own exit code
     facts: RunFacts
     diagnosis: Diagnosis | None
     coverage: Coverage
@@ -39,12 +40,9 @@ class _Reading:
 def run_result(evidence: Evidence) -> RunResult:
     if not evidence.peers:
         return _result(_read(evidence))
-    present = list(evidence.nodes())
-    used = [len(unused_gpus(each)) < len(each.launch["devices"]) for each, _ in present]
-    nodes = [_node_result(evidence, each, shift, any(used)) for each, shift in present]
-    for node, was_used in zip(nodes, used, strict=True):
-        if any(used) and not was_used:
-            node.result["notes"].append("The run showed no use of this node's GPUs.")
+    readings = [(_read(node), shift) for node, shift in evidence.nodes()]
+    any_used = any(reading.facts.used_its_gpus for reading, _ in readings)
+    nodes = [_node_result(evidence, reading, shift, any_used) for reading, shift in readings]
     unsampled = evidence.unsampled_nodes()
     missing = [name for name, peer in evidence.peers.items() if not peer or name in unsampled]
     result = combined_result(nodes, missing)
@@ -54,9 +52,9 @@ def run_result(evidence: Evidence) -> RunResult:
 
 
 def _node_result(
-    head: Evidence, node: Evidence, shift_seconds: float, any_used: bool
+    head: Evidence, reading: _Reading, shift_seconds: float, any_used: bool
 ) -> NodeResult:
-    reading = _read(node)
+    node = reading.evidence
     facts, diagnosis = replace(reading.facts, used_its_gpus=any_used), reading.diagnosis
     if node is not head and diagnosis and diagnosis.kind == Reason.GPU_MEMORY:
         diagnosis = held_against_the_head(diagnosis, node, head, shift_seconds)
@@ -70,9 +68,12 @@ def _node_result(
     was_released = node.ended["detail"] == RELEASED
     if was_released and (facts.diagnosis == Reason.GPU_MEMORY or facts.host_memory_kill):
         facts = replace(facts, ended_by="hang")  # it had failed already, and not yet exited
+    result = _result(replace(reading, facts=facts, diagnosis=diagnosis))
+    if any_used and not reading.facts.used_its_gpus:
+        result["notes"].append("The run showed no use of this node's GPUs.")
     return NodeResult(
         name=node.launch["node"],
-        result=_result(replace(reading, facts=facts, diagnosis=diagnosis)),
+        result=result,
         measurement=_result(reading.supposing(facts.with_a_good_ending())),
         as_failure=_result(reading.supposing(facts.out_of_gpu_memory())),
         was_released=was_released,
@@ -111,7 +112,7 @@ def _read(evidence: Evidence) -> _Reading:
         on_gpus=not is_host(launch["source"]),
         enforced_capacity_mib=rule["enforced_capacity_mib"],
     )
-    return _Reading(evidence, facts, diagnosis, coverage, flaw, script)
+    return _Reading(evidence, unpiped, facts, diagnosis, coverage, flaw, script)
 
 
 def _result(reading: _Reading) -> RunResult:
@@ -160,8 +161,8 @@ def _with_verls_exit_code(evidence: Evidence, script: ScriptRecord) -> Evidence:
 
 
 def _detail(reading: _Reading, reason: Reason) -> str:
-    diagnosis, flaw, script = reading.diagnosis, reading.flaw, reading.script
-    evidence = _with_verls_exit_code(reading.evidence, script)
+    evidence, diagnosis = reading.unpiped, reading.diagnosis
+    flaw, script = reading.flaw, reading.script
     ended, rule = evidence.ended, evidence.launch["rule"]
     required, capacity_mib = rule["required_steps"], rule["enforced_capacity_mib"] or 0
     missing = evidence.events.missing_steps(required)
