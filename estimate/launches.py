@@ -13,7 +13,8 @@ from ..protocols.planning.plan import Plan
 from ..protocols.verl.keys import COLUMN_KEYS
 from ..protocols.verl.launch_script import Launch, read_script
 from ..protocols.verl.read_settings import Reading, read_config, read_launch
-from ..protocols.verl.scripts.reading import overrides_to_paste, read_command
+from ..protocols.verl.scripts.paste import overrides_to_paste
+from ..protocols.verl.scripts.reading import read_command
 from ..protocols.verl.settings.own_config import own_config
 from ..protocols.verl.stack import Stack
 from .fit.refusals import refusals

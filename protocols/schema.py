@@ -140,6 +140,8 @@ class Protocol(UserModel):
     """What each run starts."""
     script: Annotated[list[Verbatim], Field(min_length=1)] | None = None
     """With verl: your own launch command, run unchanged. Only the columns you give override it."""
+    script_allow: list[Line] = Field(default_factory=list)
+    """The leading words of the script's commands that a run executes too, and would else skip."""
     verl_overrides: list[Line] = Field(default_factory=list)
     """Extra Hydra overrides for every verl run."""
     workloads: dict[Name, OwnWorkload] = Field(default_factory=dict)

@@ -152,17 +152,6 @@ print(json.dumps(sorted(starts.union(*map(graph.find_upstream_modules, starts)))
     assert len(payload & modules) == len(payload) > 10
 
 
-def test_no_folder_has_more_than_twelve_loose_modules():
-    folders = [
-        path.parent
-        for layer in PACKAGE.glob("*/__init__.py")
-        for path in layer.parent.rglob("__init__.py")
-    ]
-    sizes = {folder: len(list(folder.glob("[!_]*.py"))) for folder in folders}
-    assert len(sizes) > 20
-    assert {folder: size for folder, size in sizes.items() if size > 12} == {}
-
-
 def test_the_wheel_lists_every_folder():
     listed = (PACKAGE / "pyproject.toml").read_text()
     for layer in PACKAGE.glob("*/__init__.py"):

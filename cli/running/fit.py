@@ -147,7 +147,7 @@ def _request(
     script: Path, run_minutes: int | None, force_response_length: bool, **options: Any
 ) -> Any:
     from ...estimate.script_protocol import Resources
-    from ...orchestrator.fit.search_protocol import FitRequest
+    from ...orchestrator.fit.request import FitRequest
 
     chosen = {name: options.pop(name) for name in vars(Resources()) if name in options}
     resources = Resources(**chosen, payload_seconds=run_minutes and run_minutes * 60)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from ...protocols.planning.plan import Plan
 from ...protocols.verl.keys import COLUMN_KEYS, STACK_KEYS
 from ...protocols.verl.scripts.columns import RUN_COLUMNS, column_settings
-from ...protocols.verl.scripts.reading import Script, overrides_to_paste, read_command
+from ...protocols.verl.scripts.paste import overrides_to_paste
+from ...protocols.verl.scripts.reading import Script, read_command
 from ...results.audit.summary import Summary
 from ...results.run.script_record import composed_config
 from .axes import BASELINE

@@ -13,7 +13,7 @@ from rlvram.launch.trainer import trainer_for
 from rlvram.orchestrator.doctor.smoke import smoke_plan
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
-from rlvram.protocols.verl.scripts.reading import overrides_to_paste
+from rlvram.protocols.verl.scripts.paste import overrides_to_paste
 from rlvram.results.run.outcome import RunFacts, run_outcome
 from rlvram.results.run.script_record import read_script_record
 from rlvram.results.store.campaign import ensure_campaign, open_campaign

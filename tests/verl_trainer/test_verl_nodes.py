@@ -22,7 +22,7 @@ from rlvram.launch.trainer import NodePlace, trainer_for
 from rlvram.orchestrator.fit.search_protocol import FitRequest, draft_search
 from rlvram.protocols.planning.load import load_plan
 from rlvram.protocols.verl.overrides import Overrides
-from rlvram.protocols.verl.scripts.reading import overrides_to_paste
+from rlvram.protocols.verl.scripts.paste import overrides_to_paste
 from rlvram.slurm.site import Site
 
 TWO_BY_FOUR = {"allocation_nodes": 2, "allocation_gpus": 8}

@@ -13,7 +13,8 @@ from ....protocols.planning.plan import Plan
 from ....protocols.verl.batch_rules import release_problems
 from ....protocols.verl.keys import COLUMN_KEYS
 from ....protocols.verl.overrides import Overrides, override_problems
-from ....protocols.verl.scripts.checks import batch_problems, command_problems
+from ....protocols.verl.scripts.batches import batch_problems
+from ....protocols.verl.scripts.checks import command_problems
 from ....protocols.verl.scripts.reading import Script, read_command
 from ....protocols.verl.settings.own_config import CONFIG_FOLDER_OPTIONS
 from ....results.store.records import SCRIPT_ORDERS

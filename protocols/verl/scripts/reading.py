@@ -9,17 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from ...configuration import Configuration
 from ...errors import InputError, Problem
 from ...shell.commands.programs import SHELLS, program_of
 from ...shell.reader import read_shell_script
 from ...shell.unknown import UNKNOWN, settled
-from ..keys import COLUMN_KEYS, STACK_KEYS, USE_V1
 from ..launch_script import Launch, read_script
-from ..overrides import Overrides, spell
-from .columns import column_settings, rival_settings
-
-_GPUS, _NODES = COLUMN_KEYS["gpu_count"][0], STACK_KEYS["nodes"]
+from ..overrides import Overrides
 
 
 @dataclass(frozen=True)
@@ -53,19 +48,6 @@ def read_command(words: Sequence[str], folder: Path, environment: Mapping[str, s
             launch = Launch([], "", list(found.files), commands=commands, wrappers=wrappers)
             unread = tuple(replace(each, place="script") for each in error.problems)
     return Script(folder, replace(launch, files=list(filter(Path.is_file, launch.files))), unread)
-
-
-def overrides_to_paste(row: Configuration, script: Script, nodes: int = 1) -> list[str]:
-    """The Hydra overrides that give the script this row's columns, after its own arguments."""
-    own = script.overrides.keys
-    settings = column_settings(row, nodes)
-    own_nodes = script.text(_NODES) if _NODES in own else "1"
-    if (script.text(_GPUS), own_nodes) == (str(settings[_GPUS]), str(nodes)):
-        del settings[_GPUS], settings[_NODES]
-    for key, value in rival_settings(row).items():
-        if key in own or key == USE_V1 or (script.unread and value is None):
-            settings[key] = value
-    return [f"{key}={spell(value)}" for key, value in settings.items()]
 
 
 @contextmanager
