@@ -24,6 +24,16 @@ class Script:
     folder: Path
     launch: Launch  # it has no arguments if `unread`
     unread: tuple[Problem, ...] = ()  # why the start of verl was not found in it
+    allow: tuple[str, ...] = ()  # leading words of the commands that a trial also runs
+
+    @property
+    def launch_folder(self) -> Path | None:
+        """The folder in which verl starts. None if it is unknown."""
+        return self.folder
+
+    def written_text(self, path: Path) -> str | None:
+        """What the script writes there before the launch, by a redirection or `tee`."""
+        return None
 
     @cached_property
     def overrides(self) -> Overrides:
@@ -35,7 +45,9 @@ class Script:
         return None if text is None or UNKNOWN in text or "${" in text else text
 
 
-def read_command(words: Sequence[str], folder: Path, environment: Mapping[str, str]) -> Script:
+def read_command(
+    words: Sequence[str], folder: Path, environment: Mapping[str, str], allow: Sequence[str] = ()
+) -> Script:
     """Raises InputError if its file is missing, or is no shell script that can be followed."""
     with _working_in(folder), _as_file(words, folder) as (path, arguments):
         unread: tuple[Problem, ...] = ()
@@ -47,7 +59,8 @@ def read_command(words: Sequence[str], folder: Path, environment: Mapping[str, s
             wrappers = [name for call in found.calls for name in call.wrappers]
             launch = Launch([], "", list(found.files), commands=commands, wrappers=wrappers)
             unread = tuple(replace(each, place="script") for each in error.problems)
-    return Script(folder, replace(launch, files=list(filter(Path.is_file, launch.files))), unread)
+    launch = replace(launch, files=list(filter(Path.is_file, launch.files)))
+    return Script(folder, launch, unread, tuple(allow))
 
 
 @contextmanager
