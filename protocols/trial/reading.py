@@ -1,0 +1,143 @@
+"""The programs that only read, probe the device or activate an environment, and that end."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+
+from .python_code import only_computes
+from .words import all_options, has_option, is_python, program_name, python_call, values_of
+
+# Their operands are no files whose content counts.
+OF_TEXT = ("basename", "dirname", "echo", "expr", "getopt", "printf", "seq", "tr", "date")
+_WHATEVER_THE_WORDS = """
+    [ arch base64 bc cat cksum cmp column comm cut df diff dircolors du egrep envsubst expand false
+    fgrep fmt fold getconf getent grep groups head ibdev2netdev ibstat ibv_devices ibv_devinfo id
+    join jq lesspipe locale logname ls lsb_release lscpu lsmod lsof lspci manpath md5sum mktemp
+    mountpoint nl nproc numfmt od paste pgrep pidof printenv ps pwd readlink realpath rev rocminfo
+    sacct sha1sum sha256sum stat tac tee test tput true tty uname uptime uuidgen wc whereis which
+    whoami
+"""
+# Program -> (its options that take a value, those that write or never end, the most operands).
+_UNLESS = {
+    "file": ("-m -f", "-C --compile", None),
+    "free": ("", "-s --seconds", 0),
+    "hostname": ("", "-F --file -b --boot", 0),
+    "ifconfig": ("", "", 1),
+    "netstat": ("", "-c --continuous", 0),
+    "shuf": ("-i -n", "-o --output -r --repeat", None),
+    "sinfo": ("-o -O -p -n -t", "-i --iterate", None),
+    "sort": ("-k -t -S -T", "-o --output --compress-program", None),
+    "squeue": ("-o -O -j -u -p -n -t -w", "-i --iterate", None),
+    "ss": ("", "-K --kill -D --diag -E --events", None),
+    "tail": ("-n -c", "-f -F --follow", None),
+    "uniq": ("-f -s -w", "", 1),
+    "yq": ("", "-i --inplace --in-place -s --split-exp", None),
+}
+_CONDA = r"shell\.\w+ (hook|(de|re)?activate)\b.*|shell (hook|(de|re)?activate)\b.*"
+_CONDA += r"|info\b.*|(env )?list\b.*|(de)?activate\b.*"
+_MODULES = r"(?!.*\b(save|saverm|s|disable|init(add|prepend|rm|switch|clear)|cachebuild)( |\Z)).*"
+_PIP = r"(list|show|freeze|check)\b(?!.* --log).*"
+# Program -> what all its arguments must match, joined by blanks.
+_ONLY_AS = {
+    **dict.fromkeys(("conda", "mamba", "micromamba"), _CONDA),
+    **dict.fromkeys(("lmod", "modulecmd", "modulecmd.tcl", "ml_cmd", "addto"), _MODULES),
+    **dict.fromkeys(("pip", "pip3"), _PIP),
+    "amd-smi": r"(list|static|version)( --?(?!file)\w+)*",
+    "git": (
+        r"(-C \S+ |--no-pager )*(?!.* --(output|dirty|broken))"
+        r"((rev-parse|rev-list|describe|log|show|status|ls-files)\b.*"
+        r"|branch( --show-current| -[arv]+)*|config (--get )?[\w.]+|remote( -v| get-url \S+)?"
+        r"|symbolic-ref( --?\w+)* HEAD)"
+    ),
+    "ip": r"(-\w+ )*(a|addr|address|l|link|r|route)( (show|list|get|s)\b.*)?",
+    "ldconfig": "-p",
+    "npu-smi": r"info(?! watch).*",
+    "numactl": "-H|--hardware|-s|--show",
+    "nvidia-smi": (
+        r"(topo -m|-[Lqx]|--list-gpus|(-[id] ?|--id[= ]|--display=)\S+"
+        r"|--(query-[\w-]+|format)[= ][\w., ]+| )*"
+    ),
+    "openssl": r"rand( -hex| -base64)? \d+",
+    "poetry": r"env (info|activate)\b.*",
+    "pyenv": r"(init( -| --path| bash| --no-rehash)+|virtualenv-init -|root|prefix|version\S*)",
+    "rocm-smi": r"(--show\w+( (vram|all))?|-[ial]|--csv|--json| )*",
+    "scontrol": r"(-\w+ )*show .*",
+    "spack": r"(location|find|(un)?load --sh|env (de)?activate --sh)\b.*",
+    "tclsh": rf"\S*modulecmd\.tcl {_MODULES}",
+    "uv": rf"pip {_PIP}|python (find|list)\b.*",
+}
+_TELL_THEIR_VERSION = ("apptainer", "g++", "gcc", "ldd", "nvcc", "ray", "singularity", *_ONLY_AS)
+_FIND_ACTIONS = re.compile(r"-(delete|exec|execdir|ok|okdir|fprint\w*|fls)")
+_AWK_ACTIONS = re.compile(r"system|@|\|&?\s*getline|print.*(>|(?<!\|)\|(?!\|))", re.DOTALL)
+_SED_TEXT = r"(?:\\.|[^\\\n])*?"
+_SED_ADDRESS = r"(?:[\d$,!~+\s]|/(?:\\.|[^\\/\n])*/I?)*"
+_SED_COMMAND = re.compile(
+    rf"{_SED_ADDRESS}(?:[sy]([^\\\n])(?:\\.|(?!\1)[^\\])*\1(?:\\.|(?!\1)[^\\])*\1[gpiImM\d]*"
+    rf"(?=\s*(?:[;}}\n]|\Z))|[aic]{_SED_TEXT}(?=\n|\Z)|[{{}}pdqnNDPGgHhx=;])\s*",
+    re.DOTALL,
+)
+
+
+def only_reads(words: Sequence[str], stdin: str | None = None) -> bool:
+    """`tee` and `mktemp` count, because a trial turns them to its scratch folder."""
+    name, arguments = program_name(words[0]), words[1:]
+    if is_python(words[0]):
+        return _python_only_reads(words, stdin)
+    if name in OF_TEXT and name != "date":
+        return True
+    if name in _WHATEVER_THE_WORDS.split():
+        return True
+    if name in _TELL_THEIR_VERSION and list(arguments) in (["--version"], ["-V"]):
+        return True
+    if name in _UNLESS:
+        valued, forbidden, most_operands = _UNLESS[name]
+        options, operands = all_options(arguments, valued)
+        is_within = most_operands is None or len(operands) <= most_operands
+        return is_within and not has_option(options, forbidden)
+    if name in _ONLY_AS:
+        return bool(re.fullmatch(_ONLY_AS[name], " ".join(arguments)))
+    return name in _WITH_A_LANGUAGE and _WITH_A_LANGUAGE[name](arguments)
+
+
+def _python_only_reads(words: Sequence[str], stdin: str | None) -> bool:
+    options, rest = python_call(words)
+    if has_option(options, "-V --version"):
+        return True
+    if rest[:1] == ["-c"]:
+        return only_computes(rest[1])
+    if rest[:2] == ["-m", "pip"]:
+        return only_reads(rest[1:])
+    if rest[:1] in ([], ["-"]):
+        return stdin is not None and only_computes(stdin)
+    return bool(re.search(r"bin/conda\Z", rest[0])) and only_reads(rest)
+
+
+def _date_only_reads(arguments: Sequence[str]) -> bool:
+    dated = [word for word in arguments if not word.startswith("-I")]
+    options, operands = all_options(dated, "-d --date -r --reference -f --file")
+    return not has_option(options, "-s --set") and all(each[:1] in "+\0" for each in operands)
+
+
+def _awk_only_reads(arguments: Sequence[str]) -> bool:
+    options, operands = all_options(arguments, "-F -v")
+    is_plain = all(name in ("-F", "-v") for name, _ in options)
+    return is_plain and bool(operands) and not _AWK_ACTIONS.search(operands[0])
+
+
+def _sed_only_reads(arguments: Sequence[str]) -> bool:
+    options, operands = all_options(arguments, "-e --expression")
+    if has_option(options, "-i --in-place -f --file"):
+        return False
+    script, position = "\n".join(values_of(options, "-e --expression") or operands[:1]), 0
+    while position < len(script) and (command := _SED_COMMAND.match(script, position)):
+        position = command.end()
+    return position == len(script)
+
+
+_WITH_A_LANGUAGE: dict[str, Callable[[Sequence[str]], bool]] = {
+    **dict.fromkeys(("awk", "gawk", "mawk"), _awk_only_reads),
+    "date": _date_only_reads,
+    "find": lambda arguments: not any(map(_FIND_ACTIONS.fullmatch, arguments)),
+    "sed": _sed_only_reads,
+}

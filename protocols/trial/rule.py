@@ -1,0 +1,130 @@
+"""What a trial does with a command. The reader of scripts and the running trial both ask here."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+from enum import Enum
+
+from .reading import only_reads
+from .words import SHELLS, all_options, is_python, program_name, python_call
+from .wrappers import innermost, unwrap
+
+VERLS_ENTRY = re.compile(r"(?:^|[./])(?:main_ppo\w*|recipe[./][\w./]*main\w*)(?:\.py)?$")
+OTHER_ENTRY = re.compile(r"main_generation|main_eval|sft_trainer|model_merger")
+VERLS_KEY = re.compile(
+    r"[+~]*(actor_rollout_ref\.[\w.]+|algorithm\.adv_estimator|trainer\.n_gpus_per_node"
+    r"|data\.(train_batch_size|max_response_length))="
+)
+LOCAL_ADDRESS = re.compile(r"\b(localhost|127\.0\.0\.1|0\.0\.0\.0)\b")
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
+_SHELL_SHEBANG = re.compile(r"#!.*\b(ba|da|z)?sh\b")
+_WITH_SUBCOMMANDS = re.compile(
+    r"ray|git|pip3?|uv|conda|(micro)?mamba|hf|huggingface-cli|wandb|swanlab|docker|aws|gsutil"
+    r"|apt(-get)?|modelscope|vllm|apptainer|singularity|hdfs|tmux"
+)
+
+
+class Action(Enum):
+    """What becomes of a command. A wrapper's is that of the command inside it."""
+
+    LAUNCH = "launch"  # it starts verl's trainer
+    READ = "read"  # it runs, as it changes nothing
+    SCRIPT = "script"  # it is a shell, whose commands are judged in their turn
+    ALLOWED = "allowed"  # it runs whole, because the user named it
+    SKIP = "skip"
+
+
+def judge(
+    words: Sequence[str], allow: Sequence[str], stdin: str | None = None, first_line: str = ""
+) -> Action:
+    """For a program, not a function or builtin. `first_line` is of its file, if that is known."""
+    wrapped = unwrap(words)
+    if wrapped and not wrapped.is_hidden:
+        action = judge(wrapped.command, allow, stdin, first_line)
+    elif is_launch(words, first_line):
+        action = Action.LAUNCH
+    elif only_reads(words, stdin) or (program_name(words[0]) == "env" and _only_prints(words)):
+        action = Action.READ
+    elif is_script(words, first_line):
+        action = Action.SCRIPT
+    else:
+        action = Action.READ if allow and _asks_a_local_server(words) else Action.SKIP
+    if action in (Action.SKIP, Action.SCRIPT) and is_allowed(words, allow):
+        return Action.ALLOWED
+    return action
+
+
+def is_launch(words: Sequence[str], first_line: str = "") -> bool:
+    """Python with verl's trainer, or a Python program that gets verl's keys."""
+    if is_python(words[0]):
+        rest = python_call(words)[1]
+        rest = rest[1:] if rest[:1] == ["-m"] else rest
+    elif words[0].endswith(".py") or re.match(r"#!.*python", first_line):
+        rest = list(words) if program_name(words[0]) not in ("ray", "torchrun") else []
+    else:
+        rest = []
+    if not rest or rest[0].startswith(("-", "torch.")) or OTHER_ENTRY.search(rest[0][-200:]):
+        return False
+    return bool(VERLS_ENTRY.search(rest[0][-200:])) or any(map(VERLS_KEY.match, rest[1:]))
+
+
+def is_script(words: Sequence[str], first_line: str = "") -> bool:
+    """A program on the PATH is judged by its name, even if it is written in shell."""
+    name = program_name(words[0])
+    if name in SHELLS or name.endswith(_SCRIPT_SUFFIXES):
+        return True
+    is_installed = "/" not in words[0] or _WITH_SUBCOMMANDS.fullmatch(name)
+    return not is_installed and bool(_SHELL_SHEBANG.match(first_line))
+
+
+def takes_code_from_input(words: Sequence[str]) -> bool:
+    """Whether `judge` needs the command's standard input."""
+    if not is_python(words[0]) or only_reads(words):
+        return False
+    return python_call(words)[1][:1] in ([], ["-"])
+
+
+def is_allowed(words: Sequence[str], allow: Sequence[str]) -> bool:
+    spellings = (list(words), [program_name(words[0]), *words[1:]])
+    entries = map(shlex.split, allow)
+    return any(entry and each[: len(entry)] == entry for entry in entries for each in spellings)
+
+
+def allow_words(words: Sequence[str]) -> str:
+    """The value of --allow that names this command, and few others."""
+    wrapped = unwrap(words)
+    words = list(words) if wrapped and wrapped.is_hidden else innermost(words)
+    name = program_name(words[0])
+    if is_python(words[0]):
+        rest = python_call(words)[1]
+        count = len(words) - len(rest) + (2 if rest[:1] == ["-m"] else 1)
+    elif _WITH_SUBCOMMANDS.fullmatch(name) or name in SHELLS:
+        count = 2
+    else:
+        count = len(words) if name in ("cp", "ln", "mkdir", "mv", "rm", "sed", "touch") else 1
+    known = next((at for at, word in enumerate(words[:count]) if "\0" in word), count)
+    return shlex.join([name, *words[1:known]])
+
+
+def allow_fix(words: Sequence[str]) -> str:
+    option = shlex.quote(allow_words(words))
+    option = option if option.startswith("'") else f"'{option}'"
+    return f"add --allow {option} (in a protocol, script_allow), which runs it in every trial."
+
+
+def _only_prints(words: Sequence[str]) -> bool:
+    return all(word in ("-0", "--null") for word in words[1:])
+
+
+def _asks_a_local_server(words: Sequence[str]) -> bool:
+    """As a script does that waits for a server which it was allowed to start."""
+    name = program_name(words[0])
+    options, operands = all_options(words[1:], "-o -m -w --max-time --connect-timeout --noproxy")
+    is_local = bool(operands) and re.match(rf"(https?://)?{LOCAL_ADDRESS.pattern}", operands[0])
+    if name == "nc":
+        return bool(is_local) and ("-z", "") in options
+    harmless = "-s -S -f -I -m -w --silent --fail --head --max-time --connect-timeout --noproxy"
+    only_gets = all(each[0] in harmless.split() or each == ("-o", "/dev/null") for each in options)
+    return name == "curl" and bool(is_local) and only_gets and len(operands) == 1

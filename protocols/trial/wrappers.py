@@ -1,0 +1,133 @@
+"""Commands that start another command, and where that one begins."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .words import Options, has_option, leading_options, program_name, values_of
+
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
+_SRUN = """
+    -A -B -b -C -c -D -d -e -G -i -J -L -M -m -N -n -o -p -q -r -S -T -t -W -w -x --account --chdir
+    --constraint --container-image --container-mounts --container-name --container-workdir
+    --cpu-bind --cpus-per-gpu --cpus-per-task --distribution --environment --error --exclude
+    --export --gpu-bind --gpus --gpus-per-node --gpus-per-task --gres --hint --input --job-name
+    --jobid --mem --mem-per-cpu --mem-per-gpu --mpi --nodelist --nodes --ntasks --ntasks-per-node
+    --open-mode --output --partition --qos --relative --reservation --time --wait
+"""
+_RAY_JOB = """
+    --address --entrypoint-label-selector --entrypoint-memory --entrypoint-num-cpus
+    --entrypoint-num-gpus --entrypoint-resources --headers --job-id --log-color --log-style
+    --metadata-json --runtime-env --runtime-env-json --submission-id --verify --working-dir
+"""
+_APPTAINER = """
+    -B -H -o -S -W --add-caps --bind --cpus --cwd --dns --drop-caps --env --env-file --home
+    --hostname --memory --mount --network --no-mount --overlay --pwd --scratch --security --workdir
+"""
+_UV = """
+    -p -w --cache-dir --config-file --directory --env-file --extra --extra-index-url --group --index
+    --index-strategy --index-url --no-extra --no-group --only-group --package --project --python
+    --with --with-editable --with-requirements
+"""
+_CONDA = "-n -p -r --name --prefix --root-prefix --cwd"
+# The leading words -> (the options that take a value, the operands before the command).
+_WRAPPERS = {
+    "env": ("-u -C -S --unset --chdir --split-string", 0),
+    "nohup": ("", 0),
+    "setsid": ("", 0),
+    "time": ("-f -o --format --output", 0),
+    "timeout": ("-k -s --kill-after --signal", 1),
+    "nice": ("-n --adjustment", 0),
+    "ionice": ("-c -n --class --classdata", 0),
+    "stdbuf": ("-i -o -e", 0),
+    "unbuffer": ("", 0),
+    "numactl": ("-C -N -i -m -p --cpunodebind --interleave --membind --physcpubind", 0),
+    "taskset": ("", 1),
+    "xargs": ("-a -d -E -I -L -n -P -s --arg-file --delimiter --max-args --max-procs", 0),
+    "srun": (_SRUN, 0),
+    "ray job submit": (_RAY_JOB, 0),
+    "ray symmetric-run": ("", 0),
+    "nsys profile": ("-o -t -w -f -c -d -y -x --output --trace --force-overwrite", 0),
+    "uv run": (_UV, 0),
+    **dict.fromkeys(("conda run", "mamba run", "micromamba run"), (_CONDA, 0)),
+    **dict.fromkeys(("poetry run", "pdm run"), ("", 0)),
+    "pixi run": ("-e --environment --manifest-path", 0),
+    **{
+        f"{runtime} {verb}": (_APPTAINER, 1)
+        for runtime in ("apptainer", "singularity")
+        for verb in ("exec", "run")
+    },
+}
+_LEADING_WORDS = {name.split()[0]: len(name.split()) for name in _WRAPPERS}
+_END_WITH_DASHES = ("ray job submit", "ray symmetric-run")
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """A wrapper such as `srun -N1`, and the command that it starts."""
+
+    name: str  # such as "env" or "ray job submit"
+    prefix: list[str]  # all its words before the command
+    options: Options
+    variables: dict[str, str]  # from NAME=VALUE before the command
+    command: list[str]
+
+    @property
+    def is_container(self) -> bool:
+        return self.name.startswith(("apptainer", "singularity"))
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether a trial could not start the command as the wrapper would."""
+        if self.name == "srun":
+            return any(
+                name.startswith(("--container", "--environment")) for name, _ in self.options
+            )
+        if self.name == "env":
+            return has_option(self.options, "-S --split-string")
+        return self.name == "taskset" and has_option(self.options, "-p --pid")
+
+    @property
+    def folder(self) -> str | None:
+        """Where the command starts, if an option says so."""
+        names = "--chdir --working-dir --directory --cwd --pwd"
+        names += {"env": " -C", "srun": " -D"}.get(self.name, "")
+        return next(reversed(values_of(self.options, names)), None)
+
+
+def unwrap(words: Sequence[str]) -> Wrapped | None:
+    """None if the words are no wrapper, or one with no command."""
+    program, rest = program_name(words[0]), list(words[1:])
+    if program not in _LEADING_WORDS:
+        return None
+    options = Options()
+    if _LEADING_WORDS[program] > 1:  # such as `uv -v run`
+        options, rest = leading_options(rest, "--project --directory --logging-level")
+    size = 1 if rest[:1] == ["symmetric-run"] else _LEADING_WORDS[program] - 1
+    name, rest = " ".join([program, *rest[:size]]), rest[size:]
+    if name not in _WRAPPERS:
+        return None
+    valued, operands = _WRAPPERS[name]
+    own, command = leading_options(rest, valued)
+    if name in _END_WITH_DASHES and "--" in rest:
+        command = rest[rest.index("--") + 1 :]
+    command = command[operands + (name == "env" and command[:1] == ["-"]) :]
+    variables = {}
+    while name in ("env", "ray job submit") and command and _ASSIGNMENT.match(command[0]):
+        variable, _, value = command.pop(0).partition("=")
+        variables[variable] = value
+    prefix = list(words[: len(words) - len(command)])
+    if name == "uv run" and command and has_option(own, "-m --module"):
+        command = ["python", "-m", *command]
+    elif name == "uv run" and command and command[0].endswith(".py"):
+        command = ["python", *command]
+    return Wrapped(name, prefix, [*options, *own], variables, command) if command else None
+
+
+def innermost(words: Sequence[str]) -> list[str]:
+    """The command inside all its wrappers."""
+    while wrapped := unwrap(words):
+        words = wrapped.command
+    return list(words)
