@@ -88,7 +88,7 @@ class Interpreter(Shell):
             case "pipeline":
                 self._pipeline(parts)
             case "not":
-                self.state.set_truth(negated(self._test(parts[0])))
+                self.set_truth(negated(self._test(parts[0])))
             case "&&":
                 self._branch(parts[0], parts[1], None)
             case "||":
@@ -129,7 +129,7 @@ class Interpreter(Shell):
         self.state.write(text or "")
         self.state.status = end.status
         if "pipefail" in self.state.options and truths[-1] is not False:
-            self.state.set_truth(negated(either(*map(negated, truths))))
+            self.set_truth(negated(either(*map(negated, truths))))
 
     def _case(self, subject: str, items: list[Command]) -> None:
         self.tested_unset = []

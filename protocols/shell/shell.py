@@ -105,6 +105,10 @@ class Shell(ABC):
             return Variable().forgotten(unknown(reason))
         return found
 
+    def set_truth(self, truth: Truth) -> None:
+        """Set the status. This is no method of State, which working out `truth` may replace."""
+        self.state.status = truth if isinstance(truth, str) else int(not truth)
+
     def assume(self, sentence: str) -> None:
         self.findings.assumptions.append(f"{sentence}.")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .syntax.tree import Command
-from .unknown import LOOSE, Truth, doubt, merge_lists, merge_text
+from .unknown import LOOSE, Truth, blamed, doubt, merge_lists, merge_text, skipped_mark
 
 FAILED = -1  # some status other than 0
 Status = int | str  # a mark, if it is unknown
@@ -37,7 +37,7 @@ class Variable:
         return doubt(*(value for value in self.values.values() if LOOSE in value))
 
     def forgotten(self, mark: str) -> "Variable":
-        return Variable({0: mark + LOOSE}, self.flags)
+        return Variable({0: doubt(mark, *self.values.values()) + LOOSE}, self.flags)
 
 
 class Function(NamedTuple):
@@ -45,6 +45,23 @@ class Function(NamedTuple):
 
     body: Command
     file: Path
+    chosen_by: str = ""  # a mark, if another path defines it differently
+
+
+class Route(NamedTuple):
+    """The sides that a path may have taken where a skipped command decides, a bit for each fork."""
+
+    yes: int = 0
+    no: int = 0
+
+    def joined(self, other: "Route") -> "Route":
+        return Route(self.yes | other.yes, self.no | other.no)
+
+    def parting(self, other: "Route") -> int | None:
+        """The number of the last fork that both passed, in different ways."""
+        passed = (self.yes | self.no) & (other.yes | other.no)
+        differing = passed & ((self.yes ^ other.yes) | (self.no ^ other.no))
+        return differing.bit_length() - 1 if differing else None
 
 
 @dataclass
@@ -60,6 +77,9 @@ class State:
     output: str | None = None  # None unless something reads it
     unlisted: str = ""  # a mark, once unreadable code may have set any variable
     is_reached: bool = True
+    # By absolute path, what redirections and `tee` wrote. It is replaced, never changed in place.
+    written: Mapping[str, str] = field(default_factory=dict)
+    route: Route = field(default=Route(), compare=False)
 
     def copy(self) -> "State":
         scopes = [dict(scope) for scope in self.scopes]
@@ -67,9 +87,6 @@ class State:
 
     def succeeded(self) -> Truth:
         return self.status if isinstance(self.status, str) else self.status == 0
-
-    def set_truth(self, truth: Truth) -> None:
-        self.status = truth if isinstance(truth, str) else int(not truth)
 
     def scope_of(self, name: str) -> dict[str, Variable]:
         return next((each for each in reversed(self.scopes) if name in each), self.scopes[0])
@@ -101,7 +118,7 @@ class State:
             self.scope_of(name)[name] = variable
 
     def forget_all(self, mark: str) -> None:
-        self.unlisted = mark
+        self.unlisted = doubt(mark, self.unlisted)
         for scope in self.scopes:
             for name in scope.keys() - {"IFS", "0"}:
                 scope[name] = scope[name].forgotten(mark)
@@ -133,14 +150,16 @@ def new_process(environment: Mapping[str, str], parent: State) -> State:
     functions = {
         name: each for name, each in parent.functions.items() if f"{name}()" in parent.options
     }
-    return State(
-        [scope], [], functions, stdin=parent.stdin, output=parent.output, unlisted=parent.unlisted
+    return replace(
+        parent, scopes=[scope], arguments=[], functions=functions, options=frozenset(), status=0
     )
 
 
 def changed_texts(first: State, second: State) -> list[str]:
     """All that a merge has to compare."""
     texts = [*first.arguments, first.output or ""]
+    if first.written is not second.written:
+        texts += second.written.values()
     for one, other in zip(first.scopes, second.scopes, strict=True):
         for name, variable in (*one.items(), *other.items()):
             if one.get(name) is not other.get(name):
@@ -149,7 +168,11 @@ def changed_texts(first: State, second: State) -> list[str]:
 
 
 def merge(first: State, second: State, mark: str) -> State:
-    """What holds on both paths. Whatever differs becomes `mark`."""
+    """What holds on both paths. Whatever differs becomes `mark`.
+
+    Equal marks may stand for different values, as for $((N * 2)) and $((N * 3)). So a skipped
+    command that decides between the paths is blamed for each unknown that one of them changed.
+    """
     if not (first.is_reached and second.is_reached):
         return first if first.is_reached else second
     merged = first.copy()
@@ -162,22 +185,47 @@ def merge(first: State, second: State, mark: str) -> State:
                 or (Variable().forgotten(mark) if depth or path.unlisted else Variable())
                 for scope, path in ((one, first), (other, second))
             )
-            merged.scopes[depth][name] = _merge_variables(left, right, mark)
+            variable = _merge_variables(left, right, mark)
+            if skipped_mark(mark):
+                values = {key: blamed(text, mark) for key, text in variable.values.items()}
+                variable = replace(variable, values=values)
+            merged.scopes[depth][name] = variable
             if depth and (name in one) != (name in other):  # it may be local, or not
                 outer = State(merged.scopes[:depth]).scope_of(name)
                 outer[name] = outer.get(name, Variable()).forgotten(mark)
     for name, bodies in second.functions.items():
-        merged.functions[name] = bodies | first.functions.get(name, frozenset())
-    merged.arguments = merge_lists(first.arguments, second.arguments, mark)
+        if bodies != (others := first.functions.get(name, frozenset())):
+            merged.functions[name] = frozenset(
+                each._replace(chosen_by=doubt(each.chosen_by, mark)) for each in bodies | others
+            )
+    if first.arguments is not second.arguments:
+        words = merge_lists(first.arguments, second.arguments, mark)
+        merged.arguments = [blamed(word, mark) for word in words]
     merged.options = first.options & second.options
-    merged.unlisted = first.unlisted or second.unlisted
-    merged.stdin = first.stdin if first.stdin == second.stdin else None
+    merged.unlisted = doubt(first.unlisted, second.unlisted)
+    merged.route = first.route.joined(second.route)
+    if first.stdin != second.stdin:
+        merged.stdin = skipped_mark(first.stdin or "", second.stdin or "", mark) or None
     if first.output is not None and second.output is not None:
-        merged.output = merge_text(first.output, second.output, mark)
-    if first.status != second.status:
+        merged.output = _merge_contents(first.output, second.output, mark)
+    if first.written is not second.written:
+        absent = mark + LOOSE
+        merged.written = {
+            path: _merge_contents(
+                first.written.get(path, absent), second.written.get(path, absent), mark
+            )
+            for path in (*first.written, *second.written)
+        }
+    if first.status != second.status or isinstance(first.status, str):
         both_failed = first.succeeded() is False and second.succeeded() is False
-        merged.status = FAILED if both_failed else mark
+        cause = first.status if first.status == second.status else mark
+        causes = (cause, mark, first.status, second.status)
+        merged.status = FAILED if both_failed else doubt(*map(str, causes))
     return merged
+
+
+def _merge_contents(first: str, second: str, mark: str) -> str:
+    return first if first is second else blamed(merge_text(first, second, mark), mark)
 
 
 def _merge_variables(first: Variable, second: Variable, mark: str) -> Variable:
@@ -185,6 +233,7 @@ def _merge_variables(first: Variable, second: Variable, mark: str) -> Variable:
         return first
     flags = first.flags | second.flags
     if (first.flags ^ second.flags) - {"x", "a"}:
+        mark = doubt(mark, *first.elements(), *second.elements())
         return Variable({0: mark + LOOSE}, flags - {"n", "r"} | {"?"})
     values: dict[int | str, str]
     if "a" in flags and all(

@@ -1,6 +1,7 @@
 """Marks inside a word for what only running the script would tell, and how words merge.
 
 The marks are characters, so they follow a value through every variable, array and quotation.
+Where several meet, that of a command which a trial skips is kept, so it is never lost on the way.
 """
 
 import re
@@ -12,6 +13,7 @@ UNSET = "\ufdd1"  # no text: a variable that nothing set was read here
 # A reason follows its mark as private characters, so no search for "=" or a blank meets it.
 _PRIVATE = 0xF0000
 MARK = re.compile("\0[\U000f0000-\U000f00ff]*")
+_SKIPPED_MARK = re.compile("\0\U000f0000[\U000f0000-\U000f00ff]*")
 UNSET_MARK = re.compile("\ufdd1[\U000f0000-\U000f00ff]*")
 OVERRIDE = re.compile(r"[+~]*([A-Za-z_][\w./@-]*)=", re.ASCII)
 
@@ -30,9 +32,34 @@ def unknown(reason: str) -> str:
     return UNKNOWN + _hidden(reason)
 
 
+def skipped(mark: str, allow: str) -> str:
+    """The mark, for a command that a trial skips unless `--allow` has those words."""
+    return unknown(f"\0{allow}\0") + mark[1:]
+
+
+def skipped_mark(*texts: str) -> str:
+    """The first mark of a skipped command in the texts. Empty if there is none."""
+    return next((found[0] for found in map(_SKIPPED_MARK.search, texts) if found), "")
+
+
+def skipped_marks(text: str) -> list[str]:
+    return _SKIPPED_MARK.findall(text)
+
+
+def words_to_allow(mark: str) -> str:
+    return _revealed(mark).split("\0")[1]
+
+
+def blamed(text: str, *causes: str) -> str:
+    """The text, whose unknown parts now name a skipped command if one of their causes does."""
+    if UNKNOWN in text and (mark := skipped_mark(*causes)):
+        return MARK.sub(lambda found: skipped_mark(found[0]) or mark, text)
+    return text
+
+
 def unknown_source(word: str) -> str:
     """Why a word is unknown, and how to give it: a clause such as "depends on $N, which ..."."""
-    reasons = [_revealed(mark) for mark in dict.fromkeys(MARK.findall(word))]
+    reasons = [_revealed(mark).rpartition("\0")[2] for mark in dict.fromkeys(MARK.findall(word))]
     return ", and ".join(filter(None, reasons[:3])) or "depends on a command or a branch"
 
 
@@ -64,10 +91,10 @@ _IN_ANY_ORDER = unknown("depends on the order of a list that only running would 
 
 
 def doubt(*texts: str) -> str:
-    """The first mark in the texts. Empty if all are known."""
+    """A skipped command's mark in the texts, or else their first. Empty if all are known."""
     for text in texts:
         if found := MARK.search(text):
-            return found[0]
+            return skipped_mark(*texts) or found[0]
     return _IN_ANY_ORDER if any(LOOSE in text for text in texts) else ""
 
 
@@ -82,7 +109,7 @@ def negated(truth: Truth) -> Truth:
 
 
 def either(*truths: Truth) -> Truth:
-    return True in truths or next((each for each in truths if isinstance(each, str)), False)
+    return True in truths or doubt(*map(str, truths)) or False
 
 
 def settled(word: str) -> str:
@@ -114,9 +141,12 @@ def merge_text(first: str, second: str, mark: str) -> str:
                 for end in (slice(1), slice(-1, None))
             )
             return before + merged + after
-    if MARK.fullmatch(first.rstrip(LOOSE)):
-        mark = first.rstrip(LOOSE)  # so that a loop comes to rest
-    return mark + LOOSE * (LOOSE in first + second)
+    earlier = first if MARK.fullmatch(first.rstrip(LOOSE)) else ""  # so that a loop comes to rest
+    return _loose_like(doubt(earlier, mark, first, second), first, second)
+
+
+def _loose_like(word: str, *others: str) -> str:
+    return word + LOOSE if any(LOOSE in other for other in others) else word
 
 
 def merge_lists(first: Sequence[str], second: Sequence[str], mark: str) -> list[str]:
@@ -134,9 +164,13 @@ def merge_lists(first: Sequence[str], second: Sequence[str], mark: str) -> list[
     middle = []
     for key, word in (of_left | of_right).items():
         one, other = (side.get(key, before.get(key)) for side in (of_left, of_right))
-        word = word if key and one == other else _key_part(word) + mark
+        if not key:
+            word = doubt(mark, *(each for each in (*left, *right) if not _key_part(each)))
+        elif one != other:
+            word = _key_part(word) + doubt(mark, one or "", other or "")
         earlier = before.get(key, "")
-        if not (LOOSE in earlier and UNKNOWN in earlier and UNKNOWN in word):
+        is_said = LOOSE in earlier and UNKNOWN in earlier and UNKNOWN in word
+        if not is_said or (skipped_mark(word) and not skipped_mark(earlier)):
             middle.append(word.replace(LOOSE, "") + LOOSE)
     return head + middle + tail
 
@@ -144,7 +178,7 @@ def merge_lists(first: Sequence[str], second: Sequence[str], mark: str) -> list[
 def _merge_word(first: str, second: str, mark: str) -> str:
     if first == second:
         return first
-    return _key_part(first) + mark + LOOSE * (LOOSE in first + second)
+    return _loose_like(_key_part(first) + doubt(mark, first, second), first, second)
 
 
 def _by_key(words: Sequence[str]) -> dict[str, str]:

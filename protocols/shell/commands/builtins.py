@@ -145,12 +145,12 @@ def _which(shell: Shell, words: list[str]) -> None:
     name = plain(words[-1]) if words else ""
     truth = name in shell.state.functions or is_installed(shell, name)
     shell.state.write(shell.because(f"where {shown(name)} is") if truth else "")
-    shell.state.set_truth(truth)
+    shell.set_truth(truth)
 
 
 def _let(shell: Shell, words: list[str]) -> None:
     value = ["0", *(evaluate(shell, word) for word in words)][-1]
-    shell.state.set_truth(doubt(value) or plain(value) != "0")
+    shell.set_truth(doubt(value) or plain(value) != "0")
 
 
 def _trap(shell: Shell, words: list[str]) -> None:
@@ -166,7 +166,7 @@ def _time(shell: Shell, words: list[str]) -> None:
 
 BUILTINS: dict[str, Callable[[Shell, list[str]], None]] = {
     ".": _source,
-    "[": lambda shell, words: shell.state.set_truth(test(shell, words[:-1])),
+    "[": lambda shell, words: shell.set_truth(test(shell, words[:-1])),
     "break": partial(_leave_loop, "break"),
     "builtin": _command,
     "cd": _cd,
@@ -175,7 +175,7 @@ BUILTINS: dict[str, Callable[[Shell, list[str]], None]] = {
     "eval": _eval,
     "exec": _exec,
     "exit": partial(_leave, "exit"),
-    "false": lambda shell, words: shell.state.set_truth(False),
+    "false": lambda shell, words: shell.set_truth(False),
     "getopts": declarations.getopts,
     "hash": _which,
     "let": _let,
@@ -189,7 +189,7 @@ BUILTINS: dict[str, Callable[[Shell, list[str]], None]] = {
     "shift": _shift,
     "shopt": _shopt,
     "source": _source,
-    "test": lambda shell, words: shell.state.set_truth(test(shell, words)),
+    "test": lambda shell, words: shell.set_truth(test(shell, words)),
     "time": _time,
     "trap": _trap,
     "type": _which,

@@ -29,9 +29,9 @@ def run_simple(shell: Shell, command: Command) -> None:
     first = written[0] if written else ""
     if first.startswith("(("):
         value = arithmetic(shell, first[2:-2])
-        shell.state.set_truth(doubt(value) or plain(value) != "0")
+        shell.set_truth(doubt(value) or plain(value) != "0")
     elif re.match(r"\[\[\s", first):
-        shell.state.set_truth(double_brackets(shell, first[2:-2]))
+        shell.set_truth(double_brackets(shell, first[2:-2]))
     elif first in DECLARATIONS:
         operands = [each for word in written[1:] for each in _operands(shell, word)]
         declare(shell, first, operands)

@@ -127,7 +127,7 @@ def _expr(shell: Shell, words: list[str]) -> str | None:
     if not (len(words) % 2 and are_numbers and set(words[1::2]) <= set("+-*/%")):
         return None
     value = evaluate(shell, " ".join(words))
-    shell.state.set_truth(doubt(value) or value != "0")
+    shell.set_truth(doubt(value) or value != "0")
     return value + "\n"
 
 

@@ -61,13 +61,13 @@ _UNARY = {"-": ("-", 0), "+": ("+", 0), "!": ("==", 0), "~": ("^", -1)}
 
 def evaluate(shell: Shell, text: str) -> str:
     """The value as text. It carries the mark of any unset variable that it read."""
-    expression = _Expression(shell, unset_names(text))
+    expression = _Expression(shell, unset_names(text), [])
     try:
         value = expression.value_of(text)
     except (ValueError, ArithmeticError, IndexError):
         names = expression.unset
         value = doubt(text) or (not_given(names[0]) if names else "")
-        value = value or shell.because_of([text], "the arithmetic")
+        value = doubt(value or shell.because_of([text], "the arithmetic"), *expression.loaded)
         for assigned in _ASSIGNED.findall(text[:MAX_EXPRESSION_CHARACTERS]):
             name = "".join(assigned)
             shell.state.put(name, (shell.state.get(name) or Variable()).forgotten(value))
@@ -83,7 +83,7 @@ def integer(shell: Shell, text: str) -> Number:
 
 def _apply(sign: str, left: Number, right: Number) -> Number:
     if isinstance(left, str) or isinstance(right, str):
-        return left if isinstance(left, str) else right
+        return doubt(str(left), str(right))
     return (BINARY[sign](left, right) + 2**63) % 2**64 - 2**63
 
 
@@ -99,8 +99,9 @@ def _literal(token: str) -> int:
 class _Expression:
     """Parses into thunks, so that the side of && or ?: which bash skips has no effect."""
 
-    def __init__(self, shell: Shell, unset: list[str], depth: int = 0) -> None:
+    def __init__(self, shell: Shell, unset: list[str], loaded: list[str], depth: int = 0) -> None:
         self.shell, self.unset, self.depth = shell, unset, depth
+        self.loaded = loaded  # the texts of the variables that it read
         self.tokens: list[str] = []  # the next one is last
         self.maybe = ""  # a mark, while it is unknown whether this part is evaluated
 
@@ -116,7 +117,7 @@ class _Expression:
         return thunk()
 
     def _inner(self, text: str) -> Number:
-        return _Expression(self.shell, self.unset, self.depth + 1).value_of(text)
+        return _Expression(self.shell, self.unset, self.loaded, self.depth + 1).value_of(text)
 
     def _take(self, *signs: str) -> str:
         return self.tokens.pop() if self.tokens and self.tokens[-1] in signs else ""
@@ -149,10 +150,12 @@ class _Expression:
     def _choose(self, condition: Number, yes: _Thunk, no: _Thunk) -> Number:
         if isinstance(condition, int):
             return yes() if condition else no()
-        before, self.maybe = self.maybe, condition
+        before, self.maybe = self.maybe, doubt(condition, self.maybe)
         one, other = yes(), no()
         self.maybe = before
-        return one if one == other else condition
+        if one == other and isinstance(one, int):
+            return one
+        return doubt(condition, str(one), str(other))
 
     def _binary(self, lowest: int) -> _Thunk:
         left = self._unary()
@@ -206,7 +209,8 @@ class _Expression:
         name, variable, key = self._element(token)
         text = variable.values.get(key, "")
         self.unset += unset_names(text) if self.shell.variable(name) else [name]
-        return variable.doubt_of_places() or doubt(text) or self._inner(text)
+        self.loaded.append(text)
+        return doubt(variable.doubt_of_places(), text) or self._inner(text)
 
     def _store(self, token: str, value: Number) -> Number:
         name, variable, key = self._element(token)

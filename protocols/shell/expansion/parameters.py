@@ -12,6 +12,7 @@ from ..unknown import (
     OVERRIDE,
     UNKNOWN,
     Truth,
+    blamed,
     doubt,
     is_filled,
     merge_text,
@@ -62,12 +63,23 @@ class Parameter:
     def __init__(
         self, shell: Shell, expand: Callable[[str, bool], list[Chunk]], quoted: bool
     ) -> None:
-        self.shell, self.expand, self.quoted = shell, expand, quoted
+        self.shell, self._expand, self.quoted = shell, expand, quoted
+        self.causes: list[str] = []  # every text that went into it
         self.kind = Kind.QUOTED if quoted else Kind.EXPANDED
         self.source, self.name, self.every = "", "", ""  # `every` is @ or *, for a whole list
         self.index: str | None = None
 
     def chunks(self, source: str) -> list[Chunk]:
+        found = self._unblamed(source)
+        cause = doubt(*self.causes)
+        return [Chunk(blamed(text, cause), kind) for text, kind in found] if cause else found
+
+    def expand(self, word: str, quoted: bool) -> list[Chunk]:
+        found = self._expand(word, quoted)
+        self.causes.append(joined(found))
+        return found
+
+    def _unblamed(self, source: str) -> list[Chunk]:
         self.source = source
         found = _PARAMETER.fullmatch(source)
         if not found or (found["prefix"] and found["operator"] == "@"):
@@ -86,6 +98,8 @@ class Parameter:
             value = element(self.shell, self.name, self.index)
             values = [] if value is None else [value]
         operator, operand = found["operator"], found["operand"]
+        if operator and not self.every:
+            self.causes += values
         if found["prefix"] == "#":
             return [Chunk(self._length(values), self.kind)]
         if operator and operator[-1] in "-=+?":
@@ -169,7 +183,7 @@ class Parameter:
         start = integer(self.shell, self._text(first))
         count = None if second is None else integer(self.shell, self._text(second))
         if isinstance(start, str) or isinstance(count, str):
-            return [doubt(str(start), str(count)) + LOOSE]
+            return [doubt(str(start), str(count), *values) + LOOSE]
         if not self.every:
             text = plain("".join(values))
             if not text.isascii() or doubt(text):
@@ -182,13 +196,15 @@ class Parameter:
             return [(doubt(*values) or self._unknown()) + LOOSE]
         counted = values[:start] if start >= 0 and count is None else values
         if loose := [each for each in counted if LOOSE in each]:
-            return [doubt(*loose) + LOOSE]
+            return [doubt(*loose, *values) + LOOSE]
         return values[start:][:count] if start >= -len(values) else []
 
     def _edited(self, value: str, operator: str, operand: str) -> str:
         text = plain(value)
         if mark := doubt(text):
-            return mark + LOOSE * (LOOSE in text)
+            if "$" in operand or "`" in operand:
+                self.expand(operand, False)  # for the commands in it
+            return mark + LOOSE if LOOSE in text else mark
         if operator == "@":
             operator, operand = {"U": ("^^", ""), "u": ("^", ""), "L": (",,", "")}.get(
                 operand, ("@", operand)

@@ -48,7 +48,7 @@ def matches(shell: Shell, text: str, pattern: str) -> Truth:
         return True
     regex = compiled(shell, pattern)
     if isinstance(regex, str):
-        return regex
+        return doubt(regex, text)
     return doubt(text) or bool(regex.match(text))
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ..shell import Shell
-from ..state import Variable
-from ..unknown import LOOSE, doubt, plain, unset_mark
+from ..state import FAILED, Variable
+from ..unknown import LOOSE, blamed, doubt, plain, unset_mark
 from .arithmetic import evaluate, integer
 
 
@@ -53,11 +53,12 @@ def element(shell: Shell, name: str, index: str | None = None) -> str | None:
         loose = [each for each in state.arguments if LOOSE in each]
         return doubt(*loose) or str(len(state.arguments))
     if name == "?":
-        return shell.because("a command's status") if state.status == -1 else str(state.status)
+        failure = blamed(shell.because("a command's status"), shell.last_doubt)
+        return failure if state.status == FAILED else str(state.status)
     if name.isdigit() and int(name[:9]):
         before = state.arguments[: int(name[:9])]
         if loose := [each for each in before if LOOSE in each]:
-            return doubt(*loose) + LOOSE
+            return doubt(*loose, *state.arguments) + LOOSE
         return before[-1] if len(before) == int(name[:9]) else None
     variable = shell.variable(name) or Variable()
     key = key_of(shell, variable, index)
@@ -68,7 +69,7 @@ def element(shell: Shell, name: str, index: str | None = None) -> str | None:
             if LOOSE in value and (place in (key, 0) or "A" not in variable.flags)
         ]
         if mark := doubt(str(key), *before):
-            return mark + LOOSE
+            return doubt(mark, *variable.values.values()) + LOOSE
     return variable.values.get(key)
 
 
@@ -92,7 +93,7 @@ def assign(shell: Shell, assignment: Assignment) -> None:
     mark = shell.because(f"how ${name} was declared") if "?" in flags else ""
     if isinstance(value, str):
         key = key_of(shell, new, assignment.index)
-        mark = mark or doubt(str(key)) or ("a" in flags and old.doubt_of_places()) or ""
+        mark = doubt(mark, str(key), old.doubt_of_places() if "a" in flags else "")
         before = new.values.get(key, "") if assignment.appends else ""
         new.values[key] = _converted(shell, flags, before, value)
     else:
@@ -101,7 +102,7 @@ def assign(shell: Shell, assignment: Assignment) -> None:
             key = following if index is None else key_of(shell, new, index)
             if index is None and "A" in flags:
                 mark = shell.because("an associative array without keys")
-            mark = mark or doubt(str(key))
+            mark = doubt(mark, str(key))
             new.values[key] = _converted(shell, flags, "", text)
             following = key + 1 if isinstance(key, int) else 0
     shell.state.put(name, new.forgotten(mark) if mark else new)

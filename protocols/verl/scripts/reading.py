@@ -31,6 +31,11 @@ class Script:
         """The folder in which verl starts. None if it is unknown."""
         return self.folder
 
+    @property
+    def python_path(self) -> str:
+        """The PYTHONPATH that verl gets."""
+        return self.launch.variables.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+
     def written_text(self, path: Path) -> str | None:
         """What the script writes there before the launch, by a redirection or `tee`."""
         return None
