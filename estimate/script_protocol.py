@@ -50,19 +50,21 @@ def script_protocol(
     rows: Sequence[Mapping[str, Any]] = ({"configuration_id": "script"},),
     seeds: Sequence[int] = (1, 2, 3),
     arguments: Sequence[str] = (),
+    allow: Sequence[str] = (),
 ) -> dict[str, Any]:
     """A protocol to store in `folder`, where the script will run. Its cap covers every slot."""
     chosen = resources or Resources()
     name = os.path.relpath(script.absolute().parent.resolve() / script.name, folder.resolve())
     header = _sbatch_options(read_text(script))
     words = ["bash", f"./{name}" if name.startswith(("-", "+")) else name, *arguments]
-    reading = read_command(words, folder.absolute(), os.environ)
+    reading = read_command(words, folder.absolute(), os.environ, allow)
     refuse(command_problems(reading))
     nodes, gpus = _nodes_and_gpus(chosen, reading, header)
     seconds = chosen.payload_seconds or _payload_seconds(header)
     minutes = math.ceil(seconds / 60) + templates.MINUTES_AROUND_RUNS
     document = {
         "script": words,
+        "script_allow": list(allow) or None,
         "configurations": [{**row, "total_training_steps": STEPS} | dict(row) for row in rows],
         "design": "single",
         "evaluation_seeds": list(seeds),

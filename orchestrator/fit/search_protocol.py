@@ -32,14 +32,19 @@ def draft_search(request: FitRequest, site: Site) -> Plan:
     seeds = range(1, request.seeds + 1)
     resources = _with_own_gpu(request.resources) if request.is_local else request.resources
     document = script_protocol(
-        request.script, folder, resources, seeds=seeds, arguments=request.arguments
+        request.script,
+        folder,
+        resources,
+        seeds=seeds,
+        arguments=request.arguments,
+        allow=request.allow,
     )
     if request.is_local:  # the usual request to Slurm would only refuse a smaller workstation
         document |= {
             "cpus_per_task": resources.cpus or 1,
             "host_memory_mib": resources.host_memory_mib,
         }
-    script = read_command(document["script"], folder, os.environ)
+    script = read_command(document["script"], folder, os.environ | site.environment, request.allow)
     notes: list[str] = []
     rows = search_rows(request, script, document, notes)
     cap = document["resource_cap"]
