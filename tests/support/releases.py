@@ -1,6 +1,7 @@
 """What a release wrote and answered, kept so that every later one can be held to it.
 
-A record is never written anew. To add one, run this with a Python that has that release installed:
+A record is never written anew. To add one, run this with a Python that has that release installed
+and verl unpacked as `bootstrap` does it, as root for the two nodes:
 
     python tests/support/releases.py tests/data/release-COMMIT
 """
@@ -135,13 +136,16 @@ def answers(folder, environment, write_model):
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[1])
     from support.nvml import FakeNvml, build_library
+    from support.release_campaigns import write_campaigns
     from support.verl import write_model
 
     out = Path(sys.argv[1])
     out.mkdir()
     with tempfile.TemporaryDirectory(prefix="study-") as name:
         work = Path(name)
-        found = answers(work, FakeNvml(build_library(work), work).env, write_model)
+        library = build_library(work)
+        write_campaigns(work, library, out)
+        found = answers(work, FakeNvml(library, work).env, write_model)
         for kept in KEPT:
             shutil.move(work / kept, out)
     shutil.rmtree(out / "campaign/logs")
