@@ -88,6 +88,16 @@ def find_gpu(name: str) -> Gpu | None:
     return None
 
 
+def gpu_asked_for(gpu_type: str | None, constraint: str | None) -> str | None:
+    """The name that says most about the GPU of a Slurm request. Only its type may be unknown."""
+    is_a_choice = re.search(r"[|\[]", constraint or "")
+    features = [] if is_a_choice else re.findall(r"[\w.-]+", constraint or "")
+    # A feature may be a GPU's name, or only the size of its memory, as in gpu80 or 80gb.
+    names = [name for name in (gpu_type, *features) if name and find_gpu(name)]
+    sized = (f"{name}-{each.removeprefix('gpu')}" for name in names for each in features)
+    return max([*names, *filter(find_gpu, sized)], key=len, default=gpu_type)
+
+
 def vendor_of(name: str | None) -> str:
     known = find_gpu(name or "")
     return known.vendor if known else vendor_named(name)

@@ -12,19 +12,17 @@ from ..protocols.configuration import MEMORY_SETTINGS
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.planning import templates
 from ..protocols.reading.encoding import read_text
-from ..protocols.shell.commands.machine import sbatch_directives
-from ..protocols.verl.keys import COLUMN_KEYS, STACK_KEYS
+from ..protocols.sbatch_header import Header, parse_header
 from ..protocols.verl.scripts.checks import command_problems
-from ..protocols.verl.scripts.reading import Script, read_command
+from ..protocols.verl.scripts.reading import read_command
 from .advice.suggest import STEPS
-from .gpus import find_gpu, unknown_gpu_problem, vendor_of
+from .gpus import find_gpu, gpu_asked_for, unknown_gpu_problem, vendor_of
 from .memory.case import MEASURED_GPU, Case
+from .script_gpus import nodes_and_gpus
 
 _PAYLOAD_SECONDS = 3600  # a real job's batches are larger than the published ones
 _HOST_CAPACITY_MIB = 14000
 _HOST_TRACE_GAP_MS = 10000  # two dozen processes start at once, perhaps on two cores
-_VERLS_GPUS = 8
-_GPUS_VALUE = r"(?:([\w.-]+):)?(\d{1,4})"
 _MIB_PER_UNIT = {"K": 2**-10, "M": 1, "": 1, "G": 2**10, "T": 2**20}
 
 
@@ -55,11 +53,11 @@ def script_protocol(
     """A protocol to store in `folder`, where the script will run. Its cap covers every slot."""
     chosen = resources or Resources()
     name = os.path.relpath(script.absolute().parent.resolve() / script.name, folder.resolve())
-    header = _sbatch_options(read_text(script))
+    header = parse_header(read_text(script))
     words = ["bash", f"./{name}" if name.startswith(("-", "+")) else name, *arguments]
     reading = read_command(words, folder.absolute(), os.environ, allow)
     refuse(command_problems(reading))
-    nodes, gpus = _nodes_and_gpus(chosen, reading, header)
+    nodes, gpus = nodes_and_gpus(reading, header, chosen.gpus, chosen.nodes)
     seconds = chosen.payload_seconds or _payload_seconds(header)
     minutes = math.ceil(seconds / 60) + templates.MINUTES_AROUND_RUNS
     document = {
@@ -113,62 +111,19 @@ def suggested_protocol(
 
 
 def requested_gpu(script: Path) -> str | None:
-    """The type of GPU in the script's #SBATCH lines."""
-    return next(iter(_gpu_request(_sbatch_options(read_text(script)))), "") or None
+    """The GPU that the script's #SBATCH lines name."""
+    return _named_gpu(parse_header(read_text(script)))
 
 
-def _sbatch_options(text: str) -> str:
-    return re.sub("[\"']", "", " ".join(sbatch_directives(text)))
+def _named_gpu(header: Header) -> str | None:
+    gpu_type = header.gpus.gpu_type if header.gpus else None
+    return gpu_asked_for(gpu_type, header.options.get("constraint"))
 
 
-def _option(header: str, names: str, value: str) -> tuple[str, ...]:
-    """The groups of `value`, in the last option with one of these names."""
-    found = list(re.finditer(rf"(?<!\S)(?:{names})[= ]*{value}(?!\S)", header))
-    return found[-1].groups("") if found else ()
-
-
-def _gpu_request(header: str) -> tuple[str, ...]:
-    """The type, which may be empty, and the count."""
-    return _option(header, "--gres[= ]+gpu:|--gpus-per-node|--gpus|-G", _GPUS_VALUE)
-
-
-def _nodes_and_gpus(chosen: Resources, script: Script, header: str) -> tuple[int, int]:
-    """The GPUs are those of all nodes. A chosen number fills nodes of the script's own size."""
-    asked = int(next(iter(_option(header, "--nodes|-N", r"([1-9]\d{0,3})(?:-\d+)?")), 0))
-    key = STACK_KEYS["nodes"]
-    nodes = _count(script, key) or (_may_set(script, key) and asked) or 1
-    on_a_node = _gpus_on_a_node(script, header, asked or 1)
-    if chosen.gpus:
-        filled = math.ceil(chosen.gpus / (on_a_node or _VERLS_GPUS))
-        return chosen.nodes or (1 if nodes == 1 else filled), chosen.gpus
-    if not on_a_node:
-        raise InputError(Problem("script", "does not show how many GPUs it uses.", "give --gpus."))
-    return nodes, nodes * on_a_node
-
-
-def _gpus_on_a_node(script: Script, header: str, asked_nodes: int) -> int | None:
-    key = COLUMN_KEYS["gpu_count"][0]
-    if own := _count(script, key):
-        return own
-    if request := _gpu_request(header):
-        is_of_job = request == _option(header, "--gpus|-G", _GPUS_VALUE)
-        return int(request[1]) // (asked_nodes if is_of_job else 1)
-    return None if _may_set(script, key) else _VERLS_GPUS
-
-
-def _count(script: Script, key: str) -> int | None:
-    text = script.text(key) or ""
-    return int(text) if re.fullmatch(r"[1-9]\d{0,3}", text) else None
-
-
-def _may_set(script: Script, key: str) -> bool:
-    return bool(script.unread) or any(key in word for word in script.launch.arguments)
-
-
-def _device(chosen: Resources, header: str) -> dict[str, Any]:
+def _device(chosen: Resources, header: Header) -> dict[str, Any]:
     name, capacity = chosen.accelerator, chosen.capacity_mib
     keys: dict[str, Any] = {"accelerator": name}
-    named = name or next(iter(_gpu_request(header)), "")
+    named = name or _named_gpu(header) or ""
     is_amd = (chosen.device or vendor_of(named)) == "amd"
     if is_amd and not (named or capacity):
         raise InputError(Problem("--accelerator", "is missing.", "name the AMD GPU, as MI300X."))
@@ -187,29 +142,24 @@ def _device(chosen: Resources, header: str) -> dict[str, Any]:
     return keys | {"device_capacity_mib": capacity, "memory_margin_limit_mib": limit}
 
 
-def _host(chosen: Resources, header: str, gpus: int) -> dict[str, int | None]:
-    def count(names: str) -> int:
-        return int(next(iter(_option(header, names, r"(\d{1,6})")), 0))
-
-    def size_mib(names: str) -> int:
-        number, unit = _option(header, names, r"(\d{1,12})([KMGTkmgt]?)[Bb]?") or ("0", "")
-        return math.ceil(int(number) * _MIB_PER_UNIT[unit.upper()])
+def _host(chosen: Resources, header: Header, gpus: int) -> dict[str, int | None]:
+    def size_mib(name: str) -> int:
+        size = re.fullmatch(r"(\d{1,12})([KMGT]?)B?", header.options.get(name, "").upper())
+        return math.ceil(int(size[1]) * _MIB_PER_UNIT[size[2]]) if size else 0
 
     on_gpus = chosen.device != "host"
-    cpus = chosen.cpus or count("--cpus-per-task|-c") or gpus * count("--cpus-per-gpu")
+    cpus = chosen.cpus or header.count("cpus-per-task") or gpus * header.count("cpus-per-gpu")
     cpus = cpus or (gpus * templates.CPUS_PER_GPU if on_gpus else 1)
-    asked = (
-        size_mib("--mem") or gpus * size_mib("--mem-per-gpu") or cpus * size_mib("--mem-per-cpu")
-    )
+    asked = size_mib("mem") or gpus * size_mib("mem-per-gpu") or cpus * size_mib("mem-per-cpu")
     usual = gpus * templates.HOST_MIB_PER_GPU if on_gpus else None
     return {"cpus_per_task": cpus, "host_memory_mib": chosen.host_memory_mib or asked or usual}
 
 
-def _payload_seconds(header: str) -> int:
+def _payload_seconds(header: Header) -> int:
     """The default, or less if the script's own job is shorter."""
-    parts = _option(header, "--time|-t", r"(\d{1,6})(?::(\d\d?))?(?::(\d\d?))?")
+    parts = re.fullmatch(r"(\d{1,6})(?::(\d\d?))?(?::(\d\d?))?", header.options.get("time", ""))
     if not parts:  # with days, it is longer than the default
         return _PAYLOAD_SECONDS
-    minutes = int(parts[0]) * 60 + int(parts[1]) if parts[2] else int(parts[0])
+    minutes = int(parts[1]) * 60 + int(parts[2]) if parts[3] else int(parts[1])
     seconds = (minutes - templates.MINUTES_AROUND_RUNS) * 60
     return seconds if 0 < seconds < _PAYLOAD_SECONDS else _PAYLOAD_SECONDS

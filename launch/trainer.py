@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..protocols.configuration import Configuration
 from ..protocols.errors import Problem
 from ..protocols.planning.plan import Plan
+from ..results.store.records import FoundInput
 from ..slurm.site import Site
 from .linked_folders import folders_to_bind
 
@@ -69,6 +70,15 @@ class SlowCheck(NamedTuple):
     needs_inputs: bool = False
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """What a trainer found of the things that its runs load."""
+
+    problems: list[Problem] = field(default_factory=list)  # what is missing
+    unseen: list[str] = field(default_factory=list)  # why some cannot be judged on this machine
+    found: dict[str, FoundInput] = field(default_factory=dict)  # by a name such as `verl`
+
+
 class Trainer(ABC):
     """Only `invocation` is required. The other methods feed `plan`, `freeze` and `doctor`."""
 
@@ -119,6 +129,10 @@ class Trainer(ABC):
     def missing_inputs(self) -> list[Problem]:
         """Data, model and programs that are not there. Only looks at files."""
         return []
+
+    def look_at_inputs(self, in_allocation: bool) -> Inputs:
+        """Find the inputs that only the trainer's own environment can name. May take seconds."""
+        return Inputs()
 
     def probe(self) -> dict[str, str]:
         """Package versions where the trainer runs. Raises InputError if it cannot run there.

@@ -15,7 +15,7 @@ from ..results.store.history import History
 from ..results.store.records import ALLOCATIONS, SUBMISSIONS, Submission, claim_record
 from ..slurm.cli_calls import cluster_settings, default_cluster
 from ..slurm.job_environment import environment_before_setup, own_placement, own_script
-from ..slurm.request import Options, allocation_request
+from ..slurm.request import Options, plan_request
 from ..slurm.script import SUBMISSION_OPTION
 from ..slurm.site import Site
 from ..slurm.squeue import own_job_id
@@ -113,4 +113,4 @@ def _next_request(
         changes["clusters"] = own["cluster"]
     kills_step = not in_script and cluster_settings(own["cluster"]).kills_step_on_oom
     here = site.model_copy(update={"cluster": None})  # the file may have changed since
-    return allocation_request(campaign.plan.protocol, here, kills_step) | changes, changes
+    return plan_request(campaign.plan, here, kills_step) | changes, changes

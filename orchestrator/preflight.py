@@ -18,7 +18,8 @@ from ..protocols.planning.seals import (
 )
 from ..results.store.campaign import default_folder, folder_problems
 from ..slurm.cli_calls import cluster_settings
-from ..slurm.request import Options, allocation_request, path_problems
+from ..slurm.placement import script_header, unused_line_notes
+from ..slurm.request import Options, path_problems, plan_request
 from ..slurm.sinfo import waits_for_nodes
 from ..slurm.site import Site, with_default_cluster
 from ..slurm.trial import array_size_under, is_submit_limit, job_limit, refusal
@@ -73,6 +74,11 @@ def frozen_notes(plan: Plan, site: Site) -> list[str]:
     return notes
 
 
+def script_warnings(plan: Plan, site: Site) -> list[str]:
+    """What a dry run says of a script, from reading it alone."""
+    return unused_line_notes(plan, site)
+
+
 def try_request(plan: Plan, site: Site) -> tuple[list[Problem], bool]:
     """What is wrong with the request of one job, and whether it must wait for nodes to return."""
     problems = list(slurm_time_problems(plan))
@@ -80,14 +86,17 @@ def try_request(plan: Plan, site: Site) -> tuple[list[Problem], bool]:
     if absent := [name for name in programs if not shutil.which(name)]:
         fix = "run this on a login node, load the slurm module, or use --executor local."
         return [*problems, Problem(absent[0], "is not on the PATH.", fix)], False
-    request = allocation_request(plan.protocol, site)
+    request = plan_request(plan, site)
     said = refusal(request)
     waits = waits_for_nodes(request, said)
     # Jobs of this very campaign may fill the limit, so that is judged when there is more to submit.
     if said and not waits and not is_submit_limit(said):
-        keys = "cluster, partition, account, qos, gpu_request or memory_request"
-        where = f" to partition {site.partition}" if site.partition else ""
-        fix = f"correct {keys} in the site file; see `sinfo`."
+        keys = (
+            "cluster, partition, account, qos, constraint, gpu_type, gpu_request or memory_request"
+        )
+        where = f" to partition {request['partition']}" if "partition" in request else ""
+        wins = ", which wins over the script's #SBATCH lines" if script_header(plan).options else ""
+        fix = f"correct {keys} in the site file{wins}; see `sinfo`."
         problems.append(Problem("sbatch", f"refuses the request{where}: {said}", fix))
     return problems, waits
 
@@ -100,12 +109,12 @@ def script_request(plan: Plan, site: Site) -> tuple[Options, int, list[str]]:
     settings, stated = cluster_settings(asked.cluster), site.max_submitted_jobs
     size, jobs = site.max_array_size or settings.max_array_size, plan.most_allocations
     # The script may be submitted much later, so a stated limit counts for more than today's room.
-    request = allocation_request(plan.protocol, asked)
+    request = plan_request(plan, asked)
     limit = stated or job_limit(request, jobs, settings.max_array_size, None)
     notes = [submit_limit_note(limit)] if limit is not None and not stated else []
     if limit is not None and limit < jobs:
         size = min(size, max(1, array_size_under(limit)))
-    return allocation_request(plan.protocol, site, settings.kills_step_on_oom), size, notes
+    return plan_request(plan, site, settings.kills_step_on_oom), size, notes
 
 
 def no_room_problem(room: int) -> Problem:

@@ -1,15 +1,41 @@
 """The resource request of one allocation, the same for submitit and for the sbatch script."""
 
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..protocols import timing
 from ..protocols.errors import Problem
+from ..protocols.planning.plan import Plan
+from ..protocols.sbatch_header import Header
 from ..protocols.schema import Protocol
+from .placement import PLACEMENT_OPTIONS, with_script_placement
 from .site import Site
 
 Options = dict[str, str | bool]  # by sbatch's long name; True for one that takes no value
+
+
+def plan_request(plan: Plan, site: Site, kills_step_on_oom: bool = False) -> Options:
+    """What each of the plan's jobs asks for, with what its script's #SBATCH lines add."""
+    return allocation_request(plan.protocol, with_script_placement(plan, site), kills_step_on_oom)
+
+
+def slurm_choices(plan: Plan, site: Site) -> dict[str, str | None]:
+    """The partition, account, QOS, constraint and GPU type that a job would be given."""
+    header = Header({name: str(value) for name, value in plan_request(plan, site).items()})
+    return {
+        name: header.options.get(name) or os.environ.get(f"SBATCH_{name.upper()}") or None
+        for name in PLACEMENT_OPTIONS
+    } | {"gpu_type": header.gpus.gpu_type if header.gpus else None}
+
+
+def slurm_line(plan: Plan, site: Site) -> str:
+    """`slurm_choices` as a sentence. Empty if the cluster's defaults apply throughout."""
+    names = {"qos": "QOS", "gpu_type": "GPU type"}
+    choices = slurm_choices(plan, site).items()
+    chosen = ", ".join(f"{names.get(name, name)} {value}" for name, value in choices if value)
+    return f"On Slurm it asks for {chosen}." if chosen else ""
 
 
 def allocation_request(protocol: Protocol, site: Site, kills_step_on_oom: bool = False) -> Options:

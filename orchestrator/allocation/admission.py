@@ -11,7 +11,7 @@ from ...results.store.files import numbered
 from ...results.store.history import History
 from ...results.store.records import SUBMISSIONS, Allocation, Submission
 from ...slurm.job_environment import number_in, overriding_variables, own_cluster
-from ...slurm.request import allocation_request
+from ...slurm.request import plan_request
 from ...slurm.script import CHAIN_PREFIX
 from ...slurm.site import Site
 from ...slurm.squeue import job_times, own_job_id
@@ -42,7 +42,7 @@ def register_script_submission(campaign: Campaign, site: Site) -> int | None:
         return None
     # A requeue gives a job a new time, so that it no longer tells when its array came.
     timed = first_job_id == array_id and not number_in("SLURM_RESTART_COUNT")
-    overriding = overriding_variables(allocation_request(campaign.plan.protocol, site))
+    overriding = overriding_variables(plan_request(campaign.plan, site))
     # A user who picks tasks with `sbatch --array` wants only those.
     size = number_in("RLVRAM_ARRAY_SIZE")
     whole = number_in("SLURM_ARRAY_TASK_COUNT") == size == number_in("SLURM_ARRAY_TASK_MAX") + 1

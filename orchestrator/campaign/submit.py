@@ -19,7 +19,7 @@ from ...results.store.liveness import identify
 from ...results.store.lookups import make_folder
 from ...results.store.records import LOGS, SUBMISSIONS, Submission, SubmittedJobs
 from ...slurm.cli_calls import SlurmError, cluster_settings, same_cluster
-from ...slurm.request import Options, allocation_request
+from ...slurm.request import Options, plan_request
 from ...slurm.sacct import save_accounting
 from ...slurm.site import Site, load_site, site_path, with_default_cluster
 from ...slurm.squeue import cancel_arrays
@@ -86,7 +86,7 @@ def _share_into_arrays(
     The size is 0 if the `queued` jobs that the campaign has already leave no room.
     """
     settings = cluster_settings(site.cluster)
-    request = allocation_request(campaign.plan.protocol, site, settings.kills_step_on_oom)
+    request = plan_request(campaign.plan, site, settings.kills_step_on_oom)
     size = site.max_array_size or settings.max_array_size
     stated = site.max_submitted_jobs - queued if site.max_submitted_jobs else None
     limit = job_limit(request, len(submission["claims"]), settings.max_array_size, stated)

@@ -17,7 +17,7 @@ from ...protocols.planning.load import load_plan
 from ...protocols.planning.plan import Plan
 from ...results.store.campaign import folder_problems
 from ...slurm.cli_calls import SlurmError, cluster_settings, slurm
-from ...slurm.request import allocation_request, path_problems
+from ...slurm.request import path_problems, plan_request, slurm_line
 from ...slurm.site import Site, with_default_cluster
 from ...slurm.site_setup import adopt_setup
 from ...slurm.trial import array_size_under, job_limit
@@ -132,7 +132,7 @@ def _slurm_checks(plan: Plan, site: Site) -> Iterator[Check]:
         detail = "the nodes that suit the request are drained, down or reserved, so jobs will wait"
         yield Check("sbatch", "warning", detail)
     else:
-        yield Check("sbatch", "ok", "accepts the request")
+        yield Check("sbatch", "ok", f"accepts the request. {slurm_line(plan, site)}".rstrip(". "))
     yield _submit_limit_check(plan, site)
     try:
         slurm("sacct", "--noheader", "--allocations", "--starttime=now", cluster=site.cluster)
@@ -146,7 +146,7 @@ def _slurm_checks(plan: Plan, site: Site) -> Iterator[Check]:
 def _submit_limit_check(plan: Plan, site: Site) -> Check:
     jobs, stated = plan.most_allocations, site.max_submitted_jobs
     size = cluster_settings(site.cluster).max_array_size
-    limit = job_limit(allocation_request(plan.protocol, site), jobs, size, stated)
+    limit = job_limit(plan_request(plan, site), jobs, size, stated)
     if limit is None:
         return Check("submit limit", "ok", f"allows an array of {min(jobs, size)}")
     if limit == stated:

@@ -66,6 +66,10 @@ def draft_search(request: FitRequest, site: Site) -> Plan:
     return replace(plan, warnings=[*plan.warnings, *notes])
 
 
+def checked_search(draft: Plan, request: FitRequest, site: Site, out: Path | None) -> Plan:
+    return replace(draft, warnings=[])
+
+
 def frozen_search(draft: Plan, site: Site) -> Plan:
     """The same request finds its protocol again, and so goes on with the same campaign."""
     if draft.path.exists():

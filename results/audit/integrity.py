@@ -17,7 +17,7 @@ from ..store.records import ALLOCATIONS, STOPS, SUBMISSIONS, claim_folder, claim
 from ..store.two_part import SECOND_PARTS, second_part, stand_in, was_removed
 from .costs import AllocationCost, least_gpu_seconds
 
-_SERIES = (SUBMISSIONS, ALLOCATIONS, STOPS, records.ACCOUNTING, records.CHOICES)
+_SERIES = (SUBMISSIONS, ALLOCATIONS, STOPS, records.ACCOUNTING, records.CHOICES, records.INPUTS)
 _FOLDERS = (records.CLAIMS, records.LOGS, records.WORK, *_SERIES)
 TOP_LEVEL_RECORDS = (HEADER, PLAN, CONFIGURATIONS, *_FOLDERS)
 

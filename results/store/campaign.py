@@ -12,6 +12,7 @@ from typing import Any
 from ...protocols.configuration import Configuration
 from ...protocols.errors import InputError, Problem, refuse
 from ...protocols.hashing import sha256_of_bytes
+from ...protocols.kept_secrets import concealed, revealed
 from ...protocols.planning.format_1 import stated
 from ...protocols.planning.load import parse_protocol
 from ...protocols.planning.plan import Claim, Plan, PlannedRun
@@ -58,12 +59,14 @@ class Campaign:
     def plan(self) -> Plan:
         """The plan as it was stored, whatever has become of the protocol's own files."""
         content, rows, stored = self._definition
+        origin = Path(self.header["protocol_origin"])
+        protocol = parse_protocol(content, self.folder / self.header["protocol_file"])
         return Plan(
             name=self.header["name"],
-            path=Path(self.header["protocol_origin"]),
+            path=origin,
             content=content,
             protocol_sha256=self.header["protocol_sha256"],
-            protocol=parse_protocol(content, self.folder / self.header["protocol_file"]),
+            protocol=revealed(protocol, origin.parent),
             configurations={
                 r["configuration_id"]: Configuration.model_construct(**r) for r in rows
             },
@@ -150,7 +153,7 @@ def folder_problems(folder: Path, plan: Plan, rehearsal: bool) -> list[Problem]:
 def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
     """Create the campaign or join it. Any number of tasks may race here."""
     refuse(folder_problems(folder, plan, rehearsal))
-    protocol_file = "protocol.json" if plan.path.suffix.lower() == ".json" else "protocol.yaml"
+    protocol_file, protocol_copy = _protocol_copy(plan)
     configurations = _one_per_line([stated(row) for row in plan.configurations.values()]).encode()
     stored_plan = _plan_text(plan).encode()
     Store(folder).create(
@@ -163,15 +166,17 @@ def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
             protocol_file=protocol_file,
             protocol_origin=str(plan.path),
             protocol_sha256=plan.protocol_sha256,
+            protocol_copy_sha256=sha256_of_bytes(protocol_copy),
             configurations_sha256=sha256_of_bytes(configurations),
             plan_sha256=sha256_of_bytes(stored_plan),
             default_max_gap_ms=DEFAULT_MAX_GAP_MS,
+            skips_commands=True,
             rlvram_version=version("rlvram"),
             created_at=time.time(),
         ),
     )
     campaign = open_campaign(folder)
-    contents = plan.content, configurations, stored_plan
+    contents = protocol_copy, configurations, stored_plan
     for (name, digest), content in zip(_defining_files(campaign.header), contents, strict=True):
         if sha256_of_bytes(content) == digest and not exists(folder / name):
             create_file(folder / name, content)
@@ -179,9 +184,18 @@ def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
     return campaign
 
 
+def _protocol_copy(plan: Plan) -> tuple[str, bytes]:
+    """Its name and content: the protocol byte for byte, unless that spells out a secret."""
+    protocol = parse_protocol(plan.content, plan.path)
+    written = protocol.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    if (document := concealed(written, plan.path.parent)) != written:
+        return "protocol.json", f"{json.dumps(document, indent=2)}\n".encode()
+    return "protocol.json" if plan.path.suffix.lower() == ".json" else "protocol.yaml", plan.content
+
+
 def _defining_files(header: Header) -> list[tuple[str, str]]:
     return [
-        (header["protocol_file"], header["protocol_sha256"]),
+        (header["protocol_file"], header.get("protocol_copy_sha256", header["protocol_sha256"])),
         (CONFIGURATIONS, header["configurations_sha256"]),
         (PLAN, header["plan_sha256"]),
     ]

@@ -20,6 +20,7 @@ MEASURED_RUN = "run"  # the run's folder inside the folder of a `measure`
 # In the campaign's folder.
 SUBMISSIONS, ALLOCATIONS, STOPS, ACCOUNTING = "submissions", "allocations", "stops", "accounting"
 CLAIMS, LOGS, WORK, CHOICES = "claims", "logs", "work", "choices"
+INPUTS = "inputs"
 
 
 def claim_folder(index: int) -> str:
@@ -51,6 +52,8 @@ class ProcessId(TypedDict):
 
 class _LaterHeaderKeys(TypedDict, total=False):
     default_max_gap_ms: int  # for a protocol that states none
+    protocol_copy_sha256: str  # of the campaign's copy, in which placeholders stand for secrets
+    skips_commands: bool  # without it, each run of a `script` ran all of the script
 
 
 class Header(_LaterHeaderKeys):
@@ -138,6 +141,20 @@ class Choice(TypedDict):
     seed: int
     purpose: str  # baseline, screen or confirm
     previous: dict[str, Any] | None  # what had come of the choice before it
+
+
+class FoundInput(TypedDict):
+    """Something that a script's runs load: verl, a model, data, code or a config."""
+
+    kind: str
+    paths: list[str]  # as the launch names them, so a link is followed anew at each look
+    fingerprint: str  # of their content; empty once an allowed command was seen to rewrite them
+
+
+class InputsSeen(TypedDict):
+    """What an allocation of a search learnt about its inputs, beyond the records before it."""
+
+    found: dict[str, FoundInput]
 
 
 class RunLimits(TypedDict):
