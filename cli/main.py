@@ -9,6 +9,7 @@ from typing import Any, cast
 import click
 
 from ..protocols.errors import InputError, Problem
+from ..protocols.secrets import hidden, remember
 from .options import JSON_REQUESTED
 from .output import print_json, print_problems
 
@@ -54,6 +55,7 @@ class Commands(click.Group):
             problems = error.problems
         except click.UsageError as error:
             if not ctx.meta.get(JSON_REQUESTED):
+                error.message = hidden(error.message)
                 raise
             problems = [Problem("arguments", error.format_message(), "see --help.")]
         except BrokenPipeError:
@@ -84,4 +86,5 @@ def rlvram() -> None:
 
 def main() -> None:
     gc.set_threshold(100_000)  # large plans and campaigns are many objects, with no cycles
+    remember(sys.argv[1:])
     rlvram(prog_name="rlvram")

@@ -1,4 +1,4 @@
-"""Printing. Users' text is never markup, and logs and pipes get plain lines."""
+"""Printing. Users' text is never markup, secrets are hidden, and logs and pipes get plain lines."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..protocols.errors import Problem
+from ..protocols.secrets import hidden, hidden_data
 from ..protocols.vocabulary import Label
 
 if TYPE_CHECKING:
@@ -62,12 +63,18 @@ def say(text: str = "", *, stderr: bool = False, style: str | None = None) -> No
 def wrapped(text: str, indent: int = 0, width: int = 80) -> str:
     """Prose in lines, all but the first indented."""
     return textwrap.fill(
-        text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+        hidden(text),
+        width,
+        subsequent_indent=" " * indent,
+        break_long_words=False,
+        break_on_hyphens=False,
     )
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, allow_nan=False, indent=2 if sys.stdout.isatty() else None))
+    click.echo(
+        json.dumps(hidden_data(value), allow_nan=False, indent=2 if sys.stdout.isatty() else None)
+    )
 
 
 def print_table(rows: Iterable[Mapping[str, str | float | None]]) -> None:
@@ -94,8 +101,8 @@ def print_problems(problems: Sequence[Problem]) -> None:
         say(f"error: {problem.place}: {problem.cause}", stderr=True, style="red")
         if problem.fix:
             say(f"  fix: {problem.fix}", stderr=True)
-    if (hidden := len(problems) - MAX_PROBLEMS_SHOWN) > 0:
-        say(f"... and {hidden:,} more; --json lists them all.", stderr=True)
+    if (left_out := len(problems) - MAX_PROBLEMS_SHOWN) > 0:
+        say(f"... and {left_out:,} more; --json lists them all.", stderr=True)
 
 
 def print_warnings(warnings: Iterable[str]) -> None:
@@ -112,5 +119,5 @@ def can_draw_blocks() -> bool:
 
 
 def _printable(text: str, encoding: str | None) -> str:
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", hidden(text))
     return text.encode(encoding or "utf-8", "replace").decode(encoding or "utf-8")

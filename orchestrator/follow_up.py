@@ -11,6 +11,7 @@ from typing import Any
 from ..protocols.configuration import Configuration
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.hashing import PinnedFile, still_holds
+from ..protocols.kept_secrets import concealed
 from ..protocols.planning.format_1 import stated
 from ..protocols.planning.load import plan_from_content
 from ..protocols.planning.pins import OWN_PREFIX, pinned_code_path
@@ -63,7 +64,8 @@ def write_follow_up(folder: Path, out: Path) -> FollowUp:
     document = _inherited(source, out, notes) | _runs(parent, slots)
     document |= _pins(source, out.parent, notes)
     rows = plan_from_content(encoded(document), out).configurations
-    plan = plan_from_content(encoded(document | _seals(parent.campaign, rows)), out)
+    document = concealed(document | _seals(parent.campaign, rows), out.parent)
+    plan = plan_from_content(encoded(document), out)
     if not create_file(out, plan.content):
         raise InputError(exists)
     return FollowUp(parent, slots, replace(plan, warnings=notes + plan.warnings))

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...results.logs.scanner import WENT_ON, LogScanner
+from ...results.store.files import PRIVATE
 from .progress import Progress, output_sizes
 
 HEAD_BYTES = 32 * 2**20
@@ -24,6 +25,7 @@ class LogCapture:
     """
 
     def __init__(self, path: Path, echo: bool, on_fatal: Callable[[], object]) -> None:
+        path.touch(PRIVATE)  # a trainer may print any secret
         self._file = path.open("ab", buffering=0)
         self._folder = path.parent
         self._at_error: Progress | None = None  # until the run is seen to have survived it

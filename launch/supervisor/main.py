@@ -20,6 +20,7 @@ from ...monitors.devices.base import SourceSpec
 from ...monitors.devices.host import memory_kills
 from ...monitors.sampling.main import CANNOT_WRITE, SamplerJob
 from ...protocols.hashing import PinnedFile, was_written
+from ...protocols.secrets import remember_values
 from ...protocols.timing import TERM_GRACE_SECONDS
 from ...results.store.files import Store, disk_reserve, hash_run_files
 from ...results.store.records import EVENTS, EXIT, LOG, Exit, Launch
@@ -27,6 +28,7 @@ from .descendants import Descendants
 from .hang_watch import HangWatch
 from .log_capture import LogCapture
 from .sampler_client import SamplerProcess
+from .secret_removal import remove_secrets
 
 INTERRUPTS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _CANNOT_EXECUTE = 127
@@ -42,6 +44,7 @@ class SupervisorJob(TypedDict):
     head_run: str | None  # likewise the head's, on another node
     launch: Launch
     environment: dict[str, str]
+    secrets: list[str]  # those that the starting process knows
     source: SourceSpec
     spare_uuids: list[str]
     idle_mib: float
@@ -189,7 +192,9 @@ class Supervisor:
         )
 
     def _sealed_files(self) -> dict[str, str]:
-        """Hash the evidence, and sync it so that the record never outlives it."""
+        """Clean and hash the evidence, and sync it so that the record never outlives it."""
+        remember_values(self._job["secrets"])
+        remove_secrets(self._folder)
         files = hash_run_files(self._folder)
         for name in files:
             with suppress(OSError), (self._folder / name).open("rb") as file:

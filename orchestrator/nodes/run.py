@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 from ...launch.supervisor.client import Interrupts, Supervision, supervise
 from ...launch.supervisor.descendants import Descendants
 from ...launch.supervisor.main import SupervisorJob
+from ...launch.supervisor.secret_removal import remember_scripts
 from ...launch.trainer import Invocation
 from ...monitors.devices.base import Device, SourceSpec
 from ...monitors.idle import IdleCheck
 from ...monitors.trace.format import OBSERVATIONS_FILE, Finding
 from ...protocols.hashing import PinnedFile
+from ...protocols.secrets import known_secrets, remember
 from ...protocols.vendors import DEFAULT_IDLE_MIB
 from ...results.run.events import json_lines
 from ...results.store.files import Store
@@ -54,6 +56,8 @@ class Run:
     def execute(
         self, interrupts: Interrupts, descendants: Descendants | None, echo_to: int | None = None
     ) -> Supervision:
+        remember(self.environment, self.invocation.argv)
+        remember_scripts(self.invocation.argv, self.invocation.cwd)
         launch = Launch(
             configuration_id=self.configuration_id,
             seed=self.seed,
@@ -81,6 +85,7 @@ class Run:
             head_run=self.head_folder,
             launch=launch,
             environment=self.environment,
+            secrets=known_secrets(),
             source=self.source,
             spare_uuids=self.spare_uuids,
             idle_mib=self.idle_mib,

@@ -10,6 +10,7 @@ from ..configuration import Configuration
 from ..counts import counted
 from ..errors import InputError, Problem, nearest, refuse
 from ..hashing import sha256_of_bytes
+from ..kept_secrets import revealed
 from ..reading.documents import MAX_DEPTH, parse_document
 from ..reading.encoding import expand_home, read_bytes
 from ..reading.validation import validate
@@ -45,7 +46,7 @@ def load_plan(protocol: str | Path) -> Plan:
 
 def plan_from_content(content: bytes, path: Path) -> Plan:
     """The plan of a protocol that is, or will be, stored at `path`."""
-    protocol = parse_protocol(content, path)
+    protocol = revealed(parse_protocol(content, path), path.parent)
     refuse(_allocation_problems(protocol))
     warnings: list[str] = []
     rows = _apply_device(protocol, _configurations(protocol, path), warnings)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..errors import Problem
 from ..hashing import PinnedFile, still_holds
+from ..kept_secrets import missing_secrets
 from .plan import Plan
 from .seals import configurations_sha256
 
@@ -58,6 +59,7 @@ class Pins:
     def problems(self) -> Iterator[Problem]:
         yield from self.file_problems()
         plan, protocol = self._plan, self._plan.protocol
+        yield from missing_secrets(protocol, plan.path)
         pinned = protocol.configurations_sha256
         if pinned and pinned != configurations_sha256(plan.configurations):
             table = protocol.configurations

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from ...protocols.configuration import Configuration
 from ...protocols.schema import Protocol
+from ...protocols.secrets import hidden_words
 from ...protocols.verl.launched import as_launched, overridden_columns
 from ...protocols.verl.overrides import Overrides
 from ...protocols.vocabulary import Label
@@ -81,8 +82,8 @@ def configuration_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
             "used_in_transfer_tasks": 0,
             "trainer": plan.protocol.trainer_name,
             "model_revision": plan.protocol.model_revision,
-            "verl_overrides": json.dumps(overrides) if overrides else None,
-            "script": json.dumps(script) if script else None,
+            "verl_overrides": json.dumps(hidden_words(overrides)) if overrides else None,
+            "script": json.dumps(hidden_words(script)) if script else None,
             "protocol_sha256": plan.protocol_sha256,
             "follows_protocol_sha256": plan.protocol.follows_protocol_sha256,
         }

@@ -8,6 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from ...protocols.errors import refuse
+from ...protocols.secrets import hidden_data
 from ..audit.audited_folder import AuditedFolder, peak_stage
 from ..audit.costs import AllocationCost
 from ..audit.output_files import destination_problems, file_problems, replacing
@@ -66,7 +67,9 @@ def _write(path: Path, columns: Sequence[str], rows: Iterable[Row], marks: Row) 
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(map(cell, columns))
         for row in rows:
-            writer.writerow(cell(marks.get(name, row.get(name))) for name in columns)
+            writer.writerow(
+                cell(hidden_data(marks.get(name, row.get(name)), name)) for name in columns
+            )
             count += 1
     return count
 

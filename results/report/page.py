@@ -10,6 +10,7 @@ import jinja2
 from ...protocols.counts import counted
 from ...protocols.errors import Problem, refuse
 from ...protocols.schema import PROSE_KEYS
+from ...protocols.secrets import hidden
 from ..audit.audited_folder import AuditedFolder, has_evidence, peak_stage, seen_peak_mib
 from ..audit.output_files import destination_problems, file_problems, replacing
 from ..audit.slots import Slot
@@ -164,10 +165,16 @@ def _speed_headings(slots: list[Slot]) -> list[str]:
     return [*tokens, "#step, s"] if any(slot.step_seconds for slot in slots) else []
 
 
+def _without_secrets(value: object) -> object:
+    """Markup is a figure, or a part of the page whose own texts have passed here."""
+    return hidden(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
+
+
 def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
+        finalize=_without_secrets,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

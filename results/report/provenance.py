@@ -7,6 +7,7 @@ from importlib.metadata import version
 from itertools import chain
 
 from ...protocols.counts import counted
+from ...protocols.secrets import hidden_words
 from ..audit.audited_folder import AuditedFolder
 from ..audit.summary import Summary
 from ..store.records import Launch
@@ -38,8 +39,8 @@ def _protocol_facts(summary: Summary) -> dict[str, str]:
         "protocol_sha256": header["protocol_sha256"],
         **{key: getattr(protocol, key) for key in _PROTOCOL_KEYS},
         "trainer": ("a stand-in for " if summary.rehearsal else "") + protocol.trainer_name,
-        "script": shlex.join(protocol.script or ()),
-        "verl_overrides": shlex.join(protocol.verl_overrides),
+        "script": shlex.join(hidden_words(protocol.script or ())),
+        "verl_overrides": shlex.join(hidden_words(protocol.verl_overrides)),
         "evaluation_seeds": ", ".join(map(str, protocol.evaluation_seeds)),
         **{f"sha256 of {name}": digest for name, digest in protocol.data_sha256.items()},
         "campaign": f"{header['campaign_id']}, begun {utc(header['created_at'])}",
@@ -68,5 +69,7 @@ def _launch_facts(runs: list[list[Launch]], on_host: bool) -> dict[str, str]:
         "launched": f"{counted(len(launches), 'run')}, {' to '.join(times)}",
         "sampled": f"{'host memory' if on_host else gpus}, every {intervals} ms",
         "versions": ", ".join(software),
-        "first command" if len(launches) > 1 else "command": shlex.join(first["command"]),
+        "first command" if len(launches) > 1 else "command": shlex.join(
+            hidden_words(first["command"])
+        ),
     }

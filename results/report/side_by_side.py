@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ...protocols.configuration import Configuration
 from ...protocols.planning.plan import Plan
+from ...protocols.secrets import hidden_words
 from ..audit.audited_folder import AuditedFolder
 from ..audit.slots import LabelledConfiguration
 from ..export.configurations import as_run
@@ -62,8 +63,10 @@ def conditions(audited: AuditedFolder) -> dict[str, str]:
         protocol = audited.summary.plan.protocol
         command = None if isinstance(protocol.trainer, str) else protocol.trainer.command
         stated = {
-            "trainer": shlex.join(protocol.script or command or [protocol.trainer_name]),
-            "verl_overrides": shlex.join(protocol.verl_overrides),
+            "trainer": shlex.join(
+                hidden_words(protocol.script or command or [protocol.trainer_name])
+            ),
+            "verl_overrides": shlex.join(hidden_words(protocol.verl_overrides)),
             "model_revision": protocol.model_revision,
             "accelerator": protocol.accelerator,
             "allocation_nodes": str(audited.node_count) if audited.node_count > 1 else None,

@@ -11,6 +11,7 @@ from ...monitors.idle import IdleCheck
 from ...monitors.trace.format import OBSERVATIONS_FILE, TRACE_FILE, Finding
 from ...monitors.trace.read import Trace, largest
 from ...monitors.trace.stream import last_sample_seconds, read_trace
+from ...protocols.secrets import remember
 from ...protocols.vocabulary import Reason
 from ..store.files import Store
 from ..store.records import EXIT, IDLE_AFTER, LAUNCH, Exit, Launch, node_folder
@@ -123,6 +124,7 @@ def _read_node(
     launch, ended = store.read(f"{run}/{LAUNCH}"), store.read(f"{run}/{EXIT}")
     if launch is None or (ended is None and not unfinished):
         return None
+    remember(launch["command"])  # an earlier release stored its secrets, and the log may quote them
     folder, device_count = store.root / run, len(launch["devices"])
     if ended is None:
         sampled_seconds = last_sample_seconds(folder / TRACE_FILE, device_count)

@@ -11,10 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from ...protocols.hashing import sha256_of_bytes, sha256_of_file
+from ...protocols.secrets import hidden_data
 from . import lookups
 from .records import EXIT, IDLE_AFTER, RESULT
 
 DRAFT_PREFIX = ".draft-"
+PRIVATE = 0o600
+# The keys under which a record quotes a command, a log or an error.
+_QUOTING_KEYS = ("command", "variables", "detail", "error", "reason", "diagnosis", "notes")
 # Left by interrupted writes, by NFS, and by file browsers on a laptop.
 _LITTER = (DRAFT_PREFIX, ".nfs", ".DS_Store", "._", "Thumbs.db", "desktop.ini")
 
@@ -35,6 +39,8 @@ class Store:
 
     def create(self, name: str, record: Mapping[str, Any]) -> bool:
         """Write a record unless it exists. Of any number of racing callers, one gets True."""
+        quotes = {key: record[key] for key in _QUOTING_KEYS if key in record}
+        record = {**record, **hidden_data(quotes)}
         rest = json.dumps(record, indent=1).encode().removeprefix(b"{\n") + b"\n"
         return create_file(self.root / name, self._first_line(name, rest) + b"\n" + rest)
 
@@ -120,6 +126,17 @@ def create_file(path: Path, content: bytes) -> bool:
         draft.unlink(missing_ok=True)
     _sync_folder(path.parent)
     return True
+
+
+def replace_file(path: Path, content: bytes, mode: int) -> None:
+    """Give a file new content, whole or not at all."""
+    draft = path.with_name(DRAFT_PREFIX + os.urandom(8).hex())
+    try:
+        draft.touch(mode)
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def is_litter(name: str) -> bool:

@@ -1,0 +1,80 @@
+"""Take secrets out of what a run wrote, before its evidence is sealed.
+
+No rule finds every secret in a log. So these files also stay readable by their owner alone.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from ...protocols.secrets import HIDDEN, hidden_data, known_secrets, remember
+from ...results.store.files import PRIVATE, replace_file
+from ...results.store.records import LOG, SETTINGS
+
+_MAX_SCRIPTS, _MAX_SCRIPT_BYTES = 20, 2**18
+_SOURCED = re.compile(r"""(?:^|[\s;])(?:source|\.|bash|sh) +([^\n;|&<>]+)""")
+_FOLDER_VARIABLE = re.compile(r"""^.*(?:\)|\}|\$\w+)"?/""")
+_TRACED_ASSIGNMENT = re.compile(rb"\n\++ (?:export )?([A-Z_0-9]{1,100}=[^\n]{1,2000})")  # set -x
+
+
+def remember_scripts(words: Iterable[str], cwd: Path) -> None:
+    """Learn the secrets in the shell scripts among these words, and in those that they name."""
+    paths = [cwd / word for word in words if len(word) < 1000]
+    scripts: list[Path] = []
+    for path in paths:
+        with suppress(OSError, ValueError):
+            if len(scripts) < _MAX_SCRIPTS and path not in scripts and _may_be_script(path):
+                scripts.append(path)
+                text = path.read_text(errors="replace")
+                remember(text)
+                for rest in _SOURCED.findall(text):
+                    name = os.path.expanduser(_first_file(rest))  # noqa: PTH111 - it never raises
+                    paths += [cwd / name, path.parent / name]
+
+
+def remove_secrets(folder: Path) -> None:
+    """A file that cannot be rewritten stays as it is, and private."""
+    with suppress(OSError):
+        _clean_records(folder / SETTINGS)
+    with suppress(OSError):
+        _clean_log(folder / LOG)
+
+
+def _may_be_script(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size <= _MAX_SCRIPT_BYTES and path.suffix != ".py"
+
+
+def _first_file(arguments: str) -> str:
+    """A folder that a variable names is taken for the script's own."""
+    return _FOLDER_VARIABLE.sub("", arguments.replace("$HOME", "~")).partition(" ")[0].strip("\"'")
+
+
+def _clean_records(path: Path) -> None:
+    path.chmod(PRIVATE)
+    lines = path.read_bytes().splitlines(keepends=True)
+    cleaned = list(map(_clean_record, lines))
+    if cleaned != lines:
+        replace_file(path, b"".join(cleaned), PRIVATE)
+
+
+def _clean_record(line: bytes) -> bytes:
+    try:
+        record = json.loads(line)
+    except ValueError:  # torn by a kill
+        return line
+    remember(record)
+    cleaned = hidden_data(record)
+    return line if cleaned == record else f"{json.dumps(cleaned)}\n".encode()
+
+
+def _clean_log(path: Path) -> None:
+    """Only known values go: a guess from a name could take away the line that gives the label."""
+    log = cleaned = path.read_bytes()
+    remember(*map(os.fsdecode, set(_TRACED_ASSIGNMENT.findall(b"\n" + log))))
+    for secret in known_secrets():
+        cleaned = cleaned.replace(os.fsencode(secret), HIDDEN.encode())
+    if cleaned != log:
+        replace_file(path, cleaned, PRIVATE)

@@ -1,0 +1,267 @@
+"""Recognise secrets, and hide them in what rlvram prints or stores. Standard library only.
+
+A secret is known by its name, by its shape, or by a value that this process has met as a secret.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+HIDDEN = "***"
+PLACEHOLDER_PREFIX = "rlvram-secret-"  # see kept_secrets.py
+# Keys whose lists are the words of one command.
+_WORD_LISTS = ("command", "script", "overrides", "script_overrides", "verl_overrides", "wrapper")
+
+# Names are compared in lower case, with `_` between their words.
+_HINT = re.compile(r"(?i)token|key|secret|pass|pwd|cred|auth|cookie|webhook|pat\b")
+_SECRET_NAME = re.compile(
+    r"(?:secret|passw(?:or)?d|passphrase|credential|(?:api|access|private)_?key)s?(?:_|$)"
+    r"|(?:token|authorization|cookie|webhook(?:_url)?|_pwd)(?:_?\d+)?$"
+)
+_DOUBTFUL_NAME = re.compile(r"(?:^|_)(?:key|auth|pass|pat)(?:_?\d+)?$")
+_DOUBTFUL_VARIABLE = re.compile(r"(?:^|_)(?:TOKEN|KEY)_")  # such as HF_TOKEN_WRITE
+_HARMLESS_NAME = re.compile(
+    r"_(?:file|path|dir|folder|name|env|var|mode|type|len|length|stdin)$"
+    r"|(?:^|_)(?:pad|eos|bos|eot|unk|sep|cls|mask|stop|start|end|special|think|per|max|min|num|dp"
+    r"|first|last|next|image|video|audio|prompt|response|answer|messages|tools|thinking|fn|model"
+    r"|source|teacher|metric|full|sort|cache)_(?:token|key)$"
+)
+# A switch, a reference to a value that is kept elsewhere, a tokenizer's token, or hidden already.
+_HARMLESS_VALUE = re.compile(
+    rf"(?i:true|false|none|null|yes|no|on|off|empty)$|\d{{0,5}}$|\$[{{(]|\$\w+$|<\S*>$|\*+$"
+    rf"|[\[{{(?]|{PLACEHOLDER_PREFIX}"
+)
+_SHAPES = re.compile(
+    r"""(?<![\w-])( hf_[A-Za-z0-9]{16,}(?!\w) | (?:sk|glpat|xox[abp])-[\w-]{16,}
+                  | (?:gh[pousr]|github_pat|wandb_v1)_\w{16,} | A[KS]IA[A-Z0-9]{16}\b
+                  | AIza[\w-]{30,} | eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,} )
+      | ://[^\s/:@'"]*:([^\s/'"]+)@ | ://([\w-]{20,})@
+      | hooks\.slack\.com/services/([\w/]+)
+      | \b(?:Bearer|(?i:authorization)\W{1,5}(?i:basic|token))\ ([\w.~+/=-]{8,})
+      | \ (?:-u|--user)[ =]['"]?[\w.@-]+:([^\s'"]+)
+      | \b(?:sshpass\ -p|aws\ configure\ set\ \S*(?:key|key_id|token))\ ['"]?([^\s'"]+)""",
+    re.VERBOSE,
+)
+_LOGIN = re.compile(
+    r"\b(?:wandb|swanlab|huggingface-cli|auth|modelscope|docker|podman|registry) login\b([^\n;|&]*)"
+    r"|\becho ([^\n;|&]{1,500})\|(?=[^\n;|&]{1,60} login\b)"
+)
+_NAMED = re.compile(
+    r"""(?P<quote>['"]\+{0,2})?(?<![\w.-])(?P<name>[\w.-]+)(?:\\?['"]\]?)?"""
+    r"(?P<sign> ?:?= ?(?!=)|:-|: ?| +(?!-))"
+)
+_QUOTED = re.compile(r"""\\"(.*?)\\"|'"'"'(.*?)'"'"'|"((?:[^"\\\n]|\\.)*)"|'([^'\n]*)'""")
+_BARE = re.compile(r"""(?:Bearer |Basic )?['"]?([^\s'"\\,;&|)\]}]+)""")
+_REST_OF_WORD = re.compile(r"""([^\s'"]+)(?<!\\)""")
+_ASSIGNMENT = re.compile(r"""\+{0,2}([\w.-]+)=(['"]?)(.*)\2""", re.DOTALL)
+
+_Span = tuple[int, int]
+_known: set[str] = set()
+
+
+def hidden(text: str) -> str:
+    """The text, with each secret replaced by `***`."""
+    return _replaced(text, list(_spans(text)), _stars)
+
+
+def hidden_words(words: Iterable[str]) -> list[str]:
+    """The same for a command's words, where a value may hold spaces, or be the next word."""
+    return replaced_words(words, _stars)
+
+
+def hidden_data(data: Any, name: str = "") -> Any:
+    """The same for all that JSON can hold. `name` is the key that holds it."""
+    if isinstance(data, str):
+        return HIDDEN if is_secret(name, data) else _hidden_json(data)
+    if isinstance(data, dict):
+        return {key: hidden_data(value, str(key)) for key, value in data.items()}
+    if not isinstance(data, (list, tuple)):
+        return HIDDEN if _kind_of_name(name) and is_secret(name, str(data)) else data
+    if name in _WORD_LISTS and all(isinstance(word, str) for word in data):
+        return hidden_words(data)
+    return [hidden_data(item, name) for item in data]
+
+
+def may_be_equal(one: Any, other: Any) -> bool:
+    """Whether two values were equal before a secret was hidden in one of them, or in both."""
+    if not (isinstance(one, str) and isinstance(other, str)):
+        return bool(one == other)
+    return any(
+        re.fullmatch(".+".join(map(re.escape, pattern.split(HIDDEN))), text, re.DOTALL)
+        for pattern, text in ((one, other), (other, one))
+    )
+
+
+def remember(*sources: Any) -> None:
+    """Find the secrets in texts, commands or variables, and from now on hide them anywhere."""
+    for source in sources:
+        remember_values(_secrets_in(source))
+
+
+def remember_values(values: Iterable[str]) -> None:
+    _known.update(filter(_stands_out, values))
+
+
+def known_secrets() -> list[str]:
+    """The longest first, as one may hold another."""
+    _remember_own_process()
+    return sorted(_known, key=len, reverse=True)
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a variable, option or key of this name holds a secret."""
+    kind = _kind_of_name(name)
+    if not kind or _HARMLESS_VALUE.match(value) or _is_path(value):
+        return False
+    return kind == "secret" or _looks_random(value)
+
+
+def replaced_words(words: Iterable[str], stand_in: Callable[[str], str]) -> list[str]:
+    """The words, with `stand_in(secret)` in place of each secret."""
+    return [_replaced(word, spans, stand_in) for word, spans in _spans_of_words(list(words))]
+
+
+def _spans_of_words(words: Sequence[str]) -> Iterator[tuple[str, list[_Span]]]:
+    line = f" {shlex.join(words)}"
+    in_line = {line[start:end] for start, end in _spans(line)}
+    before = ""
+    for word in words:
+        given, spans = _ASSIGNMENT.fullmatch(word), list(_spans(word))
+        is_code = re.fullmatch(r"-\w*c", before)  # as after `bash -c`
+        if word in in_line or _is_options_secret(before, word):
+            spans.append((0, len(word)))
+        elif given and not is_code and is_secret(given[1], given[3]):
+            spans.append(given.span(3))
+        elif (password := word.partition(":")[2]) in in_line:
+            spans.append((len(word) - len(password), len(word)))
+        yield word, spans
+        before = word
+
+
+def _stars(_: str) -> str:
+    return HIDDEN
+
+
+def _hidden_json(text: str) -> str:
+    """A text that is JSON itself stays valid."""
+    if text.startswith('{"'):
+        with suppress(ValueError, RecursionError):
+            data = json.loads(text)
+            cleaned = hidden_data(data)
+            return text if cleaned == data else json.dumps(cleaned)
+    return hidden(text)
+
+
+def _replaced(text: str, spans: list[_Span], stand_in: Callable[[str], str]) -> str:
+    """Replace these parts of the text, and every known secret."""
+    _remember_own_process()
+    for value in _known:
+        if value in text:
+            spans += [found.span() for found in re.finditer(re.escape(value), text)]
+    merged: list[list[int]] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1][1] = max(end, merged[-1][1])
+        else:
+            merged.append([start, end])
+    for start, end in reversed(merged):
+        text = text[:start] + stand_in(text[start:end]) + text[end:]
+    return text
+
+
+def _spans(text: str) -> Iterator[_Span]:
+    """Where the text holds a secret that its name or its shape gives away."""
+    for shape in _SHAPES.finditer(text):
+        if not _HARMLESS_VALUE.match(_last_group(shape)[0]):
+            yield _last_group(shape)[1]
+    for login in _LOGIN.finditer(text) if " login" in text else ():
+        start, end = _last_group(login)[1]
+        for word in re.compile(r"""(-[pk] )?['"]?([^\s'"]+)""").finditer(text, start, end):
+            is_key = _stands_out(word[2]) and re.fullmatch(r"\w[\w-]+", word[2])
+            if (word[1] or is_key) and not _HARMLESS_VALUE.match(word[2]):
+                yield word.span(2)
+    for named in _NAMED.finditer(text) if _HINT.search(text) else ():
+        if _kind_of_name(named["name"]) and (span := _value_span(named)):
+            yield span
+
+
+def _value_span(named: re.Match[str]) -> _Span | None:
+    name, sign, text = named["name"], named["sign"], named.string
+    if not sign.strip() and not name.startswith("--"):
+        return None
+    quoted = _QUOTED.match(text, named.end())
+    is_in_quotes = named["quote"] and sign == "=" and named.end("name") == named.start("sign")
+    found = quoted or (_REST_OF_WORD if is_in_quotes else _BARE).match(text, named.end())
+    if not found or (sign == "= " and not quoted):  # an empty variable before a command
+        return None
+    value, span = _last_group(found)
+    may_be_prose = sign == ": " and not named["quote"] and not quoted
+    return span if is_secret(name, value) and (_stands_out(value) or not may_be_prose) else None
+
+
+def _last_group(found: re.Match[str]) -> tuple[str, _Span]:
+    return found[found.lastindex or 0], found.span(found.lastindex or 0)
+
+
+def _is_options_secret(option: str, word: str) -> bool:
+    is_option = re.fullmatch(r"--[\w.-]+", option)
+    return bool(is_option) and not word.startswith("-") and is_secret(option, word)
+
+
+def _secrets_in(source: Any, name: str = "") -> Iterator[str]:
+    if isinstance(source, str):
+        if is_secret(name, source):
+            yield source
+        yield from (source[start:end] for start, end in _spans(source))
+    elif isinstance(source, Mapping):
+        for key, value in source.items():
+            yield from _secrets_in(value, str(key))
+    elif isinstance(source, Sequence):
+        for item in source:
+            yield from _secrets_in(item, name)
+        if all(isinstance(word, str) for word in source):
+            for word, spans in _spans_of_words(source):
+                yield from (word[start:end] for start, end in spans)
+
+
+@lru_cache(maxsize=4096)
+def _kind_of_name(name: str) -> str:
+    """`secret`, `doubtful` if the value must decide, or empty."""
+    last = name.rpartition(".")[2].strip("-")
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", last).lower()
+    if not _HINT.search(words) or _HARMLESS_NAME.search(words):
+        return ""
+    if _SECRET_NAME.search(words):
+        return "secret"
+    if _DOUBTFUL_NAME.search(words):
+        return "secret" if last.isupper() else "doubtful"
+    return "doubtful" if _DOUBTFUL_VARIABLE.search(last) else ""
+
+
+def _looks_random(value: str) -> bool:
+    """Unlike the name of a column, a data set or a setting."""
+    is_name = re.fullmatch(r"[a-z_-]+\d{0,2}[a-z_-]*|.*[./@ ].*", value)
+    return len(value) >= 8 and not is_name
+
+
+def _stands_out(value: str) -> bool:
+    """Whether the value can be hidden wherever it occurs, with no harm to words and figures."""
+    is_word_or_figure = re.fullmatch(r"[A-Z]?[a-z]{0,13}[.:!]?|[\d.]{0,13}", value)
+    return len(value) >= 8 and not is_word_or_figure and not _HARMLESS_VALUE.match(value)
+
+
+def _is_path(value: str) -> bool:
+    """A variable may name the file that holds a secret."""
+    return value.startswith(("~/", "./")) or (value.startswith("/") and os.path.lexists(value))
+
+
+@lru_cache(maxsize=1)
+def _remember_own_process() -> None:
+    remember(os.environ)
