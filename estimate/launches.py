@@ -13,9 +13,11 @@ from ..protocols.planning.plan import Plan
 from ..protocols.verl.keys import COLUMN_KEYS
 from ..protocols.verl.launch_script import Launch, read_script
 from ..protocols.verl.read_settings import Reading, read_config, read_launch
-from ..protocols.verl.scripts.paste import overrides_to_paste
-from ..protocols.verl.scripts.reading import read_command
-from ..protocols.verl.settings.own_config import own_config
+from ..protocols.verl.scripts.paste import row_overrides
+from ..protocols.verl.scripts.reading import Script, read_command
+from ..protocols.verl.scripts.settings import ScriptSettings, launch_config
+from ..protocols.verl.settings.config_places import Places
+from ..protocols.verl.settings.own_config import OwnConfig, own_config
 from ..protocols.verl.stack import Stack
 from .fit.refusals import refusals
 from .memory.case import Case
@@ -30,7 +32,8 @@ _VERLS_ENTRIES = ("verl.trainer.main_ppo", "verl/trainer/main_ppo.py")
 
 
 def script_reading(path: Path, overrides: Sequence[str], settings: Mapping[str, Any]) -> Reading:
-    return _launch_reading(read_script(path, os.environ), overrides, settings, path.parent)
+    script = Script(Path.cwd(), read_script(path, os.environ))
+    return _launch_reading(script.launch, overrides, settings, launch_config(script, overrides))
 
 
 def script_cases(
@@ -43,15 +46,16 @@ def script_cases(
     protocol = plan.protocol
     script = read_command(protocol.script or [], plan.path.parent, os.environ)
     refuse(script.unread)
+    own = ScriptSettings(script, [*protocol.verl_overrides, *overrides])
 
     def case_of(row: Configuration) -> Case:
         # The older spellings stay, since they tell the release of verl. The later key holds.
-        pasted = overrides_to_paste(row, script, protocol.allocation_nodes)
+        pasted = row_overrides(row, own, protocol.allocation_nodes)
         ours = [each for each in pasted if not each.endswith("=null")]
         arguments = [*ours, *protocol.verl_overrides, *overrides]
         given = columns_beside_verls(row) | {"total_training_steps": row.total_training_steps}
         reading = _launch_reading(
-            script.launch, arguments, given | dict(settings or {}), script.folder
+            script.launch, arguments, given | dict(settings or {}), own.config
         )
         return script_case(plan, reading, find_model)
 
@@ -73,14 +77,14 @@ def script_case(plan: Plan, reading: Reading, find_model: ModelFinder) -> Case:
 
 
 def _launch_reading(
-    launch: Launch, overrides: Sequence[str], settings: Mapping[str, Any], folder: Path
+    launch: Launch, overrides: Sequence[str], settings: Mapping[str, Any], config: OwnConfig
 ) -> Reading:
-    columns, stack = arguments_reading([*launch.arguments, *overrides], settings, folder)
+    columns, stack = _reading([*launch.arguments, *overrides], settings, config)
     stack = stack.noting(*launch.assumptions)
     if launch.entry and not launch.entry.endswith(_VERLS_ENTRIES):
         stack = stack.differing("an entry point other than verl's main_ppo").noting(
-            "The script starts its own entry point, whose defaults are taken to be verl's. "
-            "A log of the run, or Hydra's output folder, has the real ones."
+            "The script starts its own entry point. Defaults that no config of its own gives are "
+            "taken to be verl's. A log of the run, or Hydra's output folder, has the real ones."
         )
     return columns, stack
 
@@ -89,9 +93,13 @@ def arguments_reading(
     arguments: Sequence[str], settings: Mapping[str, Any], folder: Path
 ) -> Reading:
     """`folder` is where to look for a config that the arguments name."""
-    config, unread = own_config(arguments, folder)
-    columns, stack = read_launch(arguments, settings, config)
-    if unread:
+    config = own_config(arguments, Places(Path.cwd(), folder.absolute()))
+    return _reading(arguments, settings, config)
+
+
+def _reading(arguments: Sequence[str], settings: Mapping[str, Any], config: OwnConfig) -> Reading:
+    columns, stack = read_launch(arguments, settings, config.users_keys)
+    if unread := ", ".join(config.missing):
         stack = stack.differing("a config that was not read").noting(
             f"The config {unread} was not found, so verl's usual defaults are taken. "
             "Give its folder as --config-path, or predict from a log of the run."

@@ -1,42 +1,53 @@
 """The settings that `fit` tries around a script's own."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from ...protocols.configuration import Configuration
 from ...protocols.errors import InputError, Problem, nearest
 from ...protocols.planning.configuration_rows import name_part
 from ...protocols.search.candidates import SPEED
-from ...protocols.verl.batch_rules import least_token_budget
+from ...protocols.verl.batch_rules import MICRO_BATCHES
+from ...protocols.verl.engines import SEQUENCE_PARALLEL
 from ...protocols.verl.keys import COLUMN_KEYS
-from ...protocols.verl.stack import Stack
+from ...protocols.verl.scripts.batches import LOGPROB, REFERENCE, UPDATE, Batches
 
 Columns = dict[str, Any]
 Axis = list[Columns]  # one setting's values, of which some are several columns
 
 BASELINE = "own"
 _UTILIZATION, _OFFLOADS = "vllm_gpu_memory_utilization", ("parameter_offload", "optimizer_offload")
+_TOKEN_BUDGET = "max_tokens_per_gpu"
 _FACTORS = (0.25, 0.5, 1, 2, 4, 8)
 
 
 def candidate_rows(
-    own: Configuration,
-    stack: Stack,
+    own: Batches,
     maximize: str,
     varied: Mapping[str, Sequence[Any]],
     fixed: Collection[str],
     on_gpus: bool,
+    notes: list[str],
 ) -> list[Columns]:
-    """The script's own settings first. A column that the user gives has no axis of ours."""
-    axes = _harmless_axes(own, stack, on_gpus) if maximize == SPEED else []
-    if maximize != SPEED and maximize not in varied:
-        axes.append(_ladder(own, stack, maximize))
-    axes = [axis for axis in axes if next(iter(axis[0])) not in {*varied, *fixed}]
+    """The script's own settings first. Columns in `varied` or `fixed` get no usual values."""
+    given = {*varied, *fixed}
+    axes: list[Axis] = []
+    if maximize == SPEED:
+        usual = [column for column in _harmless_columns(own, on_gpus) if column not in given]
+        if unread := [column for column in usual if own.columns[column] is None]:
+            notes.append(
+                f"The script's own {', '.join(unread)} cannot be read, so the search leaves that "
+                "as it is. --vary COLUMN=A,B gives values to try."
+            )
+        axes = [_harmless_axis(own, column) for column in usual if column not in unread]
+    elif maximize not in given:
+        axes = [_maximized_axis(own, maximize)]
+    notes += [f"{name} has no effect {why}." for name in varied if (why := _why_idle(own, name))]
     axes = [[{k: v for k, v in each.items() if k not in fixed} for each in axis] for axis in axes]
     axes += [[{column: value} for value in values] for column, values in varied.items()]
     rows = [{k: v for part in parts for k, v in part.items()} for parts in product(*axes)]
-    as_written = {column: getattr(own, column) for column in rows[0]}
+    as_written = {column: own.columns.get(column) for column in rows[0]}
     # An axis is named by its first column, since the others follow that.
     named = [next(iter(axis[0])) for axis in axes if len(axis) > 1]
     others = {
@@ -48,64 +59,81 @@ def candidate_rows(
     return [{"configuration_id": name, **row} for name, row in ({BASELINE: first} | others).items()]
 
 
-def _harmless_axes(own: Configuration, stack: Stack, on_gpus: bool) -> list[Axis]:
+def _harmless_columns(own: Batches, on_gpus: bool) -> list[str]:
     """These trade memory for speed, and leave the training's mathematics alone."""
-    if own.use_dynamic_bsz:
-        batches = _ladder(own, stack, "max_tokens_per_gpu")
-    else:
-        batches = [
-            each | _logprob_batches(own, each) for each in _ladder(own, stack, "actor_micro_batch")
-        ]
-    if not on_gpus:
-        return [batches]
-    offloads = ([{column: False}, {column: True}] for column in _OFFLOADS)
-    return [batches, _ladder(own, stack, _UTILIZATION), *offloads]
+    columns = [UPDATE, _TOKEN_BUDGET, *((_UTILIZATION, *_OFFLOADS) if on_gpus else ())]
+    return [each for each in columns if own.settings.keys(each) and not _why_idle(own, each)]
 
 
-def _ladder(own: Configuration, stack: Stack, column: str) -> Axis:
-    value = getattr(own, column, None) if column in COLUMN_KEYS else None
-    values: Iterable[float]
-    if column == _UTILIZATION:
-        shares = (round(own.vllm_gpu_memory_utilization + step / 10, 3) for step in range(-2, 3))
-        values = [share for share in shares if 0.1 <= share <= 0.9 or share == value]
-    elif type(value) is not int or value < 1 or column == "gpu_count":
+def _why_idle(own: Batches, column: str) -> str | None:
+    """The setting of the script's with which verl ignores this column, if there is one."""
+    is_dynamic = not own.is_used(UPDATE)
+    if column == (UPDATE if is_dynamic else _TOKEN_BUDGET):
+        return f"with use_dynamic_bsz {is_dynamic}"
+    switch = own.settings.engine.offloads_itself
+    return f"with {switch}" if column in _OFFLOADS and own.settings.flag(switch) else None
+
+
+def _harmless_axis(own: Batches, column: str) -> Axis:
+    if column in _OFFLOADS:
+        return [{column: False}, {column: True}]
+    axis = _ladder(own, column)
+    if column == UPDATE:
+        return [each | _logprob_batches(own, each[UPDATE] / own.columns[UPDATE]) for each in axis]
+    return axis
+
+
+def _maximized_axis(own: Batches, column: str) -> Axis:
+    value = own.columns.get(column)
+    if why := _why_idle(own, column):
+        cause = f"names {column}, which has no effect {why}."
+        raise InputError(Problem("--maximize", cause, "name another, or change that setting."))
+    if column != _UTILIZATION and (type(value) is not int or value < 1 or column == "gpu_count"):
         known = nearest(column, [SPEED, *COLUMN_KEYS])
         fix = f"give its values with --vary; or did you mean {known!r}?"
         raise InputError(Problem("--maximize", f"has no usual values to try for {column}.", fix))
-    elif column == ("actor_micro_batch" if own.use_dynamic_bsz else "max_tokens_per_gpu"):
-        cause = f"names {column}, which has no effect with use_dynamic_bsz {own.use_dynamic_bsz}."
-        raise InputError(Problem("--maximize", cause, "name the other, or --set use_dynamic_bsz."))
-    elif column == "actor_micro_batch":
-        prompts = min(stack.mini_batch_size or own.train_batch_size, own.train_batch_size)
-        values = _divisors_near(value, _sequences_on_a_gpu(own, prompts))
+    return _ladder(own, column)
+
+
+def _ladder(own: Batches, column: str) -> Axis:
+    value = own.columns[column]
+    values: Iterable[float]
+    if column == _UTILIZATION:
+        shares = (round(value + step / 10, 3) for step in (-2, -1, 1, 2))
+        values = [value, *(share for share in shares if 0.1 <= share <= 0.9)]
+    elif column in MICRO_BATCHES:
+        values = {_micro_batch_near(own, column, factor) for factor in _FACTORS}
     else:
-        least = least_token_budget(own) if column == "max_tokens_per_gpu" else 1
+        least = _least_token_budget(own) if column == _TOKEN_BUDGET else 1
         values = {max(min(least, value), round(value * factor)) for factor in _FACTORS}
     return [{column: each} for each in sorted(values)]
 
 
-def _logprob_batches(own: Configuration, actor: Columns) -> Columns:
+def _least_token_budget(own: Batches) -> int:
+    """verl refuses one that cannot hold the longest sequence. If that is unknown, the script's."""
+    prompt, response = own.columns["max_prompt_length"], own.columns["max_response_length"]
+    if not (prompt and response):
+        return int(own.columns[_TOKEN_BUDGET])
+    # TorchTitan does not spread the budget over its context-parallel GPUs.
+    gpus = None if own.settings.strategy == "torchtitan" else own.columns[SEQUENCE_PARALLEL]
+    return int(-(-(prompt + response) // (gpus or 1)))
+
+
+def _logprob_batches(own: Batches, factor: float) -> Columns:
     """They grow and shrink with the actor's."""
-    factor, sequences = (
-        actor["actor_micro_batch"] / own.actor_micro_batch,
-        _sequences_on_a_gpu(own, own.train_batch_size),
-    )
-    names = ["rollout_logprob_micro_batch", *["ref_logprob_micro_batch"] * own.use_kl_loss]
-    sizes = {name: getattr(own, name) for name in names}
-    return (
-        sizes
-        if factor == 1
-        else {n: _divisor_near(s * factor, sequences) for n, s in sizes.items()}
-    )
+    names = [name for name in (LOGPROB, REFERENCE) if own.is_used(name) and own.columns[name]]
+    return {name: _micro_batch_near(own, name, factor) for name in names}
 
 
-def _divisors_near(size: int, sequences: int) -> set[int]:
-    return {size, *(_divisor_near(size * factor, sequences) for factor in _FACTORS)}
-
-
-def _divisor_near(size: float, sequences: int) -> int:
-    return max(n for n in range(1, max(1, min(int(size), sequences)) + 1) if sequences % n == 0)
-
-
-def _sequences_on_a_gpu(own: Configuration, prompts: int) -> int:
-    return max(1, prompts * own.rollout_n * own.sequence_parallel_size // own.gpu_count)
+def _micro_batch_near(own: Batches, column: str, factor: float) -> int:
+    """The largest size up to `factor` times the script's that divides a GPU's sequences."""
+    size: int = own.columns[column]
+    if factor == 1:
+        return size
+    sequences = own.sequences_on_a_gpu(column)
+    if sequences is None:  # a GPU has a multiple of these, whatever the values that are unknown
+        whole = (own.prompts(column) or own.mini_batch or 0) * (own.responses or 1)
+        is_even = whole and own.gpus and whole % own.gpus == 0
+        sequences = math.lcm(size, whole // own.gpus) if own.gpus and is_even else size
+    sizes = range(own.unit, min(int(size * factor), sequences) + 1, own.unit)
+    return max((each for each in sizes if sequences % each == 0), default=own.unit)

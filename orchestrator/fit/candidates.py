@@ -1,19 +1,18 @@
 """The rows among which a script's search chooses."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...estimate.launches import arguments_reading
 from ...protocols.configuration import Configuration
 from ...protocols.errors import InputError, Problem, refuse
 from ...protocols.planning.configuration_rows import build_configurations, unknown_settings
 from ...protocols.search.candidates import MAX_CANDIDATES
-from ...protocols.verl.scripts.batches import batch_problems
-from ...protocols.verl.scripts.columns import without_defaults
+from ...protocols.verl.keys import COLUMN_KEYS
+from ...protocols.verl.scripts.batches import Batches, column_problems, row_problems
+from ...protocols.verl.scripts.columns import given_values, without_defaults
 from ...protocols.verl.scripts.reading import Script
-from ...protocols.verl.stack import Stack
+from ...protocols.verl.scripts.settings import ScriptSettings
 from .axes import BASELINE, Columns, candidate_rows
 from .request import FitRequest
 
@@ -21,27 +20,32 @@ from .request import FitRequest
 def search_rows(
     request: FitRequest, script: Script, document: Mapping[str, Any], notes: list[str]
 ) -> list[Columns]:
+    """The script's own settings come first. Warnings for the user are added to `notes`."""
     refuse(unknown_settings([("--vary", dict(request.varied)), ("--set", dict(request.fixed))]))
     if math.prod(map(len, request.varied.values())) > MAX_CANDIDATES:
         cause = f"gives more than {MAX_CANDIDATES:,} candidates."
         raise InputError(Problem("--vary", cause, "give fewer values."))
+    refuse(script.unread)
     steps = document["configurations"][0]["total_training_steps"]
     fixed = {"total_training_steps": steps, **request.fixed}
-    given = {"gpu_count": document["allocation_gpus"], **fixed}
-    own, stack = _own_settings(script, given)
-    if own.total_training_steps < steps:
+    given = {"configuration_id": BASELINE, "gpu_count": document["allocation_gpus"], **fixed}
+    held = _typed("--set", given)
+    if held.total_training_steps < steps:
         cause = "is too few: the second step is the first to meet the optimizer's state."
         raise InputError(Problem("total_training_steps", cause, f"give {steps} or more."))
-
     if "model_id" in request.varied:
         raise InputError(Problem("--vary model_id", "is no setting.", "fit each model on its own."))
     if "train_batch_size" in {request.maximize, *request.varied, *request.fixed}:
         notes.append("train_batch_size also sets ppo_mini_batch_size, to the same value.")
 
+    settings = ScriptSettings(script)
+    for name in settings.config.missing:
+        notes.append(f"The config {name} was not found, so only the script's arguments are read.")
+    own = Batches(settings, vars(held))
+    refuse(_request_problems(request, given, own))
     on_gpus = request.resources.device != "host"
-    rows = candidate_rows(own, stack, request.maximize, request.varied, fixed, on_gpus)
-    nodes = document.get("allocation_nodes", 1)
-    problems = [_refusals({**given, **row}, script, nodes) for row in rows[1:]]
+    rows = candidate_rows(own, request.maximize, request.varied, fixed, on_gpus, notes)
+    problems = [row_problems(_typed("--vary", given | row), settings) for row in rows[1:]]
     kept = [rows[0], *(row for row, found in zip(rows[1:], problems, strict=True) if not found)]
     if refused := [found[0] for found in problems if found]:
         first = f"{refused[0].place}: {refused[0].cause}"
@@ -49,24 +53,22 @@ def search_rows(
     return [{"configuration_id": row["configuration_id"], **fixed, **row} for row in kept]
 
 
-def _refusals(written: Columns, script: Script, nodes: int) -> list[Problem]:
-    [row] = build_configurations([("--vary", written)])
-    return batch_problems(without_defaults(row, written), script, nodes=nodes)
+def _typed(place: str, written: Columns) -> Configuration:
+    [row] = build_configurations([(place, written)])
+    return without_defaults(row, written)
 
 
-def _own_settings(script: Script, given: Columns) -> tuple[Configuration, Stack]:
-    refuse(script.unread)
-    try:  # the model plays no part in the choice of candidates
-        columns, stack = arguments_reading(
-            script.launch.arguments, {"model_id": "any", **given}, script.folder
-        )
-    except InputError as error:
-        instead = " With `fit`, give its column as --set COLUMN=VALUE."
-        raise InputError(
-            *(
-                replace(each, fix=each.fix + instead * ("=VALUE" in each.fix))
-                for each in error.problems
-            )
-        ) from None
-    [own] = build_configurations([("script", {"configuration_id": BASELINE, **columns})])
-    return own, stack
+def _request_problems(request: FitRequest, given: Columns, own: Batches) -> Iterator[Problem]:
+    """Columns that were asked for, and that this script cannot be searched over."""
+    settings, goal = own.settings, request.maximize
+    yield from column_problems("--set", given_values(_typed("--set", given)), settings)
+    for column, values in request.varied.items():
+        for value in values:
+            row = _typed("--vary", given | {column: value})
+            changed = {name: each for name, each in given_values(row).items() if name == column}
+            yield from column_problems("--vary", changed, settings)
+    if goal in COLUMN_KEYS and not (keys := settings.keys(goal)):
+        yield from column_problems("--maximize", {goal: math.inf}, settings)
+    elif goal in COLUMN_KEYS and own.columns[goal] is None:
+        cause = f"names {goal}, whose value in the script is not set or cannot be read."
+        yield Problem("--maximize", cause, f"set {keys[0]} in the script or its arguments.")

@@ -4,12 +4,14 @@ import os
 from dataclasses import dataclass
 
 from ...protocols.planning.plan import Plan
-from ...protocols.verl.keys import COLUMN_KEYS, STACK_KEYS
-from ...protocols.verl.scripts.columns import RUN_COLUMNS, column_settings
-from ...protocols.verl.scripts.paste import overrides_to_paste
+from ...protocols.verl.keys import COLUMN_KEYS
+from ...protocols.verl.scripts.batches import Batches
+from ...protocols.verl.scripts.columns import given_values
+from ...protocols.verl.scripts.paste import overrides_to_paste, proven_overrides
 from ...protocols.verl.scripts.reading import Script, read_command
+from ...protocols.verl.scripts.settings import GPUS_PER_NODE, NODES, ScriptSettings
 from ...results.audit.summary import Summary
-from ...results.run.script_record import composed_config
+from ...results.run.script_record import applied_columns, composed_config
 from .axes import BASELINE
 
 
@@ -28,19 +30,19 @@ class Recommendation:
 
 def _held_columns(plan: Plan, script: Script) -> tuple[str, ...]:
     own, *others = plan.configurations.values()
-    settings = column_settings(own, plan.protocol.allocation_nodes)
+    settings, nodes = ScriptSettings(script), plan.protocol.allocation_nodes
+    as_written = Batches(settings, {"gpu_count": own.gpu_count}).columns
     held = [
         name
-        for name, (key, *_) in COLUMN_KEYS.items()
-        if name not in RUN_COLUMNS
-        and (value := getattr(own, name)) is not None
+        for name, value in given_values(own).items()
+        if name in COLUMN_KEYS
+        and value != as_written[name]
         and all(getattr(row, name) == value for row in others)
-        and str(settings[key]).lower() != str(script.text(key)).lower()
     ]
-    nodes = STACK_KEYS["nodes"]
-    if script.text(nodes) not in (None, str(settings[nodes])):
+    sizes = {NODES: nodes, GPUS_PER_NODE: own.gpu_count // nodes}
+    if not settings.other_pools and any(settings.count(k) not in (None, sizes[k]) for k in sizes):
         held.append("gpu_count")
-    return tuple(dict.fromkeys(held))
+    return tuple(held)
 
 
 def recommendation(summary: Summary) -> Recommendation:
@@ -50,12 +52,16 @@ def recommendation(summary: Summary) -> Recommendation:
     plan, slots = summary.plan, summary.slots_of[name]
     labelled = {row.configuration_id: row for row in summary.configurations}
     script = read_command(plan.protocol.script or [], plan.path.parent, os.environ)
-    # Forced lengths only prove the worst case. In training they would spoil every response.
-    row = plan.configurations[name].model_copy(update={"force_response_length": None})
-    config = composed_config(summary.campaign.folder / (slots[0].folder or "")) or {}
+    proof = summary.campaign.folder / next(slot.folder for slot in slots if slot.folder)
+    config = composed_config(proof) or {}
+    if applied := applied_columns(proof):
+        overrides = proven_overrides(applied, script)
+    else:  # the record does not tell the columns' keys from the others
+        row = plan.configurations[name].model_copy(update={"force_response_length": None})
+        overrides = overrides_to_paste(row, script, plan.protocol.allocation_nodes)
     responses = (slot.longest_response_tokens for slot in slots)
     return Recommendation(
-        overrides=overrides_to_paste(row, script, plan.protocol.allocation_nodes),
+        overrides=overrides,
         headroom_mib=labelled[name].room_mib,
         tokens_per_second=labelled[name].tokens_per_second,
         own_tokens_per_second=labelled[BASELINE].tokens_per_second,

@@ -1,25 +1,34 @@
 """What a row changes in a user's script. In such a row, a column that is not given is None."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from ...configuration import OWN_WORKLOAD, Configuration
 from ...errors import Problem
 from ..batch_rules import MICRO_BATCHES
-from ..keys import ADVANTAGE, COLUMN_ALIASES, COLUMN_KEYS, ROLLOUT, USE_V1, VLLM
+from ..engines import (
+    ENGINES,
+    FSDP_KEYS,
+    IGNORED_BY_ROLLOUT,
+    OTHER_ENGINE,
+    POOLS,
+    SEQUENCE_PARALLEL,
+    Engine,
+    stronger_keys,
+)
+from ..keys import ACTOR, COLUMN_ALIASES
 from ..launched import node_settings
 
 # These make a run short and keep it to itself. They apply even where the row does not give them.
 RUN_COLUMNS = ("total_training_steps", "save_freq", "test_freq", "val_before_train", "resume_mode")
 _ALWAYS_KNOWN = (*RUN_COLUMNS, "allocator_trace_enabled", "allocator_trace_sync")
-# Where a script sets one of these, it wins over the column's own key.
-_RIVAL_KEYS = {
-    **{c: key for c, keys in COLUMN_ALIASES.items() for key in keys if key.startswith(VLLM)},
-    "enforce_eager": f"{VLLM}.enforce_eager",
-    "max_prompt_length": f"{ROLLOUT}.prompt_length",
-    "max_response_length": f"{ROLLOUT}.response_length",
-    "sequence_parallel_size": COLUMN_ALIASES["sequence_parallel_size"][0],
-}
+# The fully asynchronous trainer's way to be short.
+SAMPLES_KEY = "rollout.total_rollout_steps"
+_SAMPLES_OF_A_STEP = (
+    f"{ACTOR}.ppo_mini_batch_size",
+    "async_training.require_batches",
+    "async_training.trigger_parameter_sync_step",
+)
 
 
 def without_defaults(row: Configuration, written: dict[str, Any]) -> Configuration:
@@ -42,25 +51,58 @@ def script_row_problems(row: Configuration) -> Iterator[Problem]:
         yield Problem(place, "has adaptation lora with no rank.", "give lora_rank.")
 
 
-def column_settings(row: Configuration, nodes: int = 1) -> dict[str, object]:
-    """The given columns by Hydra key, apart from RUN_COLUMNS."""
-    settings: dict[str, object] = {
-        key: value
-        for name, keys in COLUMN_KEYS.items()
-        if name not in RUN_COLUMNS and (value := getattr(row, name)) is not None
-        for key in keys
+def given_values(row: Configuration) -> dict[str, Any]:
+    """The columns that the row sets in verl, as verl's values, apart from RUN_COLUMNS and GPUs."""
+    values = {name: getattr(row, name) for name in FSDP_KEYS if name not in RUN_COLUMNS}
+    values["algorithm"] = {"ppo": "gae"}.get(row.algorithm, row.algorithm)
+    values["verl_trainer"] = row.verl_trainer and row.verl_trainer == "v1"
+    return {k: value for k, value in values.items() if value is not None and k != "gpu_count"}
+
+
+def is_off(column: str, value: Any) -> bool:
+    """Whether the value asks for nothing, so that a verl without the feature has it too."""
+    return value == 1 if column == SEQUENCE_PARALLEL else not value
+
+
+def rivals(column: str, value: Any) -> dict[str, Any]:
+    """Other spellings of a column, with the value that they take where a script sets them."""
+    if column in MICRO_BATCHES:  # verl refuses a size for all the GPUs beside one for each
+        return {COLUMN_ALIASES[column][0]: None}
+    return dict.fromkeys(stronger_keys(column), value)
+
+
+def column_orders(row: Configuration, nodes: int, replaced: Collection[str]) -> dict[str, Any]:
+    """What the hook needs to choose the row's keys, whatever the engine and release turn out to be.
+
+    It leaves the keys in `replaced` alone. launch/payload/rlvram_verl/columns.py obeys these.
+    """
+    values = given_values(row)
+
+    def of_engine(engine: Engine) -> dict[str, Any]:
+        return {
+            "keys": {column: engine.keys(column) for column in values},
+            "parallel": [*engine.model_parallel, *engine.keys(SEQUENCE_PARALLEL)],
+        }
+
+    return {
+        "columns": {
+            column: {
+                "value": value,
+                "is_off": is_off(column, value),
+                "rivals": rivals(column, value),
+                "global_key": COLUMN_ALIASES[column][0] if column in MICRO_BATCHES else None,
+                "ignored_by": [
+                    name for name in IGNORED_BY_ROLLOUT if column in IGNORED_BY_ROLLOUT[name]
+                ],
+            }
+            for column, value in values.items()
+        },
+        "engines": {strategy: of_engine(engine) for strategy, engine in ENGINES.items()},
+        "other_engine": of_engine(OTHER_ENGINE),
+        "gpus": node_settings(row, nodes),
+        "pools": list(POOLS.values()),
+        "steps": row.total_training_steps,
+        "samples_key": SAMPLES_KEY,
+        "samples_of_a_step": _SAMPLES_OF_A_STEP,
+        "replaced": sorted(replaced),
     }
-    if row.algorithm:
-        settings[ADVANTAGE] = "gae" if row.algorithm == "ppo" else "grpo"
-    return settings | node_settings(row, nodes)
-
-
-def rival_settings(row: Configuration) -> dict[str, object]:
-    """Other spellings of the given columns, to replace only where the script has them."""
-    given = {name for name, value in vars(row).items() if value is not None}
-    settings = {key: getattr(row, name) for name, key in _RIVAL_KEYS.items() if name in given}
-    # verl refuses a micro batch for all the GPUs beside one for each.
-    settings |= {COLUMN_ALIASES[name][0]: None for name in MICRO_BATCHES if name in given}
-    if row.verl_trainer:
-        settings[USE_V1] = row.verl_trainer == "v1"
-    return settings

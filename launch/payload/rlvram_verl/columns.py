@@ -1,0 +1,90 @@
+"""Choose verl's keys for a run's columns, by the config that the user's script really composed.
+
+protocols/verl/scripts/columns.py writes the orders, with the keys of every engine.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+_GPUS_PER_NODE, _NODES = "trainer.n_gpus_per_node", "trainer.nnodes"
+
+
+class _Config:
+    """A composed config, by dotted key."""
+
+    def __init__(self, tree: dict[str, Any]) -> None:
+        from omegaconf import OmegaConf
+
+        self._tree, self._config = tree, OmegaConf.create(tree)
+
+    def written(self, key: str) -> list[Any]:
+        """The key's unresolved value, in a list that is empty if there is no such key."""
+        node: Any = self._tree
+        for name in key.split("."):
+            if not isinstance(node, dict) or name not in node:
+                return []
+            node = node[name]
+        return [node]
+
+    def value(self, key: str) -> Any:
+        from omegaconf import OmegaConf
+
+        return OmegaConf.select(self._config, key, throw_on_resolution_failure=False)
+
+
+def choose(orders: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """The values to set, by key. Raises ValueError for a column that would have no effect."""
+    config = _Config(own)
+    strategy = config.value(f"{_ACTOR}.strategy")
+    engine = orders["engines"].get(strategy, orders["other_engine"])
+    chosen = {} if _has_other_pools(config, orders["pools"]) else dict(orders["gpus"])
+    global_batches = {}
+    for name, column in orders["columns"].items():
+        keys, value = engine["keys"][name], column["value"]
+        if config.value(f"{_ROLLOUT}.name") in column["ignored_by"]:
+            keys = []
+        if keys and all(map(config.written, keys)):
+            chosen.update(dict.fromkeys(keys, value))
+            for key, replacement in column["rivals"].items():
+                if config.value(key) is not None and keys[0] not in str(config.written(key)):
+                    chosen[key] = replacement
+        elif column["global_key"] and config.written(column["global_key"]):
+            global_batches[column["global_key"]] = value
+        elif not column["is_off"]:
+            raise ValueError(
+                f"The column {name} would have no effect: the script's verl has no key for it with "
+                f"{strategy} and {config.value(f'{_ROLLOUT}.name')}. Leave the column out."
+            )
+
+    def final(key: str) -> int:
+        return int(chosen.get(key, config.value(key)) or 1)
+
+    for key, size in global_batches.items():
+        # verl 0.1 divides these among the replicas, and then multiplies them by rollout.n.
+        gpus, responses = final(_GPUS_PER_NODE) * final(_NODES), final(f"{_ROLLOUT}.n")
+        if size % responses:
+            raise ValueError(
+                f"This verl's {key} counts prompts of {responses} responses each, so it cannot "
+                f"give a GPU {size} sequences. Use a multiple of {responses}."
+            )
+        chosen[key] = size // responses * (gpus // math.prod(map(final, engine["parallel"])))
+    if config.written(orders["samples_key"]):  # the fully asynchronous trainer counts no steps
+        chosen[orders["samples_key"]] = orders["steps"] * math.prod(
+            map(final, orders["samples_of_a_step"])
+        )
+    return {key: value for key, value in chosen.items() if key not in orders["replaced"]}
+
+
+def _has_other_pools(config: _Config, pools: list[list[list[str]]]) -> bool:
+    """Whether a rollout, a reward model or a teacher takes some of the run's GPUs."""
+
+    def first(sections: list[str], leaf: str) -> Any:
+        values = (config.value(f"{section}.{leaf}") for section in sections)
+        return next((value for value in values if value is not None), None)
+
+    return any(
+        all(first(sections, leaf) for leaf in ("nnodes", *switches)) for sections, switches in pools
+    )
