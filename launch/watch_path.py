@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .environment import PAYLOAD
 
-_STARTUP = str(PAYLOAD / "startup")
+STARTUP = str(PAYLOAD / "startup")
 _MOST_SCRIPT_BYTES = 2**20
 _FILLS_IN_IF_UNSET = re.compile(
     rb"\$\{PYTHONPATH:?[-=](?![\"']*\})|-[zn] +\"?\$\{?PYTHONPATH\b|-v +PYTHONPATH\b"
@@ -20,13 +20,13 @@ _ADDS_ONLY_IF_SET = re.compile(rb"\$\{PYTHONPATH:?\+")
 def watch_variables(command: Sequence[str]) -> dict[str, str]:
     """Goes in front of the user's PYTHONPATH. If they have none, their script may count on that."""
     if os.environ.get("PYTHONPATH"):
-        return {"PYTHONPATH": _STARTUP}
+        return {"PYTHONPATH": STARTUP}
     text = b"\n".join(map(_with_file_content, command))
     if _FILLS_IN_IF_UNSET.search(text):
         return {}
     # `$PYTHONPATH:more` leaves an empty entry then, which Python takes for the current folder.
     has_empty_entry = _ADDS_TO_IT.search(text) and not _ADDS_ONLY_IF_SET.search(text)
-    return {"PYTHONPATH": _STARTUP + os.pathsep if has_empty_entry else _STARTUP}
+    return {"PYTHONPATH": STARTUP + os.pathsep if has_empty_entry else STARTUP}
 
 
 def _with_file_content(word: str) -> bytes:

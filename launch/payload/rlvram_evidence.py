@@ -1,5 +1,7 @@
 """How code in the trainer's environment reports to rlvram. Standard library only."""
 
+from __future__ import annotations
+
 import json
 import os
 import sys
@@ -8,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 
-def append_line(path: str, record: Mapping[str, Any]) -> None:
+def append_line(path: str, record: Mapping[str, Any], mode: int = 0o666) -> None:
     """Append in one write, so that lines of several processes never mix and survive a kill."""
     line = json.dumps({**record, "time": time.time()}) + "\n"
-    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, mode)
     try:
         os.write(descriptor, line.encode())
     finally:

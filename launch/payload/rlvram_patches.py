@@ -1,7 +1,8 @@
 """Change another library's functions as its modules are imported."""
 
+from __future__ import annotations
+
 import functools
-import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -30,21 +31,27 @@ class Patches:
     """Patches modules as they are imported, so that no process loads more than it would have."""
 
     def __init__(self) -> None:
-        self.waiting: dict[str, Patch] = {}
+        self.waiting: dict[str, list[Patch]] = {}
 
-    def add(self, module_name: str, patch: Patch, loss: str, *, import_now: bool = False) -> None:
-        def apply(module: ModuleType | None) -> None:
+    def add(self, module_name: str, patch: Patch, loss: str) -> None:
+        """If the patch fails, a note says that `loss` is the result, and the run goes on."""
+
+        def apply(module: ModuleType) -> None:
             try:
-                patch(module or importlib.import_module(module_name))
+                patch(module)
             except Exception as error:
                 note = f"{module_name} is not as expected ({error!r}), so {loss}."
                 append_event({"note": note})
                 print(f"rlvram: note: {loss}.", file=sys.stderr, flush=True)
 
-        if import_now or module_name in sys.modules:
-            apply(None)
+        self.on_import(module_name, apply)
+
+    def on_import(self, module_name: str, patch: Patch) -> None:
+        """A module's patches apply in the order given, so the last wrapper is the outermost."""
+        if module_name in sys.modules:
+            patch(sys.modules[module_name])
         else:
-            self.waiting[module_name] = apply
+            self.waiting.setdefault(module_name, []).append(patch)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -55,7 +62,8 @@ class Patches:
 
             def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
-                self.waiting[name](module)
+                for patch in self.waiting[name]:
+                    patch(module)
 
             spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec

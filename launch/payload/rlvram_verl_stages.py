@@ -26,6 +26,7 @@ TIMER_STAGES = {
 
 _stage = ""
 _padded_sequences = 0
+_said_lost = False
 
 
 def enter_stage(stage: str) -> None:
@@ -35,12 +36,14 @@ def enter_stage(stage: str) -> None:
         append_event({"stage": stage})
 
 
-def follow_timers(performance: ModuleType) -> None:
-    def start(name: str, *_: Any, **__: Any) -> None:
-        if name in TIMER_STAGES:
-            enter_stage(TIMER_STAGES[name])
+def follow_timers(codetiming: ModuleType) -> None:
+    """verl's own timer moves between releases and is copied by forks, but always wraps this one."""
 
-    call_first(performance, "_timer", start)
+    def start(timer: Any) -> None:
+        if timer.name in TIMER_STAGES:
+            enter_stage(TIMER_STAGES[timer.name])
+
+    call_first(codetiming.Timer, "start", start)
 
 
 def follow_method(class_name: str, method: str, stage: str) -> Patch:
@@ -65,10 +68,13 @@ def count_padding(padding_utils: Any) -> None:
     padding_utils.upsample_batch_to_divisible_size = counting
 
 
-def report_padding(tracking: ModuleType) -> None:
+def add_own_metrics(tracking: ModuleType) -> None:
     def add_metric(_: Any, data: dict[str, Any], *__: Any, **___: Any) -> None:
-        global _padded_sequences
+        global _padded_sequences, _said_lost
         data["rlvram/logged_at"] = time.time()  # verl's own file says not when a step ended
+        if "timing_s/gen" in data and _stage in ("", "initializing") and not _said_lost:
+            _said_lost = True
+            append_event({"note": "verl's timers are not as expected, so stages are lost."})
         if _padded_sequences:
             data["rlvram/padded_sequences"], _padded_sequences = _padded_sequences, 0
 
@@ -77,9 +83,7 @@ def report_padding(tracking: ModuleType) -> None:
 
 def follow_stages(patches: Patches) -> None:
     """`patches` must be on sys.meta_path."""
-    patches.add(
-        "verl.utils.profiler.performance", follow_timers, "stages are lost", import_now=True
-    )
+    patches.add("codetiming", follow_timers, "stages are lost")
     for module_name, class_name, method, stage in (
         ("verl.checkpoint_engine.base", "CheckpointEngineManager", "update_weights", "weight_sync"),
         ("verl.trainer.ppo.ray_trainer", "RayPPOTrainer", "_validate", "validation"),
@@ -87,5 +91,9 @@ def follow_stages(patches: Patches) -> None:
     ):
         loss = f"the first {stage} has no stage of its own"
         patches.add(module_name, follow_method(class_name, method, stage), loss)
+
+
+def add_to_metrics(patches: Patches) -> None:
+    """Not for a user's real job, whose metrics go to their tracker."""
     patches.add("verl.trainer.ppo.padding_utils", count_padding, "failed rollouts may go unseen")
-    patches.add("verl.utils.tracking", report_padding, "failed rollouts may go unseen")
+    patches.add("verl.utils.tracking", add_own_metrics, "failed rollouts may go unseen")

@@ -23,13 +23,11 @@ def call_first_harmlessly(owner: Any, name: str, action: Function) -> None:
     call_first(owner, name, harmless(action))
 
 
-class LatePatches(Patches):
-    """Imports nothing itself, so verl's modules load in their usual order."""
+class HarmlessPatches(Patches):
+    """Not even the note about a patch that failed may fail the job."""
 
-    def add(self, module_name: str, patch: Patch, loss: str, *, import_now: bool = False) -> None:
-        super().add(module_name, patch, loss)
-        if module_name in self.waiting:
-            self.waiting[module_name] = harmless(self.waiting[module_name])
+    def on_import(self, module_name: str, patch: Patch) -> None:
+        super().on_import(module_name, harmless(patch))
 
 
 def report_steps(tracking: ModuleType) -> None:
@@ -45,9 +43,7 @@ def report_steps(tracking: ModuleType) -> None:
 def install() -> None:
     """Call it before verl is imported."""
     vars(stages)["call_first"] = call_first_harmlessly
-    patches = LatePatches()
+    patches = HarmlessPatches()
     stages.follow_stages(patches)
-    # A campaign's patches for these two add to the metrics, which here go to the user's tracker.
-    patches.waiting.pop("verl.trainer.ppo.padding_utils", None)
     patches.add("verl.utils.tracking", report_steps, "steps are lost")
     sys.meta_path.insert(0, patches)

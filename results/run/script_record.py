@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...protocols.secrets import hidden, may_be_equal
 from ..store.records import SCRIPT_ORDERS, SETTINGS, Launch
 from .events import json_lines
 
@@ -23,7 +24,8 @@ def read_script_record(folder: Path, launch: Launch) -> ScriptRecord:
     if launch["configuration_id"] is None or SCRIPT_ORDERS not in launch["variables"]:
         return ScriptRecord()
     lines = [line for _, line in json_lines(folder / SETTINGS)]
-    always = json.loads(launch["variables"][SCRIPT_ORDERS])["always"]
+    # Older orders list the values too. Today's depend on the config, so only the record has them.
+    always = json.loads(launch["variables"][SCRIPT_ORDERS]).get("always", {})
     endings = [line.get("failed") for line in lines if line.get("event") == "ended"]
     fault = _fault(lines, {key: value for key, (value, _) in always.items()})
     return ScriptRecord(fault, any(endings), bool(endings))
@@ -33,6 +35,23 @@ def composed_config(folder: Path) -> dict[str, Any] | None:
     """The settings that verl really composed in the run of this folder, if it had a script."""
     configs = [line.get("config") for _, line in json_lines(folder / SETTINGS)]
     return next((config for config in reversed(configs) if isinstance(config, dict)), None)
+
+
+def applied_columns(folder: Path) -> dict[str, dict[str, Any]] | None:
+    """By key, the `value` that the run's columns gave it, and whether it `existed` in the config.
+
+    None if the run was recorded without them.
+    """
+    found = (line.get("columns") for _, line in json_lines(folder / SETTINGS))
+    return next((columns for columns in found if isinstance(columns, dict)), None)
+
+
+def imported_verl(folder: Path) -> dict[str, Any] | None:
+    """The `path` and `version` of the verl that the run's trainer imported. Either may be None."""
+    lines = [line for _, line in json_lines(folder / SETTINGS) if "verl_version" in line]
+    if not lines:
+        return None
+    return {"path": lines[-1].get("verl_path"), "version": lines[-1]["verl_version"]}
 
 
 def _fault(lines: list[dict[str, Any]], wanted: Mapping[str, Any]) -> str:
@@ -45,8 +64,8 @@ def _fault(lines: list[dict[str, Any]], wanted: Mapping[str, Any]) -> str:
     if not starts or not configs:
         return "verl never composed its settings with rlvram's hook loaded."
     for key, value in {**starts[0], **wanted}.items():
-        if (found := _select(configs[-1], key)) != value:
-            return f"verl had {key}={str(found)[:100]}, but the run needs {value}."
+        if not may_be_equal(found := _select(configs[-1], key), value):
+            return f"verl had {key}={hidden(str(found))[:100]}, but the run needs {value}."
     return ""
 
 

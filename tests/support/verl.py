@@ -13,6 +13,7 @@ from rlvram.protocols.planning.load import load_plan
 from rlvram.slurm.site import Site
 
 VERSIONS = ("0.7.1", "0.8.0", "0.9.1")
+OLD_VERSIONS = ("0.1", "0.2", "0.3.0.post1", "0.4.1", "0.5.0", "0.6.1", "0.7.0")  # for scripts
 NEWEST = VERSIONS[-1]
 ON_CPU = Path(__file__).parents[1] / "verl_trainer" / "verl_on_cpu.py"
 

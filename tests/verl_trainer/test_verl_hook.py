@@ -95,8 +95,9 @@ def run_hook(tmp_path, code, **variables):
     return subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
 
 
-def test_without_the_private_timer_the_stages_are_lost_and_the_run_is_kept(tmp_path):
-    assert run_hook(tmp_path, "print('ran')").stdout == "ran\n"
+def test_with_another_timer_the_stages_are_lost_and_the_run_is_kept(tmp_path):
+    (tmp_path / "codetiming.py").touch()
+    assert run_hook(tmp_path, "import codetiming; print('ran')").stdout == "ran\n"
     assert "stages are lost" in lines(tmp_path / "events.jsonl")[0]["note"]
 
 
@@ -108,7 +109,7 @@ def test_ray_starts_on_the_sampled_gpus(tmp_path):
 def test_ray_does_not_start_on_other_gpus(tmp_path):
     done = run_hook(tmp_path, "import ray; ray.init()", RLVRAM_GPU_UUIDS="GPU-ab-0,GPU-ab-2")
     assert (done.returncode, done.stdout) == (2, "")
-    assert "\nrlvram: configuration error: CUDA shows the GPUs [ab-0, ab-1]" in done.stderr
+    assert "rlvram: configuration error: CUDA shows the GPUs [ab-0, ab-1]" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -28,12 +28,11 @@ ODD_VERL = {
     "verl/__init__.py": "",
     "verl/utils/__init__.py": "",
     "verl/utils/tracking.py": "class Tracking:\n    def log(self, *values): return 'logged'",
-    "verl/utils/profiler/__init__.py": "",
-    "verl/utils/profiler/performance.py": "def _timer(*, label): return 'timed'",
+    "codetiming.py": "class Timer:\n    def start(self): return 'timed'",
     "train.py": """
-from verl.utils.profiler.performance import _timer
 from verl.utils.tracking import Tracking
-assert (_timer(label="gen"), Tracking().log(None)) == ("timed", "logged")
+from codetiming import Timer
+assert (Timer().start(), Tracking().log(None)) == ("timed", "logged")
 Tracking().log({"loss": 1.0}, 1)
 """,
 }

@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,12 +24,18 @@ WORKER_STAGES = {
 }
 
 
-def record_allocator(stage: str, moment: str) -> None:
-    from verl.utils.device import get_torch_device
+def torch_device() -> Any:
+    """Before 0.4, verl knows only CUDA."""
+    import torch
 
+    devices = sys.modules.get("verl.utils.device")
+    return devices.get_torch_device() if devices else torch.cuda
+
+
+def record_allocator(stage: str, moment: str) -> None:
     # A reading explains a peak; it must not end the run.
     with suppress(RuntimeError, OSError, AttributeError):
-        device = get_torch_device()
+        device = torch_device()
         if not device.is_initialized():
             return
         if os.environ.get("RLVRAM_ALLOCATOR_SYNC") == "1" and moment != "failed":

@@ -4,6 +4,8 @@ The variables in launch/trainers/verl/variables.py put Ray, vLLM, Gloo and NCCL 
 or on the job's own addresses if it has several nodes.
 """
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import os

@@ -1,140 +1,154 @@
-"""Apply a run's settings to a user's own script, and record those that verl composed.
+"""Apply a run's settings to a user's own script, as Hydra composes verl's config.
 
 RLVRAM_SCRIPT holds the orders, which launch/trainers/verl/script_orders.py writes.
 """
 
-import json
+from __future__ import annotations
+
 import os
-import sys
-from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
-from rlvram_evidence import append_line, configuration_error
-from rlvram_patches import Function, Patches
+from rlvram_patches import Function, Patch, Patches
 
-_IN_TRAINER = "RLVRAM_SCRIPT_APPLIED"  # inherited by all that verl starts
-_RESTARTED = "RLVRAM_SCRIPT_RESTARTED"
+from rlvram_verl import columns, script_settings
+from rlvram_verl.script_guard import TRAINER_MODULES, Guard
+from rlvram_verl.script_ray import keep_ray_private, restore_variables
+from rlvram_verl.script_record import Record, plain_config
+from rlvram_verl.script_settings import ABSENT, select
+
+_LAUNCHED = "RLVRAM_SCRIPT_APPLIED"  # inherited by all that verl and Ray start
 
 
-class ScriptRun:
-    """One process that the script started. It may be verl's trainer, or prepare data."""
+class Launch:
+    """One process that the script started. It may be verl's entry point, or prepare data."""
 
-    def __init__(self, orders: dict[str, Any]) -> None:
-        self.orders = orders
+    def __init__(self, orders: dict[str, Any], record: Record, guard: Guard) -> None:
+        self.orders, self.record, self.guard = orders, record, guard
         self.config: Any = None
-
-    def record(self, event: str, **details: Any) -> None:
-        append_line(self.orders["record"], {"event": event, **details})
-
-    def refuse(self, cause: str) -> NoReturn:
-        self.record("refused", cause=cause)
-        configuration_error(cause)
 
     def follow_hydra(self, hydra: ModuleType) -> None:
         original = hydra.Hydra.run
 
-        def run(app: Any, config_name: str, task_function: Function, overrides: list[str]) -> Any:
+        def run(
+            app: Any, config_name: str, task_function: Function, overrides: list[str], **more: Any
+        ) -> Any:
             own = app.compose_config(config_name, overrides, hydra.RunMode.RUN)
-            if "actor_rollout_ref" not in own:
-                return original(app, config_name, task_function, overrides)
-            self.restore_variables()
-            if Path(self.orders["record"]).exists():
-                self.refuse("The script starts verl more than once.")
-            applied = self.settings_for(own)
-            ours = [f"++{key}={text}" for key, (_, text) in applied.items()]
-            ours += self.orders["overrides"]
-            values = {key: value for key, (value, _) in applied.items()}
-            self.record("started", script_overrides=overrides, overrides=ours, settings=values)
-            os.environ[_IN_TRAINER] = "1"
-            return original(app, config_name, self.watched(task_function), [*overrides, *ours])
+            config = plain_config(own)
+            del config["hydra"]  # Hydra's own section, which the task never sees
+            if script_settings.is_for_training(config):
+                overrides = [*overrides, *self.start(own, config, overrides)]
+                task_function = self.watched(task_function)
+            return original(app, config_name, task_function, overrides, **more)
 
-        hydra.Hydra.run = run
-        hydra.Hydra.multirun = lambda *_, **__: self.refuse("The script asks Hydra for a multirun.")
+        def multirun(*_: Any, **__: Any) -> None:
+            self.record.refuse("The script asks Hydra for a multirun. Give it one set of values.")
 
-    def settings_for(self, own: Any) -> dict[str, list[Any]]:
-        """By key, the value and Hydra's spelling of it. `own` is the script's configuration."""
+        hydra.Hydra.run, hydra.Hydra.multirun = run, multirun
+
+    def start(self, own: Any, config: dict[str, Any], script_overrides: list[str]) -> list[str]:
+        """Record the start, and return our overrides. `config` is the script's `own`, resolved."""
         from omegaconf import OmegaConf
 
-        def is_set(key: str) -> bool:
-            return OmegaConf.select(own, key, throw_on_resolution_failure=False) is not None
-
-        where_set = {key: pair for key, pair in self.orders["where_set"].items() if is_set(key)}
-        older = {} if is_set("trainer.use_v1") else self.orders["before_0_9"]
-        return {**where_set, **older, **self.orders["always"]}
-
-    def restore_variables(self) -> None:
-        """CUDA and Ray read theirs as they are imported, so a change needs a fresh process."""
-        fixed = self.orders["variables"]
-        rivals = [os.environ.pop(name) for name in self.orders["rivals"] if name in os.environ]
-        for name in list(os.environ):
-            if any(fnmatchcase(name, pattern) for pattern in self.orders["unset"]):
-                del os.environ[name]
-        changed = rivals or any(os.environ.get(name) != value for name, value in fixed.items())
-        os.environ.update(fixed)
-        if changed and _RESTARTED not in os.environ:  # the entry point itself may change them
-            os.environ[_RESTARTED] = "1"
-            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+        if self.record.path.exists():
+            self.record.refuse("The script starts verl more than once. Keep one launch.")
+        restore_variables(self.orders)
+        try:
+            for_run = script_settings.run_settings(self.orders, config)
+            for_columns = columns.choose(self.orders["columns"], OmegaConf.to_container(own))
+        except ValueError as error:
+            self.record.refuse(str(error))
+        settings = for_columns | for_run
+        _make_output_folders(settings, self.orders["outputs"])
+        ours = [f"++{key}={_spell(value)}" for key, value in settings.items()]
+        ours += self.orders["overrides"]
+        self.record.add(
+            "started",
+            script_overrides=script_overrides,
+            overrides=ours,
+            settings=settings,
+            columns={
+                key: {"value": value, "existed": select(config, key) is not ABSENT}
+                for key, value in for_columns.items()
+            },
+            old_loop=script_settings.has_old_loop(config),
+        )
+        os.environ[_LAUNCHED] = "1"
+        return ours
 
     def watched(self, task: Function) -> Function:
         """A pipe hides the exit code, so the ending is recorded too."""
 
         def run_task(config: Any) -> Any:
-            self.config, failed = config, True
-            self.record_config()
+            self.config, failed, result = config, True, None
+            self.record.add_config(plain_config(config))
             try:
                 result = task(config)
                 failed = False
             except SystemExit as ending:
                 failed = bool(ending.code)
                 raise
+            except Exception as error:
+                failed = not self.guard.is_stop(error)
+                if failed:
+                    raise
             finally:
-                self.record("ended", failed=failed)
+                self.record.add("ended", failed=failed)
             return result
 
         return run_task
 
-    def record_config(self) -> None:
-        import verl
-        from omegaconf import OmegaConf
-        from omegaconf.errors import OmegaConfBaseException
+    def follow_ray(self, ray: ModuleType) -> None:
+        def before_start() -> None:
+            restore_variables(self.orders)
+            os.environ[_LAUNCHED] = "1"
+            if self.config is not None:  # the entry point may have changed it
+                self.guard.admit(self.config)
 
-        config: Any
-        try:
-            config = OmegaConf.to_container(self.config, resolve=True)
-        except OmegaConfBaseException:
-            config = OmegaConf.to_container(self.config)
-        plain = json.loads(json.dumps(config, default=str))
-        self.record("composed", verl_version=verl.__version__, config=plain)
-
-    def keep_ray_private(self, ray: Any) -> None:
-        """An entry point of the user's may pass Ray other options than those in its config."""
-        original = ray.init
-
-        def init(_address: Any = None, **options: Any) -> Any:
-            if self.config is None:
-                self.refuse("The script starts Ray before Hydra has composed verl's settings.")
-            self.record_config()  # the entry point may have changed it
-            given = {name: value for name, value in options.items() if value is not None}
-            given["runtime_env"] = self.workers_environment(given.get("runtime_env", {}))
-            return original(**self.orders["ray_defaults"] | given | self.orders["ray"])
-
-        ray.init = init
-
-    def workers_environment(self, runtime: dict[str, Any]) -> dict[str, Any]:
-        """Workers inherit this process's variables, unless Ray is told to replace them."""
-        variables = dict(runtime.get("env_vars") or {})
-        for name in [*self.orders["variables"], *self.orders["rivals"]]:
-            variables.pop(name, None)
-        for name, (ours, separator) in self.orders["lists"].items():
-            if name in variables:
-                variables[name] = separator.join(filter(None, [ours, variables[name]]))
-        return {**runtime, "env_vars": variables}
+        keep_ray_private(ray, self.orders, self.record, before_start)
 
 
-def apply_to_script(patches: Patches) -> None:
-    if "RLVRAM_SCRIPT" in os.environ and _IN_TRAINER not in os.environ:
-        run = ScriptRun(json.loads(os.environ["RLVRAM_SCRIPT"]))
-        patches.add("hydra._internal.hydra", run.follow_hydra, "the run's settings cannot apply")
-        patches.add("ray", run.keep_ray_private, "Ray is not private", import_now=True)
+def _make_output_folders(settings: dict[str, Any], outputs: str) -> None:
+    for key, value in settings.items():
+        if value == f"{outputs}/{key}":
+            folder = value if key.endswith(("dir", "folder")) else outputs
+            Path(folder).mkdir(parents=True, exist_ok=True)
+
+
+def _spell(value: Any) -> str:
+    """A value as Hydra reads it back."""
+    from hydra.core.override_parser.types import Quote, QuotedString
+
+    if isinstance(value, list):
+        return f"[{','.join(map(_spell, value))}]"
+    if isinstance(value, str):
+        return str(QuotedString(value, Quote.single).with_quotes())
+    return "null" if value is None else repr(value)
+
+
+def apply_to_script(patches: Patches, orders: dict[str, Any]) -> None:
+    """These patches protect the user's files, so one that cannot be applied ends the process."""
+    record = Record(orders["record"])
+    guard = Guard(orders, record)
+
+    def require(module_name: str, patch: Patch) -> None:
+        def apply(module: ModuleType) -> None:
+            try:
+                patch(module)
+            except Exception as error:
+                record.refuse(
+                    f"{module_name} is not as in any release that rlvram knows ({error!r}), so a "
+                    "trial cannot be kept from your files. Use `rlvram measure` on the real job."
+                )
+
+        patches.on_import(module_name, apply)
+
+    for module_name in TRAINER_MODULES:
+        require(module_name, guard.guard_trainers)
+    require("verl.utils.tracking", guard.guard_logger)
+    require("verl.single_controller.ray.base", guard.guard_workers)
+    if _LAUNCHED not in os.environ:
+        launch = Launch(orders, record, guard)
+        require("hydra._internal.hydra", launch.follow_hydra)
+        require("ray", launch.follow_ray)

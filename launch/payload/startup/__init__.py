@@ -1,1 +1,1 @@
-"""The one folder that `measure` puts on the PYTHONPATH of a command."""
+"""The folder that goes first on the PYTHONPATH of a trial, or of a command under `measure`."""

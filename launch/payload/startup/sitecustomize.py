@@ -1,7 +1,7 @@
-"""Run by every Python that `measure`'s command starts. It waits for verl to be imported.
+"""Run by every Python that a trial or `measure` starts. It waits for verl to be imported.
 
-A module named in VERL_USE_EXTERNAL_MODULES ends verl wherever it cannot be imported. This one is
-named nowhere: a process that cannot find it runs without it.
+verl before 0.6 ignores VERL_USE_EXTERNAL_MODULES, so a trial cannot rely on that. And a module
+named there ends verl wherever it cannot be imported, which `measure` must not risk.
 """
 
 import importlib
@@ -10,10 +10,11 @@ import sys
 from contextlib import suppress
 
 _HERE = os.path.dirname(__file__)  # noqa: PTH120 - pathlib would slow the start of every Python
+_PAYLOAD = os.path.dirname(_HERE)  # noqa: PTH120
 
 
-class _VerlNotice:
-    """An import finder that finds nothing."""
+class _MeasureNotice:
+    """An import finder that finds nothing. A process that cannot load the watch runs without it."""
 
     has_seen_verl = False
 
@@ -21,11 +22,30 @@ class _VerlNotice:
         if name != "verl" or self.has_seen_verl:
             return
         self.has_seen_verl = True
-        payload = os.path.dirname(_HERE)  # noqa: PTH120
-        sys.path.append(payload)
+        sys.path.append(_PAYLOAD)
         with suppress(Exception):
             importlib.import_module("rlvram_verl_watch").install()
-        sys.path.remove(payload)
+        sys.path.remove(_PAYLOAD)
+
+
+class _TrialNotice:
+    """An import finder that loads the hook before verl, Hydra or Ray, or else ends the process."""
+
+    has_loaded = False
+
+    def find_spec(self, name: str, *where: object) -> object:
+        if name not in ("verl", "hydra", "ray") or self.has_loaded:
+            return None
+        sys.path.append(_PAYLOAD)
+        try:
+            patches = importlib.import_module("rlvram_verl.install").install()
+        except Exception as error:
+            sys.exit(
+                f"rlvram: configuration error: rlvram's hook does not load in {sys.executable} "
+                f"({error!r}), so no setting would arrive. It needs Python 3.9 or newer."
+            )
+        self.has_loaded = True
+        return patches.find_spec(name, *where)  # Python does not ask a finder added meanwhile
 
 
 def _run_the_hidden_sitecustomize() -> None:
@@ -41,5 +61,6 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _VerlNotice())
+    _notice = _TrialNotice() if "RLVRAM_SCRIPT" in os.environ else _MeasureNotice()
+    sys.meta_path.insert(0, _notice)  # type: ignore[arg-type]
     _run_the_hidden_sitecustomize()

@@ -1,4 +1,7 @@
-"""All that the hook changes in a user's script. launch/payload/rlvram_verl/script.py obeys it."""
+"""All that the hook changes in a user's script.
+
+launch/payload/rlvram_verl/script.py obeys it, and chooses among the keys by the script's config.
+"""
 
 import os
 from collections.abc import Mapping
@@ -7,24 +10,35 @@ from typing import Any
 
 from ....protocols.schema import Protocol
 from ....protocols.vendors import rivals_of
-from ....protocols.verl import keys
-from ....protocols.verl.keys import COLUMN_KEYS, RAY_INIT, ROLLOUT
+from ....protocols.verl.keys import (
+    ACTOR,
+    COLUMN_KEYS,
+    CRITIC,
+    RAY_INIT,
+    REF,
+    ROLLOUT,
+    ROLLOUT_SEED_BEFORE_0_9,
+)
 from ....protocols.verl.overrides import Overrides, spell
-from ....protocols.verl.scripts.columns import RUN_COLUMNS, column_settings, rival_settings
-from ....results.store.records import SETTINGS
+from ....protocols.verl.scripts.columns import RUN_COLUMNS, column_orders
+from ....results.store.records import METRICS, SETTINGS
 from ...environment import PAYLOAD
 from ...trainer import RunContext
+from ...watch_path import STARTUP
 from . import cpu
 from .command import ray_resources
 from .variables import HOOK, HOOK_VARIABLE, UNSET
 
 # The user's checkpoints, dumps and trackers, and whatever lets a step skip its work.
+# Each is changed only where the script's config has it on, so keys of all releases are here.
 _TURNED_OFF: dict[str, object] = {
     **dict.fromkeys(
         (
             *("trainer.resume_from_path", "trainer.default_hdfs_dir", "trainer.rollout_data_dir"),
             *("trainer.validation_data_dir", "trainer.checkpoint_callback_class"),
-            *(f"{ROLLOUT}.trace.backend", "global_profiler.steps", "ray_kwargs.timeline_json_file"),
+            *(f"{ROLLOUT}.trace.backend", "global_profiler.steps", "trainer.profile_steps"),
+            *("global_profiler.finish_hook_cmd", "ray_kwargs.timeline_json_file"),
+            "ray_init.timeline_json_file",
         )
     ),
     **dict.fromkeys(
@@ -32,60 +46,78 @@ _TURNED_OFF: dict[str, object] = {
             *("trainer.val_only", "trainer.del_local_ckpt_after_load", f"{ROLLOUT}.skip_rollout"),
             *(f"{ROLLOUT}.skip.enable", f"{ROLLOUT}.prometheus.enable", "skip.rollout.enable"),
             *("skip.rollout_tq.enable", "skip.async_rollout.enable"),
+            *("trainer.remove_previous_ckpt_in_save", f"{ACTOR}.profile.use_profile"),
+            f"{REF}.profile.use_profile",
         ),
         False,
     ),
     "trainer.critic_warmup": 0,
+    "rollout.test_freq": -1,  # of the fully asynchronous recipe
 }
-_OTHER_SEEDS = (
-    *(keys.ROLLOUT_SEED, keys.ROLLOUT_SEED_BEFORE_0_9),
-    *("critic.data_loader_seed", "critic.fsdp.seed", "critic.model.fsdp_config.seed"),
+# Each is set only where the config has it, since a section with a class refuses other keys.
+_ENGINE_SECTIONS = ("fsdp_config", "fsdp", "model.fsdp_config", "megatron", "veomni", "torchtitan")
+_SEEDS = (
+    *(f"{role}.{engine}.seed" for role in (ACTOR, REF, CRITIC) for engine in _ENGINE_SECTIONS),
+    *(f"{ACTOR}.data_loader_seed", f"{CRITIC}.data_loader_seed", ROLLOUT_SEED_BEFORE_0_9),
 )
+_VARIABLES = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # each worker would `uv run`, which installs
+    "SWANLAB_MODE": "disabled",  # for code that starts this tracker without verl's logger
+}
+# These choose another Ray, change its runtime environment, or dump verl's batches.
+_ALSO_UNSET = ("RAY_ADDRESS", "RAY_RUNTIME_ENV_HOOK", "VERL_ENABLE_TRACKER")
 
 
 def script_orders(
     protocol: Protocol, run: RunContext, model: Path | None, variables: Mapping[str, str]
 ) -> dict[str, Any]:
     """`variables` are those that the script may not change."""
-    row = run.configuration
-    always = column_settings(row, protocol.allocation_nodes) | _run_settings(run)
+    row, nodes = run.configuration, protocol.allocation_nodes
+    settings = _run_settings(run)
     if model:
-        always[COLUMN_KEYS["model_id"][0]] = str(model)
-    where_set = _TURNED_OFF | dict.fromkeys(_OTHER_SEEDS, run.seed) | rival_settings(row)
+        settings[COLUMN_KEYS["model_id"][0]] = str(model)
     ray = {"address": "local", "include_dashboard": False, "_temp_dir": str(run.scratch)}
     if protocol.device == "host":
-        for_cpu = cpu.settings(row, protocol.allocation_nodes) | cpu.CRITIC_SETTINGS
+        for_cpu = cpu.settings(row, nodes) | cpu.CRITIC_SETTINGS
         ray["num_gpus"] = for_cpu.pop(f"+{RAY_INIT}.num_gpus")
-        always |= {key.lstrip("+"): value for key, value in for_cpu.items()}
+        settings |= {key.lstrip("+"): value for key, value in for_cpu.items()}
+    for value in settings.values():
+        spell(value)  # it refuses a path that verl would expand
     replaced = Overrides(protocol.verl_overrides).keys
-
-    def spelled(settings: Mapping[str, object]) -> dict[str, list[object]]:
-        return {k: [value, spell(value)] for k, value in settings.items() if k not in replaced}
-
+    fixed = {name: value for name, value in variables.items() if name != HOOK_VARIABLE}
     return {
-        "always": spelled(always),
-        "where_set": spelled(where_set),
-        "before_0_9": spelled({keys.ROLLOUT_SEED_BEFORE_0_9: run.seed}),
+        "columns": column_orders(row, nodes, replaced),
+        "settings": settings,
+        "seed": run.seed,
+        "seeds": _SEEDS,
+        "turned_off": _TURNED_OFF,
+        "outputs": str(run.scratch / "outputs"),
+        "replaced": sorted(replaced),
         "overrides": [
             *map(_forced, protocol.verl_overrides),
             f"hydra.run.dir={spell(str(run.scratch / 'hydra'))}",
         ],
         "ray": ray,
         "ray_defaults": ray_resources(protocol, row),
-        "variables": {name: value for name, value in variables.items() if name != HOOK_VARIABLE},
-        "lists": {"PYTHONPATH": [str(PAYLOAD), os.pathsep], HOOK_VARIABLE: [HOOK, ","]},
+        "variables": fixed | _VARIABLES,
+        "lists": {
+            "PYTHONPATH": [f"{STARTUP}{os.pathsep}{PAYLOAD}", os.pathsep],
+            HOOK_VARIABLE: [HOOK, ","],
+        },
         # The script's other variables for Ray and the allocator are its own choice.
-        "unset": ["RAY_ADDRESS", *(n for n in UNSET if "*" not in n and n not in variables)],
+        "unset": [*_ALSO_UNSET, *(n for n in UNSET if "*" not in n and n not in variables)],
         "rivals": rivals_of(variables),
         "record": str(run.evidence / SETTINGS),
+        "metrics": str(run.evidence / METRICS),
     }
 
 
 def _run_settings(run: RunContext) -> dict[str, object]:
+    """Every release takes these, even one whose config lacks the key."""
     row = run.configuration
     return {
         **{COLUMN_KEYS[name][0]: getattr(row, name) for name in RUN_COLUMNS},
-        **dict.fromkeys(keys.SEEDS, run.seed),
+        "data.seed": run.seed,
         "trainer.total_epochs": row.total_training_steps,  # enough, however few the prompts
         "trainer.logger": ("console", "file"),
         "trainer.default_local_dir": str(run.work),

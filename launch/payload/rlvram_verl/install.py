@@ -1,0 +1,55 @@
+"""Install the hook: it adds what verl does not record, and keeps the run to itself.
+
+It wraps private names. Where one is gone, a note says what is lost and the run goes on, unless a
+user's files depend on it. A patch imports nothing ahead of time. All of it runs on Python 3.9.
+"""
+
+import functools
+import json
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+from rlvram_evidence import check_gpu_uuids
+from rlvram_patches import Patches, call_first
+from rlvram_verl_stages import add_to_metrics, enter_stage, follow_stages
+
+from rlvram_verl.allocator import trace_allocator
+from rlvram_verl.nodes import lead_nodes
+from rlvram_verl.privacy import keep_private
+from rlvram_verl.rocm import let_servers_choose_gpus
+from rlvram_verl.script import apply_to_script
+
+
+def check_gpus_before_ray_starts(ray: ModuleType) -> None:
+    def start(*_: Any, **__: Any) -> None:
+        enter_stage("initializing")
+        check_gpu_uuids()
+
+    call_first(ray, "init", start)
+
+
+def ignore_trl(monkey_patch: Any) -> None:
+    """If trl is installed, verl imports a critic's class from it, which trl has since dropped."""
+    monkey_patch.is_trl_available = lambda: False
+
+
+@functools.cache
+def install() -> Patches:
+    patches = Patches()
+    sys.meta_path.insert(0, patches)
+    keep_private(patches)
+    if "RLVRAM_RAY_NODES" in os.environ:  # first, so that it sees the options that Ray gets
+        patches.add("ray", lead_nodes, "no other node can join")
+    patches.add("ray", check_gpus_before_ray_starts, "the GPUs' identities are not checked")
+    let_servers_choose_gpus(patches)
+    if "RLVRAM_SCRIPT" in os.environ:
+        apply_to_script(patches, json.loads(os.environ["RLVRAM_SCRIPT"]))
+    follow_stages(patches)
+    add_to_metrics(patches)  # after the script's patches, which then record the additions
+    patches.add("verl.models.transformers.monkey_patch", ignore_trl, "a newer trl may break verl")
+    if os.environ.get("RLVRAM_ALLOCATOR_TRACE"):
+        for module_name in ("verl.workers.engine_workers", "verl.workers.fsdp_workers"):
+            patches.add(module_name, trace_allocator, "there is no allocator trace")
+    return patches

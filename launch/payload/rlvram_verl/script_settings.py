@@ -1,0 +1,99 @@
+"""Choose a trial's settings from the config that the script composed.
+
+A project's copy of verl can differ from its version number, so only the keys decide.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+STEPS, SAVE_FREQ, TEST_FREQ = (
+    "trainer.total_training_steps",
+    "trainer.save_freq",
+    "trainer.test_freq",
+)
+_ROLLOUT = "actor_rollout_ref.rollout"
+# Every release has these. A trainer without one of them saves or reports by unknown keys.
+_NEEDED = (
+    *("actor_rollout_ref", "trainer.default_local_dir", SAVE_FREQ),
+    *("trainer.logger", "trainer.total_epochs"),
+)
+# The name of a key that says where to write, such as save_path, or a fork's rollout_dump_dir.
+_OUTPUT_NAME = re.compile(
+    r"(\w+_)?(save|dump|output|logs?(?!_prob)|logging|record|tensorboard)_(\w+_)?(dir|folder|path|file)"
+)
+_NEVER = 10**9
+ABSENT: Any = object()
+
+
+def select(config: Any, key: str) -> Any:
+    """The value of a dotted key, or ABSENT."""
+    for name in key.split("."):
+        config = config.get(name, ABSENT) if isinstance(config, dict) else ABSENT
+    return config
+
+
+def is_for_training(config: dict[str, Any]) -> bool:
+    """Otherwise it belongs to a program that may run as it is, such as one that prepares data."""
+    return any(select(config, key) is not ABSENT for key in _NEEDED if key != "trainer.logger")
+
+
+def has_old_loop(config: dict[str, Any]) -> bool:
+    """Before 0.3, verl stops a step early or not at all, and always validates at its end."""
+    return select(config, "trainer.max_actor_ckpt_to_keep") is ABSENT
+
+
+def run_settings(orders: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """By key, all that the run sets apart from its columns. Raises ValueError if it cannot."""
+    if missing := [key for key in _NEEDED if select(config, key) is ABSENT]:
+        raise ValueError(
+            f"The script's config has no {' or '.join(missing)}, so its trainer cannot be kept "
+            "from your checkpoints. Use verl's PPO trainer, or `rlvram measure` on the real job."
+        )
+    seeds = {key: orders["seed"] for key in orders["seeds"] if select(config, key) is not ABSENT}
+    seeds |= dict.fromkeys(_rollout_seeds(config), orders["seed"])
+    settings = seeds | protections(orders, config) | orders["settings"]
+    if has_old_loop(config):
+        settings[STEPS] += 1  # script_steps.py ends the run after its last step
+    if has_old_loop(config) and select(config, STEPS) is ABSENT:  # verl 0.1
+        if settings[SAVE_FREQ] > 0:
+            raise ValueError("This verl saves only together with HDFS. Leave save_freq out.")
+        if settings[TEST_FREQ] <= 0:
+            settings[TEST_FREQ] = _NEVER  # it would validate whenever step % -1 is 0
+    return {key: value for key, value in settings.items() if key not in orders["replaced"]}
+
+
+def protections(orders: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """What must change in this config, so that it spares the user's files and skips no work."""
+    ours = (orders["settings"]["trainer.default_local_dir"], orders["outputs"])
+    changes = {
+        key: f"{orders['outputs']}/{key}"
+        for key, path in _outputs(config)
+        if not any(map(Path(path).is_relative_to, ours))
+    }
+    for key, off in orders["turned_off"].items():
+        if select(config, key) not in (ABSENT, None, False, off):
+            changes[key] = off
+    return {key: value for key, value in changes.items() if key not in orders["replaced"]}
+
+
+def _outputs(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in section.items():
+        if isinstance(value, dict) and name.isidentifier():
+            yield from _outputs(value, f"{prefix}{name}.")
+        elif value and isinstance(value, str) and _OUTPUT_NAME.fullmatch(name):
+            yield prefix + name, value
+
+
+def _rollout_seeds(config: dict[str, Any]) -> list[str]:
+    rollout = select(config, _ROLLOUT)
+    if not isinstance(rollout, dict):
+        return []
+    if "seed" in rollout or "_target_" not in rollout:  # a section with a class takes no new key
+        return [f"{_ROLLOUT}.seed"]
+    if rollout.get("mode") == "sync":  # vLLM would get a seed twice, and fail
+        return []
+    return [f"{_ROLLOUT}.engine_kwargs.vllm.seed"]
