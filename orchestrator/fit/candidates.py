@@ -45,7 +45,8 @@ def search_rows(
     refuse(_request_problems(request, given, own))
     on_gpus = request.resources.device != "host"
     rows = candidate_rows(own, request.maximize, request.varied, fixed, on_gpus, notes)
-    problems = [row_problems(_typed("--vary", given | row), settings) for row in rows[1:]]
+    nodes = document.get("allocation_nodes", 1)
+    problems = [row_problems(_typed("--vary", given | row), settings, nodes) for row in rows[1:]]
     kept = [rows[0], *(row for row, found in zip(rows[1:], problems, strict=True) if not found)]
     if refused := [found[0] for found in problems if found]:
         first = f"{refused[0].place}: {refused[0].cause}"

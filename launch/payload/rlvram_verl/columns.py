@@ -34,6 +34,16 @@ class _Config:
 
         return OmegaConf.select(self._config, key, throw_on_resolution_failure=False)
 
+    def followers(self, key: str) -> list[str]:
+        """The keys that are written as `${key}`."""
+
+        def within(node: Any, path: tuple[str, ...]) -> list[str]:
+            if isinstance(node, dict):
+                return [each for name in node for each in within(node[name], (*path, str(name)))]
+            return [".".join(path)] if node == f"${{{key}}}" else []
+
+        return within(self._tree, ())
+
 
 def choose(orders: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     """The values to set, by key. Raises ValueError for a column that would have no effect."""
@@ -58,6 +68,10 @@ def choose(orders: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
                 f"The column {name} would have no effect: the script's verl has no key for it with "
                 f"{strategy} and {config.value(f'{_ROLLOUT}.name')}. Leave the column out."
             )
+
+    for key in [key for key, value in chosen.items() if value is None]:
+        for follower in config.followers(key):  # it would lose its size along with the older key
+            chosen.setdefault(follower, config.value(follower))
 
     def final(key: str) -> int:
         return int(chosen.get(key, config.value(key)) or 1)

@@ -96,20 +96,22 @@ class _Breach(NamedTuple):
 
 
 def rows_problems(
-    rows: Iterable[Configuration], script: Script, overrides: Sequence[str] = ()
+    rows: Iterable[Configuration], script: Script, overrides: Sequence[str] = (), nodes: int = 1
 ) -> list[Problem]:
     """What verl would refuse or ignore in each row, on top of the script and the overrides."""
     settings = ScriptSettings(script, overrides)
-    return [problem for row in rows for problem in row_problems(row, settings)]
+    return [problem for row in rows for problem in row_problems(row, settings, nodes)]
 
 
-def row_problems(row: Configuration, settings: ScriptSettings) -> list[Problem]:
+def row_problems(row: Configuration, settings: ScriptSettings, nodes: int) -> list[Problem]:
     """A rule that the release may lack is taken to be absent if the script itself breaks it."""
     place = f"configuration {row.configuration_id}"
     problems = list(column_problems(place, given_values(row), settings))
     if row.force_response_length and row.verl_version:
         problems += release_problems(row, release_of(row.verl_version))
-    breaches = list(_breaches(Batches(settings, vars(row))))
+    batches = Batches(settings, vars(row))
+    problems += _pool_problems(place, batches, nodes)
+    breaches = list(_breaches(batches))
     own = list(_breaches(Batches(settings, {"gpu_count": row.gpu_count}))) if breaches else []
     return problems + [
         Problem(place, each.cause, each.fix)
@@ -134,22 +136,27 @@ def column_problems(
             yield Problem(place, f"{column} has no effect with {settings.strategy}.", fix)
 
 
+def _pool_problems(place: str, batches: Batches, nodes: int) -> Iterator[Problem]:
+    """Beside other roles, the trainer keeps the script's own sizes, so they must all have room."""
+    if not (pools := batches.settings.other_pools):
+        return
+    roles = " and the ".join(["the trainer", *(pool.role for pool in pools)])
+    needed = (batches.gpus or 0) + sum(_product(p.nodes, p.gpus_per_node) or 0 for p in pools)
+    widths = [batches.settings.count(GPUS_PER_NODE), *(pool.gpus_per_node for pool in pools)]
+    widest, on_a_node = max(filter(None, widths), default=0), batches.all_gpus // nodes
+    fix = "ask for more GPUs, or lower their sizes in the script's arguments."
+    if needed > batches.all_gpus:
+        yield Problem(place, f"{roles} take {needed} GPUs, of {batches.all_gpus}.", fix)
+    elif widest > on_a_node:
+        yield Problem(place, f"{roles} need nodes of {widest} GPUs, not {on_a_node}.", fix)
+
+
 def _breaches(batches: Batches) -> Iterator[_Breach]:
-    yield from _pool_breaches(batches)
     if uneven := _uneven_split(batches):
         yield uneven
     else:
         yield from _micro_batch_breaches(batches)
     yield from _rollout_breaches(batches)
-
-
-def _pool_breaches(batches: Batches) -> Iterator[_Breach]:
-    pools = batches.settings.other_pools
-    needed = (batches.gpus or 0) + sum(_product(p.nodes, p.gpus_per_node) or 0 for p in pools)
-    if needed > batches.all_gpus:
-        roles = " and the ".join(pool.role for pool in pools)
-        cause = f"the trainer and the {roles} take {needed} GPUs, of {batches.all_gpus}."
-        yield _Breach(cause, "ask for more GPUs, or lower their sizes in the script's arguments.")
 
 
 def _uneven_split(batches: Batches) -> _Breach | None:
@@ -208,9 +215,3 @@ def _rollout_breaches(batches: Batches) -> Iterator[_Breach]:
 
 def _product(*sizes: int | None) -> int | None:
     return math.prod(size or 0 for size in sizes) or None
-
-
-def batch_problems(
-    row: Configuration, script: Script, overrides: Sequence[str] = (), nodes: int = 1
-) -> list[Problem]:
-    return rows_problems([row], script, overrides)

@@ -137,6 +137,12 @@ class _Reader:
         return re.sub(r"\$\{([\w/@.]+)\}", lambda m: str(self._choices.get(m[1], m[0])), option)
 
     def _add(self, keys: dict[str, str], path: Path) -> None:
+        # A value, such as `${...}`, replaces a whole section of an earlier file.
+        sections = {key.rpartition(".")[0] for key in self.config.keys}
+        if replaced := tuple(f"{key}." for key in keys.keys() & sections):
+            self.config.keys = {
+                key: text for key, text in self.config.keys.items() if not key.startswith(replaced)
+            }
         self.config.keys |= keys
         if not (self._places.verl and path.is_relative_to(self._places.verl)):
             self.config.users_keys |= keys
