@@ -18,7 +18,7 @@ from ..protocols.verl.scripts.reading import read_command
 from .advice.suggest import STEPS
 from .gpus import find_gpu, gpu_asked_for, unknown_gpu_problem, vendor_of
 from .memory.case import MEASURED_GPU, Case
-from .script_gpus import nodes_and_gpus
+from .script_gpus import Size, script_size
 
 _PAYLOAD_SECONDS = 3600  # a real job's batches are larger than the published ones
 _HOST_CAPACITY_MIB = 14000
@@ -41,6 +41,14 @@ class Resources:
     nodes: int | None = None
 
 
+class UnreadSizeError(InputError):
+    """The script does not show its GPUs. `size` is a guess, good enough for a dry run."""
+
+    def __init__(self, size: Size) -> None:
+        super().__init__(*filter(None, [size.unread]))
+        self.size = size
+
+
 def script_protocol(
     script: Path,
     folder: Path,
@@ -49,15 +57,20 @@ def script_protocol(
     seeds: Sequence[int] = (1, 2, 3),
     arguments: Sequence[str] = (),
     allow: Sequence[str] = (),
+    environment: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """A protocol to store in `folder`, where the script will run. Its cap covers every slot."""
     chosen = resources or Resources()
     name = os.path.relpath(script.absolute().parent.resolve() / script.name, folder.resolve())
     header = parse_header(read_text(script))
     words = ["bash", f"./{name}" if name.startswith(("-", "+")) else name, *arguments]
-    reading = read_command(words, folder.absolute(), os.environ, allow)
+    reading = read_command(words, folder.absolute(), {**os.environ, **(environment or {})}, allow)
     refuse(command_problems(reading))
-    nodes, gpus = nodes_and_gpus(reading, header, chosen.gpus, chosen.nodes)
+    size = script_size(reading, header)
+    if size.unread and not chosen.gpus:
+        raise UnreadSizeError(size)
+    gpus = chosen.gpus or size.nodes * size.gpus_per_node
+    nodes = chosen.nodes or size.holding(gpus)
     seconds = chosen.payload_seconds or _payload_seconds(header)
     minutes = math.ceil(seconds / 60) + templates.MINUTES_AROUND_RUNS
     document = {

@@ -75,8 +75,11 @@ class Inputs:
     """What a trainer found of the things that its runs load."""
 
     problems: list[Problem] = field(default_factory=list)  # what is missing
-    unseen: list[str] = field(default_factory=list)  # why some cannot be judged on this machine
+    notes: list[str] = field(default_factory=list)  # what cannot be judged here, and why
     found: dict[str, FoundInput] = field(default_factory=dict)  # by a name such as `verl`
+    is_complete: bool = False  # a run loads nothing but what was found
+    to_download: dict[str, FoundInput] = field(default_factory=dict)  # with no fingerprint yet
+    verl_version: str = ""
 
 
 class Trainer(ABC):

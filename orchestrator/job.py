@@ -9,6 +9,7 @@ from pathlib import Path
 from ..launch.trainer import trainer_for
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.planning.load import load_plan
+from ..protocols.secrets import hidden
 from ..protocols.vocabulary import Reason
 from ..results.store.campaign import Campaign, ensure_campaign, folder_problems, open_campaign
 from ..results.store.files import numbered
@@ -22,6 +23,7 @@ from .allocation.lifecycle import HARMLESS, run_allocation
 from .job_chain import JobFor, queue_next_array
 from .preflight import campaign_folder, frozen_problems, local_problems
 from .search_turns import cancel_spare_turns, choose_claim
+from .upgrade import upgrade_problems
 
 
 def run_claim(
@@ -41,6 +43,7 @@ def run_claim(
         raise InputError(Problem("INDEX", f"is {index}.", f"give 0 to {len(plan.claims) - 1}."))
     restart_after_setup(site)
     folder = campaign_folder(plan, site, out, rehearse)
+    refuse(upgrade_problems(folder))
     if not job_id:  # a job is billed even if it is unusable, so there it goes on record instead
         problems = [*folder_problems(folder, plan, rehearse), *frozen_problems(plan, site)]
         if not rehearse:
@@ -61,15 +64,20 @@ def run_job(
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_DFL)  # submitit would ignore one, and requeue on the other
     try:
+        refuse(upgrade_problems(Path(folder)))
         site = load_site(site_file)
         job_id = own_job_id() if on_slurm else None
         job_for = partial(job_function, folder, site_file)
-        end = _allocate(open_campaign(folder), index, site, submission, job_id, print, job_for)
+        end = _allocate(open_campaign(folder), index, site, submission, job_id, _print, job_for)
     except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
-    print(f"claim {index}: {end['reason']}. {end['detail']}")
+        sys.exit(hidden(f"error: {error}"))
+    _print(f"claim {index}: {end['reason']}. {end['detail']}")
     if end["reason"] not in HARMLESS:
         sys.exit(1)
+
+
+def _print(text: str) -> None:
+    print(hidden(text))
 
 
 def job_function(folder: str, site_file: str | None, submission: int) -> Callable[[int], None]:

@@ -1,11 +1,14 @@
 """Everything that is checked before a campaign folder is made or a job submitted."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ..estimate.gpus import GPUS, find_gpu
 from ..launch.trainer import trainer_for
+from ..launch.trainers.verl.script_inputs import read_warnings
 from ..monitors.devices.base import DeviceError, open_source
 from ..protocols import timing
 from ..protocols.errors import InputError, Problem, refuse
@@ -16,14 +19,17 @@ from ..protocols.planning.seals import (
     predictions_unavailable,
     preregistered_predictions,
 )
+from ..protocols.verl.scripts.reading import read_command
 from ..results.store.campaign import default_folder, folder_problems
 from ..slurm.cli_calls import cluster_settings
 from ..slurm.placement import script_header, unused_line_notes
-from ..slurm.request import Options, path_problems, plan_request
+from ..slurm.request import Options, path_problems, plan_request, slurm_choices
 from ..slurm.sinfo import waits_for_nodes
 from ..slurm.site import Site, with_default_cluster
 from ..slurm.trial import array_size_under, is_submit_limit, job_limit, refusal
 from .node_checks import node_problems, source_spec
+from .search_inputs import changed_input_problems
+from .upgrade import upgrade_problems
 
 
 def campaign_folder(plan: Plan, site: Site, out: Path | None, rehearse: bool) -> Path:
@@ -36,6 +42,7 @@ def check_before_submitting(
     plan: Plan, site: Site, folder: Path, executor: str, rehearse: bool
 ) -> None:
     """Raises every problem at once. Downloads what the trainer may fetch unasked."""
+    refuse(upgrade_problems(folder))
     trainer = trainer_for(plan, site)
     problems = [
         *folder_problems(folder, plan, rehearse),
@@ -53,6 +60,9 @@ def check_before_submitting(
         # Set-up lines may bring programs and a model cache, so those wait for the allocation.
         files = {*map(str, (trainer.input_files() | trainer.code_files()).values())}
         problems += [p for p in trainer.missing_inputs() if not site.setup or p.place in files]
+        if not problems:
+            inputs = trainer.look_at_inputs(in_allocation=False)
+            problems += inputs.problems or changed_input_problems(plan, site, folder, inputs)
     refuse(problems)
 
 
@@ -76,7 +86,32 @@ def frozen_notes(plan: Plan, site: Site) -> list[str]:
 
 def script_warnings(plan: Plan, site: Site) -> list[str]:
     """What a dry run says of a script, from reading it alone."""
-    return unused_line_notes(plan, site)
+    if not (words := plan.protocol.script):
+        return []
+    notes = [*unused_line_notes(plan, site), *_other_gpu_notes(plan, site)]
+    with suppress(InputError):  # which the checks of the plan report
+        environment, allow = os.environ | site.environment, plan.protocol.script_allow
+        notes += read_warnings(
+            plan, site, read_command(words, plan.path.parent, environment, allow)
+        )
+    return notes
+
+
+def _other_gpu_notes(plan: Plan, site: Site) -> Iterator[str]:
+    gpu_type, capacity_mib = (
+        slurm_choices(plan, site)["gpu_type"],
+        plan.protocol.device_capacity_mib,
+    )
+    gpu, tolerance = find_gpu(gpu_type or ""), plan.protocol.vendor.capacity_tolerance
+    # A type such as a100 stands for boards of several sizes.
+    boards = [each for each in GPUS if gpu and each.name.split()[0] == gpu.name.split()[0]]
+    if boards and all(
+        abs(b.capacity_mib - capacity_mib) > tolerance * capacity_mib for b in boards
+    ):
+        yield (
+            f"Slurm would be asked for {gpu_type} GPUs, but the runs are for GPUs of "
+            f"{capacity_mib:,} MiB. Set gpu_type in the site file, or name that GPU."
+        )
 
 
 def try_request(plan: Plan, site: Site) -> tuple[list[Problem], bool]:

@@ -14,9 +14,18 @@ from .errors import InputError
 from .reading.encoding import read_text
 
 _SHORT_NAMES = {
-    **{"A": "account", "C": "constraint", "G": "gpus", "M": "clusters", "N": "nodes"},
-    **{"c": "cpus-per-task", "n": "ntasks", "p": "partition", "q": "qos", "t": "time"},
-    **{"w": "nodelist", "x": "exclude"},
+    "A": "account",
+    "C": "constraint",
+    "G": "gpus",
+    "M": "clusters",
+    "N": "nodes",
+    "c": "cpus-per-task",
+    "n": "ntasks",
+    "p": "partition",
+    "q": "qos",
+    "t": "time",
+    "w": "nodelist",
+    "x": "exclude",
 }
 _GPU_OPTIONS = ("gres", "gpus-per-node", "gpus", "gpus-per-task", "gpus-per-socket")
 _LONG_NAMES = {

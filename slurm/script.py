@@ -2,8 +2,11 @@
 
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
+from ..protocols.kept_secrets import keep
 from ..protocols.planning.plan import Plan
+from ..protocols.secrets import hidden
 from .job_environment import KEEP_ENVIRONMENT, NOTE_SBATCH_VARIABLES
 from .request import Options, header_lines
 from .site import Site
@@ -50,6 +53,7 @@ def array_script(
     claim_arguments: Sequence[str],
     array_size: int,
     python: str | None = None,
+    site_file: Path | None = None,
 ) -> str:
     """`claim_arguments` are those of `rlvram claim` but the index; `python` is the last resort."""
     claims, at_once = plan.most_allocations, plan.most_at_once
@@ -72,9 +76,19 @@ def array_script(
         "rlvram_index=${SLURM_ARRAY_TASK_ID:?submit this script with sbatch}",
         NOTE_SBATCH_VARIABLES,
         chain if tasks < claims else "",
-        *([setup_script(site), ""] if site.setup else []),
+        *([_setup_lines(site, site_file), ""] if site.setup else []),
         _FIND_RLVRAM.replace("{fallback}", fallback),
         " ".join(['exec "${rlvram[@]}" claim', protocol, '"$rlvram_index"', *options, "\\"]),
         f'    --protocol-sha256 {plan.protocol_sha256} "$@"',
     ]
     return "\n".join(lines) + "\n"
+
+
+def _setup_lines(site: Site, site_file: Path | None) -> str:
+    """Others may read the script, so lines with a secret go to a private file."""
+    lines = setup_script(site)
+    if site_file is None or hidden(lines) == lines:
+        return lines
+    private = shlex.quote(str(keep(lines, site_file.parent)))
+    gone = "echo 'error: the set-up lines are gone; run rlvram sbatch again.' >&2; exit 2"
+    return f"[[ -r {private} ]] || {{ {gone}; }}\nsource {private}"

@@ -14,6 +14,7 @@ from ..protocols.reading.documents import read_document
 from ..protocols.reading.encoding import expand_home
 from ..protocols.reading.field_types import AnyCase, Count, Line, Name, Verbatim
 from ..protocols.reading.validation import UserModel, validate
+from ..protocols.secrets import remember
 from ..protocols.vendors import VENDORS
 
 # The protocol, and the rule that a slot runs once, decide these, so a site cannot.
@@ -204,7 +205,9 @@ def load_site(given: Path | str | None = None) -> Site:
     path = site_path(given)
     if path is None:
         return Site()
-    site = validate(Site, read_document(path, allow_empty=True), str(path))
+    document = read_document(path, allow_empty=True)
+    remember(document)
+    site = validate(Site, document, str(path))
     refuse(
         Problem(f"{path}, {key}", f"uses {unset[0]}, which is not set.", "set it, or spell it out.")
         for key in _PATH_KEYS

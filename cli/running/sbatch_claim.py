@@ -30,8 +30,10 @@ def sbatch_command(
         campaign_folder,
         frozen_notes,
         script_request,
+        script_warnings,
         slurm_time_problems,
     )
+    from ...orchestrator.upgrade import upgrade_problems
     from ...protocols.errors import refuse
     from ...protocols.planning.load import SHIPPED, load_plan
     from ...results.store.campaign import folder_problems
@@ -40,6 +42,7 @@ def sbatch_command(
 
     plan, site, site_file = load_plan(protocol), load_site(site_file), site_path(site_file)
     folder = campaign_folder(plan, site, out, rehearse)
+    refuse(upgrade_problems(folder))
     problems = [*trainer_for(plan, site).plan_problems(), *slurm_time_problems(plan)]
     # Without the flag, the script may still be given --rehearse.
     if out and (unfit := folder_problems(folder, plan, True)):
@@ -53,12 +56,12 @@ def sbatch_command(
     # A script that names nothing of this machine can be kept in version control.
     python = None if shipped and not (site_file or out) else sys.executable
     request, size, notes = script_request(plan, site)
-    script = array_script(plan, site, request, arguments, size, python)
+    script = array_script(plan, site, request, arguments, size, python, site_file)
     if as_json:
         print_json({"script": script})
     else:
         click.echo(script, nl=False)
-    print_warnings(plan.warnings + frozen_notes(plan, site) + notes)
+    print_warnings(plan.warnings + frozen_notes(plan, site) + script_warnings(plan, site) + notes)
 
 
 @click.command()

@@ -23,6 +23,7 @@ from ..node_checks import granted_host_mib
 from ..nodes.peers import Peers, UnfitNodeError
 from ..nodes.run import Run
 from ..nodes.session import NodeSession, open_node_session
+from ..search_inputs import AllocationInputs
 from .admission import AllocationEndsError, require_ownership, wait_for_turn
 from .deadlines import Deadlines
 from .early_failures import repeated_early_failure
@@ -67,7 +68,7 @@ def run_allocation(
         )
         store, folder = campaign.store, records.ALLOCATIONS
         number = store.take_number(folder, lambda n: two_part.begin(store, folder, n, own))
-        allocation = _Allocation(campaign, number, own, peers, interrupts, tell)
+        allocation = _Allocation(campaign, site, number, own, peers, interrupts, tell)
         with disk_reserve(campaign.folder):
             reason, detail = allocation.work(node, f"{process['host']}: {unusable}")
         end = allocation.end_record(reason, detail)
@@ -81,6 +82,7 @@ class _Allocation:
     def __init__(
         self,
         campaign: Campaign,
+        site: Site,
         number: int,
         own: records.Allocation,
         peers: Peers | None,
@@ -91,6 +93,7 @@ class _Allocation:
         self._interrupts, self._tell = interrupts, tell
         self._claim = campaign.plan.claims[own["claim"]]
         self._peers, self._descendants = peers, Descendants()
+        self._inputs = AllocationInputs(campaign, site)
         self._took_claim = False
 
     def work(self, node: NodeSession | None, why_unusable: str) -> tuple[str, str]:
@@ -144,6 +147,7 @@ class _Allocation:
         wait_for_turn(self._campaign, self._number, self._own, self._require_claim_open)
         try:
             node.probe_trainer()
+            self._inputs.require_the_same()
         finally:
             self._require_claim_open()  # a signal may be what ended the probe
         if shutil.disk_usage(self._campaign.folder).free < _LEAST_FREE_BYTES:
@@ -193,6 +197,8 @@ class _Allocation:
         # so the result waits for that check. Otherwise it is derived while the check is under way.
         early = self._check_idle_after(run, watch) if run.saw_unattributed_processes() else None
         self._conclude(run, supervision)
+        if not self._interrupts.arrived():
+            self._inputs.note_what_the_run_wrote()
         # After the last run nothing rests on the check, and whoever comes next makes their own.
         return early or self._check_idle_after(run, watch, position + 1 < len(self._claim.runs))
 

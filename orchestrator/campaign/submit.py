@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from ...protocols import timing
@@ -29,6 +30,7 @@ from ..job import job_function
 from ..job_arrays import new_submission, submit_function
 from ..preflight import campaign_folder, check_before_submitting, no_room_problem
 from ..queue_state import Activity, current_activity
+from ..search_inputs import record_launch
 from ..search_turns import search_state
 
 
@@ -42,6 +44,7 @@ def start_campaign(
     folder = campaign_folder(plan, site, out, rehearse)
     check_before_submitting(plan, site, folder, executor, rehearse)
     campaign = ensure_campaign(folder, plan, rehearse)
+    record_launch(campaign, site)
     path = site_path(site_file)
     return campaign, _submit(campaign, executor, site, str(path) if path else None)
 
@@ -62,6 +65,8 @@ def _submit(campaign: Campaign, executor: str, site: Site, site_file: str | None
         if two_part.begin(campaign.store, SUBMISSIONS, number, submission):
             break  # else another submitter was faster, so look again
     make_folder(campaign.folder / LOGS)
+    with suppress(OSError):  # the jobs' scripts and output may show the site's secrets
+        (campaign.folder / LOGS).chmod(0o700)
     if executor == "local":
         _start_dispatcher(campaign, number, site_file)
         return claims

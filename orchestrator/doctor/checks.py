@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...launch.environment import missing_programs
 from ...launch.model_files import plan_models
-from ...launch.trainer import Trainer, trainer_for
+from ...launch.trainer import Inputs, Trainer, trainer_for
 from ...protocols.counts import counted
 from ...protocols.errors import InputError, Problem
 from ...protocols.planning.load import load_plan
@@ -28,6 +28,7 @@ from ..preflight import (
     submit_limit_note,
     try_request,
 )
+from ..upgrade import upgrade_problems
 
 _MIB_PER_RUN = 5  # a usual log, events and trace
 _LEAST_FREE_MIB = 100
@@ -85,11 +86,14 @@ def check_campaign(plan: Plan, site: Site, folder: Path, executor: str) -> Itera
     else:
         yield _check("this machine", "matches the protocol", lambda: local_problems(plan))
     taken = [*path_problems(folder), *folder_problems(folder, plan, rehearsal=False)]
+    taken = upgrade_problems(folder) or taken
     yield _folder_check(folder, plan.run_count, executor, taken)
     with _after_setup(site) as setup:
         yield setup
         yield (environment := _trainer_check(trainer))
         yield from (inputs := list(_input_checks(trainer)))
+        if plan.protocol.script and not (protocol.problems or setup.problems):
+            yield _script_inputs_check(plan, site)
         lacks_inputs = any(check.problems for check in inputs)
         for name, when_ok, problems, needs_inputs in trainer.slow_checks():
             if environment.problems or (needs_inputs and lacks_inputs):
@@ -198,6 +202,21 @@ def _input_checks(trainer: Trainer) -> Iterator[Check]:
     files = f"{len(trainer.input_files())} files are there"
     yield _check("data", files, lambda: (p for p in trainer.missing_inputs() if p not in told))
     yield _check("model", f"{', '.join(models)} is there", lambda: absent)
+
+
+def _script_inputs_check(plan: Plan, site: Site) -> Check:
+    trainer = trainer_for(plan, site.model_copy(update={"setup": []}))  # those lines have run
+    inputs = trainer.look_at_inputs(in_allocation=False)
+    if problems := [*trainer.missing_inputs(), *inputs.problems]:
+        return _failed("inputs", problems)
+    if inputs.notes:
+        return Check("inputs", "warning", " ".join(inputs.notes))
+    verl = " in ".join([f"verl {inputs.verl_version}".strip(), *_paths_of(inputs, "verl")])
+    return Check("inputs", "ok", f"{verl}, the model and the data are there")
+
+
+def _paths_of(inputs: Inputs, name: str) -> list[str]:
+    return inputs.found[name]["paths"] if name in inputs.found else []
 
 
 @contextmanager

@@ -3,22 +3,34 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, count
 from pathlib import Path
 
-from ...estimate.script_protocol import Resources, script_protocol
+from ...estimate.gpus import find_gpu, gpu_asked_for, unknown_gpu_problem
+from ...estimate.memory.case import MEASURED_GPU
+from ...estimate.script_protocol import Resources, UnreadSizeError, script_protocol
 from ...launch.trainer import trainer_for
-from ...monitors.devices.base import DeviceError, SourceSpec, find_vendor, open_source
+from ...launch.trainers.verl.rewritten import is_named_by_allowed
+from ...monitors.devices.base import Device, DeviceError, SourceSpec, find_vendor, open_source
 from ...protocols.errors import InputError, Problem, refuse
-from ...protocols.hashing import sha256_of_file, sha256_of_json
+from ...protocols.hashing import sha256_of_file, sha256_of_json, still_holds
 from ...protocols.planning.load import load_plan, plan_from_content
+from ...protocols.planning.pins import OWN_PREFIX, Pins
 from ...protocols.planning.plan import Plan
+from ...protocols.reading.encoding import read_text
+from ...protocols.sbatch_header import parse_header
 from ...protocols.search.candidates import MAX_RUNS, SPEED
 from ...protocols.verl.scripts.reading import read_command
 from ...slurm.site import Site
 from ..freeze.pin import freeze
 from ..freeze.predictions import PredictionSources
+from ..preflight import campaign_folder
+from ..search_inputs import changed_inputs
+from ..upgrade import upgrade_problems
 from .axes import BASELINE
 from .candidates import search_rows
 from .request import FitRequest
@@ -26,26 +38,42 @@ from .request import FitRequest
 SCREENING_RUNS = 8  # by default, beside those that confirm the answer
 
 
-def draft_search(request: FitRequest, site: Site) -> Plan:
-    """Checked, and not yet written. Its path changes with the request and the script's files."""
-    folder = Path.cwd()
-    seeds = range(1, request.seeds + 1)
-    resources = _with_own_gpu(request.resources) if request.is_local else request.resources
-    document = script_protocol(
+@dataclass(frozen=True)
+class Draft(Plan):
+    """A search that is made from reading alone, and is not yet written."""
+
+    guesses: Sequence[Problem] = ()  # a dry run warns of these, and a real search is refused
+
+
+def draft_search(request: FitRequest, site: Site) -> Draft:
+    """`checked_search` then gives it its final path."""
+    folder, notes, guesses = Path.cwd(), list[str](), list[Problem]()
+    own_gpus = _own_gpus(request.resources) if request.is_local else []
+    resources = _with_gpu(request, site, own_gpus, notes, guesses)
+    write = partial(
+        script_protocol,
         request.script,
         folder,
-        resources,
-        seeds=seeds,
+        seeds=range(1, request.seeds + 1),
         arguments=request.arguments,
         allow=request.allow,
+        environment=site.environment,
     )
+    try:
+        document = write(resources)
+    except UnreadSizeError as error:
+        nodes = error.size.nodes
+        gpus = len(own_gpus) if own_gpus and nodes == 1 else nodes * error.size.gpus_per_node
+        [unread] = error.problems
+        notes.append(f"The script {unread.cause} {gpus} are assumed; a real search needs --gpus.")
+        guesses.append(unread)
+        document = write(replace(resources, gpus=gpus, nodes=nodes))
     if request.is_local:  # the usual request to Slurm would only refuse a smaller workstation
         document |= {
             "cpus_per_task": resources.cpus or 1,
             "host_memory_mib": resources.host_memory_mib,
         }
     script = read_command(document["script"], folder, os.environ | site.environment, request.allow)
-    notes: list[str] = []
     rows = search_rows(request, script, document, notes)
     cap = document["resource_cap"]
     hours = document["allocation_gpus"] * cap["wall_minutes_per_allocation"] / 60
@@ -57,17 +85,58 @@ def draft_search(request: FitRequest, site: Site) -> Plan:
         "search": search | ({"baseline": BASELINE} if request.maximize == SPEED else {}),
         "resource_cap": cap | {"maximum_reserved_gpu_hours": runs * hours},
     }
-    # The arguments too, as the user's environment may change them with no change to a file.
-    launch = [list(map(sha256_of_file, script.launch.files)), script.launch.arguments]
+    files = [path for path in script.launch.files if not is_named_by_allowed(script, path)]
+    digest = sha256_of_json([document, list(map(sha256_of_file, files))])
     stem = re.sub(r"\W+", "_", request.script.stem, flags=re.ASCII)[:40]
-    name = f"fit-{stem}-{sha256_of_json([document, launch])[:8]}.json"
+    name = f"fit-{stem}-{digest[:8]}.json"
     plan = plan_from_content(json.dumps(document).encode(), folder / name)
     refuse(trainer_for(plan, site).plan_problems())
-    return replace(plan, warnings=[*plan.warnings, *notes])
+    return Draft(**vars(replace(plan, warnings=[*plan.warnings, *notes])), guesses=guesses)
 
 
-def checked_search(draft: Plan, request: FitRequest, site: Site, out: Path | None) -> Plan:
-    return replace(draft, warnings=[])
+def checked_search(draft: Draft, site: Site, out: Path | None) -> Plan:
+    """Refuse what is missing, and find the search to go on with, or the path of a new one.
+
+    The same request has one search for each verl, model, data set and environment that it met.
+    """
+    refuse(draft.guesses)
+    refuse(_earlier_releases_problems(draft, site, out))
+    inputs = trainer_for(draft, site).look_at_inputs(in_allocation=False)
+    refuse(inputs.problems)
+    numbered = (draft.path.with_stem(f"{draft.path.stem}-{number}") for number in count(2))
+    notes = []
+    for path in chain([draft.path], numbered):
+        if not path.exists():
+            break
+        earlier = load_plan(path)
+        folder = campaign_folder(earlier, site, out, rehearse=False)
+        changed = _changed_pins(earlier, site) or changed_inputs(earlier, site, folder, inputs)
+        if not changed:
+            notes = []
+            break
+        notes = [f"This is a new search. Since {path.name}, these changed: {', '.join(changed)}."]
+    return replace(plan_from_content(draft.content, path), warnings=[*notes, *inputs.notes])
+
+
+def _changed_pins(plan: Plan, site: Site) -> list[str]:
+    """Of the user's files. Another version of rlvram is refused, as that needs no new search."""
+    pins = Pins(plan, site.data_folder).files.items()
+    return [name for name, pin in pins if not name.startswith(OWN_PREFIX) and not still_holds(pin)]
+
+
+def _earlier_releases_problems(draft: Plan, site: Site, out: Path | None) -> list[Problem]:
+    """The same command once went on with such a search, so it must not just begin another."""
+    if out:
+        return upgrade_problems(
+            campaign_folder(draft, site, out, rehearse=False), "give a new --out"
+        )
+    problems = []
+    for path in draft.path.parent.glob(f"{draft.path.stem.rpartition('-')[0]}-*.json"):
+        with suppress(InputError):  # it is no protocol
+            if (earlier := load_plan(path)).protocol.script == draft.protocol.script:
+                folder = campaign_folder(earlier, site, None, rehearse=False)
+                problems += upgrade_problems(folder, f"remove {path.name}, and run `fit` again")
+    return problems
 
 
 def frozen_search(draft: Plan, site: Site) -> Plan:
@@ -83,16 +152,35 @@ def frozen_search(draft: Plan, site: Site) -> Plan:
         return replace(plan, warnings=[*plan.warnings, note])
 
 
-def _with_own_gpu(resources: Resources) -> Resources:
-    """This machine's GPU, unless the user named one."""
+def _own_gpus(resources: Resources) -> list[Device]:
+    if resources.device != "host":
+        with suppress(DeviceError):
+            return open_source(SourceSpec(kind=resources.device or find_vendor())).devices()
+    return []
+
+
+def _with_gpu(
+    request: FitRequest, site: Site, own: list[Device], notes: list[str], guesses: list[Problem]
+) -> Resources:
+    """The user's choice of GPU, or else this machine's, or the one that Slurm is asked for."""
+    resources = request.resources
     if resources.accelerator or resources.capacity_mib or resources.device == "host":
         return resources
-    with suppress(DeviceError):
-        for gpu in open_source(SourceSpec(kind=resources.device or find_vendor())).devices()[:1]:
-            return replace(
-                resources, accelerator=gpu["name"], capacity_mib=round(gpu["capacity_mib"])
-            )
-    return resources
+    if own:
+        capacity_mib = round(own[0]["capacity_mib"])
+        return replace(resources, accelerator=own[0]["name"], capacity_mib=capacity_mib)
+    header = parse_header(read_text(request.script))
+    gpu_type = site.gpu_type or (header.gpus.gpu_type if header.gpus else None)
+    name = gpu_asked_for(gpu_type, site.constraint or header.options.get("constraint"))
+    if not name or find_gpu(name):
+        return replace(resources, accelerator=name)
+    notes.append(
+        f"The memory of the GPU type {name!r} is unknown, so an {MEASURED_GPU} is assumed. "
+        "Give --accelerator or --capacity-mib."
+    )
+    if not site.gpu_type:
+        guesses.append(unknown_gpu_problem("#SBATCH", name))
+    return replace(resources, accelerator=MEASURED_GPU.removeprefix("NVIDIA "))
 
 
 def _most_runs(request: FitRequest, hours_a_run: float) -> int:

@@ -11,8 +11,10 @@ from typing import Any
 
 from ...launch.model_files import plan_models
 from ...launch.trainer import trainer_for
+from ...launch.trainers.verl.rewritten import rewritten_files
 from ...protocols.errors import Problem, refuse
 from ...protocols.hashing import sha256_of_file
+from ...protocols.kept_secrets import concealed
 from ...protocols.planning.load import SHIPPED, plan_from_content
 from ...protocols.planning.pins import OWN_PREFIX, PACKAGE, data_path, pinned_code_path
 from ...protocols.planning.plan import Plan
@@ -59,7 +61,7 @@ def freeze(
         "data_sha256": {name: sha256_of_file(path) for name, path in data.items()},
         "implementation_sha256": {name: sha256_of_file(path) for name, path in code.items()},
     }
-    frozen = plan_from_content(encoded(document), out)
+    frozen = plan_from_content(encoded(concealed(document, out.parent)), out)
     if not create_file(out, frozen.content):
         refuse(_destination_problems(plan, out))
     return replace(frozen, warnings=frozen.warnings + notes)
@@ -118,6 +120,9 @@ def _files_to_pin(
     ]
     others = [*extra_files, *filter(Path.is_file, earlier)]
     code = trainer.code_files() | {os.path.relpath(p.resolve(), folder): p for p in others}
+    for name in rewritten_files(moved, site, data, code):
+        notes.append(f"{name} is not pinned, as an allowed command may write it in every run.")
+        (data if name in data else code).pop(name)
     fix = "run `rlvram prepare` first, or leave the data unpinned with --no-data."
     refuse(
         Problem(str(path), "is missing, so it cannot be pinned.", fix if name in data else "")

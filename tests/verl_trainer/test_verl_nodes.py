@@ -78,7 +78,7 @@ def test_trl_refuses_several_nodes(tmp_path):
 def test_a_scripts_protocol_counts_all_nodes(tmp_path, header, more, gpus, expected):
     script = write_script(tmp_path, more=more)
     script.write_text(script.read_text().replace("\n", f"\n#SBATCH {header}\n", 1))
-    document = script_protocol(script, tmp_path, Resources(gpus=gpus))
+    document = script_protocol(script, tmp_path, Resources(gpus=gpus), allow=["n", "g"])
     nodes, count = document.get("allocation_nodes", 1), document["allocation_gpus"]
     assert (nodes, count) == expected
     assert document["cpus_per_task"] == 16 * count // nodes

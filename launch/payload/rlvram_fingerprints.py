@@ -1,0 +1,83 @@
+"""Tell whether verl, a model or a data file is still the same. Standard library only.
+
+Only content counts, so a copy or a `touch` changes nothing. A large file is sampled, not read.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rlvram_evidence import answer
+
+PACKAGES = ("torch", "vllm", "sglang", "transformers", "megatron_core", "flash_attn")
+
+_LARGEST_WHOLE_FILE = 16 * 2**20
+_SAMPLES, _SAMPLE_BYTES = 32, 2**14
+_SOURCE_SUFFIXES = (".py", ".yaml", ".yml")
+_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".pt", ".model", ".jinja", ".py", ".tiktoken")
+_DISTRIBUTION = re.compile(rf"(?i)({'|'.join(PACKAGES)})-.*\.(dist|egg)-info")
+
+
+def fingerprint(kind: str, paths: Sequence[str]) -> str | None:
+    """None if one of the paths cannot be read here."""
+    digest = hashlib.sha256()
+    try:
+        for path in paths:
+            for piece in _pieces(kind, Path(path)):
+                digest.update(b"%d:%b" % (len(piece), piece))
+    except OSError:
+        return None
+    return digest.hexdigest()
+
+
+def _pieces(kind: str, path: Path) -> Iterator[bytes]:
+    if kind == "hub model":
+        yield (path / "refs" / "main").read_bytes().strip()
+    elif kind == "packages":
+        names = (entry.name for entry in path.iterdir())
+        yield from map(os.fsencode, sorted(filter(_DISTRIBUTION.fullmatch, names)))
+    elif path.is_dir():
+        for file in sorted(_files(kind, path)):
+            yield os.fsencode(file.relative_to(path))
+            yield from _content(file)
+    else:
+        yield from _content(path)
+
+
+def _files(kind: str, folder: Path) -> Iterator[Path]:
+    """Only those that a run loads: it may write logs and caches beside them."""
+    if kind == "verl":
+        files = (
+            f for f in folder.rglob("*") if f.suffix in _SOURCE_SUFFIXES or f.name == "version"
+        )
+    elif kind == "model":
+        files = (f for f in folder.iterdir() if f.suffix in _MODEL_SUFFIXES)
+    elif kind == "code":
+        files = (f for f in folder.iterdir() if f.suffix == ".py")
+    else:
+        files = (f for f in folder.rglob("*") if not f.name.startswith(("cache-", ".")))
+    return filter(Path.is_file, files)
+
+
+def _content(path: Path) -> Iterator[bytes]:
+    size = path.stat().st_size
+    yield b"%d" % size
+    if not path.is_file():  # a pipe would never end
+        return
+    with path.open("rb") as file:
+        if size <= _LARGEST_WHOLE_FILE:
+            yield file.read()
+            return
+        for number in range(_SAMPLES):  # with the header of weights, and the footer of a parquet
+            file.seek(number * (size - _SAMPLE_BYTES) // (_SAMPLES - 1))
+            yield file.read(_SAMPLE_BYTES)
+
+
+if __name__ == "__main__":
+    answer([fingerprint(kind, paths) for kind, paths in json.loads(sys.argv[1])])

@@ -1,0 +1,145 @@
+"""The verl, models, data and configs that a script loads: are they there, and which are they?
+
+The answer comes from a rehearsal, in which rlvram_verl_inputs.py stands in for the launch.
+"""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from ....protocols.errors import Problem
+from ....protocols.planning.plan import Plan
+from ....protocols.reading.encoding import expand_home
+from ....protocols.reading.field_types import HUB_ID
+from ....protocols.verl.keys import COLUMN_KEYS
+from ....protocols.verl.scripts.reading import Script
+from ....protocols.verl.scripts.settings import ScriptSettings
+from ....protocols.verl.scripts.skipped import possible_writers
+from ....results.store.records import FoundInput
+from ....slurm.site import Site
+from ...trainer import Inputs
+from ...trial.rehearsal import Rehearsal
+
+# Takes variables for the payload, and whether to run the allowed commands.
+Rehearse = Callable[[Mapping[str, str], bool], Rehearsal]
+
+_MODEL = COLUMN_KEYS["model_id"][0]
+_DATA = ("data.train_files", "data.val_files")
+_ON_ONE_NODE = re.compile(r"/(dev/shm|raid|lscratch|(mnt/|scratch[/_-])?(local|nvme)[^/]*)/")
+_LATER = "It is checked in the allocation, before a run starts."
+_FIXES = {
+    "verl": "install verl there, activate its environment in the script, or set python, container "
+    "or setup in the site file.",
+    "entry": "run this in the project's folder, or put that folder on PYTHONPATH.",
+    "config": "correct --config-name or --config-path; a relative --config-path starts at the "
+    "entry point's folder.",
+    "hub model": "correct it, or download it first with `hf download`.",
+}
+
+
+def find_inputs(
+    plan: Plan, site: Site, script: Script, rehearse: Rehearse, in_allocation: bool
+) -> Inputs:
+    """No allowed command or set-up line runs before the queue, so what they bring is unseen."""
+    if site.setup and not in_allocation:
+        note = "The site's set-up lines may bring verl, the model or the data"
+        return Inputs(notes=[f"{note}, so those are checked in the allocation."])
+    has_own_model = all(row.model_id for row in plan.configurations.values())
+    question = {
+        "overrides": plan.protocol.verl_overrides,
+        "skip": [_MODEL] if has_own_model else [],
+    }
+    variables = {"RLVRAM_INPUTS": json.dumps(question)}
+    seen = rehearse(variables, False)
+    lacks_something = seen.answer is None or seen.answer["missing"]
+    if in_allocation and lacks_something and seen.passed_over_allowed:
+        seen = rehearse(variables, True)
+    if seen.answer is None:
+        problem = seen.problem or Problem("script", "does not reach its launch.")
+        if in_allocation:
+            return Inputs(problems=[problem])
+        cause = f"{problem.place}: {problem.cause}"
+        return Inputs(notes=[f"verl, the model and the data cannot be seen here. {cause} {_LATER}"])
+    problems, notes = [], []
+    for missing in seen.answer["missing"]:
+        problem = _problem(script, in_allocation, **missing)
+        may_come = seen.passed_over_allowed or _ON_ONE_NODE.match(missing["given"])
+        if may_come and not in_allocation:
+            notes.append(f"{problem.place}: {problem.cause} {_LATER}")
+        else:
+            problems.append(problem)
+    is_complete = not (notes or seen.passed_over_allowed)
+    to_download = seen.answer["to_download"]
+    notes += [
+        f"The model {each['id']} is no folder and is not in the cache, so a run will download it."
+        for each in to_download.values()
+    ]
+    found = {name: each for name, each in seen.answer["found"].items() if not _was_a_copy(each)}
+    return Inputs(problems, notes, found, is_complete, to_download, seen.answer["version"])
+
+
+def _problem(
+    script: Script, in_allocation: bool, kind: str, name: str, given: str, fault: str
+) -> Problem:
+    if kind in _FIXES:
+        return Problem(f"script, {name}", f"{given} {fault}.", _FIXES[kind])
+    fix = "correct the path, or make it first."
+    if writers := possible_writers(script, Path(given)):
+        option = f"--allow {shlex.quote(writers[0])}"
+        fix = f"make it first, or add {option} (in a protocol, script_allow), which may make it."
+    if not in_allocation:
+        fix += (
+            " If only compute nodes have it, give the site file a setup line, such as `true`: "
+            "then it is checked in the allocation."
+        )
+    return Problem(f"script, {name}", f"{given} {fault}.", fix)
+
+
+def _was_a_copy(found: FoundInput) -> bool:
+    """A file that the script writes by redirection went away with the rehearsal's folder."""
+    scratch = Path(tempfile.gettempdir())
+    roots = scratch, scratch.resolve()
+    paths = map(Path, found["paths"])
+    return any(any(map(path.is_relative_to, roots)) and not path.exists() for path in paths)
+
+
+def read_warnings(plan: Plan, site: Site, script: Script) -> Iterator[str]:
+    """What seems to be missing, from reading alone. A run that is submitted checks it for real."""
+    if script.unread or not (folder := script.launch_folder):
+        return
+    if not (site.container or site.wrapper or _has_verl(site, script, folder)):
+        yield "verl was not found beside the script, on PYTHONPATH or in the Python that it uses."
+    settings = ScriptSettings(script, plan.protocol.verl_overrides)
+
+    def is_absent(name: str) -> bool:
+        path = folder / expand_home(name)
+        return "://" not in name and not os.path.exists(path) and not script.written_text(path)  # noqa: PTH110
+
+    has_own_model = all(row.model_id for row in plan.configurations.values())
+    model = "" if has_own_model else settings.text(_MODEL) or ""
+    is_hub_id = HUB_ID.fullmatch(model) and is_absent(model.split("/")[0])
+    if model and not is_hub_id and is_absent(model):
+        yield f"The model {model} was not found."
+    lists = (settings.text(key) or "" for key in _DATA)
+    names = dict.fromkeys(name for text in lists for name in re.split(r"""\s*[][,'"]\s*""", text))
+    if absent := [name for name in names if name and is_absent(name)]:
+        more = f", nor were {len(absent) - 3} more" if absent[3:] else ""
+        yield f"The data in {', '.join(absent[:3])} was not found{more}."
+
+
+def _has_verl(site: Site, script: Script, folder: Path) -> bool:
+    roots = [folder, *(folder / name for name in script.python_path.split(os.pathsep))]
+    search_path = script.launch.variables.get("PATH") or script.environment.get("PATH")
+    words = (word for command in script.launch.commands for word in command)
+    pythons = [site.python, shutil.which("python3", path=search_path), ".venv/bin/python"]
+    pythons += [word for word in words if re.search(r"/bin/(python[\d.]*|activate)$", word)]
+    environments = [(folder / python).parent.parent for python in filter(None, pythons)]
+    installed = "lib/python3*/*-packages/verl*"
+    return any(os.path.isfile(root / "verl" / "__init__.py") for root in roots) or any(  # noqa: PTH113
+        any(each.glob(installed)) for each in filter(os.path.isdir, environments)
+    )
