@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from .commands.simple import redirected, run_simple, run_words
+from .commands.redirections import redirected
+from .commands.simple import run_simple, run_words
 from .expansion.patterns import matches
 from .expansion.variables import Assignment, assign
 from .expansion.words import arithmetic, fields, pattern_of, text_of
@@ -13,7 +14,7 @@ from .shell import Shell
 from .state import Function, State, nowhere
 from .syntax.tokens import ShellError
 from .syntax.tree import Command, parse
-from .unknown import LOOSE, Truth, doubt, either, negated, plain
+from .unknown import LOOSE, Truth, doubt, either, negated, plain, skipped_mark
 
 MAX_EXACT_ROUNDS = 300  # of a while loop; what later rounds change is unknown
 _MAX_MERGED_ROUNDS = 12
@@ -38,7 +39,7 @@ class Interpreter(Shell):
         for function in sorted(bodies, key=lambda each: each.body.line):
             self.state = start.copy()
             self._call(function, words[1:])
-            end = self.merged(end, self.state)
+            end = self.merged(end, self.state, function.chosen_by)
         self.state = end
 
     def _call(self, function: Function, arguments: list[str]) -> None:
@@ -82,9 +83,13 @@ class Interpreter(Shell):
                 function = Function(parts[0], self.file)
                 self.state.functions[command.words[0]] = frozenset([function])
                 self.state.status = 0
-            case "subshell" | "background":
+            case "subshell":
                 self.child(partial(self.run, parts[0]))
-                self.state.status = self.state.status if command.kind == "subshell" else 0
+            case "background":
+                with self.within(self.setting._replace(is_background=True)):
+                    self.child(partial(self.run, parts[0]))
+                self.last_job = skipped_mark(str(self.state.status), self.last_job)
+                self.state.status = 0
             case "pipeline":
                 self._pipeline(parts)
             case "not":
@@ -128,6 +133,7 @@ class Interpreter(Shell):
             truths.append(end.succeeded())
         self.state.write(text or "")
         self.state.status = end.status
+        self.last_pipe = skipped_mark(*map(str, truths))
         if "pipefail" in self.state.options and truths[-1] is not False:
             self.set_truth(negated(either(*map(negated, truths))))
 
@@ -141,7 +147,7 @@ class Interpreter(Shell):
             if untried.is_reached:
                 patterns = (pattern_of(self, word) for word in item.words[:-1])
                 truth = either(*(matches(self, plain(subject), each) for each in patterns))
-            mark = mark or doubt(str(truth))
+            mark = doubt(mark, str(truth))
             chosen, untried = self.fork(truth)
             self.state, falling = self.merged(chosen, falling, mark), nowhere()
             self.run(item.parts[0])
@@ -170,7 +176,7 @@ class Interpreter(Shell):
         for count in range(MAX_EXACT_ROUNDS + _MAX_MERGED_ROUNDS + 3):
             start = self.snapshot()
             truth = condition()
-            mark = mark or doubt(str(truth))
+            mark = doubt(mark, str(truth))
             mark = mark or (self.because("a long loop") if count >= MAX_EXACT_ROUNDS else "")
             self.state, leaving = self.fork(truth)
             leaving.status = start.status
@@ -189,7 +195,7 @@ class Interpreter(Shell):
         state = self.merged(start, self.state, mark)
         if rounds == _MAX_MERGED_ROUNDS:
             state.forget_all(mark)
-            state.arguments, state.stdin = [mark + LOOSE], None
+            state.arguments, state.stdin = [doubt(mark, *state.arguments) + LOOSE], None
             state.write(mark)
         return state
 

@@ -2,15 +2,20 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from .state import FAILED, State, Variable, changed_texts, merge, nowhere
+from ..secrets import hidden_words
+from ..trial.rule import Action
+from .changes import Change
+from .paths import absolute
+from .state import FAILED, Route, State, Variable, changed_texts, merge, nowhere
 from .syntax.tokens import ShellError
-from .unknown import Truth, shown, unknown, unset_names
+from .unknown import MARK, Truth, blamed, shown, skipped_mark, unknown, unset_names
 
 MAX_STEPS = 100_000  # a step is a command, or as much work on text and variables
 MAX_VALUE_CHARACTERS = 2**21
@@ -23,15 +28,46 @@ _CHANGING = re.compile(
 _SIMPLER = "give a simpler script, or the overrides themselves."
 
 
+class Trial(NamedTuple):
+    """A reading for a trial. Marks name the skipped commands, and files here count as there."""
+
+    allow: Sequence[str] = ()
+    is_rehearsal: bool = False  # a skipped command succeeds and prints a stand-in, as it will
+
+
+class Verdict(NamedTuple):
+    """What a trial does with a command, and so with all that the command starts."""
+
+    action: Action
+    words: list[str]
+    allow: str = ""  # the value of --allow that would run it
+
+
+class Setting(NamedTuple):
+    """What surrounds a command."""
+
+    wrappers: tuple[str, ...] = ()
+    causes: tuple[str, ...] = ()  # the wrappers' words that bear on it
+    verdict: Verdict | None = None  # None where each command is judged in its turn
+    is_background: bool = False
+    is_on_signal: bool = False  # in a trap that a normal run never reaches
+
+
 @dataclass(frozen=True)
 class Call:
     """A program that the script may start."""
 
     words: list[str]
     variables: dict[str, str]  # its whole environment
-    wrappers: tuple[str, ...]
+    setting: Setting
     place: str
     starts_another: bool  # such as srun, whose command is a call of its own
+    folder: str
+    written: Mapping[str, str]  # as in State, like the next three
+    route: Route
+    stdin: str | None
+    unlisted: str
+    changes: int  # how many of the findings' changes came before it
 
 
 @dataclass
@@ -39,36 +75,54 @@ class Findings:
     """What was seen on any path through a script."""
 
     calls: list[Call] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    forks: list[str] = field(default_factory=list)  # the marks for the bits of a Route
+    patterns: dict[str, str] = field(default_factory=dict)  # for the marks that stand for paths
+    obstacles: list[str] = field(default_factory=list)  # marks of what kept a file from being read
     files: dict[Path, str] = field(default_factory=dict)
     assumptions: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # scripts that it calls, which are not here
     last_exit: str = ""  # the place
     demanded: list[str] = field(default_factory=list)  # unset variables tested just before it
     assigned: set[str] = field(default_factory=set)  # names of variables
+    values: set[tuple[str, str]] = field(default_factory=set)  # each assigned name and text
     unset: set[str] = field(default_factory=set)
     from_slurm: set[str] = field(default_factory=set)
+    slurm_variables: dict[str, str] = field(default_factory=dict)  # from the #SBATCH lines
     only_words: list[str] | None = None  # if the file holds overrides and no command
     reads_arguments: bool = False
     steps: float = 0
+
+    def spelled(self, word: str) -> str:
+        """The word, with the pattern in the place of each unknown path that has one."""
+        return MARK.sub(lambda found: self.patterns.get(found[0], found[0]), word)
+
+    def parting(self, one: Route, other: Route) -> str:
+        """The mark of a skipped command that decides between two paths. Empty if there is none."""
+        fork = one.parting(other)
+        return "" if fork is None else self.forks[fork]
 
 
 class Shell(ABC):
     """A shell that runs nothing."""
 
-    def __init__(self, state: State, file: Path) -> None:
-        self.state = state
+    def __init__(self, state: State, file: Path, trial: Trial | None = None) -> None:
+        self.state, self.trial = state, trial
         self.script = self.file = file
         self.line = 0
         self.findings = Findings()
         self.jumps: list[tuple[str, int, State]] = []  # paths that left by exit, return, ...
-        self.wrappers: tuple[str, ...] = ()
-        self.traps: list[str] = []
+        self.setting = Setting()
+        self.traps: list[tuple[str, bool]] = []  # each with whether it runs at the exit
+        self.open_scripts = [file]
         self.is_condition = False
         self.is_batch_job = False
         self.last_doubt = ""  # of the latest fork
         self.tested_unset: list[str] = []
         self.tested_files: set[str] = set()
-        self.written_files: set[str] = set()  # their names, without a folder
+        self.open_files: list[str] = []  # that `exec` opened for writing
+        self.open_inputs: list[str] = []  # the marks in what descriptors other than 0 give
+        self.last_pipe = self.last_job = ""  # a skipped command's mark, if one gave the status
         self.captures = 0
         self.function_depth = self.source_depth = self.loop_depth = 0
         self._depth = 0
@@ -85,12 +139,20 @@ class Shell(ABC):
     def place(self) -> str:
         return f"line {self.line} of {self.file.name}"
 
+    @property
+    def is_rehearsal(self) -> bool:
+        return bool(self.trial and self.trial.is_rehearsal)
+
+    def path_of(self, name: str) -> str:
+        self.spend(1 + len(self.findings.changes) / 10)
+        return absolute(self.state.text("PWD"), self.findings.spelled(name))
+
     def because(self, what: str) -> str:
         """A mark that names something at the present line."""
         return unknown(f"depends on {what} ({self.place})")
 
     def because_of(self, words: Sequence[str], what: str = "the output of") -> str:
-        text = " ".join(shown(" ".join(word[:2000] for word in words[:9])).split())
+        text = " ".join(" ".join(hidden_words(shown(word[:2000]) for word in words[:9])).split())
         return self.because(f"{what} `{text[:50]}{'...' * (len(text) > 50)}`")
 
     def variable(self, name: str) -> Variable | None:
@@ -99,7 +161,8 @@ class Shell(ABC):
         found = self.state.get(name)
         is_slurms = self.is_batch_job and name.startswith("SLURM")
         if _CHANGING.fullmatch(name) or (found is None and name.startswith("BASH")):
-            return Variable().forgotten(self.because(f"${name}"))
+            causes = (self.last_pipe, str(self.state.status)) if name == "PIPESTATUS" else ()
+            return Variable().forgotten(blamed(self.because(f"${name}"), *causes))
         if found is None and is_slurms:
             reason = f"depends on ${name}, which Slurm sets (export {name}=VALUE first)"
             return Variable().forgotten(unknown(reason))
@@ -113,9 +176,13 @@ class Shell(ABC):
         self.findings.assumptions.append(f"{sentence}.")
 
     def record(self, words: list[str], starts_another: bool = False) -> None:
-        variables = self.state.exported()
+        state = self.state
+        variables = state.exported()
         self.spend(len(variables) / 50 + len(words) / 20, sum(map(len, words)))
-        call = Call(words, variables, self.wrappers, self.place, starts_another)
+        call = Call(
+            *(words, variables, self.setting, self.place, starts_another, state.text("PWD")),
+            *(state.written, state.route, state.stdin, state.unlisted, len(self.findings.changes)),
+        )
         self.findings.calls.append(call)
 
     def note_tested(self, *texts: str) -> None:
@@ -139,11 +206,15 @@ class Shell(ABC):
         self._depth -= 1
 
     @contextmanager
-    def wrapped(self, wrapper: str) -> Iterator[None]:
-        outer = self.wrappers
-        self.wrappers += (wrapper,) if wrapper else ()
+    def within(self, setting: Setting) -> Iterator[None]:
+        outer, self.setting = self.setting, setting
         yield
-        self.wrappers = outer
+        self.setting = outer
+
+    def wrapped(self, wrapper: str, *causes: str) -> AbstractContextManager[None]:
+        outer = self.setting
+        wrappers = (*outer.wrappers, wrapper) if wrapper else outer.wrappers
+        return self.within(outer._replace(wrappers=wrappers, causes=outer.causes + causes))
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -167,7 +238,10 @@ class Shell(ABC):
         if first.is_reached and second.is_reached:
             texts = changed_texts(first, second)
             self.spend(len(texts) / 10 + sum(map(len, texts)) / 500)
-        return merge(first, second, mark or self.last_doubt or self.because("a branch"))
+        # The route tells whether a skipped command decides. The latest fork may be another one.
+        mark = self.findings.parting(first.route, second.route) or mark
+        latest = "" if skipped_mark(self.last_doubt) else self.last_doubt
+        return merge(first, second, mark or latest or self.because("a branch"))
 
     def fork(self, truth: Truth) -> tuple[State, State]:
         """The paths on which it is true and false. Their statuses say so."""
@@ -176,6 +250,10 @@ class Shell(ABC):
         self.last_doubt = truth
         yes, no = self.state, self.snapshot()
         yes.status, no.status = 0, FAILED
+        if skipped_mark(truth):
+            bit = 1 << len(self.findings.forks)
+            self.findings.forks.append(truth)
+            yes.route, no.route = yes.route.joined(Route(yes=bit)), no.route.joined(Route(no=bit))
         return yes, no
 
     def jump(self, kind: str, levels: int = 1) -> None:
@@ -203,20 +281,30 @@ class Shell(ABC):
                 self.jumps.append((kind, max(1, levels - left_a_loop), state))
 
     def subshell(self, action: Callable[[], object], state: State | None = None) -> State:
-        """Follow a child process to its end, and return that. This shell's state is kept."""
+        """Follow a child process to its end, and return that. Only its files outlast it."""
         outer, traps, start = self.state, self.traps, len(self.jumps)
         self.state, self.traps = state or self.snapshot(), []
         with self.deeper(), self.landing("exit", "return", "break", "continue"):
             action()
-        for trap in self.traps if self.state.is_reached else []:
-            with self.deeper():
-                if self.subshell(partial(self.run_text, trap)).output != self.state.output:
-                    self.state.write(self.because("a trap"))
+        for trap, is_at_exit in self.traps if self.state.is_reached else []:
+            self._follow_trap(trap, is_at_exit)
         end, self.state, self.traps = self.state, outer, traps
         del self.jumps[start:]
-        if not end.is_reached:
+        if end.is_reached:
+            outer.written, outer.route = end.written, end.route
+        else:
             end.status = end.output = self.because("a loop without an end")
         return end
+
+    def _follow_trap(self, text: str, is_at_exit: bool) -> None:
+        written = self.state.written
+        is_on_signal = self.setting.is_on_signal or not is_at_exit
+        with self.deeper(), self.within(self.setting._replace(is_on_signal=is_on_signal)):
+            output = self.subshell(partial(self.run_text, text)).output
+        if not is_at_exit:
+            self.state.written = written
+        elif output != self.state.output:
+            self.state.write(blamed(self.because("a trap"), output or ""))
 
     def child(self, action: Callable[[], object], state: State | None = None) -> None:
         """Follow a child process that shares this shell's input and output."""

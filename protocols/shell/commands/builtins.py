@@ -7,13 +7,26 @@ from functools import partial
 
 from ..expansion.arithmetic import evaluate, integer
 from ..expansion.variables import Assignment, assign
-from ..files import find_file, is_written, read_file
+from ..files import UNKNOWN_LINE, doubt_of_file, doubt_of_folder, find_script
 from ..shell import Shell
-from ..unknown import LOOSE, MARK, doubt, plain, shown, unknown, unknown_source
+from ..state import Variable
+from ..unknown import (
+    LOOSE,
+    MARK,
+    UNKNOWN,
+    blamed,
+    doubt,
+    plain,
+    shown,
+    skipped_mark,
+    unknown,
+    unknown_source,
+)
 from . import declarations
 from .conditions import test
 from .machine import is_installed, prepares_software
 
+_FOLDER_STACK = "(pushd)"  # no script can name this variable
 _LONG_OPTIONS = {"errexit": "e", "allexport": "a", "noglob": "f"}
 
 
@@ -43,7 +56,7 @@ def _shift(shell: Shell, words: list[str]) -> None:
     else:
         mark = doubt(*(each for each in state.arguments[:count] if LOOSE in each))
     if mark:
-        state.arguments, state.status = [mark + LOOSE], mark
+        state.arguments, state.status = [doubt(mark, *state.arguments) + LOOSE], mark
     elif 0 <= int(count) <= len(state.arguments):
         state.arguments, state.status = state.arguments[int(count) :], 0
     else:
@@ -72,18 +85,22 @@ def _leave_loop(kind: str, shell: Shell, words: list[str]) -> None:
 def _source(shell: Shell, words: list[str]) -> None:
     name = words[0] if words else ""
     shell.state.status = 0
-    path = None if prepares_software(name) else find_file(shell, name)
-    if path:
+    script = None if prepares_software(name) else find_script(shell, name)
+    if script:
         outer = shell.state.arguments
         shell.state.arguments = words[1:] or outer
         shell.source_depth += 1
         with shell.landing("return"):
-            shell.run_text(read_file(shell, path), path)
+            shell.run_text(*script)
         shell.source_depth -= 1
         shell.state.arguments = outer if words[1:] else shell.state.arguments
-    elif prepares_software(name) or prepares_software(unknown_source(name)):
+    elif prepares_software(name) or _is_softwares_output(name):
         shell.assume(f"The file {shown(name)} ({shell.place}) is taken to change no setting")
-    elif name in shell.tested_files and not is_written(shell, name):
+    elif changed := doubt_of_file(shell, name):
+        shell.findings.unread.append(shown(name))
+        shell.findings.obstacles.append(changed)
+        _forget_all(shell, changed)
+    elif name in shell.tested_files:
         shell.assume(
             f"The file {shown(name)} ({shell.place}) is not here, and is taken to be absent"
         )
@@ -93,33 +110,64 @@ def _source(shell: Shell, words: list[str]) -> None:
         shell.state.forget_all(unknown(f"{reason} (put it there)"))
 
 
+def _is_softwares_output(text: str) -> bool:
+    return prepares_software(unknown_source(text)) and not skipped_mark(text)
+
+
+def _forget_all(shell: Shell, mark: str) -> None:
+    """After commands that cannot be read."""
+    shell.state.forget_all(mark)
+    shell.state.write(mark)
+    shell.state.status = mark
+
+
 def _eval(shell: Shell, words: list[str]) -> None:
     text = " ".join(words)
     if not doubt(text) or shown(MARK.sub("", text)).strip():
         shell.run_text(text)
-    elif prepares_software(unknown_source(text)):
+        if mark := skipped_mark(*UNKNOWN_LINE.findall(text)):
+            _forget_all(shell, mark)
+    elif _is_softwares_output(text):
         shell.assume(f"The `eval` at {shell.place} is taken to change no setting")
     else:
-        shell.state.forget_all(doubt(text))
-        shell.state.write(doubt(text))
-        shell.state.status = doubt(text)
+        shell.findings.obstacles.append(doubt(text))
+        _forget_all(shell, doubt(text))
 
 
 def _cd(shell: Shell, words: list[str]) -> None:
-    """The folder is taken to exist where the script runs."""
+    """The folder is taken to exist where the script runs, unless a skipped command makes it."""
     state = shell.state
     names = [word for word in words if word not in ("-P", "-L", "--")] or [state.text("HOME")]
     old = state.text("PWD")
     target = state.text("OLDPWD", old) if names[0] == "-" else plain(names[0])
     new = os.path.join(old, target)  # noqa: PTH118
+    if mark := skipped_mark(doubt_of_folder(shell, target)):
+        shell.findings.obstacles.append(mark)
+        new = old if shell.is_rehearsal else mark
     assign(shell, Assignment("OLDPWD", old))
     assign(shell, Assignment("PWD", doubt(new) or os.path.normpath(new)))
     state.write(target + "\n" if names[0] == "-" else "")
-    state.status = 0
+    shell.set_truth(not mark if shell.is_rehearsal else mark or True)
 
 
 def _pushd(shell: Shell, words: list[str]) -> None:
-    _cd(shell, words or [shell.because("the stack of folders")])
+    old, stack = shell.state.text("PWD"), shell.state.get(_FOLDER_STACK) or Variable()
+    is_plain = len(words) == 1 and not words[0].startswith(("+", "-"))
+    mark = shell.because("the stack of folders")
+    _cd(shell, words if is_plain else [mark])
+    folders = [*stack.elements(), old] if is_plain else [mark + LOOSE]
+    shell.state.put(_FOLDER_STACK, Variable(dict(enumerate(folders)), frozenset("a")))
+    shell.state.write(mark)
+
+
+def _popd(shell: Shell, words: list[str]) -> None:
+    stack = shell.state.get(_FOLDER_STACK) or Variable()
+    if words or not stack.values or stack.doubt_of_places():
+        _pushd(shell, [])
+        return
+    *folders, last = stack.elements()
+    _cd(shell, [last])
+    shell.state.put(_FOLDER_STACK, Variable(dict(enumerate(folders)), frozenset("a")))
     shell.state.write(shell.because("the stack of folders"))
 
 
@@ -144,24 +192,31 @@ def _command(shell: Shell, words: list[str]) -> None:
 def _which(shell: Shell, words: list[str]) -> None:
     name = plain(words[-1]) if words else ""
     truth = name in shell.state.functions or is_installed(shell, name)
-    shell.state.write(shell.because(f"where {shown(name)} is") if truth else "")
+    mark = blamed(shell.because(f"where {shown(name)} is"), name)
+    shell.findings.patterns[mark] = f"/{UNKNOWN}/{name}"
+    shell.state.write(mark if truth else "")
     shell.set_truth(truth)
 
 
 def _let(shell: Shell, words: list[str]) -> None:
     value = ["0", *(evaluate(shell, word) for word in words)][-1]
+    if mark := doubt(*(word for word in words if MARK.match(word))):
+        shell.state.forget_all(mark)  # it may assign to any variable
     shell.set_truth(doubt(value) or plain(value) != "0")
 
 
 def _trap(shell: Shell, words: list[str]) -> None:
-    if {"EXIT", "0"} & set(words[1:]):
-        shell.traps = [words[0]] * (words[0] != "-")
+    text, *signals = declarations.options_of(words)[1] or ["-"]
+    is_at_exit = bool({"EXIT", "0"} & {each.upper() for each in signals or [text]})
+    if is_at_exit:
+        shell.traps = [trap for trap in shell.traps if not trap[1]]
+    if signals and text != "-" and (text, is_at_exit) not in shell.traps:
+        shell.traps = [*shell.traps, (text, is_at_exit)]
     shell.state.status = 0
 
 
-def _time(shell: Shell, words: list[str]) -> None:
-    if words := declarations.options_of(words)[1]:
-        shell.run_words(words)
+def _wait(shell: Shell, words: list[str]) -> None:
+    shell.set_truth(blamed(shell.because("a background job"), shell.last_job) if words else True)
 
 
 BUILTINS: dict[str, Callable[[Shell, list[str]], None]] = {
@@ -180,7 +235,7 @@ BUILTINS: dict[str, Callable[[Shell, list[str]], None]] = {
     "hash": _which,
     "let": _let,
     "mapfile": declarations.mapfile,
-    "popd": lambda shell, words: _pushd(shell, []),
+    "popd": _popd,
     "pushd": _pushd,
     "read": declarations.read,
     "readarray": declarations.mapfile,
@@ -190,9 +245,9 @@ BUILTINS: dict[str, Callable[[Shell, list[str]], None]] = {
     "shopt": _shopt,
     "source": _source,
     "test": lambda shell, words: shell.set_truth(test(shell, words)),
-    "time": _time,
     "trap": _trap,
     "type": _which,
     "unset": declarations.unset,
+    "wait": _wait,
     "which": _which,
 }

@@ -2,26 +2,31 @@
 
 import re
 from collections.abc import Callable
+from itertools import pairwise
 
 from ..expansion.arithmetic import BINARY, integer
 from ..expansion.parameters import Kind
 from ..expansion.patterns import matches, with_ranges
 from ..expansion.variables import Assignment, assign, element
 from ..expansion.words import chunks, pattern_of, text_of
-from ..files import find_beside
+from ..files import doubt_of_file, test_file
 from ..shell import Shell
 from ..syntax.tokens import ShellError, pieces
-from ..unknown import LOOSE, Truth, doubt, either, is_filled, negated, plain
+from ..unknown import LOOSE, Truth, blamed, doubt, either, is_filled, negated, plain
 
 _NUMERIC = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
 _COMPARISONS = {"=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef", *_NUMERIC}
+_OF_FILES = ("-e", "-f", "-d", "-s")
 _Lazy = Callable[[], Truth]
 
 
 def test(shell: Shell, words: list[str]) -> Truth:
     shell.note_tested(*words)
     if mark := doubt(*(word for word in words if LOOSE in word)):
-        return mark
+        files = (
+            test_file(shell, sign, name) for sign, name in pairwise(words) if sign in _OF_FILES
+        )
+        return blamed(mark, *words, *map(str, files))
     return _Condition(shell, words, is_double=False).truth()
 
 
@@ -111,10 +116,7 @@ class _Condition:
         if sign == "-v" and text.isidentifier():
             value = element(shell, text)
             return value is not None and (LOOSE not in value or doubt(value))
-        if sign in ("-f", "-e", "-r") and find_beside(shell, text):
-            return True
-        shell.tested_files.add(text)
-        return doubt(text) or shell.because_of([sign, text], "the test")
+        return test_file(shell, sign, text)
 
     def _compare(self, left: str, sign: str, word: str) -> Truth:
         shell = self.shell
@@ -128,7 +130,8 @@ class _Condition:
             return negated(is_same) if sign == "!=" else is_same
         right = self._text(word)
         if sign not in _NUMERIC:  # the order of texts depends on the locale
-            return doubt(left, right) or shell.because_of([left, sign, right], "the test")
+            files = (doubt_of_file(shell, name) for name in (left, right) if sign[0] == "-")
+            return doubt(left, right, shell.because_of([left, sign, right], "the test"), *files)
         if self.is_double:
             one, other = integer(shell, left), integer(shell, right)
         elif all(re.fullmatch(r"\s*[-+]?\d{1,18}\s*", each, re.ASCII) for each in (left, right)):

@@ -9,7 +9,7 @@ from ..expansion.words import split_pattern
 from ..shell import Shell
 from ..state import State, Variable
 from ..syntax.tokens import ASSIGNMENT
-from ..unknown import LOOSE, doubt, plain
+from ..unknown import LOOSE, blamed, doubt, plain
 
 DECLARATIONS = {"export": "x", "readonly": "r", "declare": "", "typeset": "", "local": ""}
 _FLAGS = frozenset("aAilnrux")
@@ -55,7 +55,8 @@ def _declare_one(
     shell: Shell, operand: Assignment | str, added: set[str], removed: set[str], is_local: bool
 ) -> None:
     if isinstance(operand, str) and (found := ASSIGNMENT.fullmatch(plain(operand))):
-        value = shell.because("an array in quotes") + LOOSE if found[4][:1] == "(" else found[4]
+        array = blamed(shell.because("an array in quotes"), operand) + LOOSE
+        value = array if found[4][:1] == "(" else found[4]
         operand = Assignment(found[1], value, found[2], bool(found[3]))
     name = operand if isinstance(operand, str) else operand.name
     state = shell.state
@@ -127,7 +128,8 @@ def read(shell: Shell, words: list[str]) -> None:
     ending = options.get("d", "\n")[:1]
     is_odd = options.keys() & set("nNu") or ("r" not in options and "\\" in (text or ""))
     if text is None or is_odd or doubt(text, separators, ending):
-        mark = doubt(text or "") or shell.because("what `read` gets")
+        opened = shell.open_inputs if "u" in options else []
+        mark = doubt(text or "", shell.because("what `read` gets"), separators, *opened)
         for name in names:
             assign(shell, Assignment(name, [(None, mark + LOOSE)] if "a" in options else mark))
         state.stdin, state.status = text and mark, mark
@@ -157,7 +159,8 @@ def mapfile(shell: Shell, words: list[str]) -> None:
     options, names = options_of(words, "dnOsuCc")
     text = shell.state.stdin
     if text is None or doubt(text) or options.keys() != {"t"}:
-        lines = [(doubt(text or "") or shell.because("what `mapfile` gets")) + LOOSE]
+        opened = shell.open_inputs if "u" in options else []
+        lines = [doubt(text or "", shell.because("what `mapfile` gets"), *opened) + LOOSE]
     else:
         lines = plain(text).removesuffix("\n").split("\n") if text else []
     shell.spend(len(lines) / 20)
@@ -172,7 +175,7 @@ def getopts(shell: Shell, words: list[str]) -> None:
     word, following = [*(own or shell.state.arguments)[done:], "", ""][:2]
     takes_value = f"{word[1:2]}:" in letters
     is_simple = word[1:2].isalnum() and word[1] in letters and (takes_value or not word[2:])
-    mark = doubt(position, word, letters)
+    mark = blamed(doubt(position, word, letters), *(own or shell.state.arguments))
     if not (mark or re.match("-.", word)):
         values, shell.state.status = ["?", "", position], 1
     elif mark or not is_simple or (takes_value and not word[2:] + following):

@@ -1,14 +1,16 @@
 """What is taken for granted about the machine that runs a script. Each assumption is stated."""
 
 import re
+import shlex
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
 
+from ...sbatch_header import Header, parse_header
 from ..expansion.variables import Assignment
 from ..files import read_file
 from ..shell import Shell
 from ..state import Variable
-from ..unknown import Truth, doubt, shown
+from ..unknown import Truth, doubt, shown, skipped_mark
 
 _SOFTWARE = re.compile(
     r"activate(\.\w+)?$|conda\b|mamba\b|\b(module|lmod|spack|pyenv|pixi)\b|/etc/profile"
@@ -17,13 +19,6 @@ _SOFTWARE = re.compile(
 _NPU_PROBE = re.compile(r"npu-smi\b|\S*python[\d.]* -c \s*import (torch\s*,\s*)?torch_npu\b")
 _DEVICE_NAMES = re.compile(r"(?i)device(_?(type|name))?|accelerator")
 _GPU_AS_A_CHOICE = re.compile(r"""\bgpu["']?\s*[\])|]""")
-_SBATCH_OPTIONS = {
-    r"--nodes|-N": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
-    r"--gpus-per-node": ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
-    r"--gres[= ]gpu": ("SLURM_GPUS_ON_NODE",),
-    r"--gpus|-G": ("SLURM_GPUS",),
-    r"--cpus-per-task|-c": ("SLURM_CPUS_PER_TASK",),
-}
 
 
 def prepares_software(name: str) -> bool:
@@ -51,33 +46,46 @@ def with_assumed_device(shell: Shell, assignment: Assignment, written: str) -> A
     is_probe = _DEVICE_NAMES.fullmatch(name) and re.search(r"\$\(|`", written)
     if not (is_probe and isinstance(value, str) and doubt(value) and shown(value) == "?"):
         return assignment
+    if skipped_mark(value):  # in a trial it would give nothing
+        return assignment
     device = "gpu" if _GPU_AS_A_CHOICE.search(read_file(shell, shell.file)) else "cuda"
     shell.assume(f"The probe at {shell.place} is taken to give {name}={device}")
     return replace(assignment, value=device)
 
 
-def sbatch_directives(text: str) -> list[str]:
-    """What follows each #SBATCH. Slurm reads them only up to the first command."""
-    lines = (line.strip() for line in text.splitlines())
-    header = takewhile(lambda line: not line or line.startswith("#"), lines)
-    return [line[7:].partition("#")[0] for line in header if line.startswith("#SBATCH")]
+def enter_batch_job(shell: Shell, text: str, options: Sequence[str] = ()) -> dict[str, str]:
+    """Set and return the variables that Slurm derives from the #SBATCH lines and sbatch's words."""
+    given = parse_header(f"#SBATCH {shlex.join(options)}")
+    header = Header(parse_header(text).options | given.options)
+    shell.is_batch_job |= bool(options or re.match(r"([ \t]*(#.*)?\n)*?#SBATCH", text))
+    found = {}
+    for name, value in _slurm_variables(header).items():
+        exported = shell.state.text(name, value)
+        if exported == value:
+            found[name] = value
+        else:
+            shell.assume(f"{name} is taken as {shown(exported)}, not as the job's own {value}")
+    folder = shell.state.text("SLURM_SUBMIT_DIR") or shell.state.text("PWD")
+    for name, value in (
+        {**found, "SLURM_SUBMIT_DIR": folder} if shell.is_batch_job else {}
+    ).items():
+        shell.state.put(name, Variable({0: value}, frozenset("x")))
+        shell.findings.from_slurm.add(name)
+    return found
 
 
-def enter_batch_job(shell: Shell, text: str, options: str = "") -> None:
-    """Set the variables that Slurm derives from the #SBATCH lines and sbatch's own options."""
-    directives = sbatch_directives(text)
-    shell.is_batch_job |= bool(directives or options)
-    request = " ".join([*directives, options])
-    for option, names in _SBATCH_OPTIONS.items():
-        values = re.findall(
-            rf"(?<!\S)(?:{option})[=: ] *(\S+)", re.sub(r" -N(?=\d)", " -N ", request)
-        )
-        value = values[-1].strip("\"'") if values else ""
-        for name in names:
-            count = value if name == "SLURM_GPUS_PER_NODE" else value.rpartition(":")[2]
-            exported = shell.state.text(name, count)
-            if count.isdigit() and exported != count:
-                shell.assume(f"{name} is taken as {shown(exported)}, not as the job's own {count}")
-            elif count.isdigit():
-                shell.state.put(name, Variable({0: count}, frozenset("x")))
-                shell.findings.from_slurm.add(name)
+def _slurm_variables(header: Header) -> dict[str, str]:
+    gpus = header.gpus
+    # With --gpus, Slurm may spread them unevenly.
+    is_even = gpus and (gpus.option != "gpus" or header.count("nodes") == 1)
+    values = {
+        "SLURM_NNODES": header.options.get("nodes"),
+        "SLURM_JOB_NUM_NODES": header.options.get("nodes"),
+        "SLURM_NTASKS": header.options.get("ntasks"),
+        "SLURM_NTASKS_PER_NODE": header.options.get("ntasks-per-node"),
+        "SLURM_CPUS_PER_TASK": header.options.get("cpus-per-task"),
+        "SLURM_GPUS": header.options.get("gpus", "").rpartition(":")[2],
+        "SLURM_GPUS_PER_NODE": header.options.get("gpus-per-node"),
+        "SLURM_GPUS_ON_NODE": str(gpus.per_node) if gpus and is_even else None,
+    }
+    return {name: value for name, value in values.items() if value and value.isdigit()}

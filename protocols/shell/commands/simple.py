@@ -1,17 +1,13 @@
 """One command: its assignments, its redirections, and what its first word names."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import PurePath
 
 from ..expansion.variables import Assignment, assign
-from ..expansion.words import arithmetic, assignment_of, document_of, fields, text_of
-from ..files import text_beside
+from ..expansion.words import arithmetic, assignment_of, fields
 from ..shell import Shell
 from ..state import Variable
-from ..syntax.tokens import ASSIGNMENT, Redirection
+from ..syntax.tokens import ASSIGNMENT
 from ..syntax.tree import Command
 from ..unknown import doubt, plain
 from .builtins import BUILTINS
@@ -19,6 +15,7 @@ from .conditions import double_brackets
 from .declarations import DECLARATIONS, declare
 from .machine import with_assumed_device
 from .programs import run_program
+from .redirections import redirected
 from .utilities import SILENT, output_of
 
 
@@ -27,6 +24,8 @@ def run_simple(shell: Shell, command: Command) -> None:
     count = next((i for i, word in enumerate(written) if not ASSIGNMENT.match(word)), len(written))
     assignments, written = written[:count], written[count:]
     first = written[0] if written else ""
+    if first == "exec":  # in `exec {NAME}>FILE`, the name is part of the redirection
+        written = [word for word in written if not re.fullmatch(r"\{\w+\}", word)]
     if first.startswith("(("):
         value = arithmetic(shell, first[2:-2])
         shell.set_truth(doubt(value) or plain(value) != "0")
@@ -36,7 +35,7 @@ def run_simple(shell: Shell, command: Command) -> None:
         operands = [each for word in written[1:] for each in _operands(shell, word)]
         declare(shell, first, operands)
     elif words := [each for word in written for each in fields(shell, word)]:
-        with redirected(shell, command.redirections):
+        with redirected(shell, command.redirections, lasts=words == ["exec"]):
             _run_with(shell, assignments, words)
     else:
         captures = shell.captures
@@ -44,7 +43,8 @@ def run_simple(shell: Shell, command: Command) -> None:
             assign(shell, _assignment(shell, word))
         with redirected(shell, command.redirections):
             if not assignments and any(each.operator == "<" for each in command.redirections):
-                shell.state.write(shell.state.stdin or shell.because("a file"))  # $(< FILE)
+                text = shell.state.stdin  # $(< FILE)
+                shell.state.write(shell.because("a file") if text is None else text)
         shell.state.status = shell.state.status if shell.captures > captures else 0
 
 
@@ -88,41 +88,3 @@ def run_words(shell: Shell, words: list[str]) -> None:
             shell.record(words)
     else:
         run_program(shell, words)
-
-
-@contextmanager
-def redirected(shell: Shell, redirections: list[Redirection]) -> Iterator[None]:
-    """Input and output are as the redirections say within the block, on every path out of it."""
-    before: dict[str, str | None] = {}
-    start = len(shell.jumps)
-    for each in redirections:
-        operator = each.operator
-        if operator.lstrip("0").startswith("<"):
-            text = _input(shell, each)
-            before.setdefault("stdin", shell.state.stdin)
-            shell.state.stdin = text
-            continue
-        target = text_of(shell, each.word)
-        if ">" in operator and not operator.endswith("&"):
-            shell.written_files.add(PurePath(plain(target)).name)
-        if re.match(r"[1&]?>", operator) and target not in ("1", "/dev/stdout"):
-            before.setdefault("output", shell.state.output)
-            if each.word.startswith(">(") and before["output"] is not None:
-                before["output"] += shell.because("a process substitution")
-            shell.state.output = None
-    yield
-    for state in (shell.state, *(jump[2] for jump in shell.jumps[start:])):
-        for name, value in before.items():
-            setattr(state, name, value)
-
-
-def _input(shell: Shell, redirection: Redirection) -> str | None:
-    operator, word = redirection.operator.lstrip("0"), redirection.word
-    if operator == "<<<":
-        return text_of(shell, word) + "\n"
-    if operator.startswith("<<"):
-        return word if redirection.is_literal else document_of(shell, word)
-    if word.startswith("<("):
-        return shell.capture(word[2:-1])
-    name = text_of(shell, word)
-    return "" if name == "/dev/null" else text_beside(shell, name)

@@ -1,16 +1,16 @@
 """The output of the small programs that scripts compute with. None is an unknown output."""
 
-import os
 import re
 from collections.abc import Callable
-from pathlib import PurePosixPath
 
+from ...trial.words import all_options, has_option
+from ..changes import Kind
 from ..expansion.arithmetic import evaluate
 from ..expansion.variables import Assignment, assign
 from ..expansion.words import unescaped
-from ..files import text_beside
+from ..files import text_of_file, write_file
 from ..shell import Shell
-from ..unknown import LOOSE, doubt, plain
+from ..unknown import LOOSE, blamed, doubt, plain
 from .declarations import options_of
 
 SILENT = frozenset([":", "true", "alias", "unalias", "disown"])
@@ -58,6 +58,7 @@ def _printf(shell: Shell, words: list[str]) -> str:
     parts = _DIRECTIVE.split(unescaped(plain(form), shell.because("an escape")))
     takes_values = any(part != "%%" for part in parts[1::2])
     text = doubt(form, *(value for value in values if LOOSE in value))
+    causes = list(values)
     is_done = bool(text)
     while not is_done:
         for at, part in enumerate(parts):
@@ -67,6 +68,7 @@ def _printf(shell: Shell, words: list[str]) -> str:
             text += "%" if at % 2 and parts[at] == "%%" else part
         shell.spend(len(parts) / 20, len(text))
         is_done = not (values and takes_values)
+    text = blamed(text, *causes)
     if "v" in options:
         assign(shell, Assignment(options["v"], text))
     return "" if "v" in options else text
@@ -87,13 +89,21 @@ def _formatted(directive: str, value: str) -> str:
 
 
 def _cat(shell: Shell, names: list[str]) -> str | None:
-    texts = [text_beside(shell, name) for name in names] or [shell.state.stdin]
-    shell.state.stdin = shell.state.stdin if names else shell.state.stdin and ""
-    return None if None in texts else "".join(map(str, texts))
+    texts = [text_of_file(shell, name) for name in names] or [shell.state.stdin]
+    if None in texts:
+        return None
+    shell.state.stdin = shell.state.stdin if names else ""
+    output = "".join(map(str, texts))
+    if names and doubt(output):  # a file may be missing
+        shell.state.status = doubt(output)
+    return output
 
 
 def _tee(shell: Shell, names: list[str]) -> str | None:
-    shell.written_files.update(PurePosixPath(plain(name)).name for name in names)
+    options, files = all_options(list(map(plain, names)))
+    text = shell.because("the input of `tee`") if shell.state.stdin is None else shell.state.stdin
+    for name in files:
+        write_file(shell, shell.state, name, text, has_option(options, "-a --append"))
     return _cat(shell, [])
 
 
@@ -119,7 +129,10 @@ def _realpath(shell: Shell, words: list[str]) -> str | None:
     folder = shell.state.text("PWD")
     if len(words) != 1 or options.keys() - set("fem") or (doubt(folder) and words[0][:1] != "/"):
         return None
-    return os.path.realpath(PurePosixPath(folder, words[0][:4000])) + "\n"
+    path = shell.path_of(words[0])
+    # A link that a program makes or moves leads elsewhere.
+    changes = (each for each in shell.findings.changes if each.kind in (Kind.LINKS, Kind.MOVES))
+    return (doubt(*(each.mark for each in changes if each.names(path))) or path) + "\n"
 
 
 def _expr(shell: Shell, words: list[str]) -> str | None:

@@ -92,6 +92,7 @@ def assign(shell: Shell, assignment: Assignment) -> None:
     new = Variable(dict(old.values) if isinstance(value, str) or assignment.appends else {}, flags)
     mark = shell.because(f"how ${name} was declared") if "?" in flags else ""
     if isinstance(value, str):
+        shell.findings.values.add((name, value[:2000]))
         key = key_of(shell, new, assignment.index)
         mark = doubt(mark, str(key), old.doubt_of_places() if "a" in flags else "")
         before = new.values.get(key, "") if assignment.appends else ""

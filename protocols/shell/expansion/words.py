@@ -4,9 +4,20 @@ import re
 from functools import lru_cache, partial
 from itertools import pairwise
 
+from ..files import doubt_of_file
 from ..shell import Shell
 from ..syntax.tokens import ASSIGNMENT, Scanner, arithmetic_end, end_of, pieces
-from ..unknown import LOOSE, MARK, UNKNOWN, doubt, plain
+from ..unknown import (
+    LOOSE,
+    MARK,
+    blamed,
+    doubt,
+    plain,
+    shown,
+    skipped,
+    skipped_mark,
+    words_to_allow,
+)
 from .arithmetic import evaluate
 from .parameters import Chunk, Kind, Parameter, as_pattern, joined
 from .variables import Assignment
@@ -121,8 +132,8 @@ def _with_homes(value: str) -> str:
 def fields(shell: Shell, word: str) -> list[str]:
     """The arguments that a word becomes."""
     if word.startswith(("<(", ">(")):
-        shell.capture(word[2:-1])
-        return [shell.because("a process substitution")]
+        output = shell.capture(word[2:-1])
+        return [blamed(shell.because("a process substitution"), output)]
     if "~" in word and (found := ASSIGNMENT.fullmatch(word)):
         word = word[: found.start(4)] + _with_homes(found[4])
     words = _braces(shell, pieces(word)) if "{" in word else [word]
@@ -197,6 +208,10 @@ def _split(shell: Shell, parts: list[Chunk]) -> list[str]:
 
 def _globbed(shell: Shell, word: str) -> str:
     """No file is named like an override. What other patterns match is unknown."""
-    if re.match(r"[^*?/]*=", word) or "f" in shell.state.options:
+    if re.match(r"[^*?/]*[*/]?=", word) or "f" in shell.state.options:
         return word
-    return (doubt(word) if UNKNOWN in word else shell.because_of([word], "the files")) + LOOSE
+    mark = shell.because(f"the files `{shown(word)[-200:]}`")
+    if cause := skipped_mark(word, doubt_of_file(shell, word)):
+        mark = skipped(mark, words_to_allow(cause))
+    shell.findings.patterns[mark] = shell.findings.spelled(word)
+    return mark + LOOSE

@@ -1,5 +1,7 @@
 """Cut a script into words and operators, by bash's rules of quoting."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,6 +20,7 @@ _SIMPLE_QUOTES = {
     "`": re.compile(r"`(?:[^`\\]|\\.)*`", re.DOTALL),
     "$'": re.compile(r"\$'(?:[^'\\]|\\.)*'", re.DOTALL),
 }
+_TIMED = re.compile(r"(?:(?:[ \t]|\\\n)+(?:-p\b)?)+(?=[^\s;&|)#-])|(?=\()")
 _OPENERS = ("if", "then", "elif", "else", "while", "until", "do", "{", "!")
 _CLOSERS = ("fi", "done", "esac", "}")
 _NAMERS = ("for", "select", "case", "function")
@@ -136,8 +139,8 @@ class Scanner:
                 follows_name = not earlier.is_word and earlier.text in _NAMERS
                 follows_name &= token.text in ("in", "do", "{")
                 token.is_word = not (is_keyword or follows_name)
-                if starts and token.text == "time" and re.match(r" *[({]", self._ahead()):
-                    continue
+                if starts and token.text == "time" and self._take(_TIMED):
+                    continue  # the keyword changes nothing about the command after it
             earlier, previous = previous, token
             yield token
 

@@ -62,6 +62,9 @@ class _Builder:
     def __init__(self, tokens: list[Token]) -> None:
         self.tokens = tokens
         self.outline = ["w " if token.is_word else f"{token.text} " for token in tokens]
+        for at in range(2, len(tokens)):
+            if self.outline[at - 2 : at + 1] == ["for ", "w ", "do "]:
+                self.outline[at] = "; do "  # the grammar needs the semicolon
         self.starts = [0, *accumulate(map(len, self.outline))][:-1]
 
     def script(self) -> Command:

@@ -1,64 +1,59 @@
 """What is refused in a user's script before the queue."""
 
-import re
 from collections.abc import Iterator
-from pathlib import PurePath
 
 from ...errors import Problem
-from ...shell.commands.programs import program_of
+from ...secrets import hidden_words
 from ...shell.unknown import shown
+from ...trial.rule import Action
+from ..launch_script import Start
 from .reading import Script
+from .skipped import dependency_problems
 
-_OWN_RAY = (
-    "remove it: verl starts a Ray of its own for each run, on all its nodes, and rlvram ends it."
-)
 _DIRECTLY = "start python3 directly: rlvram asks Slurm for the nodes, and joins them."
-# The start of a command, with what it would do and the fix.
-_REFUSED_COMMANDS = {
-    r"ray (stop|down)": ("would end your other jobs' Ray on the node", _OWN_RAY),
-    r"ray (start|up|symmetric-run)": ("would start a Ray that is open to the network", _OWN_RAY),
-    r"ray (job submit|submit|exec)": (
-        "would train in another Ray, which is not measured",
-        "start the command after `--` directly.",
+_CONTAINER = (
+    "would hide the run's settings and folders from verl",
+    "start python3 directly, and name the image as `container` in the site file.",
+)
+# The first word of a wrapper around the launch -> what it would do, and the fix.
+_REFUSED_WRAPPERS = {
+    **dict.fromkeys(("docker", "podman", "enroot"), _CONTAINER),
+    "sudo": ("would hide the run's settings from verl", "start python3 without it."),
+    **dict.fromkeys(
+        ("ssh", "mpirun", "mpiexec", "salloc", "torchrun", "accelerate"),
+        ("would run it where rlvram cannot follow", _DIRECTLY),
     ),
-    r"pkill|killall|scancel": ("could end your other jobs", "remove it: rlvram ends each run."),
-    r"srun|sbatch|salloc|ssh|mpirun|mpiexec": ("starts what rlvram cannot follow", _DIRECTLY),
-    r"(docker|podman|apptainer|singularity) (exec|run)|enroot start|sudo": (
-        "would hide the run's settings and folders from verl",
-        "start python3 directly, and name a container or wrapper in the site file.",
-    ),
-    r"\S+ .*model_merger\S*": (
-        "would write into your checkpoints",
-        "move it to a script of its own.",
-    ),
+    "sbatch": ("would submit a job of its own", "give rlvram the file that is submitted."),
 }
-_WRAPPERS = ("timeout", "nohup", "xargs", "env", "uv", "conda")
 
 
 def command_problems(script: Script) -> Iterator[Problem]:
-    """Commands that would reach beyond the run, and files that bash cannot run."""
+    """Files that bash cannot run, a launch that a trial cannot start, and what verl would miss."""
     for path in script.launch.files:
         if b"\\\r\n" in path.read_bytes():
             cause = "has Windows line ends, with which bash does not continue a line."
             yield Problem(str(path), cause, "convert it, as with dos2unix.")
-    checkpoints = script.text("trainer.default_local_dir")
-    for words in script.launch.commands:
-        place = f"script, `{shown(' '.join(words))[:60]}`"
-        lines = _commands_in(words)
-        for pattern, (effect, fix) in _REFUSED_COMMANDS.items():
-            if any(re.match(rf"({pattern})( |\Z)", line) for line in lines):
-                yield Problem(place, f"{effect}.", fix)
-        if checkpoints and program_of(words[0]) in ("rm", "mv"):
-            folder = script.folder / checkpoints
-            if any(_overlap(script.folder / word, folder) for word in words[1:]):
-                yield Problem(place, "would change your checkpoints in every run.", "remove it.")
+    problems = list(map(_wrapper_problem, script.trial.starts))
+    # With one start that a trial can make, the others are for other machines, or for outside a job.
+    if problems and all(problems):
+        yield from dict.fromkeys(filter(None, problems))
+    else:
+        yield from dependency_problems(script)
 
 
-def _commands_in(words: list[str]) -> list[str]:
-    """The first words of the command, and of any that it may start."""
-    starts = range(len(words)) if program_of(words[0]) in _WRAPPERS else [0]
-    return [" ".join([program_of(words[at]), *words[at + 1 : at + 4]]) for at in starts]
-
-
-def _overlap(one: PurePath, other: PurePath) -> bool:
-    return one.is_relative_to(other) or other.is_relative_to(one)
+def _wrapper_problem(start: Start) -> Problem | None:
+    setting = start.call.setting
+    verdict, place = setting.verdict, f"script, {start.call.place}"
+    for wrapper in setting.wrappers:
+        refusal = _REFUSED_WRAPPERS.get(wrapper.split()[0])
+        if wrapper == "srun with these options":
+            wrapper, refusal = "srun with a container", _CONTAINER
+        if refusal:
+            return Problem(place, f"starts verl through {wrapper}, which {refusal[0]}.", refusal[1])
+    if not verdict or verdict.action is Action.LAUNCH:
+        return None
+    command = " ".join(hidden_words(map(shown, verdict.words)))[:60]
+    if verdict.action is Action.ALLOWED:
+        cause = f"starts verl inside the allowed `{command}`, of which a trial would skip nothing."
+        return Problem(place, cause, "allow only the commands in it that verl needs.")
+    return Problem(place, f"starts verl through `{command}`, which a trial skips.", _DIRECTLY)
