@@ -18,6 +18,7 @@ from ...protocols.reading.tables import read_table
 from ...protocols.reading.validation import validate
 from ...protocols.schema import SealedPrediction
 from ...protocols.verl.launched import stack_overrides
+from ...protocols.verl.settings.unmodelled import MEASURE
 from ...slurm.site import Site
 
 
@@ -102,6 +103,10 @@ def _built_in(plan: Plan, site: Site, sources: PredictionSources, notes: list[st
             located, protocol.model_revision, sources.calibrate, overrides
         )
     except InputError as error:
+        if protocol.script and all(each.fix == MEASURE for each in error.problems):
+            first = error.problems[0]
+            notes.append(f"rlvram seals no predictions of its own. {first.place}: {first.cause}")
+            return {}
         last = Problem("predictions", "cannot be made.", "freeze with --no-predictions.")
         raise InputError(*error.problems, last) from None
     if not is_verl:
