@@ -12,6 +12,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import starmap
 from typing import Any
 
 HIDDEN = "***"
@@ -58,9 +59,13 @@ _NAMED = re.compile(
     r"(?P<sign> ?:?= ?(?!=)|:-|: ?| +(?!-))"
 )
 _QUOTED = re.compile(r"""\\"(.*?)\\"|'"'"'(.*?)'"'"'|"((?:[^"\\\n]|\\.)*)"|'([^'\n]*)'""")
-_BARE = re.compile(r"""(?:Bearer |Basic )?['"]?([^\s'"\\,;&|)\]}]+)""")
-_REST_OF_WORD = re.compile(r"""([^\s'"]+)(?<!\\)""")
+_BARE = re.compile(r"""(?:Bearer |Basic )?['"]?([^\s'"\\,;&|)\]}]{1,4096})""")
+_REST_OF_WORD = re.compile(r"""([^\s'"]{1,4096})(?<!\\)""")
 _ASSIGNMENT = re.compile(r"""\+{0,2}([\w.-]+)=(['"]?)(.*)\2""", re.DOTALL)
+
+# With one of these words, a secret may follow that no name announces.
+_SIGNS_OF_A_LOGIN = frozenset(("login", "sshpass", "configure", "-u", "--user"))
+_CACHED = 4096  # a large plan repeats a few texts many times
 
 _Span = tuple[int, int]
 _known: set[str] = set()
@@ -73,18 +78,21 @@ def hidden(text: str) -> str:
 
 def hidden_words(words: Iterable[str]) -> list[str]:
     """The same for a command's words, where a value may hold spaces, or be the next word."""
+    words = list(words)
+    if _SIGNS_OF_A_LOGIN.isdisjoint(words):
+        return list(starmap(_hidden_word, _with_previous(words)))
     return replaced_words(words, _stars)
 
 
 def hidden_data(data: Any, name: str = "") -> Any:
     """The same for all that JSON can hold. `name` is the key that holds it."""
     if isinstance(data, str):
-        return HIDDEN if is_secret(name, data) else _hidden_json(data)
+        return _hidden_value(name, data)
     if isinstance(data, dict):
         return {key: hidden_data(value, str(key)) for key, value in data.items()}
     if not isinstance(data, (list, tuple)):
         return HIDDEN if _kind_of_name(name) and is_secret(name, str(data)) else data
-    if name in _WORD_LISTS and all(isinstance(word, str) for word in data):
+    if name in _WORD_LISTS and set(map(type, data)) == {str}:
         return hidden_words(data)
     return [hidden_data(item, name) for item in data]
 
@@ -106,7 +114,12 @@ def remember(*sources: Any) -> None:
 
 
 def remember_values(values: Iterable[str]) -> None:
-    _known.update(filter(_stands_out, values))
+    for value in set(filter(_stands_out, values)) - _known:
+        # Also as JSON, Python, shlex and bash's `set -x` quote it.
+        _known.update((value, json.dumps(value)[1:-1], repr(value)[1:-1]))
+        _known.update(value.replace("'", quote) for quote in ("'\"'\"'", r"'\''"))
+        _hidden_word.cache_clear()
+        _hidden_value.cache_clear()
 
 
 def known_secrets() -> list[str]:
@@ -129,28 +142,41 @@ def replaced_words(words: Iterable[str], stand_in: Callable[[str], str]) -> list
 
 
 def _spans_of_words(words: Sequence[str]) -> Iterator[tuple[str, list[_Span]]]:
-    line = f" {shlex.join(words)}"
-    in_line = {line[start:end] for start, end in _spans(line)}
-    before = ""
-    for word in words:
-        given, spans = _ASSIGNMENT.fullmatch(word), list(_spans(word))
-        is_code = re.fullmatch(r"-\w*c", before)  # as after `bash -c`
-        if word in in_line or _is_options_secret(before, word):
-            spans.append((0, len(word)))
-        elif given and not is_code and is_secret(given[1], given[3]):
-            spans.append(given.span(3))
-        elif (password := word.partition(":")[2]) in in_line:
-            spans.append((len(word) - len(password), len(word)))
-        yield word, spans
-        before = word
+    line = "" if _SIGNS_OF_A_LOGIN.isdisjoint(words) else f" {shlex.join(words)}"
+    in_line = [line[start:end] for start, end in _spans(line)]
+    for before, word in _with_previous(words):
+        ends = [(len(word) - len(value), len(word)) for value in in_line if word.endswith(value)]
+        yield word, [*_spans_of_word(before, word), *ends]
+
+
+def _with_previous(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    return zip(["", *words], words)  # noqa: B905 - Python 3.9 has no `strict`
+
+
+def _spans_of_word(before: str, word: str) -> list[_Span]:
+    if re.fullmatch(r"--[\w.-]+", before) and not word.startswith("-") and is_secret(before, word):
+        return [(0, len(word))]
+    given = _ASSIGNMENT.fullmatch(word)
+    is_code = re.fullmatch(r"-[a-z]{0,3}c", before)  # as after `bash -c`
+    if given and not is_code and is_secret(given[1], given[3]):
+        return [given.span(3)]
+    return list(_spans(word))
+
+
+@lru_cache(maxsize=_CACHED)
+def _hidden_word(before: str, word: str) -> str:
+    return _replaced(word, _spans_of_word(before, word), _stars)
 
 
 def _stars(_: str) -> str:
     return HIDDEN
 
 
-def _hidden_json(text: str) -> str:
+@lru_cache(maxsize=_CACHED, typed=True)
+def _hidden_value(name: str, text: str) -> str:
     """A text that is JSON itself stays valid."""
+    if is_secret(name, text):
+        return HIDDEN
     if text.startswith('{"'):
         with suppress(ValueError, RecursionError):
             data = json.loads(text)
@@ -187,8 +213,10 @@ def _spans(text: str) -> Iterator[_Span]:
             is_key = _stands_out(word[2]) and re.fullmatch(r"\w[\w-]+", word[2])
             if (word[1] or is_key) and not _HARMLESS_VALUE.match(word[2]):
                 yield word.span(2)
+    done = 0
     for named in _NAMED.finditer(text) if _HINT.search(text) else ():
-        if _kind_of_name(named["name"]) and (span := _value_span(named)):
+        if named.end() > done and _kind_of_name(named["name"]) and (span := _value_span(named)):
+            done = span[1]
             yield span
 
 
@@ -210,11 +238,6 @@ def _last_group(found: re.Match[str]) -> tuple[str, _Span]:
     return found[found.lastindex or 0], found.span(found.lastindex or 0)
 
 
-def _is_options_secret(option: str, word: str) -> bool:
-    is_option = re.fullmatch(r"--[\w.-]+", option)
-    return bool(is_option) and not word.startswith("-") and is_secret(option, word)
-
-
 def _secrets_in(source: Any, name: str = "") -> Iterator[str]:
     if isinstance(source, str):
         if is_secret(name, source):
@@ -231,7 +254,7 @@ def _secrets_in(source: Any, name: str = "") -> Iterator[str]:
                 yield from (word[start:end] for start, end in spans)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_CACHED)
 def _kind_of_name(name: str) -> str:
     """`secret`, `doubtful` if the value must decide, or empty."""
     last = name.rpartition(".")[2].strip("-")
@@ -247,7 +270,7 @@ def _kind_of_name(name: str) -> str:
 
 def _looks_random(value: str) -> bool:
     """Unlike the name of a column, a data set or a setting."""
-    is_name = re.fullmatch(r"[a-z_-]+\d{0,2}[a-z_-]*|.*[./@ ].*", value)
+    is_name = re.fullmatch(r"[a-z_-]+(?:\d{1,2}[a-z_-]*)?", value) or re.search("[./@ ]", value)
     return len(value) >= 8 and not is_name
 
 

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from ...protocols.secrets import HIDDEN, hidden_data, known_secrets, remember
 from ...results.store.files import PRIVATE, replace_file
-from ...results.store.records import LOG, SETTINGS
+from ...results.store.records import LOG, SETTINGS, SKIPPED
 
 _MAX_SCRIPTS, _MAX_SCRIPT_BYTES = 20, 2**18
+_SCRIPT_SUFFIXES = ("", ".sh", ".bash", ".sbatch", ".slurm", ".env", ".yaml", ".yml")
 _SOURCED = re.compile(r"""(?:^|[\s;])(?:source|\.|bash|sh) +([^\n;|&<>]+)""")
 _FOLDER_VARIABLE = re.compile(r"""^.*(?:\)|\}|\$\w+)"?/""")
 _TRACED_ASSIGNMENT = re.compile(rb"\n\++ (?:export )?([A-Z_0-9]{1,100}=[^\n]{1,2000})")  # set -x
@@ -37,14 +38,15 @@ def remember_scripts(words: Iterable[str], cwd: Path) -> None:
 
 def remove_secrets(folder: Path) -> None:
     """A file that cannot be rewritten stays as it is, and private."""
-    with suppress(OSError):
-        _clean_records(folder / SETTINGS)
-    with suppress(OSError):
-        _clean_log(folder / LOG)
+    for name, clean in (SETTINGS, _clean_records), (SKIPPED, _clean_records), (LOG, _clean_log):
+        with suppress(OSError):
+            if (folder / name).is_file():
+                clean(folder / name)
 
 
 def _may_be_script(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size <= _MAX_SCRIPT_BYTES and path.suffix != ".py"
+    is_named_so = path.suffix in _SCRIPT_SUFFIXES
+    return is_named_so and path.is_file() and 0 < path.stat().st_size <= _MAX_SCRIPT_BYTES
 
 
 def _first_file(arguments: str) -> str:

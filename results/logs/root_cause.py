@@ -5,6 +5,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ...protocols.secrets import hidden
 from ...protocols.vocabulary import Reason, Stage
 from . import advice
 from .classify import inner_work, outer_stage
@@ -253,7 +254,8 @@ def _stage(cause: Finding, findings: Sequence[Finding]) -> Stage | None:
 
 def _evidence(cause: Finding, findings: Sequence[Finding]) -> list[str]:
     agreeing = [f.line for f in findings if f.rule.kind == cause.rule.kind != Reason.UNKNOWN]
-    lines = (line[:MAX_EVIDENCE_CHARACTERS] for line in (cause.line, *cause.frames, *agreeing))
+    whole = map(hidden, (cause.line, *cause.frames, *agreeing))
+    lines = (line[:MAX_EVIDENCE_CHARACTERS] for line in whole)
     return list(dict.fromkeys(lines))[:MAX_EVIDENCE_LINES]
 
 

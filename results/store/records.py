@@ -11,6 +11,7 @@ FORMAT_VERSION = 1
 LAUNCH, EXIT, IDLE_AFTER, RESULT = "launch.json", "exit.json", "idle-after.json", "result.json"
 CONFIG, LOG, EVENTS, METRICS = "config.json", "log.txt", "events.jsonl", "metrics.jsonl"
 SETTINGS = "settings.jsonl"  # of a run with a `script`: what verl really composed
+SKIPPED = "skipped.jsonl"  # of such a run: the commands that it left out
 SCRIPT_ORDERS = "RLVRAM_SCRIPT"  # the variable that tells the hook what such a run changes
 
 RELEASED = "It was ended along with the run's other nodes."  # as the detail of an exit

@@ -84,6 +84,8 @@ http://localhost:8000/v1 git@host.example:a/b.git 5871471c0ffee5871471c0ffee5871
 @pytest.fixture(autouse=True)
 def _nothing_known(monkeypatch):
     monkeypatch.setattr(secrets, "_known", set())
+    secrets._hidden_word.cache_clear()
+    secrets._hidden_value.cache_clear()
 
 
 @pytest.mark.parametrize("line", [*COMMANDS, *TEXTS])

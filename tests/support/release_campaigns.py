@@ -77,7 +77,12 @@ FIT = (
     "run.sh --seeds 1 --vary actor_micro_batch=1,2 --set vllm_gpu_memory_utilization=0.4 "
     "--set parameter_offload=false --set optimizer_offload=false"
 )
-CAMPAIGNS = ("search/campaign", "fit/campaign", "two-nodes/campaign", "half-finished/campaign")
+# Made-up secrets, all with this start. The error quotes one with no name beside it.
+PLANTED = "Planted0"
+WITH_SECRETS = (
+    *("env", f"HF_TOKEN={PLANTED}variable", "sh", "-c", 'echo "ValueError: $2 is wrong"; exit 1'),
+    *("sh", "--api-key", f"{PLANTED}option", f"+judge.url=https://me:{PLANTED}url@judge.example"),
+)
 
 
 def write_campaigns(work, library, out):
@@ -85,7 +90,7 @@ def write_campaigns(work, library, out):
     gpus = {"CUDA_VISIBLE_DEVICES": "0", "HF_HUB_OFFLINE": "1"}
     env = FakeNvml(library, work).env | gpus
     writers = {"half-finished": _half_finished, "fit": _fit, "search": _search, "steps": _steps}
-    for name, write in (*writers.items(), ("two-nodes", _two_nodes)):
+    for name, write in (writers | {"two-nodes": _two_nodes, "secrets": _secrets}).items():
         folder = work / name
         folder.mkdir()
         shutil.copy(Path(__file__).with_name("fake_gpu.py"), folder)
@@ -111,6 +116,13 @@ def _steps(folder, env, _library):
     (folder / "growing.py").write_text(GROWING)
     rlvram("measure", "--out", "measured", "--", "python3", "growing.py", cwd=folder, env=env)
     (folder / "status.json").write_text(rlvram("status", "--json", "measured", cwd=folder).stdout)
+
+
+def _secrets(folder, env, _library):
+    rlvram("measure", "--out", "measured", "--", *WITH_SECRETS, cwd=folder, env=env, exit_code=1)
+    keys = {"script": None, "trainer": {"command": WITH_SECRETS}}
+    protocol = write_script_protocol(folder, **keys)
+    rlvram("run", protocol, "--out", "campaign", cwd=folder, env=env, exit_code=None)
 
 
 def _write_script(folder):
