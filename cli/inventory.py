@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from ..protocols.vocabulary import Label
 from .answer import print_answer
 from .output import figure, print_problems, print_table, print_warnings, say, wants, wrapped
+from .scripts import print_skipped
 
 if TYPE_CHECKING:
     from ..results.audit.slots import LabelledConfiguration, Slot
@@ -24,6 +25,7 @@ def print_audit(summary: "Summary") -> None:
     else:
         say(f"Audit FAILED: {len(summary.problems)} problems.", style="red")
     print_summary(summary)
+    print_skipped("\nThe runs skipped these commands of the script:", summary.skipped)
     if summary.predictions and wants("the predictions' scores"):
         _print_predictions(summary)
     notes = Counter(note for slot in summary.slots for note in slot.notes)

@@ -18,6 +18,22 @@ def _remember_json(ctx: click.Context, _: click.Parameter, requested: bool) -> b
     return requested
 
 
+def _leading_words(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    from ..protocols.trial.rule import checked_allow
+
+    try:
+        return list(dict.fromkeys(map(checked_allow, given)))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+allow_option = click.option(
+    "--allow",
+    multiple=True,
+    callback=_leading_words,
+    metavar="WORDS",
+    help="Also run the script's commands that start with these words. Repeatable.",
+)
 json_option = click.option(
     "--json",
     "as_json",

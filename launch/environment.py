@@ -144,13 +144,18 @@ def ask_payload(site: Site, invocation: Invocation, question: Any, program: str 
     except subprocess.TimeoutExpired:
         cause = f"gave no answer in {PROBE_TIMEOUT_SECONDS} s."
         raise InputError(Problem(place, cause, fix)) from None
-    for line in reversed(done.stdout.splitlines()):  # wrappers and libraries print too
-        if line.startswith(_ANSWER_PREFIX):
-            return json.loads(line.removeprefix(_ANSWER_PREFIX))
+    if (answer := answer_in(done.stdout)) is not None:
+        return answer
     said = _TRACEBACK_FRAMES.sub("", done.stderr).strip() or done.stdout.strip()
     last_words = " | ".join(said.splitlines()[-3:])
     cause = f"exited with {done.returncode} and no answer: {last_words[-500:] or 'no output.'}"
     raise InputError(Problem(place, cause, fix))
+
+
+def answer_in(output: str) -> Any:
+    """A payload script's answer, or None. Wrappers and libraries print too."""
+    answers = [line for line in output.splitlines() if line.startswith(_ANSWER_PREFIX)]
+    return json.loads(answers[-1].removeprefix(_ANSWER_PREFIX)) if answers else None
 
 
 def probe_program(site: Site, program: str, cwd: Path) -> None:

@@ -104,6 +104,10 @@ class Trainer(ABC):
         """What is wrong with the protocol or site for this trainer, whatever the machine holds."""
         return []
 
+    def skipped_commands(self) -> list[str]:
+        """The commands of the user's own that a run will leave out."""
+        return []
+
     def input_files(self) -> dict[str, Path]:
         """The data files that runs read, by the names under which `freeze` pins them."""
         return {}

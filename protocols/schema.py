@@ -20,6 +20,7 @@ from .reading.field_types import (
 )
 from .reading.validation import UserModel
 from .trainers import NAMED_TRAINERS, OWN_COMMAND, OWN_SCRIPT, TRAINERS, TrainerDescription
+from .trial.rule import checked_allow
 from .vendors import DEFAULT_IDLE_MIB, DEFAULT_MAX_GAP_MS, VENDORS, Vendor
 from .vocabulary import Label
 
@@ -139,9 +140,9 @@ class Protocol(UserModel):
     trainer: Annotated[TrainerName | OwnCommand, BeforeValidator(_trainer)] = "verl"
     """What each run starts."""
     script: Annotated[list[Verbatim], Field(min_length=1)] | None = None
-    """With verl: your own launch command, run unchanged. Only the columns you give override it."""
-    script_allow: list[Line] = Field(default_factory=list)
-    """The leading words of the script's commands that a run executes too, and would else skip."""
+    """With verl: your own launch command, unedited. Only the columns you give override it."""
+    script_allow: list[Annotated[Line, AfterValidator(checked_allow)]] = Field(default_factory=list)
+    """With a script: the first words of its commands that a run must not skip."""
     verl_overrides: list[Line] = Field(default_factory=list)
     """Extra Hydra overrides for every verl run."""
     workloads: dict[Name, OwnWorkload] = Field(default_factory=dict)

@@ -11,7 +11,7 @@ from click.core import ParameterSource
 
 from ...protocols.counts import counted
 from ...protocols.errors import InputError, Problem
-from ..options import PATH, json_option
+from ..options import PATH, allow_option, json_option
 from ..output import print_json, say
 
 _A100 = "NVIDIA A100-SXM4-40GB", 40960
@@ -50,6 +50,7 @@ def _axis(
 @click.command()
 @click.argument("file", type=PATH, default="study.yaml")
 @click.option("--script", type=PATH, metavar="FILE", help="Run your own launch script.")
+@allow_option
 @click.option("--model", default="Qwen/Qwen2.5-3B-Instruct", show_default=True, metavar="ID_OR_DIR")
 @click.option("--revision", metavar="COMMIT", help="The model's revision.")
 @click.option("--trainer", type=_TrainerChoice(), default="verl", show_default=True)
@@ -64,6 +65,7 @@ def _axis(
 def init_command(
     file: Path,
     script: Path | None,
+    allow: list[str],
     accelerator: str | None,
     capacity_mib: int | None,
     as_json: bool,
@@ -88,7 +90,9 @@ def init_command(
     if (Path(grid["model"]) / "config.json").is_file():
         grid["model"] = str(Path(grid["model"]).resolve())
     if script:
-        content = _script_text(script, file.parent, accelerator, capacity_mib, grid).encode()
+        content = _script_text(script, allow, file.parent, accelerator, capacity_mib, grid).encode()
+    elif allow:
+        raise InputError(Problem("--allow", "names commands of a script.", "give --script too."))
     else:
         content = _grid_text(accelerator, capacity_mib, grid).encode()
     plan = plan_from_content(content, file.absolute())
@@ -117,6 +121,7 @@ def _grid_text(accelerator: str | None, capacity_mib: int | None, grid: dict[str
 
 def _script_text(
     script: Path,
+    allow: list[str],
     folder: Path,
     accelerator: str | None,
     capacity_mib: int | None,
@@ -124,6 +129,7 @@ def _script_text(
 ) -> str:
     """No option's default applies, since the script has its own settings."""
     from ...estimate.script_protocol import Resources, script_protocol
+    from ...protocols.kept_secrets import concealed
     from ...protocols.planning.templates import script_protocol_text
 
     source_of = click.get_current_context().get_parameter_source
@@ -141,6 +147,7 @@ def _script_text(
     ]
     gpus = max(given.get("gpu_counts", [0]))
     resources = Resources(accelerator=accelerator, capacity_mib=capacity_mib, gpus=gpus)
-    document = script_protocol(script, folder, resources, rows, grid["seeds"])
+    document = script_protocol(script, folder, resources, rows, grid["seeds"], allow=allow)
     model = {"model": given.get("model"), "model_revision": given.get("revision")}
-    return script_protocol_text(document | {key: value for key, value in model.items() if value})
+    document |= {key: value for key, value in model.items() if value}
+    return script_protocol_text(concealed(document, folder))

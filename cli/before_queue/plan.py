@@ -11,6 +11,7 @@ import click
 from ...protocols.counts import counted
 from ..options import campaign_options, json_option, verbose_option
 from ..output import print_json, print_table, print_warnings, say, wants, wrapped
+from ..scripts import script_outlook
 
 if TYPE_CHECKING:
     from ...protocols.planning.plan import Plan
@@ -41,7 +42,7 @@ def plan_command(
       rlvram plan host_capacity
     """
     from ...launch.trainer import trainer_for
-    from ...orchestrator.preflight import campaign_folder, frozen_notes
+    from ...orchestrator.preflight import campaign_folder, frozen_notes, script_warnings
     from ...orchestrator.run_context import planned_claims
     from ...protocols.errors import refuse
     from ...protocols.planning.load import load_plan
@@ -52,12 +53,14 @@ def plan_command(
     folder = campaign_folder(plan, site, out, rehearse)
     wanted = None if as_json or all_commands else VERBOSE_CLAIMS_SHOWN
     claims = list(islice(planned_claims(plan, site, folder, rehearse), wanted))
-    notes = plan.warnings + frozen_notes(plan, site)
-    described = _as_json(plan, folder, claims, notes)
+    notes = plan.warnings + frozen_notes(plan, site) + script_warnings(plan, site)
+    outlook = script_outlook(plan, site)
+    described = _as_json(plan, folder, claims, notes) | outlook.as_json()
     if as_json:
         print_json(described)
     else:
         _print_plan(plan, described, all_commands)
+        outlook.show()
     print_warnings(notes)
 
 

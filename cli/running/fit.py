@@ -11,8 +11,17 @@ import click
 from ...protocols.counts import counted
 from ...protocols.vendors import VENDORS
 from ..inventory import print_audit
-from ..options import PATH, executor_option, json_option, out_option, site_option, verbose_option
+from ..options import (
+    PATH,
+    allow_option,
+    executor_option,
+    json_option,
+    out_option,
+    site_option,
+    verbose_option,
+)
 from ..output import figure, print_json, print_warnings, say, wrapped
+from ..scripts import script_outlook
 from .run import exit_code_of, run_plan
 
 if TYPE_CHECKING:
@@ -75,6 +84,7 @@ def _columns(_: click.Context, option: click.Parameter, given: tuple[str, ...]) 
     metavar="COLUMN=VALUE",
     help="Hold a column in every run. Repeatable.",
 )
+@allow_option
 @click.option("--force-response-length", is_flag=True, help="Run every response to its cap.")
 @click.option("--run-minutes", type=_COUNT, metavar="N", help="Time limit of a run. [default: 60]")
 @click.option(
@@ -100,16 +110,16 @@ def _columns(_: click.Context, option: click.Parameter, given: tuple[str, ...]) 
 @site_option
 @out_option
 @click.option("--no-wait", is_flag=True, help="Return once the search is submitted.")
-@click.option("--dry-run", is_flag=True, help="Only show the candidates and the cost.")
+@click.option("--dry-run", is_flag=True, help="Run nothing: show the cost, and what a trial skips.")
 @click.option("-y", "--yes", is_flag=True, help="On a terminal, start without asking.")
 @verbose_option
 @json_option
 def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None:
     """Find your verl script's fastest settings that are proven to fit.
 
-    It writes, freezes, checks and runs a search over SCRIPT, which runs unchanged in this
-    folder, with any ARGUMENTS. The same command goes on with the same search. Exits with 1 if
-    nothing is proven.
+    It writes, freezes, checks and runs a search over SCRIPT, in this folder and with any
+    ARGUMENTS. A trial runs only the script's launch and what prepares it, and writes to none of
+    your files. The same command goes on with the same search. Exits with 1 if nothing is proven.
 
     \b
     Example:
@@ -117,24 +127,32 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
       rlvram fit run_grpo.sh --accelerator H100 --executor slurm --max-gpu-hours 60
     """
     from ...orchestrator.fit.recommendation import Recommendation, recommendation
-    from ...orchestrator.fit.search_protocol import draft_search, frozen_search
+    from ...orchestrator.fit.search_protocol import checked_search, draft_search, frozen_search
+    from ...orchestrator.preflight import script_warnings
     from ...slurm.site import load_site
 
     where = {name: options.pop(name) for name in ("out", "executor", "site_file", "no_wait")}
     site = load_site(where["site_file"])
     draft = draft_search(_request(is_local=where["executor"] == "local", **options), site)
     _print_cost(draft, stderr=as_json or not dry_run)
+    outlook = script_outlook(draft, site)
+    outlook.show(stderr=as_json or not dry_run)
     print_warnings(draft.warnings)
     if dry_run:
+        print_warnings(missing := script_warnings(draft, site))
         if as_json:
-            print_json(_cost_json(draft) | asdict(Recommendation()))
+            notes = {"notes": [*draft.warnings, *missing]}
+            print_json(_cost_json(draft) | asdict(Recommendation()) | outlook.as_json() | notes)
         return
+    draft = checked_search(draft, site, where["out"])
     if not yes and not draft.path.exists() and sys.stdin.isatty():
         click.confirm("Start it?", abort=True, err=True)
     summary, has_waited = run_plan(frozen_search(draft, site), rehearse=False, **where)
     found = recommendation(summary)
     if as_json:
-        print_json(summary.as_json() | asdict(found) | {"protocol": str(draft.path)})
+        own: dict[str, Any] = {"protocol": str(draft.path), "slurm": outlook.slurm}
+        own["skipped"] = summary.skipped or outlook.skipped
+        print_json(summary.as_json() | asdict(found) | own)
     elif has_waited:
         print_audit(summary)
         _print_recommendation(summary, found)

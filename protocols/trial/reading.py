@@ -44,6 +44,7 @@ _ONLY_AS = {
     **dict.fromkeys(("lmod", "modulecmd", "modulecmd.tcl", "ml_cmd", "addto"), _MODULES),
     **dict.fromkeys(("pip", "pip3"), _PIP),
     "amd-smi": r"(list|static|version)( --?(?!file)\w+)*",
+    "env": "|-0|--null",
     "git": (
         r"(-C \S+ |--no-pager )*(?!.* --(output|dirty|broken))"
         r"((rev-parse|rev-list|describe|log|show|status|ls-files)\b.*"
@@ -66,6 +67,7 @@ _ONLY_AS = {
     "spack": r"(location|find|(un)?load --sh|env (de)?activate --sh)\b.*",
     "tclsh": rf"\S*modulecmd\.tcl {_MODULES}",
     "uv": rf"pip {_PIP}|python (find|list)\b.*",
+    "xargs": r"(-[0r]|-[nL] ?\d+| )*",  # with no command, it prints
 }
 _TELL_THEIR_VERSION = ("apptainer", "g++", "gcc", "ldd", "nvcc", "ray", "singularity", *_ONLY_AS)
 _FIND_ACTIONS = re.compile(r"-(delete|exec|execdir|ok|okdir|fprint\w*|fls)")

@@ -45,7 +45,7 @@ def judge(
         action = judge(wrapped.command, allow, stdin, first_line)
     elif is_launch(words, first_line):
         action = Action.LAUNCH
-    elif only_reads(words, stdin) or (program_name(words[0]) == "env" and _only_prints(words)):
+    elif only_reads(words, stdin):
         action = Action.READ
     elif is_script(words, first_line):
         action = Action.SCRIPT
@@ -86,6 +86,17 @@ def takes_code_from_input(words: Sequence[str]) -> bool:
     return python_call(words)[1][:1] in ([], ["-"])
 
 
+def checked_allow(entry: str) -> str:
+    """An entry of --allow or script_allow. Raises ValueError."""
+    try:
+        has_words = bool(shlex.split(entry))
+    except ValueError:
+        has_words = False
+    if not has_words:
+        raise ValueError("should be the first words of a command, such as 'python3 prep.py'")
+    return entry.strip()
+
+
 def is_allowed(words: Sequence[str], allow: Sequence[str]) -> bool:
     spellings = (list(words), [program_name(words[0]), *words[1:]])
     entries = map(shlex.split, allow)
@@ -112,10 +123,6 @@ def allow_fix(words: Sequence[str]) -> str:
     option = shlex.quote(allow_words(words))
     option = option if option.startswith("'") else f"'{option}'"
     return f"add --allow {option} (in a protocol, script_allow), which runs it in every trial."
-
-
-def _only_prints(words: Sequence[str]) -> bool:
-    return all(word in ("-0", "--null") for word in words[1:])
 
 
 def _asks_a_local_server(words: Sequence[str]) -> bool:

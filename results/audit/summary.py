@@ -1,10 +1,13 @@
 """A campaign at one moment: its slots, labels and costs."""
 
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 from ...protocols.errors import Problem
+from ..run.events import json_lines
 from ..store.history import History
+from ..store.records import SKIPPED
 from .answer import SearchState
 from .comparisons import paired_differences, score_method
 from .costs import allocation_costs, total_costs
@@ -46,6 +49,14 @@ class Summary:
     def ok(self) -> bool:
         return not self.problems
 
+    @cached_property
+    def skipped(self) -> list[str]:
+        """What the runs left out of the user's script, from the run that came furthest in it."""
+        folders = [slot.folder for slot in self.slots if slot.folder and self.plan.protocol.script]
+        records = (json_lines(self.campaign.folder / folder / SKIPPED) for folder in folders)
+        lists = ([str(line.get("skipped")) for _, line in lines] for lines in records)
+        return max(lists, key=len, default=[])
+
     def as_json(self) -> dict[str, Any]:
         protocol = self.plan.protocol
         simulated = {"simulated": self.rehearsal}  # on each row too, as rows get copied out
@@ -67,6 +78,7 @@ class Summary:
             "allocations": [vars(allocation) for allocation in self.allocations],
             "predictions": {method: vars(score) for method, score in self.predictions.items()},
             "paired_differences": [vars(pair) for pair in self.paired_differences],
+            "skipped": self.skipped,
             "stopped": self.stopped,
             "stops": self.stops,
             "untaken_claims": self.untaken_claims,

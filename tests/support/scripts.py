@@ -83,6 +83,7 @@ def write_script_protocol(folder, rows=({},), **keys):
 
 def write_stand_in(folder, version=NEWEST):
     """The entry point `entry`, and the site in which it finds verl."""
+    (folder / "sums.parquet").touch()
     (folder / "entry.py").write_text(ENTRY)
     shutil.copy(Path(__file__).with_name("fake_gpu.py"), folder)
     return {

@@ -13,6 +13,12 @@ from rlvram_evidence import check_gpu_uuids, configuration_error
 
 from .nodes import POLL_SECONDS, interface_variables
 
+_START_INSIDE = """import json, os, sys
+folder, command, variables = json.load(open(sys.argv[1]))
+os.chdir(folder)
+os.execve(command[0], command, variables)
+"""
+
 
 def wait_for_invitation(path: Path) -> dict[str, Any]:
     while True:
@@ -25,20 +31,27 @@ def wait_for_invitation(path: Path) -> dict[str, Any]:
 
 
 def follow_head(invitation: dict[str, Any]) -> NoReturn:
-    """Start again with the Python, folder and variables that verl has on the head."""
+    """Start again with the container, Python, folder and variables that verl has on the head."""
 
     def own(text: str) -> str:
         return text.replace(invitation["scratch"], os.environ["RLVRAM_SCRATCH"])
 
-    for name, value in invitation["variables"].items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = own(value)
-    python = invitation["python"]
+    changed = {**os.environ, **invitation["variables"]}
+    changed.update({k: own(v) for k, v in invitation["variables"].items() if v is not None})
+    variables = {name: value for name, value in changed.items() if value is not None}
+    python, folder = invitation["python"], own(invitation["folder"])
+    command = [python, "-m", "rlvram_verl.join_ray", json.dumps(invitation["ray"])]
     try:
-        os.chdir(own(invitation["folder"]))
-        os.execv(python, [python, "-m", "rlvram_verl.join_ray", json.dumps(invitation["ray"])])
+        if invitation["container"]:
+            # The container may clean the environment, and a command line would show Ray's token.
+            start = Path(os.environ["RLVRAM_SCRATCH"], "start.json")
+            start.touch(mode=0o600)
+            start.write_text(json.dumps([folder, command, variables]))
+            words, folder, needed = invitation["container"]
+            command = [*map(own, words), python, "-c", _START_INSIDE, str(start)]
+            variables = {**os.environ, **needed}
+        os.chdir(folder)
+        os.execvpe(command[0], command, variables)
     except OSError as error:
         configuration_error(
             f"verl uses {error.filename or python} on the first node, which this node cannot: "

@@ -4,6 +4,8 @@ The invitation holds Ray's token. Only the user can read it, and it goes once al
 join_ray.py is the other nodes' side.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import sys
@@ -15,10 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from rlvram_evidence import configuration_error
+from rlvram_patches import Function
 
 JOIN_SECONDS = 300
 POLL_SECONDS = 0.2
-_FIRST_VARIABLES = "variables.json"  # in the scratch folder: those that a script started with
+_FIRST_VARIABLES = "gate/variables.json"  # in the scratch folder: those that a script started with
 _RESOURCES = ("num_cpus", "num_gpus", "object_store_memory")
 
 
@@ -57,12 +60,6 @@ def lead_nodes(ray: Any) -> None:
     ray.init = init
 
 
-def remember_variables() -> None:
-    path = Path(os.environ["RLVRAM_SCRATCH"], _FIRST_VARIABLES)
-    path.touch(mode=0o600)
-    path.write_text(json.dumps(dict(os.environ)))
-
-
 def script_changes() -> dict[str, str | None]:
     """What a user's script exported or unset. It runs only here, but means every worker."""
     path = Path(os.environ["RLVRAM_SCRATCH"], _FIRST_VARIABLES)
@@ -85,6 +82,7 @@ def invitation(
         "folder": str(Path.cwd()),
         "scratch": os.environ["RLVRAM_SCRATCH"],
         "variables": changes | ours,
+        "container": json.loads(os.environ.get("RLVRAM_CONTAINER", "null")),
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:  # mode 0600
@@ -115,12 +113,16 @@ def keep_trainer_here(ray: Any) -> None:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    original = ray.actor.ActorClass._remote
 
-    def start_actor(self: Any, *args: Any, **options: Any) -> Any:
-        placed = any(options.get(name) for name in ("scheduling_strategy", "num_gpus", "resources"))
-        if not placed and options.get("placement_group", "default") == "default":
-            options["scheduling_strategy"] = here
-        return original(self, *args, **options)
+    def pinned(original: Function) -> Function:
+        def start(self: Any, *args: Any, **options: Any) -> Any:
+            is_placed = any(map(options.get, ("scheduling_strategy", "num_gpus", "resources")))
+            if not is_placed and options.get("placement_group", "default") == "default":
+                options["scheduling_strategy"] = here
+            return original(self, *args, **options)
 
-    ray.actor.ActorClass._remote = start_actor  # in the driver alone
+        return start
+
+    # In the driver alone. In verl 0.1 and 0.2, the trainer is a task and not an actor.
+    for kind in (ray.actor.ActorClass, ray.remote_function.RemoteFunction):
+        kind._remote = pinned(kind._remote)

@@ -1,0 +1,118 @@
+"""The files as a gated shell sees them: the user's, with the script's copies laid over them."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ...protocols.secrets import hidden_words
+from ...protocols.trial import effects
+from ...protocols.trial.rule import allow_fix
+from ...protocols.trial.words import program_name
+from ...protocols.trial.wrappers import innermost
+from .copies import Copies
+from .orders import RefusalError, TrialOrders
+from .places import Place
+from .requests import Request
+from .shells import LOG_DESCRIPTOR
+
+_NO_FILE = re.compile(r"/dev/(null|zero|full|std(in|out|err)|fd/\d+)|/proc/self/fd/\d+")
+_LOCAL_PORT = re.compile(r"/dev/tcp/(localhost|127\.0\.0\.1)/\d+")
+
+
+def quoted(words: Sequence[str]) -> str:
+    """A command for a message."""
+    return f"`{shlex.join(hidden_words(words))[:80]}`"
+
+
+def made_by(writer: Sequence[str]) -> str:
+    return f"which the skipped {quoted(writer)} would write"
+
+
+class Files:
+    """Hold `lock` to use `copies` directly, since several shells may ask at once."""
+
+    def __init__(self, orders: TrialOrders, folder: Path) -> None:
+        self.copies, self.lock = Copies(Path(orders.copies)), threading.RLock()
+        self.places = [Place()]
+        self._may_reach_servers = bool(orders.allow)
+        self._flag = folder / "has-copies"  # until it exists, gate.sh asks about no file to read
+        self._skipped_writers: dict[Path, Sequence[str]] = {}
+
+    def path(self, request: Request, name: str) -> Path:
+        """The user's file that a word names."""
+        path = self.copies.as_users(str(Path(request.folder, name)))
+        return self.places[request.place].on_node(Path(path))
+
+    def to_read(self, request: Request, name: str) -> str:
+        with self.lock:
+            path = self.path(request, name)
+            is_in_stand_in = self.copies.is_stand_in(self.path(request, ""))
+            if name and (self.copies.has(path) or (is_in_stand_in and os.path.lexists(path))):
+                return str(self.copies.to_read(path))
+        return name
+
+    def to_write(self, request: Request, name: str, appends: bool) -> str:
+        is_port = self._may_reach_servers and _LOCAL_PORT.fullmatch(name)
+        if not name or is_port or _NO_FILE.fullmatch(name):
+            return name
+        if name == "/dev/tty":
+            return f"/dev/fd/{LOG_DESCRIPTOR}"
+        with self.lock:
+            self._flag.touch()
+            try:
+                return str(self.copies.to_write(self.path(request, name), appends))
+            except OSError:  # such as a name that is too long; bash fails as it would have
+                return "/"
+
+    def start_of(self, request: Request, name: str, size: int = 2**20) -> str | None:
+        """None if it is no file that can be read from here."""
+        with suppress(OSError):
+            path = self.copies.to_read(self.path(request, name))
+            if path.is_file():
+                with path.open("rb") as file:
+                    return file.read(size).decode(errors="replace")
+        return None
+
+    def note_skipped(self, request: Request, words: Sequence[str]) -> None:
+        if effects.only_deletes(words):
+            return
+        with self.lock:
+            for path in (self.path(request, name) for name in effects.changed_paths(words)):
+                self._skipped_writers.setdefault(path, words)
+                if program_name(innermost(words)[0]) == "mkdir":
+                    self._flag.touch()
+                    with suppress(OSError):
+                        self.copies.make_folder(path)
+
+    def require_script(self, request: Request, name: str, is_missing: bool) -> None:
+        """Refuse a script that a skipped command would have made or edited."""
+        path = self.path(request, name)
+        for place in (path, *path.parents) if is_missing else [path]:
+            writer = self._skipped_writers.get(place)
+            is_needed = writer and (is_missing or effects.edits_files(writer))
+            if writer and is_needed and not self.copies.is_stand_in(place):
+                raise RefusalError(f"The script runs {name}, {made_by(writer)}.", allow_fix(writer))
+
+    def require_real_folder(self, request: Request, what: str) -> None:
+        folder = self.path(request, "")
+        if self.copies.is_stand_in(folder):
+            writer = self._skipped_writers.get(folder, ["mkdir"])
+            raise RefusalError(f"{what} starts in {folder}, {made_by(writer)}.", allow_fix(writer))
+
+    def stale(self) -> dict[str, str]:
+        """The files that are not as the script would have left them, each with why, and a fix."""
+        own = (
+            "which the script writes, and a trial does not. Fix: name it in an override, so that "
+            "verl gets the script's copy; or write it once yourself."
+        )
+        stale = dict.fromkeys(map(str, self.copies.changed()), own)
+        for path, writer in self._skipped_writers.items():
+            if effects.edits_files(writer) and not os.path.isdir(path):  # noqa: PTH112
+                stale[str(path)] = f"{made_by(writer)}. Fix: {allow_fix(writer)}"
+        return stale

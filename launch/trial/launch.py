@@ -1,0 +1,112 @@
+"""The words and the environment with which a trial starts verl."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from ...protocols.trial.words import has_option, is_python, python_call
+from .copies import Copies
+from .orders import RefusalError
+from .requests import PLACE_VARIABLE
+from .shells import OWN_NAMES
+
+_PATH = re.compile(r"""(?:file://)?([^\s,=:\[\]{}'"]+)""")
+_CONFIG_FOLDERS = ("--config-path", "-cp", "--config-dir", "-cd")
+_CONFIG_NAME = re.compile(r"(?:--config-name|-cn)[= ](\S+?)(?:\.yaml)?(?: |\Z)")
+
+
+def hooked_environment(
+    own: Mapping[str, str], hook_orders: Mapping[str, Any], defaults: Mapping[str, str]
+) -> dict[str, str]:
+    """The script's variables, with those of the run that it may have replaced or dropped."""
+    dropped = [*hook_orders["unset"], *hook_orders["rivals"], PLACE_VARIABLE, f"*{OWN_NAMES}*"]
+    kept = {
+        name: value
+        for name, value in own.items()
+        if not any(fnmatchcase(name, pattern) for pattern in dropped)
+        and not (name.startswith("BASH_FUNC_") and OWN_NAMES in value)
+    }
+    for name, (ours, between) in hook_orders["lists"].items():
+        entries = kept[name].split(between) if kept.get(name) else []
+        kept[name] = between.join([ours, *(x for x in entries if x not in ours.split(between))])
+    return {**defaults, **kept, **hook_orders["variables"]}
+
+
+def interpreter_and_rest(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Python with its options, and then `-m MODULE ...` or `FILE ...`."""
+    if not is_python(words[0]):
+        return [], list(words)
+    options, rest = python_call(words)
+    if has_option(options, "-I -E -S"):
+        cause = "The script starts Python with -I, -E or -S, which keeps rlvram's settings out."
+        raise RefusalError(cause, "leave that option out.")
+    return [words[0], *(word for option in options for word in option if word)], rest
+
+
+class CopySwap:
+    """Points verl's arguments and variables at the copies of what the script wrote."""
+
+    def __init__(self, copies: Copies, find: Callable[[str], Path]) -> None:
+        self._copies, self._find = copies, find
+        self.swapped: list[Path] = []  # the files of which verl gets the copy
+
+    def arguments(self, words: Sequence[str]) -> list[str]:
+        """`words` start with `-m MODULE` or with a file."""
+        entry = words[1].replace(".", "/") if words[0] == "-m" else words[0]
+        swapped = [self._copies.as_users(word) for word in words]
+        for at, word in enumerate(swapped):
+            key, equals, value = word.partition("=") if "=" in word else ("", "", word)
+            is_config_folder = (key or words[at - 1]) in _CONFIG_FOLDERS
+            # Hydra starts a relative --config-path at the entry point's folder.
+            beside = self._copy(str(Path(entry).parent / value), True) if is_config_folder else None
+            swapped[at] = key + equals + (beside or self._in_text(value, is_config_folder))
+        name = _CONFIG_NAME.search(" ".join(swapped))
+        if name and not any(word.partition("=")[0] in _CONFIG_FOLDERS for word in swapped):
+            for config in self._copies.configs():
+                if config.name == f"{name[1]}.yaml":  # in the entry point's own config folder
+                    at = 2 if words[0] == "-m" else 1
+                    swapped.insert(at, f"--config-path={self._copies.for_verl(config.parent)}")
+                    break
+        return swapped
+
+    def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        swapped = {}
+        for name, value in environment.items():
+            value = self._copies.as_users(value)
+            if name == "PYTHONPATH":
+                swapped[name] = os.pathsep.join(map(self._for_imports, value.split(os.pathsep)))
+            else:
+                is_file = name not in ("PWD", "OLDPWD") and self._find(value) in self._written()
+                swapped[name] = (is_file and self._copy(value)) or value
+        return swapped
+
+    def _written(self) -> list[Path]:
+        return self._copies.configs()
+
+    def _for_imports(self, entry: str) -> str:
+        modules = (path for path in self._written() if path.suffix == ".py")
+        has_module = any(self._find(entry) in path.parents for path in modules)
+        return (has_module and self._copy(entry or ".", True)) or entry
+
+    def _in_text(self, text: str, may_be_any_folder: bool) -> str:
+        def swap(found: re.Match[str]) -> str:
+            return found[0].replace(found[1], self._copy(found[1]) or found[1])
+
+        bare = text.strip("'\"")
+        whole = self._copy(bare, may_be_any_folder)
+        return text.replace(bare, whole) if whole else _PATH.sub(swap, text)
+
+    def _copy(self, name: str, may_be_any_folder: bool = False) -> str | None:
+        """The working folder, or one above it, is mostly named for another reason."""
+        path, here = self._find(name), self._find(".")
+        if not name or (path in (here, *here.parents) and not may_be_any_folder):
+            return None
+        copy = self._copies.for_verl(path)
+        if copy:
+            self.swapped += [path, *(each for each in self._written() if path in each.parents)]
+        return copy and str(copy)

@@ -1,0 +1,124 @@
+"""The command of a trial: it runs the script behind the gate, and exits as verl does."""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from ...protocols.trial.rule import allow_fix, is_script
+from ...protocols.trial.words import is_python
+from ...protocols.trial.wrappers import innermost
+from .files import quoted
+from .gate import Gate
+from .orders import HOOK_ORDERS, TRIAL_ORDERS, RefusalError, TrialOrders
+from .progress import Progress, show
+from .requests import serve, stop_serving
+from .shells import HOLD_DESCRIPTOR, LOG_DESCRIPTOR
+
+_POLL_SECONDS = 0.02
+_AFTER_VERL_SECONDS = 10  # for the rest of the script, which may wait for a server to end
+# Reading must write nothing either.
+_NO_TRACES = {"PYTHONDONTWRITEBYTECODE": "1", "GIT_OPTIONAL_LOCKS": "0"}
+
+
+def main(command: list[str]) -> int:
+    orders = TrialOrders(**json.loads(os.environ.pop(TRIAL_ORDERS)))
+    folder = Path(os.environ["RLVRAM_SCRATCH"], "gate")
+    folder.mkdir(mode=0o700)
+    gate = Gate(orders, json.loads(os.environ.pop(HOOK_ORDERS)), folder)
+    if "RLVRAM_RAY_NODES" in os.environ:  # the other nodes get what the script changes in these
+        (folder / "variables.json").write_text(json.dumps(dict(os.environ)))
+    _provide_python(orders, folder / "bin")
+    _provide_job_variables(orders)
+    os.environ.update(_NO_TRACES)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    serve(folder, gate.answer)
+    try:
+        return _follow(gate, *_start(gate, command))
+    finally:
+        stop_serving(folder)
+        _show_copies(gate)
+        shutil.rmtree(orders.copies, ignore_errors=True)
+
+
+def _provide_python(orders: TrialOrders, folder: Path) -> None:
+    """`python` and `python3` are the site's, until the script activates another."""
+    python = shutil.which(orders.python) if orders.python else sys.executable
+    if not python:
+        return
+    folder.mkdir()
+    for name in ("python", "python3"):
+        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.quote(python)} "$@"\n')
+        (folder / name).chmod(0o700)
+    search_path = [str(folder), str(Path(python).parent), *os.get_exec_path()]
+    os.environ["PATH"] = os.pathsep.join(search_path)
+
+
+def _provide_job_variables(orders: TrialOrders) -> None:
+    """A script with #SBATCH lines expects a job's variables, even on a workstation."""
+    if orders.slurm_variables and "SLURM_JOB_ID" not in os.environ:
+        host = os.uname().nodename
+        os.environ.update(dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST"), host))
+        os.environ.update(dict.fromkeys(("SLURM_JOB_ID", "SLURM_PROCID", "SLURM_NODEID"), "0"))
+    os.environ.update(orders.slurm_variables, SLURM_SUBMIT_DIR=str(Path.cwd()))
+
+
+def _start(gate: Gate, command: list[str]) -> tuple[subprocess.Popen[bytes], int]:
+    """The script's shell, and a pipe that ends when it and all its subshells have."""
+    all_ended, hold = os.pipe()
+    os.dup2(1, LOG_DESCRIPTOR)
+    os.dup2(hold, HOLD_DESCRIPTOR)
+    start = gate.shells.script if is_script(command) else gate.shells.program
+    shell = subprocess.Popen(
+        start(command, 0), stdin=subprocess.DEVNULL, pass_fds=(LOG_DESCRIPTOR, HOLD_DESCRIPTOR)
+    )
+    os.close(hold)
+    os.close(HOLD_DESCRIPTOR)
+    return shell, all_ended
+
+
+def _follow(gate: Gate, shell: subprocess.Popen[bytes], all_ended: int) -> int:
+    progress = gate.progress
+    while not progress.refusal:
+        _show_copies(gate)
+        has_ended = shell.poll() is not None
+        if progress.launch_ended.is_set():
+            is_late = time.monotonic() > progress.last_end_seconds + _AFTER_VERL_SECONDS
+            if is_late or (has_ended and (progress.allowed_running or _is_at_end(all_ended))):
+                return progress.launch_status
+        elif has_ended and not progress.launch and _is_at_end(all_ended):
+            status = shell.returncode if shell.returncode >= 0 else 128 - shell.returncode
+            if progress.may_have_trained():
+                return status
+            progress.refuse(_no_launch(progress, status))
+        time.sleep(_POLL_SECONDS if has_ended or not progress.launch else 10 * _POLL_SECONDS)
+    return 2
+
+
+def _is_at_end(pipe: int) -> bool:
+    return bool(select.select([pipe], [], [], 0)[0])
+
+
+def _show_copies(gate: Gate) -> None:
+    with gate.files.lock:
+        news = list(gate.files.copies.new_output())
+    for path, content in news:
+        if b"\0" not in content:
+            show(os.fsencode(f"[rlvram: in place of {path}]\n") + content.rstrip(b"\n") + b"\n")
+
+
+def _no_launch(progress: Progress, status: int) -> RefusalError:
+    cause = f"The script ended with exit code {status}, and had not started verl."
+    if not progress.skipped:
+        return RefusalError(cause, "see its output for the cause.")
+    pythons = [words for words in progress.skipped if is_python(innermost(words)[0])]
+    last = (pythons or progress.skipped)[-1]
+    return RefusalError(cause, f"if it needs the skipped {quoted(last)}, {allow_fix(last)}")

@@ -1,0 +1,33 @@
+"""What the gate is told about a trial, and how it refuses one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+# The variables that hold the gate's orders and the hook's, as JSON.
+TRIAL_ORDERS, HOOK_ORDERS = "RLVRAM_TRIAL", "RLVRAM_SCRIPT"
+
+
+@dataclass(frozen=True)
+class TrialOrders:
+    """The hook's own orders, which hold verl's settings, are apart from these."""
+
+    allow: list[str]
+    foreseen: list[str]  # skipped programs of which the reader knows that verl needs nothing
+    copies: str  # the folder for what the script writes; it must not exist yet
+    skipped_file: str
+    refusal_file: str  # the hook's own record
+    python: str | None = None  # what `python` means in the script; None for the gate's own
+    binds: list[str] = field(default_factory=list)  # what the script's own container must see
+    defaults: dict[str, str] = field(default_factory=dict)  # for verl, if the script drops them
+    slurm_variables: dict[str, str] = field(default_factory=dict)  # from the #SBATCH lines
+    inspector: str | None = None  # in a rehearsal, the Python file that runs in place of verl
+    runs_allowed: bool = True
+
+
+class RefusalError(Exception):
+    """The trial cannot give verl what the script would."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause)
+        self.cause, self.fix = cause, fix

@@ -1,0 +1,263 @@
+"""What becomes of a program that a script calls: it runs, starts verl, or is skipped."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ...protocols.trial import effects, rule
+from ...protocols.trial.reading import OF_TEXT
+from ...protocols.trial.rule import Action
+from ...protocols.trial.words import all_options, has_option, program_name
+from ...protocols.trial.wrappers import Wrapped, innermost, unwrap
+from .files import Files, quoted
+from .launch import CopySwap, hooked_environment, interpreter_and_rest
+from .orders import HOOK_ORDERS, RefusalError, TrialOrders
+from .places import container_place
+from .progress import Progress
+from .requests import Answer, Request
+from .shells import HOLD_DESCRIPTOR, LOG_DESCRIPTOR, Shells
+from .wrapped import Kept, kept_of
+
+_SKIPPED_OUTPUT = "RLVRAM_SKIPPED_"  # printed in a skipped program's place, to be found again
+_BACKGROUND_LAG_SECONDS = 1  # a command that ends with & may ask after the one that follows it
+
+
+class Programs:
+    """Each method gives the bash that stands in for the program."""
+
+    def __init__(
+        self,
+        orders: TrialOrders,
+        hook_orders: Mapping[str, Any],
+        folder: Path,
+        files: Files,
+        shells: Shells,
+        progress: Progress,
+    ) -> None:
+        self._orders, self._hook_orders, self._folder = orders, hook_orders, folder
+        self._files, self._shells, self._progress = files, shells, progress
+        self._pipes = count()
+        self._ray_head: tuple[Request, Sequence[str]] | None = None  # the skipped `ray start`
+        self._has_ray_head = threading.Event()
+
+    def answer(self, request: Request, stdin: str | None) -> Answer:
+        output, *words = request.words if stdin is None else request.words[1:]
+        if stdin is None and rule.takes_code_from_input(words):
+            again = f'__rv_ask program_with_input "$__rv_input" {shlex.join(request.words)}'
+            yield f"__rv_input=$(builtin command -p cat); {again}"
+            return
+        action, wrapped = self._action(request, words, stdin), unwrap(words)
+        # These get more words, or their code, from their input.
+        is_open = wrapped and (
+            wrapped.name == "xargs" or rule.takes_code_from_input(innermost(words))
+        )
+        if action is Action.ALLOWED and rule.is_allowed(words, self._orders.allow):
+            yield from self._allowed(request, words)
+        elif wrapped and not wrapped.is_hidden and (action is not Action.SKIP or is_open):
+            yield self._wrapped(request, wrapped)
+        elif action is Action.LAUNCH:
+            yield from self._launch(request, words)
+        elif action is Action.SCRIPT:
+            yield shlex.join(self._shells.script(words, request.place))
+        elif action is Action.READ:
+            yield f"builtin command -p env -u BASH_ENV {shlex.join(self._reading(request, words))}"
+        elif program_name(innermost(words)[0]) == "sleep":
+            yield self._sleep(words)
+        else:
+            yield self._skipped(request, output, words)
+
+    def _action(self, request: Request, words: list[str], stdin: str | None) -> Action:
+        program, allow = innermost(words)[0], self._orders.allow
+        found = "/" not in program and shutil.which(program, path=request.environment.get("PATH"))
+        start = self._files.start_of(request, found or program, 200) or ""
+        action = rule.judge(words, allow, stdin, start.partition("\n")[0])
+        if action is not Action.LAUNCH or unwrap(words) or rule.is_allowed(words, allow):
+            return action
+        # Another program may be handed verl's overrides too, such as one that files them.
+        first, *rest = interpreter_and_rest(words)[1]
+        file = f"{rest[0].replace('.', '/')}.py" if first == "-m" else first
+        code = self._files.start_of(request, file)
+        may_be_verl = code is None or rule.VERLS_ENTRY.search(file) or re.search("verl|hydra", code)
+        return action if may_be_verl else Action.SKIP
+
+    def _reading(self, request: Request, words: list[str]) -> list[str]:
+        program, *arguments = words
+        name, files = program_name(program), self._files
+        options, operands = all_options(arguments, "-p --suffix" if name == "mktemp" else "")
+        if name == "tee":
+            appends = has_option(options, "-a --append")
+            copies = [files.to_write(request, each, appends) for each in operands]
+            return [program, *(["-a"] if appends else []), *copies]
+        if name == "scontrol" and operands == ["show", "hostnames", os.uname().nodename]:
+            return ["echo", operands[-1]]  # there may be no Slurm here
+        if name == "mktemp":
+            kind = ["-d"] if has_option(options, "-d --directory") else []
+            suffixes = [f"--suffix={value}" for option, value in options if option == "--suffix"]
+            templates = [each.rpartition("/")[2] for each in operands]
+            return [program, *kind, *suffixes, "-p", tempfile.mkdtemp(dir=self._folder), *templates]
+        seen = arguments if name in OF_TEXT else [files.to_read(request, x) for x in arguments]
+        if name in ("realpath", "readlink") and seen != arguments:
+            return [program, *(each for each in arguments if each not in ("-e", "-f")), "-m"]
+        return [program, *seen]
+
+    def _wrapped(self, request: Request, wrapped: Wrapped) -> str:
+        """The command inside asks again, with the variables and the folder that it then has."""
+        files, place, own = self._files, request.place, request.environment
+        if wrapped.is_container:
+            with files.lock:
+                files.places.append(
+                    container_place(wrapped, request.folder, own, self._orders.binds)
+                )
+                kept, place = Kept(files.places[-1].container), len(files.places) - 1
+        else:
+            is_allowed = rule.is_allowed(wrapped.prefix, self._orders.allow)
+            if is_allowed and not self._orders.runs_allowed:
+                self._progress.pass_over_allowed()
+                is_allowed = False
+            kept = kept_of(
+                wrapped, own, lambda x: Path(request.folder, files.to_read(request, x)), is_allowed
+            )
+        command = wrapped.command
+        if wrapped.name == "ray job submit":
+            variables, container = self._where_ray_runs()
+            kept.variables = variables | own | kept.variables
+            if container and not place:
+                kept, command = Kept(), [*container, *wrapped.prefix, *command]
+        for text in kept.skipped:
+            self._progress.record_skipped(text)
+        words = [*kept.words, *self._shells.program(command, place)]
+        code = _with_environment(own, own | kept.variables, words)
+        folder = shlex.quote(files.to_read(request, kept.folder or "."))
+        return f"(builtin cd -- {folder} && {code}) 2>&{LOG_DESCRIPTOR}"
+
+    def _where_ray_runs(self) -> tuple[dict[str, str], list[str]]:
+        """A Ray job has the variables and the container in which the script starts Ray's head."""
+        if "ray" in self._orders.foreseen:
+            self._has_ray_head.wait(_BACKGROUND_LAG_SECONDS)
+        if not self._ray_head:
+            return {}, []
+        request, words = self._ray_head
+        variables, container = dict(request.environment), list[str]()
+        while wrapped := unwrap(words):
+            variables |= wrapped.variables
+            container = wrapped.prefix if wrapped.is_container else container
+            words = wrapped.command
+        return variables, container
+
+    def _skipped(self, request: Request, output: str, words: list[str]) -> str:
+        """`output` says where the program's would go: it is `shown`, `saved` or `used`."""
+        number, (program, *arguments) = self._progress.note_skipped(words), innermost(words)
+        if self._progress.launch:
+            return "builtin true"
+        self._files.note_skipped(request, words)
+        if program_name(program) == "ray" and "--head" in arguments:
+            self._ray_head = request, words
+            self._has_ray_head.set()
+        if effects.always_succeeds(words):
+            return "builtin true"
+        is_foreseen = program.rpartition("/")[2] in self._orders.foreseen
+        if (output == "used" or request.is_tested) and not is_foreseen:
+            what = "output" if output == "used" else "status"
+            cause = f"The script uses the {what} of {quoted(words)}, which a trial skips."
+            raise RefusalError(cause, rule.allow_fix(words))
+        return "builtin true" if output == "shown" else f"builtin echo {_SKIPPED_OUTPUT}{number}_"
+
+    def _sleep(self, words: list[str]) -> str:
+        """Skipped, unless an allowed command may need the time. During verl, it lasts as long."""
+        progress = self._progress
+        if self._orders.allow and self._orders.runs_allowed and not progress.launch:
+            time.sleep(0 if progress.has_met_allowed else _BACKGROUND_LAG_SECONDS)
+            if progress.allowed_running or progress.last_was_allowed:
+                return f"builtin command -p env {shlex.join(innermost(words))}"
+        progress.note_skipped(words)
+        if progress.launch and progress.launch_ended.wait():
+            return "__rv_naps=$((__rv_naps + 1)) __rv_patience=1"
+        return "__rv_naps=$((__rv_naps + 1))"
+
+    def _allowed(self, request: Request, words: list[str]) -> Answer:
+        """It gets the hook too, in case it starts verl in a way that cannot be seen from here."""
+        if not self._orders.runs_allowed or (self._orders.inspector and self._progress.launch):
+            self._progress.pass_over_allowed()
+            yield "builtin true"
+            return
+        self._files.require_real_folder(request, quoted(words))
+        seen = [
+            word
+            if self._files.start_of(request, word, 0) is None
+            else self._files.to_read(request, word)
+            for word in words
+        ]
+        code, pipe = (
+            _with_environment(request.environment, self._hooked(request), seen),
+            self._pipe(),
+        )
+        with self._progress.allowed_command():
+            yield _reporting(code, pipe)
+            pipe.read_text()
+
+    def _launch(self, request: Request, words: list[str]) -> Answer:
+        progress = self._progress
+        with self._files.lock:
+            code = None if progress.launch else self._launch_code(request, words)
+            progress.launch = progress.launch or words
+        if code:
+            pipe = self._pipe()
+            yield _reporting(f"{code} >&{LOG_DESCRIPTOR} 2>&1", pipe)
+            progress.end_launch(pipe.read_text())
+        elif words == progress.launch and progress.launch_ended.wait():  # the script tries again
+            yield f"builtin return {progress.launch_status}"
+        else:
+            fix = "give rlvram a script with one launch."
+            progress.refuse(RefusalError("The script starts verl more than once.", fix))
+
+    def _launch_code(self, request: Request, words: list[str]) -> str:
+        files = self._files
+        files.require_real_folder(request, "verl")
+        swap = CopySwap(files.copies, lambda name: files.path(request, name))
+        python, rest = interpreter_and_rest(words)
+        rest, environment = swap.arguments(rest), swap.variables(self._hooked(request))
+        for text in (*rest, *(files.start_of(request, str(each)) or "" for each in swap.swapped)):
+            if found := re.search(rf"{_SKIPPED_OUTPUT}(\d+)_", text):
+                skipped = self._progress.skipped[int(found[1])]
+                cause = f"verl would get the output of {quoted(skipped)}, which a trial skips."
+                raise RefusalError(cause, rule.allow_fix(skipped))
+        environment["RLVRAM_SCRIPT_STALE"] = json.dumps(files.stale())
+        if self._orders.inspector:
+            python = [*(python or ["python3"]), self._orders.inspector]
+        return _with_environment(request.environment, environment, [*python, *rest])
+
+    def _hooked(self, request: Request) -> dict[str, str]:
+        own = request.environment | {HOOK_ORDERS: json.dumps(self._hook_orders)}
+        if (place := self._files.places[request.place]).container:
+            own["RLVRAM_CONTAINER"] = json.dumps([place.container, place.folder, place.variables])
+        return hooked_environment(own, self._hook_orders, self._orders.defaults)
+
+    def _pipe(self) -> Path:
+        pipe = self._folder / f"status-{next(self._pipes)}"
+        os.mkfifo(pipe)
+        return pipe
+
+
+def _with_environment(old: Mapping[str, str], new: Mapping[str, str], words: Sequence[str]) -> str:
+    """Only the changes are spelled out, so that the user's variables stay off command lines."""
+    unset = [word for name in old.keys() - new.keys() for word in ("-u", name)]
+    changed = [f"{name}={value}" for name, value in new.items() if old.get(name) != value]
+    return f"builtin command -p env {shlex.join([*unset, *changed, *words])}"
+
+
+def _reporting(code: str, pipe: Path) -> str:
+    """The pipe gets the command's status. It ends with the shell, if that is killed."""
+    run = f"{code} 197>&- {LOG_DESCRIPTOR}>&- {HOLD_DESCRIPTOR}>&- || __rv_ending=$?"
+    report = f"{{ {run}; builtin echo $__rv_ending >&197; }} 197>{shlex.quote(str(pipe))}"
+    return f"local __rv_ending=0; {report}; builtin return $__rv_ending"

@@ -1,0 +1,120 @@
+"""Run a script behind the gate as far as its launch, and look around there in place of verl."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ...protocols.errors import Problem
+from ...protocols.secrets import hidden
+from ...protocols.verl.scripts.reading import Script
+from ...protocols.verl.scripts.skipped import foreseen_programs
+from ...results.run.events import json_lines
+from ...slurm.site import Site
+from ..environment import PAYLOAD, PROBE_TIMEOUT_SECONDS, answer_in, process_environment
+from ..watch_path import STARTUP
+from .invocation import trial_invocation
+from .orders import TrialOrders
+
+_WITH_ALLOWED_SECONDS = 1800  # they may download a model
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What the launch's own Python saw, or why the script did not get that far."""
+
+    answer: dict[str, Any] | None
+    problem: Problem | None
+    skipped: list[str]
+    passed_over_allowed: bool
+
+
+def rehearse(
+    site: Site,
+    words: Sequence[str],
+    script: Script,
+    variables: Mapping[str, str],
+    binds: Iterable[Path] = (),
+    run_allowed: bool = False,
+) -> Rehearsal:
+    """`variables` reach the script and the launch."""
+    with tempfile.TemporaryDirectory(prefix="rv-") as name:
+        scratch, folder = Path(name), script.folder
+        orders = TrialOrders(
+            allow=list(script.allow),
+            foreseen=sorted(foreseen_programs(script)),
+            copies=str(scratch / "copies"),
+            skipped_file=str(scratch / "record"),
+            refusal_file=str(scratch / "refusal"),
+            slurm_variables=script.launch.slurm_variables,
+            inspector=str(PAYLOAD / "rlvram_verl_inputs.py"),
+            runs_allowed=run_allowed,
+        )
+        own = {**variables, "RLVRAM_SCRATCH": name, "TMPDIR": name}
+        invocation = trial_invocation(site, words, folder, orders, _hook_orders(own), own, binds)
+        seconds = _WITH_ALLOWED_SECONDS if run_allowed else PROBE_TIMEOUT_SECONDS
+        try:
+            with (scratch / "log").open("wb") as log:
+                subprocess.run(
+                    invocation.argv,
+                    cwd=folder,
+                    env=process_environment(site, invocation),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    timeout=seconds,
+                    check=False,
+                )
+            fault = "did not reach its launch."
+        except subprocess.TimeoutExpired:
+            fault = f"did not reach its launch in {seconds} s."
+        except OSError as error:
+            fault = f"cannot be started: {error.filename}: {error.strerror}."
+        finally:
+            _end_leftovers(name)
+        return _findings(scratch, fault)
+
+
+def _hook_orders(variables: Mapping[str, str]) -> dict[str, Any]:
+    """With these, the hook keeps an allowed command from starting verl."""
+    lists = {"PYTHONPATH": [f"{STARTUP}{os.pathsep}{PAYLOAD}", os.pathsep]}
+    return {
+        "rehearsal": True,
+        "variables": dict(variables),
+        "lists": lists,
+        "unset": [],
+        "rivals": [],
+    }
+
+
+def _end_leftovers(scratch: str) -> None:
+    """Every process of the rehearsal names its folder, which no other knows."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            is_shell = any(f"{scratch}/gate/" in word for word in process.cmdline())
+            if is_shell or process.environ().get("RLVRAM_SCRATCH") == scratch:
+                process.kill()
+
+
+def _findings(scratch: Path, fault: str) -> Rehearsal:
+    records = [line for _, line in json_lines(scratch / "record")]
+    output = (scratch / "log").read_text(errors="replace")
+    answer, problem = answer_in(output), None
+    said = [line for line in output.splitlines() if line.strip() and not line.startswith("rlvram")]
+    last_words = f" Its last output: {hidden(' | '.join(said[-3:]))[-400:]}" if said else ""
+    for _, line in json_lines(scratch / "refusal"):
+        cause, fix = line["problem"]
+        answer, problem = None, Problem("script", cause + last_words, fix)
+    if answer is None and problem is None:
+        fix = "check python, container and wrapper in the site file, and the script's own Python."
+        problem = Problem("script", fault + last_words, fix)
+    skipped = [line["skipped"] for line in records if "skipped" in line]
+    return Rehearsal(answer, problem, skipped, any("passed_over" in line for line in records))

@@ -1,0 +1,116 @@
+"""The gated shells: how one is started, and the rewritten text that it runs."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+from ...protocols.shell.syntax.tokens import ShellError
+from ...protocols.trial.words import SHELLS, program_name
+from .orders import RefusalError
+from .requests import PLACE_VARIABLE, Request
+from .rewrite import rewritten
+
+LOG_DESCRIPTOR = 198
+HOLD_DESCRIPTOR = 199  # open in every gated shell, so that its end shows that all have ended
+OWN_NAMES = "__rv_"  # the start of every name in gate.sh
+_EXPORTED_FUNCTION = re.compile(r"BASH_FUNC_(.+)(%%|\(\))")
+_LOGIN = """
+    if [[ -f /etc/profile ]]; then source /etc/profile; fi
+    for __rv_each in ~/.bash_profile ~/.bash_login ~/.profile; do
+        if [[ -f $__rv_each ]]; then source "$__rv_each"; break; fi
+    done
+"""
+
+
+class Shells:
+    """Makes the commands and the code with which bash runs a script through the gate."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._sources: dict[int, list[str]] = {0: []}  # BASH_SOURCE, by file number
+        self._numbers = count(1)
+        shutil.copy(Path(__file__).with_name("gate.sh"), folder)
+
+    def program(self, words: Sequence[str], place: int) -> list[str]:
+        """A shell that puts one program to the gate. Its standard error must be the log."""
+        return self._bash(place, f'exec {LOG_DESCRIPTOR}>&2; __rv_program "$@"', ["bash", *words])
+
+    def script(self, words: Sequence[str], place: int) -> list[str]:
+        """The shell that stands in for `bash [OPTIONS] FILE`, `bash -c TEXT` or `./FILE`."""
+        is_shell = program_name(words[0]) in SHELLS
+        options, letters, rest = _shell_options(words[1:]) if is_shell else ([], "", list(words))
+        start = '__rv_ask begin; eval "$__rv_beginning"; '
+        if "l" in letters:
+            start += rewritten(_LOGIN, 0)
+        if "n" in letters or "--version" in words[1:2]:
+            return ["true"]
+        if "c" in letters and rest:
+            load, arguments = f"__rv_ask eval {shlex.quote(rest[0])}", rest[1:] or [words[0]]
+        elif "s" in letters or not rest:
+            load, arguments = '__rv_ask eval "$(cat)"', [words[0], *rest]
+        else:
+            load, arguments = '__rv_load "$0"; [[ -f $__rv_copy ]] || exit 127', rest
+            load += '; __rv_words=(eval "$(<"$__rv_copy")")'
+        keep = '__rv_start=("${__rv_words[@]}")'
+        body = f'{start}{load}; {keep}; {"".join(options)}"${{__rv_start[@]}}"'
+        return self._bash(place, body, arguments)
+
+    def _bash(self, place: int, body: str, arguments: Sequence[str]) -> list[str]:
+        """With -p, bash takes neither BASH_ENV nor exported functions, which `beginning` gates."""
+        gate = shlex.quote(str(self._folder / "gate.sh"))
+        text = f"set +p; source {gate}; export {PLACE_VARIABLE}={place}; {body}"
+        return ["/bin/bash", "-p", "-c", text, *arguments]
+
+    def beginning(self, request: Request) -> str:
+        """What bash takes from its environment as it starts."""
+        lines = ["__rv_source_0=()"]
+        for variable, text in request.environment.items():
+            if found := _EXPORTED_FUNCTION.fullmatch(variable):
+                definition = f"{found[1]} {text}"
+                lines.append(definition if OWN_NAMES in text else self.text(definition, 0))
+        if start_file := request.environment.get("BASH_ENV"):
+            name = shlex.quote(start_file)
+            lines.append(self.text(f"if [[ -f {name} ]]; then source {name}; fi", 0))
+        # Not at once: what this declares would be local to the function that asked.
+        return "__rv_beginning=" + shlex.quote("\n".join(lines))
+
+    def text(self, text: str, file_number: int, name: str = "") -> str:
+        try:
+            return rewritten(text, file_number)
+        except (ShellError, RecursionError) as error:
+            cause = error.cause if isinstance(error, ShellError) else "nests too deeply"
+            what = name or f"The code `{text[:60]}`"
+            raise RefusalError(f"{what} {cause}.", "check it with bash -n.") from None
+
+    def file(self, name: str, text: str, caller: int) -> Path:
+        """A rewritten copy of the script, which still knows its own name."""
+        number = next(self._numbers)
+        self._sources[number] = [name, *self._sources[caller]]
+        names = f"__rv_source_{number}=({shlex.join(self._sources[number])}); "
+        path = self._folder / f"script-{number}"
+        code = names + self.text(f"{text}\n", number, name)
+        path.write_text(code, encoding="utf-8", errors="surrogateescape")
+        return path
+
+
+def _shell_options(words: Sequence[str]) -> tuple[list[str], str, list[str]]:
+    """The commands that set the options, all their letters, and the words after them."""
+    commands, letters, rest = [], "", list(words)
+    while rest and re.match(r"[-+].", rest[0]):
+        word = rest.pop(0)
+        if word == "--":
+            break
+        sign, own = word[0], "l" if word == "--login" else "" if word[1] == "-" else word[1:]
+        letters += own
+        for letter in own:
+            name = shlex.quote(rest.pop(0)) if letter in "oO" and rest else ""
+            if letter == "O":
+                commands.append(f"shopt -{'s' if sign == '-' else 'u'} {name}; ")
+            elif letter in "aefuCE" or (letter == "o" and name not in ("xtrace", "verbose")):
+                commands.append(f"set {sign}{letter} {name}; ")
+    return commands, letters, rest

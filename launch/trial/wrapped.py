@@ -1,0 +1,114 @@
+"""What a trial keeps of a wrapper: its variables, its folder, and sometimes the program itself."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from ...protocols.trial.words import has_option, values_of
+from ...protocols.trial.wrappers import Wrapped
+from .orders import RefusalError
+
+# The others write files, detach, or ask Slurm or Ray for what the run already has.
+_STARTED = ("env", "nice", "ionice", "numactl", "taskset", "timeout", "xargs")
+_FIRST_TASK = dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0")
+
+
+@dataclass
+class Kept:
+    """The command runs as `env VARIABLES WORDS COMMAND`, in the folder."""
+
+    words: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+    folder: str | None = None
+    skipped: list[str] = field(default_factory=list)  # what it would have installed
+
+
+def kept_of(
+    wrapped: Wrapped, environment: dict[str, str], find: Callable[[str], Path], is_allowed: bool
+) -> Kept:
+    """Not for containers. `find` gives the file that a path of the script's leads to."""
+    name, prefix = wrapped.name, wrapped.prefix
+    if name == "srun":
+        exports = ",".join(values_of(wrapped.options, "--export")).split(",")
+        pairs = (each.partition("=") for each in exports if "=" in each)
+        return Kept([], _FIRST_TASK | {key: value for key, _, value in pairs}, wrapped.folder)
+    if name == "ray job submit":
+        return _ray_job(wrapped, environment, find)
+    if name == "uv run":
+        return Kept(prefix) if is_allowed else _uv_project(wrapped, environment, find)
+    if name == "conda run":
+        return Kept([*prefix[:2], "--no-capture-output", *prefix[2:]])
+    if name == "pixi run":
+        return Kept([*prefix[:2], "--as-is", *prefix[2:]])
+    return Kept(prefix if name in _STARTED or name.endswith(" run") else [])
+
+
+def _ray_job(wrapped: Wrapped, environment: dict[str, str], find: Callable[[str], Path]) -> Kept:
+    """The job's runtime environment. Ray would copy the working folder, which verl only reads."""
+    runtime = _runtime_environment(wrapped, find)
+    if others := runtime.keys() & {"container", "image_uri"}:
+        fix = "name the image as `container` in the site file, and leave it out there."
+        raise RefusalError(f"The Ray job's runtime environment has `{min(others)}`.", fix)
+    folder = wrapped.folder or runtime.get("working_dir")
+    places = [str(each) for each in (folder, *runtime.get("py_modules", ())) if each]
+    if packed := [each for each in places if re.search(r"://|\.(zip|whl)\Z", each)]:
+        fix = "unpack it, and give the Ray job that folder."
+        raise RefusalError(f"The Ray job takes its code from {packed[0]}.", fix)
+    variables = {
+        str(name): Template(str(value)).safe_substitute(environment)
+        for name, value in (runtime.get("env_vars") or {}).items()
+    }
+    search_path = [str(find(each).parent) for each in runtime.get("py_modules", ())]
+    search_path += [str(find(folder))] if folder else []
+    if search_path:
+        own = variables.get("PYTHONPATH", environment.get("PYTHONPATH"))
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*search_path, own]))
+    conda, words = runtime.get("conda"), list[str]()
+    if isinstance(conda, str) and not conda.endswith((".yml", ".yaml")):
+        words = ["conda", "run", "--no-capture-output", "-p" if "/" in conda else "-n", conda]
+    installs = [key for key in ("pip", "uv", "conda") if runtime.get(key)]
+    skipped = [f"Ray's runtime environment, {key}: {runtime[key]}" for key in installs if not words]
+    return Kept(words, variables | wrapped.variables, folder, skipped)
+
+
+def _runtime_environment(wrapped: Wrapped, find: Callable[[str], Path]) -> dict[str, Any]:
+    import yaml
+
+    runtime = {}
+    try:
+        for name in values_of(wrapped.options, "--runtime-env"):
+            runtime = yaml.safe_load(find(name).read_bytes()) or {}
+        for text in values_of(wrapped.options, "--runtime-env-json"):
+            runtime = json.loads(text)
+        return dict(runtime)
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        cause = f"The Ray job's runtime environment cannot be read: {error}"
+        raise RefusalError(cause, "correct --runtime-env or --runtime-env-json.") from None
+
+
+def _uv_project(wrapped: Wrapped, environment: dict[str, str], find: Callable[[str], Path]) -> Kept:
+    """`uv run` would install into the project's environment, so that is only activated."""
+    options = wrapped.options
+    fix = "add --allow 'uv run' (in a protocol, script_allow), which lets uv install in each trial."
+    if values_of(options, "-w --with --with-editable --with-requirements --isolated --env-file"):
+        raise RefusalError("`uv run` is asked for more than the project's environment.", fix)
+    start = find(wrapped.folder or ".").joinpath(*values_of(options, "--project"))
+    projects = [each for each in (start, *start.parents) if (each / "pyproject.toml").is_file()]
+    if not projects or has_option(options, "--no-project --active"):
+        return Kept(folder=wrapped.folder)
+    name = environment.get("UV_PROJECT_ENVIRONMENT", ".venv")
+    for project in projects:  # a workspace's environment is at its root
+        if (project / name / "bin").is_dir():
+            search_path = f"{project / name / 'bin'}{os.pathsep}{environment.get('PATH', '')}"
+            return Kept(
+                [], {"VIRTUAL_ENV": str(project / name), "PATH": search_path}, wrapped.folder
+            )
+    cause = f"`uv run` would first install {projects[0] / name}, which is not there."
+    raise RefusalError(cause, f"run `uv sync` once, or {fix}")
