@@ -24,6 +24,7 @@ from .values import from_config
 CONFIG_FOLDER_OPTIONS = ("--config-path", "-cp", "--config-dir", "-cd")
 _VERLS_OWN = "ppo_trainer"
 _MOST_FILES = 200
+_UNKNOWN_IN_YAML = "rlvram_unknown"  # YAML cannot hold the usual mark
 _ENGINE = re.compile("megatron|veomni|torchtitan")
 _ASYNC = re.compile(r"(fully_async|one_step_off)_ppo_(megatron_)?trainer")
 # Configs that come with verl, so that they are not missing where verl is not seen.
@@ -57,6 +58,9 @@ def own_config(arguments: Iterable[str], places: Places) -> OwnConfig:
     folders = places.config_folders(path)
     folders += [places.folder / texts[key] for key in ("--config-dir", "-cd") if key in texts]
     reader = _Reader(places, folders, dict(texts))
+    is_elsewhere = path and path.startswith("/") and "verl/trainer/config" not in path
+    if is_elsewhere and not reader.find(name, also_in_verl=False):
+        reader.config.missing.append(f"{shown(name)}.yaml")
     reader.read(name, "")
     for each in overrides.entries:  # as in +experiment=small
         group, _, package = each.key.partition("@")
@@ -73,14 +77,15 @@ class _Reader:
         self.config, self._places, self._folders = OwnConfig(), places, folders
         self._choices, self._count = choices, 0
 
-    def find(self, name: str) -> tuple[Path, bytes] | None:
-        verls = [self._places.verl / "trainer" / "config"] if self._places.verl else []
+    def find(self, name: str, also_in_verl: bool = True) -> tuple[Path, bytes] | None:
+        verl = self._places.verl
+        verls = [verl / "trainer" / "config"] if verl and also_in_verl else []
         for folder in [*self._folders, *verls]:
             path = Path(os.path.normpath(folder / f"{name}.yaml"))
             if UNKNOWN in str(path):
                 continue
             if (text := self._places.written_text(path)) is not None:
-                return path, MARK.sub("${unknown}", text).encode()
+                return path, MARK.sub(_UNKNOWN_IN_YAML, text).encode()
             if os.path.isfile(path):  # noqa: PTH113, as the name may be too long
                 return path, read_bytes(path)
         return None
@@ -100,7 +105,8 @@ class _Reader:
             package = _joined("", header[1].decode().replace("_group_", package))
         listed = document.pop("defaults", None)
         defaults = listed if isinstance(listed, list) else []
-        own = from_config(document, f"{package}." if package else "")
+        leaves = from_config(document, f"{package}." if package else "").items()
+        own = {key: text.replace(_UNKNOWN_IN_YAML, UNKNOWN) for key, text in leaves}
         if self._count == 1:
             search = self._choices.get("hydra.searchpath", own.get("hydra.searchpath", ""))
             self._folders += self._places.searched_folders(search)
@@ -155,8 +161,8 @@ class _Reader:
         is_async = _ASYNC.fullmatch(name) and self._places.entry.startswith("verl.")
         if (is_async or _OF_VERL.fullmatch(name)) and not self._places.verl:
             config.lacks_verls = True
-        else:
-            config.missing.append(f"{shown(name)}.yaml")
+        elif (file := f"{shown(name)}.yaml") not in config.missing:
+            config.missing.append(file)
         if is_async:
             config.keys |= {"rollout.nnodes": "1", "rollout.n_gpus_per_node": "8"}
         named = _ENGINE.search(name)

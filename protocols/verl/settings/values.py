@@ -24,6 +24,7 @@ class Values:
         self.problems: list[Problem] = []
         self.notes: list[str] = []
         self.differences: list[str] = []
+        self._interpolated: dict[str, str] = {}  # OmegaConf takes milliseconds for each
 
     def has(self, key: str) -> bool:
         """Whether the key was given a value, readable or not."""
@@ -74,6 +75,11 @@ class Values:
         text = self.given.get(key, self._defaults.get(key, "null"))
         if "${" not in text or UNKNOWN in text:
             return text
+        if key not in self._interpolated:
+            self._interpolated[key] = self._interpolate(key)
+        return self._interpolated[key]
+
+    def _interpolate(self, key: str) -> str:
         from omegaconf import OmegaConf
         from omegaconf.errors import OmegaConfBaseException
 
