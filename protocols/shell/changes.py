@@ -13,8 +13,13 @@ from .unknown import UNKNOWN, doubt, skipped_mark
 
 _INSTALLS = re.compile(
     r"(python\S* -m )?(pip[\d.]*|uv|conda|(micro)?mamba|apt(-get)?|yum|dnf|npm|poetry) "
-    r"|python\S* setup\.py (install|develop)|git (config|add|commit|push|fetch|lfs install)"
+    r"|python\S* setup\.py (install|develop)"
 )
+_KEEPS_OR_SENDS = re.compile(
+    r"git (config|add|commit|diff|push|fetch|lfs install)|zip |tar (-?[a-z]*c[a-z]* |--create)"
+    r"|hdfs dfs -put"
+)
+_COPIES_REMOTELY = re.compile(r"(aws s3|gsutil( -m)?|gcloud storage|rclone) (cp|copy|r?sync) ")
 _EDITS_ITS_FOLDER = re.compile(
     r"git (checkout|switch|pull|apply|reset|restore|merge|stash)|patch\b"
 )
@@ -24,8 +29,9 @@ _COPIERS = ("cp", "install", "ln", "mv", "rsync", "scp")
 class Kind(Enum):
     """What a program does to its paths."""
 
-    MAKES = auto()  # it creates those that are missing, and leaves the others
-    DOWNLOADS = auto()  # like MAKES, with contents; what is there is taken to be the same
+    MAKES_FOLDERS = auto()
+    MAKES_FILES = auto()  # it leaves those that are there
+    DOWNLOADS = auto()  # what is there already is taken to be the same
     DELETES = auto()
     EDITS = auto()
     LINKS = auto()
@@ -48,7 +54,7 @@ class Change:
 
     def names(self, path: str) -> bool:
         """Whether it names the path, a folder that holds it, or something inside it."""
-        if self.kind is Kind.MAKES:
+        if self.kind is Kind.MAKES_FOLDERS:
             return any(covers(path, each) for each in self.paths)
         # A program that is given `.` or $HOME seldom rewrites all that lies below.
         is_vague = self.kind in (Kind.UNKNOWN, Kind.DOWNLOADS)
@@ -67,16 +73,18 @@ class Change:
 def change_of(words: Sequence[str], folder: str, mark: str, code: str) -> Change | None:
     """None for a program that changes no file which a script or verl reads."""
     name = program_name(words[0])
-    line = " ".join([name, *(word[:100] for word in words[1:3])])
-    paths = changed_paths(words)
-    if _INSTALLS.match(line) or not (paths or changed_paths([*words, "FILE"])):
+    line, paths = _leading_words(words), changed_paths(words)
+    writes_what_it_names = bool(changed_paths([*words, "FILE"]))
+    if installs(words) or _KEEPS_OR_SENDS.match(line) or not (paths or writes_what_it_names):
         return None
     if name in ("mkdir", "touch"):
-        kind = Kind.MAKES
+        kind = Kind.MAKES_FOLDERS if name == "mkdir" else Kind.MAKES_FILES
     elif only_deletes(words):
         kind, paths = Kind.DELETES, found_by(words) if name == "find" else paths
     elif is_download(words):
         kind, paths = Kind.DOWNLOADS, [*paths, *map(_downloaded_name, paths)]
+    elif _COPIES_REMOTELY.match(line):
+        kind, paths = Kind.DOWNLOADS, paths[-1:]
     elif _EDITS_ITS_FOLDER.match(line):
         kind, paths = Kind.EDITS, ["."]
     elif edits_files(words):
@@ -89,6 +97,14 @@ def change_of(words: Sequence[str], folder: str, mark: str, code: str) -> Change
         kind = Kind.UNKNOWN
     found = tuple(absolute(folder, path) for path in paths[:200])
     return Change(kind, found, absolute(folder, "."), mark, code if kind is Kind.UNKNOWN else "")
+
+
+def installs(words: Sequence[str]) -> bool:
+    return bool(_INSTALLS.match(_leading_words(words)))
+
+
+def _leading_words(words: Sequence[str]) -> str:
+    return " ".join([program_name(words[0]), *(word[:100] for word in words[1:4])])
 
 
 def _downloaded_name(address: str) -> str:
@@ -145,7 +161,7 @@ def doubt_of_contents(changes: Sequence[Change], path: str) -> str:
 
 
 def _fills(change: Change, path: str) -> bool:
-    return change.kind is not Kind.MAKES or path not in change.paths  # else it stays empty
+    return change.kind is not Kind.MAKES_FOLDERS or path not in change.paths  # else it stays empty
 
 
 def _alters(change: Change, path: str) -> bool:

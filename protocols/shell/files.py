@@ -22,7 +22,7 @@ _TESTS: dict[str, Callable[[str], bool]] = {
     "-r": os.path.exists,
     "-f": os.path.isfile,
     "-d": os.path.isdir,
-    "-s": lambda path: Path(path).exists() and Path(path).stat().st_size > 0,
+    "-s": lambda path: os.path.exists(path) and Path(path).stat().st_size > 0,  # noqa: PTH110
 }
 
 
@@ -65,11 +65,11 @@ def doubt_of_file(shell: Shell, name: str, is_surely_a_path: bool = True) -> str
     return doubt(skipped_mark(name, path), *marks)
 
 
-def doubt_of_folder(shell: Shell, name: str) -> str:
-    """A mark if only an earlier program makes the folder. A trial has a stand-in for `mkdir`."""
+def doubt_of_presence(shell: Shell, name: str) -> str:
+    """A mark if only an earlier program makes the path. A trial has a stand-in for `mkdir`."""
     path = shell.path_of(name)
     found = [] if is_here(path) else makers(shell.findings.changes, path)
-    if any(each.kind is Kind.MAKES for each in found):
+    if any(each.kind is Kind.MAKES_FOLDERS for each in found):
         return ""
     return doubt(*(each.mark for each in found if each.names(path)))
 
@@ -81,7 +81,7 @@ def test_file(shell: Shell, sign: str, name: str) -> Truth:
     mark = doubt(name, shell.because_of([sign, name], "the test"), skipped_mark(path))
     if (text := shell.state.written.get(path)) is not None:
         return True if sign in ("-e", "-f", "-r") and LOOSE not in text else blamed(mark, text)
-    is_made = any(each.kind is Kind.MAKES and each.names(path) for each in changes)
+    is_made = any(each.kind is Kind.MAKES_FOLDERS and each.names(path) for each in changes)
     if sign in ("-e", "-d") and is_made and not is_here(path):
         return mark  # a trial has a stand-in for it
     changed = doubt_of_file(shell, name) if sign == "-s" else doubt_of_existence(changes, path)

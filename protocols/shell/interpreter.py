@@ -70,6 +70,7 @@ class Interpreter(Shell):
             if self.state.succeeded() is False:
                 self.exit()
             else:
+                self.may_stop = skipped_mark(self.may_stop, str(self.state.status))
                 self.state.status = 0
 
     def _compound(self, command: Command) -> None:
@@ -108,15 +109,17 @@ class Interpreter(Shell):
             case _:
                 self._for(command)
 
-    def _test(self, condition: Command) -> Truth:
+    def _test(self, condition: Command, is_before_and: bool = False) -> Truth:
         before, self.is_condition = self.is_condition, True
+        was_in_chain = self.is_in_chain
+        self.is_in_chain = is_before_and and (was_in_chain or not before)
         self.tested_unset = self.tested_unset if before else []
         self.run(condition)
-        self.is_condition = before
+        self.is_condition, self.is_in_chain = before, was_in_chain
         return self.state.succeeded()
 
     def _branch(self, condition: Command, then: Command | None, other: Command | None) -> None:
-        truth, ends = self._test(condition), []
+        truth, ends = self._test(condition, is_before_and=other is None), []
         for state, command in zip(self.fork(truth), (then, other), strict=True):
             self.state = state
             if command:

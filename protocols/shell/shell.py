@@ -116,6 +116,8 @@ class Shell(ABC):
         self.traps: list[tuple[str, bool]] = []  # each with whether it runs at the exit
         self.open_scripts = [file]
         self.is_condition = False
+        self.is_in_chain = False  # before && in a list that is no condition itself
+        self.may_stop = ""  # the mark of a skipped command at which `set -e` may end this process
         self.is_batch_job = False
         self.last_doubt = ""  # of the latest fork
         self.tested_unset: list[str] = []
@@ -284,12 +286,16 @@ class Shell(ABC):
         """Follow a child process to its end, and return that. Only its files outlast it."""
         outer, traps, start = self.state, self.traps, len(self.jumps)
         self.state, self.traps = state or self.snapshot(), []
+        may_stop, self.may_stop = self.may_stop, ""
         with self.deeper(), self.landing("exit", "return", "break", "continue"):
             action()
         for trap, is_at_exit in self.traps if self.state.is_reached else []:
             self._follow_trap(trap, is_at_exit)
         end, self.state, self.traps = self.state, outer, traps
         del self.jumps[start:]
+        if self.may_stop and end.succeeded() is not False:
+            end.status = self.may_stop
+        self.may_stop = may_stop
         if end.is_reached:
             outer.written, outer.route = end.written, end.route
         else:

@@ -106,6 +106,14 @@ def test_a_script_that_probes_for_its_device_takes_the_gpu_branch(launch, saved)
         "DEVICE=$(detect); case $DEVICE in cuda) MB=32;; npu) MB=2;; esac",
         "#SBATCH --nodes=4\n#SBATCH --gres=gpu:a100:8\nMB=$((SLURM_NNODES * SLURM_GPUS_ON_NODE))",
         'MB=32; exec > >(tee log) 2>&1; trap "MB=2" EXIT',
+        'large() { [ "$1" = 32B ]; }; MB=2; if ! large 3B; then MB=32; fi',
+        "f() { return 1; }; MB=2; ! f && MB=32; until ! f; do MB=2; done",
+        "MB=2; ! { ! ( true ); } && ! ! true && MB=32",
+        "MB=16; let MB*=2",
+        "MB=2; time MB=16; time -p let MB*=2",
+        "echo MB=2 > sizes; echo MB=32 >> sizes; source ./sizes",
+        "set 32; for each do MB=$each; done",
+        "exec {log}> log; MB=32",
     ],
 )
 def test_the_value_is_32(launch, text):
@@ -179,6 +187,42 @@ def test_the_launch_is_found_inside_wrappers(launch, command, wrappers):
     text = command.replace("RUN", "python3 MODULE")
     found = launch(text.replace("MODULE", "-m verl.trainer.main_ppo a=1 b=2"))
     assert (found.arguments, found.wrappers) == (["a=1", "b=2"], wrappers)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("echo b=2 c=3 | xargs RUN a=1", "a=1 b=2 c=3"),
+        ("echo 2 | xargs -I{} RUN a=1 b={}", "a=1 b=2"),
+        ("seq 2 | xargs -n 1 -I % RUN a=1 b=%", "a=1 b=?"),
+        ("sizes | xargs -I{} RUN a=1 b={}", "a=1 b=?"),
+        ("xargs -a more.txt RUN a=1", "a=1 ?"),
+        ("echo \"'b=2 3'\" | xargs RUN a=1", "a=1 ?"),
+        ("parallel RUN a=1 b={} ::: 2 3", "a=1 b=? ?"),
+    ],
+)
+def test_a_launch_that_takes_words_from_its_input_is_right_or_unknown(launch, text, expected):
+    assert words(launch(text.replace("RUN", RUN))) == expected
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        ("sed -i s/2/8/ $F", "mb=?"),
+        ("perl -pi -e s/2/8/ $F", "mb=?"),
+        ("cp large.sh $F", "mb=?"),
+        ("cp large/sizes.sh .", "mb=?"),
+        ("ln -sf large.sh sizes.sh", "mb=?"),
+        ("python3 resize.py $F", "mb=?"),
+        ("find . -name '*.sh' -exec sed -i s/2/8/ {} +", "mb=?"),
+        ("probe && echo MB=8 >> $F", "mb=?"),
+        ("echo MB=8 | tee -a $F", "mb=8"),
+        ("cp $F backup.sh; sed -i s/2/8/ other.sh; sed s/2/8/ $F", "mb=2"),
+    ],
+)
+def test_a_sourced_file_that_the_script_edits_is_right_or_unknown(launch, edit, expected):
+    text = f'cd "$(dirname "$0")"; F=sizes.sh; {edit}; source ./sizes.sh; {RUN} mb=$MB'
+    assert words(launch(text, files={"sizes.sh": "MB=2\n"})) == expected
 
 
 @pytest.mark.parametrize(

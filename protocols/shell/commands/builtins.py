@@ -7,7 +7,7 @@ from functools import partial
 
 from ..expansion.arithmetic import evaluate, integer
 from ..expansion.variables import Assignment, assign
-from ..files import UNKNOWN_LINE, doubt_of_file, doubt_of_folder, find_script
+from ..files import UNKNOWN_LINE, doubt_of_file, doubt_of_presence, find_script
 from ..shell import Shell
 from ..state import Variable
 from ..unknown import (
@@ -96,6 +96,8 @@ def _source(shell: Shell, words: list[str]) -> None:
         shell.state.arguments = outer if words[1:] else shell.state.arguments
     elif prepares_software(name) or _is_softwares_output(name):
         shell.assume(f"The file {shown(name)} ({shell.place}) is taken to change no setting")
+        if mark := skipped_mark(name, doubt_of_presence(shell, name)):
+            shell.state.forget_all(mark)  # verl would start in another environment
     elif changed := doubt_of_file(shell, name):
         shell.findings.unread.append(shown(name))
         shell.findings.obstacles.append(changed)
@@ -141,7 +143,7 @@ def _cd(shell: Shell, words: list[str]) -> None:
     old = state.text("PWD")
     target = state.text("OLDPWD", old) if names[0] == "-" else plain(names[0])
     new = os.path.join(old, target)  # noqa: PTH118
-    if mark := skipped_mark(doubt_of_folder(shell, target)):
+    if mark := skipped_mark(doubt_of_presence(shell, target)):
         shell.findings.obstacles.append(mark)
         new = old if shell.is_rehearsal else mark
     assign(shell, Assignment("OLDPWD", old))

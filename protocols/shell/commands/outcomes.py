@@ -10,7 +10,7 @@ from ...trial.reading import OF_TEXT
 from ...trial.rule import VERLS_KEY, Action, allow_words, judge
 from ...trial.words import is_python, program_name, python_call
 from ...trial.wrappers import innermost
-from ..changes import Kind, change_of
+from ..changes import Kind, change_of, installs
 from ..files import MAX_SCRIPT_CHARACTERS, doubt_of_file, find_file
 from ..shell import Shell, Verdict
 from ..unknown import (
@@ -30,6 +30,7 @@ _NO_PROGRAMS = re.compile(
     r"(ulimit|umask|jobs|dirs|times|caller|compgen|complete|bind|help|kill -[0l]|module|ml"
     r"|deactivate|spack (un)?load|spack env|pyenv (de)?activate|pyenv shell)( |\Z)"
 )
+_ACTIVATES = re.compile(r"\S+ (activate|load) ")
 _READ_FILES = "cat cut du find head jq ls md5sum readlink sha256sum sort stat tail wc yq"
 _READ_FILES_AFTER_A_PATTERN = ("awk", "egrep", "grep", "sed")
 _STAND_IN_OUTPUT = "RLVRAM_SKIPPED\n"  # a trial prints such a word for a skipped program
@@ -111,7 +112,7 @@ def note_changes(shell: Shell, words: list[str]) -> None:
     change = change_of(words, state.text("PWD"), mark, _code_of(shell, words))
     if change:
         shell.findings.changes.append(change)
-    if change and change.kind not in (Kind.MAKES, Kind.DOWNLOADS):
+    if change and change.kind not in (Kind.MAKES_FOLDERS, Kind.MAKES_FILES, Kind.DOWNLOADS):
         changed = filter(change.names, state.written)
         state.written = {**state.written, **dict.fromkeys(changed, mark + LOOSE)}
 
@@ -154,8 +155,17 @@ def end_unknown(shell: Shell, words: list[str]) -> None:
         state.write(doubt(*([] if is_skipped else [state.stdin or ""]), own, *causes))
     state.stdin = skipped_mark(state.stdin or "") or None
     state.status = blamed(_mark_of(shell, words, "the success of"), *causes)
-    if is_skipped and always_succeeds(as_run(shell, words)):
+    if is_skipped and _may_be_taken_to_succeed(shell, as_run(shell, words)):
         state.status = 0
+    elif not is_skipped and _ACTIVATES.match(" ".join(words)) and (mark := skipped_mark(*words)):
+        state.forget_all(mark)
+
+
+def _may_be_taken_to_succeed(shell: Shell, words: list[str]) -> bool:
+    """In `pip install . && cd ..`, the script has no plan for a failure."""
+    inner = innermost(words)
+    prepares = installs(inner) or program_name(inner[0]) == "mkdir"
+    return always_succeeds(words) or (prepares and shell.is_in_chain)
 
 
 def _filters_stand_in(shell: Shell, words: list[str]) -> bool:

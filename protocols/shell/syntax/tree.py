@@ -1,10 +1,12 @@
 """The structure of a script, from tree-sitter's grammar of bash.
 
 That grammar misreads some valid words, redirections and here-documents. So it gets the script with
-each of those replaced by a plain name, and decides only how the commands nest.
+each of those replaced by a plain name, and decides only how the commands nest. It also
+misreads `!` before a brace or another `!`, so it never sees one.
 """
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -62,6 +64,10 @@ class _Builder:
     def __init__(self, tokens: list[Token]) -> None:
         self.tokens = tokens
         self.outline = ["w " if token.is_word else f"{token.text} " for token in tokens]
+        self.negations: Counter[int] = Counter()  # by the number of the token that follows them
+        for at in range(len(tokens)):
+            if self.outline[at] == "! ":
+                self.outline[at], self.negations[at + 1] = "", self.negations[at] + 1
         for at in range(2, len(tokens)):
             if self.outline[at - 2 : at + 1] == ["for ", "w ", "do "]:
                 self.outline[at] = "; do "  # the grammar needs the semicolon
@@ -75,8 +81,11 @@ class _Builder:
             node = faulty[0]
         raise ShellError("is not valid bash", self._token(node.start_byte).line)
 
+    def _number(self, byte: int) -> int:
+        return bisect_right(self.starts, byte) - 1
+
     def _token(self, byte: int) -> Token:
-        return self.tokens[bisect_right(self.starts, byte) - 1]
+        return self.tokens[self._number(byte)]
 
     def _words(self, nodes: list["Node"]) -> list[str]:
         return [self._token(node.start_byte).text for node in nodes]
@@ -85,7 +94,7 @@ class _Builder:
         parts: list[Command] = []
         for node in nodes:
             if node.is_named:
-                parts.append(self._command(node))
+                parts.append(self._chain(node))
             elif node.type == "&":
                 parts[-1] = Command("background", parts[-1].line, parts=parts[-1:])
         return Command("sequence", parts[0].line if parts else 0, parts=parts)
@@ -99,27 +108,26 @@ class _Builder:
             words = [token.text for token in tokens if token.text]
             redirections = [each for token in tokens for each in token.redirections]
             return Command("simple", line, words, [], redirections)
-        if node.type in ("list", "pipeline", "negated_command"):
-            return self._chain(node, line)
         command = self._compound(node, line)
         if command.kind != "function":
             command.redirections = self._token(node.end_byte - 1).redirections
         return command
 
-    def _chain(self, node: "Node", line: int) -> Command:
+    def _chain(self, node: "Node") -> Command:
         """Pipes bind first, then `!`, then && and || from the left."""
-        links: list[tuple[str, list[Command], bool]] = [("", [], False)]
+        line = self._token(node.start_byte).line
+        links: list[tuple[str, list[Node]]] = [("", [])]
         for each in _flattened(node):
             if each.type in ("&&", "||"):
-                links.append((each.type, [], False))
-            elif each.type == "!":
-                links[-1] = (*links[-1][:2], not links[-1][2])
+                links.append((each.type, []))
             elif each.is_named:
-                links[-1][1].append(self._command(each))
+                links[-1][1].append(each)
         chain: list[Command] = []
-        for operator, stages, is_negated in links:
+        for operator, nodes in links:
+            stages = list(map(self._command, nodes))
             link = Command("pipeline", line, parts=stages) if stages[1:] else stages[0]
-            link = Command("not", line, parts=[link]) if is_negated else link
+            for _ in range(self.negations[self._number(nodes[0].start_byte)]):
+                link = Command("not", line, parts=[link])
             chain = [Command(operator, line, parts=[*chain, link]) if operator else link]
         return chain[0]
 
@@ -163,7 +171,7 @@ class _Builder:
 
 
 def _flattened(node: "Node") -> Iterator["Node"]:
-    if node.type in ("list", "pipeline", "negated_command"):
+    if node.type in ("list", "pipeline"):
         for child in node.children:
             yield from _flattened(child)
     else:

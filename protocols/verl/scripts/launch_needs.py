@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...shell.paths import absolute, covers
+from ...shell.shell import Call
 from ...shell.unknown import UNKNOWN, plain, shown
 from ...trial.rule import LOCAL_ADDRESS
 from ..launch_script import Start
@@ -36,10 +37,12 @@ def settings_of(start: Start) -> dict[str, str]:
         if not _REPLACED_KEY.fullmatch(key):
             name = key[:100] if equals else f"argument {at + 1}"
             found[name] = found.get(name, "") + word  # Hydra refuses a bad word, even if replaced
-    for name, value in start.call.variables.items():
-        if not _REPLACED_VARIABLE.fullmatch(name):
-            found[f"${name}"] = value
-    return found
+    return found | variables_of(start.call)
+
+
+def variables_of(call: Call) -> dict[str, str]:
+    variables = call.variables.items()
+    return {f"${name}": text for name, text in variables if not _REPLACED_VARIABLE.fullmatch(name)}
 
 
 def inputs_of(start: Start, inherited: dict[str, str]) -> list[str]:

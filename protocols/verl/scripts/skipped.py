@@ -25,7 +25,7 @@ from ...trial.rule import Action
 from ...trial.words import program_name
 from ...trial.wrappers import innermost
 from ..launch_script import Reading, Start
-from .launch_needs import inputs_of, names_a_server, settings_of
+from .launch_needs import inputs_of, names_a_server, settings_of, variables_of
 from .reading import Script
 
 _MAX_SHOWN_CHARACTERS = 500
@@ -60,7 +60,7 @@ def possible_writers(script: Script, path: Path) -> list[str]:
     count = reading.starts[-1].call.changes if reading.starts else None
     changes = [each for each in reading.findings.changes[:count] if skipped_mark(each.mark)]
     target = absolute(str(script.launch_folder or script.folder), str(path))
-    found = makers([each for each in changes if each.kind is not Kind.MAKES], target)
+    found = makers([each for each in changes if each.kind is not Kind.MAKES_FOLDERS], target)
     found = found or [each for each in changes if each.kind is Kind.DOWNLOADS]
     return list(dict.fromkeys(words_to_allow(each.mark) for each in found))
 
@@ -120,17 +120,19 @@ def _missed_by_starts(script: Script) -> Iterator[tuple[str, str]]:
 
 def _in_values(reading: Reading, start: Start) -> Iterator[tuple[str, str]]:
     call = start.call
+    yield from _blame("verl's environment", call.unlisted)
     for name, text in settings_of(start).items():
         yield from _blame(f"verl's {name}", text)
     program = call.words[: len(call.words) - len(start.arguments)]
     yield from _blame("The command that starts verl", *program, *call.setting.causes)
-    yield from _blame("verl's environment", call.unlisted)
     yield from _blame("The folder in which verl starts", call.folder)
     for each in _before_launch(reading, start):
         verdict = each.setting.verdict
         if verdict and verdict.action is Action.ALLOWED:
             texts = (*each.words, each.stdin or "", each.folder)
             yield from _blame(f"The allowed `{_as_text(verdict.words)[:60]}`", *texts)
+        if "ray job submit" in call.setting.wrappers and each.words[1:2] == ["start"]:
+            yield from _blame("The environment of Ray's jobs", *variables_of(each).values())
 
 
 def _in_files(
