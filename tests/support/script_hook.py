@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 from rlvram.launch.trainer import RunContext
@@ -114,7 +113,7 @@ def run_entry(folder, *overrides, orders=None, command=(sys.executable,), **vari
         timeout=600,
         check=False,
     )
-    evidence = Path(orders["record"]).parent
+    evidence = folder / "run/evidence"
     events = [line for _, line in json_lines(evidence / "events.jsonl")]
     return SimpleNamespace(
         code=done.returncode,

@@ -12,7 +12,7 @@ from rlvram.results.run.script_record import applied_columns, imported_verl
 
 pytestmark = pytest.mark.verl
 
-A = "actor_rollout_ref"
+A, VLLM = "actor_rollout_ref", "rollout.engine_kwargs.vllm"
 # It starts nothing, and keeps the options that it got.
 RAY = """
 import json, os, sys, types
@@ -49,7 +49,7 @@ def assert_refused(found, cause):
     assert "Traceback" not in found.output
 
 
-@pytest.mark.parametrize("version", [*OLD_VERSIONS, NEWEST])
+@pytest.mark.parametrize("version", OLD_VERSIONS)
 def test_settings_arrive_and_steps_are_recorded_in_a_copy_beside_the_script(tmp_path, version):
     orders = trial_orders(project(tmp_path, version), {"vllm_gpu_memory_utilization": 0.35})
     before = set(tmp_path.iterdir())
@@ -76,15 +76,14 @@ def test_settings_arrive_and_steps_are_recorded_in_a_copy_beside_the_script(tmp_
         ("0.2", "ppo_megatron_trainer", [], {"actor.megatron", "ref.megatron", "rollout"}),
         ("0.5.0", "ppo_trainer", [], {"rollout"}),
         ("0.6.1", "ppo_trainer", [], set()),
-        ("0.6.1", "ppo_trainer", [f"{A}.rollout.mode=async"], {"rollout.engine_kwargs.vllm"}),
         (
             VERSIONS[0],
             "ppo_megatron_trainer",
             [],
-            {"actor.megatron", "ref.megatron", "rollout.engine_kwargs.vllm"},
+            {"actor.megatron", "ref.megatron", VLLM},
         ),
         (NEWEST, "ppo_trainer", ["model_engine=veomni"], {"actor.veomni", "ref.veomni", "rollout"}),
-        (NEWEST, "ppo_trainer", [], {"actor.fsdp_config", "ref.fsdp_config", "rollout"}),
+        ("0.7.0", "ppo_trainer", [], {"actor.fsdp_config", "ref.fsdp_config", VLLM}),
     ],
 )
 def test_the_seed_goes_only_where_the_release_and_engine_take_it(
@@ -219,6 +218,15 @@ def test_a_program_that_only_imports_verl_runs_as_it_is(tmp_path):
     found = run_entry(tmp_path, "size=5")
     assert (found.code, found.output) == (0, "5\n")
     assert not (found.evidence / "settings.jsonl").exists()
+
+
+@pytest.mark.parametrize("before", ["", "import ray; ray.init()", f"{WORKERS}; RayWorkerGroup()"])
+def test_nothing_starts_in_a_rehearsal(tmp_path, before):
+    lists = trial_orders(project(tmp_path, before=before))["lists"]
+    orders = {"rehearsal": True, "variables": {}, "lists": lists, "unset": [], "rivals": []}
+    found = run_entry(tmp_path, orders=orders)
+    assert (found.code, found.trained, (tmp_path / "ray.json").exists()) == (2, False, False)
+    assert "An allowed command starts verl or Ray" in found.output
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from rlvram_verl.script_guard import TRAINER_MODULES, Guard
 from rlvram_verl.script_ray import keep_ray_private, restore_variables
 from rlvram_verl.script_record import Record, plain_config
 from rlvram_verl.script_settings import ABSENT, select
+from rlvram_verl.stale_files import refuse_stale_files
 
 _LAUNCHED = "RLVRAM_SCRIPT_APPLIED"  # inherited by all that verl and Ray start
 
@@ -51,6 +52,7 @@ class Launch:
         """Record the start, and return our overrides. `config` is the script's `own`, resolved."""
         from omegaconf import OmegaConf
 
+        self.record.refuse_in_rehearsal()
         if self.record.path.exists():
             self.record.refuse("The script starts verl more than once. Keep one launch.")
         restore_variables(self.orders)
@@ -60,8 +62,10 @@ class Launch:
         except ValueError as error:
             self.record.refuse(str(error))
         settings = for_columns | for_run
-        _make_output_folders(settings, self.orders["outputs"])
-        ours = [f"++{key}={_spell(value)}" for key, value in settings.items()]
+        # These stay out of the recorded settings, since verl may move or drop such a key.
+        protections = script_settings.protections(self.orders, config)
+        _make_output_folders(protections, self.orders["outputs"])
+        ours = [f"++{key}={_spell(value)}" for key, value in (protections | settings).items()]
         ours += self.orders["overrides"]
         self.record.add(
             "started",
@@ -101,6 +105,7 @@ class Launch:
 
     def follow_ray(self, ray: ModuleType) -> None:
         def before_start() -> None:
+            self.record.refuse_in_rehearsal()
             restore_variables(self.orders)
             os.environ[_LAUNCHED] = "1"
             if self.config is not None:  # the entry point may have changed it
@@ -109,8 +114,8 @@ class Launch:
         keep_ray_private(ray, self.orders, self.record, before_start)
 
 
-def _make_output_folders(settings: dict[str, Any], outputs: str) -> None:
-    for key, value in settings.items():
+def _make_output_folders(protections: dict[str, Any], outputs: str) -> None:
+    for key, value in protections.items():
         if value == f"{outputs}/{key}":
             folder = value if key.endswith(("dir", "folder")) else outputs
             Path(folder).mkdir(parents=True, exist_ok=True)
@@ -129,7 +134,8 @@ def _spell(value: Any) -> str:
 
 def apply_to_script(patches: Patches, orders: dict[str, Any]) -> None:
     """These patches protect the user's files, so one that cannot be applied ends the process."""
-    record = Record(orders["record"])
+    record = Record(orders)
+    refuse_stale_files(record.refuse)
     guard = Guard(orders, record)
 
     def require(module_name: str, patch: Patch) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -34,8 +35,10 @@ def plain_config(config: Any) -> dict[str, Any]:
 class Record:
     """The file of one run, which results/run/script_record.py reads."""
 
-    def __init__(self, path: str) -> None:
-        self.path = Path(path)
+    def __init__(self, orders: dict[str, Any]) -> None:
+        # A rehearsal checks a script before any run, so it has nothing to record.
+        self.is_rehearsal = orders.get("rehearsal", False)
+        self.path = Path(os.devnull if self.is_rehearsal else orders["record"])
 
     def add(self, event: str, **details: Any) -> None:
         # It may hold secrets until the supervisor hides them, at the run's end.
@@ -51,6 +54,13 @@ class Record:
     def first(self, event: str) -> dict[str, Any] | None:
         lines = self.path.read_text().splitlines() if self.path.exists() else []
         return next((line for line in map(json.loads, lines) if line["event"] == event), None)
+
+    def refuse_in_rehearsal(self) -> None:
+        if self.is_rehearsal:
+            self.refuse(
+                "An allowed command starts verl or Ray, which only the script's launch may do. "
+                "Run that command yourself beforehand, and leave out its --allow."
+            )
 
     def refuse(self, cause: str) -> NoReturn:
         """End this process. `cause` gives the fix too."""

@@ -47,7 +47,7 @@ def has_old_loop(config: dict[str, Any]) -> bool:
 
 
 def run_settings(orders: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """By key, all that the run sets apart from its columns. Raises ValueError if it cannot."""
+    """By key, the seeds and what keeps the run short. Raises ValueError if they cannot apply."""
     if missing := [key for key in _NEEDED if select(config, key) is ABSENT]:
         raise ValueError(
             f"The script's config has no {' or '.join(missing)}, so its trainer cannot be kept "
@@ -55,7 +55,7 @@ def run_settings(orders: dict[str, Any], config: dict[str, Any]) -> dict[str, An
         )
     seeds = {key: orders["seed"] for key in orders["seeds"] if select(config, key) is not ABSENT}
     seeds |= dict.fromkeys(_rollout_seeds(config), orders["seed"])
-    settings = seeds | protections(orders, config) | orders["settings"]
+    settings = seeds | orders["settings"]
     if has_old_loop(config):
         settings[STEPS] += 1  # script_steps.py ends the run after its last step
     if has_old_loop(config) and select(config, STEPS) is ABSENT:  # verl 0.1
