@@ -182,7 +182,8 @@ class ScriptSettings:
 @cache
 def _validator(column: str) -> TypeAdapter[Any]:
     field = Configuration.model_fields[column]
-    return TypeAdapter(Annotated[field.annotation, field])
+    annotation: Any = Annotated[field.annotation, field]
+    return TypeAdapter(annotation)
 
 
 def launch_config(script: Script, overrides: Sequence[str] = ()) -> OwnConfig:

@@ -21,7 +21,6 @@ from ..overrides import Overrides
 from .config_places import Places
 from .values import from_config
 
-CONFIG_FOLDER_OPTIONS = ("--config-path", "-cp", "--config-dir", "-cd")
 _VERLS_OWN = "ppo_trainer"
 _MOST_FILES = 200
 _UNKNOWN_IN_YAML = "rlvram_unknown"  # YAML cannot hold the usual mark
