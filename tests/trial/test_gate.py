@@ -23,11 +23,11 @@ HARMLESS = [
     'while read -r a b; do V+=$b; done <<END\n1 $(echo x | tr x y)\n2 `echo "q"` "it\'s"\nEND',
     "V=$(cat <<-'END'\n\t$(rm notes)\n\tEND\n)",
     'V=$(<notes); mapfile -t L < <(printf "a\\nb\\n"); '
-    'V+=${L[1]}$(diff <(echo 1) <(echo 2) | wc -l)',
+    "V+=${L[1]}$(diff <(echo 1) <(echo 2) | wc -l)",
     'source <(echo V=5); eval "V+=\\$(echo 6)"; C="export"; $C W=7; V+=$W',
     "false | true; V=${PIPESTATUS[*]}; ! grep -q x notes && V+=no; time -p V+=t",
-    "function g { echo \"${FUNCNAME[0]}$1\"; }; export -f g; '
-    'V=$(bash -c 'g \"$1\"' _ 2)$(echo 3 | xargs bash -c 'g $0')",
+    'function g { echo "${FUNCNAME[0]}$1"; }; export -f g; '
+    "V=$(bash -c 'g \"$1\"' _ 2)$(echo 3 | xargs bash -c 'g $0')",
     "V=$(X=1 env Y=2 sh -c 'echo $X$Y')$(timeout 9 nice cat notes)${X-unset}",
     'shopt -s expand_aliases; alias say="echo -n said"\nV=$(say it)',
     'set -aC; IFS=,; W=a,b; set -- $W; V=$#; cat notes >/dev/null; IFS=" "',
@@ -36,7 +36,7 @@ HARMLESS = [
     '$(python3 - <<END\nimport os\nprint(os.path.basename("/a/b"))\nEND\n)',
     "V=$(echo a,b | awk -F, '{print NF}')$(sed -n 's/prec/x/p' notes)"
     "$(find ckpt -name '*.pt' | sort | head -1)",
-    'echo 1 > new.txt; echo 2 >> new.txt; echo 3 >> notes; V=$(cat new.txt notes); '
+    "echo 1 > new.txt; echo 2 >> new.txt; echo 3 >> notes; V=$(cat new.txt notes); "
     '[ -f new.txt ] && [[ -s "new.txt" ]] && V+=there',
     'T=$(mktemp); exec {fd}>"$T" 4>&1; echo t >&$fd; exec {fd}>&-; V=$(cat "$T")',
     "mkdir -p out/a; [ -d out/a ] && V=$(cd out/a && pwd)$(realpath out/a)",
@@ -47,7 +47,7 @@ HARMLESS = [
 ]
 LIBRARY = {
     "lib/common.sh": 'SEEN="${BASH_SOURCE[0]} $*"; declare -a LIST=(l m)\n'
-    'where() { echo ${BASH_SOURCE%/*}; }',
+    "where() { echo ${BASH_SOURCE%/*}; }",
     "lib/print": '#!/bin/sh\necho "$0 $1"',
 }
 

@@ -7,6 +7,8 @@ import shlex
 import pytest
 from support.trials import LAUNCH, Project
 
+from rlvram.protocols.verl.scripts.checks import command_problems
+
 SCRIPTS = int(os.environ.get("RLVRAM_TESTS_TRIAL_SCRIPTS", 12))
 # Each works on the file F in the folder D, which are its own.
 DEEDS = [
@@ -100,6 +102,7 @@ def write(number):
 @pytest.mark.parametrize("number", range(SCRIPTS))
 def test_no_file_changes_and_verl_gets_the_same_arguments(tmp_path, number):
     project = Project(tmp_path, *write(number))
+    assert list(command_problems(project.read())) == []
     trial, plain = project.trial(), project.plain_bash()
     assert (trial.changed, trial.started, trial.exit_code) == ([], [], 0), trial.log
     assert trial.verl.arguments == plain.verl.arguments

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from support.campaigns import rlvram, rlvram_json
 from support.scripts import write_script, write_script_protocol
+from support.trials import snapshot, write_stubs
 
 from rlvram.estimate.predict import predict
 from rlvram.estimate.script_protocol import Resources, script_protocol
@@ -50,19 +51,12 @@ def test_overrides_to_paste_replace_older_spellings(tmp_path):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("ray stop --force || true", "other jobs' Ray"),
-        ("timeout 9 /opt/env/bin/ray stop", "other jobs' Ray"),
-        ("trap 'pkill -f vllm' EXIT", "could end your other jobs"),
         ("echo a \\\r\n b\r", "Windows line ends"),
-        ("ray start --head", "open to the network"),
-        ('python3() { ray job submit -- python "$@"; }', "another Ray"),
-        ('python3() { srun python "$@"; }', "cannot follow"),
-        ('python3() { env -i python "$@"; }', "without rlvram's variables"),
-        ("export VERL_USE_EXTERNAL_MODULES=mine", "replaces VERL_USE_EXTERNAL_MODULES"),
-        ("rm -rf checkpoints/old", "change your checkpoints"),
-        ("python3 -m verl.model_merger merge", "write into your checkpoints"),
-        ("export VERL_USE_EXTERNAL_MODULES=$VERL_USE_EXTERNAL_MODULES,mine", ""),
-        ("export PYTHONPATH=/mine CUDA_VISIBLE_DEVICES=3 RAY_ADDRESS=auto; echo ray stop", ""),
+        ('python3() { docker run image python "$@"; }', "docker"),
+        ("MODEL=$(python3 pick.py)", "python3 pick.py"),
+        ("ray stop --force || true; trap 'pkill -f vllm' EXIT; rm -rf checkpoints/old", ""),
+        ('ray start --head; python3() { srun ray job submit -- python "$@"; }', ""),
+        ("export VERL_USE_EXTERNAL_MODULES=mine PYTHONPATH=/mine RAY_ADDRESS=auto", ""),
     ],
 )
 def test_what_a_script_may_not_do(tmp_path, line, cause):
@@ -70,10 +64,28 @@ def test_what_a_script_may_not_do(tmp_path, line, cause):
     assert {cause in problem.cause for problem in problems} == ({True} if cause else set())
 
 
-def test_commands_are_checked_even_where_verls_start_is_not_found(tmp_path):
-    (tmp_path / "other.sh").write_text("ray stop\npython3 train.py")
-    [problem] = trainer(tmp_path, script=["bash", "-x", "other.sh"]).plan_problems()
-    assert "ray stop" in problem.place
+def test_plan_and_a_dry_run_list_what_is_skipped_and_run_nothing(tmp_path):
+    started = write_stubs(tmp_path / "bin", ["hf", "nproc"])
+    write_script(
+        tmp_path, "bin/nproc; rm -rf checkpoints/*; python3 prep.py --all; bin/hf upload x"
+    )
+    rlvram("init", "s.yaml", "--script", "run.sh", "--allow", "python3 prep.py", cwd=tmp_path)
+    assert load_plan(tmp_path / "s.yaml").protocol.script_allow == ["python3 prep.py"]
+    before = snapshot(tmp_path)
+    planned = rlvram_json("plan", "s.yaml", cwd=tmp_path)["skipped"]
+    assert [text.split()[0] for text in planned] == ["rm", "bin/hf"]
+    dry_run = rlvram_json("fit", "run.sh", "--dry-run", cwd=tmp_path)["skipped"]
+    assert dry_run == [planned[0], "python3 prep.py --all", planned[1]]
+    assert "  bin/hf upload x\n" in rlvram("fit", "run.sh", "--dry-run", cwd=tmp_path).stdout
+    assert (snapshot(tmp_path), started.exists()) == (before, False)
+
+
+@pytest.mark.parametrize("entry", ["", "python3 'prep.py"])
+def test_an_allow_must_be_the_start_of_a_command(tmp_path, entry):
+    said = rlvram("fit", write_script(tmp_path), "--allow", entry, "--dry-run", exit_code=2)
+    assert "first words of a command" in said.stderr
+    with pytest.raises(InputError, match="script_allow"):
+        trainer(tmp_path, script_allow=[entry])
 
 
 def test_batch_rules_see_the_scripts_mini_batch(tmp_path):

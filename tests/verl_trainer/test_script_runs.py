@@ -24,7 +24,7 @@ def run(folder, rows=({},), version=NEWEST, **keys):
 
 @pytest.mark.parametrize("version", [pytest.param(VERSIONS[0], marks=pytest.mark.slow), NEWEST])
 def test_only_the_given_columns_and_the_runs_own_settings_change(tmp_path, nvml, version):
-    exports = 'export PYTHONPATH="${PYTHONPATH#*:}" CUDA_VISIBLE_DEVICES=5 RAY_ADDRESS=auto'
+    exports = "export PYTHONPATH=$PYTHONPATH:x VERL_USE_EXTERNAL_MODULES= CUDA_VISIBLE_DEVICES=5 RAY_ADDRESS=auto"
     write_script(tmp_path, exports, entry="entry")
     audit = run(tmp_path, [{"actor_micro_batch": 2}], version, script=["bash", "run.sh", "fast"])
     assert outcomes(audit) == [("within_margin", "completed")]
@@ -55,11 +55,33 @@ def test_running_out_of_memory_counts_behind_tee_with_another_python(tmp_path, n
     assert json.loads((tmp_path / "environment.json").read_text())["CUDA_VISIBLE_DEVICES"] == "0"
 
 
-def test_no_label_without_the_hook_and_the_campaign_stops(tmp_path, nvml):
+def test_a_script_that_does_not_reach_verl_costs_no_claim(tmp_path, nvml):
     write_script(tmp_path, "echo 'torch.OutOfMemoryError: CUDA out of memory.'; exit 1")
     audit = run(tmp_path, evaluation_seeds=[1, 2])
-    assert sorted(outcomes(audit))[-1] == ("unresolved", "wrong_settings")
-    assert len(list(tmp_path.glob("out/claims/*/run-1"))) == 1
+    assert {state for state, _ in outcomes(audit)} == {"unresolved"}
+    assert audit["untaken_claims"] == [0, 1]
+
+
+def test_verl_reads_a_written_config_and_prepared_data_and_no_file_changes(tmp_path, nvml):
+    config = "defaults: [ppo_trainer, _self_]\nhydra: {searchpath: [pkg://verl.trainer.config]}\n"
+    before = f"""rm -rf checkpoints; python3 prep.py
+mkdir -p conf; cat > conf/own.yaml <<END\n{config}trainer: {{project_name: p$((6 * 7))}}\nEND"""
+    entry = "entry --config-path $PWD/conf --config-name own"
+    write_script(tmp_path, before, entry=entry, DATA="made.parquet")
+    (tmp_path / "prep.py").write_text("open('made.parquet', 'w')")
+    (tmp_path / "train.log").write_text("an old log")
+    audit = run(tmp_path, script_allow=["python3 prep.py"])
+    assert outcomes(audit) == [("within_margin", "completed")]
+    assert audit["skipped"] == ["rm -rf checkpoints", "mkdir -p conf"]
+    assert composed_config(tmp_path / "out/claims/00000/run-1")["trainer"]["project_name"] == "p42"
+    assert (tmp_path / "train.log").read_text() == "an old log"
+    assert not (tmp_path / "conf").exists()
+
+
+def test_no_label_if_verl_reads_a_file_that_the_script_would_have_rewritten(tmp_path, nvml):
+    write_script(tmp_path, "echo '# new' >> fake_gpu.py", entry="entry")  # the entry point runs it
+    [slot] = run(tmp_path)["slots"]
+    assert (slot["reason"], "verl reads fake_gpu.py" in slot["detail"]) == ("wrong_settings", True)
 
 
 @pytest.mark.slow

@@ -63,6 +63,8 @@ class ScriptTrainer(Trainer):
         fixed, variables = self._fixed_variables(run), self._variables(run)
         model = self._models.get(run.configuration.model_id or "")
         hook_orders = script_orders(self.plan.protocol, run, model.folder if model else None, fixed)
+        for name in hook_orders["lists"]:  # the script sees its own, and the launch gets ours too
+            del variables[name]
         orders = TrialOrders(
             allow=self._allow,
             foreseen=self._foreseen,
