@@ -88,12 +88,21 @@ def find_gpu(name: str) -> Gpu | None:
     return None
 
 
+def boards_like(name: str) -> list[Gpu]:
+    """The GPUs that a short name may stand for: an a100 has 40 or 80 GB."""
+    if not (gpu := find_gpu(name)):
+        return []
+    model = gpu.name.split()[0]
+    return [gpu] if model == "RTX" else [each for each in GPUS if each.name.split()[0] == model]
+
+
 def gpu_asked_for(gpu_type: str | None, constraint: str | None) -> str | None:
     """The name that says most about the GPU of a Slurm request. Only its type may be unknown."""
     is_a_choice = re.search(r"[|\[]", constraint or "")
     features = [] if is_a_choice else re.findall(r"[\w.-]+", constraint or "")
     # A feature may be a GPU's name, or only the size of its memory, as in gpu80 or 80gb.
     names = [name for name in (gpu_type, *features) if name and find_gpu(name)]
+    names = [name for name in names if boards_like(name) == boards_like(names[0])]
     sized = (f"{name}-{each.removeprefix('gpu')}" for name in names for each in features)
     return max([*names, *filter(find_gpu, sized)], key=len, default=gpu_type)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..estimate.gpus import GPUS, find_gpu
+from ..estimate.gpus import boards_like
 from ..launch.trainer import trainer_for
 from ..launch.trainers.verl.script_inputs import read_warnings
 from ..monitors.devices.base import DeviceError, open_source
@@ -98,16 +98,10 @@ def script_warnings(plan: Plan, site: Site) -> list[str]:
 
 
 def _other_gpu_notes(plan: Plan, site: Site) -> Iterator[str]:
-    gpu_type, capacity_mib = (
-        slurm_choices(plan, site)["gpu_type"],
-        plan.protocol.device_capacity_mib,
-    )
-    gpu, tolerance = find_gpu(gpu_type or ""), plan.protocol.vendor.capacity_tolerance
-    # A type such as a100 stands for boards of several sizes.
-    boards = [each for each in GPUS if gpu and each.name.split()[0] == gpu.name.split()[0]]
-    if boards and all(
-        abs(b.capacity_mib - capacity_mib) > tolerance * capacity_mib for b in boards
-    ):
+    gpu_type = slurm_choices(plan, site)["gpu_type"]
+    capacity_mib = plan.protocol.device_capacity_mib
+    gaps_mib = [abs(gpu.capacity_mib - capacity_mib) for gpu in boards_like(gpu_type or "")]
+    if min(gaps_mib, default=0) > plan.protocol.vendor.capacity_tolerance * capacity_mib:
         yield (
             f"Slurm would be asked for {gpu_type} GPUs, but the runs are for GPUs of "
             f"{capacity_mib:,} MiB. Set gpu_type in the site file, or name that GPU."

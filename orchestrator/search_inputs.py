@@ -17,7 +17,7 @@ from ..launch.trainers.verl.variables import UNSET
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.hashing import sha256_of_json
 from ..protocols.planning.plan import Plan
-from ..protocols.secrets import hidden_data, hidden_words
+from ..protocols.secrets import hidden_data, hidden_words, is_secret
 from ..protocols.verl.scripts.reading import read_command
 from ..results.store.campaign import HEADER, RESTORE, Campaign, open_campaign
 from ..results.store.files import BrokenRecordError, numbered
@@ -153,8 +153,11 @@ def _launch_input(plan: Plan, site: Site) -> Found:
         for name, value in os.environ.items()
         if _READ_BY_THE_TRAINER.fullmatch(name) and not any(fnmatchcase(name, n) for n in UNSET)
     }
-    variables = inherited | script.launch.variables
-    variables = {name: value for name, value in variables.items() if not _ONLY_A_PLACE.search(name)}
+    variables = {
+        name: value
+        for name, value in (inherited | script.launch.variables).items()
+        if value and not (_ONLY_A_PLACE.search(name) or is_secret(name, value))
+    }
     return {_LAUNCH: _of_values([hidden_words(script.launch.arguments), hidden_data(variables)])}
 
 

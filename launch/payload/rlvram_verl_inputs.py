@@ -25,7 +25,8 @@ _CODE = (
     "data.custom_cls.path",
 )
 _VERLS_EXAMPLE_DATA = "~/data/rlhf/"
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# `models/qwen` has the form of a hub id, but is a path.
+_HUB_ID = re.compile(r"(?!(models?|checkpoints?|ckpts?|outputs?)/)\w[\w.-]*/\w[\w.-]*")
 
 
 class Settings:
@@ -93,27 +94,24 @@ class Report:
     def add_model(self, key: str, name: str) -> None:
         folder = _path(name)
         needed = "adapter_config.json" if "adapter" in key else "config.json"
-        # `models/qwen` has the form of a hub id, but beside a folder `models` it is a path.
-        is_local = os.path.lexists(name.split("/")[0]) or not _HUB_ID.fullmatch(name)
+        cached = _hub_cache() / f"models--{name.replace('/', '--')}"
         if os.path.isfile(folder / needed):  # noqa: PTH113
             self.add(key, "model", [folder])
         elif os.path.isdir(folder):  # noqa: PTH112
             self.lacks("model", key, str(folder), f"has no {needed}")
-        elif not is_local:
-            self._add_hub_model(key, name)
+        elif os.path.isfile(cached / "refs" / "main"):  # noqa: PTH113
+            self.add(key, "hub model", [cached])
+        elif _HUB_ID.fullmatch(name) and not os.path.lexists(name.split("/")[0]):
+            self._add_download(key, name, cached)
         elif "://" not in name:
             self.lacks("model", key, str(folder))
 
-    def _add_hub_model(self, key: str, name: str) -> None:
-        cache = _hub_cache()
-        repository = cache / f"models--{name.replace('/', '--')}"
-        if (repository / "refs" / "main").is_file():
-            self.add(key, "hub model", [repository])
-        elif _is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") and not _is_on("VERL_USE_MODELSCOPE"):
-            fault = f"is no folder, is not in the cache {cache}, and the hub is set offline"
+    def _add_download(self, key: str, name: str, cached: Path) -> None:
+        if _is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") and not _is_on("VERL_USE_MODELSCOPE"):
+            fault = f"is no folder, is not in the cache {cached.parent}, and the hub is set offline"
             self.lacks("hub model", key, name, fault)
         else:
-            self.to_download[key] = {"kind": "hub model", "paths": [str(repository)], "id": name}
+            self.to_download[key] = {"kind": "hub model", "paths": [str(cached)], "id": name}
 
 
 def _path(name: str) -> Path:

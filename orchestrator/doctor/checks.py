@@ -207,7 +207,8 @@ def _input_checks(trainer: Trainer) -> Iterator[Check]:
 def _script_inputs_check(plan: Plan, site: Site) -> Check:
     trainer = trainer_for(plan, site.model_copy(update={"setup": []}))  # those lines have run
     inputs = trainer.look_at_inputs(in_allocation=False)
-    if problems := [*trainer.missing_inputs(), *inputs.problems]:
+    told = missing_programs(trainer.site)  # by the check of the trainer
+    if problems := [*(p for p in trainer.missing_inputs() if p not in told), *inputs.problems]:
         return _failed("inputs", problems)
     if inputs.notes:
         return Check("inputs", "warning", " ".join(inputs.notes))

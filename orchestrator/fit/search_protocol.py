@@ -104,7 +104,7 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Plan:
     inputs = trainer_for(draft, site).look_at_inputs(in_allocation=False)
     refuse(inputs.problems)
     numbered = (draft.path.with_stem(f"{draft.path.stem}-{number}") for number in count(2))
-    notes = []
+    notes: list[str] = []
     for path in chain([draft.path], numbered):
         if not path.exists():
             break

@@ -154,6 +154,8 @@ def _reference_problems(history: History) -> Iterator[Problem]:
         expected.append(numbered(STOPS, 1))
     # Reading these is what checks them.
     _ = history.submitted_jobs, history.stops, history.accounts
+    for number in history.store.numbers(records.INPUTS):
+        history.read(numbered(records.INPUTS, number))
     yield from (missing(n) for n in expected if not history.store.exists(n))
 
     # The tasks of a script record its submission themselves, with no list of jobs.

@@ -1,0 +1,178 @@
+"""The same `fit` finds its search again, unless something that the runs load has changed."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from support.campaigns import rlvram, rlvram_json
+from support.scripts import write_script
+
+from rlvram.orchestrator.fit.request import FitRequest
+from rlvram.orchestrator.fit.search_protocol import checked_search, draft_search, frozen_search
+from rlvram.orchestrator.job import run_job
+from rlvram.orchestrator.preflight import campaign_folder
+from rlvram.orchestrator.search_inputs import AllocationInputs, record_launch
+from rlvram.protocols.errors import InputError
+from rlvram.results.store.campaign import HEADER, ensure_campaign
+from rlvram.results.store.files import Store
+from rlvram.slurm.site import Site
+
+BEFORE = 'export PATH=$PATH:/more RUN="$(date +%N)" SIZE=${SIZE:-1} HF_TOKEN=${HF_TOKEN:-}'
+MORE = (
+    "trainer.experiment_name=$(date +%N)-${SLURM_JOB_ID:-} --config-path $PWD --config-name own "
+    "custom_reward_function.path=score.py"
+)
+WEIGHTS_BYTES = 64 * 2**20
+
+
+class Project:
+    """A user's folder with its own verl. Its searches begin as in an allocation, with no run."""
+
+    def __init__(self, folder):
+        self.folder, self.site, self.allow = folder, Site(python=sys.executable), ()
+        for name in (
+            *("verl/__init__.py", "verl/trainer/main_ppo.py", "score.py", "sums.parquet"),
+            *("small/config.json", "large/config.json"),
+        ):
+            self.write(name, f"# {name}")
+        self.write("own.yaml", "defaults: [ppo_trainer, _self_]")
+        with (folder / "small/model.safetensors").open("wb") as weights:
+            weights.truncate(WEIGHTS_BYTES)
+        self.link("small")
+        write_script(folder, BEFORE, more=MORE, MODEL="./model")
+
+    def write(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(text)
+
+    def link(self, name):
+        (self.folder / "model").unlink(missing_ok=True)
+        (self.folder / "model").symlink_to(name)
+
+    def search(self):
+        request = FitRequest(Path("run.sh"), varied={"actor_micro_batch": [1]}, allow=self.allow)
+        return checked_search(draft_search(request, self.site), self.site, None)
+
+    def begin(self):
+        plan = frozen_search(self.search(), self.site)
+        self.campaign = ensure_campaign(campaign_folder(plan, self.site, None, False), plan, False)
+        record_launch(self.campaign, self.site)
+        return plan, self.allocate()
+
+    def allocate(self):
+        allocation = AllocationInputs(self.campaign, self.site)
+        allocation.require_the_same()
+        return allocation
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"HOME": tmp_path, "HF_HOME": tmp_path / "hf", "HF_HUB_OFFLINE": 0}.items():
+        monkeypatch.setenv(name, str(value))
+    return Project(tmp_path)
+
+
+def test_each_change_starts_a_new_search_and_undoing_it_finds_the_old(project, monkeypatch):
+    first, _ = project.begin()
+
+    def assert_new(changed):
+        search = project.search()
+        assert not search.path.exists()
+        assert changed in search.warnings[0]
+
+    project.link("large")
+    assert_new("model.path")
+    with pytest.raises(InputError, match=r"something else for actor_rollout_ref\.model\.path"):
+        project.allocate()
+    project.link("small")
+    for name, changed in {
+        "sums.parquet": "sums.parquet",
+        "own.yaml": "own.yaml",
+        "score.py": "score.py",
+        "verl/__init__.py": "verl",
+    }.items():
+        text = Path(name).read_text()
+        project.write(name, f"{text}\n# edited")
+        assert_new(changed)
+        project.write(name, text)
+    for name in ("SIZE", "VLLM_ATTENTION_BACKEND"):
+        with monkeypatch.context() as shell:
+            shell.setenv(name, "2")
+            assert_new("variables")
+    site, project.site = project.site, Site(python=sys.executable, wrapper=["env"])
+    assert_new("site file")
+    project.site = site
+
+    # Another shell, and copies with new times.
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:/usr/bin:/bin:/other")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("HF_TOKEN", "hf_" + "a1" * 17)
+    shutil.copytree("small", "copy")
+    project.link("copy")
+    assert project.search().path == first.path
+    with Path("copy/model.safetensors").open("r+b") as weights:
+        weights.seek(WEIGHTS_BYTES // 2)
+        weights.write(b"trained" * 2**19)
+    assert_new("model.path")
+
+
+def test_behind_set_up_lines_it_looks_at_what_the_allocation_saw(project):
+    project.site = Site(python=sys.executable, setup=["true"])
+    first, _ = project.begin()
+    assert project.search().path == first.path
+    project.write("verl/__init__.py", "# upgraded")
+    assert not project.search().path.exists()
+
+
+def test_a_model_that_a_run_downloads_is_held_to_its_revision(project):
+    write_script(project.folder, MODEL="lab/model")
+    first, allocation = project.begin()
+    project.write("hf/hub/models--lab--model/refs/main", "1" * 40)
+    allocation.note_what_the_run_wrote()
+    assert project.search().path == first.path
+    project.write("hf/hub/models--lab--model/refs/main", "2" * 40)
+    assert not project.search().path.exists()
+
+
+def test_data_that_an_allowed_command_rewrites_is_not_held_but_the_model_is(project):
+    project.write("prepare.py", "")
+    write_script(project.folder, "python3 prepare.py", MODEL="./model")
+    project.allow = ["python3 prepare.py"]
+    first, allocation = project.begin()
+    assert first.protocol.data_sha256 == {}
+    assert "prepare.py" in first.protocol.implementation_sha256
+    project.write("sums.parquet", "shuffled by the run")
+    allocation.note_what_the_run_wrote()
+    project.allocate()
+    assert project.search().path == first.path
+    project.link("large")
+    assert not project.search().path.exists()
+
+
+def test_fit_does_not_replace_an_earlier_releases_unfinished_search_unasked(project):
+    first, _ = project.begin()
+    header, folder = dict(project.campaign.header), project.campaign.folder
+    del header["skips_commands"]
+    (folder / HEADER).unlink()
+    Store(folder).create(HEADER, header)
+    with pytest.raises(InputError, match=f"--allow.*remove {first.path.name}"):
+        project.search()
+
+
+def test_a_half_finished_campaign_of_an_earlier_release_cannot_go_on(tmp_path):
+    folder = tmp_path / "study"
+    shutil.copytree(Path(__file__).parents[1] / "data/release-5871471/half-finished", folder)
+    files = sorted((folder / "campaign").rglob("*"))
+    assert rlvram_json("audit", "campaign", cwd=folder)["ok"]
+    for command in ("run protocol.json", "sbatch protocol.json", "claim protocol.json 1"):
+        done = rlvram(*command.split(), "--out", "campaign", "--json", cwd=folder, exit_code=2)
+        [problem] = json.loads(done.stdout)["problems"]
+        assert all(words in problem["fix"] for words in ("script_allow", "CHANGELOG.md"))
+    refused = rlvram("fit", "run.sh", "--out", "campaign", cwd=folder, exit_code=2)
+    assert "--allow" in refused.stderr
+    with pytest.raises(SystemExit, match="script_allow"):  # a job that was still in the queue
+        run_job(1, str(folder / "campaign"), None, 1, on_slurm=False)
+    assert sorted((folder / "campaign").rglob("*")) == files

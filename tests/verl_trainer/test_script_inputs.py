@@ -1,0 +1,160 @@
+"""A script's verl, model, data and configs are looked for before the queue, or before the claim."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.campaigns import rlvram, rlvram_json
+from support.scripts import write_script, write_script_protocol
+from support.verl import verl_folder
+
+from rlvram.launch.environment import PAYLOAD, answer_in
+from rlvram.launch.trainer import trainer_for
+from rlvram.protocols.planning.load import load_plan
+from rlvram.slurm.site import Site
+
+MODEL = "actor_rollout_ref.model.path"
+
+
+@pytest.fixture
+def project(tmp_path):
+    """With a copy of verl that cannot be imported, so nothing may try."""
+    for name in ("verl/__init__.py", "verl/trainer/main_ppo.py", "models/small/config.json"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("raise SystemExit('imported')")
+    (tmp_path / "sums.parquet").touch()
+    return tmp_path
+
+
+def inspect(folder, *arguments, version=None, entry=("-m", "verl.trainer.main_ppo"), **variables):
+    variables |= {"PYTHONPATH": str(verl_folder(version)) if version else ""}
+    done = subprocess.run(
+        [sys.executable, PAYLOAD / "rlvram_verl_inputs.py", *entry, *arguments],
+        cwd=folder,
+        env=os.environ | {"HF_HUB_OFFLINE": "0", "HF_HOME": str(folder / "hub")} | variables,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    return answer_in(done.stdout)
+
+
+def lacking(answer):
+    return {each["name"]: each["given"] for each in answer["missing"]}
+
+
+def look(folder, before="", in_allocation=False, site=(), keys=(), **values):
+    write_script(folder, before, **{"MODEL": "models/small"} | values)
+    plan = load_plan(write_script_protocol(folder, **dict(keys)))
+    site = Site(python=sys.executable, **dict(site))
+    return trainer_for(plan, site).look_at_inputs(in_allocation)
+
+
+@pytest.mark.verl
+@pytest.mark.parametrize("version", ["0.2", "0.9.1"])
+def test_verls_real_config_names_what_is_missing(tmp_path, version):
+    (tmp_path / "own.yaml").write_text(
+        "hydra: {searchpath: [pkg://verl.trainer.config]}\ndefaults: [ppo_trainer, _self_]\n"
+        "data: {train_files: [a.parquet, 'hdfs://b'], val_files: '${data.train_files}'}\n"
+        "algorithm: {adv_estimator: gae}\ncritic: {model: {path: /no/critic}}"
+    )
+    options = f"--config-path={tmp_path}", "--config-name=own", f"{MODEL}=/no/actor"
+    answer = inspect(tmp_path, *options, version=version)
+    assert lacking(answer) == {
+        MODEL: "/no/actor",
+        "critic.model.path": "/no/critic",
+        "data.train_files": f"{tmp_path}/a.parquet",
+        "data.val_files": f"{tmp_path}/a.parquet",
+    }
+    assert answer["found"]["verl"]["paths"] == [str(verl_folder(version) / "verl")]
+    assert answer["version"] == version
+    assert f"the config {tmp_path}/own.yaml" in answer["found"]
+    assert lacking(inspect(tmp_path, "--config-name=absent", version=version))["config"] == "absent"
+
+
+@pytest.mark.verl
+def test_a_projects_own_verl_comes_before_pythonpath(project):
+    assert inspect(project, version="0.9.1")["found"]["verl"]["paths"] == [f"{project}/verl"]
+
+
+@pytest.mark.parametrize(
+    ("argument", "name"),
+    [
+        (f"{MODEL}=models/large", MODEL),
+        (f"{MODEL}=models", MODEL),
+        (f"{MODEL}=", MODEL),
+        (f"{MODEL}=checkpoints/sft", MODEL),
+        ("reward.custom_reward_function.path=score.py", "reward.custom_reward_function.path"),
+        ("data.val_files=['sums.parquet','more.parquet']", "data.val_files"),
+        ("reward_model.model.path=/no/judge", None),
+        ("reward_model.enable=True reward_model.model.path=/no/judge", "reward_model.model.path"),
+        (f"{MODEL}=Qwen/Qwen2.5-3B", None),
+    ],
+)
+def test_what_counts_as_missing(project, argument, name):
+    assert list(lacking(inspect(project, *argument.split()))) == ([name] if name else [])
+
+
+def test_a_hub_model_is_missing_only_offline_and_uncached(project):
+    assert lacking(inspect(project, f"{MODEL}=a/b", HF_HUB_OFFLINE="1")) == {MODEL: "a/b"}
+    (project / "hub/hub/models--a--b/refs").mkdir(parents=True)
+    (project / "hub/hub/models--a--b/refs/main").write_text("abc")
+    assert MODEL in inspect(project, f"{MODEL}=a/b", HF_HUB_OFFLINE="1")["found"]
+
+
+def test_a_missing_entry_point_is_named(project):
+    assert lacking(inspect(project, entry=("-m", "recipe.x"))) == {"the entry point": "recipe.x"}
+
+
+def test_fit_and_doctor_refuse_what_a_dry_run_only_warns_of(tmp_path):
+    write_script(tmp_path, MODEL="/no/model")
+    (tmp_path / "site.json").write_text(json.dumps({"python": sys.executable}))
+    options = "run.sh", "--site", "site.json", "--executor", "slurm"
+    warnings = rlvram("fit", *options, "--dry-run", cwd=tmp_path).stderr
+    assert all(words in warnings for words in ("verl was not", "/no/model", "sums.parquet"))
+    expected = {"script, verl", f"script, {MODEL}", "script, data.train_files"}
+    refused = rlvram_json("fit", *options, cwd=tmp_path, exit_code=2)
+    assert expected <= {problem["place"] for problem in refused["problems"]}
+    assert not list(tmp_path.glob("fit-*"))
+    options = write_script_protocol(tmp_path), "--site", "site.json", "--executor", "local"
+    report = rlvram_json("doctor", *options, cwd=tmp_path, exit_code=1)
+    assert expected <= {problem["place"] for problem in report["problems"]}
+
+
+def test_it_sees_what_only_running_the_script_shows(project):
+    (project / "models/small").rename(project / "models/step_9")
+    inputs = look(project, "MODEL=$(ls -d models/step_* | tail -1)")
+    assert (inputs.problems, inputs.found[MODEL]["paths"]) == ([], [f"{project}/models/step_9"])
+
+
+def test_an_allowed_command_runs_only_in_the_allocation(project):
+    (project / "sums.parquet").rename(project / "raw")
+    (project / "prepare.py").write_text("import shutil; shutil.copy('raw', 'sums.parquet')")
+    before, keys = "python3 prepare.py", {"script_allow": ["python3 prepare.py"]}
+    assert "--allow 'python3 prepare.py'" in look(project, before).problems[0].fix
+    inputs = look(project, before, keys=keys)
+    assert (inputs.problems, (project / "sums.parquet").exists()) == ([], False)
+    assert "checked in the allocation" in inputs.notes[0]
+    inputs = look(project, before, in_allocation=True, keys=keys)
+    assert (inputs.problems, "data.train_files" in inputs.found) == ([], True)
+
+
+def test_a_nodes_own_disk_is_judged_only_there(project):
+    assert look(project, DATA="/raid/no.parquet").problems == []
+    problems = look(project, DATA="/raid/no.parquet", in_allocation=True).problems
+    assert {problem.cause for problem in problems} == {"/raid/no.parquet does not exist."}
+
+
+@pytest.mark.nvml
+def test_what_set_up_lines_may_bring_is_checked_before_the_claim(project, nvml):
+    shutil.rmtree(project / "models/small")
+    write_script(project, MODEL="models/small")
+    (project / "site.json").write_text(json.dumps({"python": sys.executable, "setup": ["true"]}))
+    options = write_script_protocol(project), "--site", "site.json", "--out", "out"
+    audit = rlvram_json("run", *options, cwd=project, exit_code=1)
+    [slot] = audit["slots"]
+    assert (slot["reason"], "models/small" in slot["detail"]) == ("stopped", True)
+    assert not (project / "out/claims").exists()
