@@ -79,7 +79,7 @@ def _hydra_main_arguments(source: bytes) -> Mapping[str, Any] | None:
     try:
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "hydra.main":
-                given = dict(zip(("config_path", "config_name"), node.args))  # noqa: B905
+                given = dict(zip(("config_path", "config_name"), node.args))
                 given |= {each.arg: each.value for each in node.keywords if each.arg}
                 return {name: ast.literal_eval(value) for name, value in given.items()}
     except (SyntaxError, ValueError):

@@ -26,8 +26,6 @@ from ...protocols.sbatch_header import parse_header
 from ...protocols.search.candidates import MAX_RUNS, SPEED
 from ...protocols.verl.scripts.reading import read_command
 from ...slurm.site import Site
-from ..freeze.pin import freeze
-from ..freeze.predictions import PredictionSources
 from ..preflight import campaign_folder
 from ..search_inputs import changed_inputs
 from ..upgrade import upgrade_problems
@@ -143,6 +141,9 @@ def frozen_search(draft: Plan, site: Site) -> Plan:
     """The same request finds its protocol again, and so goes on with the same campaign."""
     if draft.path.exists():
         return load_plan(draft.path)
+    from ..freeze.pin import freeze  # here, as its predictions import scipy, which is slow
+    from ..freeze.predictions import PredictionSources
+
     try:
         return freeze(draft, site, draft.path, PredictionSources())
     except InputError as error:
