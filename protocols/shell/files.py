@@ -10,7 +10,6 @@ from ..reading.encoding import read_text
 from .changes import Kind, doubt_of_contents, doubt_of_existence, makers
 from .paths import belongs_to_the_system, is_here, overlap
 from .shell import Shell
-from .state import State
 from .unknown import LOOSE, MARK, UNKNOWN, Truth, blamed, doubt, plain, shown, skipped_mark
 
 MAX_SCRIPT_CHARACTERS = 2**20
@@ -99,7 +98,7 @@ def test_file(shell: Shell, sign: str, name: str) -> Truth:
 
 def text_of_file(shell: Shell, name: str) -> str | None:
     """What a file holds at this point of the script. None if that is unknown for no one's fault."""
-    text = shell.state.written.get(shell.path_of(name))
+    text = shell.pipes.get(name, shell.state.written.get(shell.path_of(name)))
     if text is not None:
         return text
     if mark := doubt_of_file(shell, name):
@@ -111,16 +110,16 @@ def text_of_file(shell: Shell, name: str) -> str | None:
 def find_script(shell: Shell, name: str) -> tuple[str, Path] | None:
     """The text and the path of a file to source or call. None if it is missing or unknown."""
     path = shell.path_of(name)
-    text = shell.state.written.get(path)
+    text = shell.pipes.get(name, shell.state.written.get(path))
     if text is not None:
         return None if UNKNOWN_LINE.search(text) else (text, Path(shown(path)))
     found = None if doubt_of_file(shell, name) else find_file(shell, name)
     return (read_file(shell, found), found) if found else None
 
 
-def write_file(shell: Shell, state: State, name: str, text: str, appends: bool) -> None:
-    """Note on one path through the script what a redirection or `tee` writes."""
-    path = shell.path_of(name)
+def write_file(shell: Shell, name: str, text: str, appends: bool) -> None:
+    """Note what a redirection or `tee` writes."""
+    state, path = shell.state, shell.path_of(name)
     if path.startswith(("/dev/", "/proc/")) and not path.startswith("/dev/shm/"):
         return
     if appends:
@@ -133,7 +132,7 @@ def write_file(shell: Shell, state: State, name: str, text: str, appends: bool) 
 
 def _old_text(shell: Shell, name: str) -> str:
     """What a file held before the script added to it. A log is not read, or it would be pinned."""
-    if not is_here(shell.path_of(name)):
+    if not (is_here(shell.path_of(name)) or (not shell.trial and find_file(shell, name))):
         return doubt_of_file(shell, name, is_surely_a_path=False) or doubt(name)
     text = text_of_file(shell, name) if plain(name).endswith(_SETTINGS_SUFFIXES) else None
     old = doubt(shell.because(f"what {shown(name)[-50:]} held"), doubt_of_file(shell, name))

@@ -124,6 +124,7 @@ class Shell(ABC):
         self.tested_files: set[str] = set()
         self.open_files: list[str] = []  # that `exec` opened for writing
         self.open_inputs: list[str] = []  # the marks in what descriptors other than 0 give
+        self.pipes: dict[str, str] = {}  # what each <(COMMAND) gives, by its unknown name
         self.last_pipe = self.last_job = ""  # a skipped command's mark, if one gave the status
         self.captures = 0
         self.function_depth = self.source_depth = self.loop_depth = 0

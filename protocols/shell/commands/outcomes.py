@@ -130,9 +130,10 @@ def _code_of(shell: Shell, words: list[str]) -> str:
     rest = python_call(words)[1] if is_python(words[0]) else words
     if rest[:1] in ([], ["-"]):
         return shell.state.stdin or ""
-    if rest[0] == "-c":
-        return rest[1]
-    name = rest[1].replace(".", "/") + ".py" if rest[0] == "-m" else rest[0]
+    name, value = [*rest, ""][:2]
+    if name == "-c":
+        return value
+    name = value.replace(".", "/") + ".py" if name == "-m" else name
     path = find_file(shell, name) if is_python(words[0]) else _program_file(shell, name)
     is_text = is_python(words[0]) or _start_of(path, 2) == "#!"
     text = _start_of(path, MAX_SCRIPT_CHARACTERS // 8) if is_text else ""

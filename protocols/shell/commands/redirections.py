@@ -9,8 +9,8 @@ from functools import partial
 from ...trial.rule import Action
 from ..expansion.words import document_of, text_of
 from ..files import text_of_file, write_file
+from ..paths import absolute
 from ..shell import Shell
-from ..state import State
 from ..syntax.tokens import Redirection
 from ..unknown import blamed, doubt, plain, skipped, skipped_mark
 
@@ -28,7 +28,7 @@ def redirected(
     if not redirections:
         yield
         return
-    stdin, output = shell.state.stdin, shell.state.output
+    stdin, output, folder = shell.state.stdin, shell.state.output, shell.state.text("PWD")
     jumps, calls = len(shell.jumps), len(shell.findings.calls)
     targets: list[tuple[Redirection, str]] = []
     main, has_input, gets_errors = None, False, False
@@ -51,25 +51,22 @@ def redirected(
         shell.state.output = ""
     yield
     other = _other_output(shell, calls)
-    present = shell.state
-    for state in filter(lambda each: each.is_reached, (present, *_jumped(shell, jumps))):
-        text = state.output or ""
+    present, jumped = shell.state, [state for _, _, state in shell.jumps[jumps:]]
+    for state in filter(lambda each: each.is_reached, (present, *jumped)):
+        shell.state, text = state, state.output or ""
         if main:
-            is_piped = any(each is main and target.startswith(">(") for each, target in targets)
             state.output = output
-            state.write(blamed(other, text) if is_piped else other if gets_errors else "")
+            if main.word.startswith(">("):
+                state.write(blamed(other, text))
+            elif gets_errors:
+                state.write(other)
         if has_input:
-            state.stdin = skipped_mark(state.stdin or "") or None if lasts else stdin
+            state.stdin = (skipped_mark(state.stdin or "") or None) if lasts else stdin
         for each, target in targets:
-            _send(shell, state, each, target, text if each is main and not lasts else other)
+            _send(shell, each, target, folder, text if each is main and not lasts else other)
+    shell.state = present
     if lasts:
-        shell.open_files += [
-            target for _, target in targets if not re.match(r">\(|\d*-?\Z", target)
-        ]
-
-
-def _jumped(shell: Shell, start: int) -> list[State]:
-    return [state for _, _, state in shell.jumps[start:]]
+        shell.open_files += [name for _, name in targets if not re.match(r">\(|\d*-?\Z", name)]
 
 
 def _other_output(shell: Shell, first_call: int) -> str:
@@ -80,17 +77,17 @@ def _other_output(shell: Shell, first_call: int) -> str:
     return skipped(mark, first.allow) if first and shell.trial else mark
 
 
-def _send(shell: Shell, state: State, redirection: Redirection, target: str, text: str) -> None:
+def _send(shell: Shell, redirection: Redirection, target: str, folder: str, text: str) -> None:
+    """`folder` is where the file was opened, which the command may have left since."""
     if target.startswith(">("):
-        child = replace(state.copy(), stdin=text, output=None)
-        present, shell.state = shell.state, state
+        child = replace(shell.snapshot(), stdin=text, output=None)
         shell.subshell(partial(shell.run_text, target[2:-1]), child)
-        shell.state = present
     elif redirection.operator.endswith("&") and re.fullmatch(r"\d*-?", plain(target)):
         for name in shell.open_files if target not in ("2", "-") else []:
-            write_file(shell, state, name, doubt(text), appends=True)
+            write_file(shell, name, doubt(text), appends=True)
     elif not _NO_FILE.fullmatch(target):
-        write_file(shell, state, target, text, appends=redirection.operator.endswith(">>"))
+        name = target if folder == shell.state.text("PWD") else absolute(folder, target)
+        write_file(shell, name, text, appends=redirection.operator.endswith(">>"))
 
 
 def _input(shell: Shell, operator: str, redirection: Redirection) -> str | None:

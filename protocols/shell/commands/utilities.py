@@ -103,7 +103,7 @@ def _tee(shell: Shell, names: list[str]) -> str | None:
     options, files = all_options(list(map(plain, names)))
     text = shell.because("the input of `tee`") if shell.state.stdin is None else shell.state.stdin
     for name in files:
-        write_file(shell, shell.state, name, text, has_option(options, "-a --append"))
+        write_file(shell, name, text, has_option(options, "-a --append"))
     return _cat(shell, [])
 
 

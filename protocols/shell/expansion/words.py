@@ -133,7 +133,13 @@ def fields(shell: Shell, word: str) -> list[str]:
     """The arguments that a word becomes."""
     if word.startswith(("<(", ">(")):
         output = shell.capture(word[2:-1])
-        return [blamed(shell.because("a process substitution"), output)]
+        mark = shell.because_of([word], "the process substitution")
+        if doubt(output):
+            return [blamed(mark, output)]
+        # Two of them on a line may have one mark, as it holds only the start of their text.
+        name = f"{mark}{len(shell.pipes)}"
+        shell.pipes[name] = output
+        return [name]
     if "~" in word and (found := ASSIGNMENT.fullmatch(word)):
         word = word[: found.start(4)] + _with_homes(found[4])
     words = _braces(shell, pieces(word)) if "{" in word else [word]

@@ -31,7 +31,7 @@ _MAX_CONFIG_BYTES = 2**16
 
 def settings_of(start: Start) -> dict[str, str]:
     """The launch's arguments and variables by their names, less those that a trial replaces."""
-    found = {}
+    found: dict[str, str] = {}
     for at, word in enumerate(start.arguments):
         key, equals, _ = shown(word).lstrip("+~").partition("=")
         if not _REPLACED_KEY.fullmatch(key):
@@ -52,7 +52,8 @@ def inputs_of(start: Start, inherited: dict[str, str]) -> list[str]:
     own = {name: text for name, text in call.variables.items() if inherited.get(name) != text}
     found = []
     for key, text in (*texts.items(), *own.items()):
-        if _REPLACED_KEY.fullmatch(key) or key in _CONFIG_FOLDERS:
+        is_label = key.lower().endswith("name")  # runs are often named after their script
+        if is_label or _REPLACED_KEY.fullmatch(key) or key in _CONFIG_FOLDERS:
             continue
         for name in filter(None, re.split(r"""\s*[][,'"]\s*|\Afile://""", plain(text))[:200]):
             path = absolute(call.folder, re.sub(r"\A~(?=/)", lambda _: _home(start), name))
