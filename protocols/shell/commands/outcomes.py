@@ -145,7 +145,8 @@ def end_unknown(shell: Shell, words: list[str]) -> None:
     """The output and status of a program that is not followed."""
     state, verdict = shell.state, shell.setting.verdict
     is_skipped = bool(shell.trial and verdict and verdict.action is Action.SKIP)
-    if shell.is_rehearsal and (is_skipped or _filters_stand_in(shell, words)):
+    is_rehearsed = shell.is_rehearsal and not _waits_for_ray(shell, words)
+    if is_rehearsed and (is_skipped or _filters_stand_in(shell, words)):
         state.status = int(not is_skipped and program_name(words[0]) == "grep")
         count = "0\n" if re.search(r" -\w*c", " ".join(words)) else ""
         state.write(count if state.status else _STAND_IN_OUTPUT)
@@ -167,6 +168,12 @@ def _may_be_taken_to_succeed(shell: Shell, words: list[str]) -> bool:
     inner = innermost(words)
     prepares = installs(inner) or program_name(inner[0]) == "mkdir"
     return always_succeeds(words) or (prepares and shell.is_in_chain)
+
+
+def _waits_for_ray(shell: Shell, words: list[str]) -> bool:
+    """The run's own Ray is ready, and a trial leaves a loop that only sleeps and asks again."""
+    text = " ".join([*words, shell.state.stdin or ""])
+    return shell.loop_depth > 0 and bool(re.search(r"\bray\b", text))
 
 
 def _filters_stand_in(shell: Shell, words: list[str]) -> bool:
