@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+from ...protocols.trial.effects import always_succeeds, only_deletes
 from ...protocols.trial.rule import allow_fix, is_script
 from ...protocols.trial.words import is_python
 from ...protocols.trial.wrappers import innermost
@@ -25,8 +26,6 @@ from .shells import HOLD_DESCRIPTOR, LOG_DESCRIPTOR
 
 _POLL_SECONDS = 0.02
 _AFTER_VERL_SECONDS = 10  # for the rest of the script, which may wait for a server to end
-# Reading must write nothing either.
-_NO_TRACES = {"PYTHONDONTWRITEBYTECODE": "1", "GIT_OPTIONAL_LOCKS": "0"}
 
 
 def main(command: list[str]) -> int:
@@ -38,7 +37,6 @@ def main(command: list[str]) -> int:
         (folder / "variables.json").write_text(json.dumps(dict(os.environ)))
     _provide_python(orders, folder / "bin")
     _provide_job_variables(orders)
-    os.environ.update(_NO_TRACES)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     serve(folder, gate.answer)
     try:
@@ -117,8 +115,8 @@ def _show_copies(gate: Gate) -> None:
 
 def _no_launch(progress: Progress, status: int) -> RefusalError:
     cause = f"The script ended with exit code {status}, and had not started verl."
-    if not progress.skipped:
+    useful = [x for x in progress.skipped if not (only_deletes(x) or always_succeeds(x))]
+    if not useful:
         return RefusalError(cause, "see its output for the cause.")
-    pythons = [words for words in progress.skipped if is_python(innermost(words)[0])]
-    last = (pythons or progress.skipped)[-1]
+    last = ([words for words in useful if is_python(innermost(words)[0])] or useful)[-1]
     return RefusalError(cause, f"if it needs the skipped {quoted(last)}, {allow_fix(last)}")

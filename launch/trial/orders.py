@@ -18,6 +18,8 @@ class TrialOrders:
     skipped_file: str
     refusal_file: str  # the hook's own record
     python: str | None = None  # what `python` means in the script; None for the gate's own
+    nodes: int = 1
+    gpus: int = 1  # of all nodes
     binds: list[str] = field(default_factory=list)  # what the script's own container must see
     defaults: dict[str, str] = field(default_factory=dict)  # for verl, if the script drops them
     slurm_variables: dict[str, str] = field(default_factory=dict)  # from the #SBATCH lines

@@ -27,9 +27,11 @@ from .places import container_place
 from .progress import Progress
 from .requests import Answer, Request
 from .shells import HOLD_DESCRIPTOR, LOG_DESCRIPTOR, Shells
-from .wrapped import Kept, kept_of
+from .wrapped import Kept, kept_of, ray_report
 
 _SKIPPED_OUTPUT = "RLVRAM_SKIPPED_"  # printed in a skipped program's place, to be found again
+# Or Python and git would write their caches into the folders that they read.
+_NO_TRACES = {"PYTHONDONTWRITEBYTECODE": "1", "GIT_OPTIONAL_LOCKS": "0"}
 _BACKGROUND_LAG_SECONDS = 1  # a command that ends with & may ask after the one that follows it
 
 
@@ -71,7 +73,10 @@ class Programs:
         elif action is Action.SCRIPT:
             yield shlex.join(self._shells.script(words, request.place))
         elif action is Action.READ:
-            yield f"builtin command -p env -u BASH_ENV {shlex.join(self._reading(request, words))}"
+            own = request.environment
+            yield _with_environment(
+                own, own | _NO_TRACES | {"BASH_ENV": ""}, self._reading(request, words)
+            )
         elif program_name(innermost(words)[0]) == "sleep":
             yield self._sleep(words)
         else:
@@ -99,6 +104,8 @@ class Programs:
             appends = has_option(options, "-a --append")
             copies = [files.to_write(request, each, appends) for each in operands]
             return [program, *(["-a"] if appends else []), *copies]
+        if name == "ray" and operands:
+            return ["echo", ray_report(operands[0], self._orders.nodes, self._orders.gpus)]
         if name == "scontrol" and operands == ["show", "hostnames", os.uname().nodename]:
             return ["echo", operands[-1]]  # there may be no Slurm here
         if name == "mktemp":
@@ -137,7 +144,7 @@ class Programs:
         for text in kept.skipped:
             self._progress.record_skipped(text)
         words = [*kept.words, *self._shells.program(command, place)]
-        code = _with_environment(own, own | kept.variables, words)
+        code = _with_environment(own, own | _NO_TRACES | kept.variables, words)
         folder = shlex.quote(files.to_read(request, kept.folder or "."))
         return f"(builtin cd -- {folder} && {code}) 2>&{LOG_DESCRIPTOR}"
 
@@ -238,7 +245,7 @@ class Programs:
         return _with_environment(request.environment, environment, [*python, *rest])
 
     def _hooked(self, request: Request) -> dict[str, str]:
-        own = request.environment | {HOOK_ORDERS: json.dumps(self._hook_orders)}
+        own = request.environment | _NO_TRACES | {HOOK_ORDERS: json.dumps(self._hook_orders)}
         if (place := self._files.places[request.place]).container:
             own["RLVRAM_CONTAINER"] = json.dumps([place.container, place.folder, place.variables])
         return hooked_environment(own, self._hook_orders, self._orders.defaults)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from ...protocols.errors import Problem
+from ...protocols.schema import Protocol
 from ...protocols.secrets import hidden
 from ...protocols.verl.scripts.reading import Script
 from ...protocols.verl.scripts.skipped import foreseen_programs
@@ -39,7 +40,7 @@ class Rehearsal:
 
 def rehearse(
     site: Site,
-    words: Sequence[str],
+    protocol: Protocol,
     script: Script,
     variables: Mapping[str, str],
     binds: Iterable[Path] = (),
@@ -54,10 +55,13 @@ def rehearse(
             copies=str(scratch / "copies"),
             skipped_file=str(scratch / "record"),
             refusal_file=str(scratch / "refusal"),
+            nodes=protocol.allocation_nodes,
+            gpus=protocol.allocation_gpus,
             slurm_variables=script.launch.slurm_variables,
             inspector=str(PAYLOAD / "rlvram_verl_inputs.py"),
             runs_allowed=run_allowed,
         )
+        words = protocol.script or []
         own = {**variables, "RLVRAM_SCRATCH": name, "TMPDIR": name}
         invocation = trial_invocation(site, words, folder, orders, _hook_orders(own), own, binds)
         seconds = _WITH_ALLOWED_SECONDS if run_allowed else PROBE_TIMEOUT_SECONDS
@@ -108,10 +112,12 @@ def _findings(scratch: Path, fault: str) -> Rehearsal:
     records = [line for _, line in json_lines(scratch / "record")]
     output = (scratch / "log").read_text(errors="replace")
     answer, problem = answer_in(output), None
-    said = [line for line in output.splitlines() if line.strip() and not line.startswith("rlvram")]
+    refusals = [line for _, line in json_lines(scratch / "refusal")]
+    lines = filter(str.strip, output.splitlines())
+    said = [line for line in lines if not any(each["cause"] in line for each in refusals)]
     last_words = f" Its last output: {hidden(' | '.join(said[-3:]))[-400:]}" if said else ""
-    for _, line in json_lines(scratch / "refusal"):
-        cause, fix = line["problem"]
+    for refusal in refusals:
+        cause, fix = refusal["problem"]
         answer, problem = None, Problem("script", cause + last_words, fix)
     if answer is None and problem is None:
         fix = "check python, container and wrapper in the site file, and the script's own Python."

@@ -50,6 +50,14 @@ def kept_of(
     return Kept(prefix if name in _STARTED or name.endswith(" run") else [])
 
 
+def ray_report(command: str, nodes: int, gpus: int) -> str:
+    """What `ray status` or `ray list` would say of the run's Ray, which a script may wait for."""
+    if command == "list":
+        return "\n".join(f"{rank} ALIVE" for rank in range(nodes))
+    active = "".join(f" 1 node_{rank}\n" for rank in range(nodes))
+    return f"Active:\n{active}Resources\nUsage:\n 0.0/{gpus}.0 GPU"
+
+
 def _ray_job(wrapped: Wrapped, environment: dict[str, str], find: Callable[[str], Path]) -> Kept:
     """The job's runtime environment. Ray would copy the working folder, which verl only reads."""
     runtime = _runtime_environment(wrapped, find)

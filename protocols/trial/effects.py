@@ -66,6 +66,8 @@ def changed_paths(words: Sequence[str]) -> list[str]:
     if name in ("sed", "perl"):
         options, operands = all_options(arguments, "-e --expression")
         return operands if values_of(options, "-e --expression") else operands[1:]
+    if name == "zip" or (name == "tar" and re.match("-?[a-z]*c", "".join(arguments[:1]))):
+        return [word for word in arguments[name == "tar" :] if not word.startswith("-")][:1]
     if name == "mkdir":
         return all_options(arguments, "-m --mode")[1]
     if is_python(name):

@@ -28,6 +28,7 @@ _ATTRIBUTES = """
     realpath resolve rsplit rstrip safe_load search socket split splitlines sqrt startswith stderr
     stdin stdout stem strftime strip sub submodule_search_locations time today total_memory upper
     util uuid4 values version version_info write xpu
+    device is_cuda_available is_npu_available utils
 """
 
 

@@ -31,6 +31,7 @@ _UNLESS = {
     "squeue": ("-o -O -j -u -p -n -t -w", "-i --iterate", None),
     "ss": ("", "-K --kill -D --diag -E --events", None),
     "tail": ("-n -c", "-f -F --follow", None),
+    "tree": ("-L -I -P", "-o -R", None),
     "uniq": ("-f -s -w", "", 1),
     "yq": ("", "-i --inplace --in-place -s --split-exp", None),
 }
@@ -62,6 +63,7 @@ _ONLY_AS = {
     "openssl": r"rand( -hex| -base64)? \d+",
     "poetry": r"env (info|activate)\b.*",
     "pyenv": r"(init( -| --path| bash| --no-rehash)+|virtualenv-init -|root|prefix|version\S*)",
+    "ray": r"(status|list nodes|health-check)\b.*",  # a trial answers for its own Ray
     "rocm-smi": r"(--show\w+( (vram|all))?|-[ial]|--csv|--json| )*",
     "scontrol": r"(-\w+ )*show .*",
     "spack": r"(location|find|(un)?load --sh|env (de)?activate --sh)\b.*",
@@ -69,7 +71,7 @@ _ONLY_AS = {
     "uv": rf"pip {_PIP}|python (find|list)\b.*",
     "xargs": r"(-[0r]|-[nL] ?\d+| )*",  # with no command, it prints
 }
-_TELL_THEIR_VERSION = ("apptainer", "g++", "gcc", "ldd", "nvcc", "ray", "singularity", *_ONLY_AS)
+_TELL_THEIR_VERSION = ("apptainer", "g++", "gcc", "ldd", "nvcc", "singularity", *_ONLY_AS)
 _FIND_ACTIONS = re.compile(r"-(delete|exec|execdir|ok|okdir|fprint\w*|fls)")
 _AWK_ACTIONS = re.compile(r"system|@|\|&?\s*getline|print.*(>|(?<!\|)\|(?!\|))", re.DOTALL)
 _SED_TEXT = r"(?:\\.|[^\\\n])*?"
@@ -86,9 +88,7 @@ def only_reads(words: Sequence[str], stdin: str | None = None) -> bool:
     name, arguments = program_name(words[0]), words[1:]
     if is_python(words[0]):
         return _python_only_reads(words, stdin)
-    if name in OF_TEXT and name != "date":
-        return True
-    if name in _WHATEVER_THE_WORDS.split():
+    if name in _WHATEVER_THE_WORDS.split() or (name in OF_TEXT and name != "date"):
         return True
     if name in _TELL_THEIR_VERSION and list(arguments) in (["--version"], ["-V"]):
         return True

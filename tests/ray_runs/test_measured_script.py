@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.ray, pytest.mark.verl, pytest.mark.slow]
 # The user's own module: what puts verl on a CPU and keeps Ray private, but with no stages.
 USERS_MODULE = """
 import rlvram_verl_stages
-rlvram_verl_stages.follow_stages = lambda patches: None
+rlvram_verl_stages.follow_stages = rlvram_verl_stages.add_to_metrics = lambda patches: None
 import rlvram_verl_hook
 """
 

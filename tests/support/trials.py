@@ -36,6 +36,7 @@ USERS_FILES = (
     "train.log",
     "notes",
 )
+_WRITES_CACHES = {"PYTHONDONTWRITEBYTECODE": ""}
 _VERL = """
 import json, os, sys, time
 time.sleep(float(os.environ.get("TRAINS_FOR", 0)))
@@ -84,7 +85,7 @@ class Project:
             (self.folder / name).chmod(0o755)
         self._started = write_stubs(root / "bin")
         # A trial puts its Python's folder first on the PATH, and that must not hide the stubs.
-        (root / "bin/python3").write_text(f'#!/bin/sh\nexec {sys.executable} -B "$@"\n')
+        (root / "bin/python3").write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
         (root / "bin/python3").chmod(0o755)
         self.variables = {"PATH": f"{root}/bin:{os.defpath}", "HOME": str(self.folder)}
 
@@ -114,14 +115,16 @@ class Project:
             call = trial_invocation(
                 site, ["bash", "run.sh"], self.folder, orders, hook, {"RLVRAM_SCRATCH": name}
             )
-            ran = self._run(call.argv, process_environment(site, call) | variables)
+            ran = self._run(call.argv, process_environment(site, call) | _WRITES_CACHES | variables)
             ran.skipped = [line["skipped"] for line in _lines(scratch / "skipped")]
             ran.refusal = "".join(line["cause"] for line in _lines(scratch / "refusal"))
             return ran
 
-    def plain_bash(self, **variables):
+    def plain_bash(self):
         """It does all that the script says, inside the folder."""
-        return self._run(["bash", "run.sh"], os.environ | self.variables | variables)
+        return self._run(
+            ["bash", "run.sh"], os.environ | self.variables | {"PYTHONDONTWRITEBYTECODE": "1"}
+        )
 
     def _run(self, command, environment):
         before = snapshot(self.folder)

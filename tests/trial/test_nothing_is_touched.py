@@ -94,7 +94,7 @@ def write(number):
             code = form.format(code=code, word=shlex.quote(code), file=name)
         lines.append(f"{code}\nSIZE=$((SIZE * 2 + {chance.randrange(9)}))")
     ending = chance.choice(["", "| tee train.log", "> notes &"])
-    launch = f'{LAUNCH} size=$SIZE "name=$(basename "$0")" {ending}'
+    launch = f'{LAUNCH} size=$SIZE "name=$(basename "$0" .sh)" {ending}'
     lines.insert(chance.randrange(len(lines) // 2, len(lines)), launch)
     return "\n".join([*lines, "wait\n"]), files
 

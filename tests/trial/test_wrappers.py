@@ -29,7 +29,8 @@ def test_a_ray_job_has_its_runtime_environment_and_working_folder(tmp_path):
 ray stop --force || true; pkill -9 python
 FROM_START=1 srun -N1 -w "$(srun -N1 hostname)" ray start --head --block &
 sleep 600
-until ray status | grep -q "2 nodes"; do sleep 5; done
+until [ "$(ray status | grep -c node_)" = 1 ]; do sleep 5; ((++tries < 3)); done
+until [ -f never ]; do sleep 5; done
 cd ckpt
 /opt/env/bin/ray job submit --no-wait --address http://head:8265 --runtime-env=../runtime.yaml \\
     --working-dir .. -- C=3 {LAUNCH} 'logger=["a b"]'

@@ -72,6 +72,8 @@ class ScriptTrainer(Trainer):
             copies=str((run.work if run.node.count > 1 else run.scratch) / "copies"),
             skipped_file=str(run.evidence / SKIPPED),
             refusal_file=str(run.evidence / SETTINGS),
+            nodes=run.node.count,
+            gpus=self.plan.protocol.allocation_gpus,
             binds=[str(path) for path in (run.evidence, *shared_binds(run))],
             defaults={name: value for name, value in variables.items() if name not in fixed},
             slurm_variables=self.script.launch.slurm_variables,
@@ -171,7 +173,7 @@ class ScriptTrainer(Trainer):
 
     def _rehearse(self, variables: Mapping[str, str], run_allowed: bool) -> Rehearsal:
         return rehearse(
-            self.site, self._words, self.script, variables, self.input_binds, run_allowed
+            self.site, self.plan.protocol, self.script, variables, self.input_binds, run_allowed
         )
 
     def probe(self) -> dict[str, str]:
