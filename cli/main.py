@@ -54,10 +54,10 @@ class Commands(click.Group):
         except InputError as error:
             problems = error.problems
         except click.UsageError as error:
-            if not ctx.meta.get(JSON_REQUESTED):
-                error.message = hidden(error.message)
+            message = error.format_message()
+            if not ctx.meta.get(JSON_REQUESTED) and hidden(message) == message:
                 raise
-            problems = [Problem("arguments", error.format_message(), "see --help.")]
+            problems = [Problem("arguments", message, "see --help.")]
         except BrokenPipeError:
             raise  # click ends quietly
         except OSError as error:

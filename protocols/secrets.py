@@ -133,6 +133,8 @@ def is_secret(name: str, value: str) -> bool:
     kind = _kind_of_name(name)
     if not kind or _HARMLESS_VALUE.match(value) or _is_path(value):
         return False
+    if kind == "variable":  # such as LABEL_KEY=ground_truth
+        return not re.fullmatch(r"[a-z]+(?:_[a-z]+)+|[a-z]{0,8}", value)
     return kind == "secret" or _looks_random(value)
 
 
@@ -256,7 +258,7 @@ def _secrets_in(source: Any, name: str = "") -> Iterator[str]:
 
 @lru_cache(maxsize=_CACHED)
 def _kind_of_name(name: str) -> str:
-    """`secret`, `doubtful` if the value must decide, or empty."""
+    """`secret`; `variable` or `doubtful` if the value must decide; or empty."""
     last = name.rpartition(".")[2].strip("-")
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", last).lower()
     if not _HINT.search(words) or _HARMLESS_NAME.search(words):
@@ -264,7 +266,7 @@ def _kind_of_name(name: str) -> str:
     if _SECRET_NAME.search(words):
         return "secret"
     if _DOUBTFUL_NAME.search(words):
-        return "secret" if last.isupper() else "doubtful"
+        return "variable" if last.isupper() else "doubtful"
     return "doubtful" if _DOUBTFUL_VARIABLE.search(last) else ""
 
 

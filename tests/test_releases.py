@@ -133,6 +133,7 @@ def test_a_new_column_is_sealed_where_it_is_given(release, tmp_path):
     assert "prediction_seal_sha256" in [problem["place"] for problem in refused["problems"]]
 
 
+@only_the_first_release
 def test_run_says_what_to_do_with_an_earlier_versions_pins(release, tmp_path):
     frozen = release / "study.frozen.json"
     (problem,) = rlvram_json("run", frozen, "--rehearse", exit_code=2)["problems"]

@@ -90,6 +90,18 @@ def test_measure_shows_the_job_its_secrets_and_keeps_none(tmp_path):
     assert "bin/job.sh --api-key" in (tmp_path / "shown/report.html").read_text()
 
 
+def test_a_secret_that_spells_the_error_does_not_change_the_diagnosis():
+    command = [
+        "env",
+        "A_TOKEN=out of memory",
+        "sh",
+        "-c",
+        'echo "RuntimeError: CUDA $A_TOKEN."; exit 1',
+    ]
+    found = json.loads(quiet("measure", "--json", "--device=host", "--", *command, exit_code=1))
+    assert found["reason"] == "gpu_memory"
+
+
 @pytest.mark.nvml
 @pytest.mark.slurm
 def test_a_later_job_gets_the_secrets_that_no_written_protocol_holds(tmp_path, nvml, slurm):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...protocols.secrets import HIDDEN, hidden_data, known_secrets, remember
+from ...results.logs.scanner import LogScanner
 from ...results.store.files import PRIVATE, replace_file
 from ...results.store.records import LOG, SETTINGS, SKIPPED
 
@@ -73,10 +74,16 @@ def _clean_record(line: bytes) -> bytes:
 
 
 def _clean_log(path: Path) -> None:
-    """Only known values go: a guess from a name could take away the line that gives the label."""
+    """Only known values go, and only if the log still gives the same label."""
     log = cleaned = path.read_bytes()
     remember(*map(os.fsdecode, set(_TRACED_ASSIGNMENT.findall(b"\n" + log))))
     for secret in known_secrets():
         cleaned = cleaned.replace(os.fsencode(secret), HIDDEN.encode())
-    if cleaned != log:
+    if cleaned != log and _causes(cleaned) == _causes(log):
         replace_file(path, cleaned, PRIVATE)
+
+
+def _causes(log: bytes) -> list[tuple[str, str | None]]:
+    scanner = LogScanner()
+    scanner.feed(log)
+    return [(found.kind, found.stage) for found in map(scanner.diagnosis, (0, 1))]

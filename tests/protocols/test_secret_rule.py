@@ -65,6 +65,7 @@ HARMLESS = r"""
 actor.ppo_max_token_len_per_gpu=16384 rollout.max_num_batched_tokens=8192 --max-tokens 512
 data.tokenizer=Qwen/Qwen2.5-3B TOKENIZERS_PARALLELISM=false model.tokenizer_path=/m/Tok3nizer9
 data.prompt_key=Prompt2Text data.reward_fn_key=data_source PROMPT_KEY=question
+LABEL_KEY=ground_truth INPUT_KEY=question
 pad_token=[PAD] eos_token=<|im_end|> --pad-token PAD pad_token_id=151643 balance_dp_token=True
 teacher_models.teacher_model1.key=openai/gsm8k teacher.key=geo3k_train
 export HF_TOKEN=$HF_TOKEN WANDB_API_KEY="${WANDB_API_KEY}" HF_TOKEN_PATH=/a/b API_KEY=$(cat k)
