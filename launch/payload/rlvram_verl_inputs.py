@@ -24,7 +24,8 @@ _CODE = (
     "reward.custom_reward_function.path",
     "data.custom_cls.path",
 )
-_VERLS_EXAMPLE_DATA = "~/data/rlhf/"
+# The defaults of verl's config, which another entry point may never load.
+_VERLS_EXAMPLE_DATA, _VERLS_EXAMPLE_MODEL = "~/data/rlhf/", "~/models/deepseek-llm-7b-chat"
 # `models/qwen` has the form of a hub id, but is a path.
 _HUB_ID = re.compile(r"(?!(models?|checkpoints?|ckpts?|outputs?)/)\w[\w.-]*/\w[\w.-]*")
 
@@ -184,14 +185,14 @@ def _add_config(report: Report, entry: Path, arguments: Sequence[str]) -> Any:
 def _add_settings(report: Report, settings: Settings, is_verls_entry: bool, skip: Any) -> None:
     for key in settings.model_keys():
         name = None if key in skip else settings.get(key)
-        if name:
+        if name and (is_verls_entry or name != _VERLS_EXAMPLE_MODEL):
             report.add_model(key, str(name))
         elif name == "" and key == _MODEL:
             report.lacks("model", key, "its value", "is empty")
     for key in _DATA:
         given = settings.get(key) or []
         names = [str(given)] if isinstance(given, (str, int, float)) else list(map(str, given))
-        if not is_verls_entry:  # it may not load what verl's config has by default
+        if not is_verls_entry:
             names = [name for name in names if not name.startswith(_VERLS_EXAMPLE_DATA)]
         if settings.get("data.custom_cls.path"):  # it may take names that are no files
             names = [name for name in names if name.startswith(("/", "~", ".")) or "." in name]

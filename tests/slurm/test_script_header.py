@@ -147,6 +147,16 @@ def test_a_dry_run_guesses_a_number_of_gpus_that_only_the_node_knows(tmp_path, m
         checked_search(draft, Site(), None)
 
 
+def test_set_up_lines_with_a_secret_stay_out_of_the_sbatch_script(tmp_path):
+    token = "hf_" + "a1" * 17
+    (tmp_path / "site.json").write_text(json.dumps({"setup": [f"export HF_TOKEN={token}"]}))
+    script = rlvram("sbatch", "host_capacity", "--site", tmp_path / "site.json").stdout
+    [private] = (tmp_path / ".rlvram-secrets").glob("rlvram-secret-*")
+    assert token not in script
+    assert f"source {private}" in script
+    assert (token in private.read_text(), private.stat().st_mode & 0o077) == (True, 0)
+
+
 def pool(section, nodes, gpus, *switches):
     keys = {"nnodes": nodes, "n_gpus_per_node": gpus} | dict.fromkeys(switches, True)
     return " ".join(f"{section}.{key}={value}" for key, value in keys.items())
