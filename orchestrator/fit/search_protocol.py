@@ -92,7 +92,7 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
     return Draft(**vars(replace(plan, warnings=[*plan.warnings, *notes])), guesses=guesses)
 
 
-def checked_search(draft: Draft, site: Site, out: Path | None) -> Plan:
+def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
     """Refuse what is missing, and find the search to go on with, or the path of a new one.
 
     The same request has one search for each verl, model, data set and environment that it met.
@@ -113,7 +113,8 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Plan:
             notes = []
             break
         notes = [f"This is a new search. Since {path.name}, these changed: {', '.join(changed)}."]
-    return replace(plan_from_content(draft.content, path), warnings=[*notes, *inputs.notes])
+    plan = plan_from_content(draft.content, path)
+    return Draft(**vars(replace(plan, warnings=[*notes, *inputs.notes])))
 
 
 def _changed_pins(plan: Plan, site: Site) -> list[str]:
