@@ -3,6 +3,8 @@
 A script for the trainer's environment, where rlvram need not be installed.
 """
 
+from __future__ import annotations
+
 import argparse
 import gc
 import itertools
