@@ -109,4 +109,4 @@ class CopySwap:
         copy = self._copies.for_verl(path)
         if copy:
             self.swapped += [path, *(each for each in self._written() if path in each.parents)]
-        return copy and str(copy)
+        return str(copy) if copy else None

@@ -89,7 +89,7 @@ def _ray_job(wrapped: Wrapped, environment: dict[str, str], find: Callable[[str]
 def _runtime_environment(wrapped: Wrapped, find: Callable[[str], Path]) -> dict[str, Any]:
     import yaml
 
-    runtime = {}
+    runtime: Any = {}
     try:
         for name in values_of(wrapped.options, "--runtime-env"):
             runtime = yaml.safe_load(find(name).read_bytes()) or {}
