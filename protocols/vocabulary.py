@@ -2,6 +2,8 @@
 
 from enum import Enum
 
+SCRIPT_LINE = b"[rlvram, script] "  # marks a script's own output in a trial's log: it is not judged
+
 
 class Word(str, Enum):
     """Equal to its value, and printed as it. The public API returns the values themselves."""

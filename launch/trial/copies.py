@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from .orders import RefusalError
+
 MAX_COPIED_BYTES = 16 * 2**20  # of a file that is appended to; a longer one is an old log
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".py", ".jinja", ".j2")
 
@@ -22,6 +24,7 @@ class Copies:
         self._tree.mkdir()
         self._for_verl.mkdir()
         self._shown_bytes: dict[Path, int] = {}  # by the user's path
+        self._lack_their_start: set[Path] = set()
         self._folders: set[Path] = set()
 
     def _copy_of(self, path: Path) -> Path:
@@ -39,6 +42,9 @@ class Copies:
             self._shown_bytes[path] = copy.stat().st_size
         elif path not in self._shown_bytes or not keeps_content:
             self._shown_bytes[path] = 0
+            self._lack_their_start.discard(path)
+            if keeps_content and path.is_file():
+                self._lack_their_start.add(path)
         return copy
 
     def make_folder(self, path: Path) -> None:
@@ -46,6 +52,10 @@ class Copies:
         if not os.path.lexists(path):
             self._copy_of(path).mkdir(parents=True, exist_ok=True)
             self._folders |= {path, *(each for each in path.parents if not os.path.lexists(each))}
+
+    def make_real(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folders -= {folder, *folder.parents}
 
     def has(self, path: Path) -> bool:
         return path in self._shown_bytes or path in self._folders
@@ -70,6 +80,13 @@ class Copies:
 
     def for_verl(self, path: Path) -> Path | None:
         """The copy of a file, or a folder as it would be with its configs. Hydra can spell both."""
+        if path in self._lack_their_start and path.suffix not in (".log", ".out", ".err"):
+            cause = (
+                f"The script appends to {path}, which verl reads, and which is too long to copy."
+            )
+            raise RefusalError(
+                cause, "append to it once yourself, and take that out of the script."
+            )
         if path in self._shown_bytes:
             name = re.sub(r"[^\w.-]", "_", path.name, flags=re.ASCII)
             link = Path(tempfile.mkdtemp(dir=self._for_verl), name)

@@ -12,14 +12,13 @@ from pathlib import Path
 
 from ...protocols.secrets import hidden_words
 from ...protocols.trial import effects
-from ...protocols.trial.rule import allow_fix
+from ...protocols.trial.rule import allow_fix, allow_words
 from ...protocols.trial.words import program_name
 from ...protocols.trial.wrappers import innermost
 from .copies import Copies
 from .orders import RefusalError, TrialOrders
 from .places import Place
 from .requests import Request
-from .shells import LOG_DESCRIPTOR
 
 _NO_FILE = re.compile(r"/dev/(null|zero|full|std(in|out|err)|fd/\d+)|/proc/self/fd/\d+")
 _LOCAL_PORT = re.compile(r"/dev/tcp/(localhost|127\.0\.0\.1)/\d+")
@@ -28,6 +27,10 @@ _LOCAL_PORT = re.compile(r"/dev/tcp/(localhost|127\.0\.0\.1)/\d+")
 def quoted(words: Sequence[str]) -> str:
     """A command for a message."""
     return f"`{shlex.join(hidden_words(words))[:80]}`"
+
+
+def fix_for(skipped: Sequence[str]) -> str:
+    return allow_fix(allow_words(skipped))
 
 
 def made_by(writer: Sequence[str]) -> str:
@@ -41,6 +44,7 @@ class Files:
         self.copies, self.lock = Copies(Path(orders.copies)), threading.RLock()
         self.places = [Place()]
         self._may_reach_servers = bool(orders.allow)
+        self._output = folder / "output"
         self._flag = folder / "has-copies"  # until it exists, gate.sh asks about no file to read
         self._skipped_writers: dict[Path, Sequence[str]] = {}
 
@@ -62,7 +66,7 @@ class Files:
         if not name or is_port or _NO_FILE.fullmatch(name):
             return name
         if name == "/dev/tty":
-            return f"/dev/fd/{LOG_DESCRIPTOR}"
+            return str(self._output)
         with self.lock:
             self._flag.touch()
             try:
@@ -97,13 +101,22 @@ class Files:
             writer = self._skipped_writers.get(place)
             is_needed = writer and (is_missing or effects.edits_files(writer))
             if writer and is_needed and not self.copies.is_stand_in(place):
-                raise RefusalError(f"The script runs {name}, {made_by(writer)}.", allow_fix(writer))
+                raise RefusalError(f"The script runs {name}, {made_by(writer)}.", fix_for(writer))
 
     def require_real_folder(self, request: Request, what: str) -> None:
         folder = self.path(request, "")
         if self.copies.is_stand_in(folder):
             writer = self._skipped_writers.get(folder, ["mkdir"])
-            raise RefusalError(f"{what} starts in {folder}, {made_by(writer)}.", allow_fix(writer))
+            raise RefusalError(f"{what} starts in {folder}, {made_by(writer)}.", fix_for(writer))
+
+    def make_named_folders(self, request: Request, words: Sequence[str], code: str) -> None:
+        """An allowed command gets the folders that it names, where a skipped mkdir makes them."""
+        names = [word.rpartition("=")[2] for word in words[1:]]
+        names += re.findall(r"""['"]([\w./~-]{1,200})['"]""", code)
+        with self.lock:
+            for path in (self.path(request, name) for name in names):
+                for folder in filter(self.copies.is_stand_in, (path, *path.parents)):
+                    self.copies.make_real(folder)
 
     def stale(self) -> dict[str, str]:
         """The files that are not as the script would have left them, each with why, and a fix."""
@@ -114,5 +127,5 @@ class Files:
         stale = dict.fromkeys(map(str, self.copies.changed()), own)
         for path, writer in self._skipped_writers.items():
             if effects.edits_files(writer) and not os.path.isdir(path):  # noqa: PTH112
-                stale[str(path)] = f"{made_by(writer)}. Fix: {allow_fix(writer)}"
+                stale[str(path)] = f"{made_by(writer)}. Fix: {fix_for(writer)}"
         return stale

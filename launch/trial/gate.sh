@@ -2,7 +2,7 @@
 # functions. Builtins are settled here, and programs are put to the gate's process (gate.py).
 # The script may have set -e, -u, -a, -C or IFS, and may define functions named like builtins.
 # `|| builtin return` leaves a failure to the script's own command, where set -e then applies.
-# Descriptor 198 is the run's log, wherever the script sends its output.
+# Descriptor 198 is the run's log, for verl. The script's own output goes to the pipe `output`.
 
 __rv_folder=${BASH_SOURCE[0]%/*}
 __rv_site=0 __rv_naps=0 __rv_patience=130  # rounds; a loop over 128 nodes may sleep in each
@@ -68,7 +68,7 @@ __rv_at_once() {
 # The gate learns where the output goes: what a skipped program would print may matter.
 __rv_program() {
     local __rv_output=used
-    if [[ /dev/fd/1 -ef /dev/fd/198 || /dev/fd/1 -ef /dev/null ]]; then __rv_output=shown; fi
+    if [[ /dev/fd/1 -ef $__rv_folder/output || /dev/fd/1 -ef /dev/null ]]; then __rv_output=shown; fi
     if [[ -f /dev/fd/1 ]]; then __rv_output=saved; fi
     __rv_ask program $__rv_output "$@" || builtin return
 }

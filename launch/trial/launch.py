@@ -16,6 +16,8 @@ from .requests import PLACE_VARIABLE
 from .shells import OWN_NAMES
 
 _PATH = re.compile(r"""(?:file://)?([^\s,=:\[\]{}'"]+)""")
+# Other values stay as they are, even if the script has a file or folder of that name.
+_PATH_KEY, _LIKE_A_PATH = re.compile(r"(path|file|dir|config)s?\Z"), re.compile(r"/|\.[A-Za-z]")
 _CONFIG_FOLDERS = ("--config-path", "-cp", "--config-dir", "-cd")
 _CONFIG_NAME = re.compile(r"(?:--config-name|-cn)[= ](\S+?)(?:\.yaml)?(?: |\Z)")
 
@@ -64,7 +66,8 @@ class CopySwap:
             is_config_folder = (key or words[at - 1]) in _CONFIG_FOLDERS
             # Hydra starts a relative --config-path at the entry point's folder.
             beside = self._copy(str(Path(entry).parent / value), True) if is_config_folder else None
-            swapped[at] = key + equals + (beside or self._in_text(value, is_config_folder))
+            if is_config_folder or _PATH_KEY.search(key) or _LIKE_A_PATH.search(value):
+                swapped[at] = key + equals + (beside or self._in_text(value, is_config_folder))
         name = _CONFIG_NAME.search(" ".join(swapped))
         if name and not any(word.partition("=")[0] in _CONFIG_FOLDERS for word in swapped):
             for config in self._copies.configs():

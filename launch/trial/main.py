@@ -14,13 +14,14 @@ import time
 from pathlib import Path
 
 from ...protocols.trial.effects import always_succeeds, only_deletes
-from ...protocols.trial.rule import allow_fix, is_script
+from ...protocols.trial.rule import is_script
 from ...protocols.trial.words import is_python
 from ...protocols.trial.wrappers import innermost
-from .files import quoted
+from .files import fix_for, quoted
 from .gate import Gate
 from .orders import HOOK_ORDERS, TRIAL_ORDERS, RefusalError, TrialOrders
-from .progress import Progress, show
+from .output import ScriptOutput
+from .progress import Progress
 from .requests import serve, stop_serving
 from .shells import HOLD_DESCRIPTOR, LOG_DESCRIPTOR
 
@@ -38,12 +39,13 @@ def main(command: list[str]) -> int:
     _provide_python(orders, folder / "bin")
     _provide_job_variables(orders)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    output = ScriptOutput(folder, gate.files)
     serve(folder, gate.answer)
     try:
-        return _follow(gate, *_start(gate, command))
+        return _follow(gate.progress, output, *_start(gate, output, command))
     finally:
         stop_serving(folder)
-        _show_copies(gate)
+        output.pass_on(is_last=True)
         shutil.rmtree(orders.copies, ignore_errors=True)
 
 
@@ -69,24 +71,31 @@ def _provide_job_variables(orders: TrialOrders) -> None:
     os.environ.update(orders.slurm_variables, SLURM_SUBMIT_DIR=str(Path.cwd()))
 
 
-def _start(gate: Gate, command: list[str]) -> tuple[subprocess.Popen[bytes], int]:
+def _start(
+    gate: Gate, output: ScriptOutput, command: list[str]
+) -> tuple[subprocess.Popen[bytes], int]:
     """The script's shell, and a pipe that ends when it and all its subshells have."""
     all_ended, hold = os.pipe()
     os.dup2(1, LOG_DESCRIPTOR)
     os.dup2(hold, HOLD_DESCRIPTOR)
-    start = gate.shells.script if is_script(command) else gate.shells.program
+    is_shell = is_script(command)
     shell = subprocess.Popen(
-        start(command, 0), stdin=subprocess.DEVNULL, pass_fds=(LOG_DESCRIPTOR, HOLD_DESCRIPTOR)
+        gate.shells.script(command, 0) if is_shell else gate.shells.program(command, 0),
+        stdin=subprocess.DEVNULL,
+        stdout=output.write_end,
+        stderr=output.write_end if is_shell else LOG_DESCRIPTOR,
+        pass_fds=(LOG_DESCRIPTOR, HOLD_DESCRIPTOR),
     )
     os.close(hold)
     os.close(HOLD_DESCRIPTOR)
     return shell, all_ended
 
 
-def _follow(gate: Gate, shell: subprocess.Popen[bytes], all_ended: int) -> int:
-    progress = gate.progress
+def _follow(
+    progress: Progress, output: ScriptOutput, shell: subprocess.Popen[bytes], all_ended: int
+) -> int:
     while not progress.refusal:
-        _show_copies(gate)
+        output.pass_on()
         has_ended = shell.poll() is not None
         if progress.launch_ended.is_set():
             is_late = time.monotonic() > progress.last_end_seconds + _AFTER_VERL_SECONDS
@@ -105,18 +114,12 @@ def _is_at_end(pipe: int) -> bool:
     return bool(select.select([pipe], [], [], 0)[0])
 
 
-def _show_copies(gate: Gate) -> None:
-    with gate.files.lock:
-        news = list(gate.files.copies.new_output())
-    for path, content in news:
-        if b"\0" not in content:
-            show(os.fsencode(f"[rlvram: in place of {path}]\n") + content.rstrip(b"\n") + b"\n")
-
-
 def _no_launch(progress: Progress, status: int) -> RefusalError:
     cause = f"The script ended with exit code {status}, and had not started verl."
     useful = [x for x in progress.skipped if not (only_deletes(x) or always_succeeds(x))]
     if not useful:
-        return RefusalError(cause, "see its output for the cause.")
+        return RefusalError(cause, "see its output for the cause.", is_sure=False)
     last = ([words for words in useful if is_python(innermost(words)[0])] or useful)[-1]
-    return RefusalError(cause, f"if it needs the skipped {quoted(last)}, {allow_fix(last)}")
+    return RefusalError(
+        cause, f"if it needs the skipped {quoted(last)}, {fix_for(last)}", is_sure=False
+    )

@@ -13,7 +13,7 @@ class TrialOrders:
     """The hook's own orders, which hold verl's settings, are apart from these."""
 
     allow: list[str]
-    foreseen: list[str]  # skipped programs of which the reader knows that verl needs nothing
+    foreseen: list[str]  # the first words of skipped commands of which verl needs nothing
     copies: str  # the folder for what the script writes; it must not exist yet
     skipped_file: str
     refusal_file: str  # the hook's own record
@@ -23,13 +23,15 @@ class TrialOrders:
     binds: list[str] = field(default_factory=list)  # what the script's own container must see
     defaults: dict[str, str] = field(default_factory=dict)  # for verl, if the script drops them
     slurm_variables: dict[str, str] = field(default_factory=dict)  # from the #SBATCH lines
-    inspector: str | None = None  # in a rehearsal, the Python file that runs in place of verl
+    has_launch: bool = True  # False if only an allowed command can be the one that starts verl
+    inspector: str | None = None  # in a walkthrough, the Python file that runs in place of verl
     runs_allowed: bool = True
 
 
 class RefusalError(Exception):
     """The trial cannot give verl what the script would."""
 
-    def __init__(self, cause: str, fix: str) -> None:
+    def __init__(self, cause: str, fix: str, is_sure: bool = True) -> None:
+        """`is_sure` is False if the script may do better on another machine."""
         super().__init__(cause)
-        self.cause, self.fix = cause, fix
+        self.cause, self.fix, self.is_sure = cause, fix, is_sure

@@ -20,15 +20,16 @@ from ...protocols.trial.reading import OF_TEXT
 from ...protocols.trial.rule import Action
 from ...protocols.trial.words import all_options, has_option, program_name
 from ...protocols.trial.wrappers import Wrapped, innermost, unwrap
-from .files import Files, quoted
+from .files import Files, fix_for, quoted
 from .launch import CopySwap, hooked_environment, interpreter_and_rest
 from .orders import HOOK_ORDERS, RefusalError, TrialOrders
 from .places import container_place
 from .progress import Progress
 from .requests import Answer, Request
 from .shells import HOLD_DESCRIPTOR, LOG_DESCRIPTOR, Shells
-from .wrapped import Kept, kept_of, ray_report
+from .wrapped import Kept, exported_by_srun, kept_of, ray_report
 
+_TAKE_A_PATTERN = ("awk", "egrep", "fgrep", "gawk", "grep", "jq", "sed", "yq")
 _SKIPPED_OUTPUT = "RLVRAM_SKIPPED_"  # printed in a skipped program's place, to be found again
 # Or Python and git would write their caches into the folders that they read.
 _NO_TRACES = {"PYTHONDONTWRITEBYTECODE": "1", "GIT_OPTIONAL_LOCKS": "0"}
@@ -59,13 +60,14 @@ class Programs:
             again = f'__rv_ask program_with_input "$__rv_input" {shlex.join(request.words)}'
             yield f"__rv_input=$(builtin command -p cat); {again}"
             return
-        action, wrapped = self._action(request, words, stdin), unwrap(words)
+        action = rule.judge(words, self._orders.allow, stdin, self._code(request, words))
+        wrapped = unwrap(words)
         # These get more words, or their code, from their input.
         is_open = wrapped and (
             wrapped.name == "xargs" or rule.takes_code_from_input(innermost(words))
         )
         if action is Action.ALLOWED and rule.is_allowed(words, self._orders.allow):
-            yield from self._allowed(request, words)
+            yield from self._allowed(request, output, words)
         elif wrapped and not wrapped.is_hidden and (action is not Action.SKIP or is_open):
             yield self._wrapped(request, wrapped)
         elif action is Action.LAUNCH:
@@ -82,19 +84,10 @@ class Programs:
         else:
             yield self._skipped(request, output, words)
 
-    def _action(self, request: Request, words: list[str], stdin: str | None) -> Action:
-        program, allow = innermost(words)[0], self._orders.allow
-        found = "/" not in program and shutil.which(program, path=request.environment.get("PATH"))
-        start = self._files.start_of(request, found or program, 200) or ""
-        action = rule.judge(words, allow, stdin, start.partition("\n")[0])
-        if action is not Action.LAUNCH or unwrap(words) or rule.is_allowed(words, allow):
-            return action
-        # Another program may be handed verl's overrides too, such as one that files them.
-        first, *rest = interpreter_and_rest(words)[1]
-        file = f"{rest[0].replace('.', '/')}.py" if first == "-m" else first
-        code = self._files.start_of(request, file)
-        may_be_verl = code is None or rule.VERLS_ENTRY.search(file) or re.search("verl|hydra", code)
-        return action if may_be_verl else Action.SKIP
+    def _code(self, request: Request, words: list[str]) -> str:
+        name = rule.code_file(innermost(words))
+        found = "/" not in name and shutil.which(name, path=request.environment.get("PATH"))
+        return self._files.start_of(request, found or name, rule.CODE_CHARACTERS) or ""
 
     def _reading(self, request: Request, words: list[str]) -> list[str]:
         program, *arguments = words
@@ -113,7 +106,8 @@ class Programs:
             suffixes = [f"--suffix={value}" for option, value in options if option == "--suffix"]
             templates = [each.rpartition("/")[2] for each in operands]
             return [program, *kind, *suffixes, "-p", tempfile.mkdtemp(dir=self._folder), *templates]
-        seen = arguments if name in OF_TEXT else [files.to_read(request, x) for x in arguments]
+        texts = arguments if name in OF_TEXT else operands[:1] if name in _TAKE_A_PATTERN else []
+        seen = [x if x in texts or x.isdigit() else files.to_read(request, x) for x in arguments]
         if name in ("realpath", "readlink") and seen != arguments:
             return [program, *(each for each in arguments if each not in ("-e", "-f")), "-m"]
         return [program, *seen]
@@ -121,42 +115,49 @@ class Programs:
     def _wrapped(self, request: Request, wrapped: Wrapped) -> str:
         """The command inside asks again, with the variables and the folder that it then has."""
         files, place, own = self._files, request.place, request.environment
+        inherited, command = own, wrapped.command
+        if wrapped.name == "ray job submit" and (head := self._where_ray_runs()):
+            inherited, container = head
+            if container and not place:
+                again = self._shells.program([*container, *wrapped.prefix, *command], place)
+                return f"{_with_environment(own, inherited, again)} 2>&{LOG_DESCRIPTOR}"
+            inherited = own if container else inherited
+        elif wrapped.name == "srun":
+            inherited = exported_by_srun(wrapped, own)
         if wrapped.is_container:
+            inside = container_place(wrapped, request.folder, own, self._orders.binds)
             with files.lock:
-                files.places.append(
-                    container_place(wrapped, request.folder, own, self._orders.binds)
-                )
-                kept, place = Kept(files.places[-1].container), len(files.places) - 1
+                files.places.append(inside)
+                kept, place = Kept(inside.container), len(files.places) - 1
         else:
             is_allowed = rule.is_allowed(wrapped.prefix, self._orders.allow)
             if is_allowed and not self._orders.runs_allowed:
                 self._progress.pass_over_allowed()
                 is_allowed = False
             kept = kept_of(
-                wrapped, own, lambda x: Path(request.folder, files.to_read(request, x)), is_allowed
+                wrapped,
+                inherited,
+                lambda x: Path(request.folder, files.to_read(request, x)),
+                is_allowed,
             )
-        command = wrapped.command
-        if wrapped.name == "ray job submit":
-            variables, container = self._where_ray_runs()
-            kept.variables = variables | own | kept.variables
-            if container and not place:
-                kept, command = Kept(), [*container, *wrapped.prefix, *command]
         for text in kept.skipped:
             self._progress.record_skipped(text)
         words = [*kept.words, *self._shells.program(command, place)]
-        code = _with_environment(own, own | _NO_TRACES | kept.variables, words)
+        code = _with_environment(own, inherited | _NO_TRACES | kept.variables, words)
         folder = shlex.quote(files.to_read(request, kept.folder or "."))
         return f"(builtin cd -- {folder} && {code}) 2>&{LOG_DESCRIPTOR}"
 
-    def _where_ray_runs(self) -> tuple[dict[str, str], list[str]]:
+    def _where_ray_runs(self) -> tuple[dict[str, str], list[str]] | None:
         """A Ray job has the variables and the container in which the script starts Ray's head."""
-        if "ray" in self._orders.foreseen:
-            self._has_ray_head.wait(_BACKGROUND_LAG_SECONDS)
+        if "ray start" in self._orders.foreseen:
+            self._has_ray_head.wait(5 * _BACKGROUND_LAG_SECONDS)
         if not self._ray_head:
-            return {}, []
+            return None
         request, words = self._ray_head
         variables, container = dict(request.environment), list[str]()
         while wrapped := unwrap(words):
+            if wrapped.name == "srun":
+                variables = exported_by_srun(wrapped, variables)
             variables |= wrapped.variables
             container = wrapped.prefix if wrapped.is_container else container
             words = wrapped.command
@@ -173,11 +174,11 @@ class Programs:
             self._has_ray_head.set()
         if effects.always_succeeds(words):
             return "builtin true"
-        is_foreseen = program.rpartition("/")[2] in self._orders.foreseen
+        is_foreseen = rule.is_allowed([program, *arguments], self._orders.foreseen)
         if (output == "used" or request.is_tested) and not is_foreseen:
             what = "output" if output == "used" else "status"
             cause = f"The script uses the {what} of {quoted(words)}, which a trial skips."
-            raise RefusalError(cause, rule.allow_fix(words))
+            raise RefusalError(cause, fix_for(words))
         return "builtin true" if output == "shown" else f"builtin echo {_SKIPPED_OUTPUT}{number}_"
 
     def _sleep(self, words: list[str]) -> str:
@@ -192,13 +193,14 @@ class Programs:
             return "__rv_naps=$((__rv_naps + 1)) __rv_patience=1"
         return "__rv_naps=$((__rv_naps + 1))"
 
-    def _allowed(self, request: Request, words: list[str]) -> Answer:
+    def _allowed(self, request: Request, output: str, words: list[str]) -> Answer:
         """It gets the hook too, in case it starts verl in a way that cannot be seen from here."""
         if not self._orders.runs_allowed or (self._orders.inspector and self._progress.launch):
             self._progress.pass_over_allowed()
             yield "builtin true"
             return
         self._files.require_real_folder(request, quoted(words))
+        self._files.make_named_folders(request, words, self._code(request, words))
         seen = [
             word
             if self._files.start_of(request, word, 0) is None
@@ -209,6 +211,8 @@ class Programs:
             _with_environment(request.environment, self._hooked(request), seen),
             self._pipe(),
         )
+        if not self._orders.has_launch:  # it may be verl, whose errors must count
+            code += f" 2>&{LOG_DESCRIPTOR}" if output == "used" else f" >&{LOG_DESCRIPTOR} 2>&1"
         with self._progress.allowed_command():
             yield _reporting(code, pipe)
             pipe.read_text()
@@ -238,7 +242,7 @@ class Programs:
             if found := re.search(rf"{_SKIPPED_OUTPUT}(\d+)_", text):
                 skipped = self._progress.skipped[int(found[1])]
                 cause = f"verl would get the output of {quoted(skipped)}, which a trial skips."
-                raise RefusalError(cause, rule.allow_fix(skipped))
+                raise RefusalError(cause, fix_for(skipped))
         environment["RLVRAM_SCRIPT_STALE"] = json.dumps(files.stale())
         if self._orders.inspector:
             python = [*(python or ["python3"]), self._orders.inspector]

@@ -82,7 +82,12 @@ class Progress:
             if self.refusal:
                 return
             cause, fix = hidden(refusal.cause), hidden(refusal.fix)
-            line = {"event": "refused", "cause": f"{cause} Fix: {fix}", "problem": [cause, fix]}
+            line: dict[str, Any] = {
+                "event": "refused",
+                "cause": f"{cause} Fix: {fix}",
+                "problem": [cause, fix],
+            }
+            line["is_sure"] = refusal.is_sure
             _append(self._orders.refusal_file, line)
             show(f"rlvram: configuration error: {cause} Fix: {fix}\n".encode(errors="replace"))
             self.refusal = refusal

@@ -28,7 +28,7 @@ _CHOSEN_WORDS = '${__rv_words[@]+"${__rv_words[@]}"}'  # bash 4.2 takes an empty
 _FUNCTION_PARENTHESES = re.compile(r"[ \t]*\([ \t]*\)")
 _DESCRIPTOR_NAME = re.compile(r"\{\w+\}")
 _ARRAY = re.compile(r"([A-Za-z_]\w*\+?=\()(.*)\)", re.ASCII | re.DOTALL)
-_STATUS_DECIDES = re.compile(r"\s*(&&|\|\|(?!\s*(true|:|exit|return)\s))")
+_STATUS_DECIDES = re.compile(r"\s*(&&|\|\|(?!\s*(true|:|exit|return)\s))|[\s;]+[^\n;]*\$\?")
 _OWN_FILE = re.compile(r"\A(\$\{?[#!]?)BASH_SOURCE\b")
 
 

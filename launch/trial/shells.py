@@ -38,7 +38,8 @@ class Shells:
 
     def program(self, words: Sequence[str], place: int) -> list[str]:
         """A shell that puts one program to the gate. Its standard error must be the log."""
-        return self._bash(place, f'exec {LOG_DESCRIPTOR}>&2; __rv_program "$@"', ["bash", *words])
+        body = f'exec {LOG_DESCRIPTOR}>&2 2>"$__rv_folder/output"; __rv_program "$@"'
+        return self._bash(place, body, ["bash", *words])
 
     def script(self, words: Sequence[str], place: int) -> list[str]:
         """The shell that stands in for `bash [OPTIONS] FILE`, `bash -c TEXT` or `./FILE`."""

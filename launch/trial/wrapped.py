@@ -36,9 +36,7 @@ def kept_of(
     """Not for containers. `find` gives the file that a path of the script's leads to."""
     name, prefix = wrapped.name, wrapped.prefix
     if name == "srun":
-        exports = ",".join(values_of(wrapped.options, "--export")).split(",")
-        pairs = (each.partition("=") for each in exports if "=" in each)
-        return Kept([], _FIRST_TASK | {key: value for key, _, value in pairs}, wrapped.folder)
+        return Kept(folder=wrapped.folder)
     if name == "ray job submit":
         return _ray_job(wrapped, environment, find)
     if name == "uv run":
@@ -48,6 +46,18 @@ def kept_of(
     if name == "pixi run":
         return Kept([*prefix[:2], "--as-is", *prefix[2:]])
     return Kept(prefix if name in _STARTED or name.endswith(" run") else [])
+
+
+def exported_by_srun(wrapped: Wrapped, environment: dict[str, str]) -> dict[str, str]:
+    """The variables of the first task. Without ALL in --export, it gets only those named."""
+    exports = ",".join(values_of(wrapped.options, "--export") or ["ALL"]).split(",")
+    kept = {
+        name: value
+        for name, value in environment.items()
+        if {"ALL", name} & {*exports} or name.startswith(("SLURM", "RLVRAM_")) or name == "PATH"
+    }
+    pairs = (each.partition("=") for each in exports if "=" in each)
+    return kept | _FIRST_TASK | {name: value for name, _, value in pairs}
 
 
 def ray_report(command: str, nodes: int, gpus: int) -> str:

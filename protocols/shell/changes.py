@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from ..trial.effects import changed_paths, edits_files, is_download, only_deletes
-from ..trial.words import program_name
+from ..trial.words import all_options, program_name, values_of
 from .paths import ANY_FOLDERS, absolute, belongs_to_the_system, covers, is_here, overlap
 from .unknown import UNKNOWN, doubt, skipped_mark
 
@@ -23,6 +23,7 @@ _COPIES_REMOTELY = re.compile(r"(aws s3|gsutil( -m)?|gcloud storage|rclone) (cp|
 _EDITS_ITS_FOLDER = re.compile(
     r"git (checkout|switch|pull|apply|reset|restore|merge|stash)|patch\b"
 )
+_UNPACKS = re.compile(r"tar (-?[a-z]*x|--extract)|unzip ")
 _COPIERS = ("cp", "install", "ln", "mv", "rsync", "scp")
 
 
@@ -87,6 +88,9 @@ def change_of(words: Sequence[str], folder: str, mark: str, code: str) -> Change
         kind, paths = Kind.DOWNLOADS, paths[-1:]
     elif _EDITS_ITS_FOLDER.match(line):
         kind, paths = Kind.EDITS, ["."]
+    elif _UNPACKS.match(line):
+        folders = values_of(all_options(words[1:], "-C --directory -d")[0], "-C --directory -d")
+        kind, paths = Kind.EDITS, folders or ["."]
     elif edits_files(words):
         is_into = (
             name in _COPIERS and bool(paths) and _copies_into(words, absolute(folder, paths[0]))

@@ -8,9 +8,9 @@ from pathlib import Path
 from ..errors import InputError, Problem
 from ..reading.encoding import read_text
 from .changes import Kind, doubt_of_contents, doubt_of_existence, makers
-from .paths import belongs_to_the_system, is_here, overlap
+from .paths import belongs_to_the_system, covers, is_here, overlap
 from .shell import Shell
-from .unknown import LOOSE, MARK, UNKNOWN, Truth, blamed, doubt, plain, shown, skipped_mark
+from .unknown import LOOSE, MARK, UNKNOWN, Truth, blamed, doubt, plain, shown, skipped, skipped_mark
 
 MAX_SCRIPT_CHARACTERS = 2**20
 MAX_WRITTEN_CHARACTERS = 2**16  # a longer file that the script writes is unknown
@@ -60,7 +60,11 @@ def doubt_of_file(shell: Shell, name: str, is_surely_a_path: bool = True) -> str
     for target, text in shell.state.written.items():
         is_open = not shell.trial or UNKNOWN in path + target  # so the folder may be the same
         if overlap(target, path) or (is_open and target.endswith(f"/{last}")):
-            marks.append(blamed(shell.because(f"what the script writes to {shown(last)}"), text))
+            mark = blamed(shell.because(f"what the script writes to {shown(last)}"), text)
+            # A folder's listing lacks the copies, and no --allow changes that.
+            is_listed = shell.trial and target != path and covers(path, target)
+            is_new = not (skipped_mark(mark) or is_here(target) or UNKNOWN in path)
+            marks.append(skipped(mark, "") if is_listed and is_new else mark)
     return doubt(skipped_mark(name, path), *marks)
 
 
@@ -85,7 +89,7 @@ def test_file(shell: Shell, sign: str, name: str) -> Truth:
         return mark  # a trial has a stand-in for it
     changed = doubt_of_file(shell, name) if sign == "-s" else doubt_of_existence(changes, path)
     is_seen = sign in _TESTS and UNKNOWN not in path and not belongs_to_the_system(path)
-    if shell.is_rehearsal and is_seen and skipped_mark(changed):
+    if shell.is_walkthrough and is_seen and skipped_mark(changed):
         is_named = any(each.names(path) for each in changes)
         return _TESTS[sign](path) if is_named else mark
     if shell.trial and is_seen and not changed and is_here(path):

@@ -32,7 +32,7 @@ class Trial(NamedTuple):
     """A reading for a trial. Marks name the skipped commands, and files here count as there."""
 
     allow: Sequence[str] = ()
-    is_rehearsal: bool = False  # a skipped command succeeds and prints a stand-in, as it will
+    is_walkthrough: bool = False  # a skipped command succeeds and prints a stand-in, as it will
 
 
 class Verdict(NamedTuple):
@@ -143,8 +143,8 @@ class Shell(ABC):
         return f"line {self.line} of {self.file.name}"
 
     @property
-    def is_rehearsal(self) -> bool:
-        return bool(self.trial and self.trial.is_rehearsal)
+    def is_walkthrough(self) -> bool:
+        return bool(self.trial and self.trial.is_walkthrough)
 
     def path_of(self, name: str) -> str:
         self.spend(1 + len(self.findings.changes) / 10)

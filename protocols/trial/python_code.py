@@ -39,7 +39,11 @@ def only_computes(code: str) -> bool:
         return False
     unlisted = {*dir(builtins), "__builtins__"} - {*_BUILTINS.split()}
     opens = [node.func for node in nodes if isinstance(node, ast.Call) and _opens_to_read(node)]
+    modules = {(n.asname or n.name).split(".")[0] for n in nodes if isinstance(n, ast.alias)}
+    replaces = [n.func for n in nodes if isinstance(n, ast.Call) and _replaces_text(n, modules)]
     for node in nodes:
+        if node in replaces:
+            continue
         if isinstance(node, ast.Name) and node.id in unlisted and node not in opens:
             return False
         if isinstance(node, ast.Attribute) and node.attr not in _ATTRIBUTES.split():
@@ -56,6 +60,14 @@ def only_computes(code: str) -> bool:
 def _is_known(dotted_name: str) -> bool:
     module, *attributes = dotted_name.split(".")
     return module in _MODULES.split() and {*attributes} <= {*_ATTRIBUTES.split()}
+
+
+def _replaces_text(call: ast.Call, modules: set[str]) -> bool:
+    """Unlike os.replace and Path.replace, which rename a file."""
+    method = call.func
+    if not (isinstance(method, ast.Attribute) and method.attr == "replace" and call.args[1:]):
+        return False
+    return not (isinstance(method.value, ast.Name) and method.value.id in {*modules, "Path"})
 
 
 def _opens_to_read(call: ast.Call) -> bool:

@@ -18,6 +18,7 @@ _WHATEVER_THE_WORDS = """
     sacct sha1sum sha256sum stat tac tee test tput true tty uname uptime uuidgen wc whereis which
     whoami
 """
+_OFTEN_SCRIPTS = "egrep fgrep ibdev2netdev lesspipe lsb_release sacct sinfo squeue which yq"
 # Program -> (its options that take a value, those that write or never end, the most operands).
 _UNLESS = {
     "file": ("-m -f", "-C --compile", None),
@@ -73,14 +74,23 @@ _ONLY_AS = {
 }
 _TELL_THEIR_VERSION = ("apptainer", "g++", "gcc", "ldd", "nvcc", "singularity", *_ONLY_AS)
 _FIND_ACTIONS = re.compile(r"-(delete|exec|execdir|ok|okdir|fprint\w*|fls)")
-_AWK_ACTIONS = re.compile(r"system|@|\|&?\s*getline|print.*(>|(?<!\|)\|(?!\|))", re.DOTALL)
+# A print statement ends at ; or }, unless a slash in it may open a pattern that holds one.
+_AWK_PRINT = r"""print(?:"(?:\\.|[^"\\])*"|[^;}"/])*(?:/.*)?"""
+_AWK_ACTIONS = re.compile(rf"system|@|\|&?\s*getline|{_AWK_PRINT}(>|(?<!\|)\|(?!\|))", re.DOTALL)
 _SED_TEXT = r"(?:\\.|[^\\\n])*?"
 _SED_ADDRESS = r"(?:[\d$,!~+\s]|/(?:\\.|[^\\/\n])*/I?)*"
 _SED_COMMAND = re.compile(
-    rf"{_SED_ADDRESS}(?:[sy]([^\\\n])(?:\\.|(?!\1)[^\\])*\1(?:\\.|(?!\1)[^\\])*\1[gpiImM\d]*"
+    rf"{_SED_ADDRESS}(?:[sy]([^\\\n])(?:\\.|\[[^]]*\]|(?!\1)[^\\[])*\1"
+    r"(?:\\.|(?!\1)[^\\])*\1[gpiImM\d]*"
     rf"(?=\s*(?:[;}}\n]|\Z))|[aic]{_SED_TEXT}(?=\n|\Z)|[{{}}pdqnNDPGgHhx=;])\s*",
     re.DOTALL,
 )
+
+
+def has_a_utilitys_name(word: str) -> bool:
+    """Whether it is named like one of the compiled programs that every system has."""
+    names = {*OF_TEXT, *_WHATEVER_THE_WORDS.split(), *_UNLESS, *_WITH_A_LANGUAGE}
+    return program_name(word) in names - {*_OFTEN_SCRIPTS.split()}
 
 
 def only_reads(words: Sequence[str], stdin: str | None = None) -> bool:

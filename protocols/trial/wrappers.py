@@ -16,6 +16,9 @@ _SRUN = """
     --export --gpu-bind --gpus --gpus-per-node --gpus-per-task --gres --hint --input --job-name
     --jobid --mem --mem-per-cpu --mem-per-gpu --mpi --nodelist --nodes --ntasks --ntasks-per-node
     --open-mode --output --partition --qos --relative --reservation --time --wait
+    --comment --cores-per-socket --cpu-freq --gpu-freq --gres-flags --mail-type --mail-user
+    --mem-bind --network --ntasks-per-gpu --ntasks-per-socket --prefer --signal --task-prolog
+    --threads-per-core --tmp
 """
 _RAY_JOB = """
     --address --entrypoint-label-selector --entrypoint-memory --entrypoint-num-cpus

@@ -24,7 +24,8 @@ from ..shell.unknown import (
     unknown,
     unknown_source,
 )
-from ..trial.rule import OTHER_ENTRY, VERLS_ENTRY, VERLS_KEY
+from ..trial.rule import OTHER_ENTRY, VERLS_ENTRY, VERLS_KEY, Action
+from ..trial.wrappers import innermost
 
 _MAX_READINGS = 12
 _MAX_LAUNCHES = 200
@@ -141,7 +142,17 @@ def _starts(calls: list[Call]) -> list[Start]:
         is_verl = VERLS_ENTRY.search(entry) or any(map(VERLS_KEY.match, start.arguments))
         if is_verl and not OTHER_ENTRY.search(entry):
             found.append(start)
+    # Beside the launch, a program that is only handed its keys is no start.
+    if any(own_action(start) is Action.LAUNCH for start in found):
+        found = [start for start in found if own_action(start) in (Action.LAUNCH, None)]
     return [start for start in found if start.is_python] or found
+
+
+def own_action(start: Start) -> Action | None:
+    """None inside another command, such as `docker run`, whose action is not its own."""
+    verdict = start.call.setting.verdict
+    is_own = verdict and len(innermost(verdict.words)) == len(start.call.words)
+    return verdict.action if verdict and (is_own or verdict.action is Action.LAUNCH) else None
 
 
 def _launch(

@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ...protocols.vocabulary import SCRIPT_LINE
 from .classify import (
     WENT_ON_LINE,
     Mark,
@@ -27,6 +28,7 @@ from .tracebacks import Findings, Story, Traceback
 
 # The supervisor writes this line when step files prove progress after a fatal error.
 WENT_ON = WENT_ON_LINE.encode()
+_SCRIPT_LINES = re.compile(re.escape(SCRIPT_LINE) + rb".*\n?")
 BLOCK_BYTES = 256 * 1024
 MAX_PROCESSES_FOLLOWED = 64
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
@@ -89,6 +91,8 @@ class LogScanner:
         return finished
 
     def _read(self, block: bytes) -> None:
+        if SCRIPT_LINE in block:
+            block = _SCRIPT_LINES.sub(b"", block)
         self._last_line = _last_line(block) or self._last_line
         # Most of a long log is a few lines with changing figures: read each shape once.
         shapes = block.translate(_DIGITS_TO_ZERO).split(b"\n")

@@ -191,7 +191,7 @@ def test_an_argument_that_varies_with_a_skipped_command_asks_for_it(tmp_path_fac
     varying = {key for run in runs for key in run if len({each.get(key) for each in runs}) > 1}
     if varying:
         read = read_command(["bash", "run.sh", *ARGUMENTS], folder, ENVIRONMENT)
-        assert ["--allow 'tool'" in each.fix for each in dependency_problems(read)] == [True]
+        assert {"--allow 'tool" in each.fix for each in dependency_problems(read)} == {True}
         words = [word for start in read.trial.starts for word in start.arguments]
         blamed = {word.partition("=")[0] for word in words if skipped_mark(word)}
         assert {key for key in varying if key.startswith(("n.", "t."))} <= blamed

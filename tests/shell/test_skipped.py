@@ -1,12 +1,15 @@
 """What a trial would skip in a script, and when verl would miss it. Nothing here runs a script."""
 
+import re
+import shlex
+
 import pytest
 
 from rlvram.protocols.verl.scripts.checks import command_problems
 from rlvram.protocols.verl.scripts.reading import read_command
 from rlvram.protocols.verl.scripts.skipped import (
     allowed_before_launch,
-    foreseen_programs,
+    foreseen_commands,
     possible_writers,
     skipped_commands,
 )
@@ -112,10 +115,10 @@ def read(tmp_path):
 )
 def test_a_launch_that_depends_on_a_skipped_command_names_its_allow(read, text, allow):
     [problem] = command_problems(read(text))
-    assert f"--allow '{allow}'" in problem.fix
-    assert "script_allow" in problem.fix
+    advised = shlex.split(re.search(r"--allow (.*) (\(in a protocol|would delete)", problem.fix)[1])
+    assert advised[0].startswith(allow)
     assert "\0" not in str(problem)
-    assert list(command_problems(read(text, allow))) == []
+    assert list(command_problems(read(text, *advised))) == []
 
 
 @pytest.mark.parametrize(
@@ -226,13 +229,13 @@ wandb sync "run_$(date +%s)"
         "rm -f lock",
         "scancel 7",
     ]
-    assert foreseen_programs(script) == {
+    assert {words.split()[0] for words in foreseen_commands(script)} == {
         *("rm", "upload", "logger", "touch", "mv", "find", "ray", "wandb", "scancel")
     }
 
 
 def test_no_program_is_foreseen_if_the_launch_was_not_found(read):
-    assert foreseen_programs(read("V=$(tool); bash elsewhere.sh $V")) == set()
+    assert foreseen_commands(read("V=$(tool); bash elsewhere.sh $V")) == set()
 
 
 def test_a_secret_is_not_listed(read):
@@ -242,8 +245,11 @@ def test_a_secret_is_not_listed(read):
 
 def test_the_writer_of_a_missing_file_is_one_that_names_it_or_else_any_unknown_one(read, tmp_path):
     script = read("ray stop; mkdir -p new; python3 other.py; fetch --to new; RUN; later new")
-    assert possible_writers(script, tmp_path / "new/a.parquet") == ["fetch"]
-    assert possible_writers(script, tmp_path / "b.parquet") == ["python3 other.py", "fetch"]
+    assert possible_writers(script, tmp_path / "new/a.parquet") == ["fetch --to new"]
+    assert possible_writers(script, tmp_path / "b.parquet") == [
+        "python3 other.py",
+        "fetch --to new",
+    ]
 
 
 def test_the_launch_has_its_folder_its_written_files_and_rays_variables(read, tmp_path):

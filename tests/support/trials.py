@@ -12,7 +12,7 @@ from rlvram.launch.environment import process_environment
 from rlvram.launch.trial.invocation import trial_invocation
 from rlvram.launch.trial.orders import TrialOrders
 from rlvram.protocols.verl.scripts.reading import read_command
-from rlvram.protocols.verl.scripts.skipped import foreseen_programs
+from rlvram.protocols.verl.scripts.skipped import foreseen_commands
 from rlvram.slurm.site import Site
 
 LAUNCH = "python3 -m verl.trainer.main_ppo"
@@ -99,7 +99,7 @@ class Project:
             orders = TrialOrders(
                 allow=list(allow),
                 foreseen=sorted(
-                    foreseen_programs(self.read(allow)) if foreseen is None else foreseen
+                    foreseen_commands(self.read(allow)) if foreseen is None else foreseen
                 ),
                 copies=f"{name}/copies",
                 skipped_file=f"{name}/skipped",

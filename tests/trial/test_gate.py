@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from support.trials import LAUNCH, Project
 
+from rlvram.protocols.verl.scripts.checks import command_problems
+from rlvram.results.logs.scanner import diagnose_file
+
 HARMLESS = [
     'f() { local n=$1; shift; V="$n-$*-$#"; return 3; }; f a "b c" d; V+=$?',
     "false; f() { V=$?; }; f",
@@ -155,9 +158,10 @@ def test_verl_reads_the_copy_of_a_config_that_the_script_writes(tmp_path, named)
 @pytest.mark.parametrize(
     ("script", "allow"),
     [
-        (f"{LAUNCH} size=$(tool pick)", "tool"),
+        (f"{LAUNCH} size=$(tool pick)", "tool pick"),
         (f"N=$(python3 pick.py | wc -l); {LAUNCH} size=$N", "python3 pick.py"),
         (f"if tool; then N=1; fi; {LAUNCH} size=$N", "tool"),
+        (f"tool\n[ $? = 0 ] && N=1; {LAUNCH} size=$N", "tool"),
         (f"tool > own.yaml; {LAUNCH} config=own.yaml", "tool"),
         (f"sed -i s/1/2/ env.sh; . env.sh; {LAUNCH} size=$N", "sed -i s/1/2/ env.sh"),
         (f"mkdir -p new; cd new; PYTHONPATH=.. {LAUNCH}", "mkdir -p new"),
@@ -186,5 +190,69 @@ def test_other_refusals(tmp_path, script, cause):
 
 def test_a_program_that_is_only_handed_verls_overrides_is_skipped(tmp_path):
     script = f"A=trainer.n_gpus_per_node=2\npython3 file.py $A\n{LAUNCH} $A"
-    trial = Project(tmp_path, script, {"file.py": "open('notes', 'w')"}).trial()
+    trial = Project(
+        tmp_path, script, {"file.py": "import verl  # main_ppo\nopen('notes', 'w')"}
+    ).trial()
     assert (trial.exit_code, trial.changed, len(trial.skipped)) == (0, [], 1)
+
+
+def test_an_error_in_an_old_log_is_not_taken_for_the_runs(tmp_path):
+    error = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
+    script = f"tail old.log; {LAUNCH} >> old.log || cat old.log > copy.log; grep CUDA old.log"
+    trial = Project(tmp_path, script, {"old.log": f"{error}\n"}).trial(EXITS_WITH="1")
+    assert trial.log.count(error) == 3
+    assert diagnose_file(tmp_path / "log", 1).kind == "unknown"
+    Project(tmp_path, f"{LAUNCH} 2> x", {"verl/trainer/main_ppo.py": f"exit({error!r})"}).trial()
+    assert diagnose_file(tmp_path / "log", 1).kind == "gpu_memory"
+
+
+def test_the_users_own_program_is_gated_whatever_it_is_called(tmp_path):
+    files = {
+        "bin/fmt": "#!/bin/sh\nrm notes",
+        "tools/join": "#!/usr/bin/env python3\nopen('x', 'w')",
+    }
+    trial = Project(tmp_path, f"$PWD/bin/fmt; PATH=$PWD/tools:$PATH join; {LAUNCH}", files).trial()
+    assert (trial.exit_code, trial.changed, trial.skipped) == (0, [], ["rm notes", "join"])
+
+
+def test_only_paths_are_swapped_for_copies(tmp_path):
+    script = "mkdir -p grpo; echo {} > grpo/run.json; ls 2>1\n"
+    script += f"{LAUNCH} algorithm=grpo nodes=1 size=$(grep grpo table | cut -f 1)"
+    trial = Project(tmp_path, script, {"table": "4\tgrpo"}).trial()
+    assert trial.verl.arguments == ["algorithm=grpo", "nodes=1", "size=4"]
+
+
+def test_data_too_long_to_copy_is_refused(tmp_path):
+    project = Project(tmp_path, f"echo row >> d.jsonl; {LAUNCH} data=d.jsonl", {"d.jsonl": ""})
+    os.truncate(project.folder / "d.jsonl", 2**24 + 1)
+    assert "too long to copy" in project.trial().refusal
+
+
+def test_an_allowed_command_gets_the_folder_that_it_writes_to(tmp_path):
+    script = f"set -e; mkdir -p out/data logs; python3 prep.py --out=out/data/t; {LAUNCH}"
+    files = {"prep.py": "import sys; open(sys.argv[1][6:], 'w')"}
+    trial = Project(tmp_path, script, files).trial(["python3 prep.py"])
+    assert (trial.exit_code, trial.changed) == (0, ["out", "out/data", "out/data/t"])
+
+
+@pytest.mark.parametrize(
+    ("before", "fix"),
+    [
+        ("rm -rf ckpt/*; N=$(ls ckpt | wc -l)", "would delete in every trial"),
+        ("N=$(tool $RANDOM)\ntool --delete ckpt", "would also run `tool --delete ckpt`"),
+        ("N=$(python3 - <<<'import a')\npython3 - <<<'import b'", "would also run `python3 -`"),
+        ("N=$(tool pick)\ntool --delete ckpt", "add --allow 'tool pick'"),
+        ("echo > ckpt/new.jsonl; N=$(ls ckpt/*.jsonl)", "name those files"),
+        ("tar xzf configs.tar", "add --allow 'tar xzf configs.tar'"),
+    ],
+)
+def test_advice_lets_nothing_else_run(tmp_path, before, fix):
+    [problem] = command_problems(Project(tmp_path, f"{before}\n{LAUNCH} n=$N").read())
+    assert fix in problem.fix
+
+
+def test_a_launch_that_does_not_show_itself_needs_its_allow(tmp_path):
+    project = Project(tmp_path, "python3 go.py trainer.n_gpus_per_node=1", {"go.py": "import own"})
+    [problem] = command_problems(project.read())
+    assert "--allow 'python3 go.py'" in problem.fix
+    assert list(command_problems(project.read(["python3 go.py"]))) == []

@@ -21,6 +21,10 @@ scontrol show hostnames node[1-2]
 srun -N1 --ntasks 1 -w node1 hostname --ip-address
 git -C repo rev-parse --short HEAD
 date +%Y-%m-%d
+sed 's/[^/]*$//'
+awk '{ if ($1 < 2) print "a > b"; else if ($1 > 3) print 2 }'
+python3 -c 'import os; print(os.getcwd().replace("a", "b"))'
+srun --signal USR1@60 --mem-bind local hostname
 sed -e 's|a/b|c|g' -n -e 2p file
 awk -F: '$2 > 1 || $3 { print $1 }'
 ip -4 addr show eth0
@@ -41,6 +45,10 @@ conda install verl
 /usr/share/lmod/lmod/libexec/lmod bash save
 scontrol requeue 7
 ray stop
+awk '{ print "a;b" > "f" }'
+awk '{ print gensub(/;/, "", 1) > "f" }'
+python3 -c 'import os; os.replace("a", "b")'
+python3 -c 'import pathlib; pathlib.Path("a").replace("b")'
 ray job stop 7
 python3 -c 'import own_module'
 python3 -c 'import os; list(map(os.unlink, ["f"]))'
@@ -66,6 +74,8 @@ def test_only_what_reads_and_ends_is_run(lines, action):
         ("/usr/bin/python3 -u prep.py --all", "python3 -u prep.py"),
         ("srun -N1 nohup python -m tools.serve --port 1", "python -m tools.serve"),
         ("hf download me/model", "hf download"),
+        ("rsync -a src/ data/", "rsync -a src/ data/"),
+        ("python3 -c 'import own' x", "python3 -c 'import own'"),
         ("cp 'a b' c", "cp 'a b' c"),
     ],
 )

@@ -28,6 +28,7 @@ def test_a_ray_job_has_its_runtime_environment_and_working_folder(tmp_path):
     script = f"""set -euo pipefail
 ray stop --force || true; pkill -9 python
 FROM_START=1 srun -N1 -w "$(srun -N1 hostname)" ray start --head --block &
+export LATE=1
 sleep 600
 until [ "$(ray status | grep -c node_)" = 1 ]; do sleep 5; ((++tries < 3)); done
 until [ -f never ]; do sleep 5; done
@@ -42,6 +43,7 @@ wait
     assert (trial.verl.arguments, trial.verl.folder) == (['logger=["a b"]'], str(project.folder))
     expected = {"A": "1", "B": f"{project.folder}/b", "C": "3", "FROM_START": "1"}
     assert trial.verl.variables.items() >= expected.items()
+    assert "LATE" not in trial.verl.variables  # a job has what Ray had when it started
     assert {"ray stop --force", "pkill -9 python", "sleep 600"} <= set(trial.skipped)
     assert any("pip: ['tqdm']" in text for text in trial.skipped)
 

@@ -221,9 +221,9 @@ def test_a_program_that_only_imports_verl_runs_as_it_is(tmp_path):
 
 
 @pytest.mark.parametrize("before", ["", "import ray; ray.init()", f"{WORKERS}; RayWorkerGroup()"])
-def test_nothing_starts_in_a_rehearsal(tmp_path, before):
+def test_nothing_starts_in_a_walkthrough(tmp_path, before):
     lists = trial_orders(project(tmp_path, before=before))["lists"]
-    orders = {"rehearsal": True, "variables": {}, "lists": lists, "unset": [], "rivals": []}
+    orders = {"walkthrough": True, "variables": {}, "lists": lists, "unset": [], "rivals": []}
     found = run_entry(tmp_path, orders=orders)
     assert (found.code, found.trained, (tmp_path / "ray.json").exists()) == (2, False, False)
     assert "An allowed command starts verl or Ray" in found.output

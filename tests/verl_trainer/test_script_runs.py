@@ -24,7 +24,8 @@ def run(folder, rows=({},), version=NEWEST, **keys):
 
 @pytest.mark.parametrize("version", [pytest.param(VERSIONS[0], marks=pytest.mark.slow), NEWEST])
 def test_only_the_given_columns_and_the_runs_own_settings_change(tmp_path, nvml, version):
-    exports = "export PYTHONPATH=$PYTHONPATH:x VERL_USE_EXTERNAL_MODULES= CUDA_VISIBLE_DEVICES=5 RAY_ADDRESS=auto"
+    exports = "export PYTHONPATH=$PYTHONPATH:x VERL_USE_EXTERNAL_MODULES="
+    exports += " CUDA_VISIBLE_DEVICES=5 RAY_ADDRESS=auto"
     write_script(tmp_path, exports, entry="entry")
     audit = run(tmp_path, [{"actor_micro_batch": 2}], version, script=["bash", "run.sh", "fast"])
     assert outcomes(audit) == [("within_margin", "completed")]

@@ -52,7 +52,7 @@ class Launch:
         """Record the start, and return our overrides. `config` is the script's `own`, resolved."""
         from omegaconf import OmegaConf
 
-        self.record.refuse_in_rehearsal()
+        self.record.refuse_in_walkthrough()
         if self.record.path.exists():
             self.record.refuse("The script starts verl more than once. Keep one launch.")
         restore_variables(self.orders)
@@ -105,7 +105,7 @@ class Launch:
 
     def follow_ray(self, ray: ModuleType) -> None:
         def before_start() -> None:
-            self.record.refuse_in_rehearsal()
+            self.record.refuse_in_walkthrough()
             restore_variables(self.orders)
             os.environ[_LAUNCHED] = "1"
             if self.config is not None:  # the entry point may have changed it

@@ -38,7 +38,7 @@ class Guard:
     @functools.cached_property
     def started(self) -> dict[str, Any]:
         """The record of the settings that were applied. Without one, the process ends."""
-        self.record.refuse_in_rehearsal()
+        self.record.refuse_in_walkthrough()
         return self.record.first("started") or self.record.refuse(
             "verl was about to train without the run's settings, since its config did not come "
             "from hydra.main. Decorate the entry point with hydra.main, as verl's main_ppo does."

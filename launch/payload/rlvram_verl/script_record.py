@@ -36,9 +36,9 @@ class Record:
     """The file of one run, which results/run/script_record.py reads."""
 
     def __init__(self, orders: dict[str, Any]) -> None:
-        # A rehearsal checks a script before any run, so it has nothing to record.
-        self.is_rehearsal = orders.get("rehearsal", False)
-        self.path = Path(os.devnull if self.is_rehearsal else orders["record"])
+        # A walkthrough checks a script before any run, so it has nothing to record.
+        self.is_walkthrough = orders.get("walkthrough", False)
+        self.path = Path(os.devnull if self.is_walkthrough else orders["record"])
 
     def add(self, event: str, **details: Any) -> None:
         # It may hold secrets until the supervisor hides them, at the run's end.
@@ -55,8 +55,8 @@ class Record:
         lines = self.path.read_text().splitlines() if self.path.exists() else []
         return next((line for line in map(json.loads, lines) if line["event"] == event), None)
 
-    def refuse_in_rehearsal(self) -> None:
-        if self.is_rehearsal:
+    def refuse_in_walkthrough(self) -> None:
+        if self.is_walkthrough:
             self.refuse(
                 "An allowed command starts verl or Ray, which only the script's launch may do. "
                 "Run that command yourself beforehand, and leave out its --allow."

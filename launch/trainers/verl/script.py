@@ -16,7 +16,7 @@ from ....protocols.verl.scripts.batches import rows_problems
 from ....protocols.verl.scripts.checks import command_problems
 from ....protocols.verl.scripts.configs import config_files, script_setting
 from ....protocols.verl.scripts.reading import Script, read_command
-from ....protocols.verl.scripts.skipped import foreseen_programs, skipped_commands
+from ....protocols.verl.scripts.skipped import foreseen_commands, has_launch, skipped_commands
 from ....results.store.records import SETTINGS, SKIPPED
 from ....slurm.site import Site
 from ...environment import missing_programs, probe_packages, wrap
@@ -24,7 +24,7 @@ from ...model_files import plan_models
 from ...trainer import Inputs, Invocation, RunContext, Trainer
 from ...trial.invocation import trial_invocation, trial_python
 from ...trial.orders import TrialOrders
-from ...trial.rehearsal import Rehearsal, rehearse
+from ...trial.walkthrough import Walkthrough, walk_through
 from . import cpu
 from .command import REQUIRED_MODULES, release
 from .nodes import JOIN_RAY, replica_problems, shared_binds
@@ -57,7 +57,7 @@ class ScriptTrainer(Trainer):
 
     @cached_property
     def _foreseen(self) -> list[str]:
-        return sorted(foreseen_programs(self.script))
+        return sorted(foreseen_commands(self.script))
 
     def invocation(self, run: RunContext) -> Invocation:
         fixed, variables = self._fixed_variables(run), self._variables(run)
@@ -72,6 +72,7 @@ class ScriptTrainer(Trainer):
             copies=str((run.work if run.node.count > 1 else run.scratch) / "copies"),
             skipped_file=str(run.evidence / SKIPPED),
             refusal_file=str(run.evidence / SETTINGS),
+            has_launch=has_launch(self.script),
             nodes=run.node.count,
             gpus=self.plan.protocol.allocation_gpus,
             binds=[str(path) for path in (run.evidence, *shared_binds(run))],
@@ -169,10 +170,10 @@ class ScriptTrainer(Trainer):
         return problems + [each for model in self._models.values() for each in model.missing()]
 
     def look_at_inputs(self, in_allocation: bool) -> Inputs:
-        return find_inputs(self.plan, self.site, self.script, self._rehearse, in_allocation)
+        return find_inputs(self.plan, self.site, self.script, self._walk_through, in_allocation)
 
-    def _rehearse(self, variables: Mapping[str, str], run_allowed: bool) -> Rehearsal:
-        return rehearse(
+    def _walk_through(self, variables: Mapping[str, str], run_allowed: bool) -> Walkthrough:
+        return walk_through(
             self.site, self.plan.protocol, self.script, variables, self.input_binds, run_allowed
         )
 

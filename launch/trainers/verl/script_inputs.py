@@ -1,12 +1,11 @@
 """The verl, models, data and configs that a script loads: are they there, and which are they?
 
-The answer comes from a rehearsal, in which rlvram_verl_inputs.py stands in for the launch.
+The answer comes from a walkthrough, in which rlvram_verl_inputs.py stands in for the launch.
 """
 
 import json
 import os
 import re
-import shlex
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -16,17 +15,18 @@ from ....protocols.errors import Problem
 from ....protocols.planning.plan import Plan
 from ....protocols.reading.encoding import expand_home
 from ....protocols.reading.field_types import HUB_ID
+from ....protocols.trial.rule import allow_fix
 from ....protocols.verl.keys import COLUMN_KEYS
 from ....protocols.verl.scripts.reading import Script
 from ....protocols.verl.scripts.settings import ScriptSettings
-from ....protocols.verl.scripts.skipped import possible_writers
+from ....protocols.verl.scripts.skipped import has_launch, possible_writers
 from ....results.store.records import FoundInput
 from ....slurm.site import Site
 from ...trainer import Inputs
-from ...trial.rehearsal import Rehearsal
+from ...trial.walkthrough import Walkthrough
 
 # Takes variables for the payload, and whether to run the allowed commands.
-Rehearse = Callable[[Mapping[str, str], bool], Rehearsal]
+WalkThrough = Callable[[Mapping[str, str], bool], Walkthrough]
 
 _MODEL = COLUMN_KEYS["model_id"][0]
 _DATA = ("data.train_files", "data.val_files")
@@ -43,7 +43,7 @@ _FIXES = {
 
 
 def find_inputs(
-    plan: Plan, site: Site, script: Script, rehearse: Rehearse, in_allocation: bool
+    plan: Plan, site: Site, script: Script, walk_through: WalkThrough, in_allocation: bool
 ) -> Inputs:
     """No allowed command or set-up line runs before the queue, so what they bring is unseen."""
     if site.setup and not in_allocation:
@@ -55,13 +55,15 @@ def find_inputs(
         "skip": [_MODEL] if has_own_model else [],
     }
     variables = {"RLVRAM_INPUTS": json.dumps(question)}
-    seen = rehearse(variables, False)
+    seen = walk_through(variables, False)
     lacks_something = seen.answer is None or seen.answer["missing"]
+    if seen.passed_over_allowed and not has_launch(script):
+        return Inputs(notes=["An allowed command starts verl, so only a run can check its inputs."])
     if in_allocation and lacks_something and seen.passed_over_allowed:
-        seen = rehearse(variables, True)
+        seen = walk_through(variables, True)
     if seen.answer is None:
         problem = seen.problem or Problem("script", "does not reach its launch.")
-        if in_allocation:
+        if in_allocation or seen.is_refused:
             return Inputs(problems=[problem])
         cause = f"{problem.place}: {problem.cause}"
         return Inputs(notes=[f"verl, the model and the data cannot be seen here. {cause} {_LATER}"])
@@ -90,8 +92,7 @@ def _problem(
         return Problem(f"script, {name}", f"{given} {fault}.", _FIXES[kind])
     fix = "correct the path, or make it first."
     if writers := possible_writers(script, Path(given)):
-        option = f"--allow {shlex.quote(writers[0])}"
-        fix = f"make it first, or add {option} (in a protocol, script_allow), which may make it."
+        fix = f"make it first, or {allow_fix(writers[0])}"
     if not in_allocation:
         fix += (
             " If only compute nodes have it, give the site file a setup line, such as `true`: "
@@ -101,7 +102,7 @@ def _problem(
 
 
 def _was_a_copy(found: FoundInput) -> bool:
-    """A file that the script writes by redirection went away with the rehearsal's folder."""
+    """A file that the script writes by redirection went away with the walkthrough's folder."""
     scratch = Path(tempfile.gettempdir())
     roots = scratch, scratch.resolve()
     paths = map(Path, found["paths"])

@@ -145,11 +145,11 @@ def _cd(shell: Shell, words: list[str]) -> None:
     new = os.path.join(old, target)  # noqa: PTH118
     if mark := skipped_mark(doubt_of_presence(shell, target)):
         shell.findings.obstacles.append(mark)
-        new = old if shell.is_rehearsal else mark
+        new = old if shell.is_walkthrough else mark
     assign(shell, Assignment("OLDPWD", old))
     assign(shell, Assignment("PWD", doubt(new) or os.path.normpath(new)))
     state.write(target + "\n" if names[0] == "-" else "")
-    shell.set_truth(not mark if shell.is_rehearsal else mark or True)
+    shell.set_truth(not mark if shell.is_walkthrough else mark or True)
 
 
 def _pushd(shell: Shell, words: list[str]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...trial.effects import always_succeeds
 from ...trial.reading import OF_TEXT
-from ...trial.rule import VERLS_KEY, Action, allow_words, judge
+from ...trial.rule import CODE_CHARACTERS, VERLS_KEY, Action, allow_words, code_file, judge
 from ...trial.words import is_python, program_name, python_call
 from ...trial.wrappers import innermost
 from ..changes import Kind, change_of, installs
@@ -52,12 +52,12 @@ def verdict_on(shell: Shell, words: list[str]) -> Verdict:
         judged = [MARK.sub("0", word) if at else word for at, word in enumerate(words)]
         stdin = stdin and MARK.sub("0", plain(stdin).replace(LOOSE, ""))
     allow = shell.trial.allow if shell.trial else ()
-    line = first_line(shell, inner[0])
-    if not line and UNKNOWN in program_name(inner[0]) and inner[1:]:
+    code = start_of_code(shell, code_file(inner))
+    if not code and UNKNOWN in program_name(inner[0]) and inner[1:]:
         judged = [*words[: len(words) - len(inner)], "python3", *inner[1:]]
-    elif not line and any(map(VERLS_KEY.match, inner[1:])) and not _names_python(inner):
-        line = "#!python"  # a command that the project's own environment installs
-    action = judge(judged, allow, stdin, line)
+    elif not code and any(map(VERLS_KEY.match, inner[1:])) and not _names_python(inner):
+        code = "#!python"  # a command that the project's own environment installs
+    action = judge(judged, allow, stdin, code)
     if action is not Action.SKIP:
         return Verdict(action, words)
     # --allow is compared with the expanded words, so it must end before a pattern.
@@ -72,10 +72,10 @@ def _names_python(words: list[str]) -> bool:
     return any(is_python(word) or word == "-m" or word.endswith(".py") for word in words)
 
 
-def first_line(shell: Shell, name: str) -> str:
+def start_of_code(shell: Shell, name: str) -> str:
     if (text := shell.state.written.get(shell.path_of(name))) and "/" in name:
-        return text.partition("\n")[0]
-    return _start_of(_program_file(shell, name), 200).partition("\n")[0]
+        return text
+    return _start_of(_program_file(shell, name), CODE_CHARACTERS)
 
 
 def _program_file(shell: Shell, name: str) -> Path | None:
@@ -145,8 +145,8 @@ def end_unknown(shell: Shell, words: list[str]) -> None:
     """The output and status of a program that is not followed."""
     state, verdict = shell.state, shell.setting.verdict
     is_skipped = bool(shell.trial and verdict and verdict.action is Action.SKIP)
-    is_rehearsed = shell.is_rehearsal and not _waits_for_ray(shell, words)
-    if is_rehearsed and (is_skipped or _filters_stand_in(shell, words)):
+    is_walked = shell.is_walkthrough and not _waits_for_ray(shell, words)
+    if is_walked and (is_skipped or _filters_stand_in(shell, words)):
         state.status = int(not is_skipped and program_name(words[0]) == "grep")
         count = "0\n" if re.search(r" -\w*c", " ".join(words)) else ""
         state.write(count if state.status else _STAND_IN_OUTPUT)

@@ -15,7 +15,14 @@ from ..shell import Shell
 from ..state import FAILED, Variable, new_process
 from ..unknown import LOOSE, MARK, blamed, doubt, plain, shown
 from .machine import enter_batch_job, is_npu_probe
-from .outcomes import as_run, doubt_written_since, end_unknown, first_line, note_changes, verdict_on
+from .outcomes import (
+    as_run,
+    doubt_written_since,
+    end_unknown,
+    note_changes,
+    start_of_code,
+    verdict_on,
+)
 from .wrappers import commands_of_xargs, enter_wrapper, export_from
 
 # A trial starts none of these, so their options are not listed. Their command is searched for.
@@ -164,7 +171,7 @@ def _find(shell: Shell, words: list[str]) -> None:
 
 
 def _is_shell_script(shell: Shell, name: str) -> bool:
-    return "/" in name and bool(_SHEBANG.match(first_line(shell, name)))
+    return "/" in name and bool(_SHEBANG.match(start_of_code(shell, name)))
 
 
 def _run_shell(shell: Shell, words: list[str]) -> None:

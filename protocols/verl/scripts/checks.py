@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from ...errors import Problem
 from ...secrets import hidden_words
 from ...shell.unknown import shown
-from ...trial.rule import Action
-from ..launch_script import Start
+from ...trial.rule import Action, allow_fix
+from ...trial.words import is_python
+from ..launch_script import Start, own_action
 from .reading import Script
 from .skipped import dependency_problems
 
@@ -50,8 +51,13 @@ def _wrapper_problem(start: Start) -> Problem | None:
             wrapper, refusal = "srun with a container", _CONTAINER
         if refusal:
             return Problem(place, f"starts verl through {wrapper}, which {refusal[0]}.", refusal[1])
-    if not verdict or verdict.action is Action.LAUNCH:
+    if not verdict or own_action(start) in (Action.LAUNCH, Action.ALLOWED):
         return None
+    if own_action(start) is Action.SKIP and is_python(start.call.words[0]):
+        cause = (
+            f"gives verl's keys to {shown(start.entry)}, which does not show that it is a trainer."
+        )
+        return Problem(place, cause, f"if it is one, {allow_fix(verdict.allow)}")
     command = " ".join(hidden_words(map(shown, verdict.words)))[:60]
     if verdict.action is Action.ALLOWED:
         cause = f"starts verl inside the allowed `{command}`, of which a trial would skip nothing."

@@ -21,15 +21,15 @@ from ...shell.unknown import (
     words_to_allow,
 )
 from ...trial.effects import looks_like_server
-from ...trial.rule import Action
+from ...trial.rule import Action, allow_fix, is_allowed
 from ...trial.words import program_name
 from ...trial.wrappers import innermost
-from ..launch_script import Reading, Start
+from ..launch_script import Reading, Start, own_action
 from .launch_needs import inputs_of, names_a_server, settings_of, variables_of
 from .reading import Script
 
 _MAX_SHOWN_CHARACTERS = 500
-_MAX_REHEARSALS = 12
+_MAX_WALKTHROUGHS = 12
 _MONITOR = re.compile(r"monitor|watch|smi\b|top\b|stat\b|tensorboard|py-spy")
 _DETACHES = re.compile(
     r"(tmux|screen|setsid) |(docker|podman) .*(-d|--detach)\b|\S+ instance start|.* --daemon"
@@ -42,10 +42,15 @@ def skipped_commands(script: Script) -> list[str]:
     return list(dict.fromkeys(_as_text(each.words) for each in verdicts))
 
 
-def foreseen_programs(script: Script) -> set[str]:
-    """The names of the skipped programs whose output and status were followed to the launch."""
+def foreseen_commands(script: Script) -> set[str]:
+    """The first words of the skipped commands whose output and status were followed to verl."""
     verdicts = _verdicts(script.trial.findings.calls if script.trial.starts else [], Action.SKIP)
-    return {innermost(each.words)[0].rpartition("/")[2] for each in verdicts}
+    return {each.allow for each in verdicts}
+
+
+def has_launch(script: Script) -> bool:
+    """Whether a trial will know its start of verl, as one that is not just an allowed command."""
+    return any(own_action(start) is Action.LAUNCH for start in script.trial.starts)
 
 
 def allowed_before_launch(script: Script) -> list[list[str]]:
@@ -69,14 +74,26 @@ def dependency_problems(script: Script) -> Iterator[Problem]:
     """One for each skipped command without which verl would get something else, or not start."""
     reading, seen = script.trial, set()
     for allow, cause in (*_missed_by_starts(script), *_missed_on_the_way(script, reading)):
-        if allow not in seen:
-            seen.add(allow)
-            option = shlex.quote(allow)
-            option = option if option.startswith("'") else f"'{option}'"
-            fix = (
-                f"add --allow {option} (in a protocol, script_allow), which runs it in every trial."
-            )
+        if allow and allow not in seen:
+            fix = allow_fix(allow, _also_allowed(reading, allow))
             yield Problem("script", f"{cause}, and a trial skips that command.", fix)
+        elif allow not in seen:
+            fix = "name those files one by one, or write them once yourself."
+            yield Problem("script", f"{cause}, which a trial keeps out of your folder.", fix)
+        seen.add(allow)
+
+
+def _also_allowed(reading: Reading, allow: str) -> list[str]:
+    """Where the words are too few to name one command, the last of those that they name."""
+    named = {
+        (call.place, verdict.allow): verdict.words
+        for call in reading.findings.calls
+        for verdict in _verdicts([call], Action.SKIP)
+        if is_allowed(innermost(verdict.words), [allow])
+    }
+    # Each `python3 -` has other code, on its input.
+    kinds = named.keys() if allow.endswith(" -") else {own for _, own in named}
+    return list(map(shown, [*named.values()][-1])) if len(kinds) > 1 else []
 
 
 def _verdicts(calls: list[Call], action: Action) -> list[Verdict]:
@@ -109,7 +126,7 @@ def _missed_by_starts(script: Script) -> Iterator[tuple[str, str]]:
     starts = list({tuple(each.call.words): each for each in reversed(reading.starts)}.values())
     for start in reading.starts:
         yield from _in_values(reading, start)
-    for start in starts[-_MAX_REHEARSALS:]:
+    for start in starts[-_MAX_WALKTHROUGHS:]:
         yield from _in_files(reading, start, inherited)
         yield from _servers(reading, start, inherited)
     for one, other in combinations(reading.starts[:200], 2):
@@ -197,7 +214,7 @@ def _missed_on_the_way(script: Script, reading: Reading) -> Iterator[tuple[str, 
     if not causes or _reaches_verl(script, []):
         return
     needed = list(reversed(causes))
-    for allow in needed[:_MAX_REHEARSALS]:
+    for allow in needed[:_MAX_WALKTHROUGHS]:
         others = [each for each in needed if each != allow]
         needed = others if others and _reaches_verl(script, others) else needed
     yield from _blame("Whether the script reaches verl", *(causes[allow] for allow in needed))
@@ -206,7 +223,7 @@ def _missed_on_the_way(script: Script, reading: Reading) -> Iterator[tuple[str, 
 def _reaches_verl(script: Script, more_allowed: list[str]) -> bool:
     try:
         return bool(
-            script.read_for(Trial([*script.allow, *more_allowed], is_rehearsal=True)).starts
+            script.read_for(Trial([*script.allow, *more_allowed], is_walkthrough=True)).starts
         )
     except InputError:  # it waits in a loop, past the limit on work
         return False

@@ -17,7 +17,8 @@ from ...protocols.errors import Problem
 from ...protocols.schema import Protocol
 from ...protocols.secrets import hidden
 from ...protocols.verl.scripts.reading import Script
-from ...protocols.verl.scripts.skipped import foreseen_programs
+from ...protocols.verl.scripts.skipped import foreseen_commands
+from ...protocols.vocabulary import SCRIPT_LINE
 from ...results.run.events import json_lines
 from ...slurm.site import Site
 from ..environment import PAYLOAD, PROBE_TIMEOUT_SECONDS, answer_in, process_environment
@@ -29,29 +30,30 @@ _WITH_ALLOWED_SECONDS = 1800  # they may download a model
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class Walkthrough:
     """What the launch's own Python saw, or why the script did not get that far."""
 
     answer: dict[str, Any] | None
     problem: Problem | None
     skipped: list[str]
     passed_over_allowed: bool
+    is_refused: bool = False  # the problem would be the same on any machine
 
 
-def rehearse(
+def walk_through(
     site: Site,
     protocol: Protocol,
     script: Script,
     variables: Mapping[str, str],
     binds: Iterable[Path] = (),
     run_allowed: bool = False,
-) -> Rehearsal:
+) -> Walkthrough:
     """`variables` reach the script and the launch."""
     with tempfile.TemporaryDirectory(prefix="rv-") as name:
         scratch, folder = Path(name), script.folder
         orders = TrialOrders(
             allow=list(script.allow),
-            foreseen=sorted(foreseen_programs(script)),
+            foreseen=sorted(foreseen_commands(script)),
             copies=str(scratch / "copies"),
             skipped_file=str(scratch / "record"),
             refusal_file=str(scratch / "refusal"),
@@ -91,7 +93,7 @@ def _hook_orders(variables: Mapping[str, str]) -> dict[str, Any]:
     """With these, the hook keeps an allowed command from starting verl."""
     lists = {"PYTHONPATH": [f"{STARTUP}{os.pathsep}{PAYLOAD}", os.pathsep]}
     return {
-        "rehearsal": True,
+        "walkthrough": True,
         "variables": dict(variables),
         "lists": lists,
         "unset": [],
@@ -100,7 +102,7 @@ def _hook_orders(variables: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _end_leftovers(scratch: str) -> None:
-    """Every process of the rehearsal names its folder, which no other knows."""
+    """Every process of the walkthrough names its folder, which no other knows."""
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             is_shell = any(f"{scratch}/gate/" in word for word in process.cmdline())
@@ -108,9 +110,9 @@ def _end_leftovers(scratch: str) -> None:
                 process.kill()
 
 
-def _findings(scratch: Path, fault: str) -> Rehearsal:
+def _findings(scratch: Path, fault: str) -> Walkthrough:
     records = [line for _, line in json_lines(scratch / "record")]
-    output = (scratch / "log").read_text(errors="replace")
+    output = (scratch / "log").read_bytes().replace(SCRIPT_LINE, b"").decode(errors="replace")
     answer, problem = answer_in(output), None
     refusals = [line for _, line in json_lines(scratch / "refusal")]
     lines = filter(str.strip, output.splitlines())
@@ -123,4 +125,6 @@ def _findings(scratch: Path, fault: str) -> Rehearsal:
         fix = "check python, container and wrapper in the site file, and the script's own Python."
         problem = Problem("script", fault + last_words, fix)
     skipped = [line["skipped"] for line in records if "skipped" in line]
-    return Rehearsal(answer, problem, skipped, any("passed_over" in line for line in records))
+    passed_over = any("passed_over" in line for line in records)
+    is_refused = any(refusal["is_sure"] for refusal in refusals) and not passed_over
+    return Walkthrough(answer, problem, skipped, passed_over, is_refused)
