@@ -25,6 +25,7 @@ class Copies:
         self._for_verl.mkdir()
         self._shown_bytes: dict[Path, int] = {}  # by the user's path
         self._lack_their_start: set[Path] = set()
+        self._deleted: set[Path] = set()
         self._folders: set[Path] = set()
 
     def _copy_of(self, path: Path) -> Path:
@@ -37,6 +38,8 @@ class Copies:
     def to_write(self, path: Path, keeps_content: bool) -> Path:
         copy = self._copy_of(path)
         copy.parent.mkdir(parents=True, exist_ok=True)
+        if path not in self._shown_bytes and self._deleted & {path, *path.parents}:
+            keeps_content = False
         if path not in self._shown_bytes and keeps_content and _is_small_file(path):
             shutil.copyfile(path, copy)
             self._shown_bytes[path] = copy.stat().st_size
@@ -46,6 +49,10 @@ class Copies:
             if keeps_content and path.is_file():
                 self._lack_their_start.add(path)
         return copy
+
+    def note_deleted(self, path: Path) -> None:
+        """What the script appends to it later then starts a new file."""
+        self._deleted.add(path)
 
     def make_folder(self, path: Path) -> None:
         """A stand-in for a folder that the script would have made."""

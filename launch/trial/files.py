@@ -15,7 +15,7 @@ from ...protocols.trial import effects
 from ...protocols.trial.rule import allow_fix, allow_words
 from ...protocols.trial.words import program_name
 from ...protocols.trial.wrappers import innermost
-from .copies import Copies
+from .copies import CONFIG_SUFFIXES, Copies
 from .orders import RefusalError, TrialOrders
 from .places import Place
 from .requests import Request
@@ -84,12 +84,15 @@ class Files:
         return None
 
     def note_skipped(self, request: Request, words: Sequence[str]) -> None:
-        if effects.only_deletes(words):
-            return
+        program = program_name(innermost(words)[0])
         with self.lock:
             for path in (self.path(request, name) for name in effects.changed_paths(words)):
+                if effects.only_deletes(words):
+                    if program != "find":
+                        self.copies.note_deleted(path)
+                    continue
                 self._skipped_writers.setdefault(path, words)
-                if program_name(innermost(words)[0]) == "mkdir":
+                if program == "mkdir":
                     self._flag.touch()
                     with suppress(OSError):
                         self.copies.make_folder(path)
@@ -102,6 +105,14 @@ class Files:
             is_needed = writer and (is_missing or effects.edits_files(writer))
             if writer and is_needed and not self.copies.is_stand_in(place):
                 raise RefusalError(f"The script runs {name}, {made_by(writer)}.", fix_for(writer))
+
+    def require_config(self, request: Request, name: str) -> None:
+        """Refuse a config that a skipped command would have copied or edited."""
+        writer = name.endswith(CONFIG_SUFFIXES) and self._skipped_writers.get(
+            self.path(request, name)
+        )
+        if writer and effects.edits_files(writer):
+            raise RefusalError(f"verl reads {name}, {made_by(writer)}.", fix_for(writer))
 
     def require_real_folder(self, request: Request, what: str) -> None:
         folder = self.path(request, "")

@@ -60,8 +60,8 @@ class Programs:
             again = f'__rv_ask program_with_input "$__rv_input" {shlex.join(request.words)}'
             yield f"__rv_input=$(builtin command -p cat); {again}"
             return
-        action = rule.judge(words, self._orders.allow, stdin, self._code(request, words))
-        wrapped = unwrap(words)
+        code = self._code(request, words)
+        action, wrapped = rule.judge(words, self._orders.allow, stdin, code), unwrap(words)
         # These get more words, or their code, from their input.
         is_open = wrapped and (
             wrapped.name == "xargs" or rule.takes_code_from_input(innermost(words))
@@ -73,6 +73,8 @@ class Programs:
         elif action is Action.LAUNCH:
             yield from self._launch(request, words)
         elif action is Action.SCRIPT:
+            shebang = re.match(r"#!.*sh +(-\w+)", code)
+            words = ["bash", shebang[1], *words] if shebang else words
             yield shlex.join(self._shells.script(words, request.place))
         elif action is Action.READ:
             own = request.environment
@@ -174,6 +176,7 @@ class Programs:
             self._has_ray_head.set()
         if effects.always_succeeds(words):
             return "builtin true"
+        output = "shown" if effects.prints_nothing(words) else output
         is_foreseen = rule.is_allowed([program, *arguments], self._orders.foreseen)
         if (output == "used" or request.is_tested) and not is_foreseen:
             what = "output" if output == "used" else "status"
@@ -226,7 +229,8 @@ class Programs:
             pipe = self._pipe()
             yield _reporting(f"{code} >&{LOG_DESCRIPTOR} 2>&1", pipe)
             progress.end_launch(pipe.read_text())
-        elif words == progress.launch and progress.launch_ended.wait():  # the script tries again
+        elif progress.launch_ended.wait() and (progress.launch_status or _only_validates(words)):
+            progress.note_skipped(words)  # the script tries again, or evaluates what it trained
             yield f"builtin return {progress.launch_status}"
         else:
             fix = "give rlvram a script with one launch."
@@ -243,6 +247,8 @@ class Programs:
                 skipped = self._progress.skipped[int(found[1])]
                 cause = f"verl would get the output of {quoted(skipped)}, which a trial skips."
                 raise RefusalError(cause, fix_for(skipped))
+        for word in rest:
+            files.require_config(request, word.rpartition("=")[2])
         environment["RLVRAM_SCRIPT_STALE"] = json.dumps(files.stale())
         if self._orders.inspector:
             python = [*(python or ["python3"]), self._orders.inspector]
@@ -258,6 +264,10 @@ class Programs:
         pipe = self._folder / f"status-{next(self._pipes)}"
         os.mkfifo(pipe)
         return pipe
+
+
+def _only_validates(words: Sequence[str]) -> bool:
+    return any(re.fullmatch(r"\+*trainer\.val_only=true", word.lower()) for word in words)
 
 
 def _with_environment(old: Mapping[str, str], new: Mapping[str, str], words: Sequence[str]) -> str:

@@ -67,6 +67,10 @@ class Change:
         name = path.rpartition("/")[2]
         return "." in name and bool(re.search(rf"(?<![\w.-]){re.escape(name)}\b", self.code))
 
+    @property
+    def deletes_by_name(self) -> bool:
+        return self.kind is Kind.DELETES and not any(ANY_FOLDERS in each for each in self.paths)
+
     def may_rewrite(self, path: str) -> bool:
         return self.kind in _REWRITING and self.names(path)
 

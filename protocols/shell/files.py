@@ -138,6 +138,10 @@ def _old_text(shell: Shell, name: str) -> str:
     """What a file held before the script added to it. A log is not read, or it would be pinned."""
     if not (is_here(shell.path_of(name)) or (not shell.trial and find_file(shell, name))):
         return doubt_of_file(shell, name, is_surely_a_path=False) or doubt(name)
+    path = shell.path_of(name)
+    changes = [each for each in shell.findings.changes if each.names(path)]
+    if shell.trial and changes and all(each.deletes_by_name for each in changes):
+        return shell.because(f"whether {shown(name)[-50:]} is deleted")  # a trial follows that
     text = text_of_file(shell, name) if plain(name).endswith(_SETTINGS_SUFFIXES) else None
     old = doubt(shell.because(f"what {shown(name)[-50:]} held"), doubt_of_file(shell, name))
     return old if text is None else text

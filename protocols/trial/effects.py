@@ -32,6 +32,12 @@ def always_succeeds(words: Sequence[str]) -> bool:
     return name in ("ray", "sleep", "touch", "chmod", "sync")
 
 
+def prints_nothing(words: Sequence[str]) -> bool:
+    name, *arguments = _plain(words)
+    is_quiet = name in (*_DELETERS, "cp", "gzip", "ln", "mkfifo", "mv", "truncate")
+    return is_quiet and not has_option(all_options(arguments)[0], "-v --verbose -c --stdout")
+
+
 def is_download(words: Sequence[str]) -> bool:
     return bool(_DOWNLOAD.match(" ".join(_plain(words)[:3])))
 

@@ -75,7 +75,7 @@ def test_verl_gets_what_plain_bash_gives_it(tmp_path, code):
         f"{LAUNCH} & pid=$!; while kill -0 $pid; do sleep 60; done; kill $pid",
         f"while true; do date >> notes; sleep 1; done & {LAUNCH}; kill $!; wait",
         f"echo a=1 | xargs {LAUNCH}",
-        f"for try in 1 2 3; do {LAUNCH} && break; done",
+        f"for try in 1 2 3; do {LAUNCH} try=$try && break; done",
         f"nohup bash -c '{LAUNCH}' >/dev/null & disown; tail -f train.log",
     ],
 )
@@ -162,6 +162,7 @@ def test_verl_reads_the_copy_of_a_config_that_the_script_writes(tmp_path, named)
         (f"N=$(python3 pick.py | wc -l); {LAUNCH} size=$N", "python3 pick.py"),
         (f"if tool; then N=1; fi; {LAUNCH} size=$N", "tool"),
         (f"tool\n[ $? = 0 ] && N=1; {LAUNCH} size=$N", "tool"),
+        (f"T=$(mktemp -d); cp env.sh $T/a.py; {LAUNCH} c=$T/a.py", "cp env.sh"),
         (f"tool > own.yaml; {LAUNCH} config=own.yaml", "tool"),
         (f"sed -i s/1/2/ env.sh; . env.sh; {LAUNCH} size=$N", "sed -i s/1/2/ env.sh"),
         (f"mkdir -p new; cd new; PYTHONPATH=.. {LAUNCH}", "mkdir -p new"),
@@ -171,7 +172,7 @@ def test_verl_reads_the_copy_of_a_config_that_the_script_writes(tmp_path, named)
 def test_what_the_reader_did_not_see_is_refused_with_its_allow(tmp_path, script, allow):
     trial = Project(tmp_path, script, {"env.sh": "N=1"}).trial(foreseen=())
     assert (trial.exit_code, trial.launches, trial.changed, trial.started) == (2, [], [], [])
-    assert f"--allow '{allow}'" in trial.refusal
+    assert f"--allow '{allow}" in trial.refusal
 
 
 @pytest.mark.parametrize(
@@ -256,3 +257,16 @@ def test_a_launch_that_does_not_show_itself_needs_its_allow(tmp_path):
     [problem] = command_problems(project.read())
     assert "--allow 'python3 go.py'" in problem.fix
     assert list(command_problems(project.read(["python3 go.py"]))) == []
+
+
+def test_a_config_that_is_removed_and_then_appended_to_starts_empty(tmp_path):
+    script = f"rm -f own.yaml; echo 'a: 1' >> own.yaml; {LAUNCH} config=own.yaml"
+    project = Project(tmp_path, script, {"own.yaml": "old: 9\n"})
+    assert list(command_problems(project.read())) == []
+    assert project.trial().verl.texts == {"own.yaml": "a: 1\n"}
+
+
+def test_a_called_scripts_first_line_sets_its_options_and_an_evaluation_is_skipped(tmp_path):
+    files = {"inner": f"#!/bin/bash -a\nOWN=1\n{LAUNCH}\n{LAUNCH} trainer.val_only=True"}
+    trial = Project(tmp_path, "./inner", files).trial()
+    assert (trial.exit_code, len(trial.launches), trial.verl.variables["OWN"]) == (0, 1, "1")
