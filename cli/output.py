@@ -71,10 +71,12 @@ def wrapped(text: str, indent: int = 0, width: int = 80) -> str:
     )
 
 
-def print_json(value: Any) -> None:
-    click.echo(
-        json.dumps(hidden_data(value), allow_nan=False, indent=2 if sys.stdout.isatty() else None)
-    )
+def print_json(value: Any, exact: Sequence[str] = ()) -> None:
+    """`exact` are keys whose values rlvram made itself, so that nothing in them is hidden."""
+    shown = hidden_data(value)
+    for key in exact:
+        shown[key] = value[key]
+    click.echo(json.dumps(shown, allow_nan=False, indent=2 if sys.stdout.isatty() else None))
 
 
 def print_table(rows: Iterable[Mapping[str, str | float | None]]) -> None:

@@ -21,13 +21,15 @@ PLACEHOLDER_PREFIX = "rlvram-secret-"  # see kept_secrets.py
 _WORD_LISTS = ("command", "script", "overrides", "script_overrides", "verl_overrides", "wrapper")
 
 # Names are compared in lower case, with `_` between their words.
-_HINT = re.compile(r"(?i)token|key|secret|pass|pwd|cred|auth|cookie|webhook|pat\b")
+_HINT = re.compile(r"(?i)token|key|secret|pass|pwd|cred|auth|cookie|webhook|(?:pat|api|sig|sk)\b")
 _SECRET_NAME = re.compile(
     r"(?:secret|passw(?:or)?d|passphrase|credential|(?:api|access|private)_?key)s?(?:_|$)"
     r"|(?:token|authorization|cookie|webhook(?:_url)?|_pwd)(?:_?\d+)?$"
 )
 _DOUBTFUL_NAME = re.compile(r"(?:^|_)(?:key|auth|pass|pat)(?:_?\d+)?$")
 _DOUBTFUL_VARIABLE = re.compile(r"(?:^|_)(?:TOKEN|KEY)_")  # such as HF_TOKEN_WRITE
+_MAY_BE_A_NAME = re.compile(r"(?:^|_)(?:(?:token|key)s?(?:_|$)|(?:api|pwd|sig|sk)$)")
+_SURE_TOKEN = re.compile(r"(?:^|(?:access|api|auth|bearer|hf|hub)_?)token(?:_?\d+)?$")
 _HARMLESS_NAME = re.compile(
     r"_(?:file|path|dir|folder|name|env|var|mode|type|len|length|stdin)$"
     r"|(?:^|_)(?:pad|eos|bos|eot|unk|sep|cls|mask|stop|start|end|special|think|per|max|min|num|dp"
@@ -36,11 +38,26 @@ _HARMLESS_NAME = re.compile(
 )
 # A switch, a reference to a value that is kept elsewhere, a tokenizer's token, or hidden already.
 _HARMLESS_VALUE = re.compile(
-    rf"(?i:true|false|none|null|yes|no|on|off|empty)$|\d{{0,5}}$|\$[{{(]|\$\w+$|<\S*>$|\*+$"
-    rf"|[\[{{(?]|{PLACEHOLDER_PREFIX}"
+    rf"(?i:true|false|none|null|yes|no|on|off|empty)$|\d{{0,5}}$|\$[{{(]"
+    r"|\$(?:\w{1,11}|\w*_\w*|[A-Za-z]+\d*)$"
+    rf"|<\S*>$|\*+$|\?+$|[\[{{(]+$|{PLACEHOLDER_PREFIX}"
 )
+_NUMBER = re.compile(r"-?\d[\d_]{0,11}(?:\.\d*)?(?:e[-+]?\d+)?")
+_SNAKE_CASE = r"[a-z]+(?:_[a-z]+)+"
+_COLUMN = re.compile(r"[A-Z]?[a-z]{2,}(?:[A-Z][a-z]{2,}|[_.][A-Za-z]+)+")  # problemStatement, a.b_c
+# A list, a mapping or an interpolation, with others inside it.
+_GROUP = re.compile(
+    r"(?:\$?\{|[\[(])(?:[^][{}()\n]|[\[{(](?:[^][{}()\n]|\{[^{}\n]*\})*[]})]){0,4096}[]})]"
+)
+_ELEMENT = re.compile(
+    r"""(?P<reference>\$[{(][^}),]*?(?:[,})]|:[-=])) | (?P<key>(?:\\?['"])?[\w.-]+(?:\\?['"])?:)
+      | \\"(.*?)\\" | '"'"'(.*?)'"'"' | "([^"]*)" | '([^']*)' | ((?:\\,|[^][\s{}(),'"\\])+)""",
+    re.VERBOSE,
+)
+_DEFAULT = re.compile(r"""\$\{oc\.env:(\w+), ?['"]?([^\s'"}]+)""")
 _SHAPES = re.compile(
-    r"""(?<![\w-])( hf_[A-Za-z0-9]{16,}(?!\w) | (?:sk|glpat|xox[abp])-[\w-]{16,}
+    r"""(?<![\w-])( hf_[A-Za-z0-9]{16,}(?!\w) | (?:glpat|xox[abp])-[\w-]{16,}
+                  | sk-(?=[\w-]*[A-Za-z0-9]{12})[\w-]{16,}
                   | (?:gh[pousr]|github_pat|wandb_v1)_\w{16,} | A[KS]IA[A-Z0-9]{16}\b
                   | AIza[\w-]{30,} | eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,} )
       | ://[^\s/:@'"]*:([^\s/'"]+)@ | ://([\w-]{20,})@
@@ -65,6 +82,7 @@ _ASSIGNMENT = re.compile(r"""\+{0,2}([\w.-]+)=(['"]?)(.*)\2""", re.DOTALL)
 
 # With one of these words, a secret may follow that no name announces.
 _SIGNS_OF_A_LOGIN = frozenset(("login", "sshpass", "configure", "-u", "--user"))
+_QUOTES = ("'", '"', '\\"')
 _CACHED = 4096  # a large plan repeats a few texts many times
 
 _Span = tuple[int, int]
@@ -89,7 +107,7 @@ def hidden_data(data: Any, name: str = "") -> Any:
     if isinstance(data, str):
         return _hidden_value(name, data)
     if isinstance(data, dict):
-        return {key: hidden_data(value, str(key)) for key, value in data.items()}
+        return {key: hidden_data(value, _inner_name(name, key)) for key, value in data.items()}
     if not isinstance(data, (list, tuple)):
         return HIDDEN if _kind_of_name(name) and is_secret(name, str(data)) else data
     if name in _WORD_LISTS and set(map(type, data)) == {str}:
@@ -110,7 +128,7 @@ def may_be_equal(one: Any, other: Any) -> bool:
 def remember(*sources: Any) -> None:
     """Find the secrets in texts, commands or variables, and from now on hide them anywhere."""
     for source in sources:
-        remember_values(_secrets_in(source))
+        remember_values(secrets_in(source))
 
 
 def remember_values(values: Iterable[str]) -> None:
@@ -130,12 +148,7 @@ def known_secrets() -> list[str]:
 
 def is_secret(name: str, value: str) -> bool:
     """Whether a variable, option or key of this name holds a secret."""
-    kind = _kind_of_name(name)
-    if not kind or _HARMLESS_VALUE.match(value) or _is_path(value):
-        return False
-    if kind == "variable":  # such as LABEL_KEY=ground_truth
-        return not re.fullmatch(r"[a-z]+(?:_[a-z]+)+|[a-z]{0,8}", value)
-    return kind == "secret" or _looks_random(value)
+    return bool(_spans_of_value(name, value))
 
 
 def replaced_words(words: Iterable[str], stand_in: Callable[[str], str]) -> list[str]:
@@ -156,13 +169,48 @@ def _with_previous(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _spans_of_word(before: str, word: str) -> list[_Span]:
-    if re.fullmatch(r"--[\w.-]+", before) and not word.startswith("-") and is_secret(before, word):
-        return [(0, len(word))]
+    is_operand = re.fullmatch(r"--[\w.-]+", before) and not word.startswith("-")
+    if is_operand and (spans := _spans_of_value(before, word)):
+        return spans
     given = _ASSIGNMENT.fullmatch(word)
     is_code = re.fullmatch(r"-[a-z]{0,3}c", before)  # as after `bash -c`
-    if given and not is_code and is_secret(given[1], given[3]):
-        return [given.span(3)]
+    if given and not is_code and (spans := _spans_of_value(given[1], given[3], given.start(3))):
+        return spans
     return list(_spans(word))
+
+
+def _spans_of_value(name: str, value: str, offset: int = 0) -> list[_Span]:
+    """All of it; or each element of a list or mapping, and each default of an interpolation."""
+    if not _kind_of_name(name):
+        return []
+    parts = [(value, (0, len(value)))]
+    if _GROUP.fullmatch(value):
+        elements = _ELEMENT.finditer(value)
+        parts = [_last_group(element) for element in elements if not element.lastgroup]
+    return [(offset + a, offset + b) for part, (a, b) in parts if _is_secret_part(name, part)]
+
+
+def _is_secret_part(name: str, value: str) -> bool:
+    kind = _kind_of_name(name)
+    if _HARMLESS_VALUE.match(value) or _is_path(value):
+        return False
+    if kind == "secret" or _looks_random(value):
+        return True
+    if kind == "setting" or _NUMBER.fullmatch(value):
+        return False
+    if kind == "token":  # such as good_token=Yes
+        return len(value) >= 8 and (name.isupper() or not re.fullmatch(_SNAKE_CASE, value))
+    if name.lower().endswith("key") and _COLUMN.fullmatch(value):
+        return False
+    if kind == "variable":
+        return not re.fullmatch(rf"{_SNAKE_CASE}|[a-z]{{0,8}}", value)
+    is_name = re.fullmatch(r"[a-z_-]+(?:\d{1,2}[a-z_-]*)?", value) or re.search("[./@ ]", value)
+    return len(value) >= 8 and not is_name
+
+
+def _inner_name(outer: str, key: object) -> str:
+    """All that a mapping of secrets holds is secret."""
+    return outer if _kind_of_name(outer) == "secret" else str(key)
 
 
 @lru_cache(maxsize=_CACHED)
@@ -177,8 +225,8 @@ def _stars(_: str) -> str:
 @lru_cache(maxsize=_CACHED, typed=True)
 def _hidden_value(name: str, text: str) -> str:
     """A text that is JSON itself stays valid."""
-    if is_secret(name, text):
-        return HIDDEN
+    if spans := _spans_of_value(name, text):
+        return _replaced(text, spans, _stars)
     if text.startswith('{"'):
         with suppress(ValueError, RecursionError):
             data = json.loads(text)
@@ -190,7 +238,7 @@ def _hidden_value(name: str, text: str) -> str:
 def _replaced(text: str, spans: list[_Span], stand_in: Callable[[str], str]) -> str:
     """Replace these parts of the text, and every known secret."""
     _remember_own_process()
-    for value in _known:
+    for value in tuple(_known):  # another thread may add one
         if value in text:
             spans += [found.span() for found in re.finditer(re.escape(value), text)]
     merged: list[list[int]] = []
@@ -215,42 +263,46 @@ def _spans(text: str) -> Iterator[_Span]:
             is_key = _stands_out(word[2]) and re.fullmatch(r"\w[\w-]+", word[2])
             if (word[1] or is_key) and not _HARMLESS_VALUE.match(word[2]):
                 yield word.span(2)
+    for default in _DEFAULT.finditer(text):
+        yield from _spans_of_value(default[1], default[2], default.start(2))
     done = 0
     for named in _NAMED.finditer(text) if _HINT.search(text) else ():
-        if named.end() > done and _kind_of_name(named["name"]) and (span := _value_span(named)):
-            done = span[1]
-            yield span
+        if named.end() > done and _kind_of_name(named["name"]) and (spans := _spans_after(named)):
+            done = spans[-1][1]
+            yield from spans
 
 
-def _value_span(named: re.Match[str]) -> _Span | None:
+def _spans_after(named: re.Match[str]) -> list[_Span]:
     name, sign, text = named["name"], named["sign"], named.string
-    if not sign.strip() and not name.startswith("--"):
-        return None
-    quoted = _QUOTED.match(text, named.end())
+    is_required = sign == ":" and text.startswith("?", named.end())  # ${HF_TOKEN:?message}
+    if is_required or not (sign.strip() or name.startswith("--")):
+        return []
+    quoted = _GROUP.match(text, named.end()) or _QUOTED.match(text, named.end())
     is_in_quotes = named["quote"] and sign == "=" and named.end("name") == named.start("sign")
     found = quoted or (_REST_OF_WORD if is_in_quotes else _BARE).match(text, named.end())
     if not found or (sign == "= " and not quoted):  # an empty variable before a command
-        return None
-    value, span = _last_group(found)
-    may_be_prose = sign == ": " and not named["quote"] and not quoted
-    return span if is_secret(name, value) and (_stands_out(value) or not may_be_prose) else None
+        return []
+    value, (start, _) = _last_group(found)
+    may_be_prose = sign == ": " and not named["quote"] and not text.startswith(_QUOTES, named.end())
+    spans = _spans_of_value(name, value, start)
+    return [(a, b) for a, b in spans if _stands_out(text[a:b]) or not may_be_prose]
 
 
 def _last_group(found: re.Match[str]) -> tuple[str, _Span]:
     return found[found.lastindex or 0], found.span(found.lastindex or 0)
 
 
-def _secrets_in(source: Any, name: str = "") -> Iterator[str]:
+def secrets_in(source: Any, name: str = "") -> Iterator[str]:
+    """The values that `remember` would find."""
     if isinstance(source, str):
-        if is_secret(name, source):
-            yield source
-        yield from (source[start:end] for start, end in _spans(source))
+        spans = (*_spans_of_value(name, source), *_spans(source))
+        yield from (source[start:end] for start, end in spans)
     elif isinstance(source, Mapping):
         for key, value in source.items():
-            yield from _secrets_in(value, str(key))
+            yield from secrets_in(value, _inner_name(name, key))
     elif isinstance(source, Sequence):
         for item in source:
-            yield from _secrets_in(item, name)
+            yield from secrets_in(item, name)
         if all(isinstance(word, str) for word in source):
             for word, spans in _spans_of_words(source):
                 yield from (word[start:end] for start, end in spans)
@@ -258,22 +310,34 @@ def _secrets_in(source: Any, name: str = "") -> Iterator[str]:
 
 @lru_cache(maxsize=_CACHED)
 def _kind_of_name(name: str) -> str:
-    """`secret`; `variable` or `doubtful` if the value must decide; or empty."""
+    """`secret`, or empty, or one of four kinds whose value must decide."""
     last = name.rpartition(".")[2].strip("-")
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", last).lower()
-    if not _HINT.search(words) or _HARMLESS_NAME.search(words):
+    if not _HINT.search(words):
         return ""
-    if _SECRET_NAME.search(words):
-        return "secret"
+    if _HARMLESS_NAME.search(words):
+        return "setting"
+    if found := _SECRET_NAME.search(words):
+        may_be_a_models = found[0].startswith("token") and not _SURE_TOKEN.search(words)
+        return "token" if may_be_a_models else "secret"
     if _DOUBTFUL_NAME.search(words):
         return "variable" if last.isupper() else "doubtful"
-    return "doubtful" if _DOUBTFUL_VARIABLE.search(last) else ""
+    if _DOUBTFUL_VARIABLE.search(last):
+        return "doubtful"
+    return "setting" if _MAY_BE_A_NAME.search(words) else ""
 
 
 def _looks_random(value: str) -> bool:
-    """Unlike the name of a column, a data set or a setting."""
-    is_name = re.fullmatch(r"[a-z_-]+(?:\d{1,2}[a-z_-]*)?", value) or re.search("[./@ ]", value)
-    return len(value) >= 8 and not is_name
+    """Whether a long stretch of it is unlike the name of a column, a model or a setting."""
+    if value.startswith("/") or _NUMBER.fullmatch(value):
+        return False
+    for stretch in re.findall(r"[A-Za-z0-9]{12,}", value):
+        syllables = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", stretch)
+        is_unspeakable = re.search(r"(?i:[b-df-hj-np-tv-xz]{7})|[a-z]{24}|^[\da-f]+$", stretch)
+        has_many_numbers = len(re.findall(r"\d+", stretch)) >= 3
+        if is_unspeakable or has_many_numbers or len(stretch) < 2.6 * len(syllables):
+            return True
+    return False
 
 
 def _stands_out(value: str) -> bool:

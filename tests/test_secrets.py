@@ -12,8 +12,10 @@ import pytest
 from support.campaigns import outcomes, rlvram, write_protocol
 from support.release_campaigns import PLANTED
 from support.scripts import write_script, write_stand_in
+from support.trials import LAUNCH, Project
 
 from rlvram.protocols.kept_secrets import FOLDER
+from rlvram.protocols.noted_secrets import NOTED
 
 AWKWARD = f"""{PLANTED} "a" 'b' \\ $c; {PLANTED}"""
 # It prints each secret with no name beside it, as a library's error might.
@@ -90,6 +92,33 @@ def test_measure_shows_the_job_its_secrets_and_keeps_none(tmp_path):
     assert "bin/job.sh --api-key" in (tmp_path / "shown/report.html").read_text()
 
 
+def test_measure_learns_the_secrets_that_its_job_meets_only_as_it_runs(tmp_path):
+    (tmp_path / "key").write_text(PLANTED)
+    # Only the supervisor sees the first one, as no Python gets it. It waits until that is so.
+    (tmp_path / "job.sh").write_text(f"""\
+A_API_KEY=$(cat key)shell sh -c 'until grep -qs shell out/run/{NOTED}; do sleep 0.1; done'
+export $(echo B_API_KEY)=$(cat key)exported
+{sys.executable} job.py""")
+    (tmp_path / "job.py").write_text(
+        "import os; key = open('key').read(); os.environ['C_API' + '_KEY'] = key + 'python'\n"
+        "exit(f'ValueError: 401: {key}shell {key}exported {key}python')"
+    )
+    measure = "measure", "--json", "--device=host", "--timeout=60", "--out=out"
+    done = rlvram(*measure, "--", "bash", "job.sh", cwd=tmp_path, exit_code=1)
+    assert "ValueError: 401: *** *** ***" in done.stdout
+    assert files_with_secrets(tmp_path) == {"key"}
+
+
+def test_a_trials_gate_learns_what_the_script_exports(tmp_path):
+    script = f"""export $(cat vars | xargs) JUDGE_API_KEY=$(cat key)
+tool "$SERPER_API_KEY"; X=$(tool "$JUDGE_API_KEY"); {LAUNCH} x=$X"""
+    files = {"vars": f"SERPER_API_KEY={PLANTED}serper", "key": f"{PLANTED}judge"}
+    trial = Project(tmp_path, script, files).trial(foreseen=())
+    assert trial.skipped[0] == "tool '***'"
+    assert "uses the output of" in trial.refusal
+    assert PLANTED not in trial.refusal + trial.log + str(trial.skipped)
+
+
 def test_a_secret_that_spells_the_error_does_not_change_the_diagnosis():
     command = [
         "env",
@@ -143,11 +172,14 @@ export WANDB_API_KEY={PLANTED}exported
 wandb login {PLANTED}login
 huggingface-cli login --token {PLANTED}hub
 upload $WANDB_API_KEY
+export JUDGE_API_KEY=$(printf %s%s Plan ted0computed)
+upload $JUDGE_API_KEY
 set -x"""
     in_script = f"+ray_kwargs.ray_init.runtime_env.env_vars.X_TOKEN={PLANTED}ray"
     write_script(tmp_path, before, entry="entry", more=f'{in_script} "$@"')
     (tmp_path / "site.json").write_text(json.dumps(write_stand_in(tmp_path)))
-    saves = f"    print(config); open({str(tmp_path / 'got')!r}, 'w').write(str(config))\n"
+    saves = "    print(config, os.environ['JUDGE_API_KEY'])\n"
+    saves += f"    open({str(tmp_path / 'got')!r}, 'w').write(str(config))\n"
     entry = (tmp_path / "entry.py").read_text()
     (tmp_path / "entry.py").write_text(entry.replace("    fault, t", f"{saves}    fault, t"))
     fit = ["fit", "run.sh", f"+judge.api_key={PLANTED}argument", "--site=site.json", "--out=out"]

@@ -152,7 +152,7 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
     if as_json:
         own: dict[str, Any] = {"protocol": str(draft.path), "slurm": outlook.slurm}
         own["skipped"] = summary.skipped or outlook.skipped
-        print_json(summary.as_json() | asdict(found) | own)
+        print_json(summary.as_json() | asdict(found) | own, exact=["overrides"])
     elif has_waited:
         print_audit(summary)
         _print_recommendation(summary, found)

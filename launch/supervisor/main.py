@@ -29,6 +29,7 @@ from .hang_watch import HangWatch
 from .log_capture import LogCapture
 from .sampler_client import SamplerProcess
 from .secret_removal import remove_secrets
+from .secret_watch import SecretWatch
 
 INTERRUPTS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _CANNOT_EXECUTE = 127
@@ -81,6 +82,7 @@ class Supervisor:
         kills_before = memory_kills()
         log = self._open_log()
         sampler, ready = self._start_sampler()
+        secrets = SecretWatch(self._folder)
         start, trainer, exit_code = self._now(), None, None
         ended_by, detail = "start_failure", "The sampler did not start."
         if ready:
@@ -92,6 +94,7 @@ class Supervisor:
             else:
                 ended_by, detail = self._watch(trainer.pid, sampler, log)
         end = self._now()
+        secrets.end(wait=ended_by != "capacity")
         grace_seconds = 0 if ended_by == "capacity" else TERM_GRACE_SECONDS
         survivors = self._descendants.end([sampler.pid, *self._helper_pids], grace_seconds)
         cleaned = self._now()

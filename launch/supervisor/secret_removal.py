@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ...protocols.noted_secrets import NOTED, remember_noted
 from ...protocols.secrets import HIDDEN, hidden_data, known_secrets, remember
 from ...results.logs.scanner import LogScanner
 from ...results.store.files import PRIVATE, replace_file
@@ -39,10 +40,13 @@ def remember_scripts(words: Iterable[str], cwd: Path) -> None:
 
 def remove_secrets(folder: Path) -> None:
     """A file that cannot be rewritten stays as it is, and private."""
+    remember_noted(folder)
     for name, clean in (SETTINGS, _clean_records), (SKIPPED, _clean_records), (LOG, _clean_log):
         with suppress(OSError):
             if (folder / name).is_file():
                 clean(folder / name)
+    with suppress(OSError):
+        (folder / NOTED).unlink()
 
 
 def _may_be_script(path: Path) -> bool:
@@ -74,13 +78,20 @@ def _clean_record(line: bytes) -> bytes:
 
 
 def _clean_log(path: Path) -> None:
-    """Only known values go, and only if the log still gives the same label."""
+    """Only known values go, and each only if the log still gives the same label."""
     log = cleaned = path.read_bytes()
     remember(*map(os.fsdecode, set(_TRACED_ASSIGNMENT.findall(b"\n" + log))))
-    for secret in known_secrets():
-        cleaned = cleaned.replace(os.fsencode(secret), HIDDEN.encode())
-    if cleaned != log and _causes(cleaned) == _causes(log):
-        replace_file(path, cleaned, PRIVATE)
+    secrets = [secret for secret in map(os.fsencode, known_secrets()) if secret in log]
+    if not secrets:
+        return
+    for secret in secrets:
+        cleaned = cleaned.replace(secret, HIDDEN.encode())
+    if _causes(cleaned) != (causes := _causes(log)):
+        cleaned = log
+        for secret in secrets:
+            if _causes(without := cleaned.replace(secret, HIDDEN.encode())) == causes:
+                cleaned = without
+    replace_file(path, cleaned, PRIVATE)
 
 
 def _causes(log: bytes) -> list[tuple[str, str | None]]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...protocols.noted_secrets import SecretNotes
 from .files import Files, quoted
 from .orders import RefusalError, TrialOrders
 from .programs import Programs
@@ -28,12 +29,14 @@ class Gate:
             Files(orders, folder),
             Shells(folder),
         )
+        self._secrets = SecretNotes(Path(orders.skipped_file).parent)
         self._programs = Programs(
             orders, hook_orders, folder, self.files, self.shells, self.progress
         )
 
     def answer(self, request: Request) -> Answer:
         try:
+            self._secrets.learn(map("=".join, request.environment.items()), request.words)
             yield from getattr(self, f"_on_{request.kind}")(request)
         except Exception as error:
             if not isinstance(error, RefusalError):

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from ...protocols.errors import Problem
+from ...protocols.noted_secrets import SecretNotes, remember_noted
 from ...protocols.schema import Protocol
 from ...protocols.secrets import hidden
 from ...protocols.verl.scripts.reading import Script
@@ -27,6 +28,7 @@ from .invocation import trial_invocation
 from .orders import TrialOrders
 
 _WITH_ALLOWED_SECONDS = 1800  # they may download a model
+_HOOK_RECORD = "hook"
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ def walk_through(
         )
         words = protocol.script or []
         own = {**variables, "RLVRAM_SCRATCH": name, "TMPDIR": name}
+        SecretNotes(scratch).create()
         invocation = trial_invocation(site, words, folder, orders, _hook_orders(own), own, binds)
         seconds = _WITH_ALLOWED_SECONDS if run_allowed else PROBE_TIMEOUT_SECONDS
         try:
@@ -94,6 +97,7 @@ def _hook_orders(variables: Mapping[str, str]) -> dict[str, Any]:
     lists = {"PYTHONPATH": [f"{STARTUP}{os.pathsep}{PAYLOAD}", os.pathsep]}
     return {
         "walkthrough": True,
+        "record": f"{variables['RLVRAM_SCRATCH']}/{_HOOK_RECORD}",
         "variables": dict(variables),
         "lists": lists,
         "unset": [],
@@ -111,6 +115,7 @@ def _end_leftovers(scratch: str) -> None:
 
 
 def _findings(scratch: Path, fault: str) -> Walkthrough:
+    remember_noted(scratch)
     records = [line for _, line in json_lines(scratch / "record")]
     output = (scratch / "log").read_bytes().replace(SCRIPT_LINE, b"").decode(errors="replace")
     answer, problem = answer_in(output), None
@@ -121,10 +126,14 @@ def _findings(scratch: Path, fault: str) -> Walkthrough:
     for refusal in refusals:
         cause, fix = refusal["problem"]
         answer, problem = None, Problem("script", cause + last_words, fix)
+    for _, refusal in json_lines(scratch / _HOOK_RECORD):
+        if answer is None or answer["missing"]:  # the script may have gone on without that command
+            cause, _, fix = refusal["cause"].partition(". ")
+            answer, problem = None, Problem("script", f"{cause}.", fix[:1].lower() + fix[1:])
     if answer is None and problem is None:
         fix = "check python, container and wrapper in the site file, and the script's own Python."
         problem = Problem("script", fault + last_words, fix)
-    skipped = [line["skipped"] for line in records if "skipped" in line]
+    skipped = [hidden(line["skipped"]) for line in records if "skipped" in line]
     passed_over = any("passed_over" in line for line in records)
     is_refused = any(refusal["is_sure"] for refusal in refusals) and not passed_over
     return Walkthrough(answer, problem, skipped, passed_over, is_refused)

@@ -11,6 +11,7 @@ from ...monitors.idle import IdleCheck
 from ...monitors.trace.format import OBSERVATIONS_FILE, TRACE_FILE, Finding
 from ...monitors.trace.read import Trace, largest
 from ...monitors.trace.stream import last_sample_seconds, read_trace
+from ...protocols.noted_secrets import remember_noted
 from ...protocols.secrets import remember
 from ...protocols.vocabulary import Reason
 from ..store.files import Store
@@ -127,6 +128,7 @@ def _read_node(
     remember(launch["command"])  # an earlier release stored its secrets, and the log may quote them
     folder, device_count = store.root / run, len(launch["devices"])
     if ended is None:
+        remember_noted(folder)  # the log is not clean yet
         sampled_seconds = last_sample_seconds(folder / TRACE_FILE, device_count)
         so_far = ending_so_far(launch, store.read(f"{run}/{STARTED}"), sampled_seconds)
         ended = store.read(f"{run}/{EXIT}") or so_far  # it may have ended meanwhile

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.verl import NEWEST, verl_folder
 
+from rlvram.cli.output import print_json
 from rlvram.protocols import secrets
 from rlvram.protocols.secrets import hidden, hidden_data, hidden_words, may_be_equal, remember
 
@@ -49,6 +50,16 @@ curl -H 'Authorization: Bearer @@' https://judge.example
 curl -u me:@@ https://judge.example
 curl 'https://judge.example/v1?token=@@'
 aws configure set aws_secret_access_key @@
+python3 -m main '+judge.api_keys=[@@]' '+judge.keys=[@@,@@]'
+python3 -m main "+judge.api_keys=['@@', '@@']"
+python3 -m main '+judge.api_keys={one:@@,more:[@@]}'
+python3 judge.py --api-keys '["@@"]'
+env TEACHER_KEY=@@ JUDGE_MODEL_KEY=@@ API_KEY_NAME=@@ WANDB_API=@@
+python3 -m main +reward.judge_model_key=@@ +x.judge_token=@@ +x.hf_token_ro=@@
+python3 -m main '+x.api_key=${oc.env:K,@@}' '+x.url=${oc.env:API_KEY,@@}'
+python3 -m main '+x.api_key=${oc.env:K,${oc.env:OTHER,@@}}'
+python3 -m main '+x.api_keys=[${oc.env:K},${oc.env:L,@@}]'
+curl 'https://store.example/a?sig=@@'
 """.strip().splitlines()
 TEXTS = r"""
 export WANDB_API_KEY="@@"; python3 train.py
@@ -60,6 +71,9 @@ api_key: @@
 Error executing job with overrides: ['a=1', '+x.api_key=@@']
 os.environ["HF_TOKEN"] = "@@"
 wandb.login(key="@@")
+{'api_keys': ['@@', '@@'], 'model': 'Qwen2.5-3B-Instruct'}
+export API_KEYS=(@@ "@@")
+export API_KEY=${OTHER:-@@}
 """.strip().splitlines()
 HARMLESS = r"""
 actor.ppo_max_token_len_per_gpu=16384 rollout.max_num_batched_tokens=8192 --max-tokens 512
@@ -70,6 +84,10 @@ pad_token=[PAD] eos_token=<|im_end|> --pad-token PAD pad_token_id=151643 balance
 teacher_models.teacher_model1.key=openai/gsm8k teacher.key=geo3k_train
 export HF_TOKEN=$HF_TOKEN WANDB_API_KEY="${WANDB_API_KEY}" HF_TOKEN_PATH=/a/b API_KEY=$(cat k)
 +x.api_key=${oc.env:API_KEY} api_key=null use_auth_token=True RAY_AUTH_MODE=token
++x.good_token=151645 +x.entropy_token=0.2 +x.max_gen_token=131072 MAX_GEN_TOKEN=131072
++data.input_key=problemStatement +data.gt_key=Answer_GT RUN_KEY=actor_rollout_ref.actor
++x.split_token=#### +x.loss_agg_token=mean +x.stop_tokens=[151645,151643] +x.api_keys=[]
++x.model_key=Qwen2ForCausalLM +x.api_key=??? ${HF_TOKEN:?missing} name=sk-qwen2_5-7b-grpo-math
 KeyError: 'model.layers.0.self_attn.q_proj.weight'
 full_key: actor_rollout_ref.actor.ppo_micro_batch_size2
 Missing key: Layer0.weight
@@ -129,6 +147,23 @@ def test_a_word_is_hidden_whole():
         "***",
         "+a.token='***'",
     ]
+
+
+@pytest.mark.parametrize("value", [f"?{VALUE}", f"[{VALUE}", f"({VALUE}", f"${VALUE}", "123456"])
+def test_a_password_may_start_with_any_sign(value):
+    assert hidden_words([f"+x.password={value}"]) == ["+x.password=***"]
+
+
+def test_all_that_a_mapping_of_secrets_holds_is_hidden():
+    config = {"api_keys": {"judge": [VALUE]}, "good_token": 151645}
+    assert hidden_data(config) == {"api_keys": {"judge": ["***"]}, "good_token": 151645}
+
+
+def test_json_keeps_what_rlvram_made_itself(capsys):
+    remember({"A_TOKEN": "micro_batch_size"})
+    made = ["actor.micro_batch_size=2"]
+    print_json({"overrides": made, "script": made}, exact=["overrides"])
+    assert json.loads(capsys.readouterr().out) == {"overrides": made, "script": ["actor.***=2"]}
 
 
 def test_a_plain_word_or_a_file_is_not_hidden_elsewhere():

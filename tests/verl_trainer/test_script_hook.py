@@ -114,6 +114,49 @@ def test_dumps_profiles_and_a_forks_own_outputs_leave_the_users_folders(tmp_path
     assert (tmp_path / "run/scratch/outputs/trainer.best_model_save_dir").is_dir()
 
 
+def test_hydra_writes_only_in_scratch_and_inputs_follow_no_output_there(tmp_path):
+    mine = tmp_path / "mine"
+    theirs = (
+        *(f"hydra.run.dir={mine}", f"hydra.output_subdir={mine}/sub"),
+        f"hydra.job_logging.handlers.file.filename={mine}/train.log",
+        *("+trainer.output_dir=/exp", "+env.root=${trainer.output_dir}"),
+        *(f"{A}.model.path=${{env.root}}/sft", "+trainer.best=${trainer.default_local_dir}/best"),
+        "data.train_files=['${trainer.default_local_dir}/a','b']",
+    )
+    handler = f"{{class:logging.FileHandler,filename:{mine}/hydra.log}}"
+    asked = [f"+hydra.hydra_logging.handlers.file={handler}", "data.val_files=${env.root}/v"]
+    orders = trial_orders(project(tmp_path, "0.4.1"), verl_overrides=asked)
+    mine.mkdir()
+    found = run_entry(tmp_path, *REAL_JOB, *theirs, orders=orders)
+    assert (found.code, found.record.fault, list(mine.iterdir())) == (0, "", []), found.output
+    config = dict(flat(found.config))
+    assert config[f"{A}.model.path"] == config["critic.model.tokenizer_path"] == "/exp/sft"
+    assert (config["data.train_files"], config["data.val_files"]) == (
+        ["checkpoints/a", "b"],
+        "/exp/v",
+    )
+    assert config["trainer.best"] == str(tmp_path / "run/work/best")
+    assert config["trainer.output_dir"].startswith(str(tmp_path / "run/scratch"))
+
+
+@pytest.mark.parametrize(("version", "sign", "steps"), [("0.2", "+", 4), ("0.4.1", "++", 3)])
+def test_a_key_that_the_script_adds_does_not_tell_the_release(tmp_path, version, sign, steps):
+    added = f"{sign}trainer.max_actor_ckpt_to_keep=1"
+    found = run_entry(project(tmp_path, version), *REAL_JOB, added)
+    assert (found.config["trainer"]["total_training_steps"], list(found.steps)) == (
+        steps,
+        [1, 2, 3],
+    )
+
+
+def test_verl_0_1_gets_its_own_keys_though_the_script_adds_later_ones(tmp_path):
+    orders = trial_orders(project(tmp_path, "0.1"), {"actor_micro_batch": 2})
+    added = f"+{A}.actor.ppo_micro_batch_size_per_gpu=8", "+trainer.total_training_steps=9"
+    config = run_entry(tmp_path, *REAL_JOB, *added, orders=orders, FIRST_STEP="0").config
+    assert config[A]["actor"]["ppo_micro_batch_size"] == 2
+    assert config["trainer"]["test_freq"] > 3
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -224,7 +267,7 @@ def test_a_program_that_only_imports_verl_runs_as_it_is(tmp_path):
 def test_nothing_starts_in_a_walkthrough(tmp_path, before):
     lists = trial_orders(project(tmp_path, before=before))["lists"]
     orders = {"walkthrough": True, "variables": {}, "lists": lists, "unset": [], "rivals": []}
-    found = run_entry(tmp_path, orders=orders)
+    found = run_entry(tmp_path, orders=orders | {"record": str(tmp_path / "record")})
     assert (found.code, found.trained, (tmp_path / "ray.json").exists()) == (2, False, False)
     assert "An allowed command starts verl or Ray" in found.output
 

@@ -45,9 +45,15 @@ class _Config:
         return within(self._tree, ())
 
 
-def choose(orders: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """The values to set, by key. Raises ValueError for a column that would have no effect."""
+def choose(
+    orders: dict[str, Any], own: dict[str, Any], release: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """The values to set, by key. Raises ValueError for a column that would have no effect.
+
+    `release` is `own` without the keys that the script's overrides add.
+    """
     config = _Config(own)
+    native = config if release in (None, own) else _Config(release or {})
     strategy = config.value(f"{_ACTOR}.strategy")
     engine = orders["engines"].get(strategy, orders["other_engine"])
     chosen = {} if _has_other_pools(config, orders["pools"]) else dict(orders["gpus"])
@@ -56,7 +62,9 @@ def choose(orders: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
         keys, value = engine["keys"][name], column["value"]
         if config.value(f"{_ROLLOUT}.name") in column["ignored_by"]:
             keys = []
-        if keys and all(map(config.written, keys)):
+        # verl 0.1 has only the global key, and ignores one per GPU that a script adds.
+        has_global = column["global_key"] and native.written(column["global_key"])
+        if keys and all(map((native if has_global else config).written, keys)):
             chosen.update(dict.fromkeys(keys, value))
             for key, replacement in column["rivals"].items():
                 if config.value(key) is not None and keys[0] not in str(config.written(key)):

@@ -12,7 +12,7 @@ from typing import Any
 
 from rlvram_patches import Function, Patch, Patches
 
-from rlvram_verl import columns, script_settings
+from rlvram_verl import columns, script_paths, script_settings
 from rlvram_verl.script_guard import TRAINER_MODULES, Guard
 from rlvram_verl.script_ray import keep_ray_private, restore_variables
 from rlvram_verl.script_record import Record, plain_config
@@ -35,11 +35,14 @@ class Launch:
         def run(
             app: Any, config_name: str, task_function: Function, overrides: list[str], **more: Any
         ) -> Any:
-            own = app.compose_config(config_name, overrides, hydra.RunMode.RUN)
+            def compose(given: list[str]) -> Any:
+                return app.compose_config(config_name, given, hydra.RunMode.RUN)
+
+            own = compose(overrides)
             config = plain_config(own)
             del config["hydra"]  # Hydra's own section, which the task never sees
             if script_settings.is_for_training(config):
-                overrides = [*overrides, *self.start(own, config, overrides)]
+                overrides = [*overrides, *self.start(own, config, overrides, compose)]
                 task_function = self.watched(task_function)
             return original(app, config_name, task_function, overrides, **more)
 
@@ -48,7 +51,9 @@ class Launch:
 
         hydra.Hydra.run, hydra.Hydra.multirun = run, multirun
 
-    def start(self, own: Any, config: dict[str, Any], script_overrides: list[str]) -> list[str]:
+    def start(
+        self, own: Any, config: dict[str, Any], script_overrides: list[str], compose: Function
+    ) -> list[str]:
         """Record the start, and return our overrides. `config` is the script's `own`, resolved."""
         from omegaconf import OmegaConf
 
@@ -56,17 +61,25 @@ class Launch:
         if self.record.path.exists():
             self.record.refuse("The script starts verl more than once. Keep one launch.")
         restore_variables(self.orders)
+        release = written = OmegaConf.to_container(own)
+        if any(override.startswith(("+", "~")) for override in script_overrides):
+            release = OmegaConf.to_container(
+                compose(script_settings.of_the_release(script_overrides))
+            )
         try:
-            for_run = script_settings.run_settings(self.orders, config)
-            for_columns = columns.choose(self.orders["columns"], OmegaConf.to_container(own))
+            for_run = script_settings.run_settings(self.orders, config, release)
+            for_columns = columns.choose(self.orders["columns"], written, release)
         except ValueError as error:
             self.record.refuse(str(error))
         settings = for_columns | for_run
         # These stay out of the recorded settings, since verl may move or drop such a key.
         protections = script_settings.protections(self.orders, config)
-        _make_output_folders(protections, self.orders["outputs"])
-        ours = [f"++{key}={_spell(value)}" for key, value in (protections | settings).items()]
-        ours += self.orders["overrides"]
+        asked, outputs = self.orders["overrides"], self.orders["outputs"]
+        wanted = compose([*script_overrides, *asked]) if asked else own
+        places = script_paths.hydra_outputs(OmegaConf.to_container(wanted.hydra), outputs)
+        places |= script_paths.kept_inputs(wanted, protections | settings)
+        _make_output_folders(protections | places, outputs)
+        ours = [*_forced(protections | settings), *asked, *_forced(places)]
         self.record.add(
             "started",
             script_overrides=script_overrides,
@@ -76,7 +89,7 @@ class Launch:
                 key: {"value": value, "existed": select(config, key) is not ABSENT}
                 for key, value in for_columns.items()
             },
-            old_loop=script_settings.has_old_loop(config),
+            old_loop=script_settings.has_old_loop(release),
         )
         os.environ[_LAUNCHED] = "1"
         return ours
@@ -119,6 +132,10 @@ def _make_output_folders(protections: dict[str, Any], outputs: str) -> None:
         if value == f"{outputs}/{key}":
             folder = value if key.endswith(("dir", "folder")) else outputs
             Path(folder).mkdir(parents=True, exist_ok=True)
+
+
+def _forced(values: dict[str, Any]) -> list[str]:
+    return [f"++{key}={_spell(value)}" for key, value in values.items()]
 
 
 def _spell(value: Any) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -36,9 +35,9 @@ class Record:
     """The file of one run, which results/run/script_record.py reads."""
 
     def __init__(self, orders: dict[str, Any]) -> None:
-        # A walkthrough checks a script before any run, so it has nothing to record.
+        # A walkthrough checks a script before any run, so it records only a refusal.
         self.is_walkthrough = orders.get("walkthrough", False)
-        self.path = Path(os.devnull if self.is_walkthrough else orders["record"])
+        self.path = Path(orders["record"])
 
     def add(self, event: str, **details: Any) -> None:
         # It may hold secrets until the supervisor hides them, at the run's end.

@@ -5,10 +5,10 @@ A project's copy of verl can differ from its version number, so only the keys de
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from rlvram_verl.script_paths import outputs
 
 STEPS, SAVE_FREQ, TEST_FREQ = (
     "trainer.total_training_steps",
@@ -20,10 +20,6 @@ _ROLLOUT = "actor_rollout_ref.rollout"
 _NEEDED = (
     *("actor_rollout_ref", "trainer.default_local_dir", SAVE_FREQ),
     *("trainer.logger", "trainer.total_epochs"),
-)
-# The name of a key that says where to write, such as save_path, or a fork's rollout_dump_dir.
-_OUTPUT_NAME = re.compile(
-    r"(\w+_)?(save|dump|output|logs?(?!_prob)|logging|record|tensorboard)_(\w+_)?(dir|folder|path|file)"
 )
 _NEVER = 10**9
 ABSENT: Any = object()
@@ -41,13 +37,27 @@ def is_for_training(config: dict[str, Any]) -> bool:
     return any(select(config, key) is not ABSENT for key in _NEEDED if key != "trainer.logger")
 
 
-def has_old_loop(config: dict[str, Any]) -> bool:
+def of_the_release(overrides: list[str]) -> list[str]:
+    """Those that choose config files. What the others add or delete says nothing of the release."""
+
+    def chooses(key: str, _: str, value: str) -> bool:
+        return "@" in key or key == "hydra.searchpath" or not ("." in key or value.startswith("{"))
+
+    return [each for each in overrides if chooses(*each.lstrip("+~").partition("="))]
+
+
+def has_old_loop(release: dict[str, Any]) -> bool:
     """Before 0.3, verl stops a step early or not at all, and always validates at its end."""
-    return select(config, "trainer.max_actor_ckpt_to_keep") is ABSENT
+    return select(release, "trainer.max_actor_ckpt_to_keep") is ABSENT
 
 
-def run_settings(orders: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """By key, the seeds and what keeps the run short. Raises ValueError if they cannot apply."""
+def run_settings(
+    orders: dict[str, Any], config: dict[str, Any], release: dict[str, Any]
+) -> dict[str, Any]:
+    """By key, the seeds and what keeps the run short. Raises ValueError if they cannot apply.
+
+    `release` is the config without the keys that the script's overrides add.
+    """
     if missing := [key for key in _NEEDED if select(config, key) is ABSENT]:
         raise ValueError(
             f"The script's config has no {' or '.join(missing)}, so its trainer cannot be kept "
@@ -56,9 +66,9 @@ def run_settings(orders: dict[str, Any], config: dict[str, Any]) -> dict[str, An
     seeds = {key: orders["seed"] for key in orders["seeds"] if select(config, key) is not ABSENT}
     seeds |= dict.fromkeys(_rollout_seeds(config), orders["seed"])
     settings = seeds | orders["settings"]
-    if has_old_loop(config):
+    if has_old_loop(release):
         settings[STEPS] += 1  # script_steps.py ends the run after its last step
-    if has_old_loop(config) and select(config, STEPS) is ABSENT:  # verl 0.1
+    if has_old_loop(release) and select(release, STEPS) is ABSENT:  # verl 0.1
         if settings[SAVE_FREQ] > 0:
             raise ValueError("This verl saves only together with HDFS. Leave save_freq out.")
         if settings[TEST_FREQ] <= 0:
@@ -71,21 +81,13 @@ def protections(orders: dict[str, Any], config: dict[str, Any]) -> dict[str, Any
     ours = (orders["settings"]["trainer.default_local_dir"], orders["outputs"])
     changes = {
         key: f"{orders['outputs']}/{key}"
-        for key, path in _outputs(config)
+        for key, path in outputs(config)
         if not any(map(Path(path).is_relative_to, ours))
     }
     for key, off in orders["turned_off"].items():
         if select(config, key) not in (ABSENT, None, False, off):
             changes[key] = off
     return {key: value for key, value in changes.items() if key not in orders["replaced"]}
-
-
-def _outputs(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in section.items():
-        if isinstance(value, dict) and name.isidentifier():
-            yield from _outputs(value, f"{prefix}{name}.")
-        elif value and isinstance(value, str) and _OUTPUT_NAME.fullmatch(name):
-            yield prefix + name, value
 
 
 def _rollout_seeds(config: dict[str, Any]) -> list[str]:

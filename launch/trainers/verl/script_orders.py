@@ -81,7 +81,7 @@ def script_orders(
         for_cpu = cpu.settings(row, nodes) | cpu.CRITIC_SETTINGS
         ray["num_gpus"] = for_cpu.pop(f"+{RAY_INIT}.num_gpus")
         settings |= {key.lstrip("+"): value for key, value in for_cpu.items()}
-    for value in settings.values():
+    for value in (*settings.values(), str(run.scratch)):
         spell(value)  # it refuses a path that verl would expand
     replaced = Overrides(protocol.verl_overrides).keys
     fixed = {name: value for name, value in variables.items() if name != HOOK_VARIABLE}
@@ -93,10 +93,7 @@ def script_orders(
         "turned_off": _TURNED_OFF,
         "outputs": str(run.scratch / "outputs"),
         "replaced": sorted(replaced),
-        "overrides": [
-            *map(_forced, protocol.verl_overrides),
-            f"hydra.run.dir={spell(str(run.scratch / 'hydra'))}",
-        ],
+        "overrides": list(map(_forced, protocol.verl_overrides)),
         "ray": ray,
         "ray_defaults": ray_resources(protocol, row),
         "variables": fixed | _VARIABLES,
