@@ -295,7 +295,7 @@ def _last_group(found: re.Match[str]) -> tuple[str, _Span]:
 def secrets_in(source: Any, name: str = "") -> Iterator[str]:
     """The values that `remember` would find."""
     if isinstance(source, str):
-        spans = (*_spans_of_value(name, source), *_spans(source))
+        spans = [*_spans_of_value(name, source), *_spans(source)]
         yield from (source[start:end] for start, end in spans)
     elif isinstance(source, Mapping):
         for key, value in source.items():
