@@ -82,7 +82,7 @@ def script_protocol(
         **_device(chosen, header),
         "allocation_nodes": nodes if nodes > 1 else None,
         "allocation_gpus": gpus,
-        **_host(chosen, header, max(1, gpus // nodes)),
+        **_host(chosen, header, nodes, max(1, gpus // nodes)),
         "resource_cap": {
             "payload_timeout_seconds": seconds,
             "wall_minutes_per_allocation": minutes,
@@ -155,14 +155,16 @@ def _device(chosen: Resources, header: Header) -> dict[str, Any]:
     return keys | {"device_capacity_mib": capacity, "memory_margin_limit_mib": limit}
 
 
-def _host(chosen: Resources, header: Header, gpus: int) -> dict[str, int | None]:
+def _host(chosen: Resources, header: Header, nodes: int, gpus: int) -> dict[str, int | None]:
     def size_mib(name: str) -> int:
         size = re.fullmatch(r"(\d{1,12})([KMGT]?)B?", header.options.get(name, "").upper())
         return math.ceil(int(size[1]) * _MIB_PER_UNIT[size[2]]) if size else 0
 
     on_gpus = chosen.device != "host"
-    cpus = chosen.cpus or header.count("cpus-per-task") or gpus * header.count("cpus-per-gpu")
-    cpus = cpus or (gpus * templates.CPUS_PER_GPU if on_gpus else 1)
+    tasks = header.tasks_on_a_node(nodes, gpus)
+    cpus = chosen.cpus or tasks * header.count("cpus-per-task")
+    cpus = cpus or gpus * header.count("cpus-per-gpu")
+    cpus = cpus or max(tasks, gpus * templates.CPUS_PER_GPU if on_gpus else 1)
     asked = size_mib("mem") or gpus * size_mib("mem-per-gpu") or cpus * size_mib("mem-per-cpu")
     usual = gpus * templates.HOST_MIB_PER_GPU if on_gpus else None
     return {"cpus_per_task": cpus, "host_memory_mib": chosen.host_memory_mib or asked or usual}

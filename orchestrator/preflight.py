@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..estimate.gpus import boards_like
-from ..launch.trainer import trainer_for
+from ..launch.trainer import Inputs, trainer_for
 from ..launch.trainers.verl.script_inputs import read_warnings
 from ..monitors.devices.base import DeviceError, open_source
 from ..protocols import timing
@@ -40,10 +40,10 @@ def campaign_folder(plan: Plan, site: Site, out: Path | None, rehearse: bool) ->
 
 def check_before_submitting(
     plan: Plan, site: Site, folder: Path, executor: str, rehearse: bool
-) -> None:
+) -> Inputs:
     """Raises every problem at once. Downloads what the trainer may fetch unasked."""
     refuse(upgrade_problems(folder))
-    trainer = trainer_for(plan, site)
+    trainer, inputs = trainer_for(plan, site), Inputs()
     problems = [
         *folder_problems(folder, plan, rehearse),
         *path_problems(folder),
@@ -64,6 +64,7 @@ def check_before_submitting(
             inputs = trainer.look_at_inputs(in_allocation=False)
             problems += inputs.problems or changed_input_problems(plan, site, folder, inputs)
     refuse(problems)
+    return inputs
 
 
 def frozen_problems(plan: Plan, site: Site) -> Iterator[Problem]:

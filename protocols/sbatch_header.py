@@ -1,5 +1,6 @@
 """The #SBATCH lines of a user's script, read as sbatch reads them."""
 
+import math
 import os
 import re
 import shlex
@@ -30,7 +31,7 @@ _SHORT_NAMES = {
 _GPU_OPTIONS = ("gres", "gpus-per-node", "gpus", "gpus-per-task", "gpus-per-socket")
 _LONG_NAMES = {
     *(*_SHORT_NAMES.values(), *_GPU_OPTIONS, "cpus-per-gpu", "ntasks-per-node", "reservation"),
-    *("mem", "mem-per-cpu", "mem-per-gpu"),
+    *("mem", "mem-per-cpu", "mem-per-gpu", "ntasks-per-gpu"),
 }
 _GPUS = re.compile(r"(?P<count>\d{1,4})|(?P<type>[^:]+)(?::(?P<typed_count>\d{1,4})?.*)?")
 _GPU_RESOURCE = re.compile(r"(?:gres[:/])?gpu(?::(.+))?")
@@ -55,6 +56,12 @@ class Header:
         """0 if the option is absent or no number. Of a range of nodes, the least."""
         found = re.fullmatch(r"(\d{1,6})(?:-\d+)?", self.options.get(name, ""))
         return int(found[1]) if found else 0
+
+    def tasks_on_a_node(self, nodes: int, gpus: int) -> int:
+        """`nodes` counts if the header names none. With --ntasks, --ntasks-per-node is a limit."""
+        spread = math.ceil(self.count("ntasks") / (self.count("nodes") or nodes))
+        counts = filter(None, [spread, self.count("ntasks-per-node")])
+        return min(counts, default=gpus * self.count("ntasks-per-gpu") or 1)
 
     @property
     def gpus(self) -> GpuRequest | None:

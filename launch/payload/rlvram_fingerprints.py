@@ -10,7 +10,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rlvram_evidence import answer
@@ -21,6 +21,7 @@ _LARGEST_WHOLE_FILE = 16 * 2**20
 _SAMPLES, _SAMPLE_BYTES = 32, 2**14
 _SOURCE_SUFFIXES = (".py", ".yaml", ".yml")
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".pt", ".model", ".jinja", ".py", ".tiktoken")
+_MOST_OTHER_FILES = 200  # a folder of unknown use may hold a million images
 _DISTRIBUTION = re.compile(rf"(?i)({'|'.join(PACKAGES)})-.*\.(dist|egg)-info")
 
 
@@ -50,8 +51,16 @@ def _pieces(kind: str, path: Path) -> Iterator[bytes]:
         yield from _content(path)
 
 
+def modules_in(package: Path) -> Iterator[Path]:
+    """Only what can be imported: a tracker may save copies of the code below it."""
+    for folder, below, names in os.walk(package):
+        below[:] = filter(str.isidentifier, below)
+        yield from (Path(folder, name) for name in names if name.endswith(".py"))
+
+
 def _files(kind: str, folder: Path) -> Iterator[Path]:
     """Only those that a run loads: it may write logs and caches beside them."""
+    files: Iterable[Path]
     if kind == "verl":
         files = (
             f for f in folder.rglob("*") if f.suffix in _SOURCE_SUFFIXES or f.name == "version"
@@ -59,7 +68,9 @@ def _files(kind: str, folder: Path) -> Iterator[Path]:
     elif kind == "model":
         files = (f for f in folder.iterdir() if f.suffix in _MODEL_SUFFIXES)
     elif kind == "code":
-        files = (f for f in folder.iterdir() if f.suffix == ".py")
+        files = modules_in(folder)
+    elif kind == "other":
+        files = sorted(folder.glob("[!.]*"))[:_MOST_OTHER_FILES]
     else:
         files = (f for f in folder.rglob("*") if not f.name.startswith(("cache-", ".")))
     return filter(Path.is_file, files)

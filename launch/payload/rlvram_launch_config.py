@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
-import ast
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import util
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from rlvram_entry_point import EntryPoint, UnreadableError
+
+_OF_AN_OVERRIDE = ("Could not override", "Could not append", "Could not delete", "Error merging o")
+
 
 class MissingConfigError(Exception):
     """Names a config file that Hydra did not find."""
+
+
+class RejectedOverrideError(Exception):
+    """Holds what Hydra says of the override."""
+
+
+def module_file(name: str) -> Path | None:
+    """A folder without __init__.py, such as a checkout named verl, is no module."""
+    spec = find_module(name)
+    return Path(spec.origin) if spec and spec.origin and spec.has_location else None
 
 
 def find_module(name: str) -> ModuleSpec | None:
@@ -36,18 +49,18 @@ def add_empty_package(name: str) -> bool:
     return True
 
 
-def compose(entry: Path, arguments: Sequence[str], read: list[str]) -> Any:
+def compose(entry: EntryPoint, arguments: Sequence[str], read: list[str], is_sure: bool) -> Any:
     """The config, or None if only the entry point itself can compose it. Fills in the files read.
 
+    Hydra's errors are raised only if `is_sure`, which says that the launch would meet them too.
     Hydra has no public call that takes a command line, so this follows its `_run_hydra`.
     """
-    source = entry.read_bytes()
-    given = _hydra_main_arguments(source)
-    if given is None or util.find_spec("hydra") is None:
+    main = entry if entry.hydra_calls() else entry.wrapped_main()
+    if not (main and len(main.hydra_calls()) == 1 and util.find_spec("hydra")):
         return None
     from hydra._internal.hydra import Hydra
     from hydra._internal.utils import create_automatic_config_search_path, get_args_parser
-    from hydra.errors import HydraException, MissingConfigException
+    from hydra.errors import HydraException, MissingConfigException, OverrideParseException
     from hydra.types import RunMode
     from omegaconf.errors import OmegaConfBaseException
 
@@ -56,32 +69,25 @@ def compose(entry: Path, arguments: Sequence[str], read: list[str]) -> Any:
             read.append(str(details[0]))
 
     options, others = get_args_parser().parse_known_args(arguments)
-    folder = options.config_path or given.get("config_path")
-    search_path = create_automatic_config_search_path(str(entry), None, folder)
+    try:
+        folder = options.config_path or main.hydra_argument("config_path")
+        name = options.config_name or main.hydra_argument("config_name")
+    except UnreadableError:
+        return None
+    search_path = create_automatic_config_search_path(str(main.path), None, folder)
     if options.config_dir:
         search_path.append("command-line", f"file://{Path(options.config_dir).absolute()}")
-    name = options.config_name or given.get("config_name")
     add_empty_package("verl.trainer.config")  # Hydra imports it for a search path of `pkg://`
     sys.addaudithook(note_file)
     try:
         hydra = Hydra.create_main_hydra2(task_name="app", config_search_path=search_path)
         return hydra.compose_config(name, [*options.overrides, *others], RunMode.RUN)
-    except MissingConfigException as error:
-        if b"ConfigStore" in source:  # it registers configs of its own
-            return None
-        raise MissingConfigError(error.missing_cfg_file or f"{folder}/{name}") from None
-    except (HydraException, OmegaConfBaseException):
+    except (HydraException, MissingConfigException, OmegaConfBaseException) as error:
+        if is_sure and isinstance(error, MissingConfigException):
+            raise MissingConfigError(error.missing_cfg_file or f"{folder}/{name}") from None
+        said = str(error).strip().partition("\n")[0].rstrip(".")
+        if is_sure and isinstance(error, OverrideParseException):
+            raise RejectedOverrideError(f"{error.override}: {said}") from None
+        if is_sure and said.startswith(_OF_AN_OVERRIDE):
+            raise RejectedOverrideError(said) from None
         return None
-
-
-def _hydra_main_arguments(source: bytes) -> Mapping[str, Any] | None:
-    """Those of the entry point's `@hydra.main(...)`, if they are written out."""
-    try:
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) == "hydra.main":
-                given = dict(zip(("config_path", "config_name"), node.args))
-                given |= {each.arg: each.value for each in node.keywords if each.arg}
-                return {name: ast.literal_eval(value) for name, value in given.items()}
-    except (SyntaxError, ValueError):
-        pass
-    return None

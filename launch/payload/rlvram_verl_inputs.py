@@ -9,15 +9,25 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rlvram_entry_point import EntryPoint
 from rlvram_evidence import answer
-from rlvram_fingerprints import PACKAGES, fingerprint
-from rlvram_launch_config import MissingConfigError, compose, find_module
+from rlvram_fingerprints import PACKAGES, fingerprint, modules_in
+from rlvram_launch_config import (
+    MissingConfigError,
+    RejectedOverrideError,
+    compose,
+    find_module,
+    module_file,
+)
+from rlvram_model_keys import MODEL, Settings
 
-_MODEL = "actor_rollout_ref.model.path"
+_ENTRY = "the entry point"
+_OF_THE_TRAINER = re.compile("VERL|VLLM|SGLANG|NCCL|TORCH|PYTORCH|NVTE|CUDA|CUBLAS")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _DATA = ("data.train_files", "data.val_files")
 _CODE = (
     "custom_reward_function.path",
@@ -30,41 +40,6 @@ _VERLS_EXAMPLE_DATA, _VERLS_EXAMPLE_MODEL = "~/data/rlhf/", "~/models/deepseek-l
 _HUB_ID = re.compile(r"(?!(models?|checkpoints?|ckpts?|outputs?)/)\w[\w.-]*/\w[\w.-]*")
 
 
-class Settings:
-    """The launch's settings: its composed config, or else its arguments alone."""
-
-    def __init__(self, config: Any, arguments: Sequence[str]) -> None:
-        self._config = config
-        pairs = (word.lstrip("+").partition("=") for word in arguments)
-        self._texts = {key: text.strip("'\"") for key, _, text in pairs}
-
-    def get(self, key: str) -> Any:
-        """None if it is unset, or if only the trainer can resolve it."""
-        if self._config is None:
-            text = self._texts.get(key, "null")
-            if text == "null" or "${" in text:
-                return None
-            if text.startswith("["):
-                return [name for name in re.split(r"""\s*[][,'"]\s*""", text) if name]
-            return {"true": True, "false": False}.get(text.lower(), text)
-        from omegaconf import OmegaConf
-
-        return OmegaConf.select(self._config, key, throw_on_resolution_failure=False)
-
-    def model_keys(self) -> Iterator[str]:
-        yield from (_MODEL, "actor_rollout_ref.model.lora_adapter_path")
-        has_critic = self.get("critic.enable")
-        if has_critic or (has_critic is None and self.get("algorithm.adv_estimator") == "gae"):
-            yield "critic.model.path"
-        if self.get("reward_model.enable") or self.get("reward.reward_model.enable"):
-            keys = ("reward_model.model.path", "reward.reward_model.model_path")
-            yield next(filter(self.get, keys), keys[0])
-        if self.get("distillation.enabled"):
-            teachers = "distillation.teacher_models"
-            for name in self.get(teachers) or ["teacher_model"]:
-                yield f"{teachers}.{name}.model_path"
-
-
 class Report:
     """What was found, with its fingerprint, and what is missing."""
 
@@ -73,6 +48,8 @@ class Report:
         self.missing: list[dict[str, str]] = []
         self.to_download: dict[str, dict[str, Any]] = {}
         self.version = ""
+        self.settings: dict[str, dict[str, Any]] = {}
+        self.has_unseen_config = False
 
     def add(self, name: str, kind: str, paths: Sequence[Path]) -> None:
         texts = [str(path.absolute()) for path in paths]
@@ -92,12 +69,15 @@ class Report:
         if paths and not absent:
             self.add(key, kind, paths)
 
-    def add_model(self, key: str, name: str) -> None:
+    def add_model(self, key: str, name: str, needs_weights: bool, is_part: bool = False) -> None:
+        """A part is a config or a tokenizer."""
         folder = _path(name)
         needed = "adapter_config.json" if "adapter" in key else "config.json"
         cached = _hub_cache() / f"models--{name.replace('/', '--')}"
-        if os.path.isfile(folder / needed):  # noqa: PTH113
+        if os.path.exists(folder if is_part else folder / needed):  # noqa: PTH110
             self.add(key, "model", [folder])
+            if needs_weights and key in self.found and not _has_weights(folder):
+                self.lacks("model", key, str(folder), "has no weights")
         elif os.path.isdir(folder):  # noqa: PTH112
             self.lacks("model", key, str(folder), f"has no {needed}")
         elif os.path.isfile(cached / "refs" / "main"):  # noqa: PTH113
@@ -106,6 +86,15 @@ class Report:
             self._add_download(key, name, cached)
         elif "://" not in name:
             self.lacks("model", key, str(folder))
+
+    def add_if_there(self, key: str, name: str) -> None:
+        """For a path that may not be loaded. The working folder is named for another reason."""
+        path, here = _path(name.removeprefix("file://")), Path.cwd()
+        is_held = any(str(path) in each["paths"] for each in self.found.values())
+        if not is_held and os.path.exists(path) and path.resolve() not in (here, *here.parents):  # noqa: PTH110
+            kind = "model" if os.path.isfile(path / "config.json") else "other"  # noqa: PTH113
+            if digest := fingerprint(kind, [str(path)]):
+                self.found[key] = {"kind": kind, "paths": [str(path)], "fingerprint": digest}
 
     def _add_download(self, key: str, name: str, cached: Path) -> None:
         if _is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") and not _is_on("VERL_USE_MODELSCOPE"):
@@ -117,6 +106,10 @@ class Report:
 
 def _path(name: str) -> Path:
     return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(file.suffix in _WEIGHT_SUFFIXES and file.is_file() for file in folder.iterdir())
 
 
 def _is_on(*variables: str) -> bool:
@@ -134,12 +127,6 @@ def _hub_cache() -> Path:
     return _path("~/.cache/huggingface/hub")
 
 
-def _module_file(name: str) -> Path | None:
-    """A folder without __init__.py, such as a checkout named verl, is no module."""
-    spec = find_module(name)
-    return Path(spec.origin) if spec and spec.origin else None
-
-
 def _add_software(report: Report, words: Sequence[str]) -> Path | None:
     """Returns the entry point's file."""
     is_module = words[0] == "-m"
@@ -147,9 +134,9 @@ def _add_software(report: Report, words: Sequence[str]) -> Path | None:
     # As Python would have started it.
     if not os.environ.get("PYTHONSAFEPATH"):
         sys.path[0] = str(Path.cwd() if is_module else Path(name).resolve().parent)
-    entry = (_module_file(f"{name}.__main__") or _module_file(name)) if is_module else _path(name)
+    entry = (module_file(f"{name}.__main__") or module_file(name)) if is_module else _path(name)
     entry = entry if entry and entry.is_file() else None
-    verl = _module_file("verl")
+    verl = module_file("verl")
     if verl:
         report.add("verl", "verl", [verl.parent])
         version = verl.parent / "version" / "version"
@@ -157,24 +144,59 @@ def _add_software(report: Report, words: Sequence[str]) -> Path | None:
     elif not (entry and b"sys.path" in entry.read_bytes()):  # else it may find its own
         report.lacks("verl", "verl", sys.executable, "cannot import verl")
     if entry and not (verl and verl.parent in entry.parents):
-        # A project's trainer lies beside its entry point, unless that is among loose files.
-        in_package = is_module and "." in name
-        report.add("the entry point", "code", [entry.parent if in_package else entry])
+        top = _places(name.partition(".")[0]) if is_module else []
+        report.add(_ENTRY, "code", top or [entry])
+        _add_imported(report, entry, seen={"verl", name.partition(".")[0] if top else ""})
     elif not entry and (verl or not name.startswith("verl.")):
-        report.lacks("entry", "the entry point", name, f"is not found by {sys.executable}")
-    if installed := {file.parents[1] for file in map(_module_file, PACKAGES) if file}:
+        report.lacks("entry", _ENTRY, name, f"is not found by {sys.executable}")
+    if installed := {file.parents[1] for file in map(module_file, PACKAGES) if file}:
         report.add("torch or an engine", "packages", sorted(installed))
     return entry
 
 
-def _add_config(report: Report, entry: Path, arguments: Sequence[str]) -> Any:
+def _places(name: str) -> list[Path]:
+    """The folders of a top-level package, or the file of a module."""
+    if not (spec := find_module(name)):
+        return []
+    folders = dict.fromkeys(spec.submodule_search_locations or ())
+    return list(map(Path, folders or filter(None, [spec.has_location and spec.origin])))
+
+
+def _add_imported(report: Report, file: Path, seen: set[str]) -> None:
+    """The project's own modules and packages that the file imports."""
+    roots = Path.cwd(), Path(sys.path[0])
+    for imported in EntryPoint(file, module_file).imports.values():
+        name = imported.partition(".")[0]
+        places = [] if name in seen else _places(name)
+        seen.add(name)
+        own = [path for path in places if path.parent in roots or path.parent.parent in roots]
+        if own and name not in PACKAGES:
+            report.add(f"the module {name}", "code", own)
+            if own[0].is_file():
+                _add_imported(report, own[0], seen)
+
+
+def _composes_plainly(report: Report, entry: EntryPoint) -> bool:
+    """False if the user's code may register configs, or change the command line."""
+    paths = (Path(x) for f in report.found.values() if f["kind"] == "code" for x in f["paths"])
+    files = (file for path in paths for file in (modules_in(path) if path.is_dir() else [path]))
+    if re.search(rb"ConfigStore|\bargv\b|parse_known_args", entry.source):
+        return False
+    return not any(b"ConfigStore" in file.read_bytes() for file in filter(Path.is_file, files))
+
+
+def _add_config(report: Report, entry: EntryPoint, arguments: Sequence[str], is_sure: bool) -> Any:
     read: list[str] = []
     try:
-        config = compose(entry, arguments, read)
+        config = compose(entry, arguments, read, is_sure)
     except MissingConfigError as error:
         report.lacks("config", "config", str(error), "is not found by Hydra")
         return None
-    libraries = {file.parent for file in map(_module_file, ("verl", "hydra")) if file}
+    except RejectedOverrideError as error:
+        report.lacks("override", "an override", "Hydra", f"rejects it: {error}")
+        return None
+    report.has_unseen_config = config is None and _ENTRY in report.found
+    libraries = {file.parent for file in map(module_file, ("verl", "hydra")) if file}
     libraries = {folder.resolve() for folder in libraries}
     for path in dict.fromkeys(Path(name).resolve() for name in list(read)):
         if not libraries.intersection(path.parents):
@@ -182,35 +204,71 @@ def _add_config(report: Report, entry: Path, arguments: Sequence[str]) -> Any:
     return config
 
 
-def _add_settings(report: Report, settings: Settings, is_verls_entry: bool, skip: Any) -> None:
-    for key in settings.model_keys():
+def _add_models(report: Report, settings: Settings, is_sure: bool, skip: Sequence[str]) -> None:
+    verl = Path(report.found["verl"]["paths"][0]) if "verl" in report.found else None
+    for key, reads_weights in settings.models(verl):
         name = None if key in skip else settings.get(key)
-        if name and (is_verls_entry or name != _VERLS_EXAMPLE_MODEL):
-            report.add_model(key, str(name))
-        elif name == "" and key == _MODEL:
-            report.lacks("model", key, "its value", "is empty")
+        if name and (_ENTRY not in report.found or name != _VERLS_EXAMPLE_MODEL):
+            report.add_model(key, str(name), needs_weights=is_sure and reads_weights)
+        elif name == "" and key == MODEL:
+            report.lacks("empty", key, "its value", "is empty")
+    for key in settings.model_part_keys():
+        name = settings.get(key)
+        if name and name not in (settings.get(MODEL), _VERLS_EXAMPLE_MODEL):
+            report.add_model(key, str(name), needs_weights=False, is_part=True)
+    for key in settings.checkpoint_keys():
+        if name := settings.get(key):
+            report.add_files(key, "checkpoint", [str(name)])
+
+
+def _add_data(report: Report, settings: Settings, is_sure: bool) -> None:
+    is_verls_entry, has_own_class = _ENTRY not in report.found, settings.get("data.custom_cls.path")
     for key in _DATA:
-        given = settings.get(key) or []
+        if (given := settings.get(key)) is None:
+            continue
         names = [str(given)] if isinstance(given, (str, int, float)) else list(map(str, given))
+        is_needed = is_sure and not has_own_class and (is_verls_entry or key == _DATA[0])
+        if is_needed and not (names and all(names)):
+            report.lacks("empty", key, "its value", "is empty")
         if not is_verls_entry:
             names = [name for name in names if not name.startswith(_VERLS_EXAMPLE_DATA)]
-        if settings.get("data.custom_cls.path"):  # it may take names that are no files
+        if has_own_class:  # it may take names that are no files
             names = [name for name in names if name.startswith(("/", "~", ".")) or "." in name]
-        report.add_files(key, "data", names)
+        report.add_files(key, "data", list(filter(None, names)))
+
+
+def _add_other_paths(report: Report, settings: Settings, skip: Sequence[str]) -> None:
     for key in _CODE:
         if name := settings.get(key):
             report.add_files(key, "code", [str(name).removeprefix("file://")])
+    replaced = [settings.get(key) for key in skip]
+    for key in settings.other_path_keys():
+        name = settings.get(key)
+        if name and isinstance(name, str) and name not in replaced:
+            report.add_if_there(key, name)
 
 
 def main() -> None:
     """RLVRAM_INPUTS holds the protocol's `overrides`, and the keys to `skip` as it sets them."""
     words, report = sys.argv[1:], Report()
     protocol = json.loads(os.environ.get("RLVRAM_INPUTS", "{}"))
-    entry = _add_software(report, words)
     arguments = [*words[2 if words[0] == "-m" else 1 :], *protocol.get("overrides", ())]
-    config = _add_config(report, entry, arguments) if entry else None
-    is_verls_entry = "the entry point" not in report.found
-    _add_settings(report, Settings(config, arguments), is_verls_entry, protocol.get("skip", ()))
+    config, is_sure, skip = None, False, protocol.get("skip", ())
+    if file := _add_software(report, words):
+        entry = EntryPoint(file, module_file)
+        is_sure = _composes_plainly(report, entry)
+        config = _add_config(report, entry, arguments, is_sure)
+        is_sure &= config is not None or _ENTRY not in report.found
+    settings = Settings(config, arguments)
+    _add_models(report, settings, is_sure, skip)
+    _add_data(report, settings, is_sure)
+    _add_other_paths(report, settings, skip)
+    variables = {name: os.environ[name] for name in os.environ if _OF_THE_TRAINER.match(name)}
+    report.settings = {
+        "arguments": settings.arguments,
+        "config": settings.composed,
+        "variables": variables,
+    }
     answer(vars(report))
 
 

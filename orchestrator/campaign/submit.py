@@ -42,9 +42,9 @@ def start_campaign(
     if executor == "slurm":
         site = with_default_cluster(site)
     folder = campaign_folder(plan, site, out, rehearse)
-    check_before_submitting(plan, site, folder, executor, rehearse)
+    inputs = check_before_submitting(plan, site, folder, executor, rehearse)
     campaign = ensure_campaign(folder, plan, rehearse)
-    record_launch(campaign, site)
+    record_launch(campaign, site, inputs)
     path = site_path(site_file)
     return campaign, _submit(campaign, executor, site, str(path) if path else None)
 

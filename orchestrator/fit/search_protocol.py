@@ -27,7 +27,7 @@ from ...protocols.search.candidates import MAX_RUNS, SPEED
 from ...protocols.verl.scripts.reading import read_command
 from ...slurm.site import Site
 from ..preflight import campaign_folder
-from ..search_inputs import changed_inputs
+from ..search_inputs import changed_inputs, unseen_config_problems
 from ..upgrade import upgrade_problems
 from .axes import BASELINE
 from .candidates import search_rows
@@ -110,6 +110,7 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
         folder = campaign_folder(earlier, site, out, rehearse=False)
         changed = _changed_pins(earlier, site) or changed_inputs(earlier, site, folder, inputs)
         if not changed:
+            refuse(unseen_config_problems(earlier, folder))
             notes = []
             break
         notes = [f"This is a new search. Since {path.name}, these changed: {', '.join(changed)}."]

@@ -1,14 +1,18 @@
 """The same `fit` finds its search again, unless something that the runs load has changed."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.campaigns import rlvram, rlvram_json
 from support.scripts import write_script
 
+from rlvram.launch.trainer import trainer_for
+from rlvram.orchestrator import search_inputs
 from rlvram.orchestrator.fit.request import FitRequest
 from rlvram.orchestrator.fit.search_protocol import checked_search, draft_search, frozen_search
 from rlvram.orchestrator.job import run_job
@@ -34,7 +38,7 @@ class Project:
         self.folder, self.site, self.allow = folder, Site(python=sys.executable), ()
         for name in (
             *("verl/__init__.py", "verl/trainer/main_ppo.py", "score.py", "sums.parquet"),
-            *("small/config.json", "large/config.json"),
+            *("small/config.json", "large/config.json", "large/model.safetensors"),
         ):
             self.write(name, f"# {name}")
         self.write("own.yaml", "defaults: [ppo_trainer, _self_]")
@@ -57,9 +61,13 @@ class Project:
 
     def begin(self):
         plan = frozen_search(self.search(), self.site)
-        self.campaign = ensure_campaign(campaign_folder(plan, self.site, None, False), plan, False)
-        record_launch(self.campaign, self.site)
+        self.submit(plan)
         return plan, self.allocate()
+
+    def submit(self, plan):
+        self.campaign = ensure_campaign(campaign_folder(plan, self.site, None, False), plan, False)
+        inputs = trainer_for(plan, self.site).look_at_inputs(in_allocation=False)
+        record_launch(self.campaign, self.site, inputs)
 
     def allocate(self):
         allocation = AllocationInputs(self.campaign, self.site)
@@ -119,12 +127,61 @@ def test_each_change_starts_a_new_search_and_undoing_it_finds_the_old(project, m
     assert_new("model.path")
 
 
-def test_behind_set_up_lines_it_looks_at_what_the_allocation_saw(project):
-    project.site = Site(python=sys.executable, setup=["true"])
+@pytest.mark.verl
+def test_settings_that_only_running_the_script_shows_are_compared(project, monkeypatch):
+    main = "import hydra\n@hydra.main(config_name='own')\ndef main(config): pass"
+    project.write("verl/trainer/main_ppo.py", main)
+    project.write("own.yaml", "gc: ${oc.decode:${oc.env:GC,true}}\nout: out/${now:%f}")
+    project.write("params", "length 4")
+    project.write(".env", "VLLM_USE_V1=0")
+    script = write_script(
+        project.folder,
+        "export $(grep -v '^#' .env | xargs)",
+        more="--config-path=$PWD length=$(awk '{print $2}' params) run_name=$RANDOM$(hostname) "
+        "share=${SLURM_CPUS_ON_NODE:-1}",
+        MODEL="./model",
+    )
+    start, launch = script.read_text().split("python3")  # this config has none of verl's keys
+    script.write_text(start + "python3" + re.sub(r" ([\w.]+=)", r" ++\1", launch))
     first, _ = project.begin()
+    with monkeypatch.context() as job:
+        job.setenv("SLURM_CPUS_ON_NODE", "64")
+        project.allocate()
     assert project.search().path == first.path
+    with monkeypatch.context() as shell:
+        shell.setenv("GC", "false")
+        assert "changed: verl's config." in project.search().warnings[0]
+    project.write("params", "length 32768")
+    project.write(".env", "VLLM_USE_V1=1")
+    assert "verl's arguments, verl's config, verl's variables" in project.search().warnings[0]
+    with pytest.raises(InputError, match="verl's arguments on a node"):
+        project.allocate()
+
+
+def test_a_finished_search_is_not_reused_if_its_config_was_never_seen(project, monkeypatch):
+    project.write("train.py", "import hydra\nhydra.main(config_path=choose())")
+    write_script(project.folder, entry="train", MODEL="./model")
+    first, _ = project.begin()
+    search = project.search()
+    assert (search.path, "is not checked" in search.warnings[0]) == (first.path, True)
+    monkeypatch.setattr(search_inputs, "search_state", lambda _: SimpleNamespace(is_over=True))
+    with pytest.raises(InputError, match="only a run shows this launch's config"):
+        project.search()
+
+
+def test_behind_set_up_lines_it_compares_what_each_place_saw(project, monkeypatch):
+    project.site = Site(python=sys.executable, setup=["export DATA=$PWD/score.py"])
+    write_script(project.folder, "MODEL=$(ls -d ./step* | sort | tail -1)")
+    Path("step1").symlink_to("small")
+    plan = frozen_search(project.search(), project.site)
+    with monkeypatch.context() as job:
+        project.submit(plan)
+        job.setenv("DATA", str(project.folder / "score.py"))
+        project.allocate()
+    assert project.search().path == plan.path
+    Path("step2").symlink_to("large")
     project.write("verl/__init__.py", "# upgraded")
-    assert not project.search().path.exists()
+    assert "model.path before the set-up lines, verl." in project.search().warnings[0]
 
 
 def test_a_model_that_a_run_downloads_is_held_to_its_revision(project):
@@ -138,7 +195,7 @@ def test_a_model_that_a_run_downloads_is_held_to_its_revision(project):
 
 
 def test_data_that_an_allowed_command_rewrites_is_not_held_but_the_model_is(project):
-    project.write("prepare.py", "")
+    project.write("prepare.py", "# Shuffles the data for the model")
     write_script(project.folder, "python3 prepare.py", MODEL="./model")
     project.allow = ["python3 prepare.py"]
     first, allocation = project.begin()
@@ -146,9 +203,10 @@ def test_data_that_an_allowed_command_rewrites_is_not_held_but_the_model_is(proj
     assert "prepare.py" in first.protocol.implementation_sha256
     project.write("sums.parquet", "shuffled by the run")
     allocation.note_what_the_run_wrote()
-    project.allocate()
     assert project.search().path == first.path
+    allocation = project.allocate()
     project.link("large")
+    allocation.note_what_the_run_wrote()
     assert not project.search().path.exists()
 
 

@@ -59,6 +59,22 @@ def test_it_reads_the_lines_as_sbatch_does(lines, partition):
 
 
 @pytest.mark.parametrize(
+    ("tasks", "cpus"),
+    [
+        ("", 8),
+        ("--ntasks-per-node=8", 64),
+        ("-N 2 -n 6", 24),
+        ("-n 2 --ntasks-per-node=8", 16),
+        ("--ntasks-per-gpu=2", 16),
+    ],
+)
+def test_it_asks_for_the_cpus_and_memory_of_all_tasks_on_a_node(tmp_path, tasks, cpus):
+    script = with_header(tmp_path, f"{tasks} --cpus-per-task=8 --mem-per-cpu=8G")
+    protocol = script_protocol(script, tmp_path)
+    assert (protocol["cpus_per_task"], protocol["host_memory_mib"]) == (cpus, cpus * 8192)
+
+
+@pytest.mark.parametrize(
     ("options", "gpu_type", "per_node"),
     [
         ("--gres=gpu:4", None, 4),

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.campaigns import rlvram, rlvram_json
@@ -13,10 +14,14 @@ from support.verl import verl_folder
 
 from rlvram.launch.environment import PAYLOAD, answer_in
 from rlvram.launch.trainer import trainer_for
+from rlvram.launch.trainers.verl.held_settings import settings_fingerprint
 from rlvram.protocols.planning.load import load_plan
 from rlvram.slurm.site import Site
 
 MODEL = "actor_rollout_ref.model.path"
+MEGATRON = "actor_rollout_ref.actor.megatron"
+DIST = f"{MEGATRON}.use_dist_checkpointing=True {MEGATRON}.dist_checkpointing_path="
+BARE = f"{MODEL}=models/bare"
 
 
 @pytest.fixture
@@ -26,6 +31,7 @@ def project(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("raise SystemExit('imported')")
     (tmp_path / "sums.parquet").touch()
+    (tmp_path / "models/small/model.safetensors").touch()
     return tmp_path
 
 
@@ -92,10 +98,125 @@ def test_a_projects_own_verl_comes_before_pythonpath(project):
         ("reward_model.model.path=/no/judge", None),
         ("reward_model.enable=True reward_model.model.path=/no/judge", "reward_model.model.path"),
         (f"{MODEL}=Qwen/Qwen2.5-3B", None),
+        ("data.train_files=", "data.train_files"),
+        ("data.val_files=[]", "data.val_files"),
+        (f"{BARE} actor_rollout_ref.rollout.load_format=dummy", MODEL),
+        (f"{BARE} {DIST}models/small", None),
+        (f"{BARE} {DIST}dist", f"{MEGATRON}.dist_checkpointing_path"),
+        (f"{MEGATRON}.dist_checkpointing_path=dist critic.model.tokenizer_path=/no", None),
+        ("actor_rollout_ref.model.hf_config_path=/no", "actor_rollout_ref.model.hf_config_path"),
     ],
 )
 def test_what_counts_as_missing(project, argument, name):
+    shutil.copytree(project / "models/small", project / "models/bare")
+    (project / "models/bare/model.safetensors").unlink()
     assert list(lacking(inspect(project, *argument.split()))) == ([name] if name else [])
+
+
+@pytest.mark.verl
+def test_a_reference_model_is_required_only_by_a_release_that_loads_it(project):
+    key = "actor_rollout_ref.ref.model.path"
+    words = f"{key}=/no/ref", "actor_rollout_ref.actor.use_kl_loss=True"
+    for version, expected in {"0.6.1": [key], "0.9.1": []}.items():
+        workers = project / "verl/workers"
+        workers.unlink(missing_ok=True)
+        workers.symlink_to(verl_folder(version) / "verl/workers")
+        assert list(lacking(inspect(project, *words))) == expected
+
+
+def test_other_paths_are_held_unless_they_are_outputs_or_their_role_is_off(project):
+    keys = "actor_rollout_ref.ref.model.path", "a.tool_config_path", "a.log_path", "critic.b_path"
+    for key in keys:
+        (project / key).touch()
+    found = inspect(project, "algorithm.use_kl_in_reward=true", *(f"{x}={x}" for x in keys))[
+        "found"
+    ]
+    assert [key for key in keys if key in found] == list(keys[:2])
+
+
+def write_entry(project, before, config_path):
+    (project / "conf").mkdir(exist_ok=True)
+    (project / "conf/own.yaml").write_text("actor_rollout_ref: {model: {path: /no/model}}")
+    (project / "train.py").write_text(
+        f"import hydra, os\n{before}\n"
+        f"@hydra.main(config_path={config_path}, config_name='own')\ndef main(config): pass"
+    )
+
+
+@pytest.mark.verl
+@pytest.mark.parametrize(
+    ("before", "config_path", "entry"),
+    [
+        ("from pathlib import Path", "str(Path(__file__).parent / 'conf')", "train.py"),
+        ("HERE = os.path.dirname(__file__)", "f'{HERE}/conf'", "thin.py"),
+    ],
+)
+def test_a_config_path_that_is_worked_out_is_found(project, before, config_path, entry):
+    write_entry(project, before, config_path)
+    (project / "thin.py").write_text("from train import main\nmain()")
+    answer = inspect(project, entry=[entry])
+    assert lacking(answer) == {MODEL: "/no/model"}
+    assert f"the config {project}/conf/own.yaml" in answer["found"]
+
+
+@pytest.mark.verl
+def test_an_override_is_rejected_only_where_the_launch_would_reject_it(project):
+    write_entry(project, "", "'conf'")
+    for word in ("actor.no_such_key=1", "a=[1"):
+        [missing] = inspect(project, word, entry=["train.py"])["missing"]
+        assert word.partition("=")[0] in missing["fault"]
+    write_entry(project, "import sys; sys.argv.pop()", "'conf'")
+    answer = inspect(project, "actor.no_such_key=1", entry=["train.py"])
+    assert (answer["missing"], answer["has_unseen_config"]) == ([], True)
+
+
+def test_no_code_of_the_entry_point_runs_to_find_its_config(project):
+    write_entry(project, "", "os.mkdir('made')")
+    assert inspect(project, entry=["train.py"])["has_unseen_config"]
+    assert not (project / "made").exists()
+
+
+def test_the_entry_points_package_and_imports_are_held(project):
+    files = "proj/main.py", "proj/trainer/loop.py", "tools/deep/cut.py", "proj/run-1/saved.py"
+    for name in map(Path, files):
+        (project / name.parent).mkdir(parents=True, exist_ok=True)
+        (project / name).write_text("import tools")
+    changes, before = [], inspect(project, entry=("-m", "proj.main"))["found"]
+    for name in files[1:]:
+        (project / name).write_text("# edited")
+        now = inspect(project, entry=("-m", "proj.main"))["found"]
+        changes.append([key for key in now if now[key] != before[key]])
+        before = now
+    assert changes == [["the entry point"], ["the module tools"], []]
+
+
+@pytest.mark.parametrize(
+    ("key", "one", "other", "is_held"),
+    [
+        ("data.max_response_length", 4, 32768, True),
+        ("actor_rollout_ref.actor.ppo_max_token_len_per_gpu", 16384, 32768, True),
+        ("actor_rollout_ref.rollout.max_num_batched_tokens", 16384, 32768, True),
+        ("actor_rollout_ref.rollout.name", "vllm", "sglang", True),
+        ("actor_rollout_ref.rollout.dtype", "float16", "bfloat16", True),
+        ("data.train_files", "hdfs://a/short", "hdfs://a/long", True),
+        ("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:1024", "max_split_size_mb:2048", True),
+        ("trainer.experiment_name", "a", "b", False),
+        ("trainer.remark", "Mon Jan 4 10:00:00", "run_2027-01-05", False),
+        ("reward.kwargs.judge", "http://a:80/v1", "10.0.0.7", False),
+        ("reward.kwargs.api_key", "", "sk-" + "a1" * 20, False),
+        ("data.seed", 5, 31007, False),
+        ("rollout.master_port", 20001, 20002, False),
+        ("ray_kwargs.ray_init.num_cpus", 8, 128, False),
+    ],
+)
+def test_which_settings_are_held(key, one, other, is_held):
+    assert (settings_fingerprint({key: one}) != settings_fingerprint({key: other})) == is_held
+
+
+def test_the_command_that_would_convert_a_checkpoint_is_named(project):
+    before = "python3 conv.py --output_path $PWD/dist"
+    [problem] = look(project, before, more=f"{DIST}$PWD/dist").problems
+    assert "--allow 'python3 conv.py'" in problem.fix
 
 
 def test_a_hub_model_is_missing_only_offline_and_uncached(project):

@@ -10,11 +10,13 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from ....protocols.errors import Problem
 from ....protocols.planning.plan import Plan
 from ....protocols.reading.encoding import expand_home
 from ....protocols.reading.field_types import HUB_ID
+from ....protocols.secrets import hidden
 from ....protocols.trial.rule import allow_fix
 from ....protocols.verl.keys import COLUMN_KEYS
 from ....protocols.verl.scripts.reading import Script
@@ -24,10 +26,14 @@ from ....results.store.records import FoundInput
 from ....slurm.site import Site
 from ...trainer import Inputs
 from ...trial.walkthrough import Walkthrough
+from .held_settings import settings_fingerprint, trainer_variables
 
 # Takes variables for the payload, and whether to run the allowed commands.
 WalkThrough = Callable[[Mapping[str, str], bool], Walkthrough]
 
+SETTINGS, UNSEEN = "settings", "unseen"  # two kinds of FoundInput that have no paths
+
+_UNSEEN_CONFIG = {"the launch's config": FoundInput(kind=UNSEEN, paths=[], fingerprint="")}
 _MODEL = COLUMN_KEYS["model_id"][0]
 _DATA = ("data.train_files", "data.val_files")
 _ON_ONE_NODE = re.compile(r"/(dev/shm|raid|lscratch|(mnt/|scratch[/_-])?(local|nvme)[^/]*)/")
@@ -38,6 +44,8 @@ _FIXES = {
     "entry": "run this in the project's folder, or put that folder on PYTHONPATH.",
     "config": "correct --config-name or --config-path; a relative --config-path starts at the "
     "entry point's folder.",
+    "override": "correct the override. A key that the config lacks needs a + before it.",
+    "empty": "set the variable that gives it.",
     "hub model": "correct it, or download it first with `hf download`.",
 }
 
@@ -46,9 +54,6 @@ def find_inputs(
     plan: Plan, site: Site, script: Script, walk_through: WalkThrough, in_allocation: bool
 ) -> Inputs:
     """No allowed command or set-up line runs before the queue, so what they bring is unseen."""
-    if site.setup and not in_allocation:
-        note = "The site's set-up lines may bring verl, the model or the data"
-        return Inputs(notes=[f"{note}, so those are checked in the allocation."])
     has_own_model = all(row.model_id for row in plan.configurations.values())
     question = {
         "overrides": plan.protocol.verl_overrides,
@@ -56,11 +61,17 @@ def find_inputs(
     }
     variables = {"RLVRAM_INPUTS": json.dumps(question)}
     seen = walk_through(variables, False)
-    lacks_something = seen.answer is None or seen.answer["missing"]
     if seen.passed_over_allowed and not has_launch(script):
-        return Inputs(notes=["An allowed command starts verl, so only a run can check its inputs."])
+        note = "An allowed command starts verl, so only a run can check its inputs."
+        return Inputs(notes=[note], found=dict(_UNSEEN_CONFIG))
+    if site.setup and not in_allocation:
+        note = "The site's set-up lines may bring verl, the model or the data"
+        found = _found(seen.answer, "") if seen.answer else {}
+        return Inputs(notes=[f"{note}, so those are checked in the allocation."], found=found)
+    how = ""
+    lacks_something = seen.answer is None or seen.answer["missing"]
     if in_allocation and lacks_something and seen.passed_over_allowed:
-        seen = walk_through(variables, True)
+        seen, how = walk_through(variables, True), " after the allowed commands"
     if seen.answer is None:
         problem = seen.problem or Problem("script", "does not reach its launch.")
         if in_allocation or seen.is_refused:
@@ -75,21 +86,50 @@ def find_inputs(
             notes.append(f"{problem.place}: {problem.cause} {_LATER}")
         else:
             problems.append(problem)
+    if seen.answer["has_unseen_config"]:
+        notes.append(
+            "Only running the entry point shows its config, so a model, data or YAML file that "
+            "the script's arguments do not name is not checked."
+        )
     is_complete = not (notes or seen.passed_over_allowed)
     to_download = seen.answer["to_download"]
     notes += [
         f"The model {each['id']} is no folder and is not in the cache, so a run will download it."
         for each in to_download.values()
     ]
-    found = {name: each for name, each in seen.answer["found"].items() if not _was_a_copy(each)}
+    found = _found(seen.answer, how, has_variables=not in_allocation)
     return Inputs(problems, notes, found, is_complete, to_download, seen.answer["version"])
+
+
+def _found(
+    answer: Mapping[str, Any], how: str, has_variables: bool = True
+) -> dict[str, FoundInput]:
+    """`how` ends the names of the settings. Each node may have variables of its own."""
+    found = {
+        name: each
+        for name, each in answer["found"].items()
+        if not (_was_a_copy(each) or _is_one_nodes_extra(each))
+    }
+    settings = {part: answer["settings"][part] for part in ("arguments", "config")}
+    settings = {part: values for part, values in settings.items() if values}
+    if has_variables:
+        settings["variables"] = trainer_variables(answer["settings"]["variables"])
+    for part, values in settings.items():
+        digest = settings_fingerprint(values)
+        found[f"verl's {part}{how}"] = FoundInput(kind=SETTINGS, paths=[], fingerprint=digest)
+    return found | _UNSEEN_CONFIG if answer["has_unseen_config"] else found
+
+
+def _is_one_nodes_extra(found: FoundInput) -> bool:
+    """No run is known to need it, and other machines cannot see it."""
+    return found["kind"] == "other" and any(map(_ON_ONE_NODE.match, found["paths"]))
 
 
 def _problem(
     script: Script, in_allocation: bool, kind: str, name: str, given: str, fault: str
 ) -> Problem:
     if kind in _FIXES:
-        return Problem(f"script, {name}", f"{given} {fault}.", _FIXES[kind])
+        return Problem(f"script, {name}", hidden(f"{given} {fault}."), _FIXES[kind])
     fix = "correct the path, or make it first."
     if writers := possible_writers(script, Path(given)):
         fix = f"make it first, or {allow_fix(writers[0])}"

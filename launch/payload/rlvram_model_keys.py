@@ -1,0 +1,148 @@
+"""A launch's settings, and which of them name weights or other files that verl loads."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+MODEL = "actor_rollout_ref.model.path"
+REF_MODEL = "actor_rollout_ref.ref.model.path"
+
+_ACTOR, _REF = "actor_rollout_ref.actor", "actor_rollout_ref.ref"
+_PATH_KEY = re.compile(r".*[._](path|config_file)")
+_OUTPUT_KEY = re.compile(
+    r"(^|[._])(save|out|output|log|logging|dump|cache|te?mp|resume|result|record|trace|profiler?"
+    r"|export|db|wandb|dist_checkpointing)s?[._]"
+)
+
+
+class Settings:
+    """The launch's settings: its composed config, or else its arguments alone."""
+
+    def __init__(self, config: Any, arguments: Sequence[str]) -> None:
+        self._config = config
+        pairs = (word.lstrip("+").partition("=") for word in arguments)
+        texts = {key: text.strip("'\"") for key, equals, text in pairs if equals}
+        self.arguments = {key: _parsed(text) for key, text in texts.items()}
+        self.composed = {} if config is None else dict(_leaves(config, ""))
+
+    def get(self, key: str) -> Any:
+        """None if it is unset, or if only the trainer can resolve it."""
+        if self._config is None:
+            return None if "${" in str(self.arguments.get(key)) else self.arguments.get(key)
+        from omegaconf import OmegaConf
+
+        return OmegaConf.select(self._config, key, throw_on_resolution_failure=False)
+
+    def _roles(self) -> dict[str, bool]:
+        """Whether each is on. One that is off keeps verl's example paths."""
+        has_critic = self.get("critic.enable")
+        if has_critic is None:
+            has_critic = self.get("algorithm.adv_estimator") == "gae"
+        has_judge = self.get("reward_model.enable") or self.get("reward.reward_model.enable")
+        has_ref = self.get(f"{_ACTOR}.use_kl_loss") or self.get("algorithm.use_kl_in_reward")
+        roles = {_ACTOR: True, _REF: has_ref, "critic": has_critic}
+        roles |= dict.fromkeys(("reward_model", "reward.reward_model"), has_judge)
+        roles["distillation"] = self.get("distillation.enabled")
+        return {role: bool(is_on) for role, is_on in roles.items()}
+
+    def models(self, verl: Path | None) -> Iterator[tuple[str, bool]]:
+        """The key of each model that is loaded, and whether its weights are read from there."""
+        roles = self._roles()
+        yield MODEL, self._reads_weights(_ACTOR)
+        yield "actor_rollout_ref.model.lora_adapter_path", True
+        if roles[_REF] and self._loads_ref_model(verl):
+            yield REF_MODEL, self._reads_weights(_REF)
+        if roles["critic"]:
+            yield "critic.model.path", self._reads_weights("critic")
+        if roles["reward_model"]:
+            keys = ("reward_model.model.path", "reward.reward_model.model_path")
+            sections = ("reward_model", "reward.reward_model")
+            yield next(filter(self.get, keys), keys[0]), all(map(self._reads_weights, sections))
+        if roles["distillation"]:
+            teachers = "distillation.teacher_models"
+            for name in self.get(teachers) or ["teacher_model"]:
+                yield f"{teachers}.{name}.model_path", self._reads_weights(f"{teachers}.{name}")
+
+    def model_part_keys(self) -> Iterator[str]:
+        """Of a config or tokenizer that is kept apart from the weights."""
+        for owner in ("actor_rollout_ref", *(["critic"] if self._roles()["critic"] else [])):
+            yield from (f"{owner}.model.hf_config_path", f"{owner}.model.tokenizer_path")
+
+    def checkpoint_keys(self) -> Iterator[str]:
+        """Of the Megatron checkpoints that are loaded in place of a model's weights."""
+        for role, is_on in self._roles().items():
+            is_loaded = is_on and self.get(f"{role}.load_weight") is not False
+            if (
+                is_loaded
+                and self._uses_checkpoint(role)
+                and not (role == _REF and self._has_lora())
+            ):
+                yield f"{role}.megatron.dist_checkpointing_path"
+
+    def other_path_keys(self) -> Iterator[str]:
+        """Of paths that verl or the user's code may load."""
+        off = tuple(f"{role}." for role, is_on in self._roles().items() if not is_on)
+        for key in self.composed or self.arguments:
+            if _PATH_KEY.fullmatch(key) and not (_OUTPUT_KEY.search(key) or key.startswith(off)):
+                yield key
+
+    def _uses_checkpoint(self, role: str) -> bool:
+        is_megatron = self.get(f"{role}.strategy") in (None, "megatron")
+        return is_megatron and bool(self.get(f"{role}.megatron.use_dist_checkpointing"))
+
+    def _reads_weights(self, role: str) -> bool:
+        """The actor's rollout starts with dummy weights by default, but the actor does not."""
+        formats = (self.get(f"{role}.{engine}.load_format") for engine in ("rollout", "inference"))
+        return not (
+            self._uses_checkpoint(role)
+            or self.get(f"{role}.load_weight") is False
+            or any(str(each).startswith("dummy") for each in formats)
+            # Other engines have checkpoints of their own.
+            or self.get(f"{role}.strategy") not in (None, "fsdp", "fsdp2", "megatron")
+        )
+
+    def _has_lora(self) -> bool:
+        """Then the actor without its adapter is the reference policy."""
+        keys = ("lora_rank", "lora.rank", "lora_adapter_path")
+        return any(self.get(f"actor_rollout_ref.model.{key}") not in (None, 0) for key in keys)
+
+    def _loads_ref_model(self, verl: Path | None) -> bool:
+        """Only some releases read that key, and only with FSDP."""
+        is_fsdp = self.get(f"{_ACTOR}.strategy") in (None, "fsdp", "fsdp2")
+        if not (verl and is_fsdp) or self._has_lora():
+            return False
+        workers = verl / "workers" / "fsdp_workers.py"
+        return workers.is_file() and b'ref.get("model"' in workers.read_bytes()
+
+
+def _parsed(text: str) -> Any:
+    if text.startswith("["):
+        return [name for name in re.split(r"""\s*[][,'"]\s*""", text) if name]
+    if re.fullmatch(r"-?\d{1,18}", text):
+        return int(text)
+    return {"true": True, "false": False, "null": None}.get(text.lower(), text)
+
+
+def _leaves(node: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """Resolved where that works here, and else as written, with the variables that they name."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    for name in list(node.keys()) if OmegaConf.is_dict(node) else range(len(node)):
+        if not prefix and name == "hydra":
+            continue
+        try:
+            value = node[name]
+        except OmegaConfBaseException:
+            written: Any = OmegaConf.to_container(node)
+            variables = re.findall(r"oc\.env:(\w+)", str(written[name]))
+            value = [written[name], *map(os.environ.get, variables)]
+        if OmegaConf.is_config(value):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            is_plain = value is None or isinstance(value, (int, float, list))
+            yield f"{prefix}{name}", value if is_plain else str(value)
