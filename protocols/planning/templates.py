@@ -63,7 +63,7 @@ resource_cap:
   maximum_reserved_gpu_hours: {gpu_hours}  # a plan that could reserve more is refused
 """
 _SCRIPT_COMMENTS = {
-    "script": "It runs unchanged, in this file's folder. `rlvram plan` checks it.",
+    "script": "A trial runs only its launch. `rlvram plan` lists what is skipped.",
     "configurations": "Only these columns override the script. Add rows to compare settings.",
     "evaluation_seeds": "A label needs every one of them.",
     "device_capacity_mib": "A node whose devices differ from this takes no claim.",
