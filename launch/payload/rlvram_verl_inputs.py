@@ -158,8 +158,8 @@ def _places(name: str) -> list[Path]:
     """The folders of a top-level package, or the file of a module."""
     if not (spec := find_module(name)):
         return []
-    folders = dict.fromkeys(spec.submodule_search_locations or ())
-    return list(map(Path, folders or filter(None, [spec.has_location and spec.origin])))
+    files = [spec.origin] if spec.has_location and spec.origin else []
+    return list(map(Path, dict.fromkeys(spec.submodule_search_locations or files)))
 
 
 def _add_imported(report: Report, file: Path, seen: set[str]) -> None:

@@ -170,6 +170,15 @@ def test_an_override_is_rejected_only_where_the_launch_would_reject_it(project):
     assert (answer["missing"], answer["has_unseen_config"]) == ([], True)
 
 
+@pytest.mark.verl
+def test_a_protocol_may_add_a_key_that_the_script_adds_too(project):
+    write_entry(project, "", "'../../conf'")
+    (project / "train.py").rename(project / "verl/trainer/main_ppo.py")
+    words = ["python3", "-m", "verl.trainer.main_ppo", "+a=1"]
+    keys = {"script": words, "verl_overrides": ["+a=2"]}
+    assert [problem.place for problem in look(project, keys=keys).problems] == [f"script, {MODEL}"]
+
+
 def test_no_code_of_the_entry_point_runs_to_find_its_config(project):
     write_entry(project, "", "os.mkdir('made')")
     assert inspect(project, entry=["train.py"])["has_unseen_config"]

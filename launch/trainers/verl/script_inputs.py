@@ -27,6 +27,7 @@ from ....slurm.site import Site
 from ...trainer import Inputs
 from ...trial.walkthrough import Walkthrough
 from .held_settings import settings_fingerprint, trainer_variables
+from .script_orders import forced
 
 # Takes variables for the payload, and whether to run the allowed commands.
 WalkThrough = Callable[[Mapping[str, str], bool], Walkthrough]
@@ -56,7 +57,7 @@ def find_inputs(
     """No allowed command or set-up line runs before the queue, so what they bring is unseen."""
     has_own_model = all(row.model_id for row in plan.configurations.values())
     question = {
-        "overrides": plan.protocol.verl_overrides,
+        "overrides": list(map(forced, plan.protocol.verl_overrides)),
         "skip": [_MODEL] if has_own_model else [],
     }
     variables = {"RLVRAM_INPUTS": json.dumps(question)}

@@ -93,7 +93,7 @@ def script_orders(
         "turned_off": _TURNED_OFF,
         "outputs": str(run.scratch / "outputs"),
         "replaced": sorted(replaced),
-        "overrides": list(map(_forced, protocol.verl_overrides)),
+        "overrides": list(map(forced, protocol.verl_overrides)),
         "ray": ray,
         "ray_defaults": ray_resources(protocol, row),
         "variables": fixed | _VARIABLES,
@@ -121,6 +121,6 @@ def _run_settings(run: RunContext) -> dict[str, object]:
     }
 
 
-def _forced(override: str) -> str:
+def forced(override: str) -> str:
     """Hydra refuses `+` for a key that the script has added already."""
     return f"++{override.lstrip('+')}" if override.startswith("+") else override
