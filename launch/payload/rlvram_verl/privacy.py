@@ -26,7 +26,7 @@ SHARED_SOCKET_PREFIX = "ipc:///tmp/rl-colocate-zmq-"
 
 
 def keep_private(patches: Patches) -> None:
-    # Made here and inherited, so that no command line, record or file ever holds it.
+    # Made here and inherited, so that no command line or record holds it.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     patches.add("ray._private.node", start_no_dashboard, "Ray may ask cloud metadata addresses")
     patches.add("torch.distributed.rendezvous", bind_store, "torch listens on every address")
