@@ -135,15 +135,24 @@ def nodes(monkeypatch, tmp_path):
     return nodes
 
 
-def test_a_peer_takes_the_heads_python_token_and_exports(nodes, monkeypatch, tmp_path):
-    peers = os.environ | {"RLVRAM_SCRATCH": "/peer", "PYTHONPATH": str(PAYLOAD)}
+@pytest.mark.parametrize("in_container", [False, True])
+def test_a_peer_takes_the_heads_python_token_and_exports(
+    nodes, monkeypatch, tmp_path, in_container
+):
+    for folder in ("peer", "head/gate"):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+    peers = os.environ | {"RLVRAM_SCRATCH": f"{tmp_path}/peer", "PYTHONPATH": str(PAYLOAD)}
     command = [sys.executable, "-m", "rlvram_verl.join_ray"]
     python = tmp_path / "python"  # in place of the one that would start Ray
     python.write_text(
-        '#!/bin/sh\necho "$RAY_AUTH_TOKEN $OWN_CACHE ${DROPPED-unset} $PWD"; echo "$3"'
+        f'#!/bin/sh\n[ "$1" = -c ] && exec {sys.executable} "$@"\n'
+        'echo "$RAY_AUTH_TOKEN $OWN_CACHE ${DROPPED-unset} $PWD"; echo "$3"'
     )
     python.chmod(0o755)
-    nodes.remember_variables()
+    (tmp_path / "head/gate/variables.json").write_text(json.dumps(dict(os.environ)))
+    if in_container:  # one that cleans the environment, and binds the node's own scratch folder
+        words = ["sh", "-c", 'touch "$0/bound"; exec env -i "$@"', f"{tmp_path}/head"]
+        monkeypatch.setenv("RLVRAM_CONTAINER", json.dumps([words, "/", {}]))
     monkeypatch.setenv("RAY_AUTH_TOKEN", "secret")
     monkeypatch.setenv("OWN_CACHE", f"{tmp_path}/head/cache")
     monkeypatch.delenv("DROPPED")
@@ -155,7 +164,8 @@ def test_a_peer_takes_the_heads_python_token_and_exports(nodes, monkeypatch, tmp
         assert stat.S_IMODE(path.stat().st_mode) == 0o600
         printed = subprocess.check_output(command, env=peers, cwd="/", text=True, timeout=60)
     variables, options = printed.splitlines()
-    assert variables == f"secret /peer/cache unset {tmp_path}"
+    assert variables == f"secret {tmp_path}/peer/cache unset {tmp_path}"
+    assert (tmp_path / "peer/bound").exists() == in_container
     assert json.loads(options).items() >= {("gcs_address", "127.0.0.1:9"), ("num_cpus", 15)}
     assert "secret" not in options
     assert not path.parent.exists()
