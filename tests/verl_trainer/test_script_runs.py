@@ -85,11 +85,13 @@ def test_no_label_if_verl_reads_a_file_that_the_script_would_have_rewritten(tmp_
     assert (slot["reason"], "verl reads fake_gpu.py" in slot["detail"]) == ("wrong_settings", True)
 
 
-@pytest.mark.slow
-def test_a_second_start_of_verl_is_refused(tmp_path, nvml):
+def test_a_second_start_of_verl_is_refused_before_the_queue(tmp_path, nvml):
     write_script(tmp_path, "python3 -m entry data.train_batch_size=4", entry="entry")
-    [slot] = run(tmp_path)["slots"]
-    assert (slot["reason"], "more than once" in slot["detail"]) == ("wrong_settings", True)
+    (tmp_path / "site.json").write_text(json.dumps(write_stand_in(tmp_path)))
+    options = "--site", tmp_path / "site.json", "--out", tmp_path / "out"
+    refused = rlvram_json("run", write_script_protocol(tmp_path), *options, exit_code=2)
+    assert "more than once" in refused["problems"][0]["cause"]
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.slow
