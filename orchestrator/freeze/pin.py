@@ -131,6 +131,7 @@ def _files_to_pin(
     )
     own = sorted(path for layer in _OWN_CODE for path in (PACKAGE / layer).rglob("*.py"))
     own = [path for path in own if path.relative_to(PACKAGE).parts[1] not in _ONLY_SHOWS]
+    own.append(PACKAGE / "launch/trial/gate.sh")
     own.append(PACKAGE / "estimate/gpus.py")  # a node's check knows GPUs by this table
     return data, code | {f"{OWN_PREFIX}{path.relative_to(PACKAGE)}": path for path in own}
 
