@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...protocols.trial.rule import LOG_SUFFIXES
 from .orders import RefusalError
 
 MAX_COPIED_BYTES = 16 * 2**20  # of a file that is appended to; a longer one is an old log
@@ -87,7 +88,7 @@ class Copies:
 
     def for_verl(self, path: Path) -> Path | None:
         """The copy of a file, or a folder as it would be with its configs. Hydra can spell both."""
-        if path in self._lack_their_start and path.suffix not in (".log", ".out", ".err"):
+        if path in self._lack_their_start and path.suffix not in LOG_SUFFIXES:
             cause = (
                 f"The script appends to {path}, which verl reads, and which is too long to copy."
             )

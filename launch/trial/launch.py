@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from ...protocols.trial.rule import CONFIG_FOLDER_OPTIONS
 from ...protocols.trial.words import has_option, is_python, python_call
 from .copies import Copies
 from .orders import RefusalError
@@ -18,7 +19,6 @@ from .shells import OWN_NAMES
 _PATH = re.compile(r"""(?:file://)?([^\s,=:\[\]{}'"]+)""")
 # Other values stay as they are, even if the script has a file or folder of that name.
 _PATH_KEY, _LIKE_A_PATH = re.compile(r"(path|file|dir|config)s?\Z"), re.compile(r"/|\.[A-Za-z]")
-_CONFIG_FOLDERS = ("--config-path", "-cp", "--config-dir", "-cd")
 _CONFIG_NAME = re.compile(r"(?:--config-name|-cn)[= ](\S+?)(?:\.yaml)?(?: |\Z)")
 
 
@@ -63,13 +63,13 @@ class CopySwap:
         swapped = [self._copies.as_users(word) for word in words]
         for at, word in enumerate(swapped):
             key, equals, value = word.partition("=") if "=" in word else ("", "", word)
-            is_config_folder = (key or words[at - 1]) in _CONFIG_FOLDERS
+            is_config_folder = (key or words[at - 1]) in CONFIG_FOLDER_OPTIONS
             # Hydra starts a relative --config-path at the entry point's folder.
             beside = self._copy(str(Path(entry).parent / value), True) if is_config_folder else None
             if is_config_folder or _PATH_KEY.search(key) or _LIKE_A_PATH.search(value):
                 swapped[at] = key + equals + (beside or self._in_text(value, is_config_folder))
         name = _CONFIG_NAME.search(" ".join(swapped))
-        if name and not any(word.partition("=")[0] in _CONFIG_FOLDERS for word in swapped):
+        if name and not any(word.partition("=")[0] in CONFIG_FOLDER_OPTIONS for word in swapped):
             for config in self._copies.configs():
                 if config.name == f"{name[1]}.yaml":  # in the entry point's own config folder
                     at = 2 if words[0] == "-m" else 1
@@ -84,15 +84,14 @@ class CopySwap:
             if name == "PYTHONPATH":
                 swapped[name] = os.pathsep.join(map(self._for_imports, value.split(os.pathsep)))
             else:
-                is_file = name not in ("PWD", "OLDPWD") and self._find(value) in self._written()
+                is_file = (
+                    name not in ("PWD", "OLDPWD") and self._find(value) in self._copies.configs()
+                )
                 swapped[name] = (is_file and self._copy(value)) or value
         return swapped
 
-    def _written(self) -> list[Path]:
-        return self._copies.configs()
-
     def _for_imports(self, entry: str) -> str:
-        modules = (path for path in self._written() if path.suffix == ".py")
+        modules = (path for path in self._copies.configs() if path.suffix == ".py")
         has_module = any(self._find(entry) in path.parents for path in modules)
         return (has_module and self._copy(entry or ".", True)) or entry
 
@@ -111,5 +110,8 @@ class CopySwap:
             return None
         copy = self._copies.for_verl(path)
         if copy:
-            self.swapped += [path, *(each for each in self._written() if path in each.parents)]
+            self.swapped += [
+                path,
+                *(each for each in self._copies.configs() if path in each.parents),
+            ]
         return str(copy) if copy else None

@@ -67,7 +67,7 @@ class Programs:
             wrapped.name == "xargs" or rule.takes_code_from_input(innermost(words))
         )
         if action is Action.ALLOWED and rule.is_allowed(words, self._orders.allow):
-            yield from self._allowed(request, output, words)
+            yield from self._allowed(request, output, words, code)
         elif wrapped and not wrapped.is_hidden and (action is not Action.SKIP or is_open):
             yield self._wrapped(request, wrapped)
         elif action is Action.LAUNCH:
@@ -196,24 +196,22 @@ class Programs:
             return "__rv_naps=$((__rv_naps + 1)) __rv_patience=1"
         return "__rv_naps=$((__rv_naps + 1))"
 
-    def _allowed(self, request: Request, output: str, words: list[str]) -> Answer:
+    def _allowed(self, request: Request, output: str, words: list[str], own_code: str) -> Answer:
         """It gets the hook too, in case it starts verl in a way that cannot be seen from here."""
         if not self._orders.runs_allowed or (self._orders.inspector and self._progress.launch):
             self._progress.pass_over_allowed()
             yield "builtin true"
             return
         self._files.require_real_folder(request, quoted(words))
-        self._files.make_named_folders(request, words, self._code(request, words))
+        self._files.make_named_folders(request, words, own_code)
         seen = [
             word
             if self._files.start_of(request, word, 0) is None
             else self._files.to_read(request, word)
             for word in words
         ]
-        code, pipe = (
-            _with_environment(request.environment, self._hooked(request), seen),
-            self._pipe(),
-        )
+        code = _with_environment(request.environment, self._hooked(request), seen)
+        pipe = self._pipe()
         if not self._orders.has_launch:  # it may be verl, whose errors must count
             code += f" 2>&{LOG_DESCRIPTOR}" if output == "used" else f" >&{LOG_DESCRIPTOR} 2>&1"
         with self._progress.allowed_command():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ..trial.effects import changed_paths, edits_files, is_download, only_deletes
+from ..trial.effects import COPIERS, changed_paths, edits_files, is_download, only_deletes
 from ..trial.words import all_options, program_name, values_of
 from .paths import ANY_FOLDERS, absolute, belongs_to_the_system, covers, is_here, overlap
 from .unknown import UNKNOWN, doubt, skipped_mark
@@ -24,7 +24,6 @@ _EDITS_ITS_FOLDER = re.compile(
     r"git (checkout|switch|pull|apply|reset|restore|merge|stash)|patch\b"
 )
 _UNPACKS = re.compile(r"tar (-?[a-z]*x|--extract)|unzip ")
-_COPIERS = ("cp", "install", "ln", "mv", "rsync", "scp")
 
 
 class Kind(Enum):
@@ -97,7 +96,7 @@ def change_of(words: Sequence[str], folder: str, mark: str, code: str) -> Change
         kind, paths = Kind.EDITS, folders or ["."]
     elif edits_files(words):
         is_into = (
-            name in _COPIERS and bool(paths) and _copies_into(words, absolute(folder, paths[0]))
+            name in COPIERS and bool(paths) and _copies_into(words, absolute(folder, paths[0]))
         )
         kind = {"mv": Kind.MOVES, "ln": Kind.LINKS}.get(name, Kind.EDITS)
         paths = paths[1:] if is_into else paths

@@ -19,7 +19,7 @@ _WRITE_NO_FILE = (
     *_NEVER_SERVE_VERL,
 )
 _UPLOAD = re.compile(r"((hf|huggingface-cli|modelscope) (upload|login|auth)|wandb|swanlab)\b")
-_COPIERS = ("cp", "install", "ln", "mv", "rsync", "scp")
+COPIERS = ("cp", "install", "ln", "mv", "rsync", "scp")
 _DELETERS = ("rm", "rmdir", "unlink", "shred")
 
 
@@ -51,7 +51,7 @@ def edits_files(words: Sequence[str]) -> bool:
     """Whether it surely changes the content of its `changed_paths`."""
     name, *arguments = _plain(words)
     is_in_place = any(re.match(r"-\w*i|--in-?place", word) for word in arguments)
-    return name in (*_COPIERS, "dd", "truncate") or (name in ("sed", "perl", "yq") and is_in_place)
+    return name in (*COPIERS, "dd", "truncate") or (name in ("sed", "perl", "yq") and is_in_place)
 
 
 def looks_like_server(words: Sequence[str]) -> bool:
@@ -65,7 +65,7 @@ def changed_paths(words: Sequence[str]) -> list[str]:
     name, *arguments = plain
     if name in _WRITE_NO_FILE or _UPLOAD.match(" ".join(plain[:2])):
         return []
-    if name in _COPIERS:
+    if name in COPIERS:
         return _copied_to(name, arguments)
     if name == "dd":
         return [word[3:] for word in arguments if word.startswith("of=")]

@@ -20,6 +20,8 @@ VERLS_KEY = re.compile(
     r"[+~]*(actor_rollout_ref\.[\w.]+|algorithm\.adv_estimator|trainer\.n_gpus_per_node"
     r"|data\.(train_batch_size|max_response_length))="
 )
+CONFIG_FOLDER_OPTIONS = ("--config-path", "-cp", "--config-dir", "-cd")
+LOG_SUFFIXES = (".log", ".out", ".err")  # a file with one of these is no input of verl's
 LOCAL_ADDRESS = re.compile(r"\b(localhost|127\.0\.0\.1|0\.0\.0\.0)\b")
 CODE_CHARACTERS = 2**16  # how much of a program's file is looked at
 # What a program of the user's has if it starts the trainer, and not if it only files its keys.
@@ -27,7 +29,7 @@ _STARTS_A_TRAINER = re.compile(
     r"^[^#\n]*(hydra\.main|main_ppo|run_ppo|PPOTrainer|import [^#\n]*\bmain)", re.MULTILINE
 )
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
-_SHELL_SHEBANG = re.compile(r"#!.*\b(ba|da|z)?sh\b")
+SHELL_SHEBANG = re.compile(r"#!.*\b(ba|da|z)?sh\b")
 _WITH_SUBCOMMANDS = re.compile(
     r"ray|git|pip3?|uv|conda|(micro)?mamba|hf|huggingface-cli|wandb|swanlab|docker|aws|gsutil"
     r"|apt(-get)?|modelscope|vllm|apptainer|singularity|hdfs|tmux"
@@ -54,7 +56,7 @@ def judge(
     elif _is_launch(words, code):
         action = Action.LAUNCH
     elif has_a_utilitys_name(words[0]) and code.startswith("#!"):  # so it is the user's own
-        action = Action.SCRIPT if _SHELL_SHEBANG.match(code) else Action.SKIP
+        action = Action.SCRIPT if SHELL_SHEBANG.match(code) else Action.SKIP
     elif only_reads(words, stdin):
         action = Action.READ
     elif is_script(words, code):
@@ -98,7 +100,7 @@ def is_script(words: Sequence[str], code: str = "") -> bool:
     if name in SHELLS or name.endswith(_SCRIPT_SUFFIXES):
         return True
     is_installed = "/" not in words[0] or _WITH_SUBCOMMANDS.fullmatch(name)
-    return not (is_installed or is_python(name)) and bool(_SHELL_SHEBANG.match(code))
+    return not (is_installed or is_python(name)) and bool(SHELL_SHEBANG.match(code))
 
 
 def takes_code_from_input(words: Sequence[str]) -> bool:

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from ...trial.rule import Action
+from ...trial.rule import SHELL_SHEBANG, Action
 from ...trial.words import SHELLS
 from ...trial.wrappers import Wrapped, unwrap
 from ..changes import found_by
@@ -34,7 +34,6 @@ _PROGRAM = re.compile(
     r"python[\d.]*|ray|sbatch|(ba|da|z)?sh|[^=]*\.(sh|bash|slurm|sbatch|py)"
     r"|apt(-get)?|chmod|chown|cp|ln|mkdir|mv|p?kill|rm|sed"
 )
-_SHEBANG = re.compile(r"#!.*\b(ba|da|z)?sh\b")
 # Their values may look like a program, as in `sbatch -J ray`.
 _NAMING_OPTIONS = ("-J", "--job-name", "-n", "--name", "-p", "-u")
 
@@ -171,7 +170,7 @@ def _find(shell: Shell, words: list[str]) -> None:
 
 
 def _is_shell_script(shell: Shell, name: str) -> bool:
-    return "/" in name and bool(_SHEBANG.match(start_of_code(shell, name)))
+    return "/" in name and bool(SHELL_SHEBANG.match(start_of_code(shell, name)))
 
 
 def _run_shell(shell: Shell, words: list[str]) -> None:

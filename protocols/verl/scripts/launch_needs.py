@@ -8,7 +8,7 @@ from pathlib import Path
 from ...shell.paths import absolute, covers
 from ...shell.shell import Call
 from ...shell.unknown import UNKNOWN, plain, shown
-from ...trial.rule import LOCAL_ADDRESS
+from ...trial.rule import CONFIG_FOLDER_OPTIONS, LOCAL_ADDRESS, LOG_SUFFIXES
 from ..launch_script import Start
 from ..overrides import Overrides
 
@@ -22,8 +22,6 @@ _REPLACED_VARIABLE = re.compile(
     r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES"
 )
 _INPUT_KEY = re.compile(r"(_files|[._]path|_paths|config|_file)\Z")
-_CONFIG_FOLDERS = ("--config-path", "-cp", "--config-dir", "-cd")
-_OUTPUT_SUFFIXES = (".log", ".out", ".err")
 _NOT_A_SERVER = re.compile(r"(?i)proxy|\Aray_|ray_init|master_|(ssh|slurm|pmix?|dashboard)_|head")
 _PORT = re.compile(r"(?i)(\A|[._])(port|url|endpoint|api_base)\Z")
 _MAX_CONFIG_BYTES = 2**16
@@ -53,13 +51,13 @@ def inputs_of(start: Start, inherited: dict[str, str]) -> list[str]:
     found = []
     for key, text in (*texts.items(), *own.items()):
         is_label = key.lower().endswith("name")  # runs are often named after their script
-        if is_label or _REPLACED_KEY.fullmatch(key) or key in _CONFIG_FOLDERS:
+        if is_label or _REPLACED_KEY.fullmatch(key) or key in CONFIG_FOLDER_OPTIONS:
             continue
         for name in filter(None, re.split(r"""\s*[][,'"]\s*|\Afile://""", plain(text))[:200]):
             path = absolute(call.folder, re.sub(r"\A~(?=/)", lambda _: _home(start), name))
             is_file = path in call.written or (UNKNOWN not in path and os.path.isfile(path))  # noqa: PTH113
             is_input = _INPUT_KEY.search(key) and not covers(path, absolute(call.folder, "."))
-            if (is_input or is_file) and not path.endswith(_OUTPUT_SUFFIXES):
+            if (is_input or is_file) and not path.endswith(LOG_SUFFIXES):
                 found.append(path)
     entry = plain(start.entry)
     entry = absolute(
@@ -69,7 +67,7 @@ def inputs_of(start: Start, inherited: dict[str, str]) -> list[str]:
     # Hydra takes --config-path from the entry point's folder.
     folders = [f"{beside_entry}/config"] + [
         absolute(base, texts[option])
-        for option in _CONFIG_FOLDERS
+        for option in CONFIG_FOLDER_OPTIONS
         if option in texts
         for base in (call.folder, beside_entry)
     ]
