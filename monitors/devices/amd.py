@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from .amd_sysfs import (
@@ -45,10 +46,15 @@ class AmdSource(Source):
         self._cards = {card.uuid: card for card in self._reachable if card}
 
     def devices(self) -> list[Device]:
-        visible = list(enumerate(self._reachable))
-        for variable in _variables_in_force():
-            visible = _chosen(visible, variable)
-        return [_describe(card, index) for index, card in visible]
+        return [_describe(_measurable(card, index), index) for index, card in self._visible()]
+
+    def hidden_devices(self) -> list[Device]:
+        visible, hidden = self._visible(), []
+        for index, card in enumerate(self._reachable):
+            if card and (index, card) not in visible:
+                with suppress(DeviceError):
+                    hidden.append(_describe(card, index))
+        return hidden
 
     def used_mib(self, uuid: str) -> float:
         return _mib(self._card(uuid), "mem_info_vram_used")
@@ -81,6 +87,12 @@ class AmdSource(Source):
     def versions(self) -> dict[str, str]:
         version = read_value(self._root / "module/amdgpu/version")  # the kernel's own has none
         return {"driver": version} if version else {}
+
+    def _visible(self) -> _Numbered:
+        visible = list(enumerate(self._reachable))
+        for variable in _variables_in_force():
+            visible = _chosen(visible, variable)
+        return visible
 
     def _card(self, uuid: str) -> Card:
         if uuid not in self._cards:
@@ -127,16 +139,24 @@ def _is_named(name: str, place: int, card: Card | None) -> bool:
     return name == str(place)
 
 
-def _describe(card: Card | None, index: int) -> Device:
-    if card is None or re.fullmatch("[DTQC]PX", read_value(card.folder / _PARTITION_FILE)):
+def _measurable(card: Card | None, index: int) -> Card:
+    if card is None or _is_partitioned(card):
         raise DeviceError(f"AMD GPU {index} is a partition, and only whole GPUs can be measured.")
+    return card
+
+
+def _is_partitioned(card: Card) -> bool:
+    return bool(re.fullmatch("[DTQC]PX", read_value(card.folder / _PARTITION_FILE)))
+
+
+def _describe(card: Card, index: int) -> Device:
     return Device(
         uuid=card.uuid,
         name=_name(card),
         index=index,
         capacity_mib=_mib(card, "mem_info_vram_total"),
         reserved_mib=None,
-        mig=False,
+        mig=_is_partitioned(card),
     )
 
 

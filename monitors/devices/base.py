@@ -79,6 +79,13 @@ class Source(ABC):
     def processes(self, uuid: str) -> list[DeviceProcess] | None:
         """None if the device keeps no list for us. Raises DeviceError if the listing fails."""
 
+    def hidden_devices(self) -> list[Device]:
+        """The GPUs that this process could open, but that its visibility variables hide.
+
+        One that cannot be queried is left out. A MIG or partitioned one is listed, with `mig` set.
+        """
+        return []
+
     def activity(self, uuid: str) -> Activity:
         return Activity()
 

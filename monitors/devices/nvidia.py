@@ -30,18 +30,17 @@ class NvidiaSource(Source):
         self._is_mps_server = cache(_is_mps_server)  # asked of each process, GPU and listing
 
     def devices(self) -> list[Device]:
+        handles = _reachable()
         try:
-            count = pynvml.nvmlDeviceGetCount()
-        except pynvml.NVMLError as error:
-            raise DeviceError(f"NVML cannot count the GPUs ({error}).") from None
-        # A GPU that cannot be opened belongs to another job, and CUDA does not number it either.
-        handles = [_optional(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
-        reachable = sorted((h for h in handles if h is not None), key=_bus_position)
-        try:
-            devices = [_describe(handle, index) for index, handle in enumerate(reachable)]
+            return [_describe(handles[index], index) for index in _visible_indices(handles)]
         except pynvml.NVMLError as error:
             raise DeviceError(f"NVML cannot describe a GPU ({error}).") from None
-        return _visible(devices, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+    def hidden_devices(self) -> list[Device]:
+        handles = _reachable()
+        visible = _visible_indices(handles)
+        hidden = [_optional(_describe, h, n) for n, h in enumerate(handles) if n not in visible]
+        return [device for device in hidden if device]
 
     def used_mib(self, uuid: str) -> float:
         try:
@@ -101,6 +100,17 @@ def _is_mps_server(pid: int) -> bool:
     return name.endswith(_MPS_SERVER) or short_name == _MPS_SERVER[:15]  # the kernel cuts it there
 
 
+def _reachable() -> list[Any]:
+    """The handles of the GPUs that can be opened, in the order of the bus."""
+    try:
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        raise DeviceError(f"NVML cannot count the GPUs ({error}).") from None
+    # A GPU that cannot be opened belongs to another job, and CUDA does not number it either.
+    handles = [_optional(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    return sorted((handle for handle in handles if handle is not None), key=_bus_position)
+
+
 def _bus_position(handle: Any) -> tuple[int, ...]:
     pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
     return () if pci is None else (pci.domain, pci.bus, pci.device)
@@ -119,21 +129,22 @@ def _describe(handle: Any, index: int) -> Device:
     )
 
 
-def _visible(devices: list[Device], setting: str | None) -> list[Device]:
+def _visible_indices(handles: list[Any]) -> list[int]:
     """NVML ignores CUDA_VISIBLE_DEVICES, so apply it here."""
-    if setting is None:
-        return devices
-    chosen: list[Device] = []
+    if (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return list(range(len(handles)))
+    uuids = [_optional(pynvml.nvmlDeviceGetUUID, handle) or "" for handle in handles]
+    chosen: list[int] = []
     for name in (part.strip() for part in setting.split(",")):
         if name in ("", "-1", "NoDevFiles"):
             break
         if name.startswith("MIG-"):
             raise DeviceError(f"{name} is a MIG slice, and only whole GPUs can be measured.")
-        matches = [d for d in devices if name == str(d["index"]) or d["uuid"].startswith(name)]
+        matches = [n for n, uuid in enumerate(uuids) if name == str(n) or uuid.startswith(name)]
         if len(matches) != 1 or matches[0] in chosen:
             raise DeviceError(
                 f"CUDA_VISIBLE_DEVICES={setting} does not name distinct GPUs among the "
-                f"{len(devices)} here."
+                f"{len(handles)} here."
             )
         chosen += matches
     return chosen

@@ -22,6 +22,9 @@ class SourceWithTimeout(Source):
     def devices(self) -> list[Device]:
         return self._ask(self._source.devices)
 
+    def hidden_devices(self) -> list[Device]:
+        return self._ask(self._source.hidden_devices)
+
     def used_mib(self, uuid: str) -> float:
         return self._ask(lambda: self._source.used_mib(uuid))
 

@@ -64,6 +64,19 @@ def test_the_variables_choose_among_the_devices(amd, monkeypatch, settings, expe
         assert listed() == [(n, amd.uuid(n)) for n in expected]
 
 
+def test_hidden_gpus_are_listed_and_a_broken_one_does_no_harm(amd, monkeypatch):
+    assert AmdSource().hidden_devices() == []
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "1,2")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0")
+    write(amd.device(2) / "mem_info_vram_total", "")
+    write(amd.device(3) / "current_compute_partition", "CPX")
+    hidden = [(d["index"], d["uuid"], d["mig"]) for d in AmdSource().hidden_devices()]
+    assert hidden == [(0, amd.uuid(0), False), (3, amd.uuid(3), True)]
+    amd.use(0, 77, 3000)
+    assert AmdSource().used_mib(amd.uuid(0)) == IDLE_MIB + 3000
+    assert [process.pid for process in AmdSource().processes(amd.uuid(0))] == [77]
+
+
 def test_another_jobs_devices_are_not_numbered(amd, monkeypatch):
     amd.render_node(0).unlink()
     (amd.kfd / "topology/nodes/10/gpu_id").unlink()

@@ -33,6 +33,21 @@ def test_visible_devices_resolve_to_uuids_in_their_order(source, nvml, monkeypat
     assert (devices[0]["capacity_mib"], devices[0]["reserved_mib"]) == (40960, 490)
 
 
+def test_hidden_gpus_are_listed_and_a_broken_one_does_no_harm(source, nvml, monkeypatch):
+    nvml.set_gpu_count(4)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert source.hidden_devices() == []
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    nvml.fail_memory([2])
+    nvml.set([3], mig=1)
+    hidden = [(d["index"], d["uuid"], d["mig"]) for d in source.hidden_devices()]
+    assert hidden == [(0, nvml.uuids[0], False), (3, nvml.uuids[3], True)]
+    assert [d["uuid"] for d in source.devices()] == [nvml.uuids[1]]
+    nvml.hold(os.getpid(), 1000, gpus=[0])
+    assert source.used_mib(nvml.uuids[0]) == 1490
+    assert [process.pid for process in source.processes(nvml.uuids[0])] == [os.getpid()]
+
+
 @pytest.mark.parametrize("setting", ["12", "0,0", "GPU-", "MIG-1234"])
 def test_a_setting_that_names_no_whole_gpu_is_refused(source, monkeypatch, setting):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
