@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..protocols.errors import InputError, Problem, refuse
+from ..protocols.variables import inheritable
 from ..protocols.vendors import rivals_of
 from ..slurm.site import Container, Site
 from .trainer import Invocation
@@ -70,22 +71,38 @@ def _container_command(container: Container, cwd: Path, binds: Iterable[Path]) -
     return [*command, "--pwd", str(cwd), *container.options, container.image]
 
 
+def inherited_environment() -> dict[str, str]:
+    """This process's variables, less what its job or an outer run of rlvram has added."""
+    if (scratch := os.environ.get("RLVRAM_SCRATCH")) and Path(scratch, "gate").is_dir():
+        cause = "was started in a trial, whose settings would then not keep verl from your files."
+        raise InputError(Problem("rlvram", cause, "let the script start verl directly."))
+    environment = inheritable(os.environ)
+    # An outer `measure` would load its watch into our trainer, and mark its steps as a real job's.
+    entries, startup = environment.get("PYTHONPATH", "").split(os.pathsep), str(PAYLOAD / "startup")
+    if startup in entries:
+        del environment["PYTHONPATH"]
+        if rest := os.pathsep.join(entry for entry in entries if entry != startup):
+            environment["PYTHONPATH"] = rest
+    return environment
+
+
 def process_environment(site: Site, invocation: Invocation) -> dict[str, str]:
     """The whole environment to start the invocation in. It may hold secrets: never record it."""
     environment = {
         name: value
-        for name, value in os.environ.items()
+        for name, value in inherited_environment().items()
         if not any(fnmatchcase(name, pattern) for pattern in invocation.unset)
     }
+    own = inheritable(site.environment)
     if site.container:
         # --cleanenv still binds $HOME, where ~/.local would shadow the image's packages.
-        inside = {"PYTHONNOUSERSITE": "1", **site.environment}
+        inside = {"PYTHONNOUSERSITE": "1", **own}
         # Either runtime may be installed under the other's name.
         for runtime in ("APPTAINER", "SINGULARITY"):
             environment[f"{runtime}_NO_EVAL"] = "1"
             environment |= {f"{runtime}ENV_{k}": v for k, v in inside.items()}
     else:
-        environment |= site.environment
+        environment |= own
     search_path = [invocation.variables.get("PYTHONPATH"), environment.get("PYTHONPATH")]
     environment |= invocation.variables
     for name in rivals_of(invocation.variables):

@@ -127,7 +127,9 @@ def own_placement() -> Options:
 def own_script() -> list[str]:
     """The script that started this process, and the arguments that it passed on."""
     count = number_in("RLVRAM_SCRIPT_ARGUMENTS")
-    return [os.environ.get("RLVRAM_SCRIPT", ""), *sys.argv[len(sys.argv) - count :]]
+    # Scripts that an earlier release wrote use the second name, and may still be in the queue.
+    script = os.environ.get("RLVRAM_JOB_SCRIPT") or os.environ.get("RLVRAM_SCRIPT", "")
+    return [script, *sys.argv[len(sys.argv) - count :]]
 
 
 def granted_memory_mib() -> int:

@@ -39,7 +39,7 @@ if [[ ${{1:-}} == {submission_option}* ]]; then
     export RLVRAM_SUBMISSION=${{1#*=}}
     shift
 fi
-export RLVRAM_ARRAY_SIZE={tasks} RLVRAM_SCRIPT=$0 RLVRAM_SCRIPT_ARGUMENTS=$#
+export RLVRAM_ARRAY_SIZE={tasks} RLVRAM_JOB_SCRIPT=$0 RLVRAM_SCRIPT_ARGUMENTS=$#
 """
 SUBMISSION_OPTION = "--submission="
 # Scripts of earlier releases queue their later arrays themselves, under names that start so.

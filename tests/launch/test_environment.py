@@ -15,6 +15,7 @@ from rlvram.launch.environment import (
     wrap,
 )
 from rlvram.protocols.errors import InputError
+from rlvram.protocols.variables import JOB_VARIABLES, RUN_VARIABLES
 from rlvram.slurm.site import Site
 
 AWKWARD = 'it\'s $(id) "100%", a=b'
@@ -53,6 +54,17 @@ def test_variables_arrive_as_text_and_secrets_stay_out_of_the_record(site, tmp_p
     assert list(dict.fromkeys(seen["PYTHONPATH"].split(":"))) == [AWKWARD, "/image"]
     assert "RAY_ADDRESS" not in seen
     assert "hf_secret" not in repr(invocation)
+
+
+def test_the_variables_of_a_job_or_an_outer_run_never_arrive(site, tmp_path, monkeypatch):
+    foreign = dict.fromkeys([*JOB_VARIABLES, *RUN_VARIABLES], "outer")
+    for name, value in foreign.items():
+        monkeypatch.setenv(name, value)
+    site = site.model_copy(update={"environment": foreign})
+    invocation = wrap(site, SHOW, cwd=tmp_path, variables={"RLVRAM_SEED": "7"})
+    environment = process_environment(site, invocation)
+    seen = json.loads(subprocess.check_output(invocation.argv, env=environment))
+    assert {name: seen[name] for name in foreign if name in seen} == {"RLVRAM_SEED": "7"}
 
 
 @pytest.mark.parametrize("site", ["container"], indirect=True)
