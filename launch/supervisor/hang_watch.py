@@ -1,46 +1,106 @@
-"""After a fatal error, a run must show progress in its evidence files or be ended."""
+"""Decide whether a run hangs after a fatal error, or has caught it and is in a long step."""
 
 import math
 import time
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
+from ...results.run.events import json_lines
+from ...results.store.records import EVENTS
 from .progress import Progress, output_sizes
+from .signs_of_work import WorkWatch
 
 _UNWINDING_SHARE = 0.1  # of the timeout
+_PAUSE_FACTOR = 2  # a stage may take this much longer than it ever did before
+_LAST_LOOK_SECONDS = 1  # before the run's time limit
+
+
+class _Settled(NamedTuple):
+    """The run once its error had unwound."""
+
+    sizes: list[tuple[int, int]]
+    fatal_count: int
+    work: WorkWatch
 
 
 class HangWatch:
-    """A step always counts as progress. A stage counts only after the error has unwound."""
+    """A step always counts as progress. A stage counts only after the error has unwound.
 
-    def __init__(self, folder: Path, timeout_seconds: float, head: Path | None = None) -> None:
-        """`head` is the folder of the node that reports the run's steps, if that is another."""
+    A run with no progress hangs once it is idle. A steady load may be a long step, or ranks that
+    spin in NCCL. So it is a hang only at the time limit, and if it took most of the run's time.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        timeout_seconds: float,
+        head: Path | None = None,
+        deadline: float = math.inf,
+    ) -> None:
+        """`head` is the folder of the node that reports the run's steps, if that is another.
+
+        `deadline` is the run's time limit, on the monotonic clock.
+        """
         self._folder, self._head = folder, head
         self._timeout_seconds = timeout_seconds
+        self._started = self._stalled_since = math.inf
+        self._last_look = deadline - _LAST_LOOK_SECONDS
         self._fatal_count = 0
         self._at_error: list[Progress] = []
-        self._settled: tuple[list[tuple[int, int]], int] | None = None  # sizes and errors by then
+        self._settled: _Settled | None = None
         self.next_look = math.inf
 
     def hung(self, fatal_count: int) -> bool:
+        """Call it when the run starts, at each error, and at `next_look`."""
         now = time.monotonic()
+        self._started = min(self._started, now)
         if fatal_count > self._fatal_count:
-            self._fatal_count = fatal_count
-            self._at_error = [Progress(self._folder, output_sizes(self._folder), time.time())]
-            if self._head:  # its clock may differ, so its steps count whatever time they state
-                self._at_error.append(Progress(self._head, output_sizes(self._head), came_at=0))
-            if self.next_look == math.inf:
-                self._settled, self.next_look = None, now + _UNWINDING_SHARE * self._timeout_seconds
+            self._note_error(fatal_count, now)
         if now < self.next_look:
             return False
         self.next_look = math.inf
         if any(progress.went_on() for progress in self._at_error):
             return False
-        if self._settled and self._settled[0] == self._sizes():
-            return True
-        if self._settled is None or self._settled[1] < fatal_count:
-            self._settled = self._sizes(), fatal_count
+        settled, sizes = self._settled, self._sizes()
+        if settled and settled.sizes == sizes:
+            if self._is_stuck(settled.work, now):
+                return True
+            if now + self._timeout_seconds <= self._last_look:
+                self._settled = settled._replace(work=WorkWatch(self._folder))
+                self.next_look = now + self._timeout_seconds
+            elif now < self._last_look:
+                self.next_look = self._last_look
+        elif settled is None or settled.fatal_count < fatal_count:
+            if settled:
+                self._stalled_since = now
+            self._settled = _Settled(sizes, fatal_count, WorkWatch(self._folder))
             self.next_look = now + (1 - _UNWINDING_SHARE) * self._timeout_seconds
         return False
 
+    def _note_error(self, fatal_count: int, now: float) -> None:
+        self._fatal_count = fatal_count
+        self._at_error = [Progress(self._folder, output_sizes(self._folder), time.time())]
+        if self._head:  # its clock may differ, so its steps count whatever time they state
+            self._at_error.append(Progress(self._head, output_sizes(self._head), came_at=0))
+        if self.next_look == math.inf:
+            self._settled, self._stalled_since = None, now
+            self.next_look = now + _UNWINDING_SHARE * self._timeout_seconds
+
+    def _is_stuck(self, work: WorkWatch, now: float) -> bool:
+        stalled_seconds = now - self._stalled_since
+        lived_seconds = self._stalled_since - self._started
+        pause_seconds = min(_longest_pause_seconds(self._head or self._folder), lived_seconds)
+        if stalled_seconds < _PAUSE_FACTOR * pause_seconds or work.load_varied():
+            return False
+        return work.was_idle() or (now >= self._last_look and stalled_seconds > lived_seconds)
+
     def _sizes(self) -> list[tuple[int, int]]:
         return [output_sizes(folder) for folder in (self._folder, self._head) if folder]
+
+
+def _longest_pause_seconds(folder: Path) -> float:
+    """The longest that the trainer has taken from one of its events to the next."""
+    stated = (event.get("time") for _, event in json_lines(folder / EVENTS))
+    times = (at for at in stated if isinstance(at, float) and math.isfinite(at))
+    return max((later - earlier for earlier, later in pairwise(times)), default=0)

@@ -62,6 +62,21 @@ def test_an_error_that_the_trainer_recovers_from_ends_nothing(study):
     study.check(FITS)
 
 
+def test_a_long_step_after_a_caught_error_ends_nothing(study):
+    code = "print(OUT_OF_MEMORY)\nwhile time.process_time() < 3: pass"
+    study.write(code, hang_timeout_seconds=1.5)
+    study.claim()
+    study.check(FITS)
+
+
+@pytest.mark.slow
+def test_a_hang_that_spins_is_labelled_at_the_time_limit(study):
+    code = "print(OUT_OF_MEMORY)\nwhile True: pass"
+    study.write(code, hang_timeout_seconds=1, cap={"payload_timeout_seconds": 15})
+    study.claim()
+    assert study.check(OUT_OF_MEMORY)["slots"][0]["seconds"] > 13
+
+
 def test_a_flood_of_output_is_cut_around_its_deciding_line(study):
     flood = "for _ in range(40): print(('x' * 1023 + '\\n') * 1024, end='')"
     study.write(f"{flood}\nprint(OUT_OF_MEMORY)\n{flood.replace('40', '6')}\nsys.exit(1)")

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlvram.launch.supervisor import hang_watch
+from rlvram.launch.supervisor import hang_watch, signs_of_work
+from rlvram.monitors.trace.format import TRACE_FILE, row_format, trace_header
 from rlvram.results.store.records import EVENTS, METRICS
 
 LINES = {
@@ -53,3 +54,36 @@ def test_a_run_hangs_only_if_nothing_follows_its_error(tmp_path, monkeypatch, ha
     else:
         now = None
     assert now == hung_at
+
+
+@pytest.mark.parametrize(
+    ("error_at", "stages_at", "load", "hung_at"),
+    [
+        (10, [], lambda _: (20000, 0), 70),
+        (10, [], lambda now: (20000, 100 if now < 100 else 0), 190),
+        (10, [], lambda now: (20000 + 100 * (now % 2), 0), None),
+        (10, [], lambda now: (20000, 60 + now % 40), None),
+        (10, [], lambda _: (20000, 100), 599),  # as ranks that spin in NCCL
+        (400, [], lambda _: (20000, 100), None),  # the limit came too soon to tell
+        (10, [500], lambda _: (20000, 100), None),
+        (120, [5, 105], lambda _: (20000, 0), 360),  # its stages take 100 s
+        (120, [5, 105, 250], lambda _: (20000, 0), None),
+    ],
+)
+def test_a_long_step_is_no_hang(tmp_path, monkeypatch, error_at, stages_at, load, hung_at):
+    """The time limit is 600 s. `load` gives the second GPU's memory and utilisation."""
+    now, clock = 0, SimpleNamespace(monotonic=lambda: now, time=lambda: now)
+    for module in hang_watch, signs_of_work:
+        monkeypatch.setattr(module, "time", clock)
+    watch, ended_at = hang_watch.HangWatch(tmp_path, 60, deadline=600), None
+    with (tmp_path / TRACE_FILE).open("a", 1) as trace, (tmp_path / EVENTS).open("a", 1) as events:
+        trace.write(trace_header(2))
+        for now in range(600):
+            mib, percent = load(now)
+            trace.write(row_format(2) % (now, 900, 490, 55, float("nan"), mib, 55, percent))
+            if now in stages_at:
+                print(json.dumps({"stage": "rollout", "time": 2e9 + now}), file=events)
+            if watch.hung(int(now >= error_at)):
+                ended_at = now
+                break
+    assert ended_at == hung_at
