@@ -1,7 +1,7 @@
 """Decide whether a trace's samples cover a run. They may come a block at a time."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,8 @@ Floats = NDArray[np.float64]
 _SLOW_FACTOR = 1.5
 _FEW_GAPS = 10
 _JITTER_MS = 10
+_HOLE_MS = 1000
+_HOLE_INTERVALS = 3
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Coverage:
     longest_gap: str = ""
     missing_end: str = ""
     usual_gap_ms: float = 0
+    long_gaps: set[tuple[float, float]] = field(default_factory=set)  # any device's, in seconds
 
     def flaw(self, interval_ms: int, max_gap_ms: float) -> str:
         """Why a peak could have gone unseen; empty if the trace is valid."""
@@ -32,12 +35,27 @@ class Coverage:
             return f"Most samples are {self.usual_gap_ms:,.0f} ms apart or more, not {interval_ms}."
         return ""
 
+    def holes(self, interval_ms: int) -> list[tuple[float, float]]:
+        """The spans of time in which a device went unsampled for long, in order and apart."""
+        holes: list[tuple[float, float]] = []
+        for start, end in sorted(self.long_gaps):
+            if (end - start) * 1000 <= _HOLE_INTERVALS * interval_ms:
+                continue
+            if holes and start <= holes[-1][1]:
+                holes[-1] = holes[-1][0], max(end, holes[-1][1])
+            else:
+                holes.append((start, end))
+        return holes
+
 
 class CoverageCount:
     """Counts the gaps of every device, for a run between two times."""
 
     def __init__(self, device_count: int, start_seconds: float, end_seconds: float) -> None:
-        self._devices = [_Gaps(start_seconds, end_seconds) for _ in range(device_count)]
+        self._long_gaps: set[tuple[float, float]] = set()  # one set, as devices share most gaps
+        self._devices = [
+            _Gaps(start_seconds, end_seconds, self._long_gaps) for _ in range(device_count)
+        ]
         self._latest_seconds = np.empty(0)
         self._goes_backwards = False
 
@@ -51,7 +69,7 @@ class CoverageCount:
     def finish(self) -> Coverage:
         if self._goes_backwards:
             return Coverage(damage="The trace's times go backwards.")
-        coverage = Coverage()
+        coverage = Coverage(long_gaps=self._long_gaps)
         for number, gaps in enumerate(self._devices):
             gaps.finish(number, coverage)
         return coverage
@@ -60,7 +78,10 @@ class CoverageCount:
 class _Gaps:
     """One device's, from its last sample before the run to its first one after."""
 
-    def __init__(self, start_seconds: float, end_seconds: float) -> None:
+    def __init__(
+        self, start_seconds: float, end_seconds: float, long_gaps: set[tuple[float, float]]
+    ) -> None:
+        self._long_gaps = long_gaps
         self._start_seconds, self._end_seconds = start_seconds, end_seconds
         self._latest_seconds = start_seconds
         self._has_start = self._has_end = False
@@ -99,6 +120,8 @@ class _Gaps:
         if gaps_ms.size and gaps_ms.max() > self._longest_ms:
             self._longest_ms = int(gaps_ms.max())
             self._longest_from_seconds = float(times[gaps_ms.argmax()])
+        long = np.flatnonzero(gaps_ms > _HOLE_MS)
+        self._long_gaps.update(zip(times[long].tolist(), times[long + 1].tolist(), strict=True))
         lengths_ms, counts = np.unique(gaps_ms, return_counts=True)
         self._count_by_ms.update(dict(zip(lengths_ms.tolist(), counts.tolist(), strict=True)))
         self._latest_seconds = float(times[-1])

@@ -14,6 +14,22 @@ from .unfinished import STARTED
 _LEAST_USE_MIB = 16  # an idle GPU's reading drifts by less, and a process's context takes far more
 
 
+def lack_of_use(evidence: Evidence) -> str:
+    """Why the run used too few of this node's GPUs for a label; empty if it used enough.
+
+    A planned run is labelled for its count of GPUs, so it must use each. `measure` needs only one.
+    """
+    unused = unused_gpus(evidence)
+    if len(unused) == len(evidence.launch["devices"]):
+        return "No sample shows the run using any of its GPUs."
+    if unused and evidence.launch["configuration_id"] is not None:
+        return (
+            f"No sample shows the run using {', '.join(unused)}. "
+            "Make the trainer use every GPU that it is given, or lower gpu_count."
+        )
+    return ""
+
+
 def unused_gpus(evidence: Evidence) -> list[str]:
     rises = zip(evidence.launch["devices"], evidence.trace.rises_mib(), strict=True)
     least_mib = _display_mib(evidence) or _LEAST_USE_MIB
