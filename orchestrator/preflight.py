@@ -27,8 +27,8 @@ from ..slurm.request import Options, path_problems, plan_request, slurm_choices
 from ..slurm.sinfo import waits_for_nodes
 from ..slurm.site import Site, with_default_cluster
 from ..slurm.trial import array_size_under, is_submit_limit, job_limit, refusal
+from .inputs.held import changed_input_problems
 from .node_checks import node_problems, source_spec
-from .search_inputs import changed_input_problems
 from .upgrade import upgrade_problems
 
 

@@ -12,12 +12,12 @@ from support.campaigns import rlvram, rlvram_json
 from support.scripts import write_script
 
 from rlvram.launch.trainer import trainer_for
-from rlvram.orchestrator import search_inputs
 from rlvram.orchestrator.fit.request import FitRequest
 from rlvram.orchestrator.fit.search_protocol import checked_search, draft_search, frozen_search
+from rlvram.orchestrator.inputs import held
+from rlvram.orchestrator.inputs.held import AllocationInputs, record_launch
 from rlvram.orchestrator.job import run_job
 from rlvram.orchestrator.preflight import campaign_folder
-from rlvram.orchestrator.search_inputs import AllocationInputs, record_launch
 from rlvram.protocols.errors import InputError
 from rlvram.results.store.campaign import HEADER, ensure_campaign
 from rlvram.results.store.files import Store
@@ -164,7 +164,7 @@ def test_a_finished_search_is_not_reused_if_its_config_was_never_seen(project, m
     first, _ = project.begin()
     search = project.search()
     assert (search.path, "is not checked" in search.warnings[0]) == (first.path, True)
-    monkeypatch.setattr(search_inputs, "search_state", lambda _: SimpleNamespace(is_over=True))
+    monkeypatch.setattr(held, "search_state", lambda _: SimpleNamespace(is_over=True))
     with pytest.raises(InputError, match="only a run shows this launch's config"):
         project.search()
 

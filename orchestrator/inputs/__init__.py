@@ -1,0 +1,1 @@
+"""Hold a campaign to one set of models, data, code and settings."""

@@ -1,0 +1,231 @@
+"""Hold a campaign to one verl, model, data set and environment: its runs prove nothing for another.
+
+The campaign records each input's fingerprint when it is first seen, and later looks must agree.
+Until a run has a label or is under way, a change only starts the record anew.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+from ...launch.trainer import Inputs, trainer_for
+from ...launch.trainers.verl.rewritten import rewritable_inputs
+from ...launch.trainers.verl.script_inputs import SETTINGS, UNSEEN
+from ...protocols.errors import InputError, Problem, refuse
+from ...protocols.hashing import PinnedFile, sha256_of_file, still_holds
+from ...protocols.planning.plan import Plan
+from ...protocols.vocabulary import Label
+from ...results.audit.slots import list_slots
+from ...results.audit.stored_results import StoredResults
+from ...results.store.campaign import HEADER, RESTORE, Campaign, open_campaign
+from ...results.store.files import BrokenRecordError, numbered
+from ...results.store.history import History
+from ...results.store.lookups import exists
+from ...results.store.records import INPUTS, FoundInput, InputsSeen
+from ...slurm.site import Site
+from ..search_turns import search_state
+from . import fingerprints
+from .fingerprints import BEFORE_SETUP, FILE, LAUNCH, SHELL, Found, fingerprinted, with_fingerprint
+from .own_code import CODE_SUFFIXES
+
+
+class _FreshStart(InputsSeen):
+    """A record that replaces all those before it."""
+
+    starts_anew: bool
+
+
+def changed_inputs(plan: Plan, site: Site, folder: Path, inputs: Inputs) -> list[str]:
+    """Before the queue: the names of the inputs that the campaign in `folder` had otherwise."""
+    campaign = _existing_campaign(plan, folder)
+    changed = _changed_before_the_queue(campaign, site, inputs) if campaign else []
+    return changed if campaign and changed and _is_bound(campaign) else []
+
+
+def changed_input_problems(plan: Plan, site: Site, folder: Path, inputs: Inputs) -> list[Problem]:
+    return _problems(plan, folder, changed_inputs(plan, site, folder, inputs))
+
+
+def unseen_config_problems(plan: Plan, folder: Path) -> list[Problem]:
+    """For a finished search whose answer may be about other inputs, for all that can be seen."""
+    campaign = _existing_campaign(plan, folder)
+    if not (campaign and any(each["kind"] == UNSEEN for each in _recorded(campaign).values())):
+        return []
+    if not search_state(campaign).is_over:
+        return []
+    cause = (
+        "holds a finished search, but only a run shows this launch's config, so a change to its "
+        "model, data or YAML would go unnoticed."
+    )
+    fix = f"see its answer with `rlvram audit {folder}`, or give a new --out to search again."
+    return [Problem(str(folder), cause, fix)]
+
+
+def record_launch(campaign: Campaign, site: Site, inputs: Inputs) -> None:
+    """Record what a submission sees. A job's own variables differ from job to job."""
+    is_over = len(History(campaign).claims) == len(campaign.plan.claims)
+    is_outdated = campaign.plan.protocol.script and not campaign.header.get("skips_commands")
+    if campaign.rehearsal or is_over or is_outdated:  # no run will follow
+        return
+    found = fingerprints.before_the_queue(campaign.plan, site, inputs)
+    if _changed_before_the_queue(campaign, site, inputs) and not _is_bound(campaign):
+        campaign.store.append(INPUTS, _FreshStart(found=found, starts_anew=True))
+    else:
+        _record_new(campaign, found)
+
+
+class AllocationInputs:
+    """An allocation's looks at the inputs: before its claim, and around each run."""
+
+    def __init__(self, campaign: Campaign, site: Site) -> None:
+        self._campaign, self._site = campaign, site
+        self._fixed: Found = {}
+        self._writable: Found = {}  # by the run itself
+        self._to_download: Found = {}
+        self.pins: dict[str, PinnedFile] = {}  # code that must not change while a run loads it
+
+    def require_the_same(self) -> None:
+        """Raises InputError if an input is missing, or is not that of the campaign's other runs."""
+        campaign, plan = self._campaign, self._campaign.plan
+        if campaign.rehearsal:
+            return
+        inputs = trainer_for(plan, self._site).look_at_inputs(in_allocation=True)
+        refuse(inputs.problems)
+        found = fingerprints.in_allocation(plan, self._site, inputs)
+        writable = rewritable_inputs(plan, self._site, found)
+        # What a script's walkthrough found may lie in a container, out of this process's sight.
+        ours = found.keys() - writable.keys() - inputs.found.keys()
+        self._fixed = {name: each for name, each in found.items() if name in ours}
+        if plan.protocol.resource_cap.max_concurrent_allocations > 1:
+            # Another allocation's run may be rewriting them just now.
+            found |= {name: with_fingerprint(each, "") for name, each in writable.items()}
+        while not self._agree_with_the_record(found, inputs.is_complete):
+            pass
+        self._writable, self._to_download = fingerprinted(writable), inputs.to_download
+        self.pins = _code_pins(self._fixed)
+
+    def _agree_with_the_record(self, found: Found, is_complete: bool) -> bool:
+        """False if another allocation added to the record meanwhile."""
+        campaign = self._campaign
+        name = numbered(INPUTS, campaign.store.next_number(INPUTS))
+        recorded = _recorded(campaign)
+        comparable = {
+            name: each
+            for name, each in recorded.items()
+            if name not in (LAUNCH, SHELL) and not name.endswith(BEFORE_SETUP)
+        }
+        if changed := _differences(comparable, found, is_complete):
+            if _is_bound(campaign):
+                refuse(_problems(campaign.plan, campaign.folder, changed))
+            return campaign.store.create(name, _FreshStart(found=found, starts_anew=True))
+        new = {key: each for key, each in found.items() if key not in recorded}
+        return not new or campaign.store.create(name, InputsSeen(found=new))
+
+    def require_the_same_files(self) -> None:
+        """Just before a run, as the wait for idle GPUs or the run before it may have been long."""
+        changed = _differences(self._fixed, fingerprinted(self._fixed), is_complete=False)
+        refuse(_problems(self._campaign.plan, self._campaign.folder, changed))
+        for pin in self.pins.values():
+            still_holds(pin)  # which notes the file's times
+
+    def note_what_the_run_wrote(self) -> None:
+        """A run may download its model. What it rewrites is no longer held."""
+        now = fingerprinted(self._writable)
+        rewritten = [name for name, each in self._writable.items() if now.get(name) != each]
+        if unheld := {name: with_fingerprint(self._writable[name], "") for name in rewritten}:
+            self._campaign.store.append(INPUTS, InputsSeen(found=unheld))
+        if downloaded := fingerprinted(self._to_download):
+            _record_new(self._campaign, downloaded)
+
+
+def _code_pins(found: Found) -> dict[str, PinnedFile]:
+    pins = {}
+    for name, each in found.items():
+        if each["kind"] == FILE and (path := each["paths"][0]).endswith(CODE_SUFFIXES):
+            with suppress(OSError):  # it has just gone, so the run cannot load it
+                pins[name] = PinnedFile(path=path, sha256=sha256_of_file(Path(path)), stamp="")
+    return pins
+
+
+def _is_fit(plan: Plan) -> bool:
+    return bool(plan.protocol.script and plan.protocol.search)
+
+
+def _is_bound(campaign: Campaign) -> bool:
+    """Whether a result rests on the recorded inputs, or soon may. `fit` can start a new search."""
+    if _is_fit(campaign.plan):
+        return True
+    history = History(campaign)
+    takers = {claim["allocation"] for claim in history.claims.values() if claim}
+    if takers.intersection(history.running_allocations):
+        return True
+    slots = list_slots(history, StoredResults(campaign).result)
+    return any(slot.state != Label.UNRESOLVED for slot in slots)
+
+
+def _existing_campaign(plan: Plan, folder: Path) -> Campaign | None:
+    if not exists(folder / HEADER):
+        return None
+    campaign = open_campaign(folder)
+    return campaign if campaign.header["protocol_sha256"] == plan.protocol_sha256 else None
+
+
+def _changed_before_the_queue(campaign: Campaign, site: Site, inputs: Inputs) -> list[str]:
+    if not (recorded := _recorded(campaign)):
+        return []
+    found = fingerprints.before_the_queue(campaign.plan, site, inputs)
+    found |= fingerprints.loaded_before_the_queue(campaign.plan, site, inputs)
+    # The files that an allocation named may still be seen from here.
+    unseen = {
+        name: each
+        for name, each in recorded.items()
+        if name not in found and (each["kind"] == FILE or not inputs.is_complete)
+    }
+    return _differences(recorded, fingerprinted(unseen) | found, inputs.is_complete)
+
+
+def _recorded(campaign: Campaign) -> Found:
+    recorded: Found = {}
+    for number in campaign.store.numbers(INPUTS):
+        name = numbered(INPUTS, number)
+        try:
+            seen = campaign.store.read(name)
+        except BrokenRecordError:
+            raise InputError(Problem(name, "is not as it was written.", RESTORE)) from None
+        recorded = seen["found"] if seen.get("starts_anew") else recorded | seen["found"]
+    return recorded
+
+
+def _record_new(campaign: Campaign, found: Found) -> None:
+    recorded = _recorded(campaign)
+    if new := {name: each for name, each in found.items() if name not in recorded}:
+        campaign.store.append(INPUTS, InputsSeen(found=new))
+
+
+def _differences(recorded: Found, found: Found, is_complete: bool) -> list[str]:
+    def differs(name: str, was: FoundInput) -> bool:
+        if name in found:
+            return found[name]["fingerprint"] not in ("", was["fingerprint"])
+        return is_complete and was["kind"] not in (SETTINGS, FILE)
+
+    released = {name for name, each in recorded.items() if not each["fingerprint"]}
+    return [
+        name
+        for name, each in recorded.items()
+        if name.removesuffix(BEFORE_SETUP) not in released and differs(name, each)
+    ]
+
+
+def _problems(plan: Plan, folder: Path, changed: list[str]) -> list[Problem]:
+    if _is_fit(plan):
+        what, way_out = (
+            "search",
+            "start a new search: run `rlvram fit` again, or give another --out",
+        )
+    else:
+        what = "campaign"
+        way_out = (
+            "start a new campaign with another --out. `rlvram audit` still shows this one, and "
+            "`rlvram follow-up` writes a protocol for the slots that it has left"
+        )
+    cause = f"holds a {what} that began with something else for {', '.join(changed)}."
+    return [Problem(str(folder), cause, f"restore that, or {way_out}.")] if changed else []

@@ -1,0 +1,140 @@
+"""The runs of one campaign load the same model, data, code and settings, frozen or not."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from support.campaigns import GOOD_TRAINER, launches, outcomes, pair, rlvram_json, write_protocol
+from support.scripts import write_script, write_script_protocol
+
+from rlvram.launch.trainer import trainer_for
+from rlvram.orchestrator.inputs import held
+from rlvram.orchestrator.inputs.own_code import files_of_command, with_imported
+from rlvram.protocols.errors import InputError
+from rlvram.protocols.planning.load import load_plan
+from rlvram.results.store.campaign import ensure_campaign
+from rlvram.slurm.site import Site
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+class Begun:
+    """A campaign that was submitted and had its first allocation, taken to have a label."""
+
+    def __init__(self, protocol, site, monkeypatch):
+        self.plan, self.site, self.folder = load_plan(protocol), site, protocol.parent / "out"
+        self.campaign = ensure_campaign(self.folder, self.plan, False)
+        held.record_launch(self.campaign, site, self._inputs())
+        self.allocate()
+        monkeypatch.setattr(held, "_is_bound", lambda _: True)
+
+    def _inputs(self):
+        return trainer_for(self.plan, self.site).look_at_inputs(in_allocation=False)
+
+    def allocate(self):
+        held.AllocationInputs(self.campaign, self.site).require_the_same()
+
+    def changed(self):
+        return held.changed_inputs(self.plan, self.site, self.folder, self._inputs())
+
+    def assert_held(self, file, name):
+        path = self.folder.parent / file
+        text = path.read_text()
+        path.write_text(f"{text}\n# edited")
+        assert name in self.changed()
+        with pytest.raises(InputError, match=f"campaign that began with something else.*{name}"):
+            self.allocate()
+        path.write_text(text)
+
+
+@pytest.mark.parametrize("trainer", ["verl", "trl"])
+def test_a_built_in_trainer_is_held_to_its_model_data_and_reward(tmp_path, monkeypatch, trainer):
+    files = {"model/config.json": "{}", "model/model.safetensors": "", "sums.parquet": ""}
+    write(tmp_path, files | {"score.py": "import rules", "rules.py": ""})
+    workloads = {"sums": {"train": "sums.parquet", "reward": "score.py"}}
+    rows = [{"configuration_id": "only", "workload_id": "sums"}]
+    protocol = write_protocol(tmp_path, model="./model", workloads=workloads, configurations=rows)
+    protocol.write_text(json.dumps(json.loads(protocol.read_text()) | {"trainer": trainer}))
+    begun = Begun(protocol, Site(), monkeypatch)
+    begun.assert_held("model/model.safetensors", "the model ./model")
+    begun.assert_held("sums.parquet", "sums.parquet")
+    begun.assert_held("rules.py", "the file rules.py")
+    assert begun.changed() == []
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    assert bool(begun.changed()) == (trainer == "trl")  # verl's runs do not inherit it
+    begun.site = Site(environment={"VLLM_ATTENTION_BACKEND": "XFORMERS"})
+    with pytest.raises(InputError, match="the site file's"):
+        begun.allocate()
+
+
+def test_a_scripts_campaign_is_held_to_what_it_imports_and_inherits(tmp_path, monkeypatch):
+    files = ("verl/__init__.py", "verl/trainer/main_ppo.py", "sums.parquet", "rules.py", "eval.py")
+    write(tmp_path, dict.fromkeys((*files, "model/config.json", "model/model.safetensors"), ""))
+    write(tmp_path, {"score.py": "from rules import grade"})
+    more = "custom_reward_function.path=score.py data.max_prompt_length=${LENGTH:-32}"
+    write_script(tmp_path, "python3 eval.py", more=more, MODEL="./model")
+    begun = Begun(write_script_protocol(tmp_path), Site(python=sys.executable), monkeypatch)
+    begun.assert_held("model/config.json", "actor_rollout_ref.model.path")
+    begun.assert_held("common.sh", "the file common.sh")
+    begun.assert_held("rules.py", "the file rules.py")
+    write(tmp_path, {"eval.py": "# no trial runs this"})
+    assert begun.changed() == []
+    monkeypatch.setenv("LENGTH", "4096")
+    assert "verl's arguments" in begun.changed()
+
+
+def test_a_file_that_a_set_up_line_sources_is_held_but_not_its_secrets(tmp_path, monkeypatch):
+    write(tmp_path, {"env.sh": "export HF_TOKEN=first-4f9a8c7e6d\n"})
+    site = Site(setup=[f"source {tmp_path}/env.sh"])
+    begun = Begun(write_protocol(tmp_path), site, monkeypatch)
+    write(tmp_path, {"env.sh": "export HF_TOKEN=second-9b2c5d1e7f\n"})
+    assert begun.changed() == []
+    begun.assert_held("env.sh", f"{tmp_path}/env.sh, which a set-up line sources")
+
+
+def test_a_commands_own_files_are_found_and_its_outputs_are_not(tmp_path):
+    inputs = {
+        "run.sh": "cat > made.py <<END\nEND\npython3 -m lab.train  # then plot.py",
+        "lab/__init__.py": "",
+        "lab/train.py": "from . import loss\nimport json, verl.trainer",
+        "lab/loss.py": "def f():\n    from shapes import WIDTH",
+        "shapes.py": "this is no Python",
+        "small.yaml": "",
+        "ds_config.json": "",
+    }
+    others = ("made.py", "plot.py", "used.yaml", "scores.json", "verl/__init__.py")
+    write(tmp_path, inputs | dict.fromkeys(others, ""))
+    words = "bash run.sh small.yaml --ds=ds_config.json --save-config used.yaml scores.json"
+    found = with_imported(files_of_command(words.split(), tmp_path), tmp_path)
+    assert {str(path.relative_to(tmp_path)) for path in found} == inputs.keys()
+
+
+def test_code_may_be_mended_until_a_run_has_a_label(nvml, tmp_path):
+    def claim(index, exit_code=0):
+        return rlvram_json("claim", protocol, index, "--out", tmp_path / "out", exit_code=exit_code)
+
+    protocol = write_protocol(tmp_path, "sys.exit('a typo')", evaluation_seeds=[1, 2, 3])
+    claim(0, None)
+    write_protocol(tmp_path, evaluation_seeds=[1, 2, 3])
+    assert claim(1)["took_claim"]
+    write_protocol(tmp_path, GOOD_TRAINER.replace("20000", "100"), evaluation_seeds=[1, 2, 3])
+    [problem] = rlvram_json("run", protocol, "--out", tmp_path / "out", exit_code=2)["problems"]
+    assert "the file train.py" in problem["cause"]
+    assert not claim(2, None)["took_claim"]
+    assert len(launches(protocol)) == 2
+
+
+@pytest.mark.parametrize(("file", "reason"), [("train.py", "pin_changed"), ("a.yaml", "completed")])
+def test_an_edit_during_a_pair_gives_no_label_from_the_new_file(nvml, tmp_path, file, reason):
+    protocol = write_protocol(tmp_path, f"open('{file}', 'a').write('#'){GOOD_TRAINER}", **pair())
+    document = json.loads(protocol.read_text())
+    document["trainer"]["command"].append("a.yaml")
+    write(tmp_path, {protocol.name: json.dumps(document), "a.yaml": ""})
+    audit = rlvram_json("run", protocol, "--out", Path(tmp_path, "out"), exit_code=None)
+    assert [reason for _, reason in outcomes(audit)] == [reason, "configuration"]
+    assert len(launches(protocol)) == 1
