@@ -84,6 +84,13 @@ def as_launched(row: Configuration, given: Overrides) -> Configuration:
     return row.model_copy(update=changes)
 
 
+def with_forced_lengths(row: Configuration, given: Overrides) -> Configuration:
+    """The row, with force_response_length on if an override turns on its key."""
+    if given.flag(LATER_KEYS["force_response_length"]):
+        return row.model_copy(update={"force_response_length": True})
+    return row
+
+
 def contradictions(rows: Sequence[Configuration], given: Overrides) -> Iterator[tuple[str, str]]:
     """A cause and a fix for each column that an override would silently replace.
 

@@ -142,6 +142,9 @@ def _combinations(row: Configuration, given: Overrides, device: str) -> _Finding
         cause = f"{ROLLOUT}.dtype is 32 bits wide, which vLLM's LoRA kernels refuse on a GPU."
         if row.lora_rank and not _merged(given):
             yield cause, "use bfloat16 or float16."
+    for name in ("prompt_length", "response_length"):
+        if abs(given.number(key := f"{ROLLOUT}.{name}") - getattr(row, f"max_{name}")) > 0:
+            yield f"{key} would contradict the column max_{name}.", "remove it; it follows that."
     pool_key = "reward.reward_model.enable_resource_pool"
     if given.flag(pool_key):
         yield f"{pool_key} asks for GPUs beyond the run's own.", "remove it."

@@ -64,12 +64,13 @@ def _fault(lines: list[dict[str, Any]], wanted: Mapping[str, Any]) -> str:
     if not starts or not configs:
         return "verl never composed its settings with rlvram's hook loaded."
     for key, value in {**starts[0], **wanted}.items():
-        if not may_be_equal(found := _select(configs[-1], key), value):
+        if not may_be_equal(found := select(configs[-1], key), value):
             return f"verl had {key}={hidden(str(found))[:100]}, but the run needs {value}."
     return ""
 
 
-def _select(config: Any, key: str) -> Any:
+def select(config: Any, key: str) -> Any:
+    """The value of a dotted key, or None."""
     for name in key.split("."):
         config = config.get(name) if isinstance(config, dict) else None
     return config

@@ -288,3 +288,26 @@ def test_what_set_up_lines_may_bring_is_checked_before_the_claim(project, nvml):
     [slot] = audit["slots"]
     assert (slot["reason"], "models/small" in slot["detail"]) == ("stopped", True)
     assert not (project / "out/claims").exists()
+
+
+FORCED = {"rows": [{"force_response_length": True}]}
+FORCED_BY_OVERRIDE = {"verl_overrides": ["actor_rollout_ref.rollout.ignore_eos=True"]}
+
+
+@pytest.mark.parametrize(
+    ("version", "keys", "is_refused"),
+    [("0.5.0", FORCED, True), ("0.8.0.dev", FORCED_BY_OVERRIDE, True), ("0.9.1", FORCED, False)],
+)
+def test_forced_lengths_are_judged_by_the_scripts_own_verl(project, version, keys, is_refused):
+    (project / "verl/version").mkdir()
+    (project / "verl/version/version").write_text(version)
+    causes = [problem.cause for problem in look(project, keys=keys).problems]
+    refusal = "has force_response_length, which verl before 0.9 cannot do."
+    assert causes == ([refusal] if is_refused else [])
+
+
+def test_an_override_cannot_force_lengths_on_sglang(tmp_path):
+    write_script(tmp_path, more="actor_rollout_ref.rollout.name=sglang")
+    plan = load_plan(write_script_protocol(tmp_path, **FORCED_BY_OVERRIDE))
+    [problem] = trainer_for(plan, Site()).plan_problems()
+    assert problem.cause == "force_response_length has no effect on a sglang rollout."

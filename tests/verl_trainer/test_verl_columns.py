@@ -108,6 +108,7 @@ def test_columns_at_their_defaults_add_nothing_to_the_command(tmp_path):
         ([{"use_dynamic_bsz": True, "max_tokens_per_gpu": 2000}], {}, "as max_tokens_per_gpu"),
         ([{"sequence_parallel_size": 3}], {}, "does not divide gpu_count 4"),
         ([{"force_response_length": True, "verl_version": "0.8.0"}], {}, "before 0.9 cannot"),
+        ([{}], {"verl_overrides": [f"{A}.rollout.response_length=8"]}, "max_response_length"),
         ([{"use_fused_kernels": True}], {"device": "host"}, "needs a GPU"),
         ([{"algorithm": "ppo"}], {"trainer": "trl"}, "algorithm ppo, which the trl"),
         ([{"lora_rank": 0}], {"trainer": "trl"}, "adaptation full, which the trl"),
@@ -156,6 +157,16 @@ def test_another_installed_release_is_refused(tmp_path, monkeypatch, row, said):
     assert make_trainer(tmp_path, [{"verl_version": "0.8", "vllm_version": "0.24.0"}]).probe()
     with pytest.raises(InputError, match=said):
         make_trainer(tmp_path, [row]).probe()
+
+
+def test_lengths_forced_by_an_override_need_a_release_that_obeys(tmp_path, monkeypatch):
+    versions = {"verl": "0.9.1", "vllm": "0.24.0", "flash_attn": "2.8", "transfer_queue": "1"}
+    monkeypatch.setattr(trainer_module, "probe_packages", lambda *_: versions)
+    trainer = make_trainer(tmp_path, [{}], verl_overrides=[f"{A}.rollout.ignore_eos=True"])
+    assert trainer.probe()
+    versions |= {"verl": "0.8.0", "peft": "0.18.0"}
+    with pytest.raises(InputError, match="force_response_length, which verl before"):
+        trainer.probe()
 
 
 @pytest.mark.parametrize(

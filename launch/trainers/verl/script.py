@@ -9,7 +9,6 @@ from pathlib import Path
 
 from ....protocols.errors import InputError, Problem, refuse
 from ....protocols.planning.plan import Plan
-from ....protocols.verl.batch_rules import release_problems
 from ....protocols.verl.keys import COLUMN_KEYS
 from ....protocols.verl.overrides import Overrides, override_problems
 from ....protocols.verl.scripts.batches import rows_problems
@@ -26,7 +25,7 @@ from ...trial.invocation import trial_invocation, trial_python
 from ...trial.orders import TrialOrders
 from ...trial.walkthrough import Walkthrough, walk_through
 from . import cpu
-from .command import REQUIRED_MODULES, release
+from .command import REQUIRED_MODULES
 from .nodes import JOIN_RAY, replica_problems, shared_binds
 from .script_inputs import find_inputs
 from .script_orders import script_orders
@@ -180,9 +179,8 @@ class ScriptTrainer(Trainer):
     def probe(self) -> dict[str, str]:
         """On a GPU no package is required, as the script may activate an environment of its own."""
         refuse(cpu.unbuilt_problems(self.site))
-        versions = probe_packages(self.site, REQUIRED_MODULES * self._on_cpu, REQUIRED_MODULES)
-        rows = self.plan.configurations.values()
-        refuse(problem for row in rows for problem in release_problems(row, release(versions)))
+        required = REQUIRED_MODULES if self._on_cpu else ()
+        versions = probe_packages(self.site, required, REQUIRED_MODULES)
         if self._on_cpu:
             refuse(cpu.machine_problems(self.plan, self.site, versions))
         return versions

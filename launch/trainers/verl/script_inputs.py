@@ -15,10 +15,13 @@ from typing import Any
 from ....protocols.errors import Problem
 from ....protocols.planning.plan import Plan
 from ....protocols.reading.encoding import expand_home
-from ....protocols.reading.field_types import HUB_ID
+from ....protocols.reading.field_types import HUB_ID, release_of
 from ....protocols.secrets import hidden
 from ....protocols.trial.rule import allow_fix
+from ....protocols.verl.batch_rules import release_problems
 from ....protocols.verl.keys import COLUMN_KEYS
+from ....protocols.verl.launched import with_forced_lengths
+from ....protocols.verl.overrides import Overrides
 from ....protocols.verl.scripts.reading import Script
 from ....protocols.verl.scripts.settings import ScriptSettings
 from ....protocols.verl.scripts.skipped import has_launch, possible_writers
@@ -79,7 +82,7 @@ def find_inputs(
             return Inputs(problems=[problem])
         cause = f"{problem.place}: {problem.cause}"
         return Inputs(notes=[f"verl, the model and the data cannot be seen here. {cause} {_LATER}"])
-    problems, notes = [], []
+    problems, notes = _release_problems(plan, seen.answer["version"]), []
     for missing in seen.answer["missing"]:
         problem = _problem(script, in_allocation, **missing)
         may_come = seen.passed_over_allowed or _ON_ONE_NODE.match(missing["given"])
@@ -100,6 +103,15 @@ def find_inputs(
     ]
     found = _found(seen.answer, how, has_variables=not in_allocation)
     return Inputs(problems, notes, found, is_complete, to_download, seen.answer["version"])
+
+
+def _release_problems(plan: Plan, version: str) -> list[Problem]:
+    """By the verl that the script imports, which may not be the one installed for the site."""
+    if not (release := release_of(version)):
+        return []
+    given = Overrides(plan.protocol.verl_overrides)
+    rows = (with_forced_lengths(row, given) for row in plan.configurations.values())
+    return [problem for row in rows for problem in release_problems(row, release)]
 
 
 def _found(

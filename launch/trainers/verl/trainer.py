@@ -9,6 +9,7 @@ from ....protocols.errors import Problem, refuse
 from ....protocols.reading.field_types import release_of
 from ....protocols.verl import limits
 from ....protocols.verl.batch_rules import release_problems
+from ....protocols.verl.launched import with_forced_lengths
 from ....protocols.verl.overrides import override_problems
 from ....slurm.site import Site
 from ...environment import PAYLOAD, environment_name, missing_programs, probe_packages
@@ -112,7 +113,7 @@ class VerlTrainer(VerlCommand):
     def _version_problems(self, versions: Mapping[str, str]) -> Iterator[Problem]:
         """A result must not carry the name of a release that did not run."""
         for row in self.plan.configurations.values():
-            yield from release_problems(row, release(versions))
+            yield from release_problems(with_forced_lengths(row, self.given), release(versions))
             for name, stated in (("verl", row.verl_version), ("vllm", row.vllm_version)):
                 wanted = release_of(stated or "")
                 if release_of(versions[name])[: len(wanted)] != wanted:

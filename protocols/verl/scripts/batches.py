@@ -12,6 +12,8 @@ from ...reading.field_types import release_of
 from ..batch_rules import MICRO_BATCHES, VLLM_LORA_RANKS, release_problems
 from ..engines import IGNORED_BY_ROLLOUT, SEQUENCE_PARALLEL
 from ..keys import COLUMN_ALIASES, COLUMN_KEYS, REF, ROLLOUT, STACK_KEYS
+from ..launched import with_forced_lengths
+from ..overrides import Overrides
 from .columns import given_values, is_off
 from .reading import Script
 from .settings import GPUS_PER_NODE, NODES, ScriptSettings
@@ -100,7 +102,9 @@ def rows_problems(
 ) -> list[Problem]:
     """What verl would refuse or ignore in each row, on top of the script and the overrides."""
     settings = ScriptSettings(script, overrides)
-    return [problem for row in rows for problem in row_problems(row, settings, nodes)]
+    given = Overrides(overrides)
+    launched = (with_forced_lengths(row, given) for row in rows)
+    return [problem for row in launched for problem in row_problems(row, settings, nodes)]
 
 
 def row_problems(row: Configuration, settings: ScriptSettings, nodes: int) -> list[Problem]:
