@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from ...protocols.schema import Protocol
 from ...protocols.vocabulary import Reason
@@ -16,6 +17,7 @@ from ...slurm.script import CHAIN_PREFIX
 from ...slurm.site import Site
 from ...slurm.squeue import job_times, own_job_id
 from ..queue_state import current_activity
+from .gpu_locks import lock_gpus
 
 _TURN_POLL_SECONDS = 0.25
 _QUEUE_POLL_SECONDS = 10
@@ -115,8 +117,13 @@ def _require_protocols_request(protocol: Protocol, submission: Submission) -> No
 
 def wait_for_turn(
     campaign: Campaign, number: int, own: Allocation, still_wanted: Callable[[], None]
-) -> None:
-    """Wait out earlier allocations that fill the cap, hold our GPUs or want our claim."""
+) -> ExitStack:
+    """Wait out earlier allocations that fill the cap, hold our GPUs or want our claim.
+
+    Returns the locks on the GPUs, for a claim that no scheduler has given them to.
+    """
+    is_scheduled = own["job_id"] or own["submission"]
+    to_lock = [] if is_scheduled or campaign.rehearsal else own["gpu_uuids"]
     cap = campaign.plan.protocol.resource_cap
     deadline = time.monotonic() + cap.idle_timeout_seconds
     queue, asked = None, -float("inf")
@@ -130,12 +137,13 @@ def wait_for_turn(
             if other["claim"] == own["claim"] or set(other["gpu_uuids"]) & set(own["gpu_uuids"])
         ]
         still_wanted()
-        if not rivals and len(ahead) < cap.max_concurrent_allocations:
-            return
+        has_room = len(ahead) < cap.max_concurrent_allocations
+        if not rivals and has_room and (locks := lock_gpus(to_lock)):
+            return locks
         if any(a["job_id"] for a in ahead) and time.monotonic() - asked > _QUEUE_POLL_SECONDS:
             queue, asked = current_activity(campaign, ask_slurm=True).queue, time.monotonic()
         elif time.monotonic() > deadline:
-            cause = "hold its claim or GPUs" if rivals else "fill the concurrency cap"
+            cause = "hold its claim or GPUs" if rivals or has_room else "fill the concurrency cap"
             raise AllocationEndsError(Reason.NO_TURN, f"Other allocations {cause}.")
         else:
             time.sleep(_TURN_POLL_SECONDS)

@@ -27,6 +27,7 @@ from ..search_inputs import AllocationInputs
 from .admission import AllocationEndsError, require_ownership, wait_for_turn
 from .deadlines import Deadlines
 from .early_failures import repeated_early_failure
+from .same_setup import require_same_setup
 
 # Reasons to leave that mean nothing went wrong in this allocation.
 HARMLESS = (
@@ -94,6 +95,7 @@ class _Allocation:
         self._claim = campaign.plan.claims[own["claim"]]
         self._peers, self._descendants = peers, Descendants()
         self._inputs = AllocationInputs(campaign, site)
+        self._gpu_locks = ExitStack()
         self._took_claim = False
 
     def work(self, node: NodeSession | None, why_unusable: str) -> tuple[str, str]:
@@ -123,6 +125,8 @@ class _Allocation:
             return Reason.CONFIGURATION, cause
         except OSError as error:
             return Reason.DISK, f"{error}."
+        finally:
+            self._gpu_locks.close()
         return Reason.COMPLETED, ""
 
     def end_record(self, reason: str, detail: str) -> records.AllocationEnd:
@@ -144,10 +148,13 @@ class _Allocation:
         if problems := node.node_problems():
             raise AllocationEndsError(Reason.WRONG_NODE, " ".join(map(str, problems)))
         watch = node.watch_idle()
-        wait_for_turn(self._campaign, self._number, self._own, self._require_claim_open)
+        self._gpu_locks = wait_for_turn(
+            self._campaign, self._number, self._own, self._require_claim_open
+        )
         try:
             node.probe_trainer()
             self._inputs.require_the_same()
+            require_same_setup(self._campaign, node.versions, node.devices)
         finally:
             self._require_claim_open()  # a signal may be what ended the probe
         if shutil.disk_usage(self._campaign.folder).free < _LEAST_FREE_BYTES:

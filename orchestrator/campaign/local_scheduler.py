@@ -1,6 +1,7 @@
 """The local executor's scheduler: a detached process, which the records call the dispatcher.
 
-submitit's local executor starts every job at once, so this one holds the concurrency cap.
+submitit's local executor starts every job at once, so this one holds the concurrency cap. It
+also waits for GPUs that another campaign has, outside any allocation's time limit.
 SIGUSR1 lets the running claims finish and starts no more; SIGTERM ends them.
 """
 
@@ -9,12 +10,13 @@ import signal
 import sys
 import time
 from collections import deque
+from contextlib import ExitStack
 from types import FrameType
 
 import submitit
 
 from ...launch.supervisor.descendants import Descendants
-from ...monitors.devices.base import open_source
+from ...monitors.devices.base import Device, open_source
 from ...monitors.devices.host import available_mib
 from ...protocols.timing import CLEANUP_RESERVE_SECONDS
 from ...results.store.campaign import Campaign, open_campaign
@@ -23,6 +25,7 @@ from ...results.store.liveness import is_alive
 from ...results.store.records import LOGS, claim_record
 from ...slurm.site import load_site
 from ...slurm.submitit_executors import local_executor
+from ..allocation.gpu_locks import lock_gpus
 from ..job import run_job
 from ..node_checks import source_spec
 from ..search_turns import choose_claim
@@ -30,7 +33,7 @@ from ..search_turns import choose_claim
 _POLL_SECONDS = 0.05
 
 
-def gpu_shares(campaign: Campaign) -> list[list[int]]:
+def gpu_shares(campaign: Campaign) -> list[list[Device]]:
     """The GPUs of each allocation that can run at the same time."""
     protocol = campaign.plan.protocol
     most, size = campaign.plan.most_at_once, protocol.allocation_gpus
@@ -39,8 +42,8 @@ def gpu_shares(campaign: Campaign) -> list[list[int]]:
     if protocol.device == "host":
         room = max(1, int(available_mib() // protocol.device_capacity_mib))
         return [[] for _ in range(min(most, room))]
-    indices = [gpu["index"] for gpu in open_source(source_spec(protocol)).devices()]
-    return [indices[n * size : (n + 1) * size] for n in range(min(most, len(indices) // size))]
+    gpus = open_source(source_spec(protocol)).devices()
+    return [gpus[n * size : (n + 1) * size] for n in range(min(most, len(gpus) // size))]
 
 
 class LocalScheduler:
@@ -51,21 +54,26 @@ class LocalScheduler:
         self._site = load_site(site_file)
         self._waiting = deque(History(campaign).submissions[submission]["claims"])
         self._free = gpu_shares(campaign)
-        self._running: dict[int, tuple[submitit.Job[None], list[int]]] = {}
+        self._running: dict[int, tuple[submitit.Job[None], list[Device], ExitStack]] = {}
         self._descendants = Descendants()
-        self._draining = self._ending = False
+        self._draining = self._ending = self._has_waited = False
 
     def run(self) -> None:
         for number in (signal.SIGUSR1, signal.SIGTERM):
             signal.signal(number, self._note_signal)
         while not self._draining and self._inherited_claims_run():
             time.sleep(10 * _POLL_SECONDS)
-        while not self._ending and (self._start_next() or self._running):
+        while not self._ending:
+            if self._may_start_another():
+                self._start_next()
+            elif not self._running:
+                break
             time.sleep(_POLL_SECONDS)
-            for index, (job, gpus) in list(self._running.items()):
+            for index, (job, gpus, locks) in list(self._running.items()):
                 if job.done():
                     del self._running[index]
                     self._end_strays()
+                    locks.close()
                     # GPUs that one allocation could not use would fail the next one too.
                     if self._campaign.store.exists(claim_record(index)):
                         self._free.append(gpus)
@@ -77,15 +85,30 @@ class LocalScheduler:
         allocations = History(self._campaign).open_allocations().values()
         return any(a["submission"] and is_alive(a["process"]) for a in allocations)
 
-    def _start_next(self) -> bool:
-        if not self._free or not self._waiting or self._draining or History(self._campaign).stop:
-            return False
+    def _may_start_another(self) -> bool:
+        has_work = bool(self._free and self._waiting) and not self._draining
+        return has_work and History(self._campaign).stop is None
+
+    def _start_next(self) -> None:
+        """Does nothing while other campaigns have all the shares that are free here."""
+        for share in self._free:
+            if locks := lock_gpus(gpu["uuid"] for gpu in share):
+                break
+        else:
+            if not self._has_waited:
+                print("Waiting for GPUs that another campaign of yours is using.", flush=True)
+            self._has_waited = True
+            time.sleep(10 * _POLL_SECONDS)
+            return
         index = self._waiting.popleft()
         if self._campaign.plan.protocol.search:
             if (chosen := choose_claim(self._campaign)) is None:
-                return False
+                self._waiting.clear()
+                locks.close()
+                return
             index = chosen
-        gpus = self._free.pop(0)
+        self._free.remove(share)
+        gpus = [gpu["index"] for gpu in share]
         folder, cap = self._campaign.folder, self._campaign.plan.protocol.resource_cap
         if gpus:  # submitit sets only CUDA's variable
             vendor = self._campaign.plan.protocol.vendor
@@ -94,11 +117,10 @@ class LocalScheduler:
                 os.environ.pop(name, None)
         executor = local_executor(folder / LOGS, self._site, cap, gpus)
         job = executor.submit(run_job, index, str(folder), self._site_file, self._submission, False)
-        self._running[index] = job, gpus
-        return True
+        self._running[index] = job, share, locks
 
     def _end_strays(self) -> None:
-        spare = [int(job.job_id) for job, _ in self._running.values()]
+        spare = [int(job.job_id) for job, *_ in self._running.values()]
         self._descendants.end(spare, grace_seconds=2 * CLEANUP_RESERVE_SECONDS)
 
     def _note_signal(self, number: int, _: FrameType | None) -> None:
