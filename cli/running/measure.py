@@ -112,12 +112,17 @@ def _print_progress(shown: dict[str, Any]) -> None:
     pace = f", {shown['step_seconds']:,.4g} s each" if shown["step_seconds"] else ""
     rate = f", {figure(shown['tokens_per_second'])} tokens/s" if shown["tokens_per_second"] else ""
     say(f"Steps: {shown['steps_done']:,}{pace}{rate}")
-    say(f"Growth: {_growth_words(shown['growth']['mib_per_step'])}")
+    say(wrapped(f"Growth: {_growth_words(shown['growth'])}"))
     if limit := shown["growth"]["limit"]:
         say(_limit_sentence(limit, shown["reason"] == Reason.RUNNING))
 
 
-def _growth_words(mib_per_step: float | None) -> str:
+def _growth_words(growth: dict[str, Any]) -> str:
+    mib_per_step = growth["mib_per_step"]
+    by_stage = {stage: each["mib_per_step"] or 0 for stage, each in growth["stages"].items()}
+    fastest_first = sorted(by_stage.items(), key=lambda pair: -pair[1])
+    if growing := [f"{mib:+,g} MiB a step in {stage}" for stage, mib in fastest_first if mib > 0]:
+        return ", ".join(growing)
     if mib_per_step is None:
         return "too few steps to tell"
     return f"{mib_per_step:+,g} MiB a step" if mib_per_step else "none"
@@ -127,11 +132,12 @@ def _limit_sentence(limit: dict[str, Any], running: bool) -> str:
     when = f"in step {limit['step']:,}"
     if limit["seconds"] is not None:
         when += f", {_duration(limit['seconds'])} after the start"
+    peak = f"peak of {limit['stage']}" if limit["stage"] else "peak"
     if limit["passed"]:
-        return f"The peak passed the margin limit {when}."
+        return f"The {peak} passed the margin limit {when}."
     if running and limit["at"] and limit["seconds"] < _YEAR_SECONDS:
         when += f" ({datetime.fromtimestamp(limit['at']).astimezone():%Y-%m-%d %H:%M %Z})"
-    return f"At this rate the peak would pass the margin limit {when}."
+    return f"At this rate the {peak} would pass the margin limit {when}."
 
 
 def _duration(seconds: float) -> str:

@@ -4,7 +4,8 @@ from typing import Any
 
 from ...protocols.vocabulary import Reason
 from ..audit.audited_folder import AuditedFolder
-from ..run.growth import LEAST_STEPS, Growth, run_growth
+from ..run.growth import Growth, run_growth
+from ..run.trend import LEAST_STEPS
 from .provenance import utc
 from .wording import number, rate
 
@@ -23,23 +24,29 @@ def measure_content(audited: AuditedFolder) -> dict[str, Any]:
 
 
 def outlook(growth: Growth, is_running: bool) -> str:
-    limit, slope = growth.limit, growth.mib_per_step
+    limit, growing = growth.limit, growth.growing_stages()
+    # The forecast may come from whole steps, where no stage has samples enough.
+    stage = limit.stage if limit else next(iter(growing), None)
+    peak = f"The peak of {stage}" if stage else "The peak"
+    others = [name for name in growing if name != stage]
+    also = f" Memory also grows in {', '.join(others)}." if others else ""
+    slope = (growth.stages[stage] if stage else growth).mib_per_step
     if limit and limit.passed:
-        return f"The peak passed the margin limit in step {number(limit.step)}."
+        return f"{peak} passed the margin limit in step {number(limit.step)}.{also}"
     if slope is None:
         return f"A trend needs {LEAST_STEPS + 1} steps with samples, so none is given."
     if slope <= 0:
         return "The peak shows no growth from step to step."
     if limit is None:
-        return f"The peak grew by {rate(slope)} MiB a step, and has levelled off."
+        return f"{peak} grows by {rate(slope)} MiB a step, and is levelling off.{also}"
     when = f"in step {number(limit.step)}"
     if limit.seconds is not None:
         when += f", {_span(limit.seconds)} after the start"
         # A far date says nothing, and may lie beyond the calendar.
         when += f" ({utc(limit.at)})" if is_running and limit.at and limit.seconds < 3e7 else ""
     return (
-        f"The peak grows by {rate(slope)} MiB a step. "
-        f"If that lasts, it would pass the margin limit {when}."
+        f"{peak} grows by {rate(slope)} MiB a step. "
+        f"If that lasts, it would pass the margin limit {when}.{also}"
     )
 
 

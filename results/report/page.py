@@ -121,6 +121,9 @@ def _run_content(gallery: Gallery, most_traces: int) -> dict[str, Any]:
         "failures": group_failures(audited),
         "growth": growth,
         "growth_figure": draw_growth(gallery, growth) if growth else None,
+        "growing_stages": [
+            (run.slot, *pair) for run in growth for pair in run.growing_stages.items()
+        ],
         "outlook": None,
         "latest_steps": [],
         "run_notes": Counter(note for slot in audited.slots for note in set(slot.notes)),

@@ -127,7 +127,7 @@ def test_campaigns_are_matched_by_their_settings_and_never_pooled(tmp_path):
     [
         (None, None, "A trend needs 5 steps"),
         (0, None, "no growth"),
-        (12.5, None, "grew by 12.5 MiB a step, and has levelled off"),
+        (12.5, None, "grows by 12.5 MiB a step, and is levelling off"),
         (12.5, Forecast(7, 1, 1, True), "passed the margin limit in step 7."),
         (1, Forecast(1200, 9000, 86400, False), "1,200, 2.5 hours after the start (1970-01-02"),
         (1e-9, Forecast(10**13, 1e15, 1e15, False), "days after the start."),

@@ -4,8 +4,9 @@ from support.composed import ORIGIN_AT, Script, compose_campaign
 
 from rlvram.results.run.events import Step
 from rlvram.results.run.evidence import read_evidence
-from rlvram.results.run.growth import fit_growth, run_growth
+from rlvram.results.run.growth import run_growth
 from rlvram.results.run.speed import mean_speed, run_speed
+from rlvram.results.run.trend import fit_growth
 from rlvram.results.store.campaign import open_campaign
 
 
@@ -67,6 +68,44 @@ def test_growth_and_the_first_step_above_the_limit(peaks_mib, expected):
 
 def test_a_peak_that_has_levelled_off_reaches_no_limit():
     assert fit_growth({step: 10 * min(step, 40) for step in range(1, 101)}, 1000)[1] is None
+
+
+@pytest.mark.parametrize(
+    ("peak_mib", "steps", "expected"),
+    [
+        (lambda n: 20_000 + 600 * max(0, n - 200), 203, (600, 231)),
+        (lambda n: 20_000 + 50 * n + 550 * max(0, n - 10), 14, (600, 40)),
+        (lambda n: 20_000 + 100 * n + 900 * min(n, 6), 20, (100, 127)),
+        (lambda n: 20_000 + 500 * min(n, 10), 14, (0, None)),
+        (lambda n: 20_000 + (5000 if n > 28 else 0), 30, (0, None)),
+        (lambda n: 20_000 + 300 * (n % 8), 39, (0, None)),
+    ],
+    ids=["late", "faster", "slower", "plateau", "jump", "emptied"],
+)
+def test_recent_steps_decide(peak_mib, steps, expected):
+    assert fit_growth({n: peak_mib(n) for n in range(1, steps + 1)}, 38_000) == expected
+
+
+@pytest.mark.parametrize("steps", range(5, 30))
+def test_a_cache_that_fills_reaches_no_limit(steps):
+    peaks_mib = {n: round(24_000 - 4000 * 0.6**n) for n in range(1, steps + 1)}
+    assert fit_growth(peaks_mib, 38_000)[1] is None
+
+
+@pytest.mark.parametrize("steps", range(40, 45))
+def test_a_leak_in_blocks_is_seen_between_its_blocks(steps):
+    slope, step = fit_growth({n: 20_000 + 500 * (n // 5) for n in range(1, steps + 1)}, 38_000)
+    assert (slope, step) == pytest.approx((100, 185), rel=0.1)
+
+
+def test_noise_hides_no_late_start_and_seldom_makes_a_trend_of_a_jump():
+    steps, noise = np.arange(1, 61), np.random.default_rng(2).normal(20_000, 150, (50, 60))
+
+    def forecasts(rises_mib):
+        return [fit_growth(dict(enumerate(row + rises_mib, 1)), 38_000)[1] for row in noise]
+
+    assert forecasts(600 * np.maximum(0, steps - 52)) == pytest.approx([83] * 50, abs=8)
+    assert forecasts(np.where(steps > 45, 3000, 0)).count(None) >= 48
 
 
 def test_noise_is_seldom_growth_and_does_not_hide_it():

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from ....monitors.trace.read import Floats
 from ...audit.audited_folder import AuditedFolder
 from ...audit.slots import Slot
-from ...run.growth import run_growth
+from ...run.growth import StageGrowth, run_growth
 from .. import wording
 from . import canvas
 from .canvas import Gallery
@@ -30,6 +30,7 @@ class Growth:
     peaks_mib: Floats  # of the fullest device in each of those steps
     baseline_step: int
     baseline_mib: float
+    growing_stages: dict[str, StageGrowth]
 
     @property
     def change_mib(self) -> float:
@@ -46,12 +47,17 @@ def measure_growth(audited: AuditedFolder) -> list[Growth]:
     for slot in audited.slots:
         if slot.steps_done < 2 or not (evidence := audited.evidence(slot)):
             continue
-        known = list(run_growth(evidence).step_peaks_mib.items())
+        growth = run_growth(evidence)
+        known = list(growth.step_peaks_mib.items())
         if len(known) >= 2:
             baseline = known[1 if len(known) > 2 else 0]  # the first step holds the start-up
-            steps, peaks_mib = np.array(known, dtype=float).T
-            found.append(Growth(slot, *downsample(steps, peaks_mib), *baseline))
+            line = _line(growth.step_peaks_mib)
+            found.append(Growth(slot, *line, *baseline, growth.growing_stages()))
     return sorted(found, key=lambda growth: (-growth.change_mib, audited.run_name(growth.slot)))
+
+
+def _line(peaks_mib: dict[int, float]) -> tuple[Floats, Floats]:
+    return downsample(*np.array(list(peaks_mib.items()), dtype=float).T)
 
 
 def draw_growth(gallery: Gallery, runs: list[Growth]) -> Markup:
@@ -62,13 +68,19 @@ def draw_growth(gallery: Gallery, runs: list[Growth]) -> Markup:
         subtitle = f"The {len(shown)} of {len(runs):,} runs that grew most. {subtitle}"
     figure = gallery.figure(title, subtitle, 2.9)
     axes = canvas.place(figure, 0.9, 0.1, 3.4, 2.3)
-    for growth, colour, marker in zip(shown, _COLOURS, _MARKERS, strict=False):
+    lines = []
+    for growth in shown:
         partial = " (partial)" if growth.slot.peak_mib is None else ""
-        # The space keeps a name that starts with `_` in the legend.
-        label = f" {canvas.plain(audited.run_name(growth.slot), 40 - len(partial))}{partial}"
-        every = max(1, len(growth.steps) // 12)
+        name = canvas.plain(audited.run_name(growth.slot), 40 - len(partial))
+        lines.append((f"{name}{partial}", growth.steps, growth.peaks_mib))
+    if len(runs) == 1:
+        stages = runs[0].growing_stages.items()
+        lines += [(canvas.plain(name, 40), *_line(each.step_peaks_mib)) for name, each in stages]
+    for (label, steps, peaks_mib), colour, marker in zip(lines, _COLOURS, _MARKERS, strict=False):
+        every = max(1, len(steps) // 12)
         style: dict[str, Any] = {"color": colour, "marker": marker, "markevery": every}
-        axes.plot(growth.steps, growth.peaks_mib, lw=1.1, markersize=4, label=label, **style)
+        # The space keeps a name that starts with `_` in the legend.
+        axes.plot(steps, peaks_mib, lw=1.1, markersize=4, label=f" {label}", **style)
     low, high = axes.get_ylim()
     pad = max(0, 0.01 * high - (high - low) / 2)  # so that noise does not look like a trend
     axes.set_ylim(max(0, low - pad), high + pad)
