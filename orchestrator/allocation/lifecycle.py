@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 from ...launch.supervisor.client import Interrupts, Supervision, catch_interrupts
 from ...launch.supervisor.descendants import Descendants
@@ -19,11 +20,11 @@ from ...results.store.history import History, record_stop
 from ...results.store.liveness import age_seconds, identify
 from ...slurm.job_environment import own_cluster
 from ...slurm.site import Site
+from ..inputs.held import AllocationInputs
 from ..node_checks import granted_host_mib
 from ..nodes.peers import Peers, UnfitNodeError
 from ..nodes.run import Run
 from ..nodes.session import NodeSession, open_node_session
-from ..search_inputs import AllocationInputs
 from .admission import AllocationEndsError, require_ownership, wait_for_turn
 from .deadlines import Deadlines
 from .early_failures import repeated_early_failure
@@ -192,7 +193,8 @@ class _Allocation:
 
     def _do_run(self, node: NodeSession, position: int, idle: IdleCheck) -> IdleCheck:
         """Returns the idle check after the run, which also serves the next."""
-        with node.prepared_run(self._claim, position, idle) as run:
+        with node.prepared_run(self._claim, position, idle) as prepared:
+            run = replace(prepared, pins=self._inputs.pins | prepared.pins)
             self._say(f"claim {self._claim.index}: {run.configuration_id}, seed {run.seed}")
             if self._peers:
                 slot = self._claim.index, position
@@ -257,6 +259,7 @@ class _Allocation:
         if not idle["idle"]:
             raise AllocationEndsError(Reason.NOT_IDLE, idle["obstacle"])
         node.require_pins()
+        self._inputs.require_the_same_files()
         deadlines.require_time_for_a_run()
 
     def _say(self, text: str) -> None:

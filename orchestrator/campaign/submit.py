@@ -26,11 +26,11 @@ from ...slurm.site import Site, load_site, site_path, with_default_cluster
 from ...slurm.squeue import cancel_arrays
 from ...slurm.trial import array_size_under, is_submit_limit, job_limit
 from ..allocation.deadlines import budget_seconds
+from ..inputs.held import record_launch
 from ..job import job_function
 from ..job_arrays import new_submission, submit_function
 from ..preflight import campaign_folder, check_before_submitting, no_room_problem
 from ..queue_state import Activity, current_activity
-from ..search_inputs import record_launch
 from ..search_turns import search_state
 
 
