@@ -42,5 +42,5 @@ def choose_claim(campaign: Campaign) -> int | None:
 
 def cancel_spare_turns(campaign: Campaign) -> None:
     with suppress(SlurmError, OSError):  # a turn that does start finds nothing to do, and leaves
-        if search_state(campaign).is_over:
+        if History(campaign).stop or search_state(campaign).is_over:
             cancel_arrays(current_activity(campaign).all_jobs, "--state=PENDING")

@@ -204,6 +204,7 @@ def _print_cost(plan: "Plan", stderr: bool) -> None:
 def _print_recommendation(summary: "Summary", found: "Recommendation") -> None:
     if found.overrides is None:
         is_measured = any(row.eligible_seeds for row in summary.configurations)
+        is_measured = is_measured and not summary.stopped
         hint = (
             "`rlvram predict` names changes that fit." if is_measured else "See the causes above."
         )

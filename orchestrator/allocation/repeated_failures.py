@@ -1,0 +1,176 @@
+"""Runs that stay unresolved for one cause show a fault that would spoil the other claims too."""
+
+import math
+import re
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ...protocols.planning.templates import MINUTES_AROUND_RUNS
+from ...protocols.vocabulary import Label, Reason
+from ...results.logs.classify import meaning_of, printable
+from ...results.run.evidence import read_evidence
+from ...results.run.time_needed import duration, time_needed
+from ...results.store.campaign import Campaign
+from ...results.store.history import History
+from ...results.store.records import CLAIMS, LAUNCH, LOG, RESULT, RunResult, run_folder
+
+_EARLY_FAILURES = (
+    *(Reason.UNKNOWN, Reason.COMMUNICATION, Reason.DISK, Reason.HARDWARE),
+    Reason.NO_STEP_EVIDENCE,
+)
+# No setting causes these, so they count even after runs that completed.
+_OF_THE_MACHINE = (
+    *(Reason.CONTAMINATED, Reason.INVALID_TRACE, Reason.GPU_UNUSED, Reason.WRONG_GPU),
+    *(Reason.MISSING_NODE, Reason.CLEANUP_FAILED, Reason.PIN_CHANGED),
+    *(Reason.DISK, Reason.HARDWARE, Reason.NODE_FAILURE),
+)
+_ENDED_ON_PURPOSE = (Reason.INTERRUPTED, Reason.PREEMPTED)
+_IN_A_ROW = 3
+# From outside, and the first perhaps for want of host memory.
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
+_VARYING = re.compile(r"(?<!\w)/\S+|\b[\da-fx]*\d[\da-f]*\b|\d+")  # paths, ids, pids and times
+_TAIL_BYTES = 4096
+_OVER_AN_ESTIMATE, _OVER_A_LOWER_BOUND = 1.25, 2  # the time limit to advise
+
+
+class _Run(NamedTuple):
+    launched_at: float
+    folder: str
+    configuration_id: str
+    result: RunResult
+
+
+def repeated_failure(campaign: Campaign, run: str, result: RunResult) -> str:
+    """The reason to stop the campaign, if other runs have failed as this one did; else empty."""
+    if result["state"] != Label.UNRESOLVED or result["reason"] in _ENDED_ON_PURPOSE:
+        return ""
+    history = History(campaign)
+    runs = sorted(_ended_runs(history))
+    any_completed = any(each.result["reason"] == Reason.COMPLETED for each in runs)
+    # Whoever lifted a stop has dealt with the runs before it.
+    lifted_at = max((s["at"] for s in history.stops.values() if s["action"] == "lift"), default=0)
+    runs = [each for each in runs if each.launched_at > lifted_at or each.folder == run]
+    latest = next((each for each in runs if each.folder == run), None)
+    if latest is None:
+        return ""
+    if result["reason"] == Reason.TIMEOUT:
+        return "" if any_completed else _all_time_out(campaign, runs)
+    if cause := _failed_early_alike(campaign, latest, runs):
+        return cause
+    claims_are_left = len(history.store.numbers(CLAIMS)) < campaign.plan.most_allocations
+    return _failed_in_a_row(campaign, latest, runs, any_completed) if claims_are_left else ""
+
+
+def _ended_runs(history: History) -> Iterator[_Run]:
+    taken = set(history.store.numbers(CLAIMS))
+    for claim in history.campaign.plan.claims:
+        for position, planned in enumerate(claim.runs if claim.index in taken else ()):
+            run = run_folder(claim.index, position)
+            result = history.read(f"{run}/{RESULT}")
+            if result and (launch := history.read(f"{run}/{LAUNCH}")):
+                yield _Run(launch["launched_at"], run, planned.configuration_id, result)
+
+
+def _all_time_out(campaign: Campaign, runs: list[_Run]) -> str:
+    """Two seeds of one configuration show nothing of the others."""
+    late = [run for run in runs if run.result["reason"] == Reason.TIMEOUT]
+    names = {run.configuration_id for run in late}
+    if len(late) < 2 or len(names) < min(2, len(campaign.plan.configurations)):
+        return ""
+    protocol = campaign.plan.protocol
+    limit_seconds = protocol.resource_cap.payload_timeout_seconds
+    cause = f"{len(late)} runs reached the time limit of {duration(limit_seconds)}"
+    cause += ", and none has completed."
+    found = (read_evidence(campaign.store, run.folder, memory_only=True) for run in late)
+    needs = [time_needed(evidence) for evidence in found if evidence]
+    if not needs:
+        return f"{cause} Raise payload_timeout_seconds."
+    need = max([each for each in needs if each.is_estimate] or needs)
+    allowance = _OVER_AN_ESTIMATE if need.is_estimate else _OVER_A_LOWER_BOUND
+    minutes = math.ceil(allowance * max(need.seconds, limit_seconds) / 60)
+    wall_minutes = protocol.runs_per_claim * minutes + MINUTES_AROUND_RUNS
+    fix = f"set payload_timeout_seconds to {minutes * 60}"
+    if wall_minutes > protocol.resource_cap.wall_minutes_per_allocation:
+        fix += f" and wall_minutes_per_allocation to {wall_minutes}"
+    if protocol.script and protocol.search:
+        fix = f"give `fit` --run-minutes {minutes}, or {fix}"
+    return (
+        f"{cause} One {need.progress}. A run needs {'about' if need.is_estimate else 'more than'} "
+        f"{duration(need.seconds)}. For a new campaign, {fix}."
+    )
+
+
+def _failed_early_alike(campaign: Campaign, latest: _Run, runs: list[_Run]) -> str:
+    if not _failed_early(latest.result):
+        return ""
+    failure = _failure(campaign, latest)
+    for run in runs:
+        if run is not latest and _failed_early(run.result) and _failure(campaign, run) == failure:
+            line = _telling_line(campaign.folder / latest.folder, latest.result)
+            return (
+                f"{run.folder} and {latest.folder} failed alike before their first step "
+                f"({latest.result['reason']}): {line[:300] or latest.result['detail']}"
+            )
+    return ""
+
+
+def _failed_in_a_row(
+    campaign: Campaign, latest: _Run, runs: list[_Run], any_completed: bool
+) -> str:
+    reason, streak = latest.result["reason"], list[_Run]()
+    failure = _failure(campaign, latest)
+    for run in reversed(runs):
+        is_alike = run.result["reason"] == reason and not _may_lack_gpu_memory(run.result)
+        if not is_alike or (reason == Reason.UNKNOWN and _failure(campaign, run) != failure):
+            break
+        streak.append(run)
+    # One bad moment can spoil all the runs that go on at once.
+    first_end = min((run.launched_at + run.result["seconds"] for run in streak), default=0)
+    if len(streak) < _IN_A_ROW or streak[0].launched_at < first_end:
+        return ""
+    may_be_the_settings = any_completed or len({run.configuration_id for run in streak}) < 2
+    if reason not in _OF_THE_MACHINE and may_be_the_settings:
+        return ""
+    return (
+        f"{len(streak)} runs in a row are unresolved for the same cause ({reason}). "
+        f"In {latest.folder}: {latest.result['detail'][:300]}"
+    )
+
+
+def _failed_early(result: RunResult) -> bool:
+    if result["reason"] not in _EARLY_FAILURES or result["steps_done"]:
+        return False
+    return result["exit_code"] not in _KILLED and not _may_lack_gpu_memory(result)
+
+
+def _may_lack_gpu_memory(result: RunResult) -> bool:
+    """A run may have run out of memory, although too much is in doubt for a label."""
+    if result["reason"] in (Reason.CONTAMINATED, Reason.WRONG_GPU):
+        return False  # the failure may follow from that
+    meaning = meaning_of(_deciding_line(result).encode())
+    return bool(meaning and meaning.rule and meaning.rule.kind == Reason.GPU_MEMORY)
+
+
+def _failure(campaign: Campaign, run: _Run) -> tuple[str, int | None, str]:
+    """Equal for runs that failed alike."""
+    line = _telling_line(campaign.folder / run.folder, run.result)
+    return run.result["reason"], run.result["exit_code"], _VARYING.sub("#", line)
+
+
+def _deciding_line(result: RunResult) -> str:
+    diagnosis = result["diagnosis"]
+    return str(diagnosis["evidence"][0]) if diagnosis and diagnosis["evidence"] else ""
+
+
+def _telling_line(folder: Path, result: RunResult) -> str:
+    """The line that the diagnosis rests on, or else the log's last."""
+    if line := _deciding_line(result):
+        return line
+    try:
+        with (folder / LOG).open("rb") as log:
+            log.seek(max(0, (folder / LOG).stat().st_size - _TAIL_BYTES))
+            return printable(log.read().rstrip().rpartition(b"\n")[2])
+    except OSError:
+        return ""
