@@ -195,7 +195,7 @@ class Protocol(UserModel):
     idle_utilization_percent: Annotated[Integer, Field(ge=0, le=100)] = 0
     """Where a GPU does not list its processes, an idle one's utilisation is at most this."""
     hang_timeout_seconds: Positive = 60
-    """How long a run may go on without progress after a fatal error."""
+    """How long a run may be idle after a fatal error before it counts as hung."""
 
     planned_pairs: Integer | None = None
     """If stated, it must equal the number of pairs."""

@@ -16,10 +16,12 @@ from ..reading.encoding import expand_home, read_bytes
 from ..reading.validation import validate
 from ..schema import MAX_GPUS_PER_NODE, Protocol
 from ..search.candidates import search_problems
+from ..secrets import is_secret
 from ..verl.scripts.columns import without_defaults
 from ..workloads import WORKLOADS
 from .configuration_rows import build_configurations, inline_rows, table_rows, unknown_settings
 from .format_1 import stated
+from .idle_settings import idle_setting_problems
 from .plan import DEFAULT_INTERVAL_MS, Plan, check_claim_limit, plan_claims
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
@@ -51,6 +53,7 @@ def plan_from_content(content: bytes, path: Path) -> Plan:
     warnings: list[str] = []
     rows = _apply_device(protocol, _configurations(protocol, path), warnings)
     problems = [*_protocol_problems(protocol), *search_problems(protocol, rows)]
+    problems += [*idle_setting_problems(protocol, rows), *_secret_column_problems(rows)]
     problems += [problem for row in rows for problem in _row_problems(protocol, row)]
     nodes = protocol.allocation_nodes
     if any(row.gpu_count > protocol.allocation_gpus or row.gpu_count % nodes for row in rows):
@@ -195,6 +198,17 @@ def _row_problems(protocol: Protocol, row: Configuration) -> Iterator[Problem]:
     if trainer.needs_data and row.workload_id not in WORKLOADS | protocol.workloads:
         fix = f"use one of {', '.join(WORKLOADS)}, or describe it under workloads."
         yield Problem(place, f"workload_id {row.workload_id!r} is unknown.", fix)
+
+
+def _secret_column_problems(rows: list[Configuration]) -> Iterator[Problem]:
+    """Columns go into records, ids and exports as they are, since the audit compares them."""
+    cells = {
+        cell for row in rows for cell in (row.model_extra or {}).items() if type(cell[1]) is str
+    }
+    for name in sorted({name for name, value in cells if is_secret(name, value)}):
+        cause = "holds a secret, which the campaign's records would show."
+        fix = "pass it in a variable, or rename the column if it is no secret."
+        yield Problem(f"configurations, {name}", cause, fix)
 
 
 def _count_problems(plan: Plan) -> Iterator[Problem]:

@@ -142,6 +142,12 @@ def test_settings_that_change_nothing_for_the_trainer_are_pointed_out(tmp_path):
     assert warnings == ["The trl trainer does not use parameter_offload."]
 
 
+def test_a_revision_that_a_scripts_model_would_not_get_is_refused(tmp_path):
+    keys = {"script": ["bash", "run.sh"], "model_revision": "v2"}
+    assert "no effect on the script's own model" in refusal(plan_of, tmp_path, model=None, **keys)
+    assert plan_of(tmp_path, **keys).protocol.model_revision == "v2"
+
+
 def test_a_pair_that_may_outlast_its_allocation_is_pointed_out(tmp_path):
     (warning,) = plan_of(tmp_path, resource_cap=CAP | {"payload_timeout_seconds": 2000}).warnings
     assert "no_time_left" in warning

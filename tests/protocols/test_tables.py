@@ -105,6 +105,22 @@ def test_a_column_of_notes_does_not_split_a_pair(tmp_path):
     assert plan.warnings == ["The verl trainer does not use notes."]
 
 
+@pytest.mark.parametrize(
+    ("column", "value", "advice"),
+    [
+        ("param_offload", "true", "use the column parameter_offload"),
+        ("actor_rollout_ref.rollout.n", "16", "use the column rollout_n"),
+        ("enable_gradient_checkpointing", "false", "verl_overrides"),
+        ("+trainer.anything", "1", "verl_overrides"),
+        ("judge_api_key", "4f9a8c7e6d5b", "pass it in a variable"),
+    ],
+)
+def test_a_column_that_is_no_mere_note_is_refused(tmp_path, column, value, advice):
+    header, first, second = (SHIPPED / "targets.csv").read_text().splitlines()[:3]
+    (tmp_path / "rows.csv").write_text(f"{header},{column}\n{first},{value}\n{second},{value}\n")
+    assert advice in refusal(plan_of, tmp_path, model=None, configurations="rows.csv")
+
+
 def test_a_table_for_verl_must_state_every_setting_that_decides_memory(tmp_path):
     (tmp_path / "rows.csv").write_text(CLEAN)
     problems = refusal(plan_of, tmp_path, configurations="rows.csv")
