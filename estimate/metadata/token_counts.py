@@ -1,5 +1,7 @@
 """Count the prompt tokens of a parquet file in verl's format."""
 
+import math
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ _GIVE_LENGTH = "or give --prompt-tokens instead."
 
 
 def count_prompt_tokens(path: Path, model_id: str, revision: str | None) -> list[int]:
-    """Of the file's first rows, which are the ones that a short run trains on."""
+    """Of rows spread over the whole file, as it may be sorted by source or by length."""
     try:
         from pyarrow import ArrowException, parquet
         from transformers import AutoTokenizer
@@ -18,11 +20,16 @@ def count_prompt_tokens(path: Path, model_id: str, revision: str | None) -> list
         fix = f"install rlvram[data], {_GIVE_LENGTH}"
         raise InputError(Problem(str(path), f"needs {error.name} to be read.", fix)) from None
     try:
-        batches = parquet.ParquetFile(path).iter_batches(SAMPLED_ROWS, columns=["prompt"])
-        prompts = next(batches).column("prompt").to_pylist()
-    except (ArrowException, OSError, KeyError, StopIteration):
+        file = parquet.ParquetFile(path)
+        stride = max(1, math.ceil(file.metadata.num_rows / SAMPLED_ROWS))
+        batches = file.iter_batches(SAMPLED_ROWS, columns=["prompt"])
+        rows = chain.from_iterable(batch.column("prompt") for batch in batches)
+        prompts = [row.as_py() for row in islice(rows, 0, None, stride)]
+    except (ArrowException, OSError, KeyError):
+        prompts = []
+    if not prompts:
         cause = "is not a parquet file with rows in a `prompt` column."
-        raise InputError(Problem(str(path), cause, "give a file that verl trains on.")) from None
+        raise InputError(Problem(str(path), cause, "give a file that verl trains on."))
     folder = Path(model_id).parent if Path(model_id).is_file() else model_id
     try:
         tokenizer = AutoTokenizer.from_pretrained(

@@ -10,6 +10,7 @@ from rlvram.estimate.fit.estimator import Estimator
 from rlvram.estimate.fit.measurements import DATA, published_measurement, published_measurements
 from rlvram.estimate.memory.case import Case
 from rlvram.estimate.memory.load_holes import load_holes_mib
+from rlvram.estimate.metadata import token_counts
 from rlvram.estimate.metadata.model_metadata import known_models
 from rlvram.estimate.observations import calibrated_estimator, published_without
 from rlvram.estimate.predict import predict
@@ -206,7 +207,7 @@ def test_the_text_has_a_bar_for_each_stage_and_fits_80_columns(cli):
     assert max(map(len, lines + cli("predict", "host_capacity", text=True).splitlines())) <= 80
 
 
-def test_prompt_lengths_come_from_parquet(cli, tmp_path):
+def test_prompt_lengths_come_from_parquet(cli, tmp_path, monkeypatch):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     pytest.importorskip("transformers")
     folder = write_model(tmp_path / "model")
@@ -218,4 +219,9 @@ def test_prompt_lengths_come_from_parquet(cli, tmp_path):
     options = ("predict", "--model", folder, "--gpus", 2, "--workload", "own")
     counted = cli(*options, "--data", tmp_path / "train.parquet")
     assert counted == cli(*options, "--prompt-tokens", 400) != cli(*options)
+    by_length = [prompts[0]] * 4 + [prompts[1]] * 4
+    parquet.write_table(arrow.table({"prompt": by_length}), tmp_path / "sorted.parquet")
+    monkeypatch.setattr(token_counts, "SAMPLED_ROWS", 2)
+    lengths = token_counts.count_prompt_tokens(tmp_path / "sorted.parquet", str(folder), None)
+    assert lengths == [300, 500]
     assert "not a parquet" in cli(*options, "--data", folder / "config.json", exit_code=2)
