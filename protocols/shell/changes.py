@@ -64,7 +64,10 @@ class Change:
         ):
             return True
         name = path.rpartition("/")[2]
-        return "." in name and bool(re.search(rf"(?<![\w.-]){re.escape(name)}\b", self.code))
+        if "." not in name:
+            return False
+        is_spelled = re.search(rf"(?<![\w.-]){re.escape(name)}\b", self.code)
+        return bool(is_spelled) or _may_be_built_by(self.code, path)
 
     @property
     def deletes_by_name(self) -> bool:
@@ -72,6 +75,17 @@ class Change:
 
     def may_rewrite(self, path: str) -> bool:
         return self.kind in _REWRITING and self.names(path)
+
+
+def _may_be_built_by(code: str, path: str) -> bool:
+    """Whether the code names the file's folder, and builds a name as in f"{split}.parquet"."""
+    folder, _, name = path.rpartition("/")
+    stem, _, suffix = name.rpartition(".")
+    folder_name = folder.rpartition("/")[2]
+    if not re.search(rf"""[/"']{re.escape(folder_name)}[/"']""", code):
+        return False
+    endings = re.findall(rf"""(?:\}}|%s|\+ *["'])([\w-]*)\.{re.escape(suffix)}["']""", code)
+    return any(map(stem.endswith, endings))
 
 
 def change_of(words: Sequence[str], folder: str, mark: str, code: str) -> Change | None:

@@ -26,6 +26,8 @@ FILES = {
     "ckpt/global_step_5/x": "",
     "other.py": "print('hello')\n",
     "recount.py": "open('count.txt', 'w').write('3')\n",
+    "split.py": "for s in ('train', 'test'): save(join('./data', f'{s}.parquet'))\n",
+    "score.py": "for s in ('train', 'test'): save(join('scores', f'{s}.parquet'))\n",
     "tidy.sh": "rm -rf old\n",
 }
 
@@ -88,6 +90,7 @@ def read(tmp_path):
         ("python3 recount.py; RUN n=$(cat count.txt)", "python3 recount.py"),
         ("sed -i s/2/4/ sizes.sh; source sizes.sh; RUN n=$V", "sed -i s/2/4/ sizes.sh"),
         ("sed -i s/a/b/ tidy.sh; bash tidy.sh", "sed -i s/a/b/ tidy.sh"),
+        ("python3 split.py; RUN", "python3 split.py"),
         ("mkdir -p out; cd out; RUN", "mkdir -p out"),
         ("git clone https://example.org/p.git; cd p; RUN", "git clone"),
         ('echo "n: $(tool)" > new.yaml; RUN --config-path=$PWD --config-name=new', "tool"),
@@ -125,6 +128,7 @@ def test_a_launch_that_depends_on_a_skipped_command_names_its_allow(read, text, 
     "text",
     [
         'echo "$(tool)"; V=$(tool); RUN',
+        "python3 score.py; RUN",
         "set -e; ray stop || true; rm x || exit 1; RUN",
         "tool; if [ $? -ne 0 ]; then exit 1; fi; RUN",
         "mkdir -p d && V=1; RUN n=$V",
