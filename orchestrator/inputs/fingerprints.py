@@ -16,7 +16,7 @@ from ...launch.trainers.verl.script_inputs import SETTINGS, UNSEEN
 from ...protocols.hashing import sha256_of_json
 from ...protocols.planning.plan import Plan
 from ...protocols.schema import OwnCommand
-from ...protocols.secrets import hidden, hidden_data, hidden_words, is_secret
+from ...protocols.secrets import hidden_data, hidden_words, is_secret, secrets_in
 from ...protocols.shell.unknown import doubt
 from ...protocols.verl.scripts.reading import Script, read_command
 from ...results.store.records import FoundInput
@@ -46,12 +46,13 @@ def before_the_queue(plan: Plan, site: Site, inputs: Inputs) -> Found:
             found[name] = each
         elif site.setup and each["kind"] not in ("verl", "packages", UNSEEN):
             found[name + BEFORE_SETUP] = each
-    return found | _site_environment(site) | fingerprinted(_code(plan, site, script, inputs))
+    return found | fingerprinted(_code(plan, site, script, inputs))
 
 
 def loaded_before_the_queue(plan: Plan, site: Site, inputs: Inputs) -> Found:
-    """The models, data and software that an allocation would find, where that is sure."""
-    return {} if site.setup else _models_and_data(plan, site, {}) | inputs.found
+    """What an allocation would find, as far as it is sure here. Only allocations record these."""
+    found = _site_environment(site)
+    return found if site.setup else found | _models_and_data(plan, site, {}) | inputs.found
 
 
 def in_allocation(plan: Plan, site: Site, inputs: Inputs) -> Found:
@@ -121,19 +122,21 @@ def _site_environment(site: Site) -> Found:
     if site.container and os.path.isfile(site.container.image):  # noqa: PTH113
         image = Path(site.container.image).stat()
         keys["image"] = [image.st_size, int(image.st_mtime)]
-    sourced = {f"{path}, which a set-up line sources": text for path, text in _sourced(site)}
-    return {_SITE: _of_values(hidden_data(keys))} | {
-        name: _of_settings(hidden(text)) for name, text in sourced.items()
-    }
+    found = {_SITE: _of_values(hidden_data(keys))}
+    for path in _sourced(site):
+        lines = os.fsdecode(path.read_bytes()).splitlines()
+        settings = [line for line in lines if not any(secrets_in(line))]
+        found[f"{path}, which a set-up line sources"] = _of_settings(settings)
+    return found
 
 
-def _sourced(site: Site) -> Iterator[tuple[Path, str]]:
+def _sourced(site: Site) -> Iterator[Path]:
     """The user's own files among them: those of the system may differ from node to node."""
     for name in _SOURCED.findall("\n".join(site.setup)):
         path = Path(os.path.expanduser(os.path.expandvars(name)))  # noqa: PTH111 - it never raises
         is_readable = path.is_absolute() and os.access(path, os.R_OK) and path.is_file()
         if is_readable and path.name not in _LOGIN_FILES and path.stat().st_uid == os.getuid():
-            yield path, os.fsdecode(path.read_bytes())
+            yield path
 
 
 def _launch(script: Script) -> Found:
