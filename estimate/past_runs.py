@@ -15,7 +15,8 @@ from ..protocols.reading.documents import read_document
 from ..results.logs.scanner import utf_8_chunks
 
 LOG_SUFFIXES = (".log", ".out", ".err", ".gz")
-MAX_LOG_CHARACTERS = 32 * 2**20  # the settings come first, so the rest is not read
+MAX_LOG_CHARACTERS = 32 * 2**20  # after this much of a run's log, only its steps are kept
+_MAX_LINE_CHARACTERS = 2**20
 _MAX_CONFIG_LINES = 20_000
 _MAX_FOLDER_LOGS = 5
 
@@ -59,18 +60,32 @@ def read_hydra_folder(folder: Path) -> PastRun:
 
 
 def log_text(path: Path) -> str:
-    """The start of the log, without colours. It is decoded as `diagnose` decodes it."""
-    parts, length = [], 0
+    """The log, without colours. It is decoded as `diagnose` decodes it."""
     try:
         with path.open("rb") as stream:
-            for part in codecs.iterdecode(utf_8_chunks(stream), "utf-8", "ignore"):
-                parts.append(part)
-                if (length := length + len(part)) > MAX_LOG_CHARACTERS:
-                    break
+            parts = _needed_parts(codecs.iterdecode(utf_8_chunks(stream), "utf-8", "ignore"))
     except (OSError, ValueError) as error:
         cause = f"cannot be read ({getattr(error, 'strerror', error)})."
         raise InputError(Problem(str(path), cause, "give the path of a readable file.")) from None
-    return _COLOUR.sub("", "".join(parts)).lstrip("\ufeff").replace("\r", "\n")
+    return _COLOUR.sub("", "".join(parts)).lstrip("\ufeff")
+
+
+def _needed_parts(chunks: Iterator[str]) -> list[str]:
+    """Responses grow as training goes on, so the last steps of a long log matter most."""
+    parts: list[str] = []
+    length, unfinished = 0, ""
+    for chunk in chunks:
+        text = unfinished[-_MAX_LINE_CHARACTERS:] + chunk.replace("\r", "\n")
+        lines, newline, unfinished = text.rpartition("\n")
+        if length > MAX_LOG_CHARACTERS and _CONFIG_START in lines:  # a later run begins
+            parts, length = [], 0
+        if length > MAX_LOG_CHARACTERS:
+            parts += [f"{step}\n" for step in _STEP.findall(lines)]
+            continue
+        parts.append(lines + newline)
+        if (length := length + len(chunk)) > MAX_LOG_CHARACTERS and not is_log("".join(parts)):
+            break
+    return [*parts, unfinished]
 
 
 def is_log(text: str) -> bool:
