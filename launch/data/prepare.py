@@ -56,15 +56,18 @@ class Preparation:
 
     def for_plan(self, plan: Plan) -> Prepared:
         models, prepared = plan_models(plan, self.site), Prepared()
-        needs_data = plan.protocol.trainer_description.needs_data
-        workloads = plan_workloads(plan, self.site) if needs_data else {}
+        trainer = plan.protocol.trainer_description
+        workloads = plan_workloads(plan, self.site) if trainer.needs_model else {}
+        if not trainer.needs_data:  # the checks of a protocol's own files follow verl's rules
+            workloads = {name: files for name, files in workloads.items() if files.built_in}
         self._check_request([name for name, files in workloads.items() if files.built_in])
         for workload_id, files in workloads.items():
             rows = [row for row in plan.configurations.values() if row.workload_id == workload_id]
             longest_first = sorted(rows, key=lambda row: -row.max_prompt_length)
             limits = {models[str(row.model_id)]: row.max_prompt_length for row in longest_first}
             prepared.files += self._files(workload_id, files, limits)
-            prepared.problems += self._shortages(files, rows, models)
+            if trainer.needs_data:
+                prepared.problems += self._shortages(files, rows, models)
         for name, model in models.items():
             prepared.models[name] = str(self._download(model))
         return prepared

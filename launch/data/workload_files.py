@@ -60,7 +60,7 @@ def built_in_files(workload_id: str, site: Site) -> WorkloadFiles:
 
 
 def plan_workloads(plan: Plan, site: Site) -> dict[str, WorkloadFiles]:
-    """The files of the workloads that the plan's configurations use."""
+    """The files of the workloads that the plan's configurations use, if they have files."""
 
     def data_file(name: str) -> DataFile:
         return DataFile(name, data_path(name, plan, site.data_folder))
@@ -71,7 +71,7 @@ def plan_workloads(plan: Plan, site: Site) -> dict[str, WorkloadFiles]:
             reward = DataFile(own.reward, plan.path.parent / own.reward) if own.reward else None
             train, test = data_file(own.train), data_file(own.test or own.train)
             files[workload_id] = WorkloadFiles(train, test, built_in=False, own_reward=reward)
-        else:
+        elif workload_id in WORKLOADS:
             files[workload_id] = built_in_files(workload_id, site)
     return files
 

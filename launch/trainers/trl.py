@@ -1,6 +1,6 @@
 """GRPO with LoRA through trl and peft, on GPUs or, for the host device, on the CPU."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -17,8 +17,10 @@ from ..environment import (
 )
 from ..model_files import Model, plan_models
 from ..trainer import Invocation, RunContext, Trainer
+from .unused_columns import comparison_problems
 
 PACKAGES = ("trl", "torch", "peft", "transformers", "datasets", "accelerate")
+GENERATED = "generated"  # the workload whose prompts the trainer makes up
 
 # In the trainer's own order: one import can load a library that another would not find.
 _TRY_IMPORTS = """
@@ -54,11 +56,7 @@ class TrlTrainer(Trainer):
 
     @cached_property
     def workloads(self) -> dict[str, WorkloadFiles]:
-        """The protocol's own workloads and the prepared ones. The rest get generated prompts."""
-        known = {*WORKLOADS, *self.plan.protocol.workloads}
-        rows = {k: row for k, row in self.plan.configurations.items() if row.workload_id in known}
-        found = plan_workloads(replace(self.plan, configurations=rows), self.site)
-        return {k: f for k, f in found.items() if not f.built_in or f.train.path.is_file()}
+        return plan_workloads(self.plan, self.site)
 
     def invocation(self, run: RunContext) -> Invocation:
         row = run.configuration
@@ -89,10 +87,30 @@ class TrlTrainer(Trainer):
         )
 
     def plan_problems(self) -> list[Problem]:
-        if self.plan.protocol.allocation_nodes == 1:
-            return []
-        cause = "is above 1, and the trl trainer runs on one node."
-        return [Problem("allocation_nodes", cause, 'leave it out, or use trainer "verl".')]
+        problems = [*dict.fromkeys(self._row_problems()), *comparison_problems(self.plan)]
+        if self.plan.protocol.allocation_nodes > 1:
+            cause = "is above 1, and the trl trainer runs on one node."
+            fix = 'leave it out, or use trainer "verl".'
+            problems.append(Problem("allocation_nodes", cause, fix))
+        return problems
+
+    def _row_problems(self) -> Iterator[Problem]:
+        """A result must not name data or a feature that its run did not have."""
+        known = [GENERATED, *WORKLOADS, *self.plan.protocol.workloads]
+        for row in self.plan.configurations.values():
+            if row.workload_id not in known:
+                fix = f"use one of {', '.join(known)}, or list it under workloads."
+                yield Problem(f"workload_id {row.workload_id}", "is no workload.", fix)
+            is_asked_for = {
+                "parameter_offload": row.parameter_offload,
+                "optimizer_offload": row.optimizer_offload,
+                "rollout_tp_size": row.rollout_tp_size > 1,
+                "val_before_train": row.val_before_train,
+                "test_freq": row.test_freq > 0,
+            }
+            for column in filter(is_asked_for.get, is_asked_for):
+                cause = "asks for what the trl trainer cannot do."
+                yield Problem(column, cause, 'leave it out, or use trainer "verl".')
 
     def input_folders(self) -> list[Path]:
         return [folder for model in self.models.values() for folder in (model.root, model.folder)]
@@ -108,11 +126,18 @@ class TrlTrainer(Trainer):
             model.download()
 
     def missing_inputs(self) -> list[Problem]:
-        fix = "correct it under workloads, or put the file there."
         problems = missing_programs(self.site)
-        for path in (self.input_files() | self.code_files()).values():
-            if not path.is_file():
-                problems.append(Problem(str(path), "is missing, and a workload needs it.", fix))
+        for name, files in self.workloads.items():
+            fix = (
+                f"run `rlvram prepare PROTOCOL`, or set workload_id to {GENERATED}."
+                if files.built_in
+                else "correct it under workloads, or put the file there."
+            )
+            problems += [
+                Problem(str(file.path), f"is missing, and workload {name} needs it.", fix)
+                for file in (files.train, files.own_reward)
+                if file and not file.path.is_file()
+            ]
         return problems + [problem for model in self.models.values() for problem in model.missing()]
 
     def probe(self) -> dict[str, str]:

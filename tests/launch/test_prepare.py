@@ -79,6 +79,14 @@ def prepared(folder):
     return folder
 
 
+def test_a_trl_protocol_gets_its_built_in_workloads_too(folder):
+    rows = [{"workload_id": name, **SMALL} for name in ("gsm8k", "generated")]
+    protocol = write_protocol(folder, rows, model="model", trainer="trl")
+    code, said = prepare(folder, protocol, f"--from=gsm8k={folder / 'gsm8k'}")
+    assert (code, {file["workload_id"] for file in said["files"]}) == (0, {"gsm8k"})
+    assert len(read(folder, "gsm8k/train.parquet")) == 5
+
+
 def test_long_prompts_are_dropped_and_final_answers_kept(prepared):
     truths = [row["reward_model"]["ground_truth"] for row in read(prepared, "gsm8k/train.parquet")]
     assert truths == ["5000", "6000", "7000", "8000", "9000"]

@@ -16,6 +16,7 @@ from rlvram.slurm.site import Site
 
 QUICKSTART = load_plan("quickstart")
 TINY = {
+    "workload_id": "generated",
     "actor_micro_batch": 2,
     "train_batch_size": 1,
     "rollout_n": 4,
@@ -67,16 +68,30 @@ def test_each_gpu_gets_a_process_that_is_never_restarted(tmp_path):
     assert invocation.variables["CUDA_VISIBLE_DEVICES"] == "2,3"
 
 
-def test_a_built_in_workload_is_read_once_it_is_prepared(tmp_path):
+def test_a_built_in_workload_is_read_and_never_replaced_by_generated_prompts(tmp_path):
     prepared = tmp_path / "root/data/math/train.parquet"
-    before = trainer_of(tmp_path, {"workload_id": "math"})
-    assert before.input_files() == {}
-    assert not any("--prompts" in word for word in invocation_of(before, tmp_path).argv)
+    trainer = trainer_of(tmp_path, {"workload_id": "math"})
+    assert trainer.input_files() == {"data/math/train.parquet": prepared}
+    assert f"--prompts={prepared}" in invocation_of(trainer, tmp_path).argv
+    fixes = {problem.place: problem.fix for problem in trainer.missing_inputs()}
+    assert "rlvram prepare" in fixes[str(prepared)]
     prepared.parent.mkdir(parents=True)
     prepared.touch()
-    after = trainer_of(tmp_path, {"workload_id": "math"})
-    assert after.input_files() == {"data/math/train.parquet": prepared}
-    assert f"--prompts={prepared}" in invocation_of(after, tmp_path).argv
+    assert str(prepared) not in [problem.place for problem in trainer.missing_inputs()]
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ({"workload_id": "gsm8"}, "gsm8k"),
+        ({"parameter_offload": True}, "parameter_offload"),
+        ({"test_freq": 1}, "test_freq"),
+    ],
+)
+def test_a_row_that_names_what_the_run_would_lack_is_refused(tmp_path, row, said):
+    assert trainer_of(tmp_path, {"vllm_gpu_memory_utilization": 0.3}).plan_problems() == []
+    [problem] = trainer_of(tmp_path, row).plan_problems()
+    assert said in str(problem)
 
 
 def test_missing_files_of_an_own_workload_and_a_missing_model_are_named(tmp_path):

@@ -20,12 +20,14 @@ from rlvram.estimate.metadata.from_checkpoint import ModelFinder
 from rlvram.estimate.observations import own_observations
 from rlvram.estimate.predict import prepare_cases
 from rlvram.launch.environment import PAYLOAD, ask_payload
+from rlvram.launch.trainer import trainer_for
 from rlvram.launch.trainers.verl import trainer as trainer_module
 from rlvram.protocols.configuration import MEMORY_SETTINGS
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
 from rlvram.protocols.verl.read_settings import read_config
 from rlvram.protocols.verl.stack import critic_of
+from rlvram.slurm.site import Site
 
 omegaconf = pytest.importorskip("omegaconf")
 
@@ -157,6 +159,24 @@ def test_another_installed_release_is_refused(tmp_path, monkeypatch, row, said):
     assert make_trainer(tmp_path, [{"verl_version": "0.8", "vllm_version": "0.24.0"}]).probe()
     with pytest.raises(InputError, match=said):
         make_trainer(tmp_path, [row]).probe()
+
+
+@pytest.mark.parametrize(
+    ("keys", "more", "is_refused"),
+    [
+        ({"device": "host"}, {}, True),
+        ({"trainer": "trl"}, {}, True),
+        ({"device": "host"}, {"actor_micro_batch": 4}, False),
+        ({}, {}, False),
+    ],
+)
+def test_rows_that_differ_only_in_a_column_with_no_effect_are_refused(
+    tmp_path, keys, more, is_refused
+):
+    rows = [{"vllm_gpu_memory_utilization": 0.3}, {"vllm_gpu_memory_utilization": 0.8, **more}]
+    plan = load_plan(write_protocol(tmp_path, rows, **keys))
+    said = " ".join(map(str, trainer_for(plan, Site()).plan_problems()))
+    assert ("vllm_gpu_memory_utilization has no effect" in said) == is_refused
 
 
 def test_lengths_forced_by_an_override_need_a_release_that_obeys(tmp_path, monkeypatch):

@@ -24,6 +24,7 @@ from ...trainer import Inputs, Invocation, RunContext, Trainer
 from ...trial.invocation import trial_invocation, trial_python
 from ...trial.orders import TrialOrders
 from ...trial.walkthrough import Walkthrough, walk_through
+from ..unused_columns import comparison_problems
 from . import cpu
 from .command import REQUIRED_MODULES
 from .nodes import JOIN_RAY, replica_problems, shared_binds
@@ -111,6 +112,7 @@ class ScriptTrainer(Trainer):
             *override_problems(overrides, f"{self.plan.path}, verl_overrides"),
             *self._contradictions(),
             *replica_problems(self.plan),
+            *comparison_problems(self.plan),
             *site_problems(self.site),
             *(cpu.plan_problems(self.plan) if self._on_cpu else ()),
         ]

@@ -14,6 +14,7 @@ from ....protocols.verl.overrides import override_problems
 from ....slurm.site import Site
 from ...environment import PAYLOAD, environment_name, missing_programs, probe_packages
 from ...trainer import SlowCheck
+from ..unused_columns import comparison_problems
 from . import cpu, doctor_checks
 from .command import REQUIRED_MODULES, VerlCommand, release
 from .nodes import replica_problems
@@ -48,6 +49,7 @@ class VerlTrainer(VerlCommand):
                 rows, self.given, place, protocol.device, protocol.allocation_nodes
             ),
             *replica_problems(self.plan),
+            *comparison_problems(self.plan),
             *limits.model_problems(rows, self.given, self._model_folders),
             *(cpu.plan_problems(self.plan) if self.on_cpu else ()),
             *site_problems(self.site),
