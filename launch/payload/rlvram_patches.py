@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from rlvram_evidence import append_event
+from rlvram_evidence import append_event, configuration_error
 
 Function = Callable[..., Any]
 Patch = Callable[[ModuleType], None]
@@ -43,6 +43,20 @@ class Patches:
                 note = f"{module_name} is not as expected ({error!r}), so {loss}."
                 append_event({"note": note})
                 print(f"rlvram: note: {loss}.", file=sys.stderr, flush=True)
+
+        self.on_import(module_name, apply)
+
+    def require(self, module_name: str, patch: Patch, loss: str) -> None:
+        """For a patch without which a label could be false. If it fails, the run ends."""
+
+        def apply(module: ModuleType) -> None:
+            try:
+                patch(module)
+            except Exception as error:
+                configuration_error(
+                    f"{module_name} is not as expected ({error!r}), so {loss}. Use verl 0.9.1, "
+                    "or `rlvram measure` on the real job."
+                )
 
         self.on_import(module_name, apply)
 

@@ -95,5 +95,6 @@ def follow_stages(patches: Patches) -> None:
 
 def add_to_metrics(patches: Patches) -> None:
     """Not for a user's real job, whose metrics go to their tracker."""
-    patches.add("verl.trainer.ppo.padding_utils", count_padding, "failed rollouts may go unseen")
-    patches.add("verl.utils.tracking", add_own_metrics, "failed rollouts may go unseen")
+    loss = "failed rollouts would go unseen"
+    patches.require("verl.trainer.ppo.padding_utils", count_padding, loss)
+    patches.require("verl.utils.tracking", add_own_metrics, loss)

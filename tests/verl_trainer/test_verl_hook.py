@@ -101,6 +101,15 @@ def test_with_another_timer_the_stages_are_lost_and_the_run_is_kept(tmp_path):
     assert "stages are lost" in lines(tmp_path / "events.jsonl")[0]["note"]
 
 
+def test_a_verl_whose_failed_rollouts_cannot_be_counted_does_not_train(tmp_path):
+    for name in ("verl/__init__.py", "verl/trainer/ppo/padding_utils.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    done = run_hook(tmp_path, "import verl.trainer.ppo.padding_utils; print('ran')")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "failed rollouts would go unseen" in done.stderr
+
+
 def test_ray_starts_on_the_sampled_gpus(tmp_path):
     done = run_hook(tmp_path, "import ray; ray.init()", RLVRAM_GPU_UUIDS="GPU-AB-1,GPU-AB-0")
     assert (done.returncode, done.stdout) == (0, "started\n")

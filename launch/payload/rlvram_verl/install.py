@@ -1,7 +1,7 @@
 """Install the hook: it adds what verl does not record, and keeps the run to itself.
 
 It wraps private names. Where one is gone, a note says what is lost and the run goes on, unless a
-user's files depend on it. A patch imports nothing ahead of time. All of it runs on Python 3.9.
+label or a user's files depend on it. A patch imports nothing ahead of time. It runs on Python 3.9.
 """
 
 import functools

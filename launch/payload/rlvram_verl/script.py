@@ -13,6 +13,7 @@ from typing import Any
 from rlvram_patches import Function, Patch, Patches
 
 from rlvram_verl import columns, script_paths, script_settings
+from rlvram_verl.own_files import protect_own_files
 from rlvram_verl.script_guard import TRAINER_MODULES, Guard
 from rlvram_verl.script_ray import keep_ray_private, restore_variables
 from rlvram_verl.script_record import Record, plain_config
@@ -153,6 +154,10 @@ def apply_to_script(patches: Patches, orders: dict[str, Any]) -> None:
     """These patches protect the user's files, so one that cannot be applied ends the process."""
     record = Record(orders)
     refuse_stale_files(record.refuse)
+    # Only the launch has the second variable. An allowed command may change what it likes.
+    is_verl = _LAUNCHED in os.environ or "RLVRAM_SCRIPT_STALE" in os.environ
+    if is_verl and orders.get("campaign_started_at"):
+        protect_own_files(orders["campaign_started_at"], record.refuse)
     guard = Guard(orders, record)
 
     def require(module_name: str, patch: Patch) -> None:

@@ -21,6 +21,7 @@ from ....protocols.verl.keys import (
 )
 from ....protocols.verl.overrides import Overrides, spell
 from ....protocols.verl.scripts.columns import RUN_COLUMNS, column_orders
+from ....results.store.campaign import HEADER
 from ....results.store.records import METRICS, SETTINGS
 from ...environment import PAYLOAD
 from ...trainer import RunContext
@@ -85,7 +86,9 @@ def script_orders(
         spell(value)  # it refuses a path that verl would expand
     replaced = Overrides(protocol.verl_overrides).keys
     fixed = {name: value for name, value in variables.items() if name != HOOK_VARIABLE}
+    header = run.work.parents[1] / HEADER  # in `plan`, there is no campaign yet
     return {
+        "campaign_started_at": header.stat().st_mtime if header.exists() else None,
         "columns": column_orders(row, nodes, replaced),
         "settings": settings,
         "seed": run.seed,
