@@ -2,11 +2,11 @@
 
 import os
 import re
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..estimate.gpus import find_gpu
+from ..launch.trainers.verl.command import release
 from ..monitors.devices.base import Device, SourceSpec
 from ..monitors.devices.host import available_mib
 from ..protocols.counts import counted
@@ -15,10 +15,10 @@ from ..protocols.planning.plan import Plan
 from ..protocols.schema import Protocol
 from ..protocols.vendors import Vendor
 from ..slurm.job_environment import granted_memory_mib
+from ..slurm.scratch import is_noexec, scratch_root
 from ..slurm.site import Site
 
 _HOST_TOLERANCE = 0.05  # the kernel keeps some of a node's nominal memory
-_LONGEST_TEMP_FOLDER = 20  # Ray puts sockets, whose paths are limited, under a run's scratch
 
 
 def source_spec(protocol: Protocol, simulated_in: Path | None = None) -> SourceSpec:
@@ -29,9 +29,25 @@ def source_spec(protocol: Protocol, simulated_in: Path | None = None) -> SourceS
     return SourceSpec(kind=protocol.device, capacity_mib=capacity_mib)
 
 
-def scratch_root(site: Site) -> Path:
-    usual = tempfile.gettempdir()
-    return Path(site.scratch_root or (usual if len(usual) <= _LONGEST_TEMP_FOLDER else "/tmp"))
+def scratch_problems(protocol: Protocol, site: Site) -> Iterator[Problem]:
+    """Only a script's trial, and verl on a GPU, run code from the scratch folder."""
+    is_affected = protocol.script or (protocol.vendor.is_gpu and protocol.trainer == "verl")
+    if is_affected and is_noexec(root := scratch_root(site)):
+        cause = "is mounted noexec, so the trainer could not load what it compiles there."
+        fix = "set scratch_root in the site file to a node-local folder that allows programs."
+        yield Problem(str(root), cause, fix)
+
+
+def amd_stack_problems(versions: Mapping[str, str]) -> Iterator[Problem]:
+    """These releases give a worker its AMD GPU through ROCR_VISIBLE_DEVICES, which a run lacks."""
+    if "verl" not in versions:
+        return
+    if release(versions)[:2] == (0, 3):
+        cause = "cannot start its workers on the AMD GPUs that rlvram chooses."
+        yield Problem(f"verl {versions['verl']}", cause, "use verl 0.4 or newer.")
+    if "ray" in versions and release(versions, "ray") < (2, 45):
+        cause = "does not give each worker its own AMD GPU through HIP_VISIBLE_DEVICES."
+        yield Problem(f"Ray {versions['ray']}", cause, "use Ray 2.45 or newer.")
 
 
 def granted_host_mib() -> float:
@@ -84,7 +100,7 @@ def _is_model(gpu: Device, name: str, vendor: Vendor) -> bool:
     models = {_gpu_model(own, vendor) for own in own_names}
     # A short name, such as H100, stands for every board of that GPU.
     is_short = not re.search("sxm|pcie", name.lower()) and find_gpu(name) is not None
-    if is_short and find_gpu(name) == find_gpu(gpu["name"]):
+    if is_short and find_gpu(name) in map(find_gpu, [gpu["name"], gpu["name"].removesuffix(" VF")]):
         return True
     return name == vendor.generic_name or _gpu_model(name, vendor) in models
 

@@ -17,8 +17,9 @@ from ...protocols.planning.plan import DEFAULT_INTERVAL_MS, Claim
 from ...results.store.campaign import Campaign
 from ...results.store.files import create_file
 from ...results.store.records import CONFIG, RunLimits, node_folder, run_folder
+from ...slurm.scratch import scratch_root
 from ...slurm.site import Site
-from ..node_checks import node_problems, scratch_root, source_spec
+from ..node_checks import amd_stack_problems, node_problems, scratch_problems, source_spec
 from ..run_context import campaign_trainer, run_context
 from .run import Run
 
@@ -47,13 +48,16 @@ class NodeSession:
         return [] if self._on_host else [device["uuid"] for device in self.devices]
 
     def node_problems(self) -> list[Problem]:
-        return [] if self._campaign.rehearsal else list(node_problems(self._plan, self.devices))
+        real = [] if self._campaign.rehearsal else node_problems(self._plan, self.devices)
+        return [*real, *scratch_problems(self._plan.protocol, self._site)]
 
     def probe_trainer(self) -> None:
         """Learn its versions. Raises InputError if it cannot run here as the protocol says."""
         pins, trainer = self._pins.problems(), self._trainer
         refuse([*pins, *trainer.plan_problems(), *trainer.missing_inputs()])
         self.versions = trainer.probe() | self._source.versions()
+        if self._source_spec["kind"] == "amd":
+            refuse(amd_stack_problems(self.versions))
 
     def require_pins(self) -> None:
         """Raises InputError if a pinned file has changed."""

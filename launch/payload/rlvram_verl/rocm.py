@@ -1,19 +1,51 @@
-"""Keep the list of a run's AMD GPUs from clashing with the one that verl gives each vLLM server."""
+"""Keep the two variables that list a run's AMD GPUs from disagreeing.
+
+HIP obeys its own variable before CUDA's, and verl and vLLM both refuse two lists that differ. But
+Ray writes only HIP's, and verl's servers write only CUDA's.
+"""
+
+from __future__ import annotations
 
 import os
-from types import ModuleType
+from typing import Any
 
 from rlvram_patches import Patches, call_first
 
-_VARIABLE = "HIP_VISIBLE_DEVICES"
-_SERVER = "verl.workers.rollout.vllm_rollout.vllm_async_server"
+_HIP, _CUDA = "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+_OTHER = {_HIP: _CUDA, _CUDA: _HIP}
 
 
 def let_servers_choose_gpus(patches: Patches) -> None:
-    if _VARIABLE in os.environ:
-        patches.add(_SERVER, _drop_inherited_list, "vLLM may refuse its list of GPUs")
+    if _HIP in os.environ:
+        _write_both_lists()
+        patches.add("ray", _start_ray_with_one_list, "verl's workers may refuse their GPUs")
 
 
-def _drop_inherited_list(server: ModuleType) -> None:
-    """A server asks for this name as it writes its own share of the GPUs into CUDA's variable."""
-    call_first(server, "get_visible_devices_keyword", lambda: os.environ.pop(_VARIABLE, None))
+def _write_both_lists() -> None:
+    """From now on, setting one list also sets the other, if the process has it.
+
+    The servers differ in each engine and release, and Ray sends some of them to its workers by
+    value, past any patch of their modules. All of them set their share through os.environ.
+    """
+    environ = type(os.environ)
+    original = environ.__setitem__
+
+    def set_variable(self: Any, name: Any, value: Any) -> None:
+        original(self, name, value)
+        if self is os.environ and name in _OTHER and _OTHER[name] in self:
+            original(self, _OTHER[name], value)
+
+    environ.__setitem__ = set_variable  # type: ignore[assignment]
+
+
+def _start_ray_with_one_list(ray: Any) -> None:
+    """With LoRA the driver has imported vLLM, which copies HIP's list to CUDA's.
+
+    Workers would inherit the copy, and Ray narrows HIP's list before they load this hook.
+    """
+
+    def drop_copy(*_: Any, **__: Any) -> None:
+        if _HIP in os.environ:
+            os.environ.pop(_CUDA, None)
+
+    call_first(ray, "init", drop_copy)
