@@ -8,7 +8,7 @@ from ..protocols.vendors import vendor_named
 
 _MAKER_WORDS = "nvidia|tesla|geforce|amd|instinct"
 # These say how a GPU is built or mounted, and nothing about the size of its memory.
-_FORM_WORDS = "sxm[2-6]?|pcie|oam|hbm[23]e?"
+_FORM_WORDS = "sxm[2-6]?(ac)?|pcie|oam|hbm[23]e?"
 _SEVERAL_SIZES = "a800|gh200|v100"
 _LONGEST_NAME = 100
 
@@ -29,6 +29,7 @@ class Gpu:
 _TABLE = (
     (Gpu("A100 40GB", 40960, 492), "a100", "40"),
     (Gpu("A100 80GB", 81920, 870), "a100", "80"),
+    (Gpu("A100 64GB", 65536, 870), "a100", "64"),
     (Gpu("A800 80GB", 81920, 870), "a800", "80"),
     (Gpu("A800 40GB", 40960, 492), "a800", "40"),
     (Gpu("H100 80GB", 81559, 550), "h100", "80"),
@@ -42,6 +43,7 @@ _TABLE = (
     (Gpu("GH200 144GB", 146831, 700), "gh200", "144"),
     (Gpu("B200", 183359, 730), "b200", "180"),
     (Gpu("GB200", 189471, 1060), "gb200", "186"),
+    (Gpu("B300", 275040, 1060), "b300", "270|288"),
     (Gpu("L40", 46068, 700), "l40", "48"),
     (Gpu("L40S", 46068, 610), "l40s", "48"),
     (Gpu("L20", 46068, 610), "l20", "48"),
@@ -67,9 +69,12 @@ _TABLE = (
     (Gpu("MI210", 65520, 0, "amd"), "mi210", "64"),
     (Gpu("MI250X", 65520, 0, "amd"), "mi250x(mi250)?", "64"),
     (Gpu("MI250", 65520, 0, "amd"), "mi250", "64"),
-    (Gpu("MI300X", 196592, 0, "amd"), "mi300x", "192"),
-    (Gpu("MI325X", 262128, 0, "amd"), "mi325x", "256"),
-    (Gpu("MI355X", 294896, 0, "amd"), "mi355x", "288"),
+    (Gpu("MI300X", 196592, 0, "amd"), "mi300x(hf)?", "192"),
+    (Gpu("MI300X VF", 196288, 0, "amd"), "mi300xvf", "192"),
+    (Gpu("MI308X", 196592, 0, "amd"), "mi308x", "192"),
+    (Gpu("MI325X", 262128, 0, "amd"), "mi325x(vf)?", "256"),
+    (Gpu("MI350X", 294896, 0, "amd"), "mi350x(vf)?", "288"),
+    (Gpu("MI355X", 294896, 0, "amd"), "mi355x(vf)?", "288"),
 )
 GPUS = tuple(gpu for gpu, _, _ in _TABLE)
 
@@ -89,7 +94,7 @@ def find_gpu(name: str) -> Gpu | None:
 
 
 def boards_like(name: str) -> list[Gpu]:
-    """The GPUs that a short name may stand for: an a100 has 40 or 80 GB."""
+    """The GPUs that a short name may stand for: an a100 has 40, 64 or 80 GB."""
     if not (gpu := find_gpu(name)):
         return []
     model = gpu.name.split()[0]

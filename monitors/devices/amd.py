@@ -22,8 +22,14 @@ _MODELS = {
     "0x7408": "MI250X",
     "0x740c": "MI250X/MI250",
     "0x740f": "MI210",
+    "0x74a0": "MI300A",
     "0x74a1": "MI300X",
+    "0x74a2": "MI308X",
     "0x74a5": "MI325X",
+    "0x74a9": "MI300X HF",
+    "0x74b5": "MI300X VF",  # in a virtual machine
+    "0x74b9": "MI325X VF",
+    "0x74bd": "MI300X HF",
     "0x75a0": "MI350X",
     "0x75a3": "MI355X",
 }
@@ -46,12 +52,19 @@ class AmdSource(Source):
         self._cards = {card.uuid: card for card in self._reachable if card}
 
     def devices(self) -> list[Device]:
-        return [_describe(_measurable(card, index), index) for index, card in self._visible()]
+        visible = self._visible()
+        usable = [(index, card) for index, card in visible if not (card and _is_apu(card))]
+        if visible and not usable:
+            raise DeviceError(
+                "the AMD GPUs here are APUs, such as the MI300A. They share the CPU's memory, "
+                "which the driver does not count as theirs, so they cannot be measured."
+            )
+        return [_describe(_measurable(card, index), index) for index, card in usable]
 
     def hidden_devices(self) -> list[Device]:
         visible, hidden = self._visible(), []
         for index, card in enumerate(self._reachable):
-            if card and (index, card) not in visible:
+            if card and ((index, card) not in visible or _is_apu(card)):
                 with suppress(DeviceError):
                     hidden.append(_describe(card, index))
         return hidden
@@ -143,6 +156,16 @@ def _measurable(card: Card | None, index: int) -> Card:
     if card is None or _is_partitioned(card):
         raise DeviceError(f"AMD GPU {index} is a partition, and only whole GPUs can be measured.")
     return card
+
+
+def _is_apu(card: Card) -> bool:
+    """On an APU the driver allocates from system memory, and the VRAM counter does not move."""
+    return (
+        _MODELS.get(read_value(card.folder / "device")) == "MI300A"
+        or read_number(card.folder / "mem_info_vram_total") == 0
+        # Only a Ryzen's graphics report the voltage of a northbridge.
+        or any(read_value(label) == "vddnb" for label in card.folder.glob("hwmon/*/in1_label"))
+    )
 
 
 def _is_partitioned(card: Card) -> bool:

@@ -9,6 +9,7 @@ import pynvml
 
 from ..process_tree import read_kernel_file
 from .base import MIB, UNKNOWN, Activity, Device, DeviceError, DeviceProcess, Role, Source
+from .nvidia_numa import numa_meminfo, page_cache_mib
 
 _MPS_SERVER = "nvidia-cuda-mps-server"
 _NO_LIST = (
@@ -27,6 +28,7 @@ class NvidiaSource(Source):
         except pynvml.NVMLError as error:
             raise DeviceError(f"no NVIDIA GPU can be reached ({error}).") from None
         self._handle = cache(pynvml.nvmlDeviceGetHandleByUUID)
+        self._numa_meminfo = cache(lambda uuid: numa_meminfo(self._handle(uuid)))
         self._is_mps_server = cache(_is_mps_server)  # asked of each process, GPU and listing
 
     def devices(self) -> list[Device]:
@@ -44,10 +46,14 @@ class NvidiaSource(Source):
 
     def used_mib(self, uuid: str) -> float:
         try:
+            handle, meminfo = self._handle(uuid), self._numa_meminfo(uuid)
+            cache_mib = page_cache_mib(meminfo) if meminfo else 0
             # Version 1 counts the driver's reserve as used, as the published peaks do.
-            return float(pynvml.nvmlDeviceGetMemoryInfo(self._handle(uuid)).used / MIB)
+            used_mib = float(pynvml.nvmlDeviceGetMemoryInfo(handle).used / MIB)
         except pynvml.NVMLError as error:
             raise DeviceError(f"NVML cannot read the memory of {uuid} ({error}).") from None
+        # The cache may change during the query. Its smaller size never hides a peak.
+        return max(0, used_mib - min(cache_mib, page_cache_mib(meminfo))) if meminfo else used_mib
 
     def activity(self, uuid: str) -> Activity:
         if (handle := _optional(self._handle, uuid)) is None:

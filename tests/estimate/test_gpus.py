@@ -27,6 +27,11 @@ PREDICT = ("predict", "--model", "Qwen/Qwen2.5-3B-Instruct", "--gpus", 2, "--acc
         ("3090 24GB", 24576),
         ("Tesla V100-SXM2-32GB", 32768),
         ("AMD Instinct MI250X", 65520),
+        ("AMD Instinct MI300X VF", 196288),
+        ("AMD Instinct MI308X OAM", 196592),
+        ("MI350X", 294896),
+        ("NVIDIA B300 SXM6 AC", 275040),
+        ("NVIDIA A100-SXM-64GB", 65536),
     ],
 )
 def test_a_name_gives_the_capacity(cli, name, capacity_mib):
@@ -42,7 +47,7 @@ def test_a_name_gives_the_capacity(cli, name, capacity_mib):
         "NVIDIA A800-SXM4",
         "GH200",
         "RTX 6000",
-        "A100 64GB",
+        "A100 48GB",
         "NVIDIA A100-SXM4-40GB MIG 3g.20gb",
         "NVIDIA GeForce RTX 4090 Laptop GPU",
         "Ascend 910B",

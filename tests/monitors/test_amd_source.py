@@ -7,6 +7,7 @@ import shutil
 import pytest
 from support.fake_amd import CAPACITY_MIB, IDLE_MIB, VARIABLES, FakeAmd, write
 
+from rlvram.estimate.gpus import find_gpu
 from rlvram.monitors.devices.amd import AmdSource
 from rlvram.monitors.devices.base import DeviceError, find_vendor
 from rlvram.monitors.idle import IdleWatch
@@ -143,3 +144,24 @@ def test_the_vendor_is_found(amd, monkeypatch):
     assert find_vendor() == "amd"
     shutil.rmtree(amd.root)
     assert find_vendor() == "nvidia"
+
+
+@pytest.mark.parametrize(
+    ("file", "value"),
+    [("device", "0x74a0"), ("mem_info_vram_total", 0), ("hwmon/hwmon4/in1_label", "vddnb")],
+)
+def test_an_apu_is_never_measured(amd, monkeypatch, file, value):
+    write(amd.device(1) / file, value)
+    assert listed() == [(n, amd.uuid(n)) for n in (0, 2, 3)]
+    assert [device["uuid"] for device in AmdSource().hidden_devices()] == [amd.uuid(1)]
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "1")
+    with pytest.raises(DeviceError, match="APUs"):
+        listed()
+
+
+@pytest.mark.parametrize(
+    ("pci_id", "model"), [("0x74b5", "MI300X VF"), ("0x74a2", "MI308X"), ("0x75a0", "MI350X")]
+)
+def test_a_card_is_named_as_the_table_of_gpus_has_it(amd, pci_id, model):
+    write(amd.device(0) / "device", pci_id)
+    assert find_gpu(AmdSource().devices()[0]["name"]).name == model

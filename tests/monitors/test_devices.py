@@ -95,6 +95,22 @@ def test_idleness_is_waited_for_and_then_confirmed_a_second_later(source, nvml):
     assert check["seconds"] >= 1.3
 
 
+@pytest.mark.parametrize(("node_mib", "used_mib"), [(40470, 790), (480_000, 20790)])
+def test_the_page_cache_in_a_gpu_that_is_a_numa_node_is_not_its_use(
+    source, nvml, tmp_path, monkeypatch, node_mib, used_mib
+):
+    sizes_mib = {"MemTotal": node_mib, "Active(file)": 5000, "Inactive(file)": 15000}
+    sizes_mib |= {"Active(anon)": 300, "FilePages": 20300, "Shmem": 300}
+    meminfo = tmp_path / "devices/system/node/node4/meminfo"
+    meminfo.parent.mkdir(parents=True)
+    meminfo.write_text("".join(f"Node 4 {k}:   {mib * 1024} kB\n" for k, mib in sizes_mib.items()))
+    monkeypatch.setenv("RLVRAM_SYSFS_ROOT", str(tmp_path))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetNumaNodeId", lambda _: 4)
+    nvml.set([0], base_mib=20300)
+    assert source.used_mib(nvml.uuids[0]) == used_mib
+    assert is_idle(source) == (used_mib < 1024)
+
+
 @pytest.fixture
 def mps_server(tmp_path):
     program = shutil.copy(shutil.which("cat"), tmp_path / "nvidia-cuda-mps-server")

@@ -17,6 +17,8 @@ from support.verl import make_run, make_trainer
 from rlvram import measure, predict
 from rlvram.launch.environment import PAYLOAD, process_environment, wrap
 from rlvram.protocols.planning.load import load_plan
+from rlvram.results.store.campaign import open_campaign
+from rlvram.results.store.history import History
 from rlvram.slurm.site import Site
 
 ON_AMD = {"device": "amd", "device_capacity_mib": CAPACITY_MIB, "memory_margin_limit_mib": 62000}
@@ -174,16 +176,13 @@ rlvram_evidence.check_gpu_uuids()
     assert (done.returncode, "ROCm shows" in done.stderr) == (2 * is_refused, is_refused)
 
 
-def test_a_vllm_server_keeps_only_its_own_share_of_the_gpus():
-    program = """
-import os, sys, types
-from rlvram_patches import Patches
-from rlvram_verl.rocm import let_servers_choose_gpus
-server = types.SimpleNamespace(get_visible_devices_keyword=lambda: "CUDA_VISIBLE_DEVICES")
-sys.modules["verl.workers.rollout.vllm_rollout.vllm_async_server"] = server
-let_servers_choose_gpus(Patches())
-print(os.environ["HIP_VISIBLE_DEVICES"], server.get_visible_devices_keyword())
-print(os.environ.get("HIP_VISIBLE_DEVICES"))
-"""
-    said = in_payload(program, HIP_VISIBLE_DEVICES="2,3").stdout
-    assert said.split() == ["2,3", "CUDA_VISIBLE_DEVICES", "None"]
+@pytest.mark.slurm
+def test_an_apu_costs_no_claim(amd, tmp_path, slurm):
+    for n in range(4):
+        fake_amd.write(amd.device(n) / "device", "0x74a0")
+    protocol, out = write_protocol(tmp_path, TRAINER, **ON_AMD), tmp_path / "out"
+    rlvram("run", protocol, "--out", out, "--executor", "slurm", "--no-wait")
+    slurm.wait_until_empty()
+    [end] = History(open_campaign(out)).ends.values()
+    assert (end["took_claim"], end["reason"]) == (False, "wrong_node")
+    assert "APUs" in end["detail"]

@@ -13,6 +13,7 @@ from rlvram.protocols.planning.load import load_plan
     [
         ("H100", "NVIDIA H100 80GB HBM3", True),
         ("A100-80GB", "NVIDIA A100-SXM4-80GB", True),
+        ("MI300X", "AMD Instinct MI300X VF", True),
         ("H100", "NVIDIA A100-SXM4-80GB", False),
         ("A100-SXM4-40GB", "NVIDIA A100-PCIE-40GB", False),
     ],
