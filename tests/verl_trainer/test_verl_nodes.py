@@ -179,8 +179,31 @@ def test_a_node_that_never_joins_is_a_configuration_error(nodes, monkeypatch, ca
     assert "configuration error: Only 1 of 2 nodes" in capsys.readouterr().err
 
 
-def test_gloo_and_nccl_get_the_interface_of_the_nodes_address(nodes, monkeypatch):
-    assert nodes.interface_variables() == {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo"}
+@pytest.mark.parametrize(
+    ("given", "gloo"),
+    [(None, "eth0"), ("hsn0", "hsn0"), ("hsn0,eth0", "hsn0,eth0"), ("ib9", "eth0"), ("lo", "eth0")],
+)
+@pytest.mark.parametrize("is_for_ray", [False, True])
+def test_the_users_own_network_is_kept(nodes, monkeypatch, given, gloo, is_for_ray):
+    addresses = {"lo": "127.0.0.1", "eth0": "192.0.2.1", "hsn0": "198.51.100.1"}
+    interfaces = {name: [SimpleNamespace(address=own)] for name, own in addresses.items()}
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: interfaces)
+    own = {"GLOO_SOCKET_IFNAME": given, "NCCL_SOCKET_IFNAME": "hsn"} if given else {}
+    variables = {k: v for k, v in os.environ.items() if not k.endswith("_SOCKET_IFNAME")}
+    variables |= {"RLVRAM_NODE_ADDRESS": "192.0.2.1", "RLVRAM_RAY_NODES": "0", "RAY_AUTH_TOKEN": ""}
+    monkeypatch.setattr(os, "environ", variables if is_for_ray else variables | own)
+    monkeypatch.setattr(nodes, "keep_trainer_here", lambda _: None)
+    context = SimpleNamespace(gcs_address="192.0.2.1:9")
+    ray = SimpleNamespace(init=dict, nodes=list, get_runtime_context=lambda: context)
+    nodes.lead_nodes(ray)
+    options = ray.init(address="local", runtime_env={"env_vars": own if is_for_ray else {}})
+    of_workers = os.environ | options["runtime_env"]["env_vars"]
+    assert of_workers["GLOO_SOCKET_IFNAME"] == gloo
+    assert of_workers.get("NCCL_SOCKET_IFNAME") == own.get("NCCL_SOCKET_IFNAME")
+
+
+def test_a_container_without_the_nodes_address_is_a_configuration_error(nodes, monkeypatch):
+    assert nodes.gloo_interface(None) == "lo"
     monkeypatch.setenv("RLVRAM_NODE_ADDRESS", "192.0.2.255")
     with pytest.raises(SystemExit):
-        nodes.interface_variables()
+        nodes.gloo_interface(None)

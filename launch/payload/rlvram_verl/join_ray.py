@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from rlvram_evidence import check_gpu_uuids, configuration_error
 
-from .nodes import POLL_SECONDS, interface_variables
+from .nodes import GLOO, POLL_SECONDS, gloo_interface
 
 _START_INSIDE = """import json, os, sys
 folder, command, variables = json.load(open(sys.argv[1]))
@@ -65,7 +65,7 @@ def serve(options: dict[str, Any]) -> NoReturn:
     from ray._private.parameter import RayParams
 
     check_gpu_uuids()
-    os.environ.update(interface_variables())
+    os.environ[GLOO] = gloo_interface(os.environ.get(GLOO))
     own = {"node_ip_address": os.environ["RLVRAM_NODE_ADDRESS"]}
     own["temp_dir"] = os.environ["RLVRAM_SCRATCH"]
     Node(RayParams(**options, **own), head=False, shutdown_at_exit=False, spawn_reaper=False)

@@ -16,27 +16,36 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rlvram_evidence import configuration_error
+from rlvram_evidence import append_event, configuration_error
 from rlvram_patches import Function
 
+GLOO = "GLOO_SOCKET_IFNAME"
 JOIN_SECONDS = 300
 POLL_SECONDS = 0.2
 _FIRST_VARIABLES = "gate/variables.json"  # in the scratch folder: those that a script started with
 _RESOURCES = ("num_cpus", "num_gpus", "object_store_memory")
 
 
-def interface_variables() -> dict[str, str]:
-    """Gloo and NCCL take no address, only the name of the interface that has it."""
+def gloo_interface(given: str | None) -> str:
+    """The network interface for Gloo: the given one if it can work, else that of our address.
+
+    Left alone, Gloo resolves the host's name, which may give loopback. NCCL is left alone: it
+    prefers InfiniBand, and a site names another fast network in its variables or in nccl.conf.
+    """
     import psutil
 
-    address = os.environ["RLVRAM_NODE_ADDRESS"]
-    names = {each.address: name for name, own in psutil.net_if_addrs().items() for each in own}
+    interfaces, address = psutil.net_if_addrs(), os.environ["RLVRAM_NODE_ADDRESS"]
+    if given and all(name in interfaces and name != "lo" for name in given.split(",")):
+        return given
+    names = {each.address: name for name, own in interfaces.items() for each in own}
     if address not in names:
         configuration_error(
             f"No network interface here has the node's address, {address}. "
             "Check that the container or wrapper keeps the node's network."
         )
-    return {"GLOO_SOCKET_IFNAME": names[address], "NCCL_SOCKET_IFNAME": f"={names[address]}"}
+    if given:
+        append_event({"note": f"Gloo uses {names[address]}, as {given} leads to no other node."})
+    return str(names[address])
 
 
 def lead_nodes(ray: Any) -> None:
@@ -45,10 +54,11 @@ def lead_nodes(ray: Any) -> None:
     def init(*args: Any, **options: Any) -> Any:
         if options.get("address") != "local":
             return original(*args, **options)
-        changes, interfaces = script_changes(), interface_variables()
-        os.environ.update(interfaces)
-        runtime = options.get("runtime_env") or {}
-        for_all = {k: v for k, v in (runtime.get("env_vars") or {}).items() if k not in interfaces}
+        changes, runtime = script_changes(), options.get("runtime_env") or {}
+        for_all = dict(runtime.get("env_vars") or {})
+        if GLOO in for_all:  # each node checks it against its own interfaces
+            os.environ[GLOO] = changes[GLOO] = for_all.pop(GLOO)
+        os.environ[GLOO] = gloo_interface(os.environ.get(GLOO))
         options["runtime_env"] = {**runtime, "env_vars": for_all}
         options["_node_ip_address"] = os.environ["RLVRAM_NODE_ADDRESS"]
         context = original(*args, **options)
