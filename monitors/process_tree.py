@@ -99,18 +99,31 @@ class JobProcesses(ProcessTree):
     def __init__(self, root_pid: int, job_id: str) -> None:
         super().__init__(root_pid)
         self._job_id = job_id.encode()
+        self._own_cgroup = _job_cgroup("self")
 
     def contains(self, pid: int) -> bool | None:
         """None also for one that is ending, as it no longer shows its job."""
-        if _job_of(pid) == self._job_id or (inside := super().contains(pid)):
+        if self._is_of_job(pid) or (inside := super().contains(pid)):
             return True
         status = process_status(pid)
         return None if status and status.exiting else inside
 
+    def _is_of_job(self, pid: int) -> bool:
+        cgroup = _job_cgroup(pid)
+        if cgroup and cgroup.startswith(b"job_"):
+            return cgroup == b"job_" + self._job_id
+        if cgroup and self._own_cgroup:  # from Slurm 26.05, its name is not the job's id
+            return cgroup == self._own_cgroup
+        return _job_in_environment(pid) == self._job_id
 
-def _job_of(pid: int) -> bytes | None:
-    if found := re.search(rb"/job_(\d+)\b", read_kernel_file(f"/proc/{pid}/cgroup")):
-        return found[1]
+
+def _job_cgroup(pid: int | str) -> bytes | None:
+    """The name of the cgroup that Slurm made for a process's job, above those of its steps."""
+    found = re.search(rb"/(job_\d+\b|[^/\n]+(?=/step_))", read_kernel_file(f"/proc/{pid}/cgroup"))
+    return found[1] if found else None
+
+
+def _job_in_environment(pid: int) -> bytes | None:
     # Ray's workers overwrite their environment with a title, so an ancestor may have to tell.
     while status := process_status(pid):
         with suppress(OSError):

@@ -16,22 +16,17 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ...monitors.devices.base import Device, SourceSpec
+from ...monitors.devices.base import Device, SourceSpec, open_source
 from ...results.store.records import MEASURED_RUN, Peer, node_folder
-from ...slurm.cli_calls import SlurmError, slurm
+from ...slurm.cli_calls import SlurmError
 from ...slurm.job_environment import number_in
-from ...slurm.job_nodes import job_nodes, own_node, srun_on
+from ...slurm.job_nodes import gpus_by_node, job_nodes, own_node
+from ...slurm.job_steps import srun_on
 from .run import Run
 from .sampling_task import FOUND, SAMPLING, Found, Limits, Place
 
 _TASK = [sys.executable, "-m", "rlvram.orchestrator.nodes.sampling_task"]
 _PATIENCE_SECONDS = 90  # for each answer of a node, and for its end
-# They shape the user's own steps, and would give ours a part of the node, or take its pipes.
-_STEP_VARIABLES = (
-    *("SLURM_GPUS", "SLURM_GRES", "SLURM_GPU_BIND", "SLURM_TRES_", "SLURM_NTASKS_PER_"),
-    *("SLURM_CPUS_PER_", "SLURM_MEM_PER_GPU", "SLURM_DISTRIBUTION", "SLURM_EXCLUSIVE"),
-    *("SLURM_LABELIO", "SLURM_STD", "SRUN_"),
-)
 
 
 def spans_nodes() -> bool:
@@ -47,13 +42,17 @@ class JobSamplers(AbstractContextManager["JobSamplers"]):
     def __init__(self, root: Path, source: SourceSpec) -> None:
         self._job_id = os.environ["SLURM_JOB_ID"]
         try:
-            names, gpus = job_nodes()[1:], _gpus_by_node(self._job_id)
+            names, gpus = job_nodes()[1:], gpus_by_node()
         except SlurmError as error:
             self._nodes = [_Node(os.environ["SLURM_JOB_NODELIST"], "")]
             self._nodes[0].peer["fault"] = f"Slurm does not list the nodes: {error}."
             return
         self._nodes = [_Node(name, node_folder(MEASURED_RUN, n)) for n, name in enumerate(names, 1)]
-        self._on_each(lambda node: node.start(root, source, gpus.get(node.peer["name"])))
+        self._on_each(lambda node: node.start(root, source, gpus.get(node.peer["name"], 0)))
+        own = open_source(source)
+        if fault := _shortage(len(own.devices() + own.hidden_devices()), gpus.get(own_node(), 0)):
+            self._nodes.append(_Node(own_node(), ""))  # stands for its GPUs that we cannot open
+            self._nodes[-1].peer["fault"] = fault
 
     @property
     def devices(self) -> list[Device]:
@@ -85,13 +84,12 @@ class _Node:
         self.devices: list[Device] = []
         self._srun: subprocess.Popen[str] | None = None
 
-    def start(self, root: Path, source: SourceSpec, gpus: int | None) -> None:
-        srun = [*srun_on(self.peer["name"], None), *([f"--gres=gpu:{gpus}"] if gpus else [])]
+    def start(self, root: Path, source: SourceSpec, gpus: int) -> None:
+        srun = srun_on(self.peer["name"], None, gpus)
         try:
             (root / self._folder).mkdir(parents=True)  # if the node sees this, it shares the root
             self._srun = subprocess.Popen(
                 [*srun, "--job-name=rlvram-sampler", *_TASK],
-                env={k: v for k, v in os.environ.items() if not k.startswith(_STEP_VARIABLES)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -105,6 +103,9 @@ class _Node:
             found: Found = json.loads(answer)
             self.peer["clock_offset_seconds"] = round(found["at"] - time.time(), 3)
             self.devices = found["devices"]
+            if fault := _shortage(len(self.devices) + found.get("hidden", 0), gpus):
+                self.peer["fault"], self.devices = fault, []
+                self.end()
 
     def sample(self, limits: Limits) -> None:
         self._ask(limits, SAMPLING)
@@ -141,17 +142,15 @@ class _Node:
         return None
 
 
+def _shortage(found: int, granted: int) -> str:
+    """Why a node cannot be sampled whole. Empty if it can."""
+    return (
+        f"Only {found} of the job's {granted} GPUs can be sampled there." if found < granted else ""
+    )
+
+
 def _stop(srun: "subprocess.Popen[str]") -> None:
     srun.terminate()  # srun then kills its task
     with suppress(subprocess.TimeoutExpired):
         srun.wait(10)
     srun.kill()
-
-
-def _gpus_by_node(job_id: str) -> dict[str, int]:
-    """Unless a step asks for all of these, a job's --gpus-per-task gives it one task's share."""
-    details, counts = slurm("scontrol", "--details", "show", "job", job_id), dict[str, int]()
-    for nodes, gres in re.findall(r"^\s+Nodes=(\S+) .*\bGRES=(\S+)", details, re.MULTILINE):
-        count = sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)\(", gres)))
-        counts |= dict.fromkeys(slurm("scontrol", "show", "hostnames", nodes).split(), count)
-    return counts

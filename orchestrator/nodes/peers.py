@@ -18,7 +18,8 @@ from ...protocols.vocabulary import Reason
 from ...results.store.campaign import Campaign
 from ...results.store.records import RELEASED, Peer
 from ...slurm.cli_calls import SlurmError
-from ...slurm.job_nodes import job_nodes, node_address, srun_on
+from ...slurm.job_nodes import gpus_by_node, job_nodes, node_address, own_address
+from ...slurm.job_steps import srun_on
 from ...slurm.site import Site
 from .run import Run
 from .session import NodeSession
@@ -49,6 +50,8 @@ class Peers:
         try:
             self._names = job_nodes()
             addresses = list(map(node_address, self._names))
+            has_others = len(self._names) > 1
+            gpus = gpus_by_node() if has_others and self._protocol.vendor.is_gpu else {}
         except SlurmError as error:
             raise UnfitNodeError(
                 Reason.WRONG_NODE, f"Slurm does not list the nodes: {error}."
@@ -58,6 +61,14 @@ class Peers:
                 f"The job has {len(self._names)} of {count} nodes. Submit it with `rlvram run`."
             )
             raise UnfitNodeError(Reason.WRONG_NODE, detail)
+        try:
+            addresses[0] = own_address(addresses[0], addresses[1])
+        except OSError as error:
+            detail = f"It has no route to {self._names[1]} at {addresses[1]} ({error.strerror})."
+            raise UnfitNodeError(Reason.WRONG_NODE, detail) from None
+        cpus, others = self._protocol.cpus_per_task, self._names[1:]
+        with ThreadPoolExecutor(count) as pool:
+            self._sruns = list(pool.map(lambda n: srun_on(n, cpus, gpus.get(n, 0)), others))
         self.places = [NodePlace(n, count, own, addresses[0]) for n, own in enumerate(addresses)]
         self._reports: list[Report] = []
         self._offsets_seconds: list[float] = []
@@ -115,7 +126,7 @@ class Peers:
 
     def _start(self, place: NodePlace, slot: tuple[int, int] | None) -> "subprocess.Popen[str]":
         task = subprocess.Popen(
-            [*srun_on(self._names[place.rank], self._protocol.cpus_per_task), *_TASK],
+            [*self._sruns[place.rank - 1], *_TASK],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL if slot else subprocess.PIPE,
             stderr=None if slot else subprocess.STDOUT,

@@ -19,7 +19,7 @@ from ...protocols.errors import InputError, Problem, refuse
 from ...protocols.vocabulary import Reason
 from ...results.store.campaign import Campaign, open_campaign
 from ...results.store.records import IDLE_AFTER
-from ...slurm.job_nodes import own_node
+from ...slurm.job_nodes import own_address, own_node
 from ...slurm.site import Site
 from .session import NodeSession, open_node_session
 
@@ -55,6 +55,7 @@ def main() -> None:
     with catch_interrupts() as interrupts:
         try:
             campaign = _shared_campaign(orders)
+            place = replace(place, address=own_address(place.address, place.head_address))
             with open_node_session(campaign, site, place) as node:
                 if orders["run"] is None:
                     return _check(campaign, node, interrupts)

@@ -23,10 +23,14 @@ SlurmctldHost=node0({addresses[node0]})
 SlurmdSpoolDir={folder}/spool/%n
 SlurmdPidFile={folder}/slurmd-%n.pid
 TaskProlog={folder}/task-prolog
-NodeName=DEFAULT CPUs=192 RealMemory=1200000 Gres=gpu:{gpus}
+NodeName=DEFAULT {cpus} RealMemory=1200000 Gres=gpu:{gpus}
 NodeName=node0 NodeAddr={addresses[node0]}
 NodeName=node1 NodeAddr={addresses[node1]}
 PartitionName={partition} Nodes=node[0-1] Default=YES MaxTime=INFINITE State=UP
+"""
+GPUS_BY_SOCKET = """\
+Name=gpu File={folder}/gpu[0-5] Cores=0-95
+Name=gpu File={folder}/gpu[6-11] Cores=96-191
 """
 TASK_PROLOG = '#!/bin/sh\nexec /bin/cat "{folder}/$SLURMD_NODENAME.exports"\n'
 
@@ -61,14 +65,17 @@ def unavailable():
 
 
 @contextmanager
-def two_node_slurm(folder):
-    """Start Slurm in `folder`: new or empty, with a short path, as it holds Unix sockets."""
+def two_node_slurm(folder, two_sockets=False):
+    """Start Slurm in `folder`: new or empty, with a short path, as it holds Unix sockets.
+
+    With `two_sockets`, each node has two CPU sockets, and half of its GPUs are near each.
+    """
     with ExitStack() as running:
         pids = [running.enter_context(_host(name)) for name in ADDRESSES]
         _join(pids)
         prefixes = tuple(map(_entering, pids))
         slurm = TwoNodes(Path(folder).resolve(), prefixes[0], prefixes)
-        _configure(slurm)
+        _configure(slurm, two_sockets)
 
         def start(argv, prefix, ready):
             running.enter_context(one_node.daemon(slurm, argv, ready, prefix))
@@ -111,8 +118,11 @@ def _join(pids):
         ip(pid, f"link set {INTERFACE} up")
 
 
-def _configure(slurm):
-    one_node.configure(slurm.folder, False, NODES_CONF, addresses=ADDRESSES)
+def _configure(slurm, two_sockets):
+    cpus = "Sockets=2 CoresPerSocket=96" if two_sockets else "CPUs=192"
+    one_node.configure(slurm.folder, False, NODES_CONF, addresses=ADDRESSES, cpus=cpus)
+    if two_sockets:
+        (slurm.folder / "gres.conf").write_text(GPUS_BY_SOCKET.format(folder=slurm.folder))
     prolog = slurm.folder / "task-prolog"
     prolog.write_text(TASK_PROLOG.format(folder=slurm.folder))
     prolog.chmod(0o755)
