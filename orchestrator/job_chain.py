@@ -15,6 +15,7 @@ from ..results.store.history import History
 from ..results.store.records import ALLOCATIONS, SUBMISSIONS, Submission, claim_record
 from ..slurm.cli_calls import cluster_settings, default_cluster
 from ..slurm.job_environment import environment_before_setup, own_placement, own_script
+from ..slurm.job_nodes import own_node_choices
 from ..slurm.request import Options, plan_request
 from ..slurm.script import SUBMISSION_OPTION
 from ..slurm.site import Site
@@ -108,7 +109,7 @@ def _next_request(
     campaign: Campaign, own: Submission, site: Site, in_script: bool
 ) -> tuple[Options, Options]:
     """The whole request, and the part of it that a script's header may not have."""
-    changes = own_placement() if in_script else {}
+    changes = own_placement() | own_node_choices() if in_script else {}
     if own["cluster"] and own["cluster"] != default_cluster():
         changes["clusters"] = own["cluster"]
     kills_step = not in_script and cluster_settings(own["cluster"]).kills_step_on_oom

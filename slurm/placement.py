@@ -1,16 +1,15 @@
 """Where a script's jobs go: as its #SBATCH lines say, unless the site file says otherwise."""
 
 import os
+from typing import Any
 
+from ..protocols.errors import InputError, Problem
 from ..protocols.planning.plan import Plan
 from ..protocols.sbatch_header import Header, command_header
-from .site import Site
+from .site import Site, cluster_name
 
 PLACEMENT_OPTIONS = ("partition", "account", "qos", "constraint")
-_NOT_TAKEN_OVER = {
-    "clusters": "cluster",
-    **dict.fromkeys(("reservation", "nodelist", "exclude"), "sbatch_options"),
-}
+_NODE_OPTIONS = ("reservation", "nodelist", "exclude")  # a site gives these in sbatch_options
 
 
 def script_header(plan: Plan) -> Header:
@@ -20,12 +19,13 @@ def script_header(plan: Plan) -> Header:
 def with_script_placement(plan: Plan, site: Site) -> Site:
     """The site, with each key that it leaves open taken from the script."""
     header = script_header(plan)
-    changes: dict[str, str | None] = {
-        name: header.options.get(name)
-        for name in PLACEMENT_OPTIONS
-        # Under sbatch, too, such a variable beats the script's line.
-        if not (getattr(site, name) or os.environ.get(f"SBATCH_{name.upper()}"))
+    # Under sbatch, too, such a variable beats the script's line.
+    lines = {k: v for k, v in header.options.items() if not os.environ.get(f"SBATCH_{k.upper()}")}
+    changes: dict[str, Any] = {
+        name: getattr(site, name) or lines.get(name) for name in PLACEMENT_OPTIONS
     }
+    node_lines = {name: lines[name] for name in _NODE_OPTIONS if name in lines}
+    changes["sbatch_options"] = node_lines | site.sbatch_options
     if gpus := header.gpus:
         changes["gpu_type"] = site.gpu_type or gpus.gpu_type
         is_open = "gpu_request" not in site.model_fields_set and "gres" not in site.sbatch_options
@@ -34,12 +34,17 @@ def with_script_placement(plan: Plan, site: Site) -> Site:
     return site.model_copy(update=changes)
 
 
+def with_script_cluster(plan: Plan, site: Site) -> Site:
+    """The site, with the script's cluster unless the site or a variable names one."""
+    is_named = site.cluster or os.environ.get("SBATCH_CLUSTERS")
+    if is_named or not (name := script_header(plan).options.get("clusters")):
+        return site
+    try:
+        return site.model_copy(update={"cluster": cluster_name(name)})
+    except ValueError as error:
+        fix = "set cluster in the site file."
+        raise InputError(Problem("the script's #SBATCH --clusters", f"{error}.", fix)) from None
+
+
 def unused_line_notes(plan: Plan, site: Site) -> list[str]:
-    """The script's other lines that choose nodes, which only a site file passes on."""
-    options = script_header(plan).options
-    given = {*site.sbatch_options, *(["clusters"] if site.cluster else [])}
-    return [
-        f"The script's #SBATCH --{name} is not used. To keep it, set {key} in the site file."
-        for name, key in _NOT_TAKEN_OVER.items()
-        if name in options and name not in given
-    ]
+    return []

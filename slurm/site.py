@@ -55,7 +55,7 @@ def _option_name(given: str) -> str:
     return name
 
 
-def _cluster_name(name: str) -> str:
+def cluster_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII) or name.lower() == "all":
         raise ValueError("should name one cluster, as `sacctmgr list clusters` does")
     return name.lower()  # as Slurm keeps it
@@ -102,7 +102,7 @@ class Container(UserModel):
 class Site(UserModel):
     """One cluster: what to ask Slurm for, where files go, and where the trainer is."""
 
-    cluster: Annotated[Line, AfterValidator(_cluster_name)] | None = None
+    cluster: Annotated[Line, AfterValidator(cluster_name)] | None = None
     """For --clusters; by default what SBATCH_CLUSTERS or SLURM_CLUSTERS names, if either does."""
     partition: Line | None = None
     account: Line | None = None
@@ -157,9 +157,9 @@ class Site(UserModel):
     def _cluster_among_options(self) -> "Site":
         """sbatch also takes --cluster, and every other Slurm program must follow it."""
         if name := self.sbatch_options.pop("cluster", None):
-            if self.cluster not in (None, _cluster_name(name)):
+            if self.cluster not in (None, cluster_name(name)):
                 raise ValueError("names two clusters; take cluster out of sbatch_options")
-            vars(self)["cluster"] = _cluster_name(name)  # the model is frozen
+            vars(self)["cluster"] = cluster_name(name)  # the model is frozen
         return self
 
     def with_gpu_flags(self, flags: tuple[str, ...]) -> "Site":
@@ -184,12 +184,12 @@ def with_default_cluster(site: Site) -> Site:
         return site
     if name := os.environ.get("SBATCH_CLUSTERS"):
         try:
-            return site.model_copy(update={"cluster": _cluster_name(name.strip())})
+            return site.model_copy(update={"cluster": cluster_name(name.strip())})
         except ValueError as error:
             fix = "set cluster in the site file, or unset the variable."
             raise InputError(Problem("SBATCH_CLUSTERS", f"{error}.", fix)) from None
     with suppress(ValueError):  # people set this one to several clusters, for squeue's sake
-        name = _cluster_name(os.environ.get("SLURM_CLUSTERS", "").strip())
+        name = cluster_name(os.environ.get("SLURM_CLUSTERS", "").strip())
         return site.model_copy(update={"cluster": name})
     return site
 

@@ -17,6 +17,7 @@ from ...protocols.planning.load import load_plan
 from ...protocols.planning.plan import Plan
 from ...results.store.campaign import folder_problems
 from ...slurm.cli_calls import SlurmError, cluster_settings, slurm
+from ...slurm.placement import with_script_cluster
 from ...slurm.request import path_problems, plan_request, slurm_line
 from ...slurm.site import Site, with_default_cluster
 from ...slurm.site_setup import adopt_setup
@@ -125,7 +126,7 @@ def _hash_check(plan: Plan, site: Site) -> Check:
 
 def _slurm_checks(plan: Plan, site: Site) -> Iterator[Check]:
     try:
-        site = with_default_cluster(site)
+        site = with_default_cluster(with_script_cluster(plan, site))
         problems, waits = try_request(plan, site)
     except InputError as error:
         problems, waits = error.problems, False

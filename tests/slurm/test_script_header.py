@@ -15,6 +15,7 @@ from rlvram.orchestrator.preflight import script_warnings, try_request
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
 from rlvram.protocols.sbatch_header import parse_header
+from rlvram.slurm.placement import with_script_cluster
 from rlvram.slurm.request import header_lines, plan_request, slurm_choices
 from rlvram.slurm.site import Site
 
@@ -130,12 +131,23 @@ def test_text_stays_text_in_our_own_header(tmp_path):
     assert parse_header(ours).options["account"] == 'a "b" #c $(d) --wrap=e\\'
 
 
-def test_it_warns_of_lines_that_it_leaves_out_and_of_another_gpu(tmp_path):
-    plan = plan_of(tmp_path, "--reservation=mine --gpus=h100:1")
+def test_the_scripts_choice_of_nodes_is_kept_unless_the_site_has_its_own(tmp_path):
+    plan = plan_of(tmp_path, "--reservation=mine -w n[1-2] -x n3 -M Far")
+    expected = {"reservation": "mine", "nodelist": "n[1-2]", "exclude": "n3"}
+    assert plan_request(plan, Site()).items() >= expected.items()
+    request = plan_request(plan, Site(sbatch_options={"exclude": "n9", "nodelist": "false"}))
+    assert [request.get(name) for name in expected] == ["mine", None, "n9"]
+    assert with_script_cluster(plan, Site()).cluster == "far"
+    assert with_script_cluster(plan, Site(cluster="near")).cluster == "near"
+    with pytest.raises(InputError, match="should name one cluster"):
+        with_script_cluster(plan_of(tmp_path, "-M near,far"), Site())
+
+
+def test_it_warns_of_another_gpu(tmp_path):
+    plan = plan_of(tmp_path, "--gpus=h100:1")
     warnings = " ".join(script_warnings(plan, Site()))
-    assert "--reservation is not used" in warnings
     assert "asked for h100 GPUs, but the runs are for GPUs of 40,960 MiB" in warnings
-    site = Site(gpu_type="a100", sbatch_options={"reservation": "mine"})
+    site = Site(gpu_type="a100")
     assert not any("#SBATCH" in each or "GPUs" in each for each in script_warnings(plan, site))
 
 

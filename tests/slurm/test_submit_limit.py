@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from support.campaigns import wait_for
-from support.slurm import FAR, LIMITED_QOS
+from support.slurm import FAR, LIMITED_QOS, NODE
 from support.study import FITS, unresolved
 
 from rlvram.orchestrator.job_arrays import new_submission
@@ -117,7 +117,7 @@ def test_a_job_queues_the_next_array_once_unless_the_campaign_is_over(
     campaign = ensure_campaign(study.out, load_plan(study.protocol), rehearsal=True)
     first = new_submission(campaign, 1, "sbatch", []) | {"chain": 1, "array_size": 2}
     two_part.begin(campaign.store, "submissions", 1, first)
-    own = study.sbatch("--hold", "--wrap=true")
+    own = study.sbatch("--hold", f"--nodelist={NODE}", "--wrap=true")
     monkeypatch.setenv("SLURM_JOB_ID", own)
     monkeypatch.setenv("RLVRAM_SCRIPT", str(study.wrap_program("job", "true")))
     if obstacle == "stop":
@@ -125,4 +125,4 @@ def test_a_job_queues_the_next_array_once_unless_the_campaign_is_over(
     elif obstacle:
         monkeypatch.setattr("rlvram.orchestrator.job_chain.budget_seconds", lambda *_: 100)
     assert [queue_next_array(campaign, 1, Site(), None) for _ in range(2)] == ["", ""]
-    assert len(slurm.jobs()) == (1 if obstacle else 3)
+    assert slurm.run("squeue", "-hro%n").split() == [NODE] * (1 if obstacle else 3)
