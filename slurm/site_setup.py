@@ -11,6 +11,7 @@ from ..protocols.hashing import sha256_of_bytes
 from .site import Site
 
 _DONE_VARIABLE = "RLVRAM_SETUP_SHA256"
+_LINES_VARIABLE = "RLVRAM_SETUP_LINES"
 _SETUP_SECONDS = 300
 
 
@@ -28,15 +29,22 @@ def setup_script(site: Site) -> str:
     )
 
 
-def after_setup(site: Site) -> list[str]:
-    """Words to put before a command, so that it starts after the lines."""
-    return ["bash", "-c", f'{setup_script(site)}\nexec "$@"', "setup"] if site.setup else []
+def prepare_setup(site: Site) -> list[str]:
+    """Return the words to put before a command, so that it starts after the lines.
+
+    The lines go in a variable, as they may hold secrets and `ps` shows arguments to everyone.
+    """
+    if not site.setup:
+        return []
+    os.environ[_LINES_VARIABLE] = setup_script(site)
+    run_lines = f'export -n {_LINES_VARIABLE}; eval "${_LINES_VARIABLE}"'
+    return ["bash", "-c", f'{run_lines}\nexec "$@"', "setup"]
 
 
 def restart_after_setup(site: Site) -> None:
     """Start this process again after the lines, unless the job's script has run them."""
     if site.setup and os.environ.get(_DONE_VARIABLE) != _digest(site):
-        os.execvp("bash", [*after_setup(site), sys.executable, *sys.orig_argv[1:]])
+        os.execvp("bash", [*prepare_setup(site), sys.executable, *sys.orig_argv[1:]])
 
 
 def adopt_setup(lines: list[str]) -> list[Problem]:
@@ -46,9 +54,10 @@ def adopt_setup(lines: list[str]) -> list[Problem]:
     script = "\n".join([trap, *lines, 'env -0 >"$0/environment"'])
     with tempfile.TemporaryDirectory() as folder:
         failed, environment = Path(folder, "failed"), Path(folder, "environment")
+        Path(folder, "lines").write_text(script)  # `ps` would show an argument to everyone
         try:
             done = subprocess.run(
-                ["bash", "-c", script, folder],
+                ["bash", "-c", 'eval "$(<"$0/lines")"', folder],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=_SETUP_SECONDS,

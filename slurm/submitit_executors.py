@@ -16,7 +16,7 @@ from .cli_calls import SlurmError
 from .job_environment import KEEP_ENVIRONMENT
 from .request import Options
 from .site import Site
-from .site_setup import after_setup, setup_script
+from .site_setup import prepare_setup, setup_script
 
 _SUBMISSION_SECONDS = 300  # sbatch itself tries a busy controller for two minutes
 
@@ -73,7 +73,7 @@ def local_executor(
     logs: Path, site: Site, cap: ResourceCap, gpus: Sequence[int]
 ) -> submitit.LocalExecutor:
     # submitit's own `setup` runs under sh and swallows signals.
-    python = shlex.join([*after_setup(site), sys.executable])
+    python = shlex.join([*prepare_setup(site), sys.executable])
     executor = submitit.LocalExecutor(logs, max_num_timeout=0, python=python)
     executor.update_parameters(
         timeout_min=cap.wall_minutes_per_allocation,
