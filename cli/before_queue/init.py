@@ -1,5 +1,6 @@
 """The `rlvram init` command."""
 
+import math
 import shlex
 from collections.abc import Callable
 from itertools import product
@@ -15,6 +16,7 @@ from ..options import PATH, allow_option, json_option
 from ..output import print_json, say
 
 _A100 = "NVIDIA A100-SXM4-40GB", 40960
+_MOST_ROWS = 10_000  # a script's rows are written out, and a YAML protocol holds about so many
 # The options that are axes of a script's rows: the column, and its part of a row's name.
 _SCRIPT_AXES = {
     "gpu_counts": ("gpu_count", "gpu"),
@@ -130,6 +132,7 @@ def _script_text(
     """No option's default applies, since the script has its own settings."""
     from ...estimate.script_protocol import Resources, script_protocol
     from ...protocols.kept_secrets import concealed
+    from ...protocols.planning.plan import MAX_CLAIMS
     from ...protocols.planning.templates import script_protocol_text
 
     source_of = click.get_current_context().get_parameter_source
@@ -140,6 +143,10 @@ def _script_text(
     axes = [
         [(*_SCRIPT_AXES[name], v) for v in given[name]] for name in _SCRIPT_AXES if name in given
     ]
+    count, most = math.prod(map(len, axes)), min(_MOST_ROWS, MAX_CLAIMS // len(grid["seeds"]))
+    if count > most:
+        cause = f"would get {count:,} configurations, over the limit of {most:,} with these seeds."
+        raise InputError(Problem("--script", cause, "give the options fewer values."))
     rows = [
         {"configuration_id": "-".join(f"{short}{value}" for _, short, value in cell) or "script"}
         | {column: value for column, _, value in cell}

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...protocols.errors import InputError, Problem, nearest
 from ...protocols.planning.configuration_rows import name_part
-from ...protocols.search.candidates import SPEED
+from ...protocols.search.candidates import MAX_CANDIDATES, SPEED
 from ...protocols.verl.batch_rules import MICRO_BATCHES
 from ...protocols.verl.engines import SEQUENCE_PARALLEL
 from ...protocols.verl.keys import COLUMN_KEYS
@@ -20,6 +20,7 @@ BASELINE = "own"
 _UTILIZATION, _OFFLOADS = "vllm_gpu_memory_utilization", ("parameter_offload", "optimizer_offload")
 _TOKEN_BUDGET = "max_tokens_per_gpu"
 _FACTORS = (0.25, 0.5, 1, 2, 4, 8)
+_MOST_COMBINATIONS = 4 * MAX_CANDIDATES  # those that verl would refuse are no candidates
 
 
 def candidate_rows(
@@ -46,17 +47,25 @@ def candidate_rows(
     notes += [f"{name} has no effect {why}." for name in varied if (why := _why_idle(own, name))]
     axes = [[{k: v for k, v in each.items() if k not in fixed} for each in axis] for axis in axes]
     axes += [[{column: value} for value in values] for column, values in varied.items()]
+    # An axis is named by its first column, since the others follow that.
+    sizes = {next(iter(axis[0])): len(axis) for axis in axes if len(axis) > 1}
+    if (count := math.prod(sizes.values())) > _MOST_COMBINATIONS:
+        factors = " × ".join(f"{size:,} of {column}" for column, size in sizes.items())
+        raise too_many_candidates(f"{count:,} candidates ({factors})")
     rows = [{k: v for part in parts for k, v in part.items()} for parts in product(*axes)]
     as_written = {column: own.columns.get(column) for column in rows[0]}
-    # An axis is named by its first column, since the others follow that.
-    named = [next(iter(axis[0])) for axis in axes if len(axis) > 1]
     others = {
-        "-".join(name_part(column, row[column]) for column in named) or "changed": row
+        "-".join(name_part(column, row[column]) for column in sizes) or "changed": row
         for row in rows
         if row != as_written
     }
     first = {column: value for column, value in as_written.items() if value is not None}
     return [{"configuration_id": name, **row} for name, row in ({BASELINE: first} | others).items()]
+
+
+def too_many_candidates(how_many: str) -> InputError:
+    cause = f"gives {how_many}, over a search's limit of {MAX_CANDIDATES:,}."
+    return InputError(Problem("--vary", cause, "give fewer values, or hold a column with --set."))
 
 
 def _harmless_columns(own: Batches, on_gpus: bool) -> list[str]:
@@ -135,5 +144,7 @@ def _micro_batch_near(own: Batches, column: str, factor: float) -> int:
         whole = (own.prompts(column) or own.mini_batch or 0) * (own.responses or 1)
         is_even = whole and own.gpus and whole % own.gpus == 0
         sequences = math.lcm(size, whole // own.gpus) if own.gpus and is_even else size
-    sizes = range(own.unit, min(int(size * factor), sequences) + 1, own.unit)
-    return max((each for each in sizes if sequences % each == 0), default=own.unit)
+    most = int(size * factor)
+    small = [n for n in range(1, min(most, math.isqrt(sequences)) + 1) if sequences % n == 0]
+    divisors = (*small, *(sequences // n for n in small))
+    return max((n for n in divisors if n <= most and n % own.unit == 0), default=own.unit)

@@ -13,7 +13,7 @@ from ...protocols.verl.scripts.batches import Batches, column_problems, row_prob
 from ...protocols.verl.scripts.columns import given_values, without_defaults
 from ...protocols.verl.scripts.reading import Script
 from ...protocols.verl.scripts.settings import ScriptSettings
-from .axes import BASELINE, Columns, candidate_rows
+from .axes import BASELINE, Columns, candidate_rows, too_many_candidates
 from .request import FitRequest
 
 
@@ -22,9 +22,8 @@ def search_rows(
 ) -> list[Columns]:
     """The script's own settings come first. Warnings for the user are added to `notes`."""
     refuse(unknown_settings([("--vary", dict(request.varied)), ("--set", dict(request.fixed))]))
-    if math.prod(map(len, request.varied.values())) > MAX_CANDIDATES:
-        cause = f"gives more than {MAX_CANDIDATES:,} candidates."
-        raise InputError(Problem("--vary", cause, "give fewer values."))
+    if (count := math.prod(map(len, request.varied.values()))) > MAX_CANDIDATES:
+        raise too_many_candidates(f"{count:,} candidates or more")
     refuse(script.unread)
     steps = document["configurations"][0]["total_training_steps"]
     fixed = {"total_training_steps": steps, **request.fixed}
@@ -48,6 +47,8 @@ def search_rows(
     nodes = document.get("allocation_nodes", 1)
     problems = [row_problems(_typed("--vary", given | row), settings, nodes) for row in rows[1:]]
     kept = [rows[0], *(row for row, found in zip(rows[1:], problems, strict=True) if not found)]
+    if len(kept) > MAX_CANDIDATES:
+        raise too_many_candidates(f"{len(kept):,} candidates with the settings that `fit` varies")
     if refused := [found[0] for found in problems if found]:
         first = f"{refused[0].place}: {refused[0].cause}"
         notes.append(f"verl would refuse {len(refused)} more candidates, such as {first}")

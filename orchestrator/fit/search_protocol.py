@@ -26,8 +26,8 @@ from ...protocols.sbatch_header import parse_header
 from ...protocols.search.candidates import MAX_RUNS, SPEED
 from ...protocols.verl.scripts.reading import read_command
 from ...slurm.site import Site
+from ..inputs.held import changed_inputs, unseen_config_problems
 from ..preflight import campaign_folder
-from ..search_inputs import changed_inputs, unseen_config_problems
 from ..upgrade import upgrade_problems
 from .axes import BASELINE
 from .candidates import search_rows

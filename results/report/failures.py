@@ -30,8 +30,8 @@ _ADVICE: dict[str, str] = {
     Reason.CONTAMINATED: "Another process's memory is in the readings. Ask for exclusive devices.",
     Reason.GPU_UNUSED: "Check that the trainer finds its GPUs, and does not fall back to the CPU.",
     Reason.WRONG_GPU: "Make the trainer keep the visible GPUs that it is given.",
-    Reason.WRONG_SETTINGS: "The row's settings did not reach verl. The script must start it once, "
-    "and directly.",
+    Reason.WRONG_SETTINGS: "The row's settings did not take effect. A script must start verl "
+    "once, and directly. Forced response lengths need verl 0.9 with vLLM.",
     Reason.PIN_CHANGED: "Leave pinned files alone while the campaign runs.",
     Reason.CLEANUP_FAILED: "Processes outlived the run. Have the node checked.",
     Reason.DISK: "Make room in the campaign's file system.",

@@ -14,7 +14,8 @@ HARMLESS = {
 MEMORY_AND_SPEED = {
     '["hold"](20_000)': '["hold"](min(39_500, 15_000 * size))',
     '{"timing_s/step": 1.0}': (
-        '{"timing_s/step": 1 / size, "perf/total_num_tokens": 100, "response_length/max": 3}'
+        '{"timing_s/step": 1 / size, "perf/total_num_tokens": 100, "response_length/min": 4,'
+        ' "response_length/max": 4}'
     ),
     "    fault, trainer =": (
         "    size = config.actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu\n"
@@ -105,4 +106,4 @@ def test_it_ends_with_the_overrides_to_paste_and_goes_on_with_the_same_search(tm
     again = rlvram("fit", *options, cwd=tmp_path)
     assert "no more runs" in again.stderr
     assert "2.00 × your script's own" in " ".join(again.stdout.split())
-    assert "had 3 tokens, of a cap of 4" in again.stdout
+    assert "had 4 tokens, of a cap of 4" in again.stdout
