@@ -27,7 +27,7 @@ from ..nodes.run import Run
 from ..nodes.session import NodeSession, open_node_session
 from .admission import AllocationEndsError, require_ownership, wait_for_turn
 from .deadlines import Deadlines
-from .early_failures import repeated_early_failure
+from .repeated_failures import repeated_failure
 from .same_setup import require_same_setup
 
 # Reasons to leave that mean nothing went wrong in this allocation.
@@ -216,7 +216,7 @@ class _Allocation:
             self._say(f"  {result['state']} ({result['reason']}) {result['detail']}".rstrip())
             if result["reason"] in (Reason.CONFIGURATION, Reason.WRONG_SETTINGS):
                 self._stop_campaign(f"{run.configuration_id} failed on set-up: {result['detail']}")
-            elif cause := repeated_early_failure(self._campaign, run.folder, result):
+            elif cause := repeated_failure(self._campaign, run.folder, result):
                 self._stop_campaign(cause)
         else:
             self._say(f"  The run's supervisor ended with {supervision.exit_code} and no record.")
