@@ -20,6 +20,7 @@ from ...results.store.liveness import identify
 from ...results.store.lookups import make_folder
 from ...results.store.records import LOGS, SUBMISSIONS, Submission, SubmittedJobs
 from ...slurm.cli_calls import SlurmError, cluster_settings, same_cluster
+from ...slurm.placement import with_script_cluster
 from ...slurm.request import Options, plan_request
 from ...slurm.sacct import save_accounting
 from ...slurm.site import Site, load_site, site_path, with_default_cluster
@@ -40,7 +41,7 @@ def start_campaign(
     """Check, make or join the campaign, and submit. Also returns the claims submitted."""
     site = load_site(site_file)
     if executor == "slurm":
-        site = with_default_cluster(site)
+        site = with_default_cluster(with_script_cluster(plan, site))
     folder = campaign_folder(plan, site, out, rehearse)
     inputs = check_before_submitting(plan, site, folder, executor, rehearse)
     campaign = ensure_campaign(folder, plan, rehearse)
