@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from .environment import PAYLOAD
+from .environment import PAYLOAD, inherited_environment
 
 STARTUP = str(PAYLOAD / "startup")
 _MOST_SCRIPT_BYTES = 2**20
@@ -19,7 +19,7 @@ _ADDS_ONLY_IF_SET = re.compile(rb"\$\{PYTHONPATH:?\+")
 
 def watch_variables(command: Sequence[str]) -> dict[str, str]:
     """Goes in front of the user's PYTHONPATH. If they have none, their script may count on that."""
-    if os.environ.get("PYTHONPATH"):
+    if inherited_environment().get("PYTHONPATH"):
         return {"PYTHONPATH": STARTUP}
     text = b"\n".join(map(_with_file_content, command))
     if _FILLS_IN_IF_UNSET.search(text):

@@ -94,7 +94,7 @@ def measure_command(
     source, folder = SourceSpec(kind=device), out and out.expanduser().absolute()
     numbers = {"--limit-mib": limit_mib, "--interval-ms": interval_ms, "--timeout": timeout_seconds}
     problems = _argument_problems(command, folder, numbers)
-    devices, versions = _visible_devices(source, problems)
+    devices, hidden, versions = _visible_devices(source, problems)
     vendor = VENDORS[device]
     on_all_nodes = vendor.is_gpu and not this_node and spans_nodes()
     with ExitStack() as stack, catch_interrupts(Forwarder) as interrupts:
@@ -116,6 +116,7 @@ def measure_command(
             environment=process_environment(Site(), invocation),
             source=source,
             devices=devices,
+            spare_uuids=[gpu["uuid"] for gpu in hidden],  # the script may show them again
             versions=versions,
             interval_ms=interval_ms,
             rule=RunLimits(
@@ -130,7 +131,7 @@ def measure_command(
         if others:
             supervision = others.join(run).execute(interrupts, None, echo_to)
             others.end()
-            if descendants:
+            if descendants and interrupts.may_end_the_run:
                 descendants.end()  # only now, as our sruns are among them
         else:
             supervision = run.execute(interrupts, descendants, echo_to)
@@ -171,8 +172,11 @@ def _argument_problems(
 
 def _visible_devices(
     spec: SourceSpec, problems: list[Problem]
-) -> tuple[list[Device], dict[str, str]]:
-    """Raises the problems so far along with its own."""
+) -> tuple[list[Device], list[Device], dict[str, str]]:
+    """With the GPUs that a variable hides, and the driver's versions.
+
+    Raises the problems so far along with its own.
+    """
     if spec["kind"] not in VENDORS:
         fix = f"use {' or '.join(VENDORS)}."
         raise InputError(*problems, Problem("device", f"is {spec['kind']!r}.", fix))
@@ -184,4 +188,4 @@ def _visible_devices(
         fix = "run it on a GPU node, or measure host memory with --device host."
         raise InputError(*problems, Problem("this machine", str(error), fix)) from None
     refuse([*problems, *mig_problems(devices)])
-    return devices, source.versions()
+    return devices, source.hidden_devices(), source.versions()

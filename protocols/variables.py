@@ -33,6 +33,8 @@ RUN_VARIABLES = {
     "RLVRAM_NODE_RANK": "this node's number, on several nodes",
     "RLVRAM_NODES": "the number of nodes, if there are several",
     "RLVRAM_HEAD_ADDRESS": "the address of node 0, on several nodes",
+    # For each Python under `measure`.
+    "RLVRAM_ENDINGS": "the file to which it reports how it ended",
     # For the hook in verl.
     "RLVRAM_SCRATCH": "the run's private folder on this node",
     "RLVRAM_ALLOCATOR_TRACE": "the folder for the allocator trace",

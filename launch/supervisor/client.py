@@ -12,11 +12,14 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+from ...results.store.records import EXIT
 from .descendants import Descendants
 from .main import INTERRUPTS, SupervisorJob, signal_sentence
+from .secret_removal import remove_secrets
 
 _OVERDUE_SECONDS = 300  # beyond the run's own limit: the supervisor itself is stuck
 
@@ -25,6 +28,7 @@ class Interrupts:
     """Signals only set a flag, so that no record is left half made."""
 
     supervisor_module = "rlvram.launch.supervisor.main"
+    may_end_the_run = True  # if its supervisor is lost
 
     def __init__(self) -> None:
         self.reason = ""
@@ -105,7 +109,13 @@ def supervise(
         interrupts.lifeline = None
     exit_code = process.wait()
     error = interrupts.after_supervisor(said, deadline)
-    return Supervision(exit_code, error, descendants.end() if descendants else [])
+    folder = Path(job["root"], job["run"])
+    was_lost = not (folder / EXIT).exists()
+    may_end = interrupts.may_end_the_run or not was_lost
+    survivors = descendants.end() if descendants and may_end else []
+    if was_lost:
+        remove_secrets(folder)  # nothing else writes the log
+    return Supervision(exit_code, error, survivors)
 
 
 def _hear_out(lifeline: socket.socket, deadline: float, process: "subprocess.Popen[bytes]") -> str:

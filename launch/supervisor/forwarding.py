@@ -56,10 +56,12 @@ class Forwarder(Interrupts):
         while is_alive(command) and time.monotonic() < deadline:
             order = self._orders.pop(0) if self._orders else None
             if order == END_NOW:
-                break
+                return error
             if order:
                 send_to_command(command["pid"], signal.Signals[order])
             time.sleep(_LOOK_SECONDS)
+        # What the command left may be its trainer, and only the supervisor could tell.
+        self.may_end_the_run = time.monotonic() >= deadline
         return error
 
 

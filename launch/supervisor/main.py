@@ -131,7 +131,8 @@ class Supervisor:
         limit, patience = self._job["timeout_seconds"], self._job["hang_timeout_seconds"]
         deadline = time.monotonic() + (limit or math.inf)
         head = self._job["head_run"]
-        hang = HangWatch(self._folder, patience, Path(self._job["root"], head) if head else None)
+        head_folder = Path(self._job["root"], head) if head else None
+        hang = HangWatch(self._folder, patience, head_folder, deadline)
         while True:
             interrupt = self._interrupt  # first, so that an exit before it is always seen
             self._descendants.reap()
@@ -145,7 +146,7 @@ class Supervisor:
             if sampler.ended:  # the rest would have no peak, and no watch for other processes
                 return "sampler_lost", "The sampler ended before the run."
             if hang.hung(log.fatal_count) and not log.went_on:
-                return "hang", f"It made no progress for {patience:g} s after a fatal error."
+                return "hang", f"It made no progress for {patience:g} s or more after a fatal error."
             if time.monotonic() >= deadline:
                 return "timeout", f"It passed its time limit of {limit:g} s."
             watched = [self._wake_end, self._lifeline, sampler.output]
@@ -209,6 +210,9 @@ class Supervisor:
 
     def _note_fatal(self) -> None:
         self._last_fatal_seconds = self._now()
+        self._wake()
+
+    def _wake(self) -> None:
         with suppress(BlockingIOError):
             os.write(self._waker, b"\0")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from ...monitors.sampling.main import (
     ALIVE,
     CANNOT_WRITE,
     HEARTBEAT_SECONDS,
+    ON_GPUS,
     OVER_CAPACITY,
     READY,
     SAMPLED,
@@ -20,6 +22,7 @@ from ...monitors.sampling.main import (
 )
 from ...monitors.trace.format import RESTARTED
 
+_GPU_PIDS = re.compile(ON_GPUS + rb"([ \d]*)\n")
 _START_SECONDS = 60
 _LONGEST_PAUSE_SECONDS = 60  # between two starts of a sampler that keeps failing
 _WRITE_SECONDS = 180  # a shared file system can stall for minutes
@@ -51,6 +54,7 @@ class SamplerProcess:
         self.pid = self._process.pid
         self.ended = False
         self._said = b""
+        self.gpu_pids: set[int] = set()  # the run's, since the caller last emptied this
         # The round of listings that is under way, and then the closing one.
         self._listing_seconds = 2 * answer_seconds(len(job["uuids"]) + len(job["spare_uuids"]))
         with suppress(BrokenPipeError):
@@ -69,6 +73,9 @@ class SamplerProcess:
             return False
         words = os.read(self.output, 4096)
         self._said, self._heard_at = (self._said + words).replace(ALIVE, b""), time.monotonic()
+        for pids in _GPU_PIDS.findall(self._said):
+            self.gpu_pids.update(map(int, pids.split()))
+        self._said = _GPU_PIDS.sub(b"", self._said)
         self.ended = not words
         return not self.ended
 

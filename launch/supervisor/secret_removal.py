@@ -6,7 +6,7 @@ No rule finds every secret in a log. So these files also stay readable by their 
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,10 +20,11 @@ _MAX_SCRIPTS, _MAX_SCRIPT_BYTES = 20, 2**18
 _SCRIPT_SUFFIXES = ("", ".sh", ".bash", ".sbatch", ".slurm", ".env", ".yaml", ".yml")
 _SOURCED = re.compile(r"""(?:^|[\s;])(?:source|\.|bash|sh) +([^\n;|&<>]+)""")
 _FOLDER_VARIABLE = re.compile(r"""^.*(?:\)|\}|\$\w+)"?/""")
+_POSITIONAL = re.compile(r"\$(?:([1-9])|\{([1-9])(?::?[-?][^}\n]*)?\})")
 _TRACED_ASSIGNMENT = re.compile(rb"\n\++ (?:export )?([A-Z_0-9]{1,100}=[^\n]{1,2000})")  # set -x
 
 
-def remember_scripts(words: Iterable[str], cwd: Path) -> None:
+def remember_scripts(words: Sequence[str], cwd: Path) -> None:
     """Learn the secrets in the shell scripts among these words, and in those that they name."""
     paths = [cwd / word for word in words if len(word) < 1000]
     scripts: list[Path] = []
@@ -32,7 +33,9 @@ def remember_scripts(words: Iterable[str], cwd: Path) -> None:
             if len(scripts) < _MAX_SCRIPTS and path not in scripts and _may_be_script(path):
                 scripts.append(path)
                 text = path.read_text(errors="replace")
-                remember(text)
+                named = [at for at, word in enumerate(words) if cwd / word == path]
+                command = words[named[0] :] if named else []
+                remember(text, _with_arguments(text, command))
                 for rest in _SOURCED.findall(text):
                     name = os.path.expanduser(_first_file(rest))  # noqa: PTH111 - it never raises
                     paths += [cwd / name, path.parent / name]
@@ -47,6 +50,12 @@ def remove_secrets(folder: Path) -> None:
                 clean(folder / name)
     with suppress(OSError):
         (folder / NOTED).unlink()
+
+
+def _with_arguments(text: str, command: Sequence[str]) -> str:
+    """The script with its arguments filled in, so that `API_KEY=$1` gives a secret away."""
+    arguments = {str(number): word for number, word in enumerate(command)}
+    return _POSITIONAL.sub(lambda found: arguments.get(found[1] or found[2], found[0]), text)
 
 
 def _may_be_script(path: Path) -> bool:

@@ -11,19 +11,23 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
+from ...monitors.devices.base import is_host
+from ...monitors.process_tree import children_of
 from ...results.run.unfinished import STARTED, Started
 from ...results.store.files import Store
 from ...results.store.liveness import identify
-from ...results.store.records import LOG
+from ...results.store.records import LOG, Exit, JobEnding
 from .forwarding import COMMAND_PREFIX, END_NOW, STOP_SIGNALS, send_to_command
+from .job.follower import JobFollower
+from .job.leftovers import UNKNOWN_SECONDS
+from .job.programs import Program
 from .log_capture import LogCapture
 from .main import Supervisor, SupervisorJob, main, signal_sentence
 from .output_relay import RelayedLog
 from .sampler_client import RestartedSampler, SamplerProcess
 
-SAVING_SECONDS = 600  # for what a script started, once TERM or INT has ended the script itself
 _LOOK_SECONDS = 1.0
-_GROUP_LOOK_SECONDS = 0.1
+_MOST_NAMED = 20
 
 
 class Watcher(Supervisor):
@@ -33,18 +37,28 @@ class Watcher(Supervisor):
         self._has_lifeline = True
         self._orders: list[str] = []  # signals to pass on, by name
         self._asked_to_stop = ""
+        self._stop_signal = 0
+        self._stopped_groups: set[int] = set()
         self._warning = ""
+        self._has_said_so = False
+        self._gpu_pids: set[int] = set()
+        self._job_ending = JobEnding()
         super().__init__(job, lifeline)
 
+    def _supervise(self) -> Exit:
+        ended = super()._supervise()
+        return {**ended, **self._job_ending}
+
     def _open_log(self) -> LogCapture:
-        log = RelayedLog(self._folder / LOG, self._job["echo"], self._note_fatal)
-        self._helper_pids.append(log.standby.pid)
-        return log
+        self._log = RelayedLog(self._folder / LOG, self._job["echo"], self._note_fatal)
+        self._helper_pids.append(self._log.standby.pid)
+        return self._log
 
     def _start_sampler(self) -> tuple[SamplerProcess, bool]:
-        sampler = RestartedSampler(self._sampler_job(), self._job["launch"]["rule"]["max_gap_ms"])
-        sampler.wait_until_ready()
-        return sampler, True
+        max_gap_ms = self._job["launch"]["rule"]["max_gap_ms"]
+        self._sampler = RestartedSampler(self._sampler_job(), max_gap_ms)
+        self._sampler.wait_until_ready()
+        return self._sampler, True
 
     def _start_trainer(self, log: LogCapture, start_seconds: float) -> "subprocess.Popen[bytes]":
         with suppress(OSError):
@@ -52,6 +66,9 @@ class Watcher(Supervisor):
                 origin_at=self._origin_at, start_seconds=start_seconds, supervisor=identify()
             )
             Store(Path(self._job["root"])).create(f"{self._job['run']}/{STARTED}", record)
+        on_host = is_host(self._job["source"]["kind"])
+        self._follower = JobFollower(self._folder, self._log, on_host, self._own_pids, self._wake)
+        self._job["environment"]["RLVRAM_ENDINGS"] = self._follower.reports_path
         command = super()._start_trainer(log, start_seconds)
         with suppress(OSError):
             os.write(
@@ -60,37 +77,80 @@ class Watcher(Supervisor):
         return command
 
     def _watch(self, pid: int, sampler: SamplerProcess, log: LogCapture) -> tuple[str, str]:
+        ended_by, detail = self._wait_for_the_job(pid, sampler)
+        failure, leftovers, cut_short = self._follower.close()
+        if ended_by != "exit":
+            return ended_by, detail
+        self._job_ending = JobEnding(leftovers=leftovers[:_MOST_NAMED])
+        if failure:
+            self._job_ending["trainer_failure"] = failure
+        elif cut_short:
+            quiet = f"showed no work for {UNKNOWN_SECONDS // 60} minutes after the script's end"
+            return "interrupt", f"{cut_short[0]} {quiet}, and was ended. It may have been the job."
+        return ended_by, detail
+
+    def _wait_for_the_job(self, pid: int, sampler: SamplerProcess) -> tuple[str, str]:
         limit = self._job["timeout_seconds"]
-        deadline, saved_by = time.monotonic() + (limit or math.inf), math.inf
+        deadline = time.monotonic() + (limit or math.inf)
         while END_NOW not in self._orders:
-            has_exited = self._has_exited(pid)
-            if has_exited and not self._asked_to_stop:
-                return "exit", self._warning
-            if has_exited:
-                saved_by = min(saved_by, deadline, time.monotonic() + SAVING_SECONDS)
-                if time.monotonic() >= saved_by or not _group_exists(pid):
+            awaited = self._follower.awaited  # first, so that the exit code of each is known
+            if self._has_exited(pid) and (awaited == [] or not self._has_leftovers()):
+                if self._asked_to_stop:
                     break
-            elif time.monotonic() >= deadline:
+                return "exit", self._warning
+            if time.monotonic() >= deadline:
+                if self._asked_to_stop:
+                    break
                 return "timeout", f"It passed its time limit of {limit:g} s."
-            self._pass_orders_on(pid)
-            pause = _GROUP_LOOK_SECONDS if has_exited else _LOOK_SECONDS
-            self._sleep(sampler, min(pause, deadline - time.monotonic()))
+            self._pass_orders_on(pid, awaited or [])
+            if awaited:
+                self._say_what_is_awaited(awaited)
+            self._sleep(sampler, min(_LOOK_SECONDS, deadline - time.monotonic()))
+            if sampler.gpu_pids != self._gpu_pids and sampler.gpu_pids:
+                self._gpu_pids = set(sampler.gpu_pids)
+                self._follower.note_gpu_pids(self._gpu_pids)
+            sampler.gpu_pids.clear()
         return "interrupt", self._asked_to_stop or signal_sentence(signal.SIGINT)
 
     def _has_exited(self, pid: int) -> bool:
+        had_exited = pid in self._descendants.exit_codes
         self._descendants.reap()
         exit_codes = self._descendants.exit_codes  # days of orphans would add up
         self._descendants.exit_codes = {pid: exit_codes[pid]} if pid in exit_codes else {}
+        if len(exit_codes) > int(had_exited):
+            self._follower.note_exits(exit_codes, of_the_script=pid in exit_codes)
         return pid in exit_codes
 
-    def _pass_orders_on(self, pid: int) -> None:
+    def _has_leftovers(self) -> bool:
+        return bool(set(children_of(os.getpid())) - self._own_pids())
+
+    def _own_pids(self) -> set[int]:
+        return {self._sampler.pid, *self._helper_pids}
+
+    def _say_what_is_awaited(self, awaited: list[Program]) -> None:
+        if self._job["echo"] and not self._has_said_so:
+            self._has_said_so = True
+            names = ", ".join(program.name for program in awaited[:_MOST_NAMED])
+            with suppress(OSError):
+                os.write(2, os.fsencode(f"rlvram: the script has ended; waiting for {names}.\n"))
+
+    def _pass_orders_on(self, pid: int, awaited: list[Program]) -> None:
+        """Once the script has ended, its signals are for the programs that it left."""
         while self._orders:
             number = signal.Signals[self._orders.pop(0)]
-            was_sent = send_to_command(pid, number)
             if number in STOP_SIGNALS:
                 self._asked_to_stop = self._asked_to_stop or signal_sentence(number)
-            elif was_sent:
+                self._stop_signal, self._stopped_groups = number, {pid}
+                send_to_command(pid, number)
+                continue
+            receivers = [program.pid for program in awaited if program.is_orphan] or [pid]
+            if [receiver for receiver in receivers if send_to_command(receiver, number)]:
                 self._warning = f"{number.name} was passed on to the command."
+        for program in awaited if self._stop_signal else ():
+            with suppress(ProcessLookupError):
+                if (group := os.getpgid(program.pid)) not in self._stopped_groups:
+                    self._stopped_groups.add(group)
+                    send_to_command(group, self._stop_signal)
 
     def _sleep(self, sampler: SamplerProcess, seconds: float) -> None:
         watched = [self._wake_end]
@@ -113,14 +173,6 @@ class Watcher(Supervisor):
             super()._note_signal(number, frame)
         if number != signal.SIGCHLD and not self._has_lifeline:
             self._orders.append(signal.Signals(number).name)  # the user has no one else to tell
-
-
-def _group_exists(group: int) -> bool:
-    try:
-        os.killpg(group, 0)
-    except OSError:
-        return False
-    return True
 
 
 if __name__ == "__main__":

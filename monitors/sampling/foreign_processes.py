@@ -26,6 +26,9 @@ class ForeignWatch:
     def run_is_on(self, uuid: str) -> bool:
         return bool(self._ours[uuid])
 
+    def own_pids(self) -> set[int]:
+        return set().union(*self._ours.values())
+
     def findings(self, uuid: str) -> list[tuple[Finding, str]]:
         """What a new listing shows. Raises DeviceError if it fails."""
         listed = self._source.processes(uuid)

@@ -1,7 +1,8 @@
 """The sampler process. It reads its job from standard input, and stops when that closes.
 
 It answers `ready` after its first sample, `over` when a sample passes the enforced capacity, and
-`sampled` after its last. If asked for a heartbeat, it says `alive` while it samples.
+`sampled` after its last. If asked for a heartbeat, it says `alive` while it samples, and `gpus`
+with the run's processes that are on a GPU.
 """
 
 import json
@@ -26,8 +27,11 @@ from .writer import TraceWriter
 
 READY, OVER_CAPACITY, SAMPLED = b"ready\n", b"over\n", b"sampled\n"
 ALIVE, HEARTBEAT_SECONDS = b"alive\n", 2.0
+ON_GPUS = b"gpus"
 CANNOT_WRITE = "The trace cannot be written: "
 _SLOW_POLL_SECONDS = 1.0
+_MOST_PIDS_SAID = 400  # in one write, which a pipe never splits
+_MOST_EARLY_LISTINGS = 20  # a driver may never list the run's processes
 _NO_ACTIVITY = Activity()
 
 
@@ -40,7 +44,7 @@ class SamplerJob(_InJob):
 
     source: SourceSpec
     uuids: list[str]
-    spare_uuids: list[str]  # the allocation's other GPUs, which the run must leave alone
+    spare_uuids: list[str]  # other GPUs that the run could reach, and must leave alone
     resident_limit_mib: float
     interval_ms: int
     enforced_capacity_mib: float | None
@@ -75,7 +79,8 @@ class Sampler:
         self._tick_seconds = min(self._interval, _SLOW_POLL_SECONDS)
         self._capacity_mib = job["enforced_capacity_mib"]
         self._device_is_host = is_host(job["source"]["kind"])
-        self._host_mib = UNKNOWN
+        self._host_mib = self._total_mib = UNKNOWN
+        self._early_listings_left = _MOST_EARLY_LISTINGS
         self._stopping = threading.Event()
         # This clock stands still while the driver is blocked as a whole: that is a gap.
         self._sampled_seconds = 0.0
@@ -90,9 +95,9 @@ class Sampler:
         lister = threading.Thread(target=self._watch_processes, daemon=True)
         if not self._device_is_host:
             threading.Thread(target=self._watch_activity, daemon=True).start()
-        lister.start()
         start, interval = time.monotonic(), self._interval
         self._sample()
+        lister.start()
         os.write(1, READY)
         beat_at = start if self._job["heartbeat"] else math.inf
         # Deadlines are multiples of the interval, so a late sample never delays the next.
@@ -107,7 +112,7 @@ class Sampler:
             lister.join(min(interval, _SLOW_POLL_SECONDS))
             if not lister.is_alive():
                 break
-        for detail in self._spares.strays():
+        for detail in self._spares.strays(surely=False):
             self._writer.add_finding(Finding.STRAY, detail)
         with suppress(BrokenPipeError):  # the supervisor was killed; keep the trace all the same
             os.write(1, SAMPLED)
@@ -133,6 +138,7 @@ class Sampler:
             os.write(1, OVER_CAPACITY)
         host_mib = used[0] if self._device_is_host else self._host_mib
         self._writer.samples.append((seconds, host_mib, used, self._activity[:]))
+        self._total_mib = sum(used)
         if self._has_spares:
             self._spares.sample()
         if answered:
@@ -158,12 +164,33 @@ class Sampler:
             closing, due = self._stopping.is_set(), time.monotonic() + _SLOW_POLL_SECONDS
             listed = [self._list_processes(uuid) for uuid in self._uuids]
             self._spares.list_processes()
+            for detail in self._spares.strays(surely=True):
+                self._writer.add_finding(Finding.STRAY, detail)
+            self._say_own_pids()
             if closing and all(listed):
                 return
             if closing:
                 time.sleep(_SLOW_POLL_SECONDS)
-            elif not self._stopping.wait(due - time.monotonic()):
+            elif not self._pause_until(due):
                 self._host_mib = memory.read_mib()
+
+    def _pause_until(self, due: float) -> bool:
+        """Returns early, with True, to stop, or to find a trainer that may be gone in a second."""
+        if not self._job["heartbeat"] or self._foreign.own_pids() or not self._early_listings_left:
+            return self._stopping.wait(due - time.monotonic())
+        before_mib = self._total_mib
+        while not self._stopping.wait(min(self._tick_seconds, due - time.monotonic())):
+            if self._total_mib > before_mib:
+                self._early_listings_left -= 1
+                return True
+            if time.monotonic() >= due:
+                return False
+        return True
+
+    def _say_own_pids(self) -> None:
+        if self._job["heartbeat"] and (pids := sorted(self._foreign.own_pids())[:_MOST_PIDS_SAID]):
+            with suppress(BrokenPipeError):
+                os.write(1, ON_GPUS + b"".join(b" %d" % pid for pid in pids) + b"\n")
 
     def _list_processes(self, uuid: str) -> bool:
         try:

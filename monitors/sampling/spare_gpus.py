@@ -1,4 +1,4 @@
-"""Watch the GPUs that belong to the allocation, but were not given to the run."""
+"""Watch the GPUs that a run could reach, but that were not given to it."""
 
 import math
 from collections.abc import Sequence
@@ -39,6 +39,9 @@ class SpareWatch:
                 if self._processes.run_is_on(uuid):
                     self._with_the_run.add(uuid)
 
-    def strays(self) -> list[str]:
-        used = self._with_the_run | (self._grown - self._with_others)
+    def strays(self, surely: bool) -> list[str]:
+        """Growth alone counts only at the end, as someone else may yet be listed there."""
+        used = (
+            self._with_the_run if surely else self._with_the_run | (self._grown - self._with_others)
+        )
         return [f"The run used {uuid}, which it was not given." for uuid in sorted(used)]

@@ -72,6 +72,7 @@ def main() -> None:
         environment={"PATH": os.environ.get("PATH", os.defpath)},
         source=place["source"],
         devices=devices,
+        spare_uuids=[gpu["uuid"] for gpu in source.hidden_devices()],
         versions=source.versions(),
         timeout_seconds=None,
         hang_timeout_seconds=math.inf,

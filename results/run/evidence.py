@@ -17,6 +17,7 @@ from ...protocols.vocabulary import Reason
 from ..store.files import Store
 from ..store.records import EXIT, IDLE_AFTER, LAUNCH, Exit, Launch, node_folder
 from .events import Events, Step, clock_was_steady, json_lines, read_events
+from .stage_visits import part_bounds, visit_bounds
 from .unfinished import STARTED, ending_so_far, is_unfinished
 
 _LOGGED_AT = "rlvram/logged_at"  # our hook adds it to verl's metrics
@@ -156,10 +157,11 @@ def _read_node(
 
 
 def _cuts(events: Events, ended: Exit) -> list[float]:
-    """The times from which samples belong to another stage or step."""
+    """The times from which samples belong to another step, stage, or part of a stage."""
     stage_starts = np.round([seconds for seconds, _ in events.stage_changes], 3).tolist()
     step_ends = (_end_seconds(step, ended) for step in events.steps.values())
-    return [*stage_starts, *(math.nextafter(end, math.inf) for end in step_ends if end is not None)]
+    cuts = [*stage_starts, *(math.nextafter(end, math.inf) for end in step_ends if end is not None)]
+    return [*part_bounds(visit_bounds(cuts, ended["end_seconds"])).tolist()]
 
 
 def _end_seconds(step: Step, ended: Exit) -> float | None:

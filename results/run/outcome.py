@@ -7,7 +7,7 @@ from ...protocols.vocabulary import Label, Reason
 
 # Raise this whenever the same evidence could get another state, reason or peak: by a change here,
 # in a log rule, or in how a trace or a step is read. Results without one are of version 1.
-RULE_VERSION = 2
+RULE_VERSION = 3
 
 _BEST_FIRST = (Label.WITHIN_MARGIN, Label.ABOVE_MARGIN, Label.MEMORY_FAILURE, Label.UNRESOLVED)
 _FROM_OUTSIDE = ("interrupt", "start_failure", "sampler_lost")  # verl may not have started yet
@@ -24,6 +24,7 @@ class RunFacts:
     ended_by: str = "exit"
     exit_code: int | None = 0
     signalled: bool = False  # a signal for the job came along with the exit
+    trainer_in_doubt: bool = False  # its script exited with 0, but the trainer may not have
     required_steps: int = 1
     missing_steps: int = 0
     failed_rollouts: bool = False
@@ -33,7 +34,7 @@ class RunFacts:
     used_other_gpus: bool = False
     contaminated: bool = False
     pins_held: bool = True
-    wrong_settings: bool = False  # its script did not show that the run's settings arrived
+    wrong_settings: bool = False  # its settings did not arrive, or did not force the lengths
     cleaned_up: bool = True
     disk_failed: bool = False
     host_memory_kill: bool = False
@@ -46,7 +47,8 @@ class RunFacts:
         if self.ended_by in _ENDED_BY_SAMPLING or self.host_memory_kill:
             return self
         of_steps = replace(self, missing_steps=0, failed_rollouts=False, wrong_settings=False)
-        return replace(of_steps, ended_by="exit", exit_code=0, diagnosis=Reason.NONE)
+        exited = replace(of_steps, ended_by="exit", exit_code=0, trainer_in_doubt=False)
+        return replace(exited, diagnosis=Reason.NONE)
 
     def out_of_gpu_memory(self) -> "RunFacts":
         """What is left is whether this evidence could bear out a memory failure."""
@@ -100,6 +102,8 @@ def _ending(run: RunFacts) -> Reason:
     if run.ended_by in ("capacity", "sampler_lost"):
         return Reason.INVALID_TRACE  # it lacks the sample that ended the run, or the end
     if run.ended_by == "exit" and run.exit_code == 0 and run.diagnosis == Reason.NONE:
+        if run.trainer_in_doubt:
+            return Reason.UNKNOWN
         if run.missing_steps:
             return Reason.INTERRUPTED if run.signalled else Reason.NO_STEP_EVIDENCE
         return Reason.FAILED_ROLLOUTS if run.failed_rollouts else Reason.COMPLETED

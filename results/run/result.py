@@ -12,13 +12,19 @@ from ..logs.root_cause import Diagnosis
 from ..store.records import RELEASED, DevicePeak, RunResult
 from .cause import diagnose_run, held_against_the_head
 from .evidence import Evidence
-from .gpu_use import contamination, gpu_notes, unused_gpus
+from .forced_lengths import unforced_responses
+from .gpu_use import contamination, gpu_notes, lack_of_use
 from .nodes import NodeResult, combined_result
 from .outcome import RULE_VERSION, RunFacts, run_outcome
 from .script_record import ScriptRecord, read_script_record
 from .speed import Speed, run_speed
+from .unseen_stages import unseen_stage
 
 _LONGEST_RESPONSE = "response_length/max"
+HIDDEN_GPU = (
+    "CUDA_VISIBLE_DEVICES or its like hid that GPU from `measure`, so it was not sampled. "
+    "Unset the variable, or set it for `measure` as the script does."
+)
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class _Reading:
     """One node's evidence, as the rule asks about it."""
 
     evidence: Evidence
-    unpiped: Evidence  # the same, with verl's own exit code
+    unpiped: Evidence  # the same, with the trainer's own exit code
     facts: RunFacts
     diagnosis: Diagnosis | None
     coverage: Coverage
@@ -41,7 +47,8 @@ def run_result(evidence: Evidence) -> RunResult:
     if not evidence.peers:
         return _result(_read(evidence))
     readings = [(_read(node), shift) for node, shift in evidence.nodes()]
-    any_used = any(reading.facts.used_its_gpus for reading, _ in readings)
+    is_measure = evidence.launch["configuration_id"] is None  # a planned run must use every GPU
+    any_used = is_measure and any(reading.facts.used_its_gpus for reading, _ in readings)
     nodes = [_node_result(evidence, reading, shift, any_used) for reading, shift in readings]
     unsampled = evidence.unsampled_nodes()
     missing = [name for name, peer in evidence.peers.items() if not peer or name in unsampled]
@@ -55,7 +62,8 @@ def _node_result(
     head: Evidence, reading: _Reading, shift_seconds: float, any_used: bool
 ) -> NodeResult:
     node = reading.evidence
-    facts, diagnosis = replace(reading.facts, used_its_gpus=any_used), reading.diagnosis
+    facts = replace(reading.facts, used_its_gpus=any_used or reading.facts.used_its_gpus)
+    diagnosis = reading.diagnosis
     if node is not head and diagnosis and diagnosis.kind == Reason.GPU_MEMORY:
         diagnosis = held_against_the_head(diagnosis, node, head, shift_seconds)
         required = head.launch["rule"]["required_steps"]  # only the head reports them
@@ -86,8 +94,10 @@ def _read(evidence: Evidence) -> _Reading:
     rule = launch["rule"]
     coverage = trace.coverage(ended["start_seconds"], ended["end_seconds"])
     flaw = coverage.flaw(launch["interval_ms"], rule["max_gap_ms"])
+    flaw = flaw or unseen_stage(evidence, coverage)
     script = read_script_record(evidence.folder, launch)
-    unpiped = _with_verls_exit_code(evidence, script)
+    script = replace(script, fault=script.fault or unforced_responses(evidence))
+    unpiped = _with_trainers_exit_code(evidence, script)
     diagnosis = diagnose_run(unpiped)
     facts = RunFacts(
         peak_mib=largest(trace.used_mib),
@@ -96,12 +106,13 @@ def _read(evidence: Evidence) -> _Reading:
         exit_code=unpiped.ended["exit_code"],
         wrong_settings=bool(script.fault),
         signalled=ended["ended_by"] == "exit" and bool(ended["detail"]),
+        trainer_in_doubt="trainer_failure" in ended,
         required_steps=rule["required_steps"],
         missing_steps=evidence.events.missing_steps(rule["required_steps"]),
         failed_rollouts=evidence.events.has_failed_rollouts(),
         valid_trace=not flaw,
         damaged_trace=bool(coverage.damage),
-        used_its_gpus=len(unused_gpus(evidence)) < len(launch["devices"]),
+        used_its_gpus=not lack_of_use(evidence),
         used_other_gpus=Finding.STRAY in evidence.findings,
         contaminated=bool(contamination(evidence)),
         pins_held=not ended.get("changed_pins"),
@@ -120,6 +131,10 @@ def _result(reading: _Reading) -> RunResult:
     launch, ended, trace = evidence.launch, evidence.ended, evidence.trace
     peak, (state, reason) = reading.facts.peak_mib, run_outcome(reading.facts)
     notes = [*evidence.events.notes, *gpu_notes(evidence)]
+    if leftovers := ended.get("leftovers"):
+        notes.append(
+            f"The command left these running, and they were ended: {', '.join(leftovers)}."
+        )
     if flaw and state != Label.UNRESOLVED:
         notes.append(f"{flaw} The true peak may be higher.")
     steps = evidence.events.steps
@@ -150,14 +165,23 @@ def _result(reading: _Reading) -> RunResult:
     )
 
 
-def _with_verls_exit_code(evidence: Evidence, script: ScriptRecord) -> Evidence:
-    """A script's `| tee` exits with 0, whatever became of verl."""
+def _with_trainers_exit_code(evidence: Evidence, script: ScriptRecord) -> Evidence:
+    """A script that ends in `| tee`, `&` or `echo` exits with 0, whatever became of its trainer."""
+    ended = evidence.ended.copy()
+    if ended["exit_code"] != 0:
+        return evidence
     did_all_steps = not evidence.events.missing_steps(evidence.launch["rule"]["required_steps"])
-    if evidence.ended["exit_code"] == 0 and (script.failed or (did_all_steps and not script.ended)):
-        ended = evidence.ended.copy()
+    if script.failed or (did_all_steps and not script.ended):
         ended["exit_code"] = 1
-        return replace(evidence, ended=ended)
-    return evidence
+    elif failure := ended.get("trainer_failure"):
+        ended["exit_code"] = failure["exit_code"] or 0
+    return replace(evidence, ended=ended)
+
+
+def _stray_sentence(evidence: Evidence) -> str:
+    stray = evidence.findings.get(Finding.STRAY, "")
+    is_measure = evidence.launch["configuration_id"] is None
+    return f"{stray} {HIDDEN_GPU}" if stray and is_measure else stray
 
 
 def _detail(reading: _Reading, reason: Reason) -> str:
@@ -174,8 +198,8 @@ def _detail(reading: _Reading, reason: Reason) -> str:
         Reason.COMPLETED: "",
         Reason.CONTAMINATED: contamination(evidence),
         Reason.INVALID_TRACE: f"{flaw} {sampler_error}".strip(),
-        Reason.GPU_UNUSED: "No sample shows the run using any of its GPUs.",
-        Reason.WRONG_GPU: evidence.findings.get(Finding.STRAY, ""),
+        Reason.GPU_UNUSED: lack_of_use(evidence),
+        Reason.WRONG_GPU: _stray_sentence(evidence),
         Reason.WRONG_SETTINGS: f"{script.fault} {'' if script.fault in error else error}".strip(),
         Reason.PIN_CHANGED: f"Pinned files changed during the run: {', '.join(changed[:5])}.",
         Reason.CLEANUP_FAILED: f"Processes {ended['survivors']} outlived SIGKILL.",
@@ -191,4 +215,6 @@ def _detail(reading: _Reading, reason: Reason) -> str:
     exit_code_tells_more = reason == Reason.UNKNOWN and ended["exit_code"]
     if diagnosis and error and reason == diagnosis.kind and not exit_code_tells_more:
         return error
-    return ended["write_error"] or ended["detail"] or f"The exit code was {ended['exit_code']}."
+    failure = ended.get("trainer_failure")
+    how = failure["detail"] if failure else f"The exit code was {ended['exit_code']}."
+    return ended["write_error"] or ended["detail"] or how

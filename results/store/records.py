@@ -145,7 +145,7 @@ class Choice(TypedDict):
 
 
 class FoundInput(TypedDict):
-    """Something that a script's runs load: verl, a model, data, code or a config."""
+    """Something that a campaign's runs load: verl, a model, data, code or a config."""
 
     kind: str
     paths: list[str]  # as the launch names them, so a link is followed anew at each look
@@ -153,7 +153,7 @@ class FoundInput(TypedDict):
 
 
 class InputsSeen(TypedDict):
-    """What an allocation of a search learnt about its inputs, beyond the records before it."""
+    """What a submission or an allocation learnt about the inputs, beyond the records before it."""
 
     found: dict[str, FoundInput]
 
@@ -204,7 +204,21 @@ class Launch(_NodeKeys):
     launched_at: float
 
 
-class _LaterExitKeys(TypedDict, total=False):
+class TrainerFailure(TypedDict):
+    """A trainer under `measure` that did not end well, whatever its script exited with."""
+
+    exit_code: int | None  # None if it is not known
+    detail: str
+
+
+class JobEnding(TypedDict, total=False):
+    """Only under `measure`: what the command's exit code does not tell."""
+
+    trainer_failure: TrainerFailure
+    leftovers: list[str]  # the programs that were ended after the job
+
+
+class _LaterExitKeys(JobEnding, total=False):
     changed_pins: list[str]  # pinned files that were written to during the run
     steps_printed_after_error: int  # after the last fatal one, if too few to show that it went on
 

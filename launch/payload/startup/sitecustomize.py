@@ -24,10 +24,7 @@ class _MeasureNotice:
         if name != "verl" or self.has_seen_verl:
             return
         self.has_seen_verl = True
-        sys.path.append(_PAYLOAD)
-        with suppress(Exception):
-            importlib.import_module("rlvram_verl_watch").install()
-        sys.path.remove(_PAYLOAD)
+        _install("rlvram_verl_watch")
 
 
 class _TrialNotice:
@@ -48,6 +45,13 @@ class _TrialNotice:
             )
         self.has_loaded = True
         return patches.find_spec(name, *where)  # Python does not ask a finder added meanwhile
+
+
+def _install(module: str, *arguments: str) -> None:
+    sys.path.append(_PAYLOAD)
+    with suppress(Exception):
+        importlib.import_module(module).install(*arguments)
+    sys.path.remove(_PAYLOAD)
 
 
 def _note_secrets(events: str) -> None:
@@ -87,6 +91,8 @@ def _run_the_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     _notice = _TrialNotice() if "RLVRAM_SCRIPT" in os.environ else _MeasureNotice()
     sys.meta_path.insert(0, _notice)  # type: ignore[arg-type]
+    if "RLVRAM_ENDINGS" in os.environ:
+        _install("rlvram_endings", os.environ["RLVRAM_ENDINGS"])
     if "RLVRAM_EVENTS" in os.environ:
         atexit.register(_note_secrets, os.environ["RLVRAM_EVENTS"])
     _run_the_hidden_sitecustomize()

@@ -1,0 +1,100 @@
+"""Tell `measure` how this Python ends, since a script may hide both its exit code and its output.
+
+A record is a line, `WHAT PID START_TICKS [TEXT_IN_HEX]`, and then one byte: the exit code, in an
+`exit` record. launch/supervisor/job/endings.py reads them. Nothing here may fail the user's job.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from types import ModuleType
+
+_MOST_ERROR_CHARACTERS = 2**15
+
+
+class _Reporter:
+    def __init__(self, path: str) -> None:
+        self._path, self._pid = path, os.getpid()
+        with open("/proc/self/stat", "rb") as stat:  # noqa: PTH123 - pathlib is slow to import
+            self._start_ticks = int(stat.read().rpartition(b")")[2].split()[19])
+        self._real_exit, self._real_exit_now = sys.exit, os._exit
+        self._error = ""
+
+    def install(self) -> None:
+        self._write("start")
+        atexit.register(self._report_exit)
+        _replace(sys, "exit", lambda status=None: self._exit(status))
+        _replace(os, "_exit", lambda status: self._exit_now(status))
+
+    def _exit(self, status: object) -> None:
+        """Hydra prints a trainer's error and calls this, so no uncaught exception is left."""
+        with suppress(Exception):
+            error = status if isinstance(status, str) else _text_of(sys.exc_info()[1])
+            self._error = error if status else ""
+        self._real_exit(status)  # type: ignore[arg-type]
+
+    def _exit_now(self, status: int) -> None:
+        with suppress(Exception):
+            if os.getpid() == self._pid:
+                self._report_error(_text_of(sys.exc_info()[1]) if status else "")
+                self._write("exit", code=status % 256)
+        self._real_exit_now(status)
+
+    def _report_exit(self) -> None:
+        """Python does not tell its exit code. C's on_exit does, and fputc can write it down."""
+        if os.getpid() != self._pid:
+            return
+        with suppress(Exception):
+            self._report_error(self._error or _text_of(getattr(sys, "last_value", None)))
+            try:
+                import ctypes
+
+                libc = ctypes.CDLL(None)
+                libc.fdopen.restype = ctypes.c_void_p
+                stream = ctypes.c_void_p(libc.fdopen(self._open(), b"a"))
+                if not stream or libc.on_exit(libc.fputc, stream):
+                    raise OSError
+                libc.fputs(self._line("exit"), stream)  # buffered until the code has followed it
+            except Exception:
+                self._write("unwatched")
+
+    def _report_error(self, text: str) -> None:
+        if text:
+            self._write("error", text[-_MOST_ERROR_CHARACTERS:].encode(errors="replace").hex())
+
+    def _write(self, what: str, text: str = "", code: int = 0) -> None:
+        descriptor = self._open()
+        try:
+            os.write(descriptor, self._line(what, text) + bytes([code]))
+        finally:
+            os.close(descriptor)
+
+    def _open(self) -> int:
+        return os.open(self._path, os.O_WRONLY | os.O_APPEND)
+
+    def _line(self, what: str, text: str = "") -> bytes:
+        return f"{what} {self._pid} {self._start_ticks} {text}\n".encode()
+
+
+def _replace(module: ModuleType, name: str, function: Callable[..., None]) -> None:
+    function.__module__ = module.__name__  # with these names, it can be pickled as before
+    function.__name__ = function.__qualname__ = name
+    setattr(module, name, function)
+
+
+def _text_of(error: BaseException | None) -> str:
+    if error is None:
+        return ""
+    import traceback
+
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__))
+
+
+def install(path: str) -> None:
+    """The file is on `measure`'s own node. Where it cannot be opened, nothing is changed."""
+    with suppress(Exception):
+        _Reporter(path).install()

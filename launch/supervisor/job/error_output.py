@@ -1,0 +1,102 @@
+"""Bring into the run's log the errors that a script sends to a file of its own."""
+
+import os
+import re
+import stat
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ....monitors.process_tree import read_kernel_file
+from .kinds import program_name
+
+_PASS_LINES_ON = ("tee", "cat", "ts")
+_CHUNK_BYTES = 2**20
+
+FileId = tuple[int, int]  # device and inode
+
+
+@dataclass
+class OutputFile:
+    """A file that takes a program's standard error."""
+
+    identity: FileId
+    paths: list[str]  # opened anew for each read: on NFS, an open file keeps its folder from `rm`
+    offset: int
+
+
+class ErrorOutput:
+    """Finds where standard error goes, and copies what is written there."""
+
+    def __init__(self, own_pipe: int, to_log: Callable[[bytes], None]) -> None:
+        self._own_pipe, self._to_log = _identity(os.fstat(own_pipe)), to_log
+        self._files: dict[FileId, OutputFile] = {}
+
+    def find(self, pid: int, others: Mapping[int, Sequence[str]]) -> OutputFile | bool:
+        """The file, or else whether it comes to us. `others` are the job's command lines by pid."""
+        descriptor = 2
+        with suppress(OSError):
+            for _ in range(5):
+                link = f"/proc/{pid}/fd/{descriptor}"
+                target = os.stat(link)  # noqa: PTH116
+                if _identity(target) == self._own_pipe:
+                    return True
+                if stat.S_ISREG(target.st_mode):
+                    return self._file(pid, descriptor, target)
+                if not stat.S_ISFIFO(target.st_mode) or not (reader := _reader(target, others)):
+                    break
+                pid, descriptor = reader, 1
+        return False
+
+    def copy(self, file: OutputFile, to_the_end: bool) -> bool:
+        """Copy the new lines. False if the file is gone, as the last of them may then be lost."""
+        for path in file.paths:
+            with suppress(OSError):
+                # Only then is it opened: the name may by now be that of a pipe.
+                if _identity(now := os.stat(path)) == file.identity:  # noqa: PTH116
+                    self._copy(file, path, now.st_size, to_the_end)
+                    return True
+        return False
+
+    def _copy(self, file: OutputFile, path: str, size: int, to_the_end: bool) -> None:
+        if size < file.offset:  # it was started afresh
+            file.offset = 0
+        if size == file.offset:
+            return
+        with open(path, "rb") as stream:  # noqa: PTH123
+            while chunk := os.pread(stream.fileno(), _CHUNK_BYTES, file.offset):
+                lines = chunk[: max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1]
+                if not lines and (to_the_end or len(chunk) == _CHUNK_BYTES):
+                    lines = chunk
+                file.offset += len(lines)
+                self._to_log(lines)
+                if not lines or file.offset >= size:
+                    return
+
+    def _file(self, pid: int, descriptor: int, target: os.stat_result) -> OutputFile:
+        link, identity = f"/proc/{pid}/fd/{descriptor}", _identity(target)
+        file = self._files.setdefault(identity, OutputFile(identity, [], offset=-1))
+        file.paths = [os.readlink(link), link]  # noqa: PTH115
+        if file.offset < 0:
+            # What a file held before it was opened with >> is of earlier runs.
+            file.offset = target.st_size if _appends(pid, descriptor) else 0
+        return file
+
+
+def _appends(pid: int, descriptor: int) -> bool:
+    flags = re.search(rb"flags:\s*(\d+)", read_kernel_file(f"/proc/{pid}/fdinfo/{descriptor}"))
+    return not flags or bool(int(flags[1], 8) & os.O_APPEND)
+
+
+def _reader(pipe: os.stat_result, others: Mapping[int, Sequence[str]]) -> int | None:
+    """The process that reads this pipe, if it passes every line on. grep and its like do not."""
+    for pid, words in others.items():
+        with suppress(OSError):
+            passes_on = program_name(words) in _PASS_LINES_ON
+            if passes_on and _identity(os.stat(f"/proc/{pid}/fd/0")) == _identity(pipe):  # noqa: PTH116
+                return pid
+    return None
+
+
+def _identity(status: os.stat_result) -> FileId:
+    return status.st_dev, status.st_ino

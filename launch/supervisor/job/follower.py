@@ -1,0 +1,105 @@
+"""Follow a job's programs on a thread, as reading one that is stuck in the driver can block."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from ....results.store.records import TrainerFailure
+from ..output_relay import RelayedLog
+from ..progress import output_sizes
+from .kinds import Kind
+from .leftovers import Leftovers
+from .programs import Program, Programs
+from .verdict import trainer_failure
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
+_PAUSE_GROWTH = 1.2  # a script starts most of its programs soon after the one before
+_LAST_LOOK_SECONDS = 60
+
+
+class JobFollower:
+    """The watcher tells it what it learns, and reads `awaited` once the script has exited."""
+
+    def __init__(
+        self,
+        folder: Path,
+        log: RelayedLog,
+        on_host: bool,
+        own_pids: Callable[[], Collection[int]],
+        on_change: Callable[[], object],
+    ) -> None:
+        self._folder, self._log, self._own_pids, self._on_change = folder, log, own_pids, on_change
+        self._programs = Programs(log, on_host)
+        self._leftovers: Leftovers | None = None
+        self._gpu_pids: deque[Collection[int]] = deque()
+        self._exit_codes: deque[dict[int, int]] = deque()
+        self._script_has_exited = self._closing = False
+        self._wake = threading.Event()
+        self.awaited: list[Program] | None = None  # None until a look after the script's exit
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    @property
+    def reports_path(self) -> str:
+        return self._programs.reports.path
+
+    @property
+    def is_lost(self) -> bool:
+        return not self._thread.is_alive()
+
+    def note_gpu_pids(self, pids: Collection[int]) -> None:
+        self._gpu_pids.append(pids)
+        self._wake.set()
+
+    def note_exits(self, exit_codes: dict[int, int], of_the_script: bool) -> None:
+        self._exit_codes.append(exit_codes)
+        self._script_has_exited |= of_the_script
+        self._wake.set()
+
+    def close(self) -> tuple[TrainerFailure | None, list[str], list[str]]:
+        """A trainer's failure, what is still there, and those of it that may be the job."""
+        was_lost, self._closing = self.is_lost, True
+        self._wake.set()
+        self._thread.join(_LAST_LOOK_SECONDS)
+        if was_lost or self._thread.is_alive():
+            detail = "The job's programs could not be followed, so its end is not known."
+            return TrainerFailure(exit_code=None, detail=detail), [], []
+        live = sorted(self._programs.live, key=lambda program: program.started)
+        named = [p.name for p in live if p.is_orphan or p.kind not in (Kind.SHELL, Kind.TOOL)]
+        cut_short = [p.name for p in self._leftovers.cut_short()] if self._leftovers else []
+        return trainer_failure([*self._programs.ended, *live]), named, cut_short
+
+    def _follow(self) -> None:
+        pause, is_last = _FIRST_PAUSE_SECONDS, False
+        while not is_last:
+            self._wake.wait(pause)
+            self._wake.clear()
+            is_last = self._closing
+            changed = self._look()
+            pause = _FIRST_PAUSE_SECONDS if changed else pause * _PAUSE_GROWTH
+            pause = min(pause, _LONGEST_PAUSE_SECONDS)
+
+    def _look(self) -> bool:
+        has_exited = self._script_has_exited  # first, so that the look sees all that it started
+        on_gpus = {pid for _ in range(len(self._gpu_pids)) for pid in self._gpu_pids.popleft()}
+        exit_codes: dict[int, int] = {}
+        while self._exit_codes:
+            exit_codes |= self._exit_codes.popleft()
+        changed = self._programs.look(self._own_pids(), on_gpus, exit_codes)
+        if has_exited and (self._leftovers or self._programs.live):
+            self._leftovers = self._leftovers or self._start_waiting()
+            awaited = self._leftovers.awaited()
+            if awaited or not changed:  # a look can miss a daemon that is just forking
+                self.awaited = awaited
+                self._on_change()
+            changed |= self.awaited is None
+        return changed
+
+    def _start_waiting(self) -> Leftovers:
+        printed = self._log.count_printed_steps()
+        return Leftovers(
+            self._programs,
+            self._folder,
+            lambda: (output_sizes(self._folder), printed.printed_steps),
+        )

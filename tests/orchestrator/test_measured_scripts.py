@@ -1,0 +1,236 @@
+"""`measure` judges a script by its trainer: wherever that runs, and whatever hides its end."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from support import fake_gpu
+from support.campaigns import RLVRAM, rlvram_json
+
+from rlvram.launch.supervisor.job import leftovers
+from rlvram.launch.supervisor.job.kinds import Kind, kind_of
+from rlvram.monitors.process_tree import is_running
+
+pytestmark = pytest.mark.nvml
+
+# It ends as its first argument says, after as many steps as its second.
+TRAINER = """
+import os, signal, sys, time, traceback
+import fake_gpu
+
+ending, steps = sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 2
+for step in range(1, steps + 1):
+    fake_gpu.hold(1000 * step, os.environ.get("ON", "").split() or None)
+    time.sleep(0.25)
+    fake_gpu.step(step)
+OutOfMemoryError = type("OutOfMemoryError", (Exception,), {"__module__": "torch"})
+shortage = OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+time.sleep(0.25)
+if ending == "oom":
+    raise shortage
+if ending == "hydra":
+    try:
+        raise shortage
+    except Exception:
+        traceback.print_exc()
+        sys.exit(1)
+if ending == "bug":
+    raise KeyError("reward")
+if ending == "silent":
+    raise SystemExit(3)
+if ending == "killed":
+    os.kill(os.getpid(), signal.SIGTERM)
+if ending == "hasty":
+    os._exit(0)
+if ending == "flaky" and not os.path.exists("tried"):
+    open("tried", "w").close()
+    sys.exit(1)
+"""
+SERVER = """
+import os, sys, time
+import fake_gpu
+if sys.argv[1:]:
+    fake_gpu.hold(int(sys.argv[1]))
+open("server.pid", "w").write(str(os.getpid()))
+time.sleep(600)
+"""
+UNWATCHED = "export PYTHONPATH=/elsewhere\n"
+WAIT_FOR_SERVER = "until [ -s server.pid ]; do sleep 0.05; done"
+
+
+@pytest.fixture
+def script(nvml, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "fake_gpu.py").write_text(Path(fake_gpu.__file__).read_text())
+    (tmp_path / "train.py").write_text(TRAINER)
+    (tmp_path / "server.py").write_text(SERVER)
+
+    def write(text):
+        (tmp_path / "run.sh").write_text(f"{text}\n")
+        return ["--out", "m", "--", "bash", "run.sh"]
+
+    return write
+
+
+def measure(arguments, exit_code=None):
+    done = subprocess.run([*RLVRAM, "measure", "--json", *arguments], capture_output=True)
+    assert b"rlvram/" not in done.stderr  # the trainer's tracebacks pass through, but none of ours
+    assert exit_code in (None, done.returncode), done.stdout
+    return json.loads(done.stdout)
+
+
+def outcome(found):
+    return found["state"], found["reason"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "python train.py well 6 > log 2>&1 &",
+        "python train.py well 1; (sleep 1; setsid nohup python train.py well 6) >/dev/null 2>&1 &",
+        "python train.py well 6 > log 2>&1 &\npython train.py well 1",
+        "python -c \"import subprocess; subprocess.Popen('python train.py well 6'.split())\"",
+    ],
+    ids=["background", "later daemon", "beside a shorter one", "left by a launcher"],
+)
+def test_a_trainer_that_outlives_its_script_is_measured_to_its_end(script, text):
+    found = measure(script(text), exit_code=0)
+    assert (found["state"], found["steps_done"], found["peak_mib"]) == ("within_margin", 6, 6490)
+    assert found["notes"][:-1] == []
+
+
+def test_servers_and_loops_are_ended_and_named_after_a_background_trainer(script):
+    text = "python server.py &\nwhile true; do date; sleep 1; done > gpu.log &\nsleep 999 &\n"
+    found = measure(script(f"{text}{WAIT_FOR_SERVER}\npython train.py well > log 2>&1 &"), 0)
+    pid = int(Path("server.pid").read_text())
+    assert (found["state"], found["steps_done"]) == ("within_margin", 2)
+    assert not is_running(pid)
+    (note,) = [note for note in found["notes"] if "were ended" in note]
+    assert all(name in note for name in (f"server.py (pid {pid})", "sleep (pid", "bash (pid"))
+
+
+def test_a_program_that_may_be_the_job_is_never_cut_short_into_a_result(script, tmp_path):
+    impatient = tmp_path / "patch/sitecustomize.py"
+    impatient.parent.mkdir()
+    impatient.write_text(
+        "import sys\nif 'rlvram.launch.supervisor.watcher' in sys.orig_argv:\n"
+        f"    import {leftovers.__name__} as rule\n    rule.UNKNOWN_SECONDS = 1\n"
+    )
+    search_path = os.pathsep.join(filter(None, [str(impatient.parent), os.getenv("PYTHONPATH")]))
+    command = [*RLVRAM, "measure", *script("python train.py well 1\npython server.py 500 &")]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": search_path}, check=False)
+    found = rlvram_json("status", "m")
+    assert (done.returncode, *outcome(found)) == (1, "unresolved", "interrupted")
+    assert found["detail"].startswith("server.py")
+
+
+@pytest.mark.parametrize("then", ["TERM", "kill the supervisor"])
+def test_a_background_trainer_gets_signals_and_outlives_our_faults(script, then):
+    command = [*RLVRAM, "measure", *script("setsid python server.py 500 > log 2>&1 &")]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as front:
+        assert "waiting for" in front.stderr.readline()
+        while not (Path("server.pid").exists() and Path("server.pid").read_text()):
+            time.sleep(0.05)
+        trainer = psutil.Process(int(Path("server.pid").read_text()))
+        if then == "TERM":
+            front.send_signal(signal.SIGTERM)
+            assert (front.wait(30), is_running(trainer.pid)) == (1, False)
+        else:
+            trainer.parent().kill()
+            assert (front.wait(30), is_running(trainer.pid)) == (2, True)
+            trainer.kill()
+    assert rlvram_json("status", "m")["reason"] == "interrupted"
+
+
+@pytest.mark.parametrize(
+    ("text", "reason", "detail"),
+    [
+        ("python train.py oom > log 2>&1", "gpu_memory", "CUDA out of memory"),
+        ("python train.py hydra > /dev/null 2>&1", "gpu_memory", "CUDA out of memory"),
+        ("python train.py oom >> log 2>&1 &", "gpu_memory", "CUDA out of memory"),
+        (UNWATCHED + "python train.py oom > log 2>&1", "gpu_memory", "CUDA out of memory"),
+        ("python train.py silent | cat", "unknown", "exit code 3"),
+        ("python train.py bug\npython train.py well", "unknown", "exit code 1"),
+        ("exec 2> /dev/null; python train.py killed", "unknown", "a signal ended it"),
+        (UNWATCHED + "python train.py bug 2>&1 | tee log", "unknown", ""),
+        (UNWATCHED + "python train.py oom 2>&1 | grep step", "unknown", "is not known"),
+    ],
+)
+def test_a_failure_that_the_script_hides_is_never_complete(script, text, reason, detail):
+    found = measure(script(f"{text}\necho done"), exit_code=1)
+    assert (found["reason"], found["exit_code"]) == (reason, 0)
+    assert detail in found["detail"]
+    assert rlvram_json("status", "m")["state"] == found["state"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"echo '{fake_gpu.OUT_OF_MEMORY}' > log; {UNWATCHED} python train.py well >> log 2>&1",
+        UNWATCHED + "python train.py well 2>&1 | tee log",
+        "python -c 'import no' 2> /dev/null; python train.py hasty &> /dev/null; python -c 1/0",
+        "until python train.py flaky; do :; done",
+        f"python server.py 500 &\n{WAIT_FOR_SERVER}; python train.py well; kill $!; wait",
+    ],
+    ids=["old log", "tee", "helpers fail", "retry", "server killed"],
+)
+def test_a_trainer_that_ended_well_keeps_its_label(script, text):
+    assert outcome(measure(script(f"{text}\necho done"))) == ("within_margin", "completed")
+
+
+def test_a_gpu_that_the_script_shows_again_takes_the_label_away(script, nvml):
+    both = f"ON='{nvml.uuids[0]} {nvml.uuids[1]}'"
+    found = measure(script(f"CUDA_VISIBLE_DEVICES=0,1 {both} python train.py well"), exit_code=1)
+    assert outcome(found) == ("unresolved", "wrong_gpu")
+    assert nvml.uuids[1] in found["detail"]
+    assert "CUDA_VISIBLE_DEVICES" in found["detail"]
+
+
+def test_someone_elses_job_on_a_hidden_gpu_does_not(script, nvml):
+    grow = f"import fake_gpu; fake_gpu.set_hold({str(nvml.state_file)!r}, {os.getpid()}, [1], 9000)"
+    found = measure(script(f'python -c "{grow}"; python train.py well'))
+    assert outcome(found) == ("within_margin", "completed")
+
+
+def test_the_watch_changes_nothing_that_a_program_can_tell(script):
+    Path("exits.py").write_text(
+        "import os, pickle, sys\nprint(pickle.dumps((sys.exit, os._exit)).hex())\n"
+        "if os.fork() == 0:\n    os._exit(9)\n"
+        "assert os.waitstatus_to_exitcode(os.wait()[1]) == 9\nsys.exit(7)"
+    )
+    found = measure(["--device", "host", *script("python exits.py > pickled")])
+    assert found["exit_code"] == 7
+    assert pickle.loads(bytes.fromhex(Path("pickled").read_text())) == (sys.exit, os._exit)
+    assert json.loads(Path("m/run/exit.json").read_text())["leftovers"] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "kind"),
+    [
+        ("/bin/bash ./run.sh", Kind.SHELL),
+        ("timeout 1h python3 -m verl.trainer.main_ppo", Kind.SHELL),
+        ("python3 -u -m verl.trainer.main_ppo", Kind.VERL),
+        ("python3 -m recipe.dapo.main_dapo +actor_rollout_ref.model.path=x", Kind.VERL),
+        ("python3 /bin/ray job submit -- python3 -m verl.trainer.main_ppo", Kind.VERL),
+        ("python3 plot.py --log verl.trainer.main_ppo.log", Kind.OTHER),
+        ("tail -f verl.trainer.main_ppo", Kind.TOOL),
+        ("/env/bin/python3.11 /env/bin/vllm serve Qwen/Qwen3-4B", Kind.SERVER),
+        ("python -m sglang.launch_server --port 3000", Kind.SERVER),
+        ("python /env/bin/uvicorn app:api", Kind.SERVER),
+        ("srun -N1 ray start --head --block", Kind.RAY),
+        ("python -u /env/site-packages/ray/dashboard/agent.py", Kind.RAY),
+        ("srun python train.py", Kind.REMOTE),
+        ("python /env/bin/torchrun train.py --server http://localhost", Kind.OTHER),
+    ],
+)
+def test_a_command_line_tells_the_part_of_its_process(line, kind):
+    assert kind_of(line.split()) is kind
