@@ -7,7 +7,8 @@ from enum import Enum, auto
 from functools import cache, lru_cache
 
 from ...protocols.vocabulary import Reason, Stage
-from .log_rule import LogRule, Weight, Work
+from .frames import stage_of, work_of
+from .log_rule import ORIGIN, LogRule, Weight, Work
 from .rules import OTHER_EXCEPTION, RULES
 
 WENT_ON_LINE = "[rlvram: training went on after the errors above]"
@@ -26,44 +27,11 @@ _PREFIXES = re.compile(
       | (?:Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|UTC)\b
       | (?![\w.:]*(?:Error|Exception))[A-Za-z_./<>-]*\d[\w./:,+<>-]*\]?(?=\s)  # times, hosts
       | [\w.]+(?=\s+[-|]\s+(?:ERROR|CRITICAL|WARNING|INFO|DEBUG)\b)         # a logger's name
+      | \w+\.py:\d+(?=\ -\ )                            # slime's logger
       | (?:[Rr]ank|[Ww]orker)\ \d+: | stderr: | [\w.-]+\ +\|
     )*""",
     re.VERBOSE,
 )
-
-# Frames, as `path in function`. Earlier stages call later ones, so the first listed wins.
-_STAGE_FUNCTIONS = {
-    Stage.INITIALIZING: r"init_model|init_workers|init_device|load_model|from_pretrained"
-    r"|launch_server|_build_rollout|_build_model_optimizer|_initialize_kv_caches"
-    r"|determine_available_memory|capture_model|profile_run|create_rl_dataset"
-    r"|init_memory_pool|init_(?:cuda|device)_graphs|_build_module|_build_fsdp_module",
-    Stage.CHECKPOINT: r"save_checkpoint|load_checkpoint",
-    Stage.WEIGHT_SYNC: r"update_weights|sync_model_weights|wake_up|rollout_mode|collect_lora_params"
-    r"|layered_summon_lora_params|get_per_tensor_param|update_params|resume_memory_occupation"
-    # Older verl syncs the weights inside generate_sequences.
-    r"|/sharding_manager/\w+_(?:vllm|sglang)\.py in __enter__",
-    Stage.VALIDATION: r"\b_validate",
-    Stage.REFERENCE_LOGPROB: r"compute_ref_log_prob",
-    Stage.ACTOR_LOGPROB: r"compute_log_prob|compute_old_log_prob",
-    Stage.ROLLOUT: r"generate_sequences|execute_model|generate|_generate_and_score_completions"
-    r"|forward_batch_generation",
-    Stage.ACTOR_UPDATE: r"update_actor|update_policy|train_mini_batch|train_batch|backward"
-    r"|optimizer_step|training_step",
-}
-# The innermost frame that matches tells the work.
-_WORK_FRAMES = {
-    Work.OPTIMIZER: r"/(?:torch|bitsandbytes|torchao)/optim/|/optimizers?/"
-    r"| in (?:_?optimizer_step|load_(?:fsdp|megatron)_optimizer)$",
-    Work.RELOADING: r" in load_(?:fsdp\d?|megatron)_model_to_gpu$",
-    Work.CRITIC_UPDATE: r"(?:update_critic|critic_train_(?:mini_)?batch)$",
-    Work.CRITIC_VALUES: r"(?:compute_values|critic_infer_batch)$",
-    Work.REWARD_MODEL: r"compute_rm_score$",
-    Work.PROFILING: r"/vllm/.* in profile_run$",
-    Work.GRAPH_CAPTURE: r"cuda_graph_runner\.py in capture| in capture_model$",
-    Work.LOADING_ENGINE: r"/(?:vllm|sglang)/.* in load_model$",
-    Work.BUILDING_ACTOR: r" in _build_(?:(?:critic_)?model_optimizer|(?:fsdp_)?module)$",
-    Work.RECEIVING_OBJECTS: r" in (?:(?:all_)?gather_object|\w+_object_list|broadcast_pyobj)$",
-}
 
 _ERROR_LEVEL = re.compile(r"\b(?:ERROR|CRITICAL|FATAL|[EF]\d{3,4})\b|\d [EFC] \d")
 _WARNING_OR_BELOW = re.compile(r"(?i:\b(?:warning|warn|info|debug)\b)|\b[WI]\d{3,4}\b|\d [WI] \d")
@@ -71,10 +39,15 @@ _EXCEPTION = re.compile(
     r"(?:[\w.]|::)*(?:Error|Exception|Interrupt|NotFound|Timeout|Expired)(?:\(\w+\))?(?::|$)"
     r"|what\(\):"
 )
+# An exception of any name. Only its place below a frame tells it from other text.
+_ANY_EXCEPTION = re.compile(
+    r"(?!\S*Warning)(?:(?:\w+\.)+[A-Z][a-z]\w*(?:: |$)|(?:[A-Z]+[a-z]+){2,}: |StopIteration$)"
+    r"(?<!SystemExit: )"
+)
 _SAMPLE_START = re.compile(r"\[(?:prompt|response)\]")
 _SAMPLE_END = re.compile(r"\[(?:ground_truth|score)\]")
 _QUOTED = re.compile(
-    r"""["'{#>`]|(?:raise|except|assert|if|print|logger)\b"""
+    r"""["'{#>`│]|(?:raise|except|assert|if|print|logger)\b"""
     r"|(?i:prompt|response|completion|output|answer|question|assistant|user|sample)s?\b[^:]{0,9}:"
 )
 _SAMPLE_TAG = re.compile(r"(?i)\[(?:completion|output|answer|question|generated|sample|input)\b")
@@ -104,11 +77,14 @@ _ASIDE = (
     "Error in atexit",
 )
 _OPEN_QUOTE = re.compile(r"""[\s=:]["'`][^"'`]*$""")
-_SETTINGS_CHECK = re.compile(r'File "[^"]*/(?:verl/\w+/config|vllm/config)[/.]')
+_SETTINGS_CHECK = re.compile(
+    r'File "[^"]*/(?:verl/\w+/config|vllm/config|trl/[\w/]+_config|transformers/training_args'
+    r"|(?:slime/[\w/]+|megatron/training)/arguments|srt/server_args|deepspeed/runtime/config)[/.]"
+)
 _OVERRIDES = re.compile(r"(?<=with overrides): .*")  # the user's own text, in Hydra's banner
 _FUNCTION = re.compile(r'^File "([^"]*)", line \d+,? in (\S+)|\bray::([\w.]+)\(')
 _PINNING = re.compile(r"pin_memory(?:\(|=(?!False)|_loop|$)")
-_STEP = re.compile(r"step:\d+ - |\{'loss': ")
+_STEP = re.compile(r"step:\d+ - |\{'loss': |step \d+: \{'train/|(?:✨ )?Global step \d+: \{")
 _FINISH = re.compile(r"""\(?["']?Final validation metrics|\{'train_runtime': """)
 _FULL_BAR = "Training Progress: 000%|"
 _UNFINISHED_BAR = re.compile(r"%\|[^|]*\| *(\d+)/(?!\1\b)")  # 999 of 1,000 is shown as 100%
@@ -122,9 +98,10 @@ class Mark(Enum):
     TRACEBACK = auto()
     IGNORED_TRACEBACK = auto()  # Python's notice of an exception that it swallows
     ASIDE = auto()  # the next traceback is not that of a program's main line of work
+    ORIGIN = auto()  # restates the first exception of a chain
     FRAME = auto()
     PINNING = auto()  # a frame that allocates page-locked host memory
-    SETTINGS_CHECK = auto()  # a frame in the code that validates verl's or vLLM's settings
+    SETTINGS_CHECK = auto()  # a frame in the code that validates a library's settings
     STEP = auto()
     FINISH = auto()  # training is over
     WENT_ON = auto()  # the supervisor saw progress in the run's files
@@ -145,9 +122,23 @@ def printable(raw: bytes) -> str:
     return _UNPRINTABLE.sub("", shortened(raw).decode(errors="ignore")).strip()
 
 
+def message_of(text: str) -> str:
+    """The line without what launchers and loggers put before it."""
+    return text[found.end() :] if (found := _PREFIXES.match(text)) else text
+
+
+def is_exception(text: str) -> bool:
+    return bool(_EXCEPTION.match(message_of(text)))
+
+
+@lru_cache(maxsize=256)
+def may_end_traceback(raw: bytes) -> bool:
+    return bool(_ANY_EXCEPTION.match(message_of(printable(raw))))
+
+
 def source_of(text: str) -> str:
     """Which process printed the line, as far as Ray, vLLM or torch marked it."""
-    return "".join(_SOURCE.findall(text, 0, 160)[:1])
+    return "".join(_SOURCE.findall(text[:160].partition(ORIGIN)[0])[:1])
 
 
 def shortened(raw: bytes) -> bytes:
@@ -171,8 +162,10 @@ def meanings_of(lines: Iterable[bytes], cues: Iterable[bytes]) -> dict[bytes, Me
 @lru_cache(maxsize=1024)
 def meaning_of(raw: bytes) -> Meaning | None:
     text = printable(raw)
-    prefix = found[0] if (found := _PREFIXES.match(text)) else ""
-    message = text[len(prefix) :]
+    message = message_of(text)
+    prefix = text[: len(text) - len(message)]
+    if ORIGIN in text:
+        return Meaning(Mark.ORIGIN)
     if text.endswith(WENT_ON_LINE):
         return Meaning(Mark.WENT_ON)
     if mark := _mark_of(prefix, message):
@@ -183,7 +176,7 @@ def meaning_of(raw: bytes) -> Meaning | None:
     stage = work = None
     if function:
         frame = f"{function[1] or ''} in {function[2] or function[3]}"
-        stage, work = _stage_of(frame), _work_of(frame)
+        stage, work = stage_of(frame), work_of(frame)
     if not message.startswith('File "') and (rule := _rule_for(prefix, message)):
         return Meaning(rule=rule, stage=stage, work=work)
     if _WARNING_OR_BELOW.search(prefix):
@@ -197,18 +190,6 @@ def meaning_of(raw: bytes) -> Meaning | None:
 
 def is_unfinished_bar(line: str) -> bool:
     return bool(_UNFINISHED_BAR.search(line)) and not _FINISH.search(line)
-
-
-def outer_stage(*stages: Stage | None) -> Stage | None:
-    """Of the stages in one call stack, the one that the run was in."""
-    return next((stage for stage in _STAGE_FUNCTIONS if stage in stages), None)
-
-
-def inner_work(outer: Work | None, inner: Work | None) -> Work | None:
-    """The critic runs the actor's code, so only an outer frame tells whose state it was."""
-    if outer is Work.CRITIC_UPDATE and inner in (Work.OPTIMIZER, Work.RELOADING):
-        return Work.CRITIC_STATE
-    return inner or outer
 
 
 def _mark_of(prefix: str, message: str) -> Mark | None:
@@ -229,32 +210,25 @@ def _mark_of(prefix: str, message: str) -> Mark | None:
     return Mark.ASIDE if message.startswith(_ASIDE) else None
 
 
-def _work_of(frame: str) -> Work | None:
-    return next((work for work, frames in _WORK_FRAMES.items() if re.search(frames, frame)), None)
-
-
-def _stage_of(frame: str) -> Stage | None:
-    found = (s for s, names in _STAGE_FUNCTIONS.items() if re.search(f"(?:{names})$", frame))
-    return next(found, None)
-
-
 def _rule_for(prefix: str, full_message: str) -> LogRule | None:
     message = _OVERRIDES.sub("", full_message)
     whole = prefix + message
-    is_exception = _EXCEPTION.match(full_message)
-    is_report = is_exception or _ERROR_LEVEL.search(prefix) or _ERROR_REPORT.match(message)
+    is_raised = _EXCEPTION.match(full_message)
+    is_report = is_raised or _ERROR_LEVEL.search(prefix) or _ERROR_REPORT.match(message)
     survived = _WARNING_OR_BELOW.search(prefix) or _SURVIVED.search(message)
     for rule, pattern in _patterns():
+        if rule.weight is Weight.WAIT and is_raised and not message.startswith("Error: "):
+            continue  # it has stopped waiting
         if rule.at_any_level:
             found = pattern.search(whole)
             if found and not _OPEN_QUOTE.search(whole, 0, found.start()):
                 return rule
-        elif not survived and (is_exception or rule.weight is not Weight.EXCEPTION):
+        elif not survived and (is_raised or rule.weight is not Weight.EXCEPTION):
             # Prose may mention a message anywhere; only an error report is searched throughout.
             found = pattern.search(message) if is_report else pattern.match(message)
             if found and not _only_mentions_memory(rule, message, found.start()):
                 return rule
-    return OTHER_EXCEPTION if is_exception and not survived else None
+    return OTHER_EXCEPTION if is_raised and not survived else None
 
 
 def _only_mentions_memory(rule: LogRule, message: str, start: int) -> bool:

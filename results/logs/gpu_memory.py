@@ -76,6 +76,8 @@ def engine_weights(situation: Situation) -> str:
 
 def wake_up(situation: Situation) -> str:
     changes = _make_room(situation.settings, situation.settings.turn_on("optimizer_offload"))
+    if "TrainRayActor" in situation.line:  # slime pauses its trainer in the same way
+        return f"The actor could not take its memory back from the rollout engine. {changes}"
     return f"The rollout engine could not take its memory back from the actor. {changes}"
 
 
@@ -93,16 +95,32 @@ def _by_work(situation: Situation) -> str:
         return engine_weights(situation)
     if work is Work.BUILDING_ACTOR:
         in_16_bits = s.uses_megatron or "16" in s.text("model_dtype")
-        halve = "" if in_16_bits else f"set {s['model_dtype']} to bf16"
+        halve = "" if in_16_bits else s.change("in_16_bits")
         changes = choices(_more_gpus(s), halve, "use a smaller model")
         return f"The model's weights did not fit. {changes}"
+    if work is Work.BROADCASTING_STATE:
+        changes = choices("use torch 2.7 or later", s.change("use_fsdp_1"), _more_gpus(s))
+        return (
+            "FSDP2 was loading the full state dict, which torch 2.6 and older can keep whole on a "
+            f"GPU although the shards would fit. {changes}"
+        )
+    if work is Work.GENERATING_WITHOUT_ENGINE and not s.is_verl:
+        batch = "evaluation_batch" if situation.stage == Stage.VALIDATION else "generation_batch"
+        changes = choices(s.lower(batch), s.lower("max_response_length"), "generate with vLLM")
+        return f"The KV cache of the sequences that are generated at once did not fit. {changes}"
     if work is Work.OPTIMIZER or (work is Work.RELOADING and situation.stage != Stage.WEIGHT_SYNC):
         # Offloading between stages does not help: verl brings everything back for the step.
         what = "The optimizer's state" if work is Work.OPTIMIZER else "The model's weights"
-        changes = choices(_free_engine(s), _more_gpus(s), _train_less(s), _keep_on_host(s))
+        changes = choices(
+            _free_engine(s),
+            _more_gpus(s),
+            _train_less(s),
+            _keep_on_host(s),
+            s.change("smaller_optimizer"),
+        )
         return f"{what} did not fit, and smaller batches would not change that. {changes}"
     if work is Work.CRITIC_STATE:
-        changes = choices(_free_engine(s), _more_gpus(s), "use a smaller critic.model.path")
+        changes = choices(_free_engine(s), _more_gpus(s), f"use a smaller {s['critic_model']}")
         return f"The critic's weights and optimizer did not fit, whatever the batch. {changes}"
     if work is Work.CRITIC_UPDATE:
         batch = _smaller_batch(s, "critic.ppo_micro_batch_size_per_gpu", "critic.", "ppo_")
@@ -121,7 +139,14 @@ def _in_stage(situation: Situation) -> str:
     s, stage = situation.settings, situation.stage
     actor_batch = _smaller_batch(s, "actor_micro_batch", "actor_rollout_ref.actor.", "ppo_")
     if stage == Stage.INITIALIZING:
-        return f"The models did not fit at the start. {_make_room(s)}"
+        changes = choices(_shrink_idle_engine(s), s.turn_on("parameter_offload"), _more_gpus(s))
+        return f"The models did not fit at the start. {changes}"
+    # The logits take tokens × vocabulary, and are often the largest tensor of a pass.
+    logits = [s.turn_on("use_fused_kernels"), s.change("chunk_logits")]
+    logits = logits if situation.work is Work.LOGITS else []
+    if stage == Stage.VALIDATION and s.change("evaluation_batch"):
+        changes = choices(s.lower("evaluation_batch"), s.change("evaluate_in_parts"), *logits)
+        return f"The evaluation did not fit. {changes or choices(_more_gpus(s))}"
     if stage in (Stage.ROLLOUT, Stage.VALIDATION):
         changes = choices(
             _shrink_engine(s), s.lower("max_num_seqs"), s.turn_on("parameter_offload")
@@ -129,16 +154,19 @@ def _in_stage(situation: Situation) -> str:
         return f"Generation needs room beside the engine's cache. {changes or _make_room(s)}"
     if stage == Stage.ACTOR_LOGPROB:
         batch = _smaller_batch(s, "rollout_logprob_micro_batch", f"{_ROLLOUT}.log_prob_")
-        return _smaller_pass(s, batch)
+        return _smaller_pass(s, batch, *logits)
     if stage == Stage.REFERENCE_LOGPROB:
-        return _smaller_pass(s, _smaller_batch(s, "ref_logprob_micro_batch", f"{_REF}.log_prob_"))
-    if stage == Stage.ACTOR_UPDATE:
-        return _smaller_pass(s, actor_batch, s.turn_back_on("gradient_checkpointing"))
+        batch = _smaller_batch(s, "ref_logprob_micro_batch", f"{_REF}.log_prob_")
+        return _smaller_pass(s, batch, *logits)
+    if stage == Stage.ACTOR_UPDATE or logits:
+        return _smaller_pass(s, actor_batch, *logits, _recompute(s))
     if stage == Stage.WEIGHT_SYNC:
         return f"The actor's and the rollout engine's weights share the GPU here. {_make_room(s)}"
     if stage == Stage.CHECKPOINT:
-        changes = choices(_free_engine(s), _shrink_engine(s), _more_gpus(s))
-        return f"A checkpoint needs room for the gathered weights. {changes}"
+        changes = choices(
+            _free_engine(s), s.change("save_less"), _shrink_idle_engine(s), _more_gpus(s)
+        )
+        return f"A checkpoint needs room for the gathered weights, whatever the batch. {changes}"
     changes = choices(
         actor_batch and f"{actor_batch} if it was in the actor update",
         _shrink_engine(s) and f"{_shrink_engine(s)} if it was in the rollout or the weight sync",
@@ -162,7 +190,7 @@ def _smaller_batch(s: Settings, micro_batch: str, section: str, budget_prefix: s
 
 
 def _smaller_pass(s: Settings, batch: str, *more: str) -> str:
-    usual = [_free_engine(s), *more, s.turn_back_on("remove_padding")]
+    usual = [_free_engine(s), *more, s.turn_back_on("remove_padding"), s.change("sleep_engine")]
     if batch:
         return choices(batch, *usual, _more_gpus(s))
     changes = choices(
@@ -193,27 +221,38 @@ def _shrink_engine(s: Settings) -> str:
     return s.lower(_UTILIZATION, least=_LEAST_UTILIZATION)
 
 
+def _shrink_idle_engine(s: Settings) -> str:
+    """Where nothing shows that the run has an engine on this GPU."""
+    return _shrink_engine(s) and _shrink_engine(s) + s.change("if_engine_shares")
+
+
+def _recompute(s: Settings) -> str:
+    """Only verl is known to have it on by default."""
+    name = "gradient_checkpointing"
+    return s.turn_back_on(name) if s.is_verl or s.text(name) else f"{s.turn_on(name)} if it is off"
+
+
 def _free_engine(s: Settings) -> str:
     return s.turn_back_on("free_cache_engine")
 
 
 def _spread_engine(s: Settings) -> str:
-    both = f"{_more_gpus(s)} together with {s['rollout_tp_size']}"
+    both = f"raise {s['gpu_count']} together with {s['rollout_tp_size']}"
     return s.raise_to("rollout_tp_size", s.number("gpu_count")) or both
 
 
 def _more_gpus(s: Settings) -> str:
-    return f"raise {s['gpu_count']}"
+    return s.change("more_gpus")
 
 
 def _train_less(s: Settings) -> str:
     if s.number("lora_rank") > 0:
         return s.lower("lora_rank")
-    return f"train with LoRA by setting {s['lora_rank']}"
+    return s.change("use_lora")
 
 
 def _keep_on_host(s: Settings) -> str:
-    if s.uses_megatron or s.is_on("offload_policy"):
+    if not s.is_verl or s.uses_megatron or s.is_on("offload_policy"):
         return ""
     needs = "" if s.text("strategy") == "fsdp2" else f" with {s['strategy']}=fsdp2"
     return s.turn_on("offload_policy") + needs

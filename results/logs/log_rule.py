@@ -1,11 +1,14 @@
 """What a rule is, and what a line that matches one has shown."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ...protocols.vocabulary import Reason, Stage
+from .activity import Activity
 from .settings import Settings
+
+ORIGIN = "[rlvram: first exception:]"
 
 
 class Weight(Enum):
@@ -16,6 +19,7 @@ class Weight(Enum):
     DEATH = auto()  # something ended and the line does not say why
     EXCEPTION = auto()  # programs survive these, so only the last one counts
     ECHO = auto()  # passes on an error that another line names
+    WAIT = auto()  # no failure; it explains a time limit, if the run never got further
 
 
 class Work(Enum):
@@ -31,6 +35,11 @@ class Work(Enum):
     GRAPH_CAPTURE = auto()
     LOADING_ENGINE = auto()
     BUILDING_ACTOR = auto()
+    BROADCASTING_STATE = auto()  # FSDP2 hands rank 0's whole model to the other ranks
+    LOGITS = auto()
+    GENERATING_WITHOUT_ENGINE = auto()
+    OFFLOADING = auto()
+    READING_DATA = auto()
     RECEIVING_OBJECTS = auto()  # a collective in which another rank says how much to allocate
 
 
@@ -42,6 +51,8 @@ class Situation:
     stage: str | None = None
     work: Work | None = None
     line: str = ""  # the deciding one
+    context: tuple[str, ...] = ()  # its frames, and the deaths that were reported beside it
+    activity: Activity = field(default_factory=Activity)
 
 
 # A text names a setting in braces, as in {gpu_count}.
@@ -65,6 +76,7 @@ class LogRule:
     by_scheduler: bool = False
     at_any_level: bool = False  # has a format of its own, or is logged as a mere warning
     overrules_gpu_memory: bool = False  # CUDA may report this as its own lack of memory
+    tells_exit_code: bool = False  # a shell's word on how a child ended; its own code hides that
     only_first: bool = False  # also printed while a run that has failed is torn down
     exit_codes: tuple[int, ...] = ()  # counts only with one of these
     unless: str = ""  # a pattern that voids the match; it sees the line's true digits
@@ -85,6 +97,12 @@ class Finding:
     frames: tuple[str, ...]  # the lines of its traceback that told the stage, work or kind
     header: str  # "Traceback ...", if Python printed that itself and not through a logger
     aside: str  # Python's notice that it arose from another exception, or in a thread
+    raised_at: str = ""  # the innermost frame
+    last_frame: str = ""  # that, or a later line of source that bears on the kind
+    origin: str = ""  # the first exception of its chain, quoted
 
     def lines(self) -> list[str]:
-        return [line for line in (self.aside, self.header, *self.frames, self.line) if line]
+        origin = f"{self.source} {ORIGIN} {self.origin}" if "above exception" in self.aside else ""
+        last = dict.fromkeys((self.raised_at, self.last_frame))
+        outer = (frame for frame in self.frames if frame not in last)
+        return list(filter(None, (self.aside, self.header, origin, *outer, *last, self.line)))

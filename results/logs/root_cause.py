@@ -1,23 +1,23 @@
 """Choose the root cause among the failures that a log shows: what ended the run decides."""
 
 import re
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from ...protocols.secrets import hidden
-from ...protocols.vocabulary import Reason, Stage
-from . import advice
-from .classify import inner_work, outer_stage
-from .gpu_memory import exceeds_the_device
+from ...protocols.vocabulary import Reason
+from . import advice, root_exception
 from .log_rule import Finding, Situation, Weight
-from .rules import GARBLED_SIZE, HYDRA_BANNER
-from .settings import Settings
+from .place import parts_of, place_of
+from .rules import GARBLED_SIZE, HYDRA_BANNER, OTHER_EXCEPTION
+from .setup_mistakes import empty_overrides, explained
+from .survival import TIMEOUT_EXIT_CODE, failed_despite_exit_0, may_have_ended, signal_name
 from .tracebacks import Story
+from .wait_rules import UNSCHEDULABLE
 
 MAX_EVIDENCE_LINES = 6
 MAX_EVIDENCE_CHARACTERS = 1000
-TIMEOUT_COMMAND_EXIT_CODE = 124
 
 # A lack of GPU memory can lead to these; to no other kind.
 _MAY_FOLLOW_GPU_MEMORY = (Reason.GPU_MEMORY, Reason.COMMUNICATION, Reason.TIMEOUT, Reason.UNKNOWN)
@@ -27,7 +27,6 @@ _BUG = re.compile(
     r"Error\b(?!: '/|.*(?:NoneType|closed file))"
     r"|\bFileNotFoundError: .*: '(?!/tmp/|/dev/shm/|/psm_)"
 )
-_EXCEPTION_TYPE = re.compile(r"\w*(?:Error|Exception)\b")
 
 
 @dataclass(frozen=True)
@@ -40,125 +39,102 @@ class Diagnosis:
     advice: str
 
 
-def judge(
-    story: Story, exit_code: int | None, settings: Settings, reported_stage: str | None
-) -> Diagnosis:
-    """`reported_stage` stands in where the log shows none."""
-    findings = _admissible(_not_survived(story, exit_code), exit_code)
+def judge(story: Story, exit_code: int | None, run: Situation) -> Diagnosis:
+    """The stage that the run reported stands in where the log shows none."""
+    findings = may_have_ended(story, exit_code)
     cause = _root_cause(findings, story)
-    if cause and (exit_code != 0 or _failed_despite_exit_0(findings, story)):
-        rule, stage = cause.rule, _stage(cause, findings) or reported_stage
-        work = inner_work(next((f.work for f in _ray_header(cause, findings)), None), cause.work)
-        what_to_do = advice.worded(
-            rule.kind, Situation(settings, stage, work, cause.line), rule.advice
-        )
-        if exit_code == 0 and not rule.by_scheduler:
-            what_to_do += f" {advice.HIDDEN_EXIT_CODE}"
-        return Diagnosis(rule.kind, stage, _evidence(cause, findings), what_to_do)
-    if killed_by := _signal_name(exit_code):
-        return Diagnosis(Reason.UNKNOWN, reported_stage, [], advice.KILLED.format(signal=killed_by))
-    if exit_code:
-        kind = Reason.TIMEOUT if exit_code == TIMEOUT_COMMAND_EXIT_CODE else Reason.UNKNOWN
-        return Diagnosis(kind, reported_stage, [], advice.worded(kind, Situation(settings)))
-    return _without_a_cause(story, exit_code, reported_stage)
+    if cause and (exit_code != 0 or failed_despite_exit_0(findings, story)):
+        found = _diagnosis(cause, findings, story, run)
+        if exit_code == 0 and not cause.rule.by_scheduler:
+            return replace(found, advice=f"{found.advice} {advice.HIDDEN_EXIT_CODE}")
+    elif killed_by := signal_name(exit_code):
+        found = Diagnosis(Reason.UNKNOWN, run.stage, [], advice.KILLED.format(signal=killed_by))
+    elif exit_code:
+        kind = Reason.TIMEOUT if exit_code == TIMEOUT_EXIT_CODE else Reason.UNKNOWN
+        found = Diagnosis(kind, run.stage, [], advice.worded(kind, run))
+    else:
+        found = _without_a_cause(story, exit_code, run)
+    if found.kind == Reason.TIMEOUT:
+        errors = list(takewhile(lambda f: not f.rule.by_scheduler, story.latest))
+        return _behind_time_limit(found, errors, story, run)
+    wait = _wait(story, run)
+    if not wait or exit_code == 0 or found.kind not in (Reason.UNKNOWN, Reason.NONE):
+        return found
+    waited = _diagnosis(wait, [], story, run)
+    if signal_name(exit_code) or (cause and cause.rule.by_scheduler):
+        # Someone stopped it, perhaps too early to tell.
+        return replace(found, advice=f"{found.advice} It was still waiting. {waited.advice}")
+    return waited if wait.rule is UNSCHEDULABLE and not cause else found
 
 
-def _without_a_cause(story: Story, exit_code: int | None, stage: str | None) -> Diagnosis:
+def _diagnosis(
+    cause: Finding, findings: Sequence[Finding], story: Story, run: Situation
+) -> Diagnosis:
+    rule = explained(cause, run.settings) if cause.rule is OTHER_EXCEPTION else cause.rule
+    beside = findings
+    if rule.by_scheduler and rule.kind == Reason.HOST_MEMORY and cause in story.latest:
+        beside = story.latest
+    stage, work = place_of(cause, beside)
+    frames = [frame for part in parts_of(cause, beside) for frame in part.frames]
+    deaths = [f.line for f in beside if f.rule.advice is advice.DATA_WORKER_DIED]
+    situation = replace(
+        run, stage=stage or run.stage, work=work, line=cause.line, context=(*frames, *deaths)
+    )
+    sentences = [advice.worded(rule.kind, situation, rule.advice)]
+    is_unexplained = rule.kind == Reason.UNKNOWN or rule is not cause.rule
+    if is_unexplained and (quote := root_exception.sentence(cause, findings)):
+        sentences = [sentences[0] if rule.advice else advice.NO_KNOWN_CAUSE, quote]
+    if rule.kind in (Reason.CONFIGURATION, Reason.UNKNOWN) and not rule.by_scheduler:
+        sentences.append(empty_overrides(run.settings))
+    text = " ".join(filter(None, sentences))
+    return Diagnosis(rule.kind, situation.stage, _evidence(cause, findings), text)
+
+
+def _wait(story: Story, run: Situation) -> Finding | None:
+    """A run that has made a step had all that it needs to start."""
+    wait = story.waiting
+    return None if wait and wait.rule.stage and run.activity.steps_done is not None else wait
+
+
+def judge_timeout(story: Story, run: Situation) -> Diagnosis:
+    """For a run that its supervisor ended, so that no line marks where the teardown begins."""
+    stalls = (advice.STALLED_COLLECTIVE, advice.RANKS_MISSING)
+    errors = [f for f in story.latest if f.rule.weight is Weight.CAUSE or f.rule.advice in stalls]
+    limit = Diagnosis(Reason.TIMEOUT, run.stage, [], advice.worded(Reason.TIMEOUT, run))
+    return replace(_behind_time_limit(limit, errors, story, run), kind=Reason.TIMEOUT)
+
+
+def _behind_time_limit(
+    limit: Diagnosis, errors: Sequence[Finding], story: Story, run: Situation
+) -> Diagnosis:
+    """The error or the wait at which the run stopped getting on, if there is one."""
+    failed = any(f.rule.fatal for f in errors)
+    uncaught = [f for f in errors if f.rule.weight is Weight.EXCEPTION and story.is_uncaught(f)]
+    wait = None if failed else _wait(story, run)
+    cause = wait or _root_cause(errors if failed else uncaught, story)
+    if not cause:
+        return limit
+    found = _diagnosis(cause, errors, story, run)
+    evidence = [*found.evidence[: MAX_EVIDENCE_LINES - 1], *limit.evidence[:1]]
+    is_known = found.kind not in (Reason.UNKNOWN, Reason.TIMEOUT)
+    has_ended = any(f.rule.ends_run for f in errors) or _first_ranks_error(errors, story) is cause
+    if has_ended or (is_known and (wait or cause.rule.fatal)):
+        kind = found.kind if is_known else Reason.TIMEOUT
+        return Diagnosis(kind, found.stage, evidence, f"{advice.HUNG} {found.advice}")
+    text = f"{advice.PERHAPS_HUNG} {found.advice} Otherwise: {limit.advice}"
+    return Diagnosis(Reason.TIMEOUT, found.stage, evidence, text)
+
+
+def _without_a_cause(story: Story, exit_code: int | None, run: Situation) -> Diagnosis:
     doubtful = [f for f in story.in_sample if f.rule.fatal]
     if doubtful and exit_code == 0 and not story.finished:
         # A model's words, or the run's end: neither a success nor a cause is proven.
-        what_to_do = f"{advice.usual(Reason.UNKNOWN)} {advice.HIDDEN_EXIT_CODE}"
-        return Diagnosis(Reason.UNKNOWN, stage, _evidence(doubtful[0], []), what_to_do)
+        what_to_do = f"{advice.worded(Reason.UNKNOWN, run)} {advice.HIDDEN_EXIT_CODE}"
+        return Diagnosis(Reason.UNKNOWN, run.stage, _evidence(doubtful[0], []), what_to_do)
     for finding in (*story.before_last_step, *story.survived):
         if finding.rule.fatal and finding.rule.weight is Weight.CAUSE:
             return Diagnosis(Reason.NONE, None, _evidence(finding, []), advice.SURVIVED)
     return Diagnosis(Reason.NONE, None, [], advice.usual(Reason.NONE))
-
-
-def _not_survived(story: Story, exit_code: int | None) -> list[Finding]:
-    """The findings that may have ended the run."""
-    gave_up = _gave_up(exit_code)
-    sample_is_real = gave_up or any(f.rule is HYDRA_BANNER for f in story.in_sample)
-    in_sample = [f for f in story.in_sample if sample_is_real or f.rule.by_scheduler]
-    late = [f for f in story.before_last_step if exit_code != 0 or f.rule.by_scheduler]
-    findings = [*late, *story.latest, *in_sample]
-    if not exit_code and story.finished and not any(f.rule is HYDRA_BANNER for f in findings):
-        return [f for f in findings if f.rule.by_scheduler or _is_more_than_teardown(f)]
-    if exit_code is None and all(_is_routine(f, story) for f in findings):
-        findings = []
-    ended_well = exit_code == 0 or (exit_code is None and story.finished)
-    if ended_well or any(f.rule.weight is not Weight.ECHO for f in findings):
-        return findings
-    # Nothing later explains the end, so those steps may be late output, or another program's.
-    announced = any(f.rule.ends_run for f in story.survived)
-    earlier = [f for f in story.survived if announced or (gave_up and f.rule.fatal)]
-    failed_again = any(f.rule.fatal for f in findings) or _was_stopped(exit_code)
-    if failed_again or not announced:
-        earlier = [f for f in earlier if f.rule.kind != Reason.GPU_MEMORY]
-    return [*earlier, *findings]
-
-
-def _is_more_than_teardown(finding: Finding) -> bool:
-    rule = finding.rule
-    return rule.fatal and rule.weight is Weight.CAUSE and rule.kind != Reason.UNKNOWN
-
-
-def _is_routine(finding: Finding, story: Story) -> bool:
-    """Whether a run that is still going has lived through the like of it."""
-    if finding in story.before_last_step and not finding.rule.fatal:
-        return True
-    earlier = [f for f in (*story.survived, *story.before_last_step) if f is not finding]
-    alike = [f for f in earlier if f.rule is finding.rule]
-    if finding.rule.ends_run or finding.rule.weight in (Weight.SYMPTOM, Weight.DEATH):
-        return False
-    if "pid=" in finding.source:  # had a worker not caught it, the driver would report it
-        return any(f in story.survived or not f.rule.fatal for f in alike)
-    return not finding.rule.fatal and any(_type_of(f) == _type_of(finding) for f in alike)
-
-
-def _type_of(finding: Finding) -> list[str]:
-    return _EXCEPTION_TYPE.findall(finding.line)[:1]
-
-
-def _failed_despite_exit_0(findings: Sequence[Finding], story: Story) -> bool:
-    if any(finding.rule.fatal for finding in findings):
-        return True
-    return story.ends_with_finding and story.is_uncaught(story.latest[-1])
-
-
-def _admissible(findings: Sequence[Finding], exit_code: int | None) -> list[Finding]:
-    kept: list[Finding] = []
-    ended = False
-    for finding in findings:
-        rule = finding.rule
-        if rule.exit_codes and exit_code is not None and exit_code not in rule.exit_codes:
-            continue
-        if rule.only_first and any(map(_reports_a_failure, kept)):
-            continue
-        if rule.by_scheduler or not ended:  # what a run prints while it is torn down is noise
-            kept.append(finding)
-        ended |= rule.by_scheduler
-    stopped = ended or _was_stopped(exit_code)
-    if stopped and not any(f.rule.fatal and not f.rule.by_scheduler for f in kept):
-        # The run was alive until something ended it, so it had survived its own errors.
-        return [f for f in kept if f.rule.fatal or f.rule.kind == Reason.HARDWARE]
-    return _with_garbled_sizes(kept)
-
-
-def _reports_a_failure(finding: Finding) -> bool:
-    rule = finding.rule
-    is_own = rule.weight is not Weight.ECHO and not rule.only_first
-    return rule is HYDRA_BANNER or (rule.fatal and is_own)
-
-
-def _with_garbled_sizes(findings: Sequence[Finding]) -> list[Finding]:
-    """After a collective has failed, a size beyond the whole GPU was read from its buffer."""
-    result, collective_failed = [], False
-    for finding in findings:
-        garbled = collective_failed and exceeds_the_device(finding.line)
-        result.append(replace(finding, rule=GARBLED_SIZE) if garbled else finding)
-        collective_failed |= finding.rule.kind == Reason.COMMUNICATION and finding.rule.fatal
-    return result
 
 
 def _root_cause(findings: Sequence[Finding], story: Story) -> Finding | None:
@@ -173,8 +149,20 @@ def _root_cause(findings: Sequence[Finding], story: Story) -> Finding | None:
     if cause.rule.kind == Reason.GPU_MEMORY:
         return _later_cause(findings, story) or cause
     if cause.rule.kind == Reason.COMMUNICATION:
-        return next((f for f in findings if f.rule is GARBLED_SIZE), cause)
+        cause = next((f for f in findings if f.rule is GARBLED_SIZE), cause)
+    if cause.rule.kind == Reason.COMMUNICATION or cause.rule is OTHER_EXCEPTION:
+        return _first_ranks_error(findings[: findings.index(cause) + 1], story) or cause
     return cause
+
+
+def _first_ranks_error(findings: Sequence[Finding], story: Story) -> Finding | None:
+    """torch marks an exception with the rank only as it ends the rank. The others then fail too."""
+    ranks = [f for f in findings if f.source.startswith("[rank") and f in story.latest]
+    if not ranks or not ranks[0].header:
+        return None
+    last = [f for f in ranks if f.source == ranks[0].source and f.header][-1]
+    is_own = last.rule.weight is Weight.EXCEPTION and last.rule.kind != Reason.COMMUNICATION
+    return last if is_own else None
 
 
 def _weightiest(findings: Sequence[Finding]) -> Finding | None:
@@ -237,39 +225,9 @@ def _is_raylets(finding: Finding) -> bool:
     return finding.rule.kind == Reason.DISK and "(raylet" in finding.line[:40]
 
 
-def _ray_header(cause: Finding, findings: Sequence[Finding]) -> list[Finding]:
-    """Ray names the remote call in a line above the traceback."""
-    at = findings.index(cause)
-    return [f for f in findings[at - 1 : at] if f.rule.weight is Weight.ECHO]
-
-
-def _stage(cause: Finding, findings: Sequence[Finding]) -> Stage | None:
-    if cause.rule.stage or cause.rule.by_scheduler:
-        return cause.rule.stage
-    header = [f.stage for f in _ray_header(cause, findings)]
-    # A warning from NCCL has no traceback; the exception that it leads to has.
-    later = (f.stage for f in findings[findings.index(cause) :] if f.stage)
-    return outer_stage(cause.stage, *header) or next(later, None)
-
-
 def _evidence(cause: Finding, findings: Sequence[Finding]) -> list[str]:
     agreeing = [f.line for f in findings if f.rule.kind == cause.rule.kind != Reason.UNKNOWN]
-    whole = map(hidden, (cause.line, *cause.frames, *agreeing))
+    raised_at = [cause.raised_at] if cause.raised_at and cause.rule.kind == Reason.UNKNOWN else []
+    whole = map(hidden, (cause.line, *cause.frames, *raised_at, *agreeing))
     lines = (line[:MAX_EVIDENCE_CHARACTERS] for line in whole)
     return list(dict.fromkeys(lines))[:MAX_EVIDENCE_LINES]
-
-
-def _was_stopped(exit_code: int | None) -> bool:
-    return exit_code == TIMEOUT_COMMAND_EXIT_CODE or bool(_signal_name(exit_code))
-
-
-def _gave_up(exit_code: int | None) -> bool:
-    return bool(exit_code) and not _was_stopped(exit_code)
-
-
-def _signal_name(exit_code: int | None) -> str | None:
-    """Python reports a signal as -n, and a shell as 128 + n."""
-    if exit_code is None:
-        return None
-    number = -exit_code if exit_code < 0 else exit_code - 128
-    return next((known.name for known in signal.Signals if known == number < 32), None)

@@ -3,9 +3,10 @@
 from functools import partial
 
 from ...protocols.vocabulary import Reason, Stage
-from . import advice, gpu_memory
+from . import advice, gpu_memory, host_memory
 from .log_rule import LogRule, Weight
 from .setup_rules import SETUP_RULES
+from .wait_rules import WAIT_RULES
 
 _scheduler = partial(LogRule, ends_run=True, by_scheduler=True, at_any_level=True)
 _hardware = partial(LogRule, Reason.HARDWARE, Weight.CAUSE, overrules_gpu_memory=True)
@@ -14,7 +15,19 @@ _gpu = partial(LogRule, Reason.GPU_MEMORY, Weight.CAUSE)
 _disk = partial(LogRule, Reason.DISK, Weight.CAUSE)
 _death = partial(LogRule, Reason.UNKNOWN, Weight.DEATH, advice=advice.DIED)
 _echo = partial(LogRule, Reason.UNKNOWN, Weight.ECHO)
+# A script goes on after these. It may kill its own helpers.
+_shell = partial(
+    LogRule,
+    Reason.UNKNOWN,
+    fatal=False,
+    at_any_level=True,
+    tells_exit_code=True,
+    unless=r"Killed +(?:nohup |\S+=\S* )*(?:\S*/)?(?:sleep|tail|watch|tensorboard|\w+-smi|ray start"
+    r"|(?:trl )?vllm.serve|python\S* (?:-m )?\S*serve\w*)\b",
+)
 
+_CHILD = r"(?:line \d+: +\d+ |^\d+ |^(?=\D+$))"  # bash, in its pipeline, and dash
+_AND_COMMAND = r"(?:$| \(core dumped\)|  )"
 _CANCELLED = r"\*\*\* (?:JOB|STEP) \S+ ON \S+ (?:CANCELLED|FAILED|TERMINATED)\b.{0,80}"
 _CAPTURE_FAILED = r"Capture (?:\w+ )?(?:cuda|CUDA) graph failed: "
 _DISK_FULL = "[Nn]o space left on device|[Dd]isk quota exceeded|Not enough disk space|StorageFull"
@@ -23,7 +36,7 @@ PINNED_MEMORY = _host_memory(
     r"NCCL WARN Failed to CUDA host alloc"
     r"|(?:cuda|hip)(?:HostAlloc|HostMalloc|MallocHost|HostRegister).{0,80}(?:memory|failed)"
     r"|cudaError error: \d \(out of memory\).{0,80}func=(?:pause|offload)",
-    advice.pinned_memory,
+    host_memory.pinned_memory,
     at_any_level=True,
     overrules_gpu_memory=True,
 )
@@ -229,18 +242,37 @@ RULES = (
         Reason.COMMUNICATION,
         Weight.SYMPTOM,
         r"Watchdog caught collective operation timeout|ProcessGroupNCCL's watchdog got stuck"
-        r"|Dist(?:Network|Store)Error|nccl(?:Remote|System|Internal)Error"
+        r"|Timed out waiting \d+ms for (?:recv|send) operation|failed to pass monitoredBarrier",
+        advice.STALLED_COLLECTIVE,
+    ),
+    LogRule(
+        Reason.COMMUNICATION,
+        Weight.SYMPTOM,
+        r"waiting for clients\. \d+/\d+ clients joined|Rendezvous(?:Timeout|Connection)Error"
+        r"|client socket has (?:timed out|failed to connect)|Timed out initializing process group",
+        advice.RANKS_MISSING,
+    ),
+    LogRule(
+        Reason.COMMUNICATION,
+        Weight.SYMPTOM,
+        r"Dist(?:Network|Store)Error|nccl(?:Remote|System|Internal)Error"
         r"|NCCL (?:error.{0,160}(?:remote process exited|unhandled system)|communicator was abort)"
         r"|gloo.{0,120}(?:Connection (?:closed|reset|refused)|Timed out|[Rr]ead error)"
-        r"|Gloo connectFullMesh failed|client socket has (?:timed out|failed to connect)"
-        r"|server socket has failed to listen|EADDRINUSE|store->get\(.{0,80}got error"
-        r"|Timed out initializing process group|failed to pass monitoredBarrier",
+        r"|Gloo connectFullMesh failed"
+        r"|server socket has failed to listen|EADDRINUSE|store->get\(.{0,80}got error",
     ),
     LogRule(
         Reason.COMMUNICATION,
         Weight.EXCEPTION,
-        r"Address already in use|Failed to connect to GCS|^ConnectionRefusedError|Socket Timeout"
-        r"|Connection (?:reset|closed) by peer|Timed out waiting for .{0,40}(?:GCS|raylet)",
+        r"(?:Failed|Unable) to connect to (?:GCS|Ray cluster)|Timed out waiting for .{0,40}GCS",
+        advice.RAY_HEAD,
+        fatal=False,
+    ),
+    LogRule(
+        Reason.COMMUNICATION,
+        Weight.EXCEPTION,
+        r"Address already in use|^ConnectionRefusedError|Socket Timeout"
+        r"|Connection (?:reset|closed) by peer|Timed out waiting for .{0,40}raylet",
         fatal=False,
     ),
     LogRule(
@@ -249,6 +281,30 @@ RULES = (
         r"NodeDiedError|has been marked dead because the detector has missed too many heartbeats",
         at_any_level=True,
     ),
+    LogRule(
+        Reason.UNKNOWN,
+        Weight.EXCEPTION,
+        r"Server failed to (?:become healthy|start) within|Router health check failed after",
+        advice.NO_SERVER,
+        Stage.INITIALIZING,
+        fatal=False,
+    ),
+    LogRule(
+        Reason.UNKNOWN,
+        Weight.EXCEPTION,
+        r"DataLoader worker \(pid.{0,200}(?:is killed by signal|exited unexpectedly)",
+        advice.DATA_WORKER_DIED,
+        fatal=False,
+    ),
+    _shell(Weight.DEATH, rf"{_CHILD}Killed{_AND_COMMAND}", advice.DIED),
+    _shell(Weight.DEATH, rf"{_CHILD}Segmentation fault{_AND_COMMAND}", advice.crashed, fatal=True),
+    # These often follow an exception, as the process ends.
+    _shell(
+        Weight.ECHO,
+        rf"{_CHILD}(?:(?:Aborted|Bus error|Illegal instruction){_AND_COMMAND}"
+        r"|(?<=\d )Floating point exception|Floating point exception(?:$| \(core))",
+        advice.crashed,
+    ),
     _death(
         r"The actor died unexpectedly|WorkerCrashedError|A worker died or was killed while"
         r"|Fatal Python error: (?:Segmentation fault|Bus error|Illegal instruction)"
@@ -256,7 +312,7 @@ RULES = (
     ),
     _death(r"[Aa]borting with error ?: HSA_STATUS_ERROR_OUT_OF_RESOURCES", at_any_level=True),
     _death(
-        r"^Killed$|line \d+: +\d+ Killed|srun: error: \S+ tasks? \S+ Killed",
+        r"srun: error: \S+ tasks? \S+ Killed|traceback : Signal \d+ \(SIG(?:KILL|SEGV|BUS)\)",
         fatal=False,
         at_any_level=True,
     ),
@@ -274,10 +330,12 @@ RULES = (
     ),
     _echo(
         r"RayTaskError|ProcessRaisedException|CalledProcessError|^ncclUnhandledCudaError"
-        r"|FailedJobError|InstantiationException|srun: error: \S+ tasks? \S+ Exited with",
+        r"|FailedJobError|InstantiationException|srun: error: \S+ tasks? \S+ Exited with"
+        r"|api\.SignalException|Server process terminated unexpectedly",
         fatal=False,
     ),
     LogRule(Reason.COMMUNICATION, Weight.SYMPTOM, r"^torch\S+DistBackendError"),
+    *WAIT_RULES,
 )
 
 OTHER_EXCEPTION = LogRule(Reason.UNKNOWN, Weight.EXCEPTION, "", fatal=False)
@@ -296,5 +354,7 @@ CUES = (
     *(b"_alloc_failed", b"[prompt]", b"[response]", b"[ground_truth]", b"[score]"),
     *(b"temporarily", b"access fault", b"sigquit", b"is dead", b"went on after", b"peer access"),
     *(b"final validation", b"training progress: 000%", b"'train_runtime'"),
+    *(b"waiting ", b"not up yet", b"no available", b"infeasible", b"be scheduled", b"to gcs"),
+    *(b"client socket", b"step creation", b"aborted", b"illegal"),
 )
-STEP_CUES = (b"step:", b"'loss':")
+STEP_CUES = (b"step:", b"'loss':", b"0: {'")

@@ -1,38 +1,41 @@
 """Say why a run failed, from its log: streamed, in bounded memory, with the standard library."""
 
-import codecs
 import copy
 import re
-import zlib
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ...protocols.vocabulary import SCRIPT_LINE
+from .activity import Activity
 from .classify import (
     WENT_ON_LINE,
     Mark,
     Meaning,
     is_unfinished_bar,
+    may_end_traceback,
     meanings_of,
     printable,
+    shortened,
     source_of,
 )
-from .log_rule import Finding
+from .decoding import BLOCK_BYTES, utf_8_chunks
+from .log_rule import Finding, Situation, Weight
 from .logged_settings import COMMAND_END_BYTES, LoggedSettings
-from .root_cause import Diagnosis, judge
-from .rules import CUES, STEP_CUES
+from .logged_trainer import LoggedTrainer
+from .root_cause import Diagnosis, judge, judge_timeout
+from .rules import CUES, OTHER_EXCEPTION, STEP_CUES
 from .settings import Settings
 from .tracebacks import Findings, Story, Traceback
+from .waiting import Waiting
 
 # The supervisor writes this line when step files prove progress after a fatal error.
 WENT_ON = WENT_ON_LINE.encode()
 _SCRIPT_LINES = re.compile(re.escape(SCRIPT_LINE) + rb".*\n?")
-BLOCK_BYTES = 256 * 1024
 MAX_PROCESSES_FOLLOWED = 64
+_LINES_BELOW_A_FRAME = 8  # its source, and the marks under that
+_OTHER_EXCEPTION = Meaning(rule=OTHER_EXCEPTION)
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
-_GZIP_FORMAT = 16 + zlib.MAX_WBITS
 
 
 class LogScanner:
@@ -46,6 +49,10 @@ class LogScanner:
         self._open_samples: dict[str, str] = {}  # both by the process that prints them
         self._tracebacks: dict[str, Traceback] = {}
         self._settings = LoggedSettings()
+        self._trainer = LoggedTrainer()
+        self._activity = Activity()
+        self._waiting = Waiting()
+        self._lines_to_search = 0  # for an exception that has no cue
         self._went_on = False
         self._last_line = ""
 
@@ -69,7 +76,9 @@ class LogScanner:
         story = log._story()
         if story.latest and not story.ends_with_finding and story.is_uncaught(story.latest[-1]):
             lines.append("...")  # that traceback was not the log's end
-        return lines + log._settings.kept_lines()
+        for part in (log._settings, log._trainer, log._activity, log._waiting):
+            lines += part.kept_lines()
+        return lines
 
     def diagnosis(
         self,
@@ -77,12 +86,19 @@ class LogScanner:
         *,
         settings: Mapping[str, Any] | None = None,
         stage: str | None = None,
+        command: Sequence[str] = (),
+        timed_out: bool = False,
     ) -> Diagnosis:
         log = self._finished()
-        return judge(log._story(), exit_code, Settings(log._settings.arguments(), settings), stage)
+        log._trainer.read(" ".join(command).encode(errors="ignore"))
+        known = Settings(
+            log._settings.arguments(), settings, log._trainer.trainer, log._settings.options
+        )
+        story, run = log._story(), Situation(known, stage, activity=log._activity)
+        return judge_timeout(story, run) if timed_out else judge(story, exit_code, run)
 
     def _story(self) -> Story:
-        return self._findings.story(self._in_sample, self._last_line)
+        return self._findings.story(self._in_sample, self._last_line, self._waiting.finding)
 
     def _finished(self) -> "LogScanner":
         """A copy in which the log ends here, so that an unfinished line can still go on."""
@@ -97,24 +113,51 @@ class LogScanner:
         # Most of a long log is a few lines with changing figures: read each shape once.
         shapes = block.translate(_DIGITS_TO_ZERO).split(b"\n")
         distinct = set(shapes)
-        self._settings.read(block, b"\n".join(distinct))
+        each_once = b"\n".join(distinct)
+        self._settings.read(block, each_once)
+        self._trainer.read(each_once)
+        self._activity.read(block, each_once)
         meanings = meanings_of(distinct, CUES)
         if self._awaits_steps or any(m.rule or m.mark is Mark.FINISH for m in meanings.values()):
             meanings |= meanings_of(distinct, STEP_CUES)
-        if not meanings:
+        if not (meanings or self._follows_each_line):
             return
-        step, awaits_steps = Mark.STEP, self._awaits_steps
+        step, awaits_steps, follows = Mark.STEP, self._awaits_steps, self._follows_each_line
         for shape, raw in zip(shapes, block.split(b"\n"), strict=True):
             meaning = meanings.get(shape)
+            if follows:
+                meaning = self._follow(meaning, shape, raw)
+                follows = self._follows_each_line
             if meaning and (awaits_steps or meaning.mark is not step):
                 self._take(meaning, raw)
-                awaits_steps = self._awaits_steps
+                awaits_steps, follows = self._awaits_steps, self._follows_each_line
 
     @property
     def _awaits_steps(self) -> bool:
-        return self._findings.awaits_steps or self._in_sample.awaits_steps
+        is_waiting = self._waiting.finding is not None
+        return self._findings.awaits_steps or self._in_sample.awaits_steps or is_waiting
+
+    @property
+    def _follows_each_line(self) -> bool:
+        return self._lines_to_search > 0 or self._waiting.finding is not None
+
+    def _follow(self, meaning: Meaning | None, shape: bytes, raw: bytes) -> Meaning | None:
+        """After a wait or a frame, a line without a cue matters too."""
+        rule = meaning.rule if meaning else None
+        if self._waiting.finding and not (rule and rule.weight is Weight.WAIT):
+            line = printable(raw)
+            self._waiting.followed_by(line, source_of(line), bool(rule and rule.ends_run))
+        if not self._lines_to_search:
+            return meaning
+        self._lines_to_search -= 1
+        if meaning or not may_end_traceback(shortened(shape)):
+            return meaning
+        traceback = self._tracebacks.get(source_of(printable(raw)))
+        return _OTHER_EXCEPTION if traceback and traceback.raised_at else None
 
     def _take(self, meaning: Meaning, raw: bytes) -> None:
+        if meaning.mark in (Mark.WENT_ON, Mark.STEP, Mark.FINISH, Mark.SAMPLE_START):
+            self._waiting.end()
         if meaning.mark is Mark.WENT_ON:
             self._went_on, self._findings, self._in_sample = True, Findings(), Findings()
         elif meaning.mark is Mark.STEP:
@@ -132,7 +175,9 @@ class LogScanner:
         source = source_of(line)
         traceback = self._tracebacks.pop(source, None) or Traceback()
         if meaning.rule:
-            self._record(traceback.ended_by(meaning.rule, meaning, line, source), traceback)
+            finding = traceback.ended_by(meaning.rule, meaning, line, source)
+            self._record(finding, traceback)
+            _remember(self._tracebacks, source, Traceback(previous=finding))
         elif meaning.mark is Mark.SAMPLE_START:
             _remember(self._open_samples, source, line)
             self._in_sample = Findings()
@@ -141,6 +186,7 @@ class LogScanner:
                 self._in_sample = Findings()
         else:
             _remember(self._tracebacks, source, traceback.followed_by(meaning, line))
+            self._lines_to_search = _LINES_BELOW_A_FRAME
 
     def _record(self, finding: Finding, traceback: Traceback) -> None:
         rule = finding.rule
@@ -148,7 +194,9 @@ class LogScanner:
             return
         if rule.unless and re.search(rule.unless, finding.line):
             return
-        if finding.source in self._open_samples:
+        if rule.weight is Weight.WAIT:
+            self._waiting.begin(finding, self._findings.ended_by_scheduler)
+        elif finding.source in self._open_samples:
             self._in_sample.add(finding)
         else:
             self._findings.add(finding)
@@ -161,10 +209,18 @@ def diagnose_file(
     *,
     settings: Mapping[str, Any] | None = None,
     stage: str | None = None,
+    command: Sequence[str] = (),
+    timed_out: bool = False,
 ) -> Diagnosis:
-    """`settings` are a campaign's columns; `stage` is the last one that the run reported."""
+    """`settings` are a campaign's columns, and `stage` is the last one that the run reported.
+
+    The run's `command` may tell the trainer where the log does not. With `timed_out`, rlvram's own
+    time limit ended the run: the kind is `timeout`, and the advice names a hang if there was one.
+    """
     with Path(path).open("rb") as stream:
-        return diagnose_stream(stream, exit_code, settings=settings, stage=stage)
+        return diagnose_stream(
+            stream, exit_code, settings=settings, stage=stage, command=command, timed_out=timed_out
+        )
 
 
 def diagnose_stream(
@@ -173,12 +229,16 @@ def diagnose_stream(
     *,
     settings: Mapping[str, Any] | None = None,
     stage: str | None = None,
+    command: Sequence[str] = (),
+    timed_out: bool = False,
 ) -> Diagnosis:
     """Diagnose a log in UTF-8 or UTF-16, plain or gzipped."""
     scanner = LogScanner()
     for chunk in utf_8_chunks(stream):
         scanner.feed(chunk)
-    return scanner.diagnosis(exit_code, settings=settings, stage=stage)
+    return scanner.diagnosis(
+        exit_code, settings=settings, stage=stage, command=command, timed_out=timed_out
+    )
 
 
 def _last_line(block: bytes) -> str:
@@ -197,42 +257,3 @@ def _remember(by_source: dict[str, Any], source: str, value: Any) -> None:
     by_source[source] = value
     if len(by_source) > MAX_PROCESSES_FOLLOWED:
         del by_source[next(iter(by_source))]
-
-
-def utf_8_chunks(stream: BinaryIO) -> Iterator[bytes]:
-    """The log may be gzipped, or in UTF-16."""
-    decoder = None
-    for index, chunk in enumerate(_chunks(stream)):
-        if index == 0 and (encoding := _utf_16_encoding(chunk)):
-            decoder = codecs.getincrementaldecoder(encoding)(errors="ignore")
-        yield decoder.decode(chunk).encode() if decoder else chunk
-
-
-def _chunks(stream: BinaryIO) -> Iterator[bytes]:
-    first = stream.read(BLOCK_BYTES)
-    chunks = chain([first], iter(lambda: stream.read(BLOCK_BYTES), b""))
-    return _unzipped(chunks) if first.startswith(b"\x1f\x8b\x08") else chunks
-
-
-def _unzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Unlike the gzip module, this needs no seeking and keeps what a killed writer left."""
-    member = zlib.decompressobj(_GZIP_FORMAT)
-    for chunk in chunks:
-        while chunk:
-            try:
-                yield member.decompress(chunk, BLOCK_BYTES)
-            except zlib.error as error:
-                raise OSError(f"damaged gzip data: {error}") from None
-            chunk = member.unconsumed_tail
-            if member.eof:
-                chunk, member = member.unused_data, zlib.decompressobj(_GZIP_FORMAT)
-    yield member.flush()
-
-
-def _utf_16_encoding(start: bytes) -> str | None:
-    """By the first bytes alone: a general detector gives up on a log that is torn or damaged."""
-    if re.match(rb"(?:\xff\xfe)?(?:[^\0]\0){4}|\xff\xfe.[\0\x25]", start, re.DOTALL):
-        return "utf-16-le"
-    if re.match(rb"(?:\xfe\xff)?(?:\0[^\0]){4}|\xfe\xff[\0\x25]", start):
-        return "utf-16-be"
-    return None

@@ -83,7 +83,7 @@ SETUP_RULES = (
         at_any_level=True,
     ),
     _refusal(
-        r"Duplicate GPU detected ?: rank|Total available GPUs \S+ is less than"
+        r"Duplicate GPU detected ?: rank"
         r"|Attempting to start raylet with \d+ GPU|Ray does not allocate any GPUs on the driver",
         advice.GPU_ACCESS,
     ),
@@ -96,6 +96,15 @@ SETUP_RULES = (
         r"|local rank \d+ is out of bounds|local_world_size \(\d+\) (?:must be less|exceeds)",
         advice.too_few_gpus,
     ),
+    _refusal(r"Total available GPUs \S+ is less than", advice.ray_lacks_gpus),
+    _refusal(r"cannot be satisfied in this ray cluster", advice.RAY_RESOURCES),
+    _refusal(r"The vLLM server can't be reached at", advice.NO_SERVER),
+    _refusal(
+        r"The vLLM server at \S+ (?:does not expose|does not serve|has no weight-transfer)"
+        r"|use the same CUDA device .{0,80}for multiple distinct roles",
+        advice.SERVER_OPTIONS,
+    ),
+    _refusal(r"is too large to fit in the bucket", advice.WEIGHT_BUCKET, stage=Stage.WEIGHT_SYNC),
     _refusal(r"The memory capacity is unbalanced", advice.UNBALANCED),
     _refusal(r"Sleep mode (?:is not supported on|can only be used for one)", advice.NO_SLEEP),
     _refusal(
@@ -112,7 +121,8 @@ SETUP_RULES = (
     _refusal(
         r"rollout world_size: \d+ is not divisible by|tp_size \S* ?must be divisible by"
         r"|(?:heads|gpus_per_node).{0,30} be divisible by (?:tensor.(?:model.)?parallel|tp_size)"
-        r"|world_size \d+ must be divisible by gpus_per_node",
+        r"|world_size \d+ must be divisible by gpus_per_node"
+        r"|tensor_parallel_size \(\d+\) must divide world size",
         advice.TENSOR_PARALLEL,
     ),
     _refusal(
@@ -166,15 +176,7 @@ SETUP_RULES = (
         advice.RAY_ADDRESS,
         Stage.INITIALIZING,
     ),
-    # The run then waits for ever, or gets what it asked for later.
-    LogRule(
-        Reason.CONFIGURATION,
-        Weight.ECHO,
-        r"Error: No available node types can fulfill resource request",
-        advice.RAY_RESOURCES,
-        fatal=False,
-        at_any_level=True,
-    ),
+    _mistake(r"(?i:failed to get register_center_actor)", advice.RAY_RESOURCES, Stage.INITIALIZING),
     # A job script goes on after such a line, unless it was its last command.
     _mistake(
         r"python[\d.]*: (?:No module named|can't open file|Error while finding module spec)"
@@ -190,6 +192,13 @@ SETUP_RULES = (
         Stage.INITIALIZING,
         at_any_level=True,
         exit_codes=(126, 127),
+    ),
+    _mistake(
+        r"\.py: error: (?:unrecognized arguments|argument -|the following arguments are required)",
+        advice.OVERRIDE,
+        Stage.INITIALIZING,
+        at_any_level=True,
+        exit_codes=(1, 2),
     ),
     # The run is set up wrongly.
     _mistake(
@@ -234,7 +243,8 @@ SETUP_RULES = (
     ),
     _mistake(
         r"omegaconf\.errors\.|Key '\w+' is not in struct|Missing mandatory value: "
-        r"|Config\.__init__\(\) got an unexpected keyword|Error locating target '",
+        r"|(?:Config|Arguments|Trainer)\.__init__\(\) got an unexpected keyword"
+        r"|Error locating target '|are not used by the HfArgumentParser",
         advice.OVERRIDE,
     ),
     _mistake(
@@ -273,7 +283,8 @@ SETUP_RULES = (
         r"^(?:Assertion|Value)Error: .{0,200}(?:[Bb]atch.size|micro_bsz)"
         r".{0,120}(?:divisible|must be >=|should be larger)|only support equal chunk"
         r"|with length divisible by chunks|data size must be divisible by|\] < k_partitions"
-        r"|Got (?:mini_batch_size|batch_size_per_dp)=\d+ and ",
+        r"|Got (?:mini_batch_size|batch_size_per_dp)=\d+ and "
+        r"|Check batch related parameters",
         advice.BATCH,
     ),
     _mistake(

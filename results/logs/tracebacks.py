@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass
 
 from ...protocols.vocabulary import Reason, Stage
-from .classify import Mark, Meaning, inner_work, outer_stage
+from .classify import Mark, Meaning
+from .frames import inner_work, outer_stage
 from .gpu_memory import exceeds_the_device, requested_gib
-from .log_rule import Finding, LogRule, Weight, Work
+from .log_rule import ORIGIN, Finding, LogRule, Weight, Work
+from .root_exception import first_of_chain
 from .rules import ABSURD_SIZE, CUDA_CALL, GARBLED_SIZE, OTHER_EXCEPTION, PINNED_MEMORY
 from .setup_rules import REFUSED_SETTING
 
@@ -28,6 +30,7 @@ class Story:
     in_sample: list[Finding]  # these may be a model's words
     finished: bool  # training had ended before the latest ones
     ends_with_finding: bool
+    waiting: Finding | None  # what the run was last known to wait for
 
     def is_uncaught(self, finding: Finding) -> bool:
         """Whether it looks like the exception with which the main program ended."""
@@ -53,6 +56,10 @@ class Findings:
     def awaits_steps(self) -> bool:
         return bool(self._periods[1] or self._periods[2]) or self._finish_line in self._progress
 
+    @property
+    def ended_by_scheduler(self) -> bool:
+        return any(finding.rule.by_scheduler for finding in self._periods[2])
+
     def add(self, finding: Finding) -> None:
         _add(self._periods[2], finding)
 
@@ -72,11 +79,11 @@ class Findings:
         first, second, third = ([x for f in period for x in f.lines()] for period in self._periods)
         return list(filter(None, [*first, self._progress[0], *second, self._progress[1], *third]))
 
-    def story(self, in_sample: "Findings", last_line: str) -> Story:
+    def story(self, in_sample: "Findings", last_line: str, waiting: Finding | None) -> Story:
         survived, middle, latest = self._periods
         finished = self._finish_line in self._progress
         at_end = bool(latest) and latest[-1].line == last_line
-        return Story(survived, middle, latest, in_sample._periods[2], finished, at_end)
+        return Story(survived, middle, latest, in_sample._periods[2], finished, at_end, waiting)
 
 
 def _add(findings: list[Finding], new: Finding) -> None:
@@ -96,6 +103,9 @@ class Traceback:
     critic_line: str = ""
     last_frame: Mark | None = None
     last_frame_line: str = ""
+    raised_at: str = ""
+    origin: str = ""
+    previous: Finding | None = None  # the one that this process printed last
     header: str = ""
     aside: str = ""
     ignored: bool = False
@@ -105,12 +115,24 @@ class Traceback:
         if meaning.mark is Mark.IGNORED_TRACEBACK:
             return Traceback(ignored=True)
         if meaning.mark is Mark.ASIDE:
-            return Traceback(aside=line)
+            is_chained = "above exception" in line
+            return Traceback(aside=line, origin=first_of_chain(self.previous) if is_chained else "")
+        if meaning.mark is Mark.ORIGIN:
+            self.origin = line.partition(ORIGIN)[2].strip() if self.aside else ""
+            return self
         if meaning.mark is Mark.TRACEBACK:
             notice = Traceback() if self.begun else self
             header = "" if _LOG_LEVEL.search(line) else line
-            return Traceback(header=header, aside=notice.aside, ignored=notice.ignored, begun=True)
+            return Traceback(
+                header=header,
+                aside=notice.aside,
+                origin=notice.origin,
+                ignored=notice.ignored,
+                begun=True,
+            )
         self.last_frame, self.last_frame_line = meaning.mark, line
+        if 'File "' in line:
+            self.raised_at = line
         if meaning.stage and outer_stage(meaning.stage, self.stage) != self.stage:
             self.stage, self.stage_line = meaning.stage, line
         if meaning.work is Work.CRITIC_UPDATE:
@@ -141,4 +163,16 @@ class Traceback:
         stage = outer_stage(self.stage, meaning.stage)
         work = inner_work(Work.CRITIC_UPDATE if self.critic_line else meaning.work, self.work)
         told = tuple(dict.fromkeys(filter(None, frames)))
-        return Finding(rule, line, source, stage, work, told, self.header, self.aside)
+        return Finding(
+            rule,
+            line,
+            source,
+            stage,
+            work,
+            told,
+            self.header,
+            self.aside,
+            self.raised_at,
+            self.last_frame_line,
+            self.origin,
+        )

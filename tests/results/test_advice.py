@@ -1,6 +1,6 @@
 """Advice follows from the settings that a log or a campaign holds."""
 
-import csv
+import importlib.util
 import pprint
 import re
 from pathlib import Path
@@ -12,12 +12,12 @@ from rlvram.protocols.vocabulary import Stage
 from rlvram.results.logs import advice
 from rlvram.results.logs.log_rule import Situation, Work
 from rlvram.results.logs.logged_settings import LoggedSettings
+from rlvram.results.logs.logged_trainer import Trainer
 from rlvram.results.logs.rules import RULES
 from rlvram.results.logs.scanner import LogScanner, diagnose_file
 from rlvram.results.logs.settings import Settings
+from rlvram.results.logs.wording import WORDING, option_name
 
-LOGS = Path(__file__).parents[1] / "data" / "logs"
-FIELD = list(csv.DictReader((LOGS / "field" / "expected.csv").read_text().splitlines()))
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 MICRO_BATCH = f"{ACTOR}.ppo_micro_batch_size_per_gpu"
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
@@ -50,15 +50,6 @@ def all_advice(settings):
         for rule in RULES
         for stage, work in ([(None, None)] if rule.advice else places)
     }
-
-
-@pytest.mark.parametrize("row", FIELD, ids=lambda row: row["file"])
-def test_field_logs_get_advice_that_helps(row):
-    exit_code = int(row["exit_code"]) if row["exit_code"] else None
-    found = diagnose_file(LOGS / "field" / row["file"], exit_code)
-    assert found.kind == row["kind"]
-    assert re.search(row["advice_matches"], found.advice)
-    assert not (row["advice_avoids"] and re.search(row["advice_avoids"], found.advice))
 
 
 def printed_config(micro_batch):
@@ -141,6 +132,7 @@ def test_no_advice_asks_for_a_change_that_is_made_already():
         "max_prompt_length": 1,
         "max_model_len": 2,
         "lora_rank": 1,
+        "data.dataloader_num_workers": 0,
     }
     switches = ["parameter_offload", "optimizer_offload", "free_cache_engine", "offload_policy"]
     switches += ["enforce_eager", "layered_summon", "gradient_checkpointing", "remove_padding"]
@@ -153,7 +145,8 @@ def test_no_advice_asks_for_a_change_that_is_made_already():
         line = banner(*(f"{keys[name]}={v}" for name, v in columns.items())).encode()
         logged.read(line, line)
         for settings in (Settings(None, columns), Settings(logged.arguments())):
-            texts = all_advice(settings) - {advice.SHARED_MEMORY}  # it lowers Ray's share
+            lowers_rays_share = advice.SHARED_MEMORY.format_map(settings)
+            texts = all_advice(settings) - {lowers_rays_share}
             assert [text for text in texts if re.search(rf"(?i)\b(?:{verbs})\b", text)] == []
 
 
@@ -222,3 +215,58 @@ def test_another_job_is_suspected_only_of_memory_that_the_run_cannot_explain(
     log = failure("update_weights", error=f"{OOM} {DEVICE} {holders}")
     text = advised(log, settings={"vllm_gpu_memory_utilization": utilization})
     assert ("another job" in text) == asks
+
+
+VERLS_WORDS = re.compile(
+    r"actor_rollout_ref|\b(?:trainer|data|critic|ray_kwargs|reward_model)\.\w|_per_gpu|\bverl\b"
+    r"|(?i:hydra)|gpu_count|micro_batch|rollout_tp_size|max_response_length|save_freq|[{}]|<its"
+)
+# Only verl prints the messages behind these.
+ONLY_VERLS = {advice.BATCH_KEYS}
+
+
+@pytest.mark.parametrize("trainer", [Trainer.TRL, Trainer.SLIME, Trainer.OTHER])
+def test_no_advice_gives_a_trainer_the_settings_of_another(trainer):
+    texts = all_advice(Settings(trainer=trainer)) - ONLY_VERLS
+    foreign = {Trainer.TRL: "--sglang|--rollout", Trainer.SLIME: "per_device|vllm_[a-z]"}
+    pattern = foreign.get(trainer, "|".join(foreign.values()))
+    assert [t for t in texts if VERLS_WORDS.search(t) or re.search(pattern, t)] == []
+    assert [t for t in texts if re.search(r"  | [,.](?: |$)|^ |\b(?:to|or|set|with)\.$", t)] == []
+
+
+def test_trls_settings_exist_in_its_source():
+    def source(package, *files):
+        folder = Path(importlib.util.find_spec(package).origin).parent
+        return "".join((folder / file).read_text() for file in files)
+
+    declared = source("trl", "trainer/grpo_config.py", "trainer/model_config.py")
+    declared += source("trl", "trainer/grpo_trainer.py") + source(
+        "transformers", "training_args.py"
+    )
+    names = {option_name(row.trl) for row in WORDING.values() if row.trl}
+    names = {name for name in names if "_" in name}
+    assert len(names) > 15
+    assert [name for name in names if f"    {name}: " not in declared] == []
+
+
+@pytest.mark.parametrize(
+    ("path", "says"),
+    [
+        ("/envs/verl/lib/site-packages/trl/trainer/sft_trainer.py", "per_device_train_batch_size"),
+        ("/envs/trl/lib/site-packages/verl/workers/actor/dp_actor.py", MICRO_BATCH),
+        ("/root/slime/slime/backends/megatron_utils/model.py", "--max-tokens-per-gpu"),
+        ("/envs/verl/lib/site-packages/torch/nn/modules/linear.py", "the micro batch"),
+    ],
+)
+def test_the_package_tells_the_trainer_and_the_environments_name_does_not(path, says):
+    assert says in advised(failure("backward").replace("/v/a.py", path))
+
+
+def test_trls_micro_batch_is_lowered_only_above_1_and_by_a_campaigns_column():
+    log, command = failure("training_step"), ["python", "/payload/trl_grpo.py"]
+    for size in (1, 2):
+        row = Configuration(configuration_id="a", gpu_count=1, actor_micro_batch=size)
+        in_campaign = advised(log, settings=row.settings(), command=command)
+        by_hand = advised(f"+ accelerate launch a.py --per_device_train_batch_size {size}\n{log}")
+        assert ("actor_micro_batch (per_device_train_batch_size)" in in_campaign) == (size > 1)
+        assert ("per_device_train_batch_size" in by_hand) == (size > 1)

@@ -3,6 +3,7 @@ import gzip
 import json
 import random
 import re
+import subprocess
 import tracemalloc
 from pathlib import Path
 from typing import NamedTuple
@@ -38,7 +39,9 @@ class Case(NamedTuple):
 def whole_logs(folder):
     for row in csv.DictReader((folder / "expected.csv").read_text().splitlines()):
         log = (folder / row["file"]).read_bytes()
-        yield Case(row["file"], log, code_of(row["exit_code"]), row["kind"])
+        signs = (("+++", row.get("advice_matches")), ("!!!", row.get("advice_avoids")))
+        patterns = tuple((sign, pattern) for sign, pattern in signs if pattern)
+        yield Case(row["file"], log, code_of(row["exit_code"]), row["kind"], advice=patterns)
 
 
 def code_of(text):
@@ -54,7 +57,10 @@ def short_logs(file):
 
 
 WHOLE = list(whole_logs(LOGS))
-CASES = [*WHOLE, *whole_logs(LOGS / "field"), *short_logs("cases.txt"), *short_logs("advice.txt")]
+CASES = [
+    *(*WHOLE, *whole_logs(LOGS / "field"), *whole_logs(LOGS / "advice")),
+    *(*short_logs("cases.txt"), *short_logs("advice.txt"), *short_logs("causes.txt")),
+]
 
 
 def each(cases):
@@ -98,7 +104,9 @@ def test_kind_and_stage_hold_however_the_log_was_captured(case):
 
 @each([case for case in CASES if case.advice])
 def test_advice_says_what_helps_and_not_what_cannot(case):
-    text = scanned(case.log).diagnosis(case.exit_code).advice
+    scanner = scanned(case.log)
+    text = scanner.diagnosis(case.exit_code).advice
+    assert scanned(kept(scanner)).diagnosis(case.exit_code).advice == text
     for sign, pattern in case.advice:
         assert bool(re.search(pattern, text)) == (sign == "+++"), pattern
 
@@ -116,6 +124,99 @@ def test_good_output_is_never_fatal_and_explains_no_failure(case):
     scanner = scanned(case.log)
     assert scanner.fatal_count == 0
     assert [scanner.diagnosis(code).kind for code in (1, 137, -9)] == ["unknown"] * 3
+
+
+@pytest.mark.parametrize("shell", ["bash", "dash"])
+@pytest.mark.parametrize("signal", ["KILL", "SEGV", "ABRT", "BUS", "ILL", "FPE"])
+def test_a_shells_report_of_a_dead_child_is_a_failure_unless_a_step_follows(shell, signal):
+    script = f"ulimit -c 0; true | sh -c 'kill -{signal} $$'; sh -c 'kill -{signal} $$'; echo done"
+    run = subprocess.run([shell, "-c", script], capture_output=True, check=True, env={})
+    step, finish = b"step:1 - actor/entropy:0.3\n", b"{'train_runtime': 5}\n"
+    reports = [line for line in run.stderr.splitlines(keepends=True) if b" Done " not in line]
+    assert len(reports) == 2
+    for report in reports:
+        for before in (b"", step, finish):
+            assert scanned(before, report, run.stdout).diagnosis(0).kind == "unknown"
+        assert scanned(report, step).diagnosis(0).kind == "none"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"run.sh: line 9: 71 Killed                  CUDA_VISIBLE_DEVICES=0 trl vllm-serve",
+        b"run.sh: line 9: 71 Killed                  python3 tools/reward_server.py",
+        b"run.sh: line 9: 71 Killed                  nvidia-smi -l 1",
+        b"(RewardLoopWorker pid=4) /bin/sh: line 1: 71 Killed                  python answer.py",
+        b"Aborted 3 requests",
+        "│ Error: CUDA out of memory. │".encode(),
+    ],
+)
+def test_a_killed_helper_and_a_table_of_completions_are_no_failure(line):
+    assert scanned(b"{'loss': 0.1}\n", line).diagnosis(0).kind == "none"
+
+
+UNSCHEDULABLE = b"(autoscaler +6s) Error: No available node types can fulfill resource request {}\n"
+TEARDOWN = b"*** SIGTERM received ***\n" + b"(WorkerDict pid=7) @ 0x7f raise\n" * 40
+
+
+@pytest.mark.parametrize(
+    "sign_of_life",
+    [
+        b"(TaskRunner pid=5) step:1 - actor/entropy:0.3\n",
+        b"(WorkerDict pid=7) Qwen2ForCausalLM contains 7.62B parameters\n",
+        b"Loading checkpoint shards:  50%|#####     | 2/4 [00:02<00:02]\n",
+        b"any output\n" * 11,
+        WENT_ON + b"\n",
+    ],
+)
+def test_a_wait_that_the_run_outlived_decides_nothing(sign_of_life):
+    assert scanned(UNSCHEDULABLE, TEARDOWN).diagnosis(124).kind == "configuration"
+    scanner = scanned(UNSCHEDULABLE, sign_of_life, TEARDOWN)
+    kinds = [scanner.diagnosis(code).kind for code in (124, 1, -15, 0, None)]
+    assert kinds == ["timeout", "unknown", "unknown", "none", "none"]
+
+
+@pytest.mark.parametrize(
+    ("log", "says"),
+    [
+        (UNSCHEDULABLE, "does not help.*ray status"),
+        (
+            b"[rank1]:[E501 09:41:55 a.cpp:6] Watchdog caught collective operation timeout\n",
+            "stall",
+        ),
+        (b"step:1 - actor/entropy:0.3\n", "^Raise the time limit"),
+    ],
+)
+def test_our_own_time_limit_names_the_hang_and_not_the_teardown(log, says):
+    died = b"ray.exceptions.ActorDiedError: The actor died unexpectedly before finishing\n"
+    found = scanned(log, TEARDOWN, died).diagnosis(-15, timed_out=True)
+    assert found.kind == "timeout"
+    assert re.search(says, found.advice)
+
+
+@pytest.mark.parametrize(
+    ("gb_at", "leaks"),
+    [
+        (lambda step: 100 + step / 5 + step % 7, True),
+        (lambda step: 100 + step % 7, False),
+        (lambda step: 40 if step == 1 else 100, False),
+        (lambda step: 100 if step < 300 else 200, False),
+        (lambda step: 100 + min(step, 50), False),
+    ],
+    ids=["steady", "level", "warm-up", "one jump", "levels off"],
+)
+def test_only_steady_growth_of_host_memory_is_a_leak(gb_at, leaks):
+    steps = (b"step:%d - perf/cpu_memory_used_gb:%.1f\n" % (n, gb_at(n)) for n in range(1, 500))
+    scanner = scanned(*steps, b"slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.\n")
+    assert ("leak" in scanner.diagnosis(137).advice) == leaks
+    assert scanned(kept(scanner)).diagnosis(137) == scanner.diagnosis(137)
+    assert len(kept(scanner)) < 1000
+
+
+def test_a_quoted_exception_shows_no_secret():
+    found = scanned(b"KeyError: 'bad option --api-key=abcd1234efgh5678'\n").diagnosis(1)
+    assert "bad option" in found.advice
+    assert "abcd1234" not in found.advice
 
 
 def test_every_rule_has_an_example():
@@ -185,7 +286,7 @@ def test_memory_is_bounded_on_an_endless_line_and_on_a_flood_of_errors():
     _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak_bytes < 4 * 2**20
-    assert len(scanner.kept_lines()) == 3
+    assert len([line for line in scanner.kept_lines() if not line.startswith("[rlvram: ")]) == 3
     assert scanner.diagnosis(1).kind == "gpu_memory"
 
 
@@ -223,3 +324,13 @@ def test_command_refuses_what_it_cannot_read(name, tmp_path):
     refused = CliRunner().invoke(rlvram, ["diagnose", str(tmp_path / name)])
     assert refused.exit_code == 2
     assert "cannot be read" in refused.stderr
+
+
+def test_the_first_ranks_bug_is_the_cause_of_the_others_lost_connections():
+    log = (
+        b'[rank1]: Traceback (most recent call last):\n[rank1]:   File "a.py", line 3, in f\n'
+        b"[rank1]: KeyError: 'answer'\n[rank0]: Traceback (most recent call last):\n"
+        b"[rank0]: RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer\n"
+    )
+    found = scanned(log).diagnosis(1)
+    assert (found.kind, found.evidence[0]) == ("unknown", "[rank1]: KeyError: 'answer'")

@@ -1,0 +1,49 @@
+"""Quote the exception behind a failure, with the place where it was raised."""
+
+import re
+from collections.abc import Sequence
+
+from ...protocols.secrets import hidden
+from .classify import message_of
+from .log_rule import Finding, Weight
+
+_MAX_MESSAGE_CHARACTERS = 300
+_PLACE = re.compile(r'File "([^"]{1,300})", line (\d{1,9})(?:,? in (\S{1,100}))?')
+
+
+def quoted(finding: Finding) -> str:
+    message = hidden(message_of(finding.line))  # before it is cut, which could split a secret
+    if len(message) > _MAX_MESSAGE_CHARACTERS:
+        message = f"{message[:_MAX_MESSAGE_CHARACTERS]}..."
+    if not (place := _PLACE.search(finding.raised_at)):
+        return f"`{message}`"
+    function = f", in {place[3]}" if place[3] else ""
+    return f"`{message}`, raised at {place[1]}, line {place[2]}{function}"
+
+
+def first_of_chain(previous: Finding | None) -> str:
+    """For an exception that arose from `previous`. A wrapper such as Ray's is no origin."""
+    if not previous:
+        return ""
+    return previous.origin or ("" if previous.rule.weight is Weight.ECHO else quoted(previous))
+
+
+def sentence(cause: Finding, findings: Sequence[Finding]) -> str:
+    """The root exception of a failure that no rule explains; empty if the log has none."""
+    if cause.rule.by_scheduler:
+        return ""
+    if cause.rule.weight in (Weight.DEATH, Weight.ECHO):
+        raised = [f for f in findings if f.rule.weight is Weight.EXCEPTION]
+        if raised:
+            return f"The log's last exception is {_with_origin(raised[-1])}."
+    if not (cause.raised_at or cause.rule.weight is Weight.EXCEPTION):
+        return ""
+    if cause.origin or cause.rule.weight not in (Weight.DEATH, Weight.ECHO):
+        return f"The root exception is {_with_origin(cause)}."
+    return f"It was reported as {quoted(cause)}."
+
+
+def _with_origin(finding: Finding) -> str:
+    if not finding.origin:
+        return quoted(finding)
+    return f"{hidden(finding.origin)}. It led to {quoted(finding)}"

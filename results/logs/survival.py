@@ -1,0 +1,127 @@
+"""Which of a log's failures may have ended the run, and which it outlived."""
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...protocols.vocabulary import Reason
+from .gpu_memory import exceeds_the_device
+from .log_rule import Finding, Weight
+from .rules import GARBLED_SIZE, HYDRA_BANNER
+from .tracebacks import Story
+
+TIMEOUT_EXIT_CODE = 124  # of the `timeout` command
+_EXCEPTION_TYPE = re.compile(r"\w*(?:Error|Exception)\b")
+
+
+def may_have_ended(story: Story, exit_code: int | None) -> list[Finding]:
+    return _admissible(_not_survived(story, exit_code), exit_code)
+
+
+def _not_survived(story: Story, exit_code: int | None) -> list[Finding]:
+    """The findings that may have ended the run."""
+    gave_up = _gave_up(exit_code)
+    sample_is_real = gave_up or any(f.rule is HYDRA_BANNER for f in story.in_sample)
+    in_sample = [f for f in story.in_sample if sample_is_real or f.rule.by_scheduler]
+    late = [f for f in story.before_last_step if exit_code != 0 or f.rule.by_scheduler]
+    findings = [*late, *story.latest, *in_sample]
+    if not exit_code and story.finished and not any(f.rule is HYDRA_BANNER for f in findings):
+        return [f for f in findings if f.rule.by_scheduler or _is_more_than_teardown(f)]
+    if exit_code is None and all(_is_routine(f, story) for f in findings):
+        findings = []
+    ended_well = exit_code == 0 or (exit_code is None and story.finished)
+    if ended_well or any(f.rule.weight is not Weight.ECHO for f in findings):
+        return findings
+    # Nothing later explains the end, so those steps may be late output, or another program's.
+    announced = any(f.rule.ends_run for f in story.survived)
+    earlier = [f for f in story.survived if announced or (gave_up and f.rule.fatal)]
+    failed_again = any(f.rule.fatal for f in findings) or _was_stopped(exit_code)
+    if failed_again or not announced:
+        earlier = [f for f in earlier if f.rule.kind != Reason.GPU_MEMORY]
+    return [*earlier, *findings]
+
+
+def _is_more_than_teardown(finding: Finding) -> bool:
+    rule = finding.rule
+    is_cause = rule.fatal and rule.weight is Weight.CAUSE and rule.kind != Reason.UNKNOWN
+    return is_cause or _is_scripts_child(finding)
+
+
+def _is_scripts_child(finding: Finding) -> bool:
+    """A Ray worker's shell runs tools and graders, whose death ends nothing."""
+    return finding.rule.tells_exit_code and "pid=" not in finding.source
+
+
+def _is_routine(finding: Finding, story: Story) -> bool:
+    """Whether a run that is still going has lived through the like of it."""
+    if finding in story.before_last_step and not finding.rule.fatal:
+        return True
+    earlier = [f for f in (*story.survived, *story.before_last_step) if f is not finding]
+    alike = [f for f in earlier if f.rule is finding.rule]
+    if finding.rule.ends_run or finding.rule.weight in (Weight.SYMPTOM, Weight.DEATH):
+        return False
+    if "pid=" in finding.source:  # had a worker not caught it, the driver would report it
+        return any(f in story.survived or not f.rule.fatal for f in alike)
+    return not finding.rule.fatal and any(_type_of(f) == _type_of(finding) for f in alike)
+
+
+def _type_of(finding: Finding) -> list[str]:
+    return _EXCEPTION_TYPE.findall(finding.line)[:1]
+
+
+def failed_despite_exit_0(findings: Sequence[Finding], story: Story) -> bool:
+    if any(finding.rule.fatal or _is_scripts_child(finding) for finding in findings):
+        return True
+    return story.ends_with_finding and story.is_uncaught(story.latest[-1])
+
+
+def _admissible(findings: Sequence[Finding], exit_code: int | None) -> list[Finding]:
+    kept: list[Finding] = []
+    ended = False
+    for finding in findings:
+        rule = finding.rule
+        if rule.exit_codes and exit_code is not None and exit_code not in rule.exit_codes:
+            continue
+        if rule.only_first and any(map(_reports_a_failure, kept)):
+            continue
+        if rule.by_scheduler or not ended:  # what a run prints while it is torn down is noise
+            kept.append(finding)
+        ended |= rule.by_scheduler
+    stopped = ended or _was_stopped(exit_code)
+    if stopped and not any(f.rule.fatal and not f.rule.by_scheduler for f in kept):
+        # The run was alive until something ended it, so it had survived its own errors.
+        return [f for f in kept if f.rule.fatal or f.rule.kind == Reason.HARDWARE]
+    return _with_garbled_sizes(kept)
+
+
+def _reports_a_failure(finding: Finding) -> bool:
+    rule = finding.rule
+    is_own = rule.weight is not Weight.ECHO and not rule.only_first
+    return rule is HYDRA_BANNER or (rule.fatal and is_own)
+
+
+def _with_garbled_sizes(findings: Sequence[Finding]) -> list[Finding]:
+    """After a collective has failed, a size beyond the whole GPU was read from its buffer."""
+    result, collective_failed = [], False
+    for finding in findings:
+        garbled = collective_failed and exceeds_the_device(finding.line)
+        result.append(replace(finding, rule=GARBLED_SIZE) if garbled else finding)
+        collective_failed |= finding.rule.kind == Reason.COMMUNICATION and finding.rule.fatal
+    return result
+
+
+def _was_stopped(exit_code: int | None) -> bool:
+    return exit_code == TIMEOUT_EXIT_CODE or bool(signal_name(exit_code))
+
+
+def _gave_up(exit_code: int | None) -> bool:
+    return bool(exit_code) and not _was_stopped(exit_code)
+
+
+def signal_name(exit_code: int | None) -> str | None:
+    """Python reports a signal as -n, and a shell as 128 + n."""
+    if exit_code is None:
+        return None
+    number = -exit_code if exit_code < 0 else exit_code - 128
+    return next((known.name for known in signal.Signals if known == number < 32), None)
