@@ -1,6 +1,10 @@
 """Report the stages and steps of a user's own verl job. It changes nothing, and never raises."""
 
+from __future__ import annotations
+
 import sys
+import threading
+from collections import deque
 from contextlib import suppress
 from numbers import Real
 from types import ModuleType
@@ -9,6 +13,32 @@ from typing import Any
 import rlvram_verl_stages as stages
 from rlvram_evidence import append_event
 from rlvram_patches import Function, Patch, Patches, call_first
+
+_PATIENCE_SECONDS = 1.0
+_MOST_WAITING_EVENTS = 10_000
+
+
+class _EventWriter:
+    """Appends events on a thread, so that a disk that hangs does not hold the job up."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[dict[str, Any]] = deque(maxlen=_MOST_WAITING_EVENTS)
+        self._thread: threading.Thread | None = None
+
+    def append(self, event: dict[str, Any]) -> None:
+        self._waiting.append(event)
+        if self._thread and self._thread.is_alive():
+            return  # it is stuck, and takes this one along when the disk is back
+        self._thread = threading.Thread(target=self._write, daemon=True)
+        self._thread.start()
+        self._thread.join(_PATIENCE_SECONDS)
+
+    def _write(self) -> None:
+        while self._waiting:
+            append_event(self._waiting.popleft())
+
+
+_events = _EventWriter()
 
 
 def harmless(action: Function) -> Function:
@@ -35,14 +65,14 @@ def report_steps(tracking: ModuleType) -> None:
         metrics = {str(name): float(x) for name, x in data.items() if isinstance(x, Real)}
         # A validation is logged alone before the first step, also when a job resumes.
         if any(not name.startswith("val") for name in metrics):
-            append_event({**metrics, "rlvram/watched": 1, "step": int(step)})
+            _events.append({**metrics, "rlvram/watched": 1, "step": int(step)})
 
     call_first_harmlessly(tracking.Tracking, "log", report)
 
 
 def install() -> None:
     """Call it before verl is imported."""
-    vars(stages)["call_first"] = call_first_harmlessly
+    vars(stages).update(call_first=call_first_harmlessly, append_event=_events.append)
     patches = HarmlessPatches()
     stages.follow_stages(patches)
     patches.add("verl.utils.tracking", report_steps, "steps are lost")

@@ -146,7 +146,7 @@ class Supervisor:
             if sampler.ended:  # the rest would have no peak, and no watch for other processes
                 return "sampler_lost", "The sampler ended before the run."
             if hang.hung(log.fatal_count) and not log.went_on:
-                return "hang", f"It made no progress for {patience:g} s or more after a fatal error."
+                return "hang", f"It made no progress for {patience:g} s or more after an error."
             if time.monotonic() >= deadline:
                 return "timeout", f"It passed its time limit of {limit:g} s."
             watched = [self._wake_end, self._lifeline, sampler.output]

@@ -52,7 +52,7 @@ class SamplerJob(_InJob):
     root_pid: int
     folder: str
     events_path: str
-    heartbeat: bool
+    heartbeat: bool  # under `measure`, which also has no claim to its spare GPUs
 
 
 def answer_seconds(gpu_count: int) -> float:
@@ -74,7 +74,7 @@ class Sampler:
         job_id = job.get("job_id")
         ours = JobProcesses(root_pid, job_id) if job_id else ProcessTree(root_pid)
         self._foreign = ForeignWatch(self._source, ours, job["resident_limit_mib"])
-        self._spares = SpareWatch(self._source, job["spare_uuids"], self._foreign)
+        self._spares = SpareWatch(self._source, job["spare_uuids"], self._foreign, job["heartbeat"])
         self._interval = job["interval_ms"] / 1000
         self._tick_seconds = min(self._interval, _SLOW_POLL_SECONDS)
         self._capacity_mib = job["enforced_capacity_mib"]
@@ -140,7 +140,7 @@ class Sampler:
         self._writer.samples.append((seconds, host_mib, used, self._activity[:]))
         self._total_mib = sum(used)
         if self._has_spares:
-            self._spares.sample()
+            self._spares.sample(self._total_mib)
         if answered:
             self._sampled_seconds += self._tick_seconds
         return (self._sampled_seconds <= self._due_seconds or self._lists_are_fresh()) and answered

@@ -1,6 +1,7 @@
 """Watch the GPUs that a run could reach, but that were not given to it."""
 
 import math
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -9,39 +10,64 @@ from ..trace.format import Finding
 from .foreign_processes import ForeignWatch
 
 _USE_MIB = 100  # less than the smallest context that a process makes on a GPU
+_TOGETHER_SECONDS = 15  # the workers of one trainer let go of their GPUs within this time
 _OTHERS = (Finding.FOREIGN, Finding.RESIDENT)
 
 
 class SpareWatch:
     """The run used a GPU if it was listed there, or if memory grew and nobody else was."""
 
-    def __init__(self, source: Source, uuids: Sequence[str], processes: ForeignWatch) -> None:
-        self._source = source
-        self._processes = processes
+    def __init__(
+        self, source: Source, uuids: Sequence[str], processes: ForeignWatch, are_shared: bool
+    ) -> None:
+        """`are_shared` if other people's jobs may use them."""
+        self._source, self._processes, self._are_shared = source, processes, are_shared
         self._lowest_mib = dict.fromkeys(uuids, math.inf)
+        self._latest_mib = dict.fromkeys(uuids, 0.0)
+        self._fell_at = dict.fromkeys(uuids, -math.inf)
+        self._own_lowest_mib, self._own_are_held, self._own_freed_at = math.inf, False, -math.inf
         self._grown: set[str] = set()
+        self._freed_with_own: set[str] = set()
         self._with_the_run: set[str] = set()
         self._with_others: set[str] = set()
+        self._with_unknown: set[str] = set()
 
-    def sample(self) -> None:
+    def sample(self, own_mib: float) -> None:
+        """`own_mib` is what the run's own GPUs hold now."""
+        now = time.monotonic()
+        self._own_lowest_mib = min(self._own_lowest_mib, own_mib)
+        were_held, self._own_are_held = (
+            self._own_are_held,
+            own_mib >= self._own_lowest_mib + _USE_MIB,
+        )
+        if were_held and not self._own_are_held:
+            self._own_freed_at = now
         for uuid, lowest_mib in self._lowest_mib.items():
             with suppress(DeviceError):
                 used_mib = self._source.used_mib(uuid)
-                self._lowest_mib[uuid] = min(lowest_mib, used_mib)
                 if used_mib - lowest_mib >= _USE_MIB:
                     self._grown.add(uuid)
+                if self._latest_mib[uuid] - used_mib >= _USE_MIB:
+                    self._fell_at[uuid] = now
+                if abs(self._fell_at[uuid] - self._own_freed_at) <= _TOGETHER_SECONDS:
+                    self._freed_with_own.add(uuid)
+                self._lowest_mib[uuid], self._latest_mib[uuid] = min(lowest_mib, used_mib), used_mib
 
     def list_processes(self) -> None:
         for uuid in self._lowest_mib:
             with suppress(DeviceError):
-                if any(kind in _OTHERS for kind, _ in self._processes.findings(uuid)):
+                kinds = {kind for kind, _ in self._processes.findings(uuid)}
+                if not kinds.isdisjoint(_OTHERS):
                     self._with_others.add(uuid)
+                if Finding.UNATTRIBUTED in kinds:
+                    self._with_unknown.add(uuid)
                 if self._processes.run_is_on(uuid):
                     self._with_the_run.add(uuid)
 
     def strays(self, surely: bool) -> list[str]:
         """Growth alone counts only at the end, as someone else may yet be listed there."""
-        used = (
-            self._with_the_run if surely else self._with_the_run | (self._grown - self._with_others)
-        )
+        unexplained = set() if surely else self._grown - self._with_others
+        if self._are_shared:  # with no pids to go by, the run's memory is what goes when it does
+            unexplained -= self._with_unknown - self._freed_with_own
+        used = self._with_the_run | unexplained
         return [f"The run used {uuid}, which it was not given." for uuid in sorted(used)]

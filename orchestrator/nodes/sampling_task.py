@@ -42,6 +42,7 @@ class Found(TypedDict):
     """The node's GPUs."""
 
     devices: list[Device]
+    hidden: int  # how many more it can open, which its variables hide
     at: float  # by its own clock
 
 
@@ -62,7 +63,9 @@ def main() -> None:
     if not (devices := source.devices()):
         raise DeviceError("no GPU is visible.")
     refuse(mig_problems(devices))
-    print(f"\n{FOUND}{json.dumps(Found(devices=devices, at=time.time()))}", flush=True)
+    hidden = source.hidden_devices()
+    found = Found(devices=devices, hidden=len(hidden), at=time.time())
+    print(f"\n{FOUND}{json.dumps(found)}", flush=True)
     limits: Limits = _next_line()
     wait = ["/bin/sh", "-c", _WAIT, "sh", str(store.root / MEASURED_RUN / EXIT)]
     run = Run(
@@ -72,7 +75,7 @@ def main() -> None:
         environment={"PATH": os.environ.get("PATH", os.defpath)},
         source=place["source"],
         devices=devices,
-        spare_uuids=[gpu["uuid"] for gpu in source.hidden_devices()],
+        spare_uuids=[gpu["uuid"] for gpu in hidden],
         versions=source.versions(),
         timeout_seconds=None,
         hang_timeout_seconds=math.inf,

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shlex
 import signal
 import subprocess
 import sys
@@ -187,7 +188,9 @@ def test_a_trainer_that_ended_well_keeps_its_label(script, text):
     assert outcome(measure(script(f"{text}\necho done"))) == ("within_margin", "completed")
 
 
-def test_a_gpu_that_the_script_shows_again_takes_the_label_away(script, nvml):
+@pytest.mark.parametrize("unsupported", [(), ["processes"]], ids=["listed", "with no pids"])
+def test_a_gpu_that_the_script_shows_again_takes_the_label_away(script, nvml, unsupported):
+    nvml.unsupport(*unsupported)
     both = f"ON='{nvml.uuids[0]} {nvml.uuids[1]}'"
     found = measure(script(f"CUDA_VISIBLE_DEVICES=0,1 {both} python train.py well"), exit_code=1)
     assert outcome(found) == ("unresolved", "wrong_gpu")
@@ -195,10 +198,29 @@ def test_a_gpu_that_the_script_shows_again_takes_the_label_away(script, nvml):
     assert "CUDA_VISIBLE_DEVICES" in found["detail"]
 
 
-def test_someone_elses_job_on_a_hidden_gpu_does_not(script, nvml):
+@pytest.mark.parametrize("unsupported", [(), ["processes"]], ids=["listed", "with no pids"])
+def test_someone_elses_job_on_a_hidden_gpu_does_not(script, nvml, unsupported):
+    nvml.unsupport(*unsupported)
     grow = f"import fake_gpu; fake_gpu.set_hold({str(nvml.state_file)!r}, {os.getpid()}, [1], 9000)"
     found = measure(script(f'python -c "{grow}"; python train.py well'))
     assert outcome(found) == ("within_margin", "completed")
+
+
+@pytest.mark.slurm
+@pytest.mark.xdist_group("slurm-3")
+def test_in_a_slurm_job_the_allocation_lasts_as_long_as_the_trainer(script, slurm, nvml):
+    jobs = {
+        "background": "python train.py well 6 > a.log 2>&1 &",
+        "hidden": "python train.py hydra > b.log 2>&1; echo done",
+        "shown": f"ON=$RLVRAM_GPU_UUIDS\\ {nvml.uuids[-1]} python train.py well",
+    }
+    for name, text in jobs.items():
+        words = [*RLVRAM, "measure", "--out", name, "--", "bash", "-c", text]
+        slurm.run("sbatch", "--gpus=1", f"--wrap={shlex.join(words)}", cwd=Path.cwd())
+    slurm.wait_until_empty()
+    found = {name: rlvram_json("status", name) for name in jobs}
+    assert [each["reason"] for each in found.values()] == ["completed", "gpu_memory", "wrong_gpu"]
+    assert found["background"]["steps_done"] == 6
 
 
 def test_the_watch_changes_nothing_that_a_program_can_tell(script):

@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,10 +26,10 @@ import rlvram_verl_hook
 """
 
 
-def write_script(folder, model):
+def write_script(folder, model, ending, *before):
     protocol, _, site_file, *_ = write_study(folder, model, [{"allocator_trace_enabled": False}])
     trainer = VerlTrainer(load_plan(protocol), Site(**json.loads(Path(site_file).read_text())))
-    run = replace(make_run(trainer, folder), scratch=SCRATCH / "measured")
+    run = replace(make_run(trainer, folder), scratch=SCRATCH / folder.name[-8:])
     for path in (run.evidence, run.work, run.scratch):
         path.mkdir(parents=True)
     invocation = trainer.invocation(run)
@@ -40,26 +41,33 @@ def write_script(folder, model):
     search_path = shlex.quote(f"{variables.pop('PYTHONPATH')}:{folder / 'modules'}")
     exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
     script = [*exports, f'export PYTHONPATH={search_path}:"$PYTHONPATH"', f"cd {run.scratch}"]
-    (folder / "run.sh").write_text("\n".join([*script, f"{shlex.join(argv)} | tee log"]))
+    (folder / "run.sh").write_text("\n".join([*script, *before, f"{shlex.join(argv)} {ending}"]))
     return folder / "run.sh"
 
 
-def test_a_script_gives_its_stages_steps_and_speed_and_keeps_its_metrics(tmp_path, tiny_model):
-    script = write_script(tmp_path, tiny_model)
-    measure = [
-        *RLVRAM,
-        "measure",
-        "--device",
-        "host",
-        "--out",
-        tmp_path / "m",
-        "--",
-        "bash",
-        script,
-    ]
+def measure(script):
+    out = script.with_name("m")
+    command = [*RLVRAM, "measure", "--device", "host", "--out", out, "--", "bash", script]
     with watched():
-        subprocess.run([*LOOPBACK_ONLY, *measure], timeout=900, check=False)
-    found = rlvram_json("status", tmp_path / "m")
+        subprocess.run([*LOOPBACK_ONLY, *command], timeout=900, check=False)
+    return rlvram_json("status", out)
+
+
+def test_a_trainer_that_runs_out_of_memory_behind_its_own_log_and_an_echo(tmp_path, tiny_model):
+    fault = "export TEST_FAULT=cuda_out_of_memory"
+    found = measure(write_script(tmp_path, tiny_model, "> /dev/null 2>&1; echo done", fault))
+    # On the host, running out of a GPU's memory is a reason, and no label.
+    assert (found["reason"], found["exit_code"], found["steps_done"]) == ("gpu_memory", 0, 1)
+    assert "CUDA out of memory" in found["detail"]
+
+
+def test_a_background_trainer_gives_its_stages_and_steps_and_keeps_its_metrics(
+    tmp_path, tiny_model
+):
+    server = f"{sys.executable} -m http.server --bind 127.0.0.1 8099 &"
+    found = measure(write_script(tmp_path, tiny_model, "> log 2>&1 &", server))
+    assert found["reason"] == "completed"
+    assert "http.server" in found["notes"][-1]
     assert (found["exit_code"], found["steps_done"]) == (0, 2)
     assert {"rollout", "actor_update", "weight_sync"} <= set(found["stages"])
     assert found["tokens_per_second"] > 0

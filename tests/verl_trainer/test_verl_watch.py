@@ -75,6 +75,12 @@ def test_neither_a_fault_in_the_hook_nor_its_absence_fails_the_job(tmp_path, pro
     assert found["notes"][0].startswith("No stages were reported.")
 
 
+def test_a_disk_that_hangs_does_not_hold_the_job_up(tmp_path):
+    write_files(tmp_path, ODD_VERL)
+    os.mkfifo(tmp_path / "stuck")  # opening it never returns
+    assert measure(tmp_path, f"RLVRAM_EVENTS=stuck {sys.executable} train.py")["exit_code"] == 0
+
+
 @pytest.mark.parametrize(
     "line", ["export PYTHONPATH=${PYTHONPATH:-$PWD}", "export PYTHONPATH=$PYTHONPATH:/elsewhere"]
 )
