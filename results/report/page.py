@@ -17,6 +17,7 @@ from ..audit.slots import Slot
 from ..audit.summary import Summary
 from . import wording
 from .failures import group_failures
+from .figures import canvas
 from .figures.canvas import Gallery, house_style
 from .figures.contrasts import draw_pairs, draw_predictions, pairings
 from .figures.feasibility import draw_feasibility, lay_out
@@ -65,8 +66,7 @@ def write_side_by_side(
 
 
 def _check_destinations(out: Path, figures: Path | None) -> None:
-    # Any page may be replaced; a file of another kind only if it is a report.
-    problems = file_problems(out, b"" if out.suffix.lower() in (".html", ".htm") else _SIGNATURE)
+    problems = file_problems(out, _SIGNATURE)
     if figures and out in (figures, *figures.parents):
         problems.append(Problem("--figures", "is the report's own path.", "give another folder."))
     refuse([*problems, *(destination_problems(figures) if figures else [])])
@@ -81,6 +81,7 @@ def _write(
 ) -> list[Path]:
     page = wording.printable(_templates().get_template(template).render(content))
     files = {figures / name: image for name, image in images.items()} if figures else {}
+    refuse(problem for path in files for problem in file_problems(path, canvas.SIGNATURE))
     for path, whole in ({out: page.encode()} | files).items():
         with replacing(path) as draft:
             draft.write_bytes(whole)

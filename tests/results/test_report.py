@@ -196,6 +196,17 @@ def test_neither_a_record_nor_a_users_file_is_overwritten(tmp_path, name):
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
+@pytest.mark.parametrize("name", ["report.html", "figures/headroom.png"])
+def test_a_report_replaces_its_own_files_and_no_page_or_figure_of_the_users(tmp_path, name):
+    audited = open_audited(compose_campaign(tmp_path, taken=0))
+    report = audited, tmp_path / "report.html", 0, tmp_path / "figures"
+    assert write_report(*report) == write_report(*report) != []
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=name):
+        write_report(*report)
+    assert (tmp_path / name).read_text() == "mine"
+
+
 def test_a_write_that_fails_leaves_the_old_file(tmp_path):
     def fail_halfway():
         with replacing(tmp_path / "report.html") as draft:

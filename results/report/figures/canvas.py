@@ -48,6 +48,7 @@ _STYLE: dict[str, Any] = {
     "path.simplify": False,  # we thin lines ourselves, keeping the peaks
     "svg.fonttype": "none",
 }
+SIGNATURE = b"Drawn by rlvram"  # a later report replaces only files that have it
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
@@ -80,8 +81,9 @@ class Gallery:
         with matplotlib.rc_context({"svg.hashsalt": name}):  # ids that no other figure has
             svg = _saved(figure, format="svg", metadata=_NO_METADATA)
         if self.keep_files:
-            self.files[f"{name}.svg"] = svg
-            self.files[f"{name}.png"] = _saved(figure, format="png", dpi=160)
+            self.files[f"{name}.svg"] = svg.replace(b"<svg", b"<!-- %s -->\n<svg" % SIGNATURE, 1)
+            signed = {"Software": SIGNATURE.decode()}
+            self.files[f"{name}.png"] = _saved(figure, format="png", dpi=160, metadata=signed)
         return _inline(svg.decode(), description)
 
 
