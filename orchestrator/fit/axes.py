@@ -12,13 +12,13 @@ from ...protocols.verl.batch_rules import MICRO_BATCHES
 from ...protocols.verl.engines import SEQUENCE_PARALLEL
 from ...protocols.verl.keys import COLUMN_KEYS
 from ...protocols.verl.scripts.batches import LOGPROB, REFERENCE, UPDATE, Batches
+from ...protocols.verl.scripts.idle_columns import OFFLOADS, TOKEN_BUDGET, why_idle
 
 Columns = dict[str, Any]
 Axis = list[Columns]  # one setting's values, of which some are several columns
 
 BASELINE = "own"
-_UTILIZATION, _OFFLOADS = "vllm_gpu_memory_utilization", ("parameter_offload", "optimizer_offload")
-_TOKEN_BUDGET = "max_tokens_per_gpu"
+_UTILIZATION = "vllm_gpu_memory_utilization"
 _FACTORS = (0.25, 0.5, 1, 2, 4, 8)
 _MOST_COMBINATIONS = 4 * MAX_CANDIDATES  # those that verl would refuse are no candidates
 
@@ -44,7 +44,7 @@ def candidate_rows(
         axes = [_harmless_axis(own, column) for column in usual if column not in unread]
     elif maximize not in given:
         axes = [_maximized_axis(own, maximize)]
-    notes += [f"{name} has no effect {why}." for name in varied if (why := _why_idle(own, name))]
+    notes += [f"{name} has no effect {why}." for name in varied if (why := why_idle(own, name))]
     axes = [[{k: v for k, v in each.items() if k not in fixed} for each in axis] for axis in axes]
     axes += [[{column: value} for value in values] for column, values in varied.items()]
     # An axis is named by its first column, since the others follow that.
@@ -70,21 +70,12 @@ def too_many_candidates(how_many: str) -> InputError:
 
 def _harmless_columns(own: Batches, on_gpus: bool) -> list[str]:
     """These trade memory for speed, and leave the training's mathematics alone."""
-    columns = [UPDATE, _TOKEN_BUDGET, *((_UTILIZATION, *_OFFLOADS) if on_gpus else ())]
-    return [each for each in columns if own.settings.keys(each) and not _why_idle(own, each)]
-
-
-def _why_idle(own: Batches, column: str) -> str | None:
-    """The setting of the script's with which verl ignores this column, if there is one."""
-    is_dynamic = not own.is_used(UPDATE)
-    if column == (UPDATE if is_dynamic else _TOKEN_BUDGET):
-        return f"with use_dynamic_bsz {is_dynamic}"
-    switch = own.settings.engine.offloads_itself
-    return f"with {switch}" if column in _OFFLOADS and own.settings.flag(switch) else None
+    columns = [UPDATE, TOKEN_BUDGET, *((_UTILIZATION, *OFFLOADS) if on_gpus else ())]
+    return [each for each in columns if own.settings.keys(each) and not why_idle(own, each)]
 
 
 def _harmless_axis(own: Batches, column: str) -> Axis:
-    if column in _OFFLOADS:
+    if column in OFFLOADS:
         return [{column: False}, {column: True}]
     axis = _ladder(own, column)
     if column == UPDATE:
@@ -94,7 +85,7 @@ def _harmless_axis(own: Batches, column: str) -> Axis:
 
 def _maximized_axis(own: Batches, column: str) -> Axis:
     value = own.columns.get(column)
-    if why := _why_idle(own, column):
+    if why := why_idle(own, column):
         cause = f"names {column}, which has no effect {why}."
         raise InputError(Problem("--maximize", cause, "name another, or change that setting."))
     if column != _UTILIZATION and (type(value) is not int or value < 1 or column == "gpu_count"):
@@ -113,7 +104,7 @@ def _ladder(own: Batches, column: str) -> Axis:
     elif column in MICRO_BATCHES:
         values = {_micro_batch_near(own, column, factor) for factor in _FACTORS}
     else:
-        least = _least_token_budget(own) if column == _TOKEN_BUDGET else 1
+        least = _least_token_budget(own) if column == TOKEN_BUDGET else 1
         values = {max(min(least, value), round(value * factor)) for factor in _FACTORS}
     return [{column: each} for each in sorted(values)]
 
@@ -122,7 +113,7 @@ def _least_token_budget(own: Batches) -> int:
     """verl refuses one that cannot hold the longest sequence. If that is unknown, the script's."""
     prompt, response = own.columns["max_prompt_length"], own.columns["max_response_length"]
     if not (prompt and response):
-        return int(own.columns[_TOKEN_BUDGET])
+        return int(own.columns[TOKEN_BUDGET])
     # TorchTitan does not spread the budget over its context-parallel GPUs.
     gpus = None if own.settings.strategy == "torchtitan" else own.columns[SEQUENCE_PARALLEL]
     return int(-(-(prompt + response) // (gpus or 1)))

@@ -73,6 +73,8 @@ def test_it_says_which_candidates_verl_would_refuse(tmp_path):
         (("--vary", "actor_micro_batch=many"), "actor_micro_batch"),
         (("--maximize", "strategy"), "give its values with --vary"),
         (("--maximize", "max_tokens_per_gpu"), "no effect"),
+        (("--maximize", "max_tokens_per_gpu", "--vary", "max_tokens_per_gpu=64,128"), "no effect"),
+        (("--maximize", "ref_logprob_micro_batch", "--set=ref_logprob_micro_batch=2"), "no KL"),
         (("--vary", "model_id=a,b"), "each model on its own"),
         (("--set", "total_training_steps=1"), "give 2 or more"),
     ],

@@ -1,0 +1,33 @@
+"""Refuse a search that maximizes a column which verl ignores: any value of it would be proven."""
+
+from collections.abc import Iterator
+
+from ....protocols.configuration import Configuration
+from ....protocols.errors import Problem
+from ....protocols.planning.plan import Plan
+from ....protocols.verl.batch_rules import MICRO_BATCHES
+from ....protocols.verl.scripts.batches import Batches
+from ....protocols.verl.scripts.idle_columns import TOKEN_BUDGET, why_idle
+from ....protocols.verl.scripts.reading import Script
+from ....protocols.verl.scripts.settings import ScriptSettings
+
+
+def idle_goal_problems(plan: Plan, script: Script | None = None) -> Iterator[Problem]:
+    if plan.protocol.search is None:
+        return
+    goal, rows = plan.protocol.search.maximize, plan.configurations.values()
+    if script is None:
+        reasons = (_why_idle_in_row(row, goal) for row in rows)
+    else:
+        settings = ScriptSettings(script, plan.protocol.verl_overrides)
+        if settings.is_partial:
+            return  # a config that could not be read may set the switch
+        reasons = (why_idle(Batches(settings, vars(row)), goal) for row in rows)
+    if why := next(filter(None, reasons), None):
+        cause = f"names {goal}, which has no effect {why}."
+        yield Problem("search.maximize", cause, "name another column, or change that setting.")
+
+
+def _why_idle_in_row(row: Configuration, column: str) -> str | None:
+    idle = MICRO_BATCHES if row.use_dynamic_bsz else (TOKEN_BUDGET,)
+    return f"with use_dynamic_bsz {row.use_dynamic_bsz}" if column in idle else None
