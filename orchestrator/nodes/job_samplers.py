@@ -103,7 +103,7 @@ class _Node:
             found: Found = json.loads(answer)
             self.peer["clock_offset_seconds"] = round(found["at"] - time.time(), 3)
             self.devices = found["devices"]
-            if fault := _shortage(len(self.devices) + found.get("hidden", 0), gpus):
+            if fault := _shortage(len(self.devices) + found["hidden"], gpus):
                 self.peer["fault"], self.devices = fault, []
                 self.end()
 

@@ -35,7 +35,7 @@ def _write_both_lists() -> None:
         if self is os.environ and name in _OTHER and _OTHER[name] in self:
             original(self, _OTHER[name], value)
 
-    environ.__setitem__ = set_variable  # type: ignore[assignment]
+    environ.__setitem__ = set_variable  # type: ignore[method-assign]
 
 
 def _start_ray_with_one_list(ray: Any) -> None:
