@@ -188,6 +188,15 @@ def test_a_run_must_use_its_own_gpus_and_no_other(nvml, tmp_path, own, other, li
     assert (audit["ok"], outcomes(audit)) == (True, [expected])
 
 
+def test_a_run_on_two_gpus_that_uses_one_has_no_label_for_two(nvml, tmp_path):
+    trainer = f"hold(20000, {nvml.uuids[:1]}); time.sleep(0.8); step(1)"
+    rows = [{"configuration_id": "a", "gpu_count": 2}]
+    protocol = write_protocol(tmp_path, trainer, allocation_gpus=2, configurations=rows)
+    audit = rlvram_json("run", protocol, "--out", tmp_path / "out")
+    assert outcomes(audit) == [unresolved("gpu_unused")]
+    assert nvml.uuids[1] in audit["slots"][0]["detail"]
+
+
 @pytest.mark.parametrize(("mib", "listed_as"), [(30000, "compute"), (250, "graphics")])
 def test_others_on_the_allocations_other_gpu_are_not_the_runs_doing(study, nvml, mib, listed_as):
     study.write("pause()", cap={"idle_timeout_seconds": 0.1}, **ON_ONE_OF_TWO)
@@ -245,6 +254,17 @@ def test_a_driver_that_is_blocked_for_seconds_costs_no_result_by_default(study, 
     nvml.block_memory(5)
     study.resume()
     assert study.check(FITS)["slots"][0]["longest_gap_ms"] > 4000
+
+
+@pytest.mark.slow
+def test_an_update_that_a_blocked_driver_hid_is_not_within_the_margin(study, nvml):
+    update = "stage('actor_update'); hold(40000); time.sleep(1); hold(20000); stage('weight_sync')"
+    study.write(f"pause(); {update}; time.sleep(8)")
+    study.start("claim", 0)
+    study.wait_for_pause()
+    nvml.block_memory(3)
+    study.resume()
+    assert "actor_update" in study.check(unresolved("invalid_trace"))["slots"][0]["detail"]
 
 
 def test_memory_that_is_read_after_a_block_counts_for_the_later_stage(study, nvml):
