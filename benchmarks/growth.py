@@ -62,9 +62,9 @@ def forecast(rises_mib: Floats, steps_done: int) -> int | None:
     return fit_growth(peaks_mib, START_MIB + ROOM_MIB)[1]
 
 
-def false_alarms(shape: Shape, random: Random, series: int) -> float:
-    """The share of series with a forecast, each read once between steps 20 and 200."""
-    found = [forecast(shape(random), int(random.integers(20, 200))) for _ in range(series)]
+def false_alarms(shape: Shape, random: Random, series: int, steps: range = range(20, 200)) -> float:
+    """The share of series with a forecast, each read once after one of these steps."""
+    found = [forecast(shape(random), int(random.choice(steps))) for _ in range(series)]
     return sum(step is not None for step in found) / series
 
 
@@ -90,6 +90,8 @@ def main(seed: int = 1, series: int = 500) -> None:
             f"{name}: {np.isinf(errors).mean():.1%} missed; "
             f"off by {median:g} steps in the median, and {most:g} or less in 90%"
         )
+    early = false_alarms(STEADY["noise"], random, series, range(5, 20))
+    print(f"\nnoise, read after 5 to 19 steps: {early:.1%} false alarms")
 
 
 if __name__ == "__main__":

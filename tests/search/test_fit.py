@@ -1,6 +1,7 @@
 """`fit`, with verl's real Hydra configuration and logger. No Ray starts."""
 
 import json
+import re
 
 import pytest
 from support.campaigns import rlvram, rlvram_json
@@ -109,3 +110,19 @@ def test_it_ends_with_the_overrides_to_paste_and_goes_on_with_the_same_search(tm
     assert "no more runs" in again.stderr
     assert "2.00 × your script's own" in " ".join(again.stdout.split())
     assert "had 4 tokens, of a cap of 4" in again.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.verl
+@pytest.mark.nvml
+def test_runs_that_time_out_end_it_with_the_minutes_to_give(tmp_path, nvml):
+    write_script(tmp_path, entry="entry")
+    (tmp_path / "site.json").write_text(json.dumps(write_stand_in(tmp_path)))
+    entry, logs = tmp_path / "entry.py", "        logger.log("
+    entry.write_text(
+        entry.read_text().replace(logs, f"        __import__('time').sleep(5)\n{logs}")
+    )
+    options = "--site", "site.json", "--run-minutes", 1, "--set", "total_training_steps=100"
+    said = " ".join(rlvram("fit", "run.sh", *options, cwd=tmp_path, exit_code=1).stdout.split())
+    assert "2 runs reached the time limit of 60 s" in said
+    assert 9 <= int(re.search(r"--run-minutes (\d+)", said)[1]) <= 15
