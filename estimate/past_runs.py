@@ -12,7 +12,7 @@ from typing import Any
 
 from ..protocols.errors import InputError, Problem
 from ..protocols.reading.documents import read_document
-from ..results.logs.scanner import utf_8_chunks
+from ..results.logs.decoding import utf_8_chunks
 
 LOG_SUFFIXES = (".log", ".out", ".err", ".gz")
 MAX_LOG_CHARACTERS = 32 * 2**20  # after this much of a run's log, only its steps are kept

@@ -10,11 +10,12 @@ from collections.abc import Mapping
 USER_VARIABLES = {
     "RLVRAM_SITE": "the site file",
     "RLVRAM_PYTHON": "the Python in which an sbatch script finds rlvram",
-    "RLVRAM_SYSFS_ROOT": "the folder to read AMD's devices from, in place of /sys",
+    "RLVRAM_SYSFS_ROOT": "the folder to read in place of /sys",
 }
 # A job's script sets these for rlvram's own processes in that job. No trainer sees them.
 JOB_VARIABLES = {
     "RLVRAM_SBATCH_VARIABLES": "the names of the SBATCH_ variables that the job was submitted with",
+    "RLVRAM_SETUP_LINES": "the site's set-up lines, for the shell that is about to run them",
     "RLVRAM_SETUP_SHA256": "the hash of the site's set-up lines, once they have run",
     "RLVRAM_ENVIRONMENT_FD": "an open file with the environment from before those lines",
     "RLVRAM_ARRAY_SIZE": "the number of tasks in each array of a chain",

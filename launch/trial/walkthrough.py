@@ -21,6 +21,7 @@ from ...protocols.verl.scripts.reading import Script
 from ...protocols.verl.scripts.skipped import foreseen_commands
 from ...protocols.vocabulary import SCRIPT_LINE
 from ...results.run.events import json_lines
+from ...slurm.scratch import scratch_root
 from ...slurm.site import Site
 from ..environment import PAYLOAD, PROBE_TIMEOUT_SECONDS, answer_in, process_environment
 from ..watch_path import STARTUP
@@ -42,6 +43,12 @@ class Walkthrough:
     is_refused: bool = False  # the problem would be the same on any machine
 
 
+def walkthrough_root(site: Site) -> Path:
+    """Where a walkthrough makes its folder. A login node may lack the site's scratch folder."""
+    root = scratch_root(site)
+    return root if os.access(root, os.W_OK) else scratch_root(Site())
+
+
 def walk_through(
     site: Site,
     protocol: Protocol,
@@ -51,7 +58,7 @@ def walk_through(
     run_allowed: bool = False,
 ) -> Walkthrough:
     """`variables` reach the script and the launch."""
-    with tempfile.TemporaryDirectory(prefix="rv-") as name:
+    with tempfile.TemporaryDirectory(prefix="rv-", dir=walkthrough_root(site)) as name:
         scratch, folder = Path(name), script.folder
         orders = TrialOrders(
             allow=list(script.allow),

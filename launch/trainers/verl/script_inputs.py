@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ from ....protocols.verl.scripts.skipped import has_launch, possible_writers
 from ....results.store.records import FoundInput
 from ....slurm.site import Site
 from ...trainer import Inputs
-from ...trial.walkthrough import Walkthrough
+from ...trial.walkthrough import Walkthrough, walkthrough_root
 from .held_settings import settings_fingerprint, trainer_variables
 from .script_orders import forced
 
@@ -70,7 +69,7 @@ def find_inputs(
         return Inputs(notes=[note], found=dict(_UNSEEN_CONFIG))
     if site.setup and not in_allocation:
         note = "The site's set-up lines may bring verl, the model or the data"
-        found = _found(seen.answer, "") if seen.answer else {}
+        found = _found(seen.answer, site, "") if seen.answer else {}
         return Inputs(notes=[f"{note}, so those are checked in the allocation."], found=found)
     how = ""
     lacks_something = seen.answer is None or seen.answer["missing"]
@@ -101,7 +100,7 @@ def find_inputs(
         f"The model {each['id']} is no folder and is not in the cache, so a run will download it."
         for each in to_download.values()
     ]
-    found = _found(seen.answer, how, has_variables=not in_allocation)
+    found = _found(seen.answer, site, how, has_variables=not in_allocation)
     return Inputs(problems, notes, found, is_complete, to_download, seen.answer["version"])
 
 
@@ -115,13 +114,13 @@ def _release_problems(plan: Plan, version: str) -> list[Problem]:
 
 
 def _found(
-    answer: Mapping[str, Any], how: str, has_variables: bool = True
+    answer: Mapping[str, Any], site: Site, how: str, has_variables: bool = True
 ) -> dict[str, FoundInput]:
     """`how` ends the names of the settings. Each node may have variables of its own."""
     found = {
         name: each
         for name, each in answer["found"].items()
-        if not (_was_a_copy(each) or _is_one_nodes_extra(each))
+        if not (_was_a_copy(each, walkthrough_root(site)) or _is_one_nodes_extra(each))
     }
     settings = {part: answer["settings"][part] for part in ("arguments", "config")}
     settings = {part: values for part, values in settings.items() if values}
@@ -154,9 +153,8 @@ def _problem(
     return Problem(f"script, {name}", f"{given} {fault}.", fix)
 
 
-def _was_a_copy(found: FoundInput) -> bool:
+def _was_a_copy(found: FoundInput, scratch: Path) -> bool:
     """A file that the script writes by redirection went away with the walkthrough's folder."""
-    scratch = Path(tempfile.gettempdir())
     roots = scratch, scratch.resolve()
     paths = map(Path, found["paths"])
     return any(any(map(path.is_relative_to, roots)) and not path.exists() for path in paths)

@@ -61,7 +61,7 @@ def fixed_variables(run: RunContext) -> dict[str, str]:
 
 
 def _network_variables(run: RunContext) -> dict[str, str]:
-    """On several nodes, the payload adds the interface of Gloo and NCCL."""
+    """On several nodes, the payload adds Gloo's interface, and NCCL chooses its own."""
     node = run.node
     if node.count == 1:
         return _ON_LOOPBACK
