@@ -27,6 +27,7 @@ from ...trial.walkthrough import Walkthrough, walk_through
 from ..unused_columns import comparison_problems
 from . import cpu
 from .command import REQUIRED_MODULES
+from .idle_goal import idle_goal_problems
 from .nodes import JOIN_RAY, replica_problems, shared_binds
 from .script_inputs import find_inputs
 from .script_orders import script_orders
@@ -118,6 +119,7 @@ class ScriptTrainer(Trainer):
         ]
         try:
             problems += command_problems(self.script)
+            problems += idle_goal_problems(self.plan, self.script)
         except InputError as error:
             return [*problems, *error.problems]
         rows, nodes = self.plan.configurations.values(), self.plan.protocol.allocation_nodes

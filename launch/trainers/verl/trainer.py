@@ -17,6 +17,7 @@ from ...trainer import SlowCheck
 from ..unused_columns import comparison_problems
 from . import cpu, doctor_checks
 from .command import REQUIRED_MODULES, VerlCommand, release
+from .idle_goal import idle_goal_problems
 from .nodes import replica_problems
 from .variables import NOT_FOR_SITES
 
@@ -50,6 +51,7 @@ class VerlTrainer(VerlCommand):
             ),
             *replica_problems(self.plan),
             *comparison_problems(self.plan),
+            *idle_goal_problems(self.plan),
             *limits.model_problems(rows, self.given, self._model_folders),
             *(cpu.plan_problems(self.plan) if self.on_cpu else ()),
             *site_problems(self.site),
