@@ -18,16 +18,15 @@ from ...results.store.files import Store
 from ...results.store.liveness import identify
 from ...results.store.records import LOG, Exit, JobEnding
 from .forwarding import COMMAND_PREFIX, END_NOW, STOP_SIGNALS, send_to_command
-from .job.follower import JobFollower
+from .job.follower import MOST_NAMED, JobFollower
 from .job.leftovers import UNKNOWN_SECONDS
-from .job.programs import Program
+from .job.program import Program
 from .log_capture import LogCapture
 from .main import Supervisor, SupervisorJob, main, signal_sentence
 from .output_relay import RelayedLog
 from .sampler_client import RestartedSampler, SamplerProcess
 
 _LOOK_SECONDS = 1.0
-_MOST_NAMED = 20
 
 
 class Watcher(Supervisor):
@@ -78,13 +77,11 @@ class Watcher(Supervisor):
 
     def _watch(self, pid: int, sampler: SamplerProcess, log: LogCapture) -> tuple[str, str]:
         ended_by, detail = self._wait_for_the_job(pid, sampler)
-        failure, leftovers, cut_short = self._follower.close()
+        ending, cut_short = self._follower.close()
         if ended_by != "exit":
             return ended_by, detail
-        self._job_ending = JobEnding(leftovers=leftovers[:_MOST_NAMED])
-        if failure:
-            self._job_ending["trainer_failure"] = failure
-        elif cut_short:
+        self._job_ending = ending
+        if cut_short and "trainer_failure" not in ending:
             quiet = f"showed no work for {UNKNOWN_SECONDS // 60} minutes after the script's end"
             return "interrupt", f"{cut_short[0]} {quiet}, and was ended. It may have been the job."
         return ended_by, detail
@@ -130,7 +127,7 @@ class Watcher(Supervisor):
     def _say_what_is_awaited(self, awaited: list[Program]) -> None:
         if self._job["echo"] and not self._has_said_so:
             self._has_said_so = True
-            names = ", ".join(program.name for program in awaited[:_MOST_NAMED])
+            names = ", ".join(program.name for program in awaited[:MOST_NAMED])
             with suppress(OSError):
                 os.write(2, os.fsencode(f"rlvram: the script has ended; waiting for {names}.\n"))
 

@@ -31,7 +31,7 @@ ON_GPUS = b"gpus"
 CANNOT_WRITE = "The trace cannot be written: "
 _SLOW_POLL_SECONDS = 1.0
 _MOST_PIDS_SAID = 400  # in one write, which a pipe never splits
-_MOST_EARLY_LISTINGS = 20  # a driver may never list the run's processes
+_MOST_EARLY_LISTINGS = 20  # a long job's trainer is found without them
 _NO_ACTIVITY = Activity()
 
 
@@ -176,7 +176,7 @@ class Sampler:
 
     def _pause_until(self, due: float) -> bool:
         """Returns early, with True, to stop, or to find a trainer that may be gone in a second."""
-        if not self._job["heartbeat"] or self._foreign.own_pids() or not self._early_listings_left:
+        if not self._job["heartbeat"] or not self._early_listings_left:
             return self._stopping.wait(due - time.monotonic())
         before_mib = self._total_mib
         while not self._stopping.wait(min(self._tick_seconds, due - time.monotonic())):

@@ -29,12 +29,17 @@ def diagnose_run(evidence: Evidence) -> Diagnosis | None:
     if exit_code == 0 and _is_clean_beyond_doubt(evidence):
         return None
     last_stage = evidence.events.last_stage
-    found = diagnose_file(log, exit_code, settings=_settings(evidence), stage=last_stage)
+    found = diagnose_file(
+        log,
+        exit_code,
+        settings=_settings(evidence),
+        stage=last_stage,
+        command=evidence.launch["command"],
+        timed_out=ended["ended_by"] == "timeout",
+    )
     if found.kind == Reason.NONE and exit_code == 0:
         # Its evidence is an error with step lines after it, which a pipe may have held back.
         return _in_doubt(found) if found.evidence else None
-    if ended["ended_by"] == "timeout":
-        return Diagnosis(Reason.TIMEOUT, last_stage, found.evidence, advice.usual(Reason.TIMEOUT))
     if ended["ended_by"] == "interrupt" and found.kind == Reason.UNKNOWN:
         return None
     if found.kind == Reason.GPU_MEMORY and _may_have_recovered(evidence, exit_code):
@@ -59,7 +64,7 @@ def held_against_the_head(
 
 
 def _in_doubt(found: Diagnosis) -> Diagnosis:
-    return replace(found, kind=Reason.UNKNOWN, advice=advice.usual(Reason.UNKNOWN))
+    return replace(found, kind=Reason.UNKNOWN, advice=advice.NO_KNOWN_CAUSE)
 
 
 def _may_have_recovered(evidence: Evidence, exit_code: int) -> bool:
@@ -74,6 +79,8 @@ def _is_clean_beyond_doubt(evidence: Evidence) -> bool:
     """For exit code 0, which a pipe can give to a run that failed."""
     if evidence.ended["last_fatal_seconds"] is not None:
         return _unmarked_step(evidence, 0)
+    if evidence.ended.get("trainers_exited_with_0"):
+        return True
     required = evidence.launch["rule"]["required_steps"]
     return required > 0 and not evidence.events.missing_steps(required)
 

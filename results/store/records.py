@@ -215,6 +215,7 @@ class JobEnding(TypedDict, total=False):
     """Only under `measure`: what the command's exit code does not tell."""
 
     trainer_failure: TrainerFailure
+    trainers_exited_with_0: bool  # so a helper's error after them is no failure of the job
     leftovers: list[str]  # the programs that were ended after the job
 
 

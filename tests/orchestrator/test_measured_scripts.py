@@ -62,6 +62,10 @@ if sys.argv[1:]:
 open("server.pid", "w").write(str(os.getpid()))
 time.sleep(600)
 """
+LAUNCHER = """
+import subprocess, sys
+subprocess.run([sys.executable, *sys.argv[1:]], stderr=subprocess.DEVNULL)
+"""
 UNWATCHED = "export PYTHONPATH=/elsewhere\n"
 WAIT_FOR_SERVER = "until [ -s server.pid ]; do sleep 0.05; done"
 
@@ -73,6 +77,7 @@ def script(nvml, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "fake_gpu.py").write_text(Path(fake_gpu.__file__).read_text())
     (tmp_path / "train.py").write_text(TRAINER)
+    (tmp_path / "launch.py").write_text(LAUNCHER)
     (tmp_path / "server.py").write_text(SERVER)
 
     def write(text):
@@ -159,6 +164,7 @@ def test_a_background_trainer_gets_signals_and_outlives_our_faults(script, then)
         ("python train.py hydra > /dev/null 2>&1", "gpu_memory", "CUDA out of memory"),
         ("python train.py oom >> log 2>&1 &", "gpu_memory", "CUDA out of memory"),
         (UNWATCHED + "python train.py oom > log 2>&1", "gpu_memory", "CUDA out of memory"),
+        ("python launch.py train.py bug", "unknown", "train.py (pid"),
         ("python train.py silent | cat", "unknown", "exit code 3"),
         ("python train.py bug\npython train.py well", "unknown", "exit code 1"),
         ("exec 2> /dev/null; python train.py killed", "unknown", "a signal ended it"),
@@ -180,7 +186,7 @@ def test_a_failure_that_the_script_hides_is_never_complete(script, text, reason,
         UNWATCHED + "python train.py well 2>&1 | tee log",
         "python -c 'import no' 2> /dev/null; python train.py hasty &> /dev/null; python -c 1/0",
         "until python train.py flaky; do :; done",
-        f"python server.py 500 &\n{WAIT_FOR_SERVER}; python train.py well; kill $!; wait",
+        f"python server.py 500 &\n{WAIT_FOR_SERVER}; python train.py well; kill -9 $!; wait",
     ],
     ids=["old log", "tee", "helpers fail", "retry", "server killed"],
 )

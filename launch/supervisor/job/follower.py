@@ -5,14 +5,16 @@ from collections import deque
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from ....results.store.records import TrainerFailure
+from ....results.store.records import JobEnding, TrainerFailure
 from ..output_relay import RelayedLog
 from ..progress import output_sizes
 from .kinds import Kind
 from .leftovers import Leftovers
-from .programs import Program, Programs
-from .verdict import trainer_failure
+from .program import Program
+from .programs import Programs
+from .verdict import trainers_ending
 
+MOST_NAMED = 20
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
 _PAUSE_GROWTH = 1.2  # a script starts most of its programs soon after the one before
 _LAST_LOOK_SECONDS = 60
@@ -44,10 +46,6 @@ class JobFollower:
     def reports_path(self) -> str:
         return self._programs.reports.path
 
-    @property
-    def is_lost(self) -> bool:
-        return not self._thread.is_alive()
-
     def note_gpu_pids(self, pids: Collection[int]) -> None:
         self._gpu_pids.append(pids)
         self._wake.set()
@@ -57,18 +55,19 @@ class JobFollower:
         self._script_has_exited |= of_the_script
         self._wake.set()
 
-    def close(self) -> tuple[TrainerFailure | None, list[str], list[str]]:
-        """A trainer's failure, what is still there, and those of it that may be the job."""
-        was_lost, self._closing = self.is_lost, True
+    def close(self) -> tuple[JobEnding, list[str]]:
+        """How the job ended, and the programs still there that may be the job."""
+        was_lost, self._closing = not self._thread.is_alive(), True
         self._wake.set()
         self._thread.join(_LAST_LOOK_SECONDS)
         if was_lost or self._thread.is_alive():
             detail = "The job's programs could not be followed, so its end is not known."
-            return TrainerFailure(exit_code=None, detail=detail), [], []
+            return JobEnding(trainer_failure=TrainerFailure(exit_code=None, detail=detail)), []
         live = sorted(self._programs.live, key=lambda program: program.started)
-        named = [p.name for p in live if p.is_orphan or p.kind not in (Kind.SHELL, Kind.TOOL)]
-        cut_short = [p.name for p in self._leftovers.cut_short()] if self._leftovers else []
-        return trainer_failure([*self._programs.ended, *live]), named, cut_short
+        ending = trainers_ending([*self._programs.ended, *live])
+        named = (p for p in live if p.is_orphan or p.kind not in (Kind.SHELL, Kind.TOOL))
+        ending["leftovers"] = [program.name for program in named][:MOST_NAMED]
+        return ending, [p.name for p in self._leftovers.cut_short()] if self._leftovers else []
 
     def _follow(self) -> None:
         pause, is_last = _FIRST_PAUSE_SECONDS, False

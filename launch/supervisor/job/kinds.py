@@ -18,6 +18,7 @@ class Kind(Enum):
     OTHER = auto()
 
 
+WORKING_KINDS = (Kind.VERL, Kind.REMOTE, Kind.OTHER)  # those that may be a trainer
 _NAMES = {
     Kind.SHELL: r"(ba|da|z|k|c|tc)?sh|busybox|timeout|time|xargs|parallel|flock|unshare|strace|sudo"
     r"|uv|conda|(micro)?mamba|pixi|poetry|script|screen|SCREEN|tmux:?|starter(-suid)?"
@@ -63,6 +64,11 @@ def is_inline_python(words: Sequence[str]) -> bool:
     if not words or not _PYTHON.fullmatch(PurePath(words[0]).name):
         return False
     return next((word for word in words[1:] if word not in ("-u", "-B")), "-") in ("-c", "-")
+
+
+def is_pool_worker(words: Sequence[str]) -> bool:
+    """Whether multiprocessing started it. Its parent decides when and how it ends."""
+    return "--multiprocessing-fork" in words
 
 
 def is_ray_actor(words: Sequence[str]) -> bool:

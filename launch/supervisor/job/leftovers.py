@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..signs_of_work import WorkWatch
-from .kinds import Kind, is_ray_actor, kind_of
-from .programs import WORKING_KINDS, Program, Programs
+from .kinds import WORKING_KINDS, Kind, is_ray_actor, kind_of
+from .program import Program
+from .programs import Programs
 from .verdict import ended_trainers
 
 # How long the job may show no work before a program is ended.
@@ -37,6 +38,8 @@ class Leftovers:
         return [p for p in self._programs.live if self._patience_seconds(p) >= UNKNOWN_SECONDS]
 
     def _patience_seconds(self, program: Program) -> float:
+        if program.is_part and program.parent and program.parent.ended is None:
+            return 0  # it shares the lot of its parent
         if program.kind is Kind.VERL:
             return math.inf
         if program.kind is Kind.RAY and self._programs.queued_ray_jobs:

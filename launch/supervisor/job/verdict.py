@@ -3,9 +3,9 @@
 import signal
 from collections.abc import Sequence
 
-from ....results.store.records import TrainerFailure
-from .kinds import Kind, is_inline_python
-from .programs import WORKING_KINDS, Program
+from ....results.store.records import JobEnding, TrainerFailure
+from .kinds import WORKING_KINDS, Kind, is_inline_python
+from .program import Program
 
 _STOPPING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 _STOPPED = (None, *(-number for number in _STOPPING_SIGNALS), *(128 + n for n in _STOPPING_SIGNALS))
@@ -13,23 +13,26 @@ _STOPPED = (None, *(-number for number in _STOPPING_SIGNALS), *(128 + n for n in
 
 def ended_trainers(programs: Sequence[Program]) -> list[Program]:
     """`python -c` that uses a GPU only probes for it, unless nothing else could be the trainer."""
-    trainers = [p for p in programs if p.is_trainer and p.kind in WORKING_KINDS]
+    trainers = [p for p in programs if p.is_trainer and p.kind in WORKING_KINDS and not p.is_part]
     scripts = [trainer for trainer in trainers if not is_inline_python(trainer.words)]
     return [trainer for trainer in scripts or trainers if trainer.ended is not None]
 
 
-def trainer_failure(programs: Sequence[Program]) -> TrainerFailure | None:
-    """The first trainer that failed, or whose end is not known."""
+def trainers_ending(programs: Sequence[Program]) -> JobEnding:
+    """Names the first trainer that failed, or whose end is not known."""
     trainers = ended_trainers(programs)
     if not any(program.is_trainer for program in programs):  # too brief to be seen on a GPU
         ended = (p for p in programs if p.kind in WORKING_KINDS and p.ended is not None)
         trainers = sorted(ended, key=_lifetime_seconds)[-1:]
+    parts = [p for p in programs if p.is_part and not is_inline_python(p.words)]
     good = [trainer for trainer in trainers if trainer.ended_well]
-    for trainer in sorted(trainers, key=lambda trainer: trainer.started):
-        is_excused = any(_retried(trainer, by) or _served(trainer, by) for by in good)
-        if not trainer.ended_well and not is_excused:
-            return TrainerFailure(exit_code=trainer.exit_code, detail=_sentence(trainer))
-    return None
+    failed = [t for t in trainers if not t.ended_well and not any(_served(t, by) for by in good)]
+    failed += [part for part in parts if part.exit_code not in (0, *_STOPPED)]
+    for trainer in sorted(failed, key=lambda trainer: trainer.started):
+        if not any(_retried(trainer, by) for by in (*trainers, *parts) if by.ended_well):
+            failure = TrainerFailure(exit_code=trainer.exit_code, detail=_sentence(trainer))
+            return JobEnding(trainer_failure=failure)
+    return JobEnding(trainers_exited_with_0={each.exit_code for each in (*good, *parts)} == {0})
 
 
 def _lifetime_seconds(program: Program) -> float:

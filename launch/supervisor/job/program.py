@@ -1,0 +1,50 @@
+"""One program of a job, and what is known of its end."""
+
+import os
+import time
+from dataclasses import dataclass, field
+
+from .error_output import OutputFile
+from .kinds import Kind, program_name
+
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+
+
+@dataclass(eq=False)
+class Program:
+    """A process that a shell started, with all below it. Times are seconds since boot."""
+
+    pid: int
+    start_ticks: int
+    words: list[str] = field(default_factory=list)
+    kind: Kind = Kind.OTHER
+    parent: "Program | None" = None  # the shell that it runs in, or the program that left it
+    is_orphan: bool = False  # it is our own child
+    is_part: bool = False  # another program started it, as torchrun does a rank, and it holds a GPU
+    last_seen: float = 0
+    ended: float | None = None  # when it was first missed
+    is_trainer: bool = False  # or one has run below it
+    resident_mib: float = 0  # the most that was seen, if the host is the device
+    is_watched: bool = False  # it is a Python that will report its exit
+    exit_code: int | None = None
+    output: OutputFile | bool = False  # where its errors go, or whether they come to us
+    ended_on_an_error: bool = False  # by the last lines of the log
+
+    @property
+    def started(self) -> float:
+        return self.start_ticks / _TICKS_PER_SECOND
+
+    @property
+    def name(self) -> str:
+        return f"{program_name(self.words) or 'a program'} (pid {self.pid})"
+
+    @property
+    def ended_well(self) -> bool:
+        """With no exit code, only an output that we read can vouch for it."""
+        if self.ended is None or self.exit_code is not None:
+            return self.exit_code == 0
+        return not self.is_watched and bool(self.output) and not self.ended_on_an_error
+
+
+def seconds_since_boot() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
