@@ -285,6 +285,11 @@ def _timeout(situation: Situation) -> str:
         "raise the time limit (sbatch --time, and payload_timeout_seconds in the protocol)",
         situation.settings.lower("total_training_steps"),
     )
+    if situation.settings.trainer_is_known and situation.activity.steps_done is None:
+        return (
+            "The log shows no finished step. If it went quiet long before the limit, the run hung "
+            f"as it started, and `py-spy dump` shows where. Otherwise: {changes}"
+        )
     return f"{changes} If the log went quiet, the run hung: `py-spy dump` shows where."
 
 

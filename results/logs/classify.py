@@ -82,7 +82,7 @@ _SETTINGS_CHECK = re.compile(
     r"|(?:slime/[\w/]+|megatron/training)/arguments|srt/server_args|deepspeed/runtime/config)[/.]"
 )
 _OVERRIDES = re.compile(r"(?<=with overrides): .*")  # the user's own text, in Hydra's banner
-_FUNCTION = re.compile(r'^File "([^"]*)", line \d+,? in (\S+)|\bray::([\w.]+)\(')
+_FUNCTION = re.compile(r'^File "([^"]*)", line \d+(?:,? in (\S+)|$)|\bray::([\w.]+)\(')
 _PINNING = re.compile(r"pin_memory(?:\(|=(?!False)|_loop|$)")
 _STEP = re.compile(r"step:\d+ - |\{'loss': |step \d+: \{'train/|(?:✨ )?Global step \d+: \{")
 _FINISH = re.compile(r"""\(?["']?Final validation metrics|\{'train_runtime': """)
@@ -175,7 +175,7 @@ def meaning_of(raw: bytes) -> Meaning | None:
     function = _FUNCTION.search(message)
     stage = work = None
     if function:
-        frame = f"{function[1] or ''} in {function[2] or function[3]}"
+        frame = f"{function[1] or ''} in {function[2] or function[3] or ''}"
         stage, work = stage_of(frame), work_of(frame)
     if not message.startswith('File "') and (rule := _rule_for(prefix, message)):
         return Meaning(rule=rule, stage=stage, work=work)

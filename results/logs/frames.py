@@ -39,7 +39,7 @@ _WORK_FRAMES = {
     Work.RELOADING: r" in load_(?:fsdp\d?|megatron)_model_to_gpu$",
     Work.CRITIC_UPDATE: r"(?:update_critic|critic_train_(?:mini_)?batch)$",
     Work.CRITIC_VALUES: r"(?:compute_values|critic_infer_batch)$",
-    Work.REWARD_MODEL: r"compute_rm_score$",
+    Work.REWARD_MODEL: r"(?:compute_rm_score|_calculate_rewards)$",
     Work.PROFILING: r"/vllm/.* in profile_run$",
     Work.GRAPH_CAPTURE: r"cuda_graph_runner\.py in capture| in capture_model$",
     Work.LOADING_ENGINE: r"/(?:vllm|sglang)/.* in load_model$",

@@ -1,9 +1,7 @@
-"""A GPU ran out of memory: the figures in torch's message, and what to change."""
-
-import math
-import re
+"""A GPU ran out of memory: what to change."""
 
 from ...protocols.vocabulary import Stage
+from .gpu_figures import capacity_gib, held_by_others_gib
 from .log_rule import Situation, Work
 from .settings import Settings, choices
 
@@ -13,19 +11,8 @@ _UTILIZATION = "vllm_gpu_memory_utilization"
 _LEAST_UTILIZATION, _MOST_UTILIZATION = 0.1, 0.95
 _AMPLE_UTILIZATION = 0.8
 _NOTABLE_SHARE = 0.15  # of a GPU; the contexts of a run's own processes take less
-_NO_GPU_HAS_GIB = 1024
-_SIZE = r"(?<![\d.])(\d{1,24}(?:\.\d+)?) ?(bytes|[KMGTPE]i?B)"
 _WHOSE = "nvidia-smi (rocm-smi on AMD)"
 _CHECK_GPU = f"Check with {_WHOSE} that no other job, or what is left of a run, holds the GPU."
-
-
-def requested_gib(line: str) -> float:
-    return _gib(line, rf"[Tt]ried to allocate (?:more than )?{_SIZE}")
-
-
-def exceeds_the_device(line: str) -> bool:
-    capacity_gib = _capacity_gib(line)
-    return requested_gib(line) > (_NO_GPU_HAS_GIB if math.isnan(capacity_gib) else capacity_gib)
 
 
 def by_stage(situation: Situation) -> str:
@@ -264,42 +251,14 @@ def _sequence_tokens(s: Settings) -> float:
 
 def other_processes(situation: Situation) -> str:
     """Only a check: verl's own rollout engine and workers are other processes on the GPU too."""
-    s, capacity_gib = situation.settings, _capacity_gib(situation.line)
-    held_gib = _held_by_others_gib(situation.line)
+    s, whole_gib = situation.settings, capacity_gib(situation.line)
+    held_gib = held_by_others_gib(situation.line)
     asleep = situation.stage in (Stage.ACTOR_LOGPROB, Stage.REFERENCE_LOGPROB, Stage.ACTOR_UPDATE)
     engine_share = 0 if asleep and not s.is_off("free_cache_engine") else s.number(_UTILIZATION)
-    if not held_gib > (max(0, engine_share) + _NOTABLE_SHARE) * capacity_gib:
+    if not held_gib > (max(0, engine_share) + _NOTABLE_SHARE) * whole_gib:
         return ""
     return (
-        f"Other processes held {held_gib:.1f} of the GPU's {capacity_gib:.1f} GiB. They may be "
+        f"Other processes held {held_gib:.1f} of the GPU's {whole_gib:.1f} GiB. They may be "
         f"this run's own rollout engine and workers; check with {_WHOSE} whether one belongs to "
         "another job or an earlier run, and if so, free the GPU."
     )
-
-
-def _held_by_others_gib(line: str) -> float:
-    listed = [_in_gib(*size) for size in re.findall(rf"Process \d+ has {_SIZE}", line)]
-    if "this process has" in line and listed:
-        return sum(listed)
-    # In a container torch lists itself as one of the others, and on AMD it lists nobody.
-    own_gib = _gib(line, rf"this process has {_SIZE}", rf"{_SIZE} reserved in total")
-    if math.isnan(own_gib):
-        spare_gib = max(0, _gib(line, rf"{_SIZE} is reserved by PyTorch"))
-        own_gib = _gib(line, rf"{_SIZE} is allocated by PyTorch") + spare_gib
-    if math.isnan(own_gib):
-        return max(listed) if len(listed) > 1 else 0
-    return _capacity_gib(line) - _gib(line, rf"{_SIZE} (?:is )?free") - own_gib
-
-
-def _capacity_gib(line: str) -> float:
-    return _gib(line, rf"total capaci?ty of {_SIZE}", rf"{_SIZE} total capacity")
-
-
-def _gib(line: str, *patterns: str) -> float:
-    """The first of these sizes that the line has; else NaN, so that no comparison holds."""
-    found = (re.search(pattern, line) for pattern in patterns)
-    return next((_in_gib(*size.groups()) for size in found if size), math.nan)
-
-
-def _in_gib(figure: str, unit: str) -> float:
-    return float(figure) * 1024.0 ** ("bKMGTPE".index(unit[0]) - 3)

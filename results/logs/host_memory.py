@@ -8,9 +8,11 @@ from .settings import Settings, choices
 
 _MORE = "raise the job's host memory (sbatch --mem)"
 _LEAST_GROWTH_SHARE = 0.1
-_LEAST_SHARE_OF_EACH_HALF = 0.2  # one jump, as at a first checkpoint, is no leak
+_LEAST_PACE = 0.4  # of the mean, in each half: one jump, as at a first checkpoint, is no leak
+_LEAST_SHARE_OF_STEPS = 0.2  # in an excerpt, a shorter "half" shows only noise
 _MANY_STEPS = 20
 _RESUMING = re.compile(r"load_(?:from_)?checkpoint|_load_optimizer")
+_SAVING = re.compile(r"save_(?:checkpoint|model)\b")
 _DATA_WORKER = re.compile(r"DataLoader worker|pt_data_worker|_pin_memory_loop|utils/data/")
 
 
@@ -29,10 +31,15 @@ def _leak(situation: Situation) -> str:
     if len(readings) < 3:
         return ""
     (first_step, first_gb), (last_step, last_gb) = readings[0], readings[-1]
-    _, middle_gb = min(readings[1:-1], key=lambda r: abs(2 * r[0] - first_step - last_step))
+    middle = min(readings[1:-1], key=lambda r: abs(2 * r[0] - first_step - last_step))
     growth_gb = last_gb - first_gb
-    is_steady = min(middle_gb - first_gb, last_gb - middle_gb) >= (
-        _LEAST_SHARE_OF_EACH_HALF * growth_gb
+    halves = [
+        ((end[0] - start[0]) / max(1, last_step - first_step), end[1] - start[1])
+        for start, end in ((readings[0], middle), (middle, readings[-1]))
+    ]
+    is_steady = all(
+        share < _LEAST_SHARE_OF_STEPS or gb >= _LEAST_PACE * share * growth_gb
+        for share, gb in halves
     )
     if growth_gb <= _LEAST_GROWTH_SHARE * first_gb or not is_steady:
         return ""
@@ -57,12 +64,12 @@ def _spike(situation: Situation) -> str:
     """What the run was doing, by the tracebacks, by Ray's report or by the last lines."""
     s, activity = situation.settings, situation.activity
     largest = activity.largest_process[1] if activity.largest_process else ""
-    shown = " ".join((*situation.context, largest))
+    shown = " ".join((situation.line, *situation.context, largest))
     doing = "" if situation.stage else activity.doing
     if _RESUMING.search(shown):
         changes = choices(_MORE, "resume from the weights alone, without the optimizer")
         return f"It was loading a checkpoint, in every process of the node at once. {changes}"
-    if situation.stage == Stage.CHECKPOINT or doing == "saving" or "save_" in largest:
+    if situation.stage == Stage.CHECKPOINT or doing == "saving" or _SAVING.search(shown):
         return f"A checkpoint's save copies its state to the host. {_save_less(s)}"
     if situation.work is Work.READING_DATA or _DATA_WORKER.search(shown):
         changes = choices(s.lower("data_workers", least=0), _MORE)

@@ -1,5 +1,6 @@
 """What a rule is, and what a line that matches one has shown."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -80,6 +81,9 @@ class LogRule:
     only_first: bool = False  # also printed while a run that has failed is torn down
     exit_codes: tuple[int, ...] = ()  # counts only with one of these
     unless: str = ""  # a pattern that voids the match; it sees the line's true digits
+
+    def is_void(self, line: str) -> bool:
+        return bool(self.unless and re.search(self.unless, line))
 
     def __deepcopy__(self, memo: object) -> "LogRule":
         return self  # rules are told apart by identity

@@ -108,7 +108,7 @@ class LoggedSettings:
     def _keep_empty(self, command: str) -> None:
         """A later override, or a later command, may give the value."""
         empty_at = {found[1]: found.start() for found in _EMPTY.finditer(command)}
-        keys = dict.fromkeys([*self._empty, *empty_at])
+        keys = sorted(empty_at if _RESTATED in command else {*self._empty, *empty_at})
         empty = [key for key in keys if command.rfind(f"{key}=") == empty_at.get(key, -1)]
         self._empty = empty[:_MAX_EMPTY]
 

@@ -18,7 +18,7 @@ _SIGNS: tuple[tuple[Trainer | None, str], ...] = (
     (
         Trainer.VERL,
         "actor_rollout_ref|WorkerDict|TaskRunner|/verl/trainer/|/verl/workers/|verl.trainer."
-        "|/verl/single_controller/|/verl/experimental/|vLLMHttpServer|SGLangHttpServer",
+        "|/verl/single_controller/|/verl/experimental/|vLLMHttpServer|SGLangHttpServer|main_ppo",
     ),
     (
         Trainer.SLIME,
@@ -34,13 +34,22 @@ _SIGNS: tuple[tuple[Trainer | None, str], ...] = (
         Trainer.TRL,
         "/trl/trainer/|/trl/generation/|/trl/extras/|/trl/experimental/|/trl/scripts/|vllm_client"
         "|/transformers/train|trl_grpo.py|{'loss': |per_device_train_batch_size|GRPOConfig"
-        "|GRPOTrainer|SFTConfig|TrainingArguments|Server is not up yet|`trl vllm-serve",
+        "|GRPOTrainer|SFTConfig|TrainingArguments|Server is not up yet|`trl vllm-serve"
+        "|/trl/models/",
     ),
     (Trainer.OTHER, "/deepspeed/runtime/|/deepspeed/launcher/|/deepspeed/ops/|lightning/"),
-    (Trainer.VERL, "/verl/utils/|/verl/models/|/verl/protocol|0 - actor/|0 - critic/"),
+    (
+        Trainer.VERL,
+        "/verl/utils/|/verl/models/|/verl/protocol|0 - actor/|0 - critic/"
+        "|algorithm.adv_estimator|trainer.n_gpus_per_node",
+    ),
     # A worker's traceback does not show who called it. A main program's shows all.
     (None, " pid=|ray::|/ray/_private/"),
-    (Trainer.OTHER, ", in <module>|/torch/nn/|/torch/_tensor.py|/torch/autograd/|/torch/optim/"),
+    (
+        Trainer.OTHER,
+        ", in <module>|/torch/nn/|/torch/_tensor.py|/torch/autograd/|/torch/optim/"
+        "|[rank0]: Traceback",
+    ),
 )
 _ROWS = [signs.encode().split(b"|") for _, signs in _SIGNS]
 

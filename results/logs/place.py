@@ -2,12 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from ...protocols.vocabulary import Reason, Stage
 from .classify import is_exception
 from .frames import inner_work, outer_stage
 from .log_rule import Finding, Weight, Work
 
+_SCORING: dict[Work | None, Stage] = {
+    Work.LOGITS: Stage.ACTOR_LOGPROB,
+    Work.REWARD_MODEL: Stage.REWARD,
+}
+_NCCLS_DETAIL = re.compile(r"\bnccl\w+Error: ")
 _RELAYS = re.compile(r"Caught \w+ in ")  # torch prints the worker's own traceback below it
 
 
@@ -16,8 +22,8 @@ def place_of(cause: Finding, findings: Sequence[Finding]) -> tuple[Stage | None,
     stage, work = outer_stage(*(part.stage for part in parts)), None
     for part in parts:
         work = inner_work(work, part.work)
-    if stage == Stage.ROLLOUT and work is Work.LOGITS:
-        stage = Stage.ACTOR_LOGPROB  # TRL scores its completions in the call that generates them
+    if stage == Stage.ROLLOUT:  # TRL scores its completions in the call that generates them
+        stage = _SCORING.get(work, stage)
     return cause.rule.stage or stage, work
 
 
@@ -33,11 +39,14 @@ def parts_of(cause: Finding, findings: Sequence[Finding]) -> list[Finding]:
             return parts_of(deaths[-1], findings)
         return [cause]
     parts = [cause]
-    for earlier in reversed(findings[:at]):
-        is_rays_header = earlier is findings[at - 1] and earlier.rule.weight is Weight.ECHO
-        if is_rays_header or (earlier.source == cause.source and _goes_on_in(earlier, parts[0])):
+    for earlier, following in reversed(list(pairwise(findings[: at + 1]))):
+        is_rays_header = following is cause and earlier.rule.weight is Weight.ECHO
+        # A logger marks only the first line of a message with its process.
+        is_unmarked = following is parts[0] and not following.source
+        is_same_process = earlier.source == parts[0].source or is_unmarked
+        if is_rays_header or (is_same_process and _goes_on_in(earlier, parts[0])):
             parts.insert(0, earlier)
-        elif earlier.source == cause.source:
+        elif is_same_process:
             break
     if any(part.stage for part in parts):
         return parts
@@ -52,6 +61,5 @@ def _goes_on_in(earlier: Finding, later: Finding) -> bool:
         return False
     if earlier.rule.weight is Weight.ECHO or _RELAYS.search(earlier.line):
         return True
-    return not later.raised_at and (
-        later.rule.weight is Weight.ECHO or not is_exception(later.line)
-    )
+    is_detail = later.rule.weight is Weight.ECHO or _NCCLS_DETAIL.search(later.line)
+    return not later.raised_at and bool(is_detail or not is_exception(later.line))

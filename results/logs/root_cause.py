@@ -150,6 +150,8 @@ def _root_cause(findings: Sequence[Finding], story: Story) -> Finding | None:
         return _later_cause(findings, story) or cause
     if cause.rule.kind == Reason.COMMUNICATION:
         cause = next((f for f in findings if f.rule is GARBLED_SIZE), cause)
+    if cause.rule is OTHER_EXCEPTION and drivers_error and drivers_error.rule is OTHER_EXCEPTION:
+        return drivers_error  # workers may raise more as they are torn down
     if cause.rule.kind == Reason.COMMUNICATION or cause.rule is OTHER_EXCEPTION:
         return _first_ranks_error(findings[: findings.index(cause) + 1], story) or cause
     return cause

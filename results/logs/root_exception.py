@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ...protocols.secrets import hidden
-from .classify import message_of
+from .classify import is_exception, message_of
 from .log_rule import Finding, Weight
 
 _MAX_MESSAGE_CHARACTERS = 300
@@ -36,7 +36,9 @@ def sentence(cause: Finding, findings: Sequence[Finding]) -> str:
         raised = [f for f in findings if f.rule.weight is Weight.EXCEPTION]
         if raised:
             return f"The log's last exception is {_with_origin(raised[-1])}."
-    if not (cause.raised_at or cause.rule.weight is Weight.EXCEPTION):
+    if cause.rule.weight is not Weight.EXCEPTION and not (
+        cause.raised_at and is_exception(cause.line)
+    ):
         return ""
     if cause.origin or cause.rule.weight not in (Weight.DEATH, Weight.ECHO):
         return f"The root exception is {_with_origin(cause)}."

@@ -167,6 +167,11 @@ class LogScanner:
             if not is_unfinished_bar(line := printable(raw)):
                 self._findings.add_finish(line)
                 self._in_sample = Findings()
+        elif meaning.rule and meaning.rule.weight is Weight.WAIT:
+            line = printable(raw)
+            wait = Traceback().ended_by(meaning.rule, meaning, line, source_of(line))
+            if not meaning.rule.is_void(line):
+                self._waiting.begin(wait, self._findings.ended_by_scheduler)
         else:
             self._take_from_process(meaning, raw)
 
@@ -192,11 +197,9 @@ class LogScanner:
         rule = finding.rule
         if traceback.ignored and not (rule.ends_run or rule.at_any_level):
             return
-        if rule.unless and re.search(rule.unless, finding.line):
+        if rule.is_void(finding.line):
             return
-        if rule.weight is Weight.WAIT:
-            self._waiting.begin(finding, self._findings.ended_by_scheduler)
-        elif finding.source in self._open_samples:
+        if finding.source in self._open_samples:
             self._in_sample.add(finding)
         else:
             self._findings.add(finding)

@@ -30,6 +30,7 @@ class Settings:
     ) -> None:
         self._logged, self._columns, self._options = logged, columns or {}, options or {}
         self._trainer = trainer or Trainer.VERL
+        self.trainer_is_known = trainer is not None
         self.is_verl = self._trainer is Trainer.VERL
         self.empty = [argument[:-1] for argument in logged or () if argument.endswith("=")]
 

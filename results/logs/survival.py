@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...protocols.vocabulary import Reason
-from .gpu_memory import exceeds_the_device
+from .gpu_figures import exceeds_the_device
 from .log_rule import Finding, Weight
 from .rules import GARBLED_SIZE, HYDRA_BANNER
 from .tracebacks import Story

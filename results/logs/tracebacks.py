@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...protocols.vocabulary import Reason, Stage
 from .classify import Mark, Meaning
 from .frames import inner_work, outer_stage
-from .gpu_memory import exceeds_the_device, requested_gib
+from .gpu_figures import exceeds_the_device, requested_gib
 from .log_rule import ORIGIN, Finding, LogRule, Weight, Work
 from .root_exception import first_of_chain
 from .rules import ABSURD_SIZE, CUDA_CALL, GARBLED_SIZE, OTHER_EXCEPTION, PINNED_MEMORY
