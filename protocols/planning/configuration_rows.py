@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,9 @@ def table_rows(path: Path, required: Collection[str] = ()) -> list[RawRow]:
     return rows
 
 
-def inline_rows(given: list[dict[str, Any]] | dict[str, Any], place: str) -> list[RawRow]:
+def inline_rows(
+    given: list[dict[str, Any]] | dict[str, Any], place: str, check_size: Callable[[int], None]
+) -> list[RawRow]:
     """A list of rows, or a grid: a mapping in which each list is an axis."""
     if isinstance(given, list):
         return [
@@ -79,6 +81,7 @@ def inline_rows(given: list[dict[str, Any]] | dict[str, Any], place: str) -> lis
     if not 0 < size <= MAX_CLAIMS:
         fix = f"give every list a value, and keep the grid to {MAX_CLAIMS:,} rows."
         raise InputError(Problem(place, f"is a grid of {size:,} rows.", fix))
+    check_size(size)  # before the rows are built, which is slow
     varied = [key for key, values in axes.items() if len(values) > 1]
     rows = []
     for values in itertools.product(*axes.values()):

@@ -77,12 +77,15 @@ def plan_from_content(content: bytes, path: Path) -> Plan:
 
 
 def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Configuration]:
+    def check_size(row_count: int) -> None:
+        check_claim_limit(protocol, len(protocol.prediction_origins) or row_count)
+
     given, trainer = protocol.configurations, protocol.trainer_description
     if isinstance(given, str):
         table = path.parent / given.strip().replace("\\", "/")
         rows = table_rows(table, ("configuration_id", *trainer.required_columns))
     elif given:
-        rows = inline_rows(given, f"{path}, configurations")
+        rows = inline_rows(given, f"{path}, configurations", check_size)
         if not trainer.is_users_command:
             refuse(unknown_settings(rows))
     elif protocol.script and not protocol.prediction_origins:
@@ -99,7 +102,7 @@ def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Conf
     else:
         fix = "add a CSV path, a list of rows or a grid; `rlvram init` writes an example."
         raise InputError(Problem(f"{path}, configurations", "is missing.", fix))
-    check_claim_limit(protocol, len(protocol.prediction_origins or rows))
+    check_size(len(rows))
     defaults = {"gpu_count": protocol.allocation_gpus, "model_id": protocol.model}
     configurations = build_configurations(rows, defaults)
     if protocol.script:

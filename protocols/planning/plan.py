@@ -8,7 +8,7 @@ from ..configuration import Configuration
 from ..designs import DESIGNS
 from ..errors import InputError, Problem, refuse
 from ..schema import Protocol
-from ..search.candidates import most_runs
+from ..search.candidates import MAX_CANDIDATES, most_runs
 from .randomization import balanced_orders, balanced_subsets, shuffled
 
 MAX_CLAIMS = 100_000
@@ -73,6 +73,9 @@ class Plan:
 
 
 def check_claim_limit(protocol: Protocol, configuration_count: int) -> None:
+    if protocol.search and configuration_count > MAX_CANDIDATES:
+        cause = f"are {configuration_count:,}, over a search's limit of {MAX_CANDIDATES:,}."
+        raise InputError(Problem("configurations", cause, "use a coarser grid."))
     count = configuration_count // protocol.runs_per_claim * len(protocol.evaluation_seeds)
     if count > MAX_CLAIMS:
         cause = f"make {count:,} claims, over the limit of {MAX_CLAIMS:,}."
