@@ -22,7 +22,7 @@ from ..protocols.planning.seals import (
 from ..protocols.verl.scripts.reading import read_command
 from ..results.store.campaign import default_folder, folder_problems
 from ..slurm.cli_calls import cluster_settings
-from ..slurm.placement import script_header, unused_line_notes
+from ..slurm.placement import script_header, with_script_cluster
 from ..slurm.request import Options, path_problems, plan_request, slurm_choices
 from ..slurm.sinfo import waits_for_nodes
 from ..slurm.site import Site, with_default_cluster
@@ -89,7 +89,7 @@ def script_warnings(plan: Plan, site: Site) -> list[str]:
     """What a dry run says of a script, from reading it alone."""
     if not (words := plan.protocol.script):
         return []
-    notes = [*unused_line_notes(plan, site), *_other_gpu_notes(plan, site)]
+    notes = list(_other_gpu_notes(plan, site))
     with suppress(InputError):  # which the checks of the plan report
         environment, allow = os.environ | site.environment, plan.protocol.script_allow
         notes += read_warnings(
@@ -133,7 +133,8 @@ def try_request(plan: Plan, site: Site) -> tuple[list[Problem], bool]:
 
 def script_request(plan: Plan, site: Site) -> tuple[Options, int, list[str]]:
     """The request and the array size for a script's header, and notes for the user."""
-    asked = site  # the header names only the site file's cluster; a variable applies by itself
+    site = with_script_cluster(plan, site)
+    asked = site  # the header names only that cluster; a variable applies by itself
     with suppress(InputError):
         asked = with_default_cluster(site)
     settings, stated = cluster_settings(asked.cluster), site.max_submitted_jobs
