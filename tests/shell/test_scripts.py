@@ -272,6 +272,13 @@ def test_an_exported_slurm_variable_beats_the_header_and_says_so(launch):
     assert found.assumptions == ["SLURM_NNODES is taken as 1, not as the job's own 2."]
 
 
+def test_the_headers_export_line_reaches_verl_and_a_trial(launch):
+    text = f"#SBATCH --export=ALL,MB=64,TP=4\n{RUN} mb=${{MB:-8}} tp=$TP"
+    found = launch(text, TP="1")
+    assert (found.arguments, found.slurm_variables) == (["mb=64", "tp=1"], {"MB": "64"})
+    assert found.assumptions == ["TP is taken as 1, not as in #SBATCH --export."]
+
+
 def test_a_variable_that_one_path_exports_is_listed_as_unknown(launch):
     found = launch(f"probe && export CUDA_VISIBLE_DEVICES=0\nA=1 env -u B {RUN}", B="1")
     assert {name: shown(value) for name, value in found.variables.items()} == {

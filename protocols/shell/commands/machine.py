@@ -71,6 +71,20 @@ def enter_batch_job(shell: Shell, text: str, options: Sequence[str] = ()) -> dic
     ).items():
         shell.state.put(name, Variable({0: value}, frozenset("x")))
         shell.findings.from_slurm.add(name)
+    if "export" not in given.options:  # which would replace the line
+        found |= _export(shell, header.options.get("export", ""))
+    return found
+
+
+def _export(shell: Shell, listed: str) -> dict[str, str]:
+    """Set and return the values of `#SBATCH --export`. The user's own variables win."""
+    found = {}
+    for name, value in re.findall(r"(?:^|,)([A-Za-z_]\w*)=([^,]*)", listed):
+        if (exported := shell.state.text(name, value)) == value:
+            shell.state.put(name, Variable({0: value}, frozenset("x")))
+            found[name] = value
+        else:
+            shell.assume(f"{name} is taken as {shown(exported)}, not as in #SBATCH --export")
     return found
 
 
