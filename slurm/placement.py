@@ -44,7 +44,3 @@ def with_script_cluster(plan: Plan, site: Site) -> Site:
     except ValueError as error:
         fix = "set cluster in the site file."
         raise InputError(Problem("the script's #SBATCH --clusters", f"{error}.", fix)) from None
-
-
-def unused_line_notes(plan: Plan, site: Site) -> list[str]:
-    return []

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.campaigns import rlvram, rlvram_json
 from support.scripts import write_script, write_script_protocol, write_stand_in
-from support.slurm import NODE
+from support.slurm import FAR, NODE
 
 from rlvram.estimate.gpus import find_gpu, gpu_asked_for
 from rlvram.estimate.script_protocol import script_protocol
@@ -245,3 +245,15 @@ def test_real_slurm_gets_the_scripts_lines(tmp_path, slurm, second_partition):
     slurm.run("sbatch", input=script, cwd=tmp_path)
     jobs = slurm.run("squeue", "--noheader", "--format=%P %b").splitlines()
     assert [job.replace("gres/", "gres:") for job in jobs] == ["second gres:gpu:1"] * 2
+
+
+@pytest.mark.slurm
+@pytest.mark.slow
+@pytest.mark.xdist_group("slurm-4")
+def test_the_jobs_go_to_the_scripts_cluster(tmp_path, slurm, far):
+    plan_of(tmp_path, f"-M {FAR} -w {NODE}")
+    (tmp_path / "site.json").write_text(json.dumps({"sbatch_options": {"begin": "now+1day"}}))
+    options = "protocol.json", "--site", "site.json", "--out", "out", "--rehearse"
+    rlvram("run", *options, "--executor", "slurm", "--no-wait", cwd=tmp_path)
+    slurm.run("sbatch", input=rlvram_json("sbatch", *options, cwd=tmp_path)["script"], cwd=tmp_path)
+    assert (slurm.jobs(), far.run("squeue", "-hro%n").split()) == ({}, [NODE] * 2)
