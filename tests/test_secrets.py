@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import stat
+import subprocess
 import sys
 from pathlib import Path
 
@@ -16,12 +17,15 @@ from support.trials import LAUNCH, Project
 
 from rlvram.protocols.kept_secrets import FOLDER
 from rlvram.protocols.noted_secrets import NOTED
+from rlvram.slurm.site import Site
+from rlvram.slurm.site_setup import adopt_setup, prepare_setup
 
 AWKWARD = f"""{PLANTED} "a" 'b' \\ $c; {PLANTED}"""
 # It prints each secret with no name beside it, as a library's error might.
 JOB = f"""\
 source "$(dirname "$0")/keys.env"
 export WANDB_API_KEY={PLANTED}exported
+export LAST_API_KEY="${{5:?give the key}}"
 set -x
 export JUDGE_TOKEN=$(printf %s%s Plan ted0computed)
 set +x
@@ -77,6 +81,7 @@ def test_measure_shows_the_job_its_secrets_and_keeps_none(tmp_path):
     (tmp_path / "bin/keys.env").write_text(f"DB_PASSWORD='{PLANTED}sourced'\n")
     command = ["env", f"HF_TOKEN={PLANTED}word", "bash", "bin/job.sh", "--api-key", AWKWARD]
     command += [f"+x.wandb_api_key={PLANTED}override", f"+x.url=s3://me:{PLANTED}url@host"]
+    command += [f"{PLANTED}bare"]
     options = {"cwd": tmp_path, "env": os.environ | {"OWN_TOKEN": f"{PLANTED}own"}, "exit_code": 1}
     done = rlvram("measure", "--json", "--device=host", "--out=out", "--", *command, **options)
 
@@ -107,6 +112,27 @@ export $(echo B_API_KEY)=$(cat key)exported
     done = rlvram(*measure, "--", "bash", "job.sh", cwd=tmp_path, exit_code=1)
     assert "ValueError: 401: *** *** ***" in done.stdout
     assert files_with_secrets(tmp_path) == {"key"}
+
+
+def test_a_killed_supervisor_leaves_no_secret_in_a_campaign(tmp_path, nvml):
+    trainer = (
+        "print(os.environ['OWN_TOKEN'], flush=True)\ntime.sleep(0.5)\nos.kill(os.getppid(), 9)"
+    )
+    protocol, own = write_protocol(tmp_path, trainer), {"OWN_TOKEN": f"{PLANTED}own"}
+    quiet("claim", protocol, 0, "--out=out", cwd=tmp_path, env=os.environ | own, exit_code=None)
+    run = tmp_path / "out/claims/00000/run-1"
+    assert ((run / "exit.json").exists(), (run / "log.txt").read_text()) == (False, "***\n")
+    assert files_with_secrets(tmp_path) == set()
+
+
+def test_set_up_lines_stand_in_no_process_s_arguments(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    lines = [f"export SETUP_TOKEN={PLANTED}setup", f"cat /proc/$$/cmdline >>{tmp_path}/seen"]
+    words = [*prepare_setup(Site(setup=lines)), "printenv", "SETUP_TOKEN"]
+    assert subprocess.check_output(words, env=os.environ, text=True) == f"{PLANTED}setup\n"
+    assert adopt_setup(lines) == []
+    seen = (tmp_path / "seen").read_text()
+    assert (seen.count("bash\0"), PLANTED in seen) == (2, False)
 
 
 def test_a_trials_gate_learns_what_the_script_exports(tmp_path):
