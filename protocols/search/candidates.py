@@ -106,9 +106,6 @@ def search_problems(protocol: Protocol, rows: Sequence[Configuration]) -> Iterat
         yield Problem(
             "search", f"has no effect on design {protocol.design}.", "set design: search."
         )
-    if len(rows) > MAX_CANDIDATES:
-        cause = f"are {len(rows):,}, over a search's limit of {MAX_CANDIDATES:,}."
-        yield Problem("configurations", cause, "use a coarser grid.")
     if not seeds <= (runs := most_runs(protocol, len(rows))) <= MAX_RUNS:
         cause = f"is {runs}, but proving an answer takes {seeds} runs, and {MAX_RUNS} is the limit."
         yield Problem("search.max_runs", cause, "give a number between them.")

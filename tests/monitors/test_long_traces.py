@@ -48,7 +48,7 @@ def figures_between(trace, cuts):
 
 
 def test_a_result_and_each_steps_peak_are_the_same(tmp_path, monkeypatch):
-    script = Script(steps=8, growth_mib=-300, stage_samples=30)
+    script = Script(steps=8, growth_mib=-300, stage_samples=90)
     store = open_campaign(compose_campaign(tmp_path, lambda row, seed: script, taken=1)).store
     whole = read_evidence(store, "claims/00000/run-1")
     condense_everything(monkeypatch)
