@@ -14,9 +14,12 @@ _TABLE_ROW = re.compile(rb"\d[ \t]+(\d{1,5}\.\d\d)[ \t]+(ray::[\w.]{1,100}|pt_da
 # A step's line in verl, transformers, slime and OpenRLHF.
 _STEP = re.compile(rb"(?<![/_a-ln-z])step(?::(\d{1,9}) - | (\d{1,9}): \{)|\{'loss': ")
 _STEP_CUES = (b"step:", b"0: {'", b"{'loss': ")
-_SAVING = (b"local_global_step_folder: ", b"Saving checkpoint to", b"saving checkpoint at iter")
+_SAVING = (
+    *(b"local_global_step_folder: ", b"Saving checkpoint to", b"saving checkpoint at iter"),
+    *(b"Saving model checkpoint to", b"[Torch] Saving "),  # transformers and DeepSpeed
+)
 _LOADING = (b"checkpoint shards: ", b"Loading weights: ", b"Load from checkpoint folder")
-_DONE = (b"successfully saved checkpoint",)
+_DONE = (b"successfully saved checkpoint", b"[Torch] Checkpoint ")
 
 
 @dataclass

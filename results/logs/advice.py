@@ -220,6 +220,10 @@ PERHAPS_HUNG = (
     "The log shows no step after this trouble. If the run hung there, a longer time limit "
     "does not help."
 )
+ONLY_SLOW = (
+    "If it was only slow, it needs a longer time limit (sbatch --time, and "
+    "payload_timeout_seconds in the protocol)."
+)
 NO_KNOWN_CAUSE = "No known cause is in the log."
 HIDDEN_EXIT_CODE = (
     "The exit code was 0, but a pipe such as `| tee`, or a later command, may have hidden the "

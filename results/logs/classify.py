@@ -80,6 +80,7 @@ _OPEN_QUOTE = re.compile(r"""[\s=:]["'`][^"'`]*$""")
 _SETTINGS_CHECK = re.compile(
     r'File "[^"]*/(?:verl/\w+/config|vllm/config|trl/[\w/]+_config|transformers/training_args'
     r"|(?:slime/[\w/]+|megatron/training)/arguments|srt/server_args|deepspeed/runtime/config)[/.]"
+    r'|File "[^"]*/trl/(?:trainer|generation)/\w+\.py", line \d+, in (?:__init__|_init_vllm)$'
 )
 _OVERRIDES = re.compile(r"(?<=with overrides): .*")  # the user's own text, in Hydra's banner
 _FUNCTION = re.compile(r'^File "([^"]*)", line \d+(?:,? in (\S+)|$)|\bray::([\w.]+)\(')
@@ -175,7 +176,8 @@ def meaning_of(raw: bytes) -> Meaning | None:
     function = _FUNCTION.search(message)
     stage = work = None
     if function:
-        frame = f"{function[1] or ''} in {function[2] or function[3] or ''}"
+        path = (function[1] or "").replace("\\", "/")
+        frame = f"{path} in {function[2] or function[3] or ''}"
         stage, work = stage_of(frame), work_of(frame)
     if not message.startswith('File "') and (rule := _rule_for(prefix, message)):
         return Meaning(rule=rule, stage=stage, work=work)

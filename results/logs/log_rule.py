@@ -104,9 +104,11 @@ class Finding:
     raised_at: str = ""  # the innermost frame
     last_frame: str = ""  # that, or a later line of source that bears on the kind
     origin: str = ""  # the first exception of its chain, quoted
+    detail: list[str] = field(default_factory=list)  # what follows a message that ends in a colon
 
     def lines(self) -> list[str]:
         origin = f"{self.source} {ORIGIN} {self.origin}" if "above exception" in self.aside else ""
         last = dict.fromkeys((self.raised_at, self.last_frame))
         outer = (frame for frame in self.frames if frame not in last)
-        return list(filter(None, (self.aside, self.header, origin, *outer, *last, self.line)))
+        told = (self.aside, self.header, origin, *outer, *last, self.line, *self.detail)
+        return list(filter(None, told))

@@ -23,7 +23,8 @@ _SIGNS: tuple[tuple[Trainer | None, str], ...] = (
     (
         Trainer.SLIME,
         "TrainRayActor|RolloutManager|SGLangEngine pid|/slime/backends/|/slime/ray/|/slime/rollout/"
-        "|/slime/utils/|/slime/train|--rollout-num-gpus|--sglang-|: {'train/",
+        "|/slime/utils/|/slime/train|--rollout-num-gpus|--sglang-|: {'train/"
+        "|/slime_plugins/|RolloutRayActor|Creating placement group with|--actor-num-gpus-per-node",
     ),
     (
         Trainer.OTHER,
@@ -35,7 +36,7 @@ _SIGNS: tuple[tuple[Trainer | None, str], ...] = (
         "/trl/trainer/|/trl/generation/|/trl/extras/|/trl/experimental/|/trl/scripts/|vllm_client"
         "|/transformers/train|trl_grpo.py|{'loss': |per_device_train_batch_size|GRPOConfig"
         "|GRPOTrainer|SFTConfig|TrainingArguments|Server is not up yet|`trl vllm-serve"
-        "|/trl/models/",
+        "|/trl/models/|-packages/trl/",
     ),
     (Trainer.OTHER, "/deepspeed/runtime/|/deepspeed/launcher/|/deepspeed/ops/|lightning/"),
     (
@@ -61,6 +62,7 @@ class LoggedTrainer:
         self._row = len(_ROWS)
 
     def read(self, text: bytes) -> None:
+        text = text.replace(b"\\", b"/")  # Windows' paths
         for row, signs in enumerate(_ROWS[: self._row]):
             if any(sign in text for sign in signs):
                 self._row = row

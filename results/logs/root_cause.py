@@ -11,7 +11,7 @@ from . import advice, root_exception
 from .log_rule import Finding, Situation, Weight
 from .place import parts_of, place_of
 from .rules import GARBLED_SIZE, HYDRA_BANNER, OTHER_EXCEPTION
-from .setup_mistakes import empty_overrides, explained
+from .setup_mistakes import empty_overrides, explained, may_be_a_setting
 from .survival import TIMEOUT_EXIT_CODE, failed_despite_exit_0, may_have_ended, signal_name
 from .tracebacks import Story
 from .wait_rules import UNSCHEDULABLE
@@ -70,7 +70,7 @@ def judge(story: Story, exit_code: int | None, run: Situation) -> Diagnosis:
 def _diagnosis(
     cause: Finding, findings: Sequence[Finding], story: Story, run: Situation
 ) -> Diagnosis:
-    rule = explained(cause, run.settings) if cause.rule is OTHER_EXCEPTION else cause.rule
+    rule = explained(cause, run) if cause.rule is OTHER_EXCEPTION else cause.rule
     beside = findings
     if rule.by_scheduler and rule.kind == Reason.HOST_MEMORY and cause in story.latest:
         beside = story.latest
@@ -82,9 +82,11 @@ def _diagnosis(
     )
     sentences = [advice.worded(rule.kind, situation, rule.advice)]
     is_unexplained = rule.kind == Reason.UNKNOWN or rule is not cause.rule
-    if is_unexplained and (quote := root_exception.sentence(cause, findings)):
+    needs_quote = is_unexplained or rule.advice in (advice.REFUSED_SETTING, advice.SERVER_OPTIONS)
+    if needs_quote and (quote := root_exception.sentence(cause, findings)):
         sentences = [sentences[0] if rule.advice else advice.NO_KNOWN_CAUSE, quote]
-    if rule.kind in (Reason.CONFIGURATION, Reason.UNKNOWN) and not rule.by_scheduler:
+    is_suspect = rule.kind == Reason.UNKNOWN and may_be_a_setting(cause, run)
+    if (rule.kind == Reason.CONFIGURATION or is_suspect) and not rule.by_scheduler:
         sentences.append(empty_overrides(run.settings))
     text = " ".join(filter(None, sentences))
     return Diagnosis(rule.kind, situation.stage, _evidence(cause, findings), text)
@@ -121,7 +123,7 @@ def _behind_time_limit(
     if has_ended or (is_known and (wait or cause.rule.fatal)):
         kind = found.kind if is_known else Reason.TIMEOUT
         return Diagnosis(kind, found.stage, evidence, f"{advice.HUNG} {found.advice}")
-    text = f"{advice.PERHAPS_HUNG} {found.advice} Otherwise: {limit.advice}"
+    text = f"{advice.PERHAPS_HUNG} {found.advice} {advice.ONLY_SLOW}"
     return Diagnosis(Reason.TIMEOUT, found.stage, evidence, text)
 
 

@@ -4,15 +4,27 @@ import re
 from collections.abc import Sequence
 
 from ...protocols.secrets import hidden
-from .classify import is_exception, message_of
+from .classify import is_exception, message_of, printable, source_of
 from .log_rule import Finding, Weight
 
 _MAX_MESSAGE_CHARACTERS = 300
 _PLACE = re.compile(r'File "([^"]{1,300})", line (\d{1,9})(?:,? in (\S{1,100}))?')
+_LISTED = re.compile(rb"(?:\S{0,9}\([^()]{0,120}\)\S{0,9} |\[rank\d+\]: )?(?:\t|  |- )")
+
+
+def detail_of(finding: Finding, raw: bytes) -> str:
+    """The next line, if it is the first item of a list in the finding's message."""
+    line = printable(raw)
+    if source_of(line) != finding.source or not _LISTED.match(raw):
+        return ""
+    item = message_of(line)
+    source = f"{finding.source}:" if finding.source.startswith("[") else finding.source
+    return item and f"{source} - {item}".strip()
 
 
 def quoted(finding: Finding) -> str:
-    message = hidden(message_of(finding.line))  # before it is cut, which could split a secret
+    whole = " ".join(map(message_of, (finding.line, *finding.detail)))
+    message = hidden(whole)  # before it is cut, which could split a secret
     if len(message) > _MAX_MESSAGE_CHARACTERS:
         message = f"{message[:_MAX_MESSAGE_CHARACTERS]}..."
     if not (place := _PLACE.search(finding.raised_at)):

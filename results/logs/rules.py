@@ -23,7 +23,10 @@ _shell = partial(
     at_any_level=True,
     tells_exit_code=True,
     unless=r"Killed +(?:nohup |\S+=\S* )*(?:\S*/)?(?:sleep|tail|watch|tensorboard|\w+-smi|ray start"
-    r"|(?:trl )?vllm.serve|python\S* (?:-m )?\S*serve\w*)\b",
+    r"|(?:trl )?vllm.serve"
+    # A helper's own name tells, and not that of its folder.
+    r"|(?:python|bash|sh)\S* (?:-[mu] )*(?:\S*[/._-])?(?:server?|router|monitor)(?:\.py|\.sh)?"
+    r"(?!\S))\b",
 )
 
 _CHILD = r"(?:line \d+: +\d+ |^\d+ |^(?=\D+$))"  # bash, in its pipeline, and dash
@@ -312,11 +315,14 @@ RULES = (
     ),
     _death(r"[Aa]borting with error ?: HSA_STATUS_ERROR_OUT_OF_RESOURCES", at_any_level=True),
     _death(
-        r"srun: error: \S+ tasks? \S+ Killed|traceback : Signal \d+ \(SIG(?:KILL|SEGV|BUS)\)",
+        r"srun: error: \S+ tasks? \S+ Killed|traceback : Signal \d+ \(SIG(?:KILL|SEGV|BUS)\)"
+        r"|failed \(exitcode: -\d+\) local_rank|sigkill_handler\].* exits with return code = -\d",
+        unless=r"(?:exitcode:|return code =) -(?!(?:7|9|11)\b)",  # an abort follows its cause
         fatal=False,
         at_any_level=True,
     ),
     HYDRA_BANNER,
+    _echo(r"Job 'raysubmit_\w+' failed$", ends_run=True, at_any_level=True),  # of `ray job submit`
     _echo(
         r"Engine core initialization failed|terminate called after throwing|ChildFailedError",
         ends_run=True,
@@ -355,6 +361,6 @@ CUES = (
     *(b"temporarily", b"access fault", b"sigquit", b"is dead", b"went on after", b"peer access"),
     *(b"final validation", b"training progress: 000%", b"'train_runtime'"),
     *(b"waiting ", b"not up yet", b"no available", b"infeasible", b"be scheduled", b"to gcs"),
-    *(b"client socket", b"step creation", b"aborted", b"illegal"),
+    *(b"client socket", b"step creation", b"aborted", b"illegal", b"' failed", b"(exitcode: "),
 )
 STEP_CUES = (b"step:", b"'loss':", b"0: {'")

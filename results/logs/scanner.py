@@ -24,6 +24,7 @@ from .log_rule import Finding, Situation, Weight
 from .logged_settings import COMMAND_END_BYTES, LoggedSettings
 from .logged_trainer import LoggedTrainer
 from .root_cause import Diagnosis, judge, judge_timeout
+from .root_exception import detail_of
 from .rules import CUES, OTHER_EXCEPTION, STEP_CUES
 from .settings import Settings
 from .tracebacks import Findings, Story, Traceback
@@ -35,6 +36,9 @@ _SCRIPT_LINES = re.compile(re.escape(SCRIPT_LINE) + rb".*\n?")
 MAX_PROCESSES_FOLLOWED = 64
 _LINES_BELOW_A_FRAME = 8  # its source, and the marks under that
 _OTHER_EXCEPTION = Meaning(rule=OTHER_EXCEPTION)
+_SIGNS_OF_LIFE = (Mark.WENT_ON, Mark.STEP, Mark.FINISH, Mark.SAMPLE_START, Mark.SAMPLE_END)
+# The supervisor's notes, and what libraries print as Python exits.
+_POSTSCRIPT = re.compile(r"^\[rlvram: |^wandb:|destroy_process_group\(\) was not called")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 
 
@@ -53,6 +57,7 @@ class LogScanner:
         self._activity = Activity()
         self._waiting = Waiting()
         self._lines_to_search = 0  # for an exception that has no cue
+        self._awaits_detail: Finding | None = None
         self._went_on = False
         self._last_line = ""
 
@@ -139,10 +144,14 @@ class LogScanner:
 
     @property
     def _follows_each_line(self) -> bool:
-        return self._lines_to_search > 0 or self._waiting.finding is not None
+        return bool(self._lines_to_search or self._waiting.finding or self._awaits_detail)
 
     def _follow(self, meaning: Meaning | None, shape: bytes, raw: bytes) -> Meaning | None:
-        """After a wait or a frame, a line without a cue matters too."""
+        """After a wait, a frame or a colon, a line without a cue matters too."""
+        if self._awaits_detail and printable(raw):
+            finding, self._awaits_detail = self._awaits_detail, None
+            if not meaning and (detail := detail_of(finding, raw)):
+                finding.detail.append(detail)
         rule = meaning.rule if meaning else None
         if self._waiting.finding and not (rule and rule.weight is Weight.WAIT):
             line = printable(raw)
@@ -156,7 +165,7 @@ class LogScanner:
         return _OTHER_EXCEPTION if traceback and traceback.raised_at else None
 
     def _take(self, meaning: Meaning, raw: bytes) -> None:
-        if meaning.mark in (Mark.WENT_ON, Mark.STEP, Mark.FINISH, Mark.SAMPLE_START):
+        if meaning.mark in _SIGNS_OF_LIFE:
             self._waiting.end()
         if meaning.mark is Mark.WENT_ON:
             self._went_on, self._findings, self._in_sample = True, Findings(), Findings()
@@ -182,6 +191,7 @@ class LogScanner:
         if meaning.rule:
             finding = traceback.ended_by(meaning.rule, meaning, line, source)
             self._record(finding, traceback)
+            self._awaits_detail = finding if line.endswith(":") else None
             _remember(self._tracebacks, source, Traceback(previous=finding))
         elif meaning.mark is Mark.SAMPLE_START:
             _remember(self._open_samples, source, line)
@@ -245,12 +255,12 @@ def diagnose_stream(
 
 
 def _last_line(block: bytes) -> str:
-    """The last one with any text, but for the supervisor's own notes."""
+    """The last one with any text, but for postscripts."""
     end = len(block.rstrip(b"\n"))
     while end > 0:
         start = block.rfind(b"\n", 0, end) + 1
         line = printable(block[start:end])
-        if line and not line.startswith("[rlvram: "):
+        if line and not _POSTSCRIPT.search(line):
             return line
         end = start - 1
     return ""

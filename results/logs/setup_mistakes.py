@@ -15,6 +15,8 @@ _BATCH_OF_ZERO = re.compile(
     r"ZeroDivisionError: integer|range\(\) arg 3 must not be zero|split_size can only be 0"
 )
 _WORKERS_START = re.compile(r'/verl/workers/[^"]*", line \d+, in __init__')
+_LIBRARY = re.compile(r"/(?:(?:site|dist)-packages|verl|recipe|vllm|sglang|megatron|torch)/")
+_SCORING = re.compile(r"/(?:reward_score|math_verify|sympy)/|reward\w*\.py|, in \w*compute_score")
 # verl divides these among the GPUs.
 _FOR_ALL_GPUS = (
     "actor_rollout_ref.actor.ppo_micro_batch_size",
@@ -26,14 +28,24 @@ _FOR_ALL_GPUS = (
 )
 
 
-def explained(finding: Finding, settings: Settings) -> LogRule:
+def explained(finding: Finding, run: Situation) -> LogRule:
     """For an exception that no rule knows."""
+    if not may_be_a_setting(finding, run):
+        return finding.rule
+    settings = run.settings
     if _TEXT_FOR_A_NUMBER.search(finding.line) and any(map(_NUMBER_KEY.search, settings.empty)):
         return _EMPTY_NUMBER
     is_verls_share = _below_gpu_count(settings) or _WORKERS_START.search(finding.raised_at)
     if is_verls_share and _BATCH_OF_ZERO.search(finding.line):
         return _BATCH_BELOW_GPUS
     return finding.rule
+
+
+def may_be_a_setting(finding: Finding, run: Situation) -> bool:
+    """A wrong setting fails before the first step, and in the libraries that read it."""
+    frame = finding.raised_at
+    in_library = not frame or bool(_LIBRARY.search(frame) and not _SCORING.search(frame))
+    return in_library and run.activity.steps_done is None
 
 
 def empty_overrides(settings: Settings) -> str:

@@ -98,7 +98,14 @@ SETUP_RULES = (
     ),
     _refusal(r"Total available GPUs \S+ is less than", advice.ray_lacks_gpus),
     _refusal(r"cannot be satisfied in this ray cluster", advice.RAY_RESOURCES),
-    _refusal(r"The vLLM server can't be reached at", advice.NO_SERVER),
+    # If the server writes to the same log, its own failure is the cause.
+    LogRule(
+        Reason.CONFIGURATION,
+        Weight.SYMPTOM,
+        r"The vLLM server can't be reached at",
+        advice.NO_SERVER,
+        Stage.INITIALIZING,
+    ),
     _refusal(
         r"The vLLM server at \S+ (?:does not expose|does not serve|has no weight-transfer)"
         r"|use the same CUDA device .{0,80}for multiple distinct roles",
@@ -310,7 +317,10 @@ SETUP_RULES = (
     _mistake(r"alloc_req_slots runs out of memory", advice.REQUEST_SLOTS),
     _mistake(r"GPU memory utilization must be less", advice.UTILIZATION),
     _mistake(r"tokenizer\.chat_template is not set", advice.CHAT_TEMPLATE),
-    _mistake(r"validation errors? for \w+Config\b", advice.REFUSED_SETTING),
+    _mistake(
+        r"validation errors? for \w+Config\b|correct the following DeepSpeed config values",
+        advice.REFUSED_SETTING,
+    ),
 )
 
 # Tried on another exception, when a library's own check of its settings raised it.

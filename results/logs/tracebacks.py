@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from ...protocols.vocabulary import Reason, Stage
-from .classify import Mark, Meaning
+from .classify import Mark, Meaning, message_of
 from .frames import inner_work, outer_stage
 from .gpu_figures import exceeds_the_device, requested_gib
 from .log_rule import ORIGIN, Finding, LogRule, Weight, Work
@@ -82,8 +82,12 @@ class Findings:
     def story(self, in_sample: "Findings", last_line: str, waiting: Finding | None) -> Story:
         survived, middle, latest = self._periods
         finished = self._finish_line in self._progress
-        at_end = bool(latest) and latest[-1].line == last_line
+        at_end = bool(latest) and _ends_with(latest[-1], last_line)
         return Story(survived, middle, latest, in_sample._periods[2], finished, at_end, waiting)
+
+
+def _ends_with(finding: Finding, line: str) -> bool:
+    return line == finding.line or message_of(line) in map(message_of, finding.detail)
 
 
 def _add(findings: list[Finding], new: Finding) -> None:

@@ -10,7 +10,15 @@ _RESTATED = "[rlvram: still waiting:] "
 _LINES_BESIDE_A_WAIT = 10  # other processes' late output
 _LINES_OF_A_TEARDOWN = 300
 
-_WENT_ON = re.compile(r"\d%\||% Completed|(?i:\b(?:is up|(?:is|are) (?:now )?ready|joined)\b)")
+_WENT_ON = re.compile(
+    r"\d%\||% Completed|srun: Step created"
+    r"|(?i:\b(?:is up|(?:is|are) (?:now )?ready|joined|(?:start|launch)ing (?:\w+ )?train\w*)\b)"
+)
+# Ray's cluster grows, or a script's trace shows that it has left its loop for the trainer.
+_MOVED_ON = re.compile(
+    r"\(autoscaler\b.*(?:Resized to|Adding \d+ node)"
+    r"|^\++ .*(?:verl\.trainer\.|torchrun |accelerate launch |ray job submit )"
+)
 _ENDING = re.compile(r"SIGTERM|SIGINT|Job step aborted|Traceback \(most recent|^Terminated")
 _SAYS_NOTHING = re.compile(r"\((?:autoscaler|raylet|gcs_server)\b|^\[rlvram: |^\+")
 _WORKER = re.compile(r"\((?!TaskRunner|main_task)[^()]*pid=")
@@ -35,6 +43,8 @@ class Waiting:
 
     def followed_by(self, line: str, source: str, ends_run: bool) -> None:
         """Give it each later line that is no wait itself."""
+        if _MOVED_ON.search(line):
+            self.end()
         if not self.finding or _SAYS_NOTHING.search(line):
             return
         if _WENT_ON.search(line):

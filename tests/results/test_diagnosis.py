@@ -60,6 +60,7 @@ WHOLE = list(whole_logs(LOGS))
 CASES = [
     *(*WHOLE, *whole_logs(LOGS / "field"), *whole_logs(LOGS / "advice")),
     *(*short_logs("cases.txt"), *short_logs("advice.txt"), *short_logs("causes.txt")),
+    *short_logs("reports.txt"),
 ]
 
 
@@ -155,6 +156,27 @@ def test_a_killed_helper_and_a_table_of_completions_are_no_failure(line):
     assert scanned(b"{'loss': 0.1}\n", line).diagnosis(0).kind == "none"
 
 
+@pytest.mark.parametrize("script", [b"/home/server1/train.py", b"grpo_server_mode.py"])
+def test_a_killed_trainer_is_not_taken_for_a_server(script):
+    report = b"run.sh: line 4: 71 Killed                  python " + script
+    assert scanned(b"{'loss': 0.1}\n", report).diagnosis(0).kind == "unknown"
+
+
+@pytest.mark.parametrize(
+    "postscript",
+    [
+        b"wandb: View run a\n",
+        b"[rank0]:[W501 09:41:55 a.cpp:6] Warning: destroy_process_group() was not called\n",
+        b"\tsize mismatch for lm_head.weight\n",
+    ],
+)
+def test_a_traceback_ends_the_log_despite_what_python_prints_with_it(postscript):
+    log = b'Traceback (most recent call last):\n  File "a.py", line 3, in f\nRuntimeError: In A:\n'
+    scanner = scanned(log, postscript)
+    assert scanner.diagnosis(0).kind == scanned(kept(scanner)).diagnosis(0).kind == "unknown"
+    assert scanned(log, postscript, b"Going on without it\n").diagnosis(0).kind == "none"
+
+
 UNSCHEDULABLE = b"(autoscaler +6s) Error: No available node types can fulfill resource request {}\n"
 TEARDOWN = b"*** SIGTERM received ***\n" + b"(WorkerDict pid=7) @ 0x7f raise\n" * 40
 
@@ -166,6 +188,7 @@ TEARDOWN = b"*** SIGTERM received ***\n" + b"(WorkerDict pid=7) @ 0x7f raise\n" 
         b"(WorkerDict pid=7) Qwen2ForCausalLM contains 7.62B parameters\n",
         b"Loading checkpoint shards:  50%|#####     | 2/4 [00:02<00:02]\n",
         b"any output\n" * 11,
+        b"+ python3 -m verl.trainer.main_ppo trainer.nnodes=2\n",
         WENT_ON + b"\n",
     ],
 )
