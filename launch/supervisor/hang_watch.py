@@ -13,6 +13,7 @@ from .signs_of_work import WorkWatch
 
 _UNWINDING_SHARE = 0.1  # of the timeout
 _PAUSE_FACTOR = 2  # a stage may take this much longer than it ever did before
+_SPINNING_FACTOR = 10  # times the timeout; by default as long as torch waits for a collective
 _LAST_LOOK_SECONDS = 1  # before the run's time limit
 
 
@@ -28,7 +29,7 @@ class HangWatch:
     """A step always counts as progress. A stage counts only after the error has unwound.
 
     A run with no progress hangs once it is idle. A steady load may be a long step, or ranks that
-    spin in NCCL. So it is a hang only at the time limit, and if it took most of the run's time.
+    spin in NCCL. So it is a hang only after far longer, or at the time limit if it took most of it.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class HangWatch:
         self._folder, self._head = folder, head
         self._timeout_seconds = timeout_seconds
         self._started = self._stalled_since = math.inf
+        self._varied_at = -math.inf
         self._last_look = deadline - _LAST_LOOK_SECONDS
         self._fatal_count = 0
         self._at_error: list[Progress] = []
@@ -91,9 +93,15 @@ class HangWatch:
         stalled_seconds = now - self._stalled_since
         lived_seconds = self._stalled_since - self._started
         pause_seconds = min(_longest_pause_seconds(self._head or self._folder), lived_seconds)
-        if stalled_seconds < _PAUSE_FACTOR * pause_seconds or work.load_varied():
+        if work.load_varied():
+            self._varied_at = now
             return False
-        return work.was_idle() or (now >= self._last_look and stalled_seconds > lived_seconds)
+        if stalled_seconds < _PAUSE_FACTOR * pause_seconds:
+            return False
+        steady_seconds = now - max(self._stalled_since, self._varied_at)
+        is_spinning = steady_seconds >= _SPINNING_FACTOR * self._timeout_seconds
+        is_last_look = now >= self._last_look and stalled_seconds > lived_seconds
+        return is_spinning or is_last_look or work.was_idle()
 
     def _sizes(self) -> list[tuple[int, int]]:
         return [output_sizes(folder) for folder in (self._folder, self._head) if folder]

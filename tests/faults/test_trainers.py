@@ -70,11 +70,11 @@ def test_a_long_step_after_a_caught_error_ends_nothing(study):
 
 
 @pytest.mark.slow
-def test_a_hang_that_spins_is_labelled_at_the_time_limit(study):
+def test_a_hang_that_spins_is_labelled_after_ten_times_the_timeout(study):
     code = "print(OUT_OF_MEMORY)\nwhile True: pass"
-    study.write(code, hang_timeout_seconds=1, cap={"payload_timeout_seconds": 15})
+    study.write(code, hang_timeout_seconds=1)
     study.claim()
-    assert study.check(OUT_OF_MEMORY)["slots"][0]["seconds"] > 13
+    assert study.check(OUT_OF_MEMORY)["slots"][0]["seconds"] > 9
 
 
 def test_a_flood_of_output_is_cut_around_its_deciding_line(study):

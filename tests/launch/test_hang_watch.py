@@ -57,28 +57,30 @@ def test_a_run_hangs_only_if_nothing_follows_its_error(tmp_path, monkeypatch, ha
 
 
 @pytest.mark.parametrize(
-    ("error_at", "stages_at", "load", "hung_at"),
+    ("limit", "error_at", "stages_at", "load", "hung_at"),
     [
-        (10, [], lambda _: (20000, 0), 70),
-        (10, [], lambda now: (20000, 100 if now < 100 else 0), 190),
-        (10, [], lambda now: (20000 + 100 * (now % 2), 0), None),
-        (10, [], lambda now: (20000, 60 + now % 40), None),
-        (10, [], lambda _: (20000, 100), 599),  # as ranks that spin in NCCL
-        (400, [], lambda _: (20000, 100), None),  # the limit came too soon to tell
-        (10, [500], lambda _: (20000, 100), None),
-        (120, [5, 105], lambda _: (20000, 0), 360),  # its stages take 100 s
-        (120, [5, 105, 250], lambda _: (20000, 0), None),
+        (600, 10, [], lambda _: (20000, 0), 70),
+        (600, 10, [], lambda now: (20000, 100 if now < 100 else 0), 190),
+        (600, 10, [], lambda now: (20000 + 100 * (now % 2), 0), None),
+        (600, 10, [], lambda now: (20000, 60 + now % 40), None),
+        (600, 10, [], lambda _: (20000, 100), 599),  # as ranks that spin in NCCL
+        (3600, 10, [], lambda _: (20000, 100), 610),
+        (3600, 10, [], lambda now: (20000 if now < 400 else 30000, 100), 1030),
+        (600, 400, [], lambda _: (20000, 100), None),  # the limit came too soon to tell
+        (600, 10, [500], lambda _: (20000, 100), None),
+        (600, 120, [5, 105], lambda _: (20000, 0), 360),  # its stages take 100 s
+        (600, 120, [5, 105, 250], lambda _: (20000, 0), None),
     ],
 )
-def test_a_long_step_is_no_hang(tmp_path, monkeypatch, error_at, stages_at, load, hung_at):
-    """The time limit is 600 s. `load` gives the second GPU's memory and utilisation."""
+def test_a_long_step_is_no_hang(tmp_path, monkeypatch, limit, error_at, stages_at, load, hung_at):
+    """`load` gives the second GPU's memory and utilisation."""
     now, clock = 0, SimpleNamespace(monotonic=lambda: now, time=lambda: now)
     for module in hang_watch, signs_of_work:
         monkeypatch.setattr(module, "time", clock)
-    watch, ended_at = hang_watch.HangWatch(tmp_path, 60, deadline=600), None
+    watch, ended_at = hang_watch.HangWatch(tmp_path, 60, deadline=limit), None
     with (tmp_path / TRACE_FILE).open("a", 1) as trace, (tmp_path / EVENTS).open("a", 1) as events:
         trace.write(trace_header(2))
-        for now in range(600):
+        for now in range(limit):
             mib, percent = load(now)
             trace.write(row_format(2) % (now, 900, 490, 55, float("nan"), mib, 55, percent))
             if now in stages_at:
