@@ -1,7 +1,8 @@
 """Tell `measure` how this Python ends, since a script may hide both its exit code and its output.
 
 A record is a line, `WHAT PID START_TICKS [TEXT_IN_HEX]`, and then one byte: the exit code, in an
-`exit` record. launch/supervisor/job/endings.py reads them. Nothing here may fail the user's job.
+`exit` record, whose text is the script's name. launch/supervisor/job/endings.py reads them.
+Nothing here may fail the user's job.
 """
 
 from __future__ import annotations
@@ -58,7 +59,8 @@ class _Reporter:
                 stream = ctypes.c_void_p(libc.fdopen(self._open(), b"a"))
                 if not stream or libc.on_exit(libc.fputc, stream):
                     raise OSError
-                libc.fputs(self._line("exit"), stream)  # buffered until the code has followed it
+                script = os.fsencode("".join(sys.argv[:1])[-200:]).hex()
+                libc.fputs(self._line("exit", script), stream)  # buffered until the code follows
             except Exception:
                 self._write("unwatched")
 

@@ -66,6 +66,9 @@ class RelayedLog(LogCapture):
             if was_read or time.monotonic() > deadline:
                 return b"".join(self._last_offered.splitlines(keepends=True)[-_LAST_LINES:])
 
+    def events_bytes(self) -> int:
+        return output_sizes(self._folder)[0]
+
     def count_printed_steps(self) -> Progress:
         self._printed = Progress(self._folder, output_sizes(self._folder), time.time())
         return self._printed

@@ -55,7 +55,9 @@ class Watcher(Supervisor):
 
     def _start_sampler(self) -> tuple[SamplerProcess, bool]:
         max_gap_ms = self._job["launch"]["rule"]["max_gap_ms"]
-        self._sampler = RestartedSampler(self._sampler_job(), max_gap_ms)
+        variables = self._job["environment"].items()
+        lists = {name: value for name, value in variables if name.endswith("_VISIBLE_DEVICES")}
+        self._sampler = RestartedSampler({**self._sampler_job(), "gpu_lists": lists}, max_gap_ms)
         self._sampler.wait_until_ready()
         return self._sampler, True
 

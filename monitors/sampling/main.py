@@ -22,7 +22,7 @@ from ..process_tree import JobProcesses, ProcessTree
 from ..trace.format import Finding
 from ..tree_memory import TreeMemory
 from .foreign_processes import ForeignWatch
-from .spare_gpus import SpareWatch
+from .spare_gpus import SpareWatch, VisibilityWatch
 from .writer import TraceWriter
 
 READY, OVER_CAPACITY, SAMPLED = b"ready\n", b"over\n", b"sampled\n"
@@ -37,6 +37,7 @@ _NO_ACTIVITY = Activity()
 
 class _InJob(TypedDict, total=False):
     job_id: str | None  # of a Slurm job whose processes are all the run's own
+    gpu_lists: dict[str, str]  # under `measure`: the variables that hide the spare GPUs
 
 
 class SamplerJob(_InJob):
@@ -52,7 +53,7 @@ class SamplerJob(_InJob):
     root_pid: int
     folder: str
     events_path: str
-    heartbeat: bool  # under `measure`, which also has no claim to its spare GPUs
+    heartbeat: bool
 
 
 def answer_seconds(gpu_count: int) -> float:
@@ -74,7 +75,8 @@ class Sampler:
         job_id = job.get("job_id")
         ours = JobProcesses(root_pid, job_id) if job_id else ProcessTree(root_pid)
         self._foreign = ForeignWatch(self._source, ours, job["resident_limit_mib"])
-        self._spares = SpareWatch(self._source, job["spare_uuids"], self._foreign, job["heartbeat"])
+        visibility = VisibilityWatch(root_pid, job["gpu_lists"]) if "gpu_lists" in job else None
+        self._spares = SpareWatch(self._source, job["spare_uuids"], self._foreign, visibility)
         self._interval = job["interval_ms"] / 1000
         self._tick_seconds = min(self._interval, _SLOW_POLL_SECONDS)
         self._capacity_mib = job["enforced_capacity_mib"]

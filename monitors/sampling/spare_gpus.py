@@ -1,11 +1,13 @@
 """Watch the GPUs that a run could reach, but that were not given to it."""
 
 import math
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ..devices.base import DeviceError, Source
+from ..process_tree import ProcessTree, read_kernel_file
 from ..trace.format import Finding
 from .foreign_processes import ForeignWatch
 
@@ -18,10 +20,14 @@ class SpareWatch:
     """The run used a GPU if it was listed there, or if memory grew and nobody else was."""
 
     def __init__(
-        self, source: Source, uuids: Sequence[str], processes: ForeignWatch, are_shared: bool
+        self,
+        source: Source,
+        uuids: Sequence[str],
+        processes: ForeignWatch,
+        visibility: "VisibilityWatch | None",
     ) -> None:
-        """`are_shared` if other people's jobs may use them."""
-        self._source, self._processes, self._are_shared = source, processes, are_shared
+        """With `visibility`, they are only hidden from the run, and other people may use them."""
+        self._source, self._processes, self._visibility = source, processes, visibility
         self._lowest_mib = dict.fromkeys(uuids, math.inf)
         self._latest_mib = dict.fromkeys(uuids, 0.0)
         self._fell_at = dict.fromkeys(uuids, -math.inf)
@@ -30,7 +36,6 @@ class SpareWatch:
         self._freed_with_own: set[str] = set()
         self._with_the_run: set[str] = set()
         self._with_others: set[str] = set()
-        self._with_unknown: set[str] = set()
 
     def sample(self, own_mib: float) -> None:
         """`own_mib` is what the run's own GPUs hold now."""
@@ -56,18 +61,41 @@ class SpareWatch:
     def list_processes(self) -> None:
         for uuid in self._lowest_mib:
             with suppress(DeviceError):
-                kinds = {kind for kind, _ in self._processes.findings(uuid)}
-                if not kinds.isdisjoint(_OTHERS):
+                if any(kind in _OTHERS for kind, _ in self._processes.findings(uuid)):
                     self._with_others.add(uuid)
-                if Finding.UNATTRIBUTED in kinds:
-                    self._with_unknown.add(uuid)
                 if self._processes.run_is_on(uuid):
                     self._with_the_run.add(uuid)
+        if self._visibility and self._lowest_mib:
+            self._visibility.look()
 
     def strays(self, surely: bool) -> list[str]:
         """Growth alone counts only at the end, as someone else may yet be listed there."""
         unexplained = set() if surely else self._grown - self._with_others
-        if self._are_shared:  # with no pids to go by, the run's memory is what goes when it does
-            unexplained -= self._with_unknown - self._freed_with_own
+        # A driver need not list a neighbour in another container. So there must be a second sign.
+        if self._visibility and not self._visibility.was_widened:
+            unexplained &= self._freed_with_own
         used = self._with_the_run | unexplained
         return [f"The run used {uuid}, which it was not given." for uuid in sorted(used)]
+
+
+class VisibilityWatch:
+    """Whether a process of the job was started with more GPUs shown than the job was."""
+
+    def __init__(self, root_pid: int, lists: Mapping[str, str]) -> None:
+        """`lists` are the job's CUDA_VISIBLE_DEVICES and its like."""
+        self._tree, self._lists = ProcessTree(root_pid), lists
+        self.was_widened = False
+
+    def look(self) -> None:
+        for pid in () if self.was_widened else self._tree.members():
+            entries = os.fsdecode(read_kernel_file(f"/proc/{pid}/environ")).split("\0")
+            variables = dict(entry.partition("=")[::2] for entry in entries)
+            # Only the job's processes have this, unless they wrote a title over their variables.
+            if "RLVRAM_EVENTS" in variables and self._shows_more(variables):
+                self.was_widened = True
+
+    def _shows_more(self, variables: Mapping[str, str]) -> bool:
+        return any(
+            name not in variables or not {*variables[name].split(",")} <= {*given.split(","), ""}
+            for name, given in self._lists.items()
+        )

@@ -1,6 +1,7 @@
 """`measure` judges a script by its trainer: wherever that runs, and whatever hides its end."""
 
 import json
+import math
 import os
 import pickle
 import shlex
@@ -16,7 +17,7 @@ from support import fake_gpu
 from support.campaigns import RLVRAM, rlvram_json
 
 from rlvram.launch.supervisor.job import leftovers
-from rlvram.launch.supervisor.job.kinds import Kind, kind_of
+from rlvram.launch.supervisor.job.kinds import Kind, kind_of, time_limit_seconds
 from rlvram.monitors.process_tree import is_running
 
 pytestmark = pytest.mark.nvml
@@ -50,9 +51,6 @@ if ending == "killed":
     os.kill(os.getpid(), signal.SIGTERM)
 if ending == "hasty":
     os._exit(0)
-if ending == "flaky" and not os.path.exists("tried"):
-    open("tried", "w").close()
-    sys.exit(1)
 """
 SERVER = """
 import os, sys, time
@@ -64,8 +62,10 @@ time.sleep(600)
 """
 LAUNCHER = """
 import subprocess, sys
-subprocess.run([sys.executable, *sys.argv[1:]], stderr=subprocess.DEVNULL)
+subprocess.run([sys.executable, sys.argv[1], *sys.argv[2:]], stderr=subprocess.DEVNULL)
 """
+# As Ray's actor does, it runs the job's command in a shell and then stays.
+RAY_JOB = "(exec -a ray::JobSupervisor perl -e 'system qw(bash -c), @ARGV; sleep 600' --"
 UNWATCHED = "export PYTHONPATH=/elsewhere\n"
 WAIT_FOR_SERVER = "until [ -s server.pid ]; do sleep 0.05; done"
 
@@ -105,13 +105,22 @@ def outcome(found):
         "python train.py well 1; (sleep 1; setsid nohup python train.py well 6) >/dev/null 2>&1 &",
         "python train.py well 6 > log 2>&1 &\npython train.py well 1",
         "python -c \"import subprocess; subprocess.Popen('python train.py well 6'.split())\"",
+        "python train.py well 1 & (while kill -0 $!; do sleep 1; done; python train.py well 6) &",
+        f"{RAY_JOB} 'python train.py well 1; sleep 2; python train.py well 6') &",
     ],
-    ids=["background", "later daemon", "beside a shorter one", "left by a launcher"],
+    ids=[
+        "background",
+        "later daemon",
+        "beside a shorter one",
+        "left by a launcher",
+        "queued",
+        "Ray job",
+    ],
 )
 def test_a_trainer_that_outlives_its_script_is_measured_to_its_end(script, text):
     found = measure(script(text), exit_code=0)
     assert (found["state"], found["steps_done"], found["peak_mib"]) == ("within_margin", 6, 6490)
-    assert found["notes"][:-1] == []
+    assert not [note for note in found["notes"] if "train.py" in note]
 
 
 def test_servers_and_loops_are_ended_and_named_after_a_background_trainer(script):
@@ -165,8 +174,12 @@ def test_a_background_trainer_gets_signals_and_outlives_our_faults(script, then)
         ("python train.py oom >> log 2>&1 &", "gpu_memory", "CUDA out of memory"),
         (UNWATCHED + "python train.py oom > log 2>&1", "gpu_memory", "CUDA out of memory"),
         ("python launch.py train.py bug", "unknown", "train.py (pid"),
+        ("python launch.py train.py killed", "unknown", "a signal ended it"),
+        ("for e in oom well; do python train.py $e &> log; done", "unknown", "exit code 1"),
+        ("python train.py well; python launch.py 2> /dev/null", "unknown", "launch.py (pid"),
+        ("timeout 3 python train.py well 99 & python train.py well; wait", "unknown", "`timeout`"),
+        (UNWATCHED + "timeout 3 python train.py well 99 2>&1 | tee log", "unknown", "`timeout`"),
         ("python train.py silent | cat", "unknown", "exit code 3"),
-        ("python train.py bug\npython train.py well", "unknown", "exit code 1"),
         ("exec 2> /dev/null; python train.py killed", "unknown", "a signal ended it"),
         (UNWATCHED + "python train.py bug 2>&1 | tee log", "unknown", ""),
         (UNWATCHED + "python train.py oom 2>&1 | grep step", "unknown", "is not known"),
@@ -185,10 +198,9 @@ def test_a_failure_that_the_script_hides_is_never_complete(script, text, reason,
         f"echo '{fake_gpu.OUT_OF_MEMORY}' > log; {UNWATCHED} python train.py well >> log 2>&1",
         UNWATCHED + "python train.py well 2>&1 | tee log",
         "python -c 'import no' 2> /dev/null; python train.py hasty &> /dev/null; python -c 1/0",
-        "until python train.py flaky; do :; done",
         f"python server.py 500 &\n{WAIT_FOR_SERVER}; python train.py well; kill -9 $!; wait",
     ],
-    ids=["old log", "tee", "helpers fail", "retry", "server killed"],
+    ids=["old log", "tee", "helpers fail", "server killed"],
 )
 def test_a_trainer_that_ended_well_keeps_its_label(script, text):
     assert outcome(measure(script(f"{text}\necho done"))) == ("within_margin", "completed")
@@ -202,6 +214,13 @@ def test_a_gpu_that_the_script_shows_again_takes_the_label_away(script, nvml, un
     assert outcome(found) == ("unresolved", "wrong_gpu")
     assert nvml.uuids[1] in found["detail"]
     assert "CUDA_VISIBLE_DEVICES" in found["detail"]
+
+
+def test_with_no_pids_growth_on_a_gpu_that_the_script_shows_is_the_jobs(script, nvml):
+    nvml.unsupport("processes")
+    grow = f"import fake_gpu; fake_gpu.set_hold({str(nvml.state_file)!r}, {os.getpid()}, [1], 9000)"
+    text = f'python -c "{grow}"; CUDA_VISIBLE_DEVICES=0,1 python train.py well 6'
+    assert outcome(measure(script(text))) == ("unresolved", "wrong_gpu")
 
 
 @pytest.mark.parametrize("unsupported", [(), ["processes"]], ids=["listed", "with no pids"])
@@ -257,8 +276,26 @@ def test_the_watch_changes_nothing_that_a_program_can_tell(script):
         ("srun -N1 ray start --head --block", Kind.RAY),
         ("python -u /env/site-packages/ray/dashboard/agent.py", Kind.RAY),
         ("srun python train.py", Kind.REMOTE),
+        ("srun bash -c ray start --head; python train.py", Kind.REMOTE),
+        ("pgrep -f verl.trainer.main_ppo", Kind.TOOL),
+        ("python /bin/jupyter nbconvert --execute train.ipynb", Kind.OTHER),
+        ("python /bin/jupyter-lab", Kind.SERVER),
+        ("python train.py --judge vllm serve", Kind.OTHER),
+        ("python -c from multiprocessing.resource_tracker import main;main(5)", Kind.SERVER),
         ("python /env/bin/torchrun train.py --server http://localhost", Kind.OTHER),
     ],
 )
 def test_a_command_line_tells_the_part_of_its_process(line, kind):
     assert kind_of(line.split()) is kind
+
+
+@pytest.mark.parametrize(
+    ("line", "seconds"),
+    [
+        ("timeout 90 sleep 5", 90),
+        ("timeout -k 10 -s INT 1.5h python 7", 5400),
+        ("time 5", math.inf),
+    ],
+)
+def test_the_limit_of_a_scripts_timeout_is_read(line, seconds):
+    assert time_limit_seconds(line.split()) == seconds

@@ -1,8 +1,10 @@
 """What a process's command line says about its part in a job."""
 
+import math
 import re
 from collections.abc import Sequence
 from enum import Enum, auto
+from itertools import takewhile
 from pathlib import PurePath
 
 
@@ -23,45 +25,71 @@ _NAMES = {
     Kind.SHELL: r"(ba|da|z|k|c|tc)?sh|busybox|timeout|time|xargs|parallel|flock|unshare|strace|sudo"
     r"|uv|conda|(micro)?mamba|pixi|poetry|script|screen|SCREEN|tmux:?|starter(-suid)?"
     r"|[Aa]pptainer|[Ss]ingularity",
-    Kind.TOOL: r"sleep|tail|tee|cat|[ef]?grep|sed|[gm]?awk|ts|date|watch|h?top|vmstat|iostat|sar"
-    r"|(nvidia|rocm|amd)-smi|dcgmi|nvitop|gpustat|squashfuse\w*|fuse-overlayfs",
+    Kind.TOOL: r"sleep|tail|tee|cat|[ef]?grep|sed|[gm]?awk|ts|date|ps|pgrep|pkill|watch|h?top"
+    r"|vmstat|iostat|sar|(nvidia|rocm|amd)-smi|dcgmi|nvitop|gpustat|squashfuse\w*|fuse-overlayfs",
     Kind.SERVER: r"(ssh|gpg)-agent|sshd|redis-server|nginx|prometheus|grafana.*|etcd|socat"
-    r"|tensorboard|[ug][vn]icorn|hypercorn|jupyter.*|wandb-(core|service).*|gpu_stats"
+    r"|tensorboard|[ug][vn]icorn|hypercorn|wandb-(core|service).*|gpu_stats"
     r"|nvidia-cuda-mps-\w+|nv-hostengine|(VLLM|sglang)::.*",
     Kind.RAY: r"raylet|gcs_server|ray::.*|ray-dashboard.*",
     Kind.REMOTE: r"srun|ssh|mpirun|mpiexec.*|pdsh|docker|podman",
 }
 _COMMANDS = {
-    Kind.RAY: r"\bray start\b|/ray/(dashboard|autoscaler|_private|util/client)/\S+\.py\b"
-    r"|-m ray\.util\.client\.server\b",
-    Kind.SERVER: r"\b(vllm serve|trl vllm-serve|mlflow (server|ui)|wandb service)\b"
-    r"|-m (vllm\.entrypoints|sglang\.launch_server|sglang_router|http\.server|uvicorn|tensorboard)"
-    r"|\bmultiprocessing\.(resource_tracker|forkserver) import\b|^ssh .*-\w*N\b",
-    Kind.VERL: r"(^| )(verl\.trainer\.\w+( |$)|\+*actor_rollout_ref\.)",
+    Kind.RAY: r"ray start\b|ray/(dashboard|autoscaler|_private|util/client)/\S+\.py\b"
+    r"|ray\.util\.client\.server\b",
+    Kind.SERVER: r"(vllm serve|trl vllm-serve|mlflow (server|ui)|wandb service)\b"
+    r"|(vllm\.entrypoints|sglang\.launch_server|sglang_router|http\.server|tensorboard)\b"
+    r"|jupyter[- ](lab|notebook|server)\b|ssh .*-\w*N\b"
+    r"|from multiprocessing\.(resource_tracker|forkserver) import\b",
 }
+_VERLS_WORDS = re.compile(r"(^| )(verl\.trainer\.\w+( |$)|\+*actor_rollout_ref\.)")
 _PYTHON = re.compile(r"python[\d.]*|pt_main_thread")
+_DURATION = re.compile(r"(\d+(?:\.\d*)?)([smhd]?)")
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def kind_of(words: Sequence[str]) -> Kind:
-    name = program_name(words)
+    name, line = program_name(words), " ".join(_from_the_program_on(words))
     named = next((kind for kind, names in _NAMES.items() if re.fullmatch(names, name)), Kind.OTHER)
     if named not in (Kind.OTHER, Kind.REMOTE):
         return named
-    line = " ".join([PurePath(words[0]).name, *words[1:]]) if words else ""
-    return next((kind for kind, text in _COMMANDS.items() if re.search(text, line)), named)
+    if (_is_python(words) or named is Kind.REMOTE) and _VERLS_WORDS.search(line):
+        return Kind.VERL
+    # srun's command comes after its options. Of several commands, any may be the trainer.
+    is_one_remote_command = named is Kind.REMOTE and not re.search(r"[;&|\n]", line)
+    before = r"(.*[ /])?" if is_one_remote_command else r"(\S*/)?"
+    served = (kind for kind, text in _COMMANDS.items() if re.match(f"{before}({text})", line))
+    return next(served, named)
 
 
 def program_name(words: Sequence[str]) -> str:
     """For Python, the name of its script or module."""
-    name = PurePath(words[0].partition(" ")[0]).name.lstrip("-") if words else ""
-    if not _PYTHON.fullmatch(name) or is_inline_python(words):
-        return name
-    return PurePath(next((word for word in words[1:] if word[:1] != "-"), name)).name
+    first = words[:1] if is_inline_python(words) else _from_the_program_on(words)[:1]
+    return PurePath(first[0].partition(" ")[0]).name.lstrip("-") if first else ""
+
+
+def _from_the_program_on(words: Sequence[str]) -> Sequence[str]:
+    """Without the interpreter and its options."""
+    if not _is_python(words):
+        return words
+    return words[next((at for at, word in enumerate(words) if at and word[:1] != "-"), 0) :]
+
+
+def _is_python(words: Sequence[str]) -> bool:
+    return bool(words and _PYTHON.fullmatch(PurePath(words[0]).name))
+
+
+def time_limit_seconds(words: Sequence[str]) -> float:
+    """After how long a `timeout` command signals its program. Any other command never does."""
+    if program_name(words) != "timeout":
+        return math.inf
+    own = takewhile(lambda word: re.match(r"[-\d]|[A-Z]+\d?$", word), words[1:])
+    durations = [found for word in own if (found := _DURATION.fullmatch(word))]
+    return float(durations[-1][1]) * _UNIT_SECONDS[durations[-1][2]] if durations else math.inf
 
 
 def is_inline_python(words: Sequence[str]) -> bool:
     """Whether it is `python -c`, or Python that reads its code from a pipe."""
-    if not words or not _PYTHON.fullmatch(PurePath(words[0]).name):
+    if not _is_python(words):
         return False
     return next((word for word in words[1:] if word not in ("-u", "-B")), "-") in ("-c", "-")
 
@@ -75,9 +103,10 @@ def is_ray_actor(words: Sequence[str]) -> bool:
     return bool(words) and words[0].startswith("ray::") and not words[0].startswith("ray::IDLE")
 
 
-def starts_ray_jobs(words: Sequence[str]) -> bool:
-    """Whether it is the Ray actor below which `ray job submit` runs its command."""
-    return bool(words) and words[0].startswith("ray::JobSupervisor")
+def is_ray_job(words: Sequence[str], parents_words: Sequence[str]) -> bool:
+    """Whether it is the command of a `ray job submit`. Ray starts a watchdog loop beside it."""
+    is_below_supervisor = bool(parents_words) and parents_words[0].startswith("ray::JobSupervisor")
+    return is_below_supervisor and not any(word.startswith("while kill -s 0 ") for word in words)
 
 
 def queues_a_ray_job(words: Sequence[str]) -> bool:

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from .error_output import OutputFile
-from .kinds import Kind, program_name
+from .kinds import Kind, program_name, time_limit_seconds
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
@@ -20,13 +20,17 @@ class Program:
     kind: Kind = Kind.OTHER
     parent: "Program | None" = None  # the shell that it runs in, or the program that left it
     is_orphan: bool = False  # it is our own child
+    is_ray_job: bool = False
     is_part: bool = False  # another program started it, as torchrun does a rank, and it holds a GPU
     last_seen: float = 0
     ended: float | None = None  # when it was first missed
+    events_bytes: int = 0  # of the whole job, by its end
     is_trainer: bool = False  # or one has run below it
+    holds_a_gpu: bool = False  # itself, or by a worker that is no part
     resident_mib: float = 0  # the most that was seen, if the host is the device
     is_watched: bool = False  # it is a Python that will report its exit
     exit_code: int | None = None
+    crashed: bool = False  # it is a Python script that an exception ended
     output: OutputFile | bool = False  # where its errors go, or whether they come to us
     ended_on_an_error: bool = False  # by the last lines of the log
 
@@ -39,11 +43,23 @@ class Program:
         return f"{program_name(self.words) or 'a program'} (pid {self.pid})"
 
     @property
+    def met_its_time_limit(self) -> bool:
+        """Whether a `timeout` above it was due when it ended."""
+        above = self.parent
+        while above:
+            due = above.started + time_limit_seconds(above.words)
+            if self.ended is not None and self.ended >= due:
+                return True
+            above = above.parent
+        return False
+
+    @property
     def ended_well(self) -> bool:
         """With no exit code, only an output that we read can vouch for it."""
         if self.ended is None or self.exit_code is not None:
             return self.exit_code == 0
-        return not self.is_watched and bool(self.output) and not self.ended_on_an_error
+        has_failed = self.is_watched or self.ended_on_an_error or self.met_its_time_limit
+        return bool(self.output) and not has_failed
 
 
 def seconds_since_boot() -> float:

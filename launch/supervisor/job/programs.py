@@ -11,7 +11,7 @@ from ....results.logs.scanner import LogScanner
 from ..output_relay import RelayedLog
 from .endings import Report, Reports
 from .error_output import ErrorOutput, OutputFile
-from .kinds import WORKING_KINDS, Kind, is_pool_worker, kind_of, queues_a_ray_job, starts_ray_jobs
+from .kinds import WORKING_KINDS, Kind, is_pool_worker, is_ray_job, kind_of, queues_a_ray_job
 from .program import Program, seconds_since_boot
 from .trainers import TrainerFinder
 
@@ -72,7 +72,7 @@ class Programs:
         for program in self.live:
             program.last_seen = looked_at
         for program in gone:
-            program.ended = looked_at
+            program.ended, program.events_bytes = looked_at, self._log.events_bytes()
             (self._ended_trainers if program.is_trainer else self._ended_others).append(program)
         for program in (*self.live, *gone):
             file = program.output
@@ -93,13 +93,13 @@ class Programs:
         for process in sorted(self._processes.values(), key=lambda process: process.key[::-1]):
             parent = self._processes.get(process.parent)
             above = owners.get(parent.key) if parent else None
-            is_ray_job = parent is not None and starts_ray_jobs(parent.words)
-            if is_ray_job and process.key not in self._live:
-                self.queued_ray_jobs = max(0, self.queued_ray_jobs - 1)
-            # A shell may since have become a program, by exec.
-            stands_alone = is_ray_job or process.key in self._live
-            if not above or above.kind in (Kind.SHELL, Kind.TOOL) or stands_alone:
+            is_known = process.key in self._live  # its shell may since have become a program
+            if not above or above.kind in (Kind.SHELL, Kind.TOOL) or is_known:
                 owners[process.key] = self._program(process, above)
+            elif parent and not process.forked and is_ray_job(process.words, parent.words):
+                self.queued_ray_jobs = max(0, self.queued_ray_jobs - 1)
+                owners[process.key] = self._program(process, above)
+                owners[process.key].is_ray_job = True
             elif process.key[0] in on_gpus and above.kind in WORKING_KINDS and _is_started(process):
                 owners[process.key] = self._program(process, above)
                 owners[process.key].is_part = True
@@ -146,6 +146,13 @@ class Programs:
             self._watched.discard(key)
         if report.what == "exit" and report.exit_code == 0:
             self._errors.pop(key, None)
+        if key in self._errors and report.text.endswith(b".py"):
+            if program is None and key not in self._owners:  # it came and went between two looks
+                words, now = ["python", os.fsdecode(report.text)], seconds_since_boot()
+                program = Program(*key, words, kind_of(words), ended=now)
+                self._ended_others.append(program)
+            if program:
+                program.crashed = True
         if program:
             program.is_watched = report.what != "unwatched"
             program.exit_code = report.exit_code if report.what == "exit" else None

@@ -28,6 +28,8 @@ class TrainerFinder:
         live = set(owners.values())
         working = {program for program in live if program.kind in WORKING_KINDS}
         found = {owners[pid] for pid in on_gpus & owners.keys()}
+        for program in found:
+            program.holds_a_gpu = True
         found |= {program for program in working if program.kind is Kind.VERL}
         if self._on_host:
             found |= _largest_on_host(owners, [*working, *ended])

@@ -1,5 +1,6 @@
 """Whether a job's trainers ended well, which its script's exit code need not tell."""
 
+import math
 import signal
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ from ....results.store.records import JobEnding, TrainerFailure
 from .kinds import WORKING_KINDS, Kind, is_inline_python
 from .program import Program
 
+_CLEANUP_SECONDS = 120  # a program that is killed later than this may have been at work
 _STOPPING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 _STOPPED = (None, *(-number for number in _STOPPING_SIGNALS), *(128 + n for n in _STOPPING_SIGNALS))
 
@@ -24,37 +26,52 @@ def trainers_ending(programs: Sequence[Program]) -> JobEnding:
     if not any(program.is_trainer for program in programs):  # too brief to be seen on a GPU
         ended = (p for p in programs if p.kind in WORKING_KINDS and p.ended is not None)
         trainers = sorted(ended, key=_lifetime_seconds)[-1:]
-    parts = [p for p in programs if p.is_part and not is_inline_python(p.words)]
     good = [trainer for trainer in trainers if trainer.ended_well]
-    failed = [t for t in trainers if not t.ended_well and not any(_served(t, by) for by in good)]
-    failed += [part for part in parts if part.exit_code not in (0, *_STOPPED)]
-    for trainer in sorted(failed, key=lambda trainer: trainer.started):
-        if not any(_retried(trainer, by) for by in (*trainers, *parts) if by.ended_well):
-            failure = TrainerFailure(exit_code=trainer.exit_code, detail=_sentence(trainer))
-            return JobEnding(trainer_failure=failure)
-    return JobEnding(trainers_exited_with_0={each.exit_code for each in (*good, *parts)} == {0})
+    parts = [p for p in programs if p.is_part and not is_inline_python(p.words)]
+    servers = [each for each in trainers if any(_served(each, client) for client in good)]
+    failed = [trainer for trainer in trainers if trainer not in (*good, *servers)]
+    failed += [part for part in parts if _part_failed(part, parts)]
+    # The next trainer may fail before it reaches a GPU.
+    last_seen = max((trainer.last_seen for trainer in good), default=math.inf)
+    failed += [
+        p for p in programs if p.crashed and p.kind in WORKING_KINDS and p.started > last_seen
+    ]
+    if first := min(failed, key=lambda trainer: trainer.started, default=None):
+        failure = TrainerFailure(exit_code=first.exit_code, detail=_sentence(first))
+        return JobEnding(trainer_failure=failure)
+    lived_on = any((each.ended or 0) > last_seen + _CLEANUP_SECONDS for each in servers)
+    exited_with_0 = {each.exit_code for each in (*good, *parts)} == {0}
+    return JobEnding(trainers_exited_with_0=exited_with_0 and not lived_on)
 
 
 def _lifetime_seconds(program: Program) -> float:
     return (program.ended or 0) - program.started
 
 
-def _retried(trainer: Program, by: Program) -> bool:
-    return by.words == trainer.words and by.started > trainer.started
+def _part_failed(part: Program, parts: Sequence[Program]) -> bool:
+    """A trainer may kill a server that it started. A mere launcher has no cause to."""
+    if part.ended is None or part.ended_well:
+        return False
+    had_a_client = (part.parent and part.parent.holds_a_gpu) or any(p.ended_well for p in parts)
+    return part.exit_code not in _STOPPED or not had_a_client
 
 
 def _served(server: Program, client: Program) -> bool:
-    """A server on the GPU outlives the trainer, and the script then kills it."""
-    if server.kind is Kind.VERL or server.exit_code not in _STOPPED:
+    """A server on the GPU outlives the trainer, reports no step, and is killed by the script."""
+    if server.kind is Kind.VERL or server.exit_code not in _STOPPED or server.met_its_time_limit:
         return False
     # Where one look saw both go, the server is the one that began first.
     outlived = (server.ended, -server.started) > (client.ended, -client.started)
-    return outlived and server.started < client.last_seen
+    was_silent = server.events_bytes == client.events_bytes
+    return outlived and was_silent and server.started < client.last_seen
 
 
 def _sentence(trainer: Program) -> str:
     if trainer.exit_code is not None:
-        return f"The trainer {trainer.name} ended with exit code {trainer.exit_code}."
+        role = "trainer" if trainer.is_trainer else "program"
+        return f"The {role} {trainer.name} ended with exit code {trainer.exit_code}."
+    if trainer.met_its_time_limit:
+        return f"The script's `timeout` ended the trainer {trainer.name}."
     if trainer.ended_on_an_error:
         return f"The trainer {trainer.name} ended right after an error."
     if trainer.is_watched:
