@@ -1,6 +1,7 @@
 """False alarms and errors of the growth forecast, on simulated peaks of one stage.
 
-Usage: python benchmarks/growth.py [SEED [SERIES]]. The rule's thresholds were chosen on seed 0.
+Usage: python benchmarks/growth.py [SEED [SERIES [GPUS]]]. The thresholds were chosen on seed 0.
+Each GPU's peaks are drawn apart. One GPU grows, and the others hold noise near the limit.
 """
 
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rlvram.monitors.trace.read import Floats
-from rlvram.results.run.trend import fit_growth
+from rlvram.results.run.gpu_trends import GpuPeaks, fit_gpus
 
 Random = np.random.Generator
 Shape = Callable[[Random], Floats]
@@ -17,6 +18,7 @@ Shape = Callable[[Random], Floats]
 START_MIB, ROOM_MIB = 20_000, 18_000
 STEPS = np.arange(1.0, 1001)
 STEPS_AHEAD = 8
+HIDING_MIB = 16_500  # above the start
 
 
 def noise(random: Random) -> Floats:
@@ -57,40 +59,43 @@ GROWING: dict[str, Shape] = {
 }
 
 
-def forecast(rises_mib: Floats, steps_done: int) -> int | None:
-    peaks_mib = dict(enumerate((START_MIB + rises_mib[:steps_done]).round().tolist(), 1))
-    return fit_growth(peaks_mib, START_MIB + ROOM_MIB)[1]
+def forecast(rises_mib: list[Floats], steps_done: int) -> int | None:
+    peaks_mib = (START_MIB + np.column_stack(rises_mib)[:steps_done]).round()
+    return fit_gpus(GpuPeaks(STEPS[:steps_done], peaks_mib), START_MIB + ROOM_MIB).limit_step
 
 
-def false_alarms(shape: Shape, random: Random, series: int, steps: range = range(20, 200)) -> float:
+def false_alarms(
+    shape: Shape, random: Random, series: int, gpus: int, steps: range = range(20, 200)
+) -> float:
     """The share of series with a forecast, each read once after one of these steps."""
-    found = [forecast(shape(random), int(random.choice(steps))) for _ in range(series)]
-    return sum(step is not None for step in found) / series
+    runs = ([shape(random) for _ in range(gpus)] for _ in range(series))
+    return sum(forecast(run, int(random.choice(steps))) is not None for run in runs) / series
 
 
-def errors_in_steps(shape: Shape, random: Random, series: int) -> Floats:
+def errors_in_steps(shape: Shape, random: Random, series: int, gpus: int) -> Floats:
     """How late each forecast is, made shortly before the limit. Infinite where there is none."""
     errors = []
     for _ in range(series):
         rises_mib = shape(random)
+        run = [rises_mib, *(HIDING_MIB + noise(random) for _ in range(gpus - 1))]
         passes_in = int(np.argmax(rises_mib.round() > ROOM_MIB)) + 1
-        errors.append((forecast(rises_mib, passes_in - STEPS_AHEAD) or np.inf) - passes_in)
+        errors.append((forecast(run, passes_in - STEPS_AHEAD) or np.inf) - passes_in)
     return np.array(errors)
 
 
-def main(seed: int = 1, series: int = 500) -> None:
+def main(seed: int = 1, series: int = 500, gpus: int = 1) -> None:
     random = np.random.default_rng(seed)
     for name, shape in STEADY.items():
-        print(f"{name}: {false_alarms(shape, random, series):.1%} false alarms")
+        print(f"{name}: {false_alarms(shape, random, series, gpus):.1%} false alarms")
     print(f"\n{STEPS_AHEAD} steps before the limit is passed:")
     for name, shape in GROWING.items():
-        errors = errors_in_steps(shape, random, series)
+        errors = errors_in_steps(shape, random, series, gpus)
         median, most = np.quantile(np.abs(errors), [0.5, 0.9], method="higher")
         print(
             f"{name}: {np.isinf(errors).mean():.1%} missed; "
             f"off by {median:g} steps in the median, and {most:g} or less in 90%"
         )
-    early = false_alarms(STEADY["noise"], random, series, range(5, 20))
+    early = false_alarms(STEADY["noise"], random, series, gpus, range(5, 20))
     print(f"\nnoise, read after 5 to 19 steps: {early:.1%} false alarms")
 
 

@@ -118,14 +118,20 @@ def _print_progress(shown: dict[str, Any]) -> None:
 
 
 def _growth_words(growth: dict[str, Any]) -> str:
-    mib_per_step = growth["mib_per_step"]
-    by_stage = {stage: each["mib_per_step"] or 0 for stage, each in growth["stages"].items()}
-    fastest_first = sorted(by_stage.items(), key=lambda pair: -pair[1])
-    if growing := [f"{mib:+,g} MiB a step in {stage}" for stage, mib in fastest_first if mib > 0]:
-        return ", ".join(growing)
-    if mib_per_step is None:
+    by_stage = {stage: each for stage, each in growth["stages"].items() if each["mib_per_step"]}
+    fastest_first = sorted(by_stage.items(), key=lambda pair: -pair[1]["mib_per_step"])
+    if growing := [pair for pair in fastest_first if pair[1]["mib_per_step"] > 0]:
+        return ", ".join(_rate_words(each, f" in {stage}") for stage, each in growing)
+    if growth["mib_per_step"] is None:
         return "too few steps to tell"
-    return f"{mib_per_step:+,g} MiB a step" if mib_per_step else "none"
+    return _rate_words(growth) if growth["mib_per_step"] else "none"
+
+
+def _rate_words(growth: dict[str, Any], in_stage: str = "") -> str:
+    from ...results.run.growth import gpu_words
+
+    rate, gpu = f"{growth['mib_per_step']:+,g} MiB a step{in_stage}", growth["gpu"]
+    return f"{rate} {gpu_words(gpu['node'], gpu['index'])}" if gpu else rate
 
 
 def _limit_sentence(limit: dict[str, Any], running: bool) -> str:

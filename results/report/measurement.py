@@ -30,13 +30,15 @@ def outlook(growth: Growth, is_running: bool) -> str:
     peak = f"The peak of {stage}" if stage else "The peak"
     others = [name for name in growing if name != stage]
     also = f" Memory also grows in {', '.join(others)}." if others else ""
-    slope = (growth.stages[stage] if stage else growth).mib_per_step
+    followed = growth.stages[stage] if stage else growth
+    slope = followed.mib_per_step
     if limit and limit.passed:
         return f"{peak} passed the margin limit in step {number(limit.step)}.{also}"
     if slope is None:
         return f"A trend needs {LEAST_STEPS + 1} steps with samples, so none is given."
     if slope <= 0:
         return "The peak shows no growth from step to step."
+    peak = followed.with_gpu(peak)
     if limit is None:
         return f"{peak} grows by {rate(slope)} MiB a step, and is levelling off.{also}"
     when = f"in step {number(limit.step)}"

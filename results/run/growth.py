@@ -1,21 +1,20 @@
 """How a run's peaks grow from step to step, and when that would take one past the margin limit.
 
-Each stage is followed apart, since a stage can grow for long under another's higher peak.
+Each stage and GPU is followed apart, since one can grow for long under another's higher peak.
 """
 
 import math
 from bisect import bisect_right
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ...monitors.trace.read import largest
+from ...monitors.trace.read import Floats
 from .events import Step
 from .evidence import Evidence
+from .gpu_trends import GpuPeaks, fit_gpus
 from .speed import run_speed
 from .stage_visits import own_peaks_mib, visit_bounds
-from .trend import fit_growth
 
 
 @dataclass(frozen=True)
@@ -30,12 +29,30 @@ class Forecast:
 
 
 @dataclass(frozen=True)
+class GrowingGpu:
+    """A GPU whose growth the peaks of the fullest one do not show."""
+
+    node: str | None  # None if the run has only one
+    index: int
+    step_peaks_mib: dict[int, float]
+
+
+def gpu_words(node: str | None, index: int) -> str:
+    return f"on GPU {index} of {node}" if node else f"on GPU {index}"
+
+
+@dataclass(frozen=True)
 class StageGrowth:
     """Peaks by step, and their trend. The first step, with the start-up, is not fitted."""
 
     step_peaks_mib: dict[int, float]  # of the fullest device of any node
     mib_per_step: float | None  # None with too few steps; 0 if noise could explain the trend
     limit: Forecast | None  # None unless the peak has passed the limit, or still grows
+    gpu: GrowingGpu | None = None  # whose trend this is, if not that of `step_peaks_mib`
+
+    def with_gpu(self, subject: str) -> str:
+        """These words, and then the GPU that grows, if one is named."""
+        return f"{subject} {gpu_words(self.gpu.node, self.gpu.index)}" if self.gpu else subject
 
 
 @dataclass(frozen=True)
@@ -53,8 +70,7 @@ class Growth(StageGrowth):
 def run_growth(evidence: Evidence) -> Growth:
     steps = {number: step for number, step, _ in evidence.sampled_steps() if number > 0}
     ends = _step_ends(steps)
-    peaks_mib = _step_peaks_mib(evidence)
-    by_stage, unfinished_mib = _stage_peaks_mib(evidence, ends)
+    by_stage, unfinished_mib = _stage_peaks(evidence, ends)
     limit_mib, latest_step = evidence.launch["rule"]["limit_mib"], max(ends, default=0)
     # By the clock: validation and checkpoints take time too, which verl's own figure leaves out.
     pace_seconds = run_speed({n: Step(step.seconds) for n, step in steps.items()}).step_seconds
@@ -70,21 +86,32 @@ def run_growth(evidence: Evidence) -> Growth:
         at = round(evidence.ended["origin_at"] + seconds, 1)
         return Forecast(step, since_start, at, passed, stage)
 
-    def growth(stage: str | None, peaks: dict[int, float], since_mib: float) -> StageGrowth:
-        mib_per_step, step = fit_growth(peaks, limit_mib, latest_step)
-        passed = step in peaks
+    def growth(stage: str | None, peaks: GpuPeaks, since_mib: float) -> StageGrowth:
+        mib_per_step, step, column = fit_gpus(peaks, limit_mib, latest_step)
+        fullest_mib = peaks.by_step()
+        passed = step in fullest_mib
         # A step that failed or still runs may yet go higher, so it counts only above the limit.
         if not passed and since_mib > limit_mib and ends:
             has_no_more_steps = evidence.ended["exit_code"] == 0
             step, passed = latest_step if has_no_more_steps else latest_step + 1, True
-        return StageGrowth(peaks, mib_per_step, forecast(stage, step, passed) if step else None)
+        limit = forecast(stage, step, passed) if step else None
+        gpu = None if column is None else _growing_gpu(evidence, peaks, column)
+        return StageGrowth(fullest_mib, mib_per_step, limit, gpu)
 
-    whole = growth(None, peaks_mib, max(unfinished_mib.values(), default=0))
-    names = dict.fromkeys([*by_stage, *unfinished_mib] if evidence.events.last_stage else [])
-    stages = {
-        name: growth(name, by_stage.get(name, {}), unfinished_mib.get(name, 0)) for name in names
-    }
-    return Growth(peaks_mib, whole.mib_per_step, _earliest_limit(whole, stages), stages)
+    whole = growth(None, _step_peaks(evidence), max(unfinished_mib.values(), default=0))
+    names = by_stage if evidence.events.last_stage else ()
+    stages = {name: growth(name, by_stage[name], unfinished_mib.get(name, 0)) for name in names}
+    limit = _earliest_limit(whole, stages)
+    return Growth(whole.step_peaks_mib, whole.mib_per_step, limit, whole.gpu, stages)
+
+
+def _growing_gpu(evidence: Evidence, peaks: GpuPeaks, column: int) -> GrowingGpu:
+    places = [
+        (node.launch["node"] if evidence.peers else None, device["index"])
+        for node, _ in evidence.nodes()
+        for device in node.launch["devices"]
+    ]
+    return GrowingGpu(*places[column], peaks.by_step(column))
 
 
 def _earliest_limit(whole: StageGrowth, stages: dict[str, StageGrowth]) -> Forecast | None:
@@ -95,14 +122,23 @@ def _earliest_limit(whole: StageGrowth, stages: dict[str, StageGrowth]) -> Forec
     return min(limits, key=lambda limit: (not limit.passed, limit.step), default=None)
 
 
-def _step_peaks_mib(evidence: Evidence) -> dict[int, float]:
-    peaks_mib: dict[int, float] = {}
+def _step_peaks(evidence: Evidence) -> GpuPeaks:
+    steps = np.array(sorted(evidence.events.steps), dtype=np.float64)
+    by_node = []
     for node, shift_seconds in evidence.nodes():
-        fullest = node.trace.fullest_mib()
-        for number, _, samples in evidence.steps_on(node, shift_seconds):
-            if number > 0 and (mib := largest(fullest[samples])) is not None:
-                peaks_mib[number] = max(mib, peaks_mib.get(number, mib))
-    return dict(sorted(peaks_mib.items()))
+        used_mib = node.trace.used_mib
+        peaks_mib = np.empty((len(steps), used_mib.shape[1]))
+        for row, (_, _, samples) in enumerate(evidence.steps_on(node, shift_seconds)):
+            peaks_mib[row] = np.fmax.reduce(used_mib[samples], initial=np.nan)
+        by_node.append(peaks_mib)
+    return _highest_in_each_step(steps[steps > 0], np.hstack(by_node)[steps > 0])
+
+
+def _highest_in_each_step(steps: Floats, peaks_mib: Floats) -> GpuPeaks:
+    """Joins the rows of one step, which follow each other, and leaves out those with no sample."""
+    is_sampled = ~np.isnan(peaks_mib).all(axis=1)
+    distinct, firsts = np.unique(steps[is_sampled], return_index=True)
+    return GpuPeaks(distinct, np.fmax.reduceat(peaks_mib[is_sampled], firsts))
 
 
 def _step_ends(steps: dict[int, Step]) -> dict[int, float]:
@@ -114,10 +150,10 @@ def _step_ends(steps: dict[int, Step]) -> dict[int, float]:
     return ends
 
 
-def _stage_peaks_mib(
+def _stage_peaks(
     evidence: Evidence, step_ends: dict[int, float]
-) -> tuple[dict[str, dict[int, float]], dict[str, float]]:
-    """Each stage's own peak in each finished step, and its own peak since the last of them."""
+) -> tuple[dict[str, GpuPeaks], dict[str, float]]:
+    """Each stage's own peaks in each finished step, and its highest since the last of them."""
     times, names = zip(*evidence.events.stage_changes, strict=True)
     entered_at = np.round(times, 3).tolist()
     # A sample at the very time of a step's end belongs to that step.
@@ -144,16 +180,22 @@ def _stage_peaks_mib(
         steps_before[n], goes_on[n] = steps_before[n - 1], False
 
     traces = (replace(node.trace, seconds=node.trace.seconds + s) for node, s in evidence.nodes())
-    peaks_mib = np.fmax.reduce([own_peaks_mib(trace, bounds, goes_on) for trace in traces])
-    finished: dict[str, dict[int, float]] = defaultdict(dict)
+    peaks_mib = np.hstack([own_peaks_mib(trace, bounds, goes_on) for trace in traces])
+    fullest_mib = np.fmax.reduce(peaks_mib, axis=1).tolist()
+    finished: dict[str, list[int]] = {}  # each stage's visits
     unfinished: dict[str, float] = {}
-    for n, (stage, mib) in enumerate(zip(stages, peaks_mib.tolist(), strict=True)):
+    for n, (stage, mib) in enumerate(zip(stages, fullest_mib, strict=True)):
         # A short tail may hold what the next stage took just before it was reported.
         if math.isnan(mib) or (n in tails and lengths[n] < lengths[n - 1]):
             continue
+        visits = finished.setdefault(stage, [])
         if steps_before[n] < len(numbers):
-            step = numbers[steps_before[n]]
-            finished[stage][step] = max(mib, finished[stage].get(step, mib))
+            visits.append(n)
         else:
             unfinished[stage] = max(mib, unfinished.get(stage, mib))
-    return finished, unfinished
+    steps = np.array([*numbers, math.nan])[steps_before]
+    by_stage = {
+        stage: _highest_in_each_step(steps[visits], peaks_mib[visits])
+        for stage, visits in finished.items()
+    }
+    return by_stage, unfinished

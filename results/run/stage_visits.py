@@ -28,7 +28,7 @@ def part_bounds(visits_seconds: Floats) -> Floats:
 
 
 def own_peaks_mib(trace: Trace, visits_seconds: Floats, goes_on: Sequence[bool]) -> Floats:
-    """Each visit's peak on the fullest device, or NaN if no sample is its own.
+    """Each visit's peak on each device, or NaN if no sample is its own.
 
     `goes_on` marks the visits that follow one of the same stage, and so inherit nothing.
     """
@@ -47,7 +47,7 @@ def own_peaks_mib(trace: Trace, visits_seconds: Floats, goes_on: Sequence[bool])
     is_last = sampled_parts == sampled_parts[:, -1:]
     is_own |= is_last & ((sampled_parts > 1) | (highs * _SAME_LEVEL < inherited))
     is_own = np.logical_or.accumulate(is_own & is_sampled, axis=1)
-    return np.asarray(np.fmax.reduce(np.where(is_own, highs, np.nan), axis=(1, 2)))
+    return np.asarray(np.fmax.reduce(np.where(is_own, highs, np.nan), axis=1))
 
 
 def _part_ranges_mib(trace: Trace, bounds_seconds: Floats) -> tuple[Floats, Floats]:

@@ -21,7 +21,7 @@ _SHORTER = 0.7  # each stretch has this share of the steps of the one before
 _GROWS_Z, _CHANGED_Z, _STILL_GROWS_Z = 3, 4, 1
 _FEW_STEPS = 6  # so few rise in a row by chance, so they must also rise evenly
 _EVEN_SHARE = 0.4  # of the median slope, for the least one
-_MAD_TO_DEVIATION = 1.4826
+MAD_TO_DEVIATION = 1.4826
 
 
 @dataclass(frozen=True)
@@ -93,14 +93,15 @@ def fit_growth(
 
 def _present_line(whole: _Line) -> _Line:
     line, noise_mib = whole, _deviation(np.diff(whole.mib)) / math.sqrt(2)
-    for count in _stretches(len(whole.steps)):
+    for count in stretches(len(whole.steps)):
         shorter = whole.latest(count)
         if _is_faster(shorter, line, whole, noise_mib) or _is_slower(shorter, line, noise_mib):
             line = shorter
     return line
 
 
-def _stretches(count: int) -> Iterator[int]:
+def stretches(count: int) -> Iterator[int]:
+    """The lengths of ever shorter stretches of that many steps."""
     while count > LEAST_STEPS:
         count = max(LEAST_STEPS, int(count * _SHORTER))
         yield count
@@ -148,8 +149,8 @@ def _is_trend(line: _Line, recent: _Line) -> bool:
 def _growth_left_mib(whole: _Line) -> float:
     """How much more a peak grows if it goes on slowing as it has. Infinite if it does not slow."""
     length, last = max(1, len(whole.steps) // 4), len(whole.steps) - 1
-    stretches = (slice(last - n * length, last - (n - 1) * length + 1) for n in (3, 2, 1))
-    first, second, third = (_Line.through(whole.steps[at], whole.mib[at]) for at in stretches)
+    quarters = (slice(last - n * length, last - (n - 1) * length + 1) for n in (3, 2, 1))
+    first, second, third = (_Line.through(whole.steps[at], whole.mib[at]) for at in quarters)
     noise_mib = _deviation(np.diff(whole.mib[-3 * length - 1 :], 2)) / math.sqrt(6)
     # Among single steps, the bend itself is most of what looks like noise.
     least_fall = (2 if length == 1 else _GROWS_Z) * third.slope_error(noise_mib)
@@ -163,4 +164,4 @@ def _growth_left_mib(whole: _Line) -> float:
 
 def _deviation(values: Floats) -> float:
     """The standard deviation, estimated so that a few far values do not move it."""
-    return _MAD_TO_DEVIATION * float(np.median(np.abs(values - np.median(values))))
+    return MAD_TO_DEVIATION * float(np.median(np.abs(values - np.median(values))))

@@ -1,7 +1,7 @@
-"""Growth of one stage under the higher peak of another."""
+"""Growth of one stage or GPU under the higher peak of another."""
 
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +11,17 @@ from support.campaigns import rlvram, rlvram_json
 from support.composed import Script, compose_campaign
 from support.reports import page_of, words
 
+from rlvram.cli.running.measure import _growth_words
 from rlvram.monitors.trace import stream
 from rlvram.monitors.trace.format import row_format, trace_header
 from rlvram.monitors.trace.read import Trace
+from rlvram.results.report.figures.growth import _growing
+from rlvram.results.report.measurement import outlook
+from rlvram.results.run import gpu_trends
 from rlvram.results.run.events import Events, Step
 from rlvram.results.run.evidence import Evidence, _cuts
-from rlvram.results.run.growth import run_growth
+from rlvram.results.run.gpu_trends import GpuPeaks, fit_gpus
+from rlvram.results.run.growth import GrowingGpu, run_growth
 
 LIMIT_MIB, ROLLOUT = 38_000, ("rollout", [34_000] * 10)
 
@@ -37,7 +42,7 @@ def job(step_of, steps=range(1, 13), then=(), exit_code=0):
             events.steps[number] = Step(len(used) / 10 - 0.04)
     ended = {"start_seconds": 0.05, "end_seconds": len(used) / 10 - 0.02, "origin_at": 0}
     trace = Trace(np.arange(len(used)) / 10, np.zeros(len(used)), np.array(used)[:, None])
-    launch = {"rule": {"limit_mib": LIMIT_MIB}}
+    launch = {"rule": {"limit_mib": LIMIT_MIB}, "node": "head", "devices": [{"index": 0}]}
     return Evidence(Path(), launch, ended | {"exit_code": exit_code}, trace, events, {}, None)
 
 
@@ -134,17 +139,126 @@ def test_a_stage_grows_on_another_node_with_another_clock():
     assert (growth.stages["update"].mib_per_step, growth.limit.step) == (600, 47)
 
 
-def test_a_long_trace_gives_the_same_growth(tmp_path, monkeypatch):
-    evidence = job(lambda n: [(stage, np.repeat(x, 9).tolist()) for stage, x in usual_step(n)])
+def gpus(*updates_mib, stage="update", samples=10):
+    """A job with a GPU for each function of the step. Their indexes begin at 4."""
+
+    def on_one(mib_of):
+        rollout = [("rollout", [36_000] * samples)] if stage else []
+        return job(lambda n: [*rollout, (stage, [mib_of(n)] * samples)])
+
+    jobs = [on_one(mib_of) for mib_of in updates_mib]
+    trace = replace(jobs[0].trace, used_mib=np.hstack([each.trace.used_mib for each in jobs]))
+    devices = [{"index": 4 + n} for n in range(len(jobs))]
+    return replace(jobs[0], trace=trace, launch=jobs[0].launch | {"devices": devices})
+
+
+def flat_mib(step):
+    return 33_000
+
+
+def hidden_mib(step):
+    return 24_000 + 600 * step  # above the limit in step 24
+
+
+HIDDEN_MIB = {step: hidden_mib(step) for step in range(1, 13)}
+
+
+def test_a_fuller_gpu_hides_no_growth():
+    growth = run_growth(gpus(flat_mib, hidden_mib))
+    update = growth.stages["update"]
+    assert (update.mib_per_step, update.limit.step, growth.limit) == (600, 24, update.limit)
+    assert set(update.step_peaks_mib.values()) == {33_000}
+    assert (update.gpu, growth.gpu) == (GrowingGpu(None, 5, HIDDEN_MIB), None)
+    assert _growth_words(asdict(growth)) == "+600 MiB a step in update on GPU 5"
+    assert "The peak of update on GPU 5 grows by 600 MiB a step." in outlook(growth, False)
+    assert _growing(growth)["update on GPU 5"].step_peaks_mib == HIDDEN_MIB
+
+
+def test_a_fuller_gpu_hides_no_growth_in_a_job_without_stages():
+    growth = run_growth(gpus(flat_mib, hidden_mib, stage=None))
+    assert (growth.mib_per_step, growth.limit.step, growth.gpu.index) == (600, 24, 5)
+    assert _growth_words(asdict(growth)) == "+600 MiB a step on GPU 5"
+    assert _growing(growth)["whole steps on GPU 5"].step_peaks_mib == HIDDEN_MIB
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"),
+    [
+        ([lambda n: 33_000 + 50 * n], (600, 24, 4)),
+        ([lambda n: 32_000 + 300 * n], (300, 21, None)),
+        ([flat_mib, lambda n: 1000 + 900 * n], (600, 24, 4)),
+        ([flat_mib, *[lambda n: 1000 + 900 * n] * 62], (600, 24, 4)),
+        ([lambda n: 30_000], (600, 24, 4)),
+        ([hidden_mib], (600, 24, None)),
+        ([lambda n: np.nan], (600, 24, None)),
+        ([lambda n: 39_000], (600, 1, 4)),
+    ],
+    ids=["slower", "sooner", "faster", "64 GPUs", "overtaken", "alike", "unread", "passed"],
+)
+def test_the_growth_is_that_of_the_gpu_that_reaches_the_limit_first(others, expected):
+    update = run_growth(gpus(hidden_mib, *others)).stages["update"]
+    assert (update.mib_per_step, update.limit.step, update.gpu and update.gpu.index) == expected
+
+
+def test_a_gpu_grows_although_some_of_its_steps_have_no_sample():
+    growth = run_growth(gpus(flat_mib, lambda n: hidden_mib(n) if n % 4 else np.nan))
+    assert (growth.limit.step, growth.stages["update"].mib_per_step) == (24, 600)
+
+
+def test_a_fuller_node_hides_no_growth():
+    head, other = gpus(flat_mib, flat_mib), gpus(lambda n: 5000, hidden_mib)
+    peers = [{"name": name, "clock_offset_seconds": 0} for name in ("lost", "other")]
+    nodes = {"lost": None, "other": replace(other, launch=other.launch | {"node": "other"})}
+    growth = run_growth(replace(head, launch=head.launch | {"peers": peers}, peers=nodes))
+    assert (growth.limit.step, growth.stages["update"].gpu.step_peaks_mib) == (24, HIDDEN_MIB)
+    assert _growth_words(asdict(growth)) == "+600 MiB a step in update on GPU 5 of other"
+
+
+def test_many_noisy_gpus_seldom_alarm_and_hide_no_growth():
+    steps, random = np.arange(1.0, 41), np.random.default_rng(0)
+    runs = random.normal(20_000, 200, (100, len(steps), 64))
+    runs[:, :, 0] += 13_000
+
+    def limit_steps(count):
+        return [fit_gpus(GpuPeaks(steps[:count], r[:count]), LIMIT_MIB).limit_step for r in runs]
+
+    assert min(limit_steps(count).count(None) for count in (5, 8, 40)) >= 95
+    runs[:, :, 9] += 200 * steps
+    assert limit_steps(40) == pytest.approx([90] * 100, abs=6)
+
+
+def test_few_of_many_growing_gpus_are_fitted(monkeypatch):
+    fitted, fit = [], gpu_trends.fit_growth
+    monkeypatch.setattr(gpu_trends, "fit_growth", lambda *given: fitted.append(1) or fit(*given))
+    steps = np.arange(1.0, 41)
+    trend = fit_gpus(GpuPeaks(steps, 9000 + np.outer(steps, np.arange(100, 164))), LIMIT_MIB)
+    assert (trend.mib_per_step, trend.column) == (163, None)
+    assert len(fitted) <= 5
+
+
+@pytest.mark.parametrize(
+    ("evidence", "step"),
+    [
+        (job(lambda n: [(stage, np.repeat(x, 9).tolist()) for stage, x in usual_step(n)]), 47),
+        (gpus(flat_mib, hidden_mib, samples=90), 24),
+    ],
+    ids=["under another stage", "under another GPU"],
+)
+def test_a_long_trace_gives_the_same_growth(evidence, step, tmp_path, monkeypatch):
     trace, ended, path = evidence.trace, evidence.ended, tmp_path / "trace.csv"
-    rows = zip(trace.seconds, trace.used_mib[:, 0], strict=True)
-    path.write_text(trace_header(1) + "".join(row_format(1) % (s, 0, mib, 0, 0) for s, mib in rows))
+    count = trace.used_mib.shape[1]
+    rows = (
+        row_format(count) % (seconds, 0, *(cell for mib in used for cell in (mib, 0, 0)))
+        for seconds, used in zip(trace.seconds, trace.used_mib, strict=True)
+    )
+    path.write_text(trace_header(count) + "".join(rows))
     for name, value in {"WHOLE_BYTES": 0, "BLOCK_BYTES": 4096, "SPANS": 3}.items():
         monkeypatch.setattr(stream, name, value)
-    short = stream.read_trace(path, 1, (0.05, ended["end_seconds"]), _cuts(evidence.events, ended))
+    cuts = _cuts(evidence.events, ended)
+    short = stream.read_trace(path, count, (0.05, ended["end_seconds"]), cuts)
     assert len(short.seconds) < len(trace.seconds) / 4
     growth = run_growth(replace(evidence, trace=short))
-    assert (growth, growth.limit.step) == (run_growth(evidence), 47)
+    assert (growth, growth.limit.step) == (run_growth(evidence), step)
 
 
 def test_a_campaigns_report_names_the_stages_that_grow(tmp_path):
@@ -180,3 +294,32 @@ def test_measure_names_the_update_that_grows_under_the_rollout(nvml, tmp_path, m
     assert (growth["mib_per_step"], growth["stages"]["rollout"]["mib_per_step"]) == (0, 0)
     assert growth["limit"] == growth["stages"]["actor_update"]["limit"]
     assert "The peak of actor_update grows by 600 MiB a step." in words(page_of(out, tmp_path))
+
+
+UNEVEN_TRAINER = """
+import os, time
+from fake_gpu import hold, stage, step
+first, second = os.environ["RLVRAM_GPU_UUIDS"].split(",")
+hold(33000, [first])
+stage("actor_update")
+for number in range(1, 9):
+    hold(24000 + 600 * number, [second])
+    time.sleep(0.3)
+    step(number)
+    time.sleep(0.05)
+"""
+
+
+@pytest.mark.nvml
+def test_measure_names_the_gpu_that_grows_under_a_fuller_one(nvml, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(fake_gpu.__file__).parent), prepend=":")
+    out, command = tmp_path / "job", (sys.executable, "-c", UNEVEN_TRAINER)
+    said = rlvram("measure", "--interval-ms", 20, "--out", out, "--", *command).stdout
+    assert "Growth: +600 MiB a step in actor_update on GPU 1" in said
+    update = rlvram_json("status", out)["growth"]["stages"]["actor_update"]
+    assert (update["limit"]["step"], update["gpu"]["index"]) == (25, 1)
+    latest_mib = update["gpu"]["step_peaks_mib"]["8"]
+    assert update["step_peaks_mib"]["8"] - latest_mib == 33_000 - 28_800
+    row = f"actor_update on GPU 1 {latest_mib:,.0f} +600.0 25"
+    assert row in words(page_of(out, tmp_path), "growth")

@@ -1,6 +1,6 @@
 """The figure of how each run's peak changes from step to step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from ....monitors.trace.read import Floats
 from ...audit.audited_folder import AuditedFolder
 from ...audit.slots import Slot
+from ...run.growth import Growth as RunGrowth
 from ...run.growth import StageGrowth, run_growth
 from .. import wording
 from . import canvas
@@ -30,7 +31,7 @@ class Growth:
     peaks_mib: Floats  # of the fullest device in each of those steps
     baseline_step: int
     baseline_mib: float
-    growing_stages: dict[str, StageGrowth]
+    growing_stages: dict[str, StageGrowth]  # each with the name and peaks of the GPU that grows
 
     @property
     def change_mib(self) -> float:
@@ -52,8 +53,17 @@ def measure_growth(audited: AuditedFolder) -> list[Growth]:
         if len(known) >= 2:
             baseline = known[1 if len(known) > 2 else 0]  # the first step holds the start-up
             line = _line(growth.step_peaks_mib)
-            found.append(Growth(slot, *line, *baseline, growth.growing_stages()))
+            found.append(Growth(slot, *line, *baseline, _growing(growth)))
     return sorted(found, key=lambda growth: (-growth.change_mib, audited.run_name(growth.slot)))
+
+
+def _growing(growth: RunGrowth) -> dict[str, StageGrowth]:
+    """A rate is shown beside the peaks that it was fitted to, which may not be the highest."""
+    growing = growth.growing_stages() or ({"whole steps": growth} if growth.gpu else {})
+    return {
+        each.with_gpu(name): replace(each, step_peaks_mib=(each.gpu or each).step_peaks_mib)
+        for name, each in growing.items()
+    }
 
 
 def _line(peaks_mib: dict[int, float]) -> tuple[Floats, Floats]:
