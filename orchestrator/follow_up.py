@@ -27,6 +27,7 @@ from ..results.store.files import create_file
 from .campaign.audit import audit_with_scheduler
 from .campaign.status import StatusReader
 from .freeze.pin import encoded, moved_document
+from .inputs.own_code import IN_FOLDER
 
 _OF_THE_PARENT = {*WHOLE_PLAN_KEYS, "specified_at_utc"}
 _WOULD_REPEAT: dict[str, str] = {
@@ -39,7 +40,6 @@ _WOULD_REPEAT: dict[str, str] = {
     Reason.GPU_UNUSED: "make the trainer use its GPUs",
     Reason.WRONG_GPU: "make the trainer keep to the GPUs that it is given",
 }
-_IN_FOLDER = ("sh", "-c", 'cd "$0" && exec "$@"')
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _inherited(parent: Plan, out: Path, notes: list[str]) -> dict[str, Any]:
     if elsewhere and parent.protocol.script:
         raise InputError(Problem(str(out), "is not where the script runs.", f"put it in {home}."))
     if elsewhere and parent.protocol.trainer_description.is_users_command:
-        document["trainer"] = {"command": [*_IN_FOLDER, str(home), *moved["trainer"]["command"]]}
+        document["trainer"] = {"command": [*IN_FOLDER, str(home), *moved["trainer"]["command"]]}
         notes.append(
             f"The command first goes to {home}, where it ran. `freeze` pins a new file there "
             "only with --pin, and a container must be given that folder."

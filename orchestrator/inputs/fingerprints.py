@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from ...launch.environment import PAYLOAD, ask_payload, wrap
-from ...launch.model_files import plan_models
+from ...launch.model_files import Model, plan_models
 from ...launch.trainer import Inputs, trainer_for
 from ...launch.trainers.verl.held_settings import ONLY_A_PLACE, trainer_variables
 from ...launch.trainers.verl.script_inputs import SETTINGS, UNSEEN
@@ -21,7 +21,7 @@ from ...protocols.shell.unknown import doubt
 from ...protocols.verl.scripts.reading import Script, read_command
 from ...results.store.records import FoundInput
 from ...slurm.site import Site
-from .own_code import files_of_command, with_imported
+from .own_code import files_of_command, files_of_unknown_use, with_imported
 
 Found = dict[str, FoundInput]
 
@@ -95,25 +95,27 @@ def _script(plan: Plan, site: Site) -> Script | None:
 def _code(plan: Plan, site: Site, script: Script | None, inputs: Inputs) -> Found:
     """The user's own files, without fingerprints yet."""
     folder, trainer = plan.path.parent, plan.protocol.trainer
+    unknown: list[Path] = []
     if script:
         named = [each["paths"] for each in inputs.found.values() if each["kind"] == "code"]
         files = [file for file in script.launch.files if file.name not in _LOGIN_FILES]
         files += [Path(path) for paths in named for path in paths if path.endswith(".py")]
     elif isinstance(trainer, OwnCommand):
         files = files_of_command(trainer.command, folder)
+        unknown = files_of_unknown_use(trainer.command, folder)
     else:
         files = list(trainer_for(plan, site).code_files().values())
-    paths = with_imported(files, folder)
-    return {f"the file {os.path.relpath(path, folder)}": _of_path(FILE, path) for path in paths}
+    # A file of the kind "other" is held only until a run rewrites it.
+    kinds = dict.fromkeys(unknown, "other") | dict.fromkeys(with_imported(files, folder), FILE)
+    return {f"the file {os.path.relpath(p, folder)}": _of_path(kinds[p], p) for p in kinds}
 
 
 def _models_and_data(plan: Plan, site: Site, others: Found) -> Found:
     """Those that the protocol names. `others` get their fingerprints in the same pass."""
     models = plan_models(plan, site)
     data = {} if plan.protocol.script else trainer_for(plan, site).input_files()
-    files = {f"the model {name}": _of_path("model", model.folder) for name, model in models.items()}
+    files = {f"the model {name}": _of_model(model) for name, model in models.items()}
     files |= {name: _of_path("data", path) for name, path in data.items()}
-    # trl makes up its prompts until `prepare` has written some.
     return fingerprinted(files | others) | {"the list of data files": _of_settings(sorted(data))}
 
 
@@ -171,6 +173,15 @@ def _kind_of_node() -> str:
 
 def _of_path(kind: str, path: Path) -> FoundInput:
     return FoundInput(kind=kind, paths=[str(path)], fingerprint="")
+
+
+def _of_model(model: Model) -> FoundInput:
+    """A hub's model is known by its commit, as any run may add files to the snapshot.
+
+    A revision that is itself a commit has no such file, and cannot change.
+    """
+    reference = model.location / "refs" / (model.revision or "main")
+    return _of_path("model", reference if model.on_hub else model.folder)
 
 
 def _of_values(values: object) -> FoundInput:

@@ -116,7 +116,8 @@ class AllocationInputs:
         if changed := _differences(comparable, found, is_complete):
             if _is_bound(campaign):
                 refuse(_problems(campaign.plan, campaign.folder, changed))
-            return campaign.store.create(name, _FreshStart(found=found, starts_anew=True))
+            shell = {SHELL: recorded[SHELL]} if SHELL in recorded else {}  # the jobs still have it
+            return campaign.store.create(name, _FreshStart(found=found | shell, starts_anew=True))
         new = {key: each for key, each in found.items() if key not in recorded}
         return not new or campaign.store.create(name, InputsSeen(found=new))
 

@@ -8,26 +8,36 @@ from itertools import pairwise
 from pathlib import Path
 
 CODE_SUFFIXES = (".py", ".sh", ".bash")
+IN_FOLDER = ("sh", "-c", 'cd "$0" && exec "$@"')  # then a folder, and the command to run there
 
 _MOST_FILES = 500
 _CONFIG_OR_DATA = re.compile(r"\.(ya?ml|toml|parquet)$|(conf|cfg|deepspeed|ds_|zero)[^/]*\.json$")
 _NAMES_AN_OUTPUT = re.compile(
     r"(?i)(?<![a-z])(out(put|file)?|save|dump|log|result|write)s?(?![a-z])"
 )
-_REDIRECTION_OR_COMMENT = re.compile(r"(>|\btee) *\S+|(^|\s)#.*", re.MULTILINE)
+_NAMES_AN_INPUT = re.compile(
+    r"(?i)(^-c|(?<![a-z])(conf(ig)?|cfg|recipe|h?param|setting|arg|deepspeed|ds|data(set)?|train"
+    r"|input|prompt)s?([-_.](file|path)s?)?)$"
+)
+_REDIRECTION_OR_COMMENT = re.compile(r"(?:>|\btee) *(\S+)|(?:^|\s)#.*", re.MULTILINE)
 
 
 def files_of_command(words: Sequence[str], folder: Path) -> list[Path]:
     """The programs, configs and data that its words name. Any other file may be its output."""
+    words, folder = _where_it_runs(words, folder)
     files = list(_programs_among(words, folder))
-    for before, word in pairwise(words):
-        option, _, name = word.rpartition("=")
-        option = option or (before if before.startswith("-") else "")
-        if _CONFIG_OR_DATA.search(name) and not _NAMES_AN_OUTPUT.search(option):
-            files.append(folder / name)
+    files += [folder / name for option, name in _named_files(words) if _is_input(option, name)]
     files = list(filter(os.path.isfile, files))
-    called = (each for file in files if file.suffix != ".py" for each in _called_by(file, folder))
-    return [*files, *called]
+    scripts = [os.fsdecode(_content(file)) for file in files if file.suffix in ("", ".sh", ".bash")]
+    scripts += [word for before, word in pairwise(words) if before in ("-c", "-lc")]
+    return [*files, *(each for text in scripts for each in _called_by(text, folder))]
+
+
+def files_of_unknown_use(words: Sequence[str], folder: Path) -> list[Path]:
+    """Those that look like configs or data, but that the command may just as well write."""
+    words, folder = _where_it_runs(words, folder)
+    names = (name for option, name in _named_files(words) if not _is_input(option, name))
+    return list(filter(os.path.isfile, (folder / name for name in names)))
 
 
 def with_imported(files: Iterable[Path], folder: Path) -> list[Path]:
@@ -50,10 +60,33 @@ def _programs_among(words: Sequence[str], folder: Path) -> Iterator[Path]:
             yield from _module_files(folder, f"{word}.__main__")
 
 
-def _called_by(script: Path, folder: Path) -> Iterator[Path]:
-    if script.suffix in ("", *CODE_SUFFIXES):
-        text = _REDIRECTION_OR_COMMENT.sub("", os.fsdecode(_content(script)))
-        yield from filter(os.path.isfile, _programs_among(re.findall(r"[\w./-]+", text), folder))
+def _where_it_runs(words: Sequence[str], folder: Path) -> tuple[Sequence[str], Path]:
+    while tuple(words[:3]) == IN_FOLDER and words[3:]:
+        words, folder = words[4:], folder / words[3]
+    return words, folder
+
+
+def _named_files(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each config or data file that is not plainly an output, with its option if it has one."""
+    for before, word in pairwise(words):
+        option, _, name = word.rpartition("=")
+        option = option or (before if before.startswith("-") and "=" not in before else "")
+        if _CONFIG_OR_DATA.search(name) and not _NAMES_AN_OUTPUT.search(option):
+            yield option, name
+
+
+def _is_input(option: str, name: str) -> bool:
+    if option:
+        return bool(_NAMES_AN_INPUT.search(option))
+    return not (name.endswith(".parquet") or _NAMES_AN_OUTPUT.search(name))
+
+
+def _called_by(script: str, folder: Path) -> Iterator[Path]:
+    """Not a program that the script itself writes."""
+    written = {folder / name.strip("\"';") for name in _REDIRECTION_OR_COMMENT.findall(script)}
+    words = re.findall(r"[\w./-]+", _REDIRECTION_OR_COMMENT.sub("", script))
+    called = filter(os.path.isfile, _programs_among(words, folder))
+    return (file for file in called if file not in written)
 
 
 def _imported_by(file: Path, roots: Sequence[Path]) -> Iterator[Path]:

@@ -9,7 +9,7 @@ from support.campaigns import GOOD_TRAINER, launches, outcomes, pair, rlvram_jso
 from support.scripts import write_script, write_script_protocol
 
 from rlvram.launch.trainer import trainer_for
-from rlvram.orchestrator.inputs import held
+from rlvram.orchestrator.inputs import held, own_code
 from rlvram.orchestrator.inputs.own_code import files_of_command, with_imported
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
@@ -138,3 +138,54 @@ def test_an_edit_during_a_pair_gives_no_label_from_the_new_file(nvml, tmp_path, 
     audit = rlvram_json("run", protocol, "--out", Path(tmp_path, "out"), exit_code=None)
     assert [reason for _, reason in outcomes(audit)] == [reason, "configuration"]
     assert len(launches(protocol)) == 1
+
+
+def test_a_command_may_rewrite_the_files_that_its_arguments_name(nvml, tmp_path):
+    outputs = ["--metrics", "metrics.yaml", "-o", "last.toml", "rollouts.parquet"]
+    writes = "for name in sys.argv[2::2] + sys.argv[-1:]: open(name, 'w').write(str(seed))"
+    protocol = write_protocol(tmp_path, writes + GOOD_TRAINER, evaluation_seeds=[1, 2, 3])
+    document = json.loads(protocol.read_text())
+    document["trainer"]["command"] += outputs
+    write(tmp_path, {protocol.name: json.dumps(document), "metrics.yaml": "of a run by hand"})
+    for _ in range(2):  # the second finds the campaign finished
+        audit = rlvram_json("run", protocol, "--out", tmp_path / "out")
+        assert outcomes(audit) == [("within_margin", "completed")] * 3
+
+
+def test_a_file_of_unknown_use_is_held_while_no_run_writes_it(tmp_path, monkeypatch):
+    protocol = write_protocol(tmp_path)
+    document = json.loads(protocol.read_text())
+    document["trainer"]["command"] += ["--lora", "small.yaml"]
+    write(tmp_path, {protocol.name: json.dumps(document), "small.yaml": ""})
+    Begun(protocol, Site(), monkeypatch).assert_held("small.yaml", "the file small.yaml")
+
+
+def test_a_hub_model_is_held_to_its_commit_while_runs_download_its_files(tmp_path, monkeypatch):
+    model = "cache/models--lab--small"
+    write(tmp_path, {f"{model}/refs/main": "abc", f"{model}/snapshots/abc/config.json": "{}"})
+    site = Site(model_cache=str(tmp_path / "cache"))
+    begun = Begun(write_protocol(tmp_path, model="lab/small"), site, monkeypatch)
+    write(tmp_path, {f"{model}/snapshots/abc/model.safetensors": "weights"})
+    assert begun.changed() == []
+    begun.allocate()
+    write(tmp_path, {f"{model}/refs/main": "def", f"{model}/snapshots/def/config.json": "{}"})
+    assert begun.changed() == ["the model lab/small"]
+
+
+def test_programs_are_found_in_a_shell_line_and_in_a_follow_ups_folder(tmp_path):
+    write(tmp_path, dict.fromkeys(("train.py", "made.py"), ""))
+    line = "python3 gen > made.py && python3 made.py && python3 train.py --fast"
+    assert files_of_command(["bash", "-c", line], tmp_path) == [tmp_path / "train.py"]
+    moved = [*own_code.IN_FOLDER, str(tmp_path), "python3", "train.py"]
+    assert files_of_command(moved, tmp_path / "elsewhere") == [tmp_path / "train.py"]
+
+
+def test_an_edit_while_the_jobs_wait_does_not_release_the_shells_variables(tmp_path, monkeypatch):
+    begun = Begun(write_protocol(tmp_path), Site(), monkeypatch)
+    write(tmp_path, {"train.py": "# mended before any run"})
+    with monkeypatch.context() as earlier:
+        earlier.setattr(held, "_is_bound", lambda _: False)
+        begun.allocate()
+    assert begun.changed() == []
+    monkeypatch.setenv("VLLM_ATTENTION_BACKEND", "XFORMERS")
+    assert begun.changed() == [held.SHELL]
