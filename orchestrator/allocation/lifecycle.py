@@ -28,7 +28,7 @@ from ..nodes.session import NodeSession, open_node_session
 from .admission import AllocationEndsError, require_ownership, wait_for_turn
 from .deadlines import Deadlines
 from .repeated_failures import repeated_failure
-from .same_setup import require_same_setup
+from .same_setup import require_same_gpu, require_same_setup
 
 # Reasons to leave that mean nothing went wrong in this allocation.
 HARMLESS = (
@@ -167,6 +167,7 @@ class _Allocation:
         idle = self._wait_until_idle(watch)
         self._require_claim_open()
         self._require_ready(node, idle, deadlines)
+        require_same_gpu(self._campaign, devices)  # again, as others took claims during the wait
         return idle, deadlines, devices
 
     def _check_peers_again(self, node: NodeSession, peers: Peers) -> IdleCheck:

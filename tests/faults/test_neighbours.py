@@ -61,6 +61,20 @@ def test_a_second_seed_on_another_gpu_model_takes_no_claim(study, nvml):
     assert (audit["untaken_claims"], audit["stopped"]) == ([1], False)
 
 
+def test_of_two_that_start_together_on_different_models_one_takes_no_claim(study, nvml):
+    study.write(evaluation_seeds=[1, 2], cap={"max_concurrent_allocations": 2})
+    nvml.set([1], name="NVIDIA H100 PCIe", base_mib=9000)  # so that it waits after its first check
+    study.variables["CUDA_VISIBLE_DEVICES"] = "1"
+    late = study.start("claim", 1)
+    wait_for(lambda: list(study.out.glob("inputs/*.json")))
+    study.variables["CUDA_VISIBLE_DEVICES"] = "0"
+    study.claim(0)
+    nvml.set([1], base_mib=0)
+    late.wait()
+    assert study.record("allocations/00001.end.json")["reason"] == "wrong_node"
+    assert study.audit()["untaken_claims"] == [1]
+
+
 @pytest.mark.parametrize(
     ("exit_code", "versions", "is_refused"),
     [
