@@ -1,9 +1,14 @@
 """In a trial, a project's own code cannot destroy a file that the user had before the campaign."""
 
 import os
+import shutil
+import subprocess
+import sys
 
 import pytest
 from support.script_hook import run_entry, trial_orders, write_entry, write_light_copy
+
+from rlvram.launch.environment import PAYLOAD
 
 pytestmark = pytest.mark.verl
 IMPORTS = "import os, pickle, shutil; from pathlib import Path"
@@ -54,3 +59,32 @@ def test_to_delete_or_replace_one_ends_the_trial(tmp_path, code):
 def test_an_allowed_command_changes_what_it_likes(tmp_path):
     assert trial(tmp_path, "os.remove('dumps/samples.txt')", is_launch=False).code == 0
     assert not (tmp_path / "dumps/samples.txt").exists()
+
+
+WRITES = """
+import os, time
+from pathlib import Path
+from rlvram_verl.own_files import protect_own_files
+
+protect_own_files(time.time(), exit)
+Path("by_pathlib").write_text("new")
+with open("appended", "a") as file:
+    file.write(" and more")
+assert Path("appended").read_text() == "precious and more"
+open("appended", "w").close()
+"""
+
+
+@pytest.mark.parametrize("python", [sys.executable, "python3.10", "python3.9"])
+def test_pathlib_and_appending_go_to_a_copy_on_each_python(tmp_path, python):
+    if not shutil.which(python) or subprocess.call([python, "-c", ""]):
+        pytest.skip(f"needs {python}")
+    files = [tmp_path / name for name in ("by_pathlib", "appended")]
+    for file in files:
+        file.write_text("precious")
+    (tmp_path / "project.py").write_text(WRITES)
+    variables = {"PYTHONPATH": str(PAYLOAD), "RLVRAM_SCRATCH": str(tmp_path / "scratch")}
+    subprocess.run(
+        [python, "-B", "project.py"], cwd=tmp_path, env=os.environ | variables, check=True
+    )
+    assert [file.read_text() for file in files] == ["precious"] * 2

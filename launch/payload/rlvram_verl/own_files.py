@@ -10,10 +10,12 @@ import builtins
 import functools
 import io
 import os
+import shutil
 import stat
 import sys
 import sysconfig
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -61,10 +63,12 @@ def protect_own_files(campaign_started_at: float, refuse: Callable[[str], object
     sys.addaudithook(check)
     find = functools.partial(users_file, follows=True)
     builtins.open = io.open = _OpenCopies(io.open, find, Path(scratch, "own-files"))
+    if sys.version_info < (3, 11):  # there, pathlib has a way of its own to open files
+        Path.open = lambda *args, **options: builtins.open(*args, **options)  # noqa: PTH123, SIM115
 
 
 class _OpenCopies:
-    """`open`, with a copy in place of a user's file from the time that it is written over.
+    """`open`, with a copy in place of a user's file once it is written over or appended to.
 
     It is no function, because a class that keeps `open` as an attribute would make that a method.
     """
@@ -79,10 +83,19 @@ class _OpenCopies:
     def __call__(self, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
         if not options.get("opener") and (path := self._users_file(file)):
             copy = self._folder / path.relative_to(path.anchor)
-            if "w" in mode or copy.exists():
+            # An append would make the file newer than the campaign, and so end its protection.
+            if "w" in mode or "a" in mode or copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
+                if "w" not in mode:
+                    self._fill(copy, path)
                 file = copy
         return self._original(file, mode, *args, **options)
+
+    def _fill(self, copy: Path, path: Path) -> None:
+        """Only the first process to ask does it."""
+        with suppress(FileExistsError), self._original(path, "rb") as source:  # noqa: SIM117 - 3.9
+            with self._original(copy, "xb") as target:
+                shutil.copyfileobj(source, target)
 
     def __reduce__(self) -> str:
         """Ray and datasets pickle functions along with the names that those use."""
