@@ -140,7 +140,21 @@ def _script_observations(audit: "Summary", find_model: ModelFinder) -> Iterator[
         if config and each.label != Label.UNRESOLVED:
             given = columns_beside_verls(audit.plan.configurations[each.configuration_id])
             case = script_case(audit.plan, read_config(config, given), find_model)
+            if case.row.force_response_length and not _reached_the_cap(
+                audit, each.configuration_id
+            ):
+                case = case.with_columns(force_response_length=False)
             yield Observation(case, Label(each.label), each.peak_mib)
+
+
+def _reached_the_cap(audit: "Summary", configuration_id: str) -> bool:
+    """A script's own `ignore_eos` costs no label where its engine or release ignores it."""
+    from ..results.run.evidence import read_evidence
+    from ..results.run.forced_lengths import responses_below_cap
+
+    folders = (slot.folder for slot in audit.slots_of[configuration_id] if slot.folder)
+    runs = (read_evidence(audit.campaign.store, folder) for folder in folders)
+    return not any(responses_below_cap(run) for run in runs if run)
 
 
 def _campaign(audit: "Summary") -> list[_OwnRow]:

@@ -31,6 +31,12 @@ def unforced_responses(evidence: Evidence) -> str:
     row = _configuration(evidence)
     if not (row.get(_COLUMN) is True or _is_forced_by_an_override(evidence)):
         return ""
+    return responses_below_cap(evidence)
+
+
+def responses_below_cap(evidence: Evidence) -> str:
+    """The first step that does not show every response at its cap, in words. Empty if none."""
+    launch, row = evidence.launch, _configuration(evidence)
     config = composed_config(evidence.folder)
     cap = row.get("max_response_length") or _count(config, f"{ROLLOUT}.response_length")
     cap = cap or _count(config, COLUMN_KEYS["max_response_length"][0])

@@ -26,7 +26,8 @@ def run(folder, rows=({},), version=NEWEST, **keys):
 def test_only_the_given_columns_and_the_runs_own_settings_change(tmp_path, nvml, version):
     exports = "export PYTHONPATH=$PYTHONPATH:x VERL_USE_EXTERNAL_MODULES="
     exports += " CUDA_VISIBLE_DEVICES=5 RAY_ADDRESS=auto"
-    write_script(tmp_path, exports, entry="entry")
+    unheeded = "actor_rollout_ref.rollout.ignore_eos=True"  # no step will show forced lengths
+    write_script(tmp_path, exports, entry="entry", more=unheeded)
     audit = run(tmp_path, [{"actor_micro_batch": 2}], version, script=["bash", "run.sh", "fast"])
     assert outcomes(audit) == [("within_margin", "completed")]
     folder = tmp_path / "out/claims/00000/run-1"
@@ -47,6 +48,8 @@ def test_only_the_given_columns_and_the_runs_own_settings_change(tmp_path, nvml,
     (tmp_path / "run.sh").write_text("exit")  # what ran is learnt from the record
     [learnt] = own_observations([tmp_path / "out"], ModelFinder({}))
     assert (learnt.case.row.actor_micro_batch, learnt.case.row.lora_rank) == (2, 8)
+    assert rollout["ignore_eos"]
+    assert not learnt.case.row.force_response_length
 
 
 def test_running_out_of_memory_counts_behind_tee_with_another_python(tmp_path, nvml):
