@@ -33,6 +33,7 @@ class Program:
     crashed: bool = False  # it is a Python script that an exception ended
     output: OutputFile | bool = False  # where its errors go, or whether they come to us
     ended_on_an_error: bool = False  # by the last lines of the log
+    may_have_been_killed: bool = False
 
     @property
     def started(self) -> float:
@@ -58,8 +59,8 @@ class Program:
         """With no exit code, only an output that we read can vouch for it."""
         if self.ended is None or self.exit_code is not None:
             return self.exit_code == 0
-        has_failed = self.is_watched or self.ended_on_an_error or self.met_its_time_limit
-        return bool(self.output) and not has_failed
+        was_killed = self.is_watched or self.may_have_been_killed or self.met_its_time_limit
+        return bool(self.output) and not was_killed and not self.ended_on_an_error
 
 
 def seconds_since_boot() -> float:

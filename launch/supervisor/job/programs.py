@@ -1,6 +1,7 @@
 """Keep a list of the programs that a job starts, with how each one ended."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -11,10 +12,20 @@ from ....results.logs.scanner import LogScanner
 from ..output_relay import RelayedLog
 from .endings import Report, Reports
 from .error_output import ErrorOutput, OutputFile
-from .kinds import WORKING_KINDS, Kind, is_pool_worker, is_ray_job, kind_of, queues_a_ray_job
+from .kinds import (
+    WORKING_KINDS,
+    Kind,
+    is_pool_worker,
+    is_ray_job,
+    kind_of,
+    program_name,
+    queues_a_ray_job,
+)
 from .program import Program, seconds_since_boot
 from .trainers import TrainerFinder
 
+_TERMINATED = re.compile(rb"(^|line \d+: +\d+ )Terminated\b", re.MULTILINE)  # as a shell says it
+_DYING_SECONDS = 30
 _PID_REUSE_SECONDS = 300  # until then, an exit code under its pid is the program's own
 _MOST_ENDED_KEPT = 200  # of those that were no trainers
 
@@ -81,11 +92,23 @@ class Programs:
         self._read_reports()
         for program in gone:
             if program.kind in WORKING_KINDS and program.output and not program.is_watched:
-                program.ended_on_an_error = _cause_in(self._log.last_lines()) != Reason.NONE
+                last_lines = self._log.last_lines()
+                program.ended_on_an_error = _cause_in(last_lines) != Reason.NONE
+                was_reported = bool(_TERMINATED.search(last_lines))
+                program.may_have_been_killed = was_reported or self._follows_a_sleep(program)
         for program in self.ended:
             if looked_at - program.last_seen < _PID_REUSE_SECONDS:
                 program.exit_code = exit_codes.get(program.pid, program.exit_code)
         return before != self._live.keys()
+
+    def _follows_a_sleep(self, program: Program) -> bool:
+        """Whether its shell has just slept beside it, as in `train & sleep 1h; kill $!`."""
+        return any(
+            program_name(other.words) == "sleep"
+            and other.parent is program.parent
+            and other.last_seen > max(program.started, program.last_seen - _DYING_SECONDS)
+            for other in self._ended_others
+        )
 
     def _find_owners(self, on_gpus: set[int]) -> dict[ProcessKey, Program]:
         owners: dict[ProcessKey, Program] = {}

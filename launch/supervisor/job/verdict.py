@@ -74,6 +74,8 @@ def _sentence(trainer: Program) -> str:
         return f"The script's `timeout` ended the trainer {trainer.name}."
     if trainer.ended_on_an_error:
         return f"The trainer {trainer.name} ended right after an error."
+    if trainer.may_have_been_killed:
+        return f"The trainer {trainer.name} may have been killed, and gave no exit code."
     if trainer.is_watched:
         return f"The trainer {trainer.name} did not exit by itself: a signal ended it."
     return (
