@@ -93,42 +93,48 @@ class ProcessTree:
         return self._members
 
 
-class JobProcesses(ProcessTree):
-    """The tree, and all else of one Slurm job: what srun starts descends from Slurm, not us."""
+class InheritingProcesses(ProcessTree):
+    """The tree, and all that inherited a variable: what srun starts descends from Slurm, not us."""
 
-    def __init__(self, root_pid: int, job_id: str) -> None:
+    def __init__(self, root_pid: int, variable: str, value: str) -> None:
         super().__init__(root_pid)
-        self._job_id = job_id.encode()
-        self._own_cgroup = _job_cgroup("self")
+        self._variable, self._value = variable.encode(), os.fsencode(value)
 
     def contains(self, pid: int) -> bool | None:
-        """None also for one that is ending, as it no longer shows its job."""
-        if self._is_of_job(pid) or (inside := super().contains(pid)):
+        """None also for one that is ending, as it no longer shows its variables."""
+        if (inside := super().contains(pid)) or self._belongs(pid):
             return True
         status = process_status(pid)
         return None if status and status.exiting else inside
 
-    def _is_of_job(self, pid: int) -> bool:
+    def _belongs(self, pid: int) -> bool:
+        # Ray's workers overwrite their environment with a title, so an ancestor may have to tell.
+        while status := process_status(pid):
+            with suppress(OSError):
+                variables = Path(f"/proc/{pid}/environ").read_bytes()
+                if found := re.search(rb"(?:^|\0)%b=([^\0]*)" % self._variable, variables):
+                    return found[1] == self._value
+            pid = status.parent
+        return False
+
+
+class JobProcesses(InheritingProcesses):
+    """The tree, and all else of one Slurm job."""
+
+    def __init__(self, root_pid: int, job_id: str) -> None:
+        super().__init__(root_pid, "SLURM_JOB_ID", job_id)
+        self._own_cgroup = _job_cgroup("self")
+
+    def _belongs(self, pid: int) -> bool:
         cgroup = _job_cgroup(pid)
         if cgroup and cgroup.startswith(b"job_"):
-            return cgroup == b"job_" + self._job_id
+            return cgroup == b"job_" + self._value
         if cgroup and self._own_cgroup:  # from Slurm 26.05, its name is not the job's id
             return cgroup == self._own_cgroup
-        return _job_in_environment(pid) == self._job_id
+        return super()._belongs(pid)
 
 
 def _job_cgroup(pid: int | str) -> bytes | None:
     """The name of the cgroup that Slurm made for a process's job, above those of its steps."""
     found = re.search(rb"/(job_\d+\b|[^/\n]+(?=/step_))", read_kernel_file(f"/proc/{pid}/cgroup"))
     return found[1] if found else None
-
-
-def _job_in_environment(pid: int) -> bytes | None:
-    # Ray's workers overwrite their environment with a title, so an ancestor may have to tell.
-    while status := process_status(pid):
-        with suppress(OSError):
-            variables = Path(f"/proc/{pid}/environ").read_bytes()
-            if found := re.search(rb"(?:^|\0)SLURM_JOB_ID=(\d+)", variables):
-                return found[1]
-        pid = status.parent
-    return None

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from ..devices.base import UNKNOWN, Activity, DeviceError, SourceSpec, is_host, open_source
-from ..process_tree import JobProcesses, ProcessTree
+from ..process_tree import InheritingProcesses, JobProcesses, ProcessTree
 from ..trace.format import Finding
 from ..tree_memory import TreeMemory
 from .foreign_processes import ForeignWatch
@@ -72,9 +72,7 @@ class Sampler:
         self._writer = TraceWriter(
             Path(job["folder"]), len(uuids), job["events_path"], job["origin"]
         )
-        job_id = job.get("job_id")
-        ours = JobProcesses(root_pid, job_id) if job_id else ProcessTree(root_pid)
-        self._foreign = ForeignWatch(self._source, ours, job["resident_limit_mib"])
+        self._foreign = ForeignWatch(self._source, _own_processes(job), job["resident_limit_mib"])
         visibility = VisibilityWatch(root_pid, job["gpu_lists"]) if "gpu_lists" in job else None
         self._spares = SpareWatch(self._source, job["spare_uuids"], self._foreign, visibility)
         self._interval = job["interval_ms"] / 1000
@@ -212,6 +210,14 @@ class Sampler:
                 self._activity_read_at[index] = self._sampled_seconds
                 self._activity[index] = activity
             time.sleep(_SLOW_POLL_SECONDS)
+
+
+def _own_processes(job: SamplerJob) -> ProcessTree:
+    if job_id := job.get("job_id"):
+        return JobProcesses(job["root_pid"], job_id)
+    if "gpu_lists" in job:  # a measured script may start its trainer by srun, also on one node
+        return InheritingProcesses(job["root_pid"], "RLVRAM_EVENTS", job["events_path"])
+    return ProcessTree(job["root_pid"])
 
 
 def main() -> None:

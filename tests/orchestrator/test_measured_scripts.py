@@ -239,6 +239,8 @@ def test_in_a_slurm_job_the_allocation_lasts_as_long_as_the_trainer(script, slur
     jobs = {
         "background": "python train.py well 6 > a.log 2>&1 &",
         "hidden": "python train.py hydra > b.log 2>&1; echo done",
+        "step": "srun python train.py well 6 &",
+        "failed step": "srun --output=c.log python train.py bug 6; echo done",
         "shown": f"ON=$RLVRAM_GPU_UUIDS\\ {nvml.uuids[-1]} python train.py well",
     }
     for name, text in jobs.items():
@@ -246,8 +248,9 @@ def test_in_a_slurm_job_the_allocation_lasts_as_long_as_the_trainer(script, slur
         slurm.run("sbatch", "--gpus=1", f"--wrap={shlex.join(words)}", cwd=Path.cwd())
     slurm.wait_until_empty()
     found = {name: rlvram_json("status", name) for name in jobs}
-    assert [each["reason"] for each in found.values()] == ["completed", "gpu_memory", "wrong_gpu"]
-    assert found["background"]["steps_done"] == 6
+    reasons = [each["reason"] for each in found.values()]
+    assert reasons == ["completed", "gpu_memory", "completed", "unknown", "wrong_gpu"]
+    assert found["background"]["steps_done"] == found["step"]["steps_done"] == 6
 
 
 def test_the_watch_changes_nothing_that_a_program_can_tell(script):
