@@ -79,7 +79,7 @@ class Watcher(Supervisor):
 
     def _watch(self, pid: int, sampler: SamplerProcess, log: LogCapture) -> tuple[str, str]:
         ended_by, detail = self._wait_for_the_job(pid, sampler)
-        ending, cut_short = self._follower.close()
+        ending, cut_short = self._follower.close(self._descendants.exit_codes.get(pid))
         if ended_by != "exit":
             return ended_by, detail
         self._job_ending = ending

@@ -175,7 +175,7 @@ def test_a_background_trainer_gets_signals_and_outlives_our_faults(script, then)
         (UNWATCHED + "python train.py oom > log 2>&1", "gpu_memory", "CUDA out of memory"),
         ("python launch.py train.py bug", "unknown", "train.py (pid"),
         ("python launch.py train.py killed", "unknown", "a signal ended it"),
-        ("for e in oom well; do python train.py $e &> log; done", "unknown", "exit code 1"),
+        ("for e in oom well; do python train.py $e &> log; done", "gpu_memory", "CUDA out"),
         ("python train.py well; python launch.py 2> /dev/null", "unknown", "launch.py (pid"),
         ("timeout 3 python train.py well 99 & python train.py well; wait", "unknown", "`timeout`"),
         (UNWATCHED + "timeout 3 python train.py well 99 2>&1 | tee log", "unknown", "`timeout`"),

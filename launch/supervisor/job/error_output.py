@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ....monitors.process_tree import read_kernel_file
+from ....monitors.process_tree import process_status, read_kernel_file
 from .kinds import program_name
 
 _PASS_LINES_ON = ("tee", "cat", "ts")
@@ -32,9 +32,12 @@ class ErrorOutput:
         self._own_pipe, self._to_log = _identity(os.fstat(own_pipe)), to_log
         self._files: dict[FileId, OutputFile] = {}
 
-    def find(self, pid: int, others: Mapping[int, Sequence[str]]) -> OutputFile | bool:
-        """The file, or else whether it comes to us. `others` are the job's command lines by pid."""
-        descriptor = 2
+    def find(self, pid: int, others: Mapping[int, Sequence[str]]) -> OutputFile | bool | None:
+        """The file, or else whether it comes to us; None if the process has just ended.
+
+        `others` are the job's command lines by pid.
+        """
+        program_pid, descriptor = pid, 2
         with suppress(OSError):
             for _ in range(5):
                 link = f"/proc/{pid}/fd/{descriptor}"
@@ -46,7 +49,8 @@ class ErrorOutput:
                 if not stat.S_ISFIFO(target.st_mode) or not (reader := _reader(target, others)):
                     break
                 pid, descriptor = reader, 1
-        return False
+        status = process_status(program_pid)
+        return False if status and not status.exiting else None
 
     def copy(self, file: OutputFile, to_the_end: bool) -> bool:
         """Copy the new lines. False if the file is gone, as the last of them may then be lost."""

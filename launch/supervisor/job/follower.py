@@ -55,8 +55,11 @@ class JobFollower:
         self._script_has_exited |= of_the_script
         self._wake.set()
 
-    def close(self) -> tuple[JobEnding, list[str]]:
-        """How the job ended, and the programs still there that may be the job."""
+    def close(self, exit_code: int | None) -> tuple[JobEnding, list[str]]:
+        """How the job ended, and the programs still there that may be the job.
+
+        `exit_code` is the script's.
+        """
         was_lost, self._closing = not self._thread.is_alive(), True
         self._wake.set()
         self._thread.join(_LAST_LOOK_SECONDS)
@@ -64,7 +67,9 @@ class JobFollower:
             detail = "The job's programs could not be followed, so its end is not known."
             return JobEnding(trainer_failure=TrainerFailure(exit_code=None, detail=detail)), []
         live = sorted(self._programs.live, key=lambda program: program.started)
-        ending = trainers_ending([*self._programs.ended, *live])
+        ending, error = trainers_ending([*self._programs.ended, *live])
+        if error and exit_code == 0:  # once more, or the steps printed after it would clear it
+            self._log.add_lines(b"[rlvram: the trainer ended with this error:]\n" + error)
         named = (p for p in live if p.is_orphan or p.kind not in (Kind.SHELL, Kind.TOOL))
         ending["leftovers"] = [program.name for program in named][:MOST_NAMED]
         return ending, [p.name for p in self._leftovers.cut_short()] if self._leftovers else []

@@ -31,7 +31,9 @@ class Program:
     is_watched: bool = False  # it is a Python that will report its exit
     exit_code: int | None = None
     crashed: bool = False  # it is a Python script that an exception ended
-    output: OutputFile | bool = False  # where its errors go, or whether they come to us
+    # Where its errors go, or whether they come to us. None if it was too brief to tell.
+    output: OutputFile | bool | None = None
+    error: bytes = b""  # the one that ended a trainer, as it reported it
     ended_on_an_error: bool = False  # by the last lines of the log
     may_have_been_killed: bool = False
 
@@ -60,7 +62,7 @@ class Program:
         if self.ended is None or self.exit_code is not None:
             return self.exit_code == 0
         was_killed = self.is_watched or self.may_have_been_killed or self.met_its_time_limit
-        return bool(self.output) and not was_killed and not self.ended_on_an_error
+        return self.output is not False and not was_killed and not self.ended_on_an_error
 
 
 def seconds_since_boot() -> float:

@@ -91,7 +91,7 @@ class Programs:
                 program.output = False
         self._read_reports()
         for program in gone:
-            if program.kind in WORKING_KINDS and program.output and not program.is_watched:
+            if program.kind in WORKING_KINDS and not program.is_watched:
                 last_lines = self._log.last_lines()
                 program.ended_on_an_error = _cause_in(last_lines) != Reason.NONE
                 was_reported = bool(_TERMINATED.search(last_lines))
@@ -144,7 +144,8 @@ class Programs:
                 self.queued_ray_jobs += 1
         if program.kind in WORKING_KINDS and not program.output:
             others = {other: each.words for other, each in self._processes.items()}
-            program.output = self._output.find(pid, others)
+            if (output := self._output.find(pid, others)) is not None:
+                program.output = output
         return program
 
     def _read_reports(self) -> None:
@@ -155,6 +156,8 @@ class Programs:
             error, program = self._errors.pop(key), programs.get(key)
             is_in_log = program and program.output
             is_trainer = program and program.is_trainer
+            if program and is_trainer:
+                program.error = error
             if not is_in_log and (is_trainer or _cause_in(error) == Reason.GPU_MEMORY):
                 self._log.add_lines(error)
 

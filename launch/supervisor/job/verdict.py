@@ -20,8 +20,8 @@ def ended_trainers(programs: Sequence[Program]) -> list[Program]:
     return [trainer for trainer in scripts or trainers if trainer.ended is not None]
 
 
-def trainers_ending(programs: Sequence[Program]) -> JobEnding:
-    """Names the first trainer that failed, or whose end is not known."""
+def trainers_ending(programs: Sequence[Program]) -> tuple[JobEnding, bytes]:
+    """Names the first trainer that failed, or whose end is not known. With it comes its error."""
     trainers = ended_trainers(programs)
     if not any(program.is_trainer for program in programs):  # too brief to be seen on a GPU
         ended = (p for p in programs if p.kind in WORKING_KINDS and p.ended is not None)
@@ -38,10 +38,10 @@ def trainers_ending(programs: Sequence[Program]) -> JobEnding:
     ]
     if first := min(failed, key=lambda trainer: trainer.started, default=None):
         failure = TrainerFailure(exit_code=first.exit_code, detail=_sentence(first))
-        return JobEnding(trainer_failure=failure)
+        return JobEnding(trainer_failure=failure), first.error
     lived_on = any((each.ended or 0) > last_seen + _CLEANUP_SECONDS for each in servers)
     exited_with_0 = {each.exit_code for each in (*good, *parts)} == {0}
-    return JobEnding(trainers_exited_with_0=exited_with_0 and not lived_on)
+    return JobEnding(trainers_exited_with_0=exited_with_0 and not lived_on), b""
 
 
 def _lifetime_seconds(program: Program) -> float:
