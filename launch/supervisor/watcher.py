@@ -26,7 +26,7 @@ from .main import Supervisor, SupervisorJob, main, signal_sentence
 from .output_relay import RelayedLog
 from .sampler_client import RestartedSampler, SamplerProcess
 
-_LOOK_SECONDS = 1.0
+_LOOK_SECONDS = 3.0  # the sampler's heartbeat comes sooner
 
 
 class Watcher(Supervisor):
@@ -40,7 +40,6 @@ class Watcher(Supervisor):
         self._stopped_groups: set[int] = set()
         self._warning = ""
         self._has_said_so = False
-        self._gpu_pids: set[int] = set()
         self._job_ending = JobEnding()
         super().__init__(job, lifeline)
 
@@ -105,10 +104,9 @@ class Watcher(Supervisor):
             if awaited:
                 self._say_what_is_awaited(awaited)
             self._sleep(sampler, min(_LOOK_SECONDS, deadline - time.monotonic()))
-            if sampler.gpu_pids != self._gpu_pids and sampler.gpu_pids:
-                self._gpu_pids = set(sampler.gpu_pids)
-                self._follower.note_gpu_pids(self._gpu_pids)
-            sampler.gpu_pids.clear()
+            if sampler.gpu_pids:
+                self._follower.note_gpu_pids(sampler.gpu_pids)
+                sampler.gpu_pids = set()
         return "interrupt", self._asked_to_stop or signal_sentence(signal.SIGINT)
 
     def _has_exited(self, pid: int) -> bool:

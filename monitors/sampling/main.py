@@ -2,7 +2,7 @@
 
 It answers `ready` after its first sample, `over` when a sample passes the enforced capacity, and
 `sampled` after its last. If asked for a heartbeat, it says `alive` while it samples, and `gpus`
-with the run's processes that are on a GPU.
+with the run's processes that have come onto a GPU.
 """
 
 import json
@@ -31,7 +31,7 @@ ON_GPUS = b"gpus"
 CANNOT_WRITE = "The trace cannot be written: "
 _SLOW_POLL_SECONDS = 1.0
 _MOST_PIDS_SAID = 400  # in one write, which a pipe never splits
-_MOST_EARLY_LISTINGS = 20  # a long job's trainer is found without them
+_MOST_EARLY_LISTINGS = 20  # as memory rises: a listing each second can miss a brief job's trainer
 _NO_ACTIVITY = Activity()
 
 
@@ -80,8 +80,9 @@ class Sampler:
         self._capacity_mib = job["enforced_capacity_mib"]
         self._device_is_host = is_host(job["source"]["kind"])
         self._host_mib = self._total_mib = UNKNOWN
-        self._early_listings_left = _MOST_EARLY_LISTINGS
-        self._stopping = threading.Event()
+        self._own_pids: set[int] = set()
+        self._stopping, self._list_now = threading.Event(), threading.Event()
+        self._early_listings_left = _MOST_EARLY_LISTINGS if job["heartbeat"] else 0
         # This clock stands still while the driver is blocked as a whole: that is a gap.
         self._sampled_seconds = 0.0
         self._patience_seconds = answer_seconds(len(uuids) + len(job["spare_uuids"]))
@@ -108,6 +109,7 @@ class Sampler:
                 with suppress(BrokenPipeError):
                     os.write(1, ALIVE)
         self._stopping.set()
+        self._list_now.set()
         while self._sample():  # until the closing list of processes has come, or is overdue
             lister.join(min(interval, _SLOW_POLL_SECONDS))
             if not lister.is_alive():
@@ -138,7 +140,10 @@ class Sampler:
             os.write(1, OVER_CAPACITY)
         host_mib = used[0] if self._device_is_host else self._host_mib
         self._writer.samples.append((seconds, host_mib, used, self._activity[:]))
-        self._total_mib = sum(used)
+        before_mib, self._total_mib = self._total_mib, sum(used)
+        if self._early_listings_left and self._total_mib > before_mib:
+            self._early_listings_left -= 1
+            self._list_now.set()
         if self._has_spares:
             self._spares.sample(self._total_mib)
         if answered:
@@ -171,26 +176,16 @@ class Sampler:
                 return
             if closing:
                 time.sleep(_SLOW_POLL_SECONDS)
-            elif not self._pause_until(due):
+            elif self._list_now.wait(due - time.monotonic()):
+                self._list_now.clear()
+            else:
                 self._host_mib = memory.read_mib()
 
-    def _pause_until(self, due: float) -> bool:
-        """Returns early, with True, to stop, or to find a trainer that may be gone in a second."""
-        if not self._job["heartbeat"] or not self._early_listings_left:
-            return self._stopping.wait(due - time.monotonic())
-        before_mib = self._total_mib
-        while not self._stopping.wait(min(self._tick_seconds, due - time.monotonic())):
-            if self._total_mib > before_mib:
-                self._early_listings_left -= 1
-                return True
-            if time.monotonic() >= due:
-                return False
-        return True
-
     def _say_own_pids(self) -> None:
-        if self._job["heartbeat"] and (pids := sorted(self._foreign.own_pids())[:_MOST_PIDS_SAID]):
+        before, self._own_pids = self._own_pids, self._foreign.own_pids()
+        if self._job["heartbeat"] and (new := list(self._own_pids - before)[:_MOST_PIDS_SAID]):
             with suppress(BrokenPipeError):
-                os.write(1, ON_GPUS + b"".join(b" %d" % pid for pid in pids) + b"\n")
+                os.write(1, ON_GPUS + b"".join(b" %d" % pid for pid in new) + b"\n")
 
     def _list_processes(self, uuid: str) -> bool:
         try:

@@ -8,6 +8,7 @@ from pathlib import Path
 from ....results.store.records import JobEnding, TrainerFailure
 from ..output_relay import RelayedLog
 from ..progress import output_sizes
+from .error_output import OutputFile
 from .kinds import Kind
 from .leftovers import Leftovers
 from .program import Program
@@ -16,6 +17,7 @@ from .verdict import trainers_ending
 
 MOST_NAMED = 20
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
+_CALM_PAUSE_SECONDS = 10  # while every trainer will report its own end
 _PAUSE_GROWTH = 1.2  # a script starts most of its programs soon after the one before
 _LAST_LOOK_SECONDS = 60
 
@@ -82,7 +84,13 @@ class JobFollower:
             is_last = self._closing
             changed = self._look()
             pause = _FIRST_PAUSE_SECONDS if changed else pause * _PAUSE_GROWTH
-            pause = min(pause, _LONGEST_PAUSE_SECONDS)
+            pause = min(pause, _CALM_PAUSE_SECONDS if self._is_calm() else _LONGEST_PAUSE_SECONDS)
+
+    def _is_calm(self) -> bool:
+        live = self._programs.live
+        watched = {p.is_watched for p in live if p.is_trainer and p.kind is not Kind.SHELL}
+        follows_a_file = any(isinstance(program.output, OutputFile) for program in live)
+        return watched == {True} and not follows_a_file and not self._leftovers
 
     def _look(self) -> bool:
         has_exited = self._script_has_exited  # first, so that the look sees all that it started
