@@ -125,7 +125,9 @@ class Watcher(Supervisor):
         return {self._sampler.pid, *self._helper_pids}
 
     def _say_what_is_awaited(self, awaited: list[Program]) -> None:
-        if self._job["echo"] and not self._has_said_so:
+        # A program that has just been forked still has its shell's name.
+        is_named = any(program.last_seen - program.started > 1 for program in awaited)
+        if self._job["echo"] and is_named and not self._has_said_so:
             self._has_said_so = True
             names = ", ".join(program.name for program in awaited[:MOST_NAMED])
             with suppress(OSError):
