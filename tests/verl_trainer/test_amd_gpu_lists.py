@@ -18,7 +18,7 @@ from support.verl import VERSIONS, verl_folder
 from rlvram.launch.environment import PAYLOAD
 from rlvram.orchestrator.node_checks import amd_stack_problems
 
-pytestmark = pytest.mark.verl
+pytestmark = [pytest.mark.verl, pytest.mark.ray]  # vLLM is installed only for the tests with Ray
 HIP, CUDA = "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 START = """
 import json, os, sys

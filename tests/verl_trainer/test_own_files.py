@@ -75,7 +75,11 @@ open("appended", "w").close()
 """
 
 
-@pytest.mark.parametrize("python", [sys.executable, "python3.10", "python3.9"])
+# CI has only one Python.
+OLDER = [pytest.param(python, marks=pytest.mark.slow) for python in ("python3.10", "python3.9")]
+
+
+@pytest.mark.parametrize("python", [sys.executable, *OLDER])
 def test_pathlib_and_appending_go_to_a_copy_on_each_python(tmp_path, python):
     if not shutil.which(python) or subprocess.call([python, "-c", ""]):
         pytest.skip(f"needs {python}")
