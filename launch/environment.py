@@ -18,6 +18,7 @@ from ..slurm.site import Container, Site
 from .trainer import Invocation
 
 PAYLOAD = Path(__file__).absolute().parent / "payload"
+STARTUP = str(PAYLOAD / "startup")
 PROBE_TIMEOUT_SECONDS = 300  # a container on a cold shared file system starts slowly
 
 _ANSWER_PREFIX = "rlvram-answer: "
@@ -78,10 +79,10 @@ def inherited_environment() -> dict[str, str]:
         raise InputError(Problem("rlvram", cause, "let the script start verl directly."))
     environment = inheritable(os.environ)
     # An outer `measure` would load its watch into our trainer, and mark its steps as a real job's.
-    entries, startup = environment.get("PYTHONPATH", "").split(os.pathsep), str(PAYLOAD / "startup")
-    if startup in entries:
+    entries = environment.get("PYTHONPATH", "").split(os.pathsep)
+    if STARTUP in entries:
         del environment["PYTHONPATH"]
-        if rest := os.pathsep.join(entry for entry in entries if entry != startup):
+        if rest := os.pathsep.join(entry for entry in entries if entry != STARTUP):
             environment["PYTHONPATH"] = rest
     return environment
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from .environment import PAYLOAD, inherited_environment
+from .environment import STARTUP, inherited_environment
 
-STARTUP = str(PAYLOAD / "startup")
 _MOST_SCRIPT_BYTES = 2**20
 _FILLS_IN_IF_UNSET = re.compile(
     rb"\$\{PYTHONPATH:?[-=](?![\"']*\})|-[zn] +\"?\$\{?PYTHONPATH\b|-v +PYTHONPATH\b"

@@ -90,12 +90,12 @@ class HangWatch:
             self.next_look = now + _UNWINDING_SHARE * self._timeout_seconds
 
     def _is_stuck(self, work: WorkWatch, now: float) -> bool:
-        stalled_seconds = now - self._stalled_since
-        lived_seconds = self._stalled_since - self._started
-        pause_seconds = min(_longest_pause_seconds(self._head or self._folder), lived_seconds)
         if work.load_varied():
             self._varied_at = now
             return False
+        stalled_seconds = now - self._stalled_since
+        lived_seconds = self._stalled_since - self._started
+        pause_seconds = min(_longest_pause_seconds(self._head or self._folder), lived_seconds)
         if stalled_seconds < _PAUSE_FACTOR * pause_seconds:
             return False
         steady_seconds = now - max(self._stalled_since, self._varied_at)

@@ -23,8 +23,7 @@ from ...protocols.vocabulary import SCRIPT_LINE
 from ...results.run.events import json_lines
 from ...slurm.scratch import scratch_root
 from ...slurm.site import Site
-from ..environment import PAYLOAD, PROBE_TIMEOUT_SECONDS, answer_in, process_environment
-from ..watch_path import STARTUP
+from ..environment import PAYLOAD, PROBE_TIMEOUT_SECONDS, STARTUP, answer_in, process_environment
 from .invocation import trial_invocation
 from .orders import TrialOrders
 

@@ -37,8 +37,11 @@ class _FreshStart(InputsSeen):
 def changed_inputs(plan: Plan, site: Site, folder: Path, inputs: Inputs) -> list[str]:
     """Before the queue: the names of the inputs that the campaign in `folder` had otherwise."""
     campaign = _existing_campaign(plan, folder)
-    changed = _changed_before_the_queue(campaign, site, inputs) if campaign else []
-    return changed if campaign and changed and _is_bound(campaign) else []
+    if campaign is None or not _recorded(campaign):
+        return []
+    submitted = fingerprints.before_the_queue(campaign.plan, site, inputs)
+    changed = _changed_before_the_queue(campaign, site, inputs, submitted)
+    return changed if changed and _is_bound(campaign) else []
 
 
 def changed_input_problems(plan: Plan, site: Site, folder: Path, inputs: Inputs) -> list[Problem]:
@@ -67,7 +70,7 @@ def record_launch(campaign: Campaign, site: Site, inputs: Inputs) -> None:
     if campaign.rehearsal or is_over or is_outdated:  # no run will follow
         return
     found = fingerprints.before_the_queue(campaign.plan, site, inputs)
-    if _changed_before_the_queue(campaign, site, inputs) and not _is_bound(campaign):
+    if _changed_before_the_queue(campaign, site, inputs, found) and not _is_bound(campaign):
         campaign.store.append(INPUTS, _FreshStart(found=found, starts_anew=True))
     else:
         _record_new(campaign, found)
@@ -170,11 +173,12 @@ def _existing_campaign(plan: Plan, folder: Path) -> Campaign | None:
     return campaign if campaign.header["protocol_sha256"] == plan.protocol_sha256 else None
 
 
-def _changed_before_the_queue(campaign: Campaign, site: Site, inputs: Inputs) -> list[str]:
+def _changed_before_the_queue(
+    campaign: Campaign, site: Site, inputs: Inputs, submitted: Found
+) -> list[str]:
     if not (recorded := _recorded(campaign)):
         return []
-    found = fingerprints.before_the_queue(campaign.plan, site, inputs)
-    found |= fingerprints.loaded_before_the_queue(campaign.plan, site, inputs)
+    found = submitted | fingerprints.loaded_before_the_queue(campaign.plan, site, inputs)
     # The files that an allocation named may still be seen from here.
     unseen = {
         name: each

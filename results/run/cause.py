@@ -1,15 +1,13 @@
 """What ended a run: its log's diagnosis, held against its steps and the way it ended."""
 
-import json
 import signal
 from dataclasses import replace
-from typing import Any
 
 from ...protocols.vocabulary import Reason
 from ..logs import advice
 from ..logs.root_cause import Diagnosis
 from ..logs.scanner import diagnose_file
-from ..store.records import CONFIG, LOG
+from ..store.records import LOG
 from .evidence import Evidence
 
 _UNWINDING_SECONDS = 30  # a program that exits with 0 later than this may have recovered
@@ -32,7 +30,7 @@ def diagnose_run(evidence: Evidence) -> Diagnosis | None:
     found = diagnose_file(
         log,
         exit_code,
-        settings=_settings(evidence),
+        settings=evidence.configuration(),
         stage=last_stage,
         command=evidence.launch["command"],
         timed_out=ended["ended_by"] == "timeout",
@@ -98,12 +96,3 @@ def _unmarked_step(evidence: Evidence, lag_seconds: float) -> bool:
 def _seconds_after_errors(evidence: Evidence) -> float:
     fatal = evidence.ended["last_fatal_seconds"]
     return 0 if fatal is None else evidence.ended["end_seconds"] - fatal
-
-
-def _settings(evidence: Evidence) -> dict[str, Any] | None:
-    """The run's configuration. `measure` has none, and the audit names a damaged one."""
-    try:
-        settings = json.loads((evidence.folder / CONFIG).read_bytes())
-    except (OSError, ValueError):
-        return None
-    return settings if isinstance(settings, dict) else None

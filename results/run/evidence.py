@@ -1,9 +1,11 @@
 """One run's raw evidence."""
 
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from ...protocols.noted_secrets import remember_noted
 from ...protocols.secrets import remember
 from ...protocols.vocabulary import Reason
 from ..store.files import Store
-from ..store.records import EXIT, IDLE_AFTER, LAUNCH, Exit, Launch, node_folder
+from ..store.records import CONFIG, EXIT, IDLE_AFTER, LAUNCH, Exit, Launch, node_folder
 from .events import Events, Step, clock_was_steady, json_lines, read_events
 from .stage_visits import part_bounds, visit_bounds
 from .unfinished import STARTED, ending_so_far, is_unfinished
@@ -35,6 +37,14 @@ class Evidence:
     findings: dict[Finding, str]  # the sampler's first finding of each kind
     idle_after: IdleCheck | None
     peers: dict[str, "Evidence | None"] = field(default_factory=dict)  # the other nodes', by name
+
+    def configuration(self) -> dict[str, Any] | None:
+        """The run's columns. `measure` has none, and the audit names a damaged file."""
+        try:
+            columns = json.loads((self.folder / CONFIG).read_bytes())
+        except (OSError, ValueError):
+            return None
+        return columns if isinstance(columns, dict) else None
 
     def stage_peaks_mib(self) -> dict[str, float]:
         times, names = zip(*self.events.stage_changes, strict=True)

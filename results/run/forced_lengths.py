@@ -11,7 +11,7 @@ from typing import Any
 from ...protocols.verl.keys import COLUMN_KEYS, ROLLOUT
 from ...protocols.verl.metrics import failed_rollouts
 from ...protocols.verl.overrides import Overrides
-from ..store.records import CONFIG, SCRIPT_ORDERS
+from ..store.records import SCRIPT_ORDERS
 from .evidence import Evidence
 from .script_record import composed_config, select
 
@@ -28,7 +28,7 @@ def unforced_responses(evidence: Evidence) -> str:
     is_head = launch["variables"].get("RLVRAM_NODE_RANK", "0") == "0"
     if not is_head or launch["source"] == "simulated":  # a rehearsal generates nothing
         return ""
-    row = _configuration(evidence)
+    row = evidence.configuration() or {}
     if not (row.get(_COLUMN) is True or _is_forced_by_an_override(evidence)):
         return ""
     return responses_below_cap(evidence)
@@ -36,7 +36,7 @@ def unforced_responses(evidence: Evidence) -> str:
 
 def responses_below_cap(evidence: Evidence) -> str:
     """The first step that does not show every response at its cap, in words. Empty if none."""
-    launch, row = evidence.launch, _configuration(evidence)
+    launch, row = evidence.launch, evidence.configuration() or {}
     config = composed_config(evidence.folder)
     cap = row.get("max_response_length") or _count(config, f"{ROLLOUT}.response_length")
     cap = cap or _count(config, COLUMN_KEYS["max_response_length"][0])
@@ -79,14 +79,6 @@ def _is_forced_by_an_override(evidence: Evidence) -> bool:
     else:
         overrides = launch["command"] if "VERL_FILE_LOGGER_PATH" in launch["variables"] else []
     return Overrides(overrides).flag(COLUMN_KEYS[_COLUMN][0])
-
-
-def _configuration(evidence: Evidence) -> dict[str, Any]:
-    """Empty under `measure`. The audit reports a file that is damaged."""
-    try:
-        return dict(json.loads((evidence.folder / CONFIG).read_bytes()))
-    except (OSError, TypeError, ValueError):
-        return {}
 
 
 def _count(config: dict[str, Any] | None, key: str) -> int | None:

@@ -23,9 +23,8 @@ from ....protocols.verl.overrides import Overrides, spell
 from ....protocols.verl.scripts.columns import RUN_COLUMNS, column_orders
 from ....results.store.campaign import HEADER
 from ....results.store.records import METRICS, SETTINGS
-from ...environment import PAYLOAD
+from ...environment import PAYLOAD, STARTUP
 from ...trainer import RunContext
-from ...watch_path import STARTUP
 from . import cpu
 from .command import ray_resources
 from .variables import HOOK, HOOK_VARIABLE, UNSET
