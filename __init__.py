@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .protocols.errors import InputError
 
 if TYPE_CHECKING:
-    from .estimate.fit.estimator import Prediction
+    from .estimate.calibration.estimator import Prediction
     from .orchestrator.measure import Measured
     from .protocols.planning.plan import Plan
     from .results.audit.summary import Summary

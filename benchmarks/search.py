@@ -13,8 +13,8 @@ from collections import defaultdict
 from statistics import fmean
 
 from rlvram.estimate.benchmark.baselines import answers_of
-from rlvram.estimate.fit.estimator import Estimator
-from rlvram.estimate.fit.measurements import DATA
+from rlvram.estimate.calibration.estimator import Estimator
+from rlvram.estimate.calibration.measurements import DATA
 from rlvram.estimate.observations import benchmark_observations, published_without
 from rlvram.protocols.schema import Protocol
 from rlvram.protocols.search.candidates import search_space

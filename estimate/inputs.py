@@ -6,6 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..frameworks.verl.launched import as_launched, stack_overrides
+from ..frameworks.verl.overrides import Overrides
+from ..frameworks.verl.read_settings import Reading, is_whole_launch, read_changes, read_config
+from ..frameworks.verl.stack import Stack
 from ..protocols.configuration import OWN_WORKLOAD, REQUIRED_SETTINGS, Configuration
 from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.planning.configuration_rows import (
@@ -19,13 +23,9 @@ from ..protocols.reading.documents import read_document
 from ..protocols.reading.encoding import read_text
 from ..protocols.reading.field_types import parse_number
 from ..protocols.reading.tables import read_table
-from ..protocols.verl.launched import as_launched, stack_overrides
-from ..protocols.verl.overrides import Overrides
-from ..protocols.verl.read_settings import Reading, is_whole_launch, read_changes, read_config
-from ..protocols.verl.stack import Stack
 from ..protocols.workloads import WORKLOADS
-from .fit.measurements import exported_nodes
-from .fit.refusals import refusals
+from .calibration.measurements import exported_nodes
+from .calibration.refusals import refusals
 from .launches import (
     LENGTH_CAPS,
     arguments_reading,

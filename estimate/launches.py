@@ -6,20 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..frameworks.verl.keys import COLUMN_KEYS
+from ..frameworks.verl.launch_script import Launch, read_script
+from ..frameworks.verl.read_settings import Reading, read_config, read_launch
+from ..frameworks.verl.scripts.paste import row_overrides
+from ..frameworks.verl.scripts.reading import Script, read_command
+from ..frameworks.verl.scripts.settings import ScriptSettings, launch_config
+from ..frameworks.verl.settings.config_places import Places
+from ..frameworks.verl.settings.own_config import OwnConfig, own_config
+from ..frameworks.verl.stack import Stack
 from ..protocols.configuration import OWN_WORKLOAD, Configuration
 from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.planning.configuration_rows import build_configurations
 from ..protocols.planning.plan import Plan
-from ..protocols.verl.keys import COLUMN_KEYS
-from ..protocols.verl.launch_script import Launch, read_script
-from ..protocols.verl.read_settings import Reading, read_config, read_launch
-from ..protocols.verl.scripts.paste import row_overrides
-from ..protocols.verl.scripts.reading import Script, read_command
-from ..protocols.verl.scripts.settings import ScriptSettings, launch_config
-from ..protocols.verl.settings.config_places import Places
-from ..protocols.verl.settings.own_config import OwnConfig, own_config
-from ..protocols.verl.stack import Stack
-from .fit.refusals import refusals
+from .calibration.refusals import refusals
 from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder
 from .past_runs import PastRun

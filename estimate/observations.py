@@ -6,18 +6,18 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..frameworks.verl.launched import as_launched, stack_overrides
+from ..frameworks.verl.overrides import Overrides
+from ..frameworks.verl.read_settings import read_changes, read_config
+from ..frameworks.verl.stack import Stack
 from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.reading.field_types import parse_flag
 from ..protocols.trainers import TRAINERS
-from ..protocols.verl.launched import as_launched, stack_overrides
-from ..protocols.verl.overrides import Overrides
-from ..protocols.verl.read_settings import read_changes, read_config
-from ..protocols.verl.stack import Stack
 from ..protocols.vocabulary import Label
-from .fit.bounds import Allowances
-from .fit.constants import Observation
-from .fit.estimator import Estimator
-from .fit.measurements import (
+from .calibration.bounds import Allowances
+from .calibration.constants import Observation
+from .calibration.estimator import Estimator
+from .calibration.measurements import (
     Measurement,
     exported_nodes,
     further_measurements,
@@ -25,7 +25,7 @@ from .fit.measurements import (
     published_stages,
     read_measurements,
 )
-from .fit.refusals import HOST_ACCELERATOR, refusals
+from .calibration.refusals import HOST_ACCELERATOR, refusals
 from .launches import columns_beside_verls, script_case
 from .memory.case import Case
 from .memory.moments import Constants

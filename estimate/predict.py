@@ -9,8 +9,8 @@ from typing import Any
 from ..protocols.configuration import OWN_WORKLOAD
 from ..protocols.errors import refuse
 from .advice.remedy import with_remedy
-from .fit.estimator import Estimator, Prediction
-from .fit.refusals import refusals
+from .calibration.estimator import Estimator, Prediction
+from .calibration.refusals import refusals
 from .inputs import read_cases
 from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from ..frameworks.verl.scripts.reading import Script
+from ..frameworks.verl.scripts.settings import GPUS_PER_NODE, NODES, ScriptSettings
 from ..protocols.errors import Problem
-from ..protocols.sbatch_header import Header
-from ..protocols.verl.scripts.reading import Script
-from ..protocols.verl.scripts.settings import GPUS_PER_NODE, NODES, ScriptSettings
+from ..shell.sbatch_header import Header
 
 _VERLS_GPUS = 8  # on a node, where a script gives no number
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..estimate.gpus import boards_like
+from ..frameworks.verl.scripts.reading import read_command
 from ..launch.trainer import Inputs, trainer_for
 from ..launch.trainers.verl.script_inputs import read_warnings
 from ..monitors.devices.base import DeviceError, open_source
@@ -19,7 +20,6 @@ from ..protocols.planning.seals import (
     predictions_unavailable,
     preregistered_predictions,
 )
-from ..protocols.verl.scripts.reading import read_command
 from ..results.store.campaign import default_folder, folder_problems
 from ..slurm.cli_calls import cluster_settings
 from ..slurm.placement import script_header, with_script_cluster

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, field_validator
 
+from ..shell.trial.rule import checked_allow
 from .configuration import DESCRIPTION, Configuration, settings_with
 from .designs import DESIGNS
 from .reading.field_types import (
@@ -20,7 +21,6 @@ from .reading.field_types import (
 )
 from .reading.validation import UserModel
 from .trainers import NAMED_TRAINERS, OWN_COMMAND, OWN_SCRIPT, TRAINERS, TrainerDescription
-from .trial.rule import checked_allow
 from .vendors import DEFAULT_IDLE_MIB, DEFAULT_MAX_GAP_MS, VENDORS, Vendor
 from .vocabulary import Label
 

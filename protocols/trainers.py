@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from ..frameworks.verl.batch_rules import verl_problems
+from ..frameworks.verl.scripts.columns import script_row_problems
 from .batch_rules import trl_problems
 from .configuration import REQUIRED_SETTINGS, Configuration
 from .errors import Problem
-from .verl.batch_rules import verl_problems
-from .verl.scripts.columns import script_row_problems
 
 OWN_COMMAND = "command"  # the name for `trainer: {command: [...]}`
 OWN_SCRIPT = "script"  # the description of `trainer: verl` with a `script`

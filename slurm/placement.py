@@ -5,7 +5,7 @@ from typing import Any
 
 from ..protocols.errors import InputError, Problem
 from ..protocols.planning.plan import Plan
-from ..protocols.sbatch_header import Header, command_header
+from ..shell.sbatch_header import Header, command_header
 from .site import Site, cluster_name
 
 PLACEMENT_OPTIONS = ("partition", "account", "qos", "constraint")

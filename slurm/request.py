@@ -8,8 +8,8 @@ from pathlib import Path
 from ..protocols import timing
 from ..protocols.errors import Problem
 from ..protocols.planning.plan import Plan
-from ..protocols.sbatch_header import Header
 from ..protocols.schema import Protocol
+from ..shell.sbatch_header import Header
 from .placement import PLACEMENT_OPTIONS, with_script_placement
 from .site import Site
 

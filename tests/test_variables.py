@@ -16,7 +16,18 @@ from rlvram.slurm.job_environment import own_script
 from rlvram.slurm.site import Site
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = ("cli", "orchestrator", "launch", "slurm", "estimate", "results", "monitors", "protocols")
+FOLDERS = (
+    "cli",
+    "orchestrator",
+    "launch",
+    "slurm",
+    "estimate",
+    "results",
+    "frameworks",
+    "shell",
+    "monitors",
+    "protocols",
+)
 DECLARATION = ROOT / "protocols/variables.py"
 NAME = re.compile(rb"RLVRAM_[A-Z0-9_{$]*")  # with the start of a part that is filled in later
 # Words that a trial prints for a skipped command, click's switch for completion, and the prefix.

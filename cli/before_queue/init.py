@@ -112,7 +112,7 @@ def init_command(
 
 
 def _grid_text(accelerator: str | None, capacity_mib: int | None, grid: dict[str, Any]) -> str:
-    from ...protocols.planning.templates import Starter
+    from ...orchestrator.authoring.templates import Starter
 
     if accelerator not in (None, _A100[0]) and not capacity_mib:
         raise InputError(Problem("--capacity-mib", "is missing.", "give it with --accelerator."))
@@ -130,10 +130,10 @@ def _script_text(
     grid: dict[str, Any],
 ) -> str:
     """No option's default applies, since the script has its own settings."""
-    from ...estimate.script_protocol import Resources, script_protocol
+    from ...orchestrator.authoring.script_protocol import Resources, script_protocol
+    from ...orchestrator.authoring.templates import script_protocol_text
     from ...protocols.kept_secrets import concealed
     from ...protocols.planning.plan import MAX_CLAIMS
-    from ...protocols.planning.templates import script_protocol_text
 
     source_of = click.get_current_context().get_parameter_source
     given = {name: grid[name] for name in grid if source_of(name) != ParameterSource.DEFAULT}

@@ -25,7 +25,7 @@ from ..output import (
 
 if TYPE_CHECKING:
     from ...estimate.advice.suggest import Option, Suggestion
-    from ...estimate.fit.estimator import Prediction
+    from ...estimate.calibration.estimator import Prediction
     from ...protocols.planning.plan import Plan
 
 # Each option is named as estimate.predict takes it.
@@ -122,7 +122,7 @@ def predict_command(
       rlvram predict configurations.csv --json
       rlvram predict run_grpo.sh --response-tokens 600 trainer.n_gpus_per_node=4
     """
-    from ...estimate.fit.coverage import MEASURED_STACK
+    from ...estimate.calibration.coverage import MEASURED_STACK
     from ...estimate.predict import predict
 
     source, overrides = None, arguments
@@ -232,7 +232,7 @@ def suggest_command(
       rlvram plan check.json
       rlvram suggest run_grpo.sh --accelerator H100 --out run_check.json
     """
-    from ...estimate.suggestion import suggestion_with_plan
+    from ...orchestrator.authoring.suggestion import suggestion_with_plan
     from ...results.store.files import create_file
 
     path = (out or Path("suggested.json")).absolute()

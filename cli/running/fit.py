@@ -25,7 +25,7 @@ from ..scripts import script_outlook
 from .run import exit_code_of, run_plan
 
 if TYPE_CHECKING:
-    from ...orchestrator.fit.recommendation import Recommendation
+    from ...orchestrator.authoring.fit.recommendation import Recommendation
     from ...protocols.planning.plan import Plan
     from ...results.audit.summary import Summary
 
@@ -126,8 +126,12 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
       rlvram fit run_grpo.sh --accelerator H100 --dry-run
       rlvram fit run_grpo.sh --accelerator H100 --executor slurm --max-gpu-hours 60
     """
-    from ...orchestrator.fit.recommendation import Recommendation, recommendation
-    from ...orchestrator.fit.search_protocol import checked_search, draft_search, frozen_search
+    from ...orchestrator.authoring.fit.recommendation import Recommendation, recommendation
+    from ...orchestrator.authoring.fit.search_protocol import (
+        checked_search,
+        draft_search,
+        frozen_search,
+    )
     from ...orchestrator.preflight import script_warnings
     from ...slurm.site import load_site
 
@@ -164,8 +168,8 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
 def _request(
     script: Path, run_minutes: int | None, force_response_length: bool, **options: Any
 ) -> Any:
-    from ...estimate.script_protocol import Resources
-    from ...orchestrator.fit.request import FitRequest
+    from ...orchestrator.authoring.fit.request import FitRequest
+    from ...orchestrator.authoring.script_protocol import Resources
 
     chosen = {name: options.pop(name) for name in vars(Resources()) if name in options}
     resources = Resources(**chosen, payload_seconds=run_minutes and run_minutes * 60)
@@ -224,7 +228,7 @@ def _print_recommendation(summary: "Summary", found: "Recommendation") -> None:
 
 
 def _speed_line(summary: "Summary", found: "Recommendation") -> str:
-    from ...orchestrator.fit.axes import BASELINE
+    from ...orchestrator.authoring.fit.axes import BASELINE
 
     speed, own = found.tokens_per_second, found.own_tokens_per_second
     if speed is None:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...protocols.verl.batch_rules import least_token_budget
-from ...protocols.verl.keys import COLUMN_KEYS, CRITIC, REF, ROLLOUT
-from ...protocols.verl.stack import token_caps
+from ...frameworks.verl.batch_rules import least_token_budget
+from ...frameworks.verl.keys import COLUMN_KEYS, CRITIC, REF, ROLLOUT
+from ...frameworks.verl.stack import token_caps
 from ..memory.case import Case
 
 _NODE_GPUS = 8

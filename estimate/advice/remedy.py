@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
-from ...protocols.verl.batch_rules import verl_problems
-from ..fit.estimator import Estimator, Prediction, Remedy
-from ..fit.refusals import refusals
+from ...frameworks.verl.batch_rules import verl_problems
+from ..calibration.estimator import Estimator, Prediction, Remedy
+from ..calibration.refusals import refusals
 from ..memory.case import Case
 from .changes import Change, more_gpus, setting_ladders
 

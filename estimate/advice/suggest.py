@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from ...frameworks.verl.batch_rules import least_token_budget, mini_batch_problems
 from ...protocols.errors import InputError, Problem, refuse
-from ...protocols.verl.batch_rules import least_token_budget, mini_batch_problems
 from ...protocols.vocabulary import Label
-from ..fit.estimator import Estimator, Prediction
-from ..fit.refusals import refusals
+from ..calibration.estimator import Estimator, Prediction
+from ..calibration.refusals import refusals
 from ..memory.case import Case
 from ..memory.lengths import expected_lengths
 

@@ -14,9 +14,9 @@ from scipy.special import log_softmax
 
 from ...protocols.schema import SealedPrediction
 from ...protocols.vocabulary import Label
-from ..fit.constants import Observation
-from ..fit.coverage import device_of
-from ..fit.estimator import Estimator
+from ..calibration.constants import Observation
+from ..calibration.coverage import device_of
+from ..calibration.estimator import Estimator
 from ..memory.case import Case
 from ..memory.moments import startup_check_mib
 from ..memory.volumes import volumes

@@ -8,9 +8,9 @@ from typing import Any
 
 from ...protocols.reading.tables import read_table
 from ...protocols.vocabulary import Label
-from ..fit.constants import Observation
-from ..fit.estimator import Estimator
-from ..fit.measurements import DATA
+from ..calibration.constants import Observation
+from ..calibration.estimator import Estimator
+from ..calibration.measurements import DATA
 from ..observations import published_observations, published_without
 
 BUDGETS = (0, 1, 2, 3)  # screening attempts for each case

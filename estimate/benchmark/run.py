@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...protocols.schema import SealedPrediction
-from ..fit.bounds import Allowances
-from ..fit.constants import Observation
-from ..fit.estimator import Estimator
+from ..calibration.bounds import Allowances
+from ..calibration.constants import Observation
+from ..calibration.estimator import Estimator
 from ..memory.case import Case
 from ..memory.moments import Constants
 from ..observations import published_without

@@ -14,7 +14,7 @@ from ...protocols.reading.tables import read_table
 from ...protocols.reading.validation import UserModel, validate
 from ...protocols.schema import SealedPrediction
 from ...protocols.vocabulary import Label
-from ..fit.constants import Observation
+from ..calibration.constants import Observation
 from .tasks import Task, all_tasks
 
 

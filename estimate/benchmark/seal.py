@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from ...frameworks.verl.launched import as_launched
+from ...frameworks.verl.overrides import Overrides
+from ...frameworks.verl.read_settings import read_changes
 from ...protocols.configuration import Configuration
 from ...protocols.planning.plan import Plan
 from ...protocols.schema import SealedPrediction
-from ...protocols.verl.launched import as_launched
-from ...protocols.verl.overrides import Overrides
-from ...protocols.verl.read_settings import read_changes
 from ..inputs import cases_of
 from ..launches import script_cases
 from ..memory.case import Case

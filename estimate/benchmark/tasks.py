@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ...protocols.configuration import REQUIRED_SETTINGS
 from ...protocols.errors import Problem, refuse
-from ..fit.constants import Observation
-from ..fit.measurements import DATA
+from ..calibration.constants import Observation
+from ..calibration.measurements import DATA
 from ..observations import benchmark_observations
 
 _GPU_TRACK_WORKLOADS = ("gsm8k", "math")

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from ...protocols.vocabulary import Label, Stage
-from ..fit.constants import Observation
-from ..fit.estimator import Estimator
+from ..calibration.constants import Observation
+from ..calibration.estimator import Estimator
 from ..observations import benchmark_observations, published_observations, published_without
 from .baselines import answers_of
 from .scoring import score_pairs

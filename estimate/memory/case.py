@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from ...frameworks.verl.stack import Stack
 from ...protocols.configuration import Configuration
-from ...protocols.verl.stack import Stack
 from ...protocols.vocabulary import Label
 from ..gpus import Gpu, find_gpu, vendor_of
 from ..metadata.model_metadata import ModelMetadata

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ...protocols.verl.batch_rules import VLLM_LORA_RANKS
+from ...frameworks.verl.batch_rules import VLLM_LORA_RANKS
 from ..metadata.model_metadata import ModelMetadata
 from .case import MIB, Case
 from .lengths import Lengths

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ...protocols.verl.stack import critic_of, token_caps
+from ...frameworks.verl.stack import critic_of, token_caps
 from ..metadata.model_metadata import ModelMetadata
 from .activations import PassOptions
 from .case import Case

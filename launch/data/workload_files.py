@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...frameworks.verl.batch_rules import rows_needed
 from ...protocols.configuration import Configuration
 from ...protocols.errors import Problem
 from ...protocols.planning.pins import data_path
 from ...protocols.planning.plan import Plan
-from ...protocols.verl.batch_rules import rows_needed
 from ...protocols.workloads import WORKLOADS
 from ...slurm.site import Site
 from ..environment import PAYLOAD

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ...estimate.fit.measurements import published_measurement
+from ...estimate.calibration.measurements import published_measurement
 from ...protocols.planning.plan import Plan
 from ...protocols.vocabulary import Label
 from ...slurm.site import Site

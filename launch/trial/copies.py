@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...protocols.trial.rule import LOG_SUFFIXES
+from ...shell.trial.rule import LOG_SUFFIXES
 from .orders import RefusalError
 
 MAX_COPIED_BYTES = 16 * 2**20  # of a file that is appended to; a longer one is an old log

@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...protocols.secrets import hidden_words
-from ...protocols.trial import effects
-from ...protocols.trial.rule import allow_fix, allow_words
-from ...protocols.trial.words import program_name
-from ...protocols.trial.wrappers import innermost
+from ...shell.trial import effects
+from ...shell.trial.rule import allow_fix, allow_words
+from ...shell.trial.words import program_name
+from ...shell.trial.wrappers import innermost
 from .copies import CONFIG_SUFFIXES, Copies
 from .orders import RefusalError, TrialOrders
 from .places import Place

@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ...protocols.trial.rule import CONFIG_FOLDER_OPTIONS
-from ...protocols.trial.words import has_option, is_python, python_call
+from ...shell.trial.rule import CONFIG_FOLDER_OPTIONS
+from ...shell.trial.words import has_option, is_python, python_call
 from .copies import Copies
 from .orders import RefusalError
 from .requests import PLACE_VARIABLE

@@ -13,10 +13,10 @@ import sys
 import time
 from pathlib import Path
 
-from ...protocols.trial.effects import always_succeeds, only_deletes
-from ...protocols.trial.rule import is_script
-from ...protocols.trial.words import is_python
-from ...protocols.trial.wrappers import innermost
+from ...shell.trial.effects import always_succeeds, only_deletes
+from ...shell.trial.rule import is_script
+from ...shell.trial.words import is_python
+from ...shell.trial.wrappers import innermost
 from .files import fix_for, quoted
 from .gate import Gate
 from .orders import HOOK_ORDERS, TRIAL_ORDERS, RefusalError, TrialOrders

@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...protocols.trial.words import values_of
-from ...protocols.trial.wrappers import Wrapped
+from ...shell.trial.words import values_of
+from ...shell.trial.wrappers import Wrapped
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ...protocols.trial import effects, rule
-from ...protocols.trial.reading import OF_TEXT
-from ...protocols.trial.rule import Action
-from ...protocols.trial.words import all_options, has_option, program_name
-from ...protocols.trial.wrappers import Wrapped, innermost, unwrap
+from ...shell.trial import effects, rule
+from ...shell.trial.reading import OF_TEXT
+from ...shell.trial.rule import Action
+from ...shell.trial.words import all_options, has_option, program_name
+from ...shell.trial.wrappers import Wrapped, innermost, unwrap
 from .files import Files, fix_for, quoted
 from .launch import CopySwap, hooked_environment, interpreter_and_rest
 from .orders import HOOK_ORDERS, RefusalError, TrialOrders

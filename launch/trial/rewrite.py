@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from ...protocols.shell.syntax.tokens import (
+from ...shell.syntax.tokens import (
     ASSIGNMENT,
     Redirection,
     Scanner,

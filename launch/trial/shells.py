@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from ...protocols.shell.syntax.tokens import ShellError
-from ...protocols.trial.words import SHELLS, program_name
+from ...shell.syntax.tokens import ShellError
+from ...shell.trial.words import SHELLS, program_name
 from .orders import RefusalError
 from .requests import PLACE_VARIABLE, Request
 from .rewrite import rewritten

@@ -13,12 +13,12 @@ from typing import Any
 
 import psutil
 
+from ...frameworks.verl.scripts.reading import Script
+from ...frameworks.verl.scripts.skipped import foreseen_commands
 from ...protocols.errors import Problem
 from ...protocols.noted_secrets import SecretNotes, remember_noted
 from ...protocols.schema import Protocol
 from ...protocols.secrets import hidden
-from ...protocols.verl.scripts.reading import Script
-from ...protocols.verl.scripts.skipped import foreseen_commands
 from ...protocols.vocabulary import SCRIPT_LINE
 from ...results.run.events import json_lines
 from ...slurm.scratch import scratch_root

@@ -11,8 +11,8 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from ...protocols.trial.words import has_option, values_of
-from ...protocols.trial.wrappers import Wrapped
+from ...shell.trial.words import has_option, values_of
+from ...shell.trial.wrappers import Wrapped
 from .orders import RefusalError
 
 # The others write files, detach, or ask Slurm or Ray for what the run already has.

@@ -25,7 +25,16 @@ from .predictions import PredictionSources, predictions_for
 
 # Whole layers, so that no new or moved file is missed. They decide what is run, what is sampled
 # and how it is labelled.
-_OWN_CODE = ("launch", "monitors", "orchestrator", "protocols", "results", "slurm")
+_OWN_CODE = (
+    "frameworks",
+    "launch",
+    "monitors",
+    "orchestrator",
+    "protocols",
+    "results",
+    "shell",
+    "slurm",
+)
 _ONLY_SHOWS = ("report", "export")
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...estimate.benchmark.seal import predictions_to_seal, script_predictions_to_seal
+from ...frameworks.verl.launched import stack_overrides
+from ...frameworks.verl.settings.unmodelled import MEASURE
 from ...launch.model_files import plan_models
 from ...protocols.errors import InputError, Problem, nearest, refuse
 from ...protocols.planning.plan import Plan
@@ -17,8 +19,6 @@ from ...protocols.planning.seals import (
 from ...protocols.reading.tables import read_table
 from ...protocols.reading.validation import validate
 from ...protocols.schema import SealedPrediction
-from ...protocols.verl.launched import stack_overrides
-from ...protocols.verl.settings.unmodelled import MEASURE
 from ...slurm.site import Site
 
 

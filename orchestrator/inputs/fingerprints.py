@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from ...frameworks.verl.scripts.reading import Script, read_command
 from ...launch.environment import PAYLOAD, ask_payload, wrap
 from ...launch.model_files import Model, plan_models
 from ...launch.trainer import Inputs, trainer_for
@@ -17,9 +18,8 @@ from ...protocols.hashing import sha256_of_json
 from ...protocols.planning.plan import Plan
 from ...protocols.schema import OwnCommand
 from ...protocols.secrets import hidden_data, hidden_words, is_secret, secrets_in
-from ...protocols.shell.unknown import doubt
-from ...protocols.verl.scripts.reading import Script, read_command
 from ...results.store.records import FoundInput
+from ...shell.unknown import doubt
 from ...slurm.site import Site
 from .own_code import files_of_command, files_of_unknown_use, with_imported
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from ...frameworks.verl.keys import COLUMN_ALIASES, COLUMN_KEYS, STACK_KEYS, VERL_DEFAULTS
 from ..configuration import Configuration
 from ..errors import Problem
 from ..schema import Protocol
-from ..verl.keys import COLUMN_ALIASES, COLUMN_KEYS, STACK_KEYS, VERL_DEFAULTS
 
 _SECTIONS = ("actor_rollout_ref", "algorithm", "critic", "data", "reward_model", "trainer")
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ...frameworks.verl.scripts.columns import without_defaults
 from .. import timing
 from ..configuration import Configuration
 from ..counts import counted
@@ -17,7 +18,6 @@ from ..reading.validation import validate
 from ..schema import MAX_GPUS_PER_NODE, Protocol
 from ..search.candidates import search_problems
 from ..secrets import is_secret
-from ..verl.scripts.columns import without_defaults
 from ..workloads import WORKLOADS
 from .configuration_rows import build_configurations, inline_rows, table_rows, unknown_settings
 from .format_1 import stated

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
+from ...frameworks.verl.launched import as_launched, overridden_columns
+from ...frameworks.verl.overrides import Overrides
 from ...protocols.configuration import Configuration
 from ...protocols.schema import Protocol
 from ...protocols.secrets import hidden_words
-from ...protocols.verl.launched import as_launched, overridden_columns
-from ...protocols.verl.overrides import Overrides
 from ...protocols.vocabulary import Label
 from ..audit.audited_folder import AuditedFolder
 from ..audit.slots import LabelledConfiguration, Slot

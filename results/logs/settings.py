@@ -58,7 +58,7 @@ class Settings:
 
     def __getitem__(self, name: str) -> str:
         """How advice spells a setting; with this, `str.format_map` fills in a text."""
-        from ...protocols.verl.keys import COLUMN_KEYS
+        from ...frameworks.verl.keys import COLUMN_KEYS
 
         words = self._words(name)
         if words == BY_KEY:
@@ -133,7 +133,7 @@ class Settings:
 
     @cached_property
     def _given(self) -> dict[str, str]:
-        from ...protocols.verl.overrides import Overrides
+        from ...frameworks.verl.overrides import Overrides
 
         given = dict(Overrides(self._logged or ()).texts)
         given |= {_keys(name)[0]: str(v) for name, v in self._columns.items() if v is not None}
@@ -142,7 +142,7 @@ class Settings:
     @cached_property
     def _defaults(self) -> dict[str, str]:
         """They hold only where the log or the campaign would have shown another value."""
-        from ...protocols.verl.keys import FIXED_OVERRIDES, VERL_DEFAULTS
+        from ...frameworks.verl.keys import FIXED_OVERRIDES, VERL_DEFAULTS
 
         defaults = {} if self._logged is None else VERL_DEFAULTS
         fixed = FIXED_OVERRIDES if self._columns and self._logged is None else {}
@@ -150,7 +150,7 @@ class Settings:
 
 
 def _keys(name: str) -> list[str]:
-    from ...protocols.verl.keys import COLUMN_ALIASES, COLUMN_KEYS, STACK_KEYS
+    from ...frameworks.verl.keys import COLUMN_ALIASES, COLUMN_KEYS, STACK_KEYS
 
     if name in COLUMN_KEYS:
         return [COLUMN_KEYS[name][0], *COLUMN_ALIASES[name]]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...protocols.verl.metrics import failed_rollouts
+from ...frameworks.verl.metrics import failed_rollouts
 from ...protocols.vocabulary import Stage
 from ..store.records import EVENTS, METRICS, Exit
 from .unfinished import is_unfinished

@@ -8,9 +8,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ...protocols.verl.keys import COLUMN_KEYS, ROLLOUT
-from ...protocols.verl.metrics import failed_rollouts
-from ...protocols.verl.overrides import Overrides
+from ...frameworks.verl.keys import COLUMN_KEYS, ROLLOUT
+from ...frameworks.verl.metrics import failed_rollouts
+from ...frameworks.verl.overrides import Overrides
 from ..store.records import SCRIPT_ORDERS
 from .evidence import Evidence
 from .script_record import composed_config, select

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from ...frameworks.verl.metrics import failed_rollouts
 from ...monitors.devices.base import is_host
 from ...monitors.idle import occupied_mib
 from ...monitors.trace.format import RESTARTED, Finding
 from ...protocols.vendors import DEFAULT_IDLE_MIB
-from ...protocols.verl.metrics import failed_rollouts
 from .events import WATCHED
 from .evidence import Evidence
 from .unfinished import STARTED

@@ -18,8 +18,8 @@ from rlvram.estimate.memory.fsdp import role_volumes
 from rlvram.estimate.memory.lengths import expected_lengths
 from rlvram.estimate.memory.roles import actor_role
 from rlvram.estimate.metadata.from_checkpoint import find_metadata
+from rlvram.frameworks.verl.stack import Stack
 from rlvram.protocols.configuration import Configuration
-from rlvram.protocols.verl.stack import Stack
 
 pytestmark = pytest.mark.xdist_group("activations")  # one worker, so that the passes run once
 

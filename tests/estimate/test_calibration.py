@@ -4,9 +4,9 @@ import pytest
 from support.campaigns import rlvram, write_protocol
 
 from rlvram.estimate.benchmark.seal import predictions_to_seal
-from rlvram.estimate.fit.bounds import calibrate_allowances
-from rlvram.estimate.fit.constants import fit_constants
-from rlvram.estimate.fit.measurements import DATA
+from rlvram.estimate.calibration.bounds import calibrate_allowances
+from rlvram.estimate.calibration.constants import fit_constants
+from rlvram.estimate.calibration.measurements import DATA
 from rlvram.estimate.observations import PUBLISHED_FIT, published_observations
 from rlvram.estimate.predict import predict
 from rlvram.protocols.configuration import Configuration

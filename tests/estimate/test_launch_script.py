@@ -5,12 +5,12 @@ import yaml
 from support.damage import outcomes_of_damage
 from support.verl import NEWEST, VERSIONS, verl_folder
 
+from rlvram.frameworks.verl.keys import FIXED_OVERRIDES, VERL_DEFAULTS
+from rlvram.frameworks.verl.launch_script import read_script
+from rlvram.frameworks.verl.read_settings import read_changes, read_launch
+from rlvram.frameworks.verl.stack import Stack
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.verl.keys import FIXED_OVERRIDES, VERL_DEFAULTS
-from rlvram.protocols.verl.launch_script import read_script
-from rlvram.protocols.verl.read_settings import read_changes, read_launch
-from rlvram.protocols.verl.stack import Stack
 
 LAUNCH = "python3 -m verl.trainer.main_ppo"
 SCRIPT = rf"""#!/usr/bin/env bash

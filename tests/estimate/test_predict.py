@@ -6,17 +6,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.verl import write_model
 
-from rlvram.estimate.fit.estimator import Estimator
-from rlvram.estimate.fit.measurements import DATA, published_measurement, published_measurements
+from rlvram.estimate.calibration.estimator import Estimator
+from rlvram.estimate.calibration.measurements import (
+    DATA,
+    published_measurement,
+    published_measurements,
+)
 from rlvram.estimate.memory.case import Case
 from rlvram.estimate.memory.load_holes import load_holes_mib
 from rlvram.estimate.metadata import token_counts
 from rlvram.estimate.metadata.model_metadata import known_models
 from rlvram.estimate.observations import calibrated_estimator, published_without
 from rlvram.estimate.predict import predict
+from rlvram.frameworks.verl.stack import Stack
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.planning.load import load_plan
-from rlvram.protocols.verl.stack import Stack
 
 QWEN_3B, QWEN_7B = "Qwen/Qwen2.5-3B-Instruct", "Qwen/Qwen2.5-7B-Instruct"
 GRANITE, PHI = "ibm-granite/granite-3.3-2b-instruct", "microsoft/Phi-4-mini-instruct"

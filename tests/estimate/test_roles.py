@@ -10,8 +10,8 @@ from rlvram.estimate.memory.case import Case
 from rlvram.estimate.metadata.model_metadata import known_models
 from rlvram.estimate.observations import calibrated_estimator
 from rlvram.estimate.predict import predict
+from rlvram.frameworks.verl.stack import Critic, RewardModel, Stack
 from rlvram.protocols.configuration import Configuration
-from rlvram.protocols.verl.stack import Critic, RewardModel, Stack
 
 QWEN_3B, QWEN_7B = "Qwen/Qwen2.5-3B-Instruct", "Qwen/Qwen2.5-7B-Instruct"
 FP32_MIB = known_models()[QWEN_3B].parameter_count * 4 / 2**20

@@ -9,7 +9,7 @@ from support.verl import NEWEST, VERSIONS, compose_config
 from rlvram.estimate.past_runs import log_text, read_log
 from rlvram.estimate.predict import prepare_cases
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.shell.unknown import unknown
+from rlvram.shell.unknown import unknown
 
 A = "actor_rollout_ref"
 MODEL, SMALLER = "Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2.5-3B-Instruct"

@@ -15,13 +15,13 @@ from rlvram.estimate.memory.volumes import volumes
 from rlvram.estimate.metadata.from_config import describe
 from rlvram.estimate.metadata.model_metadata import ModelMetadata
 from rlvram.estimate.observations import calibrated_estimator
+from rlvram.frameworks.verl.stack import Stack
 from rlvram.monitors.devices.base import DeviceError
 from rlvram.monitors.devices.nvidia import NvidiaSource
 from rlvram.monitors.idle import IdleWatch
 from rlvram.monitors.process_tree import is_running
 from rlvram.orchestrator.run_context import gpu_variables
 from rlvram.protocols.configuration import Configuration
-from rlvram.protocols.verl.stack import Stack
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 

@@ -6,7 +6,7 @@ import pytest
 from support.campaigns import launches, pair, rlvram, rlvram_json, write_protocol
 from support.composed import Script, compose_campaign, compose_records
 
-from rlvram.orchestrator.follow_up import write_follow_up
+from rlvram.orchestrator.authoring.follow_up import write_follow_up
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
 from rlvram.protocols.planning.pins import pin_problems

@@ -9,10 +9,10 @@ from support.campaigns import rlvram, rlvram_json, write_protocol
 from support.composed import ORIGIN_AT, Script, compose_campaign, compose_records
 from support.fake_gpu import OUT_OF_MEMORY
 
-from rlvram.estimate.fit.measurements import DATA
+from rlvram.estimate.calibration.measurements import DATA
 from rlvram.estimate.metadata.model_metadata import known_models
 from rlvram.estimate.observations import own_observations
-from rlvram.orchestrator.follow_up import write_follow_up
+from rlvram.orchestrator.authoring.follow_up import write_follow_up
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
 from rlvram.results.audit.audited_folder import open_audited

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlvram.estimate.fit.measurements import DATA
+from rlvram.estimate.calibration.measurements import DATA
 from rlvram.protocols.vocabulary import Label
 from rlvram.results.run.outcome import RunFacts, configuration_label, run_outcome
 

@@ -9,7 +9,7 @@ from support.campaigns import rlvram, rlvram_json, wait_for
 from support.composed import Script, compose_campaign, compose_records
 from support.reports import page_of, words
 
-from rlvram.orchestrator.follow_up import write_follow_up
+from rlvram.orchestrator.authoring.follow_up import write_follow_up
 from rlvram.results.audit.audited_folder import open_audited
 from rlvram.results.report.figures.speed import speed_points
 from rlvram.results.report.measurement import outlook

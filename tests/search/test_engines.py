@@ -11,12 +11,12 @@ from support.engines import A, choose, composed, search, values_of, words, write
 from support.scripts import write_script, write_stand_in
 from support.verl import NEWEST, search_path, verl_folder
 
+from rlvram.frameworks.verl.overrides import spell
+from rlvram.frameworks.verl.scripts.columns import column_orders, without_defaults
+from rlvram.frameworks.verl.scripts.paste import proven_overrides
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
-from rlvram.protocols.verl.overrides import spell
-from rlvram.protocols.verl.scripts.columns import column_orders, without_defaults
-from rlvram.protocols.verl.scripts.paste import proven_overrides
 
 # A mini batch has 32 sequences, and a step 128.
 BATCHES = words(

@@ -12,8 +12,12 @@ from support.campaigns import rlvram, rlvram_json
 from support.scripts import write_script
 
 from rlvram.launch.trainer import trainer_for
-from rlvram.orchestrator.fit.request import FitRequest
-from rlvram.orchestrator.fit.search_protocol import checked_search, draft_search, frozen_search
+from rlvram.orchestrator.authoring.fit.request import FitRequest
+from rlvram.orchestrator.authoring.fit.search_protocol import (
+    checked_search,
+    draft_search,
+    frozen_search,
+)
 from rlvram.orchestrator.inputs import held
 from rlvram.orchestrator.inputs.held import AllocationInputs, record_launch
 from rlvram.orchestrator.job import run_job

@@ -5,9 +5,9 @@ from support.engines import A, composed, search, values_of, words, write_launch
 from support.verl import NEWEST, verl_folder
 
 from rlvram.estimate.launches import script_reading
+from rlvram.frameworks.verl.scripts.configs import config_files, missing_config, script_setting
+from rlvram.frameworks.verl.scripts.settings import launch_config
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.verl.scripts.configs import config_files, missing_config, script_setting
-from rlvram.protocols.verl.scripts.settings import launch_config
 
 ENTRY = 'import hydra\n@hydra.main(config_path="conf", config_name="mine")\ndef main(config): ...'
 SIZES = words("A.actor.ppo_micro_batch_size_per_gpu=4 trainer.n_gpus_per_node=8")

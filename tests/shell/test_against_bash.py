@@ -6,11 +6,11 @@ import subprocess
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlvram.frameworks.verl.launch_script import read_script
+from rlvram.frameworks.verl.scripts.reading import read_command
+from rlvram.frameworks.verl.scripts.skipped import dependency_problems
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.shell.unknown import UNKNOWN, skipped_mark
-from rlvram.protocols.verl.launch_script import read_script
-from rlvram.protocols.verl.scripts.reading import read_command
-from rlvram.protocols.verl.scripts.skipped import dependency_problems
+from rlvram.shell.unknown import UNKNOWN, skipped_mark
 
 EXAMPLES = int(os.environ.get("RLVRAM_SHELL_EXAMPLES", "80"))
 # Bash gets these as functions. To the reader they are programs, and so unknown.

@@ -6,9 +6,9 @@ import sys
 import pytest
 from support.damage import outcomes_of_damage
 
+from rlvram.frameworks.verl.launch_script import read_script
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.shell.unknown import UNKNOWN, shown, unknown_source
-from rlvram.protocols.verl.launch_script import read_script
+from rlvram.shell.unknown import UNKNOWN, shown, unknown_source
 
 RUN = "python3 -m verl.trainer.main_ppo"
 KEY = "actor_rollout_ref.rollout.n"
@@ -333,5 +333,5 @@ def test_damaged_scripts_are_read_or_refused(launch):
 
 
 def test_the_grammar_is_loaded_only_for_a_script():
-    code = "import sys, rlvram.protocols.verl.launch_script; print('tree_sitter' in sys.modules)"
+    code = "import sys, rlvram.frameworks.verl.launch_script; print('tree_sitter' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 
-from rlvram.protocols.verl.scripts.checks import command_problems
-from rlvram.protocols.verl.scripts.reading import read_command
-from rlvram.protocols.verl.scripts.skipped import (
+from rlvram.frameworks.verl.scripts.checks import command_problems
+from rlvram.frameworks.verl.scripts.reading import read_command
+from rlvram.frameworks.verl.scripts.skipped import (
     allowed_before_launch,
     foreseen_commands,
     possible_writers,

@@ -3,10 +3,10 @@
 import pytest
 from support.damage import outcomes_of_damage
 
+from rlvram.frameworks.verl.scripts.checks import command_problems
+from rlvram.frameworks.verl.scripts.reading import read_command
+from rlvram.frameworks.verl.scripts.skipped import skipped_commands
 from rlvram.protocols.errors import refuse
-from rlvram.protocols.verl.scripts.checks import command_problems
-from rlvram.protocols.verl.scripts.reading import read_command
-from rlvram.protocols.verl.scripts.skipped import skipped_commands
 
 EXAMPLE = r"""#!/usr/bin/env bash
 set -xeuo pipefail

@@ -8,13 +8,13 @@ from support.scripts import write_script, write_script_protocol, write_stand_in
 from support.slurm import FAR, NODE
 
 from rlvram.estimate.gpus import find_gpu, gpu_asked_for
-from rlvram.estimate.script_protocol import script_protocol
-from rlvram.orchestrator.fit.request import FitRequest
-from rlvram.orchestrator.fit.search_protocol import checked_search, draft_search
+from rlvram.orchestrator.authoring.fit.request import FitRequest
+from rlvram.orchestrator.authoring.fit.search_protocol import checked_search, draft_search
+from rlvram.orchestrator.authoring.script_protocol import script_protocol
 from rlvram.orchestrator.preflight import script_warnings, try_request
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
-from rlvram.protocols.sbatch_header import parse_header
+from rlvram.shell.sbatch_header import parse_header
 from rlvram.slurm.placement import with_script_cluster
 from rlvram.slurm.request import header_lines, plan_request, slurm_choices
 from rlvram.slurm.site import Site

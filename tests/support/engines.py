@@ -6,10 +6,10 @@ import shlex
 
 import pytest
 
+from rlvram.frameworks.verl.scripts.reading import read_command
 from rlvram.launch.environment import PAYLOAD
-from rlvram.orchestrator.fit.request import FitRequest
-from rlvram.orchestrator.fit.search_protocol import draft_search
-from rlvram.protocols.verl.scripts.reading import read_command
+from rlvram.orchestrator.authoring.fit.request import FitRequest
+from rlvram.orchestrator.authoring.fit.search_protocol import draft_search
 from rlvram.slurm.site import Site
 
 from .verl import verl_folder

@@ -16,9 +16,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from rlvram.frameworks.verl.overrides import spell
 from rlvram.launch.trainers.verl import cpu
 from rlvram.protocols.planning.load import SHIPPED
-from rlvram.protocols.verl.overrides import spell
 
 from .campaigns import RLVRAM, rlvram_json
 from .verl import write_model, write_protocol

@@ -8,11 +8,11 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+from rlvram.frameworks.verl.scripts.reading import read_command
+from rlvram.frameworks.verl.scripts.skipped import foreseen_commands
 from rlvram.launch.environment import process_environment
 from rlvram.launch.trial.invocation import trial_invocation
 from rlvram.launch.trial.orders import TrialOrders
-from rlvram.protocols.verl.scripts.reading import read_command
-from rlvram.protocols.verl.scripts.skipped import foreseen_commands
 from rlvram.slurm.site import Site
 
 LAUNCH = "python3 -m verl.trainer.main_ppo"

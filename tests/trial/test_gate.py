@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support.trials import LAUNCH, Project
 
-from rlvram.protocols.verl.scripts.checks import command_problems
+from rlvram.frameworks.verl.scripts.checks import command_problems
 from rlvram.results.logs.scanner import diagnose_file
 
 HARMLESS = [

@@ -7,7 +7,7 @@ import shlex
 import pytest
 from support.trials import LAUNCH, Project
 
-from rlvram.protocols.verl.scripts.checks import command_problems
+from rlvram.frameworks.verl.scripts.checks import command_problems
 
 SCRIPTS = int(os.environ.get("RLVRAM_TESTS_TRIAL_SCRIPTS", 12))
 # Each works on the file F in the folder D, which are its own.

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from rlvram.protocols.trial.rule import Action, allow_words, judge
+from rlvram.shell.trial.rule import Action, allow_words, judge
 
 READS = """
 nvidia-smi --query-gpu=memory.total --format=csv,noheader -i 0

@@ -9,12 +9,12 @@ from support.scripts import write_script, write_script_protocol
 from support.trials import snapshot, write_stubs
 
 from rlvram.estimate.predict import predict
-from rlvram.estimate.script_protocol import Resources, script_protocol
+from rlvram.frameworks.verl.scripts.paste import overrides_to_paste
 from rlvram.launch.trainer import trainer_for
+from rlvram.orchestrator.authoring.script_protocol import Resources, script_protocol
 from rlvram.orchestrator.doctor.smoke import smoke_plan
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
-from rlvram.protocols.verl.scripts.paste import overrides_to_paste
 from rlvram.results.run.outcome import RunFacts, run_outcome
 from rlvram.results.run.script_record import read_script_record
 from rlvram.results.store.campaign import ensure_campaign, open_campaign

@@ -19,14 +19,14 @@ from support.verl import (
 from rlvram.estimate.metadata.from_checkpoint import ModelFinder
 from rlvram.estimate.observations import own_observations
 from rlvram.estimate.predict import prepare_cases
+from rlvram.frameworks.verl.read_settings import read_config
+from rlvram.frameworks.verl.stack import critic_of
 from rlvram.launch.environment import PAYLOAD, ask_payload
 from rlvram.launch.trainer import trainer_for
 from rlvram.launch.trainers.verl import trainer as trainer_module
 from rlvram.protocols.configuration import MEMORY_SETTINGS
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
-from rlvram.protocols.verl.read_settings import read_config
-from rlvram.protocols.verl.stack import critic_of
 from rlvram.slurm.site import Site
 
 omegaconf = pytest.importorskip("omegaconf")

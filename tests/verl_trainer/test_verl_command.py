@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.verl import NEWEST, VERSIONS, compose_config, make_run, make_trainer, search_path
 
+from rlvram.frameworks.verl.overrides import spell
 from rlvram.launch.environment import PAYLOAD, ask_payload, process_environment
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import SHIPPED
-from rlvram.protocols.verl.overrides import spell
 
 pytest.importorskip("hydra")
 omegaconf = pytest.importorskip("omegaconf")

@@ -7,8 +7,8 @@ import sys
 import pytest
 from support.verl import NEWEST, ON_CPU, VERSIONS, make_run, make_trainer, search_path
 
+from rlvram.frameworks.verl.metrics import failed_rollouts
 from rlvram.launch.environment import PAYLOAD, process_environment
-from rlvram.protocols.verl.metrics import failed_rollouts
 
 STEP_STAGES = [
     "rollout",

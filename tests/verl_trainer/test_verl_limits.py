@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from support.verl import NEWEST, VERSIONS, compose_config, make_run, make_trainer, verl_folder
 
+from rlvram.frameworks.verl import limits, workarounds
 from rlvram.protocols.planning.load import SHIPPED
-from rlvram.protocols.verl import limits, workarounds
 
 ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
 ROLLOUT, REF = "actor_rollout_ref.rollout", "actor_rollout_ref.ref"

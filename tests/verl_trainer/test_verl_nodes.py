@@ -16,13 +16,13 @@ from support.verl import make_run, make_trainer, write_protocol
 
 from rlvram.estimate.inputs import read_cases
 from rlvram.estimate.metadata.from_checkpoint import ModelFinder
-from rlvram.estimate.script_protocol import Resources, script_protocol
+from rlvram.frameworks.verl.overrides import Overrides
+from rlvram.frameworks.verl.scripts.paste import overrides_to_paste
 from rlvram.launch.environment import PAYLOAD
 from rlvram.launch.trainer import NodePlace, trainer_for
-from rlvram.orchestrator.fit.search_protocol import FitRequest, draft_search
+from rlvram.orchestrator.authoring.fit.search_protocol import FitRequest, draft_search
+from rlvram.orchestrator.authoring.script_protocol import Resources, script_protocol
 from rlvram.protocols.planning.load import load_plan
-from rlvram.protocols.verl.overrides import Overrides
-from rlvram.protocols.verl.scripts.paste import overrides_to_paste
 from rlvram.slurm.site import Site
 
 TWO_BY_FOUR = {"allocation_nodes": 2, "allocation_gpus": 8}

@@ -1,6 +1,6 @@
 """Choose verl's keys for a run's columns, by the config that the user's script really composed.
 
-protocols/verl/scripts/columns.py writes the orders, with the keys of every engine.
+frameworks/verl/scripts/columns.py writes the orders, with the keys of every engine.
 """
 
 from __future__ import annotations

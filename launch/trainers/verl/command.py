@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from ....frameworks.verl import keys, launched, workarounds
+from ....frameworks.verl.keys import COLUMN_KEYS, RAY_INIT, RAY_VARIABLES, STACK_KEYS, USE_V1
+from ....frameworks.verl.overrides import Overrides, spell
 from ....protocols.configuration import Configuration
 from ....protocols.planning.plan import Plan
 from ....protocols.schema import Protocol
-from ....protocols.verl import keys, launched, workarounds
-from ....protocols.verl.keys import COLUMN_KEYS, RAY_INIT, RAY_VARIABLES, STACK_KEYS, USE_V1
-from ....protocols.verl.overrides import Overrides, spell
 from ....slurm.site import Site
 from ...data.workload_files import CODE_WORKLOADS, SAFE_REWARDS, plan_workloads, reward_files
 from ...environment import trainer_python, wrap

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import psutil
 
+from ....frameworks.verl.keys import ACTOR, MODEL, RAY_INIT, ROLLOUT, STORAGE_UNITS
+from ....frameworks.verl.workarounds import AGENT_WORKERS, BUCKET_MIB
 from ....protocols.configuration import Configuration
 from ....protocols.errors import Problem
 from ....protocols.planning.plan import Plan
-from ....protocols.verl.keys import ACTOR, MODEL, RAY_INIT, ROLLOUT, STORAGE_UNITS
-from ....protocols.verl.workarounds import AGENT_WORKERS, BUCKET_MIB
 from ....slurm.site import Site
 from ...environment import environment_name
 

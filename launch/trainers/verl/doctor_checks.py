@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ....frameworks.verl.batch_rules import rows_needed
+from ....frameworks.verl.keys import COLUMN_KEYS
 from ....protocols.configuration import Configuration
 from ....protocols.errors import Problem
-from ....protocols.verl.batch_rules import rows_needed
-from ....protocols.verl.keys import COLUMN_KEYS
 from ...environment import PAYLOAD, ask_payload, environment_name
 from ...trainer import RunContext
 from .command import MAIN_MODULE, REQUIRED_MODULES, VerlCommand

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
+from ....frameworks.verl.batch_rules import MICRO_BATCHES
+from ....frameworks.verl.scripts.batches import Batches
+from ....frameworks.verl.scripts.idle_columns import TOKEN_BUDGET, why_idle
+from ....frameworks.verl.scripts.reading import Script
+from ....frameworks.verl.scripts.settings import ScriptSettings
 from ....protocols.configuration import Configuration
 from ....protocols.errors import Problem
 from ....protocols.planning.plan import Plan
-from ....protocols.verl.batch_rules import MICRO_BATCHES
-from ....protocols.verl.scripts.batches import Batches
-from ....protocols.verl.scripts.idle_columns import TOKEN_BUDGET, why_idle
-from ....protocols.verl.scripts.reading import Script
-from ....protocols.verl.scripts.settings import ScriptSettings
 
 
 def idle_goal_problems(plan: Plan, script: Script | None = None) -> Iterator[Problem]:

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from ....frameworks.verl.scripts.reading import Script, read_command
+from ....frameworks.verl.scripts.skipped import allowed_before_launch
 from ....protocols.planning.plan import Plan
-from ....protocols.trial.words import program_name
-from ....protocols.verl.scripts.reading import Script, read_command
-from ....protocols.verl.scripts.skipped import allowed_before_launch
 from ....results.store.records import FoundInput
+from ....shell.trial.words import program_name
 from ....slurm.site import Site
 
 _WRITE_NO_FILES = ("mkdir", "sleep", "nvidia-smi", "kill", "pkill", "ray", "wandb")

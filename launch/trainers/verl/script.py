@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
+from ....frameworks.verl.keys import COLUMN_KEYS
+from ....frameworks.verl.overrides import Overrides, override_problems
+from ....frameworks.verl.scripts.batches import rows_problems
+from ....frameworks.verl.scripts.checks import command_problems
+from ....frameworks.verl.scripts.configs import config_files, script_setting
+from ....frameworks.verl.scripts.reading import Script, read_command
+from ....frameworks.verl.scripts.skipped import foreseen_commands, has_launch, skipped_commands
 from ....protocols.errors import InputError, Problem, refuse
 from ....protocols.planning.plan import Plan
-from ....protocols.verl.keys import COLUMN_KEYS
-from ....protocols.verl.overrides import Overrides, override_problems
-from ....protocols.verl.scripts.batches import rows_problems
-from ....protocols.verl.scripts.checks import command_problems
-from ....protocols.verl.scripts.configs import config_files, script_setting
-from ....protocols.verl.scripts.reading import Script, read_command
-from ....protocols.verl.scripts.skipped import foreseen_commands, has_launch, skipped_commands
 from ....results.store.records import SETTINGS, SKIPPED
 from ....slurm.site import Site
 from ...environment import missing_programs, probe_packages, wrap

@@ -11,20 +11,20 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ....frameworks.verl.batch_rules import release_problems
+from ....frameworks.verl.keys import COLUMN_KEYS
+from ....frameworks.verl.launched import with_forced_lengths
+from ....frameworks.verl.overrides import Overrides
+from ....frameworks.verl.scripts.reading import Script
+from ....frameworks.verl.scripts.settings import ScriptSettings
+from ....frameworks.verl.scripts.skipped import has_launch, possible_writers
 from ....protocols.errors import Problem
 from ....protocols.planning.plan import Plan
 from ....protocols.reading.encoding import expand_home
 from ....protocols.reading.field_types import HUB_ID, release_of
 from ....protocols.secrets import hidden
-from ....protocols.trial.rule import allow_fix
-from ....protocols.verl.batch_rules import release_problems
-from ....protocols.verl.keys import COLUMN_KEYS
-from ....protocols.verl.launched import with_forced_lengths
-from ....protocols.verl.overrides import Overrides
-from ....protocols.verl.scripts.reading import Script
-from ....protocols.verl.scripts.settings import ScriptSettings
-from ....protocols.verl.scripts.skipped import has_launch, possible_writers
 from ....results.store.records import FoundInput
+from ....shell.trial.rule import allow_fix
 from ....slurm.site import Site
 from ...trainer import Inputs
 from ...trial.walkthrough import Walkthrough, walkthrough_root

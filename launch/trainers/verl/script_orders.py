@@ -8,9 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ....protocols.schema import Protocol
-from ....protocols.vendors import rivals_of
-from ....protocols.verl.keys import (
+from ....frameworks.verl.keys import (
     ACTOR,
     COLUMN_KEYS,
     CRITIC,
@@ -19,8 +17,10 @@ from ....protocols.verl.keys import (
     ROLLOUT,
     ROLLOUT_SEED_BEFORE_0_9,
 )
-from ....protocols.verl.overrides import Overrides, spell
-from ....protocols.verl.scripts.columns import RUN_COLUMNS, column_orders
+from ....frameworks.verl.overrides import Overrides, spell
+from ....frameworks.verl.scripts.columns import RUN_COLUMNS, column_orders
+from ....protocols.schema import Protocol
+from ....protocols.vendors import rivals_of
 from ....results.store.campaign import HEADER
 from ....results.store.records import METRICS, SETTINGS
 from ...environment import PAYLOAD, STARTUP

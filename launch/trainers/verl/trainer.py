@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 
+from ....frameworks.verl import limits
+from ....frameworks.verl.batch_rules import release_problems
+from ....frameworks.verl.launched import with_forced_lengths
+from ....frameworks.verl.overrides import override_problems
 from ....protocols.errors import Problem, refuse
 from ....protocols.reading.field_types import release_of
-from ....protocols.verl import limits
-from ....protocols.verl.batch_rules import release_problems
-from ....protocols.verl.launched import with_forced_lengths
-from ....protocols.verl.overrides import override_problems
 from ....slurm.site import Site
 from ...environment import PAYLOAD, environment_name, missing_programs, probe_packages
 from ...trainer import SlowCheck

@@ -1,0 +1,1 @@
+"""All that rlvram knows of each training framework, in one folder for each."""

@@ -1,0 +1,224 @@
+"""How a launch script starts verl. The script is read, never run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from pathlib import Path
+from typing import NamedTuple
+
+from ...protocols.errors import InputError, Problem
+from ...protocols.secrets import remember
+from ...shell.commands.programs import program_of
+from ...shell.reader import read_shell_script
+from ...shell.shell import Call, Findings, Trial
+from ...shell.trial.rule import OTHER_ENTRY, VERLS_ENTRY, VERLS_KEY, Action
+from ...shell.trial.wrappers import innermost
+from ...shell.unknown import (
+    LOOSE,
+    OVERRIDE,
+    UNKNOWN,
+    doubt,
+    merge_lists,
+    not_given,
+    plain,
+    settled,
+    shown,
+    unknown,
+    unknown_source,
+)
+
+_MAX_READINGS = 12
+_MAX_LAUNCHES = 200
+_NO_LAUNCHERS = ("grep", "pgrep", "pkill", "sed", "cp", "mv", "ln", "ls", "cat", "diff", "git")
+_SHELLS_OWN = ("PWD", "OLDPWD", "_")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a script starts verl. Any word may hold UNKNOWN."""
+
+    arguments: list[str]  # the words after the entry point
+    entry: str  # a module or a file; empty for a file of nothing but overrides
+    files: list[Path]  # the script, and all that it sources or calls
+    variables: dict[str, str] = field(default_factory=dict)  # what it exports to the launch
+    commands: list[list[str]] = field(default_factory=list)  # every program that may run
+    wrappers: list[str] = field(default_factory=list)  # such as "srun", outermost first
+    assumptions: list[str] = field(default_factory=list)
+    unset: list[str] = field(default_factory=list)  # variables that it takes from the launch
+    folder: str = UNKNOWN  # in which verl starts
+    written: dict[str, str] = field(default_factory=dict)  # by redirections before it, by path
+    slurm_variables: dict[str, str] = field(default_factory=dict)  # from its #SBATCH lines
+
+
+class Start(NamedTuple):
+    """A call, divided at its entry point."""
+
+    call: Call
+    entry: str
+    arguments: list[str]
+    is_python: bool
+
+
+class Reading(NamedTuple):
+    """All that was seen in a script."""
+
+    findings: Findings
+    starts: list[Start]
+    environment: Mapping[str, str]  # with the variables that the script demands
+
+
+def read_script(
+    path: Path, environment: Mapping[str, str], arguments: Sequence[str] = ()
+) -> Launch:
+    """The launch of `bash PATH ARGUMENTS` in that environment."""
+    return launch_of(path, follow_script(path, environment, arguments), arguments)
+
+
+def launch_of(path: Path, reading: Reading, arguments: Sequence[str]) -> Launch:
+    findings = reading.findings
+    if findings.only_words is not None:
+        return Launch([*map(settled, findings.only_words), *arguments], "", [path])
+    if not reading.starts:
+        raise InputError(_why_no_launch(path, findings))
+    return _launch(path, reading.starts, findings, reading.environment)
+
+
+def follow_script(
+    path: Path, environment: Mapping[str, str], arguments: Sequence[str], trial: Trial | None = None
+) -> Reading:
+    """Read a script as far as its starts of verl, if it has any.
+
+    A script that stops for want of a variable or an argument gets it, with an unknown value.
+    """
+    given, words, steps, failures = dict(environment), list(arguments), 0.0, []
+    for _ in range(_MAX_READINGS):
+        findings = read_shell_script(path, given, words, steps, trial)
+        starts = _starts(findings.calls)
+        _remember_secrets(findings)
+        if starts or findings.only_words is not None:
+            return Reading(findings, starts, given)
+        failures.append(findings)
+        steps, name = findings.steps, next(iter(findings.demanded), "")
+        if name.isidentifier() and name not in given:
+            given[name] = not_given(name)
+        elif findings.last_exit and findings.reads_arguments:
+            words.append(not_given(str(len(words) + 1)))
+        else:
+            break
+    return Reading(failures[0], [], environment)
+
+
+def _remember_secrets(findings: Findings) -> None:
+    """So that they are hidden also where a command has them without a name."""
+    variables = {pair for call in findings.calls for pair in call.variables.items()}
+    commands = {tuple(map(shown, call.words)) for call in findings.calls}
+    pairs = variables | findings.values
+    remember(
+        *({name: plain(text)} for name, text in pairs if not doubt(text)), *map(list, commands)
+    )
+
+
+def _divided(call: Call) -> Start:
+    words = call.words
+    end = next((at for at, word in enumerate(words) if VERLS_KEY.match(word)), len(words))
+    for at, word in enumerate(words[:end]):
+        is_module = at > 0 and words[at - 1] in ("-m", "--module") and not word.startswith("torch.")
+        if is_module or (plain(word).endswith(".py") and not OVERRIDE.match(word)):
+            return Start(call, word, words[at + 1 :], True)
+    # An entry that is unknown, or a command that the project installs.
+    at = next((at for at, word in enumerate(words) if at and OVERRIDE.match(word)), 1)
+    at = next((i for i in range(1, at) if words[i].startswith(("--config", "-c"))), at)
+    return Start(call, words[at - 1], words[at:], False)
+
+
+def _starts(calls: list[Call]) -> list[Start]:
+    found = []
+    for call in calls:
+        is_other = call.starts_another or call.setting.is_on_signal
+        if is_other or program_of(call.words[0]) in _NO_LAUNCHERS:
+            continue
+        start = _divided(call)
+        entry = shown(start.entry)[-200:]
+        is_verl = VERLS_ENTRY.search(entry) or any(map(VERLS_KEY.match, start.arguments))
+        if is_verl and not OTHER_ENTRY.search(entry):
+            found.append(start)
+    # Beside the launch, a program that is only handed its keys is no start.
+    if any(own_action(start) is Action.LAUNCH for start in found):
+        found = [start for start in found if own_action(start) in (Action.LAUNCH, None)]
+    return [start for start in found if start.is_python] or found
+
+
+def own_action(start: Start) -> Action | None:
+    """None inside another command, such as `docker run`, whose action is not its own."""
+    verdict = start.call.setting.verdict
+    is_own = verdict and len(innermost(verdict.words)) == len(start.call.words)
+    return verdict.action if verdict and (is_own or verdict.action is Action.LAUNCH) else None
+
+
+def _launch(
+    path: Path, starts: list[Start], findings: Findings, environment: Mapping[str, str]
+) -> Launch:
+    """What all the launches have in common. Whatever differs between them is unknown."""
+    lists = list(dict.fromkeys(tuple(start.arguments) for start in starts))
+    if len(lists) > _MAX_LAUNCHES:
+        cause = f"starts verl in more than {_MAX_LAUNCHES} ways."
+        raise InputError(Problem(str(path), cause, "give a script with one launch."))
+    places = ", ".join(list(dict.fromkeys(start.call.place for start in starts))[:3])
+    mark = unknown(f"differs between the script's {len(lists)} launches ({places})")
+    arguments = reduce(partial(merge_lists, mark=mark), lists[1:], list(lists[0]))
+    entries = list(dict.fromkeys(settled(start.entry) for start in starts))
+    exported = [start.call.variables for start in starts]
+    variables = {}
+    for name in dict.fromkeys(name for each in exported for name in each):
+        values = {each.get(name) for each in exported}
+        is_own = name in findings.assigned or values != {environment.get(name)}
+        if is_own and name not in (*_SHELLS_OWN, *findings.from_slurm):
+            variables[name] = settled(values.pop() or "") if len(values) == 1 else mark
+    lost = {*environment, *findings.unset} - {*_SHELLS_OWN}
+    commands = dict.fromkeys(tuple(map(settled, call.words)) for call in findings.calls)
+    folders = {settled(start.call.folder) for start in starts}
+    written = {}
+    for name in dict.fromkeys(name for start in starts for name in start.call.written):
+        texts = {start.call.written.get(name) for start in starts}
+        written[name] = plain(texts.pop() or "").replace(LOOSE, "") if len(texts) == 1 else mark
+    return Launch(
+        arguments=list(map(settled, arguments)),
+        entry=entries[0] if len(entries) == 1 else mark,
+        files=list(findings.files),
+        variables=variables,
+        commands=list(map(list, commands)),
+        wrappers=list(
+            dict.fromkeys(name for each in starts for name in each.call.setting.wrappers)
+        ),
+        assumptions=list(dict.fromkeys(findings.assumptions)),
+        unset=sorted(name for name in lost if any(name not in each for each in exported)),
+        folder=folders.pop() if len(folders) == 1 else mark,
+        written=written,
+        slurm_variables=findings.slurm_variables,
+    )
+
+
+def _why_no_launch(path: Path, findings: Findings) -> Problem:
+    fix = "give the script that starts verl's trainer, or its overrides."
+    starts = [_divided(call) for call in findings.calls if not call.starts_another]
+    entries = [shown(start.entry)[:100] for start in starts if start.is_python]
+    other = next(filter(OTHER_ENTRY.search, entries), None)
+    unknown_programs = [call.words[0] for call in findings.calls if doubt(call.words[0])]
+    if other:
+        cause = f"starts {other}, which is not reinforcement learning."
+    elif findings.last_exit:
+        cause = f"does not start verl: it stops at {findings.last_exit}."
+        fix = "give it the arguments and exported variables that it asks for there."
+    elif findings.unread and (mark := doubt(*findings.obstacles)):
+        cause = (
+            f"does not start verl itself, and {findings.unread[-1][:200]} {unknown_source(mark)}."
+        )
+        fix = "give that other script, as it is when it runs."
+    elif findings.unread:
+        cause = f"does not start verl itself, and {findings.unread[-1][:200]} is not here."
+        fix = "run this in the folder where the script is started, or give that other script."
+    elif unknown_programs:
+        cause = f"runs a command that {unknown_source(unknown_programs[-1])}."
+    else:
+        cause = "does not start verl.trainer.main_ppo, or another module with verl's overrides."
+    return Problem(str(path), cause, fix)

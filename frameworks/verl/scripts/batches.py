@@ -1,0 +1,221 @@
+"""How a script's batches fall on its GPUs with a row on top, and what verl refuses of that."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ....protocols.batch_rules import divisors
+from ....protocols.configuration import Configuration
+from ....protocols.counts import counted
+from ....protocols.errors import Problem
+from ....protocols.reading.field_types import release_of
+from ..batch_rules import MICRO_BATCHES, VLLM_LORA_RANKS, release_problems
+from ..engines import IGNORED_BY_ROLLOUT, SEQUENCE_PARALLEL
+from ..keys import COLUMN_ALIASES, COLUMN_KEYS, REF, ROLLOUT, STACK_KEYS
+from ..launched import with_forced_lengths
+from ..overrides import Overrides
+from .columns import given_values, is_off
+from .reading import Script
+from .settings import GPUS_PER_NODE, NODES, ScriptSettings
+
+UPDATE, LOGPROB, REFERENCE = MICRO_BATCHES
+_DYNAMIC_KEY = COLUMN_KEYS["use_dynamic_bsz"][0]
+_MINI_BATCH = COLUMN_KEYS["train_batch_size"][1]
+
+
+class Batches:
+    """The sizes of a launch with some columns replaced. A size that cannot be read is None."""
+
+    def __init__(self, settings: ScriptSettings, row: Mapping[str, Any]) -> None:
+        self.settings, self.columns = settings, settings.columns(row)
+        self.all_gpus: int = row["gpu_count"]
+        self.gpus: int | None = self.all_gpus  # the trainer's
+        if settings.other_pools:
+            self.gpus = _product(settings.count(NODES), settings.count(GPUS_PER_NODE))
+        self.mini_batch = row.get("train_batch_size") or settings.count(_MINI_BATCH)
+        self.responses: int | None = self.columns["rollout_n"]
+        if settings.is_complete and not settings.keys("rollout_n"):
+            self.responses = 1
+        # Every micro batch is a multiple of this.
+        self.unit = (self.responses or 1) if settings.has_only_global_batches else 1
+        for column in MICRO_BATCHES:
+            self.columns[column] = row.get(column) or self._own_micro_batch(column)
+
+    def _own_micro_batch(self, column: str) -> int | None:
+        if size := self.settings.count(COLUMN_KEYS[column][0]):
+            return size
+        of_all, replicas = self.settings.count(COLUMN_ALIASES[column][0]), self.replicas(column)
+        return max(1, of_all // replicas) * self.unit if of_all and replicas else None
+
+    def gpus_of_a_replica(self, column: str = UPDATE) -> int | None:
+        """How many GPUs share each sequence, in the pass that has this micro batch."""
+        settings, engine = self.settings, self.settings.engine
+        if not engine.own_keys:
+            return None
+        shared = self.columns[SEQUENCE_PARALLEL] if settings.keys(SEQUENCE_PARALLEL) else 1
+        actors, references = engine.keys(SEQUENCE_PARALLEL)[0], engine.reference_parallel
+        if column == REFERENCE and settings.is_set_apart(references, actors):
+            shared = settings.count(references)
+        return _product(shared, *(settings.count(key, unset=1) for key in engine.model_parallel))
+
+    def replicas(self, column: str = UPDATE) -> int | None:
+        """The data-parallel size."""
+        shared = self.gpus_of_a_replica(column)
+        return max(1, self.gpus // shared) if self.gpus and shared else None
+
+    def prompts(self, column: str) -> int | None:
+        """Those of one pass. The fully asynchronous trainer has no train_batch_size."""
+        batch: int | None = self.columns["train_batch_size"]
+        if column == UPDATE and self.mini_batch:
+            return min(self.mini_batch, batch or self.mini_batch)
+        return None if column == UPDATE else batch
+
+    def sequences_on_a_gpu(self, column: str) -> int | None:
+        sequences, replicas = _product(self.prompts(column), self.responses), self.replicas(column)
+        return max(1, sequences // replicas) if sequences and replicas else None
+
+    def is_used(self, column: str) -> bool:
+        """Whether this micro batch bounds a pass, in place of a token budget."""
+        settings, is_dynamic = self.settings, bool(self.columns["use_dynamic_bsz"])
+        own_switch = f"{REF if column == REFERENCE else ROLLOUT}.log_prob_use_dynamic_bsz"
+        if column != UPDATE and settings.is_set_apart(own_switch, _DYNAMIC_KEY):
+            is_dynamic = settings.flag(own_switch)
+        return not is_dynamic and (column != REFERENCE or self._has_reference)
+
+    @property
+    def _has_reference(self) -> bool:
+        settings, in_reward = self.settings, STACK_KEYS["kl_in_reward"]
+        always = settings.is_complete and not settings.has(in_reward)  # before verl 0.3
+        return bool(always or self.columns["use_kl_loss"] or settings.flag(in_reward))
+
+
+class _Breach(NamedTuple):
+    """A rule that the settings break."""
+
+    cause: str
+    fix: str
+    is_sure: bool = True  # False if the script's release may lack the rule
+
+
+def rows_problems(
+    rows: Iterable[Configuration], script: Script, overrides: Sequence[str] = (), nodes: int = 1
+) -> list[Problem]:
+    """What verl would refuse or ignore in each row, on top of the script and the overrides."""
+    settings = ScriptSettings(script, overrides)
+    given = Overrides(overrides)
+    launched = (with_forced_lengths(row, given) for row in rows)
+    return [problem for row in launched for problem in row_problems(row, settings, nodes)]
+
+
+def row_problems(row: Configuration, settings: ScriptSettings, nodes: int) -> list[Problem]:
+    """A rule that the release may lack is taken to be absent if the script itself breaks it."""
+    place = f"configuration {row.configuration_id}"
+    problems = list(column_problems(place, given_values(row), settings))
+    if row.force_response_length and row.verl_version:
+        problems += release_problems(row, release_of(row.verl_version))
+    batches = Batches(settings, vars(row))
+    problems += _pool_problems(place, batches, nodes)
+    breaches = list(_breaches(batches))
+    own = list(_breaches(Batches(settings, {"gpu_count": row.gpu_count}))) if breaches else []
+    return problems + [
+        Problem(place, each.cause, each.fix)
+        for each in breaches
+        if (each.is_sure and not settings.is_partial) or each not in own
+    ]
+
+
+def column_problems(
+    place: str, values: Mapping[str, Any], settings: ScriptSettings
+) -> Iterator[Problem]:
+    """The columns that would have no effect, since nothing in this launch reads their keys."""
+    for column, value in values.items():
+        if settings.keys(column) or is_off(column, value):
+            continue
+        fix = "leave the column out."
+        if column in IGNORED_BY_ROLLOUT.get(settings.rollout, ()):
+            yield Problem(place, f"{column} has no effect on a {settings.rollout} rollout.", fix)
+        elif keys := settings.engine.keys(column):
+            yield Problem(place, f"{column} needs {keys[0]}, which the script's verl lacks.", fix)
+        elif settings.strategy:
+            yield Problem(place, f"{column} has no effect with {settings.strategy}.", fix)
+
+
+def _pool_problems(place: str, batches: Batches, nodes: int) -> Iterator[Problem]:
+    """Beside other roles, the trainer keeps the script's own sizes, so they must all have room."""
+    if not (pools := batches.settings.other_pools):
+        return
+    roles = " and the ".join(["the trainer", *(pool.role for pool in pools)])
+    needed = (batches.gpus or 0) + sum(_product(p.nodes, p.gpus_per_node) or 0 for p in pools)
+    widths = [batches.settings.count(GPUS_PER_NODE), *(pool.gpus_per_node for pool in pools)]
+    widest, on_a_node = max(filter(None, widths), default=0), batches.all_gpus // nodes
+    fix = "ask for more GPUs, or lower their sizes in the script's arguments."
+    if needed > batches.all_gpus:
+        yield Problem(place, f"{roles} take {needed} GPUs, of {batches.all_gpus}.", fix)
+    elif widest > on_a_node:
+        yield Problem(place, f"{roles} need nodes of {widest} GPUs, not {on_a_node}.", fix)
+
+
+def _breaches(batches: Batches) -> Iterator[_Breach]:
+    if uneven := _uneven_split(batches):
+        yield uneven
+    else:
+        yield from _micro_batch_breaches(batches)
+    yield from _rollout_breaches(batches)
+
+
+def _uneven_split(batches: Batches) -> _Breach | None:
+    gpus, shared, engine = batches.gpus, batches.gpus_of_a_replica(), batches.settings.engine
+    if not (gpus and shared):
+        return None
+    if gpus % shared:
+        cause = f"{engine.name} spreads a replica over {shared} GPUs, which does not divide {gpus}."
+        return _Breach(cause, f"use a multiple of {shared} GPUs, or smaller parallel sizes.")
+    is_by_gpu = engine.name != "Megatron" and batches.is_used(UPDATE)
+    parts = gpus if is_by_gpu else gpus // shared
+    sequences = _product(batches.columns["train_batch_size"], batches.responses)
+    if sequences and sequences % parts:
+        whole = f"gpu_count {gpus}" if parts == gpus else f"the {parts} data-parallel replicas"
+        cause = f"train_batch_size × rollout_n = {sequences} is not divisible by {whole}."
+        return _Breach(cause, f"make train_batch_size a multiple of {parts}.")
+    return None
+
+
+def _micro_batch_breaches(batches: Batches) -> Iterator[_Breach]:
+    settings = batches.settings
+    for column in filter(batches.is_used, MICRO_BATCHES):
+        size, sequences = batches.columns[column], batches.sequences_on_a_gpu(column)
+        keys = COLUMN_KEYS[column][0], COLUMN_ALIASES[column][0]
+        # Before verl 0.8, only FSDP's update needs equal micro batches.
+        is_rule = settings.has_engine_workers
+        if column == UPDATE:
+            is_rule = is_rule or settings.engine.name == "FSDP" or None
+        if not size and all(map(settings.is_null, keys)):
+            fix = f"give {column}, or add {keys[0]} to the script."
+            yield _Breach(f"{column} is not set.", fix, bool(settings.has_engine_workers))
+        elif size and size % batches.unit:
+            cause = f"{column} {size} is no multiple of rollout_n, as this verl counts prompts."
+            yield _Breach(cause, f"use a multiple of {batches.unit}.")
+        elif size and sequences and sequences % size and is_rule is not False:
+            cause = f"{column} {size} does not divide the {sequences} sequences of each GPU."
+            yield _Breach(cause, f"use one of {divisors(sequences)}.", bool(is_rule))
+
+
+def _rollout_breaches(batches: Batches) -> Iterator[_Breach]:
+    columns, settings, gpus = batches.columns, batches.settings, batches.gpus
+    for pool in settings.other_pools:
+        if pool.role == "rollout":
+            gpus = _product(pool.nodes, pool.gpus_per_node)
+    if gpus and (size := columns["rollout_tp_size"]) and gpus % size:
+        cause = f"rollout_tp_size {size} does not divide {counted(gpus, 'GPU')}."
+        yield _Breach(cause, f"use one of {divisors(gpus)}.")
+    needed = (columns["max_prompt_length"] or 0) + (columns["max_response_length"] or 0)
+    if (columns["max_model_len"] or needed) < needed:
+        cause = f"max_model_len {columns['max_model_len']} is below prompt + response length."
+        yield _Breach(cause, f"set it to {needed} or more.", is_sure=False)
+    if settings.rollout == "vllm" and (columns["lora_rank"] or 0) > VLLM_LORA_RANKS[-1]:
+        cause = f"lora_rank {columns['lora_rank']} is more than vLLM serves."
+        yield _Breach(cause, f"use {VLLM_LORA_RANKS[-1]} or less.", is_sure=False)
+
+
+def _product(*sizes: int | None) -> int | None:
+    return math.prod(size or 0 for size in sizes) or None

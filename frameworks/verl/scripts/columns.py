@@ -1,0 +1,108 @@
+"""What a row changes in a user's script. In such a row, a column that is not given is None."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from ....protocols.configuration import OWN_WORKLOAD, Configuration
+from ....protocols.errors import Problem
+from ..batch_rules import MICRO_BATCHES
+from ..engines import (
+    ENGINES,
+    FSDP_KEYS,
+    IGNORED_BY_ROLLOUT,
+    OTHER_ENGINE,
+    POOLS,
+    SEQUENCE_PARALLEL,
+    Engine,
+    stronger_keys,
+)
+from ..keys import ACTOR, COLUMN_ALIASES
+from ..launched import node_settings
+
+# These make a run short and keep it to itself. They apply even where the row does not give them.
+RUN_COLUMNS = ("total_training_steps", "save_freq", "test_freq", "val_before_train", "resume_mode")
+_ALWAYS_KNOWN = (*RUN_COLUMNS, "allocator_trace_enabled", "allocator_trace_sync")
+# The fully asynchronous trainer's way to be short.
+SAMPLES_KEY = "rollout.total_rollout_steps"
+_SAMPLES_OF_A_STEP = (
+    f"{ACTOR}.ppo_mini_batch_size",
+    "async_training.require_batches",
+    "async_training.trigger_parameter_sync_step",
+)
+
+
+def without_defaults(row: Configuration, written: dict[str, Any]) -> Configuration:
+    """The row with only the columns that were written, and those that every run needs."""
+    kept = {name for name, value in written.items() if value is not None} | {*_ALWAYS_KNOWN}
+    if "lora_rank" in kept or row.adaptation == "full":
+        kept |= {"lora_rank", "adaptation"}
+    blanks: dict[str, Any] = dict.fromkeys(Configuration.model_fields.keys() - kept)
+    if "workload_id" in blanks:
+        blanks["workload_id"] = OWN_WORKLOAD
+    return row.model_copy(update=blanks)
+
+
+def script_row_problems(row: Configuration) -> Iterator[Problem]:
+    place = f"configuration {row.configuration_id}"
+    if row.workload_id != OWN_WORKLOAD:
+        cause = f"has workload_id {row.workload_id}, but a script brings its own data."
+        yield Problem(place, cause, "leave the column out; workload_name can name the data.")
+    if row.adaptation == "lora" and row.lora_rank is None:
+        yield Problem(place, "has adaptation lora with no rank.", "give lora_rank.")
+
+
+def given_values(row: Configuration) -> dict[str, Any]:
+    """The columns that the row sets in verl, as verl's values, apart from RUN_COLUMNS and GPUs."""
+    values = {name: getattr(row, name) for name in FSDP_KEYS if name not in RUN_COLUMNS}
+    values["algorithm"] = {"ppo": "gae"}.get(row.algorithm, row.algorithm)
+    values["verl_trainer"] = row.verl_trainer and row.verl_trainer == "v1"
+    return {k: value for k, value in values.items() if value is not None and k != "gpu_count"}
+
+
+def is_off(column: str, value: Any) -> bool:
+    """Whether the value asks for nothing, so that a verl without the feature has it too."""
+    return value == 1 if column == SEQUENCE_PARALLEL else not value
+
+
+def rivals(column: str, value: Any) -> dict[str, Any]:
+    """Other spellings of a column, with the value that they take where a script sets them."""
+    if column in MICRO_BATCHES:  # verl refuses a size for all the GPUs beside one for each
+        return {COLUMN_ALIASES[column][0]: None}
+    return dict.fromkeys(stronger_keys(column), value)
+
+
+def column_orders(row: Configuration, nodes: int, replaced: Collection[str]) -> dict[str, Any]:
+    """What the hook needs to choose the row's keys, whatever the engine and release turn out to be.
+
+    It leaves the keys in `replaced` alone. launch/payload/rlvram_verl/columns.py obeys these.
+    """
+    values = given_values(row)
+
+    def of_engine(engine: Engine) -> dict[str, Any]:
+        return {
+            "keys": {column: engine.keys(column) for column in values},
+            "parallel": [*engine.model_parallel, *engine.keys(SEQUENCE_PARALLEL)],
+        }
+
+    return {
+        "columns": {
+            column: {
+                "value": value,
+                "is_off": is_off(column, value),
+                "rivals": rivals(column, value),
+                "global_key": COLUMN_ALIASES[column][0] if column in MICRO_BATCHES else None,
+                "ignored_by": [
+                    name for name in IGNORED_BY_ROLLOUT if column in IGNORED_BY_ROLLOUT[name]
+                ],
+            }
+            for column, value in values.items()
+        },
+        "engines": {strategy: of_engine(engine) for strategy, engine in ENGINES.items()},
+        "other_engine": of_engine(OTHER_ENGINE),
+        "gpus": node_settings(row, nodes),
+        "pools": list(POOLS.values()),
+        "steps": row.total_training_steps,
+        "samples_key": SAMPLES_KEY,
+        "samples_of_a_step": _SAMPLES_OF_A_STEP,
+        "replaced": sorted(replaced),
+    }

@@ -1,0 +1,52 @@
+"""The overrides that give a script the columns of a row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ....protocols.configuration import Configuration
+from ..keys import COLUMN_KEYS
+from ..launched import node_settings
+from ..overrides import spell
+from .columns import SAMPLES_KEY, given_values, rivals
+from .reading import Script
+from .settings import GPUS_PER_NODE, NODES, ScriptSettings
+
+# These only make a trial short, or prove its worst case. In training they would do harm.
+_ONLY_OF_A_TRIAL = (SAMPLES_KEY, *COLUMN_KEYS["force_response_length"])
+
+
+def proven_overrides(applied: Mapping[str, Mapping[str, Any]], script: Script) -> list[str]:
+    """What a run set for its columns, to go after the script's own arguments.
+
+    `applied` is from the run's record: each key's `value`, and whether the key `existed`.
+    """
+    values = {key: each["value"] for key, each in applied.items() if key not in _ONLY_OF_A_TRIAL}
+    return [
+        f"{'' if applied[key]['existed'] else '++'}{key}={spell(value)}"
+        for key, value in _without_own_gpus(values, ScriptSettings(script)).items()
+    ]
+
+
+def overrides_to_paste(row: Configuration, script: Script, nodes: int = 1) -> list[str]:
+    """The same before any run, as far as reading the script tells."""
+    return row_overrides(row, ScriptSettings(script), nodes)
+
+
+def row_overrides(row: Configuration, settings: ScriptSettings, nodes: int) -> list[str]:
+    values: dict[str, object] = {}
+    for column, value in given_values(row).items():
+        keys = settings.engine.keys(column)
+        values |= dict.fromkeys(keys, value)
+        for key, replacement in rivals(column, value).items():
+            if keys and settings.is_set_apart(key, keys[0]):
+                values[key] = replacement
+    if not settings.other_pools:
+        values |= node_settings(row, nodes)
+    return [f"{key}={spell(value)}" for key, value in _without_own_gpus(values, settings).items()]
+
+
+def _without_own_gpus(values: dict[str, Any], settings: ScriptSettings) -> dict[str, Any]:
+    sizes = (GPUS_PER_NODE, NODES)
+    if all(values.get(key) == settings.count(key) for key in sizes):
+        return {key: value for key, value in values.items() if key not in sizes}
+    return values

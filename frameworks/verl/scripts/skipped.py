@@ -1,0 +1,229 @@
+"""The commands that a trial leaves out of a script, and whether verl would miss them."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from itertools import combinations
+from pathlib import Path
+
+from ....protocols.errors import InputError, Problem
+from ....protocols.secrets import hidden_words
+from ....shell.changes import Kind, makers
+from ....shell.paths import absolute, covers, is_here
+from ....shell.shell import Call, Trial, Verdict
+from ....shell.trial.effects import looks_like_server
+from ....shell.trial.rule import Action, allow_fix, is_allowed
+from ....shell.trial.words import program_name
+from ....shell.trial.wrappers import innermost
+from ....shell.unknown import (
+    UNKNOWN,
+    doubt,
+    shown,
+    skipped_mark,
+    skipped_marks,
+    unknown_source,
+    words_to_allow,
+)
+from ..launch_script import Reading, Start, own_action
+from .launch_needs import inputs_of, names_a_server, settings_of, variables_of
+from .reading import Script
+
+_MAX_SHOWN_CHARACTERS = 500
+_MAX_WALKTHROUGHS = 12
+_MONITOR = re.compile(r"monitor|watch|smi\b|top\b|stat\b|tensorboard|py-spy")
+_DETACHES = re.compile(
+    r"(tmux|screen|setsid) |(docker|podman) .*(-d|--detach)\b|\S+ instance start|.* --daemon"
+)
+
+
+def skipped_commands(script: Script) -> list[str]:
+    """Each command that a trial leaves out, in the script's order. `?` is an unknown part."""
+    verdicts = _verdicts(script.trial.findings.calls, Action.SKIP)
+    return list(dict.fromkeys(_as_text(each.words) for each in verdicts))
+
+
+def foreseen_commands(script: Script) -> set[str]:
+    """The first words of the skipped commands whose output and status were followed to verl."""
+    verdicts = _verdicts(script.trial.findings.calls if script.trial.starts else [], Action.SKIP)
+    return {each.allow for each in verdicts}
+
+
+def has_launch(script: Script) -> bool:
+    """Whether a trial will know its start of verl, as one that is not just an allowed command."""
+    return any(own_action(start) is Action.LAUNCH for start in script.trial.starts)
+
+
+def allowed_before_launch(script: Script) -> list[list[str]]:
+    """The words of each command that runs before verl because --allow names it."""
+    verdicts = _verdicts(_before_launch(script.trial), Action.ALLOWED)
+    return list(map(list, dict.fromkeys(tuple(map(shown, each.words)) for each in verdicts)))
+
+
+def possible_writers(script: Script, path: Path) -> list[str]:
+    """The values of --allow for the skipped commands that may make a missing file or folder."""
+    reading = script.trial
+    count = reading.starts[-1].call.changes if reading.starts else None
+    changes = [each for each in reading.findings.changes[:count] if skipped_mark(each.mark)]
+    target = absolute(str(script.launch_folder or script.folder), str(path))
+    found = makers([each for each in changes if each.kind is not Kind.MAKES_FOLDERS], target)
+    found = found or [each for each in changes if each.kind is Kind.DOWNLOADS]
+    return list(dict.fromkeys(words_to_allow(each.mark) for each in found))
+
+
+def dependency_problems(script: Script) -> Iterator[Problem]:
+    """One for each skipped command without which verl would get something else, or not start."""
+    reading, seen = script.trial, set()
+    for allow, cause in (*_missed_by_starts(script), *_missed_on_the_way(script, reading)):
+        if allow and allow not in seen:
+            fix = allow_fix(allow, _also_allowed(reading, allow))
+            yield Problem("script", f"{cause}, and a trial skips that command.", fix)
+        elif allow not in seen:
+            fix = "name those files one by one, or write them once yourself."
+            yield Problem("script", f"{cause}, which a trial keeps out of your folder.", fix)
+        seen.add(allow)
+
+
+def _also_allowed(reading: Reading, allow: str) -> list[str]:
+    """Where the words are too few to name one command, the last of those that they name."""
+    named = {
+        (call.place, verdict.allow): verdict.words
+        for call in reading.findings.calls
+        for verdict in _verdicts([call], Action.SKIP)
+        if is_allowed(innermost(verdict.words), [allow])
+    }
+    # Each `python3 -` has other code, on its input.
+    kinds = named.keys() if allow.endswith(" -") else {own for _, own in named}
+    return list(map(shown, [*named.values()][-1])) if len(kinds) > 1 else []
+
+
+def _verdicts(calls: list[Call], action: Action) -> list[Verdict]:
+    verdicts = (call.setting.verdict for call in calls)
+    return [each for each in verdicts if each and each.action is action]
+
+
+def _as_text(words: list[str]) -> str:
+    spelled = hidden_words(map(shown, words))
+    text = " ".join(shlex.quote(word) if re.search(r"\s|\A\Z", word) else word for word in spelled)
+    return text if len(text) <= _MAX_SHOWN_CHARACTERS else f"{text[:_MAX_SHOWN_CHARACTERS]}..."
+
+
+def _before_launch(reading: Reading, start: Start | None = None) -> list[Call]:
+    calls = reading.findings.calls
+    last = start or next(reversed(reading.starts), None)
+    end = next((at for at, call in enumerate(calls) if last and call is last.call), None)
+    return [call for call in calls[:end] if not call.setting.is_on_signal]
+
+
+def _blame(what: str, *texts: str) -> Iterator[tuple[str, str]]:
+    """For each skipped command that left its mark in the texts: its --allow, and a sentence."""
+    for mark in skipped_marks("".join(texts)):
+        yield words_to_allow(mark), f"{what} {unknown_source(mark)}"
+
+
+def _missed_by_starts(script: Script) -> Iterator[tuple[str, str]]:
+    reading, inherited = script.trial, dict(script.environment)
+    # A second start is refused when it comes. One that is the same again is only a retry.
+    starts = list({tuple(each.call.words): each for each in reversed(reading.starts)}.values())
+    for start in reading.starts:
+        yield from _in_values(reading, start)
+    for start in starts[-_MAX_WALKTHROUGHS:]:
+        yield from _in_files(reading, start, inherited)
+        yield from _servers(reading, start, inherited)
+    for one, other in combinations(reading.starts[:200], 2):
+        mark = reading.findings.parting(one.call.route, other.call.route)
+        if mark and _may_differ(one, other):
+            yield from _blame("The choice between its starts of verl", mark)
+
+
+def _in_values(reading: Reading, start: Start) -> Iterator[tuple[str, str]]:
+    call = start.call
+    yield from _blame("verl's environment", call.unlisted)
+    for name, text in settings_of(start).items():
+        yield from _blame(f"verl's {name}", text)
+    program = call.words[: len(call.words) - len(start.arguments)]
+    yield from _blame("The command that starts verl", *program, *call.setting.causes)
+    yield from _blame("The folder in which verl starts", call.folder)
+    for each in _before_launch(reading, start):
+        verdict = each.setting.verdict
+        if verdict and verdict.action is Action.ALLOWED:
+            texts = (*each.words, each.stdin or "", each.folder)
+            yield from _blame(f"The allowed `{_as_text(verdict.words)[:60]}`", *texts)
+        if "ray job submit" in call.setting.wrappers and each.words[1:2] == ["start"]:
+            yield from _blame("The environment of Ray's jobs", *variables_of(each).values())
+
+
+def _in_files(
+    reading: Reading, start: Start, inherited: dict[str, str]
+) -> Iterator[tuple[str, str]]:
+    call = start.call
+    changes = reading.findings.changes[: call.changes]
+    folder = absolute(call.folder, ".")
+    if not is_here(folder):
+        named = [each.mark for each in makers(changes, folder) if each.names(folder)]
+        if all(map(skipped_mark, named)):
+            yield from _blame(f"The folder {shown(folder)}, in which verl starts,", *named[:1])
+    for path in inputs_of(start, inherited):
+        what = f"verl reads {shown(path)}, which"
+        written = [text for target, text in call.written.items() if covers(path, target)]
+        yield from _blame(what, *written)
+        if path not in call.written and is_here(path):  # a missing one is checked with the inputs
+            yield from _blame(what, *(each.mark for each in changes if each.may_rewrite(path)))
+
+
+def _servers(
+    reading: Reading, start: Start, inherited: dict[str, str]
+) -> Iterator[tuple[str, str]]:
+    for call in _before_launch(reading, start):
+        verdict = call.setting.verdict
+        if not verdict or verdict.action is not Action.SKIP:
+            continue
+        line = " ".join([program_name(verdict.words[0]), *verdict.words[1:]])
+        inner = innermost(verdict.words)
+        is_monitor = _MONITOR.search(" ".join(word.rpartition("/")[2] for word in inner[:3]))
+        if is_monitor or not (call.setting.is_background or _DETACHES.match(line)):
+            continue
+        is_unknown = any(
+            each.kind is Kind.UNKNOWN
+            for each in reading.findings.changes[call.changes : call.changes + 1]
+            if skipped_mark(each.mark) and words_to_allow(each.mark) == verdict.allow
+        )
+        if looks_like_server(verdict.words) or (is_unknown and names_a_server(start, inherited)):
+            text = _as_text(verdict.words)[:60]
+            yield verdict.allow, f"verl may need the server `{text}` ({call.place})"
+
+
+def _may_differ(one: Start, other: Start) -> bool:
+    first, second = (
+        [each.entry, each.call.folder, *sorted(map("=".join, settings_of(each).items()))]
+        for each in (one, other)
+    )
+    if one.call.place != other.call.place and UNKNOWN in "".join(one.arguments):
+        return True  # equal marks may stand for different values
+    return first != second or one.call.written != other.call.written
+
+
+def _missed_on_the_way(script: Script, reading: Reading) -> Iterator[tuple[str, str]]:
+    """The skipped commands without which the script would stop, or wait for ever, before verl."""
+    findings = reading.findings
+    marks = skipped_marks("".join([*findings.forks, *findings.obstacles]))
+    if not reading.starts:
+        programs = (doubt(call.words[0]) for call in findings.calls)
+        yield from _blame("The start of verl", *findings.obstacles, *programs)
+        return
+    causes = {words_to_allow(mark): mark for mark in reversed(marks)}
+    if not causes or _reaches_verl(script, []):
+        return
+    needed = list(reversed(causes))
+    for allow in needed[:_MAX_WALKTHROUGHS]:
+        others = [each for each in needed if each != allow]
+        needed = others if others and _reaches_verl(script, others) else needed
+    yield from _blame("Whether the script reaches verl", *(causes[allow] for allow in needed))
+
+
+def _reaches_verl(script: Script, more_allowed: list[str]) -> bool:
+    try:
+        return bool(
+            script.read_for(Trial([*script.allow, *more_allowed], is_walkthrough=True)).starts
+        )
+    except InputError:  # it waits in a loop, past the limit on work
+        return False

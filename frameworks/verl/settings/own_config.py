@@ -1,0 +1,199 @@
+"""The YAML files that a launch reads, found and merged as Hydra would.
+
+Hydra itself cannot do this here: it imports the packages on its search path, and it stops at the
+first file that is missing, while verl need not be installed where a script is read.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ....protocols.errors import InputError, Problem
+from ....protocols.reading.documents import parse_document
+from ....protocols.reading.encoding import read_bytes
+from ....shell.unknown import MARK, UNKNOWN, shown
+from ..engines import STRATEGY
+from ..overrides import Overrides
+from .config_places import Places
+from .values import from_config
+
+_VERLS_OWN = "ppo_trainer"
+_MOST_FILES = 200
+_UNKNOWN_IN_YAML = "rlvram_unknown"  # YAML cannot hold the usual mark
+_ENGINE = re.compile("megatron|veomni|torchtitan")
+_ASYNC = re.compile(r"(fully_async|one_step_off)_ppo_(megatron_)?trainer")
+# Configs that come with verl, so that they are not missing where verl is not seen.
+_OF_VERL = re.compile(
+    rf"(_generated_)?ppo_(({_ENGINE.pattern})_)?trainer|legacy_reward_impl|data/legacy_data"
+    r"|(actor|ref|critic|reward_model|model_engine|engine|optim)/\w+|model/hf_model"
+    r"|(?P<group>rollout|reward|distillation|transfer_queue|profiler|npu_profile)/(?P=group)"
+    r"|algorithm/rollout_correction"
+)
+_PACKAGE_HEADER = re.compile(rb"\A(?:\s*#.*\n)*?\s*#\s*@package\s+(\S+)")
+
+
+@dataclass
+class OwnConfig:
+    """What a launch's YAML files hold, by dotted key. Its arguments are not among them."""
+
+    keys: dict[str, str] = field(default_factory=dict)
+    users_keys: dict[str, str] = field(default_factory=dict)  # from outside the verl package
+    files: list[Path] = field(default_factory=list)  # apart from those of an installed verl
+    missing: list[str] = field(default_factory=list)
+    lacks_verls: bool = False  # it builds on a config of verl's, and verl was not found
+    is_guessed: bool = False  # the entry point, which names the config, was not found
+
+
+def own_config(arguments: Iterable[str], places: Places) -> OwnConfig:
+    overrides = Overrides(arguments)
+    texts = overrides.texts
+    default_path, default_name = places.entrys_config()
+    name = (texts.get("--config-name") or default_name or _VERLS_OWN).removesuffix(".yaml")
+    path = texts.get("--config-path", texts.get("-cp", default_path))
+    folders = places.config_folders(path)
+    folders += [places.folder / texts[key] for key in ("--config-dir", "-cd") if key in texts]
+    reader = _Reader(places, folders, dict(texts))
+    is_elsewhere = path and path.startswith("/") and "verl/trainer/config" not in path
+    if is_elsewhere and not reader.find(name, also_in_verl=False):
+        reader.config.missing.append(f"{shown(name)}.yaml")
+    reader.read(name, "")
+    for each in overrides.entries:  # as in +experiment=small
+        group, _, package = each.key.partition("@")
+        if each.argument.startswith("+") and reader.find(f"{group}/{each.value}"):
+            reader.read(f"{group}/{each.value}", package or group.replace("/", "."), bool(package))
+    reader.config.is_guessed = "--config-name" not in texts and places.is_entry_missing
+    return reader.config
+
+
+class _Reader:
+    """Follows the `defaults` lists. `choices` holds the option that was chosen for a group."""
+
+    def __init__(self, places: Places, folders: list[Path], choices: dict[str, str]) -> None:
+        self.config, self._places, self._folders = OwnConfig(), places, folders
+        self._choices, self._count = choices, 0
+
+    def find(self, name: str, also_in_verl: bool = True) -> tuple[Path, bytes] | None:
+        verl = self._places.verl
+        verls = [verl / "trainer" / "config"] if verl and also_in_verl else []
+        for folder in [*self._folders, *verls]:
+            path = Path(os.path.normpath(folder / f"{name}.yaml"))
+            if UNKNOWN in str(path):
+                continue
+            if (text := self._places.written_text(path)) is not None:
+                return path, MARK.sub(_UNKNOWN_IN_YAML, text).encode()
+            if os.path.isfile(path):  # noqa: PTH113, as the name may be too long
+                return path, read_bytes(path)
+        return None
+
+    def read(self, name: str, package: str, is_placed: bool = False) -> None:
+        """`is_placed` says that the package was given, and so wins over the file's header."""
+        self._count += 1
+        if self._count > _MOST_FILES:
+            cause = f"is among more than {_MOST_FILES} configs that include each other."
+            raise InputError(Problem(shown(name), cause, "correct their `defaults` lists."))
+        if not (found := self.find(name)):
+            self._do_without(name, package)
+            return
+        path, content = found
+        document = dict(_parsed(content, path))
+        if not is_placed and (header := _PACKAGE_HEADER.match(content)):
+            package = _joined("", header[1].decode().replace("_group_", package))
+        listed = document.pop("defaults", None)
+        defaults = listed if isinstance(listed, list) else []
+        leaves = from_config(document, f"{package}." if package else "").items()
+        own = {key: text.replace(_UNKNOWN_IN_YAML, UNKNOWN) for key, text in leaves}
+        if self._count == 1:
+            search = self._choices.get("hydra.searchpath", own.get("hydra.searchpath", ""))
+            self._folders += self._places.searched_folders(search)
+        if self._places.is_users(path):
+            self.config.files.append(path)
+        group = name.rpartition("/")[0] if self._count > 1 else ""
+        entries = list(_entries(defaults))
+        for words, key, option in entries:
+            if "override" in words:
+                self._choices.setdefault(_choice_key(key, group, package), str(option))
+        for words, key, option in entries:
+            if key == "_self_":
+                self._add(own, path)
+            elif "override" not in words and not key.lstrip("/").startswith("hydra/"):
+                self._include(key, option, group, package, "optional" in words)
+        if "_self_" not in defaults:
+            self._add(own, path)
+
+    def _include(self, key: str, option: Any, group: str, package: str, is_optional: bool) -> None:
+        target, is_placed, place = key.partition("@")
+        if option is None:  # a config by its path, in place of a group's option
+            target, _, option = target.rpartition("/")
+            target = target or ("/" if key.startswith("/") else "")
+        else:
+            option = self._choices.setdefault(_choice_key(key, group, package), option)
+        inner = _joined(package, place if is_placed else target.strip("/").replace("/", "."))
+        folder = os.path.normpath(Path("/", group, target)).lstrip("/")
+        for each in re.findall(r"""[^][,\s'"]+""", self._resolved(str(option))):
+            name = f"{folder}/{each}".lstrip("/").removesuffix(".yaml")
+            if each != "null" and (self.find(name) or not is_optional):
+                self.read(name, inner, bool(is_placed))
+
+    def _resolved(self, option: str) -> str:
+        return re.sub(r"\$\{([\w/@.]+)\}", lambda m: str(self._choices.get(m[1], m[0])), option)
+
+    def _add(self, keys: dict[str, str], path: Path) -> None:
+        # A value, such as `${...}`, replaces a whole section of an earlier file.
+        sections = {key.rpartition(".")[0] for key in self.config.keys}
+        if replaced := tuple(f"{key}." for key in keys.keys() & sections):
+            self.config.keys = {
+                key: text for key, text in self.config.keys.items() if not key.startswith(replaced)
+            }
+        self.config.keys |= keys
+        if not (self._places.verl and path.is_relative_to(self._places.verl)):
+            self.config.users_keys |= keys
+        elif keys.get(STRATEGY, "fsdp") in _ENGINE.pattern.split("|"):
+            self.config.users_keys["model_engine"] = keys[STRATEGY]
+
+    def _do_without(self, name: str, package: str) -> None:
+        """The name of a config that is not here still tells its engine."""
+        config = self.config
+        is_async = _ASYNC.fullmatch(name) and self._places.entry.startswith("verl.")
+        if (is_async or _OF_VERL.fullmatch(name)) and not self._places.verl:
+            config.lacks_verls = True
+        elif (file := f"{shown(name)}.yaml") not in config.missing:
+            config.missing.append(file)
+        if is_async:
+            config.keys |= {"rollout.nnodes": "1", "rollout.n_gpus_per_node": "8"}
+        named = _ENGINE.search(name)
+        engine = self._choices.get("model_engine") or (named and named[0])
+        if engine and engine != "dp" and STRATEGY.startswith(package):
+            config.keys[STRATEGY] = config.users_keys["model_engine"] = engine
+
+
+@lru_cache(maxsize=256)
+def _parsed(content: bytes, path: Path) -> dict[str, Any]:
+    return parse_document(content, path, allow_empty=True)
+
+
+def _entries(defaults: list[Any]) -> Iterator[tuple[list[str], str, Any]]:
+    """Each entry's keywords, its group or path with any `@package`, and its option."""
+    for entry in defaults:
+        if not isinstance(entry, dict):
+            yield [], str(entry), None
+            continue
+        for text, option in entry.items():
+            *words, key = text.split() or [""]
+            yield words, key, "null" if option is None else option
+
+
+def _choice_key(key: str, group: str, package: str) -> str:
+    """How an override names this entry: by its group, and by its package if that differs."""
+    target, is_placed, place = key.partition("@")
+    folder = os.path.normpath(Path("/", group, target)).lstrip("/")
+    inner = _joined(package, place if is_placed else target.strip("/").replace("/", "."))
+    return folder if inner == folder.replace("/", ".") else f"{folder}@{inner}"
+
+
+def _joined(package: str, inner: str) -> str:
+    whole = f"{package}.{inner}".rpartition("_global_")[2]
+    return ".".join(name for name in whole.split(".") if name not in ("", "_here_"))

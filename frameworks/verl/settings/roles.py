@@ -1,0 +1,122 @@
+"""The critic and the reward model, from verl's keys of any release."""
+
+from typing import Any
+
+from ....protocols.reading.field_types import parse_integer, parse_number
+from ..stack import CRITIC_TOKEN_CAP, Critic, RewardModel, element_bytes
+from .columns import KEY, Columns
+from .values import Values
+
+_SEQUENCE_PARALLEL = "ulysses_sequence_parallel_size"
+_TOKEN_CAP, _V1_TOKEN_CAP = (f"critic.ppo_{x}max_token_len_per_gpu" for x in ("", "infer_"))
+_MICRO_BATCH = "critic.ppo_micro_batch_size_per_gpu"
+
+
+def critic_changes(columns: Columns) -> dict[str, Any]:
+    """The fields of `Critic` whose keys are given, apart from its batches."""
+    values = columns.values
+
+    def fsdp(leaf: str, *others: str) -> str:
+        return values.last_given(f"critic.fsdp.{leaf}", f"critic.model.fsdp_config.{leaf}", *others)
+
+    def integer(key: str) -> int:
+        return values.typed(key, parse_integer, 0)
+
+    parallel = fsdp(_SEQUENCE_PARALLEL)
+    if columns.is_before_0_8:
+        parallel = f"critic.{_SEQUENCE_PARALLEL}"
+    readers: dict[str, tuple[str, Any]] = {
+        "model_id": ("critic.model.path", lambda key: _other_model(values, key, "critic")),
+        "lora_rank": ("critic.model.lora_rank", lambda key: max(0, integer(key))),
+        "parameter_offload": (fsdp("param_offload"), values.flag),
+        "optimizer_offload": (fsdp("optimizer_offload"), values.flag),
+        "gradient_checkpointing": ("critic.model.enable_gradient_checkpointing", values.flag),
+        "sequence_parallel_size": (parallel, lambda key: values.count(key, 1)),
+        "fsdp_size": (fsdp("fsdp_size"), lambda key: max(0, integer(key)) or -1),
+        "element_bytes": (fsdp("model_dtype"), lambda key: element_bytes(values.text(key))),
+    }
+    return {name: read(key) for name, (key, read) in readers.items() if values.has(key)}
+
+
+def changed_critic_batches(columns: Columns) -> dict[str, int]:
+    """The critic's batch sizes, where a few overrides change them."""
+    values = columns.values
+    sizes = dict.fromkeys(("micro_batch", "forward_micro_batch"), columns.micro_batch(_MICRO_BATCH))
+    sizes["token_cap"] = max(values.count(_TOKEN_CAP), values.count(_V1_TOKEN_CAP))
+    return {name: size for name, size in sizes.items() if size}
+
+
+def read_critic(columns: Columns) -> Critic:
+    values = columns.values
+    if not values.has("critic.model.path"):
+        values.notes.append("critic.model.path is not set, so the critic is the actor's model.")
+    if values.peek("critic.model.use_remove_padding") in ("False", "false"):
+        values.differences.append("a critic that keeps its padding")
+    micro_batch = forward = 1
+    cap: int | None = None
+    if not columns.is_before_0_8:
+        is_legacy = str(columns.row.get("verl_trainer")).lower() == "legacy"
+        cap = values.count(_TOKEN_CAP if is_legacy else _V1_TOKEN_CAP, CRITIC_TOKEN_CAP)
+        values.notes.append(
+            f"From verl 0.8, the critic takes up to {cap:,} tokens at once, whatever its "
+            "micro batch."
+        )
+    elif values.flag("critic.use_dynamic_bsz", columns.flag("use_dynamic_bsz")):
+        cap = values.count(_TOKEN_CAP, CRITIC_TOKEN_CAP)
+    else:
+        if not (micro_batch := columns.micro_batch(_MICRO_BATCH)):
+            micro_batch = columns.count("actor_micro_batch")
+            values.notes.append(f"{_MICRO_BATCH} is not set, and is taken as {micro_batch}.")
+        forward = columns.micro_batch("critic.forward_micro_batch_size_per_gpu") or micro_batch
+    changes = critic_changes(columns)
+    return Critic(micro_batch=micro_batch, forward_micro_batch=forward, token_cap=cap, **changes)
+
+
+def read_reward_model(columns: Columns) -> RewardModel | None:
+    values = columns.values
+
+    def key(leaf: str, older_leaf: str = "") -> str:
+        """verl moves the older key's value over the newer one's."""
+        older = f"reward_model.{older_leaf or leaf}"
+        return older if values.has(older) else f"reward.reward_model.{leaf}"
+
+    if not values.flag(key("enable")):
+        return None
+    if values.flag(key("enable_resource_pool")):
+        values.notes.append("The reward model has GPUs of its own, which are not predicted.")
+        return RewardModel(own_gpus=True)
+    path = key("model_path", "model.path")
+    model_id = _other_model(values, path, "reward model")
+    if not values.has(path):
+        values.notes.append(f"{path} is not set, so the reward model is the actor's model.")
+    in_engine = values.has(key("rollout.name")) or values.has("reward.reward_model.enable")
+    if not values.flag("reward_model.use_reward_loop", in_engine):
+        size = columns.micro_batch("reward_model.micro_batch_size_per_gpu")
+        if values.flag("reward_model.use_dynamic_bsz", not size):
+            cap = values.count("reward_model.forward_max_token_len_per_gpu", CRITIC_TOKEN_CAP)
+            longest = columns.count("max_prompt_length") + columns.count("max_response_length")
+            size = -(-cap // longest)
+        return RewardModel(model_id=model_id, in_engine=False, micro_batch=size or 1)
+    return RewardModel(
+        model_id=model_id,
+        parameter_offload=values.flag(key("rollout.free_cache_engine"), True),
+        tensor_parallel_size=values.count(key("rollout.tensor_model_parallel_size"), 2),
+        gpu_memory_utilization=values.typed(key("rollout.gpu_memory_utilization"), _share, 0.5),
+    )
+
+
+def _share(text: str) -> float:
+    if not 0 < (share := parse_number(text)) <= 1:
+        raise ValueError("should be above 0, and at most 1")
+    return share
+
+
+def _other_model(values: Values, key: str, role: str) -> str | None:
+    """None where the role has the actor's model, or one that cannot be known."""
+    actors = KEY["model_id"]
+    if values.given.get(key) == values.given.get(actors):
+        return None
+    if (path := values.peek(key)) is None:
+        values.notes.append(f"{key} is not known, so the {role} is taken as the actor's model.")
+        values.differences.append(f"a {role} of unknown size")
+    return None if path == values.peek(actors) else path or None

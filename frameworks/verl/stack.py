@@ -1,0 +1,125 @@
+"""What decides memory in verl beyond a configuration's columns, declared as columns are."""
+
+from typing import Annotated, Any, Literal
+
+from ...protocols.configuration import Configuration, Hydra
+from ...protocols.reading.field_types import release_of
+from ...protocols.reading.validation import UserModel
+
+FIRST_WITH_ENGINES = (0, 8)  # from this release, verl always gives the critic dynamic batches
+CRITIC_TOKEN_CAP = 32768
+
+
+class Critic(UserModel):
+    """PPO's value model, which is trained on the actor's GPUs."""
+
+    model_id: str | None = None  # None: the actor's
+    lora_rank: int = 0
+    micro_batch: int  # sequences on each GPU, in its update
+    forward_micro_batch: int  # likewise, while it computes values
+    token_cap: int | None = None  # with dynamic batches, this replaces both
+    parameter_offload: bool = False
+    optimizer_offload: bool = False
+    gradient_checkpointing: bool = True
+    sequence_parallel_size: int = 1
+    fsdp_size: int = -1
+    element_bytes: int = 4
+
+
+class RewardModel(UserModel):
+    """A model that scores responses: in an inference engine, or in older releases under FSDP."""
+
+    model_id: str | None = None  # None: the actor's
+    in_engine: bool = True
+    own_gpus: bool = False  # it then takes nothing from the actor's GPUs
+    micro_batch: int = 1  # under FSDP
+    parameter_offload: bool = True  # in an engine: it sleeps while the others work
+    tensor_parallel_size: int = 2  # in an engine
+    gpu_memory_utilization: float = 0.5  # in an engine
+
+
+class Stack(UserModel):
+    """The defaults are as measured."""
+
+    target_modules: Annotated[tuple[str, ...], Hydra("model.target_modules", "all-linear")] = (
+        "all-linear",
+    )
+    gradient_checkpointing: Annotated[bool, Hydra("model.enable_gradient_checkpointing")] = True
+    remove_padding: Annotated[bool, Hydra("model.use_remove_padding")] = True
+    use_liger: Annotated[bool, Hydra("model.use_liger")] = False
+    merge_adapters: Annotated[bool, Hydra("model.lora.merge")] = False
+    entropy_coeff: Annotated[float, Hydra("actor.entropy_coeff")] = 0
+    entropy_chunking: Annotated[bool, Hydra("actor.entropy_from_logits_with_chunking")] = False
+    torch_compile: Annotated[bool, Hydra("actor.fsdp_config.use_torch_compile")] = True
+    offload_policy: Annotated[bool, Hydra("actor.fsdp_config.offload_policy")] = False
+    reshard_after_forward: Annotated[bool, Hydra("actor.fsdp_config.reshard_after_forward")] = True
+    fsdp_size: Annotated[int, Hydra("actor.fsdp_config.fsdp_size")] = -1  # -1: all the GPUs
+    model_dtype: Annotated[str, Hydra("actor.fsdp_config.model_dtype")] = "fp32"
+    ref_offload: Annotated[bool, Hydra("ref.fsdp_config.param_offload", False)] = True
+    kl_in_reward: Annotated[bool, Hydra("algorithm.use_kl_in_reward")] = False
+    engine: Annotated[Literal["vllm", "sglang"], Hydra("rollout.name")] = "vllm"
+    max_num_batched_tokens: Annotated[int, Hydra("rollout.max_num_batched_tokens")] = 8192
+    chunked_prefill: Annotated[bool, Hydra("rollout.enable_chunked_prefill")] = True
+    load_format: Annotated[str, Hydra("rollout.load_format", "dummy")] = "safetensors"
+    bucket_mib: Annotated[
+        int, Hydra("rollout.checkpoint_engine.update_weights_bucket_megabytes")
+    ] = 2048
+    nodes: Annotated[int, Hydra("trainer.nnodes")] = 1
+    defer_gradient_reduction: Annotated[
+        bool | None, Hydra("actor.fsdp_config.use_no_sync_for_gradient_accumulation", False)
+    ] = None  # None: as the release does
+
+    # These follow from several keys.
+    mini_batch_size: int | None = None  # prompts in one update; None: the whole batch
+    logprob_token_cap: int | None = None  # only where it is not the actor's; see `token_caps`
+    ref_token_cap: int | None = None  # likewise
+    scales_logits: bool = False  # the temperature is not 1
+    has_older_keys: bool = False  # some key exists only before verl 0.8
+    critic: Critic | None = None  # see `critic_of`
+    critic_changes: tuple[tuple[str, Any], ...] = ()  # to the fields of the critic that we launch
+    reward_model: RewardModel | None = None
+    differences: tuple[str, ...] = ()  # what is not modelled and widens the bound, in words
+    notes: tuple[str, ...] = ()  # what was assumed, as sentences for the user
+
+    @property
+    def actor_element_bytes(self) -> int:
+        return element_bytes(self.model_dtype)
+
+    @property
+    def memory_key(self) -> tuple[object, ...]:
+        """Equal for two stacks that a prediction cannot tell apart."""
+        return tuple(value for name, value in vars(self).items() if name != "notes")
+
+    def differing(self, *differences: str) -> "Stack":
+        return self.model_copy(update={"differences": (*self.differences, *differences)})
+
+    def noting(self, *notes: str) -> "Stack":
+        return self.model_copy(update={"notes": (*self.notes, *notes)})
+
+
+def element_bytes(dtype: str) -> int:
+    return 2 if "16" in dtype else 4
+
+
+def token_caps(row: Configuration, stack: Stack) -> tuple[int | None, int | None, int | None]:
+    """Of the actor's update, its log-probabilities and the reference's. None: a micro batch."""
+    actor = row.max_tokens_per_gpu if row.use_dynamic_bsz else None
+    return actor, stack.logprob_token_cap or actor, stack.ref_token_cap or actor
+
+
+def critic_of(row: Configuration, stack: Stack) -> Critic | None:
+    """A script's own critic, or else the one that rlvram launches: the whole of the same model."""
+    if row.algorithm != "ppo":
+        return None
+    if stack.critic:
+        return stack.critic
+    is_older = row.verl_version and release_of(row.verl_version) < FIRST_WITH_ENGINES
+    launched = Critic(
+        micro_batch=row.actor_micro_batch,
+        forward_micro_batch=row.actor_micro_batch,
+        token_cap=token_caps(row, stack)[0] or (None if is_older else CRITIC_TOKEN_CAP),
+        parameter_offload=row.parameter_offload,
+        optimizer_offload=row.optimizer_offload,
+        sequence_parallel_size=row.sequence_parallel_size,
+    )
+    return launched.model_copy(update=dict(stack.critic_changes))

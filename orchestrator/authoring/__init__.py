@@ -1,0 +1,1 @@
+"""Write protocols: for `init`, `suggest`, `fit` and `follow-up`."""

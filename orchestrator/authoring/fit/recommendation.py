@@ -1,0 +1,71 @@
+"""What a search over a script has found, in the script's own terms."""
+
+import os
+from dataclasses import dataclass
+
+from ....frameworks.verl.keys import COLUMN_KEYS
+from ....frameworks.verl.scripts.batches import Batches
+from ....frameworks.verl.scripts.columns import given_values
+from ....frameworks.verl.scripts.paste import overrides_to_paste, proven_overrides
+from ....frameworks.verl.scripts.reading import Script, read_command
+from ....frameworks.verl.scripts.settings import GPUS_PER_NODE, NODES, ScriptSettings
+from ....protocols.planning.plan import Plan
+from ....results.audit.summary import Summary
+from ....results.run.script_record import applied_columns, composed_config
+from .axes import BASELINE
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """The overrides to paste, with what is known of them. All is None if nothing is proven."""
+
+    overrides: list[str] | None = None
+    headroom_mib: float | None = None  # from the highest seed's peak up to the margin limit
+    tokens_per_second: float | None = None
+    own_tokens_per_second: float | None = None  # of the script as it is, if it was timed
+    longest_response_tokens: float | None = None
+    response_cap_tokens: int | None = None
+    held: tuple[str, ...] = ()  # what the options set in every run, so in the script's own too
+
+
+def _held_columns(plan: Plan, script: Script) -> tuple[str, ...]:
+    own, *others = plan.configurations.values()
+    settings, nodes = ScriptSettings(script), plan.protocol.allocation_nodes
+    as_written = Batches(settings, {"gpu_count": own.gpu_count}).columns
+    held = [
+        name
+        for name, value in given_values(own).items()
+        if name in COLUMN_KEYS
+        and value != as_written[name]
+        and all(getattr(row, name) == value for row in others)
+    ]
+    sizes = {NODES: nodes, GPUS_PER_NODE: own.gpu_count // nodes}
+    if not settings.other_pools and any(settings.count(k) not in (None, sizes[k]) for k in sizes):
+        held.append("gpu_count")
+    return tuple(held)
+
+
+def recommendation(summary: Summary) -> Recommendation:
+    name = summary.answer.configuration_id if summary.answer else None
+    if name is None:
+        return Recommendation()
+    plan, slots = summary.plan, summary.slots_of[name]
+    labelled = {row.configuration_id: row for row in summary.configurations}
+    script = read_command(plan.protocol.script or [], plan.path.parent, os.environ)
+    proof = summary.campaign.folder / next(slot.folder for slot in slots if slot.folder)
+    config = composed_config(proof) or {}
+    if applied := applied_columns(proof):
+        overrides = proven_overrides(applied, script)
+    else:  # the record does not tell the columns' keys from the others
+        row = plan.configurations[name].model_copy(update={"force_response_length": None})
+        overrides = overrides_to_paste(row, script, plan.protocol.allocation_nodes)
+    responses = (slot.longest_response_tokens for slot in slots)
+    return Recommendation(
+        overrides=overrides,
+        headroom_mib=labelled[name].room_mib,
+        tokens_per_second=labelled[name].tokens_per_second,
+        own_tokens_per_second=labelled[BASELINE].tokens_per_second,
+        longest_response_tokens=max(filter(None, responses), default=None),
+        response_cap_tokens=config.get("data", {}).get("max_response_length"),
+        held=_held_columns(summary.plan, script),
+    )

@@ -1,0 +1,207 @@
+"""What a trial does with a program, and what the program leaves behind: output, status, files."""
+
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..changes import Kind, change_of, installs
+from ..files import MAX_SCRIPT_CHARACTERS, doubt_of_file, find_file
+from ..shell import Shell, Verdict
+from ..trial.effects import always_succeeds
+from ..trial.reading import OF_TEXT
+from ..trial.rule import CODE_CHARACTERS, VERLS_KEY, Action, allow_words, code_file, judge
+from ..trial.words import is_python, program_name, python_call
+from ..trial.wrappers import innermost
+from ..unknown import (
+    LOOSE,
+    MARK,
+    UNKNOWN,
+    blamed,
+    doubt,
+    plain,
+    shown,
+    skipped,
+    skipped_mark,
+)
+
+# Builtins, and the functions that an environment's own files define. No gate sees them.
+_NO_PROGRAMS = re.compile(
+    r"(ulimit|umask|jobs|dirs|times|caller|compgen|complete|bind|help|kill -[0l]|module|ml"
+    r"|deactivate|spack (un)?load|spack env|pyenv (de)?activate|pyenv shell)( |\Z)"
+)
+_ACTIVATES = re.compile(r"\S+ (activate|load) ")
+_READ_FILES = "cat cut du find head jq ls md5sum readlink sha256sum sort stat tail wc yq"
+_READ_FILES_AFTER_A_PATTERN = ("awk", "egrep", "grep", "sed")
+_STAND_IN_OUTPUT = "RLVRAM_SKIPPED\n"  # a trial prints such a word for a skipped program
+_READ_VARIABLES = ("env", "envsubst", "printenv")
+
+
+def as_run(shell: Shell, words: list[str]) -> list[str]:
+    """The words as the program gets them, with patterns for unknown paths."""
+    return [plain(shell.findings.spelled(word)).replace(LOOSE, "") for word in words]
+
+
+def verdict_on(shell: Shell, words: list[str]) -> Verdict:
+    given, words = words, as_run(shell, words)
+    if _NO_PROGRAMS.match(" ".join(words[:2])):
+        return Verdict(Action.READ, words)
+    inner = innermost(words)
+    judged, stdin = words, shell.state.stdin
+    if is_python(inner[0]):  # an unknown part of its code is taken to be a value
+        judged = [MARK.sub("0", word) if at else word for at, word in enumerate(words)]
+        stdin = stdin and MARK.sub("0", plain(stdin).replace(LOOSE, ""))
+    allow = shell.trial.allow if shell.trial else ()
+    code = start_of_code(shell, code_file(inner))
+    if not code and UNKNOWN in program_name(inner[0]) and inner[1:]:
+        judged = [*words[: len(words) - len(inner)], "python3", *inner[1:]]
+    elif not code and any(map(VERLS_KEY.match, inner[1:])) and not _names_python(inner):
+        code = "#!python"  # a command that the project's own environment installs
+    action = judge(judged, allow, stdin, code)
+    if action is not Action.SKIP:
+        return Verdict(action, words)
+    # --allow is compared with the expanded words, so it must end before a pattern.
+    known = [
+        UNKNOWN if "*" in word and doubt(own) else word
+        for word, own in zip(words, given, strict=True)
+    ]
+    return Verdict(action, words, shown(allow_words([words[0], *known[1:]])))
+
+
+def _names_python(words: list[str]) -> bool:
+    return any(is_python(word) or word == "-m" or word.endswith(".py") for word in words)
+
+
+def start_of_code(shell: Shell, name: str) -> str:
+    if (text := shell.state.written.get(shell.path_of(name))) and "/" in name:
+        return text
+    return _start_of(_program_file(shell, name), CODE_CHARACTERS)
+
+
+def _program_file(shell: Shell, name: str) -> Path | None:
+    if "/" in name:
+        return find_file(shell, name)
+    folders = shell.state.text("PATH")
+    is_searched = shell.trial and not doubt(name, folders) and len(name) < 255
+    found = shutil.which(name, path=plain(folders)) if is_searched else None
+    return Path(found) if found else None
+
+
+def _start_of(path: Path | None, size: int) -> str:
+    try:
+        with (path or Path()).open(errors="replace") as file:
+            return file.read(size)
+    except OSError:
+        return ""
+
+
+def _mark_of(shell: Shell, words: list[str], what: str) -> str:
+    mark, verdict = shell.because_of(as_run(shell, words), what), shell.setting.verdict
+    if shell.trial and verdict and verdict.action is Action.SKIP:
+        return skipped(mark, verdict.allow)
+    return mark
+
+
+def note_changes(shell: Shell, words: list[str]) -> None:
+    """Note the files that a program may change."""
+    verdict, state = shell.setting.verdict, shell.state
+    if verdict and verdict.action in (Action.READ, Action.LAUNCH):
+        return
+    words, mark = as_run(shell, words), _mark_of(shell, words, "a file changed by")
+    shell.spend(len(words) / 2)
+    change = change_of(words, state.text("PWD"), mark, _code_of(shell, words))
+    if change:
+        shell.findings.changes.append(change)
+    if change and change.kind not in (Kind.MAKES_FOLDERS, Kind.MAKES_FILES, Kind.DOWNLOADS):
+        changed = filter(change.names, state.written)
+        state.written = {**state.written, **dict.fromkeys(changed, mark + LOOSE)}
+
+
+def doubt_written_since(shell: Shell, words: list[str], before: Mapping[str, str]) -> None:
+    """Make unknown the files that a skipped command's own redirections wrote."""
+    state, mark = shell.state, _mark_of(shell, words, "a file changed by")
+    changed = [path for path, text in state.written.items() if before.get(path) is not text]
+    if changed:
+        state.written = {**state.written, **dict.fromkeys(changed, mark + LOOSE)}
+
+
+def _code_of(shell: Shell, words: list[str]) -> str:
+    """The text of a program that the user wrote, which names the files that it works on."""
+    rest = python_call(words)[1] if is_python(words[0]) else words
+    if rest[:1] in ([], ["-"]):
+        return shell.state.stdin or ""
+    name, value = [*rest, ""][:2]
+    if name == "-c":
+        return value
+    name = value.replace(".", "/") + ".py" if name == "-m" else name
+    path = find_file(shell, name) if is_python(words[0]) else _program_file(shell, name)
+    is_text = is_python(words[0]) or _start_of(path, 2) == "#!"
+    text = _start_of(path, MAX_SCRIPT_CHARACTERS // 8) if is_text else ""
+    shell.spend(len(text) / 2000)
+    return shell.state.written.get(shell.path_of(name), text)
+
+
+def end_unknown(shell: Shell, words: list[str]) -> None:
+    """The output and status of a program that is not followed."""
+    state, verdict = shell.state, shell.setting.verdict
+    is_skipped = bool(shell.trial and verdict and verdict.action is Action.SKIP)
+    is_walked = shell.is_walkthrough and not _waits_for_ray(shell, words)
+    if is_walked and (is_skipped or _filters_stand_in(shell, words)):
+        state.status = int(not is_skipped and program_name(words[0]) == "grep")
+        count = "0\n" if re.search(r" -\w*c", " ".join(words)) else ""
+        state.write(count if state.status else _STAND_IN_OUTPUT)
+        return
+    causes = [] if is_skipped or not shell.trial else _inputs(shell, words)
+    if state.output is not None:
+        own = _mark_of(shell, words, "the output of")
+        state.write(doubt(*([] if is_skipped else [state.stdin or ""]), own, *causes))
+    state.stdin = skipped_mark(state.stdin or "") or None
+    state.status = blamed(_mark_of(shell, words, "the success of"), *causes)
+    if is_skipped and _may_be_taken_to_succeed(shell, as_run(shell, words)):
+        state.status = 0
+    elif not is_skipped and _ACTIVATES.match(" ".join(words)) and (mark := skipped_mark(*words)):
+        state.forget_all(mark)
+
+
+def _may_be_taken_to_succeed(shell: Shell, words: list[str]) -> bool:
+    """In `pip install . && cd ..`, the script has no plan for a failure."""
+    inner = innermost(words)
+    prepares = installs(inner) or program_name(inner[0]) == "mkdir"
+    return always_succeeds(words) or (prepares and shell.is_in_chain)
+
+
+def _waits_for_ray(shell: Shell, words: list[str]) -> bool:
+    """The run's own Ray is ready, and a trial leaves a loop that only sleeps and asks again."""
+    text = " ".join([*words, shell.state.stdin or ""])
+    return shell.loop_depth > 0 and bool(re.search(r"\bray\b", text))
+
+
+def _filters_stand_in(shell: Shell, words: list[str]) -> bool:
+    is_filter = program_name(words[0]) in ("grep", "head", "sort", "tail", "uniq")
+    is_inverted = any(re.match(r"-\w*v", word) for word in words)
+    return is_filter and not is_inverted and shell.state.stdin == _STAND_IN_OUTPUT
+
+
+def _inputs(shell: Shell, words: list[str]) -> list[str]:
+    """All that may decide what a program prints: its words, input, files and variables."""
+    state, name, verdict = shell.state, program_name(plain(words[0])), shell.setting.verdict
+    causes = [*words, *shell.setting.causes, state.stdin or ""]
+    is_open = is_python(words[0]) or bool(verdict and verdict.action is Action.ALLOWED)
+    text = " ".join([*words, state.stdin or ""])
+    for variable, value in state.exported().items():
+        if name in _READ_VARIABLES or (skipped_mark(value) and variable in text):
+            causes.append(value)
+    if name in OF_TEXT or not (shell.findings.changes or state.written):
+        return causes
+    operands = [word for word in words[1:] if not word.startswith("-")]
+    if name in _READ_FILES_AFTER_A_PATTERN:
+        operands = operands[1:]
+    if name in ("ls", "du", "find") and not any(each.startswith((".", "/")) for each in operands):
+        operands = operands or ["."]
+    is_reader = name in (*_READ_FILES.split(), *_READ_FILES_AFTER_A_PATTERN)
+    if is_open:
+        operands += re.findall(r"""['"]([^'"\n]+)['"]""", text)[:50]
+    for at, word in enumerate(operands[:200], 1):
+        is_file = is_reader and name != "find" and at == len(operands) and state.stdin is None
+        causes.append(doubt_of_file(shell, word, is_surely_a_path=is_file))
+    return causes

@@ -1,0 +1,221 @@
+"""The output of the small programs that scripts compute with. None is an unknown output."""
+
+import re
+from collections.abc import Callable
+
+from ..changes import Kind
+from ..expansion.arithmetic import evaluate
+from ..expansion.variables import Assignment, assign
+from ..expansion.words import unescaped
+from ..files import text_of_file, write_file
+from ..shell import Shell
+from ..trial.words import all_options, has_option
+from ..unknown import LOOSE, blamed, doubt, plain
+from .declarations import options_of
+
+SILENT = frozenset([":", "true", "alias", "unalias", "disown"])
+_DIRECTIVE = re.compile(r"(%[-0]?\d{0,3}(?:\.\d{1,2})?.?)", re.DOTALL)
+_INTEGER = re.compile(r"-?(?:0|[1-9]\d{0,17})", re.ASCII)
+_LETTERS = "abcdefghijklmnopqrstuvwxyz"
+_SETS = {
+    "[:lower:]": _LETTERS,
+    "a-z": _LETTERS,
+    "[:upper:]": _LETTERS.upper(),
+    "A-Z": _LETTERS.upper(),
+}
+
+
+def output_of(shell: Shell, words: list[str]) -> str | None:
+    name, operands = plain(words[0]), words[1:]
+    status, shell.state.status = shell.state.status, 0
+    output, stdin = None, shell.state.stdin
+    if name in _WITH_MARKS:
+        output = _WITH_MARKS[name](shell, operands)
+    elif name in _OF_WORDS and not doubt(*operands):
+        output = _OF_WORDS[name](shell, list(map(plain, operands)))
+    elif name in _FILTERS and stdin is not None and not doubt(stdin, *operands):
+        shell.spend(len(stdin) / 100)
+        output = _FILTERS[name](plain(stdin), list(map(plain, operands)))
+        shell.state.stdin = None
+    if output is None:
+        shell.state.status = status
+    return output
+
+
+def _echo(shell: Shell, words: list[str]) -> str:
+    flags = ""
+    while words and re.fullmatch("-[neE]+", words[0]):
+        flags, words = flags + words[0], words[1:]
+    text = " ".join(words)
+    if flags.rfind("e") > flags.rfind("E"):
+        text = unescaped(text, shell.because("an escape"), quotes=False)
+    return text + "\n" * ("n" not in flags)
+
+
+def _printf(shell: Shell, words: list[str]) -> str:
+    options, words = options_of(words, "v")
+    form, *values = words or [""]
+    parts = _DIRECTIVE.split(unescaped(plain(form), shell.because("an escape")))
+    takes_values = any(part != "%%" for part in parts[1::2])
+    text = doubt(form, *(value for value in values if LOOSE in value))
+    causes = list(values)
+    is_done = bool(text)
+    while not is_done:
+        for at, part in enumerate(parts):
+            if at % 2 and part != "%%":
+                part = _formatted(part, values.pop(0) if values else "") or ""
+                part = part if part != "\0" else shell.because_of(["printf", form])
+            text += "%" if at % 2 and parts[at] == "%%" else part
+        shell.spend(len(parts) / 20, len(text))
+        is_done = not (values and takes_values)
+    text = blamed(text, *causes)
+    if "v" in options:
+        assign(shell, Assignment(options["v"], text))
+    return "" if "v" in options else text
+
+
+def _formatted(directive: str, value: str) -> str:
+    """A bare mark if it is unknown."""
+    text, kind = plain(value), directive[-1]
+    if directive in ("%s", "%d") and doubt(value):
+        return value if kind == "s" else doubt(value)
+    if directive == "%s" or (directive == "%q" and re.fullmatch(r"[\w./=+:@-]+", text)):
+        return value
+    if kind == "s" and text.isascii() and not doubt(text):
+        return directive % text
+    if kind in "di" and _INTEGER.fullmatch(text):
+        return directive % int(text)
+    return "\0"
+
+
+def _cat(shell: Shell, names: list[str]) -> str | None:
+    texts = [text_of_file(shell, name) for name in names] or [shell.state.stdin]
+    if None in texts:
+        return None
+    shell.state.stdin = shell.state.stdin if names else ""
+    output = "".join(map(str, texts))
+    if names and doubt(output):  # a file may be missing
+        shell.state.status = doubt(output)
+    return output
+
+
+def _tee(shell: Shell, names: list[str]) -> str | None:
+    options, files = all_options(list(map(plain, names)))
+    text = shell.because("the input of `tee`") if shell.state.stdin is None else shell.state.stdin
+    for name in files:
+        write_file(shell, name, text, has_option(options, "-a --append"))
+    return _cat(shell, [])
+
+
+def _dirname(shell: Shell, words: list[str]) -> str | None:
+    words = options_of(words)[1]
+    if len(words) != 1:
+        return None
+    path = words[0].rstrip("/")
+    folder = path.rpartition("/")[0].rstrip("/")
+    return (folder or ("/" if words[0].startswith("/") else ".")) + "\n"
+
+
+def _basename(shell: Shell, words: list[str]) -> str | None:
+    options, words = options_of(words)
+    if options or len(words) not in (1, 2):
+        return None
+    name = words[0].rstrip("/").rpartition("/")[2] or words[0][:1]
+    return (name.removesuffix("".join(words[1:])) or name) + "\n"
+
+
+def _realpath(shell: Shell, words: list[str]) -> str | None:
+    options, words = options_of(words)
+    folder = shell.state.text("PWD")
+    if len(words) != 1 or options.keys() - set("fem") or (doubt(folder) and words[0][:1] != "/"):
+        return None
+    path = shell.path_of(words[0])
+    # A link that a program makes or moves leads elsewhere.
+    changes = (each for each in shell.findings.changes if each.kind in (Kind.LINKS, Kind.MOVES))
+    return (doubt(*(each.mark for each in changes if each.names(path))) or path) + "\n"
+
+
+def _expr(shell: Shell, words: list[str]) -> str | None:
+    are_numbers = all(map(_INTEGER.fullmatch, words[::2]))
+    if not (len(words) % 2 and are_numbers and set(words[1::2]) <= set("+-*/%")):
+        return None
+    value = evaluate(shell, " ".join(words))
+    shell.set_truth(doubt(value) or value != "0")
+    return value + "\n"
+
+
+def _seq(shell: Shell, words: list[str]) -> str | None:
+    separator = "\n"
+    if words and words[0].startswith("-s"):
+        options, words = options_of(words, "s")
+        separator = options["s"] if len(options) == 1 else ""
+    if not (separator and 0 < len(words) < 4 and all(map(_INTEGER.fullmatch, words))):
+        return None
+    *rest, last = map(int, words)
+    first, step = [*rest, 1, 1][:2]
+    numbers = range(first, last + (1 if step > 0 else -1), step or 1)
+    if not step or len(numbers[:10_001]) > 10_000:
+        return None
+    shell.spend(len(numbers) / 50, len(numbers) * len(separator))
+    return separator.join(map(str, numbers)) + "\n" * bool(numbers)
+
+
+def _tr(text: str, words: list[str]) -> str | None:
+    sets = [_SETS.get(word) or unescaped(word, "[") for word in words]
+    if len(sets) != 2 or not all(sets) or any(re.search(r"\[|.-.", each) for each in sets):
+        return None
+    old, new = sets
+    if old == "-d":
+        return text.translate(dict.fromkeys(map(ord, new)))
+    if len(old) > 1 and old.startswith("-"):
+        return None
+    return text.translate(str.maketrans(old, new.ljust(len(old), new[-1])[: len(old)]))
+
+
+def _wc(text: str, words: list[str]) -> str | None:
+    count = {"-l": text.count("\n"), "-w": len(text.split())}.get(" ".join(words))
+    return None if count is None else f"{count}\n"
+
+
+def _lines(text: str) -> list[str]:
+    return text.removesuffix("\n").split("\n") if text else []
+
+
+def _cut(text: str, words: list[str]) -> str | None:
+    options, files = options_of(words, "df")
+    if files or options.keys() != {"d", "f"} or not re.fullmatch(r"[1-9]\d?", options["f"]):
+        return None
+    rows = (line.split(options["d"] or "\t") for line in _lines(text))
+    at = int(options["f"])
+    return "".join("".join(row[at - 1 : at] if row[1:] else row) + "\n" for row in rows)
+
+
+def _awk(text: str, words: list[str]) -> str | None:
+    """Only the usual way to count the GPUs in a list."""
+    if re.sub(r"\s", "", "".join(words)) != "-F,{printNF}":
+        return None
+    return "".join(f"{line.count(',') + bool(line)}\n" for line in _lines(text))
+
+
+_Utility = Callable[[Shell, list[str]], str | None]
+_WITH_MARKS: dict[str, _Utility] = {
+    "cat": _cat,
+    "echo": _echo,
+    "printf": _printf,
+    "pwd": lambda shell, words: shell.state.text("PWD") + "\n",
+    "tee": _tee,
+}
+_OF_WORDS: dict[str, _Utility] = {
+    "basename": _basename,
+    "dirname": _dirname,
+    "expr": _expr,
+    "readlink": lambda shell, words: _realpath(shell, words) if words[1:] else None,
+    "realpath": _realpath,
+    "seq": _seq,
+}
+_FILTERS: dict[str, Callable[[str, list[str]], str | None]] = {
+    "awk": _awk,
+    "cut": _cut,
+    "tr": _tr,
+    "wc": _wc,
+}

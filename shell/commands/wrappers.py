@@ -1,0 +1,139 @@
+"""What a wrapper changes for the command that it starts: its variables, folder and words."""
+
+import json
+import os
+import re
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from ...protocols.errors import InputError
+from ...protocols.reading.documents import parse_document
+from ..expansion.variables import Assignment, assign
+from ..files import find_script, text_of_file
+from ..shell import Shell
+from ..state import Variable, new_process
+from ..syntax.tokens import ASSIGNMENT
+from ..trial.words import has_option, values_of
+from ..trial.wrappers import Wrapped
+from ..unknown import LOOSE, blamed, doubt, plain, shown, skipped_mark
+
+_CLEAN_OPTIONS = {
+    "env": {"-i", "-", "--ignore-environment"},
+    "apptainer": {"-e", "--cleanenv", "-C", "--containall"},
+    "singularity": {"-e", "--cleanenv", "-C", "--containall"},
+    "srun": {"--export=NONE"},
+}
+_MAX_XARGS_COMMANDS = 100
+
+
+def enter_wrapper(shell: Shell, wrapped: Wrapped) -> list[str]:
+    """Give the present process what the wrapper gives. Returns the other texts that bear on it."""
+    name, prefix = wrapped.name.split()[0], wrapped.prefix
+    is_docker = name in ("docker", "podman")
+    if is_docker or _CLEAN_OPTIONS.get(name, set()) & set(prefix):
+        passed = {
+            each: shell.state.get(each) for each in prefix if is_docker and each.isidentifier()
+        }
+        shell.state = new_process({}, shell.state)
+        shell.state.scopes[0].update({each: value for each, value in passed.items() if value})
+    # rlvram takes the place of Slurm and Ray, so their own options do not matter.
+    causes = [] if name in ("srun", "ray") else [w for w in prefix if not ASSIGNMENT.match(w)]
+    folder = wrapped.folder
+    if wrapped.name == "ray job submit":
+        environment = _runtime_environment(shell, wrapped, causes)
+        folder = folder or environment.get("working_dir")
+        variables = environment.get("env_vars")
+        for variable, value in variables.items() if isinstance(variables, dict) else ():
+            _export(shell, str(variable), _expanded_by_ray(shell, str(value)))
+    for option, word in pairwise(prefix):
+        if name == "env" and option in ("-u", "--unset"):
+            shell.findings.unset.add(word)
+            shell.state.put(word, Variable())
+        else:
+            export_from(shell, option, word)
+    if isinstance(folder, str):
+        is_remote = "://" in folder or folder.endswith(".zip")
+        new = os.path.join(shell.state.text("PWD"), plain(folder))  # noqa: PTH118
+        mark = shell.because("the contents of a packed folder") if is_remote else doubt(new)
+        assign(shell, Assignment("PWD", mark or os.path.normpath(new)))
+    return causes
+
+
+def export_from(shell: Shell, option: str, word: str) -> None:
+    """NAME=VALUE as `env`, --env and --export take it."""
+    is_list = word.startswith("--export=") or option == "--export"
+    word = word.removeprefix("--export=").removeprefix("--env=")
+    for each in word.split(",") if is_list else [word]:
+        if found := ASSIGNMENT.fullmatch(each):
+            _export(shell, found[1], found[4])
+        elif is_list and (mark := skipped_mark(each)):
+            shell.state.forget_all(mark)
+
+
+def _export(shell: Shell, name: str, value: str) -> None:
+    shell.state.put(name, Variable(flags=frozenset("x")))
+    assign(shell, Assignment(name, value))
+
+
+def _expanded_by_ray(shell: Shell, value: str) -> str:
+    variables = shell.state.exported()
+    return re.sub(
+        r"\$\{(\w+)\}|\$(\w+)",
+        lambda found: variables.get(found[1] or found[2], "" if found[1] else found[0]),
+        value,
+    )
+
+
+def _runtime_environment(shell: Shell, wrapped: Wrapped, causes: list[str]) -> dict[str, Any]:
+    """Empty if it cannot be read. Its text then joins `causes`."""
+    given = values_of(wrapped.options, "--runtime-env-json")
+    files = values_of(wrapped.options, "--runtime-env")
+    if not (given or files):
+        return {}
+    found = None if given else find_script(shell, files[-1])
+    text = given[-1] if given else found[0] if found else text_of_file(shell, files[-1]) or ""
+    text = plain(text).replace(LOOSE, "")
+    try:
+        if given:
+            document = json.loads(text, strict=False)
+        else:
+            document = parse_document(text.encode(errors="replace"), Path("runtime_env.yaml"))
+    except (ValueError, RecursionError, InputError):
+        document = None
+    if isinstance(document, dict):
+        return document
+    causes += [*files, text]
+    what = "The runtime environment" if given else f"The file {shown(files[-1])}"
+    shell.assume(f"{what} ({shell.place}) cannot be read, and is taken to change no setting")
+    return {}
+
+
+def commands_of_xargs(shell: Shell, wrapped: Wrapped) -> list[list[str]]:
+    """The commands that `xargs` makes from its input. One with unknown words may stand for all."""
+    options, command = wrapped.options, wrapped.command
+    text, shell.state.stdin = shell.state.stdin, ""
+    for name in values_of(options, "-a --arg-file"):
+        text = text_of_file(shell, name)
+    holder = next(reversed(values_of(options, "-I --replace")), None)
+    if holder == "" or (holder is None and has_option(options, "-i")):
+        holder = "{}"
+    size = next(reversed(values_of(options, "-n --max-args")), "1000000")
+    simple = "-I -n -P -a -r -t --max-args --max-procs --arg-file --no-run-if-empty --replace"
+    is_simple = all(name in simple.split() for name, _ in options) and re.fullmatch(
+        r"[1-9]\d*", size
+    )
+    if text is not None and is_simple and not (doubt(text) or re.search(r"""['"\\]""", text)):
+        if holder:
+            lines = filter(None, (line.lstrip(" \t") for line in plain(text).split("\n")))
+            found = [[word.replace(holder, line) for word in command] for line in lines]
+        else:
+            items = plain(text).split()
+            found = [command + items[at:][: int(size)] for at in range(0, len(items), int(size))]
+            found = found or ([] if has_option(options, "-r --no-run-if-empty") else [command])
+        if len(found) <= _MAX_XARGS_COMMANDS:
+            return found
+    mark = blamed(doubt(text or "", shell.because("the input of `xargs`")), *wrapped.prefix)
+    if holder:
+        return [[word.replace(holder, mark) for word in command]]
+    return [[*command, mark + LOOSE]]

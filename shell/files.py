@@ -1,0 +1,161 @@
+"""The other files that a script names: finding, testing, reading and writing them."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from ..protocols.errors import InputError, Problem
+from ..protocols.reading.encoding import read_text
+from .changes import Kind, doubt_of_contents, doubt_of_existence, makers
+from .paths import belongs_to_the_system, covers, is_here, overlap
+from .shell import Shell
+from .unknown import LOOSE, MARK, UNKNOWN, Truth, blamed, doubt, plain, shown, skipped, skipped_mark
+
+MAX_SCRIPT_CHARACTERS = 2**20
+MAX_WRITTEN_CHARACTERS = 2**16  # a longer file that the script writes is unknown
+UNKNOWN_LINE = re.compile(rf"(?:^|[;&|(])\s*({MARK.pattern})", re.MULTILINE)
+_SETTINGS_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".sh", ".env", ".py")
+_TESTS: dict[str, Callable[[str], bool]] = {
+    "-e": os.path.exists,
+    "-r": os.path.exists,
+    "-f": os.path.isfile,
+    "-d": os.path.isdir,
+    "-s": lambda path: os.path.exists(path) and Path(path).stat().st_size > 0,  # noqa: PTH110
+}
+
+
+def find_file(shell: Shell, name: str) -> Path | None:
+    """A file that the script names. Where it is started is open, so its folders count too."""
+    shell.spend(10)
+    folder = shell.state.text("PWD")
+    if doubt(name) or len(name) > 4000:
+        return None
+    folders = [] if doubt(folder) else [Path(plain(folder))]
+    try:
+        if not folders or folders == [Path.cwd()] or not folders[0].is_dir():
+            folders += [shell.file.parent, *shell.script.parents]
+        return next(filter(Path.is_file, (each / plain(name) for each in folders)), None)
+    except OSError:
+        return None
+
+
+def find_beside(shell: Shell, name: str) -> Path | None:
+    """Only what lies with the script is taken to be the same where it runs."""
+    path = find_file(shell, name)
+    return path if path and path.resolve().is_relative_to(shell.script.parent.resolve()) else None
+
+
+def doubt_of_file(shell: Shell, name: str, is_surely_a_path: bool = True) -> str:
+    """A mark if the script may have changed a file, or what a folder or pattern lists."""
+    path, changes = shell.path_of(name), shell.findings.changes
+    if not (changes or shell.state.written):
+        return skipped_mark(name, path)
+    found = None if shell.trial else find_file(shell, name)
+    paths = {path, os.path.realpath(found)} if found else {path}
+    if not (is_surely_a_path and shell.trial):
+        changes = [each for each in changes if any(map(each.names, paths))]
+    marks = [doubt_of_contents(changes, each) for each in sorted(paths)]
+    last = path.rpartition("/")[2]
+    for target, text in shell.state.written.items():
+        is_open = not shell.trial or UNKNOWN in path + target  # so the folder may be the same
+        if overlap(target, path) or (is_open and target.endswith(f"/{last}")):
+            mark = blamed(shell.because(f"what the script writes to {shown(last)}"), text)
+            # A folder's listing lacks the copies, and no --allow changes that.
+            is_listed = shell.trial and target != path and covers(path, target)
+            is_new = not (skipped_mark(mark) or is_here(target) or UNKNOWN in path)
+            marks.append(skipped(mark, "") if is_listed and is_new else mark)
+    return doubt(skipped_mark(name, path), *marks)
+
+
+def doubt_of_presence(shell: Shell, name: str) -> str:
+    """A mark if only an earlier program makes the path. A trial has a stand-in for `mkdir`."""
+    path = shell.path_of(name)
+    found = [] if is_here(path) else makers(shell.findings.changes, path)
+    if any(each.kind is Kind.MAKES_FOLDERS for each in found):
+        return ""
+    return doubt(*(each.mark for each in found if each.names(path)))
+
+
+def test_file(shell: Shell, sign: str, name: str) -> Truth:
+    """Whether a test such as `-f NAME` holds."""
+    shell.tested_files.add(name)
+    path, changes = shell.path_of(name), shell.findings.changes
+    mark = doubt(name, shell.because_of([sign, name], "the test"), skipped_mark(path))
+    if (text := shell.state.written.get(path)) is not None:
+        return True if sign in ("-e", "-f", "-r") and LOOSE not in text else blamed(mark, text)
+    is_made = any(each.kind is Kind.MAKES_FOLDERS and each.names(path) for each in changes)
+    if sign in ("-e", "-d") and is_made and not is_here(path):
+        return mark  # a trial has a stand-in for it
+    changed = doubt_of_file(shell, name) if sign == "-s" else doubt_of_existence(changes, path)
+    is_seen = sign in _TESTS and UNKNOWN not in path and not belongs_to_the_system(path)
+    if shell.is_walkthrough and is_seen and skipped_mark(changed):
+        is_named = any(each.names(path) for each in changes)
+        return _TESTS[sign](path) if is_named else mark
+    if shell.trial and is_seen and not changed and is_here(path):
+        return _TESTS[sign](path)
+    is_doubted = changed and (shell.trial or is_here(path))
+    if sign in ("-e", "-f", "-r") and not is_doubted and find_beside(shell, name):
+        return True
+    return blamed(mark, changed)
+
+
+def text_of_file(shell: Shell, name: str) -> str | None:
+    """What a file holds at this point of the script. None if that is unknown for no one's fault."""
+    text = shell.pipes.get(name, shell.state.written.get(shell.path_of(name)))
+    if text is not None:
+        return text
+    if mark := doubt_of_file(shell, name):
+        return mark
+    path = find_beside(shell, name)
+    return read_file(shell, path) if path and path.stat().st_size < MAX_SCRIPT_CHARACTERS else None
+
+
+def find_script(shell: Shell, name: str) -> tuple[str, Path] | None:
+    """The text and the path of a file to source or call. None if it is missing or unknown."""
+    path = shell.path_of(name)
+    text = shell.pipes.get(name, shell.state.written.get(path))
+    if text is not None:
+        return None if UNKNOWN_LINE.search(text) else (text, Path(shown(path)))
+    found = None if doubt_of_file(shell, name) else find_file(shell, name)
+    return (read_file(shell, found), found) if found else None
+
+
+def write_file(shell: Shell, name: str, text: str, appends: bool) -> None:
+    """Note what a redirection or `tee` writes."""
+    state, path = shell.state, shell.path_of(name)
+    if path.startswith(("/dev/", "/proc/")) and not path.startswith("/dev/shm/"):
+        return
+    if appends:
+        text = (state.written[path] if path in state.written else _old_text(shell, name)) + text
+    if len(text) > MAX_WRITTEN_CHARACTERS:
+        text = blamed(shell.because("a long file"), text)
+    shell.spend(len(state.written) / 100)
+    state.written = {**state.written, path: text}
+
+
+def _old_text(shell: Shell, name: str) -> str:
+    """What a file held before the script added to it. A log is not read, or it would be pinned."""
+    if not (is_here(shell.path_of(name)) or (not shell.trial and find_file(shell, name))):
+        return doubt_of_file(shell, name, is_surely_a_path=False) or doubt(name)
+    path = shell.path_of(name)
+    changes = [each for each in shell.findings.changes if each.names(path)]
+    if shell.trial and changes and all(each.deletes_by_name for each in changes):
+        return shell.because(f"whether {shown(name)[-50:]} is deleted")  # a trial follows that
+    text = text_of_file(shell, name) if plain(name).endswith(_SETTINGS_SUFFIXES) else None
+    old = doubt(shell.because(f"what {shown(name)[-50:]} held"), doubt_of_file(shell, name))
+    return old if text is None else text
+
+
+def read_file(shell: Shell, path: Path) -> str:
+    files, real = shell.findings.files, Path(os.path.realpath(path))
+    if files and real == shell.script.resolve():
+        return next(iter(files.values()))
+    if real in files:
+        return files[real]
+    text = read_text(path)
+    if len(text) > MAX_SCRIPT_CHARACTERS:
+        cause = f"is longer than the limit of {MAX_SCRIPT_CHARACTERS >> 20} MiB."
+        raise InputError(Problem(str(path), cause, "give the overrides themselves."))
+    files[real if files else path] = text
+    return text

@@ -1,0 +1,48 @@
+"""Read a script from its file, with clear refusals."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ..protocols.errors import InputError, Problem
+from .commands.machine import enter_batch_job
+from .expansion.words import fields
+from .files import read_file
+from .interpreter import Interpreter
+from .shell import Findings, Trial
+from .state import State, Variable, new_process
+from .syntax.tokens import ShellError
+from .syntax.tree import parse
+
+_HYDRA_WORD = re.compile(r"""["']?([+~]*[\w./@-]+=|~[\w.]+)""")
+_DOTTED_KEY = re.compile(r"""["']?[+~]*\w+\.[\w.]+=""")
+
+
+def read_shell_script(
+    path: Path,
+    environment: Mapping[str, str],
+    arguments: Sequence[str],
+    steps: float = 0,
+    trial: Trial | None = None,
+) -> Findings:
+    """What `bash PATH ARGUMENTS` may do. `steps` of the limit on work are already spent."""
+    state = new_process(environment, State([{"PWD": Variable({0: str(Path.cwd())})}]))
+    state.scopes[0]["0"] = Variable({0: str(path.absolute())})
+    state.arguments = list(arguments)
+    shell = Interpreter(state, path.absolute(), trial)
+    shell.findings.steps = steps
+    text = read_file(shell, path)
+    try:
+        commands = parse(text, 1).parts
+        words = [word for command in commands for word in command.words or [""]]
+        if all(map(_HYDRA_WORD.match, words)) and any(map(_DOTTED_KEY.match, words)):
+            shell.findings.only_words = [each for word in words for each in fields(shell, word)]
+        else:
+            shell.findings.slurm_variables = enter_batch_job(shell, text)
+            shell.subshell(lambda: shell.run_text(text, shell.script))
+    except (ShellError, RecursionError) as error:
+        fault = error if isinstance(error, ShellError) else ShellError("nests too deeply")
+        file = path if shell.file == shell.script else shell.file
+        place = f"{file}, line {fault.line or shell.line or 1}"
+        raise InputError(Problem(place, f"{fault.cause}.", fault.fix)) from None
+    return shell.findings

@@ -1,0 +1,330 @@
+"""What every part of the reader shares: the present state, the findings and the limits."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from ..protocols.secrets import hidden_words
+from .changes import Change
+from .paths import absolute
+from .state import FAILED, Route, State, Variable, changed_texts, merge, nowhere
+from .syntax.tokens import ShellError
+from .trial.rule import Action
+from .unknown import MARK, Truth, blamed, shown, skipped_mark, unknown, unset_names
+
+MAX_STEPS = 100_000  # a step is a command, or as much work on text and variables
+MAX_VALUE_CHARACTERS = 2**21
+MAX_DEPTH = 40  # of functions, substitutions and files
+# Bash itself sets these.
+_CHANGING = re.compile(
+    r"[$!_-]|S?RANDOM|(EPOCH)?SECONDS|EPOCHREALTIME|LINENO|PPID|E?UID|HOSTNAME|(HOST|MACH|OS)TYPE"
+    r"|PIPESTATUS|FUNCNAME|SHLVL"
+)
+_SIMPLER = "give a simpler script, or the overrides themselves."
+
+
+class Trial(NamedTuple):
+    """A reading for a trial. Marks name the skipped commands, and files here count as there."""
+
+    allow: Sequence[str] = ()
+    is_walkthrough: bool = False  # a skipped command succeeds and prints a stand-in, as it will
+
+
+class Verdict(NamedTuple):
+    """What a trial does with a command, and so with all that the command starts."""
+
+    action: Action
+    words: list[str]
+    allow: str = ""  # the value of --allow that would run it
+
+
+class Setting(NamedTuple):
+    """What surrounds a command."""
+
+    wrappers: tuple[str, ...] = ()
+    causes: tuple[str, ...] = ()  # the wrappers' words that bear on it
+    verdict: Verdict | None = None  # None where each command is judged in its turn
+    is_background: bool = False
+    is_on_signal: bool = False  # in a trap that a normal run never reaches
+
+
+@dataclass(frozen=True)
+class Call:
+    """A program that the script may start."""
+
+    words: list[str]
+    variables: dict[str, str]  # its whole environment
+    setting: Setting
+    place: str
+    starts_another: bool  # such as srun, whose command is a call of its own
+    folder: str
+    written: Mapping[str, str]  # as in State, like the next three
+    route: Route
+    stdin: str | None
+    unlisted: str
+    changes: int  # how many of the findings' changes came before it
+
+
+@dataclass
+class Findings:
+    """What was seen on any path through a script."""
+
+    calls: list[Call] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    forks: list[str] = field(default_factory=list)  # the marks for the bits of a Route
+    patterns: dict[str, str] = field(default_factory=dict)  # for the marks that stand for paths
+    obstacles: list[str] = field(default_factory=list)  # marks of what kept a file from being read
+    files: dict[Path, str] = field(default_factory=dict)
+    assumptions: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)  # scripts that it calls, which are not here
+    last_exit: str = ""  # the place
+    demanded: list[str] = field(default_factory=list)  # unset variables tested just before it
+    assigned: set[str] = field(default_factory=set)  # names of variables
+    values: set[tuple[str, str]] = field(default_factory=set)  # each assigned name and text
+    unset: set[str] = field(default_factory=set)
+    from_slurm: set[str] = field(default_factory=set)
+    slurm_variables: dict[str, str] = field(default_factory=dict)  # from the #SBATCH lines
+    only_words: list[str] | None = None  # if the file holds overrides and no command
+    reads_arguments: bool = False
+    steps: float = 0
+
+    def spelled(self, word: str) -> str:
+        """The word, with the pattern in the place of each unknown path that has one."""
+        return MARK.sub(lambda found: self.patterns.get(found[0], found[0]), word)
+
+    def parting(self, one: Route, other: Route) -> str:
+        """The mark of a skipped command that decides between two paths. Empty if there is none."""
+        fork = one.parting(other)
+        return "" if fork is None else self.forks[fork]
+
+
+class Shell(ABC):
+    """A shell that runs nothing."""
+
+    def __init__(self, state: State, file: Path, trial: Trial | None = None) -> None:
+        self.state, self.trial = state, trial
+        self.script = self.file = file
+        self.line = 0
+        self.findings = Findings()
+        self.jumps: list[tuple[str, int, State]] = []  # paths that left by exit, return, ...
+        self.setting = Setting()
+        self.traps: list[tuple[str, bool]] = []  # each with whether it runs at the exit
+        self.open_scripts = [file]
+        self.is_condition = False
+        self.is_in_chain = False  # before && in a list that is no condition itself
+        self.may_stop = ""  # the mark of a skipped command at which `set -e` may end this process
+        self.is_batch_job = False
+        self.last_doubt = ""  # of the latest fork
+        self.tested_unset: list[str] = []
+        self.tested_files: set[str] = set()
+        self.open_files: list[str] = []  # that `exec` opened for writing
+        self.open_inputs: list[str] = []  # the marks in what descriptors other than 0 give
+        self.pipes: dict[str, str] = {}  # what each <(COMMAND) gives, by its unknown name
+        self.last_pipe = self.last_job = ""  # a skipped command's mark, if one gave the status
+        self.captures = 0
+        self.function_depth = self.source_depth = self.loop_depth = 0
+        self._depth = 0
+
+    @abstractmethod
+    def run_text(self, text: str, file: Path | None = None) -> None:
+        """Follow commands in this shell: a file's, or some at the present line."""
+
+    @abstractmethod
+    def run_words(self, words: list[str], functions: bool = True) -> None:
+        """Follow one command, whose words are expanded."""
+
+    @property
+    def place(self) -> str:
+        return f"line {self.line} of {self.file.name}"
+
+    @property
+    def is_walkthrough(self) -> bool:
+        return bool(self.trial and self.trial.is_walkthrough)
+
+    def path_of(self, name: str) -> str:
+        self.spend(1 + len(self.findings.changes) / 10)
+        return absolute(self.state.text("PWD"), self.findings.spelled(name))
+
+    def because(self, what: str) -> str:
+        """A mark that names something at the present line."""
+        return unknown(f"depends on {what} ({self.place})")
+
+    def because_of(self, words: Sequence[str], what: str = "the output of") -> str:
+        text = " ".join(" ".join(hidden_words(shown(word[:2000]) for word in words[:9])).split())
+        return self.because(f"{what} `{text[:50]}{'...' * (len(text) > 50)}`")
+
+    def variable(self, name: str) -> Variable | None:
+        if name == "BASH_SOURCE":
+            return Variable({0: str(self.file)})
+        found = self.state.get(name)
+        is_slurms = self.is_batch_job and name.startswith("SLURM")
+        if _CHANGING.fullmatch(name) or (found is None and name.startswith("BASH")):
+            causes = (self.last_pipe, str(self.state.status)) if name == "PIPESTATUS" else ()
+            return Variable().forgotten(blamed(self.because(f"${name}"), *causes))
+        if found is None and is_slurms:
+            reason = f"depends on ${name}, which Slurm sets (export {name}=VALUE first)"
+            return Variable().forgotten(unknown(reason))
+        return found
+
+    def set_truth(self, truth: Truth) -> None:
+        """Set the status. This is no method of State, which working out `truth` may replace."""
+        self.state.status = truth if isinstance(truth, str) else int(not truth)
+
+    def assume(self, sentence: str) -> None:
+        self.findings.assumptions.append(f"{sentence}.")
+
+    def record(self, words: list[str], starts_another: bool = False) -> None:
+        state = self.state
+        variables = state.exported()
+        self.spend(len(variables) / 50 + len(words) / 20, sum(map(len, words)))
+        call = Call(
+            *(words, variables, self.setting, self.place, starts_another, state.text("PWD")),
+            *(state.written, state.route, state.stdin, state.unlisted, len(self.findings.changes)),
+        )
+        self.findings.calls.append(call)
+
+    def note_tested(self, *texts: str) -> None:
+        self.tested_unset += unset_names("".join(texts))
+
+    def spend(self, steps: float = 1, characters: int = 0) -> None:
+        self.findings.steps += steps + characters / 500
+        if characters > MAX_VALUE_CHARACTERS:
+            raise ShellError(f"expands to more than {MAX_VALUE_CHARACTERS >> 20} MiB", fix=_SIMPLER)
+        if self.findings.steps > MAX_STEPS:
+            raise ShellError(f"takes more than {MAX_STEPS:,} steps to read", fix=_SIMPLER)
+
+    @contextmanager
+    def deeper(self) -> Iterator[None]:
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise ShellError("nests too deeply", fix=_SIMPLER)
+        file, line = self.file, self.line
+        yield
+        self.file, self.line = file, line
+        self._depth -= 1
+
+    @contextmanager
+    def within(self, setting: Setting) -> Iterator[None]:
+        outer, self.setting = self.setting, setting
+        yield
+        self.setting = outer
+
+    def wrapped(self, wrapper: str, *causes: str) -> AbstractContextManager[None]:
+        outer = self.setting
+        wrappers = (*outer.wrappers, wrapper) if wrapper else outer.wrappers
+        return self.within(outer._replace(wrappers=wrappers, causes=outer.causes + causes))
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        depth = len(self.state.scopes)
+        self.state.scopes.append({})
+        yield
+        del self.state.scopes[depth:]
+
+    @contextmanager
+    def loop(self) -> Iterator[None]:
+        self.loop_depth += 1
+        with self.landing("break"):
+            yield
+        self.loop_depth -= 1
+
+    def snapshot(self) -> State:
+        self.spend((sum(map(len, self.state.scopes)) + len(self.state.functions)) / 100)
+        return self.state.copy()
+
+    def merged(self, first: State, second: State, mark: str = "") -> State:
+        if first.is_reached and second.is_reached:
+            texts = changed_texts(first, second)
+            self.spend(len(texts) / 10 + sum(map(len, texts)) / 500)
+        # The route tells whether a skipped command decides. The latest fork may be another one.
+        mark = self.findings.parting(first.route, second.route) or mark
+        latest = "" if skipped_mark(self.last_doubt) else self.last_doubt
+        return merge(first, second, mark or latest or self.because("a branch"))
+
+    def fork(self, truth: Truth) -> tuple[State, State]:
+        """The paths on which it is true and false. Their statuses say so."""
+        if isinstance(truth, bool) or not self.state.is_reached:
+            return (self.state, nowhere()) if truth else (nowhere(), self.state)
+        self.last_doubt = truth
+        yes, no = self.state, self.snapshot()
+        yes.status, no.status = 0, FAILED
+        if skipped_mark(truth):
+            bit = 1 << len(self.findings.forks)
+            self.findings.forks.append(truth)
+            yes.route, no.route = yes.route.joined(Route(yes=bit)), no.route.joined(Route(no=bit))
+        return yes, no
+
+    def jump(self, kind: str, levels: int = 1) -> None:
+        self.jumps.append((kind, levels, self.state))
+        self.state = nowhere()
+
+    def exit(self) -> None:
+        if self.state.succeeded() is False:
+            self.findings.last_exit = self.place
+            self.findings.demanded = self.tested_unset
+        self.jump("exit")
+
+    @contextmanager
+    def landing(self, *kinds: str) -> Iterator[None]:
+        """Paths that jump out of the block in one of these ways go on after it."""
+        start, depth = len(self.jumps), len(self.state.scopes)
+        yield
+        jumps, self.jumps[start:] = self.jumps[start:], []
+        for kind, levels, state in jumps:
+            if kind in kinds and levels == 1:
+                del state.scopes[depth:]
+                self.state = self.merged(self.state, state)
+            else:  # each loop that it leaves takes one level
+                left_a_loop = "break" in kinds and kind in ("break", "continue")
+                self.jumps.append((kind, max(1, levels - left_a_loop), state))
+
+    def subshell(self, action: Callable[[], object], state: State | None = None) -> State:
+        """Follow a child process to its end, and return that. Only its files outlast it."""
+        outer, traps, start = self.state, self.traps, len(self.jumps)
+        self.state, self.traps = state or self.snapshot(), []
+        may_stop, self.may_stop = self.may_stop, ""
+        with self.deeper(), self.landing("exit", "return", "break", "continue"):
+            action()
+        for trap, is_at_exit in self.traps if self.state.is_reached else []:
+            self._follow_trap(trap, is_at_exit)
+        end, self.state, self.traps = self.state, outer, traps
+        del self.jumps[start:]
+        if self.may_stop and end.succeeded() is not False:
+            end.status = self.may_stop
+        self.may_stop = may_stop
+        if end.is_reached:
+            outer.written, outer.route = end.written, end.route
+        else:
+            end.status = end.output = self.because("a loop without an end")
+        return end
+
+    def _follow_trap(self, text: str, is_at_exit: bool) -> None:
+        written = self.state.written
+        is_on_signal = self.setting.is_on_signal or not is_at_exit
+        with self.deeper(), self.within(self.setting._replace(is_on_signal=is_on_signal)):
+            output = self.subshell(partial(self.run_text, text)).output
+        if not is_at_exit:
+            self.state.written = written
+        elif output != self.state.output:
+            self.state.write(blamed(self.because("a trap"), output or ""))
+
+    def child(self, action: Callable[[], object], state: State | None = None) -> None:
+        """Follow a child process that shares this shell's input and output."""
+        end = self.subshell(action, state)
+        self.state.status, self.state.stdin = end.status, end.stdin
+        if self.state.output is not None:
+            self.state.output = end.output
+
+    def capture(self, text: str) -> str:
+        """The output of commands, which also set the status."""
+        child = self.snapshot()
+        child.output, child.options = "", child.options - {"e"}
+        end = self.subshell(lambda: self.run_text(text), child)
+        self.state.status = end.status
+        self.captures += 1
+        return end.output or ""

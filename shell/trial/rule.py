@@ -1,0 +1,167 @@
+"""What a trial does with a command. The reader of scripts and the running trial both ask here."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+from enum import Enum
+from itertools import takewhile
+
+from ...protocols.secrets import hidden_words
+from .effects import only_deletes
+from .reading import has_a_utilitys_name, only_reads
+from .words import SHELLS, all_options, is_python, program_name, python_call
+from .wrappers import innermost, unwrap
+
+VERLS_ENTRY = re.compile(r"(?:^|[./])(?:main_ppo\w*|recipe[./][\w./]*main\w*)(?:\.py)?$")
+OTHER_ENTRY = re.compile(r"main_generation|main_eval|sft_trainer|model_merger")
+VERLS_KEY = re.compile(
+    r"[+~]*(actor_rollout_ref\.[\w.]+|algorithm\.adv_estimator|trainer\.n_gpus_per_node"
+    r"|data\.(train_batch_size|max_response_length))="
+)
+CONFIG_FOLDER_OPTIONS = ("--config-path", "-cp", "--config-dir", "-cd")
+LOG_SUFFIXES = (".log", ".out", ".err")  # a file with one of these is no input of verl's
+LOCAL_ADDRESS = re.compile(r"\b(localhost|127\.0\.0\.1|0\.0\.0\.0)\b")
+CODE_CHARACTERS = 2**16  # how much of a program's file is looked at
+# What a program of the user's has if it starts the trainer, and not if it only files its keys.
+_STARTS_A_TRAINER = re.compile(
+    r"^[^#\n]*(hydra\.main|main_ppo|run_ppo|PPOTrainer|import [^#\n]*\bmain)", re.MULTILINE
+)
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
+SHELL_SHEBANG = re.compile(r"#!.*\b(ba|da|z)?sh\b")
+_WITH_SUBCOMMANDS = re.compile(
+    r"ray|git|pip3?|uv|conda|(micro)?mamba|hf|huggingface-cli|wandb|swanlab|docker|aws|gsutil"
+    r"|apt(-get)?|modelscope|vllm|apptainer|singularity|hdfs|tmux"
+)
+
+
+class Action(Enum):
+    """What becomes of a command. A wrapper's is that of the command inside it."""
+
+    LAUNCH = "launch"  # it starts verl's trainer
+    READ = "read"  # it runs, as it changes nothing
+    SCRIPT = "script"  # it is a shell, whose commands are judged in their turn
+    ALLOWED = "allowed"  # it runs whole, because the user named it
+    SKIP = "skip"
+
+
+def judge(
+    words: Sequence[str], allow: Sequence[str], stdin: str | None = None, code: str = ""
+) -> Action:
+    """For a program, not a function or builtin. `code` is the start of its `code_file`, if any."""
+    wrapped = unwrap(words)
+    if wrapped and not wrapped.is_hidden:
+        action = judge(wrapped.command, allow, stdin, code)
+    elif _is_launch(words, code):
+        action = Action.LAUNCH
+    elif has_a_utilitys_name(words[0]) and code.startswith("#!"):  # so it is the user's own
+        action = Action.SCRIPT if SHELL_SHEBANG.match(code) else Action.SKIP
+    elif only_reads(words, stdin):
+        action = Action.READ
+    elif is_script(words, code):
+        action = Action.SCRIPT
+    else:
+        action = Action.READ if allow and _asks_a_local_server(words) else Action.SKIP
+    if action in (Action.SKIP, Action.SCRIPT) and is_allowed(words, allow):
+        return Action.ALLOWED
+    return action
+
+
+def code_file(words: Sequence[str]) -> str:
+    """The program, or the file that Python is to run. A name with no slash is on the PATH."""
+    if not is_python(words[0]):
+        return words[0]
+    first, second = [*python_call(words)[1], "", ""][:2]
+    name = f"{second.replace('.', '/')}.py" if first == "-m" else first
+    return name if "/" in name else f"./{name}"
+
+
+def _is_launch(words: Sequence[str], code: str) -> bool:
+    """Python with verl's trainer, or with a program that gets verl's keys and starts a trainer."""
+    if is_python(words[0]):
+        rest = python_call(words)[1]
+        rest = rest[1:] if rest[:1] == ["-m"] else rest
+    elif words[0].endswith(".py") or re.match(r"#!.*python", code):
+        rest = list(words) if program_name(words[0]) not in ("ray", "torchrun") else []
+    else:
+        rest = []
+    if not rest or rest[0].startswith(("-", "torch.")) or OTHER_ENTRY.search(rest[0][-200:]):
+        return False
+    is_unseen = not re.sub(r"\A#!.*", "", code)
+    has_keys = any(map(VERLS_KEY.match, rest[1:]))
+    is_own_entry = has_keys and (is_unseen or _STARTS_A_TRAINER.search(code))
+    return bool(VERLS_ENTRY.search(rest[0][-200:]) or is_own_entry)
+
+
+def is_script(words: Sequence[str], code: str = "") -> bool:
+    """A program on the PATH is judged by its name, even if it is written in shell."""
+    name = program_name(words[0])
+    if name in SHELLS or name.endswith(_SCRIPT_SUFFIXES):
+        return True
+    is_installed = "/" not in words[0] or _WITH_SUBCOMMANDS.fullmatch(name)
+    return not (is_installed or is_python(name)) and bool(SHELL_SHEBANG.match(code))
+
+
+def takes_code_from_input(words: Sequence[str]) -> bool:
+    """Whether `judge` needs the command's standard input."""
+    if not is_python(words[0]) or only_reads(words):
+        return False
+    return python_call(words)[1][:1] in ([], ["-"])
+
+
+def checked_allow(entry: str) -> str:
+    """An entry of --allow or script_allow. Raises ValueError."""
+    try:
+        has_words = bool(shlex.split(entry))
+    except ValueError:
+        has_words = False
+    if not has_words:
+        raise ValueError("should be the first words of a command, such as 'python3 prep.py'")
+    return entry.strip()
+
+
+def is_allowed(words: Sequence[str], allow: Sequence[str]) -> bool:
+    spellings = (list(words), [program_name(words[0]), *words[1:]])
+    entries = map(shlex.split, allow)
+    return any(entry and each[: len(entry)] == entry for entry in entries for each in spellings)
+
+
+def allow_words(words: Sequence[str]) -> str:
+    """The value of --allow that names this command, and as few others as is handy."""
+    wrapped = unwrap(words)
+    words = list(words) if wrapped and wrapped.is_hidden else innermost(words)
+    name, count = program_name(words[0]), len(words)
+    if is_python(words[0]):
+        rest = python_call(words)[1]
+        count -= len(rest) - (2 if rest[:1] in (["-m"], ["-c"]) else 1)
+    elif (_WITH_SUBCOMMANDS.fullmatch(name) and name != "git") or name in SHELLS:
+        count = 2
+    pairs = zip(words[:count], hidden_words(words))
+    known = takewhile(lambda pair: "\0" not in pair[0] and pair[0] == pair[1], list(pairs)[1:])
+    return shlex.join([name, *(word for word, _ in known)])
+
+
+def allow_fix(allow: str, also_runs: Sequence[str] = ()) -> str:
+    """The advice to allow these words. `also_runs` is another command that they would let run."""
+    is_plain_in_double_quotes = "'" in allow and not re.search(r'["$`\\!]', allow)
+    option = f'"{allow}"' if is_plain_in_double_quotes else shlex.quote(allow)
+    option = f"--allow '{option}'" if option == allow else f"--allow {option}"
+    by_hand = "run it once yourself, or give verl that value directly:"
+    if only_deletes(shlex.split(allow)):
+        return f"{by_hand} {option} would delete in every trial."
+    if also_runs:
+        return f"{by_hand} {option} would also run `{shlex.join(hidden_words(also_runs))[:80]}`."
+    return f"add {option} (in a protocol, script_allow), which runs it in every trial."
+
+
+def _asks_a_local_server(words: Sequence[str]) -> bool:
+    """As a script does that waits for a server which it was allowed to start."""
+    name = program_name(words[0])
+    options, operands = all_options(words[1:], "-o -m -w --max-time --connect-timeout --noproxy")
+    is_local = bool(operands) and re.match(rf"(https?://)?{LOCAL_ADDRESS.pattern}", operands[0])
+    if name == "nc":
+        return bool(is_local) and ("-z", "") in options
+    harmless = "-s -S -f -I -m -w --silent --fail --head --max-time --connect-timeout --noproxy"
+    only_gets = all(each[0] in harmless.split() or each == ("-o", "/dev/null") for each in options)
+    return name == "curl" and bool(is_local) and only_gets and len(operands) == 1
