@@ -1,1 +1,1 @@
-"""Parse arguments, call, print. A module is named after the commands that it holds."""
+"""The command line. Each command has a module that parses arguments, calls and prints."""

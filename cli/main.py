@@ -13,37 +13,32 @@ from ..protocols.secrets import hidden, remember
 from .options import JSON_REQUESTED
 from .output import print_json, print_problems
 
-# By folder: the title in --help, and the modules. `status_stop` holds `status` and `stop`,
-# and follow_up.py holds `follow-up`.
-SECTIONS = {
-    "before_queue": ("Before the queue", "predict_suggest init prepare freeze plan doctor"),
-    "running": ("Running", "fit run sbatch_claim status_stop measure"),
-    "results": ("Results", "audit report_export follow-up diagnose"),
-    "reference": ("Reference", "model benchmark_score schema_completion"),
+# The groups of --help. Each command is NAME_command in the module NAME.py.
+GROUPS = {
+    "Before the queue": ("predict", "suggest", "init", "prepare", "freeze", "plan", "doctor"),
+    "Running": ("fit", "run", "sbatch", "claim", "status", "stop", "measure"),
+    "Results": ("audit", "report", "export", "follow-up", "diagnose"),
+    "Reference": ("model", "benchmark", "score", "schema", "completion"),
 }
-MODULE_OF = {
-    name: f"{folder}.{module}"
-    for folder, (_, modules) in SECTIONS.items()
-    for module in modules.split()
-    for name in module.split("_")
-}
+COMMANDS = [name for names in GROUPS.values() for name in names]
 
 
 class Commands(click.Group):
     """Loads a command when it is asked for, and turns bad input into exit code 2."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(MODULE_OF)
+        return COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in MODULE_OF:
+        if cmd_name not in COMMANDS:
             return None
-        module = importlib.import_module(f".{MODULE_OF[cmd_name].replace('-', '_')}", __package__)
-        return cast(click.Command, getattr(module, f"{cmd_name.replace('-', '_')}_command"))
+        name = cmd_name.replace("-", "_")
+        module = importlib.import_module(f".{name}", __package__)
+        return cast(click.Command, getattr(module, f"{name}_command"))
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, modules in SECTIONS.values():
-            commands = (self.get_command(ctx, name) for name in modules.replace("_", " ").split())
+        for title, names in GROUPS.items():
+            commands = (self.get_command(ctx, name) for name in names)
             rows = [(f"{c.name:10}", c.get_short_help_str(64)) for c in commands if c]
             with formatter.section(title):
                 formatter.write_dl(rows)

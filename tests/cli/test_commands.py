@@ -19,7 +19,7 @@ DATA = Path(__file__).parents[1] / "data"
 SITES = sorted(Path(site.__file__).with_name("sites").iterdir())
 
 
-@pytest.mark.parametrize("name", main.MODULE_OF)
+@pytest.mark.parametrize("name", main.COMMANDS)
 def test_each_help_has_an_example(name):
     shown = CliRunner().invoke(main.rlvram, [name, "--help"]).output
     assert f"rlvram {name}" in shown.partition("Example")[2]

@@ -8,7 +8,7 @@ from support.campaigns import rlvram, rlvram_json
 from support.nvml import TRAINER
 
 import rlvram as api
-from rlvram.cli.running.measure import sparkline
+from rlvram.cli.measure import sparkline
 
 HOLD_300_MIB = "import os, time; held = b'x' * 300 * 2**20; "
 

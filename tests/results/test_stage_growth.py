@@ -11,7 +11,7 @@ from support.campaigns import rlvram, rlvram_json
 from support.composed import Script, compose_campaign
 from support.reports import page_of, words
 
-from rlvram.cli.running.measure import _growth_words
+from rlvram.cli.measure import _growth_words
 from rlvram.monitors.trace import stream
 from rlvram.monitors.trace.format import row_format, trace_header
 from rlvram.monitors.trace.read import Trace

@@ -1,4 +1,4 @@
-"""`rlvram report` and `rlvram export`, which write a campaign's results to files."""
+"""The `rlvram report` command."""
 
 import os
 import sys
@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ...protocols.errors import map_or_refuse
-from ..inventory import REHEARSAL
-from ..options import PATH, campaign_argument, json_option
-from ..output import print_json, print_problems, say, wrapped
+from ..protocols.errors import map_or_refuse
+from .inventory import REHEARSAL
+from .options import PATH, json_option
+from .output import print_json, print_problems, say, wrapped
 
 if TYPE_CHECKING:
-    from ...results.audit.audited_folder import AuditedFolder
+    from ..results.audit.audited_folder import AuditedFolder
 
 
 @click.command()
@@ -46,10 +46,10 @@ def report_command(
       rlvram report study --out report.html --figures figures
       rlvram report study follow-up --out both.html
     """
-    from ...orchestrator.campaign.audit import audit_with_scheduler
-    from ...results.audit.audited_folder import open_audited
-    from ...results.report.page import write_report, write_side_by_side
-    from ...results.report.wording import headline, side_by_side_headline
+    from ..orchestrator.campaign.audit import audit_with_scheduler
+    from ..results.audit.audited_folder import open_audited
+    from ..results.report.page import write_report, write_side_by_side
+    from ..results.report.wording import headline, side_by_side_headline
 
     distinct = {os.path.realpath(folder.expanduser()): folder for folder in folders}.values()
     opened = map_or_refuse(lambda folder: open_audited(folder, audit_with_scheduler), distinct)
@@ -72,40 +72,12 @@ def report_command(
         | each.as_json()
         for each in opened
     ]
-    _finish(opened, {**written, "campaigns": campaigns}, as_json)
+    exit_with_audit(opened, {**written, "campaigns": campaigns}, as_json)
 
 
-@click.command()
-@campaign_argument
-@click.option(
-    "--out", type=PATH, default="tables", show_default=True, metavar="DIR", help="Where to write."
-)
-@json_option
-def export_command(folder: Path, out: Path, as_json: bool) -> None:
-    """Write configurations, attempts, allocations and steps as CSV.
-
-    DIR is a campaign, finished or not, or the folder of a `measure`. If its audit fails, the
-    tables say so on every row and the exit code is 1.
-
-    \b
-    Example:
-      rlvram export study --out tables
-      rlvram predict tables/configurations.csv
-    """
-    from ...orchestrator.campaign.audit import audit_with_scheduler
-    from ...results.audit.audited_folder import open_audited
-    from ...results.export.tables import export_tables
-
-    audited = open_audited(folder, audit_with_scheduler)
-    tables = export_tables(audited, out.expanduser().absolute())
-    if not as_json:
-        for path, rows in tables.items():
-            say(f"{rows:7,} {'row ' if rows == 1 else 'rows'}  {path}")
-    written = [{"path": str(path), "rows": rows} for path, rows in tables.items()]
-    _finish([audited], {"tables": written}, as_json)
-
-
-def _finish(opened: list["AuditedFolder"], written: Mapping[str, object], as_json: bool) -> None:
+def exit_with_audit(
+    opened: list["AuditedFolder"], written: Mapping[str, object], as_json: bool
+) -> None:
     """Say if the figures are simulated or an audit failed, and exit."""
     problems = [
         replace(problem, place=f"{each.store.root}, {problem.place}") if opened[1:] else problem

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ...protocols.counts import counted
-from ..options import campaign_options, json_option, verbose_option
-from ..output import print_json, print_table, print_warnings, say, wants, wrapped
-from ..scripts import script_outlook
+from ..protocols.counts import counted
+from .options import campaign_options, json_option, verbose_option
+from .output import print_json, print_table, print_warnings, say, wants, wrapped
+from .scripts import script_outlook
 
 if TYPE_CHECKING:
-    from ...protocols.planning.plan import Plan
+    from ..protocols.planning.plan import Plan
 
 CLAIMS_SHOWN = 10
 VERBOSE_CLAIMS_SHOWN = 100
@@ -41,12 +41,12 @@ def plan_command(
     Example:
       rlvram plan host_capacity
     """
-    from ...launch.trainer import trainer_for
-    from ...orchestrator.preflight import campaign_folder, frozen_notes, script_warnings
-    from ...orchestrator.run_context import planned_claims
-    from ...protocols.errors import refuse
-    from ...protocols.planning.load import load_plan
-    from ...slurm.site import load_site
+    from ..launch.trainer import trainer_for
+    from ..orchestrator.preflight import campaign_folder, frozen_notes, script_warnings
+    from ..orchestrator.run_context import planned_claims
+    from ..protocols.errors import refuse
+    from ..protocols.planning.load import load_plan
+    from ..slurm.site import load_site
 
     plan, site = load_plan(protocol), load_site(site_file)
     refuse(trainer_for(plan, site).plan_problems())
@@ -67,7 +67,7 @@ def plan_command(
 def _as_json(
     plan: "Plan", folder: Path, claims: list[dict[str, Any]], notes: list[str]
 ) -> dict[str, Any]:
-    from ...protocols.schema import PROSE_KEYS
+    from ..protocols.schema import PROSE_KEYS
 
     cap = plan.protocol.resource_cap
     return {

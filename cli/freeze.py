@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from ...protocols.counts import counted
-from ..options import PATH, json_option, protocol_argument, site_option
-from ..output import print_json, print_warnings, say, wrapped
+from ..protocols.counts import counted
+from .options import PATH, json_option, protocol_argument, site_option
+from .output import print_json, print_warnings, say, wrapped
 
 
 @click.command()
@@ -48,10 +48,10 @@ def freeze_command(
     Example:
       rlvram freeze study.yaml --site site.yaml
     """
-    from ...orchestrator.freeze.pin import freeze, frozen_path
-    from ...orchestrator.freeze.predictions import PredictionSources
-    from ...protocols.planning.load import load_plan
-    from ...slurm.site import load_site
+    from ..orchestrator.freeze.pin import freeze, frozen_path
+    from ..orchestrator.freeze.predictions import PredictionSources
+    from ..protocols.planning.load import load_plan
+    from ..slurm.site import load_site
 
     plan, by_method = load_plan(protocol), dict(map(_method_and_path, tables))
     if len(by_method) < len(tables):

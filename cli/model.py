@@ -2,8 +2,8 @@
 
 import click
 
-from ..options import json_option
-from ..output import print_json, print_table, print_warnings
+from .options import json_option
+from .output import print_json, print_table, print_warnings
 
 
 @click.command()
@@ -21,7 +21,7 @@ def model_command(name: str, revision: str | None, as_json: bool) -> None:
       rlvram model HuggingFaceTB/SmolLM2-135M-Instruct --json > smol.json
       rlvram predict --model-metadata smol.json --gpus 2
     """
-    from ...estimate.metadata.from_checkpoint import find_metadata
+    from ..estimate.metadata.from_checkpoint import find_metadata
 
     model = find_metadata(name, revision)
     values = model.model_dump() | {"parameter_count": model.parameter_count}

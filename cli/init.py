@@ -10,10 +10,10 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ...protocols.counts import counted
-from ...protocols.errors import InputError, Problem
-from ..options import PATH, allow_option, json_option
-from ..output import print_json, say
+from ..protocols.counts import counted
+from ..protocols.errors import InputError, Problem
+from .options import PATH, allow_option, json_option
+from .output import print_json, say
 
 _A100 = "NVIDIA A100-SXM4-40GB", 40960
 _MOST_ROWS = 10_000  # a script's rows are written out, and a YAML protocol holds about so many
@@ -33,7 +33,7 @@ class _TrainerChoice(click.Choice[str]):
 
     @property
     def choices(self) -> tuple[str, ...]:  # type: ignore[override]
-        from ...protocols.trainers import NAMED_TRAINERS
+        from ..protocols.trainers import NAMED_TRAINERS
 
         return NAMED_TRAINERS
 
@@ -82,9 +82,9 @@ def init_command(
       rlvram init study.yaml --model Qwen/Qwen2.5-3B-Instruct --gpus 2,4 --micro-batch 8,16
       rlvram init study.yaml --script run_grpo.sh --accelerator H100 --micro-batch 8,16
     """
-    from ...protocols.planning.load import plan_from_content
-    from ...results.store.files import create_file
-    from ...slurm import site
+    from ..protocols.planning.load import plan_from_content
+    from ..results.store.files import create_file
+    from ..slurm import site
 
     if file.suffix.lower() not in (".yaml", ".yml"):
         fix = "give a name ending in .yaml."
@@ -112,7 +112,7 @@ def init_command(
 
 
 def _grid_text(accelerator: str | None, capacity_mib: int | None, grid: dict[str, Any]) -> str:
-    from ...orchestrator.authoring.templates import Starter
+    from ..orchestrator.authoring.templates import Starter
 
     if accelerator not in (None, _A100[0]) and not capacity_mib:
         raise InputError(Problem("--capacity-mib", "is missing.", "give it with --accelerator."))
@@ -130,10 +130,10 @@ def _script_text(
     grid: dict[str, Any],
 ) -> str:
     """No option's default applies, since the script has its own settings."""
-    from ...orchestrator.authoring.script_protocol import Resources, script_protocol
-    from ...orchestrator.authoring.templates import script_protocol_text
-    from ...protocols.kept_secrets import concealed
-    from ...protocols.planning.plan import MAX_CLAIMS
+    from ..orchestrator.authoring.script_protocol import Resources, script_protocol
+    from ..orchestrator.authoring.templates import script_protocol_text
+    from ..protocols.kept_secrets import concealed
+    from ..protocols.planning.plan import MAX_CLAIMS
 
     source_of = click.get_current_context().get_parameter_source
     given = {name: grid[name] for name in grid if source_of(name) != ParameterSource.DEFAULT}

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from ..inventory import print_audit
-from ..options import campaign_argument, json_option, verbose_option
-from ..output import print_json, print_problems, say
+from .inventory import print_audit
+from .options import campaign_argument, json_option, verbose_option
+from .output import print_json, print_problems, say
 
 
 @click.command()
@@ -25,8 +25,8 @@ def audit_command(folder: Path, as_json: bool) -> None:
     Example:
       rlvram audit ~/rlvram-campaigns/study-0123456789ab
     """
-    from ...orchestrator.campaign.audit import audit_with_scheduler
-    from ...results.store.campaign import BrokenCampaignError
+    from ..orchestrator.campaign.audit import audit_with_scheduler
+    from ..results.store.campaign import BrokenCampaignError
 
     try:
         summary = audit_with_scheduler(folder)

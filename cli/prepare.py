@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ...protocols.errors import InputError, Problem, nearest
-from ...protocols.workloads import WORKLOADS, canonical_workload
-from ..options import json_option, site_option
-from ..output import print_json, print_problems, print_table, print_warnings, say
+from ..protocols.errors import InputError, Problem, nearest
+from ..protocols.workloads import WORKLOADS, canonical_workload
+from .options import json_option, site_option
+from .output import print_json, print_problems, print_table, print_warnings, say
 
 if TYPE_CHECKING:
-    from ...launch.data.prepare import Prepared
+    from ..launch.data.prepare import Prepared
 
 DEFAULT_TOKENIZER = "Qwen/Qwen2.5-7B-Instruct"
 
@@ -59,10 +59,10 @@ def prepare_command(
       rlvram prepare host_capacity --site site.yaml
       rlvram prepare gsm8k --from downloads/gsm8k --model models/qwen
     """
-    from ...launch.data.prepare import Preparation, built_in_workload
-    from ...launch.model_files import find_model
-    from ...protocols.planning.load import load_plan
-    from ...slurm.site import load_site
+    from ..launch.data.prepare import Preparation, built_in_workload
+    from ..launch.model_files import find_model
+    from ..protocols.planning.load import load_plan
+    from ..slurm.site import load_site
 
     if not targets and not model:
         fix = f"give a protocol, --model, or some of {', '.join(WORKLOADS)}."

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..options import executor_option, json_option, out_option, site_option, verbose_option
-from ..output import print_json, print_problems, print_table, say, wants
-from ..progress import show_progress
+from .options import executor_option, json_option, out_option, site_option, verbose_option
+from .output import print_json, print_problems, print_table, say, wants
+from .progress import show_progress
 
 if TYPE_CHECKING:
-    from ...orchestrator.doctor.checks import Check
-    from ...protocols.planning.plan import Plan
+    from ..orchestrator.doctor.checks import Check
+    from ..protocols.planning.plan import Plan
 
 
 @click.command()
@@ -41,10 +41,10 @@ def doctor_command(
     Example:
       rlvram doctor study.yaml --site site.yaml
     """
-    from ...orchestrator.doctor.checks import Check, check_campaign, check_site, usual_executor
-    from ...orchestrator.preflight import campaign_folder
-    from ...protocols.planning.load import load_plan
-    from ...slurm.site import load_site
+    from ..orchestrator.doctor.checks import Check, check_campaign, check_site, usual_executor
+    from ..orchestrator.preflight import campaign_folder
+    from ..protocols.planning.load import load_plan
+    from ..slurm.site import load_site
 
     if smoke and not protocol:
         raise click.UsageError("--smoke needs a PROTOCOL.")
@@ -84,10 +84,10 @@ def _print_checks(checks: "list[Check]") -> None:
 
 
 def _smoke(plan: "Plan", campaign_folder: Path, executor: str, site_file: Path | None) -> "Check":
-    from ...orchestrator.campaign.audit import audit_with_scheduler
-    from ...orchestrator.campaign.status import follow
-    from ...orchestrator.campaign.submit import start_campaign
-    from ...orchestrator.doctor.smoke import smoke_check, smoke_plan
+    from ..orchestrator.campaign.audit import audit_with_scheduler
+    from ..orchestrator.campaign.status import follow
+    from ..orchestrator.campaign.submit import start_campaign
+    from ..orchestrator.doctor.smoke import smoke_check, smoke_plan
 
     short = smoke_plan(plan)
     folder = campaign_folder.parent / f"{short.name}-{time.strftime('%Y%m%d-%H%M%S')}"

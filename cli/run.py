@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ...protocols.counts import counted
-from ..before_queue.plan import plan_command
-from ..inventory import print_audit
-from ..options import campaign_options, executor_option, json_option, verbose_option
-from ..output import print_json, print_warnings, say
-from ..progress import show_progress
+from ..protocols.counts import counted
+from .inventory import print_audit
+from .options import campaign_options, executor_option, json_option, verbose_option
+from .output import print_json, print_warnings, say
+from .plan import plan_command
+from .progress import show_progress
 
 if TYPE_CHECKING:
-    from ...protocols.planning.plan import Plan
-    from ...results.audit.summary import Summary
-    from ...results.store.campaign import Campaign
+    from ..protocols.planning.plan import Plan
+    from ..results.audit.summary import Summary
+    from ..results.store.campaign import Campaign
 
 _SACCT_PATIENCE_SECONDS = 15
 
@@ -54,7 +54,7 @@ def run_command(
         shared = {"site_file": site_file, "out": out, "rehearse": rehearse, "as_json": as_json}
         click.get_current_context().invoke(plan_command, protocol=protocol, **shared)
         return
-    from ...protocols.planning.load import load_plan
+    from ..protocols.planning.load import load_plan
 
     summary, has_waited = run_plan(load_plan(protocol), out, executor, site_file, rehearse, no_wait)
     if as_json:
@@ -74,8 +74,8 @@ def run_plan(
     no_wait: bool,
 ) -> tuple["Summary", bool]:
     """Submit, follow and audit. Also returns whether it was followed to its end."""
-    from ...orchestrator.campaign.audit import audit_with_scheduler
-    from ...orchestrator.campaign.submit import start_campaign
+    from ..orchestrator.campaign.audit import audit_with_scheduler
+    from ..orchestrator.campaign.submit import start_campaign
 
     print_warnings(plan.warnings)
     campaign, submitted = start_campaign(plan, out, executor, site_file, rehearse)
@@ -103,8 +103,8 @@ def exit_code_of(summary: "Summary") -> int:
 
 def _wait(campaign: "Campaign", attached: bool) -> bool:
     """False if the user stops watching. If `attached`, Ctrl-C stops the campaign instead."""
-    from ...orchestrator.campaign.status import follow
-    from ...orchestrator.campaign.stop import signal_dispatchers
+    from ..orchestrator.campaign.status import follow
+    from ..orchestrator.campaign.stop import signal_dispatchers
 
     told: set[tuple[int, int]] = set()
     ask_twice = True  # a run that is ended is lost for good

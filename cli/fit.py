@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ...protocols.counts import counted
-from ...protocols.vendors import VENDORS
-from ..inventory import print_audit
-from ..options import (
+from ..protocols.counts import counted
+from ..protocols.vendors import VENDORS
+from .inventory import print_audit
+from .options import (
     PATH,
     allow_option,
     executor_option,
@@ -20,21 +20,21 @@ from ..options import (
     site_option,
     verbose_option,
 )
-from ..output import figure, print_json, print_warnings, say, wrapped
-from ..scripts import script_outlook
+from .output import figure, print_json, print_warnings, say, wrapped
 from .run import exit_code_of, run_plan
+from .scripts import script_outlook
 
 if TYPE_CHECKING:
-    from ...orchestrator.authoring.fit.recommendation import Recommendation
-    from ...protocols.planning.plan import Plan
-    from ...results.audit.summary import Summary
+    from ..orchestrator.authoring.fit.recommendation import Recommendation
+    from ..protocols.planning.plan import Plan
+    from ..results.audit.summary import Summary
 
 _COUNT = click.IntRange(1, 10**9)
 _SHOWN_VALUES = 12
 
 
 def _columns(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
-    from ...protocols.reading.field_types import guess_type
+    from ..protocols.reading.field_types import guess_type
 
     columns: dict[str, Any] = {}
     for text in given:
@@ -126,14 +126,14 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
       rlvram fit run_grpo.sh --accelerator H100 --dry-run
       rlvram fit run_grpo.sh --accelerator H100 --executor slurm --max-gpu-hours 60
     """
-    from ...orchestrator.authoring.fit.recommendation import Recommendation, recommendation
-    from ...orchestrator.authoring.fit.search_protocol import (
+    from ..orchestrator.authoring.fit.recommendation import Recommendation, recommendation
+    from ..orchestrator.authoring.fit.search_protocol import (
         checked_search,
         draft_search,
         frozen_search,
     )
-    from ...orchestrator.preflight import script_warnings
-    from ...slurm.site import load_site
+    from ..orchestrator.preflight import script_warnings
+    from ..slurm.site import load_site
 
     where = {name: options.pop(name) for name in ("out", "executor", "site_file", "no_wait")}
     site = load_site(where["site_file"])
@@ -168,8 +168,8 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
 def _request(
     script: Path, run_minutes: int | None, force_response_length: bool, **options: Any
 ) -> Any:
-    from ...orchestrator.authoring.fit.request import FitRequest
-    from ...orchestrator.authoring.script_protocol import Resources
+    from ..orchestrator.authoring.fit.request import FitRequest
+    from ..orchestrator.authoring.script_protocol import Resources
 
     chosen = {name: options.pop(name) for name in vars(Resources()) if name in options}
     resources = Resources(**chosen, payload_seconds=run_minutes and run_minutes * 60)
@@ -228,7 +228,7 @@ def _print_recommendation(summary: "Summary", found: "Recommendation") -> None:
 
 
 def _speed_line(summary: "Summary", found: "Recommendation") -> str:
-    from ...orchestrator.authoring.fit.axes import BASELINE
+    from ..orchestrator.authoring.fit.axes import BASELINE
 
     speed, own = found.tokens_per_second, found.own_tokens_per_second
     if speed is None:

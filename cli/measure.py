@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ...protocols.vendors import VENDORS
-from ...protocols.vocabulary import Label, Reason
-from ..options import PATH, json_option
-from ..output import can_draw_blocks, figure, print_json, print_table, print_warnings, say, wrapped
+from ..protocols.vendors import VENDORS
+from ..protocols.vocabulary import Label, Reason
+from .options import PATH, json_option
+from .output import can_draw_blocks, figure, print_json, print_table, print_warnings, say, wrapped
 
 if TYPE_CHECKING:
-    from ...monitors.trace.read import Floats
-    from ...orchestrator.measure import Measured
+    from ..monitors.trace.read import Floats
+    from ..orchestrator.measure import Measured
 
 SPARKLINE_WIDTH = 50
 _YEAR_SECONDS = 365 * 24 * 3600
@@ -51,8 +51,8 @@ def measure_command(argv: tuple[str, ...], as_json: bool, **options: Any) -> Non
     Example:
       rlvram measure --out trial -- python train.py
     """
-    from ...launch.supervisor.descendants import Descendants
-    from ...orchestrator.measure import measure_command
+    from ..launch.supervisor.descendants import Descendants
+    from ..orchestrator.measure import measure_command
 
     echo_to = 2 if as_json else 1  # JSON has standard output to itself
     measured = measure_command(argv, echo_to=echo_to, descendants=Descendants(), **options)
@@ -65,8 +65,8 @@ def measure_command(argv: tuple[str, ...], as_json: bool, **options: Any) -> Non
 
 
 def print_measure_status(folder: Path, as_json: bool) -> None:
-    from ...results.audit.audited_folder import open_audited
-    from ...results.audit.measure_status import measure_status
+    from ..results.audit.audited_folder import open_audited
+    from ..results.audit.measure_status import measure_status
 
     status = measure_status(open_audited(folder))
     if as_json:
@@ -128,7 +128,7 @@ def _growth_words(growth: dict[str, Any]) -> str:
 
 
 def _rate_words(growth: dict[str, Any], in_stage: str = "") -> str:
-    from ...results.run.growth import gpu_words
+    from ..results.run.growth import gpu_words
 
     rate, gpu = f"{growth['mib_per_step']:+,g} MiB a step{in_stage}", growth["gpu"]
     return f"{rate} {gpu_words(gpu['node'], gpu['index'])}" if gpu else rate

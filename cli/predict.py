@@ -1,8 +1,6 @@
-"""`rlvram predict` and `rlvram suggest`, which share their options and their table."""
+"""The `rlvram predict` command."""
 
-import json
 import re
-import shlex
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -10,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ...protocols.errors import InputError, Problem
-from ..options import PATH, json_option, verbose_option
-from ..output import (
+from .options import PATH, json_option, verbose_option
+from .output import (
     STYLES,
     can_draw_blocks,
     print_json,
@@ -24,9 +21,7 @@ from ..output import (
 )
 
 if TYPE_CHECKING:
-    from ...estimate.advice.suggest import Option, Suggestion
-    from ...estimate.calibration.estimator import Prediction
-    from ...protocols.planning.plan import Plan
+    from ..estimate.calibration.estimator import Prediction
 
 # Each option is named as estimate.predict takes it.
 # Settings stay text here, so that they are read and refused exactly as a table's cells are.
@@ -79,7 +74,6 @@ _OPTIONS = (
     click.option("--vllm-version", metavar="V", help="Your vLLM, if not the measured one."),
 )
 _BAR_WIDTH = 40
-_FITTING_SHOWN = 3
 _MEASURED = "These settings were measured"
 _MEANING = {
     "fits": "its upper bound is within the margin",
@@ -88,13 +82,13 @@ _MEANING = {
 }
 
 
-def _estimate_options(function: Callable[..., Any]) -> Callable[..., Any]:
+def estimate_options(function: Callable[..., Any]) -> Callable[..., Any]:
     for option in reversed(_OPTIONS):
         function = option(function)
     return function
 
 
-def _given_options(options: dict[str, Any]) -> dict[str, Any]:
+def given_options(options: dict[str, Any]) -> dict[str, Any]:
     """Those that were given. --logprob-micro-batch sets two columns."""
     both = {"ref_logprob_micro_batch": options["rollout_logprob_micro_batch"], **options}
     return {name: value for name, value in both.items() if value is not None}
@@ -102,7 +96,7 @@ def _given_options(options: dict[str, Any]) -> dict[str, Any]:
 
 @click.command()
 @click.argument("arguments", nargs=-1, metavar="[FILE] [KEY=VALUE]...", type=click.Path())
-@_estimate_options
+@estimate_options
 @click.option("--stages", "show_stages", is_flag=True, help="Draw the memory of each stage.")
 @verbose_option
 @json_option
@@ -122,24 +116,24 @@ def predict_command(
       rlvram predict configurations.csv --json
       rlvram predict run_grpo.sh --response-tokens 600 trainer.n_gpus_per_node=4
     """
-    from ...estimate.calibration.coverage import MEASURED_STACK
-    from ...estimate.predict import predict
+    from ..estimate.calibration.coverage import MEASURED_STACK
+    from ..estimate.predict import predict
 
     source, overrides = None, arguments
     if arguments and not _is_override(arguments[0]):
         source, overrides = arguments[0], arguments[1:]
-    predictions = predict(source, overrides=overrides, **_given_options(options))
+    predictions = predict(source, overrides=overrides, **given_options(options))
     if as_json:
         print_json([asdict(prediction) for prediction in predictions])
         return
     if len(predictions) == 1:
         _print_answer(predictions[0])
     else:
-        _print_predictions(predictions)
+        print_predictions(predictions)
     if show_stages or wants("each stage's memory"):
         for prediction in predictions:
             _print_stages(prediction)
-    _print_notes(predictions)
+    print_notes(predictions)
     say(f"Fitted to {MEASURED_STACK}.")
 
 
@@ -169,7 +163,7 @@ def _print_answer(only: "Prediction") -> None:
         say("No change of settings helps, even on eight times the GPUs. Use larger GPUs.")
 
 
-def _print_predictions(predictions: "list[Prediction]") -> None:
+def print_predictions(predictions: "list[Prediction]") -> None:
     print_table(
         {
             "configuration": prediction.configuration_id,
@@ -182,7 +176,7 @@ def _print_predictions(predictions: "list[Prediction]") -> None:
     )
 
 
-def _print_notes(predictions: "list[Prediction]") -> None:
+def print_notes(predictions: "list[Prediction]") -> None:
     """Each note once, with the rows that it is about."""
     rows_of: dict[str, list[str]] = {}
     for prediction in predictions:
@@ -207,80 +201,3 @@ def _print_stages(prediction: "Prediction") -> None:
         binds = " binds" if name == prediction.binding_stage else ""
         say(f"{name:17} {bar[:mark]}|{bar[mark:]} {mib:7,} MiB{binds}")
     say(f"| marks the margin limit, {limit:,} of {prediction.device_capacity_mib:,} MiB.")
-
-
-@click.command()
-@click.argument("script", type=PATH, required=False)
-@_estimate_options
-@click.option(
-    "--seeds", type=click.IntRange(1, 100), default=3, show_default=True, help="Runs of a setting."
-)
-@click.option("--out", type=PATH, metavar="FILE", help="Write the protocol to a new file.")
-@verbose_option
-@json_option
-def suggest_command(
-    script: Path | None, seeds: int, out: Path | None, as_json: bool, **options: Any
-) -> None:
-    """Rank the settings that fit, and plan runs for those in doubt.
-
-    Searches offload, micro batch and utilization, except for those that you give. With your
-    launch SCRIPT it starts from its settings; with dynamic batches it searches the token budget.
-
-    \b
-    Example:
-      rlvram suggest --model Qwen/Qwen2.5-7B-Instruct --gpus 4 --out check.json
-      rlvram plan check.json
-      rlvram suggest run_grpo.sh --accelerator H100 --out run_check.json
-    """
-    from ...orchestrator.authoring.suggestion import suggestion_with_plan
-    from ...results.store.files import create_file
-
-    path = (out or Path("suggested.json")).absolute()
-    suggestion, plan = suggestion_with_plan(script, _given_options(options), seeds, path)
-    if plan and out and not create_file(out, plan.content):
-        raise InputError(Problem(str(out), "already exists.", "choose a new name."))
-    if not as_json:
-        _print_suggestion(suggestion, plan, out)
-        return
-    print_json(
-        {
-            "fitting": list(map(_as_json, suggestion.fitting)),
-            "doubtful": list(map(_as_json, suggestion.doubtful)),
-            "advice": suggestion.advice,
-            "protocol": json.loads(plan.content) if plan else None,
-            "runs": plan.run_count if plan else 0,
-            "max_reserved_gpu_hours": plan.max_reserved_gpu_hours if plan else 0,
-        }
-    )
-
-
-def _as_json(option: "Option") -> dict[str, Any]:
-    given = {key: value for key, value in option.case.row.settings().items() if value is not None}
-    return asdict(option.prediction) | {"settings": given}
-
-
-def _print_suggestion(suggestion: "Suggestion", plan: "Plan | None", out: Path | None) -> None:
-    if fitting := [option.prediction for option in suggestion.fitting]:
-        say("These fit, likely fastest first (mb: micro batch, util: vLLM's share):", style="bold")
-        whole = len(fitting) <= _FITTING_SHOWN or wants(f"all {len(fitting)} settings that fit")
-        _print_predictions(fitting if whole else fitting[:_FITTING_SHOWN])
-    else:
-        say("Nothing is sure to fit.", style="bold")
-    for line in suggestion.advice:
-        say(wrapped(line, indent=2))
-    if suggestion.doubtful:
-        say(f"\nToo close to call, but worth a run: {len(suggestion.doubtful)}.", style="bold")
-        say("If these pass, so do the others, which need less:")
-        _print_predictions([option.prediction for option in suggestion.to_run])
-    if plan is None:
-        say("There is nothing worth measuring, so there is no protocol.")
-        return
-    aim = "settle the doubtful settings" if suggestion.doubtful else "confirm the first setting"
-    hours = plan.max_reserved_gpu_hours
-    say(f"\nRuns to {aim}: {plan.run_count}, in at most {hours:g} GPU-hours.")
-    say(f"Next: rlvram plan {shlex.quote(str(out))}" if out else "Add --out FILE for the protocol.")
-    _print_notes([option.prediction for option in suggestion.to_run])
-    print_warnings(
-        f"The protocol reads your prompts from {workload.train}."
-        for workload in plan.protocol.workloads.values()
-    )

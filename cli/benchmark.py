@@ -1,4 +1,4 @@
-"""`rlvram benchmark` and `rlvram score`, which score predictions on the published tasks."""
+"""The `rlvram benchmark` command."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from ..options import PATH, json_option
-from ..output import print_json, print_table, say
+from .options import PATH, json_option
+from .output import print_json, print_table, say
 
 
 @click.command()
@@ -28,13 +28,13 @@ def benchmark_command(folder: Path | None, as_json: bool) -> None:
       rlvram benchmark --export tasks
     """
     if folder:
-        from ...estimate.benchmark.tasks import export_tasks
+        from ..estimate.benchmark.tasks import export_tasks
 
         files = list(map(str, export_tasks(folder)))
         print_json({"files": files}) if as_json else say("\n".join(files))
         return
 
-    from ...estimate.benchmark.run import run_benchmark
+    from ..estimate.benchmark.run import run_benchmark
 
     results = run_benchmark()
     if as_json:
@@ -44,7 +44,7 @@ def benchmark_command(folder: Path | None, as_json: bool) -> None:
         scores = {f"{name} (as published)": score for name, score in published.items()}
         for name, score in results[kind].items():
             scores[f"{name} (our version)" if name in published else name] = score
-        _print_scores(kind, scores)
+        print_scores(kind, scores)
     _print_decisions(results["decision"])
     _print_unseen("rlvram on an unseen model", results["unseen_model"])
     say()
@@ -85,33 +85,7 @@ def _percent(stage: Mapping[str, float] | None) -> str:
     return f"{stage['mean_relative_error']:.1%}" if stage else ""
 
 
-@click.command()
-@click.argument("predictions", metavar="PREDICTIONS.csv", type=PATH)
-@click.option("--name", default="yours", show_default=True, help="Your method's name.")
-@json_option
-def score_command(predictions: Path, name: str, as_json: bool) -> None:
-    """Score your own predictions on the published tasks.
-
-    The table has query_id and predicted_state, and may have peak_mib. It answers every transfer
-    query, every holdout query, or both.
-
-    \b
-    Example:
-      rlvram benchmark --export tasks
-      rlvram score my_predictions.csv
-    """
-    from ...estimate.benchmark.scoring import score_file
-
-    scores = score_file(predictions, name)
-    if as_json:
-        print_json(scores)
-        return
-    for kind, methods in scores.items():
-        if methods:
-            _print_scores(kind, {name: methods[name], **methods[name]["tracks"]})
-
-
-def _print_scores(title: str, scores: Mapping[str, Mapping[str, Any]]) -> None:
+def print_scores(title: str, scores: Mapping[str, Mapping[str, Any]]) -> None:
     print_table(
         {
             title: name,

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..options import PATH, campaign_argument, json_option
-from ..output import print_json, print_warnings, say, wrapped
+from .options import PATH, campaign_argument, json_option
+from .output import print_json, print_warnings, say, wrapped
 
 if TYPE_CHECKING:
-    from ...orchestrator.authoring.follow_up import FollowUp
+    from ..orchestrator.authoring.follow_up import FollowUp
 
 
 @click.command("follow-up")
@@ -30,7 +30,7 @@ def follow_up_command(folder: Path, out: Path, as_json: bool) -> None:
       rlvram run again.json --out again
       rlvram report study again
     """
-    from ...orchestrator.authoring.follow_up import write_follow_up
+    from ..orchestrator.authoring.follow_up import write_follow_up
 
     written = write_follow_up(folder, out.expanduser().absolute())
     plan = written.plan

@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 import click
 
-from ...protocols.errors import InputError, Problem
-from ..options import json_option
-from ..output import print_json, say, wrapped
+from ..protocols.errors import InputError, Problem
+from .options import json_option
+from .output import print_json, say, wrapped
 
 
 @click.command()
@@ -29,7 +29,7 @@ def diagnose_command(log: str, exit_code: int | None, as_json: bool) -> None:
     Example:
       rlvram diagnose slurm-880215.out --exit-code 1
     """
-    from ...results.logs.scanner import diagnose_file, diagnose_stream
+    from ..results.logs.scanner import diagnose_file, diagnose_stream
 
     try:
         if log == "-":

@@ -1,13 +1,12 @@
-"""`rlvram sbatch`, which writes the array script, and `rlvram claim`, which that script calls."""
+"""The `rlvram sbatch` command."""
 
 import sys
 from pathlib import Path
-from typing import Any
 
 import click
 
-from ..options import campaign_options, json_option
-from ..output import print_json, print_warnings, say
+from .options import campaign_options, json_option
+from .output import print_json, print_warnings
 
 
 @click.command()
@@ -25,20 +24,20 @@ def sbatch_command(
       rlvram sbatch study.yaml --site site.yaml > study.slurm
       sbatch study.slurm
     """
-    from ...launch.trainer import trainer_for
-    from ...orchestrator.preflight import (
+    from ..launch.trainer import trainer_for
+    from ..orchestrator.preflight import (
         campaign_folder,
         frozen_notes,
         script_request,
         script_warnings,
         slurm_time_problems,
     )
-    from ...orchestrator.upgrade import upgrade_problems
-    from ...protocols.errors import refuse
-    from ...protocols.planning.load import SHIPPED, load_plan
-    from ...results.store.campaign import folder_problems
-    from ...slurm.script import array_script
-    from ...slurm.site import load_site, site_path
+    from ..orchestrator.upgrade import upgrade_problems
+    from ..protocols.errors import refuse
+    from ..protocols.planning.load import SHIPPED, load_plan
+    from ..results.store.campaign import folder_problems
+    from ..slurm.script import array_script
+    from ..slurm.site import load_site, site_path
 
     plan, site, site_file = load_plan(protocol), load_site(site_file), site_path(site_file)
     folder = campaign_folder(plan, site, out, rehearse)
@@ -62,35 +61,3 @@ def sbatch_command(
     else:
         click.echo(script, nl=False)
     print_warnings(plan.warnings + frozen_notes(plan, site) + script_warnings(plan, site) + notes)
-
-
-@click.command()
-@campaign_options
-@click.argument("index", type=int)
-@click.option(
-    "--protocol-sha256",
-    "expected_sha256",
-    metavar="HASH",
-    help="Refuse a protocol with another hash.",
-)
-@json_option
-def claim_command(index: int, rehearse: bool, as_json: bool, **options: Any) -> None:
-    """Run one claim in this allocation; what an array task calls.
-
-    A claim that is taken already is left alone, with exit code 0.
-
-    \b
-    Example:
-      rlvram claim host_capacity 0 --rehearse --out rehearsal
-    """
-    from ...orchestrator.allocation.lifecycle import HARMLESS
-    from ...orchestrator.job import run_claim
-
-    def tell(text: str) -> None:
-        say(f"{text}{' [simulated]' if rehearse else ''}", stderr=True)
-
-    end = run_claim(index=index, rehearse=rehearse, tell=tell, **options)
-    if as_json:
-        print_json({**end, "rehearsal": rehearse})
-    tell(f"claim {index}: {end['reason']}. {end['detail']}".rstrip())
-    sys.exit(0 if end["reason"] in HARMLESS else 1)

@@ -1,1 +1,0 @@
-"""Commands for before anything is submitted."""
