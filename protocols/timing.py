@@ -1,16 +1,18 @@
-"""How an allocation's wall time is shared out."""
+"""How an allocation's time limit is divided between its runs, their cleanup and its shutdown."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:  # every run's supervisor imports this, and pydantic would slow its start
+if TYPE_CHECKING:  # every run's supervisor imports this module, and pydantic would slow its start
     from .schema import ResourceCap
 
 TERM_GRACE_SECONDS = 15
 CLEANUP_RESERVE_SECONDS = 20
-# Slurm looks at time limits twice a minute, and sends the warning at the look before it is due.
+# Slurm checks time limits twice a minute, and sends its warning at the last check before it is due.
 SLURM_EARLY_SIGNAL_SECONDS = 30
+# A wall limit that rlvram writes or advises adds this to the time limits of the claim's runs.
+MINUTES_AROUND_RUNS = 5
 
 
 def wall_seconds(cap: ResourceCap) -> int:
@@ -23,10 +25,10 @@ def warning_seconds(cap: ResourceCap) -> int:
 
 
 def run_seconds(cap: ResourceCap) -> float:
-    """What must be left before the warning for a run to start."""
+    """The longest that one run may take, with its cleanup."""
     return cap.payload_timeout_seconds + CLEANUP_RESERVE_SECONDS
 
 
 def closing_seconds(cap: ResourceCap, on_slurm: bool) -> int:
-    """The end of an allocation that no run may count on."""
+    """How long before the wall limit the last run must have ended."""
     return warning_seconds(cap) + (SLURM_EARLY_SIGNAL_SECONDS if on_slurm else 0)

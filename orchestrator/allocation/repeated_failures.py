@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ...protocols.timing import MINUTES_AROUND_RUNS
 from ...protocols.vocabulary import Label, Reason
 from ...results.logs.classify import meaning_of, printable
 from ...results.run.evidence import read_evidence
@@ -14,7 +15,6 @@ from ...results.run.time_needed import duration, time_needed
 from ...results.store.campaign import Campaign
 from ...results.store.history import History
 from ...results.store.records import CLAIMS, LAUNCH, LOG, RESULT, RunResult, run_folder
-from ..authoring.templates import MINUTES_AROUND_RUNS
 
 _EARLY_FAILURES = (
     *(Reason.UNKNOWN, Reason.COMMUNICATION, Reason.DISK, Reason.HARDWARE),
