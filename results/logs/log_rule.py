@@ -1,7 +1,6 @@
 """What a rule is, and what a line that matches one has shown."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -56,10 +55,6 @@ class Situation:
     activity: Activity = field(default_factory=Activity)
 
 
-# A text names a setting in braces, as in {gpu_count}.
-Advice = str | Callable[[Situation], str]
-
-
 @dataclass(frozen=True, eq=False)
 class LogRule:
     """A known message, and the kind of failure that it shows.
@@ -70,7 +65,7 @@ class LogRule:
     kind: Reason
     weight: Weight
     pattern: str
-    advice: Advice = ""  # if empty, the usual advice for its kind
+    cause: str = ""  # a key of `ADVICE`, if the message tells more than the kind
     stage: Stage | None = None  # if the message is printed in one stage only
     fatal: bool = True  # a run does not survive it
     ends_run: bool = False  # printed as the whole run ends; no later line undoes it
@@ -81,6 +76,10 @@ class LogRule:
     only_first: bool = False  # also printed while a run that has failed is torn down
     exit_codes: tuple[int, ...] = ()  # counts only with one of these
     unless: str = ""  # a pattern that voids the match; it sees the line's true digits
+
+    @property
+    def code(self) -> str:
+        return self.cause or str(self.kind)
 
     def is_void(self, line: str) -> bool:
         return bool(self.unless and re.search(self.unless, line))

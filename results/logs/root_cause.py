@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from ...protocols.secrets import hidden
 from ...protocols.vocabulary import Reason
-from . import advice, root_exception
+from . import advice, gpu_memory, root_exception
 from .log_rule import Finding, Situation, Weight
 from .place import parts_of, place_of
 from .rules import GARBLED_SIZE, HYDRA_BANNER, OTHER_EXCEPTION
@@ -37,6 +37,7 @@ class Diagnosis:
     stage: str | None
     evidence: list[str]  # the deciding line first
     advice: str
+    code: str  # names the cause; unlike the advice, it stays the same from release to release
 
 
 def judge(story: Story, exit_code: int | None, run: Situation) -> Diagnosis:
@@ -48,10 +49,11 @@ def judge(story: Story, exit_code: int | None, run: Situation) -> Diagnosis:
         if exit_code == 0 and not cause.rule.by_scheduler:
             return replace(found, advice=f"{found.advice} {advice.HIDDEN_EXIT_CODE}")
     elif killed_by := signal_name(exit_code):
-        found = Diagnosis(Reason.UNKNOWN, run.stage, [], advice.KILLED.format(signal=killed_by))
+        text = advice.KILLED.format(signal=killed_by)
+        found = Diagnosis(Reason.UNKNOWN, run.stage, [], text, "killed")
     elif exit_code:
         kind = Reason.TIMEOUT if exit_code == TIMEOUT_EXIT_CODE else Reason.UNKNOWN
-        found = Diagnosis(kind, run.stage, [], advice.worded(kind, run))
+        found = Diagnosis(kind, run.stage, [], advice.worded(kind, run), str(kind))
     else:
         found = _without_a_cause(story, exit_code, run)
     if found.kind == Reason.TIMEOUT:
@@ -76,20 +78,22 @@ def _diagnosis(
         beside = story.latest
     stage, work = place_of(cause, beside)
     frames = [frame for part in parts_of(cause, beside) for frame in part.frames]
-    deaths = [f.line for f in beside if f.rule.advice is advice.DATA_WORKER_DIED]
+    deaths = [f.line for f in beside if f.rule.code == "data_worker_died"]
     situation = replace(
         run, stage=stage or run.stage, work=work, line=cause.line, context=(*frames, *deaths)
     )
-    sentences = [advice.worded(rule.kind, situation, rule.advice)]
+    sentences = [advice.worded(rule.code, situation)]
+    if rule.kind == Reason.GPU_MEMORY and (check := gpu_memory.other_processes(situation)):
+        sentences = [check, "Otherwise:", *sentences]
     is_unexplained = rule.kind == Reason.UNKNOWN or rule is not cause.rule
-    needs_quote = is_unexplained or rule.advice in (advice.REFUSED_SETTING, advice.SERVER_OPTIONS)
+    needs_quote = is_unexplained or rule.code in ("refused_setting", "server_options")
     if needs_quote and (quote := root_exception.sentence(cause, findings)):
-        sentences = [sentences[0] if rule.advice else advice.NO_KNOWN_CAUSE, quote]
+        sentences = [sentences[0] if rule.cause else advice.NO_KNOWN_CAUSE, quote]
     is_suspect = rule.kind == Reason.UNKNOWN and may_be_a_setting(cause, run)
     if (rule.kind == Reason.CONFIGURATION or is_suspect) and not rule.by_scheduler:
         sentences.append(empty_overrides(run.settings))
     text = " ".join(filter(None, sentences))
-    return Diagnosis(rule.kind, situation.stage, _evidence(cause, findings), text)
+    return Diagnosis(rule.kind, situation.stage, _evidence(cause, findings), text, rule.code)
 
 
 def _wait(story: Story, run: Situation) -> Finding | None:
@@ -100,10 +104,12 @@ def _wait(story: Story, run: Situation) -> Finding | None:
 
 def judge_timeout(story: Story, run: Situation) -> Diagnosis:
     """For a run that its supervisor ended, so that no line marks where the teardown begins."""
-    stalls = (advice.STALLED_COLLECTIVE, advice.RANKS_MISSING)
-    errors = [f for f in story.latest if f.rule.weight is Weight.CAUSE or f.rule.advice in stalls]
-    limit = Diagnosis(Reason.TIMEOUT, run.stage, [], advice.worded(Reason.TIMEOUT, run))
-    return replace(_behind_time_limit(limit, errors, story, run), kind=Reason.TIMEOUT)
+    stalls = ("stalled_collective", "ranks_missing")
+    errors = [f for f in story.latest if f.rule.weight is Weight.CAUSE or f.rule.code in stalls]
+    limit = Diagnosis(Reason.TIMEOUT, run.stage, [], advice.worded("timeout", run), "timeout")
+    found = _behind_time_limit(limit, errors, story, run)
+    is_timeout = found.kind == Reason.TIMEOUT
+    return found if is_timeout else replace(found, kind=Reason.TIMEOUT, code="hung")
 
 
 def _behind_time_limit(
@@ -121,10 +127,10 @@ def _behind_time_limit(
     is_known = found.kind not in (Reason.UNKNOWN, Reason.TIMEOUT)
     has_ended = any(f.rule.ends_run for f in errors) or _first_ranks_error(errors, story) is cause
     if has_ended or (is_known and (wait or cause.rule.fatal)):
-        kind = found.kind if is_known else Reason.TIMEOUT
-        return Diagnosis(kind, found.stage, evidence, f"{advice.HUNG} {found.advice}")
+        kind, code = (found.kind, found.code) if is_known else (Reason.TIMEOUT, "hung")
+        return Diagnosis(kind, found.stage, evidence, f"{advice.HUNG} {found.advice}", code)
     text = f"{advice.PERHAPS_HUNG} {found.advice} {advice.ONLY_SLOW}"
-    return Diagnosis(Reason.TIMEOUT, found.stage, evidence, text)
+    return Diagnosis(Reason.TIMEOUT, found.stage, evidence, text, "perhaps_hung")
 
 
 def _without_a_cause(story: Story, exit_code: int | None, run: Situation) -> Diagnosis:
@@ -132,11 +138,13 @@ def _without_a_cause(story: Story, exit_code: int | None, run: Situation) -> Dia
     if doubtful and exit_code == 0 and not story.finished:
         # A model's words, or the run's end: neither a success nor a cause is proven.
         what_to_do = f"{advice.worded(Reason.UNKNOWN, run)} {advice.HIDDEN_EXIT_CODE}"
-        return Diagnosis(Reason.UNKNOWN, run.stage, _evidence(doubtful[0], []), what_to_do)
+        return Diagnosis(
+            Reason.UNKNOWN, run.stage, _evidence(doubtful[0], []), what_to_do, "unknown"
+        )
     for finding in (*story.before_last_step, *story.survived):
         if finding.rule.fatal and finding.rule.weight is Weight.CAUSE:
-            return Diagnosis(Reason.NONE, None, _evidence(finding, []), advice.SURVIVED)
-    return Diagnosis(Reason.NONE, None, [], advice.usual(Reason.NONE))
+            return Diagnosis(Reason.NONE, None, _evidence(finding, []), advice.SURVIVED, "survived")
+    return Diagnosis(Reason.NONE, None, [], advice.worded("none", run), "none")
 
 
 def _root_cause(findings: Sequence[Finding], story: Story) -> Finding | None:

@@ -3,7 +3,6 @@
 from functools import partial
 
 from ...protocols.vocabulary import Reason, Stage
-from . import advice, gpu_memory, host_memory
 from .log_rule import LogRule, Weight
 from .setup_rules import SETUP_RULES
 from .wait_rules import WAIT_RULES
@@ -13,7 +12,7 @@ _hardware = partial(LogRule, Reason.HARDWARE, Weight.CAUSE, overrules_gpu_memory
 _host_memory = partial(LogRule, Reason.HOST_MEMORY, Weight.CAUSE)
 _gpu = partial(LogRule, Reason.GPU_MEMORY, Weight.CAUSE)
 _disk = partial(LogRule, Reason.DISK, Weight.CAUSE)
-_death = partial(LogRule, Reason.UNKNOWN, Weight.DEATH, advice=advice.DIED)
+_death = partial(LogRule, Reason.UNKNOWN, Weight.DEATH, cause="process_died")
 _echo = partial(LogRule, Reason.UNKNOWN, Weight.ECHO)
 # A script goes on after these. It may kill its own helpers.
 _shell = partial(
@@ -39,7 +38,7 @@ PINNED_MEMORY = _host_memory(
     r"NCCL WARN Failed to CUDA host alloc"
     r"|(?:cuda|hip)(?:HostAlloc|HostMalloc|MallocHost|HostRegister).{0,80}(?:memory|failed)"
     r"|cudaError error: \d \(out of memory\).{0,80}func=(?:pause|offload)",
-    host_memory.pinned_memory,
+    "pinned_memory",
     at_any_level=True,
     overrules_gpu_memory=True,
 )
@@ -81,7 +80,7 @@ RULES = (
         Weight.SYMPTOM,
         _CANCELLED + r"DUE TO JOB REQUEUE|Caught signal \w+ on \S+ this job is preempted",
     ),
-    _scheduler(Reason.UNKNOWN, Weight.DEATH, _CANCELLED, advice.CANCELLED),
+    _scheduler(Reason.UNKNOWN, Weight.DEATH, _CANCELLED, "cancelled"),
     # A GPU is faulty.
     _hardware(
         r"uncorrectable (?:ECC|NVLink) error|cudaError(?:ECC|Nvlink)Uncorrectable|GPU is lost"
@@ -124,7 +123,7 @@ RULES = (
         Reason.CONFIGURATION,
         Weight.CAUSE,
         r"(?:No available memory|The model's max seq len).{0,200}VLLM_CPU_KVCACHE_SPACE",
-        advice.VARIABLE,
+        "bad_variable",
     ),
     _gpu(
         r"No available memory for the cache blocks|larger than the available KV cache memory"
@@ -135,42 +134,40 @@ RULES = (
         r"|leave no GPU memory for the KV cache|leaves no room for the full KV pool"
         r"|Not enough GPU memory for hybrid|state cache is too small to serve any requests"
         r"|Memory pool size is too small",
-        gpu_memory.cache_too_small,
+        "cache_too_small",
         Stage.INITIALIZING,
     ),
     _gpu(
         r"(?:(?:Prefill|Decode) o|(?:^|(?<=Error: ))O)ut of memory\. Try to lower your batch size",
-        gpu_memory.pool_ran_out,
+        "token_pool_full",
         Stage.ROLLOUT,
     ),
     _gpu(
         r"Free memory on device.{0,80}is less than|less than the engine's budget",
-        gpu_memory.budget_not_free,
+        "budget_not_free",
         Stage.INITIALIZING,
     ),
-    _gpu(
-        r"(?:CUDA )?out of memory occurred when warming up", gpu_memory.warm_up, Stage.INITIALIZING
-    ),
+    _gpu(r"(?:CUDA )?out of memory occurred when warming up", "engine_warm_up", Stage.INITIALIZING),
     _gpu(
         rf"{_CAPTURE_FAILED}(?:CUDA|HIP) (?:error: )?out of memory",
-        gpu_memory.graph_capture,
+        "graph_capture",
         Stage.INITIALIZING,
     ),
     _gpu(
         r"Failed to load model - not enough GPU memory",
-        gpu_memory.engine_weights,
+        "engine_weights",
         Stage.INITIALIZING,
     ),
     _gpu(
         r"(?:(?:CUDA|HIP) Error: )?out of memory at \S*cumem_allocator"
         # torch_memory_saver, with which SGLang releases and resumes its memory.
         r"|(?:CUresult|cudaError|hipError(?:_t)?) error:? +(?:result=)?\d \(out of memory\)",
-        gpu_memory.wake_up,
+        "engine_wake_up",
         Stage.WEIGHT_SYNC,
     ),
     _gpu(
         r"CUresult error:? +result=\d .{0,80}func=cu_mem_create",
-        gpu_memory.wake_up,
+        "engine_wake_up",
         Stage.WEIGHT_SYNC,
         unless=r"result=(?!2 )",  # its early releases print only the code
     ),
@@ -194,7 +191,7 @@ RULES = (
     _disk(
         r"(?:Error while creating shared memory segment|failed to extend /dev/shm)"
         r"|ERROR: Unexpected bus error encountered in worker",
-        advice.SHARED_MEMORY,
+        "shared_memory_full",
         fatal=False,
         at_any_level=True,
     ),
@@ -202,7 +199,7 @@ RULES = (
         r"(?:/dev/shm|</torch_).{0,120}No space left|No space left.{0,40}/dev/shm"
         r"|unable to (?:allocate shared memory|write to file </torch_)"
         r"|(?:insufficient|out of) shared memory(?! *, Required)|Unexpected bus error encountered",
-        advice.SHARED_MEMORY,
+        "shared_memory_full",
     ),
     _disk(
         rf"^[\w.]*(?:Error|Exception)[\w()]*: .*(?:{_DISK_FULL})|OutOfDiskError"
@@ -214,7 +211,7 @@ RULES = (
         Weight.EXCEPTION,
         r"Input/output error|Stale file handle|Read-only file system|File too large"
         r"|Cannot send after transport endpoint shutdown",
-        advice.FILE_SYSTEM,
+        "file_system_failed",
         fatal=False,
     ),
     *SETUP_RULES,
@@ -224,36 +221,36 @@ RULES = (
         Weight.CAUSE,
         r"an illegal (?:memory access|instruction) was encountered|device-side assert triggered"
         r"|(?:CUDA|HIP) error: (?:unspecified launch failure|misaligned address)",
-        advice.KERNEL,
+        "kernel_failed",
     ),
     LogRule(
         Reason.UNKNOWN,
         Weight.CAUSE,
         r"Memory access fault by GPU node|HW Exception by GPU node"
         r"|[Aa]borting with error ?: HSA_STATUS_ERROR_(?!OUT_OF_RESOURCES)",
-        advice.KERNEL,
+        "kernel_failed",
         at_any_level=True,
     ),
     LogRule(
         Reason.UNKNOWN,
         Weight.CAUSE,
         r"Error in memory profiling\. Initial|Memory usage increased after sleeping",
-        advice.SHARED_GPU,
+        "shared_gpu",
     ),
-    LogRule(Reason.UNKNOWN, Weight.CAUSE, r"is/are busy or unavailable", advice.BUSY_GPU),
+    LogRule(Reason.UNKNOWN, Weight.CAUSE, r"is/are busy or unavailable", "busy_gpu"),
     LogRule(
         Reason.COMMUNICATION,
         Weight.SYMPTOM,
         r"Watchdog caught collective operation timeout|ProcessGroupNCCL's watchdog got stuck"
         r"|Timed out waiting \d+ms for (?:recv|send) operation|failed to pass monitoredBarrier",
-        advice.STALLED_COLLECTIVE,
+        "stalled_collective",
     ),
     LogRule(
         Reason.COMMUNICATION,
         Weight.SYMPTOM,
         r"waiting for clients\. \d+/\d+ clients joined|Rendezvous(?:Timeout|Connection)Error"
         r"|client socket has (?:timed out|failed to connect)|Timed out initializing process group",
-        advice.RANKS_MISSING,
+        "ranks_missing",
     ),
     LogRule(
         Reason.COMMUNICATION,
@@ -268,7 +265,7 @@ RULES = (
         Reason.COMMUNICATION,
         Weight.EXCEPTION,
         r"(?:Failed|Unable) to connect to (?:GCS|Ray cluster)|Timed out waiting for .{0,40}GCS",
-        advice.RAY_HEAD,
+        "ray_head_unreachable",
         fatal=False,
     ),
     LogRule(
@@ -288,7 +285,7 @@ RULES = (
         Reason.UNKNOWN,
         Weight.EXCEPTION,
         r"Server failed to (?:become healthy|start) within|Router health check failed after",
-        advice.NO_SERVER,
+        "server_did_not_start",
         Stage.INITIALIZING,
         fatal=False,
     ),
@@ -296,17 +293,17 @@ RULES = (
         Reason.UNKNOWN,
         Weight.EXCEPTION,
         r"DataLoader worker \(pid.{0,200}(?:is killed by signal|exited unexpectedly)",
-        advice.DATA_WORKER_DIED,
+        "data_worker_died",
         fatal=False,
     ),
-    _shell(Weight.DEATH, rf"{_CHILD}Killed{_AND_COMMAND}", advice.DIED),
-    _shell(Weight.DEATH, rf"{_CHILD}Segmentation fault{_AND_COMMAND}", advice.crashed, fatal=True),
+    _shell(Weight.DEATH, rf"{_CHILD}Killed{_AND_COMMAND}", "process_died"),
+    _shell(Weight.DEATH, rf"{_CHILD}Segmentation fault{_AND_COMMAND}", "crashed", fatal=True),
     # These often follow an exception, as the process ends.
     _shell(
         Weight.ECHO,
         rf"{_CHILD}(?:(?:Aborted|Bus error|Illegal instruction){_AND_COMMAND}"
         r"|(?<=\d )Floating point exception|Floating point exception(?:$| \(core))",
-        advice.crashed,
+        "crashed",
     ),
     _death(
         r"The actor died unexpectedly|WorkerCrashedError|A worker died or was killed while"
@@ -346,8 +343,8 @@ RULES = (
 
 OTHER_EXCEPTION = LogRule(Reason.UNKNOWN, Weight.EXCEPTION, "", fatal=False)
 # An allocation becomes one of these by its size and its frames.
-GARBLED_SIZE = LogRule(Reason.COMMUNICATION, Weight.SYMPTOM, "", advice.GARBLED_SIZE)
-ABSURD_SIZE = LogRule(Reason.UNKNOWN, Weight.DEATH, "", advice.ABSURD_SIZE)
+GARBLED_SIZE = LogRule(Reason.COMMUNICATION, Weight.SYMPTOM, "", "garbled_size")
+ABSURD_SIZE = LogRule(Reason.UNKNOWN, Weight.DEATH, "", "absurd_size")
 
 # A line without one of these is never parsed. Every rule's lines must hold one, in any case.
 CUES = (

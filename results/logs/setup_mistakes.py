@@ -59,7 +59,7 @@ def _below_gpu_count(s: Settings) -> list[str]:
     return [key for key in _FOR_ALL_GPUS if s.number(key) < s.all_gpus]
 
 
-def _batch_below_gpus(situation: Situation) -> str:
+def batch_below_gpus(situation: Situation) -> str:
     s = situation.settings
     keys = " and ".join(_below_gpu_count(s)) or "each micro batch and mini batch"
     return (
@@ -68,7 +68,5 @@ def _batch_below_gpus(situation: Situation) -> str:
     )
 
 
-_EMPTY_NUMBER = LogRule(
-    Reason.CONFIGURATION, Weight.EXCEPTION, "", "An empty text stands where a number belongs."
-)
-_BATCH_BELOW_GPUS = LogRule(Reason.CONFIGURATION, Weight.EXCEPTION, "", _batch_below_gpus)
+_EMPTY_NUMBER = LogRule(Reason.CONFIGURATION, Weight.EXCEPTION, "", "empty_override")
+_BATCH_BELOW_GPUS = LogRule(Reason.CONFIGURATION, Weight.EXCEPTION, "", "batch_below_gpus")

@@ -1,7 +1,9 @@
 """What ended a run: its log's diagnosis, held against its steps and the way it ended."""
 
 import signal
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from ...protocols.vocabulary import Reason
 from ..logs import advice
@@ -12,6 +14,17 @@ from .evidence import Evidence
 
 _UNWINDING_SECONDS = 30  # a program that exits with 0 later than this may have recovered
 _STEP_LAG_SECONDS = 1  # a step that was done before an error may be reported this long after it
+# Releases up to 5871471 stored no code, and began their advice for this cause with these words.
+_UNCODED_CACHE_TOO_SMALL = "The rollout engine's share of the GPU is too small for its cache."
+
+
+def cache_was_too_small(diagnosis: Mapping[str, Any] | None) -> bool:
+    """Whether a stored diagnosis says that the KV cache needs a higher utilization."""
+    if not diagnosis:
+        return False
+    if "code" in diagnosis:
+        return bool(diagnosis["code"] == "cache_too_small")
+    return bool(diagnosis["advice"].startswith(_UNCODED_CACHE_TOO_SMALL))
 
 
 def diagnose_run(evidence: Evidence) -> Diagnosis | None:
@@ -62,7 +75,7 @@ def held_against_the_head(
 
 
 def _in_doubt(found: Diagnosis) -> Diagnosis:
-    return replace(found, kind=Reason.UNKNOWN, advice=advice.NO_KNOWN_CAUSE)
+    return replace(found, kind=Reason.UNKNOWN, advice=advice.NO_KNOWN_CAUSE, code="unknown")
 
 
 def _may_have_recovered(evidence: Evidence, exit_code: int) -> bool:

@@ -21,6 +21,9 @@ from .speed import Speed, run_speed
 from .unseen_stages import unseen_stage
 
 _LONGEST_RESPONSE = "response_length/max"
+# An exit record's code for a node that was ended because the run's other nodes had ended, and the
+# sentence that release 5871471 stored in its place.
+_RELEASED = (RELEASED, "It was ended along with the run's other nodes.")
 HIDDEN_GPU = (
     "CUDA_VISIBLE_DEVICES or its like hid that GPU from `measure`, so it was not sampled. "
     "Unset the variable, or set it for `measure` as the script does."
@@ -73,7 +76,7 @@ def _node_result(
             required_steps=required,
             missing_steps=head.events.missing_steps(required),
         )
-    was_released = node.ended["detail"] == RELEASED
+    was_released = node.ended["detail"] in _RELEASED
     if was_released and (facts.diagnosis == Reason.GPU_MEMORY or facts.host_memory_kill):
         facts = replace(facts, ended_by="hang")  # it had failed already, and not yet exited
     result = _result(replace(reading, facts=facts, diagnosis=diagnosis))
@@ -208,7 +211,7 @@ def _detail(reading: _Reading, reason: Reason) -> str:
         Reason.UNCLEAN_EXIT: f"Every step was done, but {unclean}",
         Reason.OVER_CAPACITY: f"It passed the capacity of {capacity_mib:,} MiB.",
     }
-    if ended["detail"] == RELEASED and ended["host_memory_kills"]:
+    if ended["detail"] in _RELEASED and ended["host_memory_kills"]:
         details[Reason.HOST_MEMORY] = "The kernel killed a process for lack of host memory."
     if reason in details:
         return details[reason]
@@ -217,4 +220,6 @@ def _detail(reading: _Reading, reason: Reason) -> str:
         return error
     failure = ended.get("trainer_failure")
     how = failure["detail"] if failure else f"The exit code was {ended['exit_code']}."
+    if ended["detail"] in _RELEASED:
+        return ended["write_error"] or "It was ended along with the run's other nodes."
     return ended["write_error"] or ended["detail"] or how

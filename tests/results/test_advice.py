@@ -46,9 +46,9 @@ def all_advice(settings):
     """Of every rule, and of every stage and work where the rule leaves that open."""
     places = [(stage, work) for stage in (None, *Stage) for work in (None, *Work)]
     return {
-        advice.worded(rule.kind, Situation(settings, stage, work), rule.advice)
+        advice.worded(rule.code, Situation(settings, stage, work))
         for rule in RULES
-        for stage, work in ([(None, None)] if rule.advice else places)
+        for stage, work in ([(None, None)] if rule.cause else places)
     }
 
 
@@ -145,7 +145,7 @@ def test_no_advice_asks_for_a_change_that_is_made_already():
         line = banner(*(f"{keys[name]}={v}" for name, v in columns.items())).encode()
         logged.read(line, line)
         for settings in (Settings(None, columns), Settings(logged.arguments())):
-            lowers_rays_share = advice.SHARED_MEMORY.format_map(settings)
+            lowers_rays_share = advice.worded("shared_memory_full", Situation(settings))
             texts = all_advice(settings) - {lowers_rays_share}
             assert [text for text in texts if re.search(rf"(?i)\b(?:{verbs})\b", text)] == []
 
@@ -222,7 +222,7 @@ VERLS_WORDS = re.compile(
     r"|(?i:hydra)|gpu_count|micro_batch|rollout_tp_size|max_response_length|save_freq|[{}]|<its"
 )
 # Only verl prints the messages behind these.
-ONLY_VERLS = {advice.BATCH_KEYS}
+ONLY_VERLS = {advice.ADVICE["micro_batch_keys"]}
 
 
 @pytest.mark.parametrize("trainer", [Trainer.TRL, Trainer.SLIME, Trainer.OTHER])

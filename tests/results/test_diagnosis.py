@@ -12,8 +12,6 @@ import pytest
 from click.testing import CliRunner
 
 from rlvram.cli.main import rlvram
-from rlvram.protocols.vocabulary import Reason
-from rlvram.results.logs import advice
 from rlvram.results.logs.classify import meaning_of
 from rlvram.results.logs.rules import RULES
 from rlvram.results.logs.scanner import WENT_ON, LogScanner, diagnose_file
@@ -250,8 +248,9 @@ def test_every_rule_has_an_example():
 
 def test_a_gpu_memory_rule_has_advice_of_its_own_exactly_if_it_names_a_stage():
     """Where the log names no stage, the advice is chosen by the trainer's last stage."""
-    assert all(bool(r.advice) == bool(r.stage) for r in RULES if r.kind == "gpu_memory")
-    assert advice.usual(Reason.GPU_MEMORY, "a stage of my own") == advice.usual(Reason.GPU_MEMORY)
+    assert all(bool(r.cause) == bool(r.stage) for r in RULES if r.kind == "gpu_memory")
+    scanner = scanned(OOM)
+    assert scanner.diagnosis(1, stage="a stage of my own").advice == scanner.diagnosis(1).advice
 
 
 def test_only_finished_fatal_lines_are_counted():
@@ -331,7 +330,7 @@ def test_command_reads_a_file_or_standard_input_in_any_encoding(content, tmp_pat
     for log in (str(tmp_path / "log"), "-"):
         argv = ["diagnose", log, "--exit-code", "1", "--json"]
         found = json.loads(CliRunner().invoke(rlvram, argv, input=content).stdout)
-        assert list(found) == ["kind", "stage", "evidence", "advice"]
+        assert list(found) == ["kind", "stage", "evidence", "advice", "code"]
         assert (found["kind"], found["evidence"]) == ("gpu_memory", [OOM.decode().strip()])
 
 
