@@ -1,12 +1,11 @@
 """A configuration: one row of settings, with the published ones as defaults.
 
-A column is declared once, as a field of `Configuration`. The marks in its annotation say how verl
-spells it and what it bears on, and every list of columns or keys is derived from them.
+Each column is a field of `Configuration`, and the lists of columns are derived from the marks in
+its annotation. Its key in verl is a row in frameworks/verl/keys.py.
 """
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import Enum
 from typing import Annotated, Any, Literal
 
@@ -33,127 +32,53 @@ OWN_WORKLOAD = "own"  # the data of a user's own script
 FIRST_WITH_V1 = (0, 9)  # the release of verl that brought its V1 trainer
 
 
-@dataclass(frozen=True)
-class Hydra:
-    """A key of verl's that takes the setting's value. Predictions read a setting's first key.
-
-    Keys under `actor_rollout_ref` are written without that prefix.
-    """
-
-    key: str
-    verl_default: object = None  # without it, a script that omits the key gets the field's default
-
-
-@dataclass(frozen=True)
-class Alias:
-    """An older or indirect key for the same setting. A protocol may not override it either."""
-
-    key: str
-
-
-class Role(Enum):
-    """What a setting bears on."""
+class Purpose(Enum):
+    """What a setting is for. A field has one of these in its annotation, or none."""
 
     MEMORY = "decides memory"
     REQUIRED = "decides memory, and every table for verl must have it"
     DESCRIPTION = "only describes its row, or its protocol"
 
 
-MEMORY, REQUIRED, DESCRIPTION = Role
+MEMORY, REQUIRED, DESCRIPTION = Purpose
 _Remark = Annotated[Description | None, DESCRIPTION]
 
 
 class Configuration(UserModel):
-    """Settings left out take the published value for the row's workload."""
+    """One set of training settings. Those left out take the published values for the workload."""
 
     model_config = ConfigDict(extra="allow")
 
     configuration_id: Name
-    model_id: Annotated[Line | None, MEMORY, Hydra("model.path")] = None
-    workload_id: Annotated[
-        Name,
-        AfterValidator(canonical_workload),
-        REQUIRED,
-        Alias("data.train_files"),
-        Alias("data.val_files"),
-    ] = DEFAULT_WORKLOAD
-    gpu_count: Annotated[Count, REQUIRED, Hydra("trainer.n_gpus_per_node", 8)]
-    rollout_tp_size: Annotated[
-        Count,
-        REQUIRED,
-        Hydra("rollout.tensor_model_parallel_size", 2),
-        Alias("rollout.engine_kwargs.vllm.tensor_parallel_size"),
-    ] = 1
-    actor_micro_batch: Annotated[
-        Count,
-        REQUIRED,
-        Hydra("actor.ppo_micro_batch_size_per_gpu"),
-        Alias("actor.ppo_micro_batch_size"),
-    ] = 8
-    rollout_logprob_micro_batch: Annotated[
-        Count,
-        REQUIRED,
-        Hydra("rollout.log_prob_micro_batch_size_per_gpu"),
-        Alias("rollout.log_prob_micro_batch_size"),
-    ]
-    ref_logprob_micro_batch: Annotated[
-        Count,
-        REQUIRED,
-        Hydra("ref.log_prob_micro_batch_size_per_gpu"),
-        Alias("ref.log_prob_micro_batch_size"),
-    ]
-    vllm_gpu_memory_utilization: Annotated[
-        Number,
-        Field(gt=0, le=1),
-        REQUIRED,
-        Hydra("rollout.gpu_memory_utilization", 0.5),
-        Alias("rollout.engine_kwargs.vllm.gpu_memory_utilization"),
-    ] = 0.6
-    parameter_offload: Annotated[
-        Flag, REQUIRED, Hydra("actor.fsdp_config.param_offload", False)
-    ] = False
-    optimizer_offload: Annotated[
-        Flag, REQUIRED, Hydra("actor.fsdp_config.optimizer_offload", False)
-    ] = False
-    free_cache_engine: Annotated[Flag, REQUIRED, Hydra("rollout.free_cache_engine", True)] = True
-    max_prompt_length: Annotated[Count, REQUIRED, Hydra("data.max_prompt_length", 512)]
-    max_response_length: Annotated[Count, REQUIRED, Hydra("data.max_response_length", 512)]
-    max_model_len: Annotated[
-        Count,
-        REQUIRED,
-        Hydra("rollout.max_model_len"),
-        Alias("rollout.engine_kwargs.vllm.max_model_len"),
-    ]
-    max_num_seqs: Annotated[
-        Count,
-        REQUIRED,
-        Hydra("rollout.max_num_seqs", 256),
-        Alias("rollout.engine_kwargs.vllm.max_num_seqs"),
-    ]
-    rollout_n: Annotated[Count, REQUIRED, Hydra("rollout.n", 1)] = 2
-    train_batch_size: Annotated[
-        Count, REQUIRED, Hydra("data.train_batch_size", 1024), Hydra("actor.ppo_mini_batch_size")
-    ]
-    train_max_samples: Annotated[Integer, Hydra("data.train_max_samples")]
-    val_max_samples: Annotated[Integer, Hydra("data.val_max_samples")]
-    total_training_steps: Annotated[Count, REQUIRED, Hydra("trainer.total_training_steps")] = 1
-    lora_rank: Annotated[
-        Integer,
-        Field(ge=0, le=10**9),
-        MEMORY,
-        Hydra("model.lora_rank", 0),
-        Alias("model.lora.rank"),
-    ] = 64
-    lora_alpha: Annotated[Count, Hydra("model.lora_alpha")] = 32
+    model_id: Annotated[Line | None, MEMORY] = None
+    workload_id: Annotated[Name, AfterValidator(canonical_workload), REQUIRED] = DEFAULT_WORKLOAD
+    gpu_count: Annotated[Count, REQUIRED]
+    rollout_tp_size: Annotated[Count, REQUIRED] = 1
+    actor_micro_batch: Annotated[Count, REQUIRED] = 8
+    rollout_logprob_micro_batch: Annotated[Count, REQUIRED]
+    ref_logprob_micro_batch: Annotated[Count, REQUIRED]
+    vllm_gpu_memory_utilization: Annotated[Number, Field(gt=0, le=1), REQUIRED] = 0.6
+    parameter_offload: Annotated[Flag, REQUIRED] = False
+    optimizer_offload: Annotated[Flag, REQUIRED] = False
+    free_cache_engine: Annotated[Flag, REQUIRED] = True
+    max_prompt_length: Annotated[Count, REQUIRED]
+    max_response_length: Annotated[Count, REQUIRED]
+    max_model_len: Annotated[Count, REQUIRED]
+    max_num_seqs: Annotated[Count, REQUIRED]
+    rollout_n: Annotated[Count, REQUIRED] = 2
+    train_batch_size: Annotated[Count, REQUIRED]
+    train_max_samples: Integer
+    val_max_samples: Integer
+    total_training_steps: Annotated[Count, REQUIRED] = 1
+    lora_rank: Annotated[Integer, Field(ge=0, le=10**9), MEMORY] = 64
+    lora_alpha: Count = 32
     allocator_trace_enabled: Flag = False
     allocator_trace_sync: Flag = False
-    save_freq: Annotated[Integer, Hydra("trainer.save_freq")] = -1
-    test_freq: Annotated[Integer, Hydra("trainer.test_freq")] = -1
-    val_before_train: Annotated[Flag, Hydra("trainer.val_before_train")] = False
-    resume_mode: Annotated[Literal["disable", "auto"], AnyCase, Hydra("trainer.resume_mode")] = (
-        "disable"
-    )
-    max_actor_ckpt_to_keep: Annotated[Count, Hydra("trainer.max_actor_ckpt_to_keep")] = 1
+    save_freq: Integer = -1
+    test_freq: Integer = -1
+    val_before_train: Flag = False
+    resume_mode: Annotated[Literal["disable", "auto"], AnyCase] = "disable"
+    max_actor_ckpt_to_keep: Count = 1
 
     # Real lengths, where known. They inform predictions and never change a run.
     mean_prompt_tokens: Positive | None = None
@@ -178,22 +103,17 @@ class Configuration(UserModel):
     condition: _Remark = None
     peak_measurement: _Remark = None
 
-    # These came after format 1, so a protocol may also set them in verl_overrides.
-    strategy: Annotated[Literal["fsdp", "fsdp2"], AnyCase, MEMORY, Hydra("actor.strategy")] = "fsdp"
-    use_dynamic_bsz: Annotated[Flag, MEMORY, Hydra("actor.use_dynamic_bsz")] = False
-    max_tokens_per_gpu: Annotated[Count, MEMORY, Hydra("actor.ppo_max_token_len_per_gpu")] = 16384
-    sequence_parallel_size: Annotated[
-        Count,
-        MEMORY,
-        Hydra("actor.ulysses_sequence_parallel_size"),
-        Alias("actor.fsdp_config.ulysses_sequence_parallel_size"),
-    ] = 1
-    use_fused_kernels: Annotated[Flag, MEMORY, Hydra("model.use_fused_kernels")] = False
-    activation_offload: Annotated[Flag, MEMORY, Hydra("model.enable_activation_offload")] = False
-    use_kl_loss: Annotated[Flag, MEMORY, Hydra("actor.use_kl_loss", False)] = True
-    enforce_eager: Annotated[Flag, MEMORY, Hydra("rollout.enforce_eager")] = False
-    layered_summon: Annotated[Flag, MEMORY, Hydra("rollout.layered_summon", False)] = True
-    force_response_length: Annotated[Flag, MEMORY, Hydra("rollout.ignore_eos")] = False
+    # Protocols of format 1 could set these only in verl_overrides, so that is still allowed.
+    strategy: Annotated[Literal["fsdp", "fsdp2"], AnyCase, MEMORY] = "fsdp"
+    use_dynamic_bsz: Annotated[Flag, MEMORY] = False
+    max_tokens_per_gpu: Annotated[Count, MEMORY] = 16384
+    sequence_parallel_size: Annotated[Count, MEMORY] = 1
+    use_fused_kernels: Annotated[Flag, MEMORY] = False
+    activation_offload: Annotated[Flag, MEMORY] = False
+    use_kl_loss: Annotated[Flag, MEMORY] = True
+    enforce_eager: Annotated[Flag, MEMORY] = False
+    layered_summon: Annotated[Flag, MEMORY] = True
+    force_response_length: Annotated[Flag, MEMORY] = False
     verl_version: Version | None = None
     vllm_version: Version | None = None
     verl_trainer: Annotated[Literal["v1", "legacy"] | None, AnyCase, MEMORY] = None
@@ -242,7 +162,7 @@ class Configuration(UserModel):
         return self.verl_trainer == "legacy" or is_older
 
     def settings(self) -> dict[str, Any]:
-        """Everything but names and descriptions."""
+        """The row's columns, without those that only name or describe it."""
         return self.model_dump(exclude=set(DESCRIPTIONS))
 
 
@@ -261,10 +181,10 @@ def _count(row: Mapping[str, Any], key: str, default: int) -> int:
         return default  # the field's own check reports it
 
 
-def settings_with(*roles: Role, of: type[BaseModel] = Configuration) -> tuple[str, ...]:
-    """The names of the fields that have one of these roles, in their order."""
+def settings_with(*purposes: Purpose, of: type[BaseModel] = Configuration) -> tuple[str, ...]:
+    """The names of the fields that have one of these purposes, in their order."""
     fields = of.model_fields.items()
-    return tuple(name for name, field in fields if any(role in field.metadata for role in roles))
+    return tuple(name for name, field in fields if any(p in field.metadata for p in purposes))
 
 
 MEMORY_SETTINGS = settings_with(MEMORY, REQUIRED)

@@ -1,8 +1,8 @@
 """What decides memory in verl beyond a configuration's columns, declared as columns are."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from ...protocols.configuration import Configuration, Hydra
+from ...protocols.configuration import Configuration
 from ...protocols.reading.field_types import release_of
 from ...protocols.reading.validation import UserModel
 
@@ -41,33 +41,27 @@ class RewardModel(UserModel):
 class Stack(UserModel):
     """The defaults are as measured."""
 
-    target_modules: Annotated[tuple[str, ...], Hydra("model.target_modules", "all-linear")] = (
-        "all-linear",
-    )
-    gradient_checkpointing: Annotated[bool, Hydra("model.enable_gradient_checkpointing")] = True
-    remove_padding: Annotated[bool, Hydra("model.use_remove_padding")] = True
-    use_liger: Annotated[bool, Hydra("model.use_liger")] = False
-    merge_adapters: Annotated[bool, Hydra("model.lora.merge")] = False
-    entropy_coeff: Annotated[float, Hydra("actor.entropy_coeff")] = 0
-    entropy_chunking: Annotated[bool, Hydra("actor.entropy_from_logits_with_chunking")] = False
-    torch_compile: Annotated[bool, Hydra("actor.fsdp_config.use_torch_compile")] = True
-    offload_policy: Annotated[bool, Hydra("actor.fsdp_config.offload_policy")] = False
-    reshard_after_forward: Annotated[bool, Hydra("actor.fsdp_config.reshard_after_forward")] = True
-    fsdp_size: Annotated[int, Hydra("actor.fsdp_config.fsdp_size")] = -1  # -1: all the GPUs
-    model_dtype: Annotated[str, Hydra("actor.fsdp_config.model_dtype")] = "fp32"
-    ref_offload: Annotated[bool, Hydra("ref.fsdp_config.param_offload", False)] = True
-    kl_in_reward: Annotated[bool, Hydra("algorithm.use_kl_in_reward")] = False
-    engine: Annotated[Literal["vllm", "sglang"], Hydra("rollout.name")] = "vllm"
-    max_num_batched_tokens: Annotated[int, Hydra("rollout.max_num_batched_tokens")] = 8192
-    chunked_prefill: Annotated[bool, Hydra("rollout.enable_chunked_prefill")] = True
-    load_format: Annotated[str, Hydra("rollout.load_format", "dummy")] = "safetensors"
-    bucket_mib: Annotated[
-        int, Hydra("rollout.checkpoint_engine.update_weights_bucket_megabytes")
-    ] = 2048
-    nodes: Annotated[int, Hydra("trainer.nnodes")] = 1
-    defer_gradient_reduction: Annotated[
-        bool | None, Hydra("actor.fsdp_config.use_no_sync_for_gradient_accumulation", False)
-    ] = None  # None: as the release does
+    target_modules: tuple[str, ...] = ("all-linear",)
+    gradient_checkpointing: bool = True
+    remove_padding: bool = True
+    use_liger: bool = False
+    merge_adapters: bool = False
+    entropy_coeff: float = 0
+    entropy_chunking: bool = False
+    torch_compile: bool = True
+    offload_policy: bool = False
+    reshard_after_forward: bool = True
+    fsdp_size: int = -1  # -1: all the GPUs
+    model_dtype: str = "fp32"
+    ref_offload: bool = True
+    kl_in_reward: bool = False
+    engine: Literal["vllm", "sglang"] = "vllm"
+    max_num_batched_tokens: int = 8192
+    chunked_prefill: bool = True
+    load_format: str = "safetensors"
+    bucket_mib: int = 2048
+    nodes: int = 1
+    defer_gradient_reduction: bool | None = None  # None: as the release does
 
     # These follow from several keys.
     mini_batch_size: int | None = None  # prompts in one update; None: the whole batch

@@ -1,4 +1,4 @@
-"""One added line of `Configuration` is all that a new column needs."""
+"""A new column needs only its field in `Configuration` and its row in the table of keys."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ from support.verl import write_protocol
 KEY = "actor_rollout_ref.actor.ppo_epochs"
 OLD_KEY = "actor_rollout_ref.actor.epochs"
 FIRST = "\n    configuration_id: Name\n"
-MARKS = 'MEMORY, Hydra("actor.ppo_epochs", 1), Alias("actor.epochs")'
+LAST_ROW = '    "max_actor_ckpt_to_keep": Setting("trainer.max_actor_ckpt_to_keep"),\n'
 LAUNCH = """python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo \\
     actor_rollout_ref.model.path=Qwen/Qwen2.5-3B-Instruct actor_rollout_ref.model.lora_rank=64 \\
     actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=8 \\
@@ -26,9 +26,13 @@ print(case.row.epochs)
 
 @pytest.fixture(scope="module")
 def env(tmp_path_factory):
-    line = f"    epochs: Annotated[Count, {MARKS}] = 2\n"
-    edit = ("protocols/configuration.py", FIRST, FIRST + line)
-    return changed_copy(tmp_path_factory.mktemp("column"), [edit])
+    field = "    epochs: Annotated[Count, MEMORY] = 2\n"
+    row = f'    "epochs": Setting("{KEY}", 1, aliases=("{OLD_KEY}",)),\n'
+    edits = [
+        ("protocols/configuration.py", FIRST, FIRST + field),
+        ("frameworks/verl/keys.py", LAST_ROW, LAST_ROW + row),
+    ]
+    return changed_copy(tmp_path_factory.mktemp("column"), edits)
 
 
 def test_it_reaches_verls_command(env, tmp_path):
