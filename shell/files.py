@@ -3,14 +3,27 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ..protocols.errors import InputError, Problem
-from ..protocols.reading.encoding import read_text
 from .changes import Kind, doubt_of_contents, doubt_of_existence, makers
 from .paths import belongs_to_the_system, covers, is_here, overlap
+from .script_text import script_text
 from .shell import Shell
-from .unknown import LOOSE, MARK, UNKNOWN, Truth, blamed, doubt, plain, shown, skipped, skipped_mark
+from .unknown import (
+    LOOSE,
+    MARK,
+    NOT_UTF8,
+    UNKNOWN,
+    Truth,
+    blamed,
+    doubt,
+    plain,
+    shown,
+    skipped,
+    skipped_mark,
+)
 
 MAX_SCRIPT_CHARACTERS = 2**20
 MAX_WRITTEN_CHARACTERS = 2**16  # a longer file that the script writes is unknown
@@ -108,7 +121,10 @@ def text_of_file(shell: Shell, name: str) -> str | None:
     if mark := doubt_of_file(shell, name):
         return mark
     path = find_beside(shell, name)
-    return read_file(shell, path) if path and path.stat().st_size < MAX_SCRIPT_CHARACTERS else None
+    if path and path.stat().st_size < MAX_SCRIPT_CHARACTERS:
+        with suppress(InputError):  # the script only reads this file, so it may be binary
+            return read_file(shell, path)
+    return None
 
 
 def find_script(shell: Shell, name: str) -> tuple[str, Path] | None:
@@ -153,9 +169,9 @@ def read_file(shell: Shell, path: Path) -> str:
         return next(iter(files.values()))
     if real in files:
         return files[real]
-    text = read_text(path)
+    text = script_text(path)
     if len(text) > MAX_SCRIPT_CHARACTERS:
         cause = f"is longer than the limit of {MAX_SCRIPT_CHARACTERS >> 20} MiB."
         raise InputError(Problem(str(path), cause, "give the overrides themselves."))
-    files[real if files else path] = text
+    text = files[real if files else path] = text.replace("\ufffd", NOT_UTF8)
     return text

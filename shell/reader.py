@@ -13,6 +13,7 @@ from .shell import Findings, Trial
 from .state import State, Variable, new_process
 from .syntax.tokens import ShellError
 from .syntax.tree import parse
+from .trial.rule import OLD_SIGNS, LaunchSigns
 
 _HYDRA_WORD = re.compile(r"""["']?([+~]*[\w./@-]+=|~[\w.]+)""")
 _DOTTED_KEY = re.compile(r"""["']?[+~]*\w+\.[\w.]+=""")
@@ -24,12 +25,13 @@ def read_shell_script(
     arguments: Sequence[str],
     steps: float = 0,
     trial: Trial | None = None,
+    signs: LaunchSigns = OLD_SIGNS,
 ) -> Findings:
     """What `bash PATH ARGUMENTS` may do. `steps` of the limit on work are already spent."""
     state = new_process(environment, State([{"PWD": Variable({0: str(Path.cwd())})}]))
     state.scopes[0]["0"] = Variable({0: str(path.absolute())})
     state.arguments = list(arguments)
-    shell = Interpreter(state, path.absolute(), trial)
+    shell = Interpreter(state, path.absolute(), signs, trial)
     shell.findings.steps = steps
     text = read_file(shell, path)
     try:

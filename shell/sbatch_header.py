@@ -1,10 +1,10 @@
-"""The #SBATCH lines of a user's script, read as sbatch reads them."""
+"""Read the #SBATCH lines of a user's script as sbatch does. No other module parses them."""
 
 import math
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..protocols.errors import InputError
-from ..protocols.reading.encoding import read_text
+from .script_text import script_text
+from .trial.wrappers import parse_export
 
 _SHORT_NAMES = {
     "A": "account",
@@ -35,7 +36,8 @@ _LONG_NAMES = {
 }
 _GPUS = re.compile(r"(?P<count>\d{1,4})|(?P<type>[^:]+)(?::(?P<typed_count>\d{1,4})?.*)?")
 _GPU_RESOURCE = re.compile(r"(?:gres[:/])?gpu(?::(.+))?")
-_BEFORE_A_SCRIPT = ("bash", "sh", "dash", "zsh", "env", "sbatch")
+_MIB_PER_UNIT = {"K": 2**-10, "M": 1, "": 1, "G": 2**10, "T": 2**20}
+_SCRIPT_STARTERS = ("bash", "sh", "dash", "zsh", "env", "sbatch")
 
 
 class GpuRequest(NamedTuple):
@@ -51,17 +53,65 @@ class Header:
     """The options that rlvram knows, by their long names. The last of each name counts."""
 
     options: dict[str, str] = field(default_factory=dict)
+    is_batch_job: bool = False  # there is an #SBATCH line or an sbatch command, of any options
 
     def count(self, name: str) -> int:
-        """0 if the option is absent or no number. Of a range of nodes, the least."""
+        """Read an option as a number, or 0 if it has none. A range of nodes gives its minimum."""
         found = re.fullmatch(r"(\d{1,6})(?:-\d+)?", self.options.get(name, ""))
         return int(found[1]) if found else 0
 
     def tasks_on_a_node(self, nodes: int, gpus: int) -> int:
-        """`nodes` counts if the header names none. With --ntasks, --ntasks-per-node is a limit."""
+        """Count the tasks on a node with `gpus` GPUs. `nodes` applies if the header names none."""
         spread = math.ceil(self.count("ntasks") / (self.count("nodes") or nodes))
         counts = filter(None, [spread, self.count("ntasks-per-node")])
         return min(counts, default=gpus * self.count("ntasks-per-gpu") or 1)
+
+    def cpus_on_a_node(self, nodes: int, gpus: int) -> int:
+        """Count the CPUs asked for on a node with `gpus` GPUs, or 0 if the header does not say."""
+        for_tasks = self.tasks_on_a_node(nodes, gpus) * self.count("cpus-per-task")
+        return for_tasks or gpus * self.count("cpus-per-gpu")
+
+    def host_memory_mib(self, cpus: int, gpus: int) -> int:
+        """Work out the memory asked for on such a node, or 0 if the header does not say."""
+        for name, count in (("mem", 1), ("mem-per-gpu", gpus), ("mem-per-cpu", cpus)):
+            size = re.fullmatch(r"(\d{1,12})([KMGT]?)B?", self.options.get(name, "").upper())
+            if size and (total_mib := count * math.ceil(int(size[1]) * _MIB_PER_UNIT[size[2]])):
+                return total_mib
+        return 0
+
+    @property
+    def time_limit_minutes(self) -> int:
+        """The whole minutes of --time, or 0 if the header sets no limit."""
+        time = self.options.get("time", "")
+        found = re.fullmatch(r"(?:(\d{1,6})-)?(\d{1,6})(?::(\d\d?))?(?::(\d\d?))?", time)
+        if not found:
+            return 0
+        days, first, second = (int(each or 0) for each in found.group(1, 2, 3))
+        starts_with_hours = found[1] or found[4]  # otherwise it is MINUTES or MINUTES:SECONDS
+        return (days * 24 + first) * 60 + second if starts_with_hours else first
+
+    @property
+    def exported_values(self) -> dict[str, str]:
+        """The variables to which --export gives a value."""
+        return parse_export(self.options.get("export", "")).values
+
+    @property
+    def job_variables(self) -> dict[str, str]:
+        """The variables that Slurm sets in the job, as far as the header decides them."""
+        gpus = self.gpus
+        # With --gpus, Slurm may spread the GPUs unevenly over the nodes.
+        is_even = gpus and (gpus.option != "gpus" or self.count("nodes") == 1)
+        values = {
+            "SLURM_NNODES": self.options.get("nodes"),
+            "SLURM_JOB_NUM_NODES": self.options.get("nodes"),
+            "SLURM_NTASKS": self.options.get("ntasks"),
+            "SLURM_NTASKS_PER_NODE": self.options.get("ntasks-per-node"),
+            "SLURM_CPUS_PER_TASK": self.options.get("cpus-per-task"),
+            "SLURM_GPUS": self.options.get("gpus", "").rpartition(":")[2],
+            "SLURM_GPUS_PER_NODE": self.options.get("gpus-per-node"),
+            "SLURM_GPUS_ON_NODE": str(gpus.per_node) if gpus and is_even else None,
+        }
+        return {name: value for name, value in values.items() if value and value.isdigit()}
 
     @property
     def gpus(self) -> GpuRequest | None:
@@ -89,9 +139,26 @@ class Header:
         return GpuRequest(option, gpus["type"], count or None)
 
 
-def parse_header(text: str) -> Header:
+def read_header(script: Path) -> Header:
+    return parse_header(script_text(script))
+
+
+def parse_header(text: str, sbatch_words: Sequence[str] = ()) -> Header:
+    """Read a script's header. The options on sbatch's own command line replace the header's."""
+    # sbatch stops at the first command, and takes an indented #SBATCH for a comment.
+    comments = takewhile(lambda line: line.lstrip()[:1] in ("", "#"), text.split("\n"))
+    lines = [line.removeprefix("#SBATCH") for line in comments if line.startswith("#SBATCH")]
+    words = []
+    for line in lines:
+        with suppress(ValueError):  # a quote that is never closed
+            words += shlex.split(line, comments=True)
+    options, given = _options(words), _options(sbatch_words)
+    return Header(options | given, is_batch_job=bool(lines or sbatch_words))
+
+
+def _options(all_words: Sequence[str]) -> dict[str, str]:
     options = {}
-    words = takewhile(lambda word: word not in ("hetjob", "packjob"), _words(text))
+    words = takewhile(lambda word: word not in ("hetjob", "packjob"), all_words)
     for word in words:
         if word.startswith("--"):
             given, equals, value = word[2:].partition("=")
@@ -101,29 +168,21 @@ def parse_header(text: str) -> Header:
             value, has_value = word[2:].removeprefix("="), bool(word[2:])
         if name:
             options[name] = value if has_value else next(words, "")
-    return Header({name: value for name, value in options.items() if value})
+    return {name: value for name, value in options.items() if value}
 
 
 def command_header(words: Sequence[str], folder: Path) -> Header:
-    """The header of the script that a protocol's command starts. Empty if it starts none."""
+    """Read the header of the script that a command starts. It is empty if there is no script."""
     for word in words:
-        if Path(word).name not in _BEFORE_A_SCRIPT and os.path.isfile(folder / word):  # noqa: PTH113
+        if Path(word).name not in _SCRIPT_STARTERS and os.path.isfile(folder / word):  # noqa: PTH113
             with suppress(InputError):  # such as a compiled program
-                return parse_header(read_text(folder / word))
+                return read_header(folder / word)
             break
     return Header()
 
 
-def _words(text: str) -> Iterator[str]:
-    """sbatch stops at the first command, and takes an indented #SBATCH for a comment."""
-    for line in takewhile(lambda line: line.lstrip()[:1] in ("", "#"), text.splitlines()):
-        if line.startswith("#SBATCH"):
-            with suppress(ValueError):  # a quote that is never closed
-                yield from shlex.split(line.removeprefix("#SBATCH"), comments=True)
-
-
 def _long_name(given: str) -> str | None:
-    """sbatch also takes the start of a name, where only one name starts so."""
+    """Complete an option's name, since sbatch accepts any unambiguous start of one."""
     if given in _LONG_NAMES:
         return given
     names = [name for name in _LONG_NAMES if name.startswith(given)]

@@ -14,7 +14,7 @@ from .changes import Change
 from .paths import absolute
 from .state import FAILED, Route, State, Variable, changed_texts, merge, nowhere
 from .syntax.tokens import ShellError
-from .trial.rule import Action
+from .trial.rule import Action, LaunchSigns
 from .unknown import MARK, Truth, blamed, shown, skipped_mark, unknown, unset_names
 
 MAX_STEPS = 100_000  # a step is a command, or as much work on text and variables
@@ -106,8 +106,8 @@ class Findings:
 class Shell(ABC):
     """A shell that runs nothing."""
 
-    def __init__(self, state: State, file: Path, trial: Trial | None = None) -> None:
-        self.state, self.trial = state, trial
+    def __init__(self, state: State, file: Path, signs: LaunchSigns, trial: Trial | None) -> None:
+        self.state, self.signs, self.trial = state, signs, trial
         self.script = self.file = file
         self.line = 0
         self.findings = Findings()

@@ -87,6 +87,7 @@ def shown(word: str) -> str:
     return MARK.sub("?", plain(word)).replace(LOOSE, "")
 
 
+NOT_UTF8 = unknown("has a byte that is not UTF-8 (save the script as UTF-8)")
 _IN_ANY_ORDER = unknown("depends on the order of a list that only running would tell")
 
 

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ...shell.trial.rule import CONFIG_FOLDER_OPTIONS
+from ...frameworks.verl.launch_signs import CONFIG_FOLDER_OPTIONS, CONFIG_NAME_OPTION
 from ...shell.trial.words import has_option, is_python, python_call
 from .copies import Copies
 from .orders import RefusalError
@@ -19,7 +19,6 @@ from .shells import OWN_NAMES
 _PATH = re.compile(r"""(?:file://)?([^\s,=:\[\]{}'"]+)""")
 # Other values stay as they are, even if the script has a file or folder of that name.
 _PATH_KEY, _LIKE_A_PATH = re.compile(r"(path|file|dir|config)s?\Z"), re.compile(r"/|\.[A-Za-z]")
-_CONFIG_NAME = re.compile(r"(?:--config-name|-cn)[= ](\S+?)(?:\.yaml)?(?: |\Z)")
 
 
 def hooked_environment(
@@ -68,7 +67,7 @@ class CopySwap:
             beside = self._copy(str(Path(entry).parent / value), True) if is_config_folder else None
             if is_config_folder or _PATH_KEY.search(key) or _LIKE_A_PATH.search(value):
                 swapped[at] = key + equals + (beside or self._in_text(value, is_config_folder))
-        name = _CONFIG_NAME.search(" ".join(swapped))
+        name = CONFIG_NAME_OPTION.search(" ".join(swapped))
         if name and not any(word.partition("=")[0] in CONFIG_FOLDER_OPTIONS for word in swapped):
             for config in self._copies.configs():
                 if config.name == f"{name[1]}.yaml":  # in the entry point's own config folder

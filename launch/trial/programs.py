@@ -15,6 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ...frameworks.verl.launch_signs import ONLY_VALIDATES, VERL_SIGNS
 from ...shell.trial import effects, rule
 from ...shell.trial.reading import OF_TEXT
 from ...shell.trial.rule import Action
@@ -61,7 +62,8 @@ class Programs:
             yield f"__rv_input=$(builtin command -p cat); {again}"
             return
         code = self._code(request, words)
-        action, wrapped = rule.judge(words, self._orders.allow, stdin, code), unwrap(words)
+        action = rule.judge(words, VERL_SIGNS, self._orders.allow, stdin, code)
+        wrapped = unwrap(words)
         # These get more words, or their code, from their input.
         is_open = wrapped and (
             wrapped.name == "xargs" or rule.takes_code_from_input(innermost(words))
@@ -265,7 +267,7 @@ class Programs:
 
 
 def _only_validates(words: Sequence[str]) -> bool:
-    return any(re.fullmatch(r"\+*trainer\.val_only=true", word.lower()) for word in words)
+    return any(map(ONLY_VALIDATES.fullmatch, words))
 
 
 def _with_environment(old: Mapping[str, str], new: Mapping[str, str], words: Sequence[str]) -> str:

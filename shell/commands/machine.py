@@ -1,13 +1,12 @@
 """What is taken for granted about the machine that runs a script. Each assumption is stated."""
 
 import re
-import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..expansion.variables import Assignment
 from ..files import read_file
-from ..sbatch_header import Header, parse_header
+from ..sbatch_header import parse_header
 from ..shell import Shell
 from ..state import Variable
 from ..unknown import Truth, doubt, shown, skipped_mark
@@ -53,53 +52,26 @@ def with_assumed_device(shell: Shell, assignment: Assignment, written: str) -> A
     return replace(assignment, value=device)
 
 
-def enter_batch_job(shell: Shell, text: str, options: Sequence[str] = ()) -> dict[str, str]:
-    """Set and return the variables that Slurm derives from the #SBATCH lines and sbatch's words."""
-    given = parse_header(f"#SBATCH {shlex.join(options)}")
-    header = Header(parse_header(text).options | given.options)
-    shell.is_batch_job |= bool(options or re.match(r"([ \t]*(#.*)?\n)*?#SBATCH", text))
-    found = {}
-    for name, value in _slurm_variables(header).items():
-        exported = shell.state.text(name, value)
-        if exported == value:
-            found[name] = value
-        else:
-            shell.assume(f"{name} is taken as {shown(exported)}, not as the job's own {value}")
-    folder = shell.state.text("SLURM_SUBMIT_DIR") or shell.state.text("PWD")
-    for name, value in (
-        {**found, "SLURM_SUBMIT_DIR": folder} if shell.is_batch_job else {}
-    ).items():
-        shell.state.put(name, Variable({0: value}, frozenset("x")))
-        shell.findings.from_slurm.add(name)
-    if "export" not in given.options:  # which would replace the line
-        found |= _export(shell, header.options.get("export", ""))
-    return found
+def enter_batch_job(shell: Shell, text: str, sbatch_words: Sequence[str] = ()) -> dict[str, str]:
+    """Set and return the variables that Slurm would give the job. The user's own values win."""
 
+    def not_overridden(values: dict[str, str], source: str) -> Iterator[tuple[str, str]]:
+        for name, value in values.items():
+            if (own := shell.state.text(name, value)) == value:
+                yield name, value
+            else:
+                shell.assume(f"{name} is taken as {shown(own)}, not as {source.format(value)}")
 
-def _export(shell: Shell, listed: str) -> dict[str, str]:
-    """Set and return the values of `#SBATCH --export`. The user's own variables win."""
-    found = {}
-    for name, value in re.findall(r"(?:^|,)([A-Za-z_]\w*)=([^,]*)", listed):
-        if (exported := shell.state.text(name, value)) == value:
+    header = parse_header(text, sbatch_words)
+    shell.is_batch_job |= header.is_batch_job
+    found = dict(not_overridden(header.job_variables, "the job's own {}"))
+    if shell.is_batch_job:
+        folder = shell.state.text("SLURM_SUBMIT_DIR") or shell.state.text("PWD")
+        for name, value in {**found, "SLURM_SUBMIT_DIR": folder}.items():
+            shell.state.put(name, Variable({0: value}, frozenset("x")))
+            shell.findings.from_slurm.add(name)
+    if "export" not in parse_header("", sbatch_words).options:  # the caller applies sbatch's own
+        for name, value in not_overridden(header.exported_values, "in #SBATCH --export"):
             shell.state.put(name, Variable({0: value}, frozenset("x")))
             found[name] = value
-        else:
-            shell.assume(f"{name} is taken as {shown(exported)}, not as in #SBATCH --export")
     return found
-
-
-def _slurm_variables(header: Header) -> dict[str, str]:
-    gpus = header.gpus
-    # With --gpus, Slurm may spread them unevenly.
-    is_even = gpus and (gpus.option != "gpus" or header.count("nodes") == 1)
-    values = {
-        "SLURM_NNODES": header.options.get("nodes"),
-        "SLURM_JOB_NUM_NODES": header.options.get("nodes"),
-        "SLURM_NTASKS": header.options.get("ntasks"),
-        "SLURM_NTASKS_PER_NODE": header.options.get("ntasks-per-node"),
-        "SLURM_CPUS_PER_TASK": header.options.get("cpus-per-task"),
-        "SLURM_GPUS": header.options.get("gpus", "").rpartition(":")[2],
-        "SLURM_GPUS_PER_NODE": header.options.get("gpus-per-node"),
-        "SLURM_GPUS_ON_NODE": str(gpus.per_node) if gpus and is_even else None,
-    }
-    return {name: value for name, value in values.items() if value and value.isdigit()}

@@ -10,7 +10,7 @@ from ..files import MAX_SCRIPT_CHARACTERS, doubt_of_file, find_file
 from ..shell import Shell, Verdict
 from ..trial.effects import always_succeeds
 from ..trial.reading import OF_TEXT
-from ..trial.rule import CODE_CHARACTERS, VERLS_KEY, Action, allow_words, code_file, judge
+from ..trial.rule import CODE_CHARACTERS, Action, allow_words, code_file, judge
 from ..trial.words import is_python, program_name, python_call
 from ..trial.wrappers import innermost
 from ..unknown import (
@@ -55,9 +55,9 @@ def verdict_on(shell: Shell, words: list[str]) -> Verdict:
     code = start_of_code(shell, code_file(inner))
     if not code and UNKNOWN in program_name(inner[0]) and inner[1:]:
         judged = [*words[: len(words) - len(inner)], "python3", *inner[1:]]
-    elif not code and any(map(VERLS_KEY.match, inner[1:])) and not _names_python(inner):
+    elif not code and any(map(shell.signs.key.match, inner[1:])) and not _names_python(inner):
         code = "#!python"  # a command that the project's own environment installs
-    action = judge(judged, allow, stdin, code)
+    action = judge(judged, shell.signs, allow, stdin, code)
     if action is not Action.SKIP:
         return Verdict(action, words)
     # --allow is compared with the expanded words, so it must end before a pattern.

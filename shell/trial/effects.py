@@ -59,11 +59,21 @@ def looks_like_server(words: Sequence[str]) -> bool:
     return plain[0] not in _NEVER_SERVE_VERL and bool(_SERVER.search(" ".join(plain)))
 
 
+def may_write_files(words: Sequence[str]) -> bool:
+    """Whether the command may create or change any file. A new folder does not count."""
+    plain = _plain(words)
+    return plain[0] != "mkdir" and not _writes_nothing(plain)
+
+
+def _writes_nothing(plain: Sequence[str]) -> bool:
+    return plain[0] in _WRITE_NO_FILE or bool(_UPLOAD.match(" ".join(plain[:2])))
+
+
 def changed_paths(words: Sequence[str]) -> list[str]:
     """The files and folders that it may change. For an unknown program, all that it names."""
     plain = _plain(words)
     name, *arguments = plain
-    if name in _WRITE_NO_FILE or _UPLOAD.match(" ".join(plain[:2])):
+    if _writes_nothing(plain):
         return []
     if name in COPIERS:
         return _copied_to(name, arguments)

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Sequence
 from enum import Enum
 from itertools import takewhile
+from typing import NamedTuple
 
 from ...protocols.secrets import hidden_words
 from .effects import only_deletes
@@ -36,6 +37,18 @@ _WITH_SUBCOMMANDS = re.compile(
 )
 
 
+class LaunchSigns(NamedTuple):
+    """How a framework's launch is told from a script's other commands."""
+
+    entry: re.Pattern[str]  # the name of a module or file that trains
+    other_entry: re.Pattern[str]  # the name of one that takes the same keys but does not train
+    key: re.Pattern[str]  # the start of an argument that only this framework takes
+    trainer_code: re.Pattern[str]  # code by which a user's own program starts the trainer
+
+
+OLD_SIGNS = LaunchSigns(VERLS_ENTRY, OTHER_ENTRY, VERLS_KEY, _STARTS_A_TRAINER)
+
+
 class Action(Enum):
     """What becomes of a command. A wrapper's is that of the command inside it."""
 
@@ -47,13 +60,13 @@ class Action(Enum):
 
 
 def judge(
-    words: Sequence[str], allow: Sequence[str], stdin: str | None = None, code: str = ""
+    words: Sequence[str], signs: LaunchSigns, allow: Sequence[str], stdin: str | None, code: str
 ) -> Action:
     """For a program, not a function or builtin. `code` is the start of its `code_file`, if any."""
     wrapped = unwrap(words)
     if wrapped and not wrapped.is_hidden:
-        action = judge(wrapped.command, allow, stdin, code)
-    elif _is_launch(words, code):
+        action = judge(wrapped.command, signs, allow, stdin, code)
+    elif _is_launch(words, signs, code):
         action = Action.LAUNCH
     elif has_a_utilitys_name(words[0]) and code.startswith("#!"):  # so it is the user's own
         action = Action.SCRIPT if SHELL_SHEBANG.match(code) else Action.SKIP
@@ -77,7 +90,7 @@ def code_file(words: Sequence[str]) -> str:
     return name if "/" in name else f"./{name}"
 
 
-def _is_launch(words: Sequence[str], code: str) -> bool:
+def _is_launch(words: Sequence[str], signs: LaunchSigns, code: str) -> bool:
     """Python with verl's trainer, or with a program that gets verl's keys and starts a trainer."""
     if is_python(words[0]):
         rest = python_call(words)[1]
@@ -86,12 +99,12 @@ def _is_launch(words: Sequence[str], code: str) -> bool:
         rest = list(words) if program_name(words[0]) not in ("ray", "torchrun") else []
     else:
         rest = []
-    if not rest or rest[0].startswith(("-", "torch.")) or OTHER_ENTRY.search(rest[0][-200:]):
+    if not rest or rest[0].startswith(("-", "torch.")) or signs.other_entry.search(rest[0][-200:]):
         return False
     is_unseen = not re.sub(r"\A#!.*", "", code)
-    has_keys = any(map(VERLS_KEY.match, rest[1:]))
-    is_own_entry = has_keys and (is_unseen or _STARTS_A_TRAINER.search(code))
-    return bool(VERLS_ENTRY.search(rest[0][-200:]) or is_own_entry)
+    has_keys = any(map(signs.key.match, rest[1:]))
+    is_own_entry = has_keys and (is_unseen or signs.trainer_code.search(code))
+    return bool(signs.entry.search(rest[0][-200:]) or is_own_entry)
 
 
 def is_script(words: Sequence[str], code: str = "") -> bool:

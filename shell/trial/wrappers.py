@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from .words import Options, has_option, leading_options, program_name, values_of
 
@@ -98,6 +99,43 @@ class Wrapped:
         names = "--chdir --working-dir --directory --cwd --pwd"
         names += {"env": " -C", "srun": " -D"}.get(self.name, "")
         return next(reversed(values_of(self.options, names)), None)
+
+    @property
+    def export(self) -> Export:
+        """Which variables `srun` passes on. Any other wrapper counts as passing on all."""
+        lists = values_of(self.options, "--export") if self.name == "srun" else []
+        return parse_export(",".join(lists or ["ALL"]))
+
+
+class Export(NamedTuple):
+    """The value of Slurm's --export. Without ALL, a task inherits only the variables named."""
+
+    names: list[str]
+    values: dict[str, str]
+
+    def inherits(self, name: str) -> bool:
+        return "ALL" in self.names or name in self.names
+
+
+def parse_export(text: str) -> Export:
+    entries = text.split(",")
+    pairs = (entry.partition("=") for entry in entries if _ASSIGNMENT.match(entry))
+    names = [entry for entry in entries if not _ASSIGNMENT.match(entry)]
+    return Export(names, {name: value for name, _, value in pairs})
+
+
+def ray_job_variables(runtime: Mapping[str, Any], inherited: Mapping[str, str]) -> dict[str, str]:
+    """Expand the env_vars of a Ray job's runtime environment as Ray does."""
+
+    def value_of(found: re.Match[str]) -> str:
+        is_dropped_if_unset = re.fullmatch(r"\$\{[A-Z0-9_]+\}", found[0])
+        return inherited.get(found[1] or found[2], "" if is_dropped_if_unset else found[0])
+
+    variables = runtime.get("env_vars")
+    return {
+        str(name): re.sub(r"\$\{(\w+)\}|\$(\w+)", value_of, str(value))
+        for name, value in (variables.items() if isinstance(variables, dict) else ())
+    }
 
 
 def unwrap(words: Sequence[str]) -> Wrapped | None:

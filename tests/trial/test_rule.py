@@ -4,7 +4,14 @@ import shlex
 
 import pytest
 
-from rlvram.shell.trial.rule import Action, allow_words, judge
+from rlvram.frameworks.verl.launch_signs import VERL_SIGNS
+from rlvram.shell.trial import rule
+from rlvram.shell.trial.rule import Action, allow_words
+
+
+def judge(words, allow):
+    return rule.judge(words, VERL_SIGNS, allow, None, "")
+
 
 READS = """
 nvidia-smi --query-gpu=memory.total --format=csv,noheader -i 0
