@@ -33,9 +33,9 @@ class _TrainerChoice(click.Choice[str]):
 
     @property
     def choices(self) -> tuple[str, ...]:  # type: ignore[override]
-        from ..protocols.trainers import NAMED_TRAINERS
+        from ..protocols.trainers import FRAMEWORKS
 
-        return NAMED_TRAINERS
+        return FRAMEWORKS
 
 
 def _axis(

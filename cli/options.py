@@ -19,7 +19,7 @@ def _remember_json(ctx: click.Context, _: click.Parameter, requested: bool) -> b
 
 
 def _leading_words(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str]:
-    from ..shell.trial.rule import checked_allow
+    from ..protocols.schema import checked_allow
 
     try:
         return list(dict.fromkeys(map(checked_allow, given)))

@@ -158,5 +158,5 @@ class Trainer(ABC):
 
 
 def trainer_for(plan: Plan, site: Site) -> Trainer:
-    launcher: type[Trainer] = pkgutil.resolve_name(plan.protocol.trainer_description.launcher)
+    launcher: type[Trainer] = pkgutil.resolve_name(plan.protocol.framework.launcher)
     return launcher(plan, site)

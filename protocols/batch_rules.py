@@ -2,21 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from .configuration import LATER_COLUMNS, Configuration
+from .configuration import Configuration
 from .errors import Problem
-
-_ONLY_VERL_CHANGES = ("algorithm", "adaptation", *sorted(LATER_COLUMNS))
-
-
-def trl_problems(row: Configuration) -> Iterator[Problem]:
-    yield from split_problems(row, ("actor_micro_batch",))
-    for name in _ONLY_VERL_CHANGES:
-        if (value := getattr(row, name)) != Configuration.model_fields[name].default:
-            cause = f"has {name} {value}, which the trl trainer cannot do."
-            yield Problem(f"configuration {row.configuration_id}", cause, 'use trainer "verl".')
-    if row.rollout_n < 2:
-        cause = "GRPO compares responses, but rollout_n is 1."
-        yield Problem(f"configuration {row.configuration_id}", cause, "set it to 2 or more.")
 
 
 def split_problems(
@@ -41,6 +28,6 @@ def split_problems(
 
 
 def divisors(number: int, allowed: Callable[[int], bool] = lambda _: True) -> str:
-    """As a list for a message."""
+    """The allowed divisors up to 256, as a list for a message."""
     found = [n for n in range(1, min(number, 256) + 1) if number % n == 0 and allowed(n)]
     return ", ".join(map(str, found))

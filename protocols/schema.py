@@ -1,10 +1,10 @@
 """The keys of a protocol. Their docstrings are the descriptions in the JSON Schema."""
 
+import shlex
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, field_validator
 
-from ..shell.trial.rule import checked_allow
 from .configuration import DESCRIPTION, Configuration, settings_with
 from .designs import DESIGNS
 from .reading.field_types import (
@@ -20,7 +20,7 @@ from .reading.field_types import (
     Verbatim,
 )
 from .reading.validation import UserModel
-from .trainers import NAMED_TRAINERS, OWN_COMMAND, OWN_SCRIPT, TRAINERS, TrainerDescription
+from .trainers import FRAMEWORKS, OWN_COMMAND, Framework, framework_named
 from .vendors import DEFAULT_IDLE_MIB, DEFAULT_MAX_GAP_MS, VENDORS, Vendor
 from .vocabulary import Label
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     DesignName = str
     LabelName = str
 else:  # so that errors and the JSON Schema list the choices
-    TrainerName, DeviceName = Literal[NAMED_TRAINERS], Literal[tuple(VENDORS)]
+    TrainerName, DeviceName = Literal[FRAMEWORKS], Literal[tuple(VENDORS)]
     DesignName, LabelName = Literal[tuple(DESIGNS)], Literal[tuple(map(str, Label))]
 
 MAX_NODES, MAX_GPUS_PER_NODE = 128, 16
@@ -48,6 +48,17 @@ def _distinct(seeds: list[int]) -> list[int]:
     if len(set(seeds)) < len(seeds):
         raise ValueError("should name each seed once")
     return seeds
+
+
+def checked_allow(entry: str) -> str:
+    """Check an entry of --allow or script_allow, and strip it. Raises ValueError."""
+    try:
+        has_words = bool(shlex.split(entry))
+    except ValueError:
+        has_words = False
+    if not has_words:
+        raise ValueError("should be the first words of a command, such as 'python3 prep.py'")
+    return entry.strip()
 
 
 class ResourceCap(UserModel):
@@ -117,9 +128,9 @@ def _trainer(value: Any) -> Any:
     """Pick the form first, so that a mistake is reported once and not for each form."""
     if isinstance(value, dict):
         return OwnCommand.model_validate(value)
-    if isinstance(value, str) and value.strip().lower() in NAMED_TRAINERS:
+    if isinstance(value, str) and value.strip().lower() in FRAMEWORKS:
         return value.strip().lower()
-    names = ", ".join(f'"{name}"' for name in NAMED_TRAINERS)
+    names = ", ".join(f'"{name}"' for name in FRAMEWORKS)
     raise ValueError(f'should be {names} or {{"command": ["program", "argument"]}}')
 
 
@@ -254,8 +265,11 @@ class Protocol(UserModel):
         return self.trainer if isinstance(self.trainer, str) else OWN_COMMAND
 
     @property
-    def trainer_description(self) -> TrainerDescription:
-        return TRAINERS[OWN_SCRIPT if self.script else self.trainer_name]
+    def framework(self) -> Framework:
+        framework = framework_named(self.trainer_name)
+        return (framework.script_variant or framework) if self.script else framework
+
+    trainer_description = framework  # TEMPORARY
 
     @property
     def vendor(self) -> Vendor:

@@ -1,65 +1,155 @@
-"""The trainers that a protocol can name, and what planning must know of each."""
+"""The registry of training frameworks, and the record with which each describes itself.
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+A framework is a folder, frameworks/NAME/, whose framework.py defines `FRAMEWORK`. It is found by
+its name, so this layer imports nothing above it. A run's supervisor reads the registry, so this
+module must load no pydantic.
+"""
 
-from ..frameworks.verl.batch_rules import verl_problems
-from ..frameworks.verl.scripts.columns import script_row_problems
-from .batch_rules import trl_problems
-from .configuration import REQUIRED_SETTINGS, Configuration
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
 from .errors import Problem
+from .tunables import Tunable
 
-OWN_COMMAND = "command"  # the name for `trainer: {command: [...]}`
-OWN_SCRIPT = "script"  # the description of `trainer: verl` with a `script`
+if TYPE_CHECKING:
+    from .configuration import Configuration
+
+FRAMEWORKS = (
+    "verl",
+    "trl",
+)
 
 
 @dataclass(frozen=True)
-class TrainerDescription:
-    """The defaults assume nothing: no batch rules, no model, and no predictions."""
+class Metrics:
+    """The names under which a framework reports each figure of a step, the preferred one first."""
 
-    launcher: str  # the class that builds its commands, as module:name
-    required_columns: tuple[str, ...] = ("gpu_count",)  # of a table
-    row_problems: Callable[[Configuration], Iterable[Problem]] = lambda _: ()
-    unused_columns: tuple[str, ...] = ()
-    unused_columns_by_device: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    step_seconds: tuple[str, ...] = ()  # without one, the time between two steps' reports is used
+    step_tokens: tuple[str, ...] = ()  # of all GPUs together
+    tokens_so_far: tuple[str, ...] = ()
+    shortest_response: tuple[str, ...] = ()  # these four are lengths in tokens
+    longest_response: tuple[str, ...] = ()
+    shortest_prompt: tuple[str, ...] = ()
+    longest_prompt: tuple[str, ...] = ()
+    failed_rollouts: tuple[str, ...] = ()  # a value above 0 under any of these names is a failure
+    loss: tuple[str, ...] = ()
+    grad_norm: tuple[str, ...] = ()
+    learning_rate: tuple[str, ...] = ()
+    epoch: tuple[str, ...] = ()
+    global_step: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LengthForcing:
+    """How a framework makes every response as long as its cap, so that a run can be checked."""
+
+    marker_variable: str  # set in the runs whose command is a list of this framework's overrides
+    is_turned_on_by: Callable[[Sequence[str]], bool]  # takes overrides
+    cap_keys: tuple[str, ...]  # dotted keys of a script's config, the preferred one first
+    context_keys: tuple[str, ...]  # likewise, for the limit on a prompt and its response together
+    fix: str  # what to do if the responses stay short
+
+
+@dataclass(frozen=True)
+class CommandRequest:
+    """What a framework is given to build the command of one run."""
+
+    python: str  # the interpreter, as it is named inside the site's container
+    configuration: Configuration
+    seed: int
+    model_folder: Path | None
+
+
+@dataclass(frozen=True)
+class Framework:
+    """All that rlvram knows of a training framework: how to plan, launch and read its runs.
+
+    A simple framework gives `command`, and whatever else applies. One that needs the site or the
+    campaign's files names a `launcher` of its own instead.
+    """
+
+    # Launching.
+    command: Callable[[CommandRequest], Sequence[str]] | None = None
+    launcher: str = "rlvram.launch.trainers.framework:FrameworkTrainer"  # a Trainer class
+    packages: tuple[str, ...] = ()  # modules that must be installed where it runs
+    unset_variables: tuple[str, ...] = ()  # patterns of variables that its runs do not inherit
     needs_model: bool = False
     needs_data: bool = False  # each workload must be built in, or listed under `workloads`
-    is_verl: bool | None = False  # what `predict` models; None if it cannot be known
-    is_users_command: bool = False  # it runs in the protocol's folder, and reads any column
+    compiles_gpu_code: bool = False  # it loads that code from the scratch folder
+    # Text that a campaign's path must not hold, with the library that would misread it.
+    unsafe_in_paths: Mapping[str, str] = field(default_factory=dict)
+
+    # Planning.
+    tunables: tuple[Tunable, ...] = ()
+    own_columns: tuple[str, ...] = ()  # those that it reads and `Configuration` lacks
+    required_columns: tuple[str, ...] = ("gpu_count",)  # in a CSV table
+    unused_columns: tuple[str, ...] = ()
+    unused_columns_by_device: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    row_problems: Callable[[Configuration], Iterable[Problem]] = lambda _row: ()
+    # The fix for a column that is named after one of the framework's keys. Empty for other names.
+    fix_for_key_as_column: Callable[[str], str] = lambda _name: ""
+    # Gives a row as it runs under the protocol's `verl_overrides`. None if it takes no overrides.
+    apply_overrides: Callable[[Configuration, Sequence[str]], Configuration] | None = None
+    # Gives the row to run, from the row with its defaults and the cells that the user wrote.
+    planned_row: Callable[[Configuration, dict[str, Any]], Configuration] = lambda row, _cells: row
+    script_variant: Framework | None = None  # applies where a protocol has a `script`
+    is_users_command: bool = False  # it runs in the protocol's folder, and may read any column
+    is_modelled: bool = False  # the memory formulas of `predict` describe it
+
+    # Reading.
+    metrics: Metrics = Metrics()
+    length_forcing: LengthForcing | None = None
+
+    @property
+    def is_verl(self) -> bool | None:  # TEMPORARY
+        return None if self.is_users_command else self.is_modelled
+
+    @property
+    def may_be_modelled(self) -> bool:
+        """A user's command may start any framework, so it is given the benefit of the doubt."""
+        return self.is_modelled or self.is_users_command
+
+    def unused_columns_on(self, device: str) -> tuple[str, ...]:
+        return *self.unused_columns, *self.unused_columns_by_device.get(device, ())
 
 
-_OF_VLLM = ("vllm_gpu_memory_utilization", "free_cache_engine")
-TRAINERS = {
-    "verl": TrainerDescription(
-        launcher="rlvram.launch.trainers.verl.trainer:VerlTrainer",
-        required_columns=REQUIRED_SETTINGS,
-        row_problems=verl_problems,
-        unused_columns_by_device={"host": _OF_VLLM},
-        needs_model=True,
-        needs_data=True,
-        is_verl=True,
-    ),
-    "trl": TrainerDescription(
-        launcher="rlvram.launch.trainers.trl:TrlTrainer",
-        required_columns=("gpu_count", "actor_micro_batch", "train_batch_size"),
-        row_problems=trl_problems,
-        unused_columns=(
-            *("rollout_tp_size", "rollout_logprob_micro_batch", "ref_logprob_micro_batch"),
-            *("max_num_seqs", "parameter_offload", "optimizer_offload", *_OF_VLLM),
-        ),
-        needs_model=True,
-    ),
-    OWN_SCRIPT: TrainerDescription(
-        launcher="rlvram.launch.trainers.verl.script:ScriptTrainer",
-        required_columns=(),
-        row_problems=script_row_problems,
-        unused_columns_by_device={"host": _OF_VLLM},
-        is_verl=True,
-    ),
-    OWN_COMMAND: TrainerDescription(
-        launcher="rlvram.launch.trainers.command:CommandTrainer",
-        is_verl=None,
-        is_users_command=True,
-    ),
-}
-NAMED_TRAINERS = tuple(name for name in TRAINERS if name not in (OWN_COMMAND, OWN_SCRIPT))
+OWN_COMMAND = "command"  # how results name `trainer: {command: [...]}`
+
+
+@cache
+def framework_named(name: str) -> Framework:
+    """The record of a registered framework, or of a user's own command."""
+    if name == OWN_COMMAND:
+        return Framework(
+            launcher="rlvram.launch.trainers.command:CommandTrainer",
+            tunables=framework_named("verl").tunables,  # the standard columns are verl's
+            is_users_command=True,
+            metrics=Metrics(step_tokens=("tokens",)),
+        )
+    framework: Framework = pkgutil.resolve_name(f"rlvram.frameworks.{name}.framework:FRAMEWORK")
+    return framework
+
+
+@cache
+def known_metrics() -> Metrics:
+    """Every framework's metrics together, as a run's records do not say which one it started."""
+    tables = [astuple(framework_named(name).metrics) for name in (*FRAMEWORKS, OWN_COMMAND)]
+    return Metrics(*(sum(names, ()) for names in zip(*tables, strict=True)))
+
+
+def first_reported(values: Mapping[str, float], names: Iterable[str]) -> float | None:
+    """The value of the first of these metrics that a step reports."""
+    return next((values[name] for name in names if name in values), None)
+
+
+TRAINERS = type(
+    "T",
+    (dict,),
+    {"__missing__": lambda _, n: framework_named(n), "__contains__": lambda _, n: n in FRAMEWORKS},
+)()  # TEMPORARY

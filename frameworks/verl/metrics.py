@@ -1,19 +1,27 @@
-"""What verl's step metrics say about the step itself."""
+"""The names of verl's step metrics."""
 
-from collections.abc import Mapping
+from ...protocols.trainers import Metrics
 
-_FAILURE_COUNTS = (
-    # Every version: the share of responses that came back empty.
-    "response/aborted_ratio",
-    # From 0.9, and only when failed prompts are replaced by others.
-    "training/rollout_failure/evicted_samples",
-    "validation/rollout_failure/evicted_samples",
-    # By default 0.9 pads over failed rollouts and reports nothing, so our hook counts the padding.
-    "rlvram/padded_sequences",
+METRICS = Metrics(
+    step_seconds=("timing_s/step",),  # it leaves out validation
+    step_tokens=("perf/total_num_tokens",),
+    # clip_ratio cannot serve here: verl 0.9 compares with the batch's longest response.
+    shortest_response=("response_length/min", "response_length/mean"),
+    longest_response=("response_length/max",),
+    shortest_prompt=("prompt_length/min",),
+    longest_prompt=("prompt_length/max",),
+    failed_rollouts=(
+        # Every release reports the share of responses that came back empty.
+        "response/aborted_ratio",
+        # Releases from 0.9 report these, but only when failed prompts are replaced by others.
+        "training/rollout_failure/evicted_samples",
+        "validation/rollout_failure/evicted_samples",
+        # By default 0.9 pads over failed rollouts in silence, so rlvram's hook counts the padding.
+        "rlvram/padded_sequences",
+    ),
+    loss=("actor/loss", "actor/pg_loss"),
+    grad_norm=("actor/grad_norm",),
+    learning_rate=("actor/lr",),
+    epoch=("training/epoch",),
+    global_step=("training/global_step",),
 )
-
-
-def failed_rollouts(metrics: Mapping[str, float]) -> bool:
-    """Whether the step ran on fewer real responses than asked for, and so at less memory."""
-    counts = (metrics.get(name) for name in _FAILURE_COUNTS)
-    return any(isinstance(count, int | float) and count > 0 for count in counts)

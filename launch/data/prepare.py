@@ -56,7 +56,7 @@ class Preparation:
 
     def for_plan(self, plan: Plan) -> Prepared:
         models, prepared = plan_models(plan, self.site), Prepared()
-        trainer = plan.protocol.trainer_description
+        trainer = plan.protocol.framework
         workloads = plan_workloads(plan, self.site) if trainer.needs_model else {}
         if not trainer.needs_data:  # the checks of a protocol's own files follow verl's rules
             workloads = {name: files for name, files in workloads.items() if files.built_in}

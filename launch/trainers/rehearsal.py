@@ -19,7 +19,7 @@ class RehearsalTrainer(Trainer):
 
     def invocation(self, run: RunContext) -> Invocation:
         protocol = self.plan.protocol
-        is_verl = protocol.trainer_description.is_verl and not protocol.script
+        is_verl = protocol.framework.is_verl and not protocol.script
         published = published_measurement(run.configuration) if is_verl else None
         if published and published.state == Label.MEMORY_FAILURE:
             script = ["fail", protocol.device_capacity_mib]

@@ -9,7 +9,7 @@ from ...protocols.planning.plan import Plan
 
 def comparison_problems(plan: Plan) -> Iterator[Problem]:
     """The first two configurations that differ only in columns with no effect."""
-    protocol, trainer = plan.protocol, plan.protocol.trainer_description
+    protocol, trainer = plan.protocol, plan.protocol.framework
     unused = (*trainer.unused_columns, *trainer.unused_columns_by_device.get(protocol.device, ()))
     if not unused:
         return

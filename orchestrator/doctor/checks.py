@@ -195,7 +195,7 @@ def _trainer_check(trainer: Trainer) -> Check:
 
 
 def _input_checks(trainer: Trainer) -> Iterator[Check]:
-    if not trainer.plan.protocol.trainer_description.needs_model:
+    if not trainer.plan.protocol.framework.needs_model:
         return
     models = plan_models(trainer.plan, trainer.site)
     absent = [problem for model in models.values() for problem in model.missing()]

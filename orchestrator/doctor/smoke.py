@@ -28,7 +28,7 @@ def smoke_plan(plan: Plan) -> Plan:
             r.actor_micro_batch or math.inf,
         ),
     )
-    any_column = protocol.trainer_description.is_users_command
+    any_column = protocol.framework.is_users_command
     columns = None if any_column else set(Configuration.model_fields)
     payload = min(protocol.resource_cap.payload_timeout_seconds, _PAYLOAD_SECONDS)
     minutes = math.ceil((payload + timing.CLEANUP_RESERVE_SECONDS + _START_UP_SECONDS) / 60)

@@ -82,7 +82,7 @@ def _destination_problems(plan: Plan, out: Path) -> list[Problem]:
         cause, fix = "exists, and is never overwritten.", "give another name with --out."
     elif out.suffix.lower() != ".json":
         cause, fix = "would hold JSON.", "give a name ending in .json."
-    elif elsewhere and (plan.protocol.script or plan.protocol.trainer_description.is_users_command):
+    elif elsewhere and (plan.protocol.script or plan.protocol.framework.is_users_command):
         cause, fix = "is not where the trainer's command runs.", f"put it in {plan.path.parent}."
     else:
         return []

@@ -85,7 +85,7 @@ def read_predictions(path: Path, plan: Plan) -> dict[str, SealedPrediction]:
 
 def _built_in(plan: Plan, site: Site, sources: PredictionSources, notes: list[str]) -> Predictions:
     protocol, rows = plan.protocol, plan.configurations.values()
-    is_verl = protocol.trainer_description.is_verl
+    is_verl = protocol.framework.is_verl
     has_models = protocol.script or all(row.model_id for row in rows)
     if not protocol.vendor.is_gpu or is_verl is False or not has_models:
         notes.append("rlvram seals no predictions of its own: it models verl on GPUs.")

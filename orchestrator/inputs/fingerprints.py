@@ -158,7 +158,7 @@ def _shell_variables(plan: Plan) -> Found:
 
 
 def _allocator_variables(plan: Plan) -> dict[str, str]:
-    if plan.protocol.trainer_description.is_verl:  # its runs inherit none
+    if plan.protocol.framework.is_verl:  # its runs inherit none
         return {}
     return {name: os.environ[name] for name in filter(_ALLOCATOR_VARIABLE.fullmatch, os.environ)}
 

@@ -92,8 +92,8 @@ def inline_rows(
     return rows
 
 
-def unknown_settings(rows: Iterable[RawRow]) -> list[Problem]:
-    known = field_names(Configuration)
+def unknown_settings(rows: Iterable[RawRow], own_columns: Iterable[str] = ()) -> list[Problem]:
+    known = {*field_names(Configuration), *own_columns}
     places = {key: place for place, row in rows for key in row if key not in known}
     return [
         Problem(f"{place}, {key}", "is an unknown key.", f"did you mean {nearest(key, known)!r}?")

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...frameworks.verl.scripts.columns import without_defaults
 from .. import timing
 from ..configuration import Configuration
 from ..counts import counted
@@ -18,10 +17,10 @@ from ..reading.validation import validate
 from ..schema import MAX_GPUS_PER_NODE, Protocol
 from ..search.candidates import search_problems
 from ..secrets import is_secret
+from ..trainers import FRAMEWORKS, framework_named
 from ..workloads import WORKLOADS
 from .configuration_rows import build_configurations, inline_rows, table_rows, unknown_settings
 from .format_1 import stated
-from .idle_settings import idle_setting_problems
 from .plan import DEFAULT_INTERVAL_MS, Plan, check_claim_limit, plan_claims
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
@@ -53,7 +52,7 @@ def plan_from_content(content: bytes, path: Path) -> Plan:
     warnings: list[str] = []
     rows = _apply_device(protocol, _configurations(protocol, path), warnings)
     problems = [*_protocol_problems(protocol), *search_problems(protocol, rows)]
-    problems += [*idle_setting_problems(protocol, rows), *_secret_column_problems(rows)]
+    problems += [*_no_effect_problems(protocol, rows), *_secret_column_problems(rows)]
     problems += [problem for row in rows for problem in _row_problems(protocol, row)]
     nodes = protocol.allocation_nodes
     if any(row.gpu_count > protocol.allocation_gpus or row.gpu_count % nodes for row in rows):
@@ -80,14 +79,14 @@ def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Conf
     def check_size(row_count: int) -> None:
         check_claim_limit(protocol, len(protocol.prediction_origins) or row_count)
 
-    given, trainer = protocol.configurations, protocol.trainer_description
+    given, framework = protocol.configurations, protocol.framework
     if isinstance(given, str):
         table = path.parent / given.strip().replace("\\", "/")
-        rows = table_rows(table, ("configuration_id", *trainer.required_columns))
+        rows = table_rows(table, ("configuration_id", *framework.required_columns))
     elif given:
         rows = inline_rows(given, f"{path}, configurations", check_size)
-        if not trainer.is_users_command:
-            refuse(unknown_settings(rows))
+        if not framework.is_users_command:
+            refuse(unknown_settings(rows, framework.own_columns))
     elif protocol.script and not protocol.prediction_origins:
         rows = [(str(path), {"configuration_id": "script"})]
     elif protocol.prediction_origins and protocol.original_protocol:
@@ -107,7 +106,7 @@ def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Conf
     configurations = build_configurations(rows, defaults)
     if protocol.script:
         written = (defaults | row for _, row in rows)
-        configurations = list(map(without_defaults, configurations, written))
+        configurations = list(map(framework.planned_row, configurations, written))
     if protocol.prediction_origins:
         return _inherit(protocol.prediction_origins, configurations)
     return configurations
@@ -172,11 +171,11 @@ def _protocol_problems(protocol: Protocol) -> Iterator[Problem]:
         cause = f"leaves no time for a run: payload, cleanup and warning need {needed:g} s."
         fix = "raise it, or lower payload_timeout_seconds."
         yield Problem("resource_cap.wall_minutes_per_allocation", cause, fix)
-    if protocol.script and protocol.trainer != "verl":
+    if protocol.script and not framework_named(protocol.trainer_name).script_variant:
         yield Problem("script", "needs the trainer verl.", "remove one of the two.")
     if protocol.script and protocol.workloads:
         yield Problem("workloads", "has no effect: a script brings its own data.", "remove it.")
-    if protocol.verl_overrides and not protocol.trainer_description.is_verl:
+    if protocol.verl_overrides and not protocol.framework.apply_overrides:
         yield Problem("verl_overrides", "has no effect on this trainer.", "remove it.")
 
 
@@ -191,16 +190,35 @@ def _row_problems(protocol: Protocol, row: Configuration) -> Iterator[Problem]:
     if (row.gpu_monitor_interval_ms or 0) >= protocol.max_trace_gap_ms:
         cause = "gpu_monitor_interval_ms is not below max_trace_gap_ms, so no trace can be valid."
         yield Problem(place, cause, "sample more often, or allow longer gaps.")
-    trainer = protocol.trainer_description
-    if trainer.needs_model and row.model_id is None:
+    framework = protocol.framework
+    if framework.needs_model and row.model_id is None:
         yield Problem("model", "is missing.", "add a Hugging Face id or a model's folder.")
-    elif (trainer.needs_model or protocol.script) and protocol.model not in (None, row.model_id):
+    elif (framework.needs_model or protocol.script) and protocol.model not in (None, row.model_id):
         cause = f"model_id {row.model_id!r} is not the protocol's model {protocol.model!r}."
         yield Problem(place, cause, "make them agree, or leave the column out.")
-    yield from trainer.row_problems(row)
-    if trainer.needs_data and row.workload_id not in WORKLOADS | protocol.workloads:
+    yield from framework.row_problems(row)
+    if framework.needs_data and row.workload_id not in WORKLOADS | protocol.workloads:
         fix = f"use one of {', '.join(WORKLOADS)}, or describe it under workloads."
         yield Problem(place, f"workload_id {row.workload_id!r} is unknown.", fix)
+
+
+def _no_effect_problems(protocol: Protocol, rows: list[Configuration]) -> Iterator[Problem]:
+    """Refuse settings that no run would get, since a label would then name what never ran."""
+    if protocol.framework.is_users_command:
+        return
+    if protocol.model_revision and not any(row.model_id for row in rows):
+        fix = "give the protocol a model too, or remove it."
+        yield Problem("model_revision", "has no effect on the script's own model.", fix)
+    for column in _unknown_columns(protocol, rows):
+        for name in FRAMEWORKS:
+            if fix := framework_named(name).fix_for_key_as_column(column):
+                cause = f"is {name}'s name, which no run would get."
+                yield Problem(f"configurations, {column}", cause, fix)
+
+
+def _unknown_columns(protocol: Protocol, rows: list[Configuration]) -> list[str]:
+    extra = {column for row in rows for column in row.model_extra or ()}
+    return sorted(extra.difference(protocol.framework.own_columns))
 
 
 def _secret_column_problems(rows: list[Configuration]) -> Iterator[Problem]:
@@ -251,11 +269,10 @@ def _time_warnings(protocol: Protocol) -> Iterator[str]:
 
 def _unused_warnings(protocol: Protocol, rows: list[Configuration]) -> Iterator[str]:
     """Columns that a reader may take for settings, though the trainer never sees them."""
-    trainer = protocol.trainer_description
-    if trainer.is_users_command:
+    if protocol.framework.is_users_command:
         return
-    ignored = (*trainer.unused_columns, *trainer.unused_columns_by_device.get(protocol.device, ()))
-    unused = sorted({key for row in rows for key in row.model_extra or ()})
+    ignored = protocol.framework.unused_columns_on(protocol.device)
+    unused = _unknown_columns(protocol, rows)
     unused += [key for key in ignored if len({getattr(row, key) for row in rows}) > 1]
     if unused:
         yield f"The {protocol.trainer} trainer does not use {', '.join(unused)}."

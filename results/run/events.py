@@ -1,4 +1,4 @@
-"""Read what a trainer says of its stages and steps. Any line may be torn or hostile."""
+"""Read the stages and steps that a trainer reported. Any line may be cut off or malformed."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...frameworks.verl.metrics import failed_rollouts
+from ...protocols.trainers import known_metrics
 from ...protocols.vocabulary import Stage
 from ..store.records import EVENTS, METRICS, Exit
 from .unfinished import is_unfinished
@@ -19,7 +19,7 @@ MAX_STAGE_CHANGES = 200_000
 MAX_STAGE_NAMES = 100
 MAX_STEP = 1_000_000
 MAX_NOTES = 20
-# Marks a step of a real job under `measure`, where failed rollouts are part of what is measured.
+# This metric marks the steps of a real job under `measure`, whose failed rollouts cost no label.
 WATCHED = "rlvram/watched"
 
 
@@ -29,6 +29,10 @@ class Step:
 
     seconds: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+
+    def lost_rollouts(self) -> bool:
+        """Whether its framework says that it ran on fewer responses than were asked for."""
+        return any((self.metrics.get(name) or 0) > 0 for name in known_metrics().failed_rollouts)
 
 
 @dataclass
@@ -45,11 +49,12 @@ class Events:
         return self.stage_changes[-1][1] if len(self.stage_changes) > 1 else None
 
     def missing_steps(self, required: int) -> int:
+        """How many of the steps from 1 to `required` were not reported."""
         return required - sum(1 <= number <= required for number in self.steps)
 
     def has_failed_rollouts(self) -> bool:
         return any(
-            (failed_rollouts(step.metrics) and WATCHED not in step.metrics)
+            (step.lost_rollouts() and WATCHED not in step.metrics)
             or step.metrics.get("failed_rollouts", 0) > 0
             for step in self.steps.values()
         )
@@ -72,6 +77,7 @@ def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def read_events(folder: Path, ended: Exit, observations: Sequence[Mapping[str, Any]]) -> Events:
+    """Read a run's events and metrics. The sampler's observations say when each line arrived."""
     events = Events(stage_changes=[(ended["start_seconds"], Stage.INITIALIZING)])
     arrivals = [seen for seen in observations if "events_bytes" in seen]
     sizes = [seen["events_bytes"] for seen in arrivals]

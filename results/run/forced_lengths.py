@@ -1,86 +1,84 @@
-"""Whether a run that was to force every response to its cap shows that it did.
+"""Check that a run which was to force every response to its cap really did so.
 
-Only some engines and releases obey `ignore_eos`, and none says when it does not. So the lengths
-that each step reports decide, and a setting or a version number never does.
+Only some engines and releases obey `ignore_eos`, and none says when it does not. So the check goes
+by the lengths that each step reports, never by a setting or a version number.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...frameworks.verl.keys import COLUMN_KEYS, ROLLOUT
-from ...frameworks.verl.metrics import failed_rollouts
-from ...frameworks.verl.overrides import Overrides
+from ...protocols.trainers import (
+    FRAMEWORKS,
+    LengthForcing,
+    first_reported,
+    framework_named,
+    known_metrics,
+)
 from ..store.records import SCRIPT_ORDERS
 from .evidence import Evidence
 from .script_record import composed_config, select
 
-_COLUMN = "force_response_length"
-_FIX = f"Forcing needs verl 0.9 with vLLM. Use those, or leave out {_COLUMN}."
-
 
 def unforced_responses(evidence: Evidence) -> str:
-    """Why a forced run's steps do not bear out its setting. Empty if they do, or it is not forced.
+    """Why a forced run's steps contradict its setting. Empty if they do not, or it is not forced.
 
     A memory failure before the first step stands, since longer responses need no less memory.
     """
-    launch = evidence.launch
-    is_head = launch["variables"].get("RLVRAM_NODE_RANK", "0") == "0"
+    launch, variables = evidence.launch, evidence.launch["variables"]
+    is_head = variables.get("RLVRAM_NODE_RANK", "0") == "0"
     if not is_head or launch["source"] == "simulated":  # a rehearsal generates nothing
         return ""
-    row = evidence.configuration() or {}
-    if not (row.get(_COLUMN) is True or _is_forced_by_an_override(evidence)):
-        return ""
-    return responses_below_cap(evidence)
+    is_forced = (evidence.configuration() or {}).get("force_response_length") is True
+    if launch["configuration_id"] is not None and not is_forced:
+        # The protocol's overrides count. A script's own `ignore_eos` acts as in its real job.
+        for forcing in _length_forcings():
+            if SCRIPT_ORDERS in variables:
+                overrides = json.loads(variables[SCRIPT_ORDERS]).get("overrides", [])
+            else:
+                overrides = launch["command"] if forcing.marker_variable in variables else []
+            is_forced |= forcing.is_turned_on_by(overrides)
+    return responses_below_cap(evidence) if is_forced else ""
 
 
 def responses_below_cap(evidence: Evidence) -> str:
-    """The first step that does not show every response at its cap, in words. Empty if none."""
-    launch, row = evidence.launch, evidence.configuration() or {}
+    """Describe the first step that does not show every response at its cap. Empty if none."""
+    names, forcings = known_metrics(), _length_forcings()
     config = composed_config(evidence.folder)
-    cap = row.get("max_response_length") or _count(config, f"{ROLLOUT}.response_length")
-    cap = cap or _count(config, COLUMN_KEYS["max_response_length"][0])
-    context = _count(config, COLUMN_KEYS["max_model_len"][0])
+    cap = (evidence.configuration() or {}).get("max_response_length")
+    cap = cap or _first_count(config, (key for each in forcings for key in each.cap_keys))
+    context = _first_count(config, (key for each in forcings for key in each.context_keys))
     for number, step in sorted(evidence.events.steps.items()):
         # Step 0 only validates, and lost rollouts have a reason of their own.
-        if not 1 <= number <= launch["rule"]["required_steps"] or failed_rollouts(step.metrics):
+        if not 1 <= number <= evidence.launch["rule"]["required_steps"] or step.lost_rollouts():
             continue
-        if fault := _step_fault(step.metrics, cap, context):
-            return f"Every response was to reach its cap, but step {number} {fault}"
+        lead = f"Every response was to reach its cap, but step {number}"
+        shortest = first_reported(step.metrics, names.shortest_response)
+        if shortest is None or cap is None:
+            return f"{lead} does not show it. The trainer must report {names.shortest_response[0]}."
+        if shortest < cap and not (context and _fills_context(step.metrics, cap, context)):
+            fix = " ".join(each.fix for each in forcings)
+            return f"{lead} had one of {shortest:,.0f} tokens, against a cap of {cap:,}. {fix}"
     return ""
 
 
-def _step_fault(metrics: Mapping[str, float], cap: int | None, context: int | None) -> str:
-    """verl's clip_ratio is no proof: 0.9 compares with the batch's longest response."""
-    shortest = metrics.get("response_length/min", metrics.get("response_length/mean"))
-    if shortest is None or cap is None:
-        return "does not show it. The trainer must report response_length/min."
-    if shortest >= cap or (context and _fills_the_context(metrics, cap, context)):
-        return ""
-    return f"had one of {shortest:,.0f} tokens, against a cap of {cap:,}. {_FIX}"
-
-
-def _fills_the_context(metrics: Mapping[str, float], cap: int, context: int) -> bool:
-    """A script's max_model_len may leave a long prompt less room than the cap."""
+def _fills_context(values: Mapping[str, float], cap: int, context: int) -> bool:
+    """A script's context limit may leave a long prompt less room than the cap."""
+    names = known_metrics()
     return all(
-        metrics.get(f"response_length/{response}", 0)
-        >= min(cap, context - metrics.get(f"prompt_length/{prompt}", 0))
-        for response, prompt in (("min", "max"), ("max", "min"))
+        (first_reported(values, response) or 0)
+        >= min(cap, context - (first_reported(values, prompt) or 0))
+        for response, prompt in (
+            (names.shortest_response[:1], names.longest_prompt),  # a mean cannot stand in here
+            (names.longest_response, names.shortest_prompt),
+        )
     )
 
 
-def _is_forced_by_an_override(evidence: Evidence) -> bool:
-    """By the protocol's verl_overrides. A script's own `ignore_eos` acts as in its real job."""
-    launch = evidence.launch
-    if launch["configuration_id"] is None:
-        return False
-    if SCRIPT_ORDERS in launch["variables"]:
-        overrides = json.loads(launch["variables"][SCRIPT_ORDERS]).get("overrides", [])
-    else:
-        overrides = launch["command"] if "VERL_FILE_LOGGER_PATH" in launch["variables"] else []
-    return Overrides(overrides).flag(COLUMN_KEYS[_COLUMN][0])
+def _length_forcings() -> list[LengthForcing]:
+    return [each for name in FRAMEWORKS if (each := framework_named(name).length_forcing)]
 
 
-def _count(config: dict[str, Any] | None, key: str) -> int | None:
-    value = select(config, key)
-    return value if isinstance(value, int) and value > 0 else None
+def _first_count(config: dict[str, Any] | None, keys: Iterable[str]) -> int | None:
+    values = (select(config, key) for key in keys)
+    return next((value for value in values if isinstance(value, int) and value > 0), None)

@@ -1,8 +1,7 @@
-"""Whether the memory in a run's trace was the run's, and whether the run used any."""
+"""Judge whether the memory in a run's trace was its own, and whether it used its GPUs."""
 
 from collections.abc import Iterator
 
-from ...frameworks.verl.metrics import failed_rollouts
 from ...monitors.devices.base import is_host
 from ...monitors.idle import occupied_mib
 from ...monitors.trace.format import RESTARTED, Finding
@@ -41,7 +40,7 @@ def contamination(evidence: Evidence) -> str:
     findings = evidence.findings
     if certain := findings.get(Finding.FOREIGN) or findings.get(Finding.UNLISTED):
         return certain
-    # With no pids to go by, only idle GPUs on both sides show that the memory was the run's.
+    # Without process ids, only GPUs that were idle before and after show whose memory it was.
     if Finding.UNATTRIBUTED in findings and not _idle_on_both_sides(evidence):
         return f"{findings[Finding.UNATTRIBUTED]} The GPUs were not seen idle before and after."
     # A driver can leave the processes of other containers out of its list.
@@ -52,6 +51,7 @@ def contamination(evidence: Evidence) -> str:
 
 
 def gpu_notes(evidence: Evidence) -> Iterator[str]:
+    """What a reader of the result should know about the GPUs, though it changes no label."""
     if finding := evidence.findings.get(Finding.UNATTRIBUTED):
         yield f"{finding} A brief foreign process could have gone unseen."
     if finding := evidence.findings.get(Finding.RESIDENT):
@@ -73,8 +73,8 @@ def _measure_notes(evidence: Evidence) -> Iterator[str]:
         yield f"Some evidence is missing: {ended['write_error']}"
     if ended["ended_by"] == "exit" and ended["detail"]:
         yield f"{ended['detail']} It may have stopped early for that."
-    watched = [step.metrics for step in events.steps.values() if WATCHED in step.metrics]
-    if failed := sum(map(failed_rollouts, watched)):
+    watched = [step for step in events.steps.values() if WATCHED in step.metrics]
+    if failed := sum(step.lost_rollouts() for step in watched):
         yield f"Rollouts failed in {failed:,} of {len(watched):,} steps, which lowers their peaks."
     is_head = evidence.launch.get("peers") != []
     if is_head and events.last_stage is None and (evidence.folder / STARTED).exists():
@@ -85,7 +85,7 @@ def _measure_notes(evidence: Evidence) -> Iterator[str]:
 
 
 def notes_so_far(evidence: Evidence) -> Iterator[str]:
-    """For a run with no end yet, and so with no reason that would say these things."""
+    """Notes on a run that is still going. Once it has ended, its reason says these things."""
     if finding := evidence.findings.get(Finding.FOREIGN):
         yield f"{finding} The peak may include its memory."
     ended, launch = evidence.ended, evidence.launch
@@ -111,5 +111,5 @@ def _is_occupied(evidence: Evidence, sample: int, limit_mib: float) -> bool:
 
 
 def _display_mib(evidence: Evidence) -> float:
-    """The most that a display or a server, if there is one, can hold or grow by unremarked."""
+    """How much memory a resident process, such as a display server, may hold without a note."""
     return DEFAULT_IDLE_MIB if Finding.RESIDENT in evidence.findings else 0

@@ -4,15 +4,12 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import NamedTuple
 
+from ...protocols.trainers import first_reported, known_metrics
 from .events import Step
-
-_OWN_SECONDS = "timing_s/step"  # verl's, which leaves out its validation
-_TOKENS_IN_STEP = ("perf/total_num_tokens", "tokens")
-_TOKENS_SO_FAR = "num_tokens"  # trl's
 
 
 class Speed(NamedTuple):
-    """Of all of a run's GPUs together. None where some step does not say."""
+    """The speed of all of a run's GPUs together. A figure is None unless every step gives it."""
 
     tokens_per_second: float | None = None
     step_seconds: float | None = None
@@ -29,23 +26,23 @@ def run_speed(steps: Mapping[int, Step]) -> Speed:
 
 
 def mean_speed(values: list[float | None]) -> float | None:
-    """Over several runs, if every one has a figure."""
+    """The mean over several runs, or None unless every run has a figure."""
     known = [value for value in values if value is not None]
     return _rounded(fmean(known)) if known and len(known) == len(values) else None
 
 
 def _seconds(before: Step, step: Step) -> float:
-    if _OWN_SECONDS in step.metrics:
-        return step.metrics[_OWN_SECONDS]
+    if (seconds := first_reported(step.metrics, known_metrics().step_seconds)) is not None:
+        return seconds
     return 0 if before.seconds is None or step.seconds is None else step.seconds - before.seconds
 
 
 def _tokens(before: Step, step: Step) -> float:
-    for name in _TOKENS_IN_STEP:
-        if name in step.metrics:
-            return step.metrics[name]
-    is_counted = _TOKENS_SO_FAR in before.metrics and _TOKENS_SO_FAR in step.metrics
-    return step.metrics[_TOKENS_SO_FAR] - before.metrics[_TOKENS_SO_FAR] if is_counted else 0
+    names = known_metrics()
+    if (tokens := first_reported(step.metrics, names.step_tokens)) is not None:
+        return tokens
+    start, end = (first_reported(each.metrics, names.tokens_so_far) for each in (before, step))
+    return 0 if start is None or end is None else end - start
 
 
 def _rounded(value: float) -> float | None:

@@ -12,7 +12,7 @@ from support.campaigns import rlvram, rlvram_json
 import rlvram as api
 from rlvram.cli import main
 from rlvram.protocols.planning.load import shipped_protocols
-from rlvram.protocols.trainers import NAMED_TRAINERS
+from rlvram.protocols.trainers import FRAMEWORKS
 from rlvram.slurm import site
 
 DATA = Path(__file__).parents[1] / "data"
@@ -102,7 +102,7 @@ def test_init_writes_a_grid_that_plans_and_overwrites_nothing(tmp_path):
 
 
 def test_init_offers_the_registered_trainers(tmp_path):
-    assert f"[{'|'.join(NAMED_TRAINERS)}]" in rlvram("init", "--help").stdout
+    assert f"[{'|'.join(FRAMEWORKS)}]" in rlvram("init", "--help").stdout
     assert "'trl'" in rlvram("init", "--trainer", "other", cwd=tmp_path, exit_code=2).stderr
     rlvram("init", "--trainer", "trl", cwd=tmp_path)
     assert api.plan(tmp_path / "study.yaml").protocol.trainer == "trl"

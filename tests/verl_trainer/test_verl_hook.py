@@ -7,8 +7,8 @@ import sys
 import pytest
 from support.verl import NEWEST, ON_CPU, VERSIONS, make_run, make_trainer, search_path
 
-from rlvram.frameworks.verl.metrics import failed_rollouts
 from rlvram.launch.environment import PAYLOAD, process_environment
+from rlvram.results.run.events import Step
 
 STEP_STAGES = [
     "rollout",
@@ -59,7 +59,7 @@ def test_steps_are_on_disk_and_padding_marks_only_its_own_step(finished):
     assert steps[0]["data"]["timing_s/update_actor"] > 0.1
     assert steps[0]["data"]["response/aborted_ratio"] == 0
     pads = finished.versions["verl"] == NEWEST
-    assert [failed_rollouts(step["data"]) for step in steps] == [False, pads]
+    assert [Step(metrics=step["data"]).lost_rollouts() for step in steps] == [False, pads]
 
 
 @pytest.mark.verl
@@ -131,4 +131,4 @@ def test_ray_does_not_start_on_other_gpus(tmp_path):
     ],
 )
 def test_failed_rollouts(metrics, failed):
-    assert failed_rollouts(metrics) is failed
+    assert Step(metrics=metrics).lost_rollouts() is failed

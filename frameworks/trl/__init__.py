@@ -1,0 +1,1 @@
+"""What rlvram knows of trl."""

@@ -1,0 +1,83 @@
+"""verl's entry in the registry of frameworks, for rlvram's own command and for a user's script."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...protocols.configuration import REQUIRED_SETTINGS, Configuration
+from ...protocols.trainers import Framework, LengthForcing
+from .batch_rules import verl_problems
+from .keys import COLUMN_ALIASES, COLUMN_KEYS, ROLLOUT, STACK_KEYS, VERL_DEFAULTS
+from .launched import as_launched, overridden_columns
+from .metrics import METRICS
+from .overrides import Overrides
+from .scripts.columns import script_row_problems, without_defaults
+from .tunables import TUNABLES
+
+_SECTIONS = ("actor_rollout_ref", "algorithm", "critic", "data", "reward_model", "trainer")
+
+
+def _fix_for_key_as_column(name: str) -> str:
+    def is_named(key: str) -> bool:
+        return key == name or ("_" in name and key.endswith(f".{name}"))
+
+    columns = [
+        column
+        for column, keys in COLUMN_KEYS.items()
+        if any(map(is_named, [*keys, *COLUMN_ALIASES[column]]))
+    ]
+    if columns:
+        return f"use the column {' or '.join(columns)}."
+    is_dotted = name.lstrip("+").startswith(tuple(f"{section}." for section in _SECTIONS))
+    if is_dotted or any(map(is_named, [*STACK_KEYS.values(), *VERL_DEFAULTS])):
+        return "set it for all rows in verl_overrides, or rename the column if it is a note."
+    return ""
+
+
+def _apply_overrides_to_script(row: Configuration, overrides: Sequence[str]) -> Configuration:
+    """Unlike rlvram's own command, a script gets no workaround for LoRA on one GPU."""
+    return row.model_copy(update=overridden_columns(Overrides(overrides)))
+
+
+def _forces_lengths(overrides: Sequence[str]) -> bool:
+    return Overrides(overrides).flag(COLUMN_KEYS["force_response_length"][0])
+
+
+_OWN_COMMAND = Framework(
+    launcher="rlvram.launch.trainers.verl.trainer:VerlTrainer",
+    packages=("verl", "vllm", "torch", "ray", "hydra", "peft", "transformers"),
+    # Left in a login shell, these would join another Ray, fix a port, or change memory unrecorded.
+    unset_variables=(
+        *("RAY_*", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+        *("MASTER_ADDR", "MASTER_PORT", "VLLM_PORT", "PYTORCH_*ALLOC_CONF"),
+    ),
+    needs_model=True,
+    needs_data=True,
+    compiles_gpu_code=True,
+    unsafe_in_paths={"${": "Hydra"},
+    tunables=TUNABLES,
+    required_columns=REQUIRED_SETTINGS,
+    unused_columns_by_device={"host": ("vllm_gpu_memory_utilization", "free_cache_engine")},
+    row_problems=verl_problems,
+    fix_for_key_as_column=_fix_for_key_as_column,
+    apply_overrides=lambda row, overrides: as_launched(row, Overrides(overrides)),
+    is_modelled=True,
+    metrics=METRICS,
+    length_forcing=LengthForcing(
+        marker_variable="VERL_FILE_LOGGER_PATH",
+        is_turned_on_by=_forces_lengths,
+        cap_keys=(f"{ROLLOUT}.response_length", COLUMN_KEYS["max_response_length"][0]),
+        context_keys=(COLUMN_KEYS["max_model_len"][0],),
+        fix="Forcing needs verl 0.9 with vLLM. Use those, or leave out force_response_length.",
+    ),
+)
+_SCRIPT = replace(
+    _OWN_COMMAND,
+    launcher="rlvram.launch.trainers.verl.script:ScriptTrainer",
+    needs_model=False,
+    needs_data=False,
+    required_columns=(),
+    row_problems=script_row_problems,
+    apply_overrides=_apply_overrides_to_script,
+    planned_row=without_defaults,
+)
+FRAMEWORK = replace(_OWN_COMMAND, script_variant=_SCRIPT)
