@@ -7,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..protocols.errors import InputError, Problem
-from .changes import Kind, doubt_of_contents, doubt_of_existence, makers
+from .changes import contents_mark, existence_mark, makers
 from .paths import belongs_to_the_system, covers, is_here, overlap
 from .script_text import script_text
 from .shell import Shell
+from .trial.effects import Effect
 from .unknown import (
     LOOSE,
     MARK,
@@ -18,7 +19,7 @@ from .unknown import (
     UNKNOWN,
     Truth,
     blamed,
-    doubt,
+    mark_in,
     plain,
     shown,
     skipped,
@@ -42,9 +43,9 @@ def find_file(shell: Shell, name: str) -> Path | None:
     """A file that the script names. Where it is started is open, so its folders count too."""
     shell.spend(10)
     folder = shell.state.text("PWD")
-    if doubt(name) or len(name) > 4000:
+    if mark_in(name) or len(name) > 4000:
         return None
-    folders = [] if doubt(folder) else [Path(plain(folder))]
+    folders = [] if mark_in(folder) else [Path(plain(folder))]
     try:
         if not folders or folders == [Path.cwd()] or not folders[0].is_dir():
             folders += [shell.file.parent, *shell.script.parents]
@@ -59,7 +60,7 @@ def find_beside(shell: Shell, name: str) -> Path | None:
     return path if path and path.resolve().is_relative_to(shell.script.parent.resolve()) else None
 
 
-def doubt_of_file(shell: Shell, name: str, is_surely_a_path: bool = True) -> str:
+def file_mark(shell: Shell, name: str, is_surely_a_path: bool = True) -> str:
     """A mark if the script may have changed a file, or what a folder or pattern lists."""
     path, changes = shell.path_of(name), shell.findings.changes
     if not (changes or shell.state.written):
@@ -68,7 +69,7 @@ def doubt_of_file(shell: Shell, name: str, is_surely_a_path: bool = True) -> str
     paths = {path, os.path.realpath(found)} if found else {path}
     if not (is_surely_a_path and shell.trial):
         changes = [each for each in changes if any(map(each.names, paths))]
-    marks = [doubt_of_contents(changes, each) for each in sorted(paths)]
+    marks = [contents_mark(changes, each) for each in sorted(paths)]
     last = path.rpartition("/")[2]
     for target, text in shell.state.written.items():
         is_open = not shell.trial or UNKNOWN in path + target  # so the folder may be the same
@@ -78,37 +79,37 @@ def doubt_of_file(shell: Shell, name: str, is_surely_a_path: bool = True) -> str
             is_listed = shell.trial and target != path and covers(path, target)
             is_new = not (skipped_mark(mark) or is_here(target) or UNKNOWN in path)
             marks.append(skipped(mark, "") if is_listed and is_new else mark)
-    return doubt(skipped_mark(name, path), *marks)
+    return mark_in(skipped_mark(name, path), *marks)
 
 
-def doubt_of_presence(shell: Shell, name: str) -> str:
+def missing_path_mark(shell: Shell, name: str) -> str:
     """A mark if only an earlier program makes the path. A trial has a stand-in for `mkdir`."""
     path = shell.path_of(name)
     found = [] if is_here(path) else makers(shell.findings.changes, path)
-    if any(each.kind is Kind.MAKES_FOLDERS for each in found):
+    if any(each.kind is Effect.MAKES_FOLDERS for each in found):
         return ""
-    return doubt(*(each.mark for each in found if each.names(path)))
+    return mark_in(*(each.mark for each in found if each.names(path)))
 
 
 def test_file(shell: Shell, sign: str, name: str) -> Truth:
     """Whether a test such as `-f NAME` holds."""
     shell.tested_files.add(name)
     path, changes = shell.path_of(name), shell.findings.changes
-    mark = doubt(name, shell.because_of([sign, name], "the test"), skipped_mark(path))
+    mark = mark_in(name, shell.because_of([sign, name], "the test"), skipped_mark(path))
     if (text := shell.state.written.get(path)) is not None:
         return True if sign in ("-e", "-f", "-r") and LOOSE not in text else blamed(mark, text)
-    is_made = any(each.kind is Kind.MAKES_FOLDERS and each.names(path) for each in changes)
+    is_made = any(each.kind is Effect.MAKES_FOLDERS and each.names(path) for each in changes)
     if sign in ("-e", "-d") and is_made and not is_here(path):
         return mark  # a trial has a stand-in for it
-    changed = doubt_of_file(shell, name) if sign == "-s" else doubt_of_existence(changes, path)
+    changed = file_mark(shell, name) if sign == "-s" else existence_mark(changes, path)
     is_seen = sign in _TESTS and UNKNOWN not in path and not belongs_to_the_system(path)
     if shell.is_walkthrough and is_seen and skipped_mark(changed):
         is_named = any(each.names(path) for each in changes)
         return _TESTS[sign](path) if is_named else mark
     if shell.trial and is_seen and not changed and is_here(path):
         return _TESTS[sign](path)
-    is_doubted = changed and (shell.trial or is_here(path))
-    if sign in ("-e", "-f", "-r") and not is_doubted and find_beside(shell, name):
+    may_have_changed = changed and (shell.trial or is_here(path))
+    if sign in ("-e", "-f", "-r") and not may_have_changed and find_beside(shell, name):
         return True
     return blamed(mark, changed)
 
@@ -118,7 +119,7 @@ def text_of_file(shell: Shell, name: str) -> str | None:
     text = shell.pipes.get(name, shell.state.written.get(shell.path_of(name)))
     if text is not None:
         return text
-    if mark := doubt_of_file(shell, name):
+    if mark := file_mark(shell, name):
         return mark
     path = find_beside(shell, name)
     if path and path.stat().st_size < MAX_SCRIPT_CHARACTERS:
@@ -133,7 +134,7 @@ def find_script(shell: Shell, name: str) -> tuple[str, Path] | None:
     text = shell.pipes.get(name, shell.state.written.get(path))
     if text is not None:
         return None if UNKNOWN_LINE.search(text) else (text, Path(shown(path)))
-    found = None if doubt_of_file(shell, name) else find_file(shell, name)
+    found = None if file_mark(shell, name) else find_file(shell, name)
     return (read_file(shell, found), found) if found else None
 
 
@@ -153,13 +154,13 @@ def write_file(shell: Shell, name: str, text: str, appends: bool) -> None:
 def _old_text(shell: Shell, name: str) -> str:
     """What a file held before the script added to it. A log is not read, or it would be pinned."""
     if not (is_here(shell.path_of(name)) or (not shell.trial and find_file(shell, name))):
-        return doubt_of_file(shell, name, is_surely_a_path=False) or doubt(name)
+        return file_mark(shell, name, is_surely_a_path=False) or mark_in(name)
     path = shell.path_of(name)
     changes = [each for each in shell.findings.changes if each.names(path)]
     if shell.trial and changes and all(each.deletes_by_name for each in changes):
         return shell.because(f"whether {shown(name)[-50:]} is deleted")  # a trial follows that
     text = text_of_file(shell, name) if plain(name).endswith(_SETTINGS_SUFFIXES) else None
-    old = doubt(shell.because(f"what {shown(name)[-50:]} held"), doubt_of_file(shell, name))
+    old = mark_in(shell.because(f"what {shown(name)[-50:]} held"), file_mark(shell, name))
     return old if text is None else text
 
 

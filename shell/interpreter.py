@@ -12,9 +12,9 @@ from .expansion.variables import Assignment, assign
 from .expansion.words import arithmetic, fields, pattern_of, text_of
 from .shell import Shell
 from .state import Function, State, nowhere
-from .syntax.tokens import ShellError
-from .syntax.tree import Command, parse
-from .unknown import LOOSE, Truth, doubt, either, negated, plain, skipped_mark
+from .syntax_tree import Command, parse
+from .tokens import ShellError
+from .unknown import LOOSE, Truth, either, mark_in, negated, plain, skipped_mark
 
 MAX_EXACT_ROUNDS = 300  # of a while loop; what later rounds change is unknown
 _MAX_MERGED_ROUNDS = 12
@@ -125,7 +125,7 @@ class Interpreter(Shell):
             if command:
                 self.run(command)
             ends.append(self.state)
-        self.state = self.merged(ends[0], ends[1], doubt(str(truth)))
+        self.state = self.merged(ends[0], ends[1], mark_in(str(truth)))
 
     def _pipeline(self, stages: list[Command]) -> None:
         text, truths = self.state.stdin, []
@@ -150,7 +150,7 @@ class Interpreter(Shell):
             if untried.is_reached:
                 patterns = (pattern_of(self, word) for word in item.words[:-1])
                 truth = either(*(matches(self, plain(subject), each) for each in patterns))
-            mark = doubt(mark, str(truth))
+            mark = mark_in(mark, str(truth))
             chosen, untried = self.fork(truth)
             self.state, falling = self.merged(chosen, falling, mark), nowhere()
             self.run(item.parts[0])
@@ -179,7 +179,7 @@ class Interpreter(Shell):
         for count in range(MAX_EXACT_ROUNDS + _MAX_MERGED_ROUNDS + 3):
             start = self.snapshot()
             truth = condition()
-            mark = doubt(mark, str(truth))
+            mark = mark_in(mark, str(truth))
             mark = mark or (self.because("a long loop") if count >= MAX_EXACT_ROUNDS else "")
             self.state, leaving = self.fork(truth)
             leaving.status = start.status
@@ -198,7 +198,7 @@ class Interpreter(Shell):
         state = self.merged(start, self.state, mark)
         if rounds == _MAX_MERGED_ROUNDS:
             state.forget_all(mark)
-            state.arguments, state.stdin = [doubt(mark, *state.arguments) + LOOSE], None
+            state.arguments, state.stdin = [mark_in(mark, *state.arguments) + LOOSE], None
             state.write(mark)
         return state
 
@@ -220,7 +220,7 @@ class Interpreter(Shell):
         with self.loop():
             for value in values:
                 if LOOSE in value:  # it stands for any number of words
-                    self._repeat(partial(doubt, value), partial(round_with, value))
+                    self._repeat(partial(mark_in, value), partial(round_with, value))
                 else:
                     round_with(value)
 
@@ -231,7 +231,7 @@ class Interpreter(Shell):
 
         def goes_on() -> Truth:
             value = arithmetic(self, condition.strip() or "1")
-            return doubt(value) or plain(value) != "0"
+            return mark_in(value) or plain(value) != "0"
 
         def one_round() -> None:
             self._round(body)

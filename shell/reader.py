@@ -1,6 +1,5 @@
 """Read a script from its file, with clear refusals."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,12 +10,9 @@ from .files import read_file
 from .interpreter import Interpreter
 from .shell import Findings, Trial
 from .state import State, Variable, new_process
-from .syntax.tokens import ShellError
-from .syntax.tree import parse
+from .syntax_tree import parse
+from .tokens import ShellError
 from .trial.rule import OLD_SIGNS, LaunchSigns
-
-_HYDRA_WORD = re.compile(r"""["']?([+~]*[\w./@-]+=|~[\w.]+)""")
-_DOTTED_KEY = re.compile(r"""["']?[+~]*\w+\.[\w.]+=""")
 
 
 def read_shell_script(
@@ -37,7 +33,7 @@ def read_shell_script(
     try:
         commands = parse(text, 1).parts
         words = [word for command in commands for word in command.words or [""]]
-        if all(map(_HYDRA_WORD.match, words)) and any(map(_DOTTED_KEY.match, words)):
+        if signs.are_overrides(words):
             shell.findings.only_words = [each for word in words for each in fields(shell, word)]
         else:
             shell.findings.slurm_variables = enter_batch_job(shell, text)

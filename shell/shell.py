@@ -13,7 +13,7 @@ from ..protocols.secrets import hidden_words
 from .changes import Change
 from .paths import absolute
 from .state import FAILED, Route, State, Variable, changed_texts, merge, nowhere
-from .syntax.tokens import ShellError
+from .tokens import ShellError
 from .trial.rule import Action, LaunchSigns
 from .unknown import MARK, Truth, blamed, shown, skipped_mark, unknown, unset_names
 
@@ -119,7 +119,7 @@ class Shell(ABC):
         self.is_in_chain = False  # before && in a list that is no condition itself
         self.may_stop = ""  # the mark of a skipped command at which `set -e` may end this process
         self.is_batch_job = False
-        self.last_doubt = ""  # of the latest fork
+        self.last_fork_mark = ""  # of the latest fork
         self.tested_unset: list[str] = []
         self.tested_files: set[str] = set()
         self.open_files: list[str] = []  # that `exec` opened for writing
@@ -243,14 +243,14 @@ class Shell(ABC):
             self.spend(len(texts) / 10 + sum(map(len, texts)) / 500)
         # The route tells whether a skipped command decides. The latest fork may be another one.
         mark = self.findings.parting(first.route, second.route) or mark
-        latest = "" if skipped_mark(self.last_doubt) else self.last_doubt
+        latest = "" if skipped_mark(self.last_fork_mark) else self.last_fork_mark
         return merge(first, second, mark or latest or self.because("a branch"))
 
     def fork(self, truth: Truth) -> tuple[State, State]:
         """The paths on which it is true and false. Their statuses say so."""
         if isinstance(truth, bool) or not self.state.is_reached:
             return (self.state, nowhere()) if truth else (nowhere(), self.state)
-        self.last_doubt = truth
+        self.last_fork_mark = truth
         yes, no = self.state, self.snapshot()
         yes.status, no.status = 0, FAILED
         if skipped_mark(truth):

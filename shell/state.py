@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from .syntax.tree import Command
-from .unknown import LOOSE, Truth, blamed, doubt, merge_lists, merge_text, skipped_mark
+from .syntax_tree import Command
+from .unknown import LOOSE, Truth, blamed, mark_in, merge_lists, merge_text, skipped_mark
 
 FAILED = -1  # some status other than 0
 Status = int | str  # a mark, if it is unknown
@@ -32,12 +32,12 @@ class Variable:
     def elements(self) -> list[str]:
         return [self.values[key] for key in self.keys()]
 
-    def doubt_of_places(self) -> str:
+    def index_mark(self) -> str:
         """A mark if it is unknown which elements there are, or where."""
-        return doubt(*(value for value in self.values.values() if LOOSE in value))
+        return mark_in(*(value for value in self.values.values() if LOOSE in value))
 
     def forgotten(self, mark: str) -> "Variable":
-        return Variable({0: doubt(mark, *self.values.values()) + LOOSE}, self.flags)
+        return Variable({0: mark_in(mark, *self.values.values()) + LOOSE}, self.flags)
 
 
 class Function(NamedTuple):
@@ -103,7 +103,7 @@ class State:
     def get(self, name: str) -> Variable | None:
         name = self.resolve(name)
         found = self.scope_of(name).get(name)
-        if found is None and (mark := self.unlisted or doubt(name)):
+        if found is None and (mark := self.unlisted or mark_in(name)):
             return Variable().forgotten(mark)
         return found
 
@@ -112,13 +112,13 @@ class State:
 
     def put(self, name: str, variable: Variable) -> None:
         name = self.resolve(name)
-        if mark := doubt(name):
+        if mark := mark_in(name):
             self.forget_all(mark)
         else:
             self.scope_of(name)[name] = variable
 
     def forget_all(self, mark: str) -> None:
-        self.unlisted = doubt(mark, self.unlisted)
+        self.unlisted = mark_in(mark, self.unlisted)
         for scope in self.scopes:
             for name in scope.keys() - {"IFS", "0"}:
                 scope[name] = scope[name].forgotten(mark)
@@ -196,13 +196,13 @@ def merge(first: State, second: State, mark: str) -> State:
     for name, bodies in second.functions.items():
         if bodies != (others := first.functions.get(name, frozenset())):
             merged.functions[name] = frozenset(
-                each._replace(chosen_by=doubt(each.chosen_by, mark)) for each in bodies | others
+                each._replace(chosen_by=mark_in(each.chosen_by, mark)) for each in bodies | others
             )
     if first.arguments is not second.arguments:
         words = merge_lists(first.arguments, second.arguments, mark)
         merged.arguments = [blamed(word, mark) for word in words]
     merged.options = first.options & second.options
-    merged.unlisted = doubt(first.unlisted, second.unlisted)
+    merged.unlisted = mark_in(first.unlisted, second.unlisted)
     merged.route = first.route.joined(second.route)
     if first.stdin != second.stdin:
         merged.stdin = skipped_mark(first.stdin or "", second.stdin or "", mark) or None
@@ -220,7 +220,7 @@ def merge(first: State, second: State, mark: str) -> State:
         both_failed = first.succeeded() is False and second.succeeded() is False
         cause = first.status if first.status == second.status else mark
         causes = (cause, mark, first.status, second.status)
-        merged.status = FAILED if both_failed else doubt(*map(str, causes))
+        merged.status = FAILED if both_failed else mark_in(*map(str, causes))
     return merged
 
 
@@ -233,7 +233,7 @@ def _merge_variables(first: Variable, second: Variable, mark: str) -> Variable:
         return first
     flags = first.flags | second.flags
     if (first.flags ^ second.flags) - {"x", "a"}:
-        mark = doubt(mark, *first.elements(), *second.elements())
+        mark = mark_in(mark, *first.elements(), *second.elements())
         return Variable({0: mark + LOOSE}, flags - {"n", "r"} | {"?"})
     values: dict[int | str, str]
     if "a" in flags and all(
@@ -245,7 +245,7 @@ def _merge_variables(first: Variable, second: Variable, mark: str) -> Variable:
         for key in first.values | second.values:
             values[key] = merge_text(first.values.get(key, ""), second.values.get(key, ""), mark)
             if (key in first.values) != (key in second.values) and LOOSE not in values[key]:
-                values[key] = (values[key] if doubt(values[key]) else mark) + LOOSE
+                values[key] = (values[key] if mark_in(values[key]) else mark) + LOOSE
     if ("x" in first.flags) != ("x" in second.flags) and first.values and second.values:
         return Variable(values, flags).forgotten(mark)  # a child may see it, or not
     return Variable(values, flags)

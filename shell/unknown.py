@@ -91,7 +91,7 @@ NOT_UTF8 = unknown("has a byte that is not UTF-8 (save the script as UTF-8)")
 _IN_ANY_ORDER = unknown("depends on the order of a list that only running would tell")
 
 
-def doubt(*texts: str) -> str:
+def mark_in(*texts: str) -> str:
     """A skipped command's mark in the texts, or else their first. Empty if all are known."""
     for text in texts:
         if found := MARK.search(text):
@@ -99,10 +99,13 @@ def doubt(*texts: str) -> str:
     return _IN_ANY_ORDER if any(LOOSE in text for text in texts) else ""
 
 
+doubt = mark_in
+
+
 def is_filled(text: str) -> Truth:
     if LOOSE not in text and MARK.sub("", plain(text)):
         return True
-    return doubt(text) or False
+    return mark_in(text) or False
 
 
 def negated(truth: Truth) -> Truth:
@@ -110,7 +113,7 @@ def negated(truth: Truth) -> Truth:
 
 
 def either(*truths: Truth) -> Truth:
-    return True in truths or doubt(*map(str, truths)) or False
+    return True in truths or mark_in(*map(str, truths)) or False
 
 
 def settled(word: str) -> str:
@@ -136,14 +139,14 @@ def merge_text(first: str, second: str, mark: str) -> str:
     left, right = plain(first).split(), plain(second).split()
     if all(map(OVERRIDE.match, left + right)):
         merged = " ".join(merge_lists(left, right, mark))
-        if doubt(merged):
+        if mark_in(merged):
             before, after = (
                 " " * any(text[end].isspace() for text in (first, second))
                 for end in (slice(1), slice(-1, None))
             )
             return before + merged + after
     earlier = first if MARK.fullmatch(first.rstrip(LOOSE)) else ""  # so that a loop comes to rest
-    return _loose_like(doubt(earlier, mark, first, second), first, second)
+    return _loose_like(mark_in(earlier, mark, first, second), first, second)
 
 
 def _loose_like(word: str, *others: str) -> str:
@@ -166,9 +169,9 @@ def merge_lists(first: Sequence[str], second: Sequence[str], mark: str) -> list[
     for key, word in (of_left | of_right).items():
         one, other = (side.get(key, before.get(key)) for side in (of_left, of_right))
         if not key:
-            word = doubt(mark, *(each for each in (*left, *right) if not _key_part(each)))
+            word = mark_in(mark, *(each for each in (*left, *right) if not _key_part(each)))
         elif one != other:
-            word = _key_part(word) + doubt(mark, one or "", other or "")
+            word = _key_part(word) + mark_in(mark, one or "", other or "")
         earlier = before.get(key, "")
         is_said = LOOSE in earlier and UNKNOWN in earlier and UNKNOWN in word
         if not is_said or (skipped_mark(word) and not skipped_mark(earlier)):
@@ -179,7 +182,7 @@ def merge_lists(first: Sequence[str], second: Sequence[str], mark: str) -> list[
 def _merge_word(first: str, second: str, mark: str) -> str:
     if first == second:
         return first
-    return _loose_like(_key_part(first) + doubt(mark, first, second), first, second)
+    return _loose_like(_key_part(first) + mark_in(mark, first, second), first, second)
 
 
 def _by_key(words: Sequence[str]) -> dict[str, str]:

@@ -4,8 +4,17 @@ The gate of a trial imports this module, so it needs only the standard library o
 """
 
 import re
+from collections.abc import Sequence
 
 from ...shell.trial.rule import LaunchSigns
+
+_HYDRA_WORD = re.compile(r"""["']?([+~]*[\w./@-]+=|~[\w.]+)""")
+_DOTTED_KEY = re.compile(r"""["']?[+~]*\w+\.[\w.]+=""")
+
+
+def _are_overrides(words: Sequence[str]) -> bool:
+    return all(map(_HYDRA_WORD.match, words)) and any(map(_DOTTED_KEY.match, words))
+
 
 VERL_SIGNS = LaunchSigns(
     entry=re.compile(r"(?:^|[./])(?:main_ppo\w*|recipe[./][\w./]*main\w*)(?:\.py)?$"),
@@ -17,6 +26,7 @@ VERL_SIGNS = LaunchSigns(
     trainer_code=re.compile(
         r"^[^#\n]*(hydra\.main|main_ppo|run_ppo|PPOTrainer|import [^#\n]*\bmain)", re.MULTILINE
     ),
+    are_overrides=_are_overrides,
 )
 ONLY_VALIDATES = re.compile(r"\+*trainer\.val_only=true", re.IGNORECASE)
 CONFIG_FOLDER_OPTIONS = ("--config-path", "-cp", "--config-dir", "-cd")

@@ -17,8 +17,8 @@ from ...shell.trial.words import program_name
 from ...shell.trial.wrappers import innermost
 from .copies import CONFIG_SUFFIXES, Copies
 from .orders import RefusalError, TrialOrders
-from .places import Place
 from .requests import Request
+from .wrapped import Place
 
 _NO_FILE = re.compile(r"/dev/(null|zero|full|std(in|out|err)|fd/\d+)|/proc/self/fd/\d+")
 _LOCAL_PORT = re.compile(r"/dev/tcp/(localhost|127\.0\.0\.1)/\d+")

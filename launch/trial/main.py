@@ -11,22 +11,49 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+from ...protocols.vocabulary import SCRIPT_LINE
 from ...shell.trial.effects import always_succeeds, only_deletes
 from ...shell.trial.rule import is_script
 from ...shell.trial.words import is_python
 from ...shell.trial.wrappers import innermost
-from .files import fix_for, quoted
+from .files import Files, fix_for, quoted
 from .gate import Gate
 from .orders import HOOK_ORDERS, TRIAL_ORDERS, RefusalError, TrialOrders
-from .output import ScriptOutput
-from .progress import Progress
+from .progress import Progress, show
 from .requests import serve, stop_serving
 from .shells import HOLD_DESCRIPTOR, LOG_DESCRIPTOR
 
 _POLL_SECONDS = 0.02
 _AFTER_VERL_SECONDS = 10  # for the rest of the script, which may wait for a server to end
+_LONGEST_LINE_BYTES = 2000  # so that one write holds it, and verl's output cannot split it
+
+
+class ScriptOutput:
+    """Each line is marked, as `tail old.log` may print an error that is not this run's."""
+
+    def __init__(self, folder: Path, files: Files) -> None:
+        os.mkfifo(folder / "output")
+        self._pipe = os.open(folder / "output", os.O_RDWR | os.O_NONBLOCK)
+        self.write_end = os.open(folder / "output", os.O_WRONLY)
+        self._files, self._unfinished = files, b""
+
+    def pass_on(self, is_last: bool = False) -> None:
+        printed = self._unfinished
+        with suppress(BlockingIOError):
+            printed += os.read(self._pipe, 2**20)
+        lines = printed.splitlines(keepends=True)
+        is_unfinished = not (is_last or printed.endswith((b"\n", b"\r")))
+        self._unfinished = lines.pop()[:_LONGEST_LINE_BYTES] if lines and is_unfinished else b""
+        with self._files.lock:
+            written = list(self._files.copies.new_output())
+        for path, content in written:
+            if b"\0" not in content:
+                lines += os.fsencode(f"In place of {path}:").splitlines() + content.splitlines()
+        for line in lines:
+            show(SCRIPT_LINE + line.rstrip(b"\r\n")[:_LONGEST_LINE_BYTES] + b"\n")
 
 
 def main(command: list[str]) -> int:

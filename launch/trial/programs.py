@@ -24,11 +24,10 @@ from ...shell.trial.wrappers import Wrapped, innermost, unwrap
 from .files import Files, fix_for, quoted
 from .launch import CopySwap, hooked_environment, interpreter_and_rest
 from .orders import HOOK_ORDERS, RefusalError, TrialOrders
-from .places import container_place
 from .progress import Progress
 from .requests import Answer, Request
 from .shells import HOLD_DESCRIPTOR, LOG_DESCRIPTOR, Shells
-from .wrapped import Kept, exported_by_srun, kept_of, ray_report
+from .wrapped import Kept, container_place, exported_by_srun, kept_of, ray_report
 
 _TAKE_A_PATTERN = ("awk", "egrep", "fgrep", "gawk", "grep", "jq", "sed", "yq")
 _SKIPPED_OUTPUT = "RLVRAM_SKIPPED_"  # printed in a skipped program's place, to be found again

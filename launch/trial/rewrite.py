@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from ...shell.syntax.tokens import (
+from ...shell.tokens import (
     ASSIGNMENT,
     Redirection,
     Scanner,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from ...shell.syntax.tokens import ShellError
+from ...shell.tokens import ShellError
 from ...shell.trial.words import SHELLS, program_name
 from .orders import RefusalError
 from .requests import PLACE_VARIABLE, Request

@@ -68,7 +68,7 @@ def walk_through(
             nodes=protocol.allocation_nodes,
             gpus=protocol.allocation_gpus,
             slurm_variables=script.launch.slurm_variables,
-            inspector=str(PAYLOAD / "rlvram_verl_inputs.py"),
+            inspector=str(PAYLOAD / "rlvram_verl" / "inputs.py"),
             runs_allowed=run_allowed,
         )
         words = protocol.script or []

@@ -8,11 +8,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from string import Template
 from typing import Any
 
 from ...shell.trial.words import has_option, values_of
-from ...shell.trial.wrappers import Wrapped
+from ...shell.trial.wrappers import Wrapped, ray_job_variables
 from .orders import RefusalError
 
 # The others write files, detach, or ask Slurm or Ray for what the run already has.
@@ -50,14 +49,13 @@ def kept_of(
 
 def exported_by_srun(wrapped: Wrapped, environment: dict[str, str]) -> dict[str, str]:
     """The variables of the first task. Without ALL in --export, it gets only those named."""
-    exports = ",".join(values_of(wrapped.options, "--export") or ["ALL"]).split(",")
+    export = wrapped.export
     kept = {
         name: value
         for name, value in environment.items()
-        if {"ALL", name} & {*exports} or name.startswith(("SLURM", "RLVRAM_")) or name == "PATH"
+        if export.inherits(name) or name.startswith(("SLURM", "RLVRAM_")) or name == "PATH"
     }
-    pairs = (each.partition("=") for each in exports if "=" in each)
-    return kept | _FIRST_TASK | {name: value for name, _, value in pairs}
+    return kept | _FIRST_TASK | export.values
 
 
 def ray_report(command: str, nodes: int, gpus: int) -> str:
@@ -79,10 +77,7 @@ def _ray_job(wrapped: Wrapped, environment: dict[str, str], find: Callable[[str]
     if packed := [each for each in places if re.search(r"://|\.(zip|whl)\Z", each)]:
         fix = "unpack it, and give the Ray job that folder."
         raise RefusalError(f"The Ray job takes its code from {packed[0]}.", fix)
-    variables = {
-        str(name): Template(str(value)).safe_substitute(environment)
-        for name, value in (runtime.get("env_vars") or {}).items()
-    }
+    variables = ray_job_variables(runtime, environment)
     search_path = [str(find(each).parent) for each in runtime.get("py_modules", ())]
     search_path += [str(find(folder))] if folder else []
     if search_path:
@@ -105,6 +100,8 @@ def _runtime_environment(wrapped: Wrapped, find: Callable[[str], Path]) -> dict[
             runtime = yaml.safe_load(find(name).read_bytes()) or {}
         for text in values_of(wrapped.options, "--runtime-env-json"):
             runtime = json.loads(text)
+        if not isinstance(dict(runtime).get("env_vars") or {}, dict):
+            raise TypeError("env_vars is not a mapping.")
         return dict(runtime)
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         cause = f"The Ray job's runtime environment cannot be read: {error}"
@@ -130,3 +127,46 @@ def _uv_project(wrapped: Wrapped, environment: dict[str, str], find: Callable[[s
             )
     cause = f"`uv run` would first install {projects[0] / name}, which is not there."
     raise RefusalError(cause, f"run `uv sync` once, or {fix}")
+
+
+@dataclass(frozen=True)
+class Place:
+    """The default is the node itself."""
+
+    container: list[str] = field(default_factory=list)  # the words that enter it
+    folder: str = ""  # in which they start
+    variables: dict[str, str] = field(default_factory=dict)  # those that they need
+    binds: list[tuple[Path, Path]] = field(default_factory=list)  # on the node, and inside
+
+    def on_node(self, path: Path) -> Path:
+        """The file that an absolute path names here, with no links."""
+        for outside, inside in sorted(self.binds, key=lambda bind: -len(bind[1].parts)):
+            if inside in (path, *path.parents):
+                return Path(os.path.realpath(outside / path.relative_to(inside)))
+        return Path(os.path.realpath(path))
+
+
+def container_place(
+    wrapped: Wrapped, folder: str, environment: dict[str, str], shared: list[str]
+) -> Place:
+    """Apptainer as the script calls it. It also sees `shared`, and cannot write to its image."""
+    *words, image = wrapped.prefix
+    is_overlay = False
+    for at, word in enumerate(words):
+        if word in ("-w", "--writable"):
+            words[at] = "--writable-tmpfs"
+        elif is_overlay or word.startswith("--overlay="):
+            words[at] = ",".join(re.sub(r"(:r[ow])?\Z", ":ro", x, count=1) for x in word.split(","))
+        is_overlay = word in ("-o", "--overlay")
+    for path in shared:
+        quoted = path.replace('"', '""')  # --mount reads CSV
+        words += ["--mount", f'type=bind,"source={quoted}","destination={quoted}"']
+    lists = values_of(wrapped.options, "-B --bind")
+    lists += [environment.get(f"{name}_BIND", "") for name in ("APPTAINER", "SINGULARITY")]
+    specs = [spec.split(":") for text in lists for spec in text.split(",") if spec]
+    binds = [
+        (Path(folder, spec[0]), Path(folder, spec[1] if spec[1:] else spec[0])) for spec in specs
+    ]
+    needed = ("APPTAINER", "SINGULARITY", "PATH")
+    variables = {name: value for name, value in environment.items() if name.startswith(needed)}
+    return Place([*words, image], folder, variables, binds)

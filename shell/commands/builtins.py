@@ -7,7 +7,7 @@ from functools import partial
 
 from ..expansion.arithmetic import evaluate, integer
 from ..expansion.variables import Assignment, assign
-from ..files import UNKNOWN_LINE, doubt_of_file, doubt_of_presence, find_script
+from ..files import UNKNOWN_LINE, file_mark, find_script, missing_path_mark
 from ..shell import Shell
 from ..state import Variable
 from ..unknown import (
@@ -15,7 +15,7 @@ from ..unknown import (
     MARK,
     UNKNOWN,
     blamed,
-    doubt,
+    mark_in,
     plain,
     shown,
     skipped_mark,
@@ -54,9 +54,9 @@ def _shift(shell: Shell, words: list[str]) -> None:
     if isinstance(count, str):
         mark = count
     else:
-        mark = doubt(*(each for each in state.arguments[:count] if LOOSE in each))
+        mark = mark_in(*(each for each in state.arguments[:count] if LOOSE in each))
     if mark:
-        state.arguments, state.status = [doubt(mark, *state.arguments) + LOOSE], mark
+        state.arguments, state.status = [mark_in(mark, *state.arguments) + LOOSE], mark
     elif 0 <= int(count) <= len(state.arguments):
         state.arguments, state.status = state.arguments[int(count) :], 0
     else:
@@ -96,9 +96,9 @@ def _source(shell: Shell, words: list[str]) -> None:
         shell.state.arguments = outer if words[1:] else shell.state.arguments
     elif prepares_software(name) or _is_softwares_output(name):
         shell.assume(f"The file {shown(name)} ({shell.place}) is taken to change no setting")
-        if mark := skipped_mark(name, doubt_of_presence(shell, name)):
+        if mark := skipped_mark(name, missing_path_mark(shell, name)):
             shell.state.forget_all(mark)  # verl would start in another environment
-    elif changed := doubt_of_file(shell, name):
+    elif changed := file_mark(shell, name):
         shell.findings.unread.append(shown(name))
         shell.findings.obstacles.append(changed)
         _forget_all(shell, changed)
@@ -125,15 +125,15 @@ def _forget_all(shell: Shell, mark: str) -> None:
 
 def _eval(shell: Shell, words: list[str]) -> None:
     text = " ".join(words)
-    if not doubt(text) or shown(MARK.sub("", text)).strip():
+    if not mark_in(text) or shown(MARK.sub("", text)).strip():
         shell.run_text(text)
         if mark := skipped_mark(*UNKNOWN_LINE.findall(text)):
             _forget_all(shell, mark)
     elif _is_softwares_output(text):
         shell.assume(f"The `eval` at {shell.place} is taken to change no setting")
     else:
-        shell.findings.obstacles.append(doubt(text))
-        _forget_all(shell, doubt(text))
+        shell.findings.obstacles.append(mark_in(text))
+        _forget_all(shell, mark_in(text))
 
 
 def _cd(shell: Shell, words: list[str]) -> None:
@@ -143,11 +143,11 @@ def _cd(shell: Shell, words: list[str]) -> None:
     old = state.text("PWD")
     target = state.text("OLDPWD", old) if names[0] == "-" else plain(names[0])
     new = os.path.join(old, target)  # noqa: PTH118
-    if mark := skipped_mark(doubt_of_presence(shell, target)):
+    if mark := skipped_mark(missing_path_mark(shell, target)):
         shell.findings.obstacles.append(mark)
         new = old if shell.is_walkthrough else mark
     assign(shell, Assignment("OLDPWD", old))
-    assign(shell, Assignment("PWD", doubt(new) or os.path.normpath(new)))
+    assign(shell, Assignment("PWD", mark_in(new) or os.path.normpath(new)))
     state.write(target + "\n" if names[0] == "-" else "")
     shell.set_truth(not mark if shell.is_walkthrough else mark or True)
 
@@ -164,7 +164,7 @@ def _pushd(shell: Shell, words: list[str]) -> None:
 
 def _popd(shell: Shell, words: list[str]) -> None:
     stack = shell.state.get(_FOLDER_STACK) or Variable()
-    if words or not stack.values or stack.doubt_of_places():
+    if words or not stack.values or stack.index_mark():
         _pushd(shell, [])
         return
     *folders, last = stack.elements()
@@ -202,9 +202,9 @@ def _which(shell: Shell, words: list[str]) -> None:
 
 def _let(shell: Shell, words: list[str]) -> None:
     value = ["0", *(evaluate(shell, word) for word in words)][-1]
-    if mark := doubt(*(word for word in words if MARK.match(word))):
+    if mark := mark_in(*(word for word in words if MARK.match(word))):
         shell.state.forget_all(mark)  # it may assign to any variable
-    shell.set_truth(doubt(value) or plain(value) != "0")
+    shell.set_truth(mark_in(value) or plain(value) != "0")
 
 
 def _trap(shell: Shell, words: list[str]) -> None:

@@ -9,10 +9,10 @@ from ..expansion.parameters import Kind
 from ..expansion.patterns import matches, with_ranges
 from ..expansion.variables import Assignment, assign, element
 from ..expansion.words import chunks, pattern_of, text_of
-from ..files import doubt_of_file, test_file
+from ..files import file_mark, test_file
 from ..shell import Shell
-from ..syntax.tokens import ShellError, pieces
-from ..unknown import LOOSE, Truth, blamed, doubt, either, is_filled, negated, plain
+from ..tokens import ShellError, pieces
+from ..unknown import LOOSE, Truth, blamed, either, is_filled, mark_in, negated, plain
 
 _NUMERIC = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
 _COMPARISONS = {"=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef", *_NUMERIC}
@@ -22,7 +22,7 @@ _Lazy = Callable[[], Truth]
 
 def test(shell: Shell, words: list[str]) -> Truth:
     shell.note_tested(*words)
-    if mark := doubt(*(word for word in words if LOOSE in word)):
+    if mark := mark_in(*(word for word in words if LOOSE in word)):
         files = (
             test_file(shell, sign, name) for sign, name in pairwise(words) if sign in _OF_FILES
         )
@@ -115,7 +115,7 @@ class _Condition:
             return is_filled(text) if sign == "-n" else negated(is_filled(text))
         if sign == "-v" and text.isidentifier():
             value = element(shell, text)
-            return value is not None and (LOOSE not in value or doubt(value))
+            return value is not None and (LOOSE not in value or mark_in(value))
         return test_file(shell, sign, text)
 
     def _compare(self, left: str, sign: str, word: str) -> Truth:
@@ -126,20 +126,20 @@ class _Condition:
             if self.is_double:
                 is_same = matches(shell, left, pattern_of(shell, word))
             else:
-                is_same = doubt(left, word) or left == word
+                is_same = mark_in(left, word) or left == word
             return negated(is_same) if sign == "!=" else is_same
         right = self._text(word)
         if sign not in _NUMERIC:  # the order of texts depends on the locale
-            files = (doubt_of_file(shell, name) for name in (left, right) if sign[0] == "-")
-            return doubt(left, right, shell.because_of([left, sign, right], "the test"), *files)
+            files = (file_mark(shell, name) for name in (left, right) if sign[0] == "-")
+            return mark_in(left, right, shell.because_of([left, sign, right], "the test"), *files)
         if self.is_double:
             one, other = integer(shell, left), integer(shell, right)
         elif all(re.fullmatch(r"\s*[-+]?\d{1,18}\s*", each, re.ASCII) for each in (left, right)):
             one, other = int(left), int(right)
         else:
-            return doubt(left, right) or False
+            return mark_in(left, right) or False
         if isinstance(one, str) or isinstance(other, str):
-            return doubt(str(one), str(other))
+            return mark_in(str(one), str(other))
         return bool(BINARY[_NUMERIC[sign]](one, other))
 
     def _search(self, text: str, word: str) -> Truth:
@@ -148,7 +148,7 @@ class _Condition:
             re.escape(plain(each)) if kind is Kind.QUOTED else plain(each) for each, kind in parts
         )
         pattern = with_ranges(pattern)
-        mark, found = doubt(text, pattern), None
+        mark, found = mark_in(text, pattern), None
         if not mark and _is_plain_regex(pattern, text):
             found = re.search(pattern, text)
         else:

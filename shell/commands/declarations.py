@@ -8,8 +8,8 @@ from ..expansion.variables import Assignment, assign, key_of
 from ..expansion.words import split_pattern
 from ..shell import Shell
 from ..state import State, Variable
-from ..syntax.tokens import ASSIGNMENT
-from ..unknown import LOOSE, blamed, doubt, plain
+from ..tokens import ASSIGNMENT
+from ..unknown import LOOSE, blamed, mark_in, plain
 
 DECLARATIONS = {"export": "x", "readonly": "r", "declare": "", "typeset": "", "local": ""}
 _FLAGS = frozenset("aAilnrux")
@@ -60,8 +60,8 @@ def _declare_one(
         operand = Assignment(found[1], value, found[2], bool(found[3]))
     name = operand if isinstance(operand, str) else operand.name
     state = shell.state
-    if doubt(name):
-        state.forget_all(doubt(name))
+    if mark_in(name):
+        state.forget_all(mark_in(name))
         return
     if is_local and name not in state.scopes[-1]:
         state.scopes[-1][name] = Variable(flags=(state.get(name) or Variable()).flags & {"x"})
@@ -109,7 +109,7 @@ def unset(shell: Shell, words: list[str]) -> None:
         elif old and index not in ("", "@", "*"):
             key = key_of(shell, old, index)
             new = replace(old, values={at: text for at, text in old.values.items() if at != key})
-            mark = doubt(str(key)) or old.doubt_of_places()
+            mark = mark_in(str(key)) or old.index_mark()
             state.put(name, old.forgotten(mark) if mark else new)
         else:
             shell.findings.unset.add(name)
@@ -127,9 +127,9 @@ def read(shell: Shell, words: list[str]) -> None:
     text, separators = state.stdin, state.text("IFS", " \t\n")
     ending = options.get("d", "\n")[:1]
     is_odd = options.keys() & set("nNu") or ("r" not in options and "\\" in (text or ""))
-    if text is None or is_odd or doubt(text, separators, ending):
+    if text is None or is_odd or mark_in(text, separators, ending):
         opened = shell.open_inputs if "u" in options else []
-        mark = doubt(text or "", shell.because("what `read` gets"), separators, *opened)
+        mark = mark_in(text or "", shell.because("what `read` gets"), separators, *opened)
         for name in names:
             assign(shell, Assignment(name, [(None, mark + LOOSE)] if "a" in options else mark))
         state.stdin, state.status = text and mark, mark
@@ -158,9 +158,9 @@ def read(shell: Shell, words: list[str]) -> None:
 def mapfile(shell: Shell, words: list[str]) -> None:
     options, names = options_of(words, "dnOsuCc")
     text = shell.state.stdin
-    if text is None or doubt(text) or options.keys() != {"t"}:
+    if text is None or mark_in(text) or options.keys() != {"t"}:
         opened = shell.open_inputs if "u" in options else []
-        lines = [doubt(text or "", shell.because("what `mapfile` gets"), *opened) + LOOSE]
+        lines = [mark_in(text or "", shell.because("what `mapfile` gets"), *opened) + LOOSE]
     else:
         lines = plain(text).removesuffix("\n").split("\n") if text else []
     shell.spend(len(lines) / 20)
@@ -175,7 +175,7 @@ def getopts(shell: Shell, words: list[str]) -> None:
     word, following = [*(own or shell.state.arguments)[done:], "", ""][:2]
     takes_value = f"{word[1:2]}:" in letters
     is_simple = word[1:2].isalnum() and word[1] in letters and (takes_value or not word[2:])
-    mark = blamed(doubt(position, word, letters), *(own or shell.state.arguments))
+    mark = blamed(mark_in(position, word, letters), *(own or shell.state.arguments))
     if not (mark or re.match("-.", word)):
         values, shell.state.status = ["?", "", position], 1
     elif mark or not is_simple or (takes_value and not word[2:] + following):

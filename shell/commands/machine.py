@@ -9,7 +9,7 @@ from ..files import read_file
 from ..sbatch_header import parse_header
 from ..shell import Shell
 from ..state import Variable
-from ..unknown import Truth, doubt, shown, skipped_mark
+from ..unknown import Truth, mark_in, shown, skipped_mark
 
 _SOFTWARE = re.compile(
     r"activate(\.\w+)?$|conda\b|mamba\b|\b(module|lmod|spack|pyenv|pixi)\b|/etc/profile"
@@ -43,7 +43,7 @@ def with_assumed_device(shell: Shell, assignment: Assignment, written: str) -> A
     """DEVICE=$(PROBE) is the script's own word for a GPU."""
     name, value = assignment.name, assignment.value
     is_probe = _DEVICE_NAMES.fullmatch(name) and re.search(r"\$\(|`", written)
-    if not (is_probe and isinstance(value, str) and doubt(value) and shown(value) == "?"):
+    if not (is_probe and isinstance(value, str) and mark_in(value) and shown(value) == "?"):
         return assignment
     if skipped_mark(value):  # in a trial it would give nothing
         return assignment

@@ -5,10 +5,10 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..changes import Kind, change_of, installs
-from ..files import MAX_SCRIPT_CHARACTERS, doubt_of_file, find_file
+from ..changes import change_of
+from ..files import MAX_SCRIPT_CHARACTERS, file_mark, find_file
 from ..shell import Shell, Verdict
-from ..trial.effects import always_succeeds
+from ..trial.effects import Effect, always_succeeds, installs
 from ..trial.reading import OF_TEXT
 from ..trial.rule import CODE_CHARACTERS, Action, allow_words, code_file, judge
 from ..trial.words import is_python, program_name, python_call
@@ -18,7 +18,7 @@ from ..unknown import (
     MARK,
     UNKNOWN,
     blamed,
-    doubt,
+    mark_in,
     plain,
     shown,
     skipped,
@@ -62,7 +62,7 @@ def verdict_on(shell: Shell, words: list[str]) -> Verdict:
         return Verdict(action, words)
     # --allow is compared with the expanded words, so it must end before a pattern.
     known = [
-        UNKNOWN if "*" in word and doubt(own) else word
+        UNKNOWN if "*" in word and mark_in(own) else word
         for word, own in zip(words, given, strict=True)
     ]
     return Verdict(action, words, shown(allow_words([words[0], *known[1:]])))
@@ -82,7 +82,7 @@ def _program_file(shell: Shell, name: str) -> Path | None:
     if "/" in name:
         return find_file(shell, name)
     folders = shell.state.text("PATH")
-    is_searched = shell.trial and not doubt(name, folders) and len(name) < 255
+    is_searched = shell.trial and not mark_in(name, folders) and len(name) < 255
     found = shutil.which(name, path=plain(folders)) if is_searched else None
     return Path(found) if found else None
 
@@ -112,12 +112,12 @@ def note_changes(shell: Shell, words: list[str]) -> None:
     change = change_of(words, state.text("PWD"), mark, _code_of(shell, words))
     if change:
         shell.findings.changes.append(change)
-    if change and change.kind not in (Kind.MAKES_FOLDERS, Kind.MAKES_FILES, Kind.DOWNLOADS):
+    if change and change.kind not in (Effect.MAKES_FOLDERS, Effect.MAKES_FILES, Effect.DOWNLOADS):
         changed = filter(change.names, state.written)
         state.written = {**state.written, **dict.fromkeys(changed, mark + LOOSE)}
 
 
-def doubt_written_since(shell: Shell, words: list[str], before: Mapping[str, str]) -> None:
+def forget_written_since(shell: Shell, words: list[str], before: Mapping[str, str]) -> None:
     """Make unknown the files that a skipped command's own redirections wrote."""
     state, mark = shell.state, _mark_of(shell, words, "a file changed by")
     changed = [path for path, text in state.written.items() if before.get(path) is not text]
@@ -154,7 +154,7 @@ def end_unknown(shell: Shell, words: list[str]) -> None:
     causes = [] if is_skipped or not shell.trial else _inputs(shell, words)
     if state.output is not None:
         own = _mark_of(shell, words, "the output of")
-        state.write(doubt(*([] if is_skipped else [state.stdin or ""]), own, *causes))
+        state.write(mark_in(*([] if is_skipped else [state.stdin or ""]), own, *causes))
     state.stdin = skipped_mark(state.stdin or "") or None
     state.status = blamed(_mark_of(shell, words, "the success of"), *causes)
     if is_skipped and _may_be_taken_to_succeed(shell, as_run(shell, words)):
@@ -203,5 +203,5 @@ def _inputs(shell: Shell, words: list[str]) -> list[str]:
         operands += re.findall(r"""['"]([^'"\n]+)['"]""", text)[:50]
     for at, word in enumerate(operands[:200], 1):
         is_file = is_reader and name != "find" and at == len(operands) and state.stdin is None
-        causes.append(doubt_of_file(shell, word, is_surely_a_path=is_file))
+        causes.append(file_mark(shell, word, is_surely_a_path=is_file))
     return causes

@@ -6,19 +6,19 @@ from functools import partial
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from ..changes import found_by
-from ..files import doubt_of_file, find_script
+from ..files import file_mark, find_script
 from ..shell import Shell
 from ..state import FAILED, Variable, new_process
+from ..trial.effects import found_by
 from ..trial.rule import SHELL_SHEBANG, Action
 from ..trial.words import SHELLS
 from ..trial.wrappers import Wrapped, unwrap
-from ..unknown import LOOSE, MARK, blamed, doubt, plain, shown
+from ..unknown import LOOSE, MARK, blamed, mark_in, plain, shown
 from .machine import enter_batch_job, is_npu_probe
 from .outcomes import (
     as_run,
-    doubt_written_since,
     end_unknown,
+    forget_written_since,
     note_changes,
     start_of_code,
     verdict_on,
@@ -53,7 +53,7 @@ def run_program(shell: Shell, words: list[str]) -> None:
             # Nothing of it happens in a trial, even where the reader can tell what would.
             before = shell.state.written
             shell.subshell(partial(_follow, shell, words), replace(shell.snapshot(), output=None))
-            doubt_written_since(shell, words, before)
+            forget_written_since(shell, words, before)
             end_unknown(shell, words)
         else:
             _follow(shell, words)
@@ -153,7 +153,7 @@ def _find(shell: Shell, words: list[str]) -> None:
     if not actions:
         before = len(shell.state.output or "")
         _run_unknown(shell, words)
-        mark = doubt((shell.state.output or "")[before:])
+        mark = mark_in((shell.state.output or "")[before:])
         if mark and len(patterns) == 1:
             shell.findings.patterns.setdefault(mark, patterns[0])
         return
@@ -190,7 +190,7 @@ def _run_shell(shell: Shell, words: list[str]) -> None:
         text, shell.state.stdin = shell.state.stdin, None
         _run_child(shell, text, None, ["bash", *words[at:]], options)
     else:
-        shell.findings.obstacles.append(doubt(shell.state.stdin or ""))
+        shell.findings.obstacles.append(mark_in(shell.state.stdin or ""))
         _run_unknown(shell, words)
 
 
@@ -204,7 +204,7 @@ def _run_file(
     elif script:
         _run_child(shell, *script, [str(script[1]), *words[at + 1 :]], options)
     else:
-        changed = doubt_of_file(shell, words[at])
+        changed = file_mark(shell, words[at])
         shell.findings.unread.append(shown(words[at]))
         shell.findings.obstacles.append(changed)
         note_changes(shell, words[at:])

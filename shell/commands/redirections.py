@@ -10,9 +10,9 @@ from ..expansion.words import document_of, text_of
 from ..files import text_of_file, write_file
 from ..paths import absolute
 from ..shell import Shell
-from ..syntax.tokens import Redirection
+from ..tokens import Redirection
 from ..trial.rule import Action
-from ..unknown import blamed, doubt, plain, skipped, skipped_mark
+from ..unknown import blamed, mark_in, plain, skipped, skipped_mark
 
 _NO_FILE = re.compile(r"/dev/(null|stdout|stderr|tty|fd/[12])")
 
@@ -37,7 +37,7 @@ def redirected(
         if operator.startswith("<"):
             text = _input(shell, operator, each)
             if descriptor.strip("0"):
-                shell.open_inputs.append(doubt(text or ""))
+                shell.open_inputs.append(mark_in(text or ""))
             else:
                 shell.state.stdin, has_input = text, True
             continue
@@ -84,7 +84,7 @@ def _send(shell: Shell, redirection: Redirection, target: str, folder: str, text
         shell.subshell(partial(shell.run_text, target[2:-1]), child)
     elif redirection.operator.endswith("&") and re.fullmatch(r"\d*-?", plain(target)):
         for name in shell.open_files if target not in ("2", "-") else []:
-            write_file(shell, name, doubt(text), appends=True)
+            write_file(shell, name, mark_in(text), appends=True)
     elif not _NO_FILE.fullmatch(target):
         name = target if folder == shell.state.text("PWD") else absolute(folder, target)
         write_file(shell, name, text, appends=redirection.operator.endswith(">>"))

@@ -7,9 +7,9 @@ from ..expansion.variables import Assignment, assign
 from ..expansion.words import arithmetic, assignment_of, fields
 from ..shell import Shell
 from ..state import Variable
-from ..syntax.tokens import ASSIGNMENT
-from ..syntax.tree import Command
-from ..unknown import doubt, plain
+from ..syntax_tree import Command
+from ..tokens import ASSIGNMENT
+from ..unknown import mark_in, plain
 from .builtins import BUILTINS
 from .conditions import double_brackets
 from .declarations import DECLARATIONS, declare
@@ -28,7 +28,7 @@ def run_simple(shell: Shell, command: Command) -> None:
         written = [word for word in written if not re.fullmatch(r"\{\w+\}", word)]
     if first.startswith("(("):
         value = arithmetic(shell, first[2:-2])
-        shell.set_truth(doubt(value) or plain(value) != "0")
+        shell.set_truth(mark_in(value) or plain(value) != "0")
     elif re.match(r"\[\[\s", first):
         shell.set_truth(double_brackets(shell, first[2:-2]))
     elif first in DECLARATIONS:

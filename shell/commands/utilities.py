@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable
 
-from ..changes import Kind
 from ..expansion.arithmetic import evaluate
 from ..expansion.variables import Assignment, assign
 from ..expansion.words import unescaped
 from ..files import text_of_file, write_file
 from ..shell import Shell
+from ..trial.effects import Effect
 from ..trial.words import all_options, has_option
-from ..unknown import LOOSE, blamed, doubt, plain
+from ..unknown import LOOSE, blamed, mark_in, plain
 from .declarations import options_of
 
 SILENT = frozenset([":", "true", "alias", "unalias", "disown"])
@@ -31,9 +31,9 @@ def output_of(shell: Shell, words: list[str]) -> str | None:
     output, stdin = None, shell.state.stdin
     if name in _WITH_MARKS:
         output = _WITH_MARKS[name](shell, operands)
-    elif name in _OF_WORDS and not doubt(*operands):
+    elif name in _OF_WORDS and not mark_in(*operands):
         output = _OF_WORDS[name](shell, list(map(plain, operands)))
-    elif name in _FILTERS and stdin is not None and not doubt(stdin, *operands):
+    elif name in _FILTERS and stdin is not None and not mark_in(stdin, *operands):
         shell.spend(len(stdin) / 100)
         output = _FILTERS[name](plain(stdin), list(map(plain, operands)))
         shell.state.stdin = None
@@ -57,7 +57,7 @@ def _printf(shell: Shell, words: list[str]) -> str:
     form, *values = words or [""]
     parts = _DIRECTIVE.split(unescaped(plain(form), shell.because("an escape")))
     takes_values = any(part != "%%" for part in parts[1::2])
-    text = doubt(form, *(value for value in values if LOOSE in value))
+    text = mark_in(form, *(value for value in values if LOOSE in value))
     causes = list(values)
     is_done = bool(text)
     while not is_done:
@@ -77,11 +77,11 @@ def _printf(shell: Shell, words: list[str]) -> str:
 def _formatted(directive: str, value: str) -> str:
     """A bare mark if it is unknown."""
     text, kind = plain(value), directive[-1]
-    if directive in ("%s", "%d") and doubt(value):
-        return value if kind == "s" else doubt(value)
+    if directive in ("%s", "%d") and mark_in(value):
+        return value if kind == "s" else mark_in(value)
     if directive == "%s" or (directive == "%q" and re.fullmatch(r"[\w./=+:@-]+", text)):
         return value
-    if kind == "s" and text.isascii() and not doubt(text):
+    if kind == "s" and text.isascii() and not mark_in(text):
         return directive % text
     if kind in "di" and _INTEGER.fullmatch(text):
         return directive % int(text)
@@ -94,8 +94,8 @@ def _cat(shell: Shell, names: list[str]) -> str | None:
         return None
     shell.state.stdin = shell.state.stdin if names else ""
     output = "".join(map(str, texts))
-    if names and doubt(output):  # a file may be missing
-        shell.state.status = doubt(output)
+    if names and mark_in(output):  # a file may be missing
+        shell.state.status = mark_in(output)
     return output
 
 
@@ -127,12 +127,12 @@ def _basename(shell: Shell, words: list[str]) -> str | None:
 def _realpath(shell: Shell, words: list[str]) -> str | None:
     options, words = options_of(words)
     folder = shell.state.text("PWD")
-    if len(words) != 1 or options.keys() - set("fem") or (doubt(folder) and words[0][:1] != "/"):
+    if len(words) != 1 or options.keys() - set("fem") or (mark_in(folder) and words[0][:1] != "/"):
         return None
     path = shell.path_of(words[0])
     # A link that a program makes or moves leads elsewhere.
-    changes = (each for each in shell.findings.changes if each.kind in (Kind.LINKS, Kind.MOVES))
-    return (doubt(*(each.mark for each in changes if each.names(path))) or path) + "\n"
+    changes = (each for each in shell.findings.changes if each.kind in (Effect.LINKS, Effect.MOVES))
+    return (mark_in(*(each.mark for each in changes if each.names(path))) or path) + "\n"
 
 
 def _expr(shell: Shell, words: list[str]) -> str | None:
@@ -140,7 +140,7 @@ def _expr(shell: Shell, words: list[str]) -> str | None:
     if not (len(words) % 2 and are_numbers and set(words[1::2]) <= set("+-*/%")):
         return None
     value = evaluate(shell, " ".join(words))
-    shell.set_truth(doubt(value) or value != "0")
+    shell.set_truth(mark_in(value) or value != "0")
     return value + "\n"
 
 

@@ -13,16 +13,15 @@ from ..expansion.variables import Assignment, assign
 from ..files import find_script, text_of_file
 from ..shell import Shell
 from ..state import Variable, new_process
-from ..syntax.tokens import ASSIGNMENT
+from ..tokens import ASSIGNMENT
 from ..trial.words import has_option, values_of
-from ..trial.wrappers import Wrapped
-from ..unknown import LOOSE, blamed, doubt, plain, shown, skipped_mark
+from ..trial.wrappers import Wrapped, ray_job_variables
+from ..unknown import LOOSE, blamed, mark_in, plain, shown, skipped_mark
 
 _CLEAN_OPTIONS = {
     "env": {"-i", "-", "--ignore-environment"},
     "apptainer": {"-e", "--cleanenv", "-C", "--containall"},
     "singularity": {"-e", "--cleanenv", "-C", "--containall"},
-    "srun": {"--export=NONE"},
 }
 _MAX_XARGS_COMMANDS = 100
 
@@ -30,11 +29,15 @@ _MAX_XARGS_COMMANDS = 100
 def enter_wrapper(shell: Shell, wrapped: Wrapped) -> list[str]:
     """Give the present process what the wrapper gives. Returns the other texts that bear on it."""
     name, prefix = wrapped.name.split()[0], wrapped.prefix
-    is_docker = name in ("docker", "podman")
-    if is_docker or _CLEAN_OPTIONS.get(name, set()) & set(prefix):
-        passed = {
-            each: shell.state.get(each) for each in prefix if is_docker and each.isidentifier()
-        }
+    inherited = None  # the names of the variables that the command gets; None for all
+    if name in ("docker", "podman"):
+        inherited = [word for word in prefix if word.isidentifier()]
+    elif _CLEAN_OPTIONS.get(name, set()) & set(prefix):
+        inherited = []
+    elif "ALL" not in wrapped.export.names and not mark_in(*wrapped.export.names):
+        inherited = list(map(plain, wrapped.export.names))
+    if inherited is not None:
+        passed = {each: shell.state.get(each) for each in inherited}
         shell.state = new_process({}, shell.state)
         shell.state.scopes[0].update({each: value for each, value in passed.items() if value})
     # rlvram takes the place of Slurm and Ray, so their own options do not matter.
@@ -43,9 +46,8 @@ def enter_wrapper(shell: Shell, wrapped: Wrapped) -> list[str]:
     if wrapped.name == "ray job submit":
         environment = _runtime_environment(shell, wrapped, causes)
         folder = folder or environment.get("working_dir")
-        variables = environment.get("env_vars")
-        for variable, value in variables.items() if isinstance(variables, dict) else ():
-            _export(shell, str(variable), _expanded_by_ray(shell, str(value)))
+        for variable, value in ray_job_variables(environment, shell.state.exported()).items():
+            _export(shell, variable, value)
     for option, word in pairwise(prefix):
         if name == "env" and option in ("-u", "--unset"):
             shell.findings.unset.add(word)
@@ -55,7 +57,7 @@ def enter_wrapper(shell: Shell, wrapped: Wrapped) -> list[str]:
     if isinstance(folder, str):
         is_remote = "://" in folder or folder.endswith(".zip")
         new = os.path.join(shell.state.text("PWD"), plain(folder))  # noqa: PTH118
-        mark = shell.because("the contents of a packed folder") if is_remote else doubt(new)
+        mark = shell.because("the contents of a packed folder") if is_remote else mark_in(new)
         assign(shell, Assignment("PWD", mark or os.path.normpath(new)))
     return causes
 
@@ -74,15 +76,6 @@ def export_from(shell: Shell, option: str, word: str) -> None:
 def _export(shell: Shell, name: str, value: str) -> None:
     shell.state.put(name, Variable(flags=frozenset("x")))
     assign(shell, Assignment(name, value))
-
-
-def _expanded_by_ray(shell: Shell, value: str) -> str:
-    variables = shell.state.exported()
-    return re.sub(
-        r"\$\{(\w+)\}|\$(\w+)",
-        lambda found: variables.get(found[1] or found[2], "" if found[1] else found[0]),
-        value,
-    )
 
 
 def _runtime_environment(shell: Shell, wrapped: Wrapped, causes: list[str]) -> dict[str, Any]:
@@ -123,7 +116,7 @@ def commands_of_xargs(shell: Shell, wrapped: Wrapped) -> list[list[str]]:
     is_simple = all(name in simple.split() for name, _ in options) and re.fullmatch(
         r"[1-9]\d*", size
     )
-    if text is not None and is_simple and not (doubt(text) or re.search(r"""['"\\]""", text)):
+    if text is not None and is_simple and not (mark_in(text) or re.search(r"""['"\\]""", text)):
         if holder:
             lines = filter(None, (line.lstrip(" \t") for line in plain(text).split("\n")))
             found = [[word.replace(holder, line) for word in command] for line in lines]
@@ -133,7 +126,7 @@ def commands_of_xargs(shell: Shell, wrapped: Wrapped) -> list[list[str]]:
             found = found or ([] if has_option(options, "-r --no-run-if-empty") else [command])
         if len(found) <= _MAX_XARGS_COMMANDS:
             return found
-    mark = blamed(doubt(text or "", shell.because("the input of `xargs`")), *wrapped.prefix)
+    mark = blamed(mark_in(text or "", shell.because("the input of `xargs`")), *wrapped.prefix)
     if holder:
         return [[word.replace(holder, mark) for word in command]]
     return [[*command, mark + LOOSE]]

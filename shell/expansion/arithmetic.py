@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..shell import Shell
 from ..state import Variable
-from ..unknown import LOOSE, MARK, doubt, not_given, plain, unset_mark, unset_names
+from ..unknown import LOOSE, MARK, mark_in, not_given, plain, unset_mark, unset_names
 
 MAX_EXPRESSION_CHARACTERS = 4000
 
@@ -66,8 +66,8 @@ def evaluate(shell: Shell, text: str) -> str:
         value = expression.value_of(text)
     except (ValueError, ArithmeticError, IndexError):
         names = expression.unset
-        value = doubt(text) or (not_given(names[0]) if names else "")
-        value = doubt(value or shell.because_of([text], "the arithmetic"), *expression.loaded)
+        value = mark_in(text) or (not_given(names[0]) if names else "")
+        value = mark_in(value or shell.because_of([text], "the arithmetic"), *expression.loaded)
         for assigned in _ASSIGNED.findall(text[:MAX_EXPRESSION_CHARACTERS]):
             name = "".join(assigned)
             shell.state.put(name, (shell.state.get(name) or Variable()).forgotten(value))
@@ -78,12 +78,12 @@ def evaluate(shell: Shell, text: str) -> str:
 
 def integer(shell: Shell, text: str) -> Number:
     value = evaluate(shell, text)
-    return doubt(value) or int(plain(value))
+    return mark_in(value) or int(plain(value))
 
 
 def _apply(sign: str, left: Number, right: Number) -> Number:
     if isinstance(left, str) or isinstance(right, str):
-        return doubt(str(left), str(right))
+        return mark_in(str(left), str(right))
     return (BINARY[sign](left, right) + 2**63) % 2**64 - 2**63
 
 
@@ -106,7 +106,7 @@ class _Expression:
         self.maybe = ""  # a mark, while it is unknown whether this part is evaluated
 
     def value_of(self, text: str) -> Number:
-        text = plain(text).replace(LOOSE, doubt(text))
+        text = plain(text).replace(LOOSE, mark_in(text))
         if len(MARK.sub("?", text)) > MAX_EXPRESSION_CHARACTERS or self.depth > 8:
             raise ValueError("too large")
         self.tokens = _TOKEN.findall(text)[::-1]
@@ -150,12 +150,12 @@ class _Expression:
     def _choose(self, condition: Number, yes: _Thunk, no: _Thunk) -> Number:
         if isinstance(condition, int):
             return yes() if condition else no()
-        before, self.maybe = self.maybe, doubt(condition, self.maybe)
+        before, self.maybe = self.maybe, mark_in(condition, self.maybe)
         one, other = yes(), no()
         self.maybe = before
         if one == other and isinstance(one, int):
             return one
-        return doubt(condition, str(one), str(other))
+        return mark_in(condition, str(one), str(other))
 
     def _binary(self, lowest: int) -> _Thunk:
         left = self._unary()
@@ -183,8 +183,8 @@ class _Expression:
             inner = self._list()
             self._expect(")")
             return inner
-        if doubt(token) or token[0].isdigit():
-            return lambda: doubt(token) or _apply("+", _literal(token), 0)
+        if mark_in(token) or token[0].isdigit():
+            return lambda: mark_in(token) or _apply("+", _literal(token), 0)
         step = self._take("++", "--")
 
         def load() -> Number:
@@ -201,7 +201,7 @@ class _Expression:
         name, _, index = token.removesuffix("]").partition("[")
         variable = self.shell.variable(name) or Variable()
         key = index if "A" in variable.flags else self._inner(index) if index else 0
-        if doubt(str(key)) or str(key).startswith("-"):
+        if mark_in(str(key)) or str(key).startswith("-"):
             raise ValueError(token)
         return name, variable, key
 
@@ -210,11 +210,11 @@ class _Expression:
         text = variable.values.get(key, "")
         self.unset += unset_names(text) if self.shell.variable(name) else [name]
         self.loaded.append(text)
-        return doubt(variable.doubt_of_places(), text) or self._inner(text)
+        return mark_in(variable.index_mark(), text) or self._inner(text)
 
     def _store(self, token: str, value: Number) -> Number:
         name, variable, key = self._element(token)
-        mark = self.maybe or (variable.is_array and variable.doubt_of_places())
+        mark = self.maybe or (variable.is_array and variable.index_mark())
         flags = variable.flags | ({"a"} if key and not variable.is_array else set())
         changed = replace(variable, values=variable.values | {key: str(value)}, flags=flags)
         if "r" not in flags:

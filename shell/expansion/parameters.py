@@ -6,15 +6,15 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..shell import Shell
-from ..syntax.tokens import partition
+from ..tokens import partition
 from ..unknown import (
     LOOSE,
     OVERRIDE,
     UNKNOWN,
     Truth,
     blamed,
-    doubt,
     is_filled,
+    mark_in,
     merge_text,
     not_given,
     plain,
@@ -71,7 +71,7 @@ class Parameter:
 
     def chunks(self, source: str) -> list[Chunk]:
         found = self._unblamed(source)
-        cause = doubt(*self.causes)
+        cause = mark_in(*self.causes)
         return [Chunk(blamed(text, cause), kind) for text, kind in found] if cause else found
 
     def expand(self, word: str, quoted: bool) -> list[Chunk]:
@@ -90,7 +90,7 @@ class Parameter:
             target = plain(element(self.shell, self.name, self.index) or "")
             inner = _PARAMETER.fullmatch(target)
             if not inner or inner["operator"] or inner["prefix"]:
-                return self._chunks([(doubt(target) or self._unknown()) + LOOSE])
+                return self._chunks([(mark_in(target) or self._unknown()) + LOOSE])
             self._select(inner["name"], inner["index"])
         if self.every:
             values = elements(self.shell, self.name, lists_keys)
@@ -127,11 +127,11 @@ class Parameter:
         separator = " "
         if self.every == "*":
             separators = self.shell.state.text("IFS", " ")
-            separator = doubt(separators) or separators[:1]
+            separator = mark_in(separators) or separators[:1]
         if self.every == "*" and self.quoted:
             text = separator.join(values)
             return [
-                Chunk(text + doubt(text) * (separator != " " and UNKNOWN not in text), self.kind)
+                Chunk(text + mark_in(text) * (separator != " " and UNKNOWN not in text), self.kind)
             ]
         between = Chunk(separator, Kind.BREAK)
         return [each for value in values for each in (between, Chunk(value, self.kind))][1:]
@@ -140,16 +140,16 @@ class Parameter:
         if self.every:
             loose = [each for each in values if LOOSE in each]
             is_exact = UNKNOWN not in "".join(loose) and not any(map(OVERRIDE.match, loose))
-            return str(len(values)) if is_exact else doubt(*loose)
+            return str(len(values)) if is_exact else mark_in(*loose)
         text = plain("".join(values))
-        return doubt(text) or (str(len(text)) if text.isascii() else self._unknown())
+        return mark_in(text) or (str(len(text)) if text.isascii() else self._unknown())
 
     def _tested(self, values: list[str], operator: str, operand: str) -> list[Chunk]:
         is_set: Truth
         if operator[0] == ":":
             is_set = is_filled(" ".join(values))
         else:
-            is_set = any(LOOSE not in each for each in values) or doubt(*values) or False
+            is_set = any(LOOSE not in each for each in values) or mark_in(*values) or False
         sign = operator[-1]
         if sign == "?":  # bash would stop here, so the user's real environment has the variable
             if is_set is False:
@@ -183,25 +183,25 @@ class Parameter:
         start = integer(self.shell, self._text(first))
         count = None if second is None else integer(self.shell, self._text(second))
         if isinstance(start, str) or isinstance(count, str):
-            return [doubt(str(start), str(count), *values) + LOOSE]
+            return [mark_in(str(start), str(count), *values) + LOOSE]
         if not self.every:
             text = plain("".join(values))
-            if not text.isascii() or doubt(text):
-                return [doubt(text) or self._unknown()]
+            if not text.isascii() or mark_in(text):
+                return [mark_in(text) or self._unknown()]
             end = None if count is None or start < -len(text) else count
             return [text[start:][:end] if start >= -len(text) else ""] if values else []
         if self.name in ("@", "*"):
             values = [self.shell.state.text("0"), *values]
         elif elements(self.shell, self.name, keys=True) != list(map(str, range(len(values)))):
-            return [(doubt(*values) or self._unknown()) + LOOSE]
+            return [(mark_in(*values) or self._unknown()) + LOOSE]
         counted = values[:start] if start >= 0 and count is None else values
         if loose := [each for each in counted if LOOSE in each]:
-            return [doubt(*loose, *values) + LOOSE]
+            return [mark_in(*loose, *values) + LOOSE]
         return values[start:][:count] if start >= -len(values) else []
 
     def _edited(self, value: str, operator: str, operand: str) -> str:
         text = plain(value)
-        if mark := doubt(text):
+        if mark := mark_in(text):
             if "$" in operand or "`" in operand:
                 self.expand(operand, False)  # for the commands in it
             return mark + LOOSE if LOOSE in text else mark

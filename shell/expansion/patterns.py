@@ -4,7 +4,7 @@ import fnmatch
 import re
 
 from ..shell import Shell
-from ..unknown import Truth, doubt
+from ..unknown import Truth, mark_in
 
 _CLASSES = {
     "alnum": "a-zA-Z0-9",
@@ -32,8 +32,8 @@ def compiled(shell: Shell, pattern: str) -> re.Pattern[str] | str:
     elements = _ELEMENT.findall(with_ranges(pattern[:1000]))
     is_odd = "(" in elements or len(pattern) > 1000 or "nocasematch" in shell.state.options
     is_odd |= any(each[0] == "[" and re.search(r"\\|\[:", each) for each in elements)
-    if doubt(pattern) or is_odd:
-        return doubt(pattern) or shell.because_of([pattern], "the pattern")
+    if mark_in(pattern) or is_odd:
+        return mark_in(pattern) or shell.because_of([pattern], "the pattern")
     return re.compile(fnmatch.translate("".join(map(_for_fnmatch, elements))))
 
 
@@ -48,8 +48,8 @@ def matches(shell: Shell, text: str, pattern: str) -> Truth:
         return True
     regex = compiled(shell, pattern)
     if isinstance(regex, str):
-        return doubt(regex, text)
-    return doubt(text) or bool(regex.match(text))
+        return mark_in(regex, text)
+    return mark_in(text) or bool(regex.match(text))
 
 
 def trimmed(shell: Shell, text: str, regex: re.Pattern[str], operator: str) -> str:

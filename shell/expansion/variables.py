@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..shell import Shell
 from ..state import FAILED, Variable
-from ..unknown import LOOSE, blamed, doubt, plain, unset_mark
+from ..unknown import LOOSE, blamed, mark_in, plain, unset_mark
 from .arithmetic import evaluate, integer
 
 
@@ -21,10 +21,10 @@ class Assignment:
 def key_of(shell: Shell, variable: Variable, index: str | None) -> int | str:
     """A mark, if it is unknown."""
     if "A" in variable.flags:
-        return "0" if index is None else doubt(index) or plain(index)
+        return "0" if index is None else mark_in(index) or plain(index)
     key = integer(shell, index) if index else 0
     if isinstance(key, int) and key < 0:
-        return variable.doubt_of_places() or key + _next_index(variable.values)
+        return variable.index_mark() or key + _next_index(variable.values)
     return key
 
 
@@ -36,7 +36,7 @@ def elements(shell: Shell, name: str, keys: bool = False) -> list[str]:
     if name in ("@", "*"):
         return shell.state.arguments
     variable = shell.variable(name) or Variable()
-    if keys and (mark := variable.doubt_of_places()):
+    if keys and (mark := variable.index_mark()):
         return [mark + LOOSE]
     found = list(map(str, variable.keys())) if keys else variable.elements()
     shell.spend(len(found) / 50)
@@ -51,14 +51,14 @@ def element(shell: Shell, name: str, index: str | None = None) -> str | None:
     shell.findings.reads_arguments |= name in ("#", "1")
     if name == "#":
         loose = [each for each in state.arguments if LOOSE in each]
-        return doubt(*loose) or str(len(state.arguments))
+        return mark_in(*loose) or str(len(state.arguments))
     if name == "?":
-        failure = blamed(shell.because("a command's status"), shell.last_doubt)
+        failure = blamed(shell.because("a command's status"), shell.last_fork_mark)
         return failure if state.status == FAILED else str(state.status)
     if name.isdigit() and int(name[:9]):
         before = state.arguments[: int(name[:9])]
         if loose := [each for each in before if LOOSE in each]:
-            return doubt(*loose, *state.arguments) + LOOSE
+            return mark_in(*loose, *state.arguments) + LOOSE
         return before[-1] if len(before) == int(name[:9]) else None
     variable = shell.variable(name) or Variable()
     key = key_of(shell, variable, index)
@@ -68,8 +68,8 @@ def element(shell: Shell, name: str, index: str | None = None) -> str | None:
             for place, value in variable.values.items()
             if LOOSE in value and (place in (key, 0) or "A" not in variable.flags)
         ]
-        if mark := doubt(str(key), *before):
-            return doubt(mark, *variable.values.values()) + LOOSE
+        if mark := mark_in(str(key), *before):
+            return mark_in(mark, *variable.values.values()) + LOOSE
     return variable.values.get(key)
 
 
@@ -94,7 +94,7 @@ def assign(shell: Shell, assignment: Assignment) -> None:
     if isinstance(value, str):
         shell.findings.values.add((name, value[:2000]))
         key = key_of(shell, new, assignment.index)
-        mark = doubt(mark, str(key), old.doubt_of_places() if "a" in flags else "")
+        mark = mark_in(mark, str(key), old.index_mark() if "a" in flags else "")
         before = new.values.get(key, "") if assignment.appends else ""
         new.values[key] = _converted(shell, flags, before, value)
     else:
@@ -103,7 +103,7 @@ def assign(shell: Shell, assignment: Assignment) -> None:
             key = following if index is None else key_of(shell, new, index)
             if index is None and "A" in flags:
                 mark = shell.because("an associative array without keys")
-            mark = doubt(mark, str(key))
+            mark = mark_in(mark, str(key))
             new.values[key] = _converted(shell, flags, "", text)
             following = key + 1 if isinstance(key, int) else 0
     shell.state.put(name, new.forgotten(mark) if mark else new)

@@ -4,14 +4,14 @@ import re
 from functools import lru_cache, partial
 from itertools import pairwise
 
-from ..files import doubt_of_file
+from ..files import file_mark
 from ..shell import Shell
-from ..syntax.tokens import ASSIGNMENT, Scanner, arithmetic_end, end_of, pieces
+from ..tokens import ASSIGNMENT, Scanner, arithmetic_end, end_of, pieces
 from ..unknown import (
     LOOSE,
     MARK,
     blamed,
-    doubt,
+    mark_in,
     plain,
     shown,
     skipped,
@@ -134,7 +134,7 @@ def fields(shell: Shell, word: str) -> list[str]:
     if word.startswith(("<(", ">(")):
         output = shell.capture(word[2:-1])
         mark = shell.because_of([word], "the process substitution")
-        if doubt(output):
+        if mark_in(output):
             return [blamed(mark, output)]
         # Two of them on a line may have one mark, as it holds only the start of their text.
         name = f"{mark}{len(shell.pipes)}"
@@ -196,8 +196,8 @@ def _split(shell: Shell, parts: list[Chunk]) -> list[str]:
         runs: list[str | None] = [text]
         if kind is Kind.BREAK:
             runs = ["", None, None, ""]
-        elif kind is Kind.EXPANDED and doubt(separators):
-            runs = [doubt(separators) + LOOSE]
+        elif kind is Kind.EXPANDED and mark_in(separators):
+            runs = [mark_in(separators) + LOOSE]
         elif kind is Kind.EXPANDED:
             runs = split_pattern(separators).split(MARK.sub(rf"\g<0>{LOOSE}", text))
         for at in range(0, len(runs), 3):
@@ -217,7 +217,7 @@ def _globbed(shell: Shell, word: str) -> str:
     if re.match(r"[^*?/]*[*/]?=", word) or "f" in shell.state.options:
         return word
     mark = shell.because(f"the files `{shown(word)[-200:]}`")
-    if cause := skipped_mark(word, doubt_of_file(shell, word)):
+    if cause := skipped_mark(word, file_mark(shell, word)):
         mark = skipped(mark, words_to_allow(cause))
     shell.findings.patterns[mark] = shell.findings.spelled(word)
     return mark + LOOSE

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from itertools import takewhile
 from typing import NamedTuple
@@ -44,9 +44,20 @@ class LaunchSigns(NamedTuple):
     other_entry: re.Pattern[str]  # the name of one that takes the same keys but does not train
     key: re.Pattern[str]  # the start of an argument that only this framework takes
     trainer_code: re.Pattern[str]  # code by which a user's own program starts the trainer
+    are_overrides: Callable[[Sequence[str]], bool]  # whether a file's words are only arguments
 
 
-OLD_SIGNS = LaunchSigns(VERLS_ENTRY, OTHER_ENTRY, VERLS_KEY, _STARTS_A_TRAINER)
+OLD_SIGNS = LaunchSigns(
+    VERLS_ENTRY,
+    OTHER_ENTRY,
+    VERLS_KEY,
+    _STARTS_A_TRAINER,
+    lambda w: (
+        bool(w)
+        and all(re.match(r"""["']?([+~]*[\w./@-]+=|~[\w.]+)""", x) for x in w)
+        and any(re.match(r"""["']?[+~]*\w+\.[\w.]+=""", x) for x in w)
+    ),
+)
 
 
 class Action(Enum):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -126,16 +127,16 @@ def parse_export(text: str) -> Export:
 
 def ray_job_variables(runtime: Mapping[str, Any], inherited: Mapping[str, str]) -> dict[str, str]:
     """Expand the env_vars of a Ray job's runtime environment as Ray does."""
+    written, expanded = runtime.get("env_vars"), dict[str, str]()
+    known = ChainMap(expanded, dict(inherited))  # a value may use the ones before it
 
     def value_of(found: re.Match[str]) -> str:
         is_dropped_if_unset = re.fullmatch(r"\$\{[A-Z0-9_]+\}", found[0])
-        return inherited.get(found[1] or found[2], "" if is_dropped_if_unset else found[0])
+        return known.get(found[1] or found[2], "" if is_dropped_if_unset else found[0])
 
-    variables = runtime.get("env_vars")
-    return {
-        str(name): re.sub(r"\$\{(\w+)\}|\$(\w+)", value_of, str(value))
-        for name, value in (variables.items() if isinstance(variables, dict) else ())
-    }
+    for name, value in written.items() if isinstance(written, dict) else ():
+        expanded[str(name)] = re.sub(r"\$\{(\w+)\}|\$(\w+)", value_of, str(value))
+    return expanded
 
 
 def unwrap(words: Sequence[str]) -> Wrapped | None:

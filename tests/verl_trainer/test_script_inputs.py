@@ -38,7 +38,7 @@ def project(tmp_path):
 def inspect(folder, *arguments, version=None, entry=("-m", "verl.trainer.main_ppo"), **variables):
     variables |= {"PYTHONPATH": str(verl_folder(version)) if version else ""}
     done = subprocess.run(
-        [sys.executable, PAYLOAD / "rlvram_verl_inputs.py", *entry, *arguments],
+        [sys.executable, PAYLOAD / "rlvram_verl/inputs.py", *entry, *arguments],
         cwd=folder,
         env=os.environ | {"HF_HUB_OFFLINE": "0", "HF_HOME": str(folder / "hub")} | variables,
         capture_output=True,

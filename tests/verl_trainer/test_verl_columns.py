@@ -94,7 +94,7 @@ def test_verl_validates_them(tmp_path):
     questions.write_text(json.dumps([("validate", command(trainer, tmp_path, n)) for n in names]))
     run = make_run(trainer, tmp_path)
     run.scratch.mkdir()
-    checker = trainer.python_invocation(run, [str(PAYLOAD / "rlvram_verl_check.py")])
+    checker = trainer.python_invocation(run, [str(PAYLOAD / "rlvram_verl/check.py")])
     assert ask_payload(trainer.site, checker, str(questions)) == [{"value": None}] * 3
 
 

@@ -83,7 +83,7 @@ def test_verl_composes_and_validates_the_twelve_targets(tmp_path):
     questions = tmp_path / "questions.json"
     questions.write_text(json.dumps([("validate", command) for command in commands]))
     runs[0].scratch.mkdir()
-    checker = trainer.python_invocation(runs[0], [str(PAYLOAD / "rlvram_verl_check.py")])
+    checker = trainer.python_invocation(runs[0], [str(PAYLOAD / "rlvram_verl/check.py")])
     *targets, spoilt = ask_payload(trainer.site, checker, str(questions))
     assert targets == [{"value": None}] * 12
     assert "train_batch_size" in spoilt["error"]

@@ -109,7 +109,7 @@ def main():
     if "silent" in BEHAVIOUR:
         for descriptor in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-    from rlvram_verl_check import compose, validate
+    from rlvram_verl.check import compose, validate
 
     if "FAKE_NVML_STATE" in os.environ:
         runpy.run_path(str(Path(__file__).parents[1] / "support/fake_gpu.py"))["hold"](20_000)

@@ -13,13 +13,13 @@ from typing import Any
 
 from rlvram_evidence import check_gpu_uuids
 from rlvram_patches import Patches, call_first
-from rlvram_verl_stages import add_to_metrics, enter_stage, follow_stages
 
 from rlvram_verl.allocator import trace_allocator
 from rlvram_verl.nodes import lead_nodes
 from rlvram_verl.privacy import keep_private
 from rlvram_verl.rocm import let_servers_choose_gpus
 from rlvram_verl.script import apply_to_script
+from rlvram_verl.stages import add_to_metrics, enter_stage, follow_stages
 
 
 def check_gpus_before_ray_starts(ray: ModuleType) -> None:

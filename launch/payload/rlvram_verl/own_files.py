@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import functools
 import io
+import json
 import os
 import shutil
 import stat
@@ -16,7 +17,7 @@ import sys
 import sysconfig
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import FrameType
 from typing import Any
 
@@ -117,3 +118,18 @@ def _is_called_by_the_project() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def refuse_stale_files(refuse: Callable[[str], object]) -> None:
+    stale = json.loads(os.environ.get("RLVRAM_SCRIPT_STALE", "{}"))  # path -> why, and the fix
+    names = {PurePath(path).name for path in stale}
+
+    def check(event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open" or isinstance(arguments[0], int):
+            return
+        name, is_read = os.fsdecode(arguments[0]), arguments[2] & os.O_ACCMODE == os.O_RDONLY
+        if is_read and name.rpartition("/")[2] in names and os.path.realpath(name) in stale:
+            refuse(f"verl reads {name}, {stale[os.path.realpath(name)]}")
+
+    if stale:
+        sys.addaudithook(check)

@@ -13,12 +13,11 @@ from typing import Any
 from rlvram_patches import Function, Patch, Patches
 
 from rlvram_verl import columns, script_paths, script_settings
-from rlvram_verl.own_files import protect_own_files
+from rlvram_verl.own_files import protect_own_files, refuse_stale_files
 from rlvram_verl.script_guard import TRAINER_MODULES, Guard
 from rlvram_verl.script_ray import keep_ray_private, restore_variables
 from rlvram_verl.script_record import Record, plain_config
 from rlvram_verl.script_settings import ABSENT, select
-from rlvram_verl.stale_files import refuse_stale_files
 
 _LAUNCHED = "RLVRAM_SCRIPT_APPLIED"  # inherited by all that verl and Ray start
 

@@ -24,7 +24,7 @@ class _MeasureNotice:
         if name != "verl" or self.has_seen_verl:
             return
         self.has_seen_verl = True
-        _install("rlvram_verl_watch")
+        _install("rlvram_verl.watch")
 
 
 class _TrialNotice:

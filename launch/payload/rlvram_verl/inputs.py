@@ -13,17 +13,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rlvram_entry_point import EntryPoint
+if __name__ == "__main__":  # this folder's modules would hide the user's of the same names
+    sys.path[0] = sys.path[0].removesuffix("/rlvram_verl")
+
 from rlvram_evidence import answer
 from rlvram_fingerprints import PACKAGES, fingerprint, modules_in
-from rlvram_launch_config import (
+
+from rlvram_verl.launch_config import (
+    EntryPoint,
     MissingConfigError,
     RejectedOverrideError,
     compose,
     find_module,
     module_file,
 )
-from rlvram_model_keys import MODEL, Settings
+from rlvram_verl.model_keys import MODEL, Settings
 
 _ENTRY = "the entry point"
 _OF_THE_TRAINER = re.compile("VERL|VLLM|SGLANG|NCCL|TORCH|PYTORCH|NVTE|CUDA|CUBLAS")

@@ -10,9 +10,10 @@ from numbers import Real
 from types import ModuleType
 from typing import Any
 
-import rlvram_verl_stages as stages
 from rlvram_evidence import append_event
 from rlvram_patches import Function, Patch, Patches, call_first
+
+from rlvram_verl import stages
 
 _PATIENCE_SECONDS = 1.0
 _MOST_WAITING_EVENTS = 10_000

@@ -8,6 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+if __name__ == "__main__":  # this folder's modules would hide the user's of the same names
+    sys.path[0] = sys.path[0].removesuffix("/rlvram_verl")
+
 from rlvram_evidence import answer
 
 

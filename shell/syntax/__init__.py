@@ -1,1 +1,0 @@
-"""From the text of a script to a tree of its commands."""
