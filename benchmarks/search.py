@@ -16,10 +16,10 @@ from rlvram.estimate.benchmark.baselines import answers_of
 from rlvram.estimate.calibration.estimator import Estimator
 from rlvram.estimate.calibration.measurements import DATA
 from rlvram.estimate.observations import benchmark_observations, published_without
+from rlvram.protocols.planning.search_space import search_space
 from rlvram.protocols.schema import Protocol
-from rlvram.protocols.search.candidates import search_space
-from rlvram.protocols.search.findings import Findings, Trial
-from rlvram.protocols.search.rule import next_step
+from rlvram.protocols.search.rule import next_slot
+from rlvram.protocols.search.standings import SlotResult, Standings
 
 TARGET_RUNS = 5
 SEEDS = (0, 1, 2)
@@ -38,19 +38,19 @@ PROTOCOL = Protocol(
 )
 
 
-def published_trials():
-    """By configuration_id, a trial for each seed."""
-    trials = {}
+def published_runs():
+    """By configuration_id, a run for each seed."""
+    runs = {}
     with (DATA / "transfer_configurations.csv").open(encoding="utf-8") as file:
         for row in (row for row in csv.DictReader(file) if row["study"] == "boundary"):
             name, peak = row["configuration_id"], float(row["max_completed_run_peak_mib"] or 0)
             labels = [label for label in LABELS for _ in range(int(row[f"{label}_processes"]))]
             peaks = {"within_margin": min(peak, 38912), "above_margin": peak}
-            trials[name] = [
-                Trial(name, seed, label, peaks.get(label))
+            runs[name] = [
+                SlotResult(name, seed, label, peaks.get(label))
                 for seed, label in zip(SEEDS, labels, strict=True)
             ]
-    return trials
+    return runs
 
 
 def ladders():
@@ -63,17 +63,17 @@ def ladders():
     return by_name
 
 
-def fits(trials):
-    return all(trial.label == "within_margin" for trial in trials)
+def fits(runs):
+    return all(run.label == "within_margin" for run in runs)
 
 
 def search(cases, predictions, truth):
     rows = {case.row.configuration_id: case.row for case in cases}
-    space, trials = search_space(PROTOCOL, rows, dict(zip(rows, predictions, strict=False))), []
-    while step := next_step(space, trials):
-        trials.append(truth[step.configuration_id][step.seed])
-    answer = Findings(space, trials).answer
-    return answer and answer.configuration_id, len(trials)
+    space, runs = search_space(PROTOCOL, rows, dict(zip(rows, predictions, strict=False))), []
+    while slot := next_slot(space, runs):
+        runs.append(truth[slot.configuration_id][slot.seed])
+    answer = Standings(space, runs).answer
+    return answer and answer.configuration_id, len(runs)
 
 
 def bisection(names, truth):
@@ -93,7 +93,7 @@ def bisection(names, truth):
 
 
 def main():
-    truth, results = published_trials(), defaultdict(list)
+    truth, results = published_runs(), defaultdict(list)
     for (model_id, _), cases in ladders().items():
         names = [case.row.configuration_id for case in cases]
         right = next((name for name in reversed(names) if fits(truth[name])), None)

@@ -6,7 +6,7 @@ from ..protocols.counts import counted
 from .output import figure, say, wrapped
 
 if TYPE_CHECKING:
-    from ..results.audit.answer import Answer
+    from ..results.search.answer import Answer
     from ..results.audit.summary import Summary
 
 _MOST_NAMES = 8

@@ -22,7 +22,7 @@ from .allocation.admission import register_script_submission
 from .allocation.lifecycle import HARMLESS, run_allocation
 from .job_chain import JobFor, queue_next_array
 from .preflight import campaign_folder, frozen_problems, local_problems
-from .search_turns import cancel_spare_turns, choose_claim
+from .turns import take_turn
 from .upgrade import upgrade_problems
 
 
@@ -104,15 +104,10 @@ def _allocate(
 
     if job_id:
         queue_next()  # now, as this job may be killed
-    is_search = campaign.plan.protocol.search is not None
-    claim = choose_claim(campaign) if is_search else index
-    if claim is None:
-        reason, detail = Reason.NOT_NEEDED, "The search has no run for this turn."
-        end = AllocationEnd(took_claim=False, records=[], reason=reason, detail=detail, seconds=0)
-    else:
-        end = run_allocation(campaign, claim, site, submission, job_id, tell)
-    if is_search and job_id:
-        cancel_spare_turns(campaign)
+    run = partial(
+        run_allocation, campaign, site=site, submission=submission, job_id=job_id, tell=tell
+    )
+    end = take_turn(campaign, index, run, on_slurm=job_id is not None)
     # Again, as there may be room or budget by now; but not from a job that is being cancelled.
     if job_id and end["reason"] != Reason.INTERRUPTED and (obstacle := queue_next()):
         tell(f"The next claims were not queued. {obstacle} `rlvram run` submits them.")

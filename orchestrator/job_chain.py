@@ -12,7 +12,7 @@ from ..results.store import two_part
 from ..results.store.campaign import Campaign
 from ..results.store.files import numbered
 from ..results.store.history import History
-from ..results.store.records import ALLOCATIONS, SUBMISSIONS, Submission, claim_record
+from ..results.store.records import ALLOCATIONS, SUBMISSIONS, Submission
 from ..slurm.cli_calls import cluster_settings, default_cluster
 from ..slurm.job_environment import environment_before_setup, own_placement, own_script
 from ..slurm.job_nodes import own_node_choices
@@ -25,7 +25,7 @@ from .allocation.admission import AllocationEndsError, require_ownership
 from .allocation.deadlines import budget_seconds
 from .job_arrays import new_submission, submit_function, submit_script
 from .queue_state import at_work_on, later_claims
-from .search_turns import search_state
+from .turns import open_turns
 
 # For a submission's number, the function that submitit is to call with each claim.
 JobFor = Callable[[int], Callable[[int], None]]
@@ -70,11 +70,7 @@ def _next_claims(campaign: Campaign, number: int, own: Submission) -> list[int]:
     first = history.read(numbered(SUBMISSIONS, own["chain"] or 0))
     if not first or history.stop or _is_followed(history, number):
         return []
-    later = later_claims(campaign, own, first)
-    if campaign.plan.protocol.search:
-        untaken = iter([] if search_state(campaign).is_over else later)
-    else:
-        untaken = (index for index in later if not campaign.store.exists(claim_record(index)))
+    untaken = open_turns(campaign, later_claims(campaign, own, first))
     claims = list(islice(untaken, own["array_size"]))
     return claims if claims and _may_go_on(campaign, number) else []
 

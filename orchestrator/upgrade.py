@@ -6,7 +6,7 @@ from ..protocols.errors import Problem
 from ..results.store.campaign import HEADER, Campaign, open_campaign
 from ..results.store.history import History
 from ..results.store.lookups import exists
-from .search_turns import search_state
+from .turns import search_state
 
 
 def upgrade_problems(folder: Path, new_start: str = "") -> list[Problem]:
@@ -32,6 +32,6 @@ def _is_unfinished_script(campaign: Campaign) -> bool:
     plan, history = campaign.plan, History(campaign)
     if not plan.protocol.script:
         return False
-    if plan.protocol.search:
-        return not search_state(campaign).is_over
+    if state := search_state(campaign):
+        return not state.is_over
     return len(history.claims.keys() | history.spent_claims()) < len(plan.claims)

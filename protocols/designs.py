@@ -1,5 +1,6 @@
-"""Designs: which runs share a claim, and which slots to run next."""
+"""Designs decide which runs share a claim, and which slots to run next."""
 
+import copy
 import json
 import operator
 from collections import defaultdict
@@ -8,6 +9,10 @@ from typing import NamedTuple
 
 from .configuration import DESCRIPTIONS, Configuration
 from .errors import Problem, refuse
+from .search.candidates import SearchSpace
+from .search.rule import SEARCH_RULE_VERSION, next_slot
+from .search.standings import SlotResult
+from .vocabulary import Label
 
 _shared_by_a_pair = operator.attrgetter(
     *(key for key in Configuration.model_fields if key not in (*DESCRIPTIONS, "gpu_count"))
@@ -18,25 +23,66 @@ class SlotRecord(NamedTuple):
     """What a design may know of one planned slot."""
 
     claim: int
+    spent: bool  # its claim has been taken, so it can never run again
     configuration_id: str
     seed: int
-    spent: bool  # its claim has been taken, so it can never run again
-    label: str
-    peak_mib: float | None
+    label: str = Label.UNRESOLVED.value
+    peak_mib: float | None = None
+    tokens_per_second: float | None = None
+    cache_too_small: bool = False
+    purpose: str = "measure"  # an adaptive design may say here why it picked the slot
+
+    @property
+    def result(self) -> SlotResult:
+        return SlotResult(*(getattr(self, name) for name in SlotResult._fields))
 
 
 class Design:
-    """Each run has a claim of its own, and all of them run. Other designs change either."""
+    """The plainest design: each run has a claim of its own, and every claim runs."""
 
     runs_per_claim = 1
+    is_adaptive = False
 
     def groups(self, rows: Sequence[Configuration], own_columns: bool) -> list[list[Configuration]]:
         """The rows of each claim. `own_columns` says whether a user's columns are settings too."""
         return [[row] for row in rows]
 
     def next_slots(self, records: Sequence[SlotRecord]) -> list[SlotRecord]:
-        """The slots to run now, in order. It must depend on the records alone."""
+        """The slots to run now, in order. The same records must always give the same slots."""
         return [record for record in records if not record.spent]
+
+
+class AdaptiveDesign(Design):
+    """A design that picks one slot at a time, from the results so far.
+
+    Its protocols give a goal and a budget under `search`. `next_slots` gets the spent slots first,
+    in the order of their runs. The first slot that it returns is recorded as a choice and then
+    run, and an empty list ends the campaign. The audit replays the choices of `rule_version`.
+    """
+
+    is_adaptive = True
+    rule_version = 1
+    space: SearchSpace
+
+    def within(self, space: SearchSpace) -> "AdaptiveDesign":
+        """A copy of the design that chooses among one campaign's candidates."""
+        design = copy.copy(self)
+        design.space = space
+        return design
+
+
+class SearchDesign(AdaptiveDesign):
+    """Screen candidates on one seed, and confirm the best one on the other seeds."""
+
+    rule_version = SEARCH_RULE_VERSION
+
+    def next_slots(self, records: Sequence[SlotRecord]) -> list[SlotRecord]:
+        wanted = next_slot(self.space, [record.result for record in records if record.spent])
+        return [
+            record._replace(purpose=wanted.purpose)
+            for record in records
+            if wanted and (record.configuration_id, record.seed) == wanted[:2]
+        ]
 
 
 class Paired(Design):
@@ -61,5 +107,4 @@ class Paired(Design):
         return [sorted(group, key=lambda row: row.gpu_count) for group in alike.values()]
 
 
-# A search has the claims of `single`, and its own rule for which of them run: see search/.
-DESIGNS = {"paired": Paired(), "single": Design(), "search": Design()}
+DESIGNS = {"paired": Paired(), "single": Design(), "search": SearchDesign()}

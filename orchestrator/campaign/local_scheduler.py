@@ -28,7 +28,7 @@ from ...slurm.submitit_executors import local_executor
 from ..allocation.gpu_locks import lock_gpus
 from ..job import run_job
 from ..node_checks import source_spec
-from ..search_turns import choose_claim
+from ..turns import ask
 
 _POLL_SECONDS = 0.05
 
@@ -100,13 +100,11 @@ class LocalScheduler:
             self._has_waited = True
             time.sleep(10 * _POLL_SECONDS)
             return
-        index = self._waiting.popleft()
-        if self._campaign.plan.protocol.search:
-            if (chosen := choose_claim(self._campaign)) is None:
-                self._waiting.clear()
-                locks.close()
-                return
-            index = chosen
+        # The job asks again and gets the same claim. Asking here saves starting one for nothing.
+        if (index := ask(self._campaign, self._waiting.popleft())) is None:
+            self._waiting.clear()
+            locks.close()
+            return
         self._free.remove(share)
         gpus = [gpu["index"] for gpu in share]
         folder, cap = self._campaign.folder, self._campaign.plan.protocol.resource_cap

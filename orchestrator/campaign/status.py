@@ -67,7 +67,8 @@ class StatusReader:
             for allocation in history.running_allocations.values()
         }
         queued = set() if summary.stopped else set(summary.untaken_claims)
-        if not (summary.search and activity.queued_claims):  # any turn takes the next choice
+        # Under an adaptive design, any queued job will run the claim that is wanted next.
+        if not (summary.plan.design.is_adaptive and activity.queued_claims):
             queued &= activity.queued_claims
         state_of = dict.fromkeys(queued, "queued") | dict.fromkeys(history.claims, "finished")
         state_of |= dict.fromkeys(running, "running")
@@ -89,7 +90,7 @@ def _seconds_left(summary: Summary, running: dict[int, float], claims_ahead: int
         for cost in summary.allocations
         if cost.claims and cost.least_seconds and cost.claims[0] not in running
     ]
-    if not durations or not claims_ahead or summary.search:
+    if not durations or not claims_ahead or summary.plan.design.is_adaptive:
         return None
     usual = fmean(durations)
     done = sum(min(elapsed, usual) for elapsed in running.values())

@@ -8,13 +8,10 @@ from pathlib import Path
 
 from ...protocols import timing
 from ...protocols.counts import counted
-from ...protocols.designs import DESIGNS, SlotRecord
 from ...protocols.errors import InputError, Problem
 from ...protocols.planning.plan import Plan
-from ...results.audit.slots import list_slots
-from ...results.audit.stored_results import StoredResults
 from ...results.store import two_part
-from ...results.store.campaign import RESTORE, Campaign, ensure_campaign
+from ...results.store.campaign import Campaign, ensure_campaign
 from ...results.store.history import History
 from ...results.store.liveness import identify
 from ...results.store.lookups import make_folder
@@ -32,7 +29,7 @@ from ..job import job_function
 from ..job_arrays import new_submission, submit_function
 from ..preflight import campaign_folder, check_before_submitting, no_room_problem
 from ..queue_state import Activity, current_activity
-from ..search_turns import search_state
+from ..turns import turns_to_submit
 
 
 def start_campaign(
@@ -119,43 +116,20 @@ def _reconciled_activity(campaign: Campaign) -> Activity:
 def _submittable_claims(
     campaign: Campaign, executor: str, site: Site, activity: Activity
 ) -> list[int]:
-    history, plan = History(campaign), campaign.plan
-    claims = _turns(campaign, activity) if plan.protocol.search else _claims(history, activity)
+    claims = turns_to_submit(campaign, activity)
     if not claims or _must_wait(executor, site, activity):
         return []
-    if stop := history.stop:
+    if stop := History(campaign).stop:
         fix = f"when the cause is gone: rlvram stop {campaign.folder} --lift --reason TEXT"
         raise InputError(Problem(str(campaign.folder), f"is stopped: {stop['reason']}", fix))
     save_accounting(History(campaign))  # or a job with no end record is charged in full
-    cap = plan.protocol.resource_cap
+    cap = campaign.plan.protocol.resource_cap
     affordable = int(budget_seconds(campaign) // timing.run_seconds(cap))
     if affordable < 1 and not activity.jobs:
         cause = f"is spent, with {counted(len(claims), 'claim')} untaken."
         fix = "put their configurations in a new protocol."
         raise InputError(Problem("resource_cap.maximum_reserved_gpu_hours", cause, fix))
     return claims[: max(0, affordable)]
-
-
-def _claims(history: History, activity: Activity) -> list[int]:
-    taken = history.spent_claims() | history.claims.keys()
-    records = [
-        SlotRecord(s.claim, s.configuration_id, s.seed, s.claim in taken, s.state, s.peak_mib)
-        for s in list_slots(history, StoredResults(history.campaign).result)
-    ]
-    design = DESIGNS[history.campaign.plan.protocol.design]
-    wanted = dict.fromkeys(slot.claim for slot in design.next_slots(records))
-    return [index for index in wanted if index not in activity.queued_claims]
-
-
-def _turns(campaign: Campaign, activity: Activity) -> list[int]:
-    state = search_state(campaign)
-    if not state.is_intact:
-        cause = (
-            "has lost a record of its choices, or has a damaged one, so the search cannot go on."
-        )
-        raise InputError(Problem(str(campaign.folder), cause, RESTORE))
-    has_turns = any(job.state == "PENDING" for job in activity.all_jobs)
-    return [] if state.is_over or has_turns else list(range(state.space.max_runs - state.runs))
 
 
 def _must_wait(executor: str, site: Site, activity: Activity) -> bool:

@@ -19,7 +19,7 @@ from ...results.store.files import create_file
 from ...results.store.records import CONFIG, RunLimits, node_folder, run_folder
 from ...slurm.scratch import scratch_root
 from ...slurm.site import Site
-from ..node_checks import amd_stack_problems, node_problems, scratch_problems, source_spec
+from ..node_checks import node_problems, scratch_problems, source_spec
 from ..run_context import campaign_trainer, run_context
 from .run import Run
 
@@ -56,8 +56,6 @@ class NodeSession:
         pins, trainer = self._pins.problems(), self._trainer
         refuse([*pins, *trainer.plan_problems(), *trainer.missing_inputs()])
         self.versions = trainer.probe() | self._source.versions()
-        if self._source_spec["kind"] == "amd":
-            refuse(amd_stack_problems(self.versions))
 
     def require_pins(self) -> None:
         """Raises InputError if a pinned file has changed."""

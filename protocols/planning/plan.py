@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..configuration import Configuration
-from ..designs import DESIGNS
+from ..designs import DESIGNS, Design
 from ..errors import InputError, Problem, refuse
 from ..schema import Protocol
-from ..search.candidates import MAX_CANDIDATES, most_runs
+from ..search.candidates import MAX_CANDIDATES
 from .randomization import balanced_orders, balanced_subsets, shuffled
+from .search_space import most_runs
 
 MAX_CLAIMS = 100_000
 DEFAULT_INTERVAL_MS = 100
@@ -36,7 +37,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class Plan:
-    """A checked protocol, expanded."""
+    """A checked protocol with its configurations and its claims."""
 
     name: str
     path: Path  # absolute; the protocol's relative paths start at its folder
@@ -48,6 +49,10 @@ class Plan:
     warnings: list[str]
 
     @property
+    def design(self) -> Design:
+        return DESIGNS[self.protocol.design]
+
+    @property
     def run_count(self) -> int:
         return sum(len(claim.runs) for claim in self.claims)
 
@@ -57,14 +62,16 @@ class Plan:
 
     @property
     def most_allocations(self) -> int:
-        """A search takes only some of its claims."""
-        is_search = self.protocol.search is not None
-        return most_runs(self.protocol, len(self.configurations)) if is_search else len(self.claims)
+        """How many claims may be taken. An adaptive design takes only some of them."""
+        if self.design.is_adaptive:
+            return most_runs(self.protocol, len(self.configurations))
+        return len(self.claims)
 
     @property
     def most_at_once(self) -> int:
-        """Each choice of a search waits for the run before it."""
-        return 1 if self.protocol.search else self.protocol.resource_cap.max_concurrent_allocations
+        """How many allocations may run together. An adaptive design waits for each result."""
+        cap = self.protocol.resource_cap
+        return 1 if self.design.is_adaptive else cap.max_concurrent_allocations
 
     @property
     def max_reserved_gpu_hours(self) -> float:
@@ -73,7 +80,7 @@ class Plan:
 
 
 def check_claim_limit(protocol: Protocol, configuration_count: int) -> None:
-    if protocol.search and configuration_count > MAX_CANDIDATES:
+    if DESIGNS[protocol.design].is_adaptive and configuration_count > MAX_CANDIDATES:
         cause = f"are {configuration_count:,}, over a search's limit of {MAX_CANDIDATES:,}."
         raise InputError(Problem("configurations", cause, "use a coarser grid."))
     count = configuration_count // protocol.runs_per_claim * len(protocol.evaluation_seeds)
@@ -83,18 +90,18 @@ def check_claim_limit(protocol: Protocol, configuration_count: int) -> None:
 
 
 def plan_claims(protocol: Protocol, configurations: Iterable[Configuration]) -> list[Claim]:
-    # Sorted, so that the seeds alone decide the plan and the order of rows does not.
+    # The rows are sorted, so that their order in the protocol has no effect on the plan.
     rows = sorted(configurations, key=lambda row: row.configuration_id)
-    groups = DESIGNS[protocol.design].groups(rows, protocol.trainer_description.is_users_command)
+    groups = DESIGNS[protocol.design].groups(rows, protocol.framework.is_users_command)
     refuse(_skipping_problems(protocol, groups))
     units = [(seed, group) for group in groups for seed in _seeds_of(group[0], protocol)]
     strata = [(group[0].workload_id, group[0].configuration_id) for _, group in units]
     smaller_first = balanced_orders(strata, protocol.order_seed)
-    nodes, each = protocol.allocation_nodes, protocol.gpus_per_node
+    nodes, per_node = protocol.allocation_nodes, protocol.gpus_per_node
     sizes = [row.gpu_count // nodes for _, group in units for row in group]
-    subsets = (  # the same places on every node
-        tuple(node * each + ordinal for node in range(nodes) for ordinal in subset)
-        for subset in balanced_subsets(sizes, each, protocol.subset_seed)
+    subsets = (  # a run gets the same GPU positions on every node
+        tuple(node * per_node + ordinal for node in range(nodes) for ordinal in subset)
+        for subset in balanced_subsets(sizes, per_node, protocol.subset_seed)
     )
     arranged = []
     for (seed, group), ascending in zip(units, smaller_first, strict=True):
@@ -110,21 +117,18 @@ def _seeds_of(row: Configuration, protocol: Protocol) -> list[int]:
 
 
 def _skipping_problems(protocol: Protocol, groups: list[list[Configuration]]) -> Iterator[Problem]:
-    """An entry that names none of the protocol's seeds has no effect, as in a smoke test."""
+    """Check `skipped_seeds`. Seeds that the protocol lacks, as in a smoke test, are ignored."""
     seeds = set(protocol.evaluation_seeds)
     skipping = [name for name, own in protocol.skipped_seeds.items() if seeds.intersection(own)]
     if not skipping:
         return
     group_of = {row.configuration_id: group for group in groups for row in group}
     for name in skipping:
-        place, left = (
-            f"skipped_seeds.{name}",
-            [_seeds_of(r, protocol) for r in group_of.get(name, ())],
-        )
-        if protocol.search:
-            yield Problem(
-                place, "cannot be in a search, whose answer needs every seed.", "remove it."
-            )
+        place = f"skipped_seeds.{name}"
+        left = [_seeds_of(row, protocol) for row in group_of.get(name, ())]
+        if DESIGNS[protocol.design].is_adaptive:
+            cause = "cannot be in a search, whose answer needs every seed."
+            yield Problem(place, cause, "remove it.")
         elif not left:
             yield Problem(place, "is not a configuration.", "remove or rename it.")
         elif left[0] != left[-1]:

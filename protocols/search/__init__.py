@@ -1,1 +1,1 @@
-"""`design: search`: the candidates, and the rule that picks each next slot."""
+"""The pure rule by which `design: search` picks each next slot."""

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from ...protocols.errors import Problem
 from ...protocols.planning.seals import UNAVAILABLE_NOTE, predictions_unavailable
@@ -14,14 +15,17 @@ from ..store.files import BrokenRecordError
 from ..store.history import History
 from ..store.records import RESULT, RunResult, node_folder, run_folder
 from .integrity import campaign_problems, claim_problems, run_file_problems, unrelated_files
+from .kept_evidence import KeptEvidence
 from .slots import list_slots
 from .summary import Summary
 
 
-def audit_campaign(folder: str | Path, queue: Collection[str] | None = None) -> Summary:
-    """Reads the folder alone. Raises BrokenCampaignError if its protocol or plan has changed."""
+def audit_campaign(
+    folder: str | Path, queue: Collection[str] | None = None, kept: KeptEvidence[Any] | None = None
+) -> Summary:
+    """Audit a campaign from its folder. Raises BrokenCampaignError if its plan has changed."""
     history = History(open_campaign(folder), queue)
-    runs = _RunAuditor(history.campaign)
+    runs = _RunAuditor(history.campaign, kept)
     slots = list_slots(history, runs.result)
     of_claims = list(claim_problems(history))
     by_claim = {index: (reason, problem) for index, reason, problem in of_claims}
@@ -35,7 +39,8 @@ def audit_campaign(folder: str | Path, queue: Collection[str] | None = None) -> 
     summary = Summary(history, slots)
     problems = runs.problems + [problem for _, _, problem in of_claims]
     problems += campaign_problems(history, summary.allocations)
-    problems += summary.search.replay_problems() if summary.search else ()
+    if summary.search:
+        problems += summary.search.replay_problems({s.claim for s in slots if s.stored_state})
     summary.problems = list(dict.fromkeys(problems))
     summary.notes = runs.notes + [f"{name} is no record." for name in unrelated_files(history)]
     if predictions_unavailable(summary.plan):
@@ -46,8 +51,8 @@ def audit_campaign(folder: str | Path, queue: Collection[str] | None = None) -> 
 class _RunAuditor:
     """Recomputes one run's result at a time, and collects what is wrong with its files."""
 
-    def __init__(self, campaign: Campaign) -> None:
-        self._campaign = campaign
+    def __init__(self, campaign: Campaign, kept: KeptEvidence[Any] | None) -> None:
+        self._campaign, self._kept = campaign, kept
         self._version = version("rlvram")
         self.problems: list[Problem] = []
         self.notes: list[str] = []
@@ -55,20 +60,23 @@ class _RunAuditor:
         self.changed: dict[str, Problem] = {}  # the first problem with its evidence, by run
 
     def result(self, run: str) -> RunResult | None:
-        history = History(self._campaign)  # its own, so that no run's records stay in memory
+        history = History(self._campaign)  # a new one, so that earlier runs' records are freed
         ranks = range(self._campaign.plan.protocol.allocation_nodes)
         folders = (node_folder(run, rank) for rank in ranks)
         problems = [each for folder in folders for each in run_file_problems(history, folder)]
         self.problems += problems
-        # result.json is only a copy of what follows from the rest.
+        # A change to result.json leaves the label alone, since it follows from the other files.
         if changed := [problem for problem in problems if problem.place != f"{run}/{RESULT}"]:
             self.changed[run] = changed[0]
         try:
-            evidence = read_evidence(history.store, run, memory_only=True)
+            memory_only = self._kept is None or self._kept.memory_only
+            evidence = read_evidence(history.store, run, memory_only=memory_only)
         except BrokenRecordError:
             return None
         if evidence is None:
             return None
+        if self._kept is not None and not changed:
+            self._kept.add(run, evidence)
         result, stored = run_result(evidence), history.read(f"{run}/{RESULT}")
         if stored and not changed and _verdict(stored) != _verdict(result):
             cause = f"says {_verdict(stored)}, but the evidence gives {_verdict(result)}."

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...protocols.designs import SlotRecord
 from ...protocols.errors import Problem
 from ...protocols.vocabulary import Label, Reason
+from ..run.cause import cache_was_too_small
 from ..run.outcome import configuration_label
 from ..run.speed import mean_speed
 from ..store.history import CLOCK_SKEW_SECONDS, History
 from ..store.records import LAUNCH, AllocationEnd, RunResult, Stop, run_folder
 
-# Why an allocation left without its claim, where that says more than `not_started`.
+# If an allocation leaves a claim untaken for one of these reasons, the claim's slots show it.
 REFUSED_TO_START = (Reason.NOT_IDLE, Reason.NO_TIME_LEFT, Reason.OVER_CAP)
 _JOB_ENDINGS = {
     "TIMEOUT": Reason.TIMEOUT,
@@ -40,7 +42,7 @@ class Slot:
     exit_code: int | None = None
     seconds: float | None = None
     steps_done: int = 0
-    tokens_per_second: float | None = None  # only of a completed run, as is the next
+    tokens_per_second: float | None = None  # this and step_seconds only of a completed run
     step_seconds: float | None = None
     longest_response_tokens: float | None = None
     longest_gap_ms: int | None = None
@@ -50,7 +52,7 @@ class Slot:
     diagnosis: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
     rule_version: int | None = None  # of the rule that judged its run
-    stored_state: str | None = None  # what an earlier rule stored, if today's corrects it
+    stored_state: str | None = None  # the label by an earlier rule, if today's rule gives another
 
     def unresolve(self, reason: str, detail: str) -> None:
         self.state, self.reason, self.detail = Label.UNRESOLVED.value, str(reason), detail
@@ -78,9 +80,9 @@ class LabelledConfiguration:
 
 def list_slots(history: History, result_of: Callable[[str], RunResult | None]) -> list[Slot]:
     """The slots in the plan's order. `result_of` gives a run's result from its folder."""
-    # Later records first, so that in a live campaign none refers to one that we have not seen.
+    # In a live campaign, reading the later records first means that none refers to an unread one.
     ends, claims, allocations = history.ends, history.claims, history.allocations
-    _ = history.running_allocations  # before the results, as one may end in between
+    _ = history.running_allocations  # read before the results, as an allocation may end in between
     last_ends = {allocations[n]["claim"]: end for n, end in ends.items() if n in allocations}
     stop = history.stop
     slots = [
@@ -101,8 +103,26 @@ def list_slots(history: History, result_of: Callable[[str], RunResult | None]) -
     return slots
 
 
+def slot_records(history: History, slots: list[Slot]) -> list[SlotRecord]:
+    """The slots as a design sees them."""
+    taken = history.claims.keys() | history.spent_claims()
+    return [
+        SlotRecord(
+            claim=slot.claim,
+            spent=slot.claim in taken,
+            configuration_id=slot.configuration_id,
+            seed=slot.seed,
+            label=slot.state,
+            peak_mib=slot.peak_mib,
+            tokens_per_second=slot.tokens_per_second,
+            cache_too_small=cache_was_too_small(slot.diagnosis),
+        )
+        for slot in slots
+    ]
+
+
 def _fill_in(slot: Slot, result: RunResult | None, history: History, number: int) -> None:
-    """For a slot whose claim was taken by the allocation with this number."""
+    """Give a slot its result, or the reason why it has none. Allocation `number` took it."""
     folder, running = run_folder(slot.claim, slot.position), number in history.running_allocations
     if result:
         vars(slot).update(result, folder=folder)
@@ -111,7 +131,7 @@ def _fill_in(slot: Slot, result: RunResult | None, history: History, number: int
         slot.folder = folder if launched else None
         slot.unresolve(*_why_no_result(history.ends.get(number), running, launched))
     if slot.reason in (Reason.CONTAMINATED, Reason.MISSING_NODE) and running:
-        slot.seconds = None  # the idle check that may clear it, or the node's end, can still come
+        slot.seconds = None  # the last idle check, or another node's evidence, may still change it
         slot.unresolve(Reason.RUNNING, "")
     if slot.reason == Reason.INTERRUPTED and number in history.allocations:
         account = history.accounts.get(history.allocations[number]["job_id"] or "")

@@ -4,14 +4,17 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
+from ...protocols.designs import AdaptiveDesign
 from ...protocols.errors import Problem
+from ...protocols.vocabulary import Reason
 from ..run.events import json_lines
+from ..search.answer import Answer, answer_of
+from ..search.state import SearchState
 from ..store.history import History
 from ..store.records import SKIPPED
-from .answer import SearchState
 from .comparisons import paired_differences, score_method
 from .costs import allocation_costs, total_costs
-from .slots import Slot, label_configuration
+from .slots import Slot, label_configuration, slot_records
 
 
 class Summary:
@@ -22,8 +25,6 @@ class Summary:
         self.plan = plan = self.campaign.plan
         self.rehearsal = self.campaign.rehearsal
         self.slots = slots
-        self.search = SearchState(history, slots) if plan.protocol.search else None
-        self.answer = self.search.answer() if self.search else None
         self.slots_of: dict[str, list[Slot]] = {name: [] for name in plan.configurations}
         for slot in slots:
             self.slots_of[slot.configuration_id].append(slot)
@@ -39,9 +40,15 @@ class Summary:
         self.stops = list(history.stops.values())
         self.stopped = history.stop is not None
         self.untaken_claims = [c.index for c in plan.claims if c.index not in history.claims]
-        if self.search:
-            self.search.mark_unneeded_slots()
+        self.search: SearchState | None = None
+        self.answer: Answer | None = None
+        if isinstance(plan.design, AdaptiveDesign):
+            self.search = SearchState(plan.design, history, slot_records(history, slots))
+            self.answer = answer_of(self.search)
             self.untaken_claims = self.search.wanted_claims()
+            for slot in slots:
+                if self.answer.finished and slot.claim not in self.search.taken_claims:
+                    slot.unresolve(Reason.NOT_NEEDED, "")
         self.problems: list[Problem] = []
         self.notes: list[str] = []
 
@@ -51,7 +58,7 @@ class Summary:
 
     @cached_property
     def skipped(self) -> list[str]:
-        """What the runs left out of the user's script, from the run that came furthest in it."""
+        """The commands of the user's script that were skipped, by the run that got furthest."""
         folders = [slot.folder for slot in self.slots if slot.folder and self.plan.protocol.script]
         records = (json_lines(self.campaign.folder / folder / SKIPPED) for folder in folders)
         lists = ([str(line.get("skipped")) for _, line in lines] for lines in records)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..audit.answer import Answer
 from ..audit.summary import Summary
+from ..search.answer import Answer
 
 
 def search_content(summary: Summary, answer: Answer) -> dict[str, Any]:

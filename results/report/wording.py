@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ...protocols.counts import counted
 from ...protocols.search.candidates import SPEED
 from ...protocols.vocabulary import Label, Reason
-from ..audit.answer import Answer
 from ..audit.audited_folder import AuditedFolder
 from ..audit.slots import REFUSED_TO_START, LabelledConfiguration, Slot
+from ..search.answer import Answer
 
 
 class Look(NamedTuple):

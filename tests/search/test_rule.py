@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import plan_from_content
+from rlvram.protocols.planning.search_space import search_space
 from rlvram.protocols.schema import SealedPrediction
-from rlvram.protocols.search.candidates import search_space
-from rlvram.protocols.search.findings import Findings, Trial
-from rlvram.protocols.search.rule import next_step
+from rlvram.protocols.search.rule import next_slot
+from rlvram.protocols.search.standings import SlotResult, Standings
 
 LIMIT, CAPACITY, SEEDS = 38912, 40960, (1, 2, 3)
 SIZES = range(1, 33)
@@ -53,18 +53,18 @@ def sizes(count=32, maximize="size", max_runs=None):
 
 def play(plan, peak_of, speed_of=lambda row: None, predictions=()):
     """`peak_of` gives a row's and a seed's peak, or None for an unresolved run."""
-    space, trials = space_of(plan, predictions), []
-    while step := next_step(space, trials):
-        row = plan.configurations[step.configuration_id]
-        peak = peak_of(row, step.seed)
+    space, runs = space_of(plan, predictions), []
+    while slot := next_slot(space, runs):
+        row = plan.configurations[slot.configuration_id]
+        peak = peak_of(row, slot.seed)
         if peak is None or peak > CAPACITY:
-            trials.append(Trial(*step[:2], "memory_failure" if peak else "unresolved"))
+            runs.append(SlotResult(*slot[:2], "memory_failure" if peak else "unresolved"))
         else:
             label = "within_margin" if peak <= LIMIT else "above_margin"
-            trials.append(Trial(*step[:2], label, peak, speed_of(row)))
-        assert len(trials) <= space.max_runs
-    answer = Findings(space, trials).answer
-    return answer and answer.configuration_id, trials
+            runs.append(SlotResult(*slot[:2], label, peak, speed_of(row)))
+        assert len(runs) <= space.max_runs
+    answer = Standings(space, runs).answer
+    return answer and answer.configuration_id, runs
 
 
 def curve(shape, largest):
@@ -87,10 +87,10 @@ SHAPES = ("steep", "gentle", "square", "root", "cliff", "plateau")
 def test_the_largest_of_32_sizes_is_proven_in_8_runs(shape):
     for largest in range(33):
         peak_of = curve(shape, largest)
-        answer, trials = play(sizes(), lambda row, _, peak_of=peak_of: peak_of(row.size))
+        answer, runs = play(sizes(), lambda row, _, peak_of=peak_of: peak_of(row.size))
         assert answer == (f"s{largest}" if largest else None)
-        assert len(trials) <= 8
-        assert largest == 32 or f"s{largest + 1}" in {trial.configuration_id for trial in trials}
+        assert len(runs) <= 8
+        assert largest == 32 or f"s{largest + 1}" in {run.configuration_id for run in runs}
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -104,9 +104,9 @@ def test_a_seed_that_peaks_higher_costs_at_most_14_runs(shape, high_seed):
         fitting = [
             n for n, row in sizes().configurations.items() if peak_of(row, high_seed) <= LIMIT
         ]
-        answer, trials = play(sizes(), peak_of)
+        answer, runs = play(sizes(), peak_of)
         assert answer == (fitting[-1] if fitting else None)
-        assert len(trials) <= 14
+        assert len(runs) <= 14
 
 
 PEAKS = st.sampled_from([None, 9000, 20000, 30000, 38912, 38913, 40000, 60000])
@@ -123,18 +123,16 @@ def test_no_answer_has_a_seed_that_is_not_within_the_margin(
         for name in (plan.configurations if predicted else ())
     }
     speeds = st.integers(1, 5)
-    answer, trials = play(
-        plan, lambda *_: data.draw(PEAKS), lambda _: data.draw(speeds), predictions
-    )
-    assert len({trial[:2] for trial in trials}) == len(trials)
-    passed = [trial[:2] for trial in trials if trial.label == "within_margin"]
+    answer, runs = play(plan, lambda *_: data.draw(PEAKS), lambda _: data.draw(speeds), predictions)
+    assert len({run[:2] for run in runs}) == len(runs)
+    passed = [run[:2] for run in runs if run.label == "within_margin"]
     proven = [name for name in plan.configurations if all((name, s) in passed for s in SEEDS)]
     assert answer in proven if proven else answer is None
     assert for_speed or answer == (proven[-1] if proven else None)
 
 
 def test_an_unresolved_run_is_neither_a_failure_nor_a_success():
-    first = next_step(space_of(sizes()), []).configuration_id
+    first = next_slot(space_of(sizes()), []).configuration_id
     line = curve("steep", 25)
 
     def lost(name):
@@ -165,9 +163,9 @@ def test_too_small_a_cache_does_not_rule_out_larger_shares():
     plan = plan_of({"vllm_gpu_memory_utilization": [0.1, 0.2, 0.3]}, "vllm_gpu_memory_utilization")
     space = space_of(plan)
     _, middle, largest = space.candidates
-    failure = Trial(middle.configuration_id, 1, "memory_failure")
-    assert Findings(space, [failure]).is_excluded(largest)
-    assert not Findings(space, [failure._replace(cache_too_small=True)]).is_excluded(largest)
+    failure = SlotResult(middle.configuration_id, 1, "memory_failure")
+    assert Standings(space, [failure]).is_excluded(largest)
+    assert not Standings(space, [failure._replace(cache_too_small=True)]).is_excluded(largest)
 
 
 def test_the_fastest_need_not_be_the_largest():
@@ -179,8 +177,8 @@ def test_the_fastest_need_not_be_the_largest():
 
 
 def test_a_search_for_speed_ends_if_the_trainer_reports_none():
-    answer, trials = play(sizes(12, "tokens_per_second"), lambda *_: 9000)
-    assert (answer, len(trials)) == (None, 2)
+    answer, runs = play(sizes(12, "tokens_per_second"), lambda *_: 9000)
+    assert (answer, len(runs)) == (None, 2)
 
 
 @pytest.mark.parametrize(("max_runs", "verdict"), [(3, "measure"), (9, "no")])

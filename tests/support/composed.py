@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from rlvram.monitors.trace.format import TRACE_FILE, row_format, trace_header
-from rlvram.orchestrator.search_turns import choose_claim
+from rlvram.orchestrator.turns import ask
 from rlvram.protocols.planning.load import load_plan
 from rlvram.results.run.evidence import read_evidence
 from rlvram.results.run.result import run_result
@@ -49,8 +49,8 @@ def compose_records(protocol, folder, script, taken=None, rehearsal=False):
     plan = load_plan(protocol)
     campaign = ensure_campaign(folder, plan, rehearsal)
     store, clock = campaign.store, 0.0
-    chosen = (plan.claims[index] for index in iter(lambda: choose_claim(campaign), None))
-    claims = chosen if plan.protocol.search else plan.claims
+    chosen = (plan.claims[index] for index in iter(lambda: ask(campaign, 0), None))
+    claims = chosen if plan.design.is_adaptive else plan.claims
     for number, claim in enumerate(islice(claims, taken), 1):
         seconds = 2.0
         for position, run in enumerate(claim.runs):
