@@ -15,6 +15,14 @@ TARGET_SECONDS = 2.5
 TRAINER = "hold(1000); time.sleep(1); step(1)"
 
 
+def seconds_outside_a_run(audit):
+    """The allocations' time that no run used, divided by the number of runs."""
+    slots = audit["slots"]
+    assert {slot["reason"] for slot in slots} == {"completed"}
+    held_seconds = sum(allocation["seconds"] for allocation in audit["allocations"])
+    return (held_seconds - sum(slot["seconds"] for slot in slots)) / len(slots)
+
+
 def main():
     with simulated_gpus(12) as scratch, ExitStack() as stack:
         executors = ["local"] if unavailable() else ["local", "slurm"]
@@ -27,11 +35,7 @@ def main():
                 audit = rlvram_json(
                     "run", protocol, "--executor", executor, "--out", folder / "out"
                 )
-                assert {slot["reason"] for slot in audit["slots"]} == {"completed"}
-                held = sum(allocation["seconds"] for allocation in audit["allocations"])
-                outside = (held - sum(slot["seconds"] for slot in audit["slots"])) / len(
-                    audit["slots"]
-                )
+                outside = seconds_outside_a_run(audit)
                 print(
                     f"  {executor:6}{design:7}{outside:5.2f} s a run, "
                     f"{outside / PUBLISHED_SECONDS:.2f} × "

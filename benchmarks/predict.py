@@ -11,10 +11,11 @@ import tempfile
 import time
 
 RLVRAM = [sys.executable, "-m", "rlvram"]
+OPTIONS = ["--model", "Qwen/Qwen2.5-7B-Instruct", "--gpus", "4"]
 COMMANDS = {
     "import numpy, pydantic": [sys.executable, "-c", "import numpy, pydantic.main"],
-    "rlvram predict": [*RLVRAM, "predict", "--model", "Qwen/Qwen2.5-7B-Instruct", "--gpus", "4"],
-    "rlvram suggest": [*RLVRAM, "suggest", "--model", "Qwen/Qwen2.5-7B-Instruct", "--gpus", "4"],
+    "rlvram predict": [*RLVRAM, "predict", *OPTIONS],
+    "rlvram suggest": [*RLVRAM, "suggest", *OPTIONS],
     "rlvram benchmark": [*RLVRAM, "benchmark"],
 }
 

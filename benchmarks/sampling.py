@@ -3,6 +3,7 @@
 python benchmarks/sampling.py [cpu] [gaps] [memory] [spikes] [host]
 """
 
+import ctypes
 import json
 import os
 import subprocess
@@ -111,9 +112,12 @@ def tree(process):
 
 
 def cpu_seconds(process):
-    """To the nanosecond, over every thread of every process."""
-    threads = (t for member in tree(process) for t in Path(f"/proc/{member.pid}/task").iterdir())
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+    """The CPU time of a process tree, to the nanosecond. Threads that have ended count too."""
+    total, clock = 0, ctypes.c_int()
+    for member in tree(process):
+        assert ctypes.CDLL(None).clock_getcpuclockid(member.pid, ctypes.byref(clock)) == 0
+        total += time.clock_gettime(clock.value)
+    return total
 
 
 def cpu(scratch):
