@@ -1,16 +1,12 @@
 """The `rlvram export` command."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from .options import PATH, campaign_argument, json_option
 from .output import say
 from .report import exit_with_audit
-
-if TYPE_CHECKING:
-    pass
 
 
 @click.command()
@@ -31,11 +27,9 @@ def export_command(folder: Path, out: Path, as_json: bool) -> None:
       rlvram predict tables/configurations.csv
     """
     from ..orchestrator.campaign.audit import audit_with_scheduler
-    from ..results.audit.audited_folder import open_audited
     from ..results.export.tables import export_tables
 
-    audited = open_audited(folder, audit_with_scheduler)
-    tables = export_tables(audited, out.expanduser().absolute())
+    audited, tables = export_tables(folder, out.expanduser().absolute(), audit_with_scheduler)
     if not as_json:
         for path, rows in tables.items():
             say(f"{rows:7,} {'row ' if rows == 1 else 'rows'}  {path}")

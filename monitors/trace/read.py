@@ -5,24 +5,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .coverage import Coverage, CoverageCount
+from .coverage import Floats as Floats
 from .format import DEVICE_COLUMNS, trace_header
-
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Trace:
-    """One row a sample, one column a device. A reading that failed is NaN."""
+    """A row for each sample and a column for each device. A reading that failed is NaN."""
 
     seconds: Floats
     host_mib: Floats
     used_mib: Floats
     power_watts: Floats | None = None
-    utilization_percent: Floats | None = None
-    span_seconds: float = 0  # if a long trace was condensed: rows this far apart are no gap
+    span_seconds: float = 0  # in a condensed trace, rows this far apart do not mean a gap
 
     def fullest_mib(self) -> Floats:
         """At each sample, the used memory of the device that holds the most."""
@@ -32,7 +29,7 @@ class Trace:
         return [largest(column) for column in self.used_mib.T]
 
     def rises_mib(self) -> list[float]:
-        """For each device, the most that its memory grew over any earlier sample."""
+        """For each device, the most that its memory rose above an earlier sample."""
         growth = self.used_mib - np.fmin.accumulate(self.used_mib, axis=0)
         return [largest(column) or 0 for column in growth.T]
 
@@ -43,32 +40,35 @@ class Trace:
         return count.finish()
 
     def mean_power_watts(self, samples: slice, device: int) -> float | None:
-        if self.power_watts is None or np.isnan(self.power_watts[samples, device]).all():
+        if self.power_watts is None:
             return None
-        return float(np.nanmean(self.power_watts[samples, device]))
+        watts = self.power_watts[samples, device]
+        known = watts[~np.isnan(watts)]
+        return float(known.sum() / known.size) if known.size else None
 
 
 def largest(values: Floats) -> float | None:
+    """The largest value that is not NaN, or None if there is none."""
     known = values[~np.isnan(values)]
     return float(known.max()) if known.size else None
 
 
 def parse_trace(content: bytes, device_count: int, memory_only: bool = False) -> Trace:
-    """Torn and damaged lines are left out, so they show as gaps."""
+    """Parse a trace file. Lines with a damaged time or memory are left out, and show as gaps."""
     header = trace_header(device_count).encode()
     body = content[len(header) : content.rfind(b"\n") + 1] if content.startswith(header) else b""
-    step = len(DEVICE_COLUMNS)
-    width = 2 + step * device_count
-    table = _table(body, [0, 1, *range(2, width, step if memory_only else 1)])
+    used_columns = [2 + device * len(DEVICE_COLUMNS) for device in range(device_count)]
+    power_columns = [] if memory_only else [column + 1 for column in used_columns]
+    table = _read_columns(body, [0, 1, *used_columns], power_columns)
     table = table[np.isfinite(table[:, 0])]
     table[np.isinf(table)] = np.nan
-    if memory_only:
-        return Trace(table[:, 0], table[:, 1], table[:, 2:])
-    used_mib, power_watts, utilization_percent = (table[:, 2 + n :: step] for n in range(step))
-    return Trace(table[:, 0], table[:, 1], used_mib, power_watts, utilization_percent)
+    used_mib, power_watts = table[:, 2 : 2 + device_count], table[:, 2 + device_count :]
+    return Trace(table[:, 0], table[:, 1], used_mib, None if memory_only else power_watts)
 
 
-def _table(body: bytes, columns: list[int]) -> Floats:
+def _read_columns(body: bytes, required: list[int], optional: list[int]) -> Floats:
+    """These columns of CSV lines. Damage to an optional one gives NaN, and keeps the line."""
+    columns = required + optional
     if body[:1].isdigit():
         with suppress(ValueError):
             text = io.StringIO(body.decode("ascii"))
@@ -77,5 +77,6 @@ def _table(body: bytes, columns: list[int]) -> Floats:
     for line in body.split(b"\n"):
         cells = line.split(b",")
         with suppress(ValueError, IndexError):
-            rows.append([float(cells[column]) for column in columns])
+            rows.append([float(cells[column]) for column in required] + [np.nan] * len(optional))
+            rows[-1][len(required) :] = [float(cells[column]) for column in optional]
     return np.array(rows, dtype=np.float64).reshape(-1, len(columns))

@@ -1,8 +1,9 @@
-"""What a report or an export is made from: an audited campaign, or one `measure`."""
+"""The source of a report or an export: an audited campaign, or the folder of one `measure`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ...monitors.devices.base import is_host
 from ...protocols.errors import InputError, Problem
@@ -14,6 +15,7 @@ from ..store.campaign import is_measure
 from ..store.files import BrokenRecordError, Store
 from ..store.records import LAUNCH, MEASURED_RUN, Launch, node_folder
 from .integrity import changed_files, edited
+from .kept_evidence import KeptEvidence
 from .recompute import audit_campaign
 from .slots import Slot
 from .summary import Summary
@@ -23,7 +25,7 @@ _DISTRUSTED = (Reason.EVIDENCE_CHANGED, Reason.RAN_TWICE)
 
 @dataclass(frozen=True)
 class AuditedFolder:
-    """The slots and limits of a campaign or a `measure`, and the way to their evidence."""
+    """The slots, limits and evidence of a campaign or of a `measure`."""
 
     name: str
     store: Store
@@ -33,6 +35,7 @@ class AuditedFolder:
     capacity_mib: float
     device: str
     simulated: bool
+    kept: KeptEvidence[Any]  # what a campaign's audit kept of each run
     summary: Summary | None = None  # None for a `measure`
     measured: Evidence | None = None  # only for a `measure`
 
@@ -40,12 +43,10 @@ class AuditedFolder:
     def on_host(self) -> bool:
         return is_host(self.device)
 
-    def launch(self, slot: Slot) -> Launch | None:
-        return self.store.read(f"{slot.folder}/{LAUNCH}") if has_evidence(slot) else None
-
     def node_launches(self, slot: Slot) -> list[Launch]:
-        """The head's, and then that of each other node that got as far."""
-        if not (head := self.launch(slot)):
+        """The launch record of each node that started the run, the head node's first."""
+        head = self.store.read(f"{slot.folder}/{LAUNCH}") if has_evidence(slot) else None
+        if not head:
             return []
         ranks = range(1, 1 + len(head.get("peers", ())))
         others = (self.store.read(f"{node_folder(str(slot.folder), n)}/{LAUNCH}") for n in ranks)
@@ -58,7 +59,7 @@ class AuditedFolder:
         return 1 + len(self.measured.peers if self.measured else ())
 
     def peak_place(self, slot: Slot) -> tuple[str, int] | None:
-        """The node, and the number of the GPU there. Only for a run on several nodes."""
+        """The node and GPU number of the highest sample. None for a run on one node."""
         peak_mib = seen_peak_mib(slot)
         if self.node_count == 1 or peak_mib is None:
             return None
@@ -71,13 +72,11 @@ class AuditedFolder:
         )
         return next(places, None)
 
-    def evidence(self, slot: Slot, memory_only: bool = True) -> Evidence | None:
-        if self.measured and has_evidence(slot) and memory_only:
-            return self.measured  # the very samples that the slot's figures came from
-        run, unfinished = str(slot.folder), self.summary is None
+    def evidence(self, slot: Slot) -> Evidence | None:
+        """The evidence that the slot's figures came from, or None if it has none to trust."""
         if not has_evidence(slot):
             return None
-        return read_evidence(self.store, run, memory_only, unfinished)
+        return self.measured or self.kept[str(slot.folder)]
 
     def run_name(self, slot: Slot) -> str:
         return f"{slot.configuration_id}-seed{slot.seed}" if self.summary else self.name
@@ -91,12 +90,16 @@ class AuditedFolder:
 
 
 def open_audited(
-    folder: str | Path, audit: Callable[[Path], Summary] = audit_campaign
+    folder: str | Path,
+    audit: Callable[..., Summary] = audit_campaign,
+    kept: KeptEvidence[Any] | None = None,
 ) -> AuditedFolder:
+    """Audit a folder. A caller that gives `kept` reads that, and not `AuditedFolder.evidence`."""
+    kept = kept or KeptEvidence(lambda evidence: evidence)
     folder = Path(folder).expanduser().absolute()
     if is_measure(folder):
-        return _measure(Store(folder))
-    summary = audit(folder)
+        return _audit_measure(Store(folder), kept)
+    summary = audit(folder, kept=kept)
     protocol = summary.plan.protocol
     return AuditedFolder(
         name=summary.plan.name,
@@ -107,29 +110,30 @@ def open_audited(
         capacity_mib=protocol.device_capacity_mib,
         device=protocol.device,
         simulated=summary.rehearsal,
+        kept=kept,
         summary=summary,
     )
 
 
 def has_evidence(slot: Slot) -> bool:
-    """Whether the run has ended or is a `measure`, and its evidence is trusted."""
+    """Whether the run has trusted evidence. A campaign's run has none until it ends."""
     return slot.seconds is not None and slot.reason not in _DISTRUSTED
 
 
 def seen_peak_mib(slot: Slot) -> float | None:
-    """The most that was seen, whether or not the run completed. For ordering, never for showing."""
+    """The highest sample, whether or not the run completed."""
     return slot.partial_peak_mib if slot.peak_mib is None else slot.peak_mib
 
 
 def peak_stage(slot: Slot) -> str | None:
-    """None if the trainer reported no stages, or the peak lies in none."""
+    """The stage of the highest sample. None if it lies in none, or no stages were reported."""
     at_peak = [name for name, mib in slot.stages.items() if mib == seen_peak_mib(slot)]
     return at_peak[0] if at_peak and list(slot.stages) != [Stage.INITIALIZING] else None
 
 
-def _measure(store: Store) -> AuditedFolder:
+def _audit_measure(store: Store, kept: KeptEvidence[Any]) -> AuditedFolder:
     try:
-        evidence = read_evidence(store, MEASURED_RUN, memory_only=True, unfinished=True)
+        evidence = read_evidence(store, MEASURED_RUN, kept.memory_only, unfinished=True)
     except BrokenRecordError as error:
         raise InputError(edited(str(store.root / str(error)))) from None
     if evidence is None:
@@ -162,5 +166,6 @@ def _measure(store: Store) -> AuditedFolder:
         capacity_mib=min(device["capacity_mib"] for device in devices),
         device=launch["source"],
         simulated=launch["source"] == "simulated",
+        kept=kept,
         measured=evidence,
     )

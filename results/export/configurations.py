@@ -1,12 +1,10 @@
-"""Configurations in the columns of the published table, so that the two can be joined."""
+"""The table of configurations. It has the published table's columns, so the two can be joined."""
 
 import json
 from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
-from ...frameworks.verl.launched import as_launched, overridden_columns
-from ...frameworks.verl.overrides import Overrides
 from ...protocols.configuration import Configuration
 from ...protocols.schema import Protocol
 from ...protocols.secrets import hidden_words
@@ -45,15 +43,15 @@ def configuration_columns(audited: AuditedFolder) -> list[str]:
     rows = audited.summary.plan.configurations.values() if audited.summary else ()
     users = [_users_column(name) for row in rows for name in row.model_extra or {}]
     columns = [*_PUBLISHED_COLUMNS.split(), *Configuration.model_fields, *users, *_OWN_COLUMNS]
-    return list(dict.fromkeys([*columns, *_SPEED_COLUMNS, *_nodes(audited)]))
+    return list(dict.fromkeys([*columns, *_SPEED_COLUMNS, *_node_count_column(audited)]))
 
 
-def _nodes(audited: AuditedFolder) -> dict[str, int]:
+def _node_count_column(audited: AuditedFolder) -> dict[str, int]:
     return {"allocation_nodes": audited.node_count} if audited.node_count > 1 else {}
 
 
 def _users_column(name: str) -> str:
-    """A setting of the user's own is never replaced by a result of the same name."""
+    """Rename a user's own column if a result has the same name, so that both are kept."""
     return f"given_{name}" if name in _SPEED_COLUMNS else name
 
 
@@ -64,21 +62,21 @@ def configuration_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
     overrides = plan.protocol.verl_overrides
     script = plan.protocol.script
     for labelled in audited.summary.configurations:
-        row, own = plan.configurations[labelled.configuration_id], slots[labelled.configuration_id]
-        row = as_run(row, plan.protocol)
+        row = as_run(plan.configurations[labelled.configuration_id], plan.protocol)
+        own_slots = slots[labelled.configuration_id]
         named = None if row.accelerator == plan.protocol.vendor.generic_name else row.accelerator
         adaptation = "LoRA" if row.lora_rank else "full"
         yield {
             **{_users_column(name): value for name, value in row.model_dump().items()},
-            **_results(labelled, own),
+            **_results(labelled, own_slots),
             **_scope(audited),
-            **_nodes(audited),
+            **_node_count_column(audited),
             "model_name": row.model_name or (row.model_id or "").rstrip("/").rpartition("/")[2],
             "workload_name": row.workload_name or row.workload_id,
             "study": row.study or plan.name,
             "algorithm": row.algorithm and row.algorithm.upper(),  # a script's row may leave it out
             "adaptation": None if script and row.lora_rank is None else adaptation,
-            "accelerator": named or _accelerator(audited, own) or row.accelerator,
+            "accelerator": named or _accelerator(audited, own_slots) or row.accelerator,
             "used_in_transfer_tasks": 0,
             "trainer": plan.protocol.trainer_name,
             "model_revision": plan.protocol.model_revision,
@@ -90,11 +88,9 @@ def configuration_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
 
 
 def as_run(row: Configuration, protocol: Protocol) -> Configuration:
-    """The row with the columns that the protocol's overrides change."""
-    given = Overrides(protocol.verl_overrides)
-    if protocol.script:  # rlvram's own change for LoRA on one GPU is not made in a script
-        return row.model_copy(update=overridden_columns(given))
-    return as_launched(row, given) if protocol.trainer_description.is_verl else row
+    """The configuration as it ran, with the protocol's overrides applied."""
+    apply_overrides = protocol.framework.apply_overrides
+    return apply_overrides(row, protocol.verl_overrides) if apply_overrides else row
 
 
 def _results(labelled: LabelledConfiguration, slots: list[Slot]) -> dict[str, object]:
@@ -122,7 +118,7 @@ def _results(labelled: LabelledConfiguration, slots: list[Slot]) -> dict[str, ob
 
 
 def _scope(audited: AuditedFolder) -> dict[str, str]:
-    """Says what was measured, in published columns, as a join may drop all the others."""
+    """Say what was measured. It goes in published columns, as a join may drop the others."""
     if audited.simulated:
         return {"label_scope": "simulated_rehearsal", "peak_measurement": "simulated, not measured"}
     memory = "host" if audited.on_host else "per-device"
@@ -133,7 +129,7 @@ def _scope(audited: AuditedFolder) -> dict[str, str]:
 
 
 def _accelerator(audited: AuditedFolder, slots: list[Slot]) -> str | None:
-    """The GPUs that the runs really had."""
+    """The names of the GPUs that the runs were on."""
     if audited.simulated:
         return None
     launches = (launch for slot in slots for launch in audited.node_launches(slot))

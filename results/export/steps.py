@@ -1,25 +1,26 @@
-"""One row a step, in trackio's columns and units."""
+"""The table of training steps, in trackio's columns and units."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import datetime, timezone
 from itertools import count
 
+from ...monitors.devices.base import is_host
 from ...monitors.trace.read import largest
-from ..audit.audited_folder import AuditedFolder
+from ...protocols.trainers import first_reported, known_metrics
+from ..audit.audited_folder import AuditedFolder, has_evidence
 from ..run.evidence import Evidence
 
 MIB_PER_GIB = 1024
-# trackio's name, then verl's and trl's. A trainer may also use trackio's own.
+# Each of trackio's columns, with the field of `Metrics` that has the frameworks' names for it.
 _METRICS = {
-    "train/loss": ("actor/loss", "actor/pg_loss", "loss"),
-    "train/grad_norm": ("actor/grad_norm", "grad_norm"),
-    "train/learning_rate": ("actor/lr", "learning_rate"),
-    "train/num_tokens": ("num_tokens",),
-    "train/epoch": ("training/epoch", "epoch"),
-    "train/global_step": ("training/global_step", "global_step"),
+    "train/loss": "loss",
+    "train/grad_norm": "grad_norm",
+    "train/learning_rate": "learning_rate",
+    "train/num_tokens": "tokens_so_far",
+    "train/epoch": "epoch",
+    "train/global_step": "global_step",
 }
-_TOKENS_IN_STEP = "perf/total_num_tokens"  # verl does not add them up
 _READINGS = ("allocated_memory", "memory_usage", "power")
 
 
@@ -33,22 +34,27 @@ def step_columns(audited: AuditedFolder) -> list[str]:
 
 
 def step_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
-    ids = count(1)
+    """The whole table. The audit must have kept the `run_steps` of each run."""
+    ids, measured = count(1), audited.measured
     for slot in audited.slots:
-        if slot.steps_done and (evidence := audited.evidence(slot, memory_only=False)):
+        if slot.steps_done and has_evidence(slot):
             run = vars(slot) | {"run_name": audited.run_name(slot)}
-            for row in _run_rows(evidence, audited.on_host):
+            for row in run_steps(measured) if measured else audited.kept[str(slot.folder)]:
                 yield run | row | {"id": next(ids)}
 
 
-def _run_rows(evidence: Evidence, on_host: bool) -> Iterator[dict[str, object]]:
-    totals = {0: 0.0}  # tokens up to each step, while no step's count is missing
-    readings = _step_readings(evidence, on_host)
+def run_steps(evidence: Evidence) -> list[dict[str, object]]:
+    """The time, metrics and readings of each step of one run."""
+    metrics, readings = known_metrics(), _step_readings(evidence)
+    # A trainer may also report a metric under trackio's own name.
+    sources = {column: (column, *getattr(metrics, field)) for column, field in _METRICS.items()}
+    tokens_so_far = {0: 0.0}  # by step, for as long as every step has reported its tokens
+    rows: list[dict[str, object]] = []
     for number, step, _ in evidence.sampled_steps():
-        row = {name: _first(step.metrics, name, *others) for name, others in _METRICS.items()}
-        if _TOKENS_IN_STEP in step.metrics and number - 1 in totals:
-            totals[number] = totals[number - 1] + step.metrics[_TOKENS_IN_STEP]
-            row["train/num_tokens"] = totals[number]
+        row = {column: first_reported(step.metrics, names) for column, names in sources.items()}
+        tokens = first_reported(step.metrics, metrics.step_tokens)
+        if tokens is not None and number - 1 in tokens_so_far:
+            row["train/num_tokens"] = tokens_so_far[number] = tokens_so_far[number - 1] + tokens
         if row["train/global_step"] is None:
             row["train/global_step"] = number
         for name in ("train/num_tokens", "train/global_step"):
@@ -57,35 +63,30 @@ def _run_rows(evidence: Evidence, on_host: bool) -> Iterator[dict[str, object]]:
         if step.seconds is not None:
             end = datetime.fromtimestamp(evidence.ended["origin_at"] + step.seconds, timezone.utc)
             timestamp = end.isoformat(timespec="microseconds")
-        yield {"step": number, "timestamp": timestamp, **row, **readings[number]}
+        rows.append({"step": number, "timestamp": timestamp, **row, **readings[number]})
+    return rows
 
 
-def _first(metrics: Mapping[str, float], *names: str) -> float | None:
-    return next((metrics[name] for name in names if name in metrics), None)
+def _step_readings(evidence: Evidence) -> dict[int, dict[str, float]]:
+    """Each step's peak memory and mean power, by column.
 
-
-def _step_readings(evidence: Evidence, on_host: bool) -> dict[int, dict[str, float]]:
-    """GPUs are numbered through the nodes. Those of a campaign's missing node keep their place."""
+    GPUs are numbered across the nodes. In a campaign, a missing node's GPUs keep their numbers.
+    """
     readings: dict[int, dict[str, float]] = defaultdict(dict)
+    on_host = is_host(evidence.launch["source"])
     shifts, first_gpu = {node.folder: seconds for node, seconds in evidence.nodes()}, 0
     planned_gpus = len(evidence.launch["devices"]) if evidence.launch["configuration_id"] else 0
     for node in (evidence, *evidence.peers.values()):
-        if node:
-            for number, _, samples in evidence.steps_on(node, shifts[node.folder]):
-                readings[number] |= _readings(node, samples, on_host, first_gpu)
-        first_gpu += len(node.launch["devices"]) if node else planned_gpus
-    return readings
-
-
-def _readings(
-    evidence: Evidence, samples: slice, on_host: bool, first_gpu: int
-) -> dict[str, float]:
-    trace, readings = evidence.trace, {}
-    for number, device in enumerate(evidence.launch["devices"]):
-        prefix = "host" if on_host else f"gpu/{first_gpu + number}"
-        if (mib := largest(trace.used_mib[samples, number])) is not None:
-            readings[f"{prefix}/allocated_memory"] = mib / MIB_PER_GIB
-            readings[f"{prefix}/memory_usage"] = mib / device["capacity_mib"]
-        if (watts := trace.mean_power_watts(samples, number)) is not None:
-            readings[f"{prefix}/power"] = round(watts, 1)
+        if node is None:
+            first_gpu += planned_gpus
+            continue
+        for step, _, samples in evidence.steps_on(node, shifts[node.folder]):
+            for gpu, device in enumerate(node.launch["devices"]):
+                prefix = "host" if on_host else f"gpu/{first_gpu + gpu}"
+                if (mib := largest(node.trace.used_mib[samples, gpu])) is not None:
+                    readings[step][f"{prefix}/allocated_memory"] = mib / MIB_PER_GIB
+                    readings[step][f"{prefix}/memory_usage"] = mib / device["capacity_mib"]
+                if (watts := node.trace.mean_power_watts(samples, gpu)) is not None:
+                    readings[step][f"{prefix}/power"] = round(watts, 1)
+        first_gpu += len(node.launch["devices"])
     return readings

@@ -1,23 +1,26 @@
-"""A campaign as CSV tables. None is written as a blank, and text never as a formula."""
+"""Write a campaign as CSV tables. None becomes a blank, and text never becomes a formula."""
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
 
 from ...protocols.errors import refuse
 from ...protocols.secrets import hidden_data
-from ..audit.audited_folder import AuditedFolder, peak_stage
+from ..audit.audited_folder import AuditedFolder, open_audited, peak_stage
 from ..audit.costs import AllocationCost
+from ..audit.kept_evidence import KeptEvidence
 from ..audit.output_files import destination_problems, file_problems, replacing
+from ..audit.recompute import audit_campaign
+from ..audit.summary import Summary
 from .configurations import configuration_columns, configuration_rows
-from .steps import step_columns, step_rows
+from .steps import run_steps, step_columns, step_rows
 
 Row = Mapping[str, object]
 
-# On every row, as rows get copied out. They also tell an earlier export from a user's own table.
+# Every row ends with these, because people copy single rows. They also identify an earlier export.
 MARK_COLUMNS = ("simulated", "audit_ok", "device", "campaign")
 ATTEMPT_COLUMNS = (
     *("configuration_id", "seed", "state", "reason", "peak_mib", "partial_peak_mib", "peak_stage"),
@@ -25,17 +28,21 @@ ATTEMPT_COLUMNS = (
     *("claim", "position", "gpu_uuids", "folder", "detail", "longest_gap_ms"),
     *("tokens_per_second", "step_seconds"),
 )
-_NODE_COLUMNS = ("allocation_nodes", "gpu_nodes", "peak_node", "peak_gpu")  # only with several
+_NODE_COLUMNS = ("allocation_nodes", "gpu_nodes", "peak_node", "peak_gpu")  # on several nodes
 ALLOCATION_COLUMNS = (*(field.name for field in fields(AllocationCost)), "gpu_seconds")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 
-def export_tables(audited: AuditedFolder, folder: Path) -> dict[Path, int]:
-    """Writes the four tables, and gives the number of rows in each."""
-    of_nodes = _NODE_COLUMNS if audited.node_count > 1 else ()
+def export_tables(
+    source: Path, folder: Path, audit: Callable[..., Summary] = audit_campaign
+) -> tuple[AuditedFolder, dict[Path, int]]:
+    """Audit `source`, and write its tables into `folder`. Also returns each table's row count."""
+    audited = open_audited(source, audit, KeptEvidence(run_steps, memory_only=False))
+    node_columns = _NODE_COLUMNS if audited.node_count > 1 else ()
     tables = {
         "configurations.csv": (configuration_columns(audited), configuration_rows(audited)),
-        "attempts.csv": ((*ATTEMPT_COLUMNS, *of_nodes), _attempt_rows(audited)),
+        "attempts.csv": ((*ATTEMPT_COLUMNS, *node_columns), _attempt_rows(audited)),
         "allocations.csv": (ALLOCATION_COLUMNS, _allocation_rows(audited)),
         "steps.csv": (step_columns(audited), step_rows(audited)),
     }
@@ -45,31 +52,32 @@ def export_tables(audited: AuditedFolder, folder: Path) -> dict[Path, int]:
     values = (audited.simulated, not audited.problems, audited.device, audited.name)
     marks = dict(zip(MARK_COLUMNS, values, strict=True))
     with ExitStack() as drafts:  # no table is replaced until all are written
-        return {
+        return audited, {
             folder / name: _write(drafts.enter_context(replacing(folder / name)), *table, marks)
             for name, table in tables.items()
         }
 
 
 def cell(value: object) -> str:
+    """The text of one cell, which a spreadsheet will not run as a formula."""
     if value is None:
         return ""
     if isinstance(value, int | float):
         return str(value)
     text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
-    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+    text = _CONTROL_CHARACTER.sub(" ", text)
     return f"'{text}" if _FORMULA.match(text) else text
 
 
 def _write(path: Path, columns: Sequence[str], rows: Iterable[Row], marks: Row) -> int:
-    columns, count = [*(name for name in columns if name not in marks), *marks], 0
+    columns, count = [name for name in columns if name not in marks], 0
+    mark_cells = [cell(hidden_data(value, name)) for name, value in marks.items()]
     with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(map(cell, columns))
+        writer.writerow(map(cell, [*columns, *marks]))
         for row in rows:
-            writer.writerow(
-                cell(hidden_data(marks.get(name, row.get(name)), name)) for name in columns
-            )
+            cells = [cell(hidden_data(row.get(name), name)) for name in columns]
+            writer.writerow(cells + mark_cells)
             count += 1
     return count
 
@@ -100,5 +108,6 @@ def _allocation_rows(audited: AuditedFolder) -> Iterator[Row]:
 
 
 def _without_gpus(audited: AuditedFolder) -> dict[str, None]:
+    """Blanks for the GPU columns, if host memory was measured."""
     names = ("gpus", "gpu_count", "gpu_uuids", "gpu_seconds")
     return dict.fromkeys(names) if audited.on_host else {}

@@ -79,7 +79,7 @@ def conditions(audited: AuditedFolder) -> dict[str, str]:
 
 def _settings(row: Configuration, plan: Plan) -> Settings:
     settings, left_out = as_run(row, plan.protocol).settings(), set(_NOT_MATCHED)
-    if not plan.protocol.trainer_description.is_users_command:
+    if not plan.protocol.framework.is_users_command:
         left_out.update(row.model_extra or ())
     if row.model_id and (folder := plan.path.parent / row.model_id).is_dir():
         settings["model_id"] = str(folder.resolve())  # each protocol has its own way there

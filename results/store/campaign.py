@@ -125,8 +125,10 @@ def folder_problems(folder: Path, plan: Plan, rehearsal: bool) -> list[Problem]:
     fix = "give another folder with --out."
     if exists(folder) and not folder.is_dir():
         return [Problem(str(folder), "is a file.", fix)]
-    if "${" in str(folder) and plan.protocol.trainer_description.is_verl:
-        return [Problem(str(folder), "holds '${', which Hydra does not take as text.", fix)]
+    for text, reader in plan.protocol.framework.unsafe_in_paths.items():
+        if text in str(folder):
+            cause = f"holds {text!r}, which {reader} does not take as text."
+            return [Problem(str(folder), cause, fix)]
     # Listed before the header is looked for: a racing task writes the header first.
     present = [n for n in Store(folder).names("") if not n.startswith((DRAFT_PREFIX, "slurm-"))]
     if not exists(folder / HEADER):
@@ -202,7 +204,7 @@ def _defining_files(header: Header) -> list[tuple[str, str]]:
 
 
 def _uses_own_folder(plan: Plan) -> bool:
-    return plan.protocol.trainer_description.is_users_command or bool(plan.protocol.workloads)
+    return plan.protocol.framework.is_users_command or bool(plan.protocol.workloads)
 
 
 def _same_configurations(folder: Path, plan: Plan) -> bool:

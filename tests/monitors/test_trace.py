@@ -18,7 +18,15 @@ def test_what_is_written_is_read():
     trace = parse_trace(content([0, 0.1], lambda t: 81558.5625 + t * 10), 2)
     assert trace.device_peaks_mib() == [100, 81559.5625]
     assert trace.power_watts[0, 0] == 60
-    assert np.isnan(trace.utilization_percent[:, 1]).all()
+    assert np.isnan(trace.power_watts[:, 1]).all()
+
+
+def test_damaged_power_readings_cost_no_memory_sample():
+    """So an export, which also reads power, gives the labels that an audit gives."""
+    damaged = content([0]) + b"0.1,50,900,6x,5,200,70,5\n0.2,50,100,60,5,300\n"
+    for memory_only in True, False:
+        assert parse_trace(damaged, 2, memory_only).device_peaks_mib() == [900, 300]
+    assert parse_trace(damaged, 2).mean_power_watts(slice(None), 0) == 60
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def read(folder, name):
 
 
 def exported(campaign, out):
-    export_tables(open_audited(campaign), out)
+    export_tables(campaign, out)
     return {name: read(out, name) for name in TABLES}
 
 

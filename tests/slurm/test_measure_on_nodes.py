@@ -22,7 +22,6 @@ from rlvram.estimate.observations import own_observations
 from rlvram.monitors.process_tree import JobProcesses, read_kernel_file
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
-from rlvram.results.audit.audited_folder import open_audited
 from rlvram.results.export.tables import export_tables
 from rlvram.results.store.campaign import ensure_campaign
 
@@ -111,7 +110,7 @@ def test_the_peak_of_the_users_own_step_on_the_second_node(tmp_path, two_nodes, 
     assert "node0, node1" in words(page, "provenance")
     assert "4 × NVIDIA A100" in words(page, "provenance")
 
-    export_tables(open_audited(folder), tmp_path / "tables")
+    export_tables(folder, tmp_path / "tables")
     [attempt] = table(tmp_path / "tables/attempts.csv")
     columns = ("gpu_count", "gpu_nodes", "peak_node", "peak_gpu")
     assert [attempt[name] for name in columns] == ["4", "node0 node0 node1 node1", "node1", "1"]
@@ -166,7 +165,7 @@ def test_an_export_keeps_its_nodes_for_predict_and_calibrate(tmp_path):
     rows = [{"configuration_id": "only", "model_id": "Qwen/Qwen2.5-3B-Instruct", "gpu_count": 4}]
     protocol = write_protocol(tmp_path, configurations=rows, allocation_nodes=2, allocation_gpus=4)
     ensure_campaign(tmp_path / "out", load_plan(protocol), rehearsal=False)
-    export_tables(open_audited(tmp_path / "out"), tmp_path / "tables")
+    export_tables(tmp_path / "out", tmp_path / "tables")
     path = tmp_path / "tables/configurations.csv"
     path.write_text(path.read_text().replace("unresolved", "memory_failure"))
     [predicted] = read_cases(path, [], {}, find_known_model)
