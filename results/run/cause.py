@@ -1,9 +1,7 @@
 """What ended a run: its log's diagnosis, held against its steps and the way it ended."""
 
 import signal
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from ...protocols.vocabulary import Reason
 from ..logs import advice
@@ -14,17 +12,6 @@ from .evidence import Evidence
 
 _UNWINDING_SECONDS = 30  # a program that exits with 0 later than this may have recovered
 _STEP_LAG_SECONDS = 1  # a step that was done before an error may be reported this long after it
-# Releases up to 5871471 stored no code, and began their advice for this cause with these words.
-_UNCODED_CACHE_TOO_SMALL = "The rollout engine's share of the GPU is too small for its cache."
-
-
-def cache_was_too_small(diagnosis: Mapping[str, Any] | None) -> bool:
-    """Whether a stored diagnosis says that the KV cache needs a higher utilization."""
-    if not diagnosis:
-        return False
-    if "code" in diagnosis:
-        return bool(diagnosis["code"] == "cache_too_small")
-    return bool(diagnosis["advice"].startswith(_UNCODED_CACHE_TOO_SMALL))
 
 
 def diagnose_run(evidence: Evidence) -> Diagnosis | None:

@@ -1,7 +1,8 @@
 """The outcome rule: from the facts of a run to its state, and from slots to a label."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ...protocols.vocabulary import Label, Reason
 
@@ -13,6 +14,8 @@ _BEST_FIRST = (Label.WITHIN_MARGIN, Label.ABOVE_MARGIN, Label.MEMORY_FAILURE, La
 _FROM_OUTSIDE = ("interrupt", "start_failure", "sampler_lost")  # verl may not have started yet
 _ENDED_BY_SAMPLING = ("start_failure", "sampler_lost", "capacity")
 _KILLED = (-9, 128 + 9)  # SIGKILL, as Python and as a shell report it
+# Releases up to 5871471 stored no code, and began their advice for this cause with these words.
+_UNCODED_CACHE_TOO_SMALL = "The rollout engine's share of the GPU is too small for its cache."
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,15 @@ def _ending(run: RunFacts) -> Reason:
 def configuration_label(slot_states: Iterable[str]) -> Label:
     """The worst state among a configuration's planned seeds."""
     return Label(max(slot_states, key=label_rank, default=Label.UNRESOLVED))
+
+
+def cache_was_too_small(diagnosis: Mapping[str, Any] | None) -> bool:
+    """Whether a stored diagnosis says that the KV cache needs a higher utilization."""
+    if not diagnosis:
+        return False
+    if "code" in diagnosis:
+        return bool(diagnosis["code"] == "cache_too_small")
+    return bool(diagnosis["advice"].startswith(_UNCODED_CACHE_TOO_SMALL))
 
 
 def label_rank(label: str) -> int:
