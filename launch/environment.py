@@ -21,6 +21,15 @@ PAYLOAD = Path(__file__).absolute().parent / "payload"
 STARTUP = str(PAYLOAD / "startup")
 PROBE_TIMEOUT_SECONDS = 300  # a container on a cold shared file system starts slowly
 
+# The variables that frameworks and their libraries read. The payload reports the same ones.
+_TRAINER_VARIABLE = re.compile(r"(VERL|VLLM|SGLANG|NCCL|TORCH|PYTORCH|NVTE|CUDA|CUBLAS)\w*")
+ALLOCATOR_VARIABLE = re.compile(r"PYTORCH_\w*ALLOC_CONF")
+# These differ from shell to shell and change no memory. What they point at has its own fingerprint.
+LOCATION_VARIABLE = re.compile(
+    r"(PATH|HOME|DIR|ROOT|CACHE|PORT|ADDR|ADDRESS|_IP|HOST|IFNAME|(?i:proxy))$"
+    r"|DEBUG|LOGGING|VISIBLE_DEVICES"
+)
+
 _ANSWER_PREFIX = "rlvram-answer: "
 # An image or a wrapper may set a PYTHONPATH of its own, known only inside it.
 _EXTEND_PYTHONPATH = 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"; exec "$@"'
@@ -73,7 +82,7 @@ def _container_command(container: Container, cwd: Path, binds: Iterable[Path]) -
 
 
 def inherited_environment() -> dict[str, str]:
-    """This process's variables, less what its job or an outer run of rlvram has added."""
+    """This process's variables, without those that its job or an outer run of rlvram added."""
     if (scratch := os.environ.get("RLVRAM_SCRATCH")) and Path(scratch, "gate").is_dir():
         cause = "was started in a trial, whose settings would then not keep verl from your files."
         raise InputError(Problem("rlvram", cause, "let the script start verl directly."))
@@ -85,6 +94,16 @@ def inherited_environment() -> dict[str, str]:
         if rest := os.pathsep.join(entry for entry in entries if entry != STARTUP):
             environment["PYTHONPATH"] = rest
     return environment
+
+
+def trainer_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that may change a trainer's memory, but for torch's allocator settings."""
+    return {
+        name: value
+        for name, value in environment.items()
+        if _TRAINER_VARIABLE.fullmatch(name)
+        and not (LOCATION_VARIABLE.search(name) or ALLOCATOR_VARIABLE.fullmatch(name))
+    }
 
 
 def process_environment(site: Site, invocation: Invocation) -> dict[str, str]:
@@ -134,7 +153,7 @@ def missing_programs(site: Site) -> list[Problem]:
 
 
 def environment_name(site: Site, program: str = "") -> str:
-    """The trainer's environment, as the place of a problem."""
+    """Name the trainer's environment, for a message about it."""
     program = program or trainer_python(site)
     if site.container:
         return f"{program} in {site.container.image}"
@@ -171,7 +190,7 @@ def ask_payload(site: Site, invocation: Invocation, question: Any, program: str 
 
 
 def answer_in(output: str) -> Any:
-    """A payload script's answer, or None. Wrappers and libraries print too."""
+    """Find a payload script's answer among whatever else was printed. None if there is none."""
     answers = [line for line in output.splitlines() if line.startswith(_ANSWER_PREFIX)]
     return json.loads(answers[-1].removeprefix(_ANSWER_PREFIX)) if answers else None
 

@@ -25,9 +25,9 @@ _OF_THE_IMAGE = re.compile(
 
 
 def folders_to_bind(paths: Iterable[Path], searched: Iterable[Path] = ()) -> list[Path]:
-    """For these files and folders, and for the links inside the `searched` folders.
+    """The folders to bind for these paths, and for the links inside the `searched` folders.
 
-    Only what exists: a runtime refuses any other bind, and `missing_inputs` names it better.
+    Paths that do not exist are left out: a runtime refuses them, and `missing_inputs` reports them.
     """
     named = [path.absolute() for path in paths]
     others = [link for folder in searched for link in _links_in(folder.absolute())]
@@ -40,7 +40,7 @@ def folders_to_bind(paths: Iterable[Path], searched: Iterable[Path] = ()) -> lis
 
 
 def _links_in(top: Path) -> Iterator[Path]:
-    """Nearest first, also in linked folders."""
+    """The links below a folder, the nearest first. Linked folders are searched too."""
     folders, seen = [top], set()
     for folder in islice(folders, _MOST_SEARCHED_FOLDERS):  # it grows as we go
         real = os.path.realpath(folder)
@@ -59,7 +59,7 @@ def _links_in(top: Path) -> Iterator[Path]:
 
 
 def _is_interpreter(path: Path) -> bool:
-    """A virtual environment links to its Python, which has to be the image's."""
+    """Whether it is a virtual environment's link to Python, which must lead to the image's own."""
     return path.parent.name == "bin" and _exists(path.parents[1] / "pyvenv.cfg")
 
 
@@ -86,7 +86,7 @@ def _folders_reached(paths: Iterable[Path]) -> set[Path]:
 
 
 def _merged(folders: set[Path]) -> set[Path]:
-    """One bind for many neighbours: stores of blobs spread them over ab/ or ab/cd/."""
+    """Replace many sibling folders by their parent, as caches spread files over ab/ or ab/cd/."""
     for levels in (1, 2):
         above = Counter(f.parents[levels - 1] for f in folders if len(f.parents) > levels)
         crowded = (folder for folder, count in above.items() if count > _MOST_NEIGHBOURS)
@@ -99,7 +99,7 @@ def _outermost(folders: set[Path]) -> set[Path]:
 
 
 def _left_by_dots(path: Path) -> list[Path]:
-    """a/../b needs a."""
+    """The folders that `..` steps out of: a/../b resolves only if a is visible."""
     return [each.parent for each in path.parents if each.name == ".." != each.parent.name]
 
 

@@ -1,9 +1,9 @@
-"""What every trainer is: a way to turn one configuration and seed into a command."""
+"""The interface of a trainer, which turns one configuration and seed into a command."""
 
 import os
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,8 @@ from ..protocols.planning.plan import Plan
 from ..results.store.records import FoundInput
 from ..slurm.site import Site
 from .linked_folders import folders_to_bind
+
+SETTINGS, UNSEEN = "settings", "unseen"  # the kinds of FoundInput that stand for no file
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,17 @@ class RunContext:
 
     @property
     def shared_secrets(self) -> Path:
-        """A file for what only the run's nodes may know. Each removes it when its part ends."""
+        """The file for secrets that the run's nodes share. Each removes it when its part ends."""
         return self.work / "secrets.json"
 
+    @property
+    def campaign_folder(self) -> Path:
+        """A container binds this in place of `work`, which does not exist when it starts."""
+        return Path(os.path.commonpath([self.evidence, self.work]))
+
     def checkpoint_binds(self) -> list[Path]:
-        """A bind must exist, so a container gets the campaign, and the trainer creates `work`."""
-        saves = self.configuration.save_freq > 0
-        return [Path(os.path.commonpath([self.evidence, self.work]))] if saves else []
+        """What a container must see for the run to write in `work`, if it saves checkpoints."""
+        return [self.campaign_folder] if self.configuration.save_freq > 0 else []
 
 
 @dataclass(frozen=True)
@@ -72,29 +78,37 @@ class SlowCheck(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a trainer found of the things that its runs load."""
+    """What a trainer found when it looked for the code, models and data that its runs load."""
 
     problems: list[Problem] = field(default_factory=list)  # what is missing
     notes: list[str] = field(default_factory=list)  # what cannot be judged here, and why
     found: dict[str, FoundInput] = field(default_factory=dict)  # by a name such as `verl`
     is_complete: bool = False  # a run loads nothing but what was found
     to_download: dict[str, FoundInput] = field(default_factory=dict)  # with no fingerprint yet
-    verl_version: str = ""
+    framework_version: str = ""
+
+
+class ScriptLaunch(NamedTuple):
+    """How a user's script starts its framework, as far as reading the script tells."""
+
+    arguments: list[str]
+    variables: dict[str, str]  # those that it exports; a value is empty where it is not known
+    files: list[Path]  # the script, and all that it sources or calls
 
 
 class Trainer(ABC):
-    """Only `invocation` is required. The other methods feed `plan`, `freeze` and `doctor`."""
+    """Builds and checks the commands of a plan's runs. Only `invocation` is required."""
 
-    # Whether the command on the other nodes only serves the head's, and is ended when that ends.
+    # True if the other nodes only serve the head, so that they are ended when its command ends.
     peers_only_serve = False
 
     def __init__(self, plan: Plan, site: Site) -> None:
-        self.plan = plan
+        self.plan, self.framework = plan, plan.protocol.framework
         self.site = site.with_gpu_flags(plan.protocol.vendor.container_flags)
 
     @abstractmethod
     def invocation(self, run: RunContext) -> Invocation:
-        """The whole command, container included. Quick, writes nothing, needs no data."""
+        """The whole command, container included. It must be quick, and write and load nothing."""
 
     def peer_invocation(self, run: RunContext) -> Invocation:
         """The command on each node but the head. All nodes start theirs at about the same time."""
@@ -107,6 +121,18 @@ class Trainer(ABC):
     def skipped_commands(self) -> list[str]:
         """The commands of the user's own that a run will leave out."""
         return []
+
+    def dry_run_warnings(self) -> list[str]:
+        """The inputs that seem to be missing, judged without starting anything."""
+        return []
+
+    def script_launch(self) -> ScriptLaunch | None:
+        """What the user's script launches, read so that every login and job sees the same."""
+        return None
+
+    def may_rewrite(self, kind: str, paths: Sequence[Path]) -> bool:
+        """Whether a run may itself write this input, so that no hash of it can be held."""
+        return kind == "other"  # a path of unknown use may be an output
 
     def input_files(self) -> dict[str, Path]:
         """The data files that runs read, by the names under which `freeze` pins them."""
@@ -130,7 +156,7 @@ class Trainer(ABC):
         return folders_to_bind([*files, *folders], searched=folders)
 
     def fetch(self) -> None:
-        """Download what can be fetched unasked, before anything is submitted."""
+        """Download the inputs that are small enough to fetch without asking, before the queue."""
         return
 
     def missing_inputs(self) -> list[Problem]:
@@ -149,7 +175,7 @@ class Trainer(ABC):
         return {}
 
     def try_imports(self) -> None:
-        """For `doctor`, after `probe`: too slow for an allocation. Raises InputError on failure."""
+        """Import the trainer's packages, for `doctor` alone. Raises InputError on failure."""
         return
 
     def slow_checks(self) -> list[SlowCheck]:

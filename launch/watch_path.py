@@ -17,7 +17,7 @@ _ADDS_ONLY_IF_SET = re.compile(rb"\$\{PYTHONPATH:?\+")
 
 
 def watch_variables(command: Sequence[str]) -> dict[str, str]:
-    """Goes in front of the user's PYTHONPATH. If they have none, their script may count on that."""
+    """The PYTHONPATH to put in front of the user's. Empty if their script needs it to be unset."""
     if inherited_environment().get("PYTHONPATH"):
         return {"PYTHONPATH": STARTUP}
     text = b"\n".join(map(_with_file_content, command))

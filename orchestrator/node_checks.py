@@ -2,11 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..estimate.gpus import find_gpu
-from ..launch.trainers.verl.command import release
 from ..monitors.devices.base import Device, SourceSpec
 from ..monitors.devices.host import available_mib
 from ..protocols.counts import counted
@@ -30,24 +29,12 @@ def source_spec(protocol: Protocol, simulated_in: Path | None = None) -> SourceS
 
 
 def scratch_problems(protocol: Protocol, site: Site) -> Iterator[Problem]:
-    """Only a script's trial, and verl on a GPU, run code from the scratch folder."""
-    is_affected = protocol.script or (protocol.vendor.is_gpu and protocol.trainer == "verl")
-    if is_affected and is_noexec(root := scratch_root(site)):
+    """Refuse a scratch folder that allows no programs, if a trial or the trainer runs any there."""
+    compiles = protocol.vendor.is_gpu and protocol.framework.compiles_gpu_code
+    if (protocol.script or compiles) and is_noexec(root := scratch_root(site)):
         cause = "is mounted noexec, so the trainer could not load what it compiles there."
         fix = "set scratch_root in the site file to a node-local folder that allows programs."
         yield Problem(str(root), cause, fix)
-
-
-def amd_stack_problems(versions: Mapping[str, str]) -> Iterator[Problem]:
-    """These releases give a worker its AMD GPU through ROCR_VISIBLE_DEVICES, which a run lacks."""
-    if "verl" not in versions:
-        return
-    if release(versions)[:2] == (0, 3):
-        cause = "cannot start its workers on the AMD GPUs that rlvram chooses."
-        yield Problem(f"verl {versions['verl']}", cause, "use verl 0.4 or newer.")
-    if "ray" in versions and release(versions, "ray") < (2, 45):
-        cause = "does not give each worker its own AMD GPU through HIP_VISIBLE_DEVICES."
-        yield Problem(f"Ray {versions['ray']}", cause, "use Ray 2.45 or newer.")
 
 
 def granted_host_mib() -> float:
@@ -77,7 +64,7 @@ def mig_problems(devices: list[Device]) -> Iterator[Problem]:
 def _gpu_problems(plan: Plan, node: str, gpus: list[Device]) -> Iterator[Problem]:
     protocol, vendor = plan.protocol, plan.protocol.vendor
     if len(gpus) < protocol.gpus_per_node:
-        each = f", or {protocol.gpus_per_node} a node" * (protocol.allocation_nodes > 1)
+        each = f", or {protocol.gpus_per_node} a node" if protocol.allocation_nodes > 1 else ""
         shown = counted(len(gpus), "GPU")
         cause = f"shows {shown}, but allocation_gpus is {protocol.allocation_gpus}{each}."
         fix = f"check {vendor.visibility_variable}, or gpu_request in the site file."

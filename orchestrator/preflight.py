@@ -1,15 +1,12 @@
 """Everything that is checked before a campaign folder is made or a job submitted."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from ..estimate.gpus import boards_like
-from ..frameworks.verl.scripts.reading import read_command
 from ..launch.trainer import Inputs, trainer_for
-from ..launch.trainers.verl.script_inputs import read_warnings
 from ..monitors.devices.base import DeviceError, open_source
 from ..protocols import timing
 from ..protocols.errors import InputError, Problem, refuse
@@ -41,7 +38,7 @@ def campaign_folder(plan: Plan, site: Site, out: Path | None, rehearse: bool) ->
 def check_before_submitting(
     plan: Plan, site: Site, folder: Path, executor: str, rehearse: bool
 ) -> Inputs:
-    """Raises every problem at once. Downloads what the trainer may fetch unasked."""
+    """Check all that can be known here, and raise every problem at once. May download a model."""
     refuse(upgrade_problems(folder))
     trainer, inputs = trainer_for(plan, site), Inputs()
     problems = [
@@ -76,7 +73,7 @@ def frozen_problems(plan: Plan, site: Site) -> Iterator[Problem]:
 
 
 def frozen_notes(plan: Plan, site: Site) -> list[str]:
-    """What `plan` says of pins and seals, where `run` refuses."""
+    """The broken pins and seals as notes for `plan`. `run` refuses them."""
     notes = [f"{problem.place} {problem.cause}" for problem in frozen_problems(plan, site)]
     if notes:
         notes.append("So `run` will refuse this protocol; `rlvram freeze` pins today's files.")
@@ -87,14 +84,11 @@ def frozen_notes(plan: Plan, site: Site) -> list[str]:
 
 def script_warnings(plan: Plan, site: Site) -> list[str]:
     """What a dry run says of a script, from reading it alone."""
-    if not (words := plan.protocol.script):
+    if not plan.protocol.script:
         return []
     notes = list(_other_gpu_notes(plan, site))
-    with suppress(InputError):  # which the checks of the plan report
-        environment, allow = os.environ | site.environment, plan.protocol.script_allow
-        notes += read_warnings(
-            plan, site, read_command(words, plan.path.parent, environment, allow)
-        )
+    with suppress(InputError):  # the checks of the plan report it
+        notes += trainer_for(plan, site).dry_run_warnings()
     return notes
 
 
@@ -134,7 +128,7 @@ def try_request(plan: Plan, site: Site) -> tuple[list[Problem], bool]:
 def script_request(plan: Plan, site: Site) -> tuple[Options, int, list[str]]:
     """The request and the array size for a script's header, and notes for the user."""
     site = with_script_cluster(plan, site)
-    asked = site  # the header names only that cluster; a variable applies by itself
+    asked = site  # ask the default cluster too, but name only the site's own in the header
     with suppress(InputError):
         asked = with_default_cluster(site)
     settings, stated = cluster_settings(asked.cluster), site.max_submitted_jobs

@@ -58,7 +58,7 @@ def run_context(
 
 
 def _node_variables(node: NodePlace) -> dict[str, str]:
-    """Slurm's too, as under one srun for all the nodes. Ours are one for each."""
+    """Tell a node its rank. Slurm's variables are set as if one srun had started all the nodes."""
     ranks = dict.fromkeys(("RLVRAM_NODE_RANK", "SLURM_NODEID", "SLURM_PROCID"), str(node.rank))
     counts = dict.fromkeys(("RLVRAM_NODES", "SLURM_NNODES", "SLURM_NTASKS"), str(node.count))
     return {**ranks, **counts, "RLVRAM_HEAD_ADDRESS": node.head_address} if node.count > 1 else {}

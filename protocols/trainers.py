@@ -64,6 +64,7 @@ class CommandRequest:
     configuration: Configuration
     seed: int
     model_folder: Path | None
+    train_file: Path | None  # only with `needs_data`
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,46 @@
-"""A new trainer, vendor or design is one new module and one registration."""
+"""A new framework, vendor or design is one new folder or module, and one registration."""
 
 import json
 import subprocess
 import sys
+from dataclasses import asdict
 
 import pytest
 from support.campaigns import outcomes, rlvram, rlvram_json, write_protocol
 from support.changed_copy import PACKAGE, changed_copy
 
 from rlvram.monitors.devices.base import DeviceError, SourceSpec, open_source
+from rlvram.protocols.trainers import FRAMEWORKS, OWN_COMMAND, framework_named
 from rlvram.protocols.vocabulary import Reason, Stage
 
+TOY_FRAMEWORK = """
+from pathlib import Path
+from ...protocols.trainers import Framework, Metrics
+from ...protocols.tunables import Memory, Tunable
+
+def command(request):
+    row, program = request.configuration, Path(__file__).with_name("train.py")
+    return [request.python, str(program), str(row.width), str(row.shards)]
+
+FRAMEWORK = Framework(
+    command=command,
+    own_columns=("width", "shards"),
+    tunables=(Tunable("width", Memory.RISES), Tunable("shards", Memory.FALLS)),
+    metrics=Metrics(
+        step_tokens=("toy/words",), step_seconds=("toy/took",), longest_response=("toy/longest",)
+    ),
+)
+"""
+TOY_PROGRAM = """
+import json, os, sys, time
+width, shards = map(int, sys.argv[1:])
+held = b"x" * (360 * 2**20 * width // shards)
+time.sleep(0.5)
+with open(os.environ["RLVRAM_EVENTS"], "a") as events:
+    for step in (1, 2):
+        metrics = {"toy/words": 1200 * width, "toy/took": 50 * shards, "toy/longest": 77}
+        print(json.dumps({"step": step, **metrics}), file=events)
+"""
 TOY_TRAINER = '''
 import sys
 from ..trainer import Invocation, Trainer
@@ -55,13 +85,61 @@ def registered(file, registry, entry):
     return [(file, f"\n{registry} = {{", f"\n{registry} = {{{entry},")]
 
 
-def test_a_toy_trainer_runs_a_campaign_and_gets_nothing_of_verls(tmp_path):
-    entry = '"toy": TrainerDescription("rlvram.launch.trainers.toy:ToyTrainer")'
-    edits = registered("protocols/trainers.py", "TRAINERS", entry)
-    env = changed_copy(tmp_path, edits, {"launch/trainers/toy.py": TOY_TRAINER})
-    rows = [{"configuration_id": "odd", "actor_micro_batch": 7}]  # verl would refuse it
-    protocol = write_protocol(tmp_path, configurations=rows, **ON_HOST)
+def with_toy_framework(folder, files, **keys):
+    """A protocol for the toy, and the environment of a copy of rlvram that has it registered."""
+    edits = [("protocols/trainers.py", "\nFRAMEWORKS = (", '\nFRAMEWORKS = ("toy",')]
+    env = changed_copy(folder, edits, {"frameworks/toy/__init__.py": "", **files})
+    protocol = write_protocol(folder, **ON_HOST | keys)
     protocol.write_text(json.dumps(json.loads(protocol.read_text()) | {"trainer": "toy"}))
+    return protocol, env
+
+
+def test_a_toy_framework_is_searched_by_its_own_metrics_and_tunables(tmp_path):
+    files = {"frameworks/toy/framework.py": TOY_FRAMEWORK, "frameworks/toy/train.py": TOY_PROGRAM}
+    shapes = {"light": (1, 3), "middle": (1, 2), "fewer-shards": (1, 1), "wider": (2, 2)}
+    rows = [
+        {"configuration_id": name, "width": width, "shards": shards, "total_training_steps": 2}
+        for name, (width, shards) in shapes.items()
+    ]
+    search = {"design": "search", "search": {"maximize": "tokens_per_second"}}
+    protocol, env = with_toy_framework(
+        tmp_path, files, configurations=rows, memory_margin_limit_mib=160, **search
+    )
+    audit = rlvram_json("run", protocol, "--out", tmp_path / "out", env=env)
+    ran = {slot["configuration_id"]: slot for slot in audit["slots"] if slot["peak_mib"]}
+    # Only the toy's two directions rule out the last two candidates without running them.
+    states = {name: slot["state"] for name, slot in ran.items()}
+    assert states == {"middle": "above_margin", "light": "within_margin"}
+    answer = audit["answer"]
+    assert (answer["configuration_id"], answer["undecided"]) == ("light", [])
+    # No clock could give this speed: a step reports 150 s, and takes under one.
+    assert (answer["value"], ran["light"]["step_seconds"]) == (1200 / 150, 150)
+    assert ran["light"]["longest_response_tokens"] == 77
+    assert rlvram_json("audit", tmp_path / "out", env=env)["ok"]
+
+    (tmp_path / "site.yaml").write_text("container: {image: toy.sif}")
+    plan = rlvram_json("plan", protocol, "--site", tmp_path / "site.yaml", env=env)
+    command = plan["claims"][0]["runs"][0]["command"]
+    assert command[0] == "apptainer"
+    assert str(tmp_path / "copy/rlvram/frameworks/toy") in command
+    assert "does not use" not in json.dumps(plan)
+
+
+def test_no_metric_means_one_thing_to_one_framework_and_another_to_the_next():
+    """A run's steps are read by the names of all frameworks together."""
+    meanings = {}
+    for framework in map(framework_named, [*FRAMEWORKS, OWN_COMMAND]):
+        for meaning, names in asdict(framework.metrics).items():
+            for name in names:
+                assert meanings.setdefault(name, meaning) == meaning, name
+
+
+def test_a_toy_trainer_runs_a_campaign_and_gets_nothing_of_verls(tmp_path):
+    record = "from ...protocols.trainers import Framework\n"
+    record += 'FRAMEWORK = Framework(launcher="rlvram.launch.trainers.toy:ToyTrainer")'
+    files = {"frameworks/toy/framework.py": record, "launch/trainers/toy.py": TOY_TRAINER}
+    rows = [{"configuration_id": "odd", "actor_micro_batch": 7}]  # verl would refuse it
+    protocol, env = with_toy_framework(tmp_path, files, configurations=rows)
     audit = rlvram_json("run", protocol, "--out", tmp_path / "out", env=env)
     assert (audit["ok"], outcomes(audit)) == (True, [("within_margin", "completed")])
     assert "only verl is modelled" in rlvram("predict", protocol, env=env, exit_code=2).stderr
@@ -125,11 +203,14 @@ def test_freeze_pins_all_the_code_that_a_run_and_its_label_can_reach(tmp_path):
     """Follows the imports from each process of a run and from the audit, late ones too."""
     program = """
 import grimp, json
-from rlvram.protocols.trainers import TRAINERS
+from rlvram.protocols.trainers import FRAMEWORKS, OWN_COMMAND, framework_named
 from rlvram.protocols.vendors import VENDORS
 
 graph = grimp.build_graph("rlvram", cache_dir=None)
-named = [t.launcher for t in TRAINERS.values()] + [v.source for v in VENDORS.values()]
+records = [framework_named(name) for name in (*FRAMEWORKS, OWN_COMMAND)]
+records += [each.script_variant for each in records if each.script_variant]
+named = [each.launcher for each in records] + [v.source for v in VENDORS.values()]
+named += [f"rlvram.frameworks.{name}.framework" for name in FRAMEWORKS]
 starts = {name.partition(":")[0] for name in named}
 starts |= {f"rlvram.{name}" for name in (
     "orchestrator.job", "orchestrator.campaign.submit", "orchestrator.campaign.audit",
@@ -148,8 +229,10 @@ print(json.dumps(sorted(starts.union(*map(graph.find_upstream_modules, starts)))
     }
     assert "rlvram.results.run.outcome" in reached
     assert set(reached) - modules == set()
-    payload = {f"rlvram.launch.payload.{path.stem}" for path in PACKAGE.glob("launch/payload/*.py")}
-    assert len(payload & modules) == len(payload) > 10
+    for folder in ("launch/payload", "frameworks", "shell"):
+        files = {f"rlvram/{p.relative_to(PACKAGE)}" for p in (PACKAGE / folder).rglob("*.py")}
+        assert len(files & pinned.keys()) == len(files) > 10
+    assert "rlvram/launch/trial/gate.sh" in pinned
 
 
 def test_the_wheel_lists_every_folder():
@@ -162,7 +245,7 @@ def test_the_wheel_lists_every_folder():
 def test_the_payload_and_the_manual_use_the_cores_words():
     manual = (PACKAGE / "docs/outcomes.md").read_text() + (PACKAGE / "docs/failures.md").read_text()
     assert [reason for reason in Reason if f"`{reason}`" not in manual] == []
-    program = "import rlvram_verl_stages as hook, rlvram_verl.allocator as allocator\n"
+    program = "import rlvram_verl.stages as hook, rlvram_verl.allocator as allocator\n"
     program += "print(*hook.TIMER_STAGES.values(), *allocator.WORKER_STAGES.values())"
     said = subprocess.check_output([sys.executable, "-c", program], cwd=PACKAGE / "launch/payload")
     assert set(said.decode().split()) == set(Stage)

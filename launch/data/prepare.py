@@ -56,9 +56,9 @@ class Preparation:
 
     def for_plan(self, plan: Plan) -> Prepared:
         models, prepared = plan_models(plan, self.site), Prepared()
-        trainer = plan.protocol.framework
-        workloads = plan_workloads(plan, self.site) if trainer.needs_model else {}
-        if not trainer.needs_data:  # the checks of a protocol's own files follow verl's rules
+        framework = plan.protocol.framework
+        workloads = plan_workloads(plan, self.site) if framework.needs_model else {}
+        if not framework.needs_data:  # the checks of a protocol's own files follow verl's rules
             workloads = {name: files for name, files in workloads.items() if files.built_in}
         self._check_request([name for name, files in workloads.items() if files.built_in])
         for workload_id, files in workloads.items():
@@ -66,14 +66,14 @@ class Preparation:
             longest_first = sorted(rows, key=lambda row: -row.max_prompt_length)
             limits = {models[str(row.model_id)]: row.max_prompt_length for row in longest_first}
             prepared.files += self._files(workload_id, files, limits)
-            if trainer.needs_data:
+            if framework.needs_data:
                 prepared.problems += self._shortages(files, rows, models)
         for name, model in models.items():
             prepared.models[name] = str(self._download(model))
         return prepared
 
     def for_workloads(self, workload_ids: Sequence[str], model: Model, fetch: bool) -> Prepared:
-        """Built-in workloads at their published prompt limits; with `fetch`, the model too."""
+        """Prepare built-in workloads at their published prompt limits, and the model if `fetch`."""
         self._check_request(workload_ids)
         prepared = Prepared()
         for name in workload_ids:
@@ -115,7 +115,7 @@ class Preparation:
     def _rows(
         self, workload_id: str, split: str, limits: Mapping[Model, int]
     ) -> list[dict[str, Any]]:
-        """verl's rows, none of which its length filter will drop."""
+        """Build rows in verl's format, keeping only the prompts that fit every model's limit."""
         source = SOURCES[workload_id]
         examples = read_examples(source, split, self.local_sources.get(workload_id))
         tokens: dict[Example, int] = {}
@@ -231,7 +231,7 @@ def _is_message(message: Any) -> bool:
 
 
 def _write(path: Path, rows: list[dict[str, Any]]) -> None:
-    """A run that starts meanwhile sees the old file or the new one, never a part."""
+    """Write a parquet file atomically, so that a run never reads a part of it."""
     import pyarrow
     from pyarrow.parquet import write_table
 

@@ -1,6 +1,6 @@
 """Where each workload's parquet files and reward are."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,7 +35,7 @@ class WorkloadFiles:
     own_reward: DataFile | None = None
 
     def shortages(self, row: Configuration, train_rows: int, test_rows: int) -> Iterator[Problem]:
-        """verl takes the first max_samples rows, and only then drops the long prompts."""
+        """Name each file with too few usable prompts, which verl counts after max_samples."""
         for file, column, usable, needed in (
             (self.train, "train_max_samples", train_rows, rows_needed(row)),
             (self.test, "val_max_samples", test_rows, 1),
@@ -74,9 +74,3 @@ def plan_workloads(plan: Plan, site: Site) -> dict[str, WorkloadFiles]:
         elif workload_id in WORKLOADS:
             files[workload_id] = built_in_files(workload_id, site)
     return files
-
-
-def reward_files(workloads: Iterable[WorkloadFiles]) -> dict[str, Path]:
-    """The user's own rewards, by the names under which `freeze` pins them."""
-    rewards = (files.own_reward for files in workloads)
-    return {reward.name: reward.path for reward in rewards if reward}

@@ -6,27 +6,23 @@ Only content counts, so a copy or a `touch` changes nothing. A large file is sam
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from rlvram_evidence import answer
-
 PACKAGES = ("torch", "vllm", "sglang", "transformers", "megatron_core", "flash_attn")
 
-_LARGEST_WHOLE_FILE = 16 * 2**20
+_MAX_WHOLE_FILE_BYTES = 16 * 2**20
 _SAMPLES, _SAMPLE_BYTES = 32, 2**14
 _SOURCE_SUFFIXES = (".py", ".yaml", ".yml")
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".pt", ".model", ".jinja", ".py", ".tiktoken")
-_MOST_OTHER_FILES = 200  # a folder of unknown use may hold a million images
+_MAX_OTHER_FILES = 200  # a folder of unknown use may hold a million images
 _DISTRIBUTION = re.compile(rf"(?i)({'|'.join(PACKAGES)})-.*\.(dist|egg)-info")
 
 
 def fingerprint(kind: str, paths: Sequence[str]) -> str | None:
-    """None if one of the paths cannot be read here."""
+    """Hash the content of the paths. None if one of them cannot be read here."""
     digest = hashlib.sha256()
     try:
         for path in paths:
@@ -52,14 +48,14 @@ def _pieces(kind: str, path: Path) -> Iterator[bytes]:
 
 
 def modules_in(package: Path) -> Iterator[Path]:
-    """Only what can be imported: a tracker may save copies of the code below it."""
+    """List a package's importable files. A tracker may save copies of the code below it."""
     for folder, below, names in os.walk(package):
         below[:] = filter(str.isidentifier, below)
         yield from (Path(folder, name) for name in names if name.endswith(".py"))
 
 
 def _files(kind: str, folder: Path) -> Iterator[Path]:
-    """Only those that a run loads: it may write logs and caches beside them."""
+    """List the files that a run loads from a folder. It may write logs and caches beside them."""
     files: Iterable[Path]
     if kind == "verl":
         files = (
@@ -70,7 +66,7 @@ def _files(kind: str, folder: Path) -> Iterator[Path]:
     elif kind == "code":
         files = modules_in(folder)
     elif kind == "other":
-        files = sorted(folder.glob("[!.]*"))[:_MOST_OTHER_FILES]
+        files = sorted(folder.glob("[!.]*"))[:_MAX_OTHER_FILES]
     else:
         files = (f for f in folder.rglob("*") if not f.name.startswith(("cache-", ".")))
     return filter(Path.is_file, files)
@@ -82,13 +78,9 @@ def _content(path: Path) -> Iterator[bytes]:
     if not path.is_file():  # a pipe would never end
         return
     with path.open("rb") as file:
-        if size <= _LARGEST_WHOLE_FILE:
+        if size <= _MAX_WHOLE_FILE_BYTES:
             yield file.read()
             return
-        for number in range(_SAMPLES):  # with the header of weights, and the footer of a parquet
+        for number in range(_SAMPLES):  # the samples include the file's header and footer
             file.seek(number * (size - _SAMPLE_BYTES) // (_SAMPLES - 1))
             yield file.read(_SAMPLE_BYTES)
-
-
-if __name__ == "__main__":
-    answer([fingerprint(kind, paths) for kind, paths in json.loads(sys.argv[1])])

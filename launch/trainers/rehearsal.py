@@ -19,8 +19,8 @@ class RehearsalTrainer(Trainer):
 
     def invocation(self, run: RunContext) -> Invocation:
         protocol = self.plan.protocol
-        is_verl = protocol.framework.is_verl and not protocol.script
-        published = published_measurement(run.configuration) if is_verl else None
+        is_published = self.framework.is_modelled and not protocol.script
+        published = published_measurement(run.configuration) if is_published else None
         if published and published.state == Label.MEMORY_FAILURE:
             script = ["fail", protocol.device_capacity_mib]
         elif published and published.peak_mib:

@@ -1,28 +1,18 @@
 """GRPO with LoRA through trl and peft, on GPUs or, for the host device, on the CPU."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 from ...protocols.errors import Problem
 from ...protocols.workloads import WORKLOADS
-from ..data.workload_files import WorkloadFiles, plan_workloads, reward_files
-from ..environment import (
-    PAYLOAD,
-    ask_payload,
-    missing_programs,
-    probe_packages,
-    trainer_python,
-    wrap,
-)
-from ..model_files import Model, plan_models
-from ..trainer import Invocation, RunContext, Trainer
-from .unused_columns import comparison_problems
+from ..data.workload_files import WorkloadFiles, plan_workloads
+from ..environment import PAYLOAD, ask_payload, trainer_python, wrap
+from ..trainer import Invocation, RunContext
+from .framework import FrameworkTrainer
 
-PACKAGES = ("trl", "torch", "peft", "transformers", "datasets", "accelerate")
 GENERATED = "generated"  # the workload whose prompts the trainer makes up
 
-# In the trainer's own order: one import can load a library that another would not find.
+# The order is that of trl_grpo.py, as one import can load a library that a later one needs.
 _TRY_IMPORTS = """
 import torch, datasets, peft, rlvram_evidence
 from trl import GRPOTrainer
@@ -37,26 +27,21 @@ _ON_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
     # By default idle threads spin for milliseconds, at the cost of those with work to do.
     "GOMP_SPINCOUNT": "10000",
-    # Freed tensors go back to the system. In glibc's heap their holes move a peak by a quarter.
+    # Return freed tensors to the system. Left in glibc's heap, they move a peak by a quarter.
     "MALLOC_MMAP_THRESHOLD_": "131072",
 }
-# Left by an outer launcher, these would make one process wait for peers that do not exist.
-_LAUNCHER_VARIABLES = (
-    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
-    *("ACCELERATE_*", "PMI_*", "OMPI_COMM_*"),
-)
 
 
-class TrlTrainer(Trainer):
+class TrlTrainer(FrameworkTrainer):
     """Runs payload/trl_grpo.py, under torchrun if there are several ranks."""
 
-    @cached_property
-    def models(self) -> dict[str, Model]:
-        return plan_models(self.plan, self.site)
+    missing_data_fix = f"run `rlvram prepare PROTOCOL`, or set workload_id to {GENERATED}."
 
     @cached_property
     def workloads(self) -> dict[str, WorkloadFiles]:
-        return plan_workloads(self.plan, self.site)
+        """It never validates, so it needs no test file."""
+        workloads = plan_workloads(self.plan, self.site)
+        return {name: replace(files, test=files.train) for name, files in workloads.items()}
 
     def invocation(self, run: RunContext) -> Invocation:
         row = run.configuration
@@ -83,24 +68,17 @@ class TrlTrainer(Trainer):
             cwd=run.scratch,
             variables=variables,
             binds=[run.evidence, run.scratch, *run.checkpoint_binds(), *self.input_binds],
-            unset=_LAUNCHER_VARIABLES,
+            unset=self.framework.unset_variables,
         )
 
     def plan_problems(self) -> list[Problem]:
-        problems = [*dict.fromkeys(self._row_problems()), *comparison_problems(self.plan)]
-        if self.plan.protocol.allocation_nodes > 1:
-            cause = "is above 1, and the trl trainer runs on one node."
-            fix = 'leave it out, or use trainer "verl".'
-            problems.append(Problem("allocation_nodes", cause, fix))
-        return problems
-
-    def _row_problems(self) -> Iterator[Problem]:
-        """A result must not name data or a feature that its run did not have."""
-        known = [GENERATED, *WORKLOADS, *self.plan.protocol.workloads]
+        """Refuse data and features that a run would lack, though its result would name them."""
+        problems, known = [], [GENERATED, *WORKLOADS, *self.plan.protocol.workloads]
+        use_verl = 'leave it out, or use trainer "verl".'
         for row in self.plan.configurations.values():
             if row.workload_id not in known:
                 fix = f"use one of {', '.join(known)}, or list it under workloads."
-                yield Problem(f"workload_id {row.workload_id}", "is no workload.", fix)
+                problems.append(Problem(f"workload_id {row.workload_id}", "is no workload.", fix))
             is_asked_for = {
                 "parameter_offload": row.parameter_offload,
                 "optimizer_offload": row.optimizer_offload,
@@ -110,38 +88,15 @@ class TrlTrainer(Trainer):
             }
             for column in filter(is_asked_for.get, is_asked_for):
                 cause = "asks for what the trl trainer cannot do."
-                yield Problem(column, cause, 'leave it out, or use trainer "verl".')
-
-    def input_folders(self) -> list[Path]:
-        return [folder for model in self.models.values() for folder in (model.root, model.folder)]
-
-    def input_files(self) -> dict[str, Path]:
-        return {files.train.name: files.train.path for files in self.workloads.values()}
-
-    def code_files(self) -> dict[str, Path]:
-        return reward_files(self.workloads.values())
+                problems.append(Problem(column, cause, use_verl))
+        if self.plan.protocol.allocation_nodes > 1:
+            cause = "is above 1, and the trl trainer runs on one node."
+            problems.append(Problem("allocation_nodes", cause, use_verl))
+        return [*dict.fromkeys(problems), *super().plan_problems()]
 
     def fetch(self) -> None:
         for model in self.models.values():
             model.download()
-
-    def missing_inputs(self) -> list[Problem]:
-        problems = missing_programs(self.site)
-        for name, files in self.workloads.items():
-            fix = (
-                f"run `rlvram prepare PROTOCOL`, or set workload_id to {GENERATED}."
-                if files.built_in
-                else "correct it under workloads, or put the file there."
-            )
-            problems += [
-                Problem(str(file.path), f"is missing, and workload {name} needs it.", fix)
-                for file in (files.train, files.own_reward)
-                if file and not file.path.is_file()
-            ]
-        return problems + [problem for model in self.models.values() for problem in model.missing()]
-
-    def probe(self) -> dict[str, str]:
-        return probe_packages(self.site, PACKAGES)
 
     def try_imports(self) -> None:
         argv = [trainer_python(self.site), "-c", _TRY_IMPORTS]

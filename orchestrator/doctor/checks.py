@@ -1,4 +1,4 @@
-"""All that can be known before the queue. Submits nothing, and leaves nothing behind."""
+"""The checks of `doctor`. They submit nothing, and leave nothing behind."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...launch.environment import missing_programs
 from ...launch.model_files import plan_models
-from ...launch.trainer import Inputs, Trainer, trainer_for
+from ...launch.trainer import Trainer, trainer_for
 from ...protocols.counts import counted
 from ...protocols.errors import InputError, Problem
 from ...protocols.planning.load import load_plan
@@ -53,7 +53,7 @@ def usual_executor(plan: Plan | None, site: Site) -> str:
 
 
 def check_site(site: Site, executor: str) -> Iterator[Check]:
-    """With no protocol: could the site run verl on one GPU?"""
+    """Check, without a protocol, whether the site could run verl on one GPU."""
     plan = load_plan("host_capacity")
     smallest = {
         "allocation_nodes": 1,
@@ -195,7 +195,7 @@ def _trainer_check(trainer: Trainer) -> Check:
 
 
 def _input_checks(trainer: Trainer) -> Iterator[Check]:
-    if not trainer.plan.protocol.framework.needs_model:
+    if not trainer.framework.needs_model:
         return
     models = plan_models(trainer.plan, trainer.site)
     absent = [problem for model in models.values() for problem in model.missing()]
@@ -208,17 +208,15 @@ def _input_checks(trainer: Trainer) -> Iterator[Check]:
 def _script_inputs_check(plan: Plan, site: Site) -> Check:
     trainer = trainer_for(plan, site.model_copy(update={"setup": []}))  # those lines have run
     inputs = trainer.look_at_inputs(in_allocation=False)
-    told = missing_programs(trainer.site)  # by the check of the trainer
+    told = missing_programs(trainer.site)  # the trainer's check has reported these
     if problems := [*(p for p in trainer.missing_inputs() if p not in told), *inputs.problems]:
         return _failed("inputs", problems)
     if inputs.notes:
         return Check("inputs", "warning", " ".join(inputs.notes))
-    verl = " in ".join([f"verl {inputs.verl_version}".strip(), *_paths_of(inputs, "verl")])
-    return Check("inputs", "ok", f"{verl}, the model and the data are there")
-
-
-def _paths_of(inputs: Inputs, name: str) -> list[str]:
-    return inputs.found[name]["paths"] if name in inputs.found else []
+    name = plan.protocol.trainer_name
+    paths = inputs.found[name]["paths"] if name in inputs.found else []
+    framework = " in ".join([f"{name} {inputs.framework_version}".strip(), *paths])
+    return Check("inputs", "ok", f"{framework}, the model and the data are there")
 
 
 @contextmanager

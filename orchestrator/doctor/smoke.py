@@ -28,8 +28,9 @@ def smoke_plan(plan: Plan) -> Plan:
             r.actor_micro_batch or math.inf,
         ),
     )
-    any_column = protocol.framework.is_users_command
-    columns = None if any_column else set(Configuration.model_fields)
+    framework = protocol.framework
+    known = {*Configuration.model_fields, *framework.own_columns}
+    columns = None if framework.is_users_command else known
     payload = min(protocol.resource_cap.payload_timeout_seconds, _PAYLOAD_SECONDS)
     minutes = math.ceil((payload + timing.CLEANUP_RESERVE_SECONDS + _START_UP_SECONDS) / 60)
     seeds = protocol.evaluation_seeds

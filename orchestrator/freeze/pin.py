@@ -1,9 +1,8 @@
 """Freeze a protocol: write a new one that pins its files and seals its predictions."""
 
-import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -11,31 +10,22 @@ from typing import Any
 
 from ...launch.model_files import plan_models
 from ...launch.trainer import trainer_for
-from ...launch.trainers.verl.rewritten import rewritten_files
 from ...protocols.errors import Problem, refuse
 from ...protocols.hashing import sha256_of_file
 from ...protocols.kept_secrets import concealed
-from ...protocols.planning.load import SHIPPED, plan_from_content
+from ...protocols.planning.load import SHIPPED
 from ...protocols.planning.pins import OWN_PREFIX, PACKAGE, data_path, pinned_code_path
 from ...protocols.planning.plan import Plan
 from ...protocols.planning.seals import configurations_sha256, dump_predictions, prediction_seal
+from ...protocols.planning.write import plan_from_document
 from ...results.store.files import create_file
 from ...slurm.site import Site
 from .predictions import PredictionSources, predictions_for
 
-# Whole layers, so that no new or moved file is missed. They decide what is run, what is sampled
-# and how it is labelled.
-_OWN_CODE = (
-    "frameworks",
-    "launch",
-    "monitors",
-    "orchestrator",
-    "protocols",
-    "results",
-    "shell",
-    "slurm",
-)
-_ONLY_SHOWS = ("report", "export")
+# Every layer of rlvram is pinned, so that no new folder is missed, but for the parts that cannot
+# change what is run, what is sampled or how it is labelled.
+_UNPINNED = ("cli", "estimate", "results/report", "results/export")
+_CODE = (".py", ".sh")
 
 
 def frozen_path(plan: Plan) -> Path:
@@ -51,10 +41,10 @@ def freeze(
     extra_files: Sequence[Path] = (),
     pin_data: bool = True,
 ) -> Plan:
-    """The frozen plan, whose warnings say what was left out. Never overwrites a file."""
+    """Write the frozen protocol to a new file. The plan's warnings say what is not pinned."""
     refuse([*_destination_problems(plan, out), *trainer_for(plan, site).plan_problems()])
     document = moved_document(plan, out.parent)
-    moved, notes = plan_from_content(encoded(document), out), list[str]()
+    moved, notes = plan_from_document(document, out), list[str]()
     data, code = _files_to_pin(plan, moved, site, extra_files, pin_data, notes)
     predictions, origin = predictions_for(plan, site, sources, notes)
     seal = prediction_seal(predictions, moved.configurations) if predictions else None
@@ -70,7 +60,7 @@ def freeze(
         "data_sha256": {name: sha256_of_file(path) for name, path in data.items()},
         "implementation_sha256": {name: sha256_of_file(path) for name, path in code.items()},
     }
-    frozen = plan_from_content(encoded(concealed(document, out.parent)), out)
+    frozen = plan_from_document(concealed(document, out.parent), out)
     if not create_file(out, frozen.content):
         refuse(_destination_problems(plan, out))
     return replace(frozen, warnings=frozen.warnings + notes)
@@ -114,6 +104,7 @@ def _files_to_pin(
     pin_data: bool,
     notes: list[str],
 ) -> tuple[dict[str, Path], dict[str, Path]]:
+    """The data files and the code files, by the names under which they are pinned."""
     trainer, protocol, folder = trainer_for(moved, site), plan.protocol, moved.path.parent.resolve()
     data = trainer.input_files() if pin_data else {}
     users_code = (n for n in protocol.implementation_sha256 if not n.startswith(OWN_PREFIX))
@@ -129,20 +120,25 @@ def _files_to_pin(
     ]
     others = [*extra_files, *filter(Path.is_file, earlier)]
     code = trainer.code_files() | {os.path.relpath(p.resolve(), folder): p for p in others}
-    for name in rewritten_files(moved, site, data, code):
-        notes.append(f"{name} is not pinned, as an allowed command may write it in every run.")
-        (data if name in data else code).pop(name)
+    for kind, files in (("data", data), ("code", code)):
+        for name in [name for name, path in files.items() if trainer.may_rewrite(kind, [path])]:
+            notes.append(f"{name} is not pinned, as an allowed command may write it in every run.")
+            del files[name]
     fix = "run `rlvram prepare` first, or leave the data unpinned with --no-data."
     refuse(
         Problem(str(path), "is missing, so it cannot be pinned.", fix if name in data else "")
         for name, path in (data | code).items()
         if not path.is_file()
     )
-    own = sorted(path for layer in _OWN_CODE for path in (PACKAGE / layer).rglob("*.py"))
-    own = [path for path in own if path.relative_to(PACKAGE).parts[1] not in _ONLY_SHOWS]
-    own.append(PACKAGE / "launch/trial/gate.sh")
-    own.append(PACKAGE / "estimate/gpus.py")  # a node's check knows GPUs by this table
-    return data, code | {f"{OWN_PREFIX}{path.relative_to(PACKAGE)}": path for path in own}
+    return data, code | {f"{OWN_PREFIX}{p.relative_to(PACKAGE)}": p for p in _own_code()}
+
+
+def _own_code() -> list[Path]:
+    layers = (path.parent for path in PACKAGE.glob("*/__init__.py"))
+    unpinned = [PACKAGE / name for name in _UNPINNED]
+    files = sorted(path for layer in layers for path in layer.rglob("*") if path.suffix in _CODE)
+    pinned = [path for path in files if not any(map(path.is_relative_to, unpinned))]
+    return [*pinned, PACKAGE / "estimate/gpus.py"]  # a node's check knows GPUs by this table
 
 
 def _fetched_revision(plan: Plan, site: Site, notes: list[str]) -> str | None:
@@ -152,8 +148,3 @@ def _fetched_revision(plan: Plan, site: Site, notes: list[str]) -> str | None:
     if models:
         notes.append("The model's revision is not pinned: set model_revision, or `prepare` first.")
     return None
-
-
-def encoded(document: Mapping[str, Any]) -> bytes:
-    stated = {key: value for key, value in document.items() if value not in (None, {})}
-    return json.dumps(stated, indent=2, ensure_ascii=False).encode() + b"\n"

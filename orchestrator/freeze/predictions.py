@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...estimate.benchmark.seal import predictions_to_seal, script_predictions_to_seal
-from ...frameworks.verl.launched import stack_overrides
-from ...frameworks.verl.settings.unmodelled import MEASURE
+from ...estimate.benchmark.seal import (
+    NotModelledError,
+    predictions_to_seal,
+    script_predictions_to_seal,
+)
 from ...launch.model_files import plan_models
 from ...protocols.errors import InputError, Problem, nearest, refuse
 from ...protocols.planning.plan import Plan
@@ -85,9 +87,8 @@ def read_predictions(path: Path, plan: Plan) -> dict[str, SealedPrediction]:
 
 def _built_in(plan: Plan, site: Site, sources: PredictionSources, notes: list[str]) -> Predictions:
     protocol, rows = plan.protocol, plan.configurations.values()
-    is_verl = protocol.framework.is_verl
     has_models = protocol.script or all(row.model_id for row in rows)
-    if not protocol.vendor.is_gpu or is_verl is False or not has_models:
+    if not protocol.vendor.is_gpu or not protocol.framework.may_be_modelled or not has_models:
         notes.append("rlvram seals no predictions of its own: it models verl on GPUs.")
         return {}
     folders = {name: str(m.folder) for name, m in plan_models(plan, site).items() if not m.on_hub}
@@ -98,17 +99,14 @@ def _built_in(plan: Plan, site: Site, sources: PredictionSources, notes: list[st
     try:
         if protocol.script:
             return script_predictions_to_seal(plan, sources.calibrate)
-        overrides = stack_overrides(protocol.verl_overrides, protocol.allocation_nodes)
-        predictions = predictions_to_seal(
-            located, protocol.model_revision, sources.calibrate, overrides
-        )
+        predictions = predictions_to_seal(located, sources.calibrate, protocol)
+    except NotModelledError as error:
+        first = error.problems[0]
+        notes.append(f"rlvram seals no predictions of its own. {first.place}: {first.cause}")
+        return {}
     except InputError as error:
-        if protocol.script and all(each.fix == MEASURE for each in error.problems):
-            first = error.problems[0]
-            notes.append(f"rlvram seals no predictions of its own. {first.place}: {first.cause}")
-            return {}
         last = Problem("predictions", "cannot be made.", "freeze with --no-predictions.")
         raise InputError(*error.problems, last) from None
-    if not is_verl:
+    if protocol.framework.is_users_command:
         notes.append("The predictions take the trainer's command to be verl.")
     return predictions

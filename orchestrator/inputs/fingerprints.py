@@ -1,25 +1,21 @@
 """Take fingerprints of what a campaign's runs load, as seen from this machine and shell."""
 
 import os
+import pkgutil
 import re
-import sys
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import psutil
 
-from ...frameworks.verl.scripts.reading import Script, read_command
-from ...launch.environment import PAYLOAD, ask_payload, wrap
+from ...launch.environment import ALLOCATOR_VARIABLE, LOCATION_VARIABLE, trainer_variables
 from ...launch.model_files import Model, plan_models
-from ...launch.trainer import Inputs, trainer_for
-from ...launch.trainers.verl.held_settings import ONLY_A_PLACE, trainer_variables
-from ...launch.trainers.verl.script_inputs import SETTINGS, UNSEEN
+from ...launch.trainer import SETTINGS, UNSEEN, Inputs, ScriptLaunch, Trainer
 from ...protocols.hashing import sha256_of_json
-from ...protocols.planning.plan import Plan
 from ...protocols.schema import OwnCommand
 from ...protocols.secrets import hidden_data, hidden_words, is_secret, secrets_in
 from ...results.store.records import FoundInput
-from ...shell.unknown import doubt
 from ...slurm.site import Site
 from .own_code import files_of_command, files_of_unknown_use, with_imported
 
@@ -30,53 +26,50 @@ LAUNCH, SHELL = "the script's arguments or variables", "your shell's variables f
 BEFORE_SETUP = " before the set-up lines"
 
 _SITE = "the site file's trainer environment"
-_OF_THIS_SESSION = re.compile(r"SLURM\w*|HOSTNAME|SSH_\w+|TMPDIR|CUDA_VISIBLE_DEVICES|OLDPWD|SHLVL")
 _SIZE_OF_THE_JOB = re.compile(r"SLURM_\w*(CPUS|MEM|PARTITION|_ON_NODE|_PER_)\w*|OMP_NUM_THREADS")
-_ALLOCATOR_VARIABLE = re.compile(r"PYTORCH_\w*ALLOC_CONF")
 _SOURCED = re.compile(r"""(?:^|[\s;&|])(?:source|\.) +["']?([^\s;&|"']+)""")
 _LOGIN_FILES = (".bashrc", ".bash_profile", ".profile", ".zshrc")  # edited for many other reasons
 
 
-def before_the_queue(plan: Plan, site: Site, inputs: Inputs) -> Found:
-    """What every submission must agree on. Set-up lines may change any path, and the software."""
-    script = _script(plan, site)
-    found = _launch(script) if script else _shell_variables(plan)
+def before_the_queue(trainer: Trainer, inputs: Inputs) -> Found:
+    """The inputs that every submission must agree on, as the submitting shell sees them."""
+    launch = trainer.script_launch()
+    found = _of_launch(launch) if launch else _of_shell(trainer)
     for name, each in inputs.found.items():
         if each["kind"] == SETTINGS:
             found[name] = each
-        elif site.setup and each["kind"] not in ("verl", "packages", UNSEEN):
+        # Set-up lines may change any path and the software, so a job may rightly find others.
+        elif trainer.site.setup and each["kind"] not in ("verl", "packages", UNSEEN):
             found[name + BEFORE_SETUP] = each
-    return found | fingerprinted(_code(plan, site, script, inputs))
+    return found | fingerprinted(_code(trainer, launch, inputs))
 
 
-def loaded_before_the_queue(plan: Plan, site: Site, inputs: Inputs) -> Found:
+def loaded_before_the_queue(trainer: Trainer, site: Site, inputs: Inputs) -> Found:
     """What an allocation would find, as far as it is sure here. Only allocations record these."""
     found = _site_environment(site)
-    return found if site.setup else found | _models_and_data(plan, site, {}) | inputs.found
+    return found if site.setup else found | _models_and_data(trainer) | inputs.found
 
 
-def in_allocation(plan: Plan, site: Site, inputs: Inputs) -> Found:
-    """A script may give other settings on another machine, so those are named after the node."""
+def in_allocation(trainer: Trainer, site: Site, inputs: Inputs) -> Found:
+    """All the inputs, as an allocation sees them."""
+    # A script may give other settings on another machine, so those are named after the node.
     node = f" on a node of kind {_kind_of_node()}"
-    found = _models_and_data(plan, site, _code(plan, site, _script(plan, site), inputs))
+    found = fingerprinted(_code(trainer, trainer.script_launch(), inputs))
+    found = _models_and_data(trainer) | found
     for name, each in inputs.found.items():
         found[name + node if each["kind"] == SETTINGS else name] = each
-    found["the job's PYTORCH_*ALLOC_CONF"] = _of_settings(_allocator_variables(plan))
+    found["the job's PYTORCH_*ALLOC_CONF"] = _of_values(_allocator_variables(trainer), SETTINGS)
     return found | _site_environment(site)
 
 
 def fingerprinted(inputs: Mapping[str, FoundInput]) -> Found:
-    """Those of the inputs that this machine can read, as they are now."""
-    files = {name: each for name, each in inputs.items() if each["paths"]}
-    if not files:
-        return {}
-    argv = [sys.executable, "-S", str(PAYLOAD / "rlvram_fingerprints.py")]
-    question = [[each["kind"], each["paths"]] for each in files.values()]
-    digests = ask_payload(Site(), wrap(Site(), argv, cwd=PAYLOAD, variables={}), question)
+    """The inputs with their present fingerprints, without those that this machine cannot read."""
+    # The payload is no package, as a trainer's environment imports its modules by their bare names.
+    fingerprint = pkgutil.resolve_name("rlvram.launch.payload.rlvram_fingerprints:fingerprint")
     return {
-        name: with_fingerprint(files[name], digest)
-        for name, digest in zip(files, digests, strict=True)
-        if digest
+        name: with_fingerprint(each, digest)
+        for name, each in inputs.items()
+        if each["paths"] and (digest := fingerprint(each["kind"], each["paths"]))
     }
 
 
@@ -84,39 +77,31 @@ def with_fingerprint(found: FoundInput, fingerprint: str) -> FoundInput:
     return FoundInput(kind=found["kind"], paths=found["paths"], fingerprint=fingerprint)
 
 
-def _script(plan: Plan, site: Site) -> Script | None:
-    if not (words := plan.protocol.script):
-        return None
-    environment = {n: v for n, v in os.environ.items() if not _OF_THIS_SESSION.fullmatch(n)}
-    allow = plan.protocol.script_allow
-    return read_command(words, plan.path.parent, environment | site.environment, allow)
-
-
-def _code(plan: Plan, site: Site, script: Script | None, inputs: Inputs) -> Found:
+def _code(trainer: Trainer, launch: ScriptLaunch | None, inputs: Inputs) -> Found:
     """The user's own files, without fingerprints yet."""
-    folder, trainer = plan.path.parent, plan.protocol.trainer
+    folder, own = trainer.plan.path.parent, trainer.plan.protocol.trainer
     unknown: list[Path] = []
-    if script:
+    if launch:
         named = [each["paths"] for each in inputs.found.values() if each["kind"] == "code"]
-        files = [file for file in script.launch.files if file.name not in _LOGIN_FILES]
+        files = [file for file in launch.files if file.name not in _LOGIN_FILES]
         files += [Path(path) for paths in named for path in paths if path.endswith(".py")]
-    elif isinstance(trainer, OwnCommand):
-        files = files_of_command(trainer.command, folder)
-        unknown = files_of_unknown_use(trainer.command, folder)
+    elif isinstance(own, OwnCommand):
+        files = files_of_command(own.command, folder)
+        unknown = files_of_unknown_use(own.command, folder)
     else:
-        files = list(trainer_for(plan, site).code_files().values())
+        files = list(trainer.code_files().values())
     # A file of the kind "other" is held only until a run rewrites it.
     kinds = dict.fromkeys(unknown, "other") | dict.fromkeys(with_imported(files, folder), FILE)
     return {f"the file {os.path.relpath(p, folder)}": _of_path(kinds[p], p) for p in kinds}
 
 
-def _models_and_data(plan: Plan, site: Site, others: Found) -> Found:
-    """Those that the protocol names. `others` get their fingerprints in the same pass."""
-    models = plan_models(plan, site)
-    data = {} if plan.protocol.script else trainer_for(plan, site).input_files()
+def _models_and_data(trainer: Trainer) -> Found:
+    """The models and data files that the protocol names."""
+    models = plan_models(trainer.plan, trainer.site)
+    data = {} if trainer.plan.protocol.script else trainer.input_files()
     files = {f"the model {name}": _of_model(model) for name, model in models.items()}
     files |= {name: _of_path("data", path) for name, path in data.items()}
-    return fingerprinted(files | others) | {"the list of data files": _of_settings(sorted(data))}
+    return fingerprinted(files) | {"the list of data files": _of_values(sorted(data), SETTINGS)}
 
 
 def _site_environment(site: Site) -> Found:
@@ -128,12 +113,12 @@ def _site_environment(site: Site) -> Found:
     for path in _sourced(site):
         lines = os.fsdecode(path.read_bytes()).splitlines()
         settings = [line for line in lines if not any(secrets_in(line))]
-        found[f"{path}, which a set-up line sources"] = _of_settings(settings)
+        found[f"{path}, which a set-up line sources"] = _of_values(settings, SETTINGS)
     return found
 
 
 def _sourced(site: Site) -> Iterator[Path]:
-    """The user's own files among them: those of the system may differ from node to node."""
+    """The user's own files that set-up lines source. The system's may differ between nodes."""
     for name in _SOURCED.findall("\n".join(site.setup)):
         path = Path(os.path.expanduser(os.path.expandvars(name)))  # noqa: PTH111 - it never raises
         is_readable = path.is_absolute() and os.access(path, os.R_OK) and path.is_file()
@@ -141,30 +126,34 @@ def _sourced(site: Site) -> Iterator[Path]:
             yield path
 
 
-def _launch(script: Script) -> Found:
-    # After `export $(...)` the reader doubts every variable of the shell, whichever it has.
+def _of_launch(launch: ScriptLaunch) -> Found:
+    # A variable whose value the script leaves unknown is left out, whatever this shell has for it.
     variables = {
         name: value
-        for name, value in (trainer_variables(os.environ) | script.launch.variables).items()
-        if value and not (doubt(value) or ONLY_A_PLACE.search(name) or is_secret(name, value))
+        for name, value in (trainer_variables(os.environ) | launch.variables).items()
+        if value and not (LOCATION_VARIABLE.search(name) or is_secret(name, value))
     }
-    return {LAUNCH: _of_values([hidden_words(script.launch.arguments), hidden_data(variables)])}
+    return {LAUNCH: _of_values([hidden_words(launch.arguments), hidden_data(variables)])}
 
 
-def _shell_variables(plan: Plan) -> Found:
-    variables = trainer_variables(os.environ) | _allocator_variables(plan)
+def _of_shell(trainer: Trainer) -> Found:
+    variables = trainer_variables(os.environ) | _allocator_variables(trainer)
     settings = {name: value for name, value in variables.items() if not is_secret(name, value)}
     return {SHELL: _of_values(settings)}
 
 
-def _allocator_variables(plan: Plan) -> dict[str, str]:
-    if plan.protocol.framework.is_verl:  # its runs inherit none
-        return {}
-    return {name: os.environ[name] for name in filter(_ALLOCATOR_VARIABLE.fullmatch, os.environ)}
+def _allocator_variables(trainer: Trainer) -> dict[str, str]:
+    """The settings of torch's allocator that a run would inherit from this process."""
+    unset = trainer.framework.unset_variables
+    return {
+        name: os.environ[name]
+        for name in filter(ALLOCATOR_VARIABLE.fullmatch, os.environ)
+        if not any(fnmatchcase(name, pattern) for pattern in unset)
+    }
 
 
 def _kind_of_node() -> str:
-    """Equal where `nproc`, `free`, `nvidia-smi` and Slurm tell a script the same."""
+    """A short hash of what `nproc`, `free`, `nvidia-smi` and Slurm would tell a script here."""
     gpus = [path.name for path in sorted(Path("/proc/driver/nvidia/gpus").glob("*"))]
     job = {name: value for name, value in os.environ.items() if _SIZE_OF_THE_JOB.fullmatch(name)}
     cpus = os.cpu_count(), len(os.sched_getaffinity(0))
@@ -184,10 +173,6 @@ def _of_model(model: Model) -> FoundInput:
     return _of_path("model", reference if model.on_hub else model.folder)
 
 
-def _of_values(values: object) -> FoundInput:
-    return FoundInput(kind="values", paths=[], fingerprint=sha256_of_json(values))
-
-
-def _of_settings(values: object) -> FoundInput:
-    """For values that not every look can see, so that their absence is no change."""
-    return FoundInput(kind=SETTINGS, paths=[], fingerprint=sha256_of_json(values))
+def _of_values(values: object, kind: str = "values") -> FoundInput:
+    """The kind SETTINGS is for values that some machines cannot see, so absence is no change."""
+    return FoundInput(kind=kind, paths=[], fingerprint=sha256_of_json(values))

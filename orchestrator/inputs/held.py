@@ -1,4 +1,4 @@
-"""Hold a campaign to one verl, model, data set and environment: its runs prove nothing for another.
+"""Keep a campaign to one framework, model, data set and environment, as its labels hold for those.
 
 The campaign records each input's fingerprint when it is first seen, and later looks must agree.
 Until a run has a label or is under way, a change only starts the record anew.
@@ -7,9 +7,7 @@ Until a run has a label or is under way, a change only starts the record anew.
 from contextlib import suppress
 from pathlib import Path
 
-from ...launch.trainer import Inputs, trainer_for
-from ...launch.trainers.verl.rewritten import rewritable_inputs
-from ...launch.trainers.verl.script_inputs import SETTINGS, UNSEEN
+from ...launch.trainer import SETTINGS, UNSEEN, Inputs, trainer_for
 from ...protocols.errors import InputError, Problem, refuse
 from ...protocols.hashing import PinnedFile, sha256_of_file, still_holds
 from ...protocols.planning.plan import Plan
@@ -22,7 +20,7 @@ from ...results.store.history import History
 from ...results.store.lookups import exists
 from ...results.store.records import INPUTS, FoundInput, InputsSeen
 from ...slurm.site import Site
-from ..search_turns import search_state
+from ..turns import search_state
 from . import fingerprints
 from .fingerprints import BEFORE_SETUP, FILE, LAUNCH, SHELL, Found, fingerprinted, with_fingerprint
 from .own_code import CODE_SUFFIXES
@@ -35,12 +33,11 @@ class _FreshStart(InputsSeen):
 
 
 def changed_inputs(plan: Plan, site: Site, folder: Path, inputs: Inputs) -> list[str]:
-    """Before the queue: the names of the inputs that the campaign in `folder` had otherwise."""
+    """Name the inputs that have changed since the campaign in `folder` began. For a submission."""
     campaign = _existing_campaign(plan, folder)
     if campaign is None or not _recorded(campaign):
         return []
-    submitted = fingerprints.before_the_queue(campaign.plan, site, inputs)
-    changed = _changed_before_the_queue(campaign, site, inputs, submitted)
+    _, changed = _look_before_the_queue(campaign, site, inputs)
     return changed if changed and _is_bound(campaign) else []
 
 
@@ -49,11 +46,11 @@ def changed_input_problems(plan: Plan, site: Site, folder: Path, inputs: Inputs)
 
 
 def unseen_config_problems(plan: Plan, folder: Path) -> list[Problem]:
-    """For a finished search whose answer may be about other inputs, for all that can be seen."""
+    """Refuse to repeat a finished search's answer if a change of its inputs would not show."""
     campaign = _existing_campaign(plan, folder)
     if not (campaign and any(each["kind"] == UNSEEN for each in _recorded(campaign).values())):
         return []
-    if not search_state(campaign).is_over:
+    if not ((state := search_state(campaign)) and state.is_over):
         return []
     cause = (
         "holds a finished search, but only a run shows this launch's config, so a change to its "
@@ -64,25 +61,25 @@ def unseen_config_problems(plan: Plan, folder: Path) -> list[Problem]:
 
 
 def record_launch(campaign: Campaign, site: Site, inputs: Inputs) -> None:
-    """Record what a submission sees. A job's own variables differ from job to job."""
+    """Record the inputs as a submission sees them, free of the variables that each job adds."""
     is_over = len(History(campaign).claims) == len(campaign.plan.claims)
     is_outdated = campaign.plan.protocol.script and not campaign.header.get("skips_commands")
     if campaign.rehearsal or is_over or is_outdated:  # no run will follow
         return
-    found = fingerprints.before_the_queue(campaign.plan, site, inputs)
-    if _changed_before_the_queue(campaign, site, inputs, found) and not _is_bound(campaign):
+    found, changed = _look_before_the_queue(campaign, site, inputs)
+    if changed and not _is_bound(campaign):
         campaign.store.append(INPUTS, _FreshStart(found=found, starts_anew=True))
     else:
         _record_new(campaign, found)
 
 
 class AllocationInputs:
-    """An allocation's looks at the inputs: before its claim, and around each run."""
+    """Checks the inputs inside an allocation: before its claim, and around each run."""
 
     def __init__(self, campaign: Campaign, site: Site) -> None:
         self._campaign, self._site = campaign, site
         self._fixed: Found = {}
-        self._writable: Found = {}  # by the run itself
+        self._writable: Found = {}  # those that a run may itself rewrite
         self._to_download: Found = {}
         self.pins: dict[str, PinnedFile] = {}  # code that must not change while a run loads it
 
@@ -91,10 +88,17 @@ class AllocationInputs:
         campaign, plan = self._campaign, self._campaign.plan
         if campaign.rehearsal:
             return
-        inputs = trainer_for(plan, self._site).look_at_inputs(in_allocation=True)
+        trainer = trainer_for(plan, self._site)
+        inputs = trainer.look_at_inputs(in_allocation=True)
         refuse(inputs.problems)
-        found = fingerprints.in_allocation(plan, self._site, inputs)
-        writable = rewritable_inputs(plan, self._site, found)
+        if plan.protocol.script_allow:  # those commands may have just rewritten the script's files
+            trainer = trainer_for(plan, self._site)
+        found = fingerprints.in_allocation(trainer, self._site, inputs)
+        writable = {
+            name: each
+            for name, each in found.items()
+            if trainer.may_rewrite(each["kind"], list(map(Path, each["paths"])))
+        }
         # What a script's walkthrough found may lie in a container, out of this process's sight.
         ours = found.keys() - writable.keys() - inputs.found.keys()
         self._fixed = {name: each for name, each in found.items() if name in ours}
@@ -107,7 +111,7 @@ class AllocationInputs:
         self.pins = _code_pins(self._fixed)
 
     def _agree_with_the_record(self, found: Found, is_complete: bool) -> bool:
-        """False if another allocation added to the record meanwhile."""
+        """Compare with the record, and add what is new. False if another allocation wrote first."""
         campaign = self._campaign
         name = numbered(INPUTS, campaign.store.next_number(INPUTS))
         recorded = _recorded(campaign)
@@ -125,14 +129,14 @@ class AllocationInputs:
         return not new or campaign.store.create(name, InputsSeen(found=new))
 
     def require_the_same_files(self) -> None:
-        """Just before a run, as the wait for idle GPUs or the run before it may have been long."""
+        """Check the files again just before a run, as much time may have passed."""
         changed = _differences(self._fixed, fingerprinted(self._fixed), is_complete=False)
         refuse(_problems(self._campaign.plan, self._campaign.folder, changed))
         for pin in self.pins.values():
             still_holds(pin)  # which notes the file's times
 
     def note_what_the_run_wrote(self) -> None:
-        """A run may download its model. What it rewrites is no longer held."""
+        """Record a model that the run downloaded, and stop holding the files that it rewrote."""
         now = fingerprinted(self._writable)
         rewritten = [name for name, each in self._writable.items() if now.get(name) != each]
         if unheld := {name: with_fingerprint(self._writable[name], "") for name in rewritten}:
@@ -155,8 +159,8 @@ def _is_fit(plan: Plan) -> bool:
 
 
 def _is_bound(campaign: Campaign) -> bool:
-    """Whether a result rests on the recorded inputs, or soon may. `fit` can start a new search."""
-    if _is_fit(campaign.plan):
+    """Whether a result rests on the recorded inputs, or soon may."""
+    if _is_fit(campaign.plan):  # `fit` starts a new search when its inputs change
         return True
     history = History(campaign)
     takers = {claim["allocation"] for claim in history.claims.values() if claim}
@@ -173,19 +177,22 @@ def _existing_campaign(plan: Plan, folder: Path) -> Campaign | None:
     return campaign if campaign.header["protocol_sha256"] == plan.protocol_sha256 else None
 
 
-def _changed_before_the_queue(
-    campaign: Campaign, site: Site, inputs: Inputs, submitted: Found
-) -> list[str]:
+def _look_before_the_queue(
+    campaign: Campaign, site: Site, inputs: Inputs
+) -> tuple[Found, list[str]]:
+    """What a submission records, and the names of the inputs that differ from the record."""
+    trainer = trainer_for(campaign.plan, site)
+    submitted = fingerprints.before_the_queue(trainer, inputs)
     if not (recorded := _recorded(campaign)):
-        return []
-    found = submitted | fingerprints.loaded_before_the_queue(campaign.plan, site, inputs)
+        return submitted, []
+    found = submitted | fingerprints.loaded_before_the_queue(trainer, site, inputs)
     # The files that an allocation named may still be seen from here.
     unseen = {
         name: each
         for name, each in recorded.items()
         if name not in found and (each["kind"] == FILE or not inputs.is_complete)
     }
-    return _differences(recorded, fingerprinted(unseen) | found, inputs.is_complete)
+    return submitted, _differences(recorded, fingerprinted(unseen) | found, inputs.is_complete)
 
 
 def _recorded(campaign: Campaign) -> Found:
@@ -222,10 +229,8 @@ def _differences(recorded: Found, found: Found, is_complete: bool) -> list[str]:
 
 def _problems(plan: Plan, folder: Path, changed: list[str]) -> list[Problem]:
     if _is_fit(plan):
-        what, way_out = (
-            "search",
-            "start a new search: run `rlvram fit` again, or give another --out",
-        )
+        what = "search"
+        way_out = "start a new search: run `rlvram fit` again, or give another --out"
     else:
         what = "campaign"
         way_out = (

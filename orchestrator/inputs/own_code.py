@@ -34,7 +34,7 @@ def files_of_command(words: Sequence[str], folder: Path) -> list[Path]:
 
 
 def files_of_unknown_use(words: Sequence[str], folder: Path) -> list[Path]:
-    """Those that look like configs or data, but that the command may just as well write."""
+    """The files that look like configs or data, but that the command may just as well write."""
     words, folder = _where_it_runs(words, folder)
     names = (name for option, name in _named_files(words) if not _is_input(option, name))
     return list(filter(os.path.isfile, (folder / name for name in names)))
@@ -82,7 +82,7 @@ def _is_input(option: str, name: str) -> bool:
 
 
 def _called_by(script: str, folder: Path) -> Iterator[Path]:
-    """Not a program that the script itself writes."""
+    """The programs that a shell script calls, but for those that it writes itself."""
     written = {folder / name.strip("\"';") for name in _REDIRECTION_OR_COMMENT.findall(script)}
     words = re.findall(r"[\w./-]+", _REDIRECTION_OR_COMMENT.sub("", script))
     called = filter(os.path.isfile, _programs_among(words, folder))

@@ -15,13 +15,13 @@ from ..reading.documents import MAX_DEPTH, parse_document
 from ..reading.encoding import expand_home, read_bytes
 from ..reading.validation import validate
 from ..schema import MAX_GPUS_PER_NODE, Protocol
-from ..search.candidates import search_problems
 from ..secrets import is_secret
 from ..trainers import FRAMEWORKS, framework_named
 from ..workloads import WORKLOADS
 from .configuration_rows import build_configurations, inline_rows, table_rows, unknown_settings
 from .format_1 import stated
 from .plan import DEFAULT_INTERVAL_MS, Plan, check_claim_limit, plan_claims
+from .search_space import search_problems
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
 

@@ -21,5 +21,6 @@ def changed_copy(folder, edits=(), new_files=()):
         assert text.count(old) == 1, f"{name} does not hold {old!r} once"
         (copy / name).write_text(text.replace(old, new))
     for name, text in dict(new_files).items():
+        (copy / name).parent.mkdir(exist_ok=True)
         (copy / name).write_text(text)
     return os.environ | {"PYTHONPATH": str(copy.parent)}

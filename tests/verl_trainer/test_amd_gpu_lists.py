@@ -16,7 +16,7 @@ import pytest
 from support.verl import VERSIONS, verl_folder
 
 from rlvram.launch.environment import PAYLOAD
-from rlvram.orchestrator.node_checks import amd_stack_problems
+from rlvram.launch.trainers.verl.base import amd_stack_problems
 
 pytestmark = [pytest.mark.verl, pytest.mark.ray]  # vLLM is installed only for the tests with Ray
 HIP, CUDA = "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"

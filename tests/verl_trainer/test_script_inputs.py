@@ -12,9 +12,9 @@ from support.campaigns import rlvram, rlvram_json
 from support.scripts import write_script, write_script_protocol
 from support.verl import verl_folder
 
+from rlvram.frameworks.verl.scripts.held_settings import settings_fingerprint
 from rlvram.launch.environment import PAYLOAD, answer_in
 from rlvram.launch.trainer import trainer_for
-from rlvram.launch.trainers.verl.held_settings import settings_fingerprint
 from rlvram.protocols.planning.load import load_plan
 from rlvram.slurm.site import Site
 

@@ -1,61 +1,30 @@
 """The command of a verl run: the published settings, with what its columns change."""
 
-import re
 from collections.abc import Mapping
-from pathlib import Path
 
 from ....frameworks.verl import keys, launched, workarounds
 from ....frameworks.verl.keys import COLUMN_KEYS, RAY_INIT, RAY_VARIABLES, STACK_KEYS, USE_V1
-from ....frameworks.verl.overrides import Overrides, spell
+from ....frameworks.verl.overrides import spell
 from ....protocols.configuration import Configuration
 from ....protocols.planning.plan import Plan
-from ....protocols.schema import Protocol
 from ....slurm.site import Site
-from ...data.workload_files import CODE_WORKLOADS, SAFE_REWARDS, plan_workloads, reward_files
+from ...data.workload_files import CODE_WORKLOADS, SAFE_REWARDS
 from ...environment import trainer_python, wrap
-from ...model_files import plan_models
-from ...trainer import Invocation, RunContext, Trainer
+from ...trainer import Invocation, RunContext
 from . import cpu
-from .nodes import JOIN_RAY, shared_binds
-from .variables import UNSET, run_variables, variables_for_workers
+from .base import JOIN_RAY, VerlBase, ray_resources, release, shared_binds
+from .variables import run_variables, variables_for_workers
 
 MAIN_MODULE = "verl.trainer.main_ppo"
-REQUIRED_MODULES = ("verl", "vllm", "torch", "ray", "hydra", "peft", "transformers")
-
-# Ray's CPUs are only a count, but with fewer than verl reserves, it waits for ever.
-RAY_CPUS_PER_GPU, RAY_OTHER_CPUS = 3, 12
-OBJECT_STORE_MIB = 8192  # it holds batches of tokens; Ray's default is 30% of the node
 
 
-def release(versions: Mapping[str, str], name: str = "verl") -> tuple[int, ...]:
-    """A package's version as numbers; verl's newest, 0.9.1, where it is not known."""
-    match = re.match(r"(\d+)\.(\d+)\.?(\d*)", versions.get(name, ""))
-    return tuple(int(part or 0) for part in match.groups()) if match else (0, 9, 1)
-
-
-def ray_resources(protocol: Protocol, row: Configuration) -> dict[str, int]:
-    """Of each node, as `ray.init` takes them."""
-    gpus = row.gpu_count // protocol.allocation_nodes
-    cpus = max(protocol.cpus_per_task, RAY_CPUS_PER_GPU * gpus + RAY_OTHER_CPUS)
-    store_mib = OBJECT_STORE_MIB
-    if protocol.host_memory_mib:
-        store_mib = min(store_mib, max(256, protocol.host_memory_mib // 10))
-    return {"num_cpus": cpus, "object_store_memory": store_mib * 2**20}
-
-
-class VerlCommand(Trainer):
+class VerlCommand(VerlBase):
     """Builds the command. `VerlTrainer` adds the checks."""
 
-    peers_only_serve = True
-
     def __init__(self, plan: Plan, site: Site) -> None:
-        self.on_cpu = plan.protocol.device == "host"
-        super().__init__(plan, cpu.with_python(site) if self.on_cpu else site)
-        self.models = plan_models(plan, site)
-        self.workloads = plan_workloads(plan, site)
+        super().__init__(plan, site)
         self._model_folders = {name: model.folder for name, model in self.models.items()}
-        self.given = Overrides(plan.protocol.verl_overrides)
-        self._settings: dict[str, list[str]] = {}
+        self._settings: dict[str, list[str]] = {}  # each configuration's overrides, by its id
 
     def invocation(self, run: RunContext) -> Invocation:
         return self.python_invocation(run, ["-m", MAIN_MODULE, *self.overrides(run)])
@@ -76,7 +45,7 @@ class VerlCommand(Trainer):
             cwd=run.scratch,  # Hydra writes there, and no folder of the user's shadows a package
             variables=variables,
             binds=[run.evidence, *shared_binds(run), *self.input_binds],
-            unset=UNSET,
+            unset=self.framework.unset_variables,
         )
 
     def overrides(self, run: RunContext) -> list[str]:
@@ -116,7 +85,7 @@ class VerlCommand(Trainer):
         return settings
 
     def _spelled(self, settings: Mapping[str, object]) -> list[str]:
-        """As overrides, without those that the protocol replaces."""
+        """Spell the settings as overrides, leaving out those that the protocol replaces."""
         kept = (key for key in settings if key.lstrip("+") not in self.given.keys)
         return [f"{key}={spell(settings[key])}" for key in kept]
 
@@ -147,16 +116,6 @@ class VerlCommand(Trainer):
         settings |= workarounds.safe_settings(row)
         settings |= cpu.settings(row, nodes) if self.on_cpu else {}
         return {**keys.FIXED_OVERRIDES, **settings, "trainer.logger": ("console", "file")}
-
-    def input_folders(self) -> list[Path]:
-        return [folder for model in self.models.values() for folder in (model.root, model.folder)]
-
-    def input_files(self) -> dict[str, Path]:
-        workloads = self.workloads.values()
-        return {file.name: file.path for files in workloads for file in (files.train, files.test)}
-
-    def code_files(self) -> dict[str, Path]:
-        return reward_files(self.workloads.values())
 
     def modules(self, versions: Mapping[str, str]) -> dict[str, str]:
         """The modules that runs import beside the required ones, with how to install each."""

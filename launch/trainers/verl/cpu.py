@@ -34,7 +34,7 @@ CRITIC_SETTINGS = {
 
 
 def settings(row: Configuration, nodes: int = 1) -> dict[str, object]:
-    """By Hydra key. They replace the fixed settings and the columns."""
+    """The settings for a CPU, by Hydra key. They win over the fixed settings and the columns."""
     return {
         f"+{RAY_INIT}.num_gpus": row.gpu_count // nodes,
         # These need CUDA kernels, or a GPU's memory to give back.
@@ -61,7 +61,7 @@ def variables(row: Configuration, nodes: int = 1) -> dict[str, str]:
     absent_gpus = range(_FIRST_ABSENT_GPU, _FIRST_ABSENT_GPU + row.gpu_count // nodes)
     return {
         "VERL_PLATFORM": "rlvram_cpu",
-        "VERL_ENGINE_DEVICE": "cuda",  # verl lists its FSDP engine under no other that fits
+        "VERL_ENGINE_DEVICE": "cuda",  # verl registers its FSDP engine for no CPU device
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, absent_gpus)),
         "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB; without it, vLLM takes a share of the machine
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -78,7 +78,7 @@ def with_python(site: Site) -> Site:
 
 
 def least_mib(plan: Plan) -> int:
-    """On each node."""
+    """The least host memory that each node needs."""
     ranks = max(row.gpu_count for row in plan.configurations.values())
     return LEAST_MIB + MIB_PER_RANK * (ranks // plan.protocol.allocation_nodes)
 

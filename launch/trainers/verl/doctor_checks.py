@@ -1,4 +1,4 @@
-"""The slow checks of `doctor`: verl itself, where it will run, judges the plan. No GPU needed."""
+"""The slow checks of `doctor`, in which verl itself judges the plan. They need no GPU."""
 
 import json
 import tempfile
@@ -12,7 +12,7 @@ from ....protocols.configuration import Configuration
 from ....protocols.errors import Problem
 from ...environment import PAYLOAD, ask_payload, environment_name
 from ...trainer import RunContext
-from .command import MAIN_MODULE, REQUIRED_MODULES, VerlCommand
+from .command import MAIN_MODULE, VerlCommand
 
 _DATA_COLUMNS = (
     "model_id",
@@ -24,10 +24,10 @@ _DATA_COLUMNS = (
 
 
 def environment_problems(trainer: VerlCommand) -> list[Problem]:
-    """verl and what it needs really import, and it composes and validates the commands."""
+    """Check that verl and its packages import, and that it accepts the runs' overrides."""
     rows = list(_covering_rows(trainer))
     versions = trainer.probe()
-    modules = [*REQUIRED_MODULES, *trainer.modules(versions), MAIN_MODULE]
+    modules = [*trainer.framework.packages, *trainer.modules(versions), MAIN_MODULE]
     if "transfer_queue" in modules:
         modules.append("verl.trainer.ppo.v1")  # from 0.9, imported only once Ray runs
     outcomes = _ask(trainer, versions, "validate", rows, modules)
@@ -44,7 +44,7 @@ def environment_problems(trainer: VerlCommand) -> list[Problem]:
 
 
 def data_problems(trainer: VerlCommand) -> list[Problem]:
-    """verl's data set and reward accept each workload, and enough rows pass its length filter."""
+    """Check that verl loads and scores each workload, and that enough prompts are short enough."""
     if missing := trainer.missing_inputs():
         return missing
     neediest: dict[tuple[Any, ...], Configuration] = {}
@@ -62,7 +62,7 @@ def data_problems(trainer: VerlCommand) -> list[Problem]:
 
 
 def _covering_rows(trainer: VerlCommand) -> Iterator[Configuration]:
-    """Few rows that hold every value of every column between them: each takes most of a second."""
+    """A few rows that hold every column's values between them, as each takes a second to check."""
     seen: set[tuple[str, Any]] = set()
     for row in trainer.plan.configurations.values():
         values = {(column, getattr(row, column)) for column in (*COLUMN_KEYS, "workload_id")}
@@ -78,14 +78,14 @@ def _ask(
     rows: Sequence[Configuration],
     imports: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
-    """The outcomes of the imports, and then of the check of each row."""
+    """Run the imports and then each row's check where verl runs, and return their outcomes."""
     with tempfile.TemporaryDirectory(prefix="rlvram-") as name:
         folder, seed = Path(name), trainer.plan.protocol.evaluation_seeds[0]
         runs = [RunContext(row, seed, folder, folder, folder, versions=versions) for row in rows]
         questions: list[tuple[str, Any]] = [("import", module) for module in imports]
         questions += [(check, trainer.overrides(run)) for run in runs]
         (folder / "questions.json").write_text(json.dumps(questions))
-        invocation = trainer.python_invocation(runs[0], [str(PAYLOAD / "rlvram_verl_check.py")])
+        invocation = trainer.python_invocation(runs[0], [str(PAYLOAD / "rlvram_verl/check.py")])
         return list(ask_payload(trainer.site, invocation, str(folder / "questions.json")))
 
 

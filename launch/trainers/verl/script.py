@@ -3,57 +3,56 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from ....frameworks.verl.idle_goal import idle_goal_problems
 from ....frameworks.verl.keys import COLUMN_KEYS
-from ....frameworks.verl.overrides import Overrides, override_problems
 from ....frameworks.verl.scripts.batches import rows_problems
 from ....frameworks.verl.scripts.checks import command_problems
 from ....frameworks.verl.scripts.configs import config_files, script_setting
 from ....frameworks.verl.scripts.reading import Script, read_command
+from ....frameworks.verl.scripts.rewritten import is_named_by_allowed, writing_commands
 from ....frameworks.verl.scripts.skipped import foreseen_commands, has_launch, skipped_commands
 from ....protocols.errors import InputError, Problem, refuse
 from ....protocols.planning.plan import Plan
 from ....results.store.records import SETTINGS, SKIPPED
+from ....shell.unknown import mark_in
 from ....slurm.site import Site
-from ...environment import missing_programs, probe_packages, wrap
-from ...model_files import plan_models
-from ...trainer import Inputs, Invocation, RunContext, Trainer
+from ...environment import probe_packages, wrap
+from ...trainer import Inputs, Invocation, RunContext, ScriptLaunch
 from ...trial.invocation import trial_invocation, trial_python
 from ...trial.orders import TrialOrders
 from ...trial.walkthrough import Walkthrough, walk_through
-from ..unused_columns import comparison_problems
 from . import cpu
-from .command import REQUIRED_MODULES
-from .idle_goal import idle_goal_problems
-from .nodes import JOIN_RAY, replica_problems, shared_binds
-from .script_inputs import find_inputs
+from .base import JOIN_RAY, VerlBase, shared_binds
+from .script_inputs import find_inputs, read_warnings
 from .script_orders import script_orders
-from .trainer import site_problems
-from .variables import UNSET, fixed_variables, run_variables
+from .variables import fixed_variables, run_variables
 
 _CODE_SUFFIXES = (".py", ".sh", ".bash", ".yaml", ".yml", ".jinja", ".j2")
+# These differ between logins and jobs, so a script that uses one is fingerprinted without it.
+_SESSION_VARIABLE = re.compile(
+    r"SLURM\w*|HOSTNAME|SSH_\w+|TMPDIR|CUDA_VISIBLE_DEVICES|OLDPWD|SHLVL"
+)
 _NO_REPORTS = {"WANDB_MODE": "disabled", "RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1"}
 
 
-class ScriptTrainer(Trainer):
+class ScriptTrainer(VerlBase):
     """Runs the words of `script` in the protocol's folder, on the head alone."""
 
-    peers_only_serve = True
-
     def __init__(self, plan: Plan, site: Site) -> None:
-        self._on_cpu = plan.protocol.device == "host"
-        site = cpu.with_python(site) if self._on_cpu else site
         super().__init__(plan, site)
         self._allow = plan.protocol.script_allow
         self._words, self._folder = plan.protocol.script or [], plan.path.parent
-        self._models = plan_models(plan, site)
 
     @cached_property
     def script(self) -> Script:
-        environment = os.environ | self.site.environment
+        return self._read(os.environ)
+
+    def _read(self, inherited: Mapping[str, str]) -> Script:
+        environment = {**inherited, **self.site.environment}
         return read_command(self._words, self._folder, environment, self._allow)
 
     @cached_property
@@ -62,7 +61,7 @@ class ScriptTrainer(Trainer):
 
     def invocation(self, run: RunContext) -> Invocation:
         fixed, variables = self._fixed_variables(run), self._variables(run)
-        model = self._models.get(run.configuration.model_id or "")
+        model = self.models.get(run.configuration.model_id or "")
         hook_orders = script_orders(self.plan.protocol, run, model.folder if model else None, fixed)
         for name in hook_orders["lists"]:  # the script sees its own, and the launch gets ours too
             del variables[name]
@@ -80,9 +79,9 @@ class ScriptTrainer(Trainer):
             defaults={name: value for name, value in variables.items() if name not in fixed},
             slurm_variables=self.script.launch.slurm_variables,
         )
-        binds = self.input_binds
+        binds, unset = self.input_binds, self.framework.unset_variables
         return trial_invocation(
-            self.site, self._words, self._folder, orders, hook_orders, variables, binds, UNSET
+            self.site, self._words, self._folder, orders, hook_orders, variables, binds, unset
         )
 
     def peer_invocation(self, run: RunContext) -> Invocation:
@@ -92,12 +91,12 @@ class ScriptTrainer(Trainer):
             cwd=self._folder,
             variables=self._variables(run),
             binds=[run.evidence, run.scratch, *shared_binds(run), *self.input_binds],
-            unset=UNSET,
+            unset=self.framework.unset_variables,
         )
 
     def _fixed_variables(self, run: RunContext) -> dict[str, str]:
         fixed = fixed_variables(run) | _NO_REPORTS
-        if self._on_cpu:
+        if self.on_cpu:
             fixed |= cpu.variables(run.configuration, run.node.count)
             fixed["RLVRAM_SYNCS_ALL_WEIGHTS"] = "1"
         return fixed
@@ -109,14 +108,7 @@ class ScriptTrainer(Trainer):
 
     def plan_problems(self) -> list[Problem]:
         overrides = self.plan.protocol.verl_overrides
-        problems = [
-            *override_problems(overrides, f"{self.plan.path}, verl_overrides"),
-            *self._contradictions(),
-            *replica_problems(self.plan),
-            *comparison_problems(self.plan),
-            *site_problems(self.site),
-            *(cpu.plan_problems(self.plan) if self._on_cpu else ()),
-        ]
+        problems = [*super().plan_problems(), *self._contradictions()]
         try:
             problems += command_problems(self.script)
             problems += idle_goal_problems(self.plan, self.script)
@@ -126,15 +118,14 @@ class ScriptTrainer(Trainer):
         return list(dict.fromkeys([*problems, *rows_problems(rows, self.script, overrides, nodes)]))
 
     def _contradictions(self) -> Iterator[Problem]:
-        replaced = Overrides(self.plan.protocol.verl_overrides).keys
         for name, (key, *_) in COLUMN_KEYS.items():
             rows = self.plan.configurations.values()
-            if key in replaced and any(getattr(row, name) is not None for row in rows):
+            if key in self.given.keys and any(getattr(row, name) is not None for row in rows):
                 cause = f"{key} would contradict the column {name}."
                 yield Problem("verl_overrides", cause, "remove the override, or the column.")
 
     def code_files(self) -> dict[str, Path]:
-        """What it sources or calls, and the modules, rewards and configs that it names."""
+        """The files that the script sources or calls, and the code and configs that it names."""
         launch = self.script.launch
         words = [word for command in launch.commands for word in command]
         named = [*words, *self.script.overrides.texts.values()]
@@ -161,16 +152,36 @@ class ScriptTrainer(Trainer):
 
     def input_folders(self) -> list[Path]:
         own = self._folder / (script_setting(self.script, COLUMN_KEYS["model_id"][0]) or "")
-        given = [folder for model in self._models.values() for folder in (model.root, model.folder)]
-        return [self._folder, own, *given]
+        return [self._folder, own, *super().input_folders()]
 
-    def missing_inputs(self) -> list[Problem]:
-        problems = cpu.unbuilt_problems(self.site) or missing_programs(self.site)
-        program = self._words[0]
+    def may_rewrite(self, kind: str, paths: Sequence[Path]) -> bool:
+        """Any allowed program may prepare data. It must name a model, code or config to count."""
+        if kind in ("other", "verl", "packages") or not self._allow:
+            return super().may_rewrite(kind, paths)
+        if kind == "data":
+            return bool(writing_commands(self.script))
+        return any(is_named_by_allowed(self.script, path) for path in paths)
+
+    def missing_programs(self) -> list[Problem]:
+        problems, program = super().missing_programs(), self._words[0]
         if "/" in program and not self.site.container and not shutil.which(self._folder / program):
             fix = "correct it, or put bash before it; a path starts at the protocol's folder."
             problems.append(Problem("script", f"{program} is no program here.", fix))
-        return problems + [each for model in self._models.values() for each in model.missing()]
+        return problems
+
+    def dry_run_warnings(self) -> list[str]:
+        return list(read_warnings(self.plan, self.site, self.script))
+
+    def script_launch(self) -> ScriptLaunch:
+        launch = self.script.launch
+        text = b"\n".join([*map(os.fsencode, self._words), *map(Path.read_bytes, launch.files)])
+        session = list(filter(_SESSION_VARIABLE.fullmatch, os.environ))
+        if any(os.fsencode(name) in text for name in session):
+            launch = self._read({n: v for n, v in os.environ.items() if n not in session}).launch
+        variables = {
+            name: "" if mark_in(value) else value for name, value in launch.variables.items()
+        }
+        return ScriptLaunch(launch.arguments, variables, launch.files)
 
     def look_at_inputs(self, in_allocation: bool) -> Inputs:
         return find_inputs(self.plan, self.site, self.script, self._walk_through, in_allocation)
@@ -183,8 +194,7 @@ class ScriptTrainer(Trainer):
     def probe(self) -> dict[str, str]:
         """On a GPU no package is required, as the script may activate an environment of its own."""
         refuse(cpu.unbuilt_problems(self.site))
-        required = REQUIRED_MODULES if self._on_cpu else ()
-        versions = probe_packages(self.site, required, REQUIRED_MODULES)
-        if self._on_cpu:
-            refuse(cpu.machine_problems(self.plan, self.site, versions))
+        packages = self.framework.packages
+        versions = probe_packages(self.site, packages if self.on_cpu else (), packages)
+        refuse(self.device_problems(versions))
         return versions

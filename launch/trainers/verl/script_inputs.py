@@ -1,6 +1,6 @@
-"""The verl, models, data and configs that a script loads: are they there, and which are they?
+"""Find the verl, models, data and configs that a script loads, and report those that are missing.
 
-The answer comes from a walkthrough, in which rlvram_verl_inputs.py stands in for the launch.
+The answer comes from a walkthrough, where payload/rlvram_verl/inputs.py replaces the launch.
 """
 
 import json
@@ -15,6 +15,7 @@ from ....frameworks.verl.batch_rules import release_problems
 from ....frameworks.verl.keys import COLUMN_KEYS
 from ....frameworks.verl.launched import with_forced_lengths
 from ....frameworks.verl.overrides import Overrides
+from ....frameworks.verl.scripts.held_settings import settings_fingerprint
 from ....frameworks.verl.scripts.reading import Script
 from ....frameworks.verl.scripts.settings import ScriptSettings
 from ....frameworks.verl.scripts.skipped import has_launch, possible_writers
@@ -26,15 +27,13 @@ from ....protocols.secrets import hidden
 from ....results.store.records import FoundInput
 from ....shell.trial.rule import allow_fix
 from ....slurm.site import Site
-from ...trainer import Inputs
+from ...environment import trainer_variables
+from ...trainer import SETTINGS, UNSEEN, Inputs
 from ...trial.walkthrough import Walkthrough, walkthrough_root
-from .held_settings import settings_fingerprint, trainer_variables
 from .script_orders import forced
 
 # Takes variables for the payload, and whether to run the allowed commands.
 WalkThrough = Callable[[Mapping[str, str], bool], Walkthrough]
-
-SETTINGS, UNSEEN = "settings", "unseen"  # two kinds of FoundInput that have no paths
 
 _UNSEEN_CONFIG = {"the launch's config": FoundInput(kind=UNSEEN, paths=[], fingerprint="")}
 _MODEL = COLUMN_KEYS["model_id"][0]
@@ -56,7 +55,10 @@ _FIXES = {
 def find_inputs(
     plan: Plan, site: Site, script: Script, walk_through: WalkThrough, in_allocation: bool
 ) -> Inputs:
-    """No allowed command or set-up line runs before the queue, so what they bring is unseen."""
+    """Walk through the script to find its inputs.
+
+    No allowed command or set-up line runs before the queue, so what they bring is checked later.
+    """
     has_own_model = all(row.model_id for row in plan.configurations.values())
     question = {
         "overrides": list(map(forced, plan.protocol.verl_overrides)),
@@ -71,10 +73,10 @@ def find_inputs(
         note = "The site's set-up lines may bring verl, the model or the data"
         found = _found(seen.answer, site, "") if seen.answer else {}
         return Inputs(notes=[f"{note}, so those are checked in the allocation."], found=found)
-    how = ""
+    name_suffix = ""
     lacks_something = seen.answer is None or seen.answer["missing"]
     if in_allocation and lacks_something and seen.passed_over_allowed:
-        seen, how = walk_through(variables, True), " after the allowed commands"
+        seen, name_suffix = walk_through(variables, True), " after the allowed commands"
     if seen.answer is None:
         problem = seen.problem or Problem("script", "does not reach its launch.")
         if in_allocation or seen.is_refused:
@@ -100,12 +102,12 @@ def find_inputs(
         f"The model {each['id']} is no folder and is not in the cache, so a run will download it."
         for each in to_download.values()
     ]
-    found = _found(seen.answer, site, how, has_variables=not in_allocation)
+    found = _found(seen.answer, site, name_suffix, has_variables=not in_allocation)
     return Inputs(problems, notes, found, is_complete, to_download, seen.answer["version"])
 
 
 def _release_problems(plan: Plan, version: str) -> list[Problem]:
-    """By the verl that the script imports, which may not be the one installed for the site."""
+    """Judge the rows by the verl that the script imports, which may not be the site's."""
     if not (release := release_of(version)):
         return []
     given = Overrides(plan.protocol.verl_overrides)
@@ -114,9 +116,9 @@ def _release_problems(plan: Plan, version: str) -> list[Problem]:
 
 
 def _found(
-    answer: Mapping[str, Any], site: Site, how: str, has_variables: bool = True
+    answer: Mapping[str, Any], site: Site, name_suffix: str, has_variables: bool = True
 ) -> dict[str, FoundInput]:
-    """`how` ends the names of the settings. Each node may have variables of its own."""
+    """The inputs to hold. Variables are left out in an allocation, where nodes may differ."""
     found = {
         name: each
         for name, each in answer["found"].items()
@@ -127,13 +129,13 @@ def _found(
     if has_variables:
         settings["variables"] = trainer_variables(answer["settings"]["variables"])
     for part, values in settings.items():
-        digest = settings_fingerprint(values)
-        found[f"verl's {part}{how}"] = FoundInput(kind=SETTINGS, paths=[], fingerprint=digest)
+        name, digest = f"verl's {part}{name_suffix}", settings_fingerprint(values)
+        found[name] = FoundInput(kind=SETTINGS, paths=[], fingerprint=digest)
     return found | _UNSEEN_CONFIG if answer["has_unseen_config"] else found
 
 
 def _is_one_nodes_extra(found: FoundInput) -> bool:
-    """No run is known to need it, and other machines cannot see it."""
+    """Whether it is a path of unknown use on a node's own disk, which other machines lack."""
     return found["kind"] == "other" and any(map(_ON_ONE_NODE.match, found["paths"]))
 
 
@@ -154,7 +156,7 @@ def _problem(
 
 
 def _was_a_copy(found: FoundInput, scratch: Path) -> bool:
-    """A file that the script writes by redirection went away with the walkthrough's folder."""
+    """Whether the script wrote it by a redirection, so that it went with the walkthrough."""
     roots = scratch, scratch.resolve()
     paths = map(Path, found["paths"])
     return any(any(map(path.is_relative_to, roots)) and not path.exists() for path in paths)

@@ -26,10 +26,10 @@ from ....results.store.records import METRICS, SETTINGS
 from ...environment import PAYLOAD, STARTUP
 from ...trainer import RunContext
 from . import cpu
-from .command import ray_resources
-from .variables import HOOK, HOOK_VARIABLE, UNSET
+from .base import ray_resources
+from .variables import HOOK, HOOK_VARIABLE
 
-# The user's checkpoints, dumps and trackers, and whatever lets a step skip its work.
+# A trial turns off the user's checkpoints, dumps and trackers, and whatever lets a step skip work.
 # Each is changed only where the script's config has it on, so keys of all releases are here.
 _TURNED_OFF: dict[str, object] = {
     **dict.fromkeys(
@@ -71,7 +71,7 @@ _ALSO_UNSET = ("RAY_ADDRESS", "RAY_RUNTIME_ENV_HOOK", "VERL_ENABLE_TRACKER")
 def script_orders(
     protocol: Protocol, run: RunContext, model: Path | None, variables: Mapping[str, str]
 ) -> dict[str, Any]:
-    """`variables` are those that the script may not change."""
+    """The hook's orders for one run. `variables` are those that the script may not change."""
     row, nodes = run.configuration, protocol.allocation_nodes
     settings = _run_settings(run)
     if model:
@@ -85,6 +85,7 @@ def script_orders(
         spell(value)  # it refuses a path that verl would expand
     replaced = Overrides(protocol.verl_overrides).keys
     fixed = {name: value for name, value in variables.items() if name != HOOK_VARIABLE}
+    unset = protocol.framework.unset_variables
     header = run.work.parents[1] / HEADER  # in `plan`, there is no campaign yet
     return {
         "campaign_started_at": header.stat().st_mtime if header.exists() else None,
@@ -104,7 +105,7 @@ def script_orders(
             HOOK_VARIABLE: [HOOK, ","],
         },
         # The script's other variables for Ray and the allocator are its own choice.
-        "unset": [*_ALSO_UNSET, *(n for n in UNSET if "*" not in n and n not in variables)],
+        "unset": [*_ALSO_UNSET, *(n for n in unset if "*" not in n and n not in variables)],
         "rivals": rivals_of(variables),
         "record": str(run.evidence / SETTINGS),
         "metrics": str(run.evidence / METRICS),
@@ -112,7 +113,7 @@ def script_orders(
 
 
 def _run_settings(run: RunContext) -> dict[str, object]:
-    """Every release takes these, even one whose config lacks the key."""
+    """The settings that keep a trial short and private. Every release accepts these keys."""
     row = run.configuration
     return {
         **{COLUMN_KEYS[name][0]: getattr(row, name) for name in RUN_COLUMNS},
@@ -124,5 +125,5 @@ def _run_settings(run: RunContext) -> dict[str, object]:
 
 
 def forced(override: str) -> str:
-    """Hydra refuses `+` for a key that the script has added already."""
+    """Turn `+key` into `++key`, since Hydra refuses to add a key that the script added already."""
     return f"++{override.lstrip('+')}" if override.startswith("+") else override

@@ -6,19 +6,9 @@ from ...environment import PAYLOAD
 from ...trainer import RunContext
 
 HOOK_VARIABLE, HOOK = "VERL_USE_EXTERNAL_MODULES", "rlvram_verl_hook"
-# What a login shell may hold that would join another Ray, fix a port, or change memory unrecorded.
-UNSET = (
-    "RAY_*",
-    "ROCR_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "VLLM_PORT",
-    "PYTORCH_*ALLOC_CONF",
-)
 _PRIVATE_RAY = {
     "RAY_AUTH_MODE": "token",  # the hook adds the token
-    # On Linux too, Ray then probes no public address. Unless it is told its own, it takes loopback.
+    # This also works on Linux: Ray probes no public address, and by default listens on loopback.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 _ON_LOOPBACK = {
@@ -44,6 +34,7 @@ NOT_FOR_SITES = (HOOK_VARIABLE, "VERL_FILE_LOGGER_PATH", "ROCR_VISIBLE_DEVICES")
 
 
 def run_variables(run: RunContext, site: Site) -> dict[str, str]:
+    """All the variables of a run. The site's own replace the defaults among them."""
     defaults = _DEFAULT_VARIABLES | {
         "TMPDIR": str(run.scratch),
         # Shared caches need locks, which cluster file systems often lack.
@@ -56,7 +47,7 @@ def run_variables(run: RunContext, site: Site) -> dict[str, str]:
 
 
 def fixed_variables(run: RunContext) -> dict[str, str]:
-    """Those that neither the site nor a script may change."""
+    """The variables that neither the site nor a script may change."""
     return {**_PRIVATE_RAY, **_network_variables(run), **run.variables, **evidence_variables(run)}
 
 
@@ -75,7 +66,7 @@ def _network_variables(run: RunContext) -> dict[str, str]:
 
 
 def variables_for_workers(run: RunContext) -> dict[str, str]:
-    """For Ray to set in every worker, on any node. They inherit these and the rest anyway."""
+    """The variables that Ray sets in every worker, although workers also inherit them."""
     if run.node.count > 1:
         return {HOOK_VARIABLE: HOOK}
     # Ray would expand a `$`.
@@ -83,7 +74,7 @@ def variables_for_workers(run: RunContext) -> dict[str, str]:
 
 
 def evidence_variables(run: RunContext) -> dict[str, str]:
-    """What verl's file logger and our hook read."""
+    """The variables that tell verl's file logger and rlvram's hook where to write."""
     evidence = str(run.evidence)
     variables = {
         HOOK_VARIABLE: HOOK,

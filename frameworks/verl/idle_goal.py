@@ -1,15 +1,15 @@
-"""Refuse a search that maximizes a column which verl ignores: any value of it would be proven."""
+"""Refuse a search that maximizes a column which verl ignores, since any value would fit."""
 
 from collections.abc import Iterator
 
-from ....frameworks.verl.batch_rules import MICRO_BATCHES
-from ....frameworks.verl.scripts.batches import Batches
-from ....frameworks.verl.scripts.idle_columns import TOKEN_BUDGET, why_idle
-from ....frameworks.verl.scripts.reading import Script
-from ....frameworks.verl.scripts.settings import ScriptSettings
-from ....protocols.configuration import Configuration
-from ....protocols.errors import Problem
-from ....protocols.planning.plan import Plan
+from ...protocols.configuration import Configuration
+from ...protocols.errors import Problem
+from ...protocols.planning.plan import Plan
+from .batch_rules import MICRO_BATCHES
+from .scripts.batches import Batches
+from .scripts.idle_columns import TOKEN_BUDGET, why_idle
+from .scripts.reading import Script
+from .scripts.settings import ScriptSettings
 
 
 def idle_goal_problems(plan: Plan, script: Script | None = None) -> Iterator[Problem]:

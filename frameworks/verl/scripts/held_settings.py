@@ -1,48 +1,30 @@
-"""The fingerprint of the settings that verl gets, less those that differ from run to run."""
+"""Fingerprint the settings that verl gets, leaving out those that differ from run to run."""
 
 import os
 import re
 import socket
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 from ....protocols.hashing import sha256_of_json
 from ....protocols.secrets import hidden, is_secret
-from .variables import UNSET
 
-# rlvram_verl_inputs.py reports the same ones.
-_READ_BY_THE_TRAINER = re.compile(r"(VERL|VLLM|SGLANG|NCCL|TORCH|PYTORCH|NVTE|CUDA|CUBLAS)\w*")
-# These differ from shell to shell and change no memory. What they lead to has its own fingerprint.
-ONLY_A_PLACE = re.compile(
-    r"(PATH|HOME|DIR|ROOT|CACHE|PORT|ADDR|ADDRESS|_IP|HOST|IFNAME|(?i:proxy))$"
-    r"|DEBUG|LOGGING|VISIBLE_DEVICES"
-)
+# These keys say how long a run lasts and where it reports, and a trial replaces them.
 _NOT_OF_A_TRIAL = re.compile(
     r"trainer\.(nnodes|n_gpus_per_node|resume_|total_|save_freq|test_freq|val_|logger|name$)|--"
     r"|hydra[./]|(.*[._])?(wandb|swanlab|mlflow|tensorboard|tracking|trace|prometheus)[._]"
 )
-# A name, a place, a seed, or the size of the machine.
+# Keys that hold a name, a place, a seed, or the size of the machine.
 _LABEL_KEY = re.compile(
     r"(?i)(_name|(^|[._])(dir|path|file|folder|root|url|uri|endpoint|host|hostname|node|addr"
     r"|address|ip|port|server|proxy|ifname|id|seed|tag|note|label|comment|description|prefix"
     r"|suffix|date|time|timestamp|cpu|worker|thread|object_store_memory))s?(\.\d+)*$"
 )
-# A path or URL, an address, a time, or a text with a serial number in it.
+# Values that are a path or URL, an address, a time, or a text with a serial number in it.
 _LABEL_TEXT = re.compile(r"/|\d\.\d+\.\d+\.\d|\d:\d\d|\d\d[-_]\d\d|(?<![:\d])\d{4}|[-_]\d{2,}$")
 _LONGEST_LABEL = 200  # a chat template is longer
 _NUMBER = re.compile(r"[-+]?[\d._]+([eE][-+]?\d+)?")
 _REMOTE_INPUT = re.compile(r"(data\.(train|val)_files(\.\d+)?|.*model[._]path)=(hdfs|s3|gs)://")
-
-
-def trainer_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Those that verl or its libraries read, and that a trial passes on."""
-    return {
-        name: value
-        for name, value in environment.items()
-        if _READ_BY_THE_TRAINER.fullmatch(name)
-        and not (ONLY_A_PLACE.search(name) or any(fnmatchcase(name, each) for each in UNSET))
-    }
 
 
 def settings_fingerprint(settings: Mapping[str, Any]) -> str:
@@ -52,6 +34,7 @@ def settings_fingerprint(settings: Mapping[str, Any]) -> str:
 
 
 def _is_held(key: str, value: Any) -> bool:
+    """Whether a change of this setting makes it another campaign."""
     if isinstance(value, list):
         return all(_is_held(key, each) for each in value)
     if value in (None, "") or _NOT_OF_A_TRIAL.match(key):
@@ -67,6 +50,7 @@ def _is_held(key: str, value: Any) -> bool:
 
 
 def _is_label(text: str) -> bool:
+    """Whether the value only names a place, a time or this job."""
     if len(text) > _LONGEST_LABEL or (_NUMBER.fullmatch(text) and text.count(".") < 2):
         return False
     host = socket.gethostname().partition(".")[0]

@@ -1,0 +1,107 @@
+"""What verl's two launchers share: the one with rlvram's command, and the one with a script."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ....frameworks.verl.overrides import Overrides, override_problems
+from ....protocols.configuration import Configuration
+from ....protocols.errors import Problem
+from ....protocols.planning.plan import Plan
+from ....protocols.schema import Protocol
+from ....slurm.site import Site
+from ...trainer import RunContext
+from ..framework import FrameworkTrainer
+from . import cpu
+from .variables import NOT_FOR_SITES
+
+JOIN_RAY = ["-m", "rlvram_verl.join_ray"]  # Python's arguments on each node but the head
+# A socket's path must fit 107 bytes. Ray adds 64 to the run's scratch folder, whose name takes 16.
+_LONGEST_SCRATCH_ROOT_BYTES = 27
+# Ray only counts CPUs, but it waits for ever if it has fewer than verl reserves.
+RAY_CPUS_PER_GPU, RAY_OTHER_CPUS = 3, 12
+OBJECT_STORE_MIB = 8192  # it holds batches of tokens; Ray's default is 30% of the node
+
+
+def release(versions: Mapping[str, str], name: str = "verl") -> tuple[int, ...]:
+    """A package's version as numbers; verl's newest, 0.9.1, where it is not known."""
+    match = re.match(r"(\d+)\.(\d+)\.?(\d*)", versions.get(name, ""))
+    return tuple(int(part or 0) for part in match.groups()) if match else (0, 9, 1)
+
+
+def ray_resources(protocol: Protocol, row: Configuration) -> dict[str, int]:
+    """The CPUs and the object store of each node, as arguments of `ray.init`."""
+    gpus = row.gpu_count // protocol.allocation_nodes
+    cpus = max(protocol.cpus_per_task, RAY_CPUS_PER_GPU * gpus + RAY_OTHER_CPUS)
+    store_mib = OBJECT_STORE_MIB
+    if protocol.host_memory_mib:
+        store_mib = min(store_mib, max(256, protocol.host_memory_mib // 10))
+    return {"num_cpus": cpus, "object_store_memory": store_mib * 2**20}
+
+
+def shared_binds(run: RunContext) -> list[Path]:
+    """What a container must see of the campaign. Several nodes find each other through `work`."""
+    return run.checkpoint_binds() if run.node.count == 1 else [run.campaign_folder]
+
+
+def amd_stack_problems(versions: Mapping[str, str]) -> Iterator[Problem]:
+    """Refuse releases that give a worker its GPU by ROCR_VISIBLE_DEVICES, which a run lacks."""
+    if "verl" not in versions:
+        return
+    if release(versions)[:2] == (0, 3):
+        cause = "cannot start its workers on the AMD GPUs that rlvram chooses."
+        yield Problem(f"verl {versions['verl']}", cause, "use verl 0.4 or newer.")
+    if "ray" in versions and release(versions, "ray") < (2, 45):
+        cause = "does not give each worker its own AMD GPU through HIP_VISIBLE_DEVICES."
+        yield Problem(f"Ray {versions['ray']}", cause, "use Ray 2.45 or newer.")
+
+
+class VerlBase(FrameworkTrainer):
+    """The checks that hold for any run of verl."""
+
+    peers_only_serve = True
+
+    def __init__(self, plan: Plan, site: Site) -> None:
+        self.on_cpu = plan.protocol.device == "host"
+        super().__init__(plan, cpu.with_python(site) if self.on_cpu else site)
+        self.given = Overrides(plan.protocol.verl_overrides)
+        self.overrides_place = f"{plan.path}, verl_overrides"
+
+    def plan_problems(self) -> list[Problem]:
+        return [
+            *override_problems(self.plan.protocol.verl_overrides, self.overrides_place),
+            *self._replica_problems(),
+            *super().plan_problems(),
+            *self._site_problems(),
+            *(cpu.plan_problems(self.plan) if self.on_cpu else ()),
+        ]
+
+    def _replica_problems(self) -> Iterator[Problem]:
+        """verl gives each copy of vLLM either a part of one node, or whole nodes."""
+        nodes = self.plan.protocol.allocation_nodes
+        for row in self.plan.configurations.values():
+            size, on_a_node = row.rollout_tp_size or 1, row.gpu_count // nodes
+            if nodes > 1 and on_a_node % size and size % on_a_node:
+                cause = f"rollout_tp_size {size} does not suit {on_a_node} GPUs on each node."
+                fix = f"use a divisor or a multiple of {on_a_node}."
+                yield Problem(f"configuration {row.configuration_id}", cause, fix)
+
+    def _site_problems(self) -> Iterator[Problem]:
+        for name in NOT_FOR_SITES:
+            if name in self.site.environment:
+                cause = "would break verl's runs or their evidence."
+                yield Problem(f"site file, environment.{name}", cause, "remove it.")
+        if len(os.fsencode(self.site.scratch_root or "")) > _LONGEST_SCRATCH_ROOT_BYTES:
+            fix = f"use a folder of at most {_LONGEST_SCRATCH_ROOT_BYTES} characters, such as /tmp."
+            yield Problem("site file, scratch_root", "is too long for Ray's sockets.", fix)
+
+    def missing_programs(self) -> list[Problem]:
+        return cpu.unbuilt_problems(self.site) or super().missing_programs()
+
+    def device_problems(self, versions: Mapping[str, str]) -> Iterator[Problem]:
+        """Why packages of these versions cannot run on this machine's kind of device."""
+        if self.on_cpu:
+            yield from cpu.machine_problems(self.plan, self.site, versions)
+        elif self.plan.protocol.device == "amd":
+            yield from amd_stack_problems(versions)
