@@ -42,8 +42,8 @@ def doctor_command(
       rlvram doctor study.yaml --site site.yaml
     """
     from ..orchestrator.doctor.checks import Check, check_campaign, check_site, usual_executor
-    from ..orchestrator.preflight import campaign_folder
     from ..protocols.planning.load import load_plan
+    from ..slurm.placement import campaign_folder
     from ..slurm.site import load_site
 
     if smoke and not protocol:

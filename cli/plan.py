@@ -42,10 +42,11 @@ def plan_command(
       rlvram plan host_capacity
     """
     from ..launch.trainer import trainer_for
-    from ..orchestrator.preflight import campaign_folder, frozen_notes, script_warnings
+    from ..orchestrator.preflight import frozen_notes, script_warnings
     from ..orchestrator.run_context import planned_claims
     from ..protocols.errors import refuse
     from ..protocols.planning.load import load_plan
+    from ..slurm.placement import campaign_folder
     from ..slurm.site import load_site
 
     plan, site = load_plan(protocol), load_site(site_file)

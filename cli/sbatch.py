@@ -26,7 +26,6 @@ def sbatch_command(
     """
     from ..launch.trainer import trainer_for
     from ..orchestrator.preflight import (
-        campaign_folder,
         frozen_notes,
         script_request,
         script_warnings,
@@ -36,6 +35,7 @@ def sbatch_command(
     from ..protocols.errors import refuse
     from ..protocols.planning.load import SHIPPED, load_plan
     from ..results.store.campaign import folder_problems
+    from ..slurm.placement import campaign_folder
     from ..slurm.script import array_script
     from ..slurm.site import load_site, site_path
 

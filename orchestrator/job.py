@@ -15,15 +15,15 @@ from ..results.store.campaign import Campaign, ensure_campaign, folder_problems,
 from ..results.store.files import numbered
 from ..results.store.records import SUBMISSIONS, AllocationEnd
 from ..slurm.job_environment import number_in
+from ..slurm.placement import campaign_folder
 from ..slurm.site import Site, load_site
 from ..slurm.site_setup import restart_after_setup
 from ..slurm.squeue import own_job_id
-from .allocation.admission import register_script_submission
 from .allocation.lifecycle import HARMLESS, run_allocation
+from .job_arrays import register_script_submission
 from .job_chain import JobFor, queue_next_array
-from .preflight import campaign_folder, frozen_problems, local_problems
 from .turns import take_turn
-from .upgrade import upgrade_problems
+from .upgrade import old_script_problems, upgrade_problems
 
 
 def run_claim(
@@ -35,6 +35,8 @@ def run_claim(
     expected_sha256: str | None,
     tell: Callable[[str], object],
 ) -> AllocationEnd:
+    """What `rlvram claim` does, in a task of the sbatch script or by hand."""
+    refuse(old_script_problems())
     plan, site, job_id = load_plan(protocol), load_site(site_file), own_job_id()
     if expected_sha256 not in (None, plan.protocol_sha256):
         fix = "restore it, or write a new script with `rlvram sbatch`."
@@ -44,7 +46,9 @@ def run_claim(
     restart_after_setup(site)
     folder = campaign_folder(plan, site, out, rehearse)
     refuse(upgrade_problems(folder))
-    if not job_id:  # a job is billed even if it is unusable, so there it goes on record instead
+    if not job_id:  # Slurm bills even an unusable job, so a job records such faults instead
+        from .preflight import frozen_problems, local_problems  # slow to import
+
         problems = [*folder_problems(folder, plan, rehearse), *frozen_problems(plan, site)]
         if not rehearse:
             trainer = trainer_for(plan, site)
@@ -54,61 +58,62 @@ def run_claim(
     if submission := number_in("RLVRAM_SUBMISSION"):  # an earlier array of the script queued this
         index = campaign.store.read(numbered(SUBMISSIONS, submission))["claims"][index]
     number = submission or register_script_submission(campaign, site)
-    return _allocate(campaign, index, site, number, job_id, tell, None)
+    return _do_job(campaign, index, site, number, job_id, tell, None)
 
 
 def run_job(
     index: int, folder: str, site_file: str | None, submission: int, on_slurm: bool
 ) -> None:
-    """Its arguments are pickled into the campaign, so they are plain and hold no secret."""
+    """What submitit runs. The arguments are pickled, so they are plain and hold no secret."""
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_DFL)  # submitit would ignore one, and requeue on the other
+
+    def say(text: str) -> None:
+        print(hidden(text))
+
     try:
         refuse(upgrade_problems(Path(folder)))
         site = load_site(site_file)
         job_id = own_job_id() if on_slurm else None
         job_for = partial(job_function, folder, site_file)
-        end = _allocate(open_campaign(folder), index, site, submission, job_id, _print, job_for)
+        end = _do_job(open_campaign(folder), index, site, submission, job_id, say, job_for)
     except (InputError, OSError) as error:
         sys.exit(hidden(f"error: {error}"))
-    _print(f"claim {index}: {end['reason']}. {end['detail']}")
+    say(f"claim {index}: {end['reason']}. {end['detail']}")
     if end["reason"] not in HARMLESS:
         sys.exit(1)
 
 
-def _print(text: str) -> None:
-    print(hidden(text))
-
-
 def job_function(folder: str, site_file: str | None, submission: int) -> Callable[[int], None]:
-    """What submitit calls with each claim of a submission to Slurm."""
+    """What submitit calls with each turn of a submission to Slurm."""
     return partial(
         run_job, folder=folder, site_file=site_file, submission=submission, on_slurm=True
     )
 
 
-def _allocate(
+def _do_job(
     campaign: Campaign,
-    index: int,
+    turn: int,
     site: Site,
     submission: int | None,
     job_id: str | None,
-    tell: Callable[[str], object],
+    say: Callable[[str], object],
     job_for: JobFor | None,
 ) -> AllocationEnd:
+    """Take the job's turn, and keep a chain of arrays going."""
+
     def queue_next() -> str:
         try:
-            return queue_next_array(campaign, submission, site, job_for) if submission else ""
-        except OSError as error:  # this job's own claim does not depend on it
+            if job_id and submission:
+                return queue_next_array(campaign, submission, site, job_for)
+        except OSError as error:  # this job's own claim does not depend on the next array
             return f"{error}."
+        return ""
 
-    if job_id:
-        queue_next()  # now, as this job may be killed
-    run = partial(
-        run_allocation, campaign, site=site, submission=submission, job_id=job_id, tell=tell
-    )
-    end = take_turn(campaign, index, run, on_slurm=job_id is not None)
-    # Again, as there may be room or budget by now; but not from a job that is being cancelled.
-    if job_id and end["reason"] != Reason.INTERRUPTED and (obstacle := queue_next()):
-        tell(f"The next claims were not queued. {obstacle} `rlvram run` submits them.")
+    queue_next()  # first, as this job may be killed
+    run = partial(run_allocation, campaign, site, submission, job_id, say)
+    end = take_turn(campaign, turn, run, on_slurm=job_id is not None)
+    # There may be room or budget by now. But a job that is being cancelled must queue nothing.
+    if end["reason"] != Reason.INTERRUPTED and (obstacle := queue_next()):
+        say(f"The next claims were not queued. {obstacle} `rlvram run` submits them.")
     return end

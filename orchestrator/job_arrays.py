@@ -1,4 +1,4 @@
-"""Hand the claims of a recorded submission to Slurm, as arrays."""
+"""Make the record of a submission, and hand its claims to Slurm as job arrays."""
 
 import os
 import re
@@ -7,18 +7,26 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ..results.store.campaign import Campaign
+from ..results.store.files import numbered
+from ..results.store.history import History
 from ..results.store.liveness import identify
-from ..results.store.records import LOGS, Submission, SubmittedJobs
+from ..results.store.records import LOGS, SUBMISSIONS, Submission, SubmittedJobs
 from ..slurm.cli_calls import SlurmError, slurm
-from ..slurm.job_environment import submission_environment, variables_of_script
-from ..slurm.request import Options
+from ..slurm.job_environment import (
+    number_in,
+    overriding_variables,
+    own_cluster,
+    submission_environment,
+    variables_of_script,
+)
+from ..slurm.request import Options, plan_request
 from ..slurm.site import Site
-from ..slurm.squeue import cancel_arrays, queued_jobs
+from ..slurm.squeue import cancel_arrays, job_times, own_job_id, queued_jobs
 from .queue_state import name_as_submitted
 
 
 def new_submission(campaign: Campaign, number: int, executor: str, claims: list[int]) -> Submission:
-    """By this process, on the default cluster, and in no chain."""
+    """The record of a submission by this process, to the default cluster, outside any chain."""
     return Submission(
         executor=executor,
         job_name=f"rlvram-{campaign.plan.name[:40]}-{campaign.header['campaign_id'][:8]}-{number}",
@@ -36,6 +44,42 @@ def new_submission(campaign: Campaign, number: int, executor: str, claims: list[
     )
 
 
+def register_script_submission(campaign: Campaign, site: Site) -> int | None:
+    """Record the array that the user gave to sbatch, from inside one of its tasks.
+
+    Returns the submission's number, which is the same for tasks that race. None outside an array.
+    """
+    if not (array_id := os.environ.get("SLURM_ARRAY_JOB_ID")):
+        return None
+    own = new_submission(campaign, 0, "sbatch", [])
+    own["job_name"], own["first_job_id"] = f"rlvram-chain-{array_id}", array_id
+    own["submitter"], own["cluster"] = None, own_cluster()
+    own["array_size"] = size = number_in("RLVRAM_ARRAY_SIZE") or None
+    if not number_in("SLURM_RESTART_COUNT"):  # a requeued job has a later time than its array
+        own["submitted_at"] = job_times(own_job_id() or "").submitted_at
+    if overriding := overriding_variables(plan_request(campaign.plan, site)):
+        own["wrong_request"] = (
+            "The environment of sbatch overrode the protocol's request. "
+            f"Run `unset {' '.join(overriding)}`, and submit the script again."
+        )
+    # A user who picks tasks with `sbatch --array` wants only those, and no later arrays.
+    is_whole = number_in("SLURM_ARRAY_TASK_COUNT") == size == number_in("SLURM_ARRAY_TASK_MAX") + 1
+    history = History(campaign)
+    while True:
+        numbers = campaign.store.numbers(SUBMISSIONS)
+        for number in reversed(numbers):
+            found = history.read(numbered(SUBMISSIONS, number))
+            if found and found["first_job_id"] == array_id:
+                # Slurm reuses ids, so compare whatever else both records know.
+                pairs = ((found.get(k), own.get(k)) for k in ("cluster", "uid", "submitted_at"))
+                if all(None in pair or pair[0] == pair[1] for pair in pairs):
+                    return number
+        number = max(numbers, default=0) + 1
+        own["chain"] = number if is_whole and not overriding else None
+        if campaign.store.create(numbered(SUBMISSIONS, number), own):
+            return number
+
+
 def submit_function(
     campaign: Campaign,
     submission: Submission,
@@ -44,7 +88,7 @@ def submit_function(
     site: Site,
     job: Callable[[int], None],
 ) -> SubmittedJobs:
-    """Through submitit: all the arrays, each after the last, or in a chain only the first."""
+    """Submit arrays through submitit, each to start after the last. A chain gets only its first."""
     # submitit is slow to import, and the jobs of a script never need it.
     from ..slurm.submitit_executors import guarded_submission, slurm_executor
 
@@ -54,7 +98,7 @@ def submit_function(
     job_ids: list[str] = []
     for first in range(0, size if chained else len(claims), size):
         name = f"{submission['job_name']}.{first}"
-        # Held until submitit has put each task's file in place, which follows sbatch.
+        # The array is held, because submitit writes each task's file only after sbatch returns.
         held = _waiting_for(request, job_ids[-1:] or after) | {"hold": True}
         try:
             with submission_environment(held), guarded_submission(logs, site):
@@ -78,11 +122,10 @@ def submit_function(
 def submit_script(
     campaign: Campaign, submission: Submission, request: Options, after: str, script: list[str]
 ) -> SubmittedJobs:
-    """One array of a script, with its arguments. `request` has what to change in its header."""
-    at_once = campaign.plan.most_at_once
+    """Submit one array of a script with its arguments. `request` overrides the script's header."""
     options = _waiting_for(request, [after]) | {
         "job-name": f"{submission['job_name']}.0",
-        "array": f"0-{len(submission['claims']) - 1}%{at_once}",
+        "array": f"0-{len(submission['claims']) - 1}%{campaign.plan.most_at_once}",
     }
     words = [f"--{name}={value}" for name, value in options.items()]
     try:
@@ -103,7 +146,7 @@ def _waiting_for(request: Options, array_ids: Sequence[str]) -> Options:
 
 def _submitted(submission: Submission, job_ids: list[str], error: str = "") -> SubmittedJobs:
     submitted_at = {}
-    with suppress(SlurmError):  # then they are known by their names and scripts alone
+    with suppress(SlurmError):  # without these times, the jobs are recognised by their names
         queue = queued_jobs([os.getuid()], submission["cluster"]) if job_ids else []
         submitted_at = {job.array_id: job.submitted_at for job in queue if job.array_id in job_ids}
     return SubmittedJobs(job_ids=job_ids, dispatcher=None, error=error, submitted_at=submitted_at)

@@ -21,20 +21,22 @@ from ..slurm.script import SUBMISSION_OPTION
 from ..slurm.site import Site
 from ..slurm.squeue import own_job_id
 from ..slurm.trial import room_for_jobs
-from .allocation.admission import AllocationEndsError, require_ownership
+from .allocation.admission import require_ownership
 from .allocation.deadlines import budget_seconds
 from .job_arrays import new_submission, submit_function, submit_script
+from .nodes.session import AllocationEndsError
 from .queue_state import at_work_on, later_claims
 from .turns import open_turns
 
-# For a submission's number, the function that submitit is to call with each claim.
+# Takes a submission's number, and gives the function that submitit is to call with each turn.
 JobFor = Callable[[int], Callable[[int], None]]
 
 
 def queue_next_array(campaign: Campaign, number: int, site: Site, job_for: JobFor | None) -> str:
-    """From a job of submission `number`. Returns why it could not, or nothing if all is well.
+    """Queue the array that follows submission `number`, from one of its jobs.
 
-    `job_for` is None in a job of the user's script. Racing jobs queue one array between them.
+    Returns what prevented that, if anything. Jobs that race queue one array between them.
+    `job_for` is None in a job of the sbatch script.
     """
     own: Submission | None = History(campaign).read(numbered(SUBMISSIONS, number))
     if not own or not own.get("chain"):
@@ -53,7 +55,8 @@ def queue_next_array(campaign: Campaign, number: int, site: Site, job_for: JobFo
         link["chain"], link["follows"] = own["chain"], number
         if two_part.begin(campaign.store, SUBMISSIONS, next_number, link):
             break
-    own_array, (script, *arguments) = (own_job_id() or "").partition("_")[0], own_script()
+    own_array = (own_job_id() or "").partition("_")[0]
+    script, *arguments = own_script()
     with environment_before_setup():
         if job_for:
             request = {"chdir": os.environ.get("PWD", "/")} | request
@@ -66,13 +69,20 @@ def queue_next_array(campaign: Campaign, number: int, site: Site, job_for: JobFo
 
 
 def _next_claims(campaign: Campaign, number: int, own: Submission) -> list[int]:
+    """The claims of the next array. Empty if the chain has ended, or another job has queued it."""
     history = History(campaign)
     first = history.read(numbered(SUBMISSIONS, own["chain"] or 0))
     if not first or history.stop or _is_followed(history, number):
         return []
     untaken = open_turns(campaign, later_claims(campaign, own, first))
-    claims = list(islice(untaken, own["array_size"]))
-    return claims if claims and _may_go_on(campaign, number) else []
+    if not (claims := list(islice(untaken, own["array_size"]))):
+        return []
+    try:
+        require_ownership(campaign, number)
+    except AllocationEndsError:
+        return []
+    left_seconds = budget_seconds(campaign, campaign.store.next_number(ALLOCATIONS))
+    return claims if left_seconds >= timing.run_seconds(campaign.plan.protocol.resource_cap) else []
 
 
 def _is_followed(history: History, number: int) -> bool:
@@ -82,32 +92,22 @@ def _is_followed(history: History, number: int) -> bool:
         if submission and submission.get("follows") == number:
             jobs = history.read(two_part.second_part(SUBMISSIONS, later))
             if jobs is None:
-                # Looked for again, as its submitter may have finished since.
-                working = at_work_on(History(history.campaign), later, submission)
-                jobs = history.read(two_part.second_part(SUBMISSIONS, later))
-                if working:
+                if at_work_on(History(history.campaign), later, submission):
                     return True
+                # Its submitter may have finished since the first read.
+                jobs = history.read(two_part.second_part(SUBMISSIONS, later))
             if jobs and jobs["job_ids"]:
                 return True
     return False
 
 
-def _may_go_on(campaign: Campaign, number: int) -> bool:
-    try:
-        require_ownership(campaign, number)
-    except AllocationEndsError:
-        return False
-    left = budget_seconds(campaign, campaign.store.next_number(ALLOCATIONS))
-    return left >= timing.run_seconds(campaign.plan.protocol.resource_cap)
-
-
 def _next_request(
     campaign: Campaign, own: Submission, site: Site, in_script: bool
 ) -> tuple[Options, Options]:
-    """The whole request, and the part of it that a script's header may not have."""
+    """The next array's request, and the part of it that the script's header may lack."""
     changes = own_placement() | own_node_choices() if in_script else {}
     if own["cluster"] and own["cluster"] != default_cluster():
         changes["clusters"] = own["cluster"]
     kills_step = not in_script and cluster_settings(own["cluster"]).kills_step_on_oom
-    here = site.model_copy(update={"cluster": None})  # the file may have changed since
+    here = site.model_copy(update={"cluster": None})  # the site file may name another one by now
     return plan_request(campaign.plan, here, kills_step) | changes, changes

@@ -19,7 +19,7 @@ _SUBMITTING_SECONDS = 600  # how long a submitter on another machine is believed
 
 @dataclass
 class Activity:
-    """What may still take or hold a claim."""
+    """The jobs and processes that may still take or hold one of a campaign's claims."""
 
     jobs: dict[int, list[QueuedJob]] = field(default_factory=dict)  # by submission
     processes: dict[int, ProcessId] = field(default_factory=dict)  # submitters and dispatchers
@@ -35,7 +35,7 @@ class Activity:
 
 
 def current_activity(campaign: Campaign, ask_slurm: bool = False) -> Activity:
-    """At most one scheduler query for each cluster that the campaign has used."""
+    """Find the campaign's live jobs and processes, with at most one squeue call a cluster."""
     history, activity = History(campaign), Activity()
     # Processes first: a submitter that ends now has its jobs in the queue by the time we ask.
     _add_processes(activity, history)
@@ -55,7 +55,7 @@ def current_activity(campaign: Campaign, ask_slurm: bool = False) -> Activity:
             if not left or any(map(history.may_be_running, there)):
                 activity.error = str(error)
                 return activity
-    # Read anew, after squeue: a submitter may have made or released jobs since the first look.
+    # Read the records again: a submitter may have made or released jobs since the first look.
     later = History(campaign)
     later.store = history.store
     _add_processes(activity, later)
@@ -87,7 +87,7 @@ def later_claims(campaign: Campaign, submission: Submission, first: Submission) 
 
 
 def name_as_submitted(job: QueuedJob, campaign: Campaign) -> str:
-    """A plugin or a person may rename a job, but the script that `run` wrote has its first name."""
+    """The job's original name, from the script that `run` wrote. A plugin may have renamed it."""
     script = Path(job.command)
     with suppress(OSError, UnicodeError):
         if script.parent.name == LOGS and script.parent.samefile(campaign.folder / LOGS):
@@ -121,32 +121,32 @@ def _add_jobs(activity: Activity, history: History, queue: list[QueuedJob]) -> N
                 activity.abandoned.append(job)
             else:
                 activity.jobs.setdefault(number, []).append(job)
-                activity.queued_claims.update(_claims_of(job, first, submission, history.campaign))
+                if not submission.get("wrong_request"):
+                    at, claims = first + job.task, submission["claims"]
+                    # The first array of a script lists no claims: task N runs claim N.
+                    activity.queued_claims.update(claims[at : at + 1] if claims else [at])
     _add_chains(activity, history)
 
 
 def _running_jobs(history: History, queue: list[QueuedJob]) -> set[str]:
-    """The keys of open allocations' jobs, of those whose submission has no time on record.
+    """Recognise the jobs of open allocations where no time of submission was recorded.
 
-    A job that reuses the id was submitted after the allocation began.
+    Another job that reuses the id would have been submitted after the allocation began.
     """
     submitted_at = {(job.cluster, job.job_id): job.submitted_at for job in queue}
-    return {
-        job_key_of(allocation)
-        for allocation in history.open_allocations().values()
-        if (at := submitted_at.get((history.cluster_of(allocation), allocation["job_id"] or "")))
-        and at <= allocation["started_at"] + CLOCK_SKEW_SECONDS
-        and not _has_submit_time(history, allocation["submission"] or 0)
-    }
-
-
-def _has_submit_time(history: History, number: int) -> bool:
-    parts = history.submissions.get(number), history.submitted_jobs.get(number)
-    return any(part and part.get("submitted_at") for part in parts)
+    keys = set()
+    for allocation in history.open_allocations().values():
+        number = allocation["submission"] or 0
+        parts = history.submissions.get(number), history.submitted_jobs.get(number)
+        has_time = any(part and part.get("submitted_at") for part in parts)
+        at = submitted_at.get((history.cluster_of(allocation), allocation["job_id"] or ""))
+        if not has_time and at and at <= allocation["started_at"] + CLOCK_SKEW_SECONDS:
+            keys.add(job_key_of(allocation))
+    return keys
 
 
 def _add_chains(activity: Activity, history: History) -> None:
-    """The newest array of a chain stands for the claims that have no job yet."""
+    """Count as queued the claims that the newest array of a chain is still to submit."""
     followed = {
         history.submissions[number].get("follows")
         for number, jobs in history.submitted_jobs.items()
@@ -161,9 +161,9 @@ def _add_chains(activity: Activity, history: History) -> None:
 
 
 def _find_array(history: History, job: QueuedJob) -> tuple[int, int] | None:
-    """The submission that a job's array is of, and the position of the array's first claim.
+    """The submission that a job's array belongs to, and the position of the array's first claim.
 
-    An id counts only with the time of submission, and a name only if it is one that we made up.
+    Slurm reuses ids, so an id must match together with its time. A name that rlvram made is unique.
     """
     name, _, first = name_as_submitted(job, history.campaign).rpartition(".")
     for number, submission in reversed(history.submissions.items()):
@@ -185,16 +185,3 @@ def _is_first_array(job: QueuedJob, submission: Submission) -> bool:
     if submitted_at := submission.get("submitted_at"):
         return job.submitted_at == submitted_at
     return job.submitted_at <= submission["created_at"] + CLOCK_SKEW_SECONDS
-
-
-def _claims_of(job: QueuedJob, first: int, submission: Submission, campaign: Campaign) -> list[int]:
-    """The claims that a job stands for."""
-    position = first + job.task
-    if submission.get("wrong_request"):
-        return []
-    if submission["claims"]:
-        return submission["claims"][position : position + 1]
-    # In a script of an earlier release, this task queues the later arrays.
-    if job.task == 0 and job.array_id != submission["first_job_id"]:
-        return list(range(position, len(campaign.plan.claims)))
-    return [position]

@@ -1,4 +1,4 @@
-"""Every environment variable of rlvram's own: who sets it, and so who may see it.
+"""Declare rlvram's own environment variables, grouped by who sets them and who may see them.
 
 The payload, the gate and shell code cannot import this module, so all code spells the names out.
 tests/test_variables.py fails on a name that is not declared here.
@@ -22,7 +22,7 @@ JOB_VARIABLES = {
     "RLVRAM_SUBMISSION": "the number of the submission, in a later array of a chain",
     "RLVRAM_JOB_SCRIPT": "the path of the script, which is submitted again for the next array",
     "RLVRAM_SCRIPT_ARGUMENTS": "how many arguments that script passed on to `claim`",
-    "RLVRAM_FIRST_JOB": "the first array of a chain, in a script that queues its later ones itself",
+    "RLVRAM_FIRST_JOB": "set only by an earlier release's script, which `claim` then refuses",
 }
 # Each run sets these for its own trainer, which never inherits one from an outer run.
 RUN_VARIABLES = {

@@ -11,7 +11,8 @@ TIMEOUT_SECONDS = 60
 DEFAULT_MAX_ARRAY_SIZE = 1001
 # Users' defaults in these would filter or reshape what we parse.
 _DISTORTING = ("SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS")
-# The second is how a site with no accounting begins; one whose database is down says more first.
+# A site with no accounting starts with the second message. If its database is only down, other
+# errors come first.
 _NO_SUCH_CLUSTER = re.compile(r"known by database|^\w+: error: Problem talking to database")
 _default_clusters: dict[str | None, str | None] = {}
 
@@ -21,7 +22,7 @@ class SlurmError(Exception):
 
 
 class UnknownClusterError(SlurmError):
-    """The cluster is none that this machine's Slurm works with."""
+    """This machine's Slurm does not know the cluster."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class ClusterSettings:
 
 
 def slurm(program: str, *arguments: str, cluster: str | None = None, script: str = "") -> str:
-    """What the program prints."""
+    """Run one of Slurm's programs, with `script` as its input, and return what it prints."""
     # --clusters goes through the accounting database, which is slower, and which a site may lack.
     if cluster is None or cluster == default_cluster():
         return _call(program, *arguments, script=script)
@@ -94,7 +95,7 @@ def cluster_settings(cluster: str | None) -> ClusterSettings:
 
 
 def same_cluster(one: str | None, other: str | None) -> bool:
-    """None stands for the one that Slurm's commands reach by default."""
+    """Whether two names mean one cluster. None stands for the default cluster."""
     if one == other or (one and other):
         return one == other
     return default_cluster() == (one or other)

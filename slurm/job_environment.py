@@ -1,4 +1,4 @@
-"""The environment variables that go into sbatch, and what those of a job say about its request."""
+"""Control the variables that sbatch sees, and read a job's request from its own variables."""
 
 import os
 import shutil
@@ -18,7 +18,8 @@ _CONNECTION_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _USER_DEFAULTS = ("account", "partition", "qos", "constraint", "reservation", "wckey")
 _GPU_OPTIONS = ("gpus", "gpus-per-node", "gres")
 _MEMORY_OPTIONS = ("mem", "mem-per-cpu")
-# Each SBATCH_ variable that can undo the protocol: the option it sets, and those it upsets.
+# For each SBATCH_ variable that can change the protocol's request: the option that it sets, and
+# the options of the request that it conflicts with.
 _OVERRIDES = {
     "ARRAY_INX": ("array", ("array",)),
     "TIMELIMIT": ("time", ("time",)),
@@ -39,7 +40,7 @@ _OVERRIDES = {
     "MEM_PER_GPU": ("mem-per-gpu", _MEMORY_OPTIONS),
 }
 
-# Both are bash, and come before the site's set-up lines.
+# A job's script runs these two pieces of bash before the site's set-up lines.
 NOTE_SBATCH_VARIABLES = """\
 # These variables beat the header, so `claim` checks them.
 export RLVRAM_SBATCH_VARIABLES="${!SBATCH_*}\""""
@@ -68,7 +69,7 @@ def submission_environment(request: Options, keep: Sequence[str] = ()) -> Iterat
 
 @contextmanager
 def environment_before_setup() -> Iterator[None]:
-    """As this job began, so that the set-up lines do not pile up from one array to the next."""
+    """Restore the job's first environment, so that set-up lines do not pile up along a chain."""
     variables = dict(os.environ)
     with suppress(KeyError, ValueError, OSError):
         descriptor = int(variables.pop("RLVRAM_ENVIRONMENT_FD"))
@@ -127,9 +128,7 @@ def own_placement() -> Options:
 def own_script() -> list[str]:
     """The script that started this process, and the arguments that it passed on."""
     count = number_in("RLVRAM_SCRIPT_ARGUMENTS")
-    # Scripts that an earlier release wrote use the second name, and may still be in the queue.
-    script = os.environ.get("RLVRAM_JOB_SCRIPT") or os.environ.get("RLVRAM_SCRIPT", "")
-    return [script, *sys.argv[len(sys.argv) - count :]]
+    return [os.environ.get("RLVRAM_JOB_SCRIPT", ""), *sys.argv[len(sys.argv) - count :]]
 
 
 def granted_memory_mib() -> int:
@@ -142,6 +141,6 @@ def granted_memory_mib() -> int:
 
 
 def number_in(variable: str) -> int:
-    """0 if it is unset, or holds anything else."""
+    """The whole number in an environment variable. 0 if it is unset, or holds anything else."""
     value = os.environ.get(variable, "")
     return int(value) if value.isdecimal() else 0

@@ -14,7 +14,7 @@ def own_node() -> str:
 
 
 def job_nodes() -> list[str]:
-    """This node first. Raises SlurmError."""
+    """The names of the job's nodes, starting with this one. Raises SlurmError."""
     listed = os.environ.get("SLURM_JOB_NODELIST")
     names = slurm("scontrol", "show", "hostnames", listed).split() if listed else []
     return [own_node(), *(name for name in names if name != own_node())]

@@ -1,12 +1,17 @@
-"""How to start a task on one node of this job, with all the GPUs that the job has there."""
+"""Start a task on one node of this job, with all the job's GPUs there, and talk to it."""
 
 import os
 import re
+import subprocess
+import threading
 from contextlib import suppress
+from typing import TypeAlias
 
 from .cli_calls import SlurmError, slurm
 
-# They shape the user's own steps, and would give ours a part of the node, or take its pipes.
+Task: TypeAlias = "subprocess.Popen[str]"
+
+# These are meant for the user's own steps. They would give ours part of a node, or redirect it.
 _STEP_VARIABLE = re.compile(
     r"SRUN_.*|SLURM_(GPUS|GRES.*|STEP_GRES|GPU_BIND|TRES_.*|(GPUS|NTASKS|CPUS)_PER_.*|MEM_PER_GPU"
     r"|DISTRIBUTION|EXCLUSIVE|LABELIO|STD.*)"
@@ -38,6 +43,53 @@ def srun_on(name: str, cpus: int | None, gpus: int) -> list[str]:
     # For a step it ignores a count per socket, and gives every GPU of the job.
     by_socket = [*srun, "--gpus-per-socket=1"]
     return next((words for words in (by_count, by_socket) if _gpus_of(words) >= gpus), by_count)
+
+
+def start_task(argv: list[str], answers: bool) -> Task:
+    """Start srun with a pipe to the task. If the task `answers`, its output is piped back."""
+    return subprocess.Popen(
+        argv,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE if answers else subprocess.DEVNULL,
+        stderr=subprocess.STDOUT if answers else None,
+        text=True,
+        errors="replace",
+        start_new_session=True,  # on a signal such as Ctrl-C, srun would kill the task at once
+    )
+
+
+def tell_task(task: Task, line: str) -> None:
+    with suppress(OSError):  # a task that has gone is noticed by its missing answer or evidence
+        print(line, file=task.stdin, flush=True)
+
+
+def await_answer(task: Task, prefix: str, timeout_seconds: float) -> tuple[str | None, list[str]]:
+    """Read until a line starts with `prefix`. Returns the rest of it, and the lines before it."""
+    timer, said = threading.Timer(timeout_seconds, _kill, [task]), list[str]()
+    timer.start()
+    try:
+        for line in task.stdout or ():
+            if line.startswith(prefix):
+                return line.removeprefix(prefix), said
+            said.append(line.strip())
+    finally:
+        timer.cancel()
+    return None, said
+
+
+def end_task(task: Task, timeout_seconds: float) -> None:
+    """Send the task an empty line, close its input, and wait for it to exit."""
+    try:
+        task.communicate("\n", timeout_seconds)
+    except (subprocess.TimeoutExpired, OSError):
+        _kill(task)
+
+
+def _kill(task: Task) -> None:
+    task.terminate()  # srun then kills its task
+    with suppress(subprocess.TimeoutExpired):
+        task.wait(10)
+    task.kill()
 
 
 def _gpus_of(srun: list[str]) -> int:

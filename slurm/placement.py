@@ -1,15 +1,26 @@
-"""Where a script's jobs go: as its #SBATCH lines say, unless the site file says otherwise."""
+"""Where a campaign goes: its folder, and the cluster, partition and nodes of its jobs.
+
+A script's #SBATCH lines decide what the site file leaves open.
+"""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from ..protocols.errors import InputError, Problem
 from ..protocols.planning.plan import Plan
+from ..results.store.campaign import default_folder
 from ..shell.sbatch_header import Header, command_header
 from .site import Site, cluster_name
 
 PLACEMENT_OPTIONS = ("partition", "account", "qos", "constraint")
 _NODE_OPTIONS = ("reservation", "nodelist", "exclude")  # a site gives these in sbatch_options
+
+
+def campaign_folder(plan: Plan, site: Site, out: Path | None, rehearse: bool) -> Path:
+    if out is None:
+        return default_folder(site.campaigns_folder, plan, rehearse)
+    return out.expanduser().resolve()
 
 
 def script_header(plan: Plan) -> Header:
@@ -19,7 +30,7 @@ def script_header(plan: Plan) -> Header:
 def with_script_placement(plan: Plan, site: Site) -> Site:
     """The site, with each key that it leaves open taken from the script."""
     header = script_header(plan)
-    # Under sbatch, too, such a variable beats the script's line.
+    # An SBATCH_ variable overrides the script's line, as it does under sbatch itself.
     lines = {k: v for k, v in header.options.items() if not os.environ.get(f"SBATCH_{k.upper()}")}
     changes: dict[str, Any] = {
         name: getattr(site, name) or lines.get(name) for name in PLACEMENT_OPTIONS

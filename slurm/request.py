@@ -54,10 +54,10 @@ def allocation_request(protocol: Protocol, site: Site, kills_step_on_oom: bool =
         "cpus-per-task": str(protocol.cpus_per_task),
         **_memory_request(protocol, site),
         "time": f"{hours:02d}:{minutes:02d}:00",
-        # B: reaches the batch process, which is ours; without it only job steps are warned.
+        # With `B:`, the signal goes to the batch process, which is ours, and not only to job steps.
         "signal": f"B:USR2@{timing.warning_seconds(cap)}",
         "no-requeue": True,
-        # Or the supervisor dies with the trainer. A Slurm without the setting lacks the option.
+        # This lets the supervisor outlive the trainer. Only a Slurm with OOMKillStep knows it.
         "oom-kill-step": "0" if kills_step_on_oom else None,
     }
     for name, value in site.sbatch_options.items():
@@ -73,7 +73,7 @@ def header_lines(options: Options) -> list[str]:
 
 
 def path_problems(folder: Path) -> Iterator[Problem]:
-    """Slurm and submitit read these characters in a log's path as patterns."""
+    """Refuse a folder with characters that Slurm and submitit would rewrite in a log's path."""
     if found := [character for character in "%\\\n\r" if character in str(folder)]:
         cause = f"has {found[0]!r} in its path, which Slurm and submitit would rewrite."
         yield Problem(str(folder), cause, "give a folder without it with --out.")
@@ -84,7 +84,7 @@ def _gpu_request(protocol: Protocol, site: Site) -> Options:
         return {}
     kind = ["gpu"] if site.gpu_request == "gres" else []
     parts = [*kind, site.gpu_type, str(protocol.gpus_per_node)]
-    # A total could be shared out unevenly.
+    # Slurm could spread a total unevenly over several nodes, so ask for GPUs by node.
     is_total = site.gpu_request == "gpus" and protocol.allocation_nodes > 1
     return {"gpus-per-node" if is_total else site.gpu_request: ":".join(filter(None, parts))}
 
@@ -101,7 +101,7 @@ def _memory_request(protocol: Protocol, site: Site) -> Options:
 
 
 def _quoted(value: str) -> str:
-    """sbatch splits header lines itself: it knows quotes and backslashes, and expands nothing."""
+    """Quote a value for an #SBATCH line. sbatch knows quotes and backslashes, but no expansion."""
     if not set(value) & set(" \t\"'\\#"):
         return value
     return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'

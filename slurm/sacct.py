@@ -81,7 +81,7 @@ def _started_jobs(history: History, cluster: str | None, arrays: set[str]) -> di
 
 
 def _restore_task_numbers(history: History, rows: list[JobAccount]) -> None:
-    """sacct can list an array's last task under the array's bare id. It must not count twice."""
+    """Give an array's last task its number, where sacct lists it under the array's bare id."""
     listed = {job_key(row["job_id"], row["submission"]) for row in rows}
     unlisted = {job_key_of(a) for a in history.allocations.values() if a["job_id"]} - listed
     for row in rows:
@@ -100,7 +100,7 @@ def _array_of(row: JobAccount) -> _Array:
 def _arrays_on_record(
     history: History, cluster: str | None, rows: list[JobAccount]
 ) -> dict[_Array, int | None]:
-    """The submission of each array that one names."""
+    """The submission of each array whose id a submission's record holds."""
     arrays: dict[_Array, int | None] = {}
     for number, submission in history.submissions.items():
         if submission.get("cluster") != cluster:
@@ -146,7 +146,7 @@ def _seconds_outside(row: JobAccount, moment: float) -> float:
 
 
 def parse_sacct(text: str) -> list[JobAccount]:
-    """Rows such as `14_[0-8%1]`, for tasks that never started, cost nothing and are left out."""
+    """Read sacct's rows, except those for tasks that never started, such as `14_[0-8%1]`."""
     accounts = []
     for line in text.splitlines():
         cells = line.split("|")

@@ -42,8 +42,6 @@ fi
 export RLVRAM_ARRAY_SIZE={tasks} RLVRAM_JOB_SCRIPT=$0 RLVRAM_SCRIPT_ARGUMENTS=$#
 """
 SUBMISSION_OPTION = "--submission="
-# Scripts of earlier releases queue their later arrays themselves, under names that start so.
-CHAIN_PREFIX = "rlvram-chain-"
 
 
 def array_script(
@@ -55,7 +53,11 @@ def array_script(
     python: str | None = None,
     site_file: Path | None = None,
 ) -> str:
-    """`claim_arguments` are those of `rlvram claim` but the index; `python` is the last resort."""
+    """The script that `rlvram sbatch` prints.
+
+    `claim_arguments` are all those of `rlvram claim` but the index. The script uses `python` if it
+    finds rlvram nowhere else.
+    """
     claims, at_once = plan.most_allocations, plan.most_at_once
     tasks = min(claims, array_size)
     header = {
@@ -85,7 +87,7 @@ def array_script(
 
 
 def _setup_lines(site: Site, site_file: Path | None) -> str:
-    """Others may read the script, so lines with a secret go to a private file."""
+    """The site's set-up lines. If they hold a secret, they are sourced from a private file."""
     lines = setup_script(site)
     if site_file is None or hidden(lines) == lines:
         return lines

@@ -44,7 +44,7 @@ def waits_for_nodes(request: Options, refusal: str) -> bool:
 
 
 def _nodes(request: Options) -> list[_Node]:
-    """Those of the request's partitions."""
+    """The nodes of the request's partitions, or else of the default partition."""
     partitions, cluster = _option(request, "partition"), _option(request, "clusters")
     options = ["--all", "--Node", "--noheader", "--format=%P|%a|%l|%t|%c|%m|%G|%f"]
     options += [f"--nodes={request['nodelist']}"] if "nodelist" in request else []
@@ -71,10 +71,10 @@ def _could_serve(node: _Node, request: Options) -> bool:
 
 
 def _has_resource(node: _Node, wanted: str) -> bool:
-    """`wanted` is such as gpu:a100:4, and the node's such as gpu:a100:4(S:0-1),nvme:3600."""
+    """Whether a node's list, like `gpu:a100:4(S:0-1),nvme:3600`, covers one like `gpu:a100:4`."""
     kind, _, count = wanted.rpartition(":")
     if not kind.startswith("gpu") or not count.isdecimal():
-        return wanted.partition(":")[0] in node.gres  # others have units of their own
+        return wanted.partition(":")[0] in node.gres  # other resources have units of their own
     entries = re.sub(r"\(.*?\)", "", node.gres).split(",")
     counts = [_number(e.rpartition(":")[2]) for e in entries if e.startswith(f"{kind}:")]
     return sum(counts) >= int(count)

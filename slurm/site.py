@@ -17,7 +17,7 @@ from ..protocols.reading.validation import UserModel, validate
 from ..protocols.secrets import remember
 from ..protocols.vendors import VENDORS
 
-# The protocol, and the rule that a slot runs once, decide these, so a site cannot.
+# A site may not set these: they follow from the protocol, or keep a slot from running twice.
 _RESERVED_OPTIONS = re.compile(
     r"array|time|time-min|nodes|ntasks.*|cpus-per-.*|mem|mem-per-.*|gpus.*|requeue|no-requeue"
     r"|signal|job-name|output|error|hold|wrap|wait|test-only|parsable|quiet"
@@ -155,7 +155,7 @@ class Site(UserModel):
 
     @model_validator(mode="after")
     def _cluster_among_options(self) -> "Site":
-        """sbatch also takes --cluster, and every other Slurm program must follow it."""
+        """Treat the option --cluster as the key `cluster`, which every Slurm call follows."""
         if name := self.sbatch_options.pop("cluster", None):
             if self.cluster not in (None, cluster_name(name)):
                 raise ValueError("names two clusters; take cluster out of sbatch_options")

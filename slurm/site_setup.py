@@ -16,7 +16,7 @@ _SETUP_SECONDS = 300
 
 
 def setup_script(site: Site) -> str:
-    """Bash that runs the lines. Their output goes to standard error, and a `cd` is undone."""
+    """Bash that runs the set-up lines. Their output goes to stderr, and a `cd` is undone."""
     return "\n".join(
         [
             "{ # The site's set-up lines.",
@@ -30,7 +30,7 @@ def setup_script(site: Site) -> str:
 
 
 def prepare_setup(site: Site) -> list[str]:
-    """Return the words to put before a command, so that it starts after the lines.
+    """Return the words to put before a command, so that it starts after the set-up lines.
 
     The lines go in a variable, as they may hold secrets and `ps` shows arguments to everyone.
     """
@@ -42,13 +42,13 @@ def prepare_setup(site: Site) -> list[str]:
 
 
 def restart_after_setup(site: Site) -> None:
-    """Start this process again after the lines, unless the job's script has run them."""
+    """Start this process again after the set-up lines, unless the job's script has run them."""
     if site.setup and os.environ.get(_DONE_VARIABLE) != _digest(site):
         os.execvp("bash", [*prepare_setup(site), sys.executable, *sys.orig_argv[1:]])
 
 
 def adopt_setup(lines: list[str]) -> list[Problem]:
-    """Run the lines, and give this process the environment that they leave."""
+    """Run the set-up lines, and give this process the environment that they leave."""
     place, fix = "site file, setup", "make each line work in a fresh `bash`."
     trap = """trap 'echo "$BASH_COMMAND" >>"$0/failed"' ERR"""
     script = "\n".join([trap, *lines, 'env -0 >"$0/environment"'])

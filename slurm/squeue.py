@@ -41,14 +41,14 @@ class QueuedJob:
 
 @dataclass(frozen=True)
 class JobTimes:
-    """Of the job that this process runs in. None where Slurm has none, or cannot be asked."""
+    """When a job was submitted and must end. None if Slurm has no such time, or does not say."""
 
     submitted_at: int | None
     ends_monotonic: float | None
 
 
 def queued_jobs(uids: Iterable[int], cluster: str | None) -> list[QueuedJob]:
-    """One query, with a row for each task."""
+    """The pending and running jobs of these users, with a row for each task of an array."""
     users = ",".join(map(str, uids))
     options = ["--all", "--array", "--noheader", f"--format={_FORMAT}", f"--user={users}"]
     jobs = []
@@ -61,7 +61,7 @@ def queued_jobs(uids: Iterable[int], cluster: str | None) -> list[QueuedJob]:
 
 
 def cancel_arrays(jobs: Iterable[QueuedJob], *options: str) -> None:
-    """Later arrays first, or they would start as the ones that they wait for go."""
+    """Cancel the jobs' arrays, newest first, so that none starts because an earlier one is gone."""
     arrays: dict[str | None, dict[str, None]] = {}
     for job in sorted(jobs, key=lambda j: (j.submitted_at, int(j.array_id)), reverse=True):
         arrays.setdefault(job.cluster, {})[job.array_id] = None

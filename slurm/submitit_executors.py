@@ -28,10 +28,11 @@ def slurm_executor(
     # The user's folder may hold modules that shadow ours.
     python = f"cd / && exec {shlex.quote(sys.executable)}"
     executor = submitit.SlurmExecutor(logs, max_num_timeout=0, python=python)
+    setup = [KEEP_ENVIRONMENT] if chained else []
     executor.update_parameters(
         job_name=job_name,
         array_parallelism=at_once,
-        setup=[KEEP_ENVIRONMENT] * chained + [setup_script(site)] * bool(site.setup),
+        setup=[*setup, setup_script(site)] if site.setup else setup,
         use_srun=False,
         stderr_to_stdout=True,
         wckey=None,  # a site that enforces wckeys would refuse submitit's own
@@ -46,7 +47,7 @@ def slurm_executor(
 
 @contextmanager
 def guarded_submission(logs: Path, site: Site) -> Iterator[None]:
-    """Limit the wait for sbatch, and take the set-up lines (maybe secret) out of kept scripts."""
+    """Limit the wait for sbatch. Then erase the set-up lines, which may be secret, from `logs`."""
 
     def give_up(*_: object) -> None:
         raise SlurmError(f"sbatch gave no answer in {_SUBMISSION_SECONDS} s")

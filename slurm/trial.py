@@ -39,9 +39,10 @@ def room_for_jobs(request: Options, wanted: int) -> int:
 
 
 def job_limit(request: Options, jobs: int, max_array_size: int, stated: int | None) -> int | None:
-    """How many may be in the queue, if that is fewer than `jobs`. `stated` is the site's word.
+    """How many jobs may be in the queue, if that is fewer than `jobs`.
 
-    `max_array_size` is Slurm's own: a smaller array would not meet the limit.
+    `stated` is the site file's limit. `max_array_size` must be Slurm's own, as trying a smaller
+    array might not reach Slurm's limit.
     """
     allowed = jobs if stated is None else max(0, min(jobs, stated))
     tried = min(allowed, max_array_size)
@@ -51,5 +52,5 @@ def job_limit(request: Options, jobs: int, max_array_size: int, stated: int | No
 
 
 def array_size_under(limit: int) -> int:
-    """An array shares the limit with the next one, which it queues when it starts."""
+    """The size of a chain's arrays. Each queues the next when it starts, so two must fit."""
     return limit // 2

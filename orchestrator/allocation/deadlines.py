@@ -8,7 +8,7 @@ from ...results.audit.costs import allocation_costs
 from ...results.store.campaign import Campaign
 from ...results.store.history import History, job_key_of
 from ...slurm.squeue import job_times, own_job_id
-from .admission import AllocationEndsError
+from ..nodes.session import AllocationEndsError
 
 
 class Deadlines:
@@ -20,13 +20,14 @@ class Deadlines:
         if job_id and (job_end := job_times(job_id).ends_monotonic) is not None:
             end = min(end, job_end)  # the job may have less than the protocol asks
         self._campaign, self._number, self._started = campaign, number, started_monotonic
-        self._closing = end - timing.closing_seconds(cap, on_slurm=job_id is not None)
+        self._last_run_ends = end - timing.closing_seconds(cap, on_slurm=job_id is not None)
 
     def require_time_for_a_run(self) -> None:
         needed = timing.run_seconds(self._campaign.plan.protocol.resource_cap)
-        # Computed each time, as allocations that ended early leave more of the budget.
-        spent = self._started + budget_seconds(self._campaign, self._number)
-        for reason, deadline in ((Reason.NO_TIME_LEFT, self._closing), (Reason.OVER_CAP, spent)):
+        # The budget is worked out each time, as allocations that end early leave more of it.
+        budget_ends = self._started + budget_seconds(self._campaign, self._number)
+        deadlines = {Reason.NO_TIME_LEFT: self._last_run_ends, Reason.OVER_CAP: budget_ends}
+        for reason, deadline in deadlines.items():
             if (left := max(0, deadline - time.monotonic())) < needed:
                 detail = f"A run may need {needed:g} s; {left:.0f} s were left."
                 raise AllocationEndsError(reason, detail)
@@ -38,7 +39,7 @@ def budget_seconds(campaign: Campaign, number: int | None = None) -> float:
     wall = timing.wall_seconds(protocol.resource_cap)
     total = protocol.resource_cap.maximum_reserved_gpu_hours * 3600 / protocol.allocation_gpus
     if number and number * wall <= total + 1e-6:
-        return wall  # even if every earlier one used its whole wall time
+        return wall  # the cap holds even if every earlier allocation used its whole wall time
     history = History(campaign)
     own = history.allocations.get(number or 0)
     own_job = job_key_of(own) if own and own["job_id"] else None
@@ -49,7 +50,7 @@ def budget_seconds(campaign: Campaign, number: int | None = None) -> float:
         if (not number or n < number) and job_key_of(allocation) != own_job
     }
     for cost in allocation_costs(history):
-        # One that may still run, or ended unseen, is charged in full.
+        # An allocation that may still be running, or whose end is unknown, is charged in full.
         measured = cost.state != "running" and (cost.seconds is not None or cost.least_seconds)
         total -= cost.least_seconds if measured else wall
     return total

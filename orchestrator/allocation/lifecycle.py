@@ -4,7 +4,8 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 from ...launch.supervisor.client import Interrupts, Supervision, catch_interrupts
 from ...launch.supervisor.descendants import Descendants
@@ -20,17 +21,14 @@ from ...results.store.history import History, record_stop
 from ...results.store.liveness import age_seconds, identify
 from ...slurm.job_environment import own_cluster
 from ...slurm.site import Site
-from ..inputs.held import AllocationInputs
 from ..node_checks import granted_host_mib
-from ..nodes.peers import Peers, UnfitNodeError
+from ..nodes.peers import Peers
 from ..nodes.run import Run
-from ..nodes.session import NodeSession, open_node_session
-from .admission import AllocationEndsError, require_ownership, wait_for_turn
+from ..nodes.session import AllocationEndsError, NodeSession, open_node_session
+from .admission import require_ownership, wait_for_earlier_allocations
 from .deadlines import Deadlines
-from .repeated_failures import repeated_failure
-from .same_setup import require_same_gpu, require_same_setup
 
-# Reasons to leave that mean nothing went wrong in this allocation.
+# If an allocation ends for one of these reasons, nothing went wrong in it.
 HARMLESS = (
     *(Reason.COMPLETED, Reason.ALREADY_TAKEN, Reason.OTHER_SUBMISSION),
     *(Reason.STOPPED, Reason.NOT_NEEDED),
@@ -41,13 +39,16 @@ _LEAST_FREE_BYTES = 64 * 2**20
 
 def run_allocation(
     campaign: Campaign,
-    index: int,
     site: Site,
     submission: int | None,
     job_id: str | None,
-    tell: Callable[[str], object],
+    say: Callable[[str], object],
+    index: int,
 ) -> records.AllocationEnd:
-    """Changes how this process treats signals and orphans, so give it a process of its own."""
+    """Record an allocation, run claim `index` in it, and record its end.
+
+    This changes how the process treats signals and orphans, so give it a process of its own.
+    """
     with catch_interrupts() as interrupts, ExitStack() as stack:
         started = time.monotonic() - age_seconds()
         peers = node = None
@@ -55,7 +56,7 @@ def run_allocation(
             peers = Peers(campaign, site) if campaign.plan.protocol.allocation_nodes > 1 else None
             place = peers.places[0] if peers else NodePlace()
             node, unusable = stack.enter_context(open_node_session(campaign, site, place)), ""
-        except (DeviceError, OSError, UnfitNodeError) as error:
+        except (DeviceError, OSError, AllocationEndsError) as error:
             unusable = str(error)
         process = identify()
         own = records.Allocation(
@@ -70,7 +71,7 @@ def run_allocation(
         )
         store, folder = campaign.store, records.ALLOCATIONS
         number = store.take_number(folder, lambda n: two_part.begin(store, folder, n, own))
-        allocation = _Allocation(campaign, site, number, own, peers, interrupts, tell)
+        allocation = _Allocation(campaign, site, number, own, peers, interrupts, say)
         with disk_reserve(campaign.folder):
             reason, detail = allocation.work(node, f"{process['host']}: {unusable}")
         end = allocation.end_record(reason, detail)
@@ -78,38 +79,32 @@ def run_allocation(
         return end
 
 
+@dataclass
 class _Allocation:
     """The steps from the first check to the last run. Each may raise AllocationEndsError."""
 
-    def __init__(
-        self,
-        campaign: Campaign,
-        site: Site,
-        number: int,
-        own: records.Allocation,
-        peers: Peers | None,
-        interrupts: Interrupts,
-        tell: Callable[[str], object],
-    ) -> None:
-        self._campaign, self._number, self._own = campaign, number, own
-        self._interrupts, self._tell = interrupts, tell
-        self._claim = campaign.plan.claims[own["claim"]]
-        self._peers, self._descendants = peers, Descendants()
-        self._inputs = AllocationInputs(campaign, site)
-        self._gpu_locks = ExitStack()
+    _campaign: Campaign
+    _site: Site
+    _number: int
+    _own: records.Allocation
+    _peers: Peers | None
+    _interrupts: Interrupts
+    _print: Callable[[str], object]
+
+    def __post_init__(self) -> None:
+        self._claim = self._campaign.plan.claims[self._own["claim"]]
+        self._descendants, self._gpu_locks = Descendants(), ExitStack()
         self._took_claim = False
 
     def work(self, node: NodeSession | None, why_unusable: str) -> tuple[str, str]:
-        """Returns why it did nothing more, as a reason and its detail."""
+        """Check the node, take the claim and run it. Returns why it ended, with the detail."""
         try:
             self._require_claim_open()
             if self._claim.index in History(self._campaign).spent_claims():
-                raise AllocationEndsError(
-                    Reason.ALREADY_TAKEN, "The claim has run; its folder is missing."
-                )
+                return Reason.ALREADY_TAKEN, "The claim has run; its folder is missing."
             require_ownership(self._campaign, self._own["submission"])
             if node is None:
-                raise AllocationEndsError(Reason.WRONG_NODE, why_unusable)
+                return Reason.WRONG_NODE, why_unusable
             idle, deadlines, devices = self._check_readiness(node)
             self._take_claim(devices)
             for position in range(len(self._claim.runs)):
@@ -118,7 +113,7 @@ class _Allocation:
                         idle = self._check_peers_again(node, self._peers)
                     self._require_ready(node, idle, deadlines)
                 idle = self._do_run(node, position, idle)
-        except (AllocationEndsError, UnfitNodeError) as ending:
+        except AllocationEndsError as ending:
             return ending.reason, ending.detail
         except InputError as error:
             cause = " ".join(map(str, error.problems))
@@ -145,37 +140,45 @@ class _Allocation:
         )
 
     def _check_readiness(self, node: NodeSession) -> tuple[IdleCheck, Deadlines, list[Device]]:
-        """Every check comes before the claim, so that a bad node or a wrong path burns none."""
+        """Make every check before taking the claim, so that a bad node or path costs no slot."""
         if problems := node.node_problems():
             raise AllocationEndsError(Reason.WRONG_NODE, " ".join(map(str, problems)))
         watch = node.watch_idle()
-        self._gpu_locks = wait_for_turn(
+        # The idle check's two polls are a second apart. Slow imports fill that time, rather than
+        # delay the first poll, or the result after the run.
+        from ...results.run import result  # noqa: F401
+        from ..inputs.held import AllocationInputs
+        from . import repeated_failures, same_setup
+
+        self._inputs = AllocationInputs(self._campaign, self._site)
+        self._repeated_failure = partial(repeated_failures.repeated_failure, self._campaign)
+        self._gpu_locks = wait_for_earlier_allocations(
             self._campaign, self._number, self._own, self._require_claim_open
         )
         try:
             node.probe_trainer()
             self._inputs.require_the_same()
-            require_same_setup(self._campaign, node.versions, node.devices)
+            same_setup.require_same_setup(self._campaign, node.versions, node.devices)
         finally:
             self._require_claim_open()  # a signal may be what ended the probe
         if shutil.disk_usage(self._campaign.folder).free < _LEAST_FREE_BYTES:
-            raise AllocationEndsError(
-                Reason.DISK, f"{self._campaign.folder} has no room for the evidence."
-            )
+            detail = f"{self._campaign.folder} has no room for the evidence."
+            raise AllocationEndsError(Reason.DISK, detail)
         deadlines = Deadlines(self._campaign, self._number, self._own["started_monotonic"])
         devices = self._peers.check(node) if self._peers else node.devices
         idle = self._wait_until_idle(watch)
         self._require_claim_open()
         self._require_ready(node, idle, deadlines)
-        require_same_gpu(self._campaign, devices)  # again, as others took claims during the wait
+        # Other allocations may have taken their claims during the wait.
+        same_setup.require_same_gpu(self._campaign, devices)
         return idle, deadlines, devices
 
     def _check_peers_again(self, node: NodeSession, peers: Peers) -> IdleCheck:
-        """Returns the head's own idle check, made last."""
+        """Check the other nodes between two runs, and then return the head's own idle check."""
         self._require_uninterrupted()
         try:
             peers.check(node)
-        except UnfitNodeError as unfit:
+        except AllocationEndsError as unfit:
             self._require_uninterrupted()  # a signal may be what ended its check
             reason = Reason.MISSING_NODE if unfit.reason == Reason.WRONG_NODE else unfit.reason
             raise AllocationEndsError(reason, unfit.detail) from None
@@ -193,7 +196,7 @@ class _Allocation:
         self._took_claim = True
 
     def _do_run(self, node: NodeSession, position: int, idle: IdleCheck) -> IdleCheck:
-        """Returns the idle check after the run, which also serves the next."""
+        """Do one run. Returns the idle check after it, which is also the one before the next."""
         with node.prepared_run(self._claim, position, idle) as prepared:
             run = replace(prepared, pins=self._inputs.pins | prepared.pins)
             self._say(f"claim {self._claim.index}: {run.configuration_id}, seed {run.seed}")
@@ -209,7 +212,7 @@ class _Allocation:
         self._conclude(run, supervision)
         if not self._interrupts.arrived():
             self._inputs.note_what_the_run_wrote()
-        # After the last run nothing rests on the check, and whoever comes next makes their own.
+        # After the last run one poll is enough, as the next allocation makes its own check.
         return early or self._check_idle_after(run, watch, position + 1 < len(self._claim.runs))
 
     def _conclude(self, run: Run, supervision: Supervision) -> None:
@@ -217,14 +220,13 @@ class _Allocation:
             self._say(f"  {result['state']} ({result['reason']}) {result['detail']}".rstrip())
             if result["reason"] in (Reason.CONFIGURATION, Reason.WRONG_SETTINGS):
                 self._stop_campaign(f"{run.configuration_id} failed on set-up: {result['detail']}")
-            elif cause := repeated_failure(self._campaign, run.folder, result):
+            elif cause := self._repeated_failure(run.folder, result):
                 self._stop_campaign(cause)
         else:
             self._say(f"  The run's supervisor ended with {supervision.exit_code} and no record.")
         if supervision.survivors:
-            raise AllocationEndsError(
-                Reason.CLEANUP_FAILED, f"{supervision.survivors} outlived SIGKILL."
-            )
+            detail = f"{supervision.survivors} outlived SIGKILL."
+            raise AllocationEndsError(Reason.CLEANUP_FAILED, detail)
         if supervision.error:
             raise AllocationEndsError(Reason.DISK, supervision.error)
         if not result or result["reason"] == Reason.INTERRUPTED:
@@ -240,7 +242,7 @@ class _Allocation:
         return watch.wait(cap.idle_timeout_seconds, self._interrupts.arrived, confirm)
 
     def _stop_campaign(self, cause: str) -> None:
-        """A fault of the set-up would spoil every claim."""
+        """Stop the campaign for a fault that would spoil every claim."""
         if History(self._campaign).stop is None:
             record_stop(self._campaign, "stop", cause, by="rlvram")
 
@@ -265,7 +267,7 @@ class _Allocation:
 
     def _say(self, text: str) -> None:
         with suppress(OSError):  # a closed terminal or a full log must not cost a run
-            self._tell(text)
+            self._print(text)
 
     def _elapsed(self) -> float:
         return round(time.monotonic() - self._own["started_monotonic"], 3)

@@ -1,10 +1,8 @@
-"""Runs that stay unresolved for one cause show a fault that would spoil the other claims too."""
+"""Notice when runs keep failing for one cause, which would spoil the remaining claims too."""
 
 import math
 import re
 import signal
-from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from ...protocols.timing import MINUTES_AROUND_RUNS
@@ -14,7 +12,8 @@ from ...results.run.evidence import read_evidence
 from ...results.run.time_needed import duration, time_needed
 from ...results.store.campaign import Campaign
 from ...results.store.history import History
-from ...results.store.records import CLAIMS, LAUNCH, LOG, RESULT, RunResult, run_folder
+from ...results.store.records import CLAIMS, LOG, RunResult
+from .same_setup import taken_runs
 
 _EARLY_FAILURES = (
     *(Reason.UNKNOWN, Reason.COMMUNICATION, Reason.DISK, Reason.HARDWARE),
@@ -28,11 +27,12 @@ _OF_THE_MACHINE = (
 )
 _ENDED_ON_PURPOSE = (Reason.INTERRUPTED, Reason.PREEMPTED)
 _IN_A_ROW = 3
-# From outside, and the first perhaps for want of host memory.
+# These exit codes mean a kill from outside, perhaps because the host ran out of memory.
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 _VARYING = re.compile(r"(?<!\w)/\S+|\b[\da-fx]*\d[\da-f]*\b|\d+")  # paths, ids, pids and times
 _TAIL_BYTES = 4096
-_OVER_AN_ESTIMATE, _OVER_A_LOWER_BOUND = 1.25, 2  # the time limit to advise
+# The advised time limit is this many times what a run is estimated to need, or needs at least.
+_OVER_AN_ESTIMATE, _OVER_A_LOWER_BOUND = 1.25, 2
 
 
 class _Run(NamedTuple):
@@ -47,7 +47,11 @@ def repeated_failure(campaign: Campaign, run: str, result: RunResult) -> str:
     if result["state"] != Label.UNRESOLVED or result["reason"] in _ENDED_ON_PURPOSE:
         return ""
     history = History(campaign)
-    runs = sorted(_ended_runs(history))
+    runs = sorted(
+        _Run(each.launch["launched_at"], each.folder, each.configuration_id, each.result)
+        for each in taken_runs(history)
+        if each.launch and each.result
+    )
     any_completed = any(each.result["reason"] == Reason.COMPLETED for each in runs)
     # Whoever lifted a stop has dealt with the runs before it.
     lifted_at = max((s["at"] for s in history.stops.values() if s["action"] == "lift"), default=0)
@@ -63,18 +67,8 @@ def repeated_failure(campaign: Campaign, run: str, result: RunResult) -> str:
     return _failed_in_a_row(campaign, latest, runs, any_completed) if claims_are_left else ""
 
 
-def _ended_runs(history: History) -> Iterator[_Run]:
-    taken = set(history.store.numbers(CLAIMS))
-    for claim in history.campaign.plan.claims:
-        for position, planned in enumerate(claim.runs if claim.index in taken else ()):
-            run = run_folder(claim.index, position)
-            result = history.read(f"{run}/{RESULT}")
-            if result and (launch := history.read(f"{run}/{LAUNCH}")):
-                yield _Run(launch["launched_at"], run, planned.configuration_id, result)
-
-
 def _all_time_out(campaign: Campaign, runs: list[_Run]) -> str:
-    """Two seeds of one configuration show nothing of the others."""
+    """The reason to stop if two configurations have timed out, or the only one has twice."""
     late = [run for run in runs if run.result["reason"] == Reason.TIMEOUT]
     names = {run.configuration_id for run in late}
     if len(late) < 2 or len(names) < min(2, len(campaign.plan.configurations)):
@@ -94,7 +88,7 @@ def _all_time_out(campaign: Campaign, runs: list[_Run]) -> str:
     fix = f"set payload_timeout_seconds to {minutes * 60}"
     if wall_minutes > protocol.resource_cap.wall_minutes_per_allocation:
         fix += f" and wall_minutes_per_allocation to {wall_minutes}"
-    if protocol.script and protocol.search:
+    if protocol.script and campaign.plan.design.is_adaptive:
         fix = f"give `fit` --run-minutes {minutes}, or {fix}"
     return (
         f"{cause} One {need.progress}. A run needs {'about' if need.is_estimate else 'more than'} "
@@ -108,7 +102,7 @@ def _failed_early_alike(campaign: Campaign, latest: _Run, runs: list[_Run]) -> s
     failure = _failure(campaign, latest)
     for run in runs:
         if run is not latest and _failed_early(run.result) and _failure(campaign, run) == failure:
-            line = _telling_line(campaign.folder / latest.folder, latest.result)
+            line = _error_line(campaign, latest)
             return (
                 f"{run.folder} and {latest.folder} failed alike before their first step "
                 f"({latest.result['reason']}): {line[:300] or latest.result['detail']}"
@@ -146,17 +140,17 @@ def _failed_early(result: RunResult) -> bool:
 
 
 def _may_lack_gpu_memory(result: RunResult) -> bool:
-    """A run may have run out of memory, although too much is in doubt for a label."""
+    """Whether an unresolved run's log says that it ran out of GPU memory."""
     if result["reason"] in (Reason.CONTAMINATED, Reason.WRONG_GPU):
-        return False  # the failure may follow from that
+        return False  # another process, or the wrong GPU, may be why it did
     meaning = meaning_of(_deciding_line(result).encode())
     return bool(meaning and meaning.rule and meaning.rule.kind == Reason.GPU_MEMORY)
 
 
 def _failure(campaign: Campaign, run: _Run) -> tuple[str, int | None, str]:
-    """Equal for runs that failed alike."""
-    line = _telling_line(campaign.folder / run.folder, run.result)
-    return run.result["reason"], run.result["exit_code"], _VARYING.sub("#", line)
+    """A key that is equal for runs that failed in the same way."""
+    line = _VARYING.sub("#", _error_line(campaign, run))
+    return run.result["reason"], run.result["exit_code"], line
 
 
 def _deciding_line(result: RunResult) -> str:
@@ -164,13 +158,14 @@ def _deciding_line(result: RunResult) -> str:
     return str(diagnosis["evidence"][0]) if diagnosis and diagnosis["evidence"] else ""
 
 
-def _telling_line(folder: Path, result: RunResult) -> str:
+def _error_line(campaign: Campaign, run: _Run) -> str:
     """The line that the diagnosis rests on, or else the log's last."""
-    if line := _deciding_line(result):
+    if line := _deciding_line(run.result):
         return line
+    path = campaign.folder / run.folder / LOG
     try:
-        with (folder / LOG).open("rb") as log:
-            log.seek(max(0, (folder / LOG).stat().st_size - _TAIL_BYTES))
+        with path.open("rb") as log:
+            log.seek(max(0, path.stat().st_size - _TAIL_BYTES))
             return printable(log.read().rstrip().rpartition(b"\n")[2])
     except OSError:
         return ""

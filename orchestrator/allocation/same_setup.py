@@ -2,34 +2,53 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from ...estimate.gpus import find_gpu
 from ...monitors.devices.base import Device
 from ...protocols.errors import InputError, Problem
 from ...protocols.vocabulary import Label, Reason
+from ...results.store import records
 from ...results.store.campaign import Campaign
 from ...results.store.history import History
-from ...results.store.records import (
-    CLAIMS,
-    LAUNCH,
-    RESULT,
-    Launch,
-    TakenClaim,
-    claim_record,
-    run_folder,
-)
-from .admission import AllocationEndsError
+from ...results.store.records import Launch, RunResult, TakenClaim
+from ..nodes.session import AllocationEndsError
 
-# A site upgrades these node by node, and its users cannot go back.
+# These may differ, because a site upgrades them node by node, and its users cannot go back.
 _NOT_HELD = ("driver", "cuda_driver", "python")
+
+
+class TakenRun(NamedTuple):
+    """A run of a taken claim. A record is None if it is damaged, or not yet written."""
+
+    folder: str
+    configuration_id: str
+    claim: TakenClaim | None
+    launch: Launch | None
+    result: RunResult | None
+
+
+def taken_runs(history: History) -> Iterator[TakenRun]:
+    """The runs of the campaign's taken claims, in the plan's order. Each is read on demand."""
+    taken = set(history.store.numbers(records.CLAIMS))
+    for claim in history.campaign.plan.claims:
+        for position, planned in enumerate(claim.runs if claim.index in taken else ()):
+            run = records.run_folder(claim.index, position)
+            result = history.read(f"{run}/{records.RESULT}")  # first, as it is written last
+            launch = history.read(f"{run}/{records.LAUNCH}")
+            record = history.read(records.claim_record(claim.index))
+            yield TakenRun(run, planned.configuration_id, record, launch, result)
 
 
 def require_same_setup(
     campaign: Campaign, versions: Mapping[str, str], devices: Sequence[Device]
 ) -> None:
-    """Other GPUs end this allocation. Other packages raise InputError, as every node has them."""
+    """End the allocation if its GPUs differ. Raise InputError if its packages do.
+
+    Another node may have the right GPUs, but all nodes have the same packages.
+    """
     require_same_gpu(campaign, devices)
-    launches = (launch for _, launch in _runs_that_count(History(campaign)) if launch)
+    launches = (run.launch for run in _runs_that_count(campaign) if run.launch)
     if not (first := next(launches, None)):
         return
     changes = [
@@ -44,11 +63,11 @@ def require_same_setup(
 
 
 def require_same_gpu(campaign: Campaign, devices: Sequence[Device]) -> None:
-    """By the first claim, as an array's tasks start together and none has launched a run yet."""
-    claims = (taken for taken, _ in _runs_that_count(History(campaign)) if taken["devices"])
-    if not (first := next(claims, None)):
+    """Compare with the first claim's GPUs, since tasks that start together have no run yet."""
+    found = (run.claim["devices"] for run in _runs_that_count(campaign) if run.claim)
+    if not (first := next(filter(None, found), None)):
         return
-    name, first_name = devices[0]["name"], first["devices"][0]["name"]
+    name, first_name = devices[0]["name"], first[0]["name"]
     if (find_gpu(name) or name) != (find_gpu(first_name) or first_name):
         raise AllocationEndsError(
             Reason.WRONG_NODE,
@@ -57,17 +76,12 @@ def require_same_gpu(campaign: Campaign, devices: Sequence[Device]) -> None:
         )
 
 
-def _runs_that_count(history: History) -> Iterator[tuple[TakenClaim, Launch | None]]:
-    """Those that have a label, or may still get one. A set-up that only failed may be mended."""
-    for index in sorted(history.store.numbers(CLAIMS)):
-        taken, planned = history.read(claim_record(index)), history.campaign.plan.claims
-        if not taken or index >= len(planned):
-            continue  # the audit names a damaged or extra claim
-        for position in range(len(planned[index].runs)):
-            run = run_folder(index, position)
-            if result := history.read(f"{run}/{RESULT}"):
-                counts = result["state"] != Label.UNRESOLVED
-            else:
-                counts = taken["allocation"] in history.running_allocations
-            if counts:
-                yield taken, history.read(f"{run}/{LAUNCH}")
+def _runs_that_count(campaign: Campaign) -> Iterator[TakenRun]:
+    """The runs that have a label, or may still get one. A set-up that only failed may be mended."""
+    history = History(campaign)
+    for run in taken_runs(history):
+        if run.result and run.claim:
+            if run.result["state"] != Label.UNRESOLVED:
+                yield run
+        elif run.claim and run.claim["allocation"] in history.running_allocations:
+            yield run

@@ -64,7 +64,8 @@ class LocalScheduler:
         while not self._draining and self._inherited_claims_run():
             time.sleep(10 * _POLL_SECONDS)
         while not self._ending:
-            if self._may_start_another():
+            has_work = self._free and self._waiting and not self._draining
+            if has_work and History(self._campaign).stop is None:
                 self._start_next()
             elif not self._running:
                 break
@@ -81,16 +82,12 @@ class LocalScheduler:
         self._end_strays()
 
     def _inherited_claims_run(self) -> bool:
-        """A scheduler that was killed leaves its claims running, on GPUs that ours would get."""
+        """Whether a killed scheduler's claims are still running, on GPUs that this one needs."""
         allocations = History(self._campaign).open_allocations().values()
         return any(a["submission"] and is_alive(a["process"]) for a in allocations)
 
-    def _may_start_another(self) -> bool:
-        has_work = bool(self._free and self._waiting) and not self._draining
-        return has_work and History(self._campaign).stop is None
-
     def _start_next(self) -> None:
-        """Does nothing while other campaigns have all the shares that are free here."""
+        """Start the next turn on a free share of the GPUs, unless other campaigns hold them all."""
         for share in self._free:
             if locks := lock_gpus(gpu["uuid"] for gpu in share):
                 break
@@ -107,17 +104,17 @@ class LocalScheduler:
             return
         self._free.remove(share)
         gpus = [gpu["index"] for gpu in share]
-        folder, cap = self._campaign.folder, self._campaign.plan.protocol.resource_cap
+        folder, protocol = self._campaign.folder, self._campaign.plan.protocol
         if gpus:  # submitit sets only CUDA's variable
-            vendor = self._campaign.plan.protocol.vendor
-            os.environ[vendor.visibility_variable] = ",".join(map(str, gpus))
-            for name in vendor.rival_variables:
+            os.environ[protocol.vendor.visibility_variable] = ",".join(map(str, gpus))
+            for name in protocol.vendor.rival_variables:
                 os.environ.pop(name, None)
-        executor = local_executor(folder / LOGS, self._site, cap, gpus)
+        executor = local_executor(folder / LOGS, self._site, protocol.resource_cap, gpus)
         job = executor.submit(run_job, index, str(folder), self._site_file, self._submission, False)
         self._running[index] = job, share, locks
 
     def _end_strays(self) -> None:
+        """End every process below this one, except those of the running jobs."""
         spare = [int(job.job_id) for job, *_ in self._running.values()]
         self._descendants.end(spare, grace_seconds=2 * CLEANUP_RESERVE_SECONDS)
 
@@ -127,7 +124,7 @@ class LocalScheduler:
 
 
 def main(folder: str, submission: str, site_file: str) -> None:
-    sys.stdin.read()  # until the submitter has recorded us, or was killed
+    sys.stdin.read()  # returns when the submitter has recorded this process, or was killed
     campaign = open_campaign(folder)
     if int(submission) in History(campaign).submitted_jobs:  # else nobody could find or stop us
         LocalScheduler(campaign, int(submission), site_file or None).run()

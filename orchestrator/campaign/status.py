@@ -22,7 +22,7 @@ _JOB_KEYS = ("job_id", "state", "reason", "name", "cluster")
 
 @dataclass(frozen=True)
 class Status:
-    """A campaign's summary, with what is still at work on it."""
+    """A campaign's summary, with the jobs and processes that are still working on it."""
 
     summary: Summary
     activity: Activity
@@ -53,7 +53,7 @@ class StatusReader:
         self.result = StoredResults(campaign).result
 
     def snapshot(self, queue: set[str] | None = None) -> History:
-        """It lists the folders anew, so it is as fresh as any, but reads only the new records."""
+        """An up-to-date history, which lists the folders again but reads only the new records."""
         history = History(self._campaign, queue)
         history.store = self._records
         return history
@@ -72,7 +72,7 @@ class StatusReader:
             queued &= activity.queued_claims
         state_of = dict.fromkeys(queued, "queued") | dict.fromkeys(history.claims, "finished")
         state_of |= dict.fromkeys(running, "running")
-        wanted = summary.untaken_claims  # of a search, not those that it may never need
+        wanted = summary.untaken_claims  # in a search, only the claim that it wants next
         counts = Counter((dict.fromkeys(wanted, "unsubmitted") | state_of).values())
         ahead = queued | running.keys()
         return Status(
@@ -99,7 +99,7 @@ def _seconds_left(summary: Summary, running: dict[int, float], claims_ahead: int
 
 
 def follow(campaign: Campaign) -> Iterator[Status]:
-    """Yields the status as it changes or not, ending with the final one."""
+    """Yield the status at intervals, until nothing is working on the campaign any more."""
     reader, began = StatusReader(campaign), time.monotonic()
     activity, next_query = current_activity(campaign), 0.0
     while True:
@@ -113,6 +113,6 @@ def follow(campaign: Campaign) -> Iterator[Status]:
         in_doubt = activity.error and status.summary.untaken_claims and not status.summary.stopped
         if not status.at_work and not in_doubt:
             return
-        time.sleep(
-            max(min(0.25 + (before - began) / 100, 2), min(10 * (time.monotonic() - before), 30))
-        )
+        # Sleep longer as the campaign goes on, and for ten times as long as a slow read took.
+        read_seconds = time.monotonic() - before
+        time.sleep(max(min(0.25 + (before - began) / 100, 2), min(10 * read_seconds, 30)))

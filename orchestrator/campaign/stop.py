@@ -1,4 +1,4 @@
-"""Stop a campaign on record, and lift a stop."""
+"""Stop a campaign, or lift its stop, and record why."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ from ..queue_state import current_activity
 
 
 def stop_campaign(campaign: Campaign, reason: str, end_runs: bool) -> list[str]:
-    """No claim is taken from now on. Returns notes on what could not be cancelled."""
+    """Let no further claim be taken. Returns notes on what could not be cancelled."""
     record_stop(campaign, "stop", _required(reason), ends_runs=end_runs)
     activity, notes = current_activity(campaign), []
     try:

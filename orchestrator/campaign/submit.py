@@ -1,4 +1,4 @@
-"""Submit the claims that are untaken and not queued. The intent goes on record first."""
+"""Submit the claims that are untaken and not queued. The submission is recorded first."""
 
 import os
 import subprocess
@@ -17,7 +17,7 @@ from ...results.store.liveness import identify
 from ...results.store.lookups import make_folder
 from ...results.store.records import LOGS, SUBMISSIONS, Submission, SubmittedJobs
 from ...slurm.cli_calls import SlurmError, cluster_settings, same_cluster
-from ...slurm.placement import with_script_cluster
+from ...slurm.placement import campaign_folder, with_script_cluster
 from ...slurm.request import Options, plan_request
 from ...slurm.sacct import save_accounting
 from ...slurm.site import Site, load_site, site_path, with_default_cluster
@@ -27,7 +27,7 @@ from ..allocation.deadlines import budget_seconds
 from ..inputs.held import record_launch
 from ..job import job_function
 from ..job_arrays import new_submission, submit_function
-from ..preflight import campaign_folder, check_before_submitting, no_room_problem
+from ..preflight import check_before_submitting, no_room_problem
 from ..queue_state import Activity, current_activity
 from ..turns import turns_to_submit
 
@@ -84,7 +84,7 @@ def _submit(campaign: Campaign, executor: str, site: Site, site_file: str | None
 def _share_into_arrays(
     campaign: Campaign, number: int, submission: Submission, site: Site, queued: int
 ) -> Options:
-    """Fill in its cluster, array size and chain, and return its request.
+    """Fill in the submission's cluster, array size and chain, and return its request to Slurm.
 
     The size is 0 if the `queued` jobs that the campaign has already leave no room.
     """
@@ -102,6 +102,7 @@ def _share_into_arrays(
 
 
 def _reconciled_activity(campaign: Campaign) -> Activity:
+    """The campaign's live jobs, after cancelling those that a killed submitter left on hold."""
     activity = current_activity(campaign)
     try:
         if activity.error:
@@ -133,7 +134,7 @@ def _submittable_claims(
 
 
 def _must_wait(executor: str, site: Site, activity: Activity) -> bool:
-    """Only Slurm can make one submission wait for another, and only for jobs that it has."""
+    """Whether an earlier submission is active that Slurm could not make a new one wait for."""
     if activity.processes or activity.will_queue_more:
         return True
     clusters = {job.cluster for job in activity.all_jobs}
@@ -143,7 +144,8 @@ def _must_wait(executor: str, site: Site, activity: Activity) -> bool:
 def _start_dispatcher(campaign: Campaign, number: int, site_file: str | None) -> None:
     module = [sys.executable, "-m", "rlvram.orchestrator.campaign.local_scheduler"]
     logs = campaign.folder / LOGS
-    gate, opener = os.pipe()  # it waits for this to close, and leaves unless it is on record then
+    # The dispatcher waits until this pipe closes, and then exits unless it has been recorded.
+    gate, opener = os.pipe()
     with os.fdopen(opener), os.fdopen(gate), (logs / f"dispatcher-{number}.log").open("ab") as log:
         process = subprocess.Popen(
             [*module, str(campaign.folder), str(number), site_file or ""],

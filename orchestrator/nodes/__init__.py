@@ -1,1 +1,1 @@
-"""A run on its nodes. srun starts a task on each but the head, which does what the head does."""
+"""Do a run on its nodes. The head starts a task on each other node with srun."""

@@ -1,18 +1,16 @@
-"""`measure` in a job of several nodes: a sampler on each other node, for as long as the command.
+"""For `measure` in a job of several nodes: sample each other node while the command runs.
 
-No fault here may reach the command. A node that fails is put on record, and the rest go on.
+No fault here may disturb the command. A node that fails is recorded, and the rest go on.
 """
 
 import json
 import os
 import re
-import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,12 +19,12 @@ from ...results.store.records import MEASURED_RUN, Peer, node_folder
 from ...slurm.cli_calls import SlurmError
 from ...slurm.job_environment import number_in
 from ...slurm.job_nodes import gpus_by_node, job_nodes, own_node
-from ...slurm.job_steps import srun_on
+from ...slurm.job_steps import Task, await_answer, end_task, srun_on, start_task, tell_task
 from .run import Run
 from .sampling_task import FOUND, SAMPLING, Found, Limits, Place
 
 _TASK = [sys.executable, "-m", "rlvram.orchestrator.nodes.sampling_task"]
-_PATIENCE_SECONDS = 90  # for each answer of a node, and for its end
+_TIMEOUT_SECONDS = 90  # for each answer of a node, and for its end
 
 
 def spans_nodes() -> bool:
@@ -37,7 +35,7 @@ def spans_nodes() -> bool:
 
 
 class JobSamplers(AbstractContextManager["JobSamplers"]):
-    """The other nodes of this job. Making it finds their GPUs."""
+    """The samplers of this job's other nodes. The constructor starts them and lists their GPUs."""
 
     def __init__(self, root: Path, source: SourceSpec) -> None:
         self._job_id = os.environ["SLURM_JOB_ID"]
@@ -59,7 +57,7 @@ class JobSamplers(AbstractContextManager["JobSamplers"]):
         return [device for node in self._nodes for device in node.devices]
 
     def join(self, run: Run) -> Run:
-        """Returns once the other nodes are being sampled: the run, as their head."""
+        """Start sampling the other nodes, and return the run with them as its peers."""
         limits = Limits(rule=run.rule, interval_ms=run.interval_ms, job_id=self._job_id)
         self._on_each(lambda node: node.sample(limits))
         peers = [node.peer for node in self._nodes]
@@ -82,21 +80,13 @@ class _Node:
     def __init__(self, name: str, folder: str) -> None:
         self.peer, self._folder = Peer(name=name, clock_offset_seconds=0), folder
         self.devices: list[Device] = []
-        self._srun: subprocess.Popen[str] | None = None
+        self._srun: Task | None = None
 
     def start(self, root: Path, source: SourceSpec, gpus: int) -> None:
         srun = srun_on(self.peer["name"], None, gpus)
         try:
             (root / self._folder).mkdir(parents=True)  # if the node sees this, it shares the root
-            self._srun = subprocess.Popen(
-                [*srun, "--job-name=rlvram-sampler", *_TASK],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                errors="replace",
-                start_new_session=True,  # Ctrl-C is for the command
-            )
+            self._srun = start_task([*srun, "--job-name=rlvram-sampler", *_TASK], answers=True)
         except OSError as error:
             self.peer["fault"] = f"No sampler could be started there ({error})."
         if answer := self._ask(Place(root=str(root), folder=self._folder, source=source), FOUND):
@@ -112,45 +102,26 @@ class _Node:
 
     def end(self) -> None:
         srun, self._srun = self._srun, None
-        if srun is None:
-            return
-        try:
-            srun.communicate("\n", _PATIENCE_SECONDS)
-        except subprocess.TimeoutExpired:
-            _stop(srun)
+        if srun:
+            end_task(srun, _TIMEOUT_SECONDS)
 
     def _ask(self, question: Place | Limits, prefix: str) -> str | None:
-        """What follows the prefix in its answer. With no answer, the node is given up."""
+        """Send the task a question and return its answer. With none, the node is given up."""
         if (srun := self._srun) is None:
             return None
-        timer, said = threading.Timer(_PATIENCE_SECONDS, _stop, [srun]), []
-        timer.start()
-        try:
-            with suppress(OSError):
-                print(json.dumps(question), file=srun.stdin, flush=True)
-            for line in srun.stdout or ():
-                if line.startswith(prefix):
-                    return line.removeprefix(prefix)
-                said.append(line.strip())
-        finally:
-            timer.cancel()
+        tell_task(srun, json.dumps(question))
+        answer, said = await_answer(srun, prefix, _TIMEOUT_SECONDS)
+        if answer is not None:
+            return answer
         own_words = [line for line in said if line and not line.startswith("srun: ")]
         cause = " ".join((own_words or said)[-2:]) or "srun gave no answer."
         self.peer["fault"] = f"No sampler started there: {cause[:400]}"
-        with suppress(OSError):
-            self.end()
+        self.end()
         return None
 
 
 def _shortage(found: int, granted: int) -> str:
-    """Why a node cannot be sampled whole. Empty if it can."""
-    return (
-        f"Only {found} of the job's {granted} GPUs can be sampled there." if found < granted else ""
-    )
-
-
-def _stop(srun: "subprocess.Popen[str]") -> None:
-    srun.terminate()  # srun then kills its task
-    with suppress(subprocess.TimeoutExpired):
-        srun.wait(10)
-    srun.kill()
+    """The fault of a node on which some of the job's GPUs cannot be sampled. Else empty."""
+    if found < granted:
+        return f"Only {found} of the job's {granted} GPUs can be sampled there."
+    return ""

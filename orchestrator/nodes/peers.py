@@ -1,7 +1,6 @@
-"""The head's side of several nodes: have each checked, and keep their parts of a run together."""
+"""On the head of a job of several nodes: check the others, and start and end their runs."""
 
 import json
-import subprocess
 import sys
 import threading
 import time
@@ -19,32 +18,24 @@ from ...results.store.campaign import Campaign
 from ...results.store.records import RELEASED, Peer
 from ...slurm.cli_calls import SlurmError
 from ...slurm.job_nodes import gpus_by_node, job_nodes, node_address, own_address
-from ...slurm.job_steps import srun_on
+from ...slurm.job_steps import Task, await_answer, end_task, srun_on, start_task, tell_task
 from ...slurm.site import Site
 from .run import Run
-from .session import NodeSession
+from .session import AllocationEndsError, NodeSession
 from .task import REPORT_PREFIX, Orders, Report
 
 _TASK = [sys.executable, "-m", "rlvram.orchestrator.nodes.task"]
-_GRACE_SECONDS = 5  # after one node fails, for the others to say what they saw
-_CHECK_SECONDS = 600  # beyond the idle check
-_ENDING_SECONDS = 120  # likewise, for a node to clean up once it is told to
+_GRACE_SECONDS = 5  # after one node fails, the others get this long to log their own errors
+_CHECK_SECONDS = 600  # a node may take this long for its checks, on top of its idle check
+_ENDING_SECONDS = 120  # and this long to clean up, once it is told to end
 _POLL_SECONDS = 0.1
-
-
-class UnfitNodeError(Exception):
-    """One of the other nodes is not ready for a claim."""
-
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(detail)
-        self.reason, self.detail = reason, detail
 
 
 class Peers:
     """The other nodes of this job."""
 
     def __init__(self, campaign: Campaign, site: Site) -> None:
-        """Raises UnfitNodeError if the job does not have the protocol's nodes."""
+        """Raises AllocationEndsError if the job does not have the protocol's nodes."""
         self._campaign, self._site, self._protocol = campaign, site, campaign.plan.protocol
         count = self._protocol.allocation_nodes
         try:
@@ -53,19 +44,16 @@ class Peers:
             has_others = len(self._names) > 1
             gpus = gpus_by_node() if has_others and self._protocol.vendor.is_gpu else {}
         except SlurmError as error:
-            raise UnfitNodeError(
-                Reason.WRONG_NODE, f"Slurm does not list the nodes: {error}."
-            ) from None
+            detail = f"Slurm does not list the nodes: {error}."
+            raise AllocationEndsError(Reason.WRONG_NODE, detail) from None
         if len(self._names) != count:
-            detail = (
-                f"The job has {len(self._names)} of {count} nodes. Submit it with `rlvram run`."
-            )
-            raise UnfitNodeError(Reason.WRONG_NODE, detail)
+            detail = f"The job has {len(self._names)} of {count} nodes."
+            raise AllocationEndsError(Reason.WRONG_NODE, f"{detail} Submit it with `rlvram run`.")
         try:
             addresses[0] = own_address(addresses[0], addresses[1])
         except OSError as error:
             detail = f"It has no route to {self._names[1]} at {addresses[1]} ({error.strerror})."
-            raise UnfitNodeError(Reason.WRONG_NODE, detail) from None
+            raise AllocationEndsError(Reason.WRONG_NODE, detail) from None
         cpus, others = self._protocol.cpus_per_task, self._names[1:]
         with ThreadPoolExecutor(count) as pool:
             self._sruns = list(pool.map(lambda n: srun_on(n, cpus, gpus.get(n, 0)), others))
@@ -74,23 +62,23 @@ class Peers:
         self._offsets_seconds: list[float] = []
 
     def check(self, head: NodeSession) -> list[Device]:
-        """The devices of every node. Raises UnfitNodeError."""
+        """Have every node checked, and return all their devices. Raises AllocationEndsError."""
         with ThreadPoolExecutor(len(self._names)) as pool:
             answers = list(pool.map(self._ask, self.places[1:]))
         self._reports = [report for report, _ in answers]
         self._offsets_seconds = [round(report["at"] - heard_at, 3) for report, heard_at in answers]
         for name, report in zip(self._names[1:], self._reports, strict=True):
             if report["reason"]:
-                raise UnfitNodeError(report["reason"], f"{name}: {report['detail']}")
+                raise AllocationEndsError(report["reason"], f"{name}: {report['detail']}")
             if difference := next(_differences(head, report), None):
                 fix = "Choose nodes of one kind, with constraint or gpu_type in the site file."
-                raise UnfitNodeError(Reason.WRONG_NODE, f"{name} has {difference}. {fix}")
+                raise AllocationEndsError(Reason.WRONG_NODE, f"{name} has {difference}. {fix}")
         return [*head.devices, *(each for report in self._reports for each in report["devices"])]
 
     def execute(
         self, run: Run, slot: tuple[int, int], interrupts: Interrupts, descendants: Descendants
     ) -> Supervision:
-        """The head's part of a run, beside the others'. Returns when all have ended."""
+        """Do a run on all the nodes, and return when it has ended on each."""
         offsets = zip(self._names[1:], self._offsets_seconds, strict=True)
         peers = [Peer(name=name, clock_offset_seconds=offset) for name, offset in offsets]
         tasks = [self._start(place, slot) for place in self.places[1:]]
@@ -101,39 +89,29 @@ class Peers:
         try:
             supervision = head.execute(interrupts, None)
         finally:
-            goes_on = head.ended_cleanly() and not run.only_serves
-            keeper.head_has_ended(None if goes_on else _GRACE_SECONDS * (not run.only_serves))
+            if run.only_serves:
+                keeper.release_in(0)
+            elif not head.ended_cleanly():
+                keeper.release_in(_GRACE_SECONDS)
+            keeper.head_runs = False
             keeper.join()
         return supervision._replace(survivors=descendants.end())
 
     def _ask(self, place: NodePlace) -> tuple[Report, float]:
+        """Have one node check itself. Returns its report, and the time at which that arrived."""
+        timeout_seconds = self._protocol.resource_cap.idle_timeout_seconds + _CHECK_SECONDS
         task = self._start(place, None)
-        patience = self._protocol.resource_cap.idle_timeout_seconds + _CHECK_SECONDS
-        timer = threading.Timer(patience, task.terminate)
-        timer.start()
-        said = []
-        try:
-            with task:
-                for line in task.stdout or ():
-                    if line.startswith(REPORT_PREFIX):
-                        return json.loads(line.removeprefix(REPORT_PREFIX)), time.time()
-                    said.append(line)
-        finally:
-            timer.cancel()
-        cause = " ".join("".join(said[-3:]).split())
+        answer, said = await_answer(task, REPORT_PREFIX, timeout_seconds)
+        heard_at = time.time()
+        end_task(task, _ENDING_SECONDS)
+        if answer:
+            return json.loads(answer), heard_at
+        cause = " ".join(" ".join(said[-3:]).split())
         detail = f"rlvram did not start there ({cause}). Install it where every node can see it."
         return Report(reason=Reason.WRONG_NODE, detail=detail, devices=[], versions={}, at=0), 0
 
-    def _start(self, place: NodePlace, slot: tuple[int, int] | None) -> "subprocess.Popen[str]":
-        task = subprocess.Popen(
-            [*self._sruns[place.rank - 1], *_TASK],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL if slot else subprocess.PIPE,
-            stderr=None if slot else subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            start_new_session=True,  # on a signal, srun would kill the task before its cleanup
-        )
+    def _start(self, place: NodePlace, slot: tuple[int, int] | None) -> Task:
+        task = start_task([*self._sruns[place.rank - 1], *_TASK], answers=slot is None)
         orders = Orders(
             folder=str(self._campaign.folder),
             campaign_id=self._campaign.header["campaign_id"],
@@ -142,35 +120,31 @@ class Peers:
             run=slot,
             versions=self._reports[place.rank - 1]["versions"] if slot else {},
         )
-        _tell(task, json.dumps(orders))
+        tell_task(task, json.dumps(orders))
         return task
 
 
 class _Keeper(threading.Thread):
     """Ends the rest of a run once one of its nodes has failed, or is no longer needed."""
 
-    def __init__(
-        self, tasks: Sequence["subprocess.Popen[str]"], interrupts: Interrupts, deadline: float
-    ) -> None:
+    def __init__(self, tasks: Sequence[Task], interrupts: Interrupts, deadline: float) -> None:
         super().__init__(daemon=True)
         self._tasks, self._interrupts, self._release_at = tasks, interrupts, deadline
-        self._head_runs = True
+        self.head_runs = True
 
-    def head_has_ended(self, grace_seconds: float | None) -> None:
-        """With None, the others end by themselves."""
-        if grace_seconds is not None:
-            self._release_at = min(self._release_at, time.monotonic() + grace_seconds)
-        self._head_runs = False
+    def release_in(self, seconds: float) -> None:
+        """Tell the nodes to end after this time at the latest."""
+        self._release_at = min(self._release_at, time.monotonic() + seconds)
 
     def run(self) -> None:
         while self._is_at_work() and time.monotonic() < self._release_at:
             if self._interrupts.arrived():
                 break
             if any(task.poll() for task in self._tasks):
-                self._release_at = min(self._release_at, time.monotonic() + _GRACE_SECONDS)
+                self.release_in(_GRACE_SECONDS)
             time.sleep(_POLL_SECONDS)
         for task in self._tasks:
-            _tell(task, self._interrupts.reason or RELEASED)
+            tell_task(task, self._interrupts.reason or RELEASED)
         give_up_at, is_told = time.monotonic() + _ENDING_SECONDS, self._interrupts.arrived()
         while self._is_at_work() and time.monotonic() < give_up_at:
             if not is_told and (lifeline := self._interrupts.lifeline):
@@ -179,12 +153,7 @@ class _Keeper(threading.Thread):
             time.sleep(_POLL_SECONDS)
 
     def _is_at_work(self) -> bool:
-        return self._head_runs or any(task.poll() is None for task in self._tasks)
-
-
-def _tell(task: "subprocess.Popen[str]", line: str) -> None:
-    with suppress(OSError):  # a task that has gone leaves its evidence missing
-        print(line, file=task.stdin, flush=True)
+        return self.head_runs or any(task.poll() is None for task in self._tasks)
 
 
 def _differences(head: NodeSession, report: Report) -> Iterator[str]:

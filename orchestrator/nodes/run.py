@@ -47,9 +47,9 @@ class Run:
     idle_mib: float = DEFAULT_IDLE_MIB
     spare_uuids: list[str] = field(default_factory=list)  # the allocation's other GPUs
     pins: dict[str, PinnedFile] = field(default_factory=dict)
-    node: str | None = None  # this and the rest only where the run has several
+    node: str | None = None  # this and the fields below are set only in a run on several nodes
     peers: list[Peer] = field(default_factory=list)
-    only_serves: bool = False
+    only_serves: bool = False  # the other nodes run workers, whose exit says nothing of training
     head_folder: str | None = None  # on the other nodes
     job_id: str | None = None  # of a Slurm job whose processes are all the run's own
 
@@ -101,19 +101,20 @@ class Run:
         return bool(ended) and (ended["ended_by"], ended["exit_code"]) == ("exit", 0)
 
     def saw_unattributed_processes(self) -> bool:
+        """Whether the driver showed memory in use without saying which process held it."""
         observations = json_lines(self.store.root / self.folder / OBSERVATIONS_FILE)
         return any(Finding.UNATTRIBUTED in seen for _, seen in observations)
 
     def record_result(self, evidence: "Evidence | None" = None) -> RunResult | None:
-        """None if the supervisor left no exit record."""
-        from ...results.run.evidence import read_evidence  # numpy can wait until now
+        """Derive the run's result and store it. None if the supervisor left no exit record."""
+        from ...results.run.evidence import read_evidence  # numpy is slow to import
         from ...results.run.result import run_result
 
         evidence = evidence or read_evidence(self.store, self.folder, memory_only=True)
         if evidence is None:
             return None
         result = run_result(evidence)
-        if not evidence.awaits_a_node:  # or the stored result would outlast its late evidence
+        if not evidence.awaits_a_node:  # else that node's evidence could still change the result
             with suppress(OSError):  # it follows from the evidence, so nothing is lost
                 self.store.create(f"{self.folder}/{RESULT}", result)
         return result

@@ -23,8 +23,8 @@ from ..node_checks import mig_problems
 from .run import Run
 
 FOUND, SAMPLING = "rlvram-found: ", "rlvram-sampling"
-# It stands for the command, so it exits with 0 only when that is over. Signals to the whole job
-# are the command's affair. If `measure` is killed the input ends, and the head's record tells.
+# This script takes the command's place on the node, and exits with 0 once the command is over. It
+# leaves signals to the command. If `measure` is killed, it waits for the head's exit record.
 _WAIT = f"""trap '' HUP INT TERM USR1 USR2
 echo {SAMPLING}
 read -r line || until [ -e "$1" ] || [ ! -d "${{1%/*}}" ]; do sleep 1; done"""
@@ -47,7 +47,7 @@ class Found(TypedDict):
 
 
 class Limits(TypedDict):
-    """The head's, which follow from the GPUs of all nodes."""
+    """The limits and interval that the head has worked out from the GPUs of all nodes."""
 
     rule: RunLimits
     interval_ms: int
@@ -88,7 +88,8 @@ def main() -> None:
 
 
 def _next_line() -> Any:
-    with os.fdopen(0, "rb", buffering=0, closefd=False) as unbuffered:  # a later line must stay
+    # A buffer would swallow the lines that come later.
+    with os.fdopen(0, "rb", buffering=0, closefd=False) as unbuffered:
         return json.loads(unbuffered.readline().strip() or sys.exit("`measure` is gone."))
 
 

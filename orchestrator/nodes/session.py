@@ -23,7 +23,15 @@ from ..node_checks import node_problems, scratch_problems, source_spec
 from ..run_context import campaign_trainer, run_context
 from .run import Run
 
-_LEAST_DEVICE_PATIENCE_SECONDS = 5
+_LEAST_DEVICE_TIMEOUT_SECONDS = 5
+
+
+class AllocationEndsError(Exception):
+    """The allocation must end here, without any further run."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(detail)
+        self.reason, self.detail = reason, detail
 
 
 class NodeSession:
@@ -39,8 +47,8 @@ class NodeSession:
         self._pins = Pins(self._plan, site.data_folder)
         self.versions: dict[str, str] = {}
         self._source_spec = source_spec(protocol, simulated_in)
-        patience = max(protocol.resource_cap.idle_timeout_seconds, _LEAST_DEVICE_PATIENCE_SECONDS)
-        self._source = SourceWithTimeout(self._source_spec, patience)
+        timeout = max(protocol.resource_cap.idle_timeout_seconds, _LEAST_DEVICE_TIMEOUT_SECONDS)
+        self._source = SourceWithTimeout(self._source_spec, timeout)
         self.devices = self._source.devices()[: protocol.gpus_per_node]
 
     @property
@@ -52,7 +60,7 @@ class NodeSession:
         return [*real, *scratch_problems(self._plan.protocol, self._site)]
 
     def probe_trainer(self) -> None:
-        """Learn its versions. Raises InputError if it cannot run here as the protocol says."""
+        """Learn the trainer's versions. Raises InputError if it cannot run here as planned."""
         pins, trainer = self._pins.problems(), self._trainer
         refuse([*pins, *trainer.plan_problems(), *trainer.missing_inputs()])
         self.versions = trainer.probe() | self._source.versions()
@@ -112,14 +120,14 @@ class NodeSession:
         try:
             yield run
         finally:
-            with suppress(OSError):  # a killed trainer leaves it, and campaigns get shared
+            with suppress(OSError):  # a killed trainer leaves this file, and folders get shared
                 context.shared_secrets.unlink()
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager
 def open_node_session(campaign: Campaign, site: Site, place: NodePlace) -> Iterator[NodeSession]:
-    """Raises DeviceError or OSError on a node that has no devices or no scratch space for us."""
+    """Open the node's devices and a scratch folder. Raises DeviceError or OSError if it cannot."""
     root = scratch_root(site)
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="rv-", dir=root, ignore_cleanup_errors=True) as scratch:

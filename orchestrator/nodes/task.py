@@ -28,7 +28,7 @@ _SHARE_IT = "put the campaign on a file system that every node mounts, with --ou
 
 
 class Orders(TypedDict):
-    """They come through a pipe, because the site's settings may hold secrets."""
+    """What the head asks of a node. It goes through a pipe, as the site may hold secrets."""
 
     folder: str
     campaign_id: str
@@ -49,7 +49,8 @@ class Report(TypedDict):
 
 
 def main() -> None:
-    with os.fdopen(0, "rb", buffering=0, closefd=False) as unbuffered:  # a later line must stay
+    # A buffer would swallow the later line that ends the run.
+    with os.fdopen(0, "rb", buffering=0, closefd=False) as unbuffered:
         orders: Orders = json.loads(unbuffered.readline())
     place, site = NodePlace(**orders["place"]), Site.model_validate_json(orders["site"])
     with catch_interrupts() as interrupts:
@@ -95,25 +96,26 @@ def _report(reason: str, detail: str, devices: list[Device], versions: dict[str,
 def _do_run(
     campaign: Campaign, node: NodeSession, claim: int, position: int, interrupts: Interrupts
 ) -> bool:
-    """Whether the other nodes may go on without this one."""
+    """Do this node's part of a run. Returns whether the other nodes may go on without it."""
     threading.Thread(target=_obey_the_head, args=(interrupts,), daemon=True).start()
-    patience_seconds = campaign.plan.protocol.resource_cap.idle_timeout_seconds
+    timeout_seconds = campaign.plan.protocol.resource_cap.idle_timeout_seconds
     watch = node.watch_idle()
     node.require_pins()
-    if not (idle := watch.wait(patience_seconds, interrupts.arrived))["idle"]:
+    if not (idle := watch.wait(timeout_seconds, interrupts.arrived))["idle"]:
         raise DeviceError(idle["obstacle"])
     with node.prepared_run(campaign.plan.claims[claim], position, idle) as run:
         replace(run, node=own_node()).execute(interrupts, Descendants())
         watch = node.watch_idle()
     is_clean = run.ended_cleanly() and not run.only_serves
-    # The wait would hold back the news of a failure, so it is made only where a label rests on it.
+    # Waiting for idle GPUs delays the news of a failure, so wait only if the label depends on it.
     needed = run.saw_unattributed_processes()
-    after = watch.wait(patience_seconds * needed, lambda: False, confirm=needed)
+    after = watch.wait(timeout_seconds if needed else 0, lambda: False, confirm=needed)
     campaign.store.create(f"{run.folder}/{IDLE_AFTER}", after)
     return is_clean
 
 
 def _obey_the_head(interrupts: Interrupts) -> None:
+    """End the run when the head sends another line, or is gone."""
     said = os.read(0, 4096).decode().strip() or "The head of the run is gone."
     interrupts.reason = interrupts.reason or said
     interrupts.pass_on()

@@ -33,9 +33,3 @@ class SearchSpace:
     max_runs: int
     for_speed: bool
     baseline: str | None
-
-
-def search_problems(protocol, rows):  # TEMPORARY
-    from ..planning.search_space import search_problems
-
-    return search_problems(protocol, rows)

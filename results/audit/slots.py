@@ -7,8 +7,7 @@ from typing import Any
 from ...protocols.designs import SlotRecord
 from ...protocols.errors import Problem
 from ...protocols.vocabulary import Label, Reason
-from ..run.cause import cache_was_too_small
-from ..run.outcome import configuration_label
+from ..run.outcome import cache_was_too_small, configuration_label
 from ..run.speed import mean_speed
 from ..store.history import CLOCK_SKEW_SECONDS, History
 from ..store.records import LAUNCH, AllocationEnd, RunResult, Stop, run_folder

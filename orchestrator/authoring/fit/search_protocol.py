@@ -1,101 +1,97 @@
 """Write and freeze the search for a user's script."""
 
-import json
 import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, count
 from pathlib import Path
 
-from ....estimate.gpus import find_gpu, gpu_asked_for, unknown_gpu_problem
+from ....estimate.gpus import find_gpu, unknown_gpu_problem
 from ....estimate.memory.case import MEASURED_GPU
-from ....frameworks.verl.scripts.reading import read_command
+from ....frameworks.verl.scripts.reading import Script
+from ....frameworks.verl.scripts.rewritten import is_named_by_allowed
 from ....launch.trainer import trainer_for
-from ....launch.trainers.verl.rewritten import is_named_by_allowed
 from ....monitors.devices.base import Device, DeviceError, SourceSpec, find_vendor, open_source
 from ....protocols.errors import InputError, Problem, refuse
 from ....protocols.hashing import sha256_of_file, sha256_of_json, still_holds
 from ....protocols.planning.load import load_plan, plan_from_content
 from ....protocols.planning.pins import OWN_PREFIX, Pins
 from ....protocols.planning.plan import Plan
-from ....protocols.reading.encoding import read_text
+from ....protocols.planning.write import plan_from_document
 from ....protocols.search.candidates import MAX_RUNS, SPEED
-from ....shell.sbatch_header import parse_header
+from ....shell.sbatch_header import Header
+from ....slurm.placement import campaign_folder
 from ....slurm.site import Site
 from ...inputs.held import changed_inputs, unseen_config_problems
-from ...preflight import campaign_folder
 from ...upgrade import upgrade_problems
-from ..script_protocol import Resources, UnreadSizeError, script_protocol
-from .axes import BASELINE
-from .candidates import search_rows
+from ..budget import resource_cap
+from ..script_gpus import requested_gpu
+from ..script_protocol import AS_WRITTEN, Resources, read_user_script
+from .candidates import BASELINE, search_rows
 from .request import FitRequest
 
-SCREENING_RUNS = 8  # by default, beside those that confirm the answer
+_SCREENING_RUNS = 8  # the default; the runs that confirm the answer come on top
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Draft(Plan):
-    """A search that is made from reading alone, and is not yet written."""
+    """A search that was planned from reading the script, and is not yet written to a file."""
 
+    script: Script
     guesses: Sequence[Problem] = ()  # a dry run warns of these, and a real search is refused
 
 
 def draft_search(request: FitRequest, site: Site) -> Draft:
-    """`checked_search` then gives it its final path."""
+    """Plan the search from reading the script. `checked_search` then gives it its final path."""
     folder, notes, guesses = Path.cwd(), list[str](), list[Problem]()
+    environment = os.environ | site.environment
+    source = read_user_script(request.script, folder, environment, request.arguments, request.allow)
+    script, size = source.script, source.size
     own_gpus = _own_gpus(request.resources) if request.is_local else []
-    resources = _with_gpu(request, site, own_gpus, notes, guesses)
-    write = partial(
-        script_protocol,
-        request.script,
-        folder,
-        seeds=range(1, request.seeds + 1),
-        arguments=request.arguments,
-        allow=request.allow,
-        environment=site.environment,
-    )
-    try:
-        document = write(resources)
-    except UnreadSizeError as error:
-        nodes = error.size.nodes
-        gpus = len(own_gpus) if own_gpus and nodes == 1 else nodes * error.size.gpus_per_node
-        [unread] = error.problems
-        notes.append(f"The script {unread.cause} {gpus} are assumed; a real search needs --gpus.")
-        guesses.append(unread)
-        document = write(replace(resources, gpus=gpus, nodes=nodes))
-    if request.is_local:  # the usual request to Slurm would only refuse a smaller workstation
+    resources = request.resources
+    if not (resources.accelerator or resources.capacity_mib or resources.device == "host"):
+        resources = _with_gpu(resources, source.header, site, own_gpus, notes, guesses)
+    if size.unread and not resources.gpus:
+        gpus = len(own_gpus) if own_gpus and size.nodes == 1 else size.nodes * size.gpus_per_node
+        notes.append(
+            f"The script {size.unread.cause} {gpus} are assumed; a real search needs --gpus."
+        )
+        guesses.append(size.unread)
+        resources = replace(resources, gpus=gpus, nodes=size.nodes)
+    document = source.protocol(resources, AS_WRITTEN, range(1, request.seeds + 1))
+    if request.is_local:  # a workstation may have less than what Slurm is usually asked for
         document |= {
             "cpus_per_task": resources.cpus or 1,
             "host_memory_mib": resources.host_memory_mib,
         }
-    script = read_command(document["script"], folder, os.environ | site.environment, request.allow)
-    rows = search_rows(request, script, document, notes)
-    cap = document["resource_cap"]
-    hours = document["allocation_gpus"] * cap["wall_minutes_per_allocation"] / 60
+    rows = search_rows(request, source, document, notes)
+    cap, gpus = document["resource_cap"], document["allocation_gpus"]
+    hours = gpus * cap["wall_minutes_per_allocation"] / 60
     runs = min(_most_runs(request, hours), len(rows) * request.seeds)
     search = {"maximize": request.maximize, "max_runs": runs}
     document |= {
         "configurations": rows,
         "design": "search",
         "search": search | ({"baseline": BASELINE} if request.maximize == SPEED else {}),
-        "resource_cap": cap | {"maximum_reserved_gpu_hours": runs * hours},
+        "resource_cap": resource_cap(runs, gpus, cap["payload_timeout_seconds"]),
     }
     files = [path for path in script.launch.files if not is_named_by_allowed(script, path)]
     digest = sha256_of_json([document, list(map(sha256_of_file, files))])
     stem = re.sub(r"\W+", "_", request.script.stem, flags=re.ASCII)[:40]
     name = f"fit-{stem}-{digest[:8]}.json"
-    plan = plan_from_content(json.dumps(document).encode(), folder / name)
+    plan = plan_from_document(document, folder / name)
     refuse(trainer_for(plan, site).plan_problems())
-    return Draft(**vars(replace(plan, warnings=[*plan.warnings, *notes])), guesses=guesses)
+    plan = replace(plan, warnings=[*plan.warnings, *notes])
+    return Draft(**vars(plan), script=script, guesses=guesses)
 
 
 def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
-    """Refuse what is missing, and find the search to go on with, or the path of a new one.
+    """Check the script's inputs, and find the earlier search to continue or the path of a new one.
 
-    The same request has one search for each verl, model, data set and environment that it met.
+    The same request starts a new search whenever verl, the model, the data or the environment
+    differ from those of all its earlier searches.
     """
     refuse(draft.guesses)
     refuse(_earlier_releases_problems(draft, site, out))
@@ -115,24 +111,24 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
             break
         notes = [f"This is a new search. Since {path.name}, these changed: {', '.join(changed)}."]
     plan = plan_from_content(draft.content, path)
-    return Draft(**vars(replace(plan, warnings=[*notes, *inputs.notes])))
+    return Draft(**vars(replace(plan, warnings=[*notes, *inputs.notes])), script=draft.script)
 
 
 def _changed_pins(plan: Plan, site: Site) -> list[str]:
-    """Of the user's files. Another version of rlvram is refused, as that needs no new search."""
+    """List the user's files that changed. A change in rlvram itself starts no new search."""
     pins = Pins(plan, site.data_folder).files.items()
     return [name for name, pin in pins if not name.startswith(OWN_PREFIX) and not still_holds(pin)]
 
 
 def _earlier_releases_problems(draft: Plan, site: Site, out: Path | None) -> list[Problem]:
-    """The same command once went on with such a search, so it must not just begin another."""
+    """Refuse to start again if an earlier release began this search, as it has paid for runs."""
     if out:
         return upgrade_problems(
             campaign_folder(draft, site, out, rehearse=False), "give a new --out"
         )
     problems = []
     for path in draft.path.parent.glob(f"{draft.path.stem.rpartition('-')[0]}-*.json"):
-        with suppress(InputError):  # it is no protocol
+        with suppress(InputError):  # the file is not a protocol
             if (earlier := load_plan(path)).protocol.script == draft.protocol.script:
                 folder = campaign_folder(earlier, site, None, rehearse=False)
                 problems += upgrade_problems(folder, f"remove {path.name}, and run `fit` again")
@@ -140,7 +136,7 @@ def _earlier_releases_problems(draft: Plan, site: Site, out: Path | None) -> lis
 
 
 def frozen_search(draft: Plan, site: Site) -> Plan:
-    """The same request finds its protocol again, and so goes on with the same campaign."""
+    """Freeze the draft, or load the protocol that the same request froze before."""
     if draft.path.exists():
         return load_plan(draft.path)
     from ...freeze.pin import freeze  # here, as its predictions import scipy, which is slow
@@ -163,18 +159,18 @@ def _own_gpus(resources: Resources) -> list[Device]:
 
 
 def _with_gpu(
-    request: FitRequest, site: Site, own: list[Device], notes: list[str], guesses: list[Problem]
+    resources: Resources,
+    header: Header,
+    site: Site,
+    own: list[Device],
+    notes: list[str],
+    guesses: list[Problem],
 ) -> Resources:
-    """The user's choice of GPU, or else this machine's, or the one that Slurm is asked for."""
-    resources = request.resources
-    if resources.accelerator or resources.capacity_mib or resources.device == "host":
-        return resources
+    """Fill in this machine's GPU, or else the one that Slurm is asked for."""
     if own:
         capacity_mib = round(own[0]["capacity_mib"])
         return replace(resources, accelerator=own[0]["name"], capacity_mib=capacity_mib)
-    header = parse_header(read_text(request.script))
-    gpu_type = site.gpu_type or (header.gpus.gpu_type if header.gpus else None)
-    name = gpu_asked_for(gpu_type, site.constraint or header.options.get("constraint"))
+    name = requested_gpu(header, site.gpu_type, site.constraint)
     if not name or find_gpu(name):
         return replace(resources, accelerator=name)
     notes.append(
@@ -186,13 +182,13 @@ def _with_gpu(
     return replace(resources, accelerator=MEASURED_GPU.removeprefix("NVIDIA "))
 
 
-def _most_runs(request: FitRequest, hours_a_run: float) -> int:
+def _most_runs(request: FitRequest, hours_per_run: float) -> int:
     if request.max_gpu_hours is None:
-        return request.max_runs or SCREENING_RUNS + request.seeds - 1
-    affordable = int(min(request.max_gpu_hours / hours_a_run + 1e-9, MAX_RUNS))
+        return request.max_runs or _SCREENING_RUNS + request.seeds - 1
+    affordable = int(min(request.max_gpu_hours / hours_per_run + 1e-9, MAX_RUNS))
     if affordable < request.seeds:
         cause = (
-            f"is too little: a run reserves {hours_a_run:.3g} GPU-hours, and proving an answer "
+            f"is too little: a run reserves {hours_per_run:.3g} GPU-hours, and proving an answer "
             f"takes {request.seeds}."
         )
         fix = "raise it, or lower --run-minutes or --seeds."

@@ -1,3 +1,0 @@
-"""TEMPORARY."""
-
-from .turns import search_state as search_state
