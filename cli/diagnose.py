@@ -5,7 +5,6 @@ from dataclasses import asdict
 
 import click
 
-from ..protocols.errors import InputError, Problem
 from .options import json_option
 from .output import print_json, say, wrapped
 
@@ -29,16 +28,9 @@ def diagnose_command(log: str, exit_code: int | None, as_json: bool) -> None:
     Example:
       rlvram diagnose slurm-880215.out --exit-code 1
     """
-    from ..results.logs.scanner import diagnose_file, diagnose_stream
+    from ..results.logs.scanner import diagnose_file
 
-    try:
-        if log == "-":
-            found = diagnose_stream(sys.stdin.buffer, exit_code)
-        else:
-            found = diagnose_file(log, exit_code)
-    except OSError as error:
-        cause = f"cannot be read ({error.strerror or error})."
-        raise InputError(Problem(log, cause, "give the path of a log, plain or gzipped.")) from None
+    found = diagnose_file(sys.stdin.buffer if log == "-" else log, exit_code)
     if as_json:
         print_json(asdict(found))
         return

@@ -24,6 +24,7 @@ from ..protocols.reading.encoding import read_text
 from ..protocols.reading.field_types import parse_number
 from ..protocols.reading.tables import read_table
 from ..protocols.workloads import WORKLOADS
+from ..results.logs.decoding import log_chunks
 from .calibration.measurements import exported_nodes
 from .calibration.refusals import refusals
 from .launches import (
@@ -37,7 +38,7 @@ from .launches import (
 )
 from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder
-from .past_runs import LOG_SUFFIXES, is_log, log_text, read_hydra_folder, read_log
+from .past_runs import read_hydra_folder, read_log
 
 _SHORTEST_DEFAULT_CAP = min(workload.max_prompt_length for workload in WORKLOADS.values())
 SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".job")
@@ -113,10 +114,10 @@ def _launch_reading(
         document = read_document(source)
         is_config = "actor_rollout_ref" in document
         return read_config(document, settings, overrides) if is_config else None
-    text = log_text(source)
-    if not text.startswith("#!") and (suffix in LOG_SUFFIXES or is_log(text)):
-        return run_reading(read_log(text, str(source)), overrides, settings)
-    is_launch = text.startswith("#!") or "actor_rollout_ref." in text
+    if run := read_log(source):
+        return run_reading(run, overrides, settings)
+    start = next(log_chunks(source), b"")
+    is_launch = start.startswith(b"#!") or b"actor_rollout_ref." in start
     return script_reading(source, overrides, settings) if is_launch else None
 
 

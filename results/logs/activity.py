@@ -5,42 +5,48 @@ import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
+from ...frameworks.log_format import log_formats, step_line_pattern, step_number
+
+_FORMATS = log_formats().values()
 _RESTATED = b"[rlvram: activity:] "
 _MAX_READINGS = 32
-_METRIC = b"cpu_memory_used_gb:"
-_READING = re.compile(_METRIC + rb"(?:np\.float\d\d\()?(\d{1,6}(?:\.\d{1,3})?)")
+_METRICS = [each.host_memory_metric.encode() for each in _FORMATS if each.host_memory_metric]
+_READING = re.compile(
+    rb"(?:%s)(?:np\.float\d\d\()?(\d{1,6}(?:\.\d{1,3})?)" % b"|".join(map(re.escape, _METRICS))
+)
 _TABLE_HEAD = b"MEM(GB)"  # of Ray's "Top 10 memory users"
 _TABLE_ROW = re.compile(rb"\d[ \t]+(\d{1,5}\.\d\d)[ \t]+(ray::[\w.]{1,100}|pt_data_worker)")
-# A step's line in verl, transformers, slime and OpenRLHF.
-_STEP = re.compile(rb"(?<![/_a-ln-z])step(?::(\d{1,9}) - | (\d{1,9}): \{)|\{'loss': ")
-_STEP_CUES = (b"step:", b"0: {'", b"{'loss': ")
-_SAVING = (
-    *(b"local_global_step_folder: ", b"Saving checkpoint to", b"saving checkpoint at iter"),
-    *(b"Saving model checkpoint to", b"[Torch] Saving "),  # transformers and DeepSpeed
-)
-_LOADING = (b"checkpoint shards: ", b"Loading weights: ", b"Load from checkpoint folder")
+# The line may have any prefix, but no word may run into it. A colour's escape code ends with m.
+_STEP = re.compile(f"(?<![/_a-ln-z]){step_line_pattern()}".encode())
+STEP_CUES = [each.step_cue for each in _FORMATS if each.step_cue]
+_SAVING = [b"Saving checkpoint to", b"saving checkpoint at iter", b"[Torch] Saving "]
+_SAVING += [cue for each in _FORMATS for cue in each.saving_cues]
+_LOADING = [b"checkpoint shards: ", b"Loading weights: "]
+_LOADING += [cue for each in _FORMATS for cue in each.loading_cues]
 _DONE = (b"successfully saved checkpoint", b"[Torch] Checkpoint ")
 
 
 @dataclass
 class Activity:
-    """Reads whole lines. `doing` is what the run began after its last step, if the log says."""
+    """Follows a run's steps, saves, loads and host memory through its log."""
 
-    steps_done: int | None = None  # None if it shows no step, and 0 if they have no numbers
-    doing: str = ""  # "saving" or "loading"
-    host_gb: list[tuple[int, float]] = field(default_factory=list)  # of some steps, and the last
-    largest_process: tuple[float, str] | None = None  # in Ray's report, once one has begun
+    steps_done: int | None = None  # None if the log shows no step, and 0 if steps have no numbers
+    doing: str = ""  # "saving" or "loading", if the run began that after its last step
+    host_gb: list[tuple[int, float]] = field(default_factory=list)  # (step, GB), thinned out
+    largest_process: tuple[float, str] | None = None  # (GB, name) in Ray's report, if one has begun
 
     def read(self, block: bytes, distinct: bytes) -> None:
-        """`distinct` has one of each of the block's lines, and is quicker to search."""
+        """Read whole lines. `distinct` holds each of them once, and is quicker to search."""
         if _RESTATED in distinct:
             line, _, block = block.rpartition(_RESTATED)[2].partition(b"\n")
             self._restore(line)
-        if _METRIC in distinct:
+        if any(metric in distinct for metric in _METRICS):
             self._read_host_memory(block)
-        if self.largest_process or _TABLE_HEAD in distinct:
-            self._read_table(block)
-        step_at = self._read_last_step(block) if any(c in distinct for c in _STEP_CUES) else -1
+        if self.largest_process or (_TABLE_HEAD in distinct and _TABLE_HEAD in block):
+            start = 0 if self.largest_process else block.find(_TABLE_HEAD)
+            rows = [(float(gb), name.decode()) for gb, name in _TABLE_ROW.findall(block, start)]
+            self.largest_process = max([self.largest_process or (0.0, ""), *rows])
+        step_at = self._read_last_step(block) if any(c in distinct for c in STEP_CUES) else -1
         begun = [(block.rfind(c), c) for c in (*_SAVING, *_LOADING, *_DONE) if c in distinct]
         at, cue = max(begun, default=(-1, b""))
         if step_at > at:
@@ -64,32 +70,29 @@ class Activity:
             )
 
     def _read_last_step(self, block: bytes) -> int:
+        """Note the last step's number. Returns its line's offset, or -1 if there is none."""
         end = len(block)
         while end > 0:  # backwards, some lines at a time
             start = block.rfind(b"\n", 0, max(0, end - 2048)) + 1
             if steps := list(_STEP.finditer(block, start, end)):
-                self.steps_done = int(steps[-1][1] or steps[-1][2] or 0)
+                self.steps_done = step_number(steps[-1]) or 0
                 return steps[-1].start()
             end = start - 1
         return -1
 
     def _read_host_memory(self, block: bytes) -> None:
+        readings = self.host_gb
         for line in block.split(b"\n"):
-            if (reading := _READING.search(line)) and (step := _STEP.search(line)) and step[1]:
-                number, readings = int(step[1]), self.host_gb
+            reading = _READING.search(line)
+            if (
+                reading
+                and (step := _STEP.search(line))
+                and (number := step_number(step)) is not None
+            ):
                 while readings and readings[-1][0] >= number:  # the training began again
                     readings.pop()
                 if len(readings) >= _MAX_READINGS:
-                    del readings[_most_crowded(readings)]
+                    # Drop the one that leaves the smallest gap. The first two show the warm-up.
+                    inner = range(2, len(readings) - 1)
+                    del readings[min(inner, key=lambda i: readings[i + 1][0] - readings[i - 1][0])]
                 readings.append((number, float(reading[1])))
-
-    def _read_table(self, block: bytes) -> None:
-        start = 0 if self.largest_process else block.find(_TABLE_HEAD)
-        if start >= 0:
-            rows = [(float(gb), name.decode()) for gb, name in _TABLE_ROW.findall(block, start)]
-            self.largest_process = max([self.largest_process or (0.0, ""), *rows])
-
-
-def _most_crowded(readings: list[tuple[int, float]]) -> int:
-    """The reading whose loss leaves the smallest gap. The first two show the warm-up."""
-    return min(range(2, len(readings) - 1), key=lambda i: readings[i + 1][0] - readings[i - 1][0])

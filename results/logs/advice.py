@@ -6,9 +6,8 @@ Records store the codes, so a code never changes. Its advice may be reworded at 
 import re
 from collections.abc import Callable
 
-from . import gpu_memory, host_memory, setup_mistakes
-from .log_rule import Situation
-from .settings import choices
+from . import gpu_memory, host_memory
+from .log_rule import Situation, choices
 
 KILLED = (
     "The run was ended by {signal}, and the log does not say why. Check sacct (State, MaxRSS) "
@@ -39,7 +38,7 @@ def _ray_lacks_gpus(situation: Situation) -> str:
     if not figures or not int(figures[1]):
         return worded("gpus_not_visible", situation)
     has, wants = int(figures[1]), int(figures[2])
-    whole_nodes = has % s.number("gpu_count") == 0 if s.number("gpu_count") > 0 else False
+    whole_nodes = s.number("gpu_count") > 0 and has % s.number("gpu_count") == 0
     count = f"Ray has {has} of the {wants} GPUs."
     if whole_nodes and s.number("node_count") > 1:
         return f"{count} {worded('nodes_missing', situation)}"
@@ -83,12 +82,21 @@ def _too_few_gpus(situation: Situation) -> str:
     )
 
 
+def _batch_below_gpus(situation: Situation) -> str:
+    keys = " and ".join(situation.settings.batches_below_gpu_count())
+    return (
+        "A batch was divided among the GPUs and became 0. Raise "
+        f"{keys or 'each micro batch and mini batch'} to at least the number of GPUs, or give the "
+        "micro batch by the key that ends in _per_gpu."
+    )
+
+
 def _timeout(situation: Situation) -> str:
     changes = choices(
         "raise the time limit (sbatch --time, and payload_timeout_seconds in the protocol)",
         situation.settings.lower("total_training_steps"),
     )
-    if situation.settings.trainer_is_known and situation.activity.steps_done is None:
+    if situation.framework_is_known and situation.activity.steps_done is None:
         return (
             "The log shows no finished step. If it went quiet long before the limit, the run hung "
             f"as it started, and `py-spy dump` shows where. Otherwise: {changes}"
@@ -127,7 +135,7 @@ ADVICE: dict[str, str | Callable[[Situation], str]] = {
     "token_budget_too_small": _token_budget,
     "unsharded_summon": _unsharded_summon,
     "too_few_gpus": _too_few_gpus,
-    "batch_below_gpus": setup_mistakes.batch_below_gpus,
+    "batch_below_gpus": _batch_below_gpus,
     "pinned_memory": host_memory.pinned_memory,
     "cache_too_small": gpu_memory.cache_too_small,
     "token_pool_full": gpu_memory.pool_ran_out,

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache, lru_cache
 
+from ...frameworks.log_format import PROCESS_MARK, log_formats, step_line_pattern
 from ...protocols.vocabulary import Reason, Stage
 from .frames import stage_of, work_of
 from .log_rule import ORIGIN, LogRule, Weight, Work
 from .rules import OTHER_EXCEPTION, RULES
 
+# The supervisor writes this line when step files prove progress after a fatal error.
 WENT_ON_LINE = "[rlvram: training went on after the errors above]"
-MAX_LINE_BYTES = 4096
-_KEPT_END_BYTES = MAX_LINE_BYTES // 2 - 2
+_MAX_LINE_BYTES = 4096
+_KEPT_END_BYTES = _MAX_LINE_BYTES // 2 - 2
 
 _UNPRINTABLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff\ufffd]")
-_SOURCE = re.compile(r"\([^()]{0,80}pid=\d+[^()]{0,40}\)|\[rank\d+\]")
 # What launchers and loggers put before a message.
 _PREFIXES = re.compile(
     r"""(?: [\s|+:,-]+
@@ -60,7 +61,7 @@ _ERROR_REPORT = re.compile(
     r"|[^:]{0,60}\b(?:failed|fatal|crashed|(?<!CUDA )error|exception)\b[^:]{0,40}:"
 )
 # Before the words of an out-of-memory error, these make it a guess or a quotation.
-_HEARSAY = re.compile(
+_GUESS_OR_QUOTE = re.compile(
     r"(?i)\b(?:if|may|might|possibly|likely|could be|such as|avoid\w*|prevent\w*|not an?"
     r"|would (?:cause|lead)|can (?:cause|lead)|risks?|unless|instead of|rather than|like)\b"
     r"""|(?<!error) ["'`](?!c\d)"""
@@ -85,20 +86,20 @@ _SETTINGS_CHECK = re.compile(
 _OVERRIDES = re.compile(r"(?<=with overrides): .*")  # the user's own text, in Hydra's banner
 _FUNCTION = re.compile(r'^File "([^"]*)", line \d+(?:,? in (\S+)|$)|\bray::([\w.]+)\(')
 _PINNING = re.compile(r"pin_memory(?:\(|=(?!False)|_loop|$)")
-_STEP = re.compile(r"step:\d+ - |\{'loss': |step \d+: \{'train/|(?:✨ )?Global step \d+: \{")
-_FINISH = re.compile(r"""\(?["']?Final validation metrics|\{'train_runtime': """)
+_STEP = re.compile(step_line_pattern())
+_FINISH = re.compile("|".join(f.finish_line for f in log_formats().values() if f.finish_line))
 _FULL_BAR = "Training Progress: 000%|"
 _UNFINISHED_BAR = re.compile(r"%\|[^|]*\| *(\d+)/(?!\1\b)")  # 999 of 1,000 is shown as 100%
 
 
 class Mark(Enum):
-    """The part that a line plays in the log, if it reports no failure."""
+    """What a line is, if it does not report a failure."""
 
     SAMPLE_START = auto()  # verl prints a prompt and the model's response
     SAMPLE_END = auto()
     TRACEBACK = auto()
     IGNORED_TRACEBACK = auto()  # Python's notice of an exception that it swallows
-    ASIDE = auto()  # the next traceback is not that of a program's main line of work
+    ASIDE = auto()  # the next traceback is a chained one, or that of a thread or an exit handler
     ORIGIN = auto()  # restates the first exception of a chain
     FRAME = auto()
     PINNING = auto()  # a frame that allocates page-locked host memory
@@ -110,7 +111,7 @@ class Mark(Enum):
 
 @dataclass(frozen=True)
 class Meaning:
-    """A line has a mark or matches a rule. Either may also show the stage and the work."""
+    """What one line says: its mark or the rule that it matches, and any stage and work it shows."""
 
     mark: Mark | None = None
     rule: LogRule | None = None
@@ -134,22 +135,24 @@ def is_exception(text: str) -> bool:
 
 @lru_cache(maxsize=256)
 def may_end_traceback(raw: bytes) -> bool:
+    """Whether the line would name an exception if it stood below a frame."""
     return bool(_ANY_EXCEPTION.match(message_of(printable(raw))))
 
 
 def source_of(text: str) -> str:
     """Which process printed the line, as far as Ray, vLLM or torch marked it."""
-    return "".join(_SOURCE.findall(text[:160].partition(ORIGIN)[0])[:1])
+    return "".join(PROCESS_MARK.findall(text[:160].partition(ORIGIN)[0])[:1])
 
 
 def shortened(raw: bytes) -> bytes:
-    if len(raw) <= MAX_LINE_BYTES:
+    """The line, with the middle of a long one left out."""
+    if len(raw) <= _MAX_LINE_BYTES:
         return raw
     return raw[:_KEPT_END_BYTES] + b"..." + raw[-_KEPT_END_BYTES:]
 
 
 def meanings_of(lines: Iterable[bytes], cues: Iterable[bytes]) -> dict[bytes, Meaning]:
-    """Of the lines with a cue. One search through them all is far quicker than one in each."""
+    """Classify the lines that hold a cue. They are searched as one text, which is far quicker."""
     text = b"\n".join(lines) + b"\n"
     lowered, cued = text.lower(), set()
     for cue in cues:
@@ -220,7 +223,7 @@ def _rule_for(prefix: str, full_message: str) -> LogRule | None:
     survived = _WARNING_OR_BELOW.search(prefix) or _SURVIVED.search(message)
     for rule, pattern in _patterns():
         if rule.weight is Weight.WAIT and is_raised and not message.startswith("Error: "):
-            continue  # it has stopped waiting
+            continue  # the process has stopped waiting
         if rule.at_any_level:
             found = pattern.search(whole)
             if found and not _OPEN_QUOTE.search(whole, 0, found.start()):
@@ -236,7 +239,7 @@ def _rule_for(prefix: str, full_message: str) -> LogRule | None:
 def _only_mentions_memory(rule: LogRule, message: str, start: int) -> bool:
     if rule.kind != Reason.GPU_MEMORY or rule.stage:
         return False
-    if _HEARSAY.search(message, 0, start) or _NEVER_OUT_OF_MEMORY.match(message):
+    if _GUESS_OR_QUOTE.search(message, 0, start) or _NEVER_OUT_OF_MEMORY.match(message):
         return True
     # The line names another cause first, as in "No space left on device (after CUDA out of ...".
     causes = (p for r, p in _patterns() if r.kind in (Reason.DISK, Reason.CONFIGURATION))

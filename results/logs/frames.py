@@ -1,11 +1,12 @@
-"""What a traceback's frames tell: the stage of the run, and the work in hand."""
+"""What a traceback's frames tell: the stage of the run, and the work that it was doing."""
 
 import re
 
 from ...protocols.vocabulary import Stage
 from .log_rule import Work
 
-# Frames, as `path in function`. Earlier stages call later ones, so the first listed wins.
+# Patterns for the end of a frame, written as `path in function`. The functions of a stage may call
+# those of a stage further down, so the first one listed wins.
 _STAGE_FUNCTIONS = {
     Stage.INITIALIZING: r"init_model|init_workers|init_device|load_model|from_pretrained"
     r"|launch_server|_build_rollout|_build_model_optimizer|_initialize_kv_caches"
@@ -59,7 +60,8 @@ def outer_stage(*stages: Stage | None) -> Stage | None:
 
 
 def inner_work(outer: Work | None, inner: Work | None) -> Work | None:
-    """The critic runs the actor's code, so only an outer frame tells whose state it was."""
+    """The work that two nested frames show together: usually that of the inner one."""
+    # The critic runs the actor's code, so only an outer frame tells whose state it was.
     if outer is Work.CRITIC_UPDATE and inner in (Work.OPTIMIZER, Work.RELOADING):
         return Work.CRITIC_STATE
     return inner or outer

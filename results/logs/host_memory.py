@@ -2,13 +2,14 @@
 
 import re
 
+from ...frameworks.log_settings import Settings
 from ...protocols.vocabulary import Stage
-from .log_rule import Situation, Work
-from .settings import Settings, choices
+from .log_rule import Situation, Work, choices
 
-_MORE = "raise the job's host memory (sbatch --mem)"
+_MORE_RAM = "raise the job's host memory (sbatch --mem)"
 _LEAST_GROWTH_SHARE = 0.1
-_LEAST_PACE = 0.4  # of the mean, in each half: one jump, as at a first checkpoint, is no leak
+# Each half of the run must grow at this share of the mean pace, since one jump is not a leak.
+_LEAST_PACE = 0.4
 _LEAST_SHARE_OF_STEPS = 0.2  # in an excerpt, a shorter "half" shows only noise
 _MANY_STEPS = 20
 _RESUMING = re.compile(r"load_(?:from_)?checkpoint|_load_optimizer")
@@ -26,6 +27,7 @@ def pinned_memory(situation: Situation) -> str:
 
 
 def _leak(situation: Situation) -> str:
+    """Advice for memory that grew steadily from step to step, or "" if it did not."""
     readings = situation.activity.host_gb
     readings = readings[1:] if len(readings) > 3 else readings  # the first step warms up
     if len(readings) < 3:
@@ -61,31 +63,31 @@ def _find_leak(situation: Situation) -> str:
 
 
 def _spike(situation: Situation) -> str:
-    """What the run was doing, by the tracebacks, by Ray's report or by the last lines."""
+    """Advice for what the run was doing, if its tracebacks, Ray or its last lines show that."""
     s, activity = situation.settings, situation.activity
     largest = activity.largest_process[1] if activity.largest_process else ""
     shown = " ".join((situation.line, *situation.context, largest))
     doing = "" if situation.stage else activity.doing
     if _RESUMING.search(shown):
-        changes = choices(_MORE, "resume from the weights alone, without the optimizer")
+        changes = choices(_MORE_RAM, "resume from the weights alone, without the optimizer")
         return f"It was loading a checkpoint, in every process of the node at once. {changes}"
     if situation.stage == Stage.CHECKPOINT or doing == "saving" or _SAVING.search(shown):
         return f"A checkpoint's save copies its state to the host. {_save_less(s)}"
     if situation.work is Work.READING_DATA or _DATA_WORKER.search(shown):
-        changes = choices(s.lower("data_workers", least=0), _MORE)
+        changes = choices(s.lower("data_workers", least=0), _MORE_RAM)
         return f"It was reading data, and each worker process holds its own batches. {changes}"
     if situation.work is Work.OFFLOADING:
-        changes = choices(*_offload_less(s), _MORE, "spread the run over more nodes")
+        changes = choices(*_offload_less(s), _MORE_RAM, "spread the run over more nodes")
         return f"It was offloading from the GPUs, and the host must hold all of that. {changes}"
     if situation.stage == Stage.INITIALIZING or doing == "loading" or "init_model" in largest:
-        changes = choices(_MORE, s.change("load_less"), *_offload_less(s))
+        changes = choices(_MORE_RAM, s.change("load_less"), *_offload_less(s))
         return f"It was loading the model, of which each process may hold a copy. {changes}"
     return ""
 
 
 def _in_general(situation: Situation) -> str:
     s, steps = situation.settings, situation.activity.steps_done or 0
-    usual = choices(_MORE, *_offload_less(s))
+    usual = choices(_MORE_RAM, *_offload_less(s))
     interval = s.number("save_freq")
     if steps and not situation.stage and interval > 1 and (steps + 1) % interval == 0:
         return f"Step {steps + 1} was due to save a checkpoint. {_save_less(s)}"
@@ -98,10 +100,10 @@ def _in_general(situation: Situation) -> str:
 
 
 def _save_less(s: Settings) -> str:
-    changes = choices(s.change("save_less"), _MORE)
+    changes = choices(s.change("save_less"), _MORE_RAM)
     return f"{changes} A checkpoint without the optimizer cannot resume the run exactly."
 
 
 def _offload_less(s: Settings) -> list[str]:
-    policy = s.turn_off("offload_policy") if s.is_on("offload_policy") else ""
+    policy = s.turn_off("offload_policy") if s.text("offload_policy") == "true" else ""
     return [s.turn_off("parameter_offload"), s.turn_off("optimizer_offload"), policy]

@@ -1,14 +1,14 @@
-"""What a rule is, and what a line that matches one has shown."""
+"""The types that the log rules share: a rule, a line that matches one, and what advice is given."""
 
 import re
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from ...frameworks.log_settings import Settings
 from ...protocols.vocabulary import Reason, Stage
 from .activity import Activity
-from .settings import Settings
 
-ORIGIN = "[rlvram: first exception:]"
+ORIGIN = "[rlvram: first exception:]"  # in a shortened log, restates how a chain of them began
 
 
 class Weight(Enum):
@@ -28,7 +28,7 @@ class Work(Enum):
     OPTIMIZER = auto()
     RELOADING = auto()  # bringing offloaded weights back to the GPU
     CRITIC_UPDATE = auto()
-    CRITIC_STATE = auto()  # its optimizer, or reloading it
+    CRITIC_STATE = auto()  # the critic's optimizer, or reloading its weights
     CRITIC_VALUES = auto()
     REWARD_MODEL = auto()
     PROFILING = auto()  # vLLM tries its largest batch, before it allocates its cache
@@ -45,14 +45,15 @@ class Work(Enum):
 
 @dataclass(frozen=True)
 class Situation:
-    """All that advice may depend on."""
+    """All that is known of a failed run, and that advice may depend on."""
 
     settings: Settings
     stage: str | None = None
     work: Work | None = None
-    line: str = ""  # the deciding one
-    context: tuple[str, ...] = ()  # its frames, and the deaths that were reported beside it
+    line: str = ""  # the line that decided the diagnosis
+    context: tuple[str, ...] = ()  # its frames, and any reports of dead data workers
     activity: Activity = field(default_factory=Activity)
+    framework_is_known: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +71,11 @@ class LogRule:
     fatal: bool = True  # a run does not survive it
     ends_run: bool = False  # printed as the whole run ends; no later line undoes it
     by_scheduler: bool = False
-    at_any_level: bool = False  # has a format of its own, or is logged as a mere warning
+    at_any_level: bool = False  # counts even if it is not logged as an error
     overrules_gpu_memory: bool = False  # CUDA may report this as its own lack of memory
-    tells_exit_code: bool = False  # a shell's word on how a child ended; its own code hides that
-    only_first: bool = False  # also printed while a run that has failed is torn down
-    exit_codes: tuple[int, ...] = ()  # counts only with one of these
+    tells_exit_code: bool = False  # a shell reports how a child died, and may still exit with 0
+    only_first: bool = False  # counts only as the first failure, as a teardown prints it too
+    exit_codes: tuple[int, ...] = ()  # if there are any, it counts only with one of them
     unless: str = ""  # a pattern that voids the match; it sees the line's true digits
 
     @property
@@ -101,13 +102,21 @@ class Finding:
     header: str  # "Traceback ...", if Python printed that itself and not through a logger
     aside: str  # Python's notice that it arose from another exception, or in a thread
     raised_at: str = ""  # the innermost frame
-    last_frame: str = ""  # that, or a later line of source that bears on the kind
+    last_frame: str = ""  # that frame, or a later line of source that bears on the kind
     origin: str = ""  # the first exception of its chain, quoted
     detail: list[str] = field(default_factory=list)  # what follows a message that ends in a colon
 
     def lines(self) -> list[str]:
+        """The lines from which a scanner would make this finding again."""
         origin = f"{self.source} {ORIGIN} {self.origin}" if "above exception" in self.aside else ""
         last = dict.fromkeys((self.raised_at, self.last_frame))
         outer = (frame for frame in self.frames if frame not in last)
-        told = (self.aside, self.header, origin, *outer, *last, self.line, *self.detail)
-        return list(filter(None, told))
+        lines = (self.aside, self.header, origin, *outer, *last, self.line, *self.detail)
+        return list(filter(None, lines))
+
+
+def choices(*changes: str) -> str:
+    """One sentence of advice that offers each of these changes, leaving out the empty ones."""
+    *others, last = list(dict.fromkeys(filter(None, changes))) or [""]
+    sentence = f"{', '.join(others)}, or {last}" if others else last
+    return f"{sentence[0].upper()}{sentence[1:]}." if sentence else ""

@@ -9,11 +9,11 @@ from .classify import is_exception
 from .frames import inner_work, outer_stage
 from .log_rule import Finding, Weight, Work
 
-_SCORING: dict[Work | None, Stage] = {
+_SCORING_STAGES: dict[Work | None, Stage] = {
     Work.LOGITS: Stage.ACTOR_LOGPROB,
     Work.REWARD_MODEL: Stage.REWARD,
 }
-_NCCLS_DETAIL = re.compile(r"\bnccl\w+Error: ")
+_NCCL_DETAIL = re.compile(r"\bnccl\w+Error: ")
 _RELAYS = re.compile(r"Caught \w+ in ")  # torch prints the worker's own traceback below it
 
 
@@ -23,7 +23,7 @@ def place_of(cause: Finding, findings: Sequence[Finding]) -> tuple[Stage | None,
     for part in parts:
         work = inner_work(work, part.work)
     if stage == Stage.ROLLOUT:  # TRL scores its completions in the call that generates them
-        stage = _SCORING.get(work, stage)
+        stage = _SCORING_STAGES.get(work, stage)
     return cause.rule.stage or stage, work
 
 
@@ -44,7 +44,7 @@ def parts_of(cause: Finding, findings: Sequence[Finding]) -> list[Finding]:
         # A logger marks only the first line of a message with its process.
         is_unmarked = following is parts[0] and not following.source
         is_same_process = earlier.source == parts[0].source or is_unmarked
-        if is_rays_header or (is_same_process and _goes_on_in(earlier, parts[0])):
+        if is_rays_header or (is_same_process and _are_one_error(earlier, parts[0])):
             parts.insert(0, earlier)
         elif is_same_process:
             break
@@ -55,11 +55,11 @@ def parts_of(cause: Finding, findings: Sequence[Finding]) -> list[Finding]:
     return [*next(([f] for f in later if f.stage or (f.work and not cause.raised_at)), []), *parts]
 
 
-def _goes_on_in(earlier: Finding, later: Finding) -> bool:
-    """Whether both are lines of one error's message."""
+def _are_one_error(earlier: Finding, later: Finding) -> bool:
+    """Whether the later finding continues the message of the earlier one."""
     if later.header or earlier.rule.weight is Weight.CAUSE:
         return False
     if earlier.rule.weight is Weight.ECHO or _RELAYS.search(earlier.line):
         return True
-    is_detail = later.rule.weight is Weight.ECHO or _NCCLS_DETAIL.search(later.line)
+    is_detail = later.rule.weight is Weight.ECHO or _NCCL_DETAIL.search(later.line)
     return not later.raised_at and bool(is_detail or not is_exception(later.line))

@@ -8,25 +8,37 @@ from itertools import takewhile
 from ...protocols.secrets import hidden
 from ...protocols.vocabulary import Reason
 from . import advice, gpu_memory, root_exception
-from .log_rule import Finding, Situation, Weight
+from .log_rule import Finding, LogRule, Situation, Weight
 from .place import parts_of, place_of
-from .rules import GARBLED_SIZE, HYDRA_BANNER, OTHER_EXCEPTION
-from .setup_mistakes import empty_overrides, explained, may_be_a_setting
+from .rules import GARBLED_SIZE, HYDRA_BANNER, OTHER_EXCEPTION, UNSCHEDULABLE
 from .survival import TIMEOUT_EXIT_CODE, failed_despite_exit_0, may_have_ended, signal_name
 from .tracebacks import Story
-from .wait_rules import UNSCHEDULABLE
 
-MAX_EVIDENCE_LINES = 6
-MAX_EVIDENCE_CHARACTERS = 1000
+_MAX_EVIDENCE_LINES = 6
+_MAX_EVIDENCE_CHARACTERS = 1000
 
-# A lack of GPU memory can lead to these; to no other kind.
-_MAY_FOLLOW_GPU_MEMORY = (Reason.GPU_MEMORY, Reason.COMMUNICATION, Reason.TIMEOUT, Reason.UNKNOWN)
+# The kinds of failure that a lack of GPU memory cannot lead to.
+_UNRELATED = set(Reason) - {Reason.GPU_MEMORY, Reason.COMMUNICATION, Reason.TIMEOUT, Reason.UNKNOWN}
 # A program's own mistake, but not the kinds that Python's teardown prints.
 _BUG = re.compile(
     r"\b(?:Assertion|Attribute|Index|Key|Name|NotImplemented|Permission|Type|Value|ZeroDivision)"
     r"Error\b(?!: '/|.*(?:NoneType|closed file))"
     r"|\bFileNotFoundError: .*: '(?!/tmp/|/dev/shm/|/psm_)"
 )
+# Exceptions that look like bugs, unless the run's settings explain them.
+_TEXT_FOR_A_NUMBER = re.compile(r"\b(?:Type|Value|Validation)Error\b.*(?:\bstr\b|'')")
+_NUMBER_KEY = re.compile(
+    r"(?:size|len|length|_gpu|_node|nodes|rank|alpha|lr|freq|steps|epochs|seqs|tokens|workers"
+    r"|utilization|coeff?|ratio|temperature|seed|\.n|top_[pk])$"
+)
+_BATCH_OF_ZERO = re.compile(
+    r"ZeroDivisionError: integer|range\(\) arg 3 must not be zero|split_size can only be 0"
+)
+_WORKERS_START = re.compile(r'/verl/workers/[^"]*", line \d+, in __init__')
+_LIBRARY = re.compile(r"/(?:(?:site|dist)-packages|verl|recipe|vllm|sglang|megatron|torch)/")
+_SCORING = re.compile(r"/(?:reward_score|math_verify|sympy)/|reward\w*\.py|, in \w*compute_score")
+_EMPTY_NUMBER = LogRule(Reason.CONFIGURATION, Weight.EXCEPTION, "", "empty_override")
+_BATCH_BELOW_GPUS = LogRule(Reason.CONFIGURATION, Weight.EXCEPTION, "", "batch_below_gpus")
 
 
 @dataclass(frozen=True)
@@ -41,7 +53,7 @@ class Diagnosis:
 
 
 def judge(story: Story, exit_code: int | None, run: Situation) -> Diagnosis:
-    """The stage that the run reported stands in where the log shows none."""
+    """Diagnose a run from what its log showed, and from its exit code if that is known."""
     findings = may_have_ended(story, exit_code)
     cause = _root_cause(findings, story)
     if cause and (exit_code != 0 or failed_despite_exit_0(findings, story)):
@@ -72,13 +84,24 @@ def judge(story: Story, exit_code: int | None, run: Situation) -> Diagnosis:
 def _diagnosis(
     cause: Finding, findings: Sequence[Finding], story: Story, run: Situation
 ) -> Diagnosis:
-    rule = explained(cause, run) if cause.rule is OTHER_EXCEPTION else cause.rule
-    beside = findings
+    """The diagnosis for a run that this cause ended."""
+    rule, empty_keys = cause.rule, run.settings.empty_keys
+    # A wrong setting fails before the first step, and in the libraries that read it.
+    frame = cause.raised_at
+    in_library = not frame or (_LIBRARY.search(frame) and not _SCORING.search(frame))
+    may_be_a_setting = in_library and run.activity.steps_done is None
+    if rule is OTHER_EXCEPTION and may_be_a_setting:
+        was_divided = run.settings.batches_below_gpu_count() or _WORKERS_START.search(frame)
+        if _TEXT_FOR_A_NUMBER.search(cause.line) and any(map(_NUMBER_KEY.search, empty_keys)):
+            rule = _EMPTY_NUMBER
+        elif was_divided and _BATCH_OF_ZERO.search(cause.line):
+            rule = _BATCH_BELOW_GPUS
+    related = findings
     if rule.by_scheduler and rule.kind == Reason.HOST_MEMORY and cause in story.latest:
-        beside = story.latest
-    stage, work = place_of(cause, beside)
-    frames = [frame for part in parts_of(cause, beside) for frame in part.frames]
-    deaths = [f.line for f in beside if f.rule.code == "data_worker_died"]
+        related = story.latest
+    stage, work = place_of(cause, related)
+    frames = [frame for part in parts_of(cause, related) for frame in part.frames]
+    deaths = [f.line for f in related if f.rule.code == "data_worker_died"]
     situation = replace(
         run, stage=stage or run.stage, work=work, line=cause.line, context=(*frames, *deaths)
     )
@@ -87,23 +110,26 @@ def _diagnosis(
         sentences = [check, "Otherwise:", *sentences]
     is_unexplained = rule.kind == Reason.UNKNOWN or rule is not cause.rule
     needs_quote = is_unexplained or rule.code in ("refused_setting", "server_options")
-    if needs_quote and (quote := root_exception.sentence(cause, findings)):
+    if needs_quote and (quote := root_exception.describe(cause, findings)):
         sentences = [sentences[0] if rule.cause else advice.NO_KNOWN_CAUSE, quote]
-    is_suspect = rule.kind == Reason.UNKNOWN and may_be_a_setting(cause, run)
-    if (rule.kind == Reason.CONFIGURATION or is_suspect) and not rule.by_scheduler:
-        sentences.append(empty_overrides(run.settings))
-    text = " ".join(filter(None, sentences))
+    is_suspect = rule.kind == Reason.UNKNOWN and may_be_a_setting
+    if (rule.kind == Reason.CONFIGURATION or is_suspect) and empty_keys and not rule.by_scheduler:
+        keys = " and ".join(empty_keys)
+        sentences.append(
+            f"The command gives no value for {keys}: is a shell variable unset? `set -u` finds it."
+        )
+    text = " ".join(sentences)
     return Diagnosis(rule.kind, situation.stage, _evidence(cause, findings), text, rule.code)
 
 
 def _wait(story: Story, run: Situation) -> Finding | None:
-    """A run that has made a step had all that it needs to start."""
+    """What the run was waiting for. A wait at start-up does not count once a step is done."""
     wait = story.waiting
     return None if wait and wait.rule.stage and run.activity.steps_done is not None else wait
 
 
 def judge_timeout(story: Story, run: Situation) -> Diagnosis:
-    """For a run that its supervisor ended, so that no line marks where the teardown begins."""
+    """Diagnose a run that rlvram's time limit ended. No line marks where its teardown begins."""
     stalls = ("stalled_collective", "ranks_missing")
     errors = [f for f in story.latest if f.rule.weight is Weight.CAUSE or f.rule.code in stalls]
     limit = Diagnosis(Reason.TIMEOUT, run.stage, [], advice.worded("timeout", run), "timeout")
@@ -115,7 +141,7 @@ def judge_timeout(story: Story, run: Situation) -> Diagnosis:
 def _behind_time_limit(
     limit: Diagnosis, errors: Sequence[Finding], story: Story, run: Situation
 ) -> Diagnosis:
-    """The error or the wait at which the run stopped getting on, if there is one."""
+    """Diagnose the error or wait at which the run hung, or return `limit` if it did not hang."""
     failed = any(f.rule.fatal for f in errors)
     uncaught = [f for f in errors if f.rule.weight is Weight.EXCEPTION and story.is_uncaught(f)]
     wait = None if failed else _wait(story, run)
@@ -123,7 +149,7 @@ def _behind_time_limit(
     if not cause:
         return limit
     found = _diagnosis(cause, errors, story, run)
-    evidence = [*found.evidence[: MAX_EVIDENCE_LINES - 1], *limit.evidence[:1]]
+    evidence = [*found.evidence[: _MAX_EVIDENCE_LINES - 1], *limit.evidence[:1]]
     is_known = found.kind not in (Reason.UNKNOWN, Reason.TIMEOUT)
     has_ended = any(f.rule.ends_run for f in errors) or _first_ranks_error(errors, story) is cause
     if has_ended or (is_known and (wait or cause.rule.fatal)):
@@ -136,7 +162,7 @@ def _behind_time_limit(
 def _without_a_cause(story: Story, exit_code: int | None, run: Situation) -> Diagnosis:
     doubtful = [f for f in story.in_sample if f.rule.fatal]
     if doubtful and exit_code == 0 and not story.finished:
-        # A model's words, or the run's end: neither a success nor a cause is proven.
+        # The error may be generated text or real, so neither success nor failure is proven.
         what_to_do = f"{advice.worded(Reason.UNKNOWN, run)} {advice.HIDDEN_EXIT_CODE}"
         return Diagnosis(
             Reason.UNKNOWN, run.stage, _evidence(doubtful[0], []), what_to_do, "unknown"
@@ -153,7 +179,7 @@ def _root_cause(findings: Sequence[Finding], story: Story) -> Finding | None:
         # Workers then die and lose each other, which explains nothing.
         end = findings.index(drivers_error) + 1
         findings = [*findings[:end], *(f for f in findings[end:] if f.rule.weight is Weight.CAUSE)]
-    cause = _weightiest(findings)
+    cause = _most_telling(findings)
     if not cause:
         return None
     if cause.rule.kind == Reason.GPU_MEMORY:
@@ -168,7 +194,8 @@ def _root_cause(findings: Sequence[Finding], story: Story) -> Finding | None:
 
 
 def _first_ranks_error(findings: Sequence[Finding], story: Story) -> Finding | None:
-    """torch marks an exception with the rank only as it ends the rank. The others then fail too."""
+    """The exception that ended the first rank to fail, after which the other ranks fail too."""
+    # torch marks an exception with the rank only if it ends that rank.
     ranks = [f for f in findings if f.source.startswith("[rank") and f in story.latest]
     if not ranks or not ranks[0].header:
         return None
@@ -177,7 +204,8 @@ def _first_ranks_error(findings: Sequence[Finding], story: Story) -> Finding | N
     return last if is_own else None
 
 
-def _weightiest(findings: Sequence[Finding]) -> Finding | None:
+def _most_telling(findings: Sequence[Finding]) -> Finding | None:
+    """The finding that explains the most. Of exceptions the last counts, and else the first."""
     for weight in Weight:
         found = [finding for finding in findings if finding.rule.weight is weight]
         if not found:
@@ -209,37 +237,34 @@ def _later_cause(findings: Sequence[Finding], story: Story) -> Finding | None:
     end = findings.index(drivers_error) + 1 if drivers_error else len(findings)
     shortages = [f for f in findings[:end] if f.rule.kind == Reason.GPU_MEMORY]
     if not shortages:  # a worker's lines came after the driver's
-        return drivers_error if drivers_error and _is_independent(drivers_error) else None
+        return drivers_error if drivers_error and drivers_error.rule.kind in _UNRELATED else None
     shortage = shortages[-1]
-    later = [f for f in findings[findings.index(shortage) + 1 : end] if not _is_raylets(f)]
+    later = list(findings[findings.index(shortage) + 1 : end])
+    # Ray's own trouble with a disk does not end a run.
+    later = [f for f in later if not (f.rule.kind == Reason.DISK and "(raylet" in f.line[:40])]
     if shortage in story.before_last_step:
         since_step = [f for f in later if f in story.latest and f.rule.kind != Reason.TIMEOUT]
-        if other := _weightiest([f for f in since_step if f.rule.weight is not Weight.ECHO]):
+        if other := _most_telling([f for f in since_step if f.rule.weight is not Weight.ECHO]):
             return other
     for finding in later:
-        if finding.rule.weight is Weight.CAUSE and finding.rule.fatal and _is_independent(finding):
+        if (
+            finding.rule.weight is Weight.CAUSE
+            and finding.rule.fatal
+            and finding.rule.kind in _UNRELATED
+        ):
             return finding
-    last = _weightiest([f for f in later if f.rule.weight is Weight.EXCEPTION])
+    last = _most_telling([f for f in later if f.rule.weight is Weight.EXCEPTION])
     if not last or not (last is drivers_error or (story.is_uncaught(last) and not last.aside)):
         return None
     # The process that ran out went on to something else, or only a warning said that it ran out.
     same_process = last.source == shortage.source and not last.aside
     lived_on = same_process or not any(f.rule.fatal for f in shortages)
-    return last if _is_independent(last) or (lived_on and _BUG.search(last.line)) else None
-
-
-def _is_independent(finding: Finding) -> bool:
-    return finding.rule.kind not in _MAY_FOLLOW_GPU_MEMORY
-
-
-def _is_raylets(finding: Finding) -> bool:
-    """Ray's own trouble with a disk does not end a run."""
-    return finding.rule.kind == Reason.DISK and "(raylet" in finding.line[:40]
+    return last if last.rule.kind in _UNRELATED or (lived_on and _BUG.search(last.line)) else None
 
 
 def _evidence(cause: Finding, findings: Sequence[Finding]) -> list[str]:
     agreeing = [f.line for f in findings if f.rule.kind == cause.rule.kind != Reason.UNKNOWN]
     raised_at = [cause.raised_at] if cause.raised_at and cause.rule.kind == Reason.UNKNOWN else []
     whole = map(hidden, (cause.line, *cause.frames, *raised_at, *agreeing))
-    lines = (line[:MAX_EVIDENCE_CHARACTERS] for line in whole)
-    return list(dict.fromkeys(lines))[:MAX_EVIDENCE_LINES]
+    lines = (line[:_MAX_EVIDENCE_CHARACTERS] for line in whole)
+    return list(dict.fromkeys(lines))[:_MAX_EVIDENCE_LINES]

@@ -34,14 +34,14 @@ def quoted(finding: Finding) -> str:
 
 
 def first_of_chain(previous: Finding | None) -> str:
-    """For an exception that arose from `previous`. A wrapper such as Ray's is no origin."""
+    """Quote the first exception of the chain that `previous` is in, but not Ray's wrapper."""
     if not previous:
         return ""
     return previous.origin or ("" if previous.rule.weight is Weight.ECHO else quoted(previous))
 
 
-def sentence(cause: Finding, findings: Sequence[Finding]) -> str:
-    """The root exception of a failure that no rule explains; empty if the log has none."""
+def describe(cause: Finding, findings: Sequence[Finding]) -> str:
+    """A sentence that quotes a failure's root exception, or "" if the log shows none."""
     if cause.rule.by_scheduler:
         return ""
     if cause.rule.weight in (Weight.DEATH, Weight.ECHO):

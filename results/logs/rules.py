@@ -2,10 +2,10 @@
 
 from functools import partial
 
+from ...frameworks.log_format import log_formats
 from ...protocols.vocabulary import Reason, Stage
 from .log_rule import LogRule, Weight
 from .setup_rules import SETUP_RULES
-from .wait_rules import WAIT_RULES
 
 _scheduler = partial(LogRule, ends_run=True, by_scheduler=True, at_any_level=True)
 _hardware = partial(LogRule, Reason.HARDWARE, Weight.CAUSE, overrules_gpu_memory=True)
@@ -14,7 +14,7 @@ _gpu = partial(LogRule, Reason.GPU_MEMORY, Weight.CAUSE)
 _disk = partial(LogRule, Reason.DISK, Weight.CAUSE)
 _death = partial(LogRule, Reason.UNKNOWN, Weight.DEATH, cause="process_died")
 _echo = partial(LogRule, Reason.UNKNOWN, Weight.ECHO)
-# A script goes on after these. It may kill its own helpers.
+# A shell reports a dead child. The script goes on, and may have killed that helper itself.
 _shell = partial(
     LogRule,
     Reason.UNKNOWN,
@@ -23,12 +23,12 @@ _shell = partial(
     tells_exit_code=True,
     unless=r"Killed +(?:nohup |\S+=\S* )*(?:\S*/)?(?:sleep|tail|watch|tensorboard|\w+-smi|ray start"
     r"|(?:trl )?vllm.serve"
-    # A helper's own name tells, and not that of its folder.
+    # A helper is known by its own name, and not by that of its folder.
     r"|(?:python|bash|sh)\S* (?:-[mu] )*(?:\S*[/._-])?(?:server?|router|monitor)(?:\.py|\.sh)?"
     r"(?!\S))\b",
 )
 
-_CHILD = r"(?:line \d+: +\d+ |^\d+ |^(?=\D+$))"  # bash, in its pipeline, and dash
+_CHILD = r"(?:line \d+: +\d+ |^\d+ |^(?=\D+$))"  # as bash, a bash pipeline and dash begin it
 _AND_COMMAND = r"(?:$| \(core dumped\)|  )"
 _CANCELLED = r"\*\*\* (?:JOB|STEP) \S+ ON \S+ (?:CANCELLED|FAILED|TERMINATED)\b.{0,80}"
 _CAPTURE_FAILED = r"Capture (?:\w+ )?(?:cuda|CUDA) graph failed: "
@@ -52,6 +52,15 @@ CUDA_CALL = _gpu(
     r"|(?:Cuda|CUDA|HIP|Hip|MIOpen) (?:failure|[Ee]rror).{0,120}['(]out of memory"
 )
 HYDRA_BANNER = _echo(r"Error executing job with overrides", ends_run=True)
+
+_wait = partial(LogRule, weight=Weight.WAIT, fatal=False, at_any_level=True)
+_at_start = partial(_wait, stage=Stage.INITIALIZING)
+# Unlike the other waits, this one does not end by itself on a cluster of a fixed size.
+UNSCHEDULABLE = _at_start(
+    Reason.CONFIGURATION,
+    pattern=r"No available node types can fulfill|tasks with infeasible resource requests",
+    cause="ray_resources",
+)
 
 # The first rule that matches a line decides what it means.
 RULES = (
@@ -129,7 +138,7 @@ RULES = (
         r"No available memory for the cache blocks|larger than the available KV cache memory"
         r"|larger than the maximum number of tokens that can be stored in KV cache"
         r"|auto-fit max_model_len: not enough GPU memory|exceeds available Mamba cache blocks"
-        # SGLang's.
+        # The rest are SGLang's messages.
         r"|Not enough memory\. Please try to increase --mem-fraction-static"
         r"|leave no GPU memory for the KV cache|leaves no room for the full KV pool"
         r"|Not enough GPU memory for hybrid|state cache is too small to serve any requests"
@@ -172,7 +181,7 @@ RULES = (
         unless=r"result=(?!2 )",  # its early releases print only the code
     ),
     _gpu(
-        # ROCm says the same of threads and events; only with little free is it memory.
+        # ROCm also reports a lack of threads or events this way, so little memory must be free.
         r"HSA_STATUS_ERROR_OUT_OF_RESOURCES.{0,300}Available Free mem ?: \d{1,3} MB",
         at_any_level=True,
     ),
@@ -338,15 +347,57 @@ RULES = (
         fatal=False,
     ),
     LogRule(Reason.COMMUNICATION, Weight.SYMPTOM, r"^torch\S+DistBackendError"),
-    *WAIT_RULES,
+    # The run waits for something.
+    UNSCHEDULABLE,
+    _at_start(
+        Reason.CONFIGURATION,
+        pattern=r"cannot be scheduled right now|Waiting for register center actor"
+        r"|[Ww]aiting for (?:\w+ ){0,3}placement group",
+        cause="ray_resources",
+    ),
+    _at_start(
+        Reason.CONFIGURATION,
+        pattern=r"srun: Job \d+ step creation (?:temporarily|still) disabled",
+        cause="srun_step_pending",
+    ),
+    _at_start(
+        Reason.COMMUNICATION,
+        pattern=r"Failed to connect to GCS at address|Unable to connect to GCS"
+        r"|waiting for GCS to become available",
+        cause="ray_head_unreachable",
+    ),
+    _at_start(
+        Reason.COMMUNICATION,
+        pattern=r"Waiting in store based barrier|client socket has (?:failed to connect|timed out)"
+        r"|Waiting for \d+ local, \d+ remote core engine proc\(s\) to connect",
+        cause="ranks_missing",
+    ),
+    # These two also match what job scripts print in their own loops.
+    _at_start(
+        Reason.CONFIGURATION,
+        pattern=r"Server is not up yet|(?i:waiting for (?:the )?(?:vllm|sglang|rollout)? ?server)",
+        cause="server_did_not_start",
+        unless=r"(?i)shut ?down|\b(?:stop|exit|terminate)\b",
+    ),
+    _at_start(
+        Reason.CONFIGURATION,
+        pattern=r"(?i:waiting for .{0,30}\b(?:nodes?|workers?)\b.{0,30}\b(?:join|connect)"
+        r"|waiting for (?:all |\d+ |more )+(?:ray )?nodes)",
+        cause="nodes_missing",
+    ),
+    _wait(
+        Reason.TIMEOUT,
+        pattern=r"No available shared memory broadcast block found",
+        cause="engine_stalled",
+    ),
 )
 
 OTHER_EXCEPTION = LogRule(Reason.UNKNOWN, Weight.EXCEPTION, "", fatal=False)
-# An allocation becomes one of these by its size and its frames.
+# A failed allocation gets one of these rules if its size and its frames call for it.
 GARBLED_SIZE = LogRule(Reason.COMMUNICATION, Weight.SYMPTOM, "", "garbled_size")
 ABSURD_SIZE = LogRule(Reason.UNKNOWN, Weight.DEATH, "", "absurd_size")
 
-# A line without one of these is never parsed. Every rule's lines must hold one, in any case.
+# A line is parsed only if it holds one of these, in upper or lower case. Each rule's lines must.
 CUES = (
     *(b"error", b"exception", b"traceback", b'", line ', b"ray::", b"fatal", b"interrupt"),
     *(b" memory", b"oom-kill", b"pin_memory", b"nccl ", b"nvrm", b"fallen off", b"gpu is lost"),
@@ -356,8 +407,8 @@ CUES = (
     *(b"duplicate gpu", b"segmentation", b"marked dead", b"device handle", b"failed to cuda"),
     *(b"_alloc_failed", b"[prompt]", b"[response]", b"[ground_truth]", b"[score]"),
     *(b"temporarily", b"access fault", b"sigquit", b"is dead", b"went on after", b"peer access"),
-    *(b"final validation", b"training progress: 000%", b"'train_runtime'"),
+    *(each.finish_cue for each in log_formats().values() if each.finish_cue),
     *(b"waiting ", b"not up yet", b"no available", b"infeasible", b"be scheduled", b"to gcs"),
     *(b"client socket", b"step creation", b"aborted", b"illegal", b"' failed", b"(exitcode: "),
+    b"training progress: 000%",
 )
-STEP_CUES = (b"step:", b"'loss':", b"0: {'")

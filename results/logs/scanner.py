@@ -1,13 +1,14 @@
-"""Say why a run failed, from its log: streamed, in bounded memory, with the standard library."""
+"""Say why a run failed, from its log: streamed, and in bounded memory."""
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ...frameworks.log_format import both_ends
 from ...protocols.vocabulary import SCRIPT_LINE
-from .activity import Activity
+from .activity import STEP_CUES, Activity
 from .classify import (
     WENT_ON_LINE,
     Mark,
@@ -19,21 +20,18 @@ from .classify import (
     shortened,
     source_of,
 )
-from .decoding import BLOCK_BYTES, utf_8_chunks
 from .log_rule import Finding, Situation, Weight
-from .logged_settings import COMMAND_END_BYTES, LoggedSettings
-from .logged_trainer import LoggedTrainer
+from .logged_framework import LoggedFramework
 from .root_cause import Diagnosis, judge, judge_timeout
 from .root_exception import detail_of
-from .rules import CUES, OTHER_EXCEPTION, STEP_CUES
-from .settings import Settings
-from .tracebacks import Findings, Story, Traceback
+from .rules import CUES, OTHER_EXCEPTION
+from .tracebacks import Story, StoryBuilder, Traceback
 from .waiting import Waiting
 
-# The supervisor writes this line when step files prove progress after a fatal error.
+BLOCK_BYTES = 256 * 1024
 WENT_ON = WENT_ON_LINE.encode()
 _SCRIPT_LINES = re.compile(re.escape(SCRIPT_LINE) + rb".*\n?")
-MAX_PROCESSES_FOLLOWED = 64
+_MAX_PROCESSES_FOLLOWED = 64
 _LINES_BELOW_A_FRAME = 8  # its source, and the marks under that
 _OTHER_EXCEPTION = Meaning(rule=OTHER_EXCEPTION)
 _SIGNS_OF_LIFE = (Mark.WENT_ON, Mark.STEP, Mark.FINISH, Mark.SAMPLE_START, Mark.SAMPLE_END)
@@ -48,15 +46,14 @@ class LogScanner:
     def __init__(self) -> None:
         self.fatal_count = 0  # finished lines that report an error which a run does not survive
         self._unfinished_line = b""
-        self._findings = Findings()
-        self._in_sample = Findings()  # in what may be generated text; dropped if that text ends
-        self._open_samples: dict[str, str] = {}  # both by the process that prints them
-        self._tracebacks: dict[str, Traceback] = {}
-        self._settings = LoggedSettings()
-        self._trainer = LoggedTrainer()
+        self._findings = StoryBuilder()
+        self._in_sample = StoryBuilder()  # errors that may be generated text
+        self._open_samples: dict[str, str] = {}  # the first line of each, by process
+        self._tracebacks: dict[str, Traceback] = {}  # by process
+        self._framework = LoggedFramework()
         self._activity = Activity()
         self._waiting = Waiting()
-        self._lines_to_search = 0  # for an exception that has no cue
+        self._lines_to_search = 0  # how many more lines may hold an exception without a cue
         self._awaits_detail: Finding | None = None
         self._went_on = False
         self._last_line = ""
@@ -65,9 +62,7 @@ class LogScanner:
         for start in range(0, len(chunk), BLOCK_BYTES):
             piece = chunk[start : start + BLOCK_BYTES].replace(b"\r", b"\n")
             block, newline, rest = (self._unfinished_line + piece).rpartition(b"\n")
-            if len(rest) > 2 * COMMAND_END_BYTES:  # only its ends will be read
-                rest = rest[:COMMAND_END_BYTES] + rest[-COMMAND_END_BYTES:]
-            self._unfinished_line = rest
+            self._unfinished_line = both_ends(rest)
             if newline:
                 self._read(block)
 
@@ -81,7 +76,7 @@ class LogScanner:
         story = log._story()
         if story.latest and not story.ends_with_finding and story.is_uncaught(story.latest[-1]):
             lines.append("...")  # that traceback was not the log's end
-        for part in (log._settings, log._trainer, log._activity, log._waiting):
+        for part in (log._framework, log._activity, log._waiting):
             lines += part.kept_lines()
         return lines
 
@@ -94,12 +89,21 @@ class LogScanner:
         command: Sequence[str] = (),
         timed_out: bool = False,
     ) -> Diagnosis:
+        """Diagnose the log as if it ended here.
+
+        `settings` are a campaign's columns, and `stage` is the last one that the run reported. Its
+        `command` may show the framework where the log does not. With `timed_out`, rlvram's own
+        time limit ended the run: the kind is `timeout`, and the advice names any hang.
+        """
         log = self._finished()
-        log._trainer.read(" ".join(command).encode(errors="ignore"))
-        known = Settings(
-            log._settings.arguments(), settings, log._trainer.trainer, log._settings.options
+        story, framework = log._story(), log._framework
+        framework.read_signs(" ".join(command).encode(errors="ignore"))
+        run = Situation(
+            framework.settings(settings or {}),
+            stage,
+            activity=log._activity,
+            framework_is_known=framework.name is not None,
         )
-        story, run = log._story(), Situation(known, stage, activity=log._activity)
         return judge_timeout(story, run) if timed_out else judge(story, exit_code, run)
 
     def _story(self) -> Story:
@@ -119,8 +123,7 @@ class LogScanner:
         shapes = block.translate(_DIGITS_TO_ZERO).split(b"\n")
         distinct = set(shapes)
         each_once = b"\n".join(distinct)
-        self._settings.read(block, each_once)
-        self._trainer.read(each_once)
+        self._framework.read(block, each_once)
         self._activity.read(block, each_once)
         meanings = meanings_of(distinct, CUES)
         if self._awaits_steps or any(m.rule or m.mark is Mark.FINISH for m in meanings.values()):
@@ -147,7 +150,7 @@ class LogScanner:
         return bool(self._lines_to_search or self._waiting.finding or self._awaits_detail)
 
     def _follow(self, meaning: Meaning | None, shape: bytes, raw: bytes) -> Meaning | None:
-        """After a wait, a frame or a colon, a line without a cue matters too."""
+        """Read a line after a wait, a frame or a colon, where it matters even without a cue."""
         if self._awaits_detail and printable(raw):
             finding, self._awaits_detail = self._awaits_detail, None
             if not meaning and (detail := detail_of(finding, raw)):
@@ -168,14 +171,14 @@ class LogScanner:
         if meaning.mark in _SIGNS_OF_LIFE:
             self._waiting.end()
         if meaning.mark is Mark.WENT_ON:
-            self._went_on, self._findings, self._in_sample = True, Findings(), Findings()
+            self._went_on, self._findings, self._in_sample = True, StoryBuilder(), StoryBuilder()
         elif meaning.mark is Mark.STEP:
             self._findings.add_step(printable(raw))
-            self._in_sample = Findings()
+            self._in_sample = StoryBuilder()
         elif meaning.mark is Mark.FINISH:
             if not is_unfinished_bar(line := printable(raw)):
                 self._findings.add_finish(line)
-                self._in_sample = Findings()
+                self._in_sample = StoryBuilder()
         elif meaning.rule and meaning.rule.weight is Weight.WAIT:
             line = printable(raw)
             wait = Traceback().ended_by(meaning.rule, meaning, line, source_of(line))
@@ -195,10 +198,10 @@ class LogScanner:
             _remember(self._tracebacks, source, Traceback(previous=finding))
         elif meaning.mark is Mark.SAMPLE_START:
             _remember(self._open_samples, source, line)
-            self._in_sample = Findings()
+            self._in_sample = StoryBuilder()
         elif meaning.mark is Mark.SAMPLE_END:
             if self._open_samples.pop(source, None):
-                self._in_sample = Findings()
+                self._in_sample = StoryBuilder()
         else:
             _remember(self._tracebacks, source, traceback.followed_by(meaning, line))
             self._lines_to_search = _LINES_BELOW_A_FRAME
@@ -216,46 +219,22 @@ class LogScanner:
             self.fatal_count += rule.fatal
 
 
-def diagnose_file(
-    path: Path | str,
-    exit_code: int | None = None,
-    *,
-    settings: Mapping[str, Any] | None = None,
-    stage: str | None = None,
-    command: Sequence[str] = (),
-    timed_out: bool = False,
-) -> Diagnosis:
-    """`settings` are a campaign's columns, and `stage` is the last one that the run reported.
-
-    The run's `command` may tell the trainer where the log does not. With `timed_out`, rlvram's own
-    time limit ended the run: the kind is `timeout`, and the advice names a hang if there was one.
-    """
-    with Path(path).open("rb") as stream:
-        return diagnose_stream(
-            stream, exit_code, settings=settings, stage=stage, command=command, timed_out=timed_out
-        )
-
-
-def diagnose_stream(
-    stream: BinaryIO,
-    exit_code: int | None = None,
-    *,
-    settings: Mapping[str, Any] | None = None,
-    stage: str | None = None,
-    command: Sequence[str] = (),
-    timed_out: bool = False,
-) -> Diagnosis:
-    """Diagnose a log in UTF-8 or UTF-16, plain or gzipped."""
+def scan(chunks: Iterable[bytes]) -> LogScanner:
     scanner = LogScanner()
-    for chunk in utf_8_chunks(stream):
+    for chunk in chunks:
         scanner.feed(chunk)
-    return scanner.diagnosis(
-        exit_code, settings=settings, stage=stage, command=command, timed_out=timed_out
-    )
+    return scanner
+
+
+def diagnose_file(log: Path | str | BinaryIO, exit_code: int | None = None) -> Diagnosis:
+    """Diagnose a user's log, which may be compressed or in UTF-16."""
+    from .decoding import log_chunks  # a run's supervisor does without its libraries
+
+    return scan(log_chunks(log)).diagnosis(exit_code)
 
 
 def _last_line(block: bytes) -> str:
-    """The last one with any text, but for postscripts."""
+    """The block's last line that has any text and is not a postscript."""
     end = len(block.rstrip(b"\n"))
     while end > 0:
         start = block.rfind(b"\n", 0, end) + 1
@@ -268,5 +247,5 @@ def _last_line(block: bytes) -> str:
 
 def _remember(by_source: dict[str, Any], source: str, value: Any) -> None:
     by_source[source] = value
-    if len(by_source) > MAX_PROCESSES_FOLLOWED:
+    if len(by_source) > _MAX_PROCESSES_FOLLOWED:
         del by_source[next(iter(by_source))]

@@ -9,7 +9,7 @@ from .log_rule import LogRule, Weight
 _refusal = partial(LogRule, Reason.CONFIGURATION, Weight.CAUSE, stage=Stage.INITIALIZING)
 # An exception that also appears in good runs, where something catches it.
 _mistake = partial(LogRule, Reason.CONFIGURATION, Weight.EXCEPTION, fatal=False)
-# A native library's last words when the job's limits are too tight for it.
+# What a native library prints as it dies because the job's limits are too tight.
 _limit = partial(LogRule, Reason.CONFIGURATION, Weight.SYMPTOM, at_any_level=True, only_first=True)
 
 SETUP_RULES = (
@@ -326,5 +326,5 @@ SETUP_RULES = (
     ),
 )
 
-# Tried on another exception, when a library's own check of its settings raised it.
+# Tried on an exception that no rule knows, if a library's check of its settings raised it.
 REFUSED_SETTING = _mistake(r"\b(?:Assertion|Value|NotImplemented)Error\b", "refused_setting")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...protocols.vocabulary import Reason
-from .gpu_figures import exceeds_the_device
+from .gpu_memory import exceeds_the_device
 from .log_rule import Finding, Weight
 from .rules import GARBLED_SIZE, HYDRA_BANNER
 from .tracebacks import Story
@@ -15,13 +15,9 @@ TIMEOUT_EXIT_CODE = 124  # of the `timeout` command
 _EXCEPTION_TYPE = re.compile(r"\w*(?:Error|Exception)\b")
 
 
-def may_have_ended(story: Story, exit_code: int | None) -> list[Finding]:
-    return _admissible(_not_survived(story, exit_code), exit_code)
-
-
 def _not_survived(story: Story, exit_code: int | None) -> list[Finding]:
-    """The findings that may have ended the run."""
-    gave_up = _gave_up(exit_code)
+    """The findings after which the log shows no progress that can be trusted."""
+    gave_up = bool(exit_code) and not _was_stopped(exit_code)
     sample_is_real = gave_up or any(f.rule is HYDRA_BANNER for f in story.in_sample)
     in_sample = [f for f in story.in_sample if sample_is_real or f.rule.by_scheduler]
     late = [f for f in story.before_last_step if exit_code != 0 or f.rule.by_scheduler]
@@ -49,12 +45,12 @@ def _is_more_than_teardown(finding: Finding) -> bool:
 
 
 def _is_scripts_child(finding: Finding) -> bool:
-    """A Ray worker's shell runs tools and graders, whose death ends nothing."""
+    """Whether the job script's shell reports a dead child. A Ray worker's shell does not count."""
     return finding.rule.tells_exit_code and "pid=" not in finding.source
 
 
 def _is_routine(finding: Finding, story: Story) -> bool:
-    """Whether a run that is still going has lived through the like of it."""
+    """Whether a run that is still going has already survived a similar error."""
     if finding in story.before_last_step and not finding.rule.fatal:
         return True
     earlier = [f for f in (*story.survived, *story.before_last_step) if f is not finding]
@@ -63,11 +59,8 @@ def _is_routine(finding: Finding, story: Story) -> bool:
         return False
     if "pid=" in finding.source:  # had a worker not caught it, the driver would report it
         return any(f in story.survived or not f.rule.fatal for f in alike)
-    return not finding.rule.fatal and any(_type_of(f) == _type_of(finding) for f in alike)
-
-
-def _type_of(finding: Finding) -> list[str]:
-    return _EXCEPTION_TYPE.findall(finding.line)[:1]
+    own_type, *types = (_EXCEPTION_TYPE.findall(f.line)[:1] for f in (finding, *alike))
+    return not finding.rule.fatal and own_type in types
 
 
 def failed_despite_exit_0(findings: Sequence[Finding], story: Story) -> bool:
@@ -76,10 +69,11 @@ def failed_despite_exit_0(findings: Sequence[Finding], story: Story) -> bool:
     return story.ends_with_finding and story.is_uncaught(story.latest[-1])
 
 
-def _admissible(findings: Sequence[Finding], exit_code: int | None) -> list[Finding]:
+def may_have_ended(story: Story, exit_code: int | None) -> list[Finding]:
+    """The findings that may have ended the run, in the order of the log."""
     kept: list[Finding] = []
     ended = False
-    for finding in findings:
+    for finding in _not_survived(story, exit_code):
         rule = finding.rule
         if rule.exit_codes and exit_code is not None and exit_code not in rule.exit_codes:
             continue
@@ -92,7 +86,13 @@ def _admissible(findings: Sequence[Finding], exit_code: int | None) -> list[Find
     if stopped and not any(f.rule.fatal and not f.rule.by_scheduler for f in kept):
         # The run was alive until something ended it, so it had survived its own errors.
         return [f for f in kept if f.rule.fatal or f.rule.kind == Reason.HARDWARE]
-    return _with_garbled_sizes(kept)
+    # After a collective has failed, a size beyond the whole GPU is garbage from its buffer.
+    collective_failed = False
+    for index, finding in enumerate(kept):
+        if collective_failed and exceeds_the_device(finding.line):
+            kept[index] = replace(finding, rule=GARBLED_SIZE)
+        collective_failed |= finding.rule.kind == Reason.COMMUNICATION and finding.rule.fatal
+    return kept
 
 
 def _reports_a_failure(finding: Finding) -> bool:
@@ -101,26 +101,12 @@ def _reports_a_failure(finding: Finding) -> bool:
     return rule is HYDRA_BANNER or (rule.fatal and is_own)
 
 
-def _with_garbled_sizes(findings: Sequence[Finding]) -> list[Finding]:
-    """After a collective has failed, a size beyond the whole GPU was read from its buffer."""
-    result, collective_failed = [], False
-    for finding in findings:
-        garbled = collective_failed and exceeds_the_device(finding.line)
-        result.append(replace(finding, rule=GARBLED_SIZE) if garbled else finding)
-        collective_failed |= finding.rule.kind == Reason.COMMUNICATION and finding.rule.fatal
-    return result
-
-
 def _was_stopped(exit_code: int | None) -> bool:
     return exit_code == TIMEOUT_EXIT_CODE or bool(signal_name(exit_code))
 
 
-def _gave_up(exit_code: int | None) -> bool:
-    return bool(exit_code) and not _was_stopped(exit_code)
-
-
 def signal_name(exit_code: int | None) -> str | None:
-    """Python reports a signal as -n, and a shell as 128 + n."""
+    """The signal behind an exit code, which Python reports as -n and a shell as 128 + n."""
     if exit_code is None:
         return None
     number = -exit_code if exit_code < 0 else exit_code - 128

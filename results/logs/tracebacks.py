@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...protocols.vocabulary import Reason, Stage
 from .classify import Mark, Meaning, message_of
 from .frames import inner_work, outer_stage
-from .gpu_figures import exceeds_the_device, requested_gib
+from .gpu_memory import exceeds_the_device, requested_gib
 from .log_rule import ORIGIN, Finding, LogRule, Weight, Work
 from .root_exception import first_of_chain
 from .rules import ABSURD_SIZE, CUDA_CALL, GARBLED_SIZE, OTHER_EXCEPTION, PINNED_MEMORY
@@ -19,7 +19,7 @@ _LOG_LEVEL = re.compile(r"\b(?:CRITICAL|ERROR|WARNING|INFO|DEBUG)\b")
 
 @dataclass(frozen=True)
 class Story:
-    """A log's findings, by what followed them.
+    """A log's findings, grouped by how much progress followed them.
 
     Ray forwards each process's lines with a delay, so one step after an error proves little.
     """
@@ -27,7 +27,7 @@ class Story:
     survived: list[Finding]  # two steps followed, or the end of training
     before_last_step: list[Finding]
     latest: list[Finding]
-    in_sample: list[Finding]  # these may be a model's words
+    in_sample: list[Finding]  # printed inside a generated sample, so they may not be real
     finished: bool  # training had ended before the latest ones
     ends_with_finding: bool
     waiting: Finding | None  # what the run was last known to wait for
@@ -44,8 +44,11 @@ class Story:
         return any(f.rule.weight is Weight.ECHO and f.header and not f.source for f in before)
 
 
-class Findings:
-    """The last two lines that showed progress, and each rule's first and last finding between."""
+class StoryBuilder:
+    """Sorts findings into three periods, which the last two step lines divide.
+
+    To bound its memory, it keeps only each rule's first and last finding in a period.
+    """
 
     def __init__(self) -> None:
         self._periods: list[list[Finding]] = [[], [], []]
@@ -54,6 +57,7 @@ class Findings:
 
     @property
     def awaits_steps(self) -> bool:
+        """Whether a step line would change anything."""
         return bool(self._periods[1] or self._periods[2]) or self._finish_line in self._progress
 
     @property
@@ -70,7 +74,7 @@ class Findings:
         self._periods, self._progress = [oldest, latest, []], [self._progress[1], line]
 
     def add_finish(self, line: str) -> None:
-        """It proves as much as two steps. Two steps after it belong to another training."""
+        """Count the end of training as two steps. Two more steps then start another training."""
         self.add_step(line)
         self.add_step(line)
         self._finish_line = line
@@ -79,15 +83,14 @@ class Findings:
         first, second, third = ([x for f in period for x in f.lines()] for period in self._periods)
         return list(filter(None, [*first, self._progress[0], *second, self._progress[1], *third]))
 
-    def story(self, in_sample: "Findings", last_line: str, waiting: Finding | None) -> Story:
+    def story(self, in_sample: "StoryBuilder", last_line: str, waiting: Finding | None) -> Story:
         survived, middle, latest = self._periods
         finished = self._finish_line in self._progress
-        at_end = bool(latest) and _ends_with(latest[-1], last_line)
+        at_end = any(
+            last_line == last.line or message_of(last_line) in map(message_of, last.detail)
+            for last in latest[-1:]
+        )
         return Story(survived, middle, latest, in_sample._periods[2], finished, at_end, waiting)
-
-
-def _ends_with(finding: Finding, line: str) -> bool:
-    return line == finding.line or message_of(line) in map(message_of, finding.detail)
 
 
 def _add(findings: list[Finding], new: Finding) -> None:
@@ -116,6 +119,7 @@ class Traceback:
     begun: bool = False
 
     def followed_by(self, meaning: Meaning, line: str) -> "Traceback":
+        """The traceback after one more line, which may be this object or a new one."""
         if meaning.mark is Mark.IGNORED_TRACEBACK:
             return Traceback(ignored=True)
         if meaning.mark is Mark.ASIDE:
@@ -146,6 +150,7 @@ class Traceback:
         return self
 
     def ended_by(self, rule: LogRule, meaning: Meaning, line: str, source: str) -> Finding:
+        """The finding for the error that ends this traceback. Its frames may correct the rule."""
         frames = [self.stage_line, self.critic_line, self.work_line]
         if rule is CUDA_CALL and self.last_frame is Mark.PINNING:
             rule = PINNED_MEMORY
@@ -166,14 +171,13 @@ class Traceback:
                 rule = ABSURD_SIZE
         stage = outer_stage(self.stage, meaning.stage)
         work = inner_work(Work.CRITIC_UPDATE if self.critic_line else meaning.work, self.work)
-        told = tuple(dict.fromkeys(filter(None, frames)))
         return Finding(
             rule,
             line,
             source,
             stage,
             work,
-            told,
+            tuple(dict.fromkeys(filter(None, frames))),
             self.header,
             self.aside,
             self.raised_at,

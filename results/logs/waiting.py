@@ -1,4 +1,4 @@
-"""What a run said that it was waiting for, as long as nothing shows that it got it."""
+"""Follow what a run says that it is waiting for, until the log shows that the wait is over."""
 
 import re
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ _RESTATED = "[rlvram: still waiting:] "
 _LINES_BESIDE_A_WAIT = 10  # other processes' late output
 _LINES_OF_A_TEARDOWN = 300
 
-_WENT_ON = re.compile(
+_PROGRESS = re.compile(
     r"\d%\||% Completed|srun: Step created"
     r"|(?i:\b(?:is up|(?:is|are) (?:now )?ready|joined|(?:start|launch)ing (?:\w+ )?train\w*)\b)"
 )
@@ -20,13 +20,13 @@ _MOVED_ON = re.compile(
     r"|^\++ .*(?:verl\.trainer\.|torchrun |accelerate launch |ray job submit )"
 )
 _ENDING = re.compile(r"SIGTERM|SIGINT|Job step aborted|Traceback \(most recent|^Terminated")
-_SAYS_NOTHING = re.compile(r"\((?:autoscaler|raylet|gcs_server)\b|^\[rlvram: |^\+")
+_NO_SIGN_OF_PROGRESS = re.compile(r"\((?:autoscaler|raylet|gcs_server)\b|^\[rlvram: |^\+")
 _WORKER = re.compile(r"\((?!TaskRunner|main_task)[^()]*pid=")
 
 
 @dataclass
 class Waiting:
-    """The last wait. Good runs print these too, so any sign of life after it ends it."""
+    """The last wait in the log. Good runs wait too, so any later sign of progress ends it."""
 
     finding: Finding | None = None
     _lines_left: int = 0
@@ -42,12 +42,12 @@ class Waiting:
         self.finding = None
 
     def followed_by(self, line: str, source: str, ends_run: bool) -> None:
-        """Give it each later line that is no wait itself."""
+        """Take a later line that does not report a wait, and end the wait if it shows progress."""
         if _MOVED_ON.search(line):
             self.end()
-        if not self.finding or _SAYS_NOTHING.search(line):
+        if not self.finding or _NO_SIGN_OF_PROGRESS.search(line):
             return
-        if _WENT_ON.search(line):
+        if _PROGRESS.search(line):
             self.end()
         elif message_of(line):
             if not self._is_ending and (ends_run or _ENDING.search(line)):

@@ -2,11 +2,12 @@
 
 import signal
 from dataclasses import replace
+from functools import partial
 
 from ...protocols.vocabulary import Reason
 from ..logs import advice
 from ..logs.root_cause import Diagnosis
-from ..logs.scanner import diagnose_file
+from ..logs.scanner import BLOCK_BYTES, scan
 from ..store.records import LOG
 from .evidence import Evidence
 
@@ -27,8 +28,9 @@ def diagnose_run(evidence: Evidence) -> Diagnosis | None:
     if exit_code == 0 and _is_clean_beyond_doubt(evidence):
         return None
     last_stage = evidence.events.last_stage
-    found = diagnose_file(
-        log,
+    with log.open("rb") as stream:  # as raw bytes, so that nothing a trainer prints is refused
+        scanner = scan(iter(partial(stream.read, BLOCK_BYTES), b""))
+    found = scanner.diagnosis(
         exit_code,
         settings=evidence.configuration(),
         stage=last_stage,

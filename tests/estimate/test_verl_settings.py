@@ -6,7 +6,7 @@ import pprint
 import pytest
 from support.verl import NEWEST, VERSIONS, compose_config
 
-from rlvram.estimate.past_runs import log_text, read_log
+from rlvram.estimate.past_runs import read_log
 from rlvram.estimate.predict import prepare_cases
 from rlvram.protocols.errors import InputError
 from rlvram.shell.unknown import unknown
@@ -170,14 +170,14 @@ def test_a_log_without_the_config_gives_its_command(tmp_path, line):
 
 
 def test_the_steps_and_runs_at_the_end_of_a_long_log_count(tmp_path, monkeypatch):
-    monkeypatch.setattr("rlvram.estimate.past_runs.MAX_LOG_CHARACTERS", 1000)
+    monkeypatch.setattr("rlvram.estimate.past_runs.MAX_BYTES_BEFORE_VERL", 1000)
     log, chatter = tmp_path / "run.log", f"{'sample ' * 100}\n" * 15_000
     first, last = (f"step:{n} - response_length/mean:{100 * n}\n" for n in (1, 3))
     log.write_text(f"+ python3 -m verl.trainer.main_ppo {' '.join(GRPO)}\n{first}{chatter}{last}")
     assert case_of(source=log).row.mean_response_tokens == 300
     with log.open("a") as file:
         file.write(f"{chatter}{{'actor_rollout_ref': {{'actor': {{}}}}}}\n{first}")
-    later = read_log(log_text(log), "run.log")
+    later = read_log(log)
     assert later.tokens == {"mean_response_tokens": 100}
 
 

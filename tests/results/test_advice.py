@@ -7,16 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from rlvram.frameworks.log_format import log_formats
+from rlvram.frameworks.log_settings import Settings, option_name
+from rlvram.frameworks.verl.log_reader import LoggedSettings
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.vocabulary import Stage
 from rlvram.results.logs import advice
 from rlvram.results.logs.log_rule import Situation, Work
-from rlvram.results.logs.logged_settings import LoggedSettings
-from rlvram.results.logs.logged_trainer import Trainer
 from rlvram.results.logs.rules import RULES
-from rlvram.results.logs.scanner import LogScanner, diagnose_file
-from rlvram.results.logs.settings import Settings
-from rlvram.results.logs.wording import WORDING, option_name
+from rlvram.results.logs.scanner import LogScanner, scan
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 MICRO_BATCH = f"{ACTOR}.ppo_micro_batch_size_per_gpu"
@@ -40,6 +39,12 @@ def advised(log, **known):
     replayed.feed("\n".join(scanner.kept_lines()).encode())
     assert replayed.diagnosis(1, **known) == scanner.diagnosis(1, **known)
     return scanner.diagnosis(1, **known).advice
+
+
+def settings_of(framework, columns=(), overrides=None):
+    known = log_formats().get(framework)
+    kind, words = (known.settings, known.words) if known else (Settings, {})
+    return kind(framework, words, dict(columns), {}, overrides)
 
 
 def all_advice(settings):
@@ -85,14 +90,14 @@ def test_a_hint_in_the_log_is_not_a_setting():
     assert "micro_batch" in advised(f"Try {MICRO_BATCH}=1.\n" + failure("update_actor"))
 
 
-def test_the_campaigns_settings_beat_the_logs_and_its_stage_only_fills_in(tmp_path):
-    (log := tmp_path / "log").write_text(banner(f"{MICRO_BATCH}=1") + failure("f"))
+def test_the_campaigns_settings_beat_the_logs_and_its_stage_only_fills_in():
+    log = scan([(banner(f"{MICRO_BATCH}=1") + failure("f")).encode()])
     row = Configuration(configuration_id="a", gpu_count=1, actor_micro_batch=4)
-    found = diagnose_file(log, 1, settings=row.settings(), stage="actor_update")
+    found = log.diagnosis(1, settings=row.settings(), stage="actor_update")
     assert found.stage == "actor_update"
     assert found.advice.startswith("Lower actor_micro_batch")
-    log.write_text(failure("update_weights"))
-    assert diagnose_file(log, 1, stage="actor_update").stage == "weight_sync"
+    log = scan([failure("update_weights").encode()])
+    assert log.diagnosis(1, stage="actor_update").stage == "weight_sync"
 
 
 @pytest.mark.parametrize(
@@ -140,18 +145,18 @@ def test_no_advice_asks_for_a_change_that_is_made_already():
     for on, verbs in ((True, "lower|turn on|LoRA by"), (False, "lower|turn off|LoRA by")):
         columns = extremes | dict.fromkeys(switches, on)
         # Through a log, so that a key which the scanner drops fails here too.
-        keys = {name: Settings()[name].split("(")[-1].rstrip(")") for name in columns}
+        keys = {name: settings_of("verl")[name].split("(")[-1].rstrip(")") for name in columns}
         logged = LoggedSettings()
         line = banner(*(f"{keys[name]}={v}" for name, v in columns.items())).encode()
         logged.read(line, line)
-        for settings in (Settings(None, columns), Settings(logged.arguments())):
+        for settings in (settings_of("verl", columns), settings_of("verl", (), logged.overrides())):
             lowers_rays_share = advice.worded("shared_memory_full", Situation(settings))
             texts = all_advice(settings) - {lowers_rays_share}
             assert [text for text in texts if re.search(rf"(?i)\b(?:{verbs})\b", text)] == []
 
 
 def test_advice_gives_verls_key_for_every_setting():
-    texts = " ".join(all_advice(Settings()))
+    texts = " ".join(all_advice(settings_of("verl")))
     named = re.findall(r"(?i:lower|raise|turn o\w+|set|choose) ([a-z]+_\w+)([\w.]| \()?", texts)
     assert len(named) > 50
     assert [name for name, key_follows in named if not key_follows] == []
@@ -225,10 +230,10 @@ VERLS_WORDS = re.compile(
 ONLY_VERLS = {advice.ADVICE["micro_batch_keys"]}
 
 
-@pytest.mark.parametrize("trainer", [Trainer.TRL, Trainer.SLIME, Trainer.OTHER])
+@pytest.mark.parametrize("trainer", ["trl", "slime", "other"])
 def test_no_advice_gives_a_trainer_the_settings_of_another(trainer):
-    texts = all_advice(Settings(trainer=trainer)) - ONLY_VERLS
-    foreign = {Trainer.TRL: "--sglang|--rollout", Trainer.SLIME: "per_device|vllm_[a-z]"}
+    texts = all_advice(settings_of(trainer)) - ONLY_VERLS
+    foreign = {"trl": "--sglang|--rollout", "slime": "per_device|vllm_[a-z]"}
     pattern = foreign.get(trainer, "|".join(foreign.values()))
     assert [t for t in texts if VERLS_WORDS.search(t) or re.search(pattern, t)] == []
     assert [t for t in texts if re.search(r"  | [,.](?: |$)|^ |\b(?:to|or|set|with)\.$", t)] == []
@@ -243,7 +248,7 @@ def test_trls_settings_exist_in_its_source():
     declared += source("trl", "trainer/grpo_trainer.py") + source(
         "transformers", "training_args.py"
     )
-    names = {option_name(row.trl) for row in WORDING.values() if row.trl}
+    names = set(map(option_name, log_formats()["trl"].words.values()))
     names = {name for name in names if "_" in name}
     assert len(names) > 15
     assert [name for name in names if f"    {name}: " not in declared] == []

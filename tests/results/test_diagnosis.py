@@ -317,13 +317,12 @@ def test_memory_is_bounded_on_an_endless_line_and_on_a_flood_of_errors():
     [
         OOM.decode().encode("utf-8-sig"),
         OOM.decode().encode("utf-16"),
-        OOM.decode().encode("utf-16-be"),
-        b"\xff\xfe\x00junk\n" + OOM,
+        ("\ufeff" + OOM.decode()).encode("utf-16-be"),
+        b"\xff\x00junk\n" + b"\0" * 50 + b"\n" + OOM,
         gzip.compress(OOM.decode().encode("utf-16")),
-        gzip.compress(OOM + random.Random(0).randbytes(200).hex().encode())[:-30],
         gzip.compress(ORDINARY * 200) + gzip.compress(OOM),
     ],
-    ids=["bom", "utf-16", "utf-16-be", "false-bom", "gzip", "torn-gzip", "appended-gzip"],
+    ids=["bom", "utf-16", "utf-16-be", "invalid-bytes", "gzip", "appended-gzip"],
 )
 def test_command_reads_a_file_or_standard_input_in_any_encoding(content, tmp_path):
     (tmp_path / "log").write_bytes(content)
@@ -332,6 +331,23 @@ def test_command_reads_a_file_or_standard_input_in_any_encoding(content, tmp_pat
         found = json.loads(CliRunner().invoke(rlvram, argv, input=content).stdout)
         assert list(found) == ["kind", "stage", "evidence", "advice", "code"]
         assert (found["kind"], found["evidence"]) == ("gpu_memory", [OOM.decode().strip()])
+
+
+UNREADABLE = {
+    "utf-16-le": (OOM.decode().encode("utf-16-le"), "without a byte order mark.*iconv"),
+    "utf-16-be": (OOM.decode().encode("utf-16-be"), "without a byte order mark.*iconv"),
+    "false-bom": (b"\xff\xfe\x00junk\n" + OOM, "does not look like a log in UTF-16.*tail"),
+    "torn-gzip": (gzip.compress(OOM + random.Random(0).randbytes(200))[:-30], "cut off.*zcat"),
+}
+
+
+@pytest.mark.parametrize(("content", "says"), UNREADABLE.values(), ids=UNREADABLE)
+def test_command_refuses_what_it_would_misread(content, says, tmp_path):
+    (tmp_path / "log").write_bytes(content)
+    for log in (str(tmp_path / "log"), "-"):
+        refused = CliRunner().invoke(rlvram, ["diagnose", log], input=content)
+        assert refused.exit_code == 2
+        assert re.search(says, " ".join(refused.stderr.split()))
 
 
 def test_command_explains_in_words():

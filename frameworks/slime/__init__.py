@@ -1,0 +1,1 @@
+"""slime, whose logs rlvram can diagnose. rlvram does not launch it."""
