@@ -152,7 +152,7 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
     if not yes and not draft.path.exists() and sys.stdin.isatty():
         click.confirm("Start it?", abort=True, err=True)
     summary, has_waited = run_plan(frozen_search(draft, site), rehearse=False, **where)
-    found = recommendation(summary)
+    found = recommendation(summary, draft.script)
     if as_json:
         own: dict[str, Any] = {"protocol": str(draft.path), "slurm": outlook.slurm}
         own["skipped"] = summary.skipped or outlook.skipped
@@ -228,7 +228,7 @@ def _print_recommendation(summary: "Summary", found: "Recommendation") -> None:
 
 
 def _speed_line(summary: "Summary", found: "Recommendation") -> str:
-    from ..orchestrator.authoring.fit.axes import BASELINE
+    from ..orchestrator.authoring.fit.candidates import BASELINE
 
     speed, own = found.tokens_per_second, found.own_tokens_per_second
     if speed is None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ..protocols.errors import Problem
 from ..protocols.vendors import vendor_named
 
+MEASURED_CAPACITY_MIB = 40960  # of the A100 behind most measurements, which is the default GPU
 _MAKER_WORDS = "nvidia|tesla|geforce|amd|instinct"
 # These say how a GPU is built or mounted, and nothing about the size of its memory.
 _FORM_WORDS = "sxm[2-6]?(ac)?|pcie|oam|hbm[23]e?"
@@ -23,9 +24,9 @@ class Gpu:
     vendor: str = "nvidia"
 
 
-# The GPU, its model as a pattern in lower case with no punctuation, and the sizes in GB that a
-# name may state. A name that states no size gets the first row of its model, unless it is one of
-# _SEVERAL_SIZES. A plain A100 has always meant the measured one, which is also the smaller.
+# Each row has a GPU, a pattern for its model in lower case with no punctuation, and the sizes in GB
+# that its name may state. A name with no size gets the first row of its model, unless that is one
+# of _SEVERAL_SIZES. So a plain A100 is the measured one, which is also the smallest.
 _TABLE = (
     (Gpu("A100 40GB", 40960, 492), "a100", "40"),
     (Gpu("A100 80GB", 81920, 870), "a100", "80"),
@@ -80,7 +81,7 @@ GPUS = tuple(gpu for gpu, _, _ in _TABLE)
 
 
 def find_gpu(name: str) -> Gpu | None:
-    """None unless every word of the name fits one GPU: a MIG slice or a laptop part is unknown."""
+    """Look up a GPU. Every word of the name must match, so a MIG slice or laptop part is None."""
     if len(name) > _LONGEST_NAME:
         return None
     plain = re.sub(r"[\W_]", "", name.casefold())
@@ -102,7 +103,7 @@ def boards_like(name: str) -> list[Gpu]:
 
 
 def gpu_asked_for(gpu_type: str | None, constraint: str | None) -> str | None:
-    """The name that says most about the GPU of a Slurm request. Only its type may be unknown."""
+    """Pick the most specific GPU name in a Slurm request, or its type if no name is known."""
     is_a_choice = re.search(r"[|\[]", constraint or "")
     features = [] if is_a_choice else re.findall(r"[\w.-]+", constraint or "")
     # A feature may be a GPU's name, or only the size of its memory, as in gpu80 or 80gb.
@@ -110,6 +111,11 @@ def gpu_asked_for(gpu_type: str | None, constraint: str | None) -> str | None:
     names = [name for name in names if boards_like(name) == boards_like(names[0])]
     sized = (f"{name}-{each.removeprefix('gpu')}" for name in names for each in features)
     return max([*names, *filter(find_gpu, sized)], key=len, default=gpu_type)
+
+
+def usual_margin_limit_mib(capacity_mib: int) -> int:
+    """The default margin leaves 5% of a GPU free."""
+    return capacity_mib * 95 // 100
 
 
 def vendor_of(name: str | None) -> str:

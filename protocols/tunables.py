@@ -33,7 +33,7 @@ class Tunable:
     values: Callable[[Any], Sequence[Any]] | None = None
     least: float = 1  # no advice goes below this
     most: float = float("inf")
-    is_searched: bool = False  # `fit` and `suggest` vary it without being asked
+    is_searched: bool = False  # `fit` varies it without being asked
     changes_training: bool = False  # another value gives other gradients
     # The peak never moves against `memory`, so a search may skip a candidate on the strength of
     # another. Changing this for a released setting breaks the replay of stored searches.

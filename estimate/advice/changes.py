@@ -1,16 +1,19 @@
-"""The settings that trade speed for memory and leave the training's mathematics alone."""
+"""The changes that a remedy may make. They save memory, and do not change the training."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...frameworks.verl.batch_rules import least_token_budget
-from ...frameworks.verl.keys import COLUMN_KEYS, CRITIC, REF, ROLLOUT
+from ...frameworks.verl.keys import COLUMN_KEYS, CRITIC, MICRO_BATCHES, REF, ROLLOUT
+from ...frameworks.verl.search_axes import UTILIZATION
 from ...frameworks.verl.stack import token_caps
+from ...frameworks.verl.tunables import TUNABLE, TUNABLES
 from ..memory.case import Case
 
 _NODE_GPUS = 8
-_UTILIZATIONS = [percent / 100 for percent in range(10, 95, 5)]
+_UPDATE, _LOGPROB, _REFERENCE = MICRO_BATCHES
+_BUDGET = "max_tokens_per_gpu"
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Change:
 
     columns: dict[str, Any] = field(default_factory=dict)
     stack: dict[str, Any] = field(default_factory=dict)
-    keys: dict[str, Any] = field(default_factory=dict)  # verl's, where they are not the columns'
+    keys: dict[str, Any] = field(default_factory=dict)  # verl's keys, if not the columns' own
 
     def applied_to(self, case: Case) -> Case:
         updates = dict(self.stack)
@@ -35,32 +38,16 @@ class Change:
 
 
 def setting_ladders(case: Case) -> Iterator[list[Change]]:
-    """For each setting its ever larger changes. The settings that cost least speed come first."""
-    row = case.row
-    share = row.vllm_gpu_memory_utilization
-    lower = [each for each in reversed(_UTILIZATIONS) if each < share]
-    yield _values("vllm_gpu_memory_utilization", lower)
-    yield _values("vllm_gpu_memory_utilization", [each for each in _UTILIZATIONS if each > share])
-    if row.max_model_len > (needed := row.max_prompt_length + row.max_response_length):
-        yield _values("max_model_len", [needed])
-    yield from _batch_ladders(case)
-    for name in ("free_cache_engine", "optimizer_offload", "parameter_offload"):
-        if not getattr(row, name):
-            yield _values(name, [True])
-    if row.lora_rank and not row.layered_summon:  # it needs the base weights to be in the engine
-        keys = {COLUMN_KEYS["layered_summon"][0]: True, f"{ROLLOUT}.load_format": "safetensors"}
-        yield [Change({"layered_summon": True}, {"load_format": "safetensors"}, keys)]
-    yield from _critic_ladders(case)
-    yield _values("rollout_tp_size", [size for size in (2, 4, 8) if size > row.rollout_tp_size])
-    for name in ("use_fused_kernels", "activation_offload"):
-        if not getattr(row, name):
-            yield _values(name, [True])
-    if row.strategy == "fsdp":
-        yield _values("strategy", ["fsdp2"])
+    """For each tunable setting, list its changes from the smallest up, in the table's order."""
+    for tunable in TUNABLES:
+        if tunable.name in _SPECIAL_LADDERS:
+            yield from _SPECIAL_LADDERS[tunable.name](case)
+        elif tunable.values and not tunable.changes_training:
+            yield _ladder(tunable.name, tunable.leaner_values(getattr(case.row, tunable.name)))
 
 
 def more_gpus(case: Case) -> list[Change]:
-    """Up to eight times as many: first a full node, then more nodes."""
+    """Use up to eight times as many GPUs: first fill a node, and then add nodes."""
     row, changes = case.row, []
     on_a_node = row.gpu_count // case.stack.nodes
     for count in (row.gpu_count * times for times in (2, 4, 8)):
@@ -71,38 +58,63 @@ def more_gpus(case: Case) -> list[Change]:
     return changes
 
 
-def _values(column: str, values: list[Any]) -> list[Change]:
+def _ladder(column: str, values: list[Any]) -> list[Change]:
     return [Change({column: value}) for value in values]
 
 
-def _halves(size: int, least: int = 1) -> list[int]:
-    halves = [size >> times for times in range(1, size.bit_length())]
-    return [half for half in halves if half > least] + [least] * (size > least)
+def _smaller(column: str, size: int, least: int = 1) -> list[int]:
+    """The table's sizes below this one, which end at `least`."""
+    sizes = [each for each in TUNABLE[column].leaner_values(size) if each > least]
+    return [*sizes, least] if size > least else []
 
 
-def _batch_ladders(case: Case) -> Iterator[list[Change]]:
-    row, least = case.row, least_token_budget(case.row)
-    update_cap, *logprob_caps = token_caps(row, case.stack)
-    if update_cap:
-        yield _values("max_tokens_per_gpu", _halves(update_cap, least))
+def _utilization_ladders(case: Case) -> Iterator[list[Change]]:
+    """A remedy is the smallest change, so it takes finer steps than a search does."""
+    tunable, own = TUNABLE[UTILIZATION], case.row.vllm_gpu_memory_utilization
+    percents = range(round(100 * tunable.least), round(100 * tunable.most), 5)
+    shares = [percent / 100 for percent in percents]
+    yield _ladder(UTILIZATION, [share for share in reversed(shares) if share < own])
+    yield _ladder(UTILIZATION, [share for share in shares if share > own])  # for more KV cache
+
+
+def _context_ladders(case: Case) -> Iterator[list[Change]]:
+    row = case.row
+    if row.max_model_len > (needed := row.max_prompt_length + row.max_response_length):
+        yield _ladder("max_model_len", [needed])
+
+
+def _update_ladders(case: Case) -> Iterator[list[Change]]:
+    row = case.row
+    if row.use_dynamic_bsz:
+        yield _ladder(_BUDGET, _smaller(_BUDGET, row.max_tokens_per_gpu, least_token_budget(row)))
     else:
-        yield _values("actor_micro_batch", _halves(row.actor_micro_batch))
-    # The two log-probability passes bind together, so they change together.
-    if largest := max(filter(None, logprob_caps), default=None):
+        yield _ladder(_UPDATE, _smaller(_UPDATE, row.actor_micro_batch))
+
+
+def _logprob_ladders(case: Case) -> Iterator[list[Change]]:
+    """The two log-probability passes peak together, so they change together."""
+    row = case.row
+    _, *budgets = token_caps(row, case.stack)
+    if largest := max(filter(None, budgets), default=None):
         keys = [f"{worker}.log_prob_max_token_len_per_gpu" for worker in (ROLLOUT, REF)]
         names = ("logprob_token_cap", "ref_token_cap")
         yield [
-            Change(stack=dict.fromkeys(names, cap), keys=dict.fromkeys(keys, cap))
-            for cap in _halves(largest, least)
+            Change(stack=dict.fromkeys(names, budget), keys=dict.fromkeys(keys, budget))
+            for budget in _smaller(_BUDGET, largest, least_token_budget(row))
         ]
     else:
-        names = ("rollout_logprob_micro_batch", "ref_logprob_micro_batch")
-        sizes = _halves(max(getattr(row, name) for name in names))
-        yield [Change(dict.fromkeys(names, size)) for size in sizes]
+        sizes = _smaller(_LOGPROB, max(getattr(row, _LOGPROB), getattr(row, _REFERENCE)))
+        yield [Change({_LOGPROB: size, _REFERENCE: size}) for size in sizes]
+
+
+def _summon_ladders(case: Case) -> Iterator[list[Change]]:
+    if case.row.lora_rank and not case.row.layered_summon:  # it needs base weights in the engine
+        keys = {COLUMN_KEYS["layered_summon"][0]: True, f"{ROLLOUT}.load_format": "safetensors"}
+        yield [Change({"layered_summon": True}, {"load_format": "safetensors"}, keys)]
 
 
 def _critic_ladders(case: Case) -> Iterator[list[Change]]:
-    """Of a script's own critic. The one that rlvram launches follows the actor's columns."""
+    """Change a script's own critic. The one that rlvram launches follows the actor's columns."""
     if (critic := case.stack.critic) is None or case.row.algorithm != "ppo":
         return
 
@@ -110,12 +122,25 @@ def _critic_ladders(case: Case) -> Iterator[list[Change]]:
         return Change(stack={"critic": {name: value}}, keys={f"{CRITIC}.{key}": value})
 
     if critic.token_cap:
-        caps = _halves(critic.token_cap, least_token_budget(case.row))
-        yield [change("token_cap", "ppo_max_token_len_per_gpu", cap) for cap in caps]
+        budgets = _smaller(_BUDGET, critic.token_cap, least_token_budget(case.row))
+        yield [change("token_cap", "ppo_max_token_len_per_gpu", budget) for budget in budgets]
     else:
-        sizes = _halves(critic.micro_batch)
+        sizes = _smaller("critic_micro_batch", critic.micro_batch)
         yield [change("micro_batch", "ppo_micro_batch_size_per_gpu", size) for size in sizes]
     if not critic.optimizer_offload:
         yield [change("optimizer_offload", "fsdp.optimizer_offload", True)]
     if not critic.parameter_offload:
         yield [change("parameter_offload", "fsdp.param_offload", True)]
+
+
+# The tunables whose changes depend on other settings. An empty entry is changed by the one above.
+_SPECIAL_LADDERS: dict[str, Callable[[Case], Iterable[list[Change]]]] = {
+    UTILIZATION: _utilization_ladders,
+    "max_model_len": _context_ladders,
+    _UPDATE: _update_ladders,
+    _BUDGET: lambda _: (),
+    _LOGPROB: _logprob_ladders,
+    _REFERENCE: lambda _: (),
+    "layered_summon": _summon_ladders,
+    "critic_micro_batch": _critic_ladders,
+}

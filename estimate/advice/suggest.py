@@ -4,23 +4,23 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
-from ...frameworks.verl.batch_rules import least_token_budget, mini_batch_problems
-from ...protocols.errors import InputError, Problem, refuse
+from ...frameworks.verl.batch_rules import mini_batch_problems
+from ...frameworks.verl.search_axes import UTILIZATION, OwnSettings
+from ...frameworks.verl.tunables import TUNABLE
+from ...protocols.errors import InputError, refuse
 from ...protocols.vocabulary import Label
 from ..calibration.estimator import Estimator, Prediction
 from ..calibration.refusals import refusals
 from ..memory.case import Case
 from ..memory.lengths import expected_lengths
 
-_MICRO_BATCHES: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
-_UTILIZATIONS = tuple(percent / 100 for percent in range(20, 95, 5))
-STEPS = 2  # the second step is the first whose rollout meets the optimizer's state
+STEPS = 2  # the optimizer's state exists only from the second step's rollout on
+_LOGPROBS = ("rollout_logprob_micro_batch", "ref_logprob_micro_batch")
 _LARGEST_NODE_GPUS = 8
 _LARGE_GPU_MIB = 81920
 
-_Change = tuple[str, Case, Collection[str]]
+_Change = tuple[str, Case, Collection[str]]  # in words, as a case, and the columns that stay fixed
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Option:
         )
 
     def covers(self, other: "Option") -> bool:
-        """If this one stays within the margin, so does the other."""
+        """Whether a run of this option that stays within the margin also proves the other."""
         ours, theirs = self.case.row, other.case.row
         return (
             ours.parameter_offload == theirs.parameter_offload
@@ -62,14 +62,14 @@ class Option:
 class Suggestion:
     """What a search found, and which runs would confirm it."""
 
-    fitting: list[Option]  # best first; for each micro batch and offload, the largest budget
-    doubtful: list[Option]  # expected to fit and to beat every fitting one, but not sure to
+    fitting: list[Option]  # the highest utilization for each size and offload, best first
+    doubtful: list[Option]  # these would rank first, and are expected but not sure to fit
     to_run: list[Option]  # the fewest that settle the doubtful ones, or confirm the best
     advice: list[str]
 
 
 def suggest(base: Case, estimator: Estimator, fixed: Collection[str] = ()) -> Suggestion:
-    """`fixed` names the columns of `base` that the user chose, which are not searched."""
+    """Rank the settings around `base`. The columns in `fixed` keep the values that they have."""
     options = _search(base, estimator, fixed)
     largest: dict[object, Option] = {}
     for option in options:
@@ -90,22 +90,10 @@ def _size_column(case: Case) -> str:
     return "max_tokens_per_gpu" if case.row.use_dynamic_bsz else "actor_micro_batch"
 
 
-def _axes(case: Case) -> dict[str, tuple[Any, ...]]:
-    """Offload, size and utilization. A token budget must hold the longest sequence."""
-    row = case.row
-    sizes = _MICRO_BATCHES
-    if row.use_dynamic_bsz:
-        least = least_token_budget(row)
-        sizes = tuple(sorted({row.max_tokens_per_gpu, *(least * size for size in sizes)}))
-    return {
-        "parameter_offload": (False, True),
-        _size_column(case): sizes,
-        "vllm_gpu_memory_utilization": _UTILIZATIONS,
-    }
-
-
-def _batch_problems(case: Case) -> list[Problem]:
-    return mini_batch_problems(case.row, case.stack.mini_batch_size)
+def _searched_columns(case: Case) -> tuple[str, ...]:
+    if case.stack.offload_policy and case.row.strategy == "fsdp2":  # it ignores parameter_offload
+        return _size_column(case), UTILIZATION
+    return "parameter_offload", _size_column(case), UTILIZATION
 
 
 def _is_promising(option: Option) -> bool:
@@ -114,7 +102,7 @@ def _is_promising(option: Option) -> bool:
 
 
 def _search(base: Case, estimator: Estimator, fixed: Collection[str]) -> list[Option]:
-    """Every combination that verl accepts, best first."""
+    """Predict every combination of the searched settings that verl accepts, the best first."""
     row = base.row
     if "train_batch_size" not in fixed:
         prompts_per_gpu = math.ceil(row.train_batch_size / row.gpu_count)
@@ -124,26 +112,37 @@ def _search(base: Case, estimator: Estimator, fixed: Collection[str]) -> list[Op
     batch = base.row.train_batch_size
     samples = batch * base.row.total_training_steps
     base = base.with_columns(train_max_samples=samples, val_max_samples=batch)
-    axes = {c: (getattr(row, c),) if c in fixed else values for c, values in _axes(base).items()}
+    if "actor_micro_batch" in fixed and not row.use_dynamic_bsz:
+        sizes = {name: math.gcd(row.actor_micro_batch, getattr(row, name)) for name in _LOGPROBS}
+        base = base.with_columns(**{name: sizes[name] for name in sizes if name not in fixed})
+    own = OwnSettings.of_row(base.row, base.stack)
+    axes = [own.speed_axis(column) for column in _searched_columns(base) if column not in fixed]
     cases = []
-    for offload, size, utilization in product(*axes.values()):
-        columns = dict(zip(axes, (offload, size, utilization), strict=True))
-        for name in ("rollout_logprob_micro_batch", "ref_logprob_micro_batch"):
-            if name not in fixed and not row.use_dynamic_bsz:
-                columns[name] = math.gcd(size, getattr(row, name))
-        unit = "tokens" if row.use_dynamic_bsz else "mb"
-        name = f"{'offload' if offload else 'resident'}-{unit}{size}-util{utilization:g}"
-        cases.append(base.with_columns(configuration_id=name, **columns))
-    accepted = [case for case in cases if not _batch_problems(case)]
-    if not accepted:
-        refuse(_batch_problems(cases[0]))
+    for entries in product(*axes):
+        columns = {name: value for entry in entries for name, value in entry.items()}
+        case = base.with_columns(**{name: columns[name] for name in columns if name not in fixed})
+        cases.append(case.with_columns(configuration_id=_name(case)))
+    problems = [mini_batch_problems(case.row, case.stack.mini_batch_size) for case in cases]
+    if all(problems):
+        refuse(problems[0])
+    accepted = [case for case, found in zip(cases, problems, strict=True) if not found]
     options = [Option(case, estimator.predict(case)) for case in accepted]
     return sorted(options, key=lambda option: option.merit, reverse=True)
+
+
+def _name(case: Case) -> str:
+    row = case.row
+    size = (
+        f"tokens{row.max_tokens_per_gpu}" if row.use_dynamic_bsz else f"mb{row.actor_micro_batch}"
+    )
+    placement = "offload" if row.parameter_offload else "resident"
+    return f"{placement}-{size}-util{row.vllm_gpu_memory_utilization:g}"
 
 
 def _advice(
     base: Case, options: list[Option], estimator: Estimator, fixed: Collection[str]
 ) -> Iterator[str]:
+    """Say how far the leanest option is from fitting, and which other changes would help."""
     closest = min(
         (option.prediction for option in options),
         key=lambda each: (max(0, each.kv_needed_mib - each.kv_cache_mib), each.peak_mib),
@@ -166,7 +165,7 @@ def _advice(
 
 
 def _best_option(case: Case, estimator: Estimator, fixed: Collection[str]) -> Option | None:
-    """The best setting that fits, else the best that may."""
+    """Find the best setting that is sure to fit, or else the best that is expected to."""
     try:
         refuse(refusals(case))
         options = _search(case, estimator, fixed)
@@ -177,17 +176,22 @@ def _best_option(case: Case, estimator: Estimator, fixed: Collection[str]) -> Op
 
 
 def _changes(base: Case, fixed: Collection[str]) -> Iterator[list[_Change]]:
-    """Lists of ever larger changes: each in words, as a case, and with its fixed columns."""
+    """For each other way to save memory, list the changes to try, the smallest first."""
     row = base.row
-    if pinned := [name for name in _axes(base) if name in fixed]:
+    if pinned := [name for name in _searched_columns(base) if name in fixed]:
         yield [(f"Leave {' and '.join(pinned)} open", base, set(fixed) - set(pinned))]
+    if max(getattr(row, name) for name in _LOGPROBS) > row.actor_micro_batch:
+        smaller = base.with_columns(**dict.fromkeys(_LOGPROBS, row.actor_micro_batch))
+        yield [
+            (f"Set the log-probability micro batches to {row.actor_micro_batch}", smaller, fixed)
+        ]
     more_gpus = [count for count in (2, 4, _LARGEST_NODE_GPUS) if count > row.gpu_count]
     yield [(f"Use {count} GPUs", base.with_columns(gpu_count=count), fixed) for count in more_gpus]
     split: list[_Change] = []
-    for count, size in product((row.gpu_count, *more_gpus), (2, 4, 8)):
-        if size > row.rollout_tp_size:
-            case = base.with_columns(gpu_count=count, rollout_tp_size=size)
-            split.append((f"Use rollout_tp_size {size} on {count} GPUs", case, fixed))
+    tp_sizes = TUNABLE["rollout_tp_size"].leaner_values(row.rollout_tp_size)
+    for count, size in product((row.gpu_count, *more_gpus), tp_sizes):
+        case = base.with_columns(gpu_count=count, rollout_tp_size=size)
+        split.append((f"Use rollout_tp_size {size} on {count} GPUs", case, fixed))
     yield split
     if not row.free_cache_engine:
         yield [("Turn free_cache_engine on", base.with_columns(free_cache_engine=True), fixed)]

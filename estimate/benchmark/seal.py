@@ -1,14 +1,16 @@
 """Every method's predictions for a protocol, for `freeze` to seal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
-from ...frameworks.verl.launched import as_launched
+from ...frameworks.verl.launched import as_launched, stack_overrides
 from ...frameworks.verl.overrides import Overrides
 from ...frameworks.verl.read_settings import read_changes
+from ...frameworks.verl.settings.unmodelled import MEASURE
 from ...protocols.configuration import Configuration
+from ...protocols.errors import InputError
 from ...protocols.planning.plan import Plan
-from ...protocols.schema import SealedPrediction
+from ...protocols.schema import Protocol, SealedPrediction
 from ..inputs import cases_of
 from ..launches import script_cases
 from ..memory.case import Case
@@ -16,43 +18,53 @@ from ..metadata.from_checkpoint import ModelFinder
 from ..observations import benchmark_observations, calibrated_estimator, own_observations
 from . import baselines
 
+_ByMethod = dict[str, dict[str, SealedPrediction]]  # and then by configuration_id
 _BASELINES = (baselines.source_copy, baselines.donor_copy, baselines.regression, baselines.logistic)
 
 
-def predictions_to_seal(
-    configurations: Iterable[Configuration],
-    revision: str | None = None,
-    calibrate: Iterable[str | Path] = (),
-    overrides: Sequence[str] = (),
-) -> dict[str, dict[str, SealedPrediction]]:
-    """By method, then configuration_id. `overrides` are the protocol's verl_overrides.
+class NotModelledError(InputError):
+    """A script is valid, but uses settings that the memory model does not cover."""
 
-    A copy with nothing to copy predicts `unresolved`. Raises InputError for a model that cannot
-    be found, and for what is not modelled.
+
+def predictions_to_seal(
+    rows: Iterable[Configuration],
+    calibrate: Iterable[str | Path] = (),
+    protocol: Protocol | None = None,
+) -> _ByMethod:
+    """Predict these rows with every method, as they would run under the protocol's overrides.
+
+    A copying method with nothing to copy predicts `unresolved`. Raises InputError for a model that
+    cannot be found, and for what is not modelled.
     """
-    find_model = ModelFinder({})
-    rows = [as_launched(row, Overrides(overrides)) for row in configurations]
-    cases = cases_of(rows, read_changes(overrides)[1], find_model, revision)
+    overrides, revision, find_model = [], None, ModelFinder({})
+    if protocol:
+        overrides = stack_overrides(protocol.verl_overrides, protocol.allocation_nodes)
+        revision = protocol.model_revision
+    launched = [as_launched(row, Overrides(overrides)) for row in rows]
+    cases = cases_of(launched, read_changes(overrides)[1], find_model, revision)
     return _sealed(cases, calibrate, find_model)
 
 
-def script_predictions_to_seal(
-    plan: Plan, calibrate: Iterable[str | Path] = ()
-) -> dict[str, dict[str, SealedPrediction]]:
-    """Likewise, for a protocol with a `script`."""
+def script_predictions_to_seal(plan: Plan, calibrate: Iterable[str | Path] = ()) -> _ByMethod:
+    """Predict the rows of a protocol with a `script`, with every method."""
     find_model = ModelFinder({})
-    return _sealed(script_cases(plan, find_model), calibrate, find_model)
+    try:
+        return _sealed(script_cases(plan, find_model), calibrate, find_model)
+    except InputError as error:
+        if all(problem.fix == MEASURE for problem in error.problems):
+            raise NotModelledError(*error.problems) from None
+        raise
 
 
 def _sealed(
     cases: list[Case], calibrate: Iterable[str | Path], find_model: ModelFinder
-) -> dict[str, dict[str, SealedPrediction]]:
+) -> _ByMethod:
     own = own_observations(calibrate, find_model)
     ours = baselines.answers_of(calibrated_estimator(own), cases)
     measured = [*own, *benchmark_observations()]
     answers = {"rlvram": ours} | {each.__name__: each(measured, cases) for each in _BASELINES}
     marks = [{"retrospective": each.retrospective} for each in ours]
-    sealed: dict[str, dict[str, SealedPrediction]] = {method: {} for method in answers}
+    sealed: _ByMethod = {method: {} for method in answers}
     for method, given in answers.items():
         for case, answer, mark in zip(cases, given, marks, strict=True):
             sealed[method][case.row.configuration_id] = answer.model_copy(update=mark)

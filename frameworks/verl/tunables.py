@@ -19,7 +19,7 @@ def _utilizations(_present: float) -> list[float]:
 
 
 def _batch_sizes(present: int) -> list[int]:
-    """Halve the size down to 1, and double it until it is both eightfold and at least 32."""
+    """Halve the size down to 1, and double it up to eightfold, or for a small size up to 32."""
     halves = [present >> times for times in reversed(range(present.bit_length()))]
     doubles = [present << times for times in range(1, 6)]
     return halves + [size for size in doubles if size <= max(8 * present, 32)]
@@ -46,10 +46,14 @@ TUNABLES = (
     Tunable("parameter_offload", FALLS, _ENGINE_AWAKE, values=off_and_on, is_searched=True),
     Tunable("layered_summon", FALLS, (Stage.WEIGHT_SYNC,), values=off_and_on, is_monotonic=False),
     Tunable(
+        "critic_micro_batch", RISES, (Stage.CRITIC_UPDATE,), values=_batch_sizes, is_monotonic=False
+    ),
+    Tunable(
         "rollout_tp_size", FALLS, _ENGINE_AWAKE, values=lambda _: (1, 2, 4, 8), is_monotonic=False
     ),
     Tunable("use_fused_kernels", FALLS, _PASSES, values=off_and_on, is_monotonic=False),
     Tunable("activation_offload", FALLS, _UPDATE, values=off_and_on),
+    Tunable("strategy", FALLS, values=lambda _: ("fsdp", "fsdp2"), is_monotonic=False),
     # These have no values to try: they are advised in words, or varied when the user asks.
     Tunable("max_num_seqs", RISES, _GENERATION),
     Tunable("max_num_batched_tokens", RISES, _GENERATION, is_monotonic=False),

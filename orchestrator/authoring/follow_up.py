@@ -1,6 +1,5 @@
-"""A new protocol for the slots that a campaign left unresolved, as nothing is retried in place."""
+"""Write a new protocol for the slots that a campaign left unresolved, since no slot runs twice."""
 
-import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -13,10 +12,10 @@ from ...protocols.errors import InputError, Problem, refuse
 from ...protocols.hashing import PinnedFile, still_holds
 from ...protocols.kept_secrets import concealed
 from ...protocols.planning.format_1 import stated
-from ...protocols.planning.load import plan_from_content
 from ...protocols.planning.pins import OWN_PREFIX, pinned_code_path
 from ...protocols.planning.plan import Plan
 from ...protocols.planning.seals import configurations_sha256, dump_predictions, prediction_seal
+from ...protocols.planning.write import plan_from_document
 from ...protocols.schema import WHOLE_PLAN_KEYS
 from ...protocols.vocabulary import Label, Reason
 from ...results.audit.output_files import destination_problems
@@ -26,11 +25,13 @@ from ...results.store.campaign import Campaign, open_campaign
 from ...results.store.files import create_file
 from ..campaign.audit import audit_with_scheduler
 from ..campaign.status import StatusReader
-from ..freeze.pin import encoded, moved_document
+from ..freeze.pin import moved_document
 from ..inputs.own_code import IN_FOLDER
+from .budget import reserved_gpu_hours
 
-_OF_THE_PARENT = {*WHOLE_PLAN_KEYS, "specified_at_utc"}
-_WOULD_REPEAT: dict[str, str] = {
+_NOT_INHERITED = {*WHOLE_PLAN_KEYS, "specified_at_utc"}
+# A slot that ended for one of these reasons will end so again, unless the user does this first.
+_FIX_FOR_REASON: dict[str, str] = {
     Reason.TIMEOUT: "raise payload_timeout_seconds and wall_minutes_per_allocation, and the cap",
     Reason.NO_TIME_LEFT: "raise wall_minutes_per_allocation, and the cap",
     Reason.HOST_MEMORY: "raise host_memory_mib",
@@ -52,7 +53,7 @@ class FollowUp:
 
 
 def write_follow_up(folder: Path, out: Path) -> FollowUp:
-    """The plan's warnings say what needs a look before it runs. Never overwrites a file."""
+    """Write a campaign's follow-up to a new file. Its warnings say what to check before it runs."""
     exists = Problem(str(out), "exists, and is never overwritten.", "give another name with --out.")
     refuse([exists] if os.path.lexists(out) else destination_problems(out))
     _refuse_while_at_work(open_campaign(folder))
@@ -60,19 +61,22 @@ def write_follow_up(folder: Path, out: Path) -> FollowUp:
     if not (slots := unresolved_slots(parent)):
         return FollowUp(parent, [], None)
     notes = list(_warnings(parent, slots))
-    source = _where_its_files_are(parent.plan, out.parent, notes)
-    document = _inherited(source, out, notes) | _runs(parent, slots)
+    source = parent.plan
+    if not source.path.parent.is_dir():  # a campaign may be copied without its protocol's folder
+        notes.append(f"{source.path.parent} is gone, so relative paths now start at {out.parent}.")
+        source = replace(source, path=out.parent / source.path.name)
+    document = _inherited_keys(source, out, notes) | _slot_keys(parent, slots)
     document |= _pins(source, out.parent, notes)
-    rows = plan_from_content(encoded(document), out).configurations
+    rows = plan_from_document(document, out).configurations
     document = concealed(document | _seals(parent.campaign, rows), out.parent)
-    plan = plan_from_content(encoded(document), out)
+    plan = plan_from_document(document, out)
     if not create_file(out, plan.content):
         raise InputError(exists)
     return FollowUp(parent, slots, replace(plan, warnings=notes + plan.warnings))
 
 
 def unresolved_slots(summary: Summary) -> list[Slot]:
-    """Of a search, only the candidates that an unresolved run left open, with every open seed."""
+    """List the slots to run again: in a search, those of candidates whose run was unresolved."""
     unresolved = [slot for slot in summary.slots if slot.state == Label.UNRESOLVED]
     if summary.answer is None:
         return unresolved
@@ -99,7 +103,7 @@ def _warnings(parent: Summary, slots: list[Slot]) -> Iterator[str]:
     if parent.rehearsal:
         yield "The campaign is a rehearsal: its other slots have only simulated labels."
     for reason, count in Counter(slot.reason for slot in slots).items():
-        if fix := _WOULD_REPEAT.get(reason):
+        if fix := _FIX_FOR_REASON.get(reason):
             ended = f"{count:,} of the slots ended as {reason}"
             yield f"{ended}, which is likely to repeat as things are: first {fix}."
     untaken = set(parent.untaken_claims)
@@ -112,21 +116,13 @@ def _warnings(parent: Summary, slots: list[Slot]) -> Iterator[str]:
         )
 
 
-def _where_its_files_are(plan: Plan, folder: Path, notes: list[str]) -> Plan:
-    """A campaign may have been copied from another machine, without its protocol's folder."""
-    if plan.path.parent.is_dir():
-        return plan
-    notes.append(f"{plan.path.parent} is gone, so relative paths now start at {folder}.")
-    return replace(plan, path=folder / plan.path.name)
-
-
-def _inherited(parent: Plan, out: Path, notes: list[str]) -> dict[str, Any]:
+def _inherited_keys(parent: Plan, out: Path, notes: list[str]) -> dict[str, Any]:
     moved, home = moved_document(parent, out.parent), parent.path.parent.resolve()
-    document = {key: value for key, value in moved.items() if key not in _OF_THE_PARENT}
+    document = {key: value for key, value in moved.items() if key not in _NOT_INHERITED}
     elsewhere = home != out.parent.resolve()
     if elsewhere and parent.protocol.script:
         raise InputError(Problem(str(out), "is not where the script runs.", f"put it in {home}."))
-    if elsewhere and parent.protocol.trainer_description.is_users_command:
+    if elsewhere and parent.protocol.framework.is_users_command:
         document["trainer"] = {"command": [*IN_FOLDER, str(home), *moved["trainer"]["command"]]}
         notes.append(
             f"The command first goes to {home}, where it ran. `freeze` pins a new file there "
@@ -139,30 +135,32 @@ def _inherited(parent: Plan, out: Path, notes: list[str]) -> dict[str, Any]:
     }
 
 
-def _runs(parent: Summary, slots: list[Slot]) -> dict[str, Any]:
+def _slot_keys(parent: Summary, slots: list[Slot]) -> dict[str, Any]:
     """The keys that plan exactly these slots."""
     protocol, seeds_of = parent.plan.protocol, defaultdict(set)
     for slot in slots:
         seeds_of[slot.configuration_id].add(slot.seed)
     seeds = {slot.seed for slot in slots}
     runs_in_claim = Counter(slot.claim for slot in slots)
-    whole_pairs = set(runs_in_claim.values()) == {2}  # else a resolved run would run again
+    whole_pairs = set(runs_in_claim.values()) == {2}  # half a pair cannot run as a pair
     claims = len(runs_in_claim) if whole_pairs else len(slots)
     cap = protocol.resource_cap
-    gpu_minutes = claims * protocol.allocation_gpus * cap.wall_minutes_per_allocation
+    gpu_hours = reserved_gpu_hours(
+        claims, protocol.allocation_gpus, cap.wall_minutes_per_allocation
+    )
     rows = (row for name, row in parent.plan.configurations.items() if name in seeds_of)
     return {
         "design": "paired" if whole_pairs else "single",
-        "configurations": [_written(row, parent.plan) for row in rows],
+        "configurations": [_row_columns(row, parent.plan) for row in rows],
         "evaluation_seeds": sorted(seeds),
         "skipped_seeds": {n: sorted(seeds - own) for n, own in seeds_of.items() if own != seeds},
         "resource_cap": cap.model_dump(exclude_unset=True, exclude={"initial_allocations"})
-        | {"maximum_reserved_gpu_hours": math.ceil(gpu_minutes * 100 / 60) / 100},
+        | {"maximum_reserved_gpu_hours": gpu_hours},
     }
 
 
-def _written(row: Configuration, parent: Plan) -> dict[str, Any]:
-    """The row as it ran, but for what the protocol gives to every row."""
+def _row_columns(row: Configuration, parent: Plan) -> dict[str, Any]:
+    """Write out a row as it ran, without the values that the protocol gives to every row."""
     protocol, own = parent.protocol, row.model_extra or {}
     columns = {key: value for key, value in stated(row).items() if value is not None or key in own}
     left_out = {"device_capacity_mib", "margin_limit_mib"}
@@ -173,7 +171,7 @@ def _written(row: Configuration, parent: Plan) -> dict[str, Any]:
     ):
         if columns.get(column) == value:
             left_out.add(column)
-    if not protocol.trainer_description.is_users_command:
+    if not protocol.framework.is_users_command:
         left_out |= own.keys()  # a table's further columns, which its trainer never saw
     if (model := row.model_id) and model != protocol.model and _is_beside(model, parent):
         columns["model_id"] = str((parent.path.parent / model).resolve())
@@ -185,7 +183,7 @@ def _is_beside(name: str, plan: Plan) -> bool:
 
 
 def _pins(parent: Plan, folder: Path, notes: list[str]) -> dict[str, dict[str, str]]:
-    """The parent's pins that still hold. Files under a site's data root are checked by `run`."""
+    """Keep the parent's pins that still hold. `run` checks the files under a site's data root."""
     data, code = parent.protocol.data_sha256, parent.protocol.implementation_sha256
 
     def moved(name: str) -> str:
@@ -216,7 +214,7 @@ def _pins(parent: Plan, folder: Path, notes: list[str]) -> dict[str, dict[str, s
 
 
 def _seals(parent: Campaign, rows: dict[str, Configuration]) -> dict[str, Any]:
-    """The predictions for these configurations, unchanged, and sealed if they were."""
+    """Copy the parent's predictions for these rows, and seal them if the parent's were sealed."""
     protocol = parent.plan.protocol
     predictions = {
         method: kept

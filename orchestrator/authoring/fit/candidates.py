@@ -1,72 +1,145 @@
-"""The rows among which a script's search chooses."""
+"""Build the rows among which the search over a script chooses."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from itertools import product
 from typing import Any
 
 from ....frameworks.verl.keys import COLUMN_KEYS
 from ....frameworks.verl.scripts.batches import Batches, column_problems, row_problems
 from ....frameworks.verl.scripts.columns import given_values, without_defaults
-from ....frameworks.verl.scripts.reading import Script
-from ....frameworks.verl.scripts.settings import ScriptSettings
+from ....frameworks.verl.scripts.idle_columns import why_idle
+from ....frameworks.verl.search_axes import Axis, Columns, OwnSettings, searched_columns
 from ....protocols.configuration import Configuration
-from ....protocols.errors import InputError, Problem, refuse
-from ....protocols.planning.configuration_rows import build_configurations, unknown_settings
-from ....protocols.search.candidates import MAX_CANDIDATES
-from .axes import BASELINE, Columns, candidate_rows, too_many_candidates
+from ....protocols.errors import InputError, Problem, nearest, refuse
+from ....protocols.planning.configuration_rows import (
+    build_configurations,
+    name_part,
+    unknown_settings,
+)
+from ....protocols.search.candidates import MAX_CANDIDATES, SPEED
+from ..script_protocol import UserScript
 from .request import FitRequest
+
+BASELINE = "own"  # the candidate with the script's own settings
+_MOST_COMBINATIONS = 4 * MAX_CANDIDATES  # before those that verl would refuse are left out
+_NEAR_STEPS = 2  # values on each side of the script's own, where the limit leaves no room for all
 
 
 def search_rows(
-    request: FitRequest, script: Script, document: Mapping[str, Any], notes: list[str]
+    request: FitRequest, source: UserScript, document: Mapping[str, Any], notes: list[str]
 ) -> list[Columns]:
-    """The script's own settings come first. Warnings for the user are added to `notes`."""
+    """Return the candidates, the script's own first. Warnings for the user are added to `notes`."""
     refuse(unknown_settings([("--vary", dict(request.varied)), ("--set", dict(request.fixed))]))
     if (count := math.prod(map(len, request.varied.values()))) > MAX_CANDIDATES:
-        raise too_many_candidates(f"{count:,} candidates or more")
-    refuse(script.unread)
+        raise _too_many(f"{count:,} candidates or more")
+    refuse(source.script.unread)
     steps = document["configurations"][0]["total_training_steps"]
     fixed = {"total_training_steps": steps, **request.fixed}
     given = {"configuration_id": BASELINE, "gpu_count": document["allocation_gpus"], **fixed}
-    held = _typed("--set", given)
+    held = _parsed("--set", given)
     if held.total_training_steps < steps:
-        cause = "is too few: the second step is the first to meet the optimizer's state."
+        cause = "is too few: the optimizer's state exists only from the second step."
         raise InputError(Problem("total_training_steps", cause, f"give {steps} or more."))
     if "model_id" in request.varied:
-        raise InputError(Problem("--vary model_id", "is no setting.", "fit each model on its own."))
+        problem = Problem("--vary model_id", "is not a setting.", "fit each model on its own.")
+        raise InputError(problem)
     if "train_batch_size" in {request.maximize, *request.varied, *request.fixed}:
         notes.append("train_batch_size also sets ppo_mini_batch_size, to the same value.")
 
-    settings = ScriptSettings(script)
+    settings = source.settings
     for name in settings.config.missing:
         notes.append(f"The config {name} was not found, so only the script's arguments are read.")
     own = Batches(settings, vars(held))
     refuse(_request_problems(request, given, own))
-    on_gpus = request.resources.device != "host"
-    rows = candidate_rows(own, request.maximize, request.varied, fixed, on_gpus, notes)
+    axes = _usual_axes(request, own, fixed, notes)
+    notes += [f"{c} has no effect {why}." for c in request.varied if (why := why_idle(own, c))]
+    axes += [[{column: value} for value in values] for column, values in request.varied.items()]
+    baseline, *others = _combinations(axes, own.columns)
+
     nodes = document.get("allocation_nodes", 1)
-    problems = [row_problems(_typed("--vary", given | row), settings, nodes) for row in rows[1:]]
-    kept = [rows[0], *(row for row, found in zip(rows[1:], problems, strict=True) if not found)]
+    kept, refusals = [baseline], []
+    for row in others:
+        if problems := row_problems(_parsed("--vary", given | row), settings, nodes):
+            refusals.append(f"{problems[0].place}: {problems[0].cause}")
+        else:
+            kept.append(row)
     if len(kept) > MAX_CANDIDATES:
-        raise too_many_candidates(f"{len(kept):,} candidates with the settings that `fit` varies")
-    if refused := [found[0] for found in problems if found]:
-        first = f"{refused[0].place}: {refused[0].cause}"
-        notes.append(f"verl would refuse {len(refused)} more candidates, such as {first}")
+        raise _too_many(f"{len(kept):,} candidates with the settings that `fit` varies")
+    if refusals:
+        notes.append(f"verl would refuse {len(refusals)} more candidates, such as {refusals[0]}")
     return [{"configuration_id": row["configuration_id"], **fixed, **row} for row in kept]
 
 
-def _typed(place: str, written: Columns) -> Configuration:
+def _usual_axes(
+    request: FitRequest, own: Batches, fixed: Collection[str], notes: list[str]
+) -> list[Axis]:
+    """The axes that `fit` adds by itself. Columns given with --vary or --set get none."""
+    goal, given, start = request.maximize, {*request.varied, *fixed}, OwnSettings.of_script(own)
+    if goal != SPEED:
+        return [] if goal in given else [_maximized_axis(own, start, goal)]
+    on_gpus = request.resources.device != "host"
+    columns = [column for column in searched_columns(own, on_gpus) if column not in given]
+    if unread := [column for column in columns if own.columns[column] is None]:
+        notes.append(
+            f"The script's own {', '.join(unread)} cannot be read, so the search leaves that "
+            "as it is. --vary COLUMN=A,B gives values to try."
+        )
+    axes = {column: start.speed_axis(column) for column in columns if column not in unread}
+    if math.prod(map(len, [*axes.values(), *request.varied.values()])) > MAX_CANDIDATES:
+        for column, axis in axes.items():
+            at = [entry[column] for entry in axis].index(own.columns[column])
+            axes[column] = axis[max(0, at - _NEAR_STEPS) : at + _NEAR_STEPS + 1]
+    return [
+        [{name: value for name, value in entry.items() if name not in fixed} for entry in axis]
+        for axis in axes.values()
+    ]
+
+
+def _maximized_axis(own: Batches, start: OwnSettings, column: str) -> Axis:
+    if why := why_idle(own, column):
+        cause = f"names {column}, which has no effect {why}."
+        raise InputError(Problem("--maximize", cause, "name another, or change that setting."))
+    if not (axis := start.maximized_axis(column)):
+        known = nearest(column, [SPEED, *COLUMN_KEYS])
+        fix = f"give its values with --vary; or did you mean {known!r}?"
+        raise InputError(Problem("--maximize", f"has no usual values to try for {column}.", fix))
+    return axis
+
+
+def _combinations(axes: list[Axis], own: Mapping[str, Any]) -> list[Columns]:
+    """Return a named row for each combination of the axes' entries, the script's own first."""
+    # An axis is named by its first column, since the others follow that.
+    sizes = {next(iter(axis[0])): len(axis) for axis in axes if len(axis) > 1}
+    if (count := math.prod(sizes.values())) > _MOST_COMBINATIONS:
+        factors = " × ".join(f"{size:,} of {column}" for column, size in sizes.items())
+        raise _too_many(f"{count:,} candidates ({factors})")
+    rows = [{k: v for entry in entries for k, v in entry.items()} for entries in product(*axes)]
+    as_written = {column: own.get(column) for column in rows[0]}
+    named = {BASELINE: {column: value for column, value in as_written.items() if value is not None}}
+    for row in rows:
+        if row != as_written:
+            named["-".join(name_part(column, row[column]) for column in sizes) or "changed"] = row
+    return [{"configuration_id": name, **row} for name, row in named.items()]
+
+
+def _too_many(how_many: str) -> InputError:
+    cause = f"gives {how_many}, over a search's limit of {MAX_CANDIDATES:,}."
+    return InputError(Problem("--vary", cause, "give fewer values, or hold a column with --set."))
+
+
+def _parsed(place: str, written: Columns) -> Configuration:
     [row] = build_configurations([(place, written)])
     return without_defaults(row, written)
 
 
 def _request_problems(request: FitRequest, given: Columns, own: Batches) -> Iterator[Problem]:
-    """Columns that were asked for, and that this script cannot be searched over."""
+    """Report each column that the user asked for and that this script cannot be searched over."""
     settings, goal = own.settings, request.maximize
-    yield from column_problems("--set", given_values(_typed("--set", given)), settings)
+    yield from column_problems("--set", given_values(_parsed("--set", given)), settings)
     for column, values in request.varied.items():
         for value in values:
-            row = _typed("--vary", given | {column: value})
+            row = _parsed("--vary", given | {column: value})
             changed = {name: each for name, each in given_values(row).items() if name == column}
             yield from column_problems("--vary", changed, settings)
     if goal in COLUMN_KEYS and not (keys := settings.keys(goal)):

@@ -11,7 +11,7 @@ from ..script_protocol import Resources
 
 @dataclass(frozen=True)
 class FitRequest:
-    """What the user asks `fit` for. The script runs in the current folder."""
+    """The options of one `fit` command. The script runs in the current folder."""
 
     script: Path
     arguments: Sequence[str] = ()
