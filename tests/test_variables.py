@@ -69,9 +69,8 @@ def test_a_jobs_script_sets_no_name_that_a_trainer_reads():
     assert exported <= JOB_VARIABLES.keys()
 
 
-@pytest.mark.parametrize("name", ["RLVRAM_JOB_SCRIPT", "RLVRAM_SCRIPT"])
-def test_a_queued_script_of_any_release_finds_itself(name, monkeypatch):
-    monkeypatch.setenv(name, "/spool/slurm_script")
+def test_a_queued_script_finds_itself(monkeypatch):
+    monkeypatch.setenv("RLVRAM_JOB_SCRIPT", "/spool/slurm_script")
     assert own_script() == ["/spool/slurm_script"]
 
 

@@ -21,10 +21,10 @@ from rlvram.orchestrator.authoring.fit.search_protocol import (
 from rlvram.orchestrator.inputs import held
 from rlvram.orchestrator.inputs.held import AllocationInputs, record_launch
 from rlvram.orchestrator.job import run_job
-from rlvram.orchestrator.preflight import campaign_folder
 from rlvram.protocols.errors import InputError
 from rlvram.results.store.campaign import HEADER, ensure_campaign
 from rlvram.results.store.files import Store
+from rlvram.slurm.placement import campaign_folder
 from rlvram.slurm.site import Site
 
 BEFORE = 'export PATH=$PATH:/more RUN="$(date +%N)" SIZE=${SIZE:-1} HF_TOKEN=${HF_TOKEN:-}'

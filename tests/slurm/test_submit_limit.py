@@ -119,7 +119,7 @@ def test_a_job_queues_the_next_array_once_unless_the_campaign_is_over(
     two_part.begin(campaign.store, "submissions", 1, first)
     own = study.sbatch("--hold", f"--nodelist={NODE}", "--wrap=true")
     monkeypatch.setenv("SLURM_JOB_ID", own)
-    monkeypatch.setenv("RLVRAM_SCRIPT", str(study.wrap_program("job", "true")))
+    monkeypatch.setenv("RLVRAM_JOB_SCRIPT", str(study.wrap_program("job", "true")))
     if obstacle == "stop":
         record_stop(campaign, "stop", "enough")
     elif obstacle:
