@@ -17,28 +17,23 @@ from ..protocols.planning.seals import (
     predictions_unavailable,
     preregistered_predictions,
 )
-from ..results.store.campaign import default_folder, folder_problems
+from ..results.store.campaign import folder_problems
 from ..slurm.cli_calls import cluster_settings
 from ..slurm.placement import script_header, with_script_cluster
 from ..slurm.request import Options, path_problems, plan_request, slurm_choices
 from ..slurm.sinfo import waits_for_nodes
 from ..slurm.site import Site, with_default_cluster
 from ..slurm.trial import array_size_under, is_submit_limit, job_limit, refusal
-from .inputs.held import changed_input_problems
 from .node_checks import node_problems, source_spec
 from .upgrade import upgrade_problems
-
-
-def campaign_folder(plan: Plan, site: Site, out: Path | None, rehearse: bool) -> Path:
-    if out is None:
-        return default_folder(site.campaigns_folder, plan, rehearse)
-    return out.expanduser().resolve()
 
 
 def check_before_submitting(
     plan: Plan, site: Site, folder: Path, executor: str, rehearse: bool
 ) -> Inputs:
     """Check all that can be known here, and raise every problem at once. May download a model."""
+    from .inputs.held import changed_input_problems  # it loads numpy, which `plan` does without
+
     refuse(upgrade_problems(folder))
     trainer, inputs = trainer_for(plan, site), Inputs()
     problems = [

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ..launch.trainer import NodePlace, RunContext, Trainer, trainer_for
-from ..launch.trainers.rehearsal import RehearsalTrainer
 from ..monitors.devices.base import Device
 from ..protocols.planning.plan import Claim, Plan
 from ..protocols.vendors import Vendor
@@ -15,7 +14,11 @@ from ..slurm.site import Site
 
 
 def campaign_trainer(plan: Plan, site: Site, simulated_in: Path | None) -> Trainer:
-    return RehearsalTrainer(plan, site, simulated_in) if simulated_in else trainer_for(plan, site)
+    if not simulated_in:
+        return trainer_for(plan, site)
+    from ..launch.trainers.rehearsal import RehearsalTrainer  # it loads the whole estimator
+
+    return RehearsalTrainer(plan, site, simulated_in)
 
 
 def gpu_variables(vendor: Vendor, gpus: Sequence[Device]) -> dict[str, str]:

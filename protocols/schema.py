@@ -125,7 +125,7 @@ class SealedPrediction(UserModel):
 
 
 def _trainer(value: Any) -> Any:
-    """Pick the form first, so that a mistake is reported once and not for each form."""
+    """Tell a name from a command first, so that pydantic reports a mistake only once."""
     if isinstance(value, dict):
         return OwnCommand.model_validate(value)
     if isinstance(value, str) and value.strip().lower() in FRAMEWORKS:
@@ -285,7 +285,7 @@ class Protocol(UserModel):
 
 
 PROSE_KEYS = settings_with(DESCRIPTION, of=Protocol)
-# What is true of a protocol's whole plan, and so not of a protocol that runs a part of it.
+# These keys describe a whole plan, so a protocol that runs only a part of it drops them.
 WHOLE_PLAN_KEYS = {
     *("planned_pairs", "planned_processes", "target_configurations", "configurations_sha256"),
     *("predictions", "prediction_seal_sha256", "prediction_origins", "original_protocol"),
@@ -300,7 +300,7 @@ def schema_of(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def protocol_schema() -> dict[str, Any]:
-    """Every column is optional here, since the protocol and the workload give defaults."""
+    """A protocol's JSON Schema. Every column is optional in it, as each has a default."""
     schema, columns = schema_of(Protocol), Configuration.model_json_schema()["properties"]
     axes = {
         name: {"anyOf": [column, {"type": "array", "items": column, "minItems": 1}]}

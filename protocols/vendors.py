@@ -16,12 +16,12 @@ class Vendor:
 
     source: str  # the class that reads them, as module:name
     visibility_variable: str  # shows a process only the devices whose numbers it lists
-    variables: dict[str, str] = field(default_factory=dict)  # make those numbers mean ours
-    container_flags: tuple[str, ...] = ()  # let Apptainer see them
+    variables: dict[str, str] = field(default_factory=dict)  # make them number devices as NVML does
+    container_flags: tuple[str, ...] = ()  # let Apptainer see the devices
     brand_words: tuple[str, ...] = ()  # may be left out of a device's name
     capacity_tolerance: float = 0.02  # drivers differ in what they report for one model
     is_gpu: bool = True
-    rival_variables: tuple[str, ...] = ()  # would change what our numbers mean, so a run has none
+    rival_variables: tuple[str, ...] = ()  # would renumber the devices, so runs get none
     generic_name: str | None = None  # stands for any of its models, where none is named
 
 
@@ -49,11 +49,11 @@ VENDORS = {
 
 
 def vendor_named(accelerator: str | None) -> str:
-    """Whose GPU this is, by its name."""
+    """The vendor of a GPU, judged by its name."""
     return "amd" if _AMD_NAME.search((accelerator or "").replace("_", " ")) else "nvidia"
 
 
 def rivals_of(variables: Collection[str]) -> list[str]:
-    """The variables that must be unset wherever these are set."""
+    """The variables to unset, because they conflict with a visibility variable among these."""
     vendors = (vendor for vendor in VENDORS.values() if vendor.visibility_variable in variables)
     return [name for vendor in vendors for name in vendor.rival_variables]

@@ -27,7 +27,7 @@ DEFAULT_WORKLOAD = "gsm8k"
 
 
 def canonical_workload(workload_id: str) -> str:
-    """Built-in workloads go by any letter case, and one of them by two names."""
+    """The standard id of a built-in workload, given in any letter case. Other ids are unchanged."""
     lower = workload_id.lower()
     if lower == "code_heavy_tail":
         return "longer_prompt_code"

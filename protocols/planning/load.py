@@ -1,4 +1,4 @@
-"""From a protocol's file or shipped name to its checked plan."""
+"""Load a protocol from its file or its shipped name, check it, and return its plan."""
 
 import re
 from collections.abc import Iterator
@@ -76,6 +76,8 @@ def plan_from_content(content: bytes, path: Path) -> Plan:
 
 
 def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Configuration]:
+    """Build the protocol's rows. `depth` counts the original protocols followed so far."""
+
     def check_size(row_count: int) -> None:
         check_claim_limit(protocol, len(protocol.prediction_origins) or row_count)
 
@@ -222,7 +224,7 @@ def _unknown_columns(protocol: Protocol, rows: list[Configuration]) -> list[str]
 
 
 def _secret_column_problems(rows: list[Configuration]) -> Iterator[Problem]:
-    """Columns go into records, ids and exports as they are, since the audit compares them."""
+    """Refuse a secret in a column: records and exports show columns, which cannot be masked."""
     cells = {
         cell for row in rows for cell in (row.model_extra or {}).items() if type(cell[1]) is str
     }
@@ -268,7 +270,7 @@ def _time_warnings(protocol: Protocol) -> Iterator[str]:
 
 
 def _unused_warnings(protocol: Protocol, rows: list[Configuration]) -> Iterator[str]:
-    """Columns that a reader may take for settings, though the trainer never sees them."""
+    """Warn of columns that look like settings, though the trainer never uses them."""
     if protocol.framework.is_users_command:
         return
     ignored = protocol.framework.unused_columns_on(protocol.device)

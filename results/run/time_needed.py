@@ -1,4 +1,4 @@
-"""How long a run that met its time limit would have needed, from what it got done."""
+"""Estimate how long a run that hit its time limit would have needed, from its progress."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from ...protocols.counts import counted
 from ...protocols.vocabulary import Stage
 from .evidence import Evidence
 
-_SLOWEST_STEP = 2  # times the usual one; a longer step is not explained by the pace
+_STALL_FACTOR = 2  # a step that lasts this many times the usual one may have hung
 
 
 class TimeNeeded(NamedTuple):
@@ -35,14 +35,14 @@ def time_needed(evidence: Evidence) -> TimeNeeded:
     # With one step and no stages, the start-up counts as part of the step, which errs high.
     pace = (ends[-1] - ends[0]) / (len(ends) - 1) if ends[1:] else ends[0] - (start_up or 0)
     since = ran - ends[-1]
-    if since > _SLOWEST_STEP * pace:
+    if since > _STALL_FACTOR * pace:
         stalled = f"{progress}, then none for {duration(since)}, so it may have hung"
         return TimeNeeded(ran + (left - 1) * max(0, pace), False, stalled)
     return TimeNeeded(ends[-1] + left * max(pace, since), True, progress)
 
 
 def _start_up_seconds(evidence: Evidence, began: float) -> float | None:
-    """Until the first stage of a step. verl syncs its weights and may validate before that."""
+    """The time until the first step begins. A trainer may sync weights and validate before it."""
     before_steps = (Stage.INITIALIZING, Stage.WEIGHT_SYNC, Stage.VALIDATION)
     changes = evidence.events.stage_changes
     return next((at - began for at, stage in changes if stage not in before_steps), None)

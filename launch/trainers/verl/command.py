@@ -1,6 +1,7 @@
 """The command of a verl run: the published settings, with what its columns change."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from ....frameworks.verl import keys, launched, workarounds
 from ....frameworks.verl.keys import COLUMN_KEYS, RAY_INIT, RAY_VARIABLES, STACK_KEYS, USE_V1
@@ -16,6 +17,14 @@ from .base import JOIN_RAY, VerlBase, ray_resources, release, shared_binds
 from .variables import run_variables, variables_for_workers
 
 MAIN_MODULE = "verl.trainer.main_ppo"
+_ALWAYS_SET = [
+    (key, name) for name in COLUMN_KEYS if name not in keys.LATER_KEYS for key in COLUMN_KEYS[name]
+]
+
+
+@lru_cache(maxsize=1024, typed=True)  # a large plan repeats most overrides thousands of times
+def _override(key: str, value: object) -> str:
+    return f"{key}={spell(value)}"
 
 
 class VerlCommand(VerlBase):
@@ -86,16 +95,15 @@ class VerlCommand(VerlBase):
 
     def _spelled(self, settings: Mapping[str, object]) -> list[str]:
         """Spell the settings as overrides, leaving out those that the protocol replaces."""
-        kept = (key for key in settings if key.lstrip("+") not in self.given.keys)
-        return [f"{key}={spell(settings[key])}" for key in kept]
+        if self.given.keys:
+            settings = {k: v for k, v in settings.items() if k.lstrip("+") not in self.given.keys}
+        return list(map(_override, settings, settings.values()))
 
     def _configuration_settings(self, row: Configuration) -> dict[str, object]:
         nodes = self.plan.protocol.allocation_nodes
         columns = vars(row) | {"model_id": self._model_folders[str(row.model_id)]}
         files = self.workloads[row.workload_id]
-        always = [name for name in COLUMN_KEYS if name not in keys.LATER_KEYS]
-        settings = {key: columns[name] for name in always for key in COLUMN_KEYS[name]}
-        settings = {key: value for key, value in settings.items() if value is not None}
+        settings = {key: columns[name] for key, name in _ALWAYS_SET if columns[name] is not None}
         settings |= launched.column_settings(row) | launched.node_settings(row, nodes)
         settings |= {"data.train_files": files.train.path, "data.val_files": files.test.path}
         if files.own_reward:
