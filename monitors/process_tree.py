@@ -6,11 +6,13 @@ sampling together. This reads each new process once.
 
 import os
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 _EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40
+_FORK_SECONDS = 0.5  # a process shows in /proc well within this time of getting its pid
 
 
 class ProcessStatus(NamedTuple):
@@ -18,13 +20,13 @@ class ProcessStatus(NamedTuple):
 
     running: bool  # false for a zombie
     parent: int
-    forked: bool  # and has not called exec since
+    forked: bool  # it was forked, and has not called exec since
     start_ticks: int  # since boot, so a step of the wall clock does not move it
     exiting: bool  # true for a zombie too
 
 
 def read_kernel_file(path: str) -> bytes:
-    """A small file of /proc or /sys; empty if it is gone or hidden."""
+    """Read a small file of /proc or /sys. The result is empty if it is gone or hidden."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
@@ -51,20 +53,22 @@ def is_running(pid: int) -> bool:
 
 
 def children_of(pid: int) -> list[int]:
-    """Those of its main thread, hidden ones too."""
+    """The children of a process's main thread, including those that `hidepid` hides."""
     return list(map(int, read_kernel_file(f"/proc/{pid}/task/{pid}/children").split()))
 
 
 class ProcessTree:
-    """The descendants of a subreaper, which keeps orphans in the tree. Never this process."""
+    """The descendants of a subreaper, which adopts their orphans. It excludes this process."""
 
     def __init__(self, root_pid: int) -> None:
         self._root_pid = root_pid
         self._seen: set[str] = set()
         self._members: set[int] = set()
+        self._last_pid, self._last_pid_at = b"", 0.0  # the kernel's newest, and since when
+        self._has_listed_it = False
 
     def contains(self, pid: int) -> bool | None:
-        """None if there is no such process."""
+        """Whether the process is in the tree. None if there is no such process."""
         for _ in range(3):  # an ancestor may end during the walk; the orphan then has a new parent
             last = pid
             while (status := process_status(last)) and status.parent not in (0, self._root_pid):
@@ -76,7 +80,7 @@ class ProcessTree:
         return False
 
     def _contains_hidden(self, pid: int) -> bool | None:
-        """`hidepid` hides a setuid process, such as Apptainer's, but not its session."""
+        """Judge by its session a setuid process, such as Apptainer's, that `hidepid` hides."""
         try:
             leader = os.getsid(pid)
         except OSError:
@@ -84,6 +88,13 @@ class ProcessTree:
         return not {pid, leader}.isdisjoint(children_of(self._root_pid))
 
     def members(self) -> set[int]:
+        # Listing /proc is the costly part, and finds no new process unless a pid was given out.
+        last_pid = read_kernel_file("/proc/sys/kernel/ns_last_pid")
+        if not last_pid or last_pid != self._last_pid:
+            self._last_pid, self._last_pid_at = last_pid, time.monotonic()
+        elif self._has_listed_it and all(os.access(f"/proc/{p}", os.F_OK) for p in self._members):
+            return self._members
+        self._has_listed_it = time.monotonic() - self._last_pid_at > _FORK_SECONDS
         names = set(os.listdir("/proc"))  # noqa: PTH208 - several times faster
         if names != self._seen:
             new = {int(name) for name in names - self._seen if name.isdigit()} - {os.getpid()}
@@ -94,21 +105,21 @@ class ProcessTree:
 
 
 class InheritingProcesses(ProcessTree):
-    """The tree, and all that inherited a variable: what srun starts descends from Slurm, not us."""
+    """The tree, plus every process that inherited a variable, such as those that srun starts."""
 
     def __init__(self, root_pid: int, variable: str, value: str) -> None:
         super().__init__(root_pid)
         self._variable, self._value = variable.encode(), os.fsencode(value)
 
     def contains(self, pid: int) -> bool | None:
-        """None also for one that is ending, as it no longer shows its variables."""
+        """Also None for a process that is exiting, because its variables are no longer shown."""
         if (inside := super().contains(pid)) or self._belongs(pid):
             return True
         status = process_status(pid)
         return None if status and status.exiting else inside
 
     def _belongs(self, pid: int) -> bool:
-        # Ray's workers overwrite their environment with a title, so an ancestor may have to tell.
+        # Ray's workers overwrite their environment with a title, so look at their ancestors too.
         while status := process_status(pid):
             with suppress(OSError):
                 variables = Path(f"/proc/{pid}/environ").read_bytes()
@@ -119,7 +130,7 @@ class InheritingProcesses(ProcessTree):
 
 
 class JobProcesses(InheritingProcesses):
-    """The tree, and all else of one Slurm job."""
+    """The tree, plus every other process of one Slurm job."""
 
     def __init__(self, root_pid: int, job_id: str) -> None:
         super().__init__(root_pid, "SLURM_JOB_ID", job_id)

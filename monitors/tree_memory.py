@@ -29,22 +29,27 @@ class _KiB(NamedTuple):
 
 
 class _Account(NamedTuple):
-    forked: bool  # and has not called exec, so it may share anonymous pages with another
+    forked: bool  # it has not called exec since its fork, so it may share anonymous pages
     mapped: _KiB  # the kernel's counters
     share: _KiB  # the part of them that is counted in no other process
 
 
 class TreeMemory:
-    """Readings of one tree, to be taken from one thread."""
+    """Reads the memory of one process tree. Call it from one thread only."""
 
-    def __init__(self, root_pid: int, survey_pause_seconds: float) -> None:
+    def __init__(
+        self, root_pid: int, survey_pause_seconds: float, stable_pause_seconds: float = 0
+    ) -> None:
+        """Surveys are `stable_pause_seconds` apart while nothing changes that can be shared."""
         self._tree = ProcessTree(root_pid)
+        self._stable_pause_seconds = stable_pause_seconds
+        self._surveyed_sharing: object = None
         self._survey_pause_seconds = survey_pause_seconds
         self._survey_due = time.monotonic() + survey_pause_seconds
         self._accounts: dict[int, _Account] = {}
 
     def read_mib(self, confirm_above_mib: float = math.inf) -> float:
-        """Waits for a survey only if shared pages decide whether it is above that limit."""
+        """The tree's memory. It waits for a survey if shared pages may put it above the limit."""
         accounts = self._updated_accounts()
         certain, likely = _totals_mib(accounts)
         if certain <= confirm_above_mib < likely:
@@ -52,8 +57,15 @@ class TreeMemory:
             # spike inside a survey, and that a page which comes back from swap is a shared one.
             self.survey()
             return min(likely, _totals_mib(self._updated_accounts())[1])
-        if len(accounts) > 1 and time.monotonic() >= self._survey_due:
-            self._start_survey()
+        if len(accounts) > 1 and (overdue_seconds := time.monotonic() - self._survey_due) >= 0:
+            sharing = {
+                pid: (a.mapped.file, a.mapped.shared_memory) for pid, a in self._accounts.items()
+            }
+            # Writing to a page that was shared by a fork changes no counter.
+            is_stable = sharing == self._surveyed_sharing and not any(a.forked for a in accounts)
+            if not is_stable or overdue_seconds >= self._stable_pause_seconds:
+                self._surveyed_sharing = sharing
+                self._start_survey()
         return likely
 
     def survey(self) -> None:
@@ -87,7 +99,7 @@ class TreeMemory:
 
 
 def _totals_mib(accounts: list[_Account]) -> tuple[float, float]:
-    """The memory that the counters alone prove, and the likely total with the shares' help."""
+    """The memory that the counters alone prove, and the likely total by the last survey."""
     unforked = sum(a.mapped.anonymous for a in accounts if not a.forked)  # none is shared
     certain = _largest(_KiB(anonymous=unforked), *(a.mapped for a in accounts))
     shares = _KiB(*map(sum, zip(*(a.share for a in accounts), strict=True)))
@@ -99,8 +111,8 @@ def _largest(*amounts: _KiB) -> _KiB:
 
 
 def _new_account(pid: int) -> _Account | None:
-    """None if it has no memory of its own: it has ended, or is between vfork and exec."""
-    status = process_status(pid)  # first: once it shows an exec, the counters are the new program's
+    """The first account of a process. None if it has ended, or is between vfork and exec."""
+    status = process_status(pid)  # read first, so that after an exec the counters are new too
     if status is None:
         return None
     if not status.forked:
@@ -114,7 +126,7 @@ def _new_account(pid: int) -> _Account | None:
 
 
 def _carried_forward(pid: int, account: _Account) -> _Account:
-    """A new anonymous page is the process's alone. Any other may be counted elsewhere already."""
+    """Update an account by the counters. Only new anonymous pages are surely its own."""
     status = process_status(pid) if account.forked else None
     old, new, share = account.mapped, _mapped(pid), account.share
     share = _KiB(

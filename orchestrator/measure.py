@@ -89,7 +89,7 @@ def measure_command(
     echo_to: int | None = None,
     descendants: Descendants | None = None,
 ) -> Measured:
-    """`echo_to` is a file descriptor that also gets the command's output."""
+    """Run a command and measure it. `echo_to` is a file descriptor that also gets its output."""
     device = find_vendor() if device is None else device
     source, folder = SourceSpec(kind=device), out and out.expanduser().absolute()
     numbers = {"--limit-mib": limit_mib, "--interval-ms": interval_ms, "--timeout": timeout_seconds}
@@ -132,7 +132,7 @@ def measure_command(
             supervision = others.join(run).execute(interrupts, None, echo_to)
             others.end()
             if descendants and interrupts.may_end_the_run:
-                descendants.end()  # only now, as our sruns are among them
+                descendants.end()  # not sooner, because the other nodes' sruns are among them
         else:
             supervision = run.execute(interrupts, descendants, echo_to)
         evidence = read_evidence(run.store, MEASURED_RUN)
@@ -145,7 +145,7 @@ def measure_command(
 
 
 def _temporary_folder(for_all_nodes: bool) -> "tempfile.TemporaryDirectory[str]":
-    if for_all_nodes:  # each has a /tmp of its own, but a job's folder is nearly always shared
+    if for_all_nodes:  # each node has its own /tmp, but the job's folder is nearly always shared
         with suppress(OSError):
             return tempfile.TemporaryDirectory(
                 "", ".rlvram-", Path.cwd(), ignore_cleanup_errors=True
@@ -173,9 +173,9 @@ def _argument_problems(
 def _visible_devices(
     spec: SourceSpec, problems: list[Problem]
 ) -> tuple[list[Device], list[Device], dict[str, str]]:
-    """With the GPUs that a variable hides, and the driver's versions.
+    """The visible devices, the GPUs that a variable hides, and the driver's versions.
 
-    Raises the problems so far along with its own.
+    It raises the given `problems` together with any of its own.
     """
     if spec["kind"] not in VENDORS:
         fix = f"use {' or '.join(VENDORS)}."

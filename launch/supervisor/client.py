@@ -21,14 +21,14 @@ from .descendants import Descendants
 from .main import INTERRUPTS, SupervisorJob, signal_sentence
 from .secret_removal import remove_secrets
 
-_OVERDUE_SECONDS = 300  # beyond the run's own limit: the supervisor itself is stuck
+_OVERDUE_SECONDS = 300  # this long after the run's time limit, the supervisor must be stuck
 
 
 class Interrupts:
-    """Signals only set a flag, so that no record is left half made."""
+    """Passes signals on to the supervisor. They raise nothing, so no record is left half made."""
 
     supervisor_module = "rlvram.launch.supervisor.main"
-    may_end_the_run = True  # if its supervisor is lost
+    may_end_the_run = True  # whether we end the run's processes if the supervisor is lost
 
     def __init__(self) -> None:
         self.reason = ""
@@ -46,9 +46,9 @@ class Interrupts:
         self.reason = self.reason or signal_sentence(number)
         self.pass_on()
 
-    def after_supervisor(self, said: str, deadline: float) -> str:
+    def after_supervisor(self, output: str, deadline: float) -> str:
         """Called when the supervisor has ended, before the cleanup. Returns its error."""
-        return said
+        return output
 
 
 @contextmanager
@@ -79,19 +79,14 @@ def supervise(
     descendants: Descendants | None,
     echo_to: int | None = None,
 ) -> Supervision:
-    """Returns when the run is over. With `descendants`, every other child of ours is ended too."""
+    """Supervise one run to its end. With `descendants`, all our other children are ended too."""
     job_end, job_writer = os.pipe()
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
+            module = interrupts.supervisor_module
             process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    interrupts.supervisor_module,
-                    f"{job_end}",
-                    f"{theirs.fileno()}",
-                ],
+                [sys.executable, "-m", module, str(job_end), str(theirs.fileno())],
                 stdin=None if job["echo"] else subprocess.DEVNULL,
                 stdout=echo_to,
                 pass_fds=(job_end, theirs.fileno()),
@@ -99,16 +94,16 @@ def supervise(
                 start_new_session=True,
             )
         os.close(job_end)
-        # Through a pipe, because the environment in it may hold secrets.
+        # The job goes through a pipe, because its environment may hold secrets.
         with suppress(BrokenPipeError), os.fdopen(job_writer, "w") as file:
             json.dump(job, file)
         interrupts.lifeline = ours
         interrupts.pass_on()
         deadline = time.monotonic() + (job["timeout_seconds"] or math.inf)
-        said = _hear_out(ours, deadline + _OVERDUE_SECONDS, process)
+        output = _read_until_exit(ours, deadline + _OVERDUE_SECONDS, process)
         interrupts.lifeline = None
     exit_code = process.wait()
-    error = interrupts.after_supervisor(said, deadline)
+    error = interrupts.after_supervisor(output, deadline)
     folder = Path(job["root"], job["run"])
     was_lost = not (folder / EXIT).exists()
     may_end = interrupts.may_end_the_run or not was_lost
@@ -118,14 +113,16 @@ def supervise(
     return Supervision(exit_code, error, survivors)
 
 
-def _hear_out(lifeline: socket.socket, deadline: float, process: "subprocess.Popen[bytes]") -> str:
-    """All that the supervisor says until it ends. At the deadline it is killed."""
-    said = b""
+def _read_until_exit(
+    lifeline: socket.socket, deadline: float, process: "subprocess.Popen[bytes]"
+) -> str:
+    """Read the supervisor's messages until it ends. It is killed at the deadline."""
+    output = b""
     with suppress(ConnectionResetError):
         while (left_seconds := deadline - time.monotonic()) > 0:
             if select.select([lifeline], [], [], min(left_seconds, 3600))[0]:
-                if not (words := lifeline.recv(4096)):
-                    return said.decode()
-                said += words
+                if not (chunk := lifeline.recv(4096)):
+                    return output.decode()
+                output += chunk
         process.kill()
-    return said.decode()
+    return output.decode()

@@ -17,7 +17,7 @@ _TRACKER_GRACE_SECONDS = 3
 
 
 class Descendants:
-    """Makes this process the parent of every orphan below it, so that none can slip away."""
+    """Makes this process adopt every orphan below it, so that none escapes the cleanup."""
 
     def __init__(self) -> None:
         if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
@@ -32,13 +32,13 @@ class Descendants:
     def end(
         self, spare: Collection[int] = (), grace_seconds: float = TERM_GRACE_SECONDS
     ) -> list[int]:
-        """TERM, then KILL, for all but the subtrees in `spare`. Returns those that outlive both."""
+        """Send TERM, then KILL, to all but the subtrees in `spare`. Returns those that survive."""
         kill_at = time.monotonic() + grace_seconds
         warned: set[tuple[int, int]] = set()
         pause = 0.005
         while True:
             everyone = _all_processes()
-            # Those that have ended count until they are reaped: their orphans may be new to us.
+            # A zombie counts until it is reaped, because it may have left orphans not yet seen.
             left = _below_us(everyone, set(spare))
             overdue_seconds = time.monotonic() - kill_at
             if not left or overdue_seconds >= _KILL_WAIT_SECONDS:
@@ -71,20 +71,20 @@ def _unlisted_children(listed: Collection[int]) -> list[int]:
 
 
 def _below_us(everyone: dict[int, ProcessStatus], spare: set[int]) -> dict[int, ProcessStatus]:
-    """Parents come before their children."""
+    """Our descendants outside the subtrees in `spare`, with parents before their children."""
     children = defaultdict(list)
     for pid, status in everyone.items():
         parent = everyone.get(status.parent)
         if parent and parent.start_ticks <= status.start_ticks:  # else the pid was used again
             children[status.parent].append(pid)
     found = [pid for pid in children.pop(os.getpid(), []) if pid not in spare]
-    for pid in found:  # it grows as we go
+    for pid in found:  # the list grows during the loop
         found.extend(children.pop(pid, []))
     return {pid: everyone[pid] for pid in found}
 
 
 def _send(pid: int, seen: ProcessStatus, *signals: int) -> None:
-    """Looks once more, as the pid may have gone to another process since it was seen."""
+    """Signal a process, unless its pid has gone to another process since it was seen."""
     now = process_status(pid)
     is_unreaped_child = seen.parent == os.getpid()  # so its pid is still its own
     if is_unreaped_child or (now and now.start_ticks == seen.start_ticks):
@@ -94,12 +94,12 @@ def _send(pid: int, seen: ProcessStatus, *signals: int) -> None:
 
 
 def _kill_groups(ours: dict[int, ProcessStatus], others: Collection[int]) -> None:
-    """A process that keeps forking and exiting outruns any listing, but not a signal to its group.
+    """Kill our children's process groups, since one that keeps forking outruns any listing.
 
-    Only the groups of our own children: until we reap those, no other group can get the number.
+    Only our own children's groups are safe: their ids cannot be reused until we reap them.
     """
     children = [pid for pid, status in ours.items() if status.parent == os.getpid()]
-    for group in _groups(children) - _groups(others) - {0, 1}:  # those two mean ours, and all
+    for group in _groups(children) - _groups(others) - {0, 1}:  # 0 means our group, and 1 all
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(group, signal.SIGKILL)
 

@@ -14,15 +14,15 @@ from ...results.store.liveness import is_alive
 from .client import Interrupts
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-END_NOW = "END"  # to the supervisor, in place of a signal's name
-COMMAND_PREFIX = "command: "  # from the supervisor, with the command's ProcessId
+END_NOW = "END"  # sent to the supervisor in place of a signal's name
+COMMAND_PREFIX = "command: "  # the supervisor sends this, and then the command's ProcessId
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "busybox")
 _REPEAT_SECONDS = 1.0  # wrappers can deliver one Ctrl-C twice
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class Forwarder(Interrupts):
-    """Sends each signal to the supervisor. If that is lost, it sees the command to its end."""
+    """Sends each signal to the supervisor, or straight to the command if that is lost."""
 
     supervisor_module = "rlvram.launch.supervisor.watcher"
 
@@ -34,7 +34,7 @@ class Forwarder(Interrupts):
 
     def note(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGHUP and self._had_terminal and not _has_terminal():
-            return  # our terminal closed, which is nothing to the command
+            return  # only our terminal closed, so the command goes on
         order = signal.Signals(number).name
         if number == signal.SIGINT:
             self._first_ctrl_c_at = self._first_ctrl_c_at or time.monotonic()
@@ -48,10 +48,10 @@ class Forwarder(Interrupts):
             while self.lifeline:
                 self.lifeline.send(f"{self._orders.pop(0)}\n".encode())
 
-    def after_supervisor(self, said: str, deadline: float) -> str:
-        if not said.startswith(COMMAND_PREFIX):
-            return said
-        line, _, error = said.removeprefix(COMMAND_PREFIX).partition("\n")
+    def after_supervisor(self, output: str, deadline: float) -> str:
+        if not output.startswith(COMMAND_PREFIX):
+            return output
+        line, _, error = output.removeprefix(COMMAND_PREFIX).partition("\n")
         command = json.loads(line)
         while is_alive(command) and time.monotonic() < deadline:
             order = self._orders.pop(0) if self._orders else None
@@ -59,14 +59,18 @@ class Forwarder(Interrupts):
                 return error
             if order:
                 send_to_command(command["pid"], signal.Signals[order])
-            time.sleep(_LOOK_SECONDS)
-        # What the command left may be its trainer, and only the supervisor could tell.
+            time.sleep(_POLL_SECONDS)
+        # The command may have left its trainer running, and only the supervisor could tell.
         self.may_end_the_run = time.monotonic() >= deadline
         return error
 
 
 def send_to_command(pid: int, number: int) -> bool:
-    """TERM and INT go to its process group, as from a terminal. Others must not end it."""
+    """Signal the command, and return whether any process was sent the signal.
+
+    TERM and INT go to its process group, as from a terminal. Other signals go only to processes
+    that handle them, because they would end any other.
+    """
     receivers = [-pid] if number in STOP_SIGNALS else _handlers(pid, number)
     for receiver in receivers:
         with suppress(ProcessLookupError, PermissionError):
@@ -75,7 +79,7 @@ def send_to_command(pid: int, number: int) -> bool:
 
 
 def _handlers(pid: int, number: int) -> list[int]:
-    """The process, if it handles the signal; for a shell that does not, what it has started."""
+    """The process if it handles the signal, or else the handlers below it if it is a shell."""
     status, is_shell = read_kernel_file(f"/proc/{pid}/status"), _is_shell(pid)
     # A program may block a signal to wait for it. A shell blocks them all while it waits.
     pattern = rb"\nSigCgt:\s*(\w+)" if is_shell else rb"\nSig(?:Cgt|Blk):\s*(\w+)"

@@ -11,14 +11,14 @@ from ...results.store.records import EVENTS
 from .progress import Progress, output_sizes
 from .signs_of_work import WorkWatch
 
-_UNWINDING_SHARE = 0.1  # of the timeout
+_UNWINDING_SHARE = 0.1  # the share of the timeout that an error gets to unwind
 _PAUSE_FACTOR = 2  # a stage may take this much longer than it ever did before
-_SPINNING_FACTOR = 10  # times the timeout; by default as long as torch waits for a collective
-_LAST_LOOK_SECONDS = 1  # before the run's time limit
+_SPINNING_FACTOR = 10  # times the timeout: by default, torch's own limit for a collective
+_LAST_CHECK_SECONDS = 1  # before the run's time limit
 
 
 class _Settled(NamedTuple):
-    """The run once its error had unwound."""
+    """The state of the run once its error had unwound."""
 
     sizes: list[tuple[int, int]]
     fatal_count: int
@@ -26,10 +26,11 @@ class _Settled(NamedTuple):
 
 
 class HangWatch:
-    """A step always counts as progress. A stage counts only after the error has unwound.
+    """Watches a run for progress after a fatal error.
 
-    A run with no progress hangs once it is idle. A steady load may be a long step, or ranks that
-    spin in NCCL. So it is a hang only after far longer, or at the time limit if it took most of it.
+    A step always counts as progress, and a new stage only once the error has unwound. A run with no
+    progress hangs as soon as it is idle. A steady load may be a long step or ranks that spin in
+    NCCL, so it counts as a hang only much later, or at the time limit if it filled most of the run.
     """
 
     def __init__(
@@ -47,47 +48,47 @@ class HangWatch:
         self._timeout_seconds = timeout_seconds
         self._started = self._stalled_since = math.inf
         self._varied_at = -math.inf
-        self._last_look = deadline - _LAST_LOOK_SECONDS
+        self._last_check = deadline - _LAST_CHECK_SECONDS
         self._fatal_count = 0
         self._at_error: list[Progress] = []
         self._settled: _Settled | None = None
-        self.next_look = math.inf
+        self.next_check = math.inf
 
     def hung(self, fatal_count: int) -> bool:
-        """Call it when the run starts, at each error, and at `next_look`."""
+        """Whether the run hangs. Call it at the start, at each error, and at `next_check`."""
         now = time.monotonic()
         self._started = min(self._started, now)
         if fatal_count > self._fatal_count:
             self._note_error(fatal_count, now)
-        if now < self.next_look:
+        if now < self.next_check:
             return False
-        self.next_look = math.inf
+        self.next_check = math.inf
         if any(progress.went_on() for progress in self._at_error):
             return False
         settled, sizes = self._settled, self._sizes()
         if settled and settled.sizes == sizes:
             if self._is_stuck(settled.work, now):
                 return True
-            if now + self._timeout_seconds <= self._last_look:
+            if now + self._timeout_seconds <= self._last_check:
                 self._settled = settled._replace(work=WorkWatch(self._folder))
-                self.next_look = now + self._timeout_seconds
-            elif now < self._last_look:
-                self.next_look = self._last_look
+                self.next_check = now + self._timeout_seconds
+            elif now < self._last_check:
+                self.next_check = self._last_check
         elif settled is None or settled.fatal_count < fatal_count:
             if settled:
                 self._stalled_since = now
             self._settled = _Settled(sizes, fatal_count, WorkWatch(self._folder))
-            self.next_look = now + (1 - _UNWINDING_SHARE) * self._timeout_seconds
+            self.next_check = now + (1 - _UNWINDING_SHARE) * self._timeout_seconds
         return False
 
     def _note_error(self, fatal_count: int, now: float) -> None:
         self._fatal_count = fatal_count
         self._at_error = [Progress(self._folder, output_sizes(self._folder), time.time())]
-        if self._head:  # its clock may differ, so its steps count whatever time they state
-            self._at_error.append(Progress(self._head, output_sizes(self._head), came_at=0))
-        if self.next_look == math.inf:
+        if self._head:  # the head's clock may differ, so its steps count at any stated time
+            self._at_error.append(Progress(self._head, output_sizes(self._head), error_at=0))
+        if self.next_check == math.inf:
             self._settled, self._stalled_since = None, now
-            self.next_look = now + _UNWINDING_SHARE * self._timeout_seconds
+            self.next_check = now + _UNWINDING_SHARE * self._timeout_seconds
 
     def _is_stuck(self, work: WorkWatch, now: float) -> bool:
         if work.load_varied():
@@ -100,8 +101,8 @@ class HangWatch:
             return False
         steady_seconds = now - max(self._stalled_since, self._varied_at)
         is_spinning = steady_seconds >= _SPINNING_FACTOR * self._timeout_seconds
-        is_last_look = now >= self._last_look and stalled_seconds > lived_seconds
-        return is_spinning or is_last_look or work.was_idle()
+        is_last_check = now >= self._last_check and stalled_seconds > lived_seconds
+        return is_spinning or is_last_check or work.was_idle()
 
     def _sizes(self) -> list[tuple[int, int]]:
         return [output_sizes(folder) for folder in (self._folder, self._head) if folder]

@@ -1,4 +1,4 @@
-"""Keep a trainer's output: whole, or if it is huge, its start, its errors and its end."""
+"""Keep a trainer's output. Of a huge one, only the start, the errors and the end are kept."""
 
 import fcntl
 import os
@@ -47,7 +47,7 @@ class LogCapture:
 
     @property
     def steps_printed_after_error(self) -> int:
-        """Too few to show that the run survived it."""
+        """Steps printed since the last error, while too few to show that the run survived it."""
         return self._at_error.printed_steps if self._at_error else 0
 
     @property
@@ -56,7 +56,7 @@ class LogCapture:
         return at_error is None or at_error.went_on()
 
     def close(self) -> None:
-        """Call once the writers have ended. Waits out a slow disk: the last lines decide."""
+        """Finish the log, once its writers have ended. It waits for a slow disk."""
         os.close(self._closer)
         self._thread.join()
         self._mark_survival()
@@ -76,8 +76,9 @@ class LogCapture:
             self._take(chunk)
 
     def _take(self, chunk: bytes) -> None:
-        sizes, before = output_sizes(self._folder), self.fatal_count  # first: steps may follow
-        came_at = time.time()
+        # Take the sizes first, so that a step just after an error in this chunk counts.
+        sizes, before = output_sizes(self._folder), self.fatal_count
+        error_at = time.time()
         if self._echo:
             with suppress(OSError):
                 write_all(1, chunk)
@@ -87,7 +88,7 @@ class LogCapture:
             self._mark_survival()
         self._keep(chunk[cut:])
         if self.fatal_count > before:
-            self._at_error = Progress(self._folder, sizes, came_at)
+            self._at_error = Progress(self._folder, sizes, error_at)
             self._on_fatal()
         elif self._at_error:
             self._at_error.note_output(chunk[cut:])
@@ -121,7 +122,7 @@ def write_all(descriptor: int, content: bytes) -> None:
 
 
 def read_until_closed(pipe: int, closed: int) -> Iterator[bytes]:
-    """Not until the pipe's end: a process outside the run may have been handed a copy of it."""
+    """Read until `closed` is readable. A process outside the run may hold the pipe open."""
     while closed not in select.select([pipe, closed], [], [])[0]:
         yield os.read(pipe, _CHUNK_BYTES)
     os.set_blocking(pipe, False)

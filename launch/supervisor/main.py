@@ -1,6 +1,6 @@
 """The process that owns one run: sampler, trainer, limits, cleanup and the exit record.
 
-It is apart from the claim's process so that either one cleans up if the other is killed.
+It is separate from the claim's process, so that either one can clean up if the other is killed.
 """
 
 import json
@@ -28,8 +28,7 @@ from .descendants import Descendants
 from .hang_watch import HangWatch
 from .log_capture import LogCapture
 from .sampler_client import SamplerProcess
-from .secret_removal import remove_secrets
-from .secret_watch import SecretWatch
+from .secret_removal import SecretWatch, remove_secrets
 
 INTERRUPTS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _CANNOT_EXECUTE = 127
@@ -42,7 +41,7 @@ class SupervisorJob(TypedDict):
     root: str
     salt: str
     run: str  # the run's folder, from the root
-    head_run: str | None  # likewise the head's, on another node
+    head_run: str | None  # the head node's folder for this run, if this is another node
     launch: Launch
     environment: dict[str, str]
     secrets: list[str]  # those that the starting process knows
@@ -63,7 +62,7 @@ class Supervisor:
         self._lifeline = lifeline
         self._folder = Path(job["root"], job["run"])
         self._descendants = Descendants()
-        self._helper_pids: list[int] = []  # our own, beside the sampler
+        self._helper_pids: list[int] = []  # our own children, other than the sampler
         self._interrupt = ""
         self._last_fatal_seconds: float | None = None
         self._wake_end, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -127,14 +126,15 @@ class Supervisor:
         )
 
     def _watch(self, pid: int, sampler: SamplerProcess, log: LogCapture) -> tuple[str, str]:
-        """Sleep until the run ends or must be ended, and say which."""
-        limit, patience = self._job["timeout_seconds"], self._job["hang_timeout_seconds"]
-        deadline = time.monotonic() + (limit or math.inf)
+        """Wait until the run ends or must be ended. Returns the exit's `ended_by` and `detail`."""
+        limit_seconds = self._job["timeout_seconds"]
+        hang_seconds = self._job["hang_timeout_seconds"]
+        deadline = time.monotonic() + (limit_seconds or math.inf)
         head = self._job["head_run"]
         head_folder = Path(self._job["root"], head) if head else None
-        hang = HangWatch(self._folder, patience, head_folder, deadline)
+        hang = HangWatch(self._folder, hang_seconds, head_folder, deadline)
         while True:
-            interrupt = self._interrupt  # first, so that an exit before it is always seen
+            interrupt = self._interrupt  # read first, so that an earlier exit is always seen
             self._descendants.reap()
             exit_code = self._descendants.exit_codes.get(pid)
             if interrupt and exit_code != 0:
@@ -146,25 +146,25 @@ class Supervisor:
             if sampler.ended:  # the rest would have no peak, and no watch for other processes
                 return "sampler_lost", "The sampler ended before the run."
             if hang.hung(log.fatal_count) and not log.went_on:
-                return "hang", f"It made no progress for {patience:g} s or more after an error."
+                return "hang", f"It made no progress for {hang_seconds:g} s or more after an error."
             if time.monotonic() >= deadline:
-                return "timeout", f"It passed its time limit of {limit:g} s."
+                return "timeout", f"It passed its time limit of {limit_seconds:g} s."
             watched = [self._wake_end, self._lifeline, sampler.output]
-            pause = min(deadline, hang.next_look) - time.monotonic()
+            pause = min(deadline, hang.next_check) - time.monotonic()
             woken = select.select(watched, [], [], min(max(0, pause), 3600))[0]
             if self._wake_end in woken:
                 os.read(self._wake_end, 4096)
             if sampler.output in woken:
                 sampler.listen(0)
             if self._lifeline in woken:
-                said = os.read(self._lifeline, 4096).decode().partition("\n")[0]
-                self._interrupt = said or "The process that started it was killed."
+                message = os.read(self._lifeline, 4096).decode().partition("\n")[0]
+                self._interrupt = message or "The process that started it was killed."
 
     def _open_log(self) -> LogCapture:
         return LogCapture(self._folder / LOG, self._job["echo"], self._note_fatal)
 
     def _start_sampler(self) -> tuple[SamplerProcess, bool]:
-        """With it, whether the trainer may start."""
+        """Start the sampler, and say whether the trainer may start."""
         sampler = SamplerProcess(self._sampler_job())
         return sampler, sampler.wait_until_ready()
 
@@ -196,7 +196,7 @@ class Supervisor:
         )
 
     def _sealed_files(self) -> dict[str, str]:
-        """Clean and hash the evidence, and sync it so that the record never outlives it."""
+        """Remove secrets from the evidence, hash it, and sync it before the record names it."""
         remember_values(self._job["secrets"])
         remove_secrets(self._folder)
         files = hash_run_files(self._folder)

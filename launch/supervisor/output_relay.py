@@ -1,4 +1,4 @@
-"""Keep the output of `measure`'s command flowing, whatever becomes of the log, or of us."""
+"""Keep the output of a measured command flowing, even if the log stalls or we are killed."""
 
 import fcntl
 import os
@@ -16,13 +16,13 @@ from .progress import Progress, output_sizes
 _BUFFER_BYTES = 2**20
 _STALL_SECONDS = 2
 _LAST_BYTES, _LAST_LINES = 2**14, 40
-# Its input ends when we do. It then reads the command's pipe, which it holds as its standard error:
-# with no reader left, the command's next line would end it by SIGPIPE.
+# This shell waits for our end, and then reads the command's pipe, which it holds as its standard
+# error. With no reader left, the command's next write would end it by SIGPIPE.
 _STANDBY = "trap '' TERM INT HUP USR1 USR2; read -r _; cat <&2; exec cat <&2 >/dev/null"
 
 
 class RelayedLog(LogCapture):
-    """Echoes the output first. The log gets what it can take without holding the command up."""
+    """Echoes the output first, and logs as much as it can without holding the command up."""
 
     def __init__(self, path: Path, echo: bool, on_fatal: Callable[[], object]) -> None:
         self._printed: Progress | None = None
@@ -58,7 +58,7 @@ class RelayedLog(LogCapture):
                 self._offer_to_log(before + lines.removesuffix(b"\n") + b"\n")
 
     def last_lines(self) -> bytes:
-        """With what the command has written and we have not yet read."""
+        """The command's latest lines, including any that it has written and we have not read."""
         deadline = time.monotonic() + _STALL_SECONDS
         while True:
             was_read = not select.select([self._from_command], [], [], 0)[0]
@@ -89,8 +89,8 @@ class RelayedLog(LogCapture):
     def _offer_to_log(self, chunk: bytes) -> None:
         self._last_offered = (self._last_offered + chunk)[-_LAST_BYTES:]
         while chunk:
-            patience_seconds = 0 if self._log_is_stalled else _STALL_SECONDS
-            self._log_is_stalled = not select.select([], [self._to_log], [], patience_seconds)[1]
+            wait_seconds = 0 if self._log_is_stalled else _STALL_SECONDS
+            self._log_is_stalled = not select.select([], [self._to_log], [], wait_seconds)[1]
             if self._log_is_stalled:
                 self.error = OSError("The log could not be written in time, and lacks some output.")
                 return

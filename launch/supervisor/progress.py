@@ -1,4 +1,4 @@
-"""Whether a trainer has made progress since an error, by its evidence files and its output."""
+"""Tell from a trainer's evidence files and output whether it has progressed since an error."""
 
 import json
 import re
@@ -8,8 +8,8 @@ from pathlib import Path
 from ...results.store.records import EVENTS, METRICS
 
 _MOST_BYTES_READ = 2**20
-# A pipe holds earlier lines back until after the error, and lets them go when the trainer flushes
-# and when it exits. So it takes a third delivery to show that steps are being done.
+# A buffer can hold earlier lines until after the error, and release them when the trainer flushes
+# and again when it exits. So only a third delivery shows that new steps are being done.
 _CONVINCING_DELIVERIES = 3
 _SHORTEST_STEP_SECONDS = 0.05
 _IMPLAUSIBLE_AGE_SECONDS = 10**7  # such a `time` is not in Unix seconds
@@ -25,12 +25,12 @@ def output_sizes(folder: Path) -> tuple[int, int]:
 
 
 class Progress:
-    """What has followed one error. `sizes` are the `output_sizes` of the moment that it came."""
+    """The progress since one error. `sizes` are the `output_sizes` at the time of the error."""
 
-    def __init__(self, folder: Path, sizes: tuple[int, int], came_at: float) -> None:
+    def __init__(self, folder: Path, sizes: tuple[int, int], error_at: float) -> None:
         self._folder = folder
         self._events_bytes, self._metrics_bytes = sizes
-        self._error_at = came_at
+        self._error_at = error_at
         self._delivered = time.monotonic()
         self._highest_step = -1
         self.printed_steps = 0  # lines that came together count once
@@ -60,7 +60,7 @@ class Progress:
         return any(self._is_later_step(line) for line in lines if b'"step"' in line)
 
     def _is_later_step(self, line: bytes) -> bool:
-        """One that was done before the error may reach the file only as the trainer exits."""
+        """Whether an event is a step after the error. Earlier ones may be written only at exit."""
         try:
             event = json.loads(line)
             age = self._error_at - event.get("time", self._error_at)

@@ -50,44 +50,45 @@ class SamplerProcess:
             os.close(job_end)
             os.close(output_end)
         self._stop_end, self.output = stop_end, output
-        self._heard_at = time.monotonic()
+        self._last_message_at = time.monotonic()
         self.pid = self._process.pid
         self.ended = False
-        self._said = b""
-        self.gpu_pids: set[int] = set()  # the run's, since the caller last emptied this
-        # The round of listings that is under way, and then the closing one.
+        self._messages = b""
+        self.gpu_pids: set[int] = set()  # the run's processes on a GPU; the caller empties this
+        # Allow for the round of process listings that is under way, and for the closing one.
         self._listing_seconds = 2 * answer_seconds(len(job["uuids"]) + len(job["spare_uuids"]))
         with suppress(BrokenPipeError):
             os.write(self._stop_end, json.dumps(job).encode() + b"\n")
 
     @property
     def over_capacity(self) -> bool:
-        return OVER_CAPACITY in self._said.splitlines(keepends=True)
+        return OVER_CAPACITY in self._messages.splitlines(keepends=True)
 
     def wait_until_ready(self) -> bool:
-        return self._hear(READY, _START_SECONDS)
+        return self._wait_for(READY, _START_SECONDS)
 
     def listen(self, deadline: float) -> bool:
-        """Read its next messages. False once it has ended, or at the deadline."""
+        """Read the sampler's next messages. Returns False once it has ended, or at the deadline."""
         if not select.select([self.output], [], [], max(0, deadline - time.monotonic()))[0]:
             return False
-        words = os.read(self.output, 4096)
-        self._said, self._heard_at = (self._said + words).replace(ALIVE, b""), time.monotonic()
-        for pids in _GPU_PIDS.findall(self._said):
+        chunk = os.read(self.output, 4096)
+        self._messages = (self._messages + chunk).replace(ALIVE, b"")
+        self._last_message_at = time.monotonic()
+        for pids in _GPU_PIDS.findall(self._messages):
             self.gpu_pids.update(map(int, pids.split()))
-        self._said = _GPU_PIDS.sub(b"", self._said)
-        self.ended = not words
+        self._messages = _GPU_PIDS.sub(b"", self._messages)
+        self.ended = not chunk
         return not self.ended
 
     def keep_alive(self) -> None:
-        """Read what it has said, without waiting."""
+        """Read the sampler's pending messages, without waiting."""
         while self.listen(0):
             pass
 
     def stop(self, max_gap_seconds: float) -> str:
-        """Have it take a last sample and write everything out. Returns its error, if any."""
+        """Have the sampler take a last sample and write its files. Returns its error, if any."""
         os.close(self._stop_end)
-        if self._hear(SAMPLED, max_gap_seconds + self._listing_seconds):
+        if self._wait_for(SAMPLED, max_gap_seconds + self._listing_seconds):
             deadline = time.monotonic() + _WRITE_SECONDS
             while self.listen(deadline):
                 pass
@@ -95,24 +96,24 @@ class SamplerProcess:
                 return f"{CANNOT_WRITE}the disk gave no answer in {_WRITE_SECONDS} s."
         elif not self.ended:
             return "The sampler is stuck."
-        lines = self._said.splitlines(keepends=True)
+        lines = self._messages.splitlines(keepends=True)
         complaints = [line for line in lines if line not in (READY, OVER_CAPACITY, SAMPLED)]
         return complaints[-1].decode(errors="replace").strip() if complaints else ""
 
-    def _hear(self, word: bytes, patience_seconds: float) -> bool:
-        deadline = time.monotonic() + patience_seconds
-        while word not in self._said and self.listen(deadline):
+    def _wait_for(self, message: bytes, timeout_seconds: float) -> bool:
+        deadline = time.monotonic() + timeout_seconds
+        while message not in self._messages and self.listen(deadline):
             pass
-        return word in self._said
+        return message in self._messages
 
 
 class RestartedSampler(SamplerProcess):
-    """One that is started again when it ends or falls silent. The trace shows the gap."""
+    """A sampler that is restarted when it ends or falls silent. The trace shows the gap."""
 
     def __init__(self, job: SamplerJob, max_gap_ms: float) -> None:
         self._job: SamplerJob = {**job, "heartbeat": True}
         super().__init__(self._job)
-        self._patience_seconds = max_gap_ms / 1000 + HEARTBEAT_SECONDS
+        self._timeout_seconds = max_gap_ms / 1000 + HEARTBEAT_SECONDS
         self._started_at = time.monotonic()
         self._pause_seconds = 0.0
         self._losses = 0
@@ -121,9 +122,9 @@ class RestartedSampler(SamplerProcess):
         super().keep_alive()
         now = time.monotonic()
         if not self.ended:
-            patience_seconds = self._patience_seconds if READY in self._said else _START_SECONDS
-            if now - self._heard_at > patience_seconds:
-                self._process.kill()  # the next starts once this one is gone: one writer at a time
+            timeout_seconds = self._timeout_seconds if READY in self._messages else _START_SECONDS
+            if now - self._last_message_at > timeout_seconds:
+                self._process.kill()  # the next starts only after its end, so one writes at a time
         elif now >= self._started_at + self._pause_seconds:
             self._started_at = now
             self._pause_seconds = min(2 * self._pause_seconds + 1, _LONGEST_PAUSE_SECONDS)

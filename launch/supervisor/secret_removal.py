@@ -1,19 +1,21 @@
-"""Take secrets out of what a run wrote, before its evidence is sealed.
+"""Learn a run's secrets, and take them out of what it wrote before its evidence is sealed.
 
-No rule finds every secret in a log. So these files also stay readable by their owner alone.
+No rule finds every secret in a log, so these files also stay readable only by their owner.
 """
 
 import json
 import os
 import re
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...protocols.noted_secrets import NOTED, remember_noted
+from ...monitors.process_tree import ProcessTree
+from ...protocols.noted_secrets import NOTED, SecretNotes, remember_noted
 from ...protocols.secrets import HIDDEN, hidden_data, known_secrets, remember
 from ...results.logs.scanner import LogScanner
-from ...results.store.files import PRIVATE, replace_file
+from ...results.store.files import PRIVATE, read_whole, replace_file
 from ...results.store.records import LOG, SETTINGS, SKIPPED
 
 _MAX_SCRIPTS, _MAX_SCRIPT_BYTES = 20, 2**18
@@ -22,6 +24,43 @@ _SOURCED = re.compile(r"""(?:^|[\s;])(?:source|\.|bash|sh) +([^\n;|&<>]+)""")
 _FOLDER_VARIABLE = re.compile(r"""^.*(?:\)|\}|\$\w+)"?/""")
 _POSITIONAL = re.compile(r"\$(?:([1-9])|\{([1-9])(?::?[-?][^}\n]*)?\})")
 _TRACED_ASSIGNMENT = re.compile(rb"\n\++ (?:export )?([A-Z_0-9]{1,100}=[^\n]{1,2000})")  # set -x
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
+_PAUSE_GROWTH = 1.2  # a script starts most of its programs early
+_LAST_LOOK_SECONDS = 1.0
+
+
+class SecretWatch:
+    """Learns the secrets in the variables and arguments of the run's live processes.
+
+    It has its own thread, because reading a process that is stuck in the GPU driver can block.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._notes, self._processes = SecretNotes(folder), ProcessTree(os.getpid())
+        self._notes.create()
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+
+    def end(self, wait: bool) -> None:
+        """Look one last time. Call this before the run's remaining processes are ended."""
+        self._ending.set()
+        if wait:
+            self._thread.join(_LAST_LOOK_SECONDS)
+
+    def _watch(self) -> None:
+        pause_seconds, is_last = _FIRST_PAUSE_SECONDS, False
+        seen: set[int] = set()
+        while not is_last:
+            is_last = self._ending.wait(pause_seconds)
+            pause_seconds = min(pause_seconds * _PAUSE_GROWTH, _LONGEST_PAUSE_SECONDS)
+            for pid in self._processes.members():  # known ones too: `exec` brings new variables
+                with suppress(OSError):
+                    files = read_whole(f"/proc/{pid}/environ"), read_whole(f"/proc/{pid}/cmdline")
+                    if hash(files) not in seen:
+                        seen.add(hash(files))
+                        variables, command = (os.fsdecode(f).strip("\0").split("\0") for f in files)
+                        self._notes.learn(variables, command)
 
 
 def remember_scripts(words: Sequence[str], cwd: Path) -> None:
@@ -42,7 +81,7 @@ def remember_scripts(words: Sequence[str], cwd: Path) -> None:
 
 
 def remove_secrets(folder: Path) -> None:
-    """A file that cannot be rewritten stays as it is, and private."""
+    """Clean a run's log and records. A file that cannot be rewritten stays as it is."""
     remember_noted(folder)
     for name, clean in (SETTINGS, _clean_records), (SKIPPED, _clean_records), (LOG, _clean_log):
         with suppress(OSError):
@@ -53,18 +92,18 @@ def remove_secrets(folder: Path) -> None:
 
 
 def _with_arguments(text: str, command: Sequence[str]) -> str:
-    """The script with its arguments filled in, so that `API_KEY=$1` gives a secret away."""
+    """The script with its arguments filled in, so that `API_KEY=$1` reveals a secret."""
     arguments = {str(number): word for number, word in enumerate(command)}
     return _POSITIONAL.sub(lambda found: arguments.get(found[1] or found[2], found[0]), text)
 
 
 def _may_be_script(path: Path) -> bool:
-    is_named_so = path.suffix in _SCRIPT_SUFFIXES
-    return is_named_so and path.is_file() and 0 < path.stat().st_size <= _MAX_SCRIPT_BYTES
+    has_suffix = path.suffix in _SCRIPT_SUFFIXES
+    return has_suffix and path.is_file() and 0 < path.stat().st_size <= _MAX_SCRIPT_BYTES
 
 
 def _first_file(arguments: str) -> str:
-    """A folder that a variable names is taken for the script's own."""
+    """The file that a `source` line names. A variable folder is taken to be the script's own."""
     return _FOLDER_VARIABLE.sub("", arguments.replace("$HOME", "~")).partition(" ")[0].strip("\"'")
 
 
@@ -87,7 +126,7 @@ def _clean_record(line: bytes) -> bytes:
 
 
 def _clean_log(path: Path) -> None:
-    """Only known values go, and each only if the log still gives the same label."""
+    """Hide the known secrets in a log, except any whose removal would change its diagnosis."""
     log = cleaned = path.read_bytes()
     remember(*map(os.fsdecode, set(_TRACED_ASSIGNMENT.findall(b"\n" + log))))
     secrets = [secret for secret in map(os.fsencode, known_secrets()) if secret in log]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...monitors.process_tree import ProcessTree
 from ...monitors.trace.format import TRACE_FILE
 
-_BUSY_CORE_SHARE = 0.2  # of one process; an idle Ray daemon and our sampler take less
+_BUSY_CORE_SHARE = 0.2  # an idle Ray daemon, or our sampler, uses less of a core
 _MOVED_MIB = 16  # an idle GPU's reading drifts by less
 _MOVED_PERCENT = 10
 _BUSY_WRITTEN_BYTES = 2**20
@@ -25,44 +25,49 @@ class _Effort(NamedTuple):
 
 
 class WorkWatch:
-    """What the run's processes and devices have done since this was made."""
+    """Tracks what the run's processes and devices do from the moment that it is created."""
 
     def __init__(self, folder: Path) -> None:
         self._trace = folder / TRACE_FILE
         self._trace_bytes = self._trace_size()
-        self._started, self._efforts = time.monotonic(), _efforts()
+        self._started, self._efforts = self._latest = time.monotonic(), _efforts()
 
     def memory_moved(self) -> bool:
         return any(max(mib) - min(mib) >= _MOVED_MIB for mib in self._readings("used_mib"))
 
     def load_varied(self) -> bool:
-        """Whether a device's memory or utilisation moved, as they do not in a wait."""
+        """Whether a device's memory or utilisation changed. Neither does during a wait."""
         spreads = (max(percents) - min(percents) for percents in self._readings("percent"))
         return self.memory_moved() or any(spread >= _MOVED_PERCENT for spread in spreads)
 
     def was_idle(self) -> bool:
         if 0 < self._trace_bytes == self._trace_size():
-            return False  # no sample has come since, so it is not known
+            return False  # no sample has been written since, so it is not known
         on_a_gpu = any(max(percents) > 0 for percents in self._readings("percent"))
-        return not on_a_gpu and not self.busy_processes()
+        return not on_a_gpu and max(self.core_shares().values(), default=0) <= _BUSY_CORE_SHARE
 
-    def busy_processes(self, core_share: float = _BUSY_CORE_SHARE) -> set[int]:
-        """Those that used over this share of a core, wrote much, or wait for a disk now."""
-        least_seconds = core_share * (time.monotonic() - self._started)
-        busy = set()
-        for pid, now in _efforts().items():
+    def core_shares(self) -> dict[int, float]:
+        """The share of a core that each process used. Much disk work counts as infinite."""
+        self._latest = time.monotonic(), _efforts()
+        elapsed_seconds, shares = max(self._latest[0] - self._started, 1e-9), {}
+        for pid, now in self._latest[1].items():
             before = self._efforts.get(pid, _Effort())
-            computed = now.cpu_seconds - before.cpu_seconds > least_seconds
+            shares[pid] = (now.cpu_seconds - before.cpu_seconds) / elapsed_seconds
             wrote = now.written_bytes - before.written_bytes >= _BUSY_WRITTEN_BYTES
-            if computed or wrote or now.waits_for_disk:
-                busy.add(pid)
-        return busy
+            if wrote or now.waits_for_disk:
+                shares[pid] = math.inf
+        return shares
+
+    def restart(self) -> None:
+        """Begin a new period at the last call of `core_shares`."""
+        self._trace_bytes = self._trace_size()
+        self._started, self._efforts = self._latest
 
     def _trace_size(self) -> int:
         return self._trace.stat().st_size if self._trace.is_file() else 0
 
     def _readings(self, quantity: str) -> list[set[float]]:
-        """Each device's values in the column that ends so. `parse_trace` would import numpy."""
+        """Each device's new values of one quantity. `parse_trace` would import numpy."""
         found: dict[str, set[float]] = defaultdict(set)
         with suppress(OSError, ValueError, csv.Error), self._trace.open() as file:
             columns = file.readline().strip().split(",")
@@ -76,7 +81,7 @@ class WorkWatch:
 
 
 def _efforts() -> dict[int, _Effort]:
-    """Of each process of the run, with its children that have ended."""
+    """The work of each of the run's processes so far, including that of its ended children."""
     import psutil  # most runs never need it
 
     efforts = {}
@@ -88,6 +93,6 @@ def _efforts() -> dict[int, _Effort]:
                 cpu_seconds=spent.user + spent.system + spent.children_user + spent.children_system,
                 waits_for_disk=process.status() == psutil.STATUS_DISK_SLEEP,
             )
-            # Last, since a setuid process does not show this.
+            # This is read last, because a setuid process refuses it.
             efforts[pid] = efforts[pid]._replace(written_bytes=process.io_counters().write_chars)
     return efforts

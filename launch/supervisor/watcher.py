@@ -1,4 +1,4 @@
-"""The supervisor of `measure`. The job is the user's: only they or their time limit may end it."""
+"""The supervisor of `measure`. It ends the user's job only on their signal or time limit."""
 
 import json
 import math
@@ -26,11 +26,11 @@ from .main import Supervisor, SupervisorJob, main, signal_sentence
 from .output_relay import RelayedLog
 from .sampler_client import RestartedSampler, SamplerProcess
 
-_LOOK_SECONDS = 3.0  # the sampler's heartbeat comes sooner
+_POLL_SECONDS = 3.0  # the sampler's heartbeat normally wakes us sooner
 
 
 class Watcher(Supervisor):
-    """Goes on through every fault of its own, and passes signals on to the command."""
+    """A supervisor that survives its own faults, and passes signals on to the command."""
 
     def __init__(self, job: SupervisorJob, lifeline: int) -> None:
         self._has_lifeline = True
@@ -39,7 +39,7 @@ class Watcher(Supervisor):
         self._stop_signal = 0
         self._stopped_groups: set[int] = set()
         self._warning = ""
-        self._has_said_so = False
+        self._has_named_awaited = False
         self._job_ending = JobEnding()
         super().__init__(job, lifeline)
 
@@ -88,10 +88,10 @@ class Watcher(Supervisor):
         return ended_by, detail
 
     def _wait_for_the_job(self, pid: int, sampler: SamplerProcess) -> tuple[str, str]:
-        limit = self._job["timeout_seconds"]
-        deadline = time.monotonic() + (limit or math.inf)
+        limit_seconds = self._job["timeout_seconds"]
+        deadline = time.monotonic() + (limit_seconds or math.inf)
         while END_NOW not in self._orders:
-            awaited = self._follower.awaited  # first, so that the exit code of each is known
+            awaited = self._follower.awaited  # read first, so that their exit codes are known
             if self._has_exited(pid) and (awaited == [] or not self._has_leftovers()):
                 if self._asked_to_stop:
                     break
@@ -99,11 +99,11 @@ class Watcher(Supervisor):
             if time.monotonic() >= deadline:
                 if self._asked_to_stop:
                     break
-                return "timeout", f"It passed its time limit of {limit:g} s."
+                return "timeout", f"It passed its time limit of {limit_seconds:g} s."
             self._pass_orders_on(pid, awaited or [])
             if awaited:
                 self._say_what_is_awaited(awaited)
-            self._sleep(sampler, min(_LOOK_SECONDS, deadline - time.monotonic()))
+            self._sleep(sampler, min(_POLL_SECONDS, deadline - time.monotonic()))
             if sampler.gpu_pids:
                 self._follower.note_gpu_pids(sampler.gpu_pids)
                 sampler.gpu_pids = set()
@@ -112,10 +112,10 @@ class Watcher(Supervisor):
     def _has_exited(self, pid: int) -> bool:
         had_exited = pid in self._descendants.exit_codes
         self._descendants.reap()
-        exit_codes = self._descendants.exit_codes  # days of orphans would add up
+        exit_codes = self._descendants.exit_codes  # keep only the script's, or orphans' pile up
         self._descendants.exit_codes = {pid: exit_codes[pid]} if pid in exit_codes else {}
         if len(exit_codes) > int(had_exited):
-            self._follower.note_exits(exit_codes, of_the_script=pid in exit_codes)
+            self._follower.note_exits(exit_codes, includes_script=pid in exit_codes)
         return pid in exit_codes
 
     def _has_leftovers(self) -> bool:
@@ -127,14 +127,14 @@ class Watcher(Supervisor):
     def _say_what_is_awaited(self, awaited: list[Program]) -> None:
         # A program that has just been forked still has its shell's name.
         is_named = any(program.last_seen - program.started > 1 for program in awaited)
-        if self._job["echo"] and is_named and not self._has_said_so:
-            self._has_said_so = True
+        if self._job["echo"] and is_named and not self._has_named_awaited:
+            self._has_named_awaited = True
             names = ", ".join(program.name for program in awaited[:MOST_NAMED])
             with suppress(OSError):
                 os.write(2, os.fsencode(f"rlvram: the script has ended; waiting for {names}.\n"))
 
     def _pass_orders_on(self, pid: int, awaited: list[Program]) -> None:
-        """Once the script has ended, its signals are for the programs that it left."""
+        """Forward pending signals. After the script's end, they go to the programs that it left."""
         while self._orders:
             number = signal.Signals[self._orders.pop(0)]
             if number in STOP_SIGNALS:
@@ -159,19 +159,19 @@ class Watcher(Supervisor):
         if self._wake_end in woken:
             os.read(self._wake_end, 4096)
         if self._lifeline in woken:
-            said = b""
+            message = b""
             with suppress(OSError):
-                said = os.read(self._lifeline, 4096)
-            self._has_lifeline = bool(said)
-            self._orders += said.decode().split()
+                message = os.read(self._lifeline, 4096)
+            self._has_lifeline = bool(message)
+            self._orders += message.decode().split()
         sampler.keep_alive()
 
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
-        """One that comes straight to us came to every process of the job, the command included."""
+        """A signal sent straight to us went to every process of the job, so it is not forwarded."""
         if number in STOP_SIGNALS:
             super()._note_signal(number, frame)
         if number != signal.SIGCHLD and not self._has_lifeline:
-            self._orders.append(signal.Signals(number).name)  # the user has no one else to tell
+            self._orders.append(signal.Signals(number).name)  # `measure` is gone, so we forward it
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""AMD GPUs through the amdgpu driver's files in sysfs, with no library."""
+"""Read AMD GPUs from the amdgpu driver's files in sysfs."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from .amd_sysfs import (
 )
 from .base import MIB, UNKNOWN, Activity, Device, DeviceError, DeviceProcess, Source
 
-# By PCI device id, since product_name is often missing, or names the board.
+# Models by PCI device id, because product_name is often missing or names the board.
 _MODELS = {
     "0x738c": "MI100",
     "0x7408": "MI250X",
@@ -42,7 +42,7 @@ _Numbered = list[tuple[int, Card | None]]
 
 
 class AmdSource(Source):
-    """The GPUs that HIP would show this process, by their numbers when no variable is set."""
+    """The GPUs that HIP would show this process, numbered as if no variable hid any."""
 
     def __init__(self) -> None:
         self._root = sysfs_root()
@@ -98,13 +98,13 @@ class AmdSource(Source):
         return [DeviceProcess(pid, mib) for pid, mib in held.items() if mib >= _LEAST_USE_MIB]
 
     def versions(self) -> dict[str, str]:
-        version = read_value(self._root / "module/amdgpu/version")  # the kernel's own has none
+        version = read_value(self._root / "module/amdgpu/version")  # the in-tree driver has none
         return {"driver": version} if version else {}
 
     def _visible(self) -> _Numbered:
         visible = list(enumerate(self._reachable))
         for variable in _variables_in_force():
-            visible = _chosen(visible, variable)
+            visible = _selected_by(visible, variable)
         return visible
 
     def _card(self, uuid: str) -> Card:
@@ -114,7 +114,7 @@ class AmdSource(Source):
 
 
 def _hides_its_memory(process: Path) -> bool:
-    """An older driver lists processes with no sizes. One that has just ended has no `pasid`."""
+    """Whether the driver is too old to list sizes. A process that just ended has no `pasid`."""
     try:
         names = [file.name for file in process.iterdir()]
     except OSError:
@@ -123,15 +123,15 @@ def _hides_its_memory(process: Path) -> bool:
 
 
 def _variables_in_force() -> list[str]:
-    """ROCm applies its own first, and then HIP's, or else CUDA's, to what is left."""
+    """The visibility variables that apply, in order: ROCr's, then HIP's or else CUDA's."""
     rocr, hip, cuda = (f"{layer}_VISIBLE_DEVICES" for layer in ("ROCR", "HIP", "CUDA"))
     second = hip if hip in os.environ else cuda
-    # Slurm can write one list into both. It means it once, and a run gets neither.
+    # Slurm can set both to the same list, which must then be applied only once.
     is_repeated = second == cuda and os.environ.get(cuda) == os.environ.get(rocr)
     return [name for name in ([rocr] if is_repeated else [rocr, second]) if name in os.environ]
 
 
-def _chosen(devices: _Numbered, variable: str) -> _Numbered:
+def _selected_by(devices: _Numbered, variable: str) -> _Numbered:
     setting = os.environ[variable]
     chosen: _Numbered = []
     for name in (part.strip().lower() for part in setting.split(",")):
@@ -159,7 +159,7 @@ def _measurable(card: Card | None, index: int) -> Card:
 
 
 def _is_apu(card: Card) -> bool:
-    """On an APU the driver allocates from system memory, and the VRAM counter does not move."""
+    """Whether the card allocates from system memory, so that its VRAM counter never moves."""
     return (
         _MODELS.get(read_value(card.folder / "device")) == "MI300A"
         or read_number(card.folder / "mem_info_vram_total") == 0
@@ -184,7 +184,7 @@ def _describe(card: Card, index: int) -> Device:
 
 
 def _name(card: Card) -> str:
-    """It always says AMD, which is how a table's row tells `predict` the vendor."""
+    """The GPU's name. It always starts with AMD, from which `predict` learns a row's vendor."""
     stated = read_value(card.folder / "product_name")
     model = _MODELS.get(read_value(card.folder / "device"))
     if model and not re.fullmatch(r"AMD Instinct MI\w+", stated):

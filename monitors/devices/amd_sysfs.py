@@ -21,11 +21,11 @@ class Card:
     address: str  # on the PCI bus
     unique_id: str  # empty if it has none
     render_minor: int | None
-    kfd_id: int | None = None  # what the list of processes calls it
+    kfd_id: int | None = None  # its id in the driver's list of processes
 
     @property
     def uuid(self) -> str:
-        """Two dies can share a unique id, and two nodes an address, so it takes both."""
+        """An id for the card. Two dies can share a unique id, and two nodes a PCI address."""
         owner = f"GPU-{self.unique_id}" if self.unique_id else os.uname().nodename
         return f"{owner}@{self.address}"
 
@@ -39,7 +39,7 @@ def process_folder(root: Path) -> Path:
 
 
 def read_value(path: Path) -> str:
-    """Empty if the file is missing or gives an error."""
+    """The text of a sysfs file. It is empty if the file is missing or cannot be read."""
     return os.fsdecode(read_kernel_file(str(path))).strip()
 
 
@@ -56,7 +56,7 @@ def all_cards(root: Path) -> list[Card]:
 
 
 def rocm_order(root: Path, cards: list[Card]) -> list[Card | None]:
-    """What ROCm numbers before any variable applies. None is a device that is no whole card."""
+    """The devices in ROCm's order, before any variable applies. None stands for a partition."""
     nodes = _numbered(root / _KFD / "topology/nodes", "")
     if not nodes:
         return [card for card in cards if _can_open(root, card.render_minor)]
@@ -71,7 +71,7 @@ def rocm_order(root: Path, cards: list[Card]) -> list[Card | None]:
 
 
 def _numbered(folder: Path, prefix: str) -> dict[int, Path]:
-    """The entries that are a prefix and a number, in its order. card0-DP-1 is a socket."""
+    """The entries named by a prefix and a number, in order. This skips sockets like card0-DP-1."""
     entries = {path.name.removeprefix(prefix): path for path in folder.glob(f"{prefix}[0-9]*")}
     return dict(sorted((int(name), path) for name, path in entries.items() if name.isdecimal()))
 
@@ -101,7 +101,7 @@ def _card_of_node(properties: dict[str, int], cards: list[Card]) -> Card | None:
 
 
 def _can_open(root: Path, render_minor: int | None) -> bool:
-    """sysfs shows every job's devices. Only opening one meets the job's device cgroup."""
+    """Whether the job's device cgroup allows a card. sysfs also lists other jobs' cards."""
     folder = root.parent / "dev/dri"
     if render_minor is None or (root != _REAL_ROOT and not folder.is_dir()):
         return True

@@ -1,4 +1,4 @@
-"""What every device source is: a list of devices, and their readings."""
+"""The interface of a device source: it lists devices, and reads their memory and processes."""
 
 import pkgutil
 from abc import ABC, abstractmethod
@@ -35,7 +35,7 @@ class Activity(NamedTuple):
     utilization_percent: float = UNKNOWN
 
 
-class Role(Enum):
+class ProcessRole(Enum):
     """Why a process is on a device."""
 
     COMPUTE = auto()
@@ -48,7 +48,7 @@ class DeviceProcess(NamedTuple):
 
     pid: int
     used_mib: float | None = None
-    role: Role = Role.COMPUTE
+    role: ProcessRole = ProcessRole.COMPUTE
 
 
 class SourceSpec(TypedDict, total=False):
@@ -73,11 +73,11 @@ class Source(ABC):
 
     @abstractmethod
     def used_mib(self, uuid: str) -> float:
-        """The one reading that must work. Raises DeviceError."""
+        """The device's used memory now. Raises DeviceError if it cannot be read."""
 
     @abstractmethod
     def processes(self, uuid: str) -> list[DeviceProcess] | None:
-        """None if the device keeps no list for us. Raises DeviceError if the listing fails."""
+        """The processes on a device, or None if it keeps no list. Raises DeviceError."""
 
     def hidden_devices(self) -> list[Device]:
         """The GPUs that this process could open, but that its visibility variables hide.
@@ -94,7 +94,7 @@ class Source(ABC):
 
 
 def virtual_device(uuid: str, name: str, index: int, capacity_mib: float) -> Device:
-    """A device with no driver behind it, so with no reserve and no slices."""
+    """A device with no driver behind it, which therefore has no reserve and no MIG slices."""
     return Device(
         uuid=uuid, name=name, index=index, capacity_mib=capacity_mib, reserved_mib=None, mig=False
     )
@@ -106,7 +106,7 @@ def is_host(kind: str) -> bool:
 
 
 def open_source(spec: SourceSpec, root_pid: int | None = None) -> Source:
-    """`root_pid` names the process whose descendants a host source measures."""
+    """Open a source. A host source measures the descendants of `root_pid`."""
     sources = {name: vendor.source for name, vendor in VENDORS.items()} | _SIMULATED
     if spec["kind"] not in sources:
         raise DeviceError(f"{spec['kind']!r} is no kind of device; there are {', '.join(VENDORS)}.")
@@ -115,7 +115,7 @@ def open_source(spec: SourceSpec, root_pid: int | None = None) -> Source:
 
 
 def find_vendor() -> str:
-    """The first vendor with a GPU for us; else the one whose error says most about why not."""
+    """The first vendor that has a visible GPU, or else the one whose error will say most."""
     present = []
     for kind in (name for name, vendor in VENDORS.items() if vendor.is_gpu):
         with suppress(DeviceError):

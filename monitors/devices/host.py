@@ -1,4 +1,4 @@
-"""Host memory as the device, for machines with no GPU: what the run's processes hold."""
+"""Treat the host memory of a run's processes as the device, for machines with no GPU."""
 
 import math
 import os
@@ -30,11 +30,11 @@ class HostSource(Source):
     def used_mib(self, uuid: str) -> float:
         used_mib = self._memory.read_mib(self._confirm_above_mib) if self._memory else 0
         if used_mib > self._capacity_mib:
-            self._confirm_above_mib = math.inf  # it is decided, so no later sample need wait
+            self._confirm_above_mib = math.inf  # the run is over capacity: stop confirming
         return used_mib
 
     def processes(self, uuid: str) -> list[DeviceProcess]:
-        return []  # the device is the tree itself, so nothing can be foreign to it
+        return []  # only the run's own processes count, so none can be foreign
 
 
 def available_mib() -> float:

@@ -1,18 +1,21 @@
-"""NVIDIA GPUs through NVML, always by UUID."""
+"""Read NVIDIA GPUs through NVML, always by UUID."""
 
+import math
 import os
+import re
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import pynvml
 
 from ..process_tree import read_kernel_file
-from .base import MIB, UNKNOWN, Activity, Device, DeviceError, DeviceProcess, Role, Source
-from .nvidia_numa import numa_meminfo, page_cache_mib
+from .amd_sysfs import sysfs_root
+from .base import MIB, UNKNOWN, Activity, Device, DeviceError, DeviceProcess, ProcessRole, Source
 
 _MPS_SERVER = "nvidia-cuda-mps-server"
-_NO_LIST = (
+_LISTING_UNAVAILABLE = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_NO_PERMISSION,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -28,8 +31,8 @@ class NvidiaSource(Source):
         except pynvml.NVMLError as error:
             raise DeviceError(f"no NVIDIA GPU can be reached ({error}).") from None
         self._handle = cache(pynvml.nvmlDeviceGetHandleByUUID)
-        self._numa_meminfo = cache(lambda uuid: numa_meminfo(self._handle(uuid)))
-        self._is_mps_server = cache(_is_mps_server)  # asked of each process, GPU and listing
+        self._numa_meminfo = cache(lambda uuid: _numa_meminfo(self._handle(uuid)))
+        self._is_mps_server = cache(_is_mps_server)  # every listing asks about every process
 
     def devices(self) -> list[Device]:
         handles = _reachable()
@@ -47,13 +50,13 @@ class NvidiaSource(Source):
     def used_mib(self, uuid: str) -> float:
         try:
             handle, meminfo = self._handle(uuid), self._numa_meminfo(uuid)
-            cache_mib = page_cache_mib(meminfo) if meminfo else 0
+            cache_mib = _page_cache_mib(meminfo) if meminfo else 0
             # Version 1 counts the driver's reserve as used, as the published peaks do.
             used_mib = float(pynvml.nvmlDeviceGetMemoryInfo(handle).used / MIB)
         except pynvml.NVMLError as error:
             raise DeviceError(f"NVML cannot read the memory of {uuid} ({error}).") from None
-        # The cache may change during the query. Its smaller size never hides a peak.
-        return max(0, used_mib - min(cache_mib, page_cache_mib(meminfo))) if meminfo else used_mib
+        # The page cache may change during the query. Taking off its smaller size hides no peak.
+        return max(0, used_mib - min(cache_mib, _page_cache_mib(meminfo))) if meminfo else used_mib
 
     def activity(self, uuid: str) -> Activity:
         if (handle := _optional(self._handle, uuid)) is None:
@@ -70,18 +73,19 @@ class NvidiaSource(Source):
         if computing is None:
             return None
         drawing = self._listed(pynvml.nvmlDeviceGetGraphicsRunningProcesses, uuid) or {}
-        roles = dict.fromkeys(drawing, Role.GRAPHICS) | dict.fromkeys(computing, Role.COMPUTE)
-        if servers := list(filter(self._is_mps_server, computing)):  # clients are listed apart
+        if servers := list(filter(self._is_mps_server, computing)):  # clients have their own list
             computing |= self._listed(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, uuid) or {}
-            roles |= dict.fromkeys(computing, Role.COMPUTE) | dict.fromkeys(servers, Role.SERVER)
+        roles = dict.fromkeys(drawing, ProcessRole.GRAPHICS)
+        roles |= dict.fromkeys(computing, ProcessRole.COMPUTE)
+        roles |= dict.fromkeys(servers, ProcessRole.SERVER)
         return [DeviceProcess(pid, mib, roles[pid]) for pid, mib in (drawing | computing).items()]
 
     def _listed(self, call: Callable[[Any], Any], uuid: str) -> dict[int, float | None] | None:
-        """One of NVML's lists, as MiB by pid."""
+        """One of NVML's process lists, as MiB by pid. None if the GPU does not offer that list."""
         try:
             listed = call(self._handle(uuid))
         except pynvml.NVMLError as error:
-            if error.value in _NO_LIST:
+            if error.value in _LISTING_UNAVAILABLE:
                 return None
             raise DeviceError(f"NVML cannot list the processes of {uuid} ({error}).") from None
         return {p.pid: p.usedGpuMemory and p.usedGpuMemory / MIB for p in listed}
@@ -94,6 +98,7 @@ class NvidiaSource(Source):
 
 
 def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
+    """The result of an NVML call, or None if it fails."""
     try:
         return call(*arguments)
     except pynvml.NVMLError:
@@ -103,7 +108,7 @@ def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
 def _is_mps_server(pid: int) -> bool:
     name = _optional(pynvml.nvmlSystemGetProcessName, pid) or ""
     short_name = os.fsdecode(read_kernel_file(f"/proc/{pid}/comm")).strip()
-    return name.endswith(_MPS_SERVER) or short_name == _MPS_SERVER[:15]  # the kernel cuts it there
+    return name.endswith(_MPS_SERVER) or short_name == _MPS_SERVER[:15]  # comm holds 15 bytes
 
 
 def _reachable() -> list[Any]:
@@ -136,7 +141,7 @@ def _describe(handle: Any, index: int) -> Device:
 
 
 def _visible_indices(handles: list[Any]) -> list[int]:
-    """NVML ignores CUDA_VISIBLE_DEVICES, so apply it here."""
+    """Apply CUDA_VISIBLE_DEVICES, which NVML itself ignores."""
     if (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return list(range(len(handles)))
     uuids = [_optional(pynvml.nvmlDeviceGetUUID, handle) or "" for handle in handles]
@@ -154,3 +159,30 @@ def _visible_indices(handles: list[Any]) -> list[int]:
             )
         chosen += matches
     return chosen
+
+
+def _numa_meminfo(handle: Any) -> Path | None:
+    """The kernel's meminfo file for a GPU that is a NUMA node, as a GH200 or GB200 can be.
+
+    The driver reports every page of such a node as used unless it is free. So files that anyone
+    has read count as GPU memory, although the kernel can drop them from its page cache.
+    """
+    try:
+        number = pynvml.nvmlDeviceGetNumaNodeId(handle)
+    except pynvml.NVMLError:
+        return None
+    total_mib = pynvml.nvmlDeviceGetMemoryInfo(handle).total / MIB
+    meminfo = sysfs_root() / f"devices/system/node/node{number}/meminfo"
+    # A node of another size is not this GPU's memory, and its cache must not be taken off.
+    is_the_gpus = math.isclose(_sum_mib(meminfo, b"MemTotal"), total_mib, rel_tol=0.05)
+    return meminfo if is_the_gpus else None
+
+
+def _page_cache_mib(meminfo: Path) -> float:
+    """The page cache that the kernel can drop, which excludes shared memory and locked pages."""
+    return _sum_mib(meminfo, rb"(?:Active|Inactive)\(file\)")
+
+
+def _sum_mib(meminfo: Path, names: bytes) -> float:
+    sizes_kib = re.findall(rb" %b: +(\d+) kB" % names, read_kernel_file(str(meminfo)))
+    return sum(map(int, sizes_kib)) / 1024

@@ -1,4 +1,4 @@
-"""A source whose calls cannot hang their caller. A stuck driver never returns from one."""
+"""Put a timeout on every call to a source, because a call into a stuck driver never returns."""
 
 import threading
 from collections.abc import Callable
@@ -12,11 +12,11 @@ _Answer = TypeVar("_Answer")
 
 
 class SourceWithTimeout(Source):
-    """Makes each call on a thread, and gives up on it after `patience_seconds`."""
+    """Makes each call on a thread, and gives up on it after `timeout_seconds`."""
 
-    def __init__(self, spec: SourceSpec, patience_seconds: float) -> None:
-        self._patience_seconds = patience_seconds
-        self._is_free: Callable[[], bool] = lambda: True
+    def __init__(self, spec: SourceSpec, timeout_seconds: float) -> None:
+        self._timeout_seconds = timeout_seconds
+        self._last_call_ended: Callable[[], bool] = lambda: True
         self._source = self._ask(lambda: open_source(spec))
 
     def devices(self) -> list[Device]:
@@ -48,10 +48,10 @@ class SourceWithTimeout(Source):
             except Exception as error:
                 answer.set_exception(error)
 
-        if self._is_free():  # else an earlier call is still stuck, and this one would be too
-            self._is_free = answer.done
-            threading.Thread(target=work, daemon=True).start()  # a pool's would be joined at exit
-            wait([answer], self._patience_seconds)
+        if self._last_call_ended():  # if that one is still stuck, this one would be too
+            self._last_call_ended = answer.done
+            threading.Thread(target=work, daemon=True).start()  # a pool would block our exit
+            wait([answer], self._timeout_seconds)
         if not answer.done():
-            raise DeviceError(f"The GPU driver gave no answer in {self._patience_seconds:g} s.")
+            raise DeviceError(f"The GPU driver gave no answer in {self._timeout_seconds:g} s.")
         return answer.result()

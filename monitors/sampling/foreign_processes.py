@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..devices.base import DeviceProcess, Role, Source
+from ..devices.base import DeviceProcess, ProcessRole, Source
 from ..process_tree import ProcessTree
 from ..trace.format import Finding
 
@@ -30,27 +30,27 @@ class ForeignWatch:
         return set().union(*self._ours.values())
 
     def findings(self, uuid: str) -> list[tuple[Finding, str]]:
-        """What a new listing shows. Raises DeviceError if it fails."""
+        """List a GPU's processes, and report those that are not the run's. Raises DeviceError."""
         listed = self._source.processes(uuid)
         if listed is None:
             return [(Finding.UNATTRIBUTED, f"{uuid} does not list its processes.")]
-        known, once_unseen = self._ours[uuid], self._unseen[uuid]
+        known, unseen_before = self._ours[uuid], self._unseen[uuid]
         inside = {p.pid: p.pid in known or self._tree.contains(p.pid) for p in listed}
         self._ours[uuid] = {pid for pid in inside if inside[pid]}
         self._unseen[uuid] = unseen = {pid for pid in inside if inside[pid] is None}
-        # One that cannot be seen is perhaps ours, and has just ended: it must be listed twice.
-        others = [p for p in listed if inside[p.pid] is False or p.pid in unseen & once_unseen]
+        # A process that is not in /proc may be ours and just ended, so it must be listed twice.
+        others = [p for p in listed if inside[p.pid] is False or p.pid in unseen & unseen_before]
         return list(self._judge(uuid, others)) if others else []
 
     def _judge(self, uuid: str, others: list[DeviceProcess]) -> Iterator[tuple[Finding, str]]:
-        resident_mib = sum(p.used_mib or 0 for p in others if p.role is not Role.COMPUTE)
+        resident_mib = sum(p.used_mib or 0 for p in others if p.role is not ProcessRole.COMPUTE)
         for pid, used_mib, role in others:
             process = f"Process {pid} on {uuid}"
-            if role is not Role.COMPUTE and used_mib is None:
+            if role is not ProcessRole.COMPUTE and used_mib is None:
                 yield Finding.UNATTRIBUTED, f"{process} holds an unknown amount of memory."
-            elif role is not Role.COMPUTE and resident_mib < self._resident_limit_mib:
+            elif role is not ProcessRole.COMPUTE and resident_mib < self._resident_limit_mib:
                 yield Finding.RESIDENT, f"{process} is a display or a server."
-            elif role is Role.SERVER:
+            elif role is ProcessRole.SERVER:
                 yield Finding.UNATTRIBUTED, f"{process} holds memory for unknown clients."
             elif pid in self._unseen[uuid] and not self._shares_pids_with_driver:
                 yield Finding.UNATTRIBUTED, f"{uuid} lists processes of another pid namespace."

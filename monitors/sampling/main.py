@@ -30,17 +30,19 @@ ALIVE, HEARTBEAT_SECONDS = b"alive\n", 2.0
 ON_GPUS = b"gpus"
 CANNOT_WRITE = "The trace cannot be written: "
 _SLOW_POLL_SECONDS = 1.0
-_MOST_PIDS_SAID = 400  # in one write, which a pipe never splits
-_MOST_EARLY_LISTINGS = 20  # as memory rises: a listing each second can miss a brief job's trainer
+_STABLE_SURVEY_SECONDS = 30
+_MOST_PIDS_SENT = 400  # so many fit in one atomic write to a pipe
+# A listing each second can miss a brief trainer, so the first rises in memory each prompt one.
+_MOST_EARLY_LISTINGS = 20
 _NO_ACTIVITY = Activity()
 
 
-class _InJob(TypedDict, total=False):
+class _OptionalKeys(TypedDict, total=False):
     job_id: str | None  # of a Slurm job whose processes are all the run's own
     gpu_lists: dict[str, str]  # under `measure`: the variables that hide the spare GPUs
 
 
-class SamplerJob(_InJob):
+class SamplerJob(_OptionalKeys):
     """What to sample, how often, and where to write it."""
 
     source: SourceSpec
@@ -83,11 +85,11 @@ class Sampler:
         self._own_pids: set[int] = set()
         self._stopping, self._list_now = threading.Event(), threading.Event()
         self._early_listings_left = _MOST_EARLY_LISTINGS if job["heartbeat"] else 0
-        # This clock stands still while the driver is blocked as a whole: that is a gap.
+        # This clock advances only with good samples, since a blocked driver already shows as a gap.
         self._sampled_seconds = 0.0
-        self._patience_seconds = answer_seconds(len(uuids) + len(job["spare_uuids"]))
+        self._timeout_seconds = answer_seconds(len(uuids) + len(job["spare_uuids"]))
         self._listed_at = dict.fromkeys(uuids, 0.0)
-        self._due_seconds = math.inf if self._device_is_host else self._patience_seconds
+        self._due_seconds = math.inf if self._device_is_host else self._timeout_seconds
         self._activity = [_NO_ACTIVITY] * len(uuids)
         self._activity_read_at = [0.0] * len(uuids)
 
@@ -114,16 +116,16 @@ class Sampler:
             lister.join(min(interval, _SLOW_POLL_SECONDS))
             if not lister.is_alive():
                 break
-        for detail in self._spares.strays(surely=False):
+        for detail in self._spares.strays(run_has_ended=True):
             self._writer.add_finding(Finding.STRAY, detail)
         with suppress(BrokenPipeError):  # the supervisor was killed; keep the trace all the same
             os.write(1, SAMPLED)
         return self._writer.close()
 
     def _sample(self) -> bool:
-        """False if a reading failed, or a list of processes is overdue.
+        """Take one sample. Returns False if a reading failed, or a process listing is overdue.
 
-        It runs on cold caches, where every line is dear. So what can wait is done elsewhere.
+        It runs ten times a second on cold caches, so work that can wait is done on other threads.
         """
         seconds, answered, used = time.monotonic() - self._origin, True, []
         for uuid in self._uuids:
@@ -133,7 +135,7 @@ class Sampler:
                 used.append(UNKNOWN)
                 answered = False
                 self._writer.add_finding(Finding.ERROR, str(error))
-        if not self._device_is_host:  # a driver that was blocked answers for the time after it
+        if not self._device_is_host:  # if the driver blocked, its answer is for the time after
             seconds = time.monotonic() - self._origin
         if self._capacity_mib and any(mib > self._capacity_mib for mib in used):
             self._capacity_mib = None
@@ -151,27 +153,27 @@ class Sampler:
         return (self._sampled_seconds <= self._due_seconds or self._lists_are_fresh()) and answered
 
     def _lists_are_fresh(self) -> bool:
-        """Also forgets each reading of activity that is too old, and sets when to look again."""
-        stale_before = self._sampled_seconds - self._patience_seconds
+        """Whether every GPU's processes were listed lately. Also drops stale activity readings."""
+        stale_before = self._sampled_seconds - self._timeout_seconds
         for index, read_at in enumerate(self._activity_read_at):
             if read_at < stale_before:
                 self._activity[index] = _NO_ACTIVITY
         listed_at = min(self._listed_at.values())
-        self._due_seconds = min(listed_at, *self._activity_read_at) + self._patience_seconds
+        self._due_seconds = min(listed_at, *self._activity_read_at) + self._timeout_seconds
         if listed_at < stale_before:
-            detail = f"No list of a GPU's processes came for {self._patience_seconds:g} s."
+            detail = f"No list of a GPU's processes came for {self._timeout_seconds:g} s."
             self._writer.add_finding(Finding.UNLISTED, detail)
         return listed_at >= stale_before
 
     def _watch_processes(self) -> None:
-        memory = TreeMemory(self._job["root_pid"], _SLOW_POLL_SECONDS)
-        while not self._device_is_host:  # the host's device is the tree, so nothing is foreign
+        memory = TreeMemory(self._job["root_pid"], _SLOW_POLL_SECONDS, _STABLE_SURVEY_SECONDS)
+        while not self._device_is_host:  # host memory counts only our own processes
             closing, due = self._stopping.is_set(), time.monotonic() + _SLOW_POLL_SECONDS
             listed = [self._list_processes(uuid) for uuid in self._uuids]
             self._spares.list_processes()
-            for detail in self._spares.strays(surely=True):
+            for detail in self._spares.strays(run_has_ended=False):
                 self._writer.add_finding(Finding.STRAY, detail)
-            self._say_own_pids()
+            self._send_new_pids()
             if closing and all(listed):
                 return
             if closing:
@@ -181,9 +183,9 @@ class Sampler:
             else:
                 self._host_mib = memory.read_mib()
 
-    def _say_own_pids(self) -> None:
+    def _send_new_pids(self) -> None:
         before, self._own_pids = self._own_pids, self._foreign.own_pids()
-        if self._job["heartbeat"] and (new := list(self._own_pids - before)[:_MOST_PIDS_SAID]):
+        if self._job["heartbeat"] and (new := list(self._own_pids - before)[:_MOST_PIDS_SENT]):
             with suppress(BrokenPipeError):
                 os.write(1, ON_GPUS + b"".join(b" %d" % pid for pid in new) + b"\n")
 

@@ -12,12 +12,12 @@ from ..trace.format import Finding
 from .foreign_processes import ForeignWatch
 
 _USE_MIB = 100  # less than the smallest context that a process makes on a GPU
-_TOGETHER_SECONDS = 15  # the workers of one trainer let go of their GPUs within this time
+_RELEASE_WINDOW_SECONDS = 15  # one trainer's workers free their GPUs within this time
 _OTHERS = (Finding.FOREIGN, Finding.RESIDENT)
 
 
 class SpareWatch:
-    """The run used a GPU if it was listed there, or if memory grew and nobody else was."""
+    """Finds the run on a spare GPU: it is listed there, or memory grew and nobody else is."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class SpareWatch:
         processes: ForeignWatch,
         visibility: "VisibilityWatch | None",
     ) -> None:
-        """With `visibility`, they are only hidden from the run, and other people may use them."""
+        """`visibility` is given if the GPUs are only hidden, so that others may use them."""
         self._source, self._processes, self._visibility = source, processes, visibility
         self._lowest_mib = dict.fromkeys(uuids, math.inf)
         self._latest_mib = dict.fromkeys(uuids, 0.0)
@@ -38,13 +38,11 @@ class SpareWatch:
         self._with_others: set[str] = set()
 
     def sample(self, own_mib: float) -> None:
-        """`own_mib` is what the run's own GPUs hold now."""
+        """Read the spare GPUs' memory. `own_mib` is what the run's own GPUs hold now."""
         now = time.monotonic()
         self._own_lowest_mib = min(self._own_lowest_mib, own_mib)
-        were_held, self._own_are_held = (
-            self._own_are_held,
-            own_mib >= self._own_lowest_mib + _USE_MIB,
-        )
+        were_held = self._own_are_held
+        self._own_are_held = own_mib >= self._own_lowest_mib + _USE_MIB
         if were_held and not self._own_are_held:
             self._own_freed_at = now
         for uuid, lowest_mib in self._lowest_mib.items():
@@ -54,7 +52,7 @@ class SpareWatch:
                     self._grown.add(uuid)
                 if self._latest_mib[uuid] - used_mib >= _USE_MIB:
                     self._fell_at[uuid] = now
-                if abs(self._fell_at[uuid] - self._own_freed_at) <= _TOGETHER_SECONDS:
+                if abs(self._fell_at[uuid] - self._own_freed_at) <= _RELEASE_WINDOW_SECONDS:
                     self._freed_with_own.add(uuid)
                 self._lowest_mib[uuid], self._latest_mib[uuid] = min(lowest_mib, used_mib), used_mib
 
@@ -68,10 +66,11 @@ class SpareWatch:
         if self._visibility and self._lowest_mib:
             self._visibility.look()
 
-    def strays(self, surely: bool) -> list[str]:
-        """Growth alone counts only at the end, as someone else may yet be listed there."""
-        unexplained = set() if surely else self._grown - self._with_others
-        # A driver need not list a neighbour in another container. So there must be a second sign.
+    def strays(self, run_has_ended: bool) -> list[str]:
+        """A sentence for each spare GPU that the run used."""
+        # Growth alone counts only at the end, because someone else may still be listed there.
+        unexplained = self._grown - self._with_others if run_has_ended else set()
+        # A driver may not list a neighbour in another container, so growth needs a second sign.
         if self._visibility and not self._visibility.was_widened:
             unexplained &= self._freed_with_own
         used = self._with_the_run | unexplained
@@ -79,10 +78,10 @@ class SpareWatch:
 
 
 class VisibilityWatch:
-    """Whether a process of the job was started with more GPUs shown than the job was."""
+    """Finds a process of the job that was started with more visible GPUs than the job had."""
 
     def __init__(self, root_pid: int, lists: Mapping[str, str]) -> None:
-        """`lists` are the job's CUDA_VISIBLE_DEVICES and its like."""
+        """`lists` holds the job's CUDA_VISIBLE_DEVICES and similar variables."""
         self._tree, self._lists = ProcessTree(root_pid), lists
         self.was_widened = False
 

@@ -51,7 +51,7 @@ class _FileWatch:
 
 
 class _Appender:
-    """Keeps what a full disk refuses, and tries again at the next flush."""
+    """Appends to a file. It keeps what a full disk refuses, and tries again at the next flush."""
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
@@ -59,7 +59,7 @@ class _Appender:
         self.is_empty = self._drop_torn_line() == 0
 
     def _drop_torn_line(self) -> int:
-        """A sampler before us may have been killed in a write. Returns the size that is left."""
+        """Cut off a line that a killed sampler left half written. Returns the file's new size."""
         size = os.fstat(self._descriptor).st_size
         tail = os.pread(self._descriptor, _TAIL_BYTES, max(0, size - _TAIL_BYTES)) if size else b""
         if torn_bytes := len(tail.rpartition(b"\n")[2]):
@@ -132,11 +132,11 @@ class TraceWriter:
                 self._trace.pending += self._row_format % tuple(row)
         while self._findings:
             self._observations.pending += self._findings.popleft()
-        # Findings first: a trace that looks whole must not lack them.
+        # Findings are written first, so that a trace that looks complete never lacks them.
         return self._observations.flush(sync) or self._trace.flush(sync)
 
     def _note_new_events(self) -> None:
-        """The size of the events file at a moment dates its lines by our clock."""
+        """Record the events file's size now, which later dates its lines by our clock."""
         try:
             size = self._events_path.stat().st_size
         except OSError:

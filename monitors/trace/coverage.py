@@ -1,4 +1,4 @@
-"""Decide whether a trace's samples cover a run. They may come a block at a time."""
+"""Decide whether a trace's samples cover a run. The samples may be given a block at a time."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -16,9 +16,9 @@ _HOLE_INTERVALS = 3
 
 @dataclass
 class Coverage:
-    """The worst of a trace's devices, during one run."""
+    """The gaps in the samples of one run, on whichever device is worst."""
 
-    damage: str = ""  # the samples themselves cannot be trusted
+    damage: str = ""  # why the samples themselves cannot be trusted
     longest_gap_ms: int | None = None
     longest_gap: str = ""
     missing_end: str = ""
@@ -36,7 +36,7 @@ class Coverage:
         return ""
 
     def holes(self, interval_ms: int) -> list[tuple[float, float]]:
-        """The spans of time in which a device went unsampled for long, in order and apart."""
+        """The long spans in which some device had no sample, in order, with overlaps merged."""
         holes: list[tuple[float, float]] = []
         for start, end in sorted(self.long_gaps):
             if (end - start) * 1000 <= _HOLE_INTERVALS * interval_ms:
@@ -76,7 +76,7 @@ class CoverageCount:
 
 
 class _Gaps:
-    """One device's, from its last sample before the run to its first one after."""
+    """The gaps of one device, from its last sample before the run to its first one after."""
 
     def __init__(
         self, start_seconds: float, end_seconds: float, long_gaps: set[tuple[float, float]]
@@ -127,14 +127,17 @@ class _Gaps:
         self._latest_seconds = float(times[-1])
 
     def _usual_ms(self) -> float:
-        """The median gap, or if it is longer, the median over time: a quick start-up has many gaps.
+        """The typical gap: the median by count, or the median by time if that is longer.
 
-        A few long blocks do not decide the latter, since `max_trace_gap_ms` is what limits those.
+        A start-up that is sampled quickly has many short gaps, which would decide the first. A few
+        long gaps do not decide the second, because `max_trace_gap_ms` limits those.
         """
         lengths_ms, counts = np.array(sorted(self._count_by_ms.items())).T
         ranks = np.cumsum(counts)
         by_count = lengths_ms[np.searchsorted(ranks, (ranks[-1] - 1) // 2, side="right")]
         elapsed = np.cumsum(counts * np.minimum(lengths_ms, 10 * by_count))
         by_time = lengths_ms[np.searchsorted(elapsed, elapsed[-1] / 2)]
-        below_the_few = lengths_ms[np.searchsorted(ranks, ranks[-1] - _FEW_GAPS, side="right")]
-        return float(max(by_count, min(by_time, below_the_few)))
+        without_the_longest = lengths_ms[
+            np.searchsorted(ranks, ranks[-1] - _FEW_GAPS, side="right")
+        ]
+        return float(max(by_count, min(by_time, without_the_longest)))

@@ -12,7 +12,7 @@ class Finding(Word):
     """What the sampler notes in the observations file."""
 
     ERROR = "error"  # a reading failed
-    FOREIGN = "foreign"  # a process of someone else's is on a GPU of the run
+    FOREIGN = "foreign"  # someone else's process is on a GPU of the run
     UNLISTED = "unlisted"  # memory could be read, but the list of processes did not come
     UNATTRIBUTED = "unattributed"  # the driver does not tell whose the memory is
     RESIDENT = "resident"  # a display or a server holds a little of a GPU of the run

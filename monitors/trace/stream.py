@@ -1,4 +1,4 @@
-"""Read a trace of any length in bounded memory, with every figure as the whole would give it."""
+"""Read a trace of any length in bounded memory, with the same peaks and gaps as if read whole."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ class CondensedTrace(Trace):
     """Two rows for each short span of samples: its lowest readings, and then its highest.
 
     No span reaches across a cut, so the peak between any two cuts is exact. The first and the last
-    row are real samples. What the rows cannot tell was counted while the samples went by.
+    row are real samples. Gaps and rises were counted from all the samples as they were read.
     """
 
     run_coverage: Coverage = field(default_factory=Coverage)
@@ -51,7 +51,11 @@ def read_trace(
     cuts_seconds: Sequence[float],
     memory_only: bool = False,
 ) -> Trace:
-    """`run_seconds` are the run's start and end. A sample at the time of a cut comes after it."""
+    """Read a run's trace, and condense it if it is long.
+
+    `run_seconds` are the run's start and end. Peaks stay exact between `cuts_seconds`, and a sample
+    at the time of a cut belongs after it.
+    """
     if not path.is_file() or path.stat().st_size <= WHOLE_BYTES:
         return parse_trace(path.read_bytes() if path.is_file() else b"", device_count, memory_only)
     span_seconds = run_seconds[1] / SPANS
@@ -81,7 +85,7 @@ def read_trace(
 
 
 def last_sample_seconds(path: Path, device_count: int) -> float:
-    """0 if the file's end holds no sample."""
+    """The time of the trace's last sample, or 0 if the end of the file holds none."""
     if not path.is_file():
         return 0
     with path.open("rb") as file:
@@ -104,22 +108,22 @@ def _blocks(path: Path, device_count: int, memory_only: bool) -> Iterator[Trace]
 
 
 def _condense(block: Trace, cuts: Floats) -> list[Floats]:
-    """Seconds, host memory and used memory; then, if it was read, mean power and its counts."""
+    """A block's condensed columns: seconds, host and device memory, mean power and its counts."""
     begins_span = np.diff(np.searchsorted(cuts, block.seconds, side="right"), prepend=-1) != 0
-    begins_span[:2] = begins_span[-1] = True  # the block's ends may be the trace's
+    begins_span[:2] = begins_span[-1] = True  # the trace's first and last sample are kept
     firsts = np.flatnonzero(begins_span)
     # np.minimum keeps a failed reading, so that a figure shows the gap.
     columns = [
-        _in_turn(np.minimum.reduceat(values, firsts), np.fmax.reduceat(values, firsts))
+        _interleave(np.minimum.reduceat(values, firsts), np.fmax.reduceat(values, firsts))
         for values in (block.seconds, block.host_mib, block.used_mib)
     ]
     if block.power_watts is not None:
         counts = np.add.reduceat(~np.isnan(block.power_watts), firsts, dtype=np.float64)
         sums = np.add.reduceat(np.nan_to_num(block.power_watts), firsts)
         means = sums / np.where(counts > 0, counts, np.nan)
-        columns += [_in_turn(means, means), _in_turn(counts / 2, counts / 2)]
+        columns += [_interleave(means, means), _interleave(counts / 2, counts / 2)]
     return columns
 
 
-def _in_turn(first: Floats, second: Floats) -> Floats:
+def _interleave(first: Floats, second: Floats) -> Floats:
     return np.stack([first, second], axis=1).reshape(-1, *first.shape[1:])

@@ -1,4 +1,4 @@
-"""A campaign folder: made once for one protocol, and opened anywhere."""
+"""Create and open a campaign folder. It is made once, for one protocol."""
 
 import json
 import os
@@ -49,7 +49,7 @@ class Campaign:
 
     @property
     def max_gap_ms(self) -> int:
-        """A campaign keeps the default limit that it began with."""
+        """The limit on gaps in a trace. A campaign keeps the default that it began with."""
         protocol = self.plan.protocol
         if "max_trace_gap_ms" in protocol.model_fields_set:
             return protocol.max_trace_gap_ms
@@ -187,7 +187,7 @@ def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
 
 
 def _protocol_copy(plan: Plan) -> tuple[str, bytes]:
-    """Its name and content: the protocol byte for byte, unless that spells out a secret."""
+    """The name and content of the campaign's copy: exact, unless the protocol holds a secret."""
     protocol = parse_protocol(plan.content, plan.path)
     written = protocol.model_dump(mode="json", by_alias=True, exclude_unset=True)
     if (document := concealed(written, plan.path.parent)) != written:
@@ -208,7 +208,7 @@ def _uses_own_folder(plan: Plan) -> bool:
 
 
 def _same_configurations(folder: Path, plan: Plan) -> bool:
-    """Compares the stored columns only, so that a later version may add some."""
+    """Whether the plan matches the stored rows. Columns added by later releases are ignored."""
     try:
         rows = json.loads(Store(folder).read_bytes(CONFIGURATIONS) or b"")
         stored = {row["configuration_id"]: row for row in rows}

@@ -31,7 +31,7 @@ class BrokenRecordError(Exception):
 class Store:
     """A folder of JSON records, each with a checksum of its path and content.
 
-    It never calls a name absent on the word of a cache, so ask it and not `Path.exists`.
+    Use its `exists` rather than `Path.exists`, which believes NFS's cache of missing files.
     """
 
     root: Path
@@ -60,7 +60,7 @@ class Store:
             raise BrokenRecordError(name) from None
         if content is None:
             return None
-        if name.endswith(EXIT):  # the evidence beside it is complete, and is read as plain files
+        if name.endswith(EXIT):  # the run's other files are now complete: drop cached misses
             lookups.refresh((self.root / name).parent)
         first_line, _, rest = content.partition(b"\n")
         if first_line != self._first_line(name, rest):
@@ -68,7 +68,7 @@ class Store:
         return json.loads("{" + rest.decode())
 
     def read_bytes(self, name: str) -> bytes | None:
-        return lookups.look_up(f"{self.root}/{name}", _read_whole)
+        return lookups.look_up(f"{self.root}/{name}", read_whole)
 
     def exists(self, name: str) -> bool:
         return lookups.exists(self.root / name)
@@ -90,7 +90,7 @@ class Store:
 
 @dataclass(frozen=True)
 class CachingStore(Store):
-    """Reads a record only once, as none is ever rewritten. An absent one is looked for again."""
+    """A store that reads each record once, as none is ever rewritten. Misses are not cached."""
 
     found: dict[str, Any] = field(default_factory=dict)
 
@@ -119,7 +119,7 @@ def create_file(path: Path, content: bytes) -> bool:
         if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
             raise OSError(error.errno, error.strerror, str(path)) from None
         try:
-            _write_new(path, content)  # no hard links here; exclusive still, if not atomic
+            _write_new(path, content)  # without hard links, this is exclusive but not atomic
         except FileExistsError:
             return False
     finally:
@@ -144,7 +144,7 @@ def is_litter(name: str) -> bool:
 
 
 def hash_run_files(folder: Path) -> dict[str, str]:
-    """The hashes that exit.json holds: of every file that is written before it."""
+    """The hashes for exit.json, of every file that a run writes before it."""
     names = set(_regular_files(folder)) - {EXIT, IDLE_AFTER, RESULT}
     return {name: sha256_of_file(folder / name) for name in sorted(names)}
 
@@ -159,8 +159,8 @@ def _regular_files(folder: Path) -> Iterator[str]:
             yield entry.name
 
 
-def _read_whole(path: str) -> bytes:
-    """Twice as fast as open(), and `status` reads tens of thousands."""
+def read_whole(path: str) -> bytes:
+    """Read a file twice as fast as open() does. `status` reads tens of thousands."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return b"".join(iter(lambda: os.read(descriptor, 2**16), b""))
@@ -184,7 +184,7 @@ def _sync_folder(folder: Path) -> None:
 
 @contextmanager
 def disk_reserve(folder: Path) -> Iterator[None]:
-    """Hold some of the disk, and free it for the record that says how the block ended."""
+    """Reserve some disk space during the block, so that its ending can still be recorded."""
     spare = folder / f"{DRAFT_PREFIX}{os.urandom(8).hex()}"
     with suppress(OSError):
         spare.write_bytes(os.urandom(2**16))  # zeros might be compressed away

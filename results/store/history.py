@@ -25,7 +25,7 @@ _OVERRUN_SECONDS = 600  # how long a job may outlast its time limit
 
 
 def job_key(job_id: str | None, submission: int | None) -> str:
-    """Names one job of a campaign. Slurm may give a later submission the same id."""
+    """A key for one job of a campaign, since Slurm may give a later submission the same id."""
     return f"{submission or 0}/{job_id}"
 
 
@@ -44,7 +44,7 @@ class History:
         self.broken: set[str] = set()
 
     def read(self, name: str) -> Any:
-        """None if the record is absent, or damaged: then its name is added to `broken`."""
+        """A record, or None if it is absent or damaged. A damaged one is added to `broken`."""
         try:
             return self.store.read(name)
         except BrokenRecordError:
@@ -104,7 +104,7 @@ class History:
 
     @cached_property
     def accounts(self) -> dict[str, records.JobAccount]:
-        """The same by id alone, without the ids that two of the campaign's jobs had."""
+        """The accounts by job id alone, without any id that two of the campaign's jobs shared."""
         keys = {*self.accounts_by_key, *map(job_key_of, self.allocations.values())}
         uses = Counter(key.partition("/")[2] for key in keys)
         return {a["job_id"]: a for a in self.accounts_by_key.values() if uses[a["job_id"]] == 1}
@@ -122,7 +122,7 @@ class History:
         return stop if last and stop["action"] == "stop" else None
 
     def open_allocations(self) -> dict[int, Allocation]:
-        """Those with no end record, without reading the rest."""
+        """The allocations that have no end record. It does not read the others."""
         names = {f"{records.ALLOCATIONS}/{name}" for name in self.store.names(records.ALLOCATIONS)}
         return {
             number: allocation
@@ -139,7 +139,7 @@ class History:
         }
 
     def may_be_running(self, allocation: Allocation) -> bool:
-        """For one with no end record. Asks its process, else squeue, else sacct, else the clock."""
+        """Judge an allocation with no end record by its process, squeue, sacct or the clock."""
         alive, job_id = is_alive(allocation["process"]), allocation["job_id"]
         if alive is not None:
             return alive
@@ -174,7 +174,7 @@ class History:
 
 
 def _is_same_job(bare: records.JobAccount, task: records.JobAccount) -> bool:
-    """For a while, sacct can list an array's last task under the array's bare id."""
+    """Whether two accounts are one job: sacct can list an array's last task by the bare id."""
     same_length = bare["elapsed_seconds"] == task["elapsed_seconds"]
     return bare["started_at"] == task["started_at"] and (
         same_length or bare["state"] in UNFINISHED_JOB_STATES

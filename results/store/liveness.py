@@ -13,7 +13,7 @@ def identify(pid: int | None = None) -> ProcessId:
 
 
 def is_alive(process: ProcessId) -> bool | None:
-    """None for a process of another machine."""
+    """Whether the process still runs. None if it is on another machine."""
     if process["host"] != os.uname().nodename:
         return None
     return process["boot"] == _boot() and _start_ticks(process["pid"]) == process["start_ticks"] > 0
@@ -24,7 +24,7 @@ def _boot() -> str:
 
 
 def _start_ticks(pid: int) -> int:
-    """0 if the process has ended."""
+    """When the process started, in ticks since boot, or 0 if it has ended."""
     status = process_status(pid)
     return status.start_ticks if status and status.running else 0
 

@@ -14,7 +14,7 @@ _Found = TypeVar("_Found")
 
 
 def look_up(path: str, look: Callable[[str], _Found]) -> _Found | None:
-    """What `look` gives for the path; None if there is no such path now."""
+    """The result of `look(path)`, or None if the path is still missing after a refresh."""
     try:
         try:
             return look(path)
@@ -30,7 +30,7 @@ def exists(path: Path) -> bool:
 
 
 def refresh(folder: Path) -> bool:
-    """Forget this folder's cached misses, and any that hides the folder. False if there is none."""
+    """Drop the cached misses in and above a folder. Returns False if it does not exist."""
     try:
         return bool(look_up(str(folder), _begin_listing))
     except PermissionError:  # a folder above the campaign may let us through, but not list it
@@ -38,7 +38,7 @@ def refresh(folder: Path) -> bool:
 
 
 def make_folder(folder: Path) -> None:
-    """`mkdir(exist_ok=True)` fails if another node made it, and a cached miss still hides it."""
+    """Create a folder. `mkdir(exist_ok=True)` fails if a cached miss hides another node's."""
     if not exists(folder):
         make_folder(folder.parent)
         with suppress(FileExistsError):
@@ -47,7 +47,7 @@ def make_folder(folder: Path) -> None:
 
 
 def _begin_listing(folder: str) -> bool:
-    """The cache is checked as a listing starts. Whole ones would make many misses quadratic."""
+    """Start a listing, which refreshes the cache. Finishing it would make misses quadratic."""
     with os.scandir(folder) as entries:
         next(entries, None)
     return True

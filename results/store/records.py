@@ -10,11 +10,11 @@ FORMAT_VERSION = 1
 # In a run's folder.
 LAUNCH, EXIT, IDLE_AFTER, RESULT = "launch.json", "exit.json", "idle-after.json", "result.json"
 CONFIG, LOG, EVENTS, METRICS = "config.json", "log.txt", "events.jsonl", "metrics.jsonl"
-SETTINGS = "settings.jsonl"  # of a run with a `script`: what verl really composed
-SKIPPED = "skipped.jsonl"  # of such a run: the commands that it left out
+SETTINGS = "settings.jsonl"  # in a run with a `script`: the settings that were composed
+SKIPPED = "skipped.jsonl"  # in such a run: the commands that it left out
 SCRIPT_ORDERS = "RLVRAM_SCRIPT"  # the variable that tells the hook what such a run changes
 
-RELEASED = "It was ended along with the run's other nodes."  # as the detail of an exit
+RELEASED = "released"  # an exit's detail: the node was ended because the other nodes had ended
 
 MEASURED_RUN = "run"  # the run's folder inside the folder of a `measure`
 
@@ -43,7 +43,7 @@ def node_folder(run: str, rank: int) -> str:
 
 
 class ProcessId(TypedDict):
-    """Names one process for good: a pid alone may be used again."""
+    """Identifies one process for good, which a pid alone does not, as pids are reused."""
 
     host: str
     boot: str
@@ -52,9 +52,9 @@ class ProcessId(TypedDict):
 
 
 class _LaterHeaderKeys(TypedDict, total=False):
-    default_max_gap_ms: int  # for a protocol that states none
-    protocol_copy_sha256: str  # of the campaign's copy, in which placeholders stand for secrets
-    skips_commands: bool  # without it, each run of a `script` ran all of the script
+    default_max_gap_ms: int  # the limit on gaps, if the protocol states none
+    protocol_copy_sha256: str  # of the campaign's copy, which has placeholders for secrets
+    skips_commands: bool  # if absent, each run of a `script` ran the whole script
 
 
 class Header(_LaterHeaderKeys):
@@ -85,9 +85,9 @@ class Submission(TypedDict):
     created_at: float
     # Earlier releases wrote none of the rest, so read them with `get`.
     cluster: str | None  # None for the one that Slurm's commands reach by default
-    submitted_at: int | None  # of `first_job_id`, by Slurm's clock: an id alone may be used again
+    submitted_at: int | None  # of `first_job_id`, by Slurm's clock, since ids are reused
     array_size: int | None  # the most tasks in one of its arrays
-    chain: int | None  # where each array queues the next: the submission that began it
+    chain: int | None  # if each array queues the next, the submission that began the chain
     follows: int | None  # the submission whose job made this one
     wrong_request: str  # how the user's environment changed the script's request, and the fix
 
@@ -98,7 +98,7 @@ class SubmittedJobs(TypedDict):
     job_ids: list[str]
     dispatcher: ProcessId | None
     error: str
-    submitted_at: dict[str, int]  # of each id, by Slurm's clock; not from earlier releases
+    submitted_at: dict[str, int]  # by job id, on Slurm's clock; absent in earlier releases
 
 
 class Allocation(TypedDict):
@@ -107,7 +107,7 @@ class Allocation(TypedDict):
     claim: int
     submission: int | None
     job_id: str | None  # Slurm's, if Slurm made this allocation
-    cluster: str | None  # of that job; not from earlier releases
+    cluster: str | None  # that job's; absent in earlier releases
     process: ProcessId
     gpu_uuids: list[str]
     started_at: float
@@ -141,19 +141,19 @@ class Choice(TypedDict):
     configuration_id: str
     seed: int
     purpose: str  # baseline, screen or confirm
-    previous: dict[str, Any] | None  # what had come of the choice before it
+    previous: dict[str, Any] | None  # the outcome of the choice before it
 
 
 class FoundInput(TypedDict):
     """Something that a campaign's runs load: verl, a model, data, code or a config."""
 
     kind: str
-    paths: list[str]  # as the launch names them, so a link is followed anew at each look
+    paths: list[str]  # as the launch names them, so links are followed again at each check
     fingerprint: str  # of their content; empty once an allowed command was seen to rewrite them
 
 
 class InputsSeen(TypedDict):
-    """What a submission or an allocation learnt about the inputs, beyond the records before it."""
+    """The inputs that a submission or an allocation found, and no earlier record has."""
 
     found: dict[str, FoundInput]
 
@@ -215,13 +215,13 @@ class JobEnding(TypedDict, total=False):
     """Only under `measure`: what the command's exit code does not tell."""
 
     trainer_failure: TrainerFailure
-    trainers_exited_with_0: bool  # so a helper's error after them is no failure of the job
+    trainers_exited_with_0: bool  # if so, a helper's later error does not fail the job
     leftovers: list[str]  # the programs that were ended after the job
 
 
 class _LaterExitKeys(JobEnding, total=False):
     changed_pins: list[str]  # pinned files that were written to during the run
-    steps_printed_after_error: int  # after the last fatal one, if too few to show that it went on
+    steps_printed_after_error: int  # only if too few to show that the run survived that error
 
 
 class Exit(_LaterExitKeys):
@@ -235,7 +235,7 @@ class Exit(_LaterExitKeys):
     last_fatal_seconds: float | None  # when the log last reported a fatal error
     exit_code: int | None
     ended_by: str  # exit, timeout, hang, capacity, sampler_lost, interrupt or start_failure
-    detail: str  # after `exit`, the signal that came along with it
+    detail: str  # with `exit`, any signal that arrived at the same time
     survivors: list[int]
     host_memory_kills: int
     sampler_error: str
@@ -268,7 +268,7 @@ class RunResult(_LaterResultKeys):
     reason: str
     detail: str
     peak_mib: float | None  # only of a completed run
-    partial_peak_mib: float | None  # what was seen of any other run
+    partial_peak_mib: float | None  # the highest sample of any other run
     exit_code: int | None
     seconds: float
     steps_done: int
@@ -291,7 +291,7 @@ class Stop(TypedDict):
 
 
 class _JobOrigin(TypedDict, total=False):
-    """Tells apart two of our jobs with one id. Earlier releases did not write it."""
+    """Tells apart two jobs that Slurm gave the same id. Earlier releases did not write it."""
 
     submission: int | None
 

@@ -29,7 +29,7 @@ def begin(store: Store, folder: str, number: int, record: Mapping[str, Any]) -> 
     path.touch()
     if store.create(numbered(folder, number), record):
         return True
-    if store.exists(second_part(folder, number)):  # else its writer will remove it
+    if store.exists(second_part(folder, number)):  # otherwise its writer removes the stand-in
         path.unlink(missing_ok=True)
     return False
 
@@ -40,6 +40,6 @@ def finish(store: Store, folder: str, number: int, record: Mapping[str, Any]) ->
 
 
 def was_removed(store: Store, folder: str, number: int) -> bool:
-    # The part comes first as a miss is slow, and again last as its writer may be finishing now.
+    # Look for the part first, as a miss is slow, and again last, as it may be written right now.
     part = second_part(folder, number)
     return not any(map(store.exists, (part, stand_in(folder, number), part)))

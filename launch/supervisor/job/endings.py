@@ -1,4 +1,4 @@
-"""Read what the job's Pythons report of their own ends; see payload/rlvram_endings.py."""
+"""Read how the job's Python processes ended, as payload/rlvram_endings.py reports it."""
 
 import atexit
 import os
@@ -13,7 +13,7 @@ _RECORD = re.compile(rb"(start|unwatched|error|exit) (\d+) (\d+) ((?:[\da-f]{2})
 
 
 class Report(NamedTuple):
-    """One record of one process."""
+    """One event in the life of a Python process: its start, an error, or its exit."""
 
     what: str
     pid: int
@@ -23,7 +23,7 @@ class Report(NamedTuple):
 
 
 class Reports:
-    """A private file on this node, since an error's text may hold secrets."""
+    """The file of reports. It is private and on this node, as an error may quote secrets."""
 
     def __init__(self) -> None:
         self._descriptor, self.path, self._unread = -1, "", b""

@@ -21,7 +21,7 @@ class OutputFile:
     """A file that takes a program's standard error."""
 
     identity: FileId
-    paths: list[str]  # opened anew for each read: on NFS, an open file keeps its folder from `rm`
+    paths: list[str]  # reopened for each read, because on NFS an open file blocks `rm -r`
     offset: int
 
 
@@ -33,9 +33,9 @@ class ErrorOutput:
         self._files: dict[FileId, OutputFile] = {}
 
     def find(self, pid: int, others: Mapping[int, Sequence[str]]) -> OutputFile | bool | None:
-        """The file, or else whether it comes to us; None if the process has just ended.
+        """Where a process's errors go: a file, True for our pipe, or False for somewhere else.
 
-        `others` are the job's command lines by pid.
+        None means that the process has just ended. `others` holds the job's command lines by pid.
         """
         program_pid, descriptor = pid, 2
         with suppress(OSError):
@@ -56,14 +56,14 @@ class ErrorOutput:
         """Copy the new lines. False if the file is gone, as the last of them may then be lost."""
         for path in file.paths:
             with suppress(OSError):
-                # Only then is it opened: the name may by now be that of a pipe.
+                # Check before opening, because the path may now name a pipe.
                 if _identity(now := os.stat(path)) == file.identity:  # noqa: PTH116
                     self._copy(file, path, now.st_size, to_the_end)
                     return True
         return False
 
     def _copy(self, file: OutputFile, path: str, size: int, to_the_end: bool) -> None:
-        if size < file.offset:  # it was started afresh
+        if size < file.offset:  # the file was truncated
             file.offset = 0
         if size == file.offset:
             return
@@ -93,7 +93,7 @@ def _appends(pid: int, descriptor: int) -> bool:
 
 
 def _reader(pipe: os.stat_result, others: Mapping[int, Sequence[str]]) -> int | None:
-    """The process that reads this pipe, if it passes every line on. grep and its like do not."""
+    """The process that reads this pipe, if it passes on every line, unlike grep."""
     for pid, words in others.items():
         with suppress(OSError):
             passes_on = program_name(words) in _PASS_LINES_ON

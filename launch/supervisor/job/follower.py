@@ -19,11 +19,11 @@ MOST_NAMED = 20
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
 _CALM_PAUSE_SECONDS = 10  # while every trainer will report its own end
 _PAUSE_GROWTH = 1.2  # a script starts most of its programs soon after the one before
-_LAST_LOOK_SECONDS = 60
+_LAST_POLL_SECONDS = 60
 
 
 class JobFollower:
-    """The watcher tells it what it learns, and reads `awaited` once the script has exited."""
+    """Polls the job's programs. The watcher feeds it GPU pids and exits, and reads `awaited`."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class JobFollower:
         self._exit_codes: deque[dict[int, int]] = deque()
         self._script_has_exited = self._closing = False
         self._wake = threading.Event()
-        self.awaited: list[Program] | None = None  # None until a look after the script's exit
+        self.awaited: list[Program] | None = None  # None until a poll after the script's exit
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
 
@@ -52,25 +52,25 @@ class JobFollower:
         self._gpu_pids.append(pids)
         self._wake.set()
 
-    def note_exits(self, exit_codes: dict[int, int], of_the_script: bool) -> None:
+    def note_exits(self, exit_codes: dict[int, int], includes_script: bool) -> None:
         self._exit_codes.append(exit_codes)
-        self._script_has_exited |= of_the_script
+        self._script_has_exited |= includes_script
         self._wake.set()
 
     def close(self, exit_code: int | None) -> tuple[JobEnding, list[str]]:
-        """How the job ended, and the programs still there that may be the job.
+        """Return how the job ended, and the names of running programs that may be the job.
 
         `exit_code` is the script's.
         """
         was_lost, self._closing = not self._thread.is_alive(), True
         self._wake.set()
-        self._thread.join(_LAST_LOOK_SECONDS)
+        self._thread.join(_LAST_POLL_SECONDS)
         if was_lost or self._thread.is_alive():
             detail = "The job's programs could not be followed, so its end is not known."
             return JobEnding(trainer_failure=TrainerFailure(exit_code=None, detail=detail)), []
         live = sorted(self._programs.live, key=lambda program: program.started)
         ending, error = trainers_ending([*self._programs.ended, *live])
-        if error and exit_code == 0:  # once more, or the steps printed after it would clear it
+        if error and exit_code == 0:  # log it again, or steps printed after it would clear it
             self._log.add_lines(b"[rlvram: the trainer ended with this error:]\n" + error)
         named = (p for p in live if p.is_orphan or p.kind not in (Kind.SHELL, Kind.TOOL))
         ending["leftovers"] = [program.name for program in named][:MOST_NAMED]
@@ -82,7 +82,7 @@ class JobFollower:
             self._wake.wait(pause)
             self._wake.clear()
             is_last = self._closing
-            changed = self._look()
+            changed = self._poll()
             pause = _FIRST_PAUSE_SECONDS if changed else pause * _PAUSE_GROWTH
             pause = min(pause, _CALM_PAUSE_SECONDS if self._is_calm() else _LONGEST_PAUSE_SECONDS)
 
@@ -92,17 +92,17 @@ class JobFollower:
         follows_a_file = any(isinstance(program.output, OutputFile) for program in live)
         return watched == {True} and not follows_a_file and not self._leftovers
 
-    def _look(self) -> bool:
-        has_exited = self._script_has_exited  # first, so that the look sees all that it started
+    def _poll(self) -> bool:
+        has_exited = self._script_has_exited  # read first, so that we see all that it started
         on_gpus = {pid for _ in range(len(self._gpu_pids)) for pid in self._gpu_pids.popleft()}
         exit_codes: dict[int, int] = {}
         while self._exit_codes:
             exit_codes |= self._exit_codes.popleft()
-        changed = self._programs.look(self._own_pids(), on_gpus, exit_codes)
+        changed = self._programs.update(self._own_pids(), on_gpus, exit_codes)
         if has_exited and (self._leftovers or self._programs.live):
             self._leftovers = self._leftovers or self._start_waiting()
             awaited = self._leftovers.awaited()
-            if awaited or not changed:  # a look can miss a daemon that is just forking
+            if awaited or not changed:  # a poll can miss a daemon that is just forking
                 self.awaited = awaited
                 self._on_change()
             changed |= self.awaited is None

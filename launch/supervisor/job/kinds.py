@@ -1,4 +1,4 @@
-"""What a process's command line says about its part in a job."""
+"""Classify the processes of a job by their command lines."""
 
 import math
 import re
@@ -7,9 +7,11 @@ from enum import Enum, auto
 from itertools import takewhile
 from pathlib import PurePath
 
+from ....shell.trial.words import is_python, python_call
+
 
 class Kind(Enum):
-    """Anything but a shell is a program of the job, if only shells stand above it."""
+    """The part that a process plays in a job."""
 
     SHELL = auto()  # starts other programs, and does no work itself
     TOOL = auto()  # such as sleep or tail
@@ -20,7 +22,7 @@ class Kind(Enum):
     OTHER = auto()
 
 
-WORKING_KINDS = (Kind.VERL, Kind.REMOTE, Kind.OTHER)  # those that may be a trainer
+WORKING_KINDS = (Kind.VERL, Kind.REMOTE, Kind.OTHER)  # the kinds that may be a trainer
 _NAMES = {
     Kind.SHELL: r"(ba|da|z|k|c|tc)?sh|busybox|timeout|time|xargs|parallel|flock|unshare|strace|sudo"
     r"|uv|conda|(micro)?mamba|pixi|poetry|script|screen|SCREEN|tmux:?|starter(-suid)?"
@@ -42,13 +44,12 @@ _COMMANDS = {
     r"|from multiprocessing\.(resource_tracker|forkserver) import\b",
 }
 _VERLS_WORDS = re.compile(r"(^| )(verl\.trainer\.\w+( |$)|\+*actor_rollout_ref\.)")
-_PYTHON = re.compile(r"python[\d.]*|pt_main_thread")
 _DURATION = re.compile(r"(\d+(?:\.\d*)?)([smhd]?)")
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def kind_of(words: Sequence[str]) -> Kind:
-    name, line = program_name(words), " ".join(_from_the_program_on(words))
+    name, line = program_name(words), " ".join(_without_interpreter(words))
     named = next((kind for kind, names in _NAMES.items() if re.fullmatch(names, name)), Kind.OTHER)
     if named not in (Kind.OTHER, Kind.REMOTE):
         return named
@@ -62,24 +63,25 @@ def kind_of(words: Sequence[str]) -> Kind:
 
 
 def program_name(words: Sequence[str]) -> str:
-    """For Python, the name of its script or module."""
-    first = words[:1] if is_inline_python(words) else _from_the_program_on(words)[:1]
+    """The program's name, which for Python is that of its script or module."""
+    first = words[:1] if is_inline_python(words) else _without_interpreter(words)[:1]
     return PurePath(first[0].partition(" ")[0]).name.lstrip("-") if first else ""
 
 
-def _from_the_program_on(words: Sequence[str]) -> Sequence[str]:
-    """Without the interpreter and its options."""
+def _without_interpreter(words: Sequence[str]) -> Sequence[str]:
+    """The command line without Python and its options."""
     if not _is_python(words):
         return words
-    return words[next((at for at, word in enumerate(words) if at and word[:1] != "-"), 0) :]
+    rest = python_call(words)[1]
+    return (rest[1:] if rest[:1] in (["-m"], ["-c"]) else rest) or words
 
 
 def _is_python(words: Sequence[str]) -> bool:
-    return bool(words and _PYTHON.fullmatch(PurePath(words[0]).name))
+    return bool(words) and (is_python(words[0]) or words[0] == "pt_main_thread")  # torch's title
 
 
 def time_limit_seconds(words: Sequence[str]) -> float:
-    """After how long a `timeout` command signals its program. Any other command never does."""
+    """The time limit of a `timeout` command. It is infinite for any other command."""
     if program_name(words) != "timeout":
         return math.inf
     own = takewhile(lambda word: re.match(r"[-\d]|[A-Z]+\d?$", word), words[1:])
@@ -89,9 +91,7 @@ def time_limit_seconds(words: Sequence[str]) -> float:
 
 def is_inline_python(words: Sequence[str]) -> bool:
     """Whether it is `python -c`, or Python that reads its code from a pipe."""
-    if not _is_python(words):
-        return False
-    return next((word for word in words[1:] if word not in ("-u", "-B")), "-") in ("-c", "-")
+    return _is_python(words) and python_call(words)[1][:1] in ([], ["-"], ["-c"])
 
 
 def is_pool_worker(words: Sequence[str]) -> bool:

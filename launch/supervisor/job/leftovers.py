@@ -1,7 +1,6 @@
-"""Decide how long to wait for what a script leaves behind: its trainer, but not its servers."""
+"""Decide how long to wait for what a script leaves running: for its trainer, not its servers."""
 
 import math
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,44 +10,46 @@ from .program import Program, seconds_since_boot
 from .programs import Programs
 from .verdict import ended_trainers
 
-# How long the job may show no work before a program is ended.
-UNKNOWN_SECONDS = 600  # one that may be the job itself
-COMPANION_SECONDS = 30  # one that ran beside a trainer that has ended
-SERVER_SECONDS = 10  # the same, if it began before that trainer and holds no GPU
-_SLEEPS_OF_A_LOOP = 3  # a shell that only waited for the trainer goes on sooner
+# How long the job may show no work before a leftover program is ended.
+UNKNOWN_SECONDS = 600  # for a program that may be the job itself
+COMPANION_SECONDS = 30  # for one that ran beside a trainer that has ended
+SERVER_SECONDS = 10  # for a companion that began before that trainer and holds no GPU
+_SLEEPS_OF_A_LOOP = 3  # a shell that only waits for the trainer sleeps less often after its end
 _WINDOW_SECONDS = 2
 _BUSY_CORE_SHARE = 0.05
 _BUSY_COMPANION_SHARE = 0.3  # a monitor that calls nvidia-smi takes less
 
 
 class Leftovers:
-    """Follows the job from the exit of its script."""
+    """Follows the programs that are still running after the job's script has exited."""
 
     def __init__(self, programs: Programs, folder: Path, progress: Callable[[], object]) -> None:
-        """`progress` gives another value after each step that the job reports or prints."""
-        self._programs, self._folder, self._progress = programs, folder, progress
-        self._worked_at = seconds_since_boot()
-        self._start_window()
+        """`progress` returns a different value after each step that the job reports or prints."""
+        self._programs, self._progress = programs, progress
+        self._worked_at = self._window_at = seconds_since_boot()
+        self._window, self._progress_before = WorkWatch(folder), progress()
 
     def awaited(self) -> list[Program]:
+        """The programs that are still worth waiting for."""
         self._look_for_work()
         now = seconds_since_boot()
         return [
             program
             for program in self._programs.live
-            if now - max(self._worked_at, program.started) < self._patience_seconds(program)
+            if now - max(self._worked_at, program.started) < self._wait_seconds(program)
         ]
 
     def cut_short(self) -> list[Program]:
-        """Those that may be the job, if they were ended now."""
-        return [p for p in self._programs.live if self._patience_seconds(p) >= UNKNOWN_SECONDS]
+        """The running programs that may be the job itself, which ending now would cut short."""
+        return [p for p in self._programs.live if self._wait_seconds(p) >= UNKNOWN_SECONDS]
 
-    def _patience_seconds(self, program: Program) -> float:
-        above = program.parent
-        if above and program.is_part and above.ended is None:
-            return 0  # it shares the lot of its parent
-        if above and _is_left_by_a_trainer(program):
-            return COMPANION_SECONDS if above.ended_well else 0  # its ranks may spin for ever
+    def _wait_seconds(self, program: Program) -> float:
+        """How long the job may show no work before this program is no longer waited for."""
+        parent = program.parent
+        if parent and program.is_part and parent.ended is None:
+            return 0  # its parent is waited for instead
+        if parent and _is_left_by_a_trainer(program):
+            return COMPANION_SECONDS if parent.ended_well else 0  # failed ranks spin for ever
         if program.kind is Kind.VERL:
             return math.inf
         if program.kind is Kind.RAY and self._programs.queued_ray_jobs:
@@ -59,12 +60,12 @@ class Leftovers:
         if not (trainers := self._trainers_beside(program)):
             return math.inf if program.kind is Kind.REMOTE else UNKNOWN_SECONDS
         if is_script:
-            return self._patience_with_a_shell(program, max(each.last_seen for each in trainers))
+            return self._wait_seconds_for_shell(program, max(each.last_seen for each in trainers))
         began_first = any(program.start_ticks < each.start_ticks for each in trainers)
         return SERVER_SECONDS if began_first and not program.is_trainer else COMPANION_SECONDS
 
-    def _patience_with_a_shell(self, shell: Program, trainer_seen: float) -> float:
-        """It may be a loop that logs the GPUs' use, or hold the next trainer back."""
+    def _wait_seconds_for_shell(self, shell: Program, trainer_seen: float) -> float:
+        """A shell may be a loop that logs GPU use, or may be about to start another trainer."""
         programs = (*self._programs.ended, *self._programs.live)
         sleeps = [p for p in programs if program_name(p.words) == "sleep" and _root(p) is shell]
         if sum(sleep.started > trainer_seen for sleep in sleeps) >= _SLEEPS_OF_A_LOOP:
@@ -73,7 +74,7 @@ class Leftovers:
         return UNKNOWN_SECONDS if is_asleep else SERVER_SECONDS
 
     def _trainers_beside(self, program: Program) -> list[Program]:
-        """The trainers that ended after it began. If there are none, it is the job's next part."""
+        """The trainers that ended after the program began. With none, it is the job's next part."""
         root = _root(program)
         if root.kind is Kind.SHELL and root.is_trainer:
             return []
@@ -83,39 +84,36 @@ class Leftovers:
             trainers = [p for p in self._programs.ended if p.kind in WORKING_KINDS and p.exit_code]
         return [trainer for trainer in trainers if root.started < trainer.last_seen]
 
-    def _start_window(self) -> None:
-        self._window, self._window_at = WorkWatch(self._folder), time.monotonic()
-        self._progress_before = self._progress()
-
     def _look_for_work(self) -> None:
-        if time.monotonic() - self._window_at < _WINDOW_SECONDS:
+        if seconds_since_boot() - self._window_at < _WINDOW_SECONDS:
             return
-        very_busy = self._window.busy_processes(_BUSY_COMPANION_SHARE)
-        busy = self._window.busy_processes(_BUSY_CORE_SHARE)
-        computed = any(self._is_work(pid, pid in very_busy) for pid in busy)
-        if computed or self._window.memory_moved() or self._progress() != self._progress_before:
+        shares, progress = self._window.core_shares(), self._progress()
+        computed = any(self._is_work(pid, share) for pid, share in shares.items())
+        if computed or self._window.memory_moved() or progress != self._progress_before:
             self._worked_at = seconds_since_boot()
-        self._start_window()
+        self._window.restart()
+        self._window_at, self._progress_before = seconds_since_boot(), progress
 
-    def _is_work(self, pid: int, is_very_busy: bool) -> bool:
-        """A server's CPU time tells nothing, as some engines spin while they wait."""
-        if (owner := self._programs.owner_of(pid)) is None:
+    def _is_work(self, pid: int, core_share: float) -> bool:
+        """Whether a process's CPU time is the job's work. A server's is not: some spin idly."""
+        if core_share <= _BUSY_CORE_SHARE or (owner := self._programs.owner_of(pid)) is None:
             return False
         words = self._programs.words_of(pid)
         if owner.kind not in WORKING_KINDS or kind_of(words) not in WORKING_KINDS:
             return is_ray_actor(words)
         if owner.parent and _is_left_by_a_trainer(owner) and not owner.parent.ended_well:
             return False
+        is_very_busy = core_share > _BUSY_COMPANION_SHARE
         return is_very_busy or owner.is_trainer or not self._trainers_beside(owner)
 
 
 def _root(program: Program) -> Program:
-    """The outermost shell that it runs in, short of one that has also run a trainer."""
+    """The outermost shell around a program, stopping below any shell that has run a trainer."""
     shell = program.parent
     is_inside = shell and shell.kind is Kind.SHELL and shell.ended is None and not shell.is_trainer
     return _root(shell) if shell and is_inside else program
 
 
 def _is_left_by_a_trainer(program: Program) -> bool:
-    above = program.parent
-    return bool(above and above.kind in WORKING_KINDS and above.is_trainer and above.ended)
+    parent = program.parent
+    return bool(parent and parent.kind in WORKING_KINDS and parent.is_trainer and parent.ended)

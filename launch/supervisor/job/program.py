@@ -21,20 +21,20 @@ class Program:
     parent: "Program | None" = None  # the shell that it runs in, or the program that left it
     is_orphan: bool = False  # it is our own child
     is_ray_job: bool = False
-    is_part: bool = False  # another program started it, as torchrun does a rank, and it holds a GPU
+    is_part: bool = False  # it holds a GPU, and a launcher such as torchrun started it
     last_seen: float = 0
     ended: float | None = None  # when it was first missed
-    events_bytes: int = 0  # of the whole job, by its end
-    is_trainer: bool = False  # or one has run below it
-    holds_a_gpu: bool = False  # itself, or by a worker that is no part
+    events_bytes: int = 0  # the size of the job's events file when this program ended
+    is_trainer: bool = False  # also true if a trainer has run below it
+    holds_a_gpu: bool = False  # itself, or through a worker that it forked or spawned
     resident_mib: float = 0  # the most that was seen, if the host is the device
-    is_watched: bool = False  # it is a Python that will report its exit
+    is_watched: bool = False  # it is a Python process that will report its own exit
     exit_code: int | None = None
     crashed: bool = False  # it is a Python script that an exception ended
     # Where its errors go, or whether they come to us. None if it was too brief to tell.
     output: OutputFile | bool | None = None
-    error: bytes = b""  # the one that ended a trainer, as it reported it
-    ended_on_an_error: bool = False  # by the last lines of the log
+    error: bytes = b""  # the error that ended a trainer, as the trainer reported it
+    ended_on_an_error: bool = False  # judged by the last lines of the log
     may_have_been_killed: bool = False
 
     @property
@@ -58,7 +58,7 @@ class Program:
 
     @property
     def ended_well(self) -> bool:
-        """With no exit code, only an output that we read can vouch for it."""
+        """Whether it ended well. With no exit code, we must have read its output to say so."""
         if self.ended is None or self.exit_code is not None:
             return self.exit_code == 0
         was_killed = self.is_watched or self.may_have_been_killed or self.met_its_time_limit

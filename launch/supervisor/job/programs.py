@@ -24,10 +24,10 @@ from .kinds import (
 from .program import Program, seconds_since_boot
 from .trainers import TrainerFinder
 
-_TERMINATED = re.compile(rb"(^|line \d+: +\d+ )Terminated\b", re.MULTILINE)  # as a shell says it
+_TERMINATED = re.compile(rb"(^|line \d+: +\d+ )Terminated\b", re.MULTILINE)  # a shell's message
 _DYING_SECONDS = 30
 _PID_REUSE_SECONDS = 300  # until then, an exit code under its pid is the program's own
-_MOST_ENDED_KEPT = 200  # of those that were no trainers
+_MOST_ENDED_KEPT = 200  # trainers are always kept
 
 ProcessKey = tuple[int, int]  # pid and start ticks
 
@@ -40,7 +40,7 @@ class _Process(NamedTuple):
 
 
 class Programs:
-    """What each look at the process tree, and each report of a Python, has shown so far."""
+    """What the process tree and the Python processes' own reports have shown so far."""
 
     def __init__(self, log: RelayedLog, on_host: bool) -> None:
         self._log, self._trainers = log, TrainerFinder(on_host)
@@ -71,13 +71,13 @@ class Programs:
         process = self._processes.get(pid)
         return self._owners.get(process.key) if process else None
 
-    def look(self, ours: Collection[int], on_gpus: set[int], exit_codes: dict[int, int]) -> bool:
-        """Returns whether a program came or went. `exit_codes` are those of our own children."""
+    def update(self, ours: Collection[int], on_gpus: set[int], exit_codes: dict[int, int]) -> bool:
+        """Poll the job, and return whether a program came or went. `exit_codes` is by child pid."""
         before, looked_at = set(self._live), seconds_since_boot()
         self._processes = {p.key[0]: p for p in _processes(self._tree.members() - set(ours))}
         self._owners = self._find_owners(on_gpus)
         by_pid = {pid: program for (pid, _), program in self._owners.items()}
-        # One that has just ended is no longer in the tree, though it was never outside it.
+        # A GPU process that has just ended is not in the tree, but must not count as outside it.
         self._trainers.mark(by_pid, self.ended, set(filter(is_running, on_gpus)))
         gone = [self._live.pop(key) for key in self._live.keys() - self._owners.keys()]
         for program in self.live:
@@ -123,7 +123,11 @@ class Programs:
                 self.queued_ray_jobs = max(0, self.queued_ray_jobs - 1)
                 owners[process.key] = self._program(process, above)
                 owners[process.key].is_ray_job = True
-            elif process.key[0] in on_gpus and above.kind in WORKING_KINDS and _is_started(process):
+            elif (
+                process.key[0] in on_gpus
+                and above.kind in WORKING_KINDS
+                and _is_own_command(process)
+            ):
                 owners[process.key] = self._program(process, above)
                 owners[process.key].is_part = True
             else:
@@ -151,7 +155,7 @@ class Programs:
     def _read_reports(self) -> None:
         programs = {(p.pid, p.start_ticks): p for p in (*self.ended, *self.live)}
         for report in self.reports.new():
-            self._take(report, programs.get((report.pid, report.start_ticks)))
+            self._apply_report(report, programs.get((report.pid, report.start_ticks)))
         for key in self._errors.keys() - self._owners.keys():
             error, program = self._errors.pop(key), programs.get(key)
             is_in_log = program and program.output
@@ -161,7 +165,7 @@ class Programs:
             if not is_in_log and (is_trainer or _cause_in(error) == Reason.GPU_MEMORY):
                 self._log.add_lines(error)
 
-    def _take(self, report: Report, program: Program | None) -> None:
+    def _apply_report(self, report: Report, program: Program | None) -> None:
         key = report.pid, report.start_ticks
         if report.what == "error":
             self._errors[key] = report.text
@@ -173,7 +177,7 @@ class Programs:
         if report.what == "exit" and report.exit_code == 0:
             self._errors.pop(key, None)
         if key in self._errors and report.text.endswith(b".py"):
-            if program is None and key not in self._owners:  # it came and went between two looks
+            if program is None and key not in self._owners:  # it came and went between two polls
                 words, now = ["python", os.fsdecode(report.text)], seconds_since_boot()
                 program = Program(*key, words, kind_of(words), ended=now)
                 self._ended_others.append(program)
@@ -192,8 +196,8 @@ def _processes(pids: set[int]) -> Iterator[_Process]:
             yield _Process((pid, status.start_ticks), status.parent, words, status.forked)
 
 
-def _is_started(process: _Process) -> bool:
-    """Whether it is a command of its own, and no worker that its parent forked or spawned."""
+def _is_own_command(process: _Process) -> bool:
+    """Whether it is a command of its own, and not a worker that its parent forked or spawned."""
     is_worker = process.forked or is_pool_worker(process.words)
     return not is_worker and kind_of(process.words) in WORKING_KINDS
 

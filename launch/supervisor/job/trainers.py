@@ -1,4 +1,4 @@
-"""Find the trainers among a job's programs: those for which the measured memory is held."""
+"""Find the trainers among a job's programs, which are those that the measured memory serves."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ _MIB_PER_PAGE = os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 class TrainerFinder:
-    """Sets `is_trainer`, at each look."""
+    """Sets each program's `is_trainer`, at every poll."""
 
     def __init__(self, on_host: bool) -> None:
         self._on_host = on_host
@@ -23,7 +23,7 @@ class TrainerFinder:
     def mark(
         self, owners: Mapping[int, Program], ended: Sequence[Program], on_gpus: set[int]
     ) -> None:
-        """`owners` has the program of each live process, by pid."""
+        """Mark the trainers. `owners` has the program of each live process, by pid."""
         self._driver_lists_ours |= bool(on_gpus)
         live = set(owners.values())
         working = {program for program in live if program.kind in WORKING_KINDS}
@@ -52,7 +52,7 @@ def _mark_with_those_above(program: Program) -> None:
 
 
 def _largest_on_host(owners: Mapping[int, Program], programs: Sequence[Program]) -> set[Program]:
-    """Every program holds host memory, so a trainer is one with half as much as the largest."""
+    """The trainers on a host: programs with at least half the memory of the largest."""
     resident_mib = dict.fromkeys(owners.values(), 0.0)
     for pid, program in owners.items():
         pages = read_kernel_file(f"/proc/{pid}/statm").split()[1:2] or [b"0"]

@@ -1,4 +1,4 @@
-"""Whether a job's trainers ended well, which its script's exit code need not tell."""
+"""Decide whether a job's trainers ended well, which the script's exit code may not show."""
 
 import math
 import signal
@@ -14,14 +14,14 @@ _STOPPED = (None, *(-number for number in _STOPPING_SIGNALS), *(128 + n for n in
 
 
 def ended_trainers(programs: Sequence[Program]) -> list[Program]:
-    """`python -c` that uses a GPU only probes for it, unless nothing else could be the trainer."""
+    """The trainers that have ended. `python -c` counts only if there is no other trainer."""
     trainers = [p for p in programs if p.is_trainer and p.kind in WORKING_KINDS and not p.is_part]
     scripts = [trainer for trainer in trainers if not is_inline_python(trainer.words)]
     return [trainer for trainer in scripts or trainers if trainer.ended is not None]
 
 
 def trainers_ending(programs: Sequence[Program]) -> tuple[JobEnding, bytes]:
-    """Names the first trainer that failed, or whose end is not known. With it comes its error."""
+    """The job's ending, and the error of the first trainer that failed or whose end is unknown."""
     trainers = ended_trainers(programs)
     if not any(program.is_trainer for program in programs):  # too brief to be seen on a GPU
         ended = (p for p in programs if p.kind in WORKING_KINDS and p.ended is not None)
@@ -49,7 +49,7 @@ def _lifetime_seconds(program: Program) -> float:
 
 
 def _part_failed(part: Program, parts: Sequence[Program]) -> bool:
-    """A trainer may kill a server that it started. A mere launcher has no cause to."""
+    """Whether a launched process failed. Being killed is fine if it served a trainer."""
     if part.ended is None or part.ended_well:
         return False
     had_a_client = (part.parent and part.parent.holds_a_gpu) or any(p.ended_well for p in parts)
@@ -57,10 +57,10 @@ def _part_failed(part: Program, parts: Sequence[Program]) -> bool:
 
 
 def _served(server: Program, client: Program) -> bool:
-    """A server on the GPU outlives the trainer, reports no step, and is killed by the script."""
+    """Whether it served the client: it outlived it, reported no step, and was then killed."""
     if server.kind is Kind.VERL or server.exit_code not in _STOPPED or server.met_its_time_limit:
         return False
-    # Where one look saw both go, the server is the one that began first.
+    # If one poll saw both end, the server is the one that began first.
     outlived = (server.ended, -server.started) > (client.ended, -client.started)
     was_silent = server.events_bytes == client.events_bytes
     return outlived and was_silent and server.started < client.last_seen
