@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rlvram.monitors.trace.read import Floats
-from rlvram.results.run.gpu_trends import GpuPeaks, fit_gpus
+from rlvram.results.run.trend import GpuPeaks, fit_gpus
 
 Random = np.random.Generator
 Shape = Callable[[Random], Floats]

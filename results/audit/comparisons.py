@@ -1,4 +1,4 @@
-"""Sealed predictions against labels, and the two runs of a pair against each other."""
+"""Compare sealed predictions with the labels, and the two runs of a pair with each other."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ def score_method(
 
 
 def paired_differences(slots: list[Slot]) -> list[PairedDifference]:
-    """Only pairs in which both runs completed."""
+    """The difference within each pair whose runs both completed."""
     completed = defaultdict(list)
     for slot in slots:
         if slot.peak_mib is not None and slot.seconds is not None:

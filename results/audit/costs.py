@@ -1,4 +1,4 @@
-"""The three costs and the queue wait. Failed work counts, and what is not known is None."""
+"""A campaign's GPU time and queue wait. Failed work counts, and what is not known is None."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ class AllocationCost:
     claims: list[int]
     host: str | None
     gpus: int
-    state: str  # Slurm's, else running, ended or unknown
-    seconds: float | None  # None until the whole of it is known
+    state: str  # Slurm's state, or without one: running, ended or unknown
+    seconds: float | None  # None until the whole duration is known
     least_seconds: float
     queue_wait_seconds: float | None = None
 
@@ -42,8 +42,8 @@ def allocation_costs(history: History) -> list[AllocationCost]:
         end, job_id = history.ends.get(number), allocation["job_id"]
         seconds = end["seconds"] if end else None
         state = "ended" if end else "running" if number in running else "unknown"
-        blank = AllocationCost(job_id, [], allocation["process"]["host"], gpus, state, None, 0)
-        cost = jobs.setdefault(job_key_of(allocation), blank) if job_id else blank
+        new_cost = AllocationCost(job_id, [], allocation["process"]["host"], gpus, state, None, 0)
+        cost = jobs.setdefault(job_key_of(allocation), new_cost) if job_id else new_cost
         cost.claims += [allocation["claim"]] if number in takers else []
         if job_id:
             # Our own records miss the job's start-up and epilogue.

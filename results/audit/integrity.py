@@ -56,9 +56,9 @@ def changed_files(root: Path, run: str, recorded: dict[str, str]) -> list[Proble
 
 
 def claim_problems(history: History) -> Iterator[tuple[int, Reason, Problem]]:
-    """Problems that take a whole claim's labels away, with its index and the slots' reason."""
+    """The problems that void a claim's labels, each with its index and the slots' new reason."""
     store, takers = history.store, defaultdict(set)
-    # From one listing, as a look for each untaken claim's folder would start another.
+    # List the folder once: looking up each untaken claim would list it again at every miss.
     unrecorded = set(store.numbers(records.CLAIMS)) - history.claims.keys()
     for number, end in history.ends.items():
         if end["took_claim"] and number in history.allocations:
@@ -98,7 +98,7 @@ def campaign_problems(history: History, allocations: list[AllocationCost]) -> It
 
 
 def unrelated_files(history: History) -> list[str]:
-    """Files at the top of the folder that are no records, such as a saved report."""
+    """The files at the top of the folder that are not records, such as a saved report."""
     known = {*TOP_LEVEL_RECORDS, history.campaign.header["protocol_file"]}
     return [n for n in history.store.names("") if n not in known and not is_litter(n)]
 

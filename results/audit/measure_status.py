@@ -1,4 +1,4 @@
-"""Where a measurement stands: running, ended or cut off."""
+"""The status of a `measure` folder, whether it is running, has ended or was cut off."""
 
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +11,7 @@ from .audited_folder import AuditedFolder, has_evidence, seen_peak_mib
 
 
 def measure_status(audited: AuditedFolder) -> dict[str, Any]:
-    """What `status --json` prints. Evidence that was changed gives no figure."""
+    """What `status --json` prints. If the evidence was changed, it holds no figures."""
     slot = audited.slots[0]
     evidence = audited.evidence(slot)
     return audited.as_json() | {
@@ -36,7 +36,7 @@ def measure_status(audited: AuditedFolder) -> dict[str, Any]:
 
 
 def node_status(evidence: Evidence) -> dict[str, Any]:
-    """The key `nodes`, if there are several: each one's peak, and the GPU that held it."""
+    """For a run on several nodes, the key `nodes`: each one's peak and the GPU that held it."""
     if not evidence.peers:
         return {}
     nodes, unsampled = [], evidence.unsampled_nodes()

@@ -24,7 +24,7 @@ def destination_problems(folder: Path) -> list[Problem]:
 
 
 def file_problems(path: Path, signature: bytes) -> list[Problem]:
-    """An existing file may be replaced if it is empty, or has the signature near its start."""
+    """Why `path` may not be written. An existing file must be empty or have our signature."""
     if (problems := _record_problems(path)) or not path.exists():
         return problems
     if not path.is_file():
@@ -39,7 +39,7 @@ def file_problems(path: Path, signature: bytes) -> list[Problem]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft to write, which takes the place of `path` unless the block raises."""
+    """Give a draft file to write, which replaces `path` unless the block raises."""
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(DRAFT_PREFIX + os.urandom(8).hex())
@@ -55,7 +55,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _record_problems(path: Path) -> list[Problem]:
-    """Even a new file among the records would fail the audit."""
+    """Refuse a path among a folder's records, where even a new file would fail the audit."""
     real = Path(os.path.realpath(path))
     for entry in (real, *real.parents):
         in_campaign = entry.name in _CAMPAIGN_RECORDS and exists(entry.parent / HEADER)

@@ -1,4 +1,4 @@
-"""Runs' results as they were stored, for when recomputing them all would be too slow."""
+"""Read runs' stored results, for commands that cannot wait for all to be recomputed."""
 
 from ..run.outcome import RULE_VERSION
 from ..store.campaign import Campaign
@@ -7,7 +7,7 @@ from ..store.records import EXIT, RESULT, RunResult
 
 
 class StoredResults:
-    """Remembers the finished ones, so that looking again is cheap."""
+    """Gives each run's result, and caches those that are final."""
 
     def __init__(self, campaign: Campaign) -> None:
         self._campaign = campaign
@@ -21,10 +21,10 @@ class StoredResults:
                     self._results[run] = stored
             return self._results.get(run) or self._derive(run)
         except BrokenRecordError:
-            return None  # `audit` names it
+            return None  # `audit` reports the broken record
 
     def _derive(self, run: str) -> RunResult | None:
-        """For a run whose claim's process has not stored a result by today's rule."""
+        """Compute the result of a run that has ended, but has none stored under today's rule."""
         if not self._campaign.store.exists(f"{run}/{EXIT}"):
             return None
         from ..run.evidence import read_evidence  # numpy is slow to import

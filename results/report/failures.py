@@ -48,7 +48,7 @@ class Failure:
     stage: str | None
     advice: str
     slots: list[Slot]
-    lines: list[str]  # those that decided the first of them
+    lines: list[str]  # the log lines that decided the first run's reason
 
 
 def group_failures(audited: AuditedFolder) -> list[Failure]:
@@ -62,12 +62,12 @@ def group_failures(audited: AuditedFolder) -> list[Failure]:
 
 
 def _diagnosed(slot: Slot, key: str) -> str | None:
-    """A log's diagnosis counts only where it is the slot's reason."""
+    """A field of the log's diagnosis, if that diagnosis is the slot's reason."""
     return slot.diagnosis[key] if slot.diagnosis and slot.diagnosis["kind"] == slot.reason else None
 
 
 def _stage(audited: AuditedFolder, slot: Slot) -> str | None:
-    """Where the log puts it, or else where a run that failed had got to."""
+    """The stage that the log blames, or else the last stage that a failed run reached."""
     if slot.reason == Reason.OVER_CAPACITY:
         return peak_stage(slot)
     if stage := _diagnosed(slot, "stage"):

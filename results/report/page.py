@@ -15,6 +15,7 @@ from ..audit.audited_folder import AuditedFolder, has_evidence, peak_stage, seen
 from ..audit.output_files import destination_problems, file_problems, replacing
 from ..audit.slots import Slot
 from ..audit.summary import Summary
+from ..search.answer import Answer
 from . import wording
 from .failures import group_failures
 from .figures import canvas
@@ -27,7 +28,6 @@ from .figures.speed import draw_speed
 from .measurement import measure_content
 from .provenance import provenance, utc
 from .run_selection import draw_traces
-from .search import search_content
 from .side_by_side import conditions, match_configurations, parent_numbers
 
 _SIGNATURE = b'<meta name="generator" content="rlvram">'
@@ -36,7 +36,7 @@ _SIGNATURE = b'<meta name="generator" content="rlvram">'
 def write_report(
     audited: AuditedFolder, out: Path, most_traces: int, figures: Path | None = None
 ) -> list[Path]:
-    """Returns the files of the figures, if `figures` names a folder for them."""
+    """Write the page for one folder. Returns the figures' files, if `figures` names a folder."""
     _check_destinations(out, figures)
     gallery = Gallery(audited, keep_files=figures is not None)
     with house_style():
@@ -139,7 +139,7 @@ def _campaign_content(gallery: Gallery, summary: Summary) -> dict[str, Any]:
     needed = [r for r in rows if not wording.is_unneeded(summary.slots_of[r.configuration_id])]
     has_map = len(rows) > 1 and not summary.answer  # a search leaves most candidates unlabelled
     return {
-        **(search_content(summary, summary.answer) if summary.answer else {}),
+        **(_search_content(summary, summary.answer) if summary.answer else {}),
         "configurations": best_first(rows),
         "label_counts": Counter(row.label for row in needed),
         "unneeded_count": len(rows) - len(needed),
@@ -163,14 +163,36 @@ def _campaign_content(gallery: Gallery, summary: Summary) -> dict[str, Any]:
     }
 
 
+def _search_content(summary: Summary, answer: Answer) -> dict[str, Any]:
+    search, never_timed = summary.plan.protocol.search, set(answer.never_timed)
+    rows = {row.configuration_id: row for row in summary.configurations}
+    slots = {slot.claim: slot for slot in summary.slots}
+    return {
+        "answer_settings": _distinguishing_settings(summary, answer.configuration_id),
+        "baseline": rows.get(search.baseline) if search and search.baseline else None,
+        "still_open": [name for name in answer.undecided if name not in never_timed],
+        "choices": [(each, slots[each["claim"]]) for each in answer.choices],
+    }
+
+
+def _distinguishing_settings(summary: Summary, name: str | None) -> dict[str, Any]:
+    """A candidate's settings, without those that all the candidates share."""
+    settings = {key: row.settings() for key, row in summary.plan.configurations.items()}
+    return {
+        column: value
+        for column, value in (settings[name] if name else {}).items()
+        if value is not None and any(other.get(column) != value for other in settings.values())
+    }
+
+
 def _speed_headings(slots: list[Slot]) -> list[str]:
-    """A table has only the columns for which some run gives a figure."""
+    """The headings of the speed columns for which some run has a figure."""
     tokens = ["#tokens/s"] if any(slot.tokens_per_second for slot in slots) else []
     return [*tokens, "#step, s"] if any(slot.step_seconds for slot in slots) else []
 
 
 def _without_secrets(value: object) -> object:
-    """Markup is a figure, or a part of the page whose own texts have passed here."""
+    """Hide secrets in a template's value. Markup is a figure, or text already cleaned here."""
     return hidden(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
 
 

@@ -49,7 +49,7 @@ def _protocol_facts(summary: Summary) -> dict[str, str]:
 
 
 def _launch_facts(runs: list[list[Launch]], on_host: bool) -> dict[str, str]:
-    """A run has a launch for each node, the head's first."""
+    """What the launch records say. Each run has one for each node, the head node's first."""
     launches = [run[0] for run in runs]
     versions, models = defaultdict(set), defaultdict(set)
     for launch in chain.from_iterable(runs):

@@ -1,4 +1,4 @@
-"""Choose the runs whose memory over time is drawn, and gather what stands beside each."""
+"""Choose and draw the runs whose memory over time is shown."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -28,9 +28,9 @@ class DrawnRun:
 
 
 def draw_traces(gallery: Gallery, most: int) -> tuple[list[DrawnRun], list[DrawnRun]]:
-    """Each configuration's most telling run, and as many of the other seeds as `most` leaves."""
+    """Draw each configuration's deciding run, and then other seeds up to `most` runs in all."""
     audited, runs = gallery.audited, defaultdict(list)
-    for slot in sorted(filter(has_evidence, audited.slots), key=_most_telling):
+    for slot in sorted(filter(has_evidence, audited.slots), key=_deciding_first):
         runs[slot.configuration_id].append(slot)
     names = list(runs)[:most]
     if audited.summary:
@@ -46,7 +46,7 @@ def draw_traces(gallery: Gallery, most: int) -> tuple[list[DrawnRun], list[Drawn
     return _draw(gallery, deciding), _draw(gallery, others[: most - len(names)])
 
 
-def _most_telling(slot: Slot) -> tuple[bool, bool, float, int]:
+def _deciding_first(slot: Slot) -> tuple[bool, bool, float, int]:
     peak = seen_peak_mib(slot) or 0
     return slot.state != Label.UNRESOLVED, slot.state != Label.MEMORY_FAILURE, -peak, slot.seed
 
@@ -60,7 +60,7 @@ def _draw(gallery: Gallery, slots: list[Slot]) -> list[DrawnRun]:
 
 
 def _allocator(evidence: Evidence) -> dict[str, dict[str, float]]:
-    """What torch's allocator held around the workers' calls, in the fullest worker."""
+    """The most that torch's allocator held in each stage, in any worker."""
     highest: dict[str, dict[str, float]] = defaultdict(dict)
     for path in sorted(
         p for node, _ in evidence.nodes() for p in node.folder.glob(_ALLOCATOR_FILES)

@@ -13,7 +13,7 @@ from ..audit.audited_folder import AuditedFolder
 from ..audit.slots import LabelledConfiguration
 from ..export.configurations import as_run
 
-# They describe the device or the data, and change no run.
+# These columns describe the device or the data, and do not change a run.
 _NOT_MATCHED = {
     *("accelerator", "device_capacity_mib", "margin_limit_mib", "gpu_monitor_interval_ms"),
     *("mean_prompt_tokens", "longest_prompt_tokens", "mean_response_tokens"),
@@ -25,12 +25,12 @@ Settings = frozenset[tuple[str, str]]
 class Match:
     """The configurations that have the same settings."""
 
-    settings: str  # those that are not the same in every match
+    settings: str  # only the settings that differ between matches
     cells: dict[int, list[LabelledConfiguration]]  # by the campaign's number, from 1
 
 
 def match_configurations(folders: Sequence[AuditedFolder]) -> list[Match]:
-    """Those that several campaigns share come first."""
+    """Group configurations by their settings. Those in several campaigns come first."""
     found: dict[Settings, dict[int, list[LabelledConfiguration]]] = defaultdict(dict)
     for number, summary in enumerate((audited.summary for audited in folders), 1):
         if summary is None:
@@ -82,7 +82,7 @@ def _settings(row: Configuration, plan: Plan) -> Settings:
     if not plan.protocol.framework.is_users_command:
         left_out.update(row.model_extra or ())
     if row.model_id and (folder := plan.path.parent / row.model_id).is_dir():
-        settings["model_id"] = str(folder.resolve())  # each protocol has its own way there
+        settings["model_id"] = str(folder.resolve())  # protocols may name it differently
     return frozenset(
         (name, _text(value))
         for name, value in settings.items()

@@ -1,4 +1,4 @@
-"""One way to say each label, amount and answer."""
+"""The wording of labels, amounts and headlines, shared by the page and its figures."""
 
 import re
 from collections import Counter
@@ -44,12 +44,12 @@ def signed(value: float | None, decimals: int = 0) -> str:
 
 
 def duration(seconds: float | None) -> str:
-    """One unit for all, so that a column can be compared at a glance."""
+    """A duration, always in seconds so that a column can be compared at a glance."""
     return UNKNOWN if seconds is None else f"{seconds:,.1f} s"
 
 
 def rate(value: float | None) -> str:
-    """Three digits at least, as a step may take a moment or an hour."""
+    """A number with at least three digits, since a step may take a moment or an hour."""
     return number(value) if value is None or value >= 100 else f"{value:.3g}"
 
 
@@ -70,7 +70,7 @@ def peak(row: Slot | LabelledConfiguration) -> str:
 
 
 def peak_place(audited: AuditedFolder, slot: Slot) -> str | None:
-    """Only for a run on several nodes."""
+    """The GPU and node of the highest sample, in words. None for a run on one node."""
     place = audited.peak_place(slot)
     return f"GPU {place[1]} of {place[0]}" if place else None
 
@@ -84,12 +84,12 @@ def printable(text: str) -> str:
 
 
 def is_pending(slot: Slot) -> bool:
-    """The run has not begun, or goes on."""
+    """Whether the run has not begun, or is still running."""
     return slot.reason == Reason.RUNNING or (slot.folder is None and slot.reason in _NOT_BEGUN)
 
 
 def is_unneeded(slots: list[Slot]) -> bool:
-    """A search ended without running any of them."""
+    """Whether a search ended without needing any of these slots."""
     return all(slot.reason == Reason.NOT_NEEDED for slot in slots)
 
 

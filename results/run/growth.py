@@ -1,6 +1,6 @@
 """How a run's peaks grow from step to step, and when that would take one past the margin limit.
 
-Each stage and GPU is followed apart, since one can grow for long under another's higher peak.
+Each stage and GPU is followed separately, since one can grow unseen below another's higher peak.
 """
 
 import math
@@ -12,14 +12,14 @@ import numpy as np
 from ...monitors.trace.read import Floats
 from .events import Step
 from .evidence import Evidence
-from .gpu_trends import GpuPeaks, fit_gpus
 from .speed import run_speed
 from .stage_visits import own_peaks_mib, visit_bounds
+from .trend import GpuPeaks, fit_gpus
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """When the peak passes the margin limit: if it has not yet, supposing that the growth lasts."""
+    """When the peak passed the margin limit, or will pass it if the growth lasts."""
 
     step: int
     seconds: float | None  # since the command began
@@ -48,21 +48,21 @@ class StageGrowth:
     step_peaks_mib: dict[int, float]  # of the fullest device of any node
     mib_per_step: float | None  # None with too few steps; 0 if noise could explain the trend
     limit: Forecast | None  # None unless the peak has passed the limit, or still grows
-    gpu: GrowingGpu | None = None  # whose trend this is, if not that of `step_peaks_mib`
+    gpu: GrowingGpu | None = None  # set if the trend is one GPU's, not that of `step_peaks_mib`
 
     def with_gpu(self, subject: str) -> str:
-        """These words, and then the GPU that grows, if one is named."""
+        """`subject`, followed by the GPU that grows if one is named."""
         return f"{subject} {gpu_words(self.gpu.node, self.gpu.index)}" if self.gpu else subject
 
 
 @dataclass(frozen=True)
 class Growth(StageGrowth):
-    """The same for whole steps, and for each stage. `limit` is the earliest of the stages'."""
+    """The growth of whole steps, and of each stage. `limit` is the earliest of them all."""
 
     stages: dict[str, StageGrowth] = field(default_factory=dict)
 
     def growing_stages(self) -> dict[str, StageGrowth]:
-        """The fastest first."""
+        """The stages that grow, the fastest first."""
         growing = [pair for pair in self.stages.items() if (pair[1].mib_per_step or 0) > 0]
         return dict(sorted(growing, key=lambda pair: -(pair[1].mib_per_step or 0)))
 
@@ -72,7 +72,7 @@ def run_growth(evidence: Evidence) -> Growth:
     ends = _step_ends(steps)
     by_stage, unfinished_mib = _stage_peaks(evidence, ends)
     limit_mib, latest_step = evidence.launch["rule"]["limit_mib"], max(ends, default=0)
-    # By the clock: validation and checkpoints take time too, which verl's own figure leaves out.
+    # Use the clock, because a trainer's own step time may leave out validation and checkpoints.
     pace_seconds = run_speed({n: Step(step.seconds) for n, step in steps.items()}).step_seconds
 
     def forecast(stage: str | None, step: int, passed: bool) -> Forecast:
@@ -86,12 +86,12 @@ def run_growth(evidence: Evidence) -> Growth:
         at = round(evidence.ended["origin_at"] + seconds, 1)
         return Forecast(step, since_start, at, passed, stage)
 
-    def growth(stage: str | None, peaks: GpuPeaks, since_mib: float) -> StageGrowth:
+    def growth(stage: str | None, peaks: GpuPeaks, unfinished_peak_mib: float) -> StageGrowth:
         mib_per_step, step, column = fit_gpus(peaks, limit_mib, latest_step)
         fullest_mib = peaks.by_step()
         passed = step in fullest_mib
         # A step that failed or still runs may yet go higher, so it counts only above the limit.
-        if not passed and since_mib > limit_mib and ends:
+        if not passed and unfinished_peak_mib > limit_mib and ends:
             has_no_more_steps = evidence.ended["exit_code"] == 0
             step, passed = latest_step if has_no_more_steps else latest_step + 1, True
         limit = forecast(stage, step, passed) if step else None
@@ -115,7 +115,7 @@ def _growing_gpu(evidence: Evidence, peaks: GpuPeaks, column: int) -> GrowingGpu
 
 
 def _earliest_limit(whole: StageGrowth, stages: dict[str, StageGrowth]) -> Forecast | None:
-    """That of the whole steps serves where the stages' own samples do not show it."""
+    """The earliest forecast of any stage. That of whole steps is used if no stage shows it."""
     limits = [each.limit for each in stages.values() if each.limit]
     if whole.limit and (whole.limit.passed or not limits):
         limits.append(whole.limit)
@@ -135,14 +135,14 @@ def _step_peaks(evidence: Evidence) -> GpuPeaks:
 
 
 def _highest_in_each_step(steps: Floats, peaks_mib: Floats) -> GpuPeaks:
-    """Joins the rows of one step, which follow each other, and leaves out those with no sample."""
+    """Merge the consecutive rows of each step, and leave out rows with no sample."""
     is_sampled = ~np.isnan(peaks_mib).all(axis=1)
     distinct, firsts = np.unique(steps[is_sampled], return_index=True)
     return GpuPeaks(distinct, np.fmax.reduceat(peaks_mib[is_sampled], firsts))
 
 
 def _step_ends(steps: dict[int, Step]) -> dict[int, float]:
-    """Leaves out steps whose times go back, as after a restart from a checkpoint."""
+    """When each step ended, without steps whose times go back, as after a restart."""
     ends, latest_seconds = {}, -math.inf
     for number, step in steps.items():
         if step.seconds is not None and step.seconds > latest_seconds:
@@ -168,19 +168,19 @@ def _stage_peaks(
         for start, entry in zip(starts, entries, strict=True)
     ]
     stages = [str(names[entry]) for entry in entries]
-    goes_on, tails = [False] * len(starts), set()
+    continues, tails = [False] * len(starts), set()
     for n in range(1, len(starts)):
         begins_step = steps_before[n] > steps_before[n - 1]
-        goes_on[n] = begins_step and stages[n] == stages[n - 1]
+        continues[n] = begins_step and stages[n] == stages[n - 1]
         # Between a step's end and the next stage, the trainer is still in that step's last stage.
         ends_within_step = n + 1 < len(starts) and steps_before[n + 1] == steps_before[n]
         if begins_step and entries[n] == entries[n - 1] and ends_within_step:
             tails.add(n)
     for n in tails:
-        steps_before[n], goes_on[n] = steps_before[n - 1], False
+        steps_before[n], continues[n] = steps_before[n - 1], False
 
     traces = (replace(node.trace, seconds=node.trace.seconds + s) for node, s in evidence.nodes())
-    peaks_mib = np.hstack([own_peaks_mib(trace, bounds, goes_on) for trace in traces])
+    peaks_mib = np.hstack([own_peaks_mib(trace, bounds, continues) for trace in traces])
     fullest_mib = np.fmax.reduce(peaks_mib, axis=1).tolist()
     finished: dict[str, list[int]] = {}  # each stage's visits
     unfinished: dict[str, float] = {}

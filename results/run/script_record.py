@@ -1,4 +1,4 @@
-"""What the hook recorded of a user's script: whether the run's settings arrived, and its end."""
+"""Read the hook's record of a user's script: whether the settings applied, and how it ended."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from .events import json_lines
 
 @dataclass(frozen=True)
 class ScriptRecord:
-    """The defaults are those of a run that has no script."""
+    """What the hook saw of one run. The defaults describe a run that has no script."""
 
     fault: str = ""  # why the run's settings cannot be trusted to have applied
     failed: bool = False  # verl raised an error, whatever the script's exit code
@@ -24,7 +24,7 @@ def read_script_record(folder: Path, launch: Launch) -> ScriptRecord:
     if launch["configuration_id"] is None or SCRIPT_ORDERS not in launch["variables"]:
         return ScriptRecord()
     lines = [line for _, line in json_lines(folder / SETTINGS)]
-    # Older orders list the values too. Today's depend on the config, so only the record has them.
+    # Earlier releases stored the wanted values at launch. Now only the hook's record has them.
     always = json.loads(launch["variables"][SCRIPT_ORDERS]).get("always", {})
     endings = [line.get("failed") for line in lines if line.get("event") == "ended"]
     fault = _fault(lines, {key: value for key, (value, _) in always.items()})

@@ -1,8 +1,8 @@
-"""Cut a run into visits, each one stage within one step, and find the peak that is each one's own.
+"""Cut a run into visits, each one stage within one step, and find each visit's own peak.
 
-A stage often begins with the memory of the stage before it, which is released a moment later.
-That memory would hide the growth of a lower stage, so each visit is read in three parts. Only
-their lowest and highest samples matter, which a condensed trace keeps exactly.
+A stage often begins with the memory of the stage before it, which is released a moment later. That
+memory would hide the growth of a lower stage, so each visit is read in three parts. Only their
+lowest and highest samples matter, which a condensed trace keeps exactly.
 """
 
 import math
@@ -17,20 +17,20 @@ _SAME_LEVEL = 1.01  # readings within this ratio of each other
 
 
 def visit_bounds(cuts_seconds: Sequence[float], end_seconds: float) -> Floats:
-    """The start of each visit, and then the end of the last. The cuts are of stages and steps."""
+    """The start of each visit and the end of the last, from the times of stages and steps."""
     return np.unique([*cuts_seconds, math.nextafter(max(end_seconds, *cuts_seconds), math.inf)])
 
 
 def part_bounds(visits_seconds: Floats) -> Floats:
-    """The same for the parts of those visits."""
+    """The start of each part of these visits, and the end of the last."""
     starts = visits_seconds[:-1, None] + np.diff(visits_seconds)[:, None] * _PART_STARTS
     return np.append(starts, visits_seconds[-1])
 
 
-def own_peaks_mib(trace: Trace, visits_seconds: Floats, goes_on: Sequence[bool]) -> Floats:
+def own_peaks_mib(trace: Trace, visits_seconds: Floats, continues: Sequence[bool]) -> Floats:
     """Each visit's peak on each device, or NaN if no sample is its own.
 
-    `goes_on` marks the visits that follow one of the same stage, and so inherit nothing.
+    `continues` marks the visits that follow one of the same stage, and so inherit nothing.
     """
     lows, highs = _part_ranges_mib(trace, part_bounds(visits_seconds))
     before = _latest_before(highs)
@@ -39,7 +39,7 @@ def own_peaks_mib(trace: Trace, visits_seconds: Floats, goes_on: Sequence[bool])
     inherited, is_sampled = before[:, :1], ~np.isnan(highs)
 
     is_own = ~(highs <= before * _SAME_LEVEL)  # it rose, or nothing came before
-    is_own[np.array(goes_on)] = True
+    is_own[np.array(continues)] = True
     has_fallen = lows[:, 0] * _SAME_LEVEL < highs[:, 0]
     is_own[:, 1] |= has_fallen & (highs[:, 1] >= lows[:, 0])  # and falls no further
     # What is still held in the last part is the stage's own, unless that is its first reading.

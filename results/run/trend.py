@@ -2,6 +2,9 @@
 
 The trend is a straight line through the longest stretch of latest steps that agrees with every
 shorter one. So a steady leak is measured over all steps, and a new one over those since it began.
+
+A fuller GPU may hide one that grows. Each step's highest peak is always fitted. A single GPU is
+fitted only if it passes a quick, stricter test, because every fit costs time and false alarms.
 benchmarks/growth.py measures its false alarms and its errors.
 """
 
@@ -9,24 +12,29 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 
 from ...monitors.trace.read import Floats
 
-LEAST_STEPS = 4  # after the first; with fewer, a steady rise is often chance
+LEAST_STEPS = 4  # not counting the first; with fewer, a steady rise is often chance
 _MOST_FITTED_STEPS = 400  # the fit looks at every pair of them
 _SHORTER = 0.7  # each stretch has this share of the steps of the one before
-# In standard errors. They are strict, since every stage and stretch is a chance of a false alarm.
+# Thresholds in standard errors. They are strict, as every stage and stretch can raise an alarm.
 _GROWS_Z, _CHANGED_Z, _STILL_GROWS_Z = 3, 4, 1
-_FEW_STEPS = 6  # so few rise in a row by chance, so they must also rise evenly
-_EVEN_SHARE = 0.4  # of the median slope, for the least one
-MAD_TO_DEVIATION = 1.4826
+_FEW_STEPS = 6  # this few can rise in a row by chance, so they must also rise evenly
+_EVEN_SHARE = 0.4  # an even rise: the least slope is at least this share of the median
+_MAD_TO_DEVIATION = 1.4826
+_MOST_FITTED_GPUS = 4
+# Each quarter of a stretch of steps must lie above the one before by both of these.
+_LEAST_RISE_IN_NOISES = 2.5
+_LEAST_RISE_OF_ROOM = 0.01
 
 
 @dataclass(frozen=True)
 class _Line:
-    """Theil and Sen's line through some steps: its slope is the median over all their pairs."""
+    """A Theil-Sen line through some steps: its slope is the median over all their pairs."""
 
     steps: Floats
     mib: Floats
@@ -60,7 +68,7 @@ class _Line:
         return noise_mib / (float(self.steps.std()) * math.sqrt(len(self.steps)))
 
     def levels_mib(self) -> Floats:
-        """Each peak, carried along the line to the latest step."""
+        """Each peak with the trend taken out, as if it had been measured in the latest step."""
         return np.asarray(self.mib - self.slope * (self.steps - self.steps[-1]))
 
 
@@ -69,15 +77,15 @@ def fit_growth(
 ) -> tuple[float | None, int | None]:
     """The growth in MiB for each step, and the first step that is or would be above the limit.
 
-    `latest_step` is the job's, for a stage that does not come in every step.
+    `latest_step` is the job's latest step, which matters for a stage that only some steps have.
     """
     passed_in = min((step for step, mib in peaks_mib.items() if mib > limit_mib), default=None)
     if len(peaks_mib) <= LEAST_STEPS:
         return None, passed_in
     whole = _Line.through(*np.array(sorted(peaks_mib.items())[1:], dtype=np.float64).T)
     if latest_step - whole.steps[-1] > 3 * np.diff(whole.steps).max():
-        return 0.0, passed_in  # the stage no longer comes
-    line = _apart_from_a_jump(_present_line(whole))
+        return 0.0, passed_in  # the stage no longer occurs
+    line = _without_a_jump(_present_line(whole))
     recent = line.latest(max(LEAST_STEPS, len(line.steps) // 2))
     slope = float(f"{line.slope:.4g}") if _is_trend(line, recent) else 0.0
     if passed_in is not None or slope <= 0:
@@ -93,15 +101,15 @@ def fit_growth(
 
 def _present_line(whole: _Line) -> _Line:
     line, noise_mib = whole, _deviation(np.diff(whole.mib)) / math.sqrt(2)
-    for count in stretches(len(whole.steps)):
+    for count in _stretches(len(whole.steps)):
         shorter = whole.latest(count)
         if _is_faster(shorter, line, whole, noise_mib) or _is_slower(shorter, line, noise_mib):
             line = shorter
     return line
 
 
-def stretches(count: int) -> Iterator[int]:
-    """The lengths of ever shorter stretches of that many steps."""
+def _stretches(count: int) -> Iterator[int]:
+    """The lengths of ever shorter stretches, starting below `count` steps."""
     while count > LEAST_STEPS:
         count = max(LEAST_STEPS, int(count * _SHORTER))
         yield count
@@ -126,8 +134,8 @@ def _is_slower(shorter: _Line, line: _Line, noise_mib: float) -> bool:
     return is_clear and shorter.interval(_STILL_GROWS_Z)[1] < line.slope
 
 
-def _apart_from_a_jump(line: _Line) -> _Line:
-    """One lasting jump is no trend. If it is much of the rise, the steps before it are raised."""
+def _without_a_jump(line: _Line) -> _Line:
+    """Take out one lasting jump if it makes up much of the rise, since it is not a trend."""
     mib = line.mib
     lasting_mib = np.minimum(mib[2:-1], mib[3:]) - np.maximum(mib[:-3], mib[1:-2])
     rise_mib = line.slope * (line.steps[-1] - line.steps[0])
@@ -164,4 +172,84 @@ def _growth_left_mib(whole: _Line) -> float:
 
 def _deviation(values: Floats) -> float:
     """The standard deviation, estimated so that a few far values do not move it."""
-    return MAD_TO_DEVIATION * float(np.median(np.abs(values - np.median(values))))
+    return _MAD_TO_DEVIATION * float(np.median(np.abs(values - np.median(values))))
+
+
+@dataclass(frozen=True)
+class GpuPeaks:
+    """A row for each step, in order, and a column for each GPU. NaN where there is no sample."""
+
+    steps: Floats
+    mib: Floats
+
+    def by_step(self, column: int | None = None) -> dict[int, float]:
+        """One GPU's peak in each step, or by default the highest of all GPUs."""
+        mib = np.fmax.reduce(self.mib, axis=1) if column is None else self.mib[:, column]
+        is_known = ~np.isnan(mib)
+        steps = self.steps[is_known].astype(int)
+        return dict(zip(steps.tolist(), mib[is_known].tolist(), strict=True))
+
+
+class Trend(NamedTuple):
+    """The result of `fit_growth`, with the GPU that it is for."""
+
+    mib_per_step: float | None
+    limit_step: int | None
+    column: int | None  # None for the fullest GPU of each step
+
+
+def fit_gpus(peaks: GpuPeaks, limit_mib: float, latest_step: int = 0) -> Trend:
+    """The trend of the growing GPU that passes the limit first, or else that grows most."""
+    fullest_mib = peaks.by_step()
+    fullest = Trend(*fit_growth(fullest_mib, limit_mib, latest_step), None)
+    trends = [fullest]
+    for column in _rising_columns(peaks, limit_mib)[:_MOST_FITTED_GPUS]:
+        if (own_mib := peaks.by_step(column)) != fullest_mib:
+            trends.append(Trend(*fit_growth(own_mib, limit_mib, latest_step), column))
+    first = min(
+        (trend for trend in trends if (trend.mib_per_step or 0) > 0),
+        key=lambda trend: (trend.limit_step or math.inf, -(trend.mib_per_step or 0)),
+        default=fullest,
+    )
+    # A limit that has been passed stays so, even by a GPU that does not grow.
+    has_passed = fullest.limit_step in fullest_mib
+    return first._replace(limit_step=fullest.limit_step) if has_passed else first
+
+
+def _rising_columns(peaks: GpuPeaks, limit_mib: float) -> list[int]:
+    """The GPUs that rise clearly throughout some stretch of latest steps, the most urgent first."""
+    steps, mib = peaks.steps[1:], peaks.mib[1:]  # the first step holds the start-up
+    if len(steps) < LEAST_STEPS or mib.shape[1] == 1:
+        return []
+    changes = np.diff(mib, axis=0)
+    noise_mib = _medians(np.abs(changes - _medians(changes))) * _MAD_TO_DEVIATION / math.sqrt(2)
+    # Over a few steps, one GPU of many looks quiet by chance.
+    noise_mib = np.fmax(noise_mib, _medians(noise_mib[:, None]))
+    latest_rows = len(mib) - 1 - np.isnan(mib[::-1]).argmin(axis=0)
+    room_mib = np.maximum(0, limit_mib - mib[latest_rows, np.arange(mib.shape[1])])
+    least_mib = np.fmax(_LEAST_RISE_IN_NOISES * noise_mib, _LEAST_RISE_OF_ROOM * room_mib)
+
+    slopes = np.zeros(mib.shape[1])
+    for count in (len(steps), *_stretches(len(steps))):
+        levels_mib = np.array([_medians(part) for part in np.array_split(mib[-count:], 4)])
+        middles = np.array([part.mean() for part in np.array_split(steps[-count:], 4)])
+        rises_mib = np.diff(levels_mib, axis=0)
+        is_rising = (rises_mib > least_mib).all(axis=0)
+        if is_rising.any() and count < len(steps):
+            # A cache that is emptied now and then climbs only to where it has been before.
+            is_rising &= ~(levels_mib[-1] <= _quantiles(mib[:-count], 0.98) + least_mib)
+        least_slopes = (rises_mib / np.diff(middles)[:, None]).min(axis=0)
+        slopes = np.maximum(slopes, np.where(is_rising, least_slopes, 0))
+    rising: list[int] = np.flatnonzero(slopes).tolist()
+    return sorted(rising, key=lambda column: (room_mib[column] / slopes[column], -slopes[column]))
+
+
+def _medians(rows: Floats) -> Floats:
+    return _quantiles(rows, 0.5)
+
+
+def _quantiles(rows: Floats, share: float) -> Floats:
+    """A quantile of each column, without NaNs. np.nanquantile is far slower, and warns."""
+    ranks = share * ((~np.isnan(rows)).sum(axis=0) - 1)
+    neighbours = np.array([np.floor(ranks), np.ceil(ranks)], dtype=int)
+    return np.asarray(np.take_along_axis(np.sort(rows, axis=0), neighbours, axis=0).mean(axis=0))

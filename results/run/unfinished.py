@@ -25,13 +25,13 @@ def is_unfinished(ended: Exit) -> bool:
 
 
 def ending_so_far(launch: Launch, started: Started | None, sampled_seconds: float) -> Exit:
-    """Stands in for the exit record, as of the last sample. `ended_by` is the result's reason."""
+    """A stand-in for the exit record, as of the last sample. `ended_by` holds the reason."""
     origin_at = started["origin_at"] if started else launch["launched_at"]
     start_seconds = started["start_seconds"] if started else 0
     end_seconds = max(start_seconds, sampled_seconds)
     silent_seconds = time.time() - origin_at - end_seconds
     running = is_alive(started["supervisor"]) if started else silent_seconds < _STARTING_SECONDS
-    if running is None:  # on another machine, only its samples tell
+    if running is None:  # it is on another machine, so only its samples can tell
         running = silent_seconds < _SILENT_SECONDS + launch["interval_ms"] / 1000
     cut_off = "The measurement was cut off, so how the command ended is not known."
     return Exit(

@@ -1,4 +1,4 @@
-"""Find a stage that the holes in a trace hid, although each hole was short enough to be allowed."""
+"""Find a stage that gaps in the trace hid, although each gap was short enough to be allowed."""
 
 from collections import defaultdict
 from statistics import fmean

@@ -17,11 +17,11 @@ from rlvram.monitors.trace.format import row_format, trace_header
 from rlvram.monitors.trace.read import Trace
 from rlvram.results.report.figures.growth import _growing
 from rlvram.results.report.measurement import outlook
-from rlvram.results.run import gpu_trends
+from rlvram.results.run import trend
 from rlvram.results.run.events import Events, Step
 from rlvram.results.run.evidence import Evidence, _cuts
-from rlvram.results.run.gpu_trends import GpuPeaks, fit_gpus
 from rlvram.results.run.growth import GrowingGpu, run_growth
+from rlvram.results.run.trend import GpuPeaks, fit_gpus
 
 LIMIT_MIB, ROLLOUT = 38_000, ("rollout", [34_000] * 10)
 
@@ -228,11 +228,11 @@ def test_many_noisy_gpus_seldom_alarm_and_hide_no_growth():
 
 
 def test_few_of_many_growing_gpus_are_fitted(monkeypatch):
-    fitted, fit = [], gpu_trends.fit_growth
-    monkeypatch.setattr(gpu_trends, "fit_growth", lambda *given: fitted.append(1) or fit(*given))
+    fitted, fit = [], trend.fit_growth
+    monkeypatch.setattr(trend, "fit_growth", lambda *given: fitted.append(1) or fit(*given))
     steps = np.arange(1.0, 41)
-    trend = fit_gpus(GpuPeaks(steps, 9000 + np.outer(steps, np.arange(100, 164))), LIMIT_MIB)
-    assert (trend.mib_per_step, trend.column) == (163, None)
+    found = fit_gpus(GpuPeaks(steps, 9000 + np.outer(steps, np.arange(100, 164))), LIMIT_MIB)
+    assert (found.mib_per_step, found.column) == (163, None)
     assert len(fitted) <= 5
 
 

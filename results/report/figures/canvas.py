@@ -62,7 +62,7 @@ class Gallery:
     files: dict[str, bytes] = field(default_factory=dict)
 
     def figure(self, title: str, subtitle: str, height: float) -> Figure:
-        """`height` is the room below the title."""
+        """A new figure with its titles and warnings. `height` is the room below the title."""
         figure = Figure(figsize=(WIDTH, TITLE_HEIGHT + height))
         inches, top = figure.dpi_scale_trans, TITLE_HEIGHT + height
         common: dict[str, Any] = {"transform": inches, "va": "baseline"}
@@ -89,7 +89,7 @@ class Gallery:
 
 @contextmanager
 def house_style() -> Iterator[None]:
-    """Also shuts out the user's matplotlibrc, which may ask for TeX."""
+    """Apply our style, and shut out the user's matplotlibrc, which may ask for TeX."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(Glyph|Matplotlib currently does not support)")
         yield
@@ -104,7 +104,7 @@ def place(figure: Figure, left: float, top: float, right: float, height: float) 
 
 
 def name_rows(axes: Axes, names: list[str]) -> None:
-    """Row 0 is at the top."""
+    """Label the rows of the axes, with row 0 at the top."""
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.set_yticks(range(len(names)), names, color=INK)
     axes.tick_params(axis="y", length=0, pad=6)
@@ -122,7 +122,7 @@ def plain(text: str, length: int = NAME_LENGTH) -> str:
 
 
 def row_names(names: list[str]) -> list[str]:
-    """Long names lose what they share before they lose what tells them apart."""
+    """Shorten long names, dropping their common prefix before what tells them apart."""
     shared = len(commonprefix(names)) if len(set(names)) > 1 else 0  # noqa: RUF071 - no paths
     cut = min(shared, max(map(len, names)) - NAME_LENGTH + 1)
     return [plain(f"…{name[cut:]}" if cut > 1 else name) for name in names]
@@ -156,7 +156,7 @@ def _saved(figure: Figure, **options: Any) -> bytes:
 
 
 def _inline(svg: str, description: str) -> Markup:
-    """matplotlib has escaped every `<` of users' text, so these patterns meet only its tags."""
+    """Make an SVG file an element of the page. Users' `<` are escaped, so only tags match."""
     box, body = re.split(r'<svg [^>]*viewBox="([^"]*)"[^>]*>', svg, maxsplit=1)[1:]
     body = re.sub(r'<g id="[^"]*"', "<g", body)  # each figure numbers its groups from 1
     body = re.sub(r"<path [^>]*>", lambda tag: _compact(tag[0]), body)

@@ -34,7 +34,7 @@ class Pairing:
 
 
 def pairings(differences: list[PairedDifference]) -> list[Pairing]:
-    """Those whose peaks differ most come first."""
+    """Group the differences by configuration. Those whose peaks differ most come first."""
     groups = defaultdict(list)
     for pair in differences:
         groups[pair.smaller, pair.larger].append(pair)
@@ -71,7 +71,7 @@ def draw_pairs(gallery: Gallery, pairs: list[Pairing]) -> Markup:
 
 
 def draw_predictions(gallery: Gallery, summary: Summary) -> Markup | None:
-    """None if no predicted peak has a completed one to stand against."""
+    """Plot predicted against observed peaks. None if no configuration has both."""
     points = defaultdict(list)  # by method: the label, the observed peak and the predicted one
     for method, by_id in list(summary.campaign.predictions.items())[:MAX_METHODS]:
         for row in summary.configurations:

@@ -8,7 +8,7 @@ BUCKETS = 300  # about two pixels each
 
 
 def downsample(x: Floats, y: Floats, buckets: int = BUCKETS) -> tuple[Floats, Floats]:
-    """Real samples only: the ends, and each bucket's highest, lowest and first (or first gap)."""
+    """Keep the ends, and each bucket's highest, lowest and first sample (or first gap)."""
     if len(x) <= 3 * buckets:
         return x, y
     bucket = np.searchsorted(np.linspace(x[0], x[-1], buckets, endpoint=False), x, side="right")
@@ -20,7 +20,7 @@ def downsample(x: Floats, y: Floats, buckets: int = BUCKETS) -> tuple[Floats, Fl
 
 
 def break_at_gaps(x: Floats, y: Floats, longest: float) -> tuple[Floats, Floats]:
-    """A line must not claim to know what happened in a gap."""
+    """Insert a NaN into each gap longer than `longest`, so that no line is drawn across it."""
     after = np.flatnonzero(np.diff(x) > longest) + 1
     return np.insert(x, after, (x[after - 1] + x[after]) / 2), np.insert(y, after, np.nan)
 

@@ -34,7 +34,7 @@ class Layout:
 
 
 def lay_out(configurations: Mapping[str, Configuration]) -> Layout:
-    """Every configuration gets a cell of its own."""
+    """Give each configuration a cell of its own, by the settings that vary."""
     rows = [row.settings() | {"configuration_id": name} for name, row in configurations.items()]
     others = sorted({name for row in rows for name in row} - {"configuration_id"})
     varied: list[str] = []
@@ -54,7 +54,7 @@ def lay_out(configurations: Mapping[str, Configuration]) -> Layout:
 
 
 def _folded(layout: Layout) -> Layout:
-    """A tall, narrow map is read like text instead: several of its rows to a line."""
+    """Fold a tall, narrow map like text, with several of its rows on each line."""
     width = len(layout.columns)
     per_line = min(MAX_COLUMNS // width, len(layout.rows) // _TALL_ROWS)
     if len(layout.rows) <= _FOLDED_ROWS or per_line < 2:
@@ -80,17 +80,18 @@ def draw_feasibility(
     corner = [f"{name} ·" for name in corner[:-1]] + corner[-1:]
     left = canvas.room_for([*names, *corner])
     width = min(canvas.WIDTH - left - canvas.EDGE, 1.7 * len(headings))
-    worded = width / len(headings) >= _WORDED_CELL and len(names) <= _TALL_ROWS
+    has_words = width / len(headings) >= _WORDED_CELL and len(names) <= _TALL_ROWS
     upright = canvas.room_for(headings) - 0.25 > width / len(headings)
     top = 0.3 + (canvas.room_for(headings) if upright else 0.2)
     top = max(top, 0.15 + 0.16 * len(corner))
-    height = len(names) * (0.56 if worded else 0.2)
-    subtitle = _subtitle(layout, worded)
+    height = len(names) * (0.56 if has_words else 0.2)
+    subtitle = _subtitle(layout, has_words)
     figure = gallery.figure("What fits, by setting", subtitle, top + height + 0.45)
     axes = canvas.place(figure, left, top, canvas.WIDTH - left - width, height)
     canvas.name_rows(axes, names)
     axes.set_xlim(-0.5, len(headings) - 0.5)
-    axes.set_xticks(range(len(headings)), headings, color=canvas.INK, rotation=90 * upright)
+    rotation = 90 if upright else 0
+    axes.set_xticks(range(len(headings)), headings, color=canvas.INK, rotation=rotation)
     axes.tick_params(axis="x", length=0, labeltop=True, labelbottom=False)
     axes.spines["bottom"].set_visible(False)
     axes.xaxis.set_label_position("top")
@@ -103,9 +104,9 @@ def draw_feasibility(
         tiles = [[(x + dx, y + dy) for dx, dy in corners] for y, x in cells]
         tint = wording.LOOKS[label].tint
         axes.add_collection(PolyCollection(tiles, facecolor=tint, edgecolor="white", lw=2))
-        lifted = [y - 0.17 * worded for y, _ in cells]
-        axes.plot([x for _, x in cells], lifted, **canvas.marks(label, 9 if worded else 6))
-    for row in shown if worded else []:
+        lifted = [y - 0.17 if has_words else y for y, _ in cells]
+        axes.plot([x for _, x in cells], lifted, **canvas.marks(label, 9 if has_words else 6))
+    for row in shown if has_words else []:
         y, x = layout.cells[row.configuration_id]
         look = wording.LOOKS[row.label]
         text = look.words if row.room_mib is None else wording.room(row.room_mib)
@@ -116,8 +117,8 @@ def draw_feasibility(
     return gallery.finish(figure, "feasibility", f"Feasibility map. {subtitle}")
 
 
-def _subtitle(layout: Layout, worded: bool) -> str:
-    parts = ["Room to the margin limit, in MiB." if worded else "One mark a configuration."]
+def _subtitle(layout: Layout, has_words: bool) -> str:
+    parts = ["Room to the margin limit, in MiB." if has_words else "One mark a configuration."]
     if len(layout.cells) < len(layout.rows) * len(layout.columns):
         parts.append("A blank was not planned.")
     if len(layout.rows) > MAX_ROWS:

@@ -10,8 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from ....monitors.trace.read import Floats
 from ...audit.audited_folder import AuditedFolder
 from ...audit.slots import Slot
-from ...run.growth import Growth as RunGrowth
-from ...run.growth import StageGrowth, run_growth
+from ...run.growth import Growth, StageGrowth, run_growth
 from .. import wording
 from . import canvas
 from .canvas import Gallery
@@ -23,7 +22,7 @@ _MARKERS = "osv<>P"
 
 
 @dataclass(frozen=True)
-class Growth:
+class GrowthLine:
     """One run's peak in each step, and the step from which its growth counts."""
 
     slot: Slot
@@ -42,8 +41,8 @@ class Growth:
         return self.change_mib / float(self.steps[-1] - self.baseline_step)
 
 
-def measure_growth(audited: AuditedFolder) -> list[Growth]:
-    """The runs with samples from two steps or more, those that grew most first."""
+def measure_growth(audited: AuditedFolder) -> list[GrowthLine]:
+    """The growth of each run with samples from two steps or more, the largest first."""
     found = []
     for slot in audited.slots:
         if slot.steps_done < 2 or not (evidence := audited.evidence(slot)):
@@ -53,12 +52,12 @@ def measure_growth(audited: AuditedFolder) -> list[Growth]:
         if len(known) >= 2:
             baseline = known[1 if len(known) > 2 else 0]  # the first step holds the start-up
             line = _line(growth.step_peaks_mib)
-            found.append(Growth(slot, *line, *baseline, _growing(growth)))
+            found.append(GrowthLine(slot, *line, *baseline, _growing(growth)))
     return sorted(found, key=lambda growth: (-growth.change_mib, audited.run_name(growth.slot)))
 
 
-def _growing(growth: RunGrowth) -> dict[str, StageGrowth]:
-    """A rate is shown beside the peaks that it was fitted to, which may not be the highest."""
+def _growing(growth: Growth) -> dict[str, StageGrowth]:
+    """The growing stages, each with the peaks that its rate was fitted to."""
     growing = growth.growing_stages() or ({"whole steps": growth} if growth.gpu else {})
     return {
         each.with_gpu(name): replace(each, step_peaks_mib=(each.gpu or each).step_peaks_mib)
@@ -70,7 +69,7 @@ def _line(peaks_mib: dict[int, float]) -> tuple[Floats, Floats]:
     return downsample(*np.array(list(peaks_mib.items()), dtype=float).T)
 
 
-def draw_growth(gallery: Gallery, runs: list[Growth]) -> Markup:
+def draw_growth(gallery: Gallery, runs: list[GrowthLine]) -> Markup:
     audited, shown = gallery.audited, runs[:MAX_LINES]
     title = f"Peak {wording.memory(audited)} in each step"
     subtitle = "The first step includes the start-up."

@@ -32,7 +32,7 @@ def best_first(rows: list[LabelledConfiguration]) -> list[LabelledConfiguration]
 
 
 def closest_first(rows: list[LabelledConfiguration]) -> list[LabelledConfiguration]:
-    """Those nearest the margin limit, then failures, then the unresolved."""
+    """Sort by distance from the margin limit, followed by failures and then the unresolved."""
     return sorted(
         rows, key=lambda row: (row.room_mib is None, abs(row.room_mib or 0), label_rank(row.label))
     )

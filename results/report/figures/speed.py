@@ -30,7 +30,7 @@ def counts_tokens(summary: Summary) -> bool:
 
 
 def speed_points(summary: Summary) -> list[Point]:
-    """Those that fit first, the fastest leading. A seed out of memory leaves no headroom."""
+    """The points to draw, those that fit and the fastest first. Memory failures have none."""
     in_tokens, limit_mib = counts_tokens(summary), summary.plan.protocol.memory_margin_limit_mib
     failed = {slot.configuration_id for slot in summary.slots if slot.state == Label.MEMORY_FAILURE}
     points = []
@@ -64,7 +64,7 @@ def draw_speed(gallery: Gallery, summary: Summary) -> Markup | None:
 
 
 def _scale(axes: Axes, points: list[Point], capacity_mib: float) -> None:
-    """Speed starts at zero, so that noise does not look like a difference."""
+    """Set the axes. Speed starts at zero, so that noise does not look like a difference."""
     rooms = [0, *(point.room_mib for point in points)]
     span = max(max(rooms) - min(rooms), 0.02 * capacity_mib)
     left = min(rooms) - 0.08 * span
@@ -79,7 +79,7 @@ def _scale(axes: Axes, points: list[Point], capacity_mib: float) -> None:
 
 
 def _name_points(axes: Axes, points: list[Point]) -> None:
-    """Beside each point in turn, unless the name would cover an earlier one."""
+    """Write each point's name beside it, unless that would cover an earlier name."""
     (left, right), top = axes.get_xlim(), axes.get_ylim()[1]
     width, named = canvas.WIDTH - _LEFT - _RIGHT, points[:_MOST_NAMES]
     taken: list[tuple[float, float, float]] = []  # each name's ends and height, in inches

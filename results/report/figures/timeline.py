@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, cycle, pairwise
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -47,11 +48,10 @@ def draw_timeline(gallery: Gallery, slot: Slot, evidence: Evidence) -> Markup:
         end = max(end, *(node.ended["end_seconds"] + shift for node, shift in evidence.nodes()))
     unit, unit_seconds = ("minutes", 60) if end - start > 600 else ("seconds", 1)
     spans = _stage_spans(evidence, slot)
-    legend_rows = 0 if audited.on_host else -(-len(evidence.launch["devices"]) // _LEGEND_COLUMNS)
+    legend_rows = 0 if audited.on_host else ceil(len(evidence.launch["devices"]) / _LEGEND_COLUMNS)
     if evidence.peers:
-        legend_rows = -(
-            -min(len(list(evidence.nodes())), _MOST_NAMED_NODES) // _NODE_LEGEND_COLUMNS
-        )
+        named_nodes = min(len(list(evidence.nodes())), _MOST_NAMED_NODES)
+        legend_rows = ceil(named_nodes / _NODE_LEGEND_COLUMNS)
     top, lanes = 0.12 + 0.2 * legend_rows, _LANE_HEIGHT * len(spans) + 0.04
     title = f"{slot.configuration_id}, seed {slot.seed}" if audited.summary else audited.name
     subtitle = _outcome(audited, slot)
@@ -97,7 +97,7 @@ def _outcome(audited: AuditedFolder, slot: Slot) -> str:
 
 
 def _stage_spans(evidence: Evidence, slot: Slot) -> dict[str, list[tuple[float, float]]]:
-    """In order of appearance. Of too many stages, those that held the most."""
+    """Each stage's spans of time, in order of appearance. Only the fullest stages are kept."""
     spans = defaultdict(list)
     changes = [*evidence.events.stage_changes, (evidence.ended["end_seconds"], "")]
     for (start, stage), (end, _) in pairwise(changes):
@@ -127,7 +127,7 @@ def _draw_devices(
 
 
 def _draw_nodes(axes: Axes, evidence: Evidence, unit_seconds: int) -> None:
-    """On the head's time axis. A node's GPUs share a style, and the fullest nodes are named."""
+    """Draw every node's GPUs on the head's time axis, in one style for each node."""
     nodes = sorted(evidence.nodes(), key=lambda each: -_peak_mib(each[0]))
     styles = chain([("-", canvas.INK)], zip(cycle(_DASHES), cycle(_NODE_COLOURS)))
     for place, (node, shift_seconds) in enumerate(nodes):
@@ -170,7 +170,7 @@ def _peak_mib(node: Evidence) -> float:
 
 
 def _draw_limits(axes: Axes, audited: AuditedFolder, highest_mib: float) -> None:
-    """A lone `measure` far below its limits is drawn to its own scale, and says so."""
+    """Draw the margin limit and capacity. A `measure` far below them only names them."""
     limits = (
         ("margin limit", audited.limit_mib, canvas.LIMIT_LINE, "top"),
         ("capacity", audited.capacity_mib, canvas.CAPACITY_LINE, "bottom"),
