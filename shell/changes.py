@@ -1,4 +1,4 @@
-"""The files that a script's programs may change, and whether that bears on a file that is read."""
+"""Record which files a script's programs may change, and tell if a given path is affected."""
 
 import os
 import re
@@ -19,13 +19,13 @@ class Change:
     """What one program may do to files."""
 
     kind: Effect
-    paths: tuple[str, ...]  # absolute, perhaps patterns
-    folder: str  # in which it runs
-    mark: str  # it names the program
+    paths: tuple[str, ...]  # absolute paths or glob patterns
+    folder: str  # the program's working folder
+    mark: str  # the mark that blames this program for an unknown value
     code: str = ""  # the program's own text, where that could be read
 
     def names(self, path: str) -> bool:
-        """Whether it names the path, a folder that holds it, or something inside it."""
+        """Whether the program names this path, a folder that holds it, or something inside it."""
         if self.kind is Effect.MAKES_FOLDERS:
             return any(covers(path, each) for each in self.paths)
         # A program that is given `.` or $HOME seldom rewrites all that lies below.
@@ -74,7 +74,7 @@ def change_of(words: Sequence[str], folder: str, mark: str, code: str) -> Change
 
 
 def _copies_into(words: Sequence[str], target: str) -> bool:
-    """Whether the copies go into the target under their own names, and leave the rest of it."""
+    """Whether the copies go into the target folder, and leave its other files alone."""
     replaces = any(re.fullmatch(r"-\w*T\w*|--no-(target-dir|deref).*", word) for word in words)
     if program_name(words[0]) == "ln":
         replaces |= any(re.fullmatch(r"-\w*n\w*", word) for word in words)
@@ -84,19 +84,15 @@ def _copies_into(words: Sequence[str], target: str) -> bool:
 
 
 def existence_mark(changes: Iterable[Change], path: str) -> str:
-    """The mark of a program that may have made or removed the path. Empty if there is none."""
+    """Give the mark of a program that may have made or removed the path, or else ""."""
     if is_here(path):
-        return mark_in(*(each.mark for each in changes if _removes(each, path)))
+        removers = (each for each in changes if each.kind in (Effect.DELETES, Effect.MOVES))
+        return mark_in(*(x.mark for x in removers if any(covers(each, path) for each in x.paths)))
     return mark_in(*(each.mark for each in makers(changes, path)))
 
 
-def _removes(change: Change, path: str) -> bool:
-    is_removal = change.kind in (Effect.DELETES, Effect.MOVES)
-    return is_removal and any(covers(each, path) for each in change.paths)
-
-
 def makers(changes: Iterable[Change], path: str) -> list[Change]:
-    """Those that name a missing path, or else the programs of which nothing is known."""
+    """List the programs that may make a missing path: those that name it, or else unknown ones."""
     writers = [each for each in changes if each.kind is not Effect.DELETES]
     named = [each for each in writers if each.names(path)]
     if named or belongs_to_the_system(path) or path.startswith(UNKNOWN):
@@ -106,16 +102,12 @@ def makers(changes: Iterable[Change], path: str) -> list[Change]:
 
 
 def contents_mark(changes: Sequence[Change], path: str) -> str:
-    """The mark of a program that may have changed a file, or what a folder or pattern lists."""
+    """Give the mark of a program that may have changed a file, or a folder's listing."""
     if not is_here(path):
-        return mark_in(*(each.mark for each in makers(changes, path) if _fills(each, path)))
+        found = makers(changes, path)  # `mkdir PATH` is left out, as it leaves the folder empty
+        found = [x for x in found if x.kind is not Effect.MAKES_FOLDERS or path not in x.paths]
+        return mark_in(*(each.mark for each in found))
     return mark_in(*(each.mark for each in changes if each.names(path) and _alters(each, path)))
-
-
-def _fills(change: Change, path: str) -> bool:
-    return (
-        change.kind is not Effect.MAKES_FOLDERS or path not in change.paths
-    )  # else it stays empty
 
 
 def _alters(change: Change, path: str) -> bool:

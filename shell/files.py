@@ -40,7 +40,7 @@ _TESTS: dict[str, Callable[[str], bool]] = {
 
 
 def find_file(shell: Shell, name: str) -> Path | None:
-    """A file that the script names. Where it is started is open, so its folders count too."""
+    """Find a file in the working folder or, if that is uncertain, in the script's folders."""
     shell.spend(10)
     folder = shell.state.text("PWD")
     if mark_in(name) or len(name) > 4000:
@@ -55,13 +55,13 @@ def find_file(shell: Shell, name: str) -> Path | None:
 
 
 def find_beside(shell: Shell, name: str) -> Path | None:
-    """Only what lies with the script is taken to be the same where it runs."""
+    """Find a file in the script's own folder. Only those are assumed to be there when it runs."""
     path = find_file(shell, name)
     return path if path and path.resolve().is_relative_to(shell.script.parent.resolve()) else None
 
 
 def file_mark(shell: Shell, name: str, is_surely_a_path: bool = True) -> str:
-    """A mark if the script may have changed a file, or what a folder or pattern lists."""
+    """Give a mark if the script may have changed a file, or a folder's listing."""
     path, changes = shell.path_of(name), shell.findings.changes
     if not (changes or shell.state.written):
         return skipped_mark(name, path)
@@ -72,10 +72,10 @@ def file_mark(shell: Shell, name: str, is_surely_a_path: bool = True) -> str:
     marks = [contents_mark(changes, each) for each in sorted(paths)]
     last = path.rpartition("/")[2]
     for target, text in shell.state.written.items():
-        is_open = not shell.trial or UNKNOWN in path + target  # so the folder may be the same
-        if overlap(target, path) or (is_open and target.endswith(f"/{last}")):
-            mark = blamed(shell.because(f"what the script writes to {shown(last)}"), text)
-            # A folder's listing lacks the copies, and no --allow changes that.
+        may_share_folder = not shell.trial or UNKNOWN in path + target
+        if overlap(target, path) or (may_share_folder and target.endswith(f"/{last}")):
+            mark = blamed(shell.depends_on(f"what the script writes to {shown(last)}"), text)
+            # In a trial, a listing lacks the files that the script wrote, even with --allow.
             is_listed = shell.trial and target != path and covers(path, target)
             is_new = not (skipped_mark(mark) or is_here(target) or UNKNOWN in path)
             marks.append(skipped(mark, "") if is_listed and is_new else mark)
@@ -83,7 +83,7 @@ def file_mark(shell: Shell, name: str, is_surely_a_path: bool = True) -> str:
 
 
 def missing_path_mark(shell: Shell, name: str) -> str:
-    """A mark if only an earlier program makes the path. A trial has a stand-in for `mkdir`."""
+    """Give a mark if only an earlier program makes the path. A trial can stand in for `mkdir`."""
     path = shell.path_of(name)
     found = [] if is_here(path) else makers(shell.findings.changes, path)
     if any(each.kind is Effect.MAKES_FOLDERS for each in found):
@@ -95,7 +95,7 @@ def test_file(shell: Shell, sign: str, name: str) -> Truth:
     """Whether a test such as `-f NAME` holds."""
     shell.tested_files.add(name)
     path, changes = shell.path_of(name), shell.findings.changes
-    mark = mark_in(name, shell.because_of([sign, name], "the test"), skipped_mark(path))
+    mark = mark_in(name, shell.depends_on_command([sign, name], "the test"), skipped_mark(path))
     if (text := shell.state.written.get(path)) is not None:
         return True if sign in ("-e", "-f", "-r") and LOOSE not in text else blamed(mark, text)
     is_made = any(each.kind is Effect.MAKES_FOLDERS and each.names(path) for each in changes)
@@ -115,7 +115,7 @@ def test_file(shell: Shell, sign: str, name: str) -> Truth:
 
 
 def text_of_file(shell: Shell, name: str) -> str | None:
-    """What a file holds at this point of the script. None if that is unknown for no one's fault."""
+    """Give a file's text at this point of the script, a mark if it was changed, or else None."""
     text = shell.pipes.get(name, shell.state.written.get(shell.path_of(name)))
     if text is not None:
         return text
@@ -129,7 +129,7 @@ def text_of_file(shell: Shell, name: str) -> str | None:
 
 
 def find_script(shell: Shell, name: str) -> tuple[str, Path] | None:
-    """The text and the path of a file to source or call. None if it is missing or unknown."""
+    """Give the text and path of a file to source or call. None if it is missing or unknown."""
     path = shell.path_of(name)
     text = shell.pipes.get(name, shell.state.written.get(path))
     if text is not None:
@@ -146,21 +146,21 @@ def write_file(shell: Shell, name: str, text: str, appends: bool) -> None:
     if appends:
         text = (state.written[path] if path in state.written else _old_text(shell, name)) + text
     if len(text) > MAX_WRITTEN_CHARACTERS:
-        text = blamed(shell.because("a long file"), text)
+        text = blamed(shell.depends_on("a long file"), text)
     shell.spend(len(state.written) / 100)
     state.written = {**state.written, path: text}
 
 
 def _old_text(shell: Shell, name: str) -> str:
-    """What a file held before the script added to it. A log is not read, or it would be pinned."""
+    """Give a file's text before an append. A log is not read, since that would pin it."""
     if not (is_here(shell.path_of(name)) or (not shell.trial and find_file(shell, name))):
         return file_mark(shell, name, is_surely_a_path=False) or mark_in(name)
     path = shell.path_of(name)
     changes = [each for each in shell.findings.changes if each.names(path)]
     if shell.trial and changes and all(each.deletes_by_name for each in changes):
-        return shell.because(f"whether {shown(name)[-50:]} is deleted")  # a trial follows that
+        return shell.depends_on(f"whether {shown(name)[-50:]} is deleted")  # a trial tracks that
     text = text_of_file(shell, name) if plain(name).endswith(_SETTINGS_SUFFIXES) else None
-    old = mark_in(shell.because(f"what {shown(name)[-50:]} held"), file_mark(shell, name))
+    old = mark_in(shell.depends_on(f"what {shown(name)[-50:]} held"), file_mark(shell, name))
     return old if text is None else text
 
 

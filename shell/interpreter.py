@@ -11,17 +11,17 @@ from .expansion.patterns import matches
 from .expansion.variables import Assignment, assign
 from .expansion.words import arithmetic, fields, pattern_of, text_of
 from .shell import Shell
-from .state import Function, State, nowhere
+from .state import Function, State, unreachable
 from .syntax_tree import Command, parse
 from .tokens import ShellError
 from .unknown import LOOSE, Truth, either, mark_in, negated, plain, skipped_mark
 
-MAX_EXACT_ROUNDS = 300  # of a while loop; what later rounds change is unknown
+MAX_EXACT_ROUNDS = 300  # what a while loop changes in later rounds is unknown
 _MAX_MERGED_ROUNDS = 12
 
 
 class Interpreter(Shell):
-    """The shell's flow of control. An unknown condition takes both paths, which then merge."""
+    """The shell's control flow. An unknown condition takes both paths, which then merge."""
 
     def run_text(self, text: str, file: Path | None = None) -> None:
         with self.deeper():
@@ -35,7 +35,7 @@ class Interpreter(Shell):
         if not bodies:
             run_words(self, words)
             return
-        start, end = self.state, nowhere()
+        start, end = self.state, unreachable()
         for function in sorted(bodies, key=lambda each: each.body.line):
             self.state = start.copy()
             self._call(function, words[1:])
@@ -65,12 +65,12 @@ class Interpreter(Shell):
             self._stop_at_error()
 
     def _stop_at_error(self) -> None:
-        """With `set -e`, a script that goes on has had no failure."""
+        """Apply `set -e`: exit after a failure, and otherwise assume that the command succeeded."""
         if "e" in self.state.options and not self.is_condition:
             if self.state.succeeded() is False:
                 self.exit()
             else:
-                self.may_stop = skipped_mark(self.may_stop, str(self.state.status))
+                self.stop_mark = skipped_mark(self.stop_mark, str(self.state.status))
                 self.state.status = 0
 
     def _compound(self, command: Command) -> None:
@@ -89,7 +89,7 @@ class Interpreter(Shell):
             case "background":
                 with self.within(self.setting._replace(is_background=True)):
                     self.child(partial(self.run, parts[0]))
-                self.last_job = skipped_mark(str(self.state.status), self.last_job)
+                self.last_job_mark = skipped_mark(str(self.state.status), self.last_job_mark)
                 self.state.status = 0
             case "pipeline":
                 self._pipeline(parts)
@@ -111,11 +111,11 @@ class Interpreter(Shell):
 
     def _test(self, condition: Command, is_before_and: bool = False) -> Truth:
         before, self.is_condition = self.is_condition, True
-        was_in_chain = self.is_in_chain
-        self.is_in_chain = is_before_and and (was_in_chain or not before)
+        was_in_chain = self.is_in_and_list
+        self.is_in_and_list = is_before_and and (was_in_chain or not before)
         self.tested_unset = self.tested_unset if before else []
         self.run(condition)
-        self.is_condition, self.is_in_chain = before, was_in_chain
+        self.is_condition, self.is_in_and_list = before, was_in_chain
         return self.state.succeeded()
 
     def _branch(self, condition: Command, then: Command | None, other: Command | None) -> None:
@@ -136,14 +136,14 @@ class Interpreter(Shell):
             truths.append(end.succeeded())
         self.state.write(text or "")
         self.state.status = end.status
-        self.last_pipe = skipped_mark(*map(str, truths))
+        self.last_pipe_mark = skipped_mark(*map(str, truths))
         if "pipefail" in self.state.options and truths[-1] is not False:
             self.set_truth(negated(either(*map(negated, truths))))
 
     def _case(self, subject: str, items: list[Command]) -> None:
         self.tested_unset = []
         self.note_tested(subject)
-        untried, falling, done, mark = self.state, nowhere(), nowhere(), ""
+        untried, falling, done, mark = self.state, unreachable(), unreachable(), ""
         for item in items:
             self.state = untried
             truth: Truth = False
@@ -152,7 +152,7 @@ class Interpreter(Shell):
                 truth = either(*(matches(self, plain(subject), each) for each in patterns))
             mark = mark_in(mark, str(truth))
             chosen, untried = self.fork(truth)
-            self.state, falling = self.merged(chosen, falling, mark), nowhere()
+            self.state, falling = self.merged(chosen, falling, mark), unreachable()
             self.run(item.parts[0])
             if item.words[-1] == ";&":
                 falling = self.state
@@ -174,13 +174,13 @@ class Interpreter(Shell):
             self._repeat(condition, body)
 
     def _repeat(self, condition: Callable[[], Truth], body: Callable[[], None]) -> None:
-        """Once the number of rounds is unknown, they merge until nothing changes any more."""
-        left, mark, merged_rounds = nowhere(), "", 0
+        """Follow a loop. If its number of rounds is unknown, merge rounds until none differs."""
+        left, mark, merged_rounds = unreachable(), "", 0
         for count in range(MAX_EXACT_ROUNDS + _MAX_MERGED_ROUNDS + 3):
             start = self.snapshot()
             truth = condition()
             mark = mark_in(mark, str(truth))
-            mark = mark or (self.because("a long loop") if count >= MAX_EXACT_ROUNDS else "")
+            mark = mark or (self.depends_on("a long loop") if count >= MAX_EXACT_ROUNDS else "")
             self.state, leaving = self.fork(truth)
             leaving.status = start.status
             left = self.merged(left, leaving, mark)
@@ -209,7 +209,7 @@ class Interpreter(Shell):
             return
         values = [value for word in command.words[1:] for value in fields(self, word)]
         if command.kind == "select":
-            values = [self.because("a choice from a menu") + LOOSE]
+            values = [self.depends_on("a choice from a menu") + LOOSE]
 
         def round_with(value: str) -> None:
             if self.state.is_reached:

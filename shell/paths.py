@@ -1,4 +1,4 @@
-"""Paths as a script names them, with patterns and unknown parts, and how two of them overlap."""
+"""Compare paths as a script names them, which may hold glob patterns and unknown parts."""
 
 import glob
 import os
@@ -11,7 +11,7 @@ _SYSTEM_FOLDERS = ("/dev/", "/etc/", "/opt/", "/proc/", "/sys/", "/usr/")
 
 
 def absolute(folder: str, name: str) -> str:
-    """The one spelling of a path. It starts with a mark if its root is unknown."""
+    """Make a path absolute and resolve its links. It starts with a mark if its root is unknown."""
     name = plain(name).replace(LOOSE, "")[:4000]
     path = name if name.startswith(("/", UNKNOWN)) else f"{plain(folder).replace(LOOSE, '')}/{name}"
     if UNKNOWN in path:

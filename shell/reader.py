@@ -23,7 +23,7 @@ def read_shell_script(
     trial: Trial | None = None,
     signs: LaunchSigns = OLD_SIGNS,
 ) -> Findings:
-    """What `bash PATH ARGUMENTS` may do. `steps` of the limit on work are already spent."""
+    """Follow `bash PATH ARGUMENTS`. `steps` is the work that earlier readings have spent."""
     state = new_process(environment, State([{"PWD": Variable({0: str(Path.cwd())})}]))
     state.scopes[0]["0"] = Variable({0: str(path.absolute())})
     state.arguments = list(arguments)

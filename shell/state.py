@@ -1,4 +1,4 @@
-"""What a shell holds at one point of a script, and what holds after two paths meet."""
+"""A shell's state at one point of a script, and how the states of two paths merge."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,9 +14,9 @@ Status = int | str  # a mark, if it is unknown
 
 @dataclass(frozen=True)
 class Variable:
-    """A scalar is the element 0. The flags are those of `declare`, or ? if they are unknown.
+    """A scalar, stored as element 0, or an array. Its flags are those of `declare`.
 
-    The flag t is of an assignment before a command, which lasts only as long.
+    Two flags are ours: ? means that the flags are unknown, and t marks `NAME=VALUE COMMAND`.
     """
 
     values: dict[int | str, str] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Variable:
         return [self.values[key] for key in self.keys()]
 
     def index_mark(self) -> str:
-        """A mark if it is unknown which elements there are, or where."""
+        """Give a mark if it is unknown which elements exist, or at which indexes."""
         return mark_in(*(value for value in self.values.values() if LOOSE in value))
 
     def forgotten(self, mark: str) -> "Variable":
@@ -49,7 +49,7 @@ class Function(NamedTuple):
 
 
 class Route(NamedTuple):
-    """The sides that a path may have taken where a skipped command decides, a bit for each fork."""
+    """The branches that a path may have taken on skipped commands, with one bit for each fork."""
 
     yes: int = 0
     no: int = 0
@@ -58,7 +58,7 @@ class Route(NamedTuple):
         return Route(self.yes | other.yes, self.no | other.no)
 
     def parting(self, other: "Route") -> int | None:
-        """The number of the last fork that both passed, in different ways."""
+        """Find the last fork that both routes passed in different ways."""
         passed = (self.yes | self.no) & (other.yes | other.no)
         differing = passed & ((self.yes ^ other.yes) | (self.no ^ other.no))
         return differing.bit_length() - 1 if differing else None
@@ -66,7 +66,7 @@ class Route(NamedTuple):
 
 @dataclass
 class State:
-    """One path through a script, or several that have met."""
+    """The shell's state on one path through a script, or on several paths that have merged."""
 
     scopes: list[dict[str, Variable]]  # the global one, then one for each function call
     arguments: list[str] = field(default_factory=list)
@@ -77,7 +77,7 @@ class State:
     output: str | None = None  # None unless something reads it
     unlisted: str = ""  # a mark, once unreadable code may have set any variable
     is_reached: bool = True
-    # By absolute path, what redirections and `tee` wrote. It is replaced, never changed in place.
+    # What redirections and `tee` wrote, by absolute path. States share it, so never change it.
     written: Mapping[str, str] = field(default_factory=dict)
     route: Route = field(default=Route(), compare=False)
 
@@ -92,7 +92,7 @@ class State:
         return next((each for each in reversed(self.scopes) if name in each), self.scopes[0])
 
     def resolve(self, name: str) -> str:
-        """The variable that a name stands for, after `declare -n`."""
+        """Follow `declare -n` references to the name of the real variable."""
         for _ in range(8):
             variable = self.scope_of(name).get(name)
             if not (variable and "n" in variable.flags and variable.values):
@@ -136,7 +136,7 @@ class State:
             self.output += text
 
 
-def nowhere() -> State:
+def unreachable() -> State:
     """The state of a path that is not taken."""
     return State([], is_reached=False)
 
@@ -156,7 +156,7 @@ def new_process(environment: Mapping[str, str], parent: State) -> State:
 
 
 def changed_texts(first: State, second: State) -> list[str]:
-    """All that a merge has to compare."""
+    """List the texts that a merge has to compare, to count its cost."""
     texts = [*first.arguments, first.output or ""]
     if first.written is not second.written:
         texts += second.written.values()
@@ -168,7 +168,7 @@ def changed_texts(first: State, second: State) -> list[str]:
 
 
 def merge(first: State, second: State, mark: str) -> State:
-    """What holds on both paths. Whatever differs becomes `mark`.
+    """Merge the states of two paths. Whatever differs becomes `mark`.
 
     Equal marks may stand for different values, as for $((N * 2)) and $((N * 3)). So a skipped
     command that decides between the paths is blamed for each unknown that one of them changed.

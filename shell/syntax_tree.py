@@ -23,7 +23,7 @@ MAX_TOKENS = 100_000
 
 @dataclass(eq=False)
 class Command:
-    """A node of the tree. What its words and parts are depends on its kind:
+    """A node of the syntax tree. Its kind decides what its `words` and `parts` hold:
 
     simple: words.  sequence, pipeline, subshell, background, not, &&, ||: parts.
     if: condition, then, else.  while, until: condition, body.  for, select: name and values; body.
@@ -114,7 +114,7 @@ class _Builder:
         return command
 
     def _chain(self, node: "Node") -> Command:
-        """Pipes bind first, then `!`, then && and || from the left."""
+        """Build a list of commands. Pipes bind first, then `!`, then && and || from the left."""
         line = self._token(node.start_byte).line
         links: list[tuple[str, list[Node]]] = [("", [])]
         for each in _flattened(node):

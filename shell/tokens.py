@@ -87,9 +87,9 @@ def _after(text: str, position: int, closing: str, quoted: bool = False) -> int:
     raise ShellError(f"lacks a closing {closing}")
 
 
-@lru_cache(maxsize=1024)  # or nested ones take exponential time
+@lru_cache(maxsize=1024)  # without it, nested parentheses take exponential time
 def arithmetic_end(text: str, start: int) -> int | None:
-    """The end of `(( ... ))`. None for two subshells that open together."""
+    """Find the end of `(( ... ))`. None if these are two subshells that open together."""
     if not text.startswith("((", start):
         return None
     end = _after(text, start + 2, ")")
@@ -124,7 +124,7 @@ class Scanner:
         self._documents: list[Redirection] = []
 
     def tokens(self) -> Iterator[Token]:
-        """Keywords count as such only where a command starts."""
+        """Yield the tokens. A word such as `if` is a keyword only where a command starts."""
         previous = earlier = Token("\n", self.line, is_word=False)
         while self._skip_blanks():
             after_closer = not previous.is_word and previous.text in (*_CLOSERS, ")")
@@ -158,7 +158,7 @@ class Scanner:
         raise ShellError("lacks a closing )")
 
     def words(self) -> list[str]:
-        """The elements of an array."""
+        """Read the remaining text as the elements of an array."""
         found = []
         while self._skip_blanks():
             if self.text[self.position] == "\n":
@@ -221,7 +221,9 @@ class Scanner:
         if self.position == start:
             raise ShellError("lacks a word")
         word = text[start : self.position]
-        return re.sub(r"\A([\w=]*)\\\n", r"\1", word)  # so that `fi\` and `A\` keep their sense
+        return re.sub(
+            r"\A([\w=]*)\\\n", r"\1", word
+        )  # join a keyword or name that is split over lines
 
     def _read_document(self, document: Redirection) -> None:
         name = re.sub(r"""['"\\]""", "", document.word)

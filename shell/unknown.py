@@ -1,16 +1,17 @@
-"""Marks inside a word for what only running the script would tell, and how words merge.
+"""Represent the parts of a word that only running the script would tell.
 
-The marks are characters, so they follow a value through every variable, array and quotation.
-Where several meet, that of a command which a trial skips is kept, so it is never lost on the way.
+A *mark* is a run of special characters that stands for unknown text, and holds the reason why it
+is unknown. Being text, it follows a value through every variable, array and quotation. Where
+marks compete, that of a command which a trial skips wins, since the user must be told of it.
 """
 
 import re
 from collections.abc import Sequence
 
-UNKNOWN = "\0"  # some text stands here; no real argument can hold this character
+UNKNOWN = "\0"  # starts a mark; no real argument can hold this character
 LOOSE = "\ufdd0"  # the word may be absent, be several words, or stand elsewhere in its list
-UNSET = "\ufdd1"  # no text: a variable that nothing set was read here
-# A reason follows its mark as private characters, so no search for "=" or a blank meets it.
+UNSET = "\ufdd1"  # stands for no text: an unset variable was read here
+# A mark's reason is encoded as private-use characters, so a search for "=" or " " misses it.
 _PRIVATE = 0xF0000
 MARK = re.compile("\0[\U000f0000-\U000f00ff]*")
 _SKIPPED_MARK = re.compile("\0\U000f0000[\U000f0000-\U000f00ff]*")
@@ -20,20 +21,21 @@ OVERRIDE = re.compile(r"[+~]*([A-Za-z_][\w./@-]*)=", re.ASCII)
 Truth = bool | str  # a mark, if it is unknown
 
 
-def _hidden(text: str) -> str:
+def _encoded(text: str) -> str:
     return "".join(chr(_PRIVATE + byte) for byte in text.encode(errors="replace"))
 
 
-def _revealed(mark: str) -> str:
+def _decoded(mark: str) -> str:
     return bytes(ord(each) - _PRIVATE for each in mark[1:]).decode(errors="replace")
 
 
 def unknown(reason: str) -> str:
-    return UNKNOWN + _hidden(reason)
+    """Make a mark. `reason` completes a sentence about the value, as in "depends on $N"."""
+    return UNKNOWN + _encoded(reason)
 
 
 def skipped(mark: str, allow: str) -> str:
-    """The mark, for a command that a trial skips unless `--allow` has those words."""
+    """Extend a mark to say that a trial skips its command, unless --allow has these words."""
     return unknown(f"\0{allow}\0") + mark[1:]
 
 
@@ -47,28 +49,28 @@ def skipped_marks(text: str) -> list[str]:
 
 
 def words_to_allow(mark: str) -> str:
-    return _revealed(mark).split("\0")[1]
+    return _decoded(mark).split("\0")[1]
 
 
 def blamed(text: str, *causes: str) -> str:
-    """The text, whose unknown parts now name a skipped command if one of their causes does."""
+    """Give the text's unknown parts the mark of a skipped command, if one of `causes` has one."""
     if UNKNOWN in text and (mark := skipped_mark(*causes)):
         return MARK.sub(lambda found: skipped_mark(found[0]) or mark, text)
     return text
 
 
 def unknown_source(word: str) -> str:
-    """Why a word is unknown, and how to give it: a clause such as "depends on $N, which ..."."""
-    reasons = [_revealed(mark).rpartition("\0")[2] for mark in dict.fromkeys(MARK.findall(word))]
+    """Say why a word is unknown, in a clause such as "depends on $N, which is not set"."""
+    reasons = [_decoded(mark).rpartition("\0")[2] for mark in dict.fromkeys(MARK.findall(word))]
     return ", and ".join(filter(None, reasons[:3])) or "depends on a command or a branch"
 
 
 def unset_mark(name: str) -> str:
-    return UNSET + _hidden(name)
+    return UNSET + _encoded(name)
 
 
 def unset_names(text: str) -> list[str]:
-    return [_revealed(mark) for mark in UNSET_MARK.findall(text)]
+    return [_decoded(mark) for mark in UNSET_MARK.findall(text)]
 
 
 def not_given(name: str) -> str:
@@ -78,12 +80,12 @@ def not_given(name: str) -> str:
 
 
 def plain(text: str) -> str:
-    """The text as bash has it, where an unset variable is empty."""
+    """Drop the marks of unset variables, which bash expands to nothing."""
     return UNSET_MARK.sub("", text) if UNSET in text else text
 
 
 def shown(word: str) -> str:
-    """The word for a message, with a question mark for each unknown part."""
+    """Format a word for a message, with a question mark for each unknown part."""
     return MARK.sub("?", plain(word)).replace(LOOSE, "")
 
 
@@ -92,7 +94,7 @@ _IN_ANY_ORDER = unknown("depends on the order of a list that only running would 
 
 
 def mark_in(*texts: str) -> str:
-    """A skipped command's mark in the texts, or else their first. Empty if all are known."""
+    """Find a mark in the texts: a skipped command's, or else the first. "" if all are known."""
     for text in texts:
         if found := MARK.search(text):
             return skipped_mark(*texts) or found[0]
@@ -117,7 +119,7 @@ def either(*truths: Truth) -> Truth:
 
 
 def settled(word: str) -> str:
-    """The word with no mark but UNKNOWN. A value that rests on an unset variable is unknown."""
+    """Finish a word for other modules. A value that rests on an unset variable becomes unknown."""
     if LOOSE in word and UNKNOWN not in word and re.search(r"\s", word):
         word += _IN_ANY_ORDER
     key = _key_part(word)
@@ -133,7 +135,7 @@ def _key_part(word: str) -> str:
 
 
 def merge_text(first: str, second: str, mark: str) -> str:
-    """What holds for both texts. Lists of overrides keep the keys on which they agree."""
+    """Merge a value of two paths. Lists of overrides keep the keys on which they agree."""
     if first == second or plain(first) == plain(second):
         return first
     left, right = plain(first).split(), plain(second).split()
@@ -141,11 +143,11 @@ def merge_text(first: str, second: str, mark: str) -> str:
         merged = " ".join(merge_lists(left, right, mark))
         if mark_in(merged):
             before, after = (
-                " " * any(text[end].isspace() for text in (first, second))
+                " " if first[end].isspace() or second[end].isspace() else ""
                 for end in (slice(1), slice(-1, None))
             )
             return before + merged + after
-    earlier = first if MARK.fullmatch(first.rstrip(LOOSE)) else ""  # so that a loop comes to rest
+    earlier = first if MARK.fullmatch(first.rstrip(LOOSE)) else ""  # keeps a loop's state stable
     return _loose_like(mark_in(earlier, mark, first, second), first, second)
 
 
@@ -154,7 +156,7 @@ def _loose_like(word: str, *others: str) -> str:
 
 
 def merge_lists(first: Sequence[str], second: Sequence[str], mark: str) -> list[str]:
-    """What holds for both lists, where the last word on each of Hydra's keys counts."""
+    """Merge the arguments of two paths. Of several KEY=VALUE with one key, the last counts."""
     shortest = min(len(first), len(second))
     start = next((i for i in range(shortest) if first[i] != second[i]), shortest)
     rest = shortest - start
@@ -173,8 +175,8 @@ def merge_lists(first: Sequence[str], second: Sequence[str], mark: str) -> list[
         elif one != other:
             word = _key_part(word) + mark_in(mark, one or "", other or "")
         earlier = before.get(key, "")
-        is_said = LOOSE in earlier and UNKNOWN in earlier and UNKNOWN in word
-        if not is_said or (skipped_mark(word) and not skipped_mark(earlier)):
+        is_unknown_already = LOOSE in earlier and UNKNOWN in earlier and UNKNOWN in word
+        if not is_unknown_already or (skipped_mark(word) and not skipped_mark(earlier)):
             middle.append(word.replace(LOOSE, "") + LOOSE)
     return head + middle + tail
 

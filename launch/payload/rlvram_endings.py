@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 
-_MOST_ERROR_CHARACTERS = 2**15
+_MAX_ERROR_CHARACTERS = 2**15
 
 
 class _Reporter:
@@ -32,7 +32,7 @@ class _Reporter:
         _replace(os, "_exit", lambda status: self._exit_now(status))
 
     def _exit(self, status: object) -> None:
-        """Hydra prints a trainer's error and calls this, so no uncaught exception is left."""
+        """Replace sys.exit. Hydra prints a trainer's error and calls it, so nothing is uncaught."""
         with suppress(Exception):
             error = status if isinstance(status, str) else _text_of(sys.exc_info()[1])
             self._error = error if status else ""
@@ -46,7 +46,7 @@ class _Reporter:
         self._real_exit_now(status)
 
     def _report_exit(self) -> None:
-        """Python does not tell its exit code. C's on_exit does, and fputc can write it down."""
+        """Record the exit code. atexit hides it, so C's on_exit passes it to fputc."""
         if os.getpid() != self._pid:
             return
         with suppress(Exception):
@@ -66,7 +66,7 @@ class _Reporter:
 
     def _report_error(self, text: str) -> None:
         if text:
-            self._write("error", text[-_MOST_ERROR_CHARACTERS:].encode(errors="replace").hex())
+            self._write("error", text[-_MAX_ERROR_CHARACTERS:].encode(errors="replace").hex())
 
     def _write(self, what: str, text: str = "", code: int = 0) -> None:
         descriptor = self._open()
@@ -97,6 +97,6 @@ def _text_of(error: BaseException | None) -> str:
 
 
 def install(path: str) -> None:
-    """The file is on `measure`'s own node. Where it cannot be opened, nothing is changed."""
+    """Start reporting to `path`. On another node, where that cannot be opened, do nothing."""
     with suppress(Exception):
         _Reporter(path).install()

@@ -30,7 +30,7 @@ def append_event(event: Mapping[str, Any]) -> None:
 
 
 def answer(value: Any) -> None:
-    """Answer a question of rlvram's, on a line that it can find among other output."""
+    """Print a result for rlvram, on a line that it can find among other output."""
     print(f"\nrlvram-answer: {json.dumps(value)}", flush=True)
 
 
@@ -41,7 +41,7 @@ def configuration_error(text: str) -> NoReturn:
 
 
 def cuda_uuids() -> list[str] | None:
-    """The GPUs that torch sees, in its order; None if it is too old to tell. Takes no memory."""
+    """List the UUIDs of torch's GPUs without taking memory. None if torch is too old for that."""
     import torch
 
     devices = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
@@ -67,7 +67,7 @@ def check_gpu_uuids(seen: Sequence[str] | None = None) -> None:
 
 
 def check_amd_gpus(sampled: Sequence[str]) -> None:
-    """Ours are named ID@ADDRESS. torch spells ids its own way, so the address is compared."""
+    """Compare AMD GPUs, named ID@ADDRESS, by PCI address: torch spells their ids differently."""
     import torch
 
     devices = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]

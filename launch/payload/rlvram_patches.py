@@ -34,38 +34,38 @@ class Patches:
         self.waiting: dict[str, list[Patch]] = {}
 
     def add(self, module_name: str, patch: Patch, loss: str) -> None:
-        """If the patch fails, a note says that `loss` is the result, and the run goes on."""
+        """Add an optional patch. If it fails, a note names the `loss`, and the run goes on."""
 
-        def apply(module: ModuleType) -> None:
-            try:
-                patch(module)
-            except Exception as error:
-                note = f"{module_name} is not as expected ({error!r}), so {loss}."
-                append_event({"note": note})
-                print(f"rlvram: note: {loss}.", file=sys.stderr, flush=True)
+        def note(error: Exception) -> None:
+            append_event({"note": f"{module_name} is not as expected ({error!r}), so {loss}."})
+            print(f"rlvram: note: {loss}.", file=sys.stderr, flush=True)
 
-        self.on_import(module_name, apply)
+        self.on_import(module_name, patch, note)
 
     def require(self, module_name: str, patch: Patch, loss: str) -> None:
-        """For a patch without which a label could be false. If it fails, the run ends."""
+        """Add a patch without which a label could be false. If it fails, the run ends."""
+
+        def stop(error: Exception) -> None:
+            configuration_error(
+                f"{module_name} is not as expected ({error!r}), so {loss}. Use verl 0.9.1, "
+                "or `rlvram measure` on the real job."
+            )
+
+        self.on_import(module_name, patch, stop)
+
+    def on_import(self, module_name: str, patch: Patch, on_failure: Function) -> None:
+        """Patch a module once it is loaded. Patches apply in order, so the last is outermost."""
 
         def apply(module: ModuleType) -> None:
             try:
                 patch(module)
             except Exception as error:
-                configuration_error(
-                    f"{module_name} is not as expected ({error!r}), so {loss}. Use verl 0.9.1, "
-                    "or `rlvram measure` on the real job."
-                )
+                on_failure(error)
 
-        self.on_import(module_name, apply)
-
-    def on_import(self, module_name: str, patch: Patch) -> None:
-        """A module's patches apply in the order given, so the last wrapper is the outermost."""
         if module_name in sys.modules:
-            patch(sys.modules[module_name])
+            apply(sys.modules[module_name])
         else:
-            self.waiting.setdefault(module_name, []).append(patch)
+            self.waiting.setdefault(module_name, []).append(apply)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

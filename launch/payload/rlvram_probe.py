@@ -13,7 +13,7 @@ _DISTRIBUTIONS = {"hydra": "hydra-core", "transfer_queue": "TransferQueue"}
 
 
 class FaultError(Exception):
-    """Completes a sentence that starts with the module's name."""
+    """What is wrong with a module. Its text follows the module's name in a sentence."""
 
 
 def version_of(name: str) -> str:
@@ -34,14 +34,14 @@ def version_of(name: str) -> str:
 
 
 def _check_libraries(distribution: metadata.Distribution) -> None:
-    """Purges of scratch file systems and full quotas leave packages with files missing."""
+    """Look for missing libraries, as a purge of a scratch file system or a full quota leaves."""
     for file in re.findall(r"^([^,\n]+\.so),", distribution.read_text("RECORD") or "", re.M):
         if not Path(str(distribution.locate_file(file))).exists():
             raise FaultError(f"is damaged: its file {file} is gone")
 
 
 def _check_torch_pin(distribution: metadata.Distribution) -> None:
-    """Compiled extensions load only with the torch release that they were built for."""
+    """Check torch's release: a compiled extension loads only with the one it was built for."""
     for requirement in distribution.requires or []:
         pin = re.fullmatch(r"torch ?\(?==(\d+\.\d+)[^;]*", requirement)
         torch = next(iter(metadata.distributions(name="torch")), None) if pin else None

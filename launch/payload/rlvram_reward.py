@@ -12,7 +12,7 @@ _CODE_BLOCK = re.compile(r"```[^\n`]*\n(.*?)(?:```|\Z)", re.DOTALL)
 
 
 def score_code(data_source: str, solution_str: str, ground_truth: Any, **_: Any) -> float:
-    """0 unless it parses as Python; else 0.25, or 0.5 if it reads input or prints, or 1 if both."""
+    """Score a response: 0 if it is not Python, else 0.25, doubled for input and for output."""
     blocks = _CODE_BLOCK.findall(solution_str)
     try:
         with warnings.catch_warnings():

@@ -24,13 +24,13 @@ STEP_METRICS = ("loss", "grad_norm", "learning_rate", "num_tokens", "epoch", "re
 
 
 def report(event: dict[str, Any]) -> None:
-    """The processes of a run move in step, so the first speaks for all."""
+    """Record an event from the first process only, since all processes move in step."""
     if os.environ.get("RANK", "0") == "0":
         evidence.append_event(event)
 
 
 def reporting_trainer() -> Any:
-    """trl's trainer, reporting stages and steps. Should trl rename a method, a stage is lost."""
+    """Subclass trl's trainer to report stages and steps. A renamed method loses its stage."""
     import torch
     from trl import GRPOTrainer
 

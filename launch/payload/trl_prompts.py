@@ -62,7 +62,7 @@ def answer_reward(completions: list[str], ground_truth: list[str], **_: Any) -> 
 
 
 def own_reward(path: str) -> Callable[..., list[float]]:
-    """A file's compute_score, called as verl calls it."""
+    """Wrap a file's verl-style compute_score as a reward function for trl."""
     compute_score = runpy.run_path(path)["compute_score"]
 
     def reward(completions: list[str], **columns: Any) -> list[float]:

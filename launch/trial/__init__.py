@@ -1,1 +1,1 @@
-"""Run a script so that only its launch and what prepares it happen. See docs/scripts.md."""
+"""Run only a script's launch, and the commands that prepare it. See docs/scripts.md."""

@@ -25,7 +25,7 @@ _LOCAL_PORT = re.compile(r"/dev/tcp/(localhost|127\.0\.0\.1)/\d+")
 
 
 def quoted(words: Sequence[str]) -> str:
-    """A command for a message."""
+    """Quote a command for a message, without its secrets."""
     return f"`{shlex.join(hidden_words(words))[:80]}`"
 
 
@@ -38,19 +38,19 @@ def made_by(writer: Sequence[str]) -> str:
 
 
 class Files:
-    """Hold `lock` to use `copies` directly, since several shells may ask at once."""
+    """Redirects a gated shell's reads and writes. Hold `lock` to use `copies` directly."""
 
     def __init__(self, orders: TrialOrders, folder: Path) -> None:
         self.copies, self.lock = Copies(Path(orders.copies)), threading.RLock()
         self.places = [Place()]
         self._may_reach_servers = bool(orders.allow)
         self._output = folder / "output"
-        self._flag = folder / "has-copies"  # until it exists, gate.sh asks about no file to read
+        self._flag = folder / "has-copies"  # gate.sh asks about reads only once this exists
         self._skipped_writers: dict[Path, Sequence[str]] = {}
 
     def path(self, request: Request, name: str) -> Path:
-        """The user's file that a word names."""
-        path = self.copies.as_users(str(Path(request.folder, name)))
+        """Resolve a word to the user's file that it names."""
+        path = self.copies.with_original_paths(str(Path(request.folder, name)))
         return self.places[request.place].on_node(Path(path))
 
     def to_read(self, request: Request, name: str) -> str:
@@ -75,7 +75,7 @@ class Files:
                 return "/"
 
     def start_of(self, request: Request, name: str, size: int = 2**20) -> str | None:
-        """None if it is no file that can be read from here."""
+        """Read the first `size` bytes of a file or its copy. None if that fails."""
         with suppress(OSError):
             path = self.copies.to_read(self.path(request, name))
             if path.is_file():
@@ -121,7 +121,7 @@ class Files:
             raise RefusalError(f"{what} starts in {folder}, {made_by(writer)}.", fix_for(writer))
 
     def make_named_folders(self, request: Request, words: Sequence[str], code: str) -> None:
-        """An allowed command gets the folders that it names, where a skipped mkdir makes them."""
+        """Create the folders that an allowed command names and a skipped `mkdir` would make."""
         names = [word.rpartition("=")[2] for word in words[1:]]
         names += re.findall(r"""['"]([\w./~-]{1,200})['"]""", code)
         with self.lock:
@@ -130,7 +130,7 @@ class Files:
                     self.copies.make_real(folder)
 
     def stale(self) -> dict[str, str]:
-        """The files that are not as the script would have left them, each with why, and a fix."""
+        """Map each file that is not as the script would have left it to the cause and a fix."""
         own = (
             "which the script writes, and a trial does not. Fix: name it in an override, so that "
             "verl gets the script's copy; or write it once yourself."

@@ -1,4 +1,4 @@
-"""The gate: it answers each request of a gated shell with the bash that is to run."""
+"""The gate: it answers each request of a gated shell with the bash code to run."""
 
 from __future__ import annotations
 
@@ -17,18 +17,16 @@ from .progress import Progress
 from .requests import Answer, Request
 from .shells import Shells
 
-_NOTHING = "__rv_words=(builtin true) __rv_copy=/dev/null"
+_DO_NOTHING = "__rv_words=(builtin true) __rv_copy=/dev/null"
 
 
 class Gate:
     """One trial's gate. A method `_on_KIND` answers each kind of request in gate.sh."""
 
     def __init__(self, orders: TrialOrders, hook_orders: Mapping[str, Any], folder: Path) -> None:
-        self.progress, self.files, self.shells = (
-            Progress(orders),
-            Files(orders, folder),
-            Shells(folder),
-        )
+        self.progress = Progress(orders)
+        self.files = Files(orders, folder)
+        self.shells = Shells(folder)
         self._secrets = SecretNotes(Path(orders.skipped_file).parent)
         self._programs = Programs(
             orders, hook_orders, folder, self.files, self.shells, self.progress
@@ -43,8 +41,8 @@ class Gate:
                 traceback.print_exc()
                 cause = f"rlvram could not follow {quoted(request.words)}: {error!r}."
                 error = RefusalError(cause, "leave that command out of the script.")
-            if self.progress.launch:  # verl has what it needs, so the rest may go undone
-                yield _NOTHING
+            if self.progress.launch:  # verl has started, so the command can simply be skipped
+                yield _DO_NOTHING
             else:
                 self.progress.refuse(error)
 
@@ -64,7 +62,7 @@ class Gate:
         yield f"builtin printf %s {shlex.quote(name)}"
 
     def _on_paths(self, request: Request) -> Answer:
-        """The operands of cd and of a file test."""
+        """Point the operands of `cd` or a file test at the copies."""
         words = list(request.words)
         for at in range(1, len(words)):
             if words[0] in ("cd", "pushd") or re.fullmatch("-[defrswx]", words[at - 1]):
@@ -86,7 +84,7 @@ class Gate:
         # These two would fire between the gate's answer and the command that it chose.
         signals = [name for name in words[1:] if name.upper() not in ("DEBUG", "RETURN")]
         text = self.shells.text(words[0], request.file_number)
-        yield f"__rv_words=(trap -- {shlex.join([text, *signals])})" if signals else _NOTHING
+        yield f"__rv_words=(trap -- {shlex.join([text, *signals])})" if signals else _DO_NOTHING
 
     def _on_script(self, request: Request) -> Answer:
         name, text = request.words
@@ -98,7 +96,7 @@ class Gate:
         yield f"builtin echo {shlex.quote(request.words[0])}: No such file or directory >&2"
 
     def _on_wait(self, request: Request) -> Answer:
-        """What was to end a server is skipped, so once verl runs, only verl is waited for."""
+        """Once verl runs, wait only for verl: the `kill` that would end a server is skipped."""
         if self.progress.launch and self.progress.launch_ended.wait():
             yield f"builtin return {self.progress.launch_status if request.words else 0}"
         else:

@@ -1,5 +1,5 @@
 # The shell's side of a trial's gate, for bash 4.2 or newer. rewrite.py makes a script call these
-# functions. Builtins are settled here, and programs are put to the gate's process (gate.py).
+# functions. Builtins are handled here, and the gate's process (gate.py) decides about programs.
 # The script may have set -e, -u, -a, -C or IFS, and may define functions named like builtins.
 # `|| builtin return` leaves a failure to the script's own command, where set -e then applies.
 # Descriptor 198 is the run's log, for verl. The script's own output goes to the pipe `output`.
@@ -65,7 +65,7 @@ __rv_at_once() {
     ${__rv_words[@]+"${__rv_words[@]}"}
 }
 
-# The gate learns where the output goes: what a skipped program would print may matter.
+# Tell the gate where the output goes, since the script may need what a skipped program prints.
 __rv_program() {
     local __rv_output=used
     if [[ /dev/fd/1 -ef $__rv_folder/output || /dev/fd/1 -ef /dev/null ]]; then __rv_output=shown; fi
@@ -82,7 +82,7 @@ __rv_exec() {
     builtin exit
 }
 
-# A trace would show the gate's own commands, and the script's secrets. -h is on anyway.
+# Turn -x and -v into -h, which is on anyway: a trace would show the gate, and the script's secrets.
 __rv_set() {
     __rv_words=("$1")
     while builtin shift && [[ ${1-} == [-+][!-]* ]]; do
@@ -134,7 +134,7 @@ __rv_file() {
     fi
 }
 
-# LOOP: fails once the loop has skipped so many sleeps that it waits for what will never come.
+# LOOP: fail after many rounds with a skipped sleep, as the loop waits for what will never come.
 __rv_round() {
     if [[ ${__rv_rounds[$1 naps]-0} != "$__rv_naps" ]]; then
         __rv_rounds[$1 naps]=$__rv_naps
@@ -149,7 +149,7 @@ __rv_kill() {
 
 __rv_wait() { __rv_ask wait "$@" || builtin return; }
 
-# bash would expand a real alias past the gate.
+# Keep aliases in a table of our own, since a real alias would expand past the gate.
 __rv_alias() {
     local __rv_each
     for __rv_each; do

@@ -1,4 +1,4 @@
-"""The command that runs a script behind the gate, where the site wants it."""
+"""Build the command that runs a script behind the gate, in the site's Python or container."""
 
 import json
 import sys
@@ -17,7 +17,7 @@ _START = Path(__file__).absolute().with_name("start.py")
 
 
 def trial_python(site: Site) -> str:
-    """The gate's own. A node's python3 may be too old, where the script activates another."""
+    """Choose the Python that runs the gate. A node's own python3 may be too old for it."""
     return site.python or ("python3" if site.container or site.wrapper else sys.executable)
 
 
@@ -31,7 +31,7 @@ def trial_invocation(
     binds: Iterable[Path] = (),
     unset: tuple[str, ...] = (),
 ) -> Invocation:
-    """`orders.binds` are the run's own folders, and `binds` the script's inputs."""
+    """Wrap `words` in the gate. `orders.binds` are the run's folders, and `binds` its inputs."""
     own = [variables["RLVRAM_SCRATCH"], *orders.binds]
     python = None if site.python else "python3"
     orders = replace(orders, python=python, binds=[str(PAYLOAD), *own])

@@ -1,4 +1,4 @@
-"""The words and the environment with which a trial starts verl."""
+"""Build the arguments and the environment with which a trial starts verl."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from .requests import PLACE_VARIABLE
 from .shells import OWN_NAMES
 
 _PATH = re.compile(r"""(?:file://)?([^\s,=:\[\]{}'"]+)""")
-# Other values stay as they are, even if the script has a file or folder of that name.
+# Only a value that matches one of these is swapped for a copy. Others may just share a file's name.
 _PATH_KEY, _LIKE_A_PATH = re.compile(r"(path|file|dir|config)s?\Z"), re.compile(r"/|\.[A-Za-z]")
 
 
 def hooked_environment(
     own: Mapping[str, str], hook_orders: Mapping[str, Any], defaults: Mapping[str, str]
 ) -> dict[str, str]:
-    """The script's variables, with those of the run that it may have replaced or dropped."""
+    """Restore the run's variables among the script's, which may have replaced or dropped them."""
     dropped = [*hook_orders["unset"], *hook_orders["rivals"], PLACE_VARIABLE, f"*{OWN_NAMES}*"]
     kept = {
         name: value
@@ -39,7 +39,7 @@ def hooked_environment(
 
 
 def interpreter_and_rest(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Python with its options, and then `-m MODULE ...` or `FILE ...`."""
+    """Split a launch into Python with its options, and `-m MODULE ...` or `FILE ...`."""
     if not is_python(words[0]):
         return [], list(words)
     options, rest = python_call(words)
@@ -57,9 +57,9 @@ class CopySwap:
         self.swapped: list[Path] = []  # the files of which verl gets the copy
 
     def arguments(self, words: Sequence[str]) -> list[str]:
-        """`words` start with `-m MODULE` or with a file."""
+        """Swap the paths in `words`, which start with `-m MODULE` or with a file."""
         entry = words[1].replace(".", "/") if words[0] == "-m" else words[0]
-        swapped = [self._copies.as_users(word) for word in words]
+        swapped = [self._copies.with_original_paths(word) for word in words]
         for at, word in enumerate(swapped):
             key, equals, value = word.partition("=") if "=" in word else ("", "", word)
             is_config_folder = (key or words[at - 1]) in CONFIG_FOLDER_OPTIONS
@@ -79,7 +79,7 @@ class CopySwap:
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
         swapped = {}
         for name, value in environment.items():
-            value = self._copies.as_users(value)
+            value = self._copies.with_original_paths(value)
             if name == "PYTHONPATH":
                 swapped[name] = os.pathsep.join(map(self._for_imports, value.split(os.pathsep)))
             else:
@@ -103,7 +103,7 @@ class CopySwap:
         return text.replace(bare, whole) if whole else _PATH.sub(swap, text)
 
     def _copy(self, name: str, may_be_any_folder: bool = False) -> str | None:
-        """The working folder, or one above it, is mostly named for another reason."""
+        """Give a path's copy, if any. The working folder and its parents are not swapped."""
         path, here = self._find(name), self._find(".")
         if not name or (path in (here, *here.parents) and not may_be_any_folder):
             return None

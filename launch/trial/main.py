@@ -1,4 +1,4 @@
-"""The command of a trial: it runs the script behind the gate, and exits as verl does."""
+"""A trial's first process: it runs the script behind the gate, and exits as verl does."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ from ...shell.trial.wrappers import innermost
 from .files import Files, fix_for, quoted
 from .gate import Gate
 from .orders import HOOK_ORDERS, TRIAL_ORDERS, RefusalError, TrialOrders
-from .progress import Progress, show
+from .progress import Progress, write_to_log
 from .requests import serve, stop_serving
 from .shells import HOLD_DESCRIPTOR, LOG_DESCRIPTOR
 
 _POLL_SECONDS = 0.02
 _AFTER_VERL_SECONDS = 10  # for the rest of the script, which may wait for a server to end
-_LONGEST_LINE_BYTES = 2000  # so that one write holds it, and verl's output cannot split it
+_MAX_LINE_BYTES = 2000  # one write holds such a line, so verl's output cannot split it
 
 
 class ScriptOutput:
-    """Each line is marked, as `tail old.log` may print an error that is not this run's."""
+    """Logs the script's own output with a prefix, since `tail old.log` may print an old error."""
 
     def __init__(self, folder: Path, files: Files) -> None:
         os.mkfifo(folder / "output")
@@ -46,14 +46,14 @@ class ScriptOutput:
             printed += os.read(self._pipe, 2**20)
         lines = printed.splitlines(keepends=True)
         is_unfinished = not (is_last or printed.endswith((b"\n", b"\r")))
-        self._unfinished = lines.pop()[:_LONGEST_LINE_BYTES] if lines and is_unfinished else b""
+        self._unfinished = lines.pop()[:_MAX_LINE_BYTES] if lines and is_unfinished else b""
         with self._files.lock:
             written = list(self._files.copies.new_output())
         for path, content in written:
             if b"\0" not in content:
                 lines += os.fsencode(f"In place of {path}:").splitlines() + content.splitlines()
         for line in lines:
-            show(SCRIPT_LINE + line.rstrip(b"\r\n")[:_LONGEST_LINE_BYTES] + b"\n")
+            write_to_log(SCRIPT_LINE + line.rstrip(b"\r\n")[:_MAX_LINE_BYTES] + b"\n")
 
 
 def main(command: list[str]) -> int:
@@ -61,7 +61,7 @@ def main(command: list[str]) -> int:
     folder = Path(os.environ["RLVRAM_SCRATCH"], "gate")
     folder.mkdir(mode=0o700)
     gate = Gate(orders, json.loads(os.environ.pop(HOOK_ORDERS)), folder)
-    if "RLVRAM_RAY_NODES" in os.environ:  # the other nodes get what the script changes in these
+    if "RLVRAM_RAY_NODES" in os.environ:  # the other nodes need the script's changes to these
         (folder / "variables.json").write_text(json.dumps(dict(os.environ)))
     _provide_python(orders, folder / "bin")
     _provide_job_variables(orders)
@@ -77,7 +77,7 @@ def main(command: list[str]) -> int:
 
 
 def _provide_python(orders: TrialOrders, folder: Path) -> None:
-    """`python` and `python3` are the site's, until the script activates another."""
+    """Make `python` and `python3` mean the site's Python, until the script activates another."""
     python = shutil.which(orders.python) if orders.python else sys.executable
     if not python:
         return
@@ -90,7 +90,7 @@ def _provide_python(orders: TrialOrders, folder: Path) -> None:
 
 
 def _provide_job_variables(orders: TrialOrders) -> None:
-    """A script with #SBATCH lines expects a job's variables, even on a workstation."""
+    """Set Slurm's variables, which a script with #SBATCH lines expects even on a workstation."""
     if orders.slurm_variables and "SLURM_JOB_ID" not in os.environ:
         host = os.uname().nodename
         os.environ.update(dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST"), host))
@@ -101,7 +101,7 @@ def _provide_job_variables(orders: TrialOrders) -> None:
 def _start(
     gate: Gate, output: ScriptOutput, command: list[str]
 ) -> tuple[subprocess.Popen[bytes], int]:
-    """The script's shell, and a pipe that ends when it and all its subshells have."""
+    """Start the script's shell. The returned pipe closes once it and its subshells have ended."""
     all_ended, hold = os.pipe()
     os.dup2(1, LOG_DESCRIPTOR)
     os.dup2(hold, HOLD_DESCRIPTOR)

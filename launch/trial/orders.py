@@ -10,22 +10,24 @@ TRIAL_ORDERS, HOOK_ORDERS = "RLVRAM_TRIAL", "RLVRAM_SCRIPT"
 
 @dataclass(frozen=True)
 class TrialOrders:
-    """The hook's own orders, which hold verl's settings, are apart from these."""
+    """The gate's options for one trial. verl's settings go to the hook, in separate orders."""
 
     allow: list[str]
-    foreseen: list[str]  # the first words of skipped commands of which verl needs nothing
+    foreseen: list[
+        str
+    ]  # the first words of skipped commands that the reader found verl not to need
     copies: str  # the folder for what the script writes; it must not exist yet
     skipped_file: str
-    refusal_file: str  # the hook's own record
+    refusal_file: str  # the hook writes its record to the same file
     python: str | None = None  # what `python` means in the script; None for the gate's own
     nodes: int = 1
-    gpus: int = 1  # of all nodes
+    gpus: int = 1  # on all nodes together
     binds: list[str] = field(default_factory=list)  # what the script's own container must see
-    defaults: dict[str, str] = field(default_factory=dict)  # for verl, if the script drops them
+    defaults: dict[str, str] = field(default_factory=dict)  # verl's default variables
     slurm_variables: dict[str, str] = field(default_factory=dict)  # from the #SBATCH lines
     has_launch: bool = True  # False if only an allowed command can be the one that starts verl
     inspector: str | None = None  # in a walkthrough, the Python file that runs in place of verl
-    runs_allowed: bool = True
+    runs_allowed: bool = True  # False in a walkthrough that must not run the allowed commands
 
 
 class RefusalError(Exception):

@@ -1,4 +1,4 @@
-"""What becomes of a program that a script calls: it runs, starts verl, or is skipped."""
+"""Answer for each program that a script calls: run it, start verl with it, or skip it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from typing import Any
 
 from ...frameworks.verl.launch_signs import ONLY_VALIDATES, VERL_SIGNS
 from ...shell.trial import effects, rule
-from ...shell.trial.reading import OF_TEXT
+from ...shell.trial.reading import TEXT_PROGRAMS
 from ...shell.trial.rule import Action
 from ...shell.trial.words import all_options, has_option, program_name
 from ...shell.trial.wrappers import Wrapped, innermost, unwrap
@@ -27,17 +27,17 @@ from .orders import HOOK_ORDERS, RefusalError, TrialOrders
 from .progress import Progress
 from .requests import Answer, Request
 from .shells import HOLD_DESCRIPTOR, LOG_DESCRIPTOR, Shells
-from .wrapped import Kept, container_place, exported_by_srun, kept_of, ray_report
+from .wrapped import Replacement, container_place, exported_by_srun, ray_report, replacement_of
 
 _TAKE_A_PATTERN = ("awk", "egrep", "fgrep", "gawk", "grep", "jq", "sed", "yq")
 _SKIPPED_OUTPUT = "RLVRAM_SKIPPED_"  # printed in a skipped program's place, to be found again
-# Or Python and git would write their caches into the folders that they read.
-_NO_TRACES = {"PYTHONDONTWRITEBYTECODE": "1", "GIT_OPTIONAL_LOCKS": "0"}
+# Without these, Python and git would write caches into the user's folders.
+_NO_CACHES = {"PYTHONDONTWRITEBYTECODE": "1", "GIT_OPTIONAL_LOCKS": "0"}
 _BACKGROUND_LAG_SECONDS = 1  # a command that ends with & may ask after the one that follows it
 
 
 class Programs:
-    """Each method gives the bash that stands in for the program."""
+    """Builds the bash code that a gated shell runs in place of each program."""
 
     def __init__(
         self,
@@ -63,13 +63,13 @@ class Programs:
         code = self._code(request, words)
         action = rule.judge(words, VERL_SIGNS, self._orders.allow, stdin, code)
         wrapped = unwrap(words)
-        # These get more words, or their code, from their input.
-        is_open = wrapped and (
+        # Such a command can only be judged once its input is there, so its wrapper must start.
+        reads_its_input = wrapped and (
             wrapped.name == "xargs" or rule.takes_code_from_input(innermost(words))
         )
         if action is Action.ALLOWED and rule.is_allowed(words, self._orders.allow):
             yield from self._allowed(request, output, words, code)
-        elif wrapped and not wrapped.is_hidden and (action is not Action.SKIP or is_open):
+        elif wrapped and not wrapped.is_hidden and (action is not Action.SKIP or reads_its_input):
             yield self._wrapped(request, wrapped)
         elif action is Action.LAUNCH:
             yield from self._launch(request, words)
@@ -80,7 +80,7 @@ class Programs:
         elif action is Action.READ:
             own = request.environment
             yield _with_environment(
-                own, own | _NO_TRACES | {"BASH_ENV": ""}, self._reading(request, words)
+                own, own | _NO_CACHES | {"BASH_ENV": ""}, self._reading(request, words)
             )
         elif program_name(innermost(words)[0]) == "sleep":
             yield self._sleep(words)
@@ -109,14 +109,16 @@ class Programs:
             suffixes = [f"--suffix={value}" for option, value in options if option == "--suffix"]
             templates = [each.rpartition("/")[2] for each in operands]
             return [program, *kind, *suffixes, "-p", tempfile.mkdtemp(dir=self._folder), *templates]
-        texts = arguments if name in OF_TEXT else operands[:1] if name in _TAKE_A_PATTERN else []
+        texts = (
+            arguments if name in TEXT_PROGRAMS else operands[:1] if name in _TAKE_A_PATTERN else []
+        )
         seen = [x if x in texts or x.isdigit() else files.to_read(request, x) for x in arguments]
         if name in ("realpath", "readlink") and seen != arguments:
             return [program, *(each for each in arguments if each not in ("-e", "-f")), "-m"]
         return [program, *seen]
 
     def _wrapped(self, request: Request, wrapped: Wrapped) -> str:
-        """The command inside asks again, with the variables and the folder that it then has."""
+        """Replace a wrapper. Its command asks the gate again, with its new variables and folder."""
         files, place, own = self._files, request.place, request.environment
         inherited, command = own, wrapped.command
         if wrapped.name == "ray job submit" and (head := self._where_ray_runs()):
@@ -131,27 +133,27 @@ class Programs:
             inside = container_place(wrapped, request.folder, own, self._orders.binds)
             with files.lock:
                 files.places.append(inside)
-                kept, place = Kept(inside.container), len(files.places) - 1
+                replacement, place = Replacement(inside.container), len(files.places) - 1
         else:
             is_allowed = rule.is_allowed(wrapped.prefix, self._orders.allow)
             if is_allowed and not self._orders.runs_allowed:
                 self._progress.pass_over_allowed()
                 is_allowed = False
-            kept = kept_of(
+            replacement = replacement_of(
                 wrapped,
                 inherited,
                 lambda x: Path(request.folder, files.to_read(request, x)),
                 is_allowed,
             )
-        for text in kept.skipped:
+        for text in replacement.skipped:
             self._progress.record_skipped(text)
-        words = [*kept.words, *self._shells.program(command, place)]
-        code = _with_environment(own, inherited | _NO_TRACES | kept.variables, words)
-        folder = shlex.quote(files.to_read(request, kept.folder or "."))
+        words = [*replacement.words, *self._shells.program(command, place)]
+        code = _with_environment(own, inherited | _NO_CACHES | replacement.variables, words)
+        folder = shlex.quote(files.to_read(request, replacement.folder or "."))
         return f"(builtin cd -- {folder} && {code}) 2>&{LOG_DESCRIPTOR}"
 
     def _where_ray_runs(self) -> tuple[dict[str, str], list[str]] | None:
-        """A Ray job has the variables and the container in which the script starts Ray's head."""
+        """Find the variables and container of the script's Ray head, which its jobs inherit."""
         if "ray start" in self._orders.foreseen:
             self._has_ray_head.wait(5 * _BACKGROUND_LAG_SECONDS)
         if not self._ray_head:
@@ -167,7 +169,7 @@ class Programs:
         return variables, container
 
     def _skipped(self, request: Request, output: str, words: list[str]) -> str:
-        """`output` says where the program's would go: it is `shown`, `saved` or `used`."""
+        """Skip a program. `output` says if its output is `shown`, `saved` or `used`."""
         number, (program, *arguments) = self._progress.note_skipped(words), innermost(words)
         if self._progress.launch:
             return "builtin true"
@@ -186,7 +188,7 @@ class Programs:
         return "builtin true" if output == "shown" else f"builtin echo {_SKIPPED_OUTPUT}{number}_"
 
     def _sleep(self, words: list[str]) -> str:
-        """Skipped, unless an allowed command may need the time. During verl, it lasts as long."""
+        """Skip a sleep, unless an allowed command needs the time. Once verl runs, wait for it."""
         progress = self._progress
         if self._orders.allow and self._orders.runs_allowed and not progress.launch:
             time.sleep(0 if progress.has_met_allowed else _BACKGROUND_LAG_SECONDS)
@@ -198,7 +200,7 @@ class Programs:
         return "__rv_naps=$((__rv_naps + 1))"
 
     def _allowed(self, request: Request, output: str, words: list[str], own_code: str) -> Answer:
-        """It gets the hook too, in case it starts verl in a way that cannot be seen from here."""
+        """Run an allowed command, with the hook in case it starts verl out of the gate's sight."""
         if not self._orders.runs_allowed or (self._orders.inspector and self._progress.launch):
             self._progress.pass_over_allowed()
             yield "builtin true"
@@ -220,7 +222,7 @@ class Programs:
             pipe.read_text()
 
     def _launch(self, request: Request, words: list[str]) -> Answer:
-        progress = self._progress
+        progress, only_validates = self._progress, any(map(ONLY_VALIDATES.fullmatch, words))
         with self._files.lock:
             code = None if progress.launch else self._launch_code(request, words)
             progress.launch = progress.launch or words
@@ -228,7 +230,7 @@ class Programs:
             pipe = self._pipe()
             yield _reporting(f"{code} >&{LOG_DESCRIPTOR} 2>&1", pipe)
             progress.end_launch(pipe.read_text())
-        elif progress.launch_ended.wait() and (progress.launch_status or _only_validates(words)):
+        elif progress.launch_ended.wait() and (progress.launch_status or only_validates):
             progress.note_skipped(words)  # the script tries again, or evaluates what it trained
             yield f"builtin return {progress.launch_status}"
         else:
@@ -254,7 +256,7 @@ class Programs:
         return _with_environment(request.environment, environment, [*python, *rest])
 
     def _hooked(self, request: Request) -> dict[str, str]:
-        own = request.environment | _NO_TRACES | {HOOK_ORDERS: json.dumps(self._hook_orders)}
+        own = request.environment | _NO_CACHES | {HOOK_ORDERS: json.dumps(self._hook_orders)}
         if (place := self._files.places[request.place]).container:
             own["RLVRAM_CONTAINER"] = json.dumps([place.container, place.folder, place.variables])
         return hooked_environment(own, self._hook_orders, self._orders.defaults)
@@ -265,19 +267,15 @@ class Programs:
         return pipe
 
 
-def _only_validates(words: Sequence[str]) -> bool:
-    return any(map(ONLY_VALIDATES.fullmatch, words))
-
-
 def _with_environment(old: Mapping[str, str], new: Mapping[str, str], words: Sequence[str]) -> str:
-    """Only the changes are spelled out, so that the user's variables stay off command lines."""
+    """Build an `env` command with only the changes, to keep secrets off command lines."""
     unset = [word for name in old.keys() - new.keys() for word in ("-u", name)]
     changed = [f"{name}={value}" for name, value in new.items() if old.get(name) != value]
     return f"builtin command -p env {shlex.join([*unset, *changed, *words])}"
 
 
 def _reporting(code: str, pipe: Path) -> str:
-    """The pipe gets the command's status. It ends with the shell, if that is killed."""
+    """Make `code` write its status to the pipe. If the shell is killed, the pipe just closes."""
     run = f"{code} 197>&- {LOG_DESCRIPTOR}>&- {HOLD_DESCRIPTOR}>&- || __rv_ending=$?"
     report = f"{{ {run}; builtin echo $__rv_ending >&197; }} 197>{shlex.quote(str(pipe))}"
     return f"local __rv_ending=0; {report}; builtin return $__rv_ending"

@@ -15,12 +15,12 @@ from typing import Any
 from ...protocols.secrets import hidden, hidden_words
 from .orders import RefusalError, TrialOrders
 
-_MOST_RECORDED = 1000
-_LONGEST_TEXT = 300
+_MAX_RECORDED_COMMANDS = 1000
+_MAX_TEXT_CHARACTERS = 300
 
 
 class Progress:
-    """The threads that answer the shells write here, and the gate's main thread reads."""
+    """The trial's shared state. The threads that answer shells write it; the main one reads."""
 
     def __init__(self, orders: TrialOrders) -> None:
         self.launch: list[str] | None = None  # its words, once verl has been started
@@ -35,7 +35,7 @@ class Progress:
         self._recorded: set[str] = set()
 
     def note_skipped(self, words: Sequence[str]) -> int:
-        """Returns its place in `skipped`."""
+        """Record a skipped command, and return its index in `skipped`."""
         self.record_skipped(shlex.join(hidden_words(words)))
         with self._lock:
             self.last_was_allowed = False
@@ -43,9 +43,9 @@ class Progress:
             return len(self.skipped) - 1
 
     def record_skipped(self, text: str) -> None:
-        text = hidden(text)[:_LONGEST_TEXT]
+        text = hidden(text)[:_MAX_TEXT_CHARACTERS]
         with self._lock:
-            if text not in self._recorded and len(self._recorded) < _MOST_RECORDED:
+            if text not in self._recorded and len(self._recorded) < _MAX_RECORDED_COMMANDS:
                 self._recorded.add(text)
                 _append(self._orders.skipped_file, {"skipped": text})
 
@@ -54,7 +54,7 @@ class Progress:
 
     @contextmanager
     def allowed_command(self) -> Iterator[None]:
-        # A server that was started for verl keeps nobody waiting once verl has ended.
+        # The trial waits for an allowed command that starts after verl, but not for a server.
         with self._lock:
             self.allowed_running += 1
             self.has_met_allowed = self.last_was_allowed = True
@@ -72,7 +72,7 @@ class Progress:
         return os.path.lexists(self._orders.refusal_file)
 
     def end_launch(self, reported_status: str) -> None:
-        """Nothing is reported by a shell that was killed."""
+        """Record verl's exit status. A shell that was killed reports none."""
         self.launch_status = int(reported_status or 128 + signal.SIGTERM)
         self.last_end_seconds = time.monotonic()
         self.launch_ended.set()
@@ -82,19 +82,15 @@ class Progress:
             if self.refusal:
                 return
             cause, fix = hidden(refusal.cause), hidden(refusal.fix)
-            line: dict[str, Any] = {
-                "event": "refused",
-                "cause": f"{cause} Fix: {fix}",
-                "problem": [cause, fix],
-            }
-            line["is_sure"] = refusal.is_sure
-            _append(self._orders.refusal_file, line)
-            show(f"rlvram: configuration error: {cause} Fix: {fix}\n".encode(errors="replace"))
+            line = {"event": "refused", "cause": f"{cause} Fix: {fix}", "problem": [cause, fix]}
+            _append(self._orders.refusal_file, {**line, "is_sure": refusal.is_sure})
+            write_to_log(
+                f"rlvram: configuration error: {cause} Fix: {fix}\n".encode(errors="replace")
+            )
             self.refusal = refusal
 
 
-def show(content: bytes) -> None:
-    """Write to the run's log."""
+def write_to_log(content: bytes) -> None:
     with suppress(OSError), open(1, "wb", closefd=False) as log:
         log.write(content)
 

@@ -1,4 +1,4 @@
-"""What a gated shell asks, and the pipes on which it asks. gate.sh is the other end."""
+"""Receive the requests of gated shells through named pipes. gate.sh is the other end."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def serve(folder: Path, answer: Callable[[Request], Answer]) -> None:
 
 
 def stop_serving(folder: Path) -> None:
-    """A shell that asks from now on exits."""
+    """Remove the folder of pipes, so that any shell which still asks exits."""
     shutil.rmtree((folder / "asks").rename(folder / "asked"), ignore_errors=True)
 
 

@@ -19,7 +19,7 @@ from ...shell.tokens import (
     end_of,
 )
 
-# These change only the shell's own state. The first five have a grammar of their own.
+# These change only the shell's own state. The first five also parse their words specially.
 _UNGATED = """
     declare export local readonly typeset : break continue echo exit false getopts let printf read
     return shift shopt true unset
@@ -33,7 +33,7 @@ _OWN_FILE = re.compile(r"\A(\$\{?[#!]?)BASH_SOURCE\b")
 
 
 def rewritten(text: str, file_number: int) -> str:
-    """`file_number` names the array that stands in for BASH_SOURCE. Raises ShellError."""
+    """Rewrite a script, or raise ShellError. `file_number` selects its stand-in BASH_SOURCE."""
     return _Rewriter(text, file_number).commands()
 
 
@@ -76,7 +76,7 @@ class _Rewriter(Scanner):
         return self._edited()
 
     def elements(self) -> str:
-        """The inside of an array's parentheses, which may hold comments."""
+        """Rewrite the text inside an array's parentheses, which may hold comments."""
         return " ".join(map(self._expanded, self.words()))
 
     def _edited(self) -> str:
@@ -156,7 +156,7 @@ class _Rewriter(Scanner):
         words = command.words
         is_tested = self._in_condition or _STATUS_DECIDES.match(self.text, command.end)
         site = f"{self._file_number}{'t' if is_tested else ''}"
-        # Its lines are kept, for $LINENO and for bash's messages.
+        # Keep the number of lines, so that $LINENO and bash's messages stay right.
         lines = "\\\n" * self.text.count("\\\n", command.start, command.end)
         if not words or words[0] in _UNGATED.split():
             text = " ".join([*command.assignments, *words, lines, *command.redirections])
@@ -181,7 +181,7 @@ class _Rewriter(Scanner):
         return f"{operator} {_through_gate(word, kind)}"
 
     def _with_file_tests(self, condition: str) -> str:
-        """`[[ -f FILE ]]` must see a file that the script wrote."""
+        """Send the files in `[[ -f FILE ]]` through the gate, so that the test sees copies."""
         parts, position, is_file = [], 0, False
         for found in re.finditer(r"\s+", condition):
             word = condition[position : found.start()]
@@ -203,7 +203,7 @@ class _Rewriter(Scanner):
         return [f"{line}\n" for line in self.text[start : self.position].split("\n")[:count]]
 
     def _expanded(self, text: str, quoted: bool = False) -> str:
-        """A word, with the commands inside its substitutions rewritten."""
+        """Rewrite the commands inside a word's substitutions."""
         if not quoted and (array := _ARRAY.fullmatch(text)):
             return f"{array[1]}{_Rewriter(array[2], self._file_number).elements()})"
         parts, position = [], 0
@@ -237,7 +237,7 @@ class _Rewriter(Scanner):
 
 
 def _through_gate(word: str, operator: str) -> str:
-    """An assignment expands the word as a redirection does, with no splitting."""
+    """Ask the gate which file to use. An assignment expands the word as a redirection would."""
     return f"\"$(__rv_path={word}; __rv_file '{operator}')\""
 
 

@@ -1,4 +1,4 @@
-"""The gated shells: how one is started, and the rewritten text that it runs."""
+"""Start the gated shells, and give them the rewritten text to run."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .requests import PLACE_VARIABLE, Request
 from .rewrite import rewritten
 
 LOG_DESCRIPTOR = 198
-HOLD_DESCRIPTOR = 199  # open in every gated shell, so that its end shows that all have ended
+HOLD_DESCRIPTOR = 199  # every gated shell holds this pipe, so it closes when all have ended
 OWN_NAMES = "__rv_"  # the start of every name in gate.sh
 _EXPORTED_FUNCTION = re.compile(r"BASH_FUNC_(.+)(%%|\(\))")
 _LOGIN = """
@@ -37,12 +37,12 @@ class Shells:
         shutil.copy(Path(__file__).with_name("gate.sh"), folder)
 
     def program(self, words: Sequence[str], place: int) -> list[str]:
-        """A shell that puts one program to the gate. Its standard error must be the log."""
+        """Build a shell that asks the gate about one program. Its stderr must be the log."""
         body = f'exec {LOG_DESCRIPTOR}>&2 2>"$__rv_folder/output"; __rv_program "$@"'
         return self._bash(place, body, ["bash", *words])
 
     def script(self, words: Sequence[str], place: int) -> list[str]:
-        """The shell that stands in for `bash [OPTIONS] FILE`, `bash -c TEXT` or `./FILE`."""
+        """Build the gated shell that replaces `bash FILE`, `bash -c TEXT` or `./FILE`."""
         is_shell = program_name(words[0]) in SHELLS
         options, letters, rest = _shell_options(words[1:]) if is_shell else ([], "", list(words))
         start = '__rv_ask begin; eval "$__rv_beginning"; '
@@ -62,13 +62,13 @@ class Shells:
         return self._bash(place, body, arguments)
 
     def _bash(self, place: int, body: str, arguments: Sequence[str]) -> list[str]:
-        """With -p, bash takes neither BASH_ENV nor exported functions, which `beginning` gates."""
+        """Start bash with -p, so that only `beginning` loads BASH_ENV and exported functions."""
         gate = shlex.quote(str(self._folder / "gate.sh"))
         text = f"set +p; source {gate}; export {PLACE_VARIABLE}={place}; {body}"
         return ["/bin/bash", "-p", "-c", text, *arguments]
 
     def beginning(self, request: Request) -> str:
-        """What bash takes from its environment as it starts."""
+        """Rewrite the code that bash loads at its start: exported functions and BASH_ENV."""
         lines = ["__rv_source_0=()"]
         for variable, text in request.environment.items():
             if found := _EXPORTED_FUNCTION.fullmatch(variable):
@@ -77,7 +77,7 @@ class Shells:
         if start_file := request.environment.get("BASH_ENV"):
             name = shlex.quote(start_file)
             lines.append(self.text(f"if [[ -f {name} ]]; then source {name}; fi", 0))
-        # Not at once: what this declares would be local to the function that asked.
+        # The shell runs this later, since here its declarations would be local to __rv_ask.
         return "__rv_beginning=" + shlex.quote("\n".join(lines))
 
     def text(self, text: str, file_number: int, name: str = "") -> str:
@@ -89,7 +89,7 @@ class Shells:
             raise RefusalError(f"{what} {cause}.", "check it with bash -n.") from None
 
     def file(self, name: str, text: str, caller: int) -> Path:
-        """A rewritten copy of the script, which still knows its own name."""
+        """Write a rewritten copy of a script, in which BASH_SOURCE still names the original."""
         number = next(self._numbers)
         self._sources[number] = [name, *self._sources[caller]]
         names = f"__rv_source_{number}=({shlex.join(self._sources[number])}); "
@@ -100,7 +100,7 @@ class Shells:
 
 
 def _shell_options(words: Sequence[str]) -> tuple[list[str], str, list[str]]:
-    """The commands that set the options, all their letters, and the words after them."""
+    """Split bash's arguments into commands that set its options, their letters, and the rest."""
     commands, letters, rest = [], "", list(words)
     while rest and re.match(r"[-+].", rest[0]):
         word = rest.pop(0)

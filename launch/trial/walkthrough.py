@@ -1,4 +1,4 @@
-"""Run a script behind the gate as far as its launch, and look around there in place of verl."""
+"""Run a script behind the gate up to its launch, and inspect the environment there."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Walkthrough:
 
 
 def walkthrough_root(site: Site) -> Path:
-    """Where a walkthrough makes its folder. A login node may lack the site's scratch folder."""
+    """Choose where a walkthrough works. A login node may lack the site's scratch folder."""
     root = scratch_root(site)
     return root if os.access(root, os.W_OK) else scratch_root(Site())
 
@@ -56,7 +56,7 @@ def walk_through(
     binds: Iterable[Path] = (),
     run_allowed: bool = False,
 ) -> Walkthrough:
-    """`variables` reach the script and the launch."""
+    """Run a walkthrough of the script, with `variables` set for it and for its launch."""
     with tempfile.TemporaryDirectory(prefix="rv-", dir=walkthrough_root(site)) as name:
         scratch, folder = Path(name), script.folder
         orders = TrialOrders(
@@ -99,7 +99,7 @@ def walk_through(
 
 
 def _hook_orders(variables: Mapping[str, str]) -> dict[str, Any]:
-    """With these, the hook keeps an allowed command from starting verl."""
+    """Build orders that make the hook stop an allowed command from starting verl."""
     lists = {"PYTHONPATH": [f"{STARTUP}{os.pathsep}{PAYLOAD}", os.pathsep]}
     return {
         "walkthrough": True,
@@ -112,7 +112,7 @@ def _hook_orders(variables: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _end_leftovers(scratch: str) -> None:
-    """Every process of the walkthrough names its folder, which no other knows."""
+    """Kill the walkthrough's remaining processes, found by its unique scratch folder."""
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             is_shell = any(f"{scratch}/gate/" in word for word in process.cmdline())

@@ -1,4 +1,4 @@
-"""What a trial keeps of a wrapper: its variables, its folder, and sometimes the program itself."""
+"""Replace a script's wrappers in a trial, keeping their variables, folder and container."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from ...shell.trial.words import has_option, values_of
 from ...shell.trial.wrappers import Wrapped, ray_job_variables
 from .orders import RefusalError
 
-# The others write files, detach, or ask Slurm or Ray for what the run already has.
-_STARTED = ("env", "nice", "ionice", "numactl", "taskset", "timeout", "xargs")
+# Other wrappers are dropped: they write files, detach, or ask for what the run already has.
+_RUN_AS_WRITTEN = ("env", "nice", "ionice", "numactl", "taskset", "timeout", "xargs")
 _FIRST_TASK = dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0")
 
 
 @dataclass
-class Kept:
-    """The command runs as `env VARIABLES WORDS COMMAND`, in the folder."""
+class Replacement:
+    """What runs in place of a wrapper: `env VARIABLES WORDS COMMAND`, in `folder`."""
 
     words: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
@@ -29,26 +29,26 @@ class Kept:
     skipped: list[str] = field(default_factory=list)  # what it would have installed
 
 
-def kept_of(
+def replacement_of(
     wrapped: Wrapped, environment: dict[str, str], find: Callable[[str], Path], is_allowed: bool
-) -> Kept:
-    """Not for containers. `find` gives the file that a path of the script's leads to."""
+) -> Replacement:
+    """Replace a wrapper other than a container. `find` resolves a path that the script names."""
     name, prefix = wrapped.name, wrapped.prefix
     if name == "srun":
-        return Kept(folder=wrapped.folder)
+        return Replacement(folder=wrapped.folder)
     if name == "ray job submit":
         return _ray_job(wrapped, environment, find)
     if name == "uv run":
-        return Kept(prefix) if is_allowed else _uv_project(wrapped, environment, find)
+        return Replacement(prefix) if is_allowed else _uv_project(wrapped, environment, find)
     if name == "conda run":
-        return Kept([*prefix[:2], "--no-capture-output", *prefix[2:]])
+        return Replacement([*prefix[:2], "--no-capture-output", *prefix[2:]])
     if name == "pixi run":
-        return Kept([*prefix[:2], "--as-is", *prefix[2:]])
-    return Kept(prefix if name in _STARTED or name.endswith(" run") else [])
+        return Replacement([*prefix[:2], "--as-is", *prefix[2:]])
+    return Replacement(prefix if name in _RUN_AS_WRITTEN or name.endswith(" run") else [])
 
 
 def exported_by_srun(wrapped: Wrapped, environment: dict[str, str]) -> dict[str, str]:
-    """The variables of the first task. Without ALL in --export, it gets only those named."""
+    """Work out the variables that `srun` would give its first task."""
     export = wrapped.export
     kept = {
         name: value
@@ -59,15 +59,17 @@ def exported_by_srun(wrapped: Wrapped, environment: dict[str, str]) -> dict[str,
 
 
 def ray_report(command: str, nodes: int, gpus: int) -> str:
-    """What `ray status` or `ray list` would say of the run's Ray, which a script may wait for."""
+    """Imitate `ray status` or `ray list` for the run's Ray, since a script may wait for it."""
     if command == "list":
         return "\n".join(f"{rank} ALIVE" for rank in range(nodes))
     active = "".join(f" 1 node_{rank}\n" for rank in range(nodes))
     return f"Active:\n{active}Resources\nUsage:\n 0.0/{gpus}.0 GPU"
 
 
-def _ray_job(wrapped: Wrapped, environment: dict[str, str], find: Callable[[str], Path]) -> Kept:
-    """The job's runtime environment. Ray would copy the working folder, which verl only reads."""
+def _ray_job(
+    wrapped: Wrapped, environment: dict[str, str], find: Callable[[str], Path]
+) -> Replacement:
+    """Apply a Ray job's runtime environment. verl reads its working folder in place."""
     runtime = _runtime_environment(wrapped, find)
     if others := runtime.keys() & {"container", "image_uri"}:
         fix = "name the image as `container` in the site file, and leave it out there."
@@ -88,7 +90,7 @@ def _ray_job(wrapped: Wrapped, environment: dict[str, str], find: Callable[[str]
         words = ["conda", "run", "--no-capture-output", "-p" if "/" in conda else "-n", conda]
     installs = [key for key in ("pip", "uv", "conda") if runtime.get(key)]
     skipped = [f"Ray's runtime environment, {key}: {runtime[key]}" for key in installs if not words]
-    return Kept(words, variables | wrapped.variables, folder, skipped)
+    return Replacement(words, variables | wrapped.variables, folder, skipped)
 
 
 def _runtime_environment(wrapped: Wrapped, find: Callable[[str], Path]) -> dict[str, Any]:
@@ -108,8 +110,10 @@ def _runtime_environment(wrapped: Wrapped, find: Callable[[str], Path]) -> dict[
         raise RefusalError(cause, "correct --runtime-env or --runtime-env-json.") from None
 
 
-def _uv_project(wrapped: Wrapped, environment: dict[str, str], find: Callable[[str], Path]) -> Kept:
-    """`uv run` would install into the project's environment, so that is only activated."""
+def _uv_project(
+    wrapped: Wrapped, environment: dict[str, str], find: Callable[[str], Path]
+) -> Replacement:
+    """Activate the project's environment in place of `uv run`, which would install into it."""
     options = wrapped.options
     fix = "add --allow 'uv run' (in a protocol, script_allow), which lets uv install in each trial."
     if values_of(options, "-w --with --with-editable --with-requirements --isolated --env-file"):
@@ -117,12 +121,12 @@ def _uv_project(wrapped: Wrapped, environment: dict[str, str], find: Callable[[s
     start = find(wrapped.folder or ".").joinpath(*values_of(options, "--project"))
     projects = [each for each in (start, *start.parents) if (each / "pyproject.toml").is_file()]
     if not projects or has_option(options, "--no-project --active"):
-        return Kept(folder=wrapped.folder)
+        return Replacement(folder=wrapped.folder)
     name = environment.get("UV_PROJECT_ENVIRONMENT", ".venv")
     for project in projects:  # a workspace's environment is at its root
         if (project / name / "bin").is_dir():
             search_path = f"{project / name / 'bin'}{os.pathsep}{environment.get('PATH', '')}"
-            return Kept(
+            return Replacement(
                 [], {"VIRTUAL_ENV": str(project / name), "PATH": search_path}, wrapped.folder
             )
     cause = f"`uv run` would first install {projects[0] / name}, which is not there."
@@ -131,15 +135,15 @@ def _uv_project(wrapped: Wrapped, environment: dict[str, str], find: Callable[[s
 
 @dataclass(frozen=True)
 class Place:
-    """The default is the node itself."""
+    """Where a gated shell runs: on the node, by default, or in the script's own container."""
 
-    container: list[str] = field(default_factory=list)  # the words that enter it
-    folder: str = ""  # in which they start
-    variables: dict[str, str] = field(default_factory=dict)  # those that they need
+    container: list[str] = field(default_factory=list)  # the command that enters the container
+    folder: str = ""  # that command's working folder
+    variables: dict[str, str] = field(default_factory=dict)  # the variables that it needs
     binds: list[tuple[Path, Path]] = field(default_factory=list)  # on the node, and inside
 
     def on_node(self, path: Path) -> Path:
-        """The file that an absolute path names here, with no links."""
+        """Translate an absolute path in this place to the real path on the node."""
         for outside, inside in sorted(self.binds, key=lambda bind: -len(bind[1].parts)):
             if inside in (path, *path.parents):
                 return Path(os.path.realpath(outside / path.relative_to(inside)))
@@ -149,7 +153,7 @@ class Place:
 def container_place(
     wrapped: Wrapped, folder: str, environment: dict[str, str], shared: list[str]
 ) -> Place:
-    """Apptainer as the script calls it. It also sees `shared`, and cannot write to its image."""
+    """Adapt the script's Apptainer command: bind `shared`, and keep its image read-only."""
     *words, image = wrapped.prefix
     is_overlay = False
     for at, word in enumerate(words):

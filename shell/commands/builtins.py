@@ -1,4 +1,4 @@
-"""The builtins that steer a script: set, shift, source, eval, exit, cd and their like."""
+"""The builtins that control a script: set, shift, source, eval, exit, cd and others."""
 
 import os
 import re
@@ -39,7 +39,7 @@ def _set(shell: Shell, words: list[str]) -> None:
         names = {_LONG_OPTIONS.get(name, name) for name in names}
         state.options = state.options | names if sign == "-" else state.options - names
     if words:
-        state.arguments = words[words[0] in ("--", "-") :]
+        state.arguments = words[1:] if words[0] in ("--", "-") else words
 
 
 def _shopt(shell: Shell, words: list[str]) -> None:
@@ -94,10 +94,10 @@ def _source(shell: Shell, words: list[str]) -> None:
             shell.run_text(*script)
         shell.source_depth -= 1
         shell.state.arguments = outer if words[1:] else shell.state.arguments
-    elif prepares_software(name) or _is_softwares_output(name):
+    elif prepares_software(name) or _is_activation_output(name):
         shell.assume(f"The file {shown(name)} ({shell.place}) is taken to change no setting")
         if mark := skipped_mark(name, missing_path_mark(shell, name)):
-            shell.state.forget_all(mark)  # verl would start in another environment
+            shell.state.forget_all(mark)  # the trainer would start in another environment
     elif changed := file_mark(shell, name):
         shell.findings.unread.append(shown(name))
         shell.findings.obstacles.append(changed)
@@ -112,12 +112,12 @@ def _source(shell: Shell, words: list[str]) -> None:
         shell.state.forget_all(unknown(f"{reason} (put it there)"))
 
 
-def _is_softwares_output(text: str) -> bool:
+def _is_activation_output(text: str) -> bool:
     return prepares_software(unknown_source(text)) and not skipped_mark(text)
 
 
 def _forget_all(shell: Shell, mark: str) -> None:
-    """After commands that cannot be read."""
+    """Make the variables, the output and the status unknown, after code that cannot be read."""
     shell.state.forget_all(mark)
     shell.state.write(mark)
     shell.state.status = mark
@@ -129,7 +129,7 @@ def _eval(shell: Shell, words: list[str]) -> None:
         shell.run_text(text)
         if mark := skipped_mark(*UNKNOWN_LINE.findall(text)):
             _forget_all(shell, mark)
-    elif _is_softwares_output(text):
+    elif _is_activation_output(text):
         shell.assume(f"The `eval` at {shell.place} is taken to change no setting")
     else:
         shell.findings.obstacles.append(mark_in(text))
@@ -137,7 +137,7 @@ def _eval(shell: Shell, words: list[str]) -> None:
 
 
 def _cd(shell: Shell, words: list[str]) -> None:
-    """The folder is taken to exist where the script runs, unless a skipped command makes it."""
+    """Change the folder. It is assumed to exist, unless only a skipped command would make it."""
     state = shell.state
     names = [word for word in words if word not in ("-P", "-L", "--")] or [state.text("HOME")]
     old = state.text("PWD")
@@ -155,7 +155,7 @@ def _cd(shell: Shell, words: list[str]) -> None:
 def _pushd(shell: Shell, words: list[str]) -> None:
     old, stack = shell.state.text("PWD"), shell.state.get(_FOLDER_STACK) or Variable()
     is_plain = len(words) == 1 and not words[0].startswith(("+", "-"))
-    mark = shell.because("the stack of folders")
+    mark = shell.depends_on("the stack of folders")
     _cd(shell, words if is_plain else [mark])
     folders = [*stack.elements(), old] if is_plain else [mark + LOOSE]
     shell.state.put(_FOLDER_STACK, Variable(dict(enumerate(folders)), frozenset("a")))
@@ -170,7 +170,7 @@ def _popd(shell: Shell, words: list[str]) -> None:
     *folders, last = stack.elements()
     _cd(shell, [last])
     shell.state.put(_FOLDER_STACK, Variable(dict(enumerate(folders)), frozenset("a")))
-    shell.state.write(shell.because("the stack of folders"))
+    shell.state.write(shell.depends_on("the stack of folders"))
 
 
 def _exec(shell: Shell, words: list[str]) -> None:
@@ -194,7 +194,7 @@ def _command(shell: Shell, words: list[str]) -> None:
 def _which(shell: Shell, words: list[str]) -> None:
     name = plain(words[-1]) if words else ""
     truth = name in shell.state.functions or is_installed(shell, name)
-    mark = blamed(shell.because(f"where {shown(name)} is"), name)
+    mark = blamed(shell.depends_on(f"where {shown(name)} is"), name)
     shell.findings.patterns[mark] = f"/{UNKNOWN}/{name}"
     shell.state.write(mark if truth else "")
     shell.set_truth(truth)
@@ -218,7 +218,9 @@ def _trap(shell: Shell, words: list[str]) -> None:
 
 
 def _wait(shell: Shell, words: list[str]) -> None:
-    shell.set_truth(blamed(shell.because("a background job"), shell.last_job) if words else True)
+    shell.set_truth(
+        blamed(shell.depends_on("a background job"), shell.last_job_mark) if words else True
+    )
 
 
 BUILTINS: dict[str, Callable[[Shell, list[str]], None]] = {

@@ -1,4 +1,4 @@
-"""Whether `test`, [ ] and [[ ]] hold: yes, no, or a mark."""
+"""Evaluate `test`, [ ] and [[ ]] to True, False, or a mark if the result is unknown."""
 
 import re
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from ..unknown import LOOSE, Truth, blamed, either, is_filled, mark_in, negated,
 
 _NUMERIC = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
 _COMPARISONS = {"=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef", *_NUMERIC}
-_OF_FILES = ("-e", "-f", "-d", "-s")
+_FILE_TESTS = ("-e", "-f", "-d", "-s")
 _Lazy = Callable[[], Truth]
 
 
@@ -24,7 +24,7 @@ def test(shell: Shell, words: list[str]) -> Truth:
     shell.note_tested(*words)
     if mark := mark_in(*(word for word in words if LOOSE in word)):
         files = (
-            test_file(shell, sign, name) for sign, name in pairwise(words) if sign in _OF_FILES
+            test_file(shell, sign, name) for sign, name in pairwise(words) if sign in _FILE_TESTS
         )
         return blamed(mark, *words, *map(str, files))
     return _Condition(shell, words, is_double=False).truth()
@@ -32,13 +32,14 @@ def test(shell: Shell, words: list[str]) -> Truth:
 
 def double_brackets(shell: Shell, text: str) -> Truth:
     words: list[str] = []
-    word, depth = "", 0  # of the parentheses within a pattern
+    word, depth = "", 0  # the depth counts open parentheses within a pattern
     for piece in (*pieces(text), " "):
         shell.spend(0.1, len(word))
         follows = words[-1] if words else ""
         opens = piece == "(" and follows in ("=~", "==", "=", "!=")
         if opens or depth or (piece == "|" and follows == "=~"):
-            word, depth = word + piece, depth + opens - (piece == ")")
+            word += piece
+            depth += 1 if opens else -1 if piece == ")" else 0
         elif piece in ("&", "|") and follows == piece:
             words[-1] += piece
         elif piece.isspace() or piece in ("\\\n", "(", ")", "&", "|"):
@@ -50,7 +51,7 @@ def double_brackets(shell: Shell, text: str) -> Truth:
 
 
 class _Condition:
-    """In [[ ]] the words are as written, and only those that bash reaches are expanded."""
+    """Parses one condition. In [[ ]], a word is expanded only if bash would reach it."""
 
     def __init__(self, shell: Shell, words: list[str], is_double: bool) -> None:
         self.shell, self.is_double = shell, is_double
@@ -131,7 +132,9 @@ class _Condition:
         right = self._text(word)
         if sign not in _NUMERIC:  # the order of texts depends on the locale
             files = (file_mark(shell, name) for name in (left, right) if sign[0] == "-")
-            return mark_in(left, right, shell.because_of([left, sign, right], "the test"), *files)
+            return mark_in(
+                left, right, shell.depends_on_command([left, sign, right], "the test"), *files
+            )
         if self.is_double:
             one, other = integer(shell, left), integer(shell, right)
         elif all(re.fullmatch(r"\s*[-+]?\d{1,18}\s*", each, re.ASCII) for each in (left, right)):
@@ -152,21 +155,23 @@ class _Condition:
         if not mark and _is_plain_regex(pattern, text):
             found = re.search(pattern, text)
         else:
-            mark = mark or self.shell.because_of([pattern], "the pattern")
+            mark = mark or self.shell.depends_on_command([pattern], "the pattern")
         groups = [each or "" for each in (found[0], *found.groups())] if found else []
         if found and "|" in pattern and found[0] != text:  # bash takes the longest alternative
-            groups = [self.shell.because_of([pattern], "the pattern")] * len(groups)
+            groups = [self.shell.depends_on_command([pattern], "the pattern")] * len(groups)
         values = [mark + LOOSE] if mark else groups
         assign(self.shell, Assignment("BASH_REMATCH", [(None, value) for value in values]))
         return mark or bool(found)
 
 
 def _is_plain_regex(pattern: str, text: str) -> bool:
-    """Whether Python reads it as bash does, and cannot backtrack for long."""
+    """Whether Python's `re` reads the pattern as bash does, and cannot backtrack for long."""
     repeats = len(re.findall(r"[*+{]", pattern))
     ways = (len(text) + 1) ** (min(repeats, 20) + 1) * 2 ** min(sum(map(pattern.count, "?|")), 30)
-    is_odd = re.search(r"\)[*+{]|\(\?|[*+?}][*+?{]|\\[\w<>]|\[[^\]]*[\\\[]|&&|--|~~|\|\|", pattern)
-    if len(pattern) > 200 or ways > 10**7 or is_odd or "\n" in text:
+    is_unsupported = re.search(
+        r"\)[*+{]|\(\?|[*+?}][*+?{]|\\[\w<>]|\[[^\]]*[\\\[]|&&|--|~~|\|\|", pattern
+    )
+    if len(pattern) > 200 or ways > 10**7 or is_unsupported or "\n" in text:
         return False
     try:
         re.compile(pattern)

@@ -1,4 +1,4 @@
-"""Builtins that set variables: export, local, declare, unset, read and their like."""
+"""The builtins that set variables: export, local, declare, unset, read and others."""
 
 import re
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from ..expansion.words import split_pattern
 from ..shell import Shell
 from ..state import State, Variable
 from ..tokens import ASSIGNMENT
+from ..trial.words import leading_options
 from ..unknown import LOOSE, blamed, mark_in, plain
 
 DECLARATIONS = {"export": "x", "readonly": "r", "declare": "", "typeset": "", "local": ""}
@@ -16,18 +17,9 @@ _FLAGS = frozenset("aAilnrux")
 
 
 def options_of(words: list[str], with_values: str = "") -> tuple[dict[str, str], list[str]]:
-    """A command's one-letter options, and the words after them."""
-    options, words = {}, list(words)
-    while words and re.match(r"-.", words[0]):
-        letters = words.pop(0)[1:]
-        if letters == "-":
-            break
-        for at, letter in enumerate(letters):
-            options[letter] = ""
-            if letter in with_values:
-                options[letter] = letters[at + 1 :] or (words.pop(0) if words else "")
-                break
-    return options, words
+    """Split a builtin's one-letter options from the words after them."""
+    options, rest = leading_options(words, " ".join(f"-{letter}" for letter in with_values))
+    return {name[1:]: value for name, value in options}, rest
 
 
 def declare(shell: Shell, command: str, operands: Sequence[Assignment | str]) -> None:
@@ -41,8 +33,8 @@ def declare(shell: Shell, command: str, operands: Sequence[Assignment | str]) ->
         shell.state.status = 0
         return
     if added & set("pfF"):
-        shell.state.write(shell.because_of([command]))
-        shell.state.status = shell.because_of([command], "the status of")
+        shell.state.write(shell.depends_on_command([command]))
+        shell.state.status = shell.depends_on_command([command], "the status of")
         return
     shell.state.status = int(command == "local" and not shell.function_depth)
     is_local = bool(shell.function_depth) and not DECLARATIONS[command] and "g" not in added
@@ -55,7 +47,7 @@ def _declare_one(
     shell: Shell, operand: Assignment | str, added: set[str], removed: set[str], is_local: bool
 ) -> None:
     if isinstance(operand, str) and (found := ASSIGNMENT.fullmatch(plain(operand))):
-        array = blamed(shell.because("an array in quotes"), operand) + LOOSE
+        array = blamed(shell.depends_on("an array in quotes"), operand) + LOOSE
         value = array if found[4][:1] == "(" else found[4]
         operand = Assignment(found[1], value, found[2], bool(found[3]))
     name = operand if isinstance(operand, str) else operand.name
@@ -72,7 +64,7 @@ def _declare_one(
         shell.findings.unset.add(name)
     old = shell.variable(name) or Variable()
     if added & {"x", "r"}:
-        old = _made_lasting(shell, name, old)
+        old = _keep_after_call(shell, name, old)
     state.put(name, replace(old, flags=(old.flags | added - {"r"}) - removed))
     if isinstance(operand, Assignment):
         assign(shell, operand)
@@ -80,17 +72,17 @@ def _declare_one(
         shell.state.put(name, replace(new, flags=new.flags | {"r"}))
 
 
-def _made_lasting(shell: Shell, name: str, variable: Variable) -> Variable:
+def _keep_after_call(shell: Shell, name: str, variable: Variable) -> Variable:
     """After `NAME=VALUE FUNCTION`, bash keeps NAME if the function exports it."""
     state = shell.state
     if "t" in variable.flags:
         state.scope_of(name).pop(name, None)
         return replace(variable, flags=variable.flags - {"t"})
     for depth, scope in enumerate(state.scopes):
-        if "t" in scope.get(name, Variable()).flags:  # a local one hides it, and may leak out
+        if "t" in scope.get(name, Variable()).flags:  # a local hides it, and may leak out
             outer = State(state.scopes[:depth]).scope_of(name)
             outer[name] = outer.get(name, Variable()).forgotten(
-                shell.because(f"an export of ${name}")
+                shell.depends_on(f"an export of ${name}")
             )
     return variable
 
@@ -126,10 +118,10 @@ def read(shell: Shell, words: list[str]) -> None:
     state = shell.state
     text, separators = state.stdin, state.text("IFS", " \t\n")
     ending = options.get("d", "\n")[:1]
-    is_odd = options.keys() & set("nNu") or ("r" not in options and "\\" in (text or ""))
-    if text is None or is_odd or mark_in(text, separators, ending):
+    is_unsupported = options.keys() & set("nNu") or ("r" not in options and "\\" in (text or ""))
+    if text is None or is_unsupported or mark_in(text, separators, ending):
         opened = shell.open_inputs if "u" in options else []
-        mark = mark_in(text or "", shell.because("what `read` gets"), separators, *opened)
+        mark = mark_in(text or "", shell.depends_on("what `read` gets"), separators, *opened)
         for name in names:
             assign(shell, Assignment(name, [(None, mark + LOOSE)] if "a" in options else mark))
         state.stdin, state.status = text and mark, mark
@@ -147,11 +139,13 @@ def read(shell: Shell, words: list[str]) -> None:
         values.append(line[: gap.start()])
         line = line[gap.end() :]
         shell.spend(0.1, len(line))
-    values += [line] * bool(line)
+    if line:
+        values.append(line)
     if "a" in options:
         assign(shell, Assignment(names[0], [(None, value) for value in values]))
-    for name, value in zip(names * ("a" not in options), values + [""] * len(names), strict=False):
-        assign(shell, Assignment(name, value))
+    else:
+        for name, value in zip(names, values + [""] * len(names), strict=False):
+            assign(shell, Assignment(name, value))
     state.status = int(not found)
 
 
@@ -160,7 +154,7 @@ def mapfile(shell: Shell, words: list[str]) -> None:
     text = shell.state.stdin
     if text is None or mark_in(text) or options.keys() != {"t"}:
         opened = shell.open_inputs if "u" in options else []
-        lines = [mark_in(text or "", shell.because("what `mapfile` gets"), *opened) + LOOSE]
+        lines = [mark_in(text or "", shell.depends_on("what `mapfile` gets"), *opened) + LOOSE]
     else:
         lines = plain(text).removesuffix("\n").split("\n") if text else []
     shell.spend(len(lines) / 20)
@@ -179,11 +173,12 @@ def getopts(shell: Shell, words: list[str]) -> None:
     if not (mark or re.match("-.", word)):
         values, shell.state.status = ["?", "", position], 1
     elif mark or not is_simple or (takes_value and not word[2:] + following):
-        shell.state.status = mark = mark or shell.because("what `getopts` finds")
+        shell.state.status = mark = mark or shell.depends_on("what `getopts` finds")
         values = [mark] * 3
     else:
-        value = (word[2:] or following) * takes_value
-        values = [word[1], value, str(done + 2 + (takes_value and not word[2:]))]
+        value = (word[2:] or following) if takes_value else ""
+        words_used = 2 if takes_value and not word[2:] else 1
+        values = [word[1], value, str(done + 1 + words_used)]
         shell.state.status = 0
     for variable, value in zip((name, "OPTARG", "OPTIND"), values, strict=True):
         assign(shell, Assignment(variable, value))

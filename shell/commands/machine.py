@@ -1,4 +1,4 @@
-"""What is taken for granted about the machine that runs a script. Each assumption is stated."""
+"""What the reader assumes about the machine that runs a script. The user gets a note for each."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ def prepares_software(name: str) -> bool:
 
 
 def is_npu_probe(shell: Shell, words: list[str]) -> bool:
-    """A probe for an Ascend NPU, which fails on a GPU machine."""
+    """Whether a command probes for an Ascend NPU, and so fails on a GPU machine."""
     found = _NPU_PROBE.match(" ".join(word[:200] for word in words[:3]))
     if found:
         shell.assume(f"The probe at {shell.place} is taken to find a GPU, not an NPU")
@@ -36,16 +36,16 @@ def is_npu_probe(shell: Shell, words: list[str]) -> bool:
 def is_installed(shell: Shell, name: str) -> Truth:
     if is_npu_probe(shell, [name]):
         return False
-    return shell.because(f"whether {shown(name)[:50]} is installed")
+    return shell.depends_on(f"whether {shown(name)[:50]} is installed")
 
 
 def with_assumed_device(shell: Shell, assignment: Assignment, written: str) -> Assignment:
-    """DEVICE=$(PROBE) is the script's own word for a GPU."""
+    """Give `DEVICE=$(PROBE)` the script's own word for a GPU: "gpu" or "cuda"."""
     name, value = assignment.name, assignment.value
     is_probe = _DEVICE_NAMES.fullmatch(name) and re.search(r"\$\(|`", written)
     if not (is_probe and isinstance(value, str) and mark_in(value) and shown(value) == "?"):
         return assignment
-    if skipped_mark(value):  # in a trial it would give nothing
+    if skipped_mark(value):  # a trial skips the probe, so it would print nothing
         return assignment
     device = "gpu" if _GPU_AS_A_CHOICE.search(read_file(shell, shell.file)) else "cuda"
     shell.assume(f"The probe at {shell.place} is taken to give {name}={device}")

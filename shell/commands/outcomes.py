@@ -1,4 +1,4 @@
-"""What a trial does with a program, and what the program leaves behind: output, status, files."""
+"""Decide if a trial runs a program, and model the program's output, status and file changes."""
 
 import re
 import shutil
@@ -9,7 +9,7 @@ from ..changes import change_of
 from ..files import MAX_SCRIPT_CHARACTERS, file_mark, find_file
 from ..shell import Shell, Verdict
 from ..trial.effects import Effect, always_succeeds, installs
-from ..trial.reading import OF_TEXT
+from ..trial.reading import TEXT_PROGRAMS
 from ..trial.rule import CODE_CHARACTERS, Action, allow_words, code_file, judge
 from ..trial.words import is_python, program_name, python_call
 from ..trial.wrappers import innermost
@@ -25,26 +25,26 @@ from ..unknown import (
     skipped_mark,
 )
 
-# Builtins, and the functions that an environment's own files define. No gate sees them.
-_NO_PROGRAMS = re.compile(
+# These are builtins, or functions that an environment defines, so the gate never judges them.
+_NOT_PROGRAMS = re.compile(
     r"(ulimit|umask|jobs|dirs|times|caller|compgen|complete|bind|help|kill -[0l]|module|ml"
     r"|deactivate|spack (un)?load|spack env|pyenv (de)?activate|pyenv shell)( |\Z)"
 )
 _ACTIVATES = re.compile(r"\S+ (activate|load) ")
 _READ_FILES = "cat cut du find head jq ls md5sum readlink sha256sum sort stat tail wc yq"
 _READ_FILES_AFTER_A_PATTERN = ("awk", "egrep", "grep", "sed")
-_STAND_IN_OUTPUT = "RLVRAM_SKIPPED\n"  # a trial prints such a word for a skipped program
+_STAND_IN_OUTPUT = "RLVRAM_SKIPPED\n"  # what the gate prints in place of a skipped program
 _READ_VARIABLES = ("env", "envsubst", "printenv")
 
 
 def as_run(shell: Shell, words: list[str]) -> list[str]:
-    """The words as the program gets them, with patterns for unknown paths."""
+    """Give the words as the program gets them, with a glob pattern for each unknown path."""
     return [plain(shell.findings.spelled(word)).replace(LOOSE, "") for word in words]
 
 
 def verdict_on(shell: Shell, words: list[str]) -> Verdict:
     given, words = words, as_run(shell, words)
-    if _NO_PROGRAMS.match(" ".join(words[:2])):
+    if _NOT_PROGRAMS.match(" ".join(words[:2])):
         return Verdict(Action.READ, words)
     inner = innermost(words)
     judged, stdin = words, shell.state.stdin
@@ -53,9 +53,10 @@ def verdict_on(shell: Shell, words: list[str]) -> Verdict:
         stdin = stdin and MARK.sub("0", plain(stdin).replace(LOOSE, ""))
     allow = shell.trial.allow if shell.trial else ()
     code = start_of_code(shell, code_file(inner))
+    names_python = any(is_python(word) or word == "-m" or word.endswith(".py") for word in inner)
     if not code and UNKNOWN in program_name(inner[0]) and inner[1:]:
         judged = [*words[: len(words) - len(inner)], "python3", *inner[1:]]
-    elif not code and any(map(shell.signs.key.match, inner[1:])) and not _names_python(inner):
+    elif not code and any(map(shell.signs.key.match, inner[1:])) and not names_python:
         code = "#!python"  # a command that the project's own environment installs
     action = judge(judged, shell.signs, allow, stdin, code)
     if action is not Action.SKIP:
@@ -66,10 +67,6 @@ def verdict_on(shell: Shell, words: list[str]) -> Verdict:
         for word, own in zip(words, given, strict=True)
     ]
     return Verdict(action, words, shown(allow_words([words[0], *known[1:]])))
-
-
-def _names_python(words: list[str]) -> bool:
-    return any(is_python(word) or word == "-m" or word.endswith(".py") for word in words)
 
 
 def start_of_code(shell: Shell, name: str) -> str:
@@ -95,8 +92,8 @@ def _start_of(path: Path | None, size: int) -> str:
         return ""
 
 
-def _mark_of(shell: Shell, words: list[str], what: str) -> str:
-    mark, verdict = shell.because_of(as_run(shell, words), what), shell.setting.verdict
+def _program_mark(shell: Shell, words: list[str], what: str) -> str:
+    mark, verdict = shell.depends_on_command(as_run(shell, words), what), shell.setting.verdict
     if shell.trial and verdict and verdict.action is Action.SKIP:
         return skipped(mark, verdict.allow)
     return mark
@@ -107,7 +104,7 @@ def note_changes(shell: Shell, words: list[str]) -> None:
     verdict, state = shell.setting.verdict, shell.state
     if verdict and verdict.action in (Action.READ, Action.LAUNCH):
         return
-    words, mark = as_run(shell, words), _mark_of(shell, words, "a file changed by")
+    words, mark = as_run(shell, words), _program_mark(shell, words, "a file changed by")
     shell.spend(len(words) / 2)
     change = change_of(words, state.text("PWD"), mark, _code_of(shell, words))
     if change:
@@ -118,15 +115,15 @@ def note_changes(shell: Shell, words: list[str]) -> None:
 
 
 def forget_written_since(shell: Shell, words: list[str], before: Mapping[str, str]) -> None:
-    """Make unknown the files that a skipped command's own redirections wrote."""
-    state, mark = shell.state, _mark_of(shell, words, "a file changed by")
+    """Mark as unknown the files that a skipped command's own redirections wrote."""
+    state, mark = shell.state, _program_mark(shell, words, "a file changed by")
     changed = [path for path, text in state.written.items() if before.get(path) is not text]
     if changed:
         state.written = {**state.written, **dict.fromkeys(changed, mark + LOOSE)}
 
 
 def _code_of(shell: Shell, words: list[str]) -> str:
-    """The text of a program that the user wrote, which names the files that it works on."""
+    """Read a program that the user wrote, since its text names the files that it works on."""
     rest = python_call(words)[1] if is_python(words[0]) else words
     if rest[:1] in ([], ["-"]):
         return shell.state.stdin or ""
@@ -142,21 +139,21 @@ def _code_of(shell: Shell, words: list[str]) -> str:
 
 
 def end_unknown(shell: Shell, words: list[str]) -> None:
-    """The output and status of a program that is not followed."""
+    """Set the output and the status of a program whose work the reader cannot model."""
     state, verdict = shell.state, shell.setting.verdict
     is_skipped = bool(shell.trial and verdict and verdict.action is Action.SKIP)
-    is_walked = shell.is_walkthrough and not _waits_for_ray(shell, words)
-    if is_walked and (is_skipped or _filters_stand_in(shell, words)):
+    has_stand_in = shell.is_walkthrough and not _waits_for_ray(shell, words)
+    if has_stand_in and (is_skipped or _filters_stand_in(shell, words)):
         state.status = int(not is_skipped and program_name(words[0]) == "grep")
         count = "0\n" if re.search(r" -\w*c", " ".join(words)) else ""
         state.write(count if state.status else _STAND_IN_OUTPUT)
         return
-    causes = [] if is_skipped or not shell.trial else _inputs(shell, words)
+    causes = [] if is_skipped or not shell.trial else _output_causes(shell, words)
     if state.output is not None:
-        own = _mark_of(shell, words, "the output of")
+        own = _program_mark(shell, words, "the output of")
         state.write(mark_in(*([] if is_skipped else [state.stdin or ""]), own, *causes))
     state.stdin = skipped_mark(state.stdin or "") or None
-    state.status = blamed(_mark_of(shell, words, "the success of"), *causes)
+    state.status = blamed(_program_mark(shell, words, "the success of"), *causes)
     if is_skipped and _may_be_taken_to_succeed(shell, as_run(shell, words)):
         state.status = 0
     elif not is_skipped and _ACTIVATES.match(" ".join(words)) and (mark := skipped_mark(*words)):
@@ -164,14 +161,14 @@ def end_unknown(shell: Shell, words: list[str]) -> None:
 
 
 def _may_be_taken_to_succeed(shell: Shell, words: list[str]) -> bool:
-    """In `pip install . && cd ..`, the script has no plan for a failure."""
+    """Whether a skipped command counts as a success, as in `pip install . && cd ..`."""
     inner = innermost(words)
     prepares = installs(inner) or program_name(inner[0]) == "mkdir"
-    return always_succeeds(words) or (prepares and shell.is_in_chain)
+    return always_succeeds(words) or (prepares and shell.is_in_and_list)
 
 
 def _waits_for_ray(shell: Shell, words: list[str]) -> bool:
-    """The run's own Ray is ready, and a trial leaves a loop that only sleeps and asks again."""
+    """Whether a command polls Ray in a loop. A trial ends such a loop, as its Ray is ready."""
     text = " ".join([*words, shell.state.stdin or ""])
     return shell.loop_depth > 0 and bool(re.search(r"\bray\b", text))
 
@@ -182,16 +179,16 @@ def _filters_stand_in(shell: Shell, words: list[str]) -> bool:
     return is_filter and not is_inverted and shell.state.stdin == _STAND_IN_OUTPUT
 
 
-def _inputs(shell: Shell, words: list[str]) -> list[str]:
-    """All that may decide what a program prints: its words, input, files and variables."""
+def _output_causes(shell: Shell, words: list[str]) -> list[str]:
+    """List all that may decide what a program prints: its words, input, files and variables."""
     state, name, verdict = shell.state, program_name(plain(words[0])), shell.setting.verdict
     causes = [*words, *shell.setting.causes, state.stdin or ""]
-    is_open = is_python(words[0]) or bool(verdict and verdict.action is Action.ALLOWED)
+    may_read_anything = is_python(words[0]) or bool(verdict and verdict.action is Action.ALLOWED)
     text = " ".join([*words, state.stdin or ""])
     for variable, value in state.exported().items():
         if name in _READ_VARIABLES or (skipped_mark(value) and variable in text):
             causes.append(value)
-    if name in OF_TEXT or not (shell.findings.changes or state.written):
+    if name in TEXT_PROGRAMS or not (shell.findings.changes or state.written):
         return causes
     operands = [word for word in words[1:] if not word.startswith("-")]
     if name in _READ_FILES_AFTER_A_PATTERN:
@@ -199,7 +196,7 @@ def _inputs(shell: Shell, words: list[str]) -> list[str]:
     if name in ("ls", "du", "find") and not any(each.startswith((".", "/")) for each in operands):
         operands = operands or ["."]
     is_reader = name in (*_READ_FILES.split(), *_READ_FILES_AFTER_A_PATTERN)
-    if is_open:
+    if may_read_anything:
         operands += re.findall(r"""['"]([^'"\n]+)['"]""", text)[:50]
     for at, word in enumerate(operands[:200], 1):
         is_file = is_reader and name != "find" and at == len(operands) and state.stdin is None

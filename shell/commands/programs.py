@@ -1,4 +1,4 @@
-"""Programs: those that start another command are followed, and the rest are only noted."""
+"""Follow the programs that start another command, and record all other programs."""
 
 import re
 from dataclasses import replace
@@ -25,7 +25,7 @@ from .outcomes import (
 )
 from .wrappers import commands_of_xargs, enter_wrapper, export_from
 
-# A trial starts none of these, so their options are not listed. Their command is searched for.
+# A trial never starts these wrappers. Their options are not parsed: the command is searched for.
 _OTHER_WRAPPER = re.compile(
     r"(sudo|salloc|mpirun|mpiexec|torchrun|accelerate launch|enroot start|parallel"
     r"|(docker|podman) (exec|run))( |\Z)"
@@ -34,7 +34,7 @@ _PROGRAM = re.compile(
     r"python[\d.]*|ray|sbatch|(ba|da|z)?sh|[^=]*\.(sh|bash|slurm|sbatch|py)"
     r"|apt(-get)?|chmod|chown|cp|ln|mkdir|mv|p?kill|rm|sed"
 )
-# Their values may look like a program, as in `sbatch -J ray`.
+# The value of these options may look like a program, as in `sbatch -J ray`.
 _NAMING_OPTIONS = ("-J", "--job-name", "-n", "--name", "-p", "-u")
 
 
@@ -43,14 +43,14 @@ def program_of(word: str) -> str:
 
 
 def run_program(shell: Shell, words: list[str]) -> None:
-    """A command that a trial skips or allows takes with it all that it starts."""
+    """Judge a program and follow it. Its verdict also applies to all that it starts."""
     verdict = None if shell.setting.verdict else verdict_on(shell, _without_options(words))
     if not verdict or verdict.action is Action.SCRIPT:
         _follow(shell, words)
         return
     with shell.within(shell.setting._replace(verdict=verdict)):
         if shell.trial and verdict.action is Action.SKIP:
-            # Nothing of it happens in a trial, even where the reader can tell what would.
+            # A trial skips it, so its effects must not count, even where the reader knows them.
             before = shell.state.written
             shell.subshell(partial(_follow, shell, words), replace(shell.snapshot(), output=None))
             forget_written_since(shell, words, before)
@@ -106,7 +106,7 @@ def _may_be_options(word: str) -> bool:
 
 
 def _without_options(words: list[str]) -> list[str]:
-    """The words without the unknown options of their wrappers, as in `srun $OPTIONS python3`."""
+    """Remove the unknown options of wrappers, as in `srun $OPTIONS python3`."""
     exact = unwrap([plain(words[0]), *words[1:]])
     wrapped = exact and _unwrapped([plain(words[0]), *words[1:]])
     if not (exact and wrapped) or exact.prefix + exact.command != words:
@@ -137,7 +137,7 @@ def _run_wrapped(shell: Shell, wrapped: Wrapped) -> None:
     if wrapped.name == "xargs":
         commands, shell.state.status = commands_of_xargs(shell, wrapped), 0
     elif wrapped.name == "parallel":
-        mark = blamed(shell.because("the input of `parallel`"), shell.state.stdin or "")
+        mark = blamed(shell.depends_on("the input of `parallel`"), shell.state.stdin or "")
         own = takewhile(lambda word: not word.startswith(":::"), wrapped.command)
         commands = [[*(re.sub(r"\{[\d./#%]*\}", mark, word) for word in own), mark + LOOSE]]
     name = f"{wrapped.name} with these options" if wrapped.is_hidden else wrapped.name
@@ -147,7 +147,7 @@ def _run_wrapped(shell: Shell, wrapped: Wrapped) -> None:
 
 
 def _find(shell: Shell, words: list[str]) -> None:
-    """What it lists has a pattern, so that a command which gets the list is known to change it."""
+    """Follow `find`. Its output gets a glob pattern, so that `rm $(find ...)` is understood."""
     patterns = found_by(as_run(shell, words))
     actions = [at for at, word in enumerate(words) if re.fullmatch("-(exec|ok)(dir)?", word)]
     if not actions:
@@ -161,7 +161,7 @@ def _find(shell: Shell, words: list[str]) -> None:
     for at in actions:
         command = list(takewhile(lambda word: word not in (";", "+"), words[at + 1 :]))
         for number, pattern in enumerate(patterns if command else []):
-            mark = shell.because_of([str(number), pattern[-40:]], "the files of `find`")
+            mark = shell.depends_on_command([str(number), pattern[-40:]], "the files of `find`")
             shell.findings.patterns[mark] = pattern
             filled = [word.replace("{}", mark) for word in command]
             with shell.wrapped("find"):
@@ -200,7 +200,7 @@ def _run_file(
     shell.record(words, starts_another=True)
     script = find_script(shell, words[at])
     if script and shell.setting.is_on_signal and script[1] in shell.open_scripts:
-        end_unknown(shell, words)  # it starts itself anew
+        end_unknown(shell, words)  # the script restarts itself on a signal
     elif script:
         _run_child(shell, *script, [str(script[1]), *words[at + 1 :]], options)
     else:
@@ -214,7 +214,7 @@ def _run_file(
 def _run_child(
     shell: Shell, text: str, path: Path | None, words: list[str], options: frozenset[str]
 ) -> None:
-    """A new shell sees only what is exported. The first word is its $0."""
+    """Follow a new shell, which sees only exported variables. The first word is its $0."""
     state = new_process(shell.state.exported(), shell.state)
     state.scopes[0]["0"] = Variable({0: words[0]})
     state = replace(state, arguments=words[1:], options=options)
@@ -244,7 +244,7 @@ def _submit(shell: Shell, words: list[str]) -> None:
     shell.record(words, starts_another=True)
     if text is None:
         shell.findings.unread.append(shown(words[min(at, len(words) - 1)]))
-    if not (is_batch_job and path in shell.open_scripts):  # or the job submits itself again
+    if not (is_batch_job and path in shell.open_scripts):  # a job may resubmit itself
         with shell.wrapped("sbatch"):
             shell.subshell(job)
     shell.is_batch_job = is_batch_job

@@ -21,9 +21,9 @@ _NO_FILE = re.compile(r"/dev/(null|stdout|stderr|tty|fd/[12])")
 def redirected(
     shell: Shell, redirections: list[Redirection], lasts: bool = False
 ) -> Iterator[None]:
-    """Input and output are as the redirections say within the block, on every path out of it.
+    """Apply the redirections within the block, and undo them on every path out of it.
 
-    With `lasts`, as for a bare `exec`, what they will carry is unknown.
+    `lasts` is for a bare `exec`: its files stay open, so their content becomes unknown.
     """
     if not redirections:
         yield
@@ -70,15 +70,15 @@ def redirected(
 
 
 def _other_output(shell: Shell, first_call: int) -> str:
-    """A mark for what the latest calls wrote to descriptors other than 1."""
-    mark = shell.because("a command's other output")
+    """Give a mark for what the latest calls wrote to descriptors other than standard output."""
+    mark = shell.depends_on("a command's other output")
     verdicts = (call.setting.verdict for call in shell.findings.calls[first_call:])
     first = next((each for each in verdicts if each and each.action is Action.SKIP), None)
     return skipped(mark, first.allow) if first and shell.trial else mark
 
 
 def _send(shell: Shell, redirection: Redirection, target: str, folder: str, text: str) -> None:
-    """`folder` is where the file was opened, which the command may have left since."""
+    """Deliver a redirected output. `folder` is the working folder when the file was opened."""
     if target.startswith(">("):
         child = replace(shell.snapshot(), stdin=text, output=None)
         shell.subshell(partial(shell.run_text, target[2:-1]), child)

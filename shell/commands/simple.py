@@ -1,4 +1,4 @@
-"""One command: its assignments, its redirections, and what its first word names."""
+"""Follow one simple command: its assignments, its redirections, and its builtin or program."""
 
 import re
 from dataclasses import replace
@@ -16,7 +16,7 @@ from .declarations import DECLARATIONS, declare
 from .machine import with_assumed_device
 from .programs import run_program
 from .redirections import redirected
-from .utilities import SILENT, output_of
+from .utilities import SILENT_COMMANDS, output_of
 
 
 def run_simple(shell: Shell, command: Command) -> None:
@@ -44,7 +44,7 @@ def run_simple(shell: Shell, command: Command) -> None:
         with redirected(shell, command.redirections):
             if not assignments and any(each.operator == "<" for each in command.redirections):
                 text = shell.state.stdin  # $(< FILE)
-                shell.state.write(shell.because("a file") if text is None else text)
+                shell.state.write(shell.depends_on("a file") if text is None else text)
         shell.state.status = shell.state.status if shell.captures > captures else 0
 
 
@@ -59,7 +59,7 @@ def _operands(shell: Shell, word: str) -> list[Assignment | str]:
 
 
 def _run_with(shell: Shell, assignments: list[str], words: list[str]) -> None:
-    """Assignments before a command are exported to it, and last only as long."""
+    """Run a command with the assignments before it, which are exported to it alone."""
     if not assignments:
         shell.run_words(words)
         return
@@ -73,13 +73,13 @@ def _run_with(shell: Shell, assignments: list[str], words: list[str]) -> None:
 
 
 def run_words(shell: Shell, words: list[str]) -> None:
-    """A command that is no function."""
+    """Follow a builtin or a program. The interpreter has already looked for a function."""
     name = plain(words[0])
     if name in DECLARATIONS:
         declare(shell, name, words[1:])
     elif name in BUILTINS:
         BUILTINS[name](shell, words[1:])
-    elif name in SILENT:
+    elif name in SILENT_COMMANDS:
         shell.state.status = 0
     elif (output := output_of(shell, words)) is not None:
         shell.spend(0, len(output) + len(shell.state.output or ""))

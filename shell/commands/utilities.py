@@ -1,4 +1,4 @@
-"""The output of the small programs that scripts compute with. None is an unknown output."""
+"""Compute the output of small programs such as `seq` and `tr`. None means that it is unknown."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from ..trial.words import all_options, has_option
 from ..unknown import LOOSE, blamed, mark_in, plain
 from .declarations import options_of
 
-SILENT = frozenset([":", "true", "alias", "unalias", "disown"])
+SILENT_COMMANDS = frozenset([":", "true", "alias", "unalias", "disown"])
 _DIRECTIVE = re.compile(r"(%[-0]?\d{0,3}(?:\.\d{1,2})?.?)", re.DOTALL)
 _INTEGER = re.compile(r"-?(?:0|[1-9]\d{0,17})", re.ASCII)
 _LETTERS = "abcdefghijklmnopqrstuvwxyz"
@@ -29,10 +29,10 @@ def output_of(shell: Shell, words: list[str]) -> str | None:
     name, operands = plain(words[0]), words[1:]
     status, shell.state.status = shell.state.status, 0
     output, stdin = None, shell.state.stdin
-    if name in _WITH_MARKS:
-        output = _WITH_MARKS[name](shell, operands)
-    elif name in _OF_WORDS and not mark_in(*operands):
-        output = _OF_WORDS[name](shell, list(map(plain, operands)))
+    if name in _TAKE_UNKNOWN_WORDS:
+        output = _TAKE_UNKNOWN_WORDS[name](shell, operands)
+    elif name in _NEED_KNOWN_WORDS and not mark_in(*operands):
+        output = _NEED_KNOWN_WORDS[name](shell, list(map(plain, operands)))
     elif name in _FILTERS and stdin is not None and not mark_in(stdin, *operands):
         shell.spend(len(stdin) / 100)
         output = _FILTERS[name](plain(stdin), list(map(plain, operands)))
@@ -48,14 +48,14 @@ def _echo(shell: Shell, words: list[str]) -> str:
         flags, words = flags + words[0], words[1:]
     text = " ".join(words)
     if flags.rfind("e") > flags.rfind("E"):
-        text = unescaped(text, shell.because("an escape"), quotes=False)
-    return text + "\n" * ("n" not in flags)
+        text = unescaped(text, shell.depends_on("an escape"), quotes=False)
+    return text if "n" in flags else text + "\n"
 
 
 def _printf(shell: Shell, words: list[str]) -> str:
     options, words = options_of(words, "v")
     form, *values = words or [""]
-    parts = _DIRECTIVE.split(unescaped(plain(form), shell.because("an escape")))
+    parts = _DIRECTIVE.split(unescaped(plain(form), shell.depends_on("an escape")))
     takes_values = any(part != "%%" for part in parts[1::2])
     text = mark_in(form, *(value for value in values if LOOSE in value))
     causes = list(values)
@@ -64,7 +64,7 @@ def _printf(shell: Shell, words: list[str]) -> str:
         for at, part in enumerate(parts):
             if at % 2 and part != "%%":
                 part = _formatted(part, values.pop(0) if values else "") or ""
-                part = part if part != "\0" else shell.because_of(["printf", form])
+                part = part if part != "\0" else shell.depends_on_command(["printf", form])
             text += "%" if at % 2 and parts[at] == "%%" else part
         shell.spend(len(parts) / 20, len(text))
         is_done = not (values and takes_values)
@@ -75,7 +75,7 @@ def _printf(shell: Shell, words: list[str]) -> str:
 
 
 def _formatted(directive: str, value: str) -> str:
-    """A bare mark if it is unknown."""
+    """Apply one printf directive. Returns "\\0" if the result is unknown."""
     text, kind = plain(value), directive[-1]
     if directive in ("%s", "%d") and mark_in(value):
         return value if kind == "s" else mark_in(value)
@@ -101,7 +101,9 @@ def _cat(shell: Shell, names: list[str]) -> str | None:
 
 def _tee(shell: Shell, names: list[str]) -> str | None:
     options, files = all_options(list(map(plain, names)))
-    text = shell.because("the input of `tee`") if shell.state.stdin is None else shell.state.stdin
+    text = (
+        shell.depends_on("the input of `tee`") if shell.state.stdin is None else shell.state.stdin
+    )
     for name in files:
         write_file(shell, name, text, has_option(options, "-a --append"))
     return _cat(shell, [])
@@ -157,7 +159,7 @@ def _seq(shell: Shell, words: list[str]) -> str | None:
     if not step or len(numbers[:10_001]) > 10_000:
         return None
     shell.spend(len(numbers) / 50, len(numbers) * len(separator))
-    return separator.join(map(str, numbers)) + "\n" * bool(numbers)
+    return separator.join(map(str, numbers)) + "\n" if numbers else ""
 
 
 def _tr(text: str, words: list[str]) -> str | None:
@@ -191,21 +193,21 @@ def _cut(text: str, words: list[str]) -> str | None:
 
 
 def _awk(text: str, words: list[str]) -> str | None:
-    """Only the usual way to count the GPUs in a list."""
+    """Model only `awk -F, '{print NF}'`, the usual way to count the GPUs in a list."""
     if re.sub(r"\s", "", "".join(words)) != "-F,{printNF}":
         return None
-    return "".join(f"{line.count(',') + bool(line)}\n" for line in _lines(text))
+    return "".join(f"{len(line.split(',')) if line else 0}\n" for line in _lines(text))
 
 
 _Utility = Callable[[Shell, list[str]], str | None]
-_WITH_MARKS: dict[str, _Utility] = {
+_TAKE_UNKNOWN_WORDS: dict[str, _Utility] = {
     "cat": _cat,
     "echo": _echo,
     "printf": _printf,
     "pwd": lambda shell, words: shell.state.text("PWD") + "\n",
     "tee": _tee,
 }
-_OF_WORDS: dict[str, _Utility] = {
+_NEED_KNOWN_WORDS: dict[str, _Utility] = {
     "basename": _basename,
     "dirname": _dirname,
     "expr": _expr,

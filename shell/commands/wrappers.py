@@ -27,7 +27,7 @@ _MAX_XARGS_COMMANDS = 100
 
 
 def enter_wrapper(shell: Shell, wrapped: Wrapped) -> list[str]:
-    """Give the present process what the wrapper gives. Returns the other texts that bear on it."""
+    """Apply a wrapper's variables and folder. Returns other texts that may affect its command."""
     name, prefix = wrapped.name.split()[0], wrapped.prefix
     inherited = None  # the names of the variables that the command gets; None for all
     if name in ("docker", "podman"):
@@ -57,13 +57,13 @@ def enter_wrapper(shell: Shell, wrapped: Wrapped) -> list[str]:
     if isinstance(folder, str):
         is_remote = "://" in folder or folder.endswith(".zip")
         new = os.path.join(shell.state.text("PWD"), plain(folder))  # noqa: PTH118
-        mark = shell.because("the contents of a packed folder") if is_remote else mark_in(new)
+        mark = shell.depends_on("the contents of a packed folder") if is_remote else mark_in(new)
         assign(shell, Assignment("PWD", mark or os.path.normpath(new)))
     return causes
 
 
 def export_from(shell: Shell, option: str, word: str) -> None:
-    """NAME=VALUE as `env`, --env and --export take it."""
+    """Export NAME=VALUE, as given to `env`, --env or --export."""
     is_list = word.startswith("--export=") or option == "--export"
     word = word.removeprefix("--export=").removeprefix("--env=")
     for each in word.split(",") if is_list else [word]:
@@ -79,7 +79,7 @@ def _export(shell: Shell, name: str, value: str) -> None:
 
 
 def _runtime_environment(shell: Shell, wrapped: Wrapped, causes: list[str]) -> dict[str, Any]:
-    """Empty if it cannot be read. Its text then joins `causes`."""
+    """Read a Ray job's runtime environment. If that fails, add its text to `causes`."""
     given = values_of(wrapped.options, "--runtime-env-json")
     files = values_of(wrapped.options, "--runtime-env")
     if not (given or files):
@@ -103,7 +103,7 @@ def _runtime_environment(shell: Shell, wrapped: Wrapped, causes: list[str]) -> d
 
 
 def commands_of_xargs(shell: Shell, wrapped: Wrapped) -> list[list[str]]:
-    """The commands that `xargs` makes from its input. One with unknown words may stand for all."""
+    """List the commands that `xargs` builds. With unknown input, one stands for them all."""
     options, command = wrapped.options, wrapped.command
     text, shell.state.stdin = shell.state.stdin, ""
     for name in values_of(options, "-a --arg-file"):
@@ -126,7 +126,7 @@ def commands_of_xargs(shell: Shell, wrapped: Wrapped) -> list[list[str]]:
             found = found or ([] if has_option(options, "-r --no-run-if-empty") else [command])
         if len(found) <= _MAX_XARGS_COMMANDS:
             return found
-    mark = blamed(mark_in(text or "", shell.because("the input of `xargs`")), *wrapped.prefix)
+    mark = blamed(mark_in(text or "", shell.depends_on("the input of `xargs`")), *wrapped.prefix)
     if holder:
         return [[word.replace(holder, mark) for word in command]]
     return [[*command, mark + LOOSE]]

@@ -1,1 +1,1 @@
-"""From words as they are written to the text that bash makes of them."""
+"""Expand words as bash does: variables, arithmetic, patterns and word splitting."""

@@ -60,14 +60,16 @@ _UNARY = {"-": ("-", 0), "+": ("+", 0), "!": ("==", 0), "~": ("^", -1)}
 
 
 def evaluate(shell: Shell, text: str) -> str:
-    """The value as text. It carries the mark of any unset variable that it read."""
+    """Evaluate an expression to text, with the mark of the first unset variable that it read."""
     expression = _Expression(shell, unset_names(text), [])
     try:
         value = expression.value_of(text)
     except (ValueError, ArithmeticError, IndexError):
         names = expression.unset
         value = mark_in(text) or (not_given(names[0]) if names else "")
-        value = mark_in(value or shell.because_of([text], "the arithmetic"), *expression.loaded)
+        value = mark_in(
+            value or shell.depends_on_command([text], "the arithmetic"), *expression.loaded
+        )
         for assigned in _ASSIGNED.findall(text[:MAX_EXPRESSION_CHARACTERS]):
             name = "".join(assigned)
             shell.state.put(name, (shell.state.get(name) or Variable()).forgotten(value))
@@ -97,13 +99,13 @@ def _literal(token: str) -> int:
 
 
 class _Expression:
-    """Parses into thunks, so that the side of && or ?: which bash skips has no effect."""
+    """Parses into functions that run later, so that a branch which bash skips has no effect."""
 
     def __init__(self, shell: Shell, unset: list[str], loaded: list[str], depth: int = 0) -> None:
         self.shell, self.unset, self.depth = shell, unset, depth
         self.loaded = loaded  # the texts of the variables that it read
         self.tokens: list[str] = []  # the next one is last
-        self.maybe = ""  # a mark, while it is unknown whether this part is evaluated
+        self.condition_mark = ""  # set while it is unknown whether this part is evaluated
 
     def value_of(self, text: str) -> Number:
         text = plain(text).replace(LOOSE, mark_in(text))
@@ -150,9 +152,9 @@ class _Expression:
     def _choose(self, condition: Number, yes: _Thunk, no: _Thunk) -> Number:
         if isinstance(condition, int):
             return yes() if condition else no()
-        before, self.maybe = self.maybe, mark_in(condition, self.maybe)
+        before, self.condition_mark = self.condition_mark, mark_in(condition, self.condition_mark)
         one, other = yes(), no()
-        self.maybe = before
+        self.condition_mark = before
         if one == other and isinstance(one, int):
             return one
         return mark_in(condition, str(one), str(other))
@@ -161,7 +163,8 @@ class _Expression:
         left = self._unary()
         while self.tokens and _PRECEDENCE.get(self.tokens[-1], -1) >= lowest:
             sign = self.tokens.pop()
-            left = self._combined(sign, left, self._binary(_PRECEDENCE[sign] + (sign != "**")))
+            level = _PRECEDENCE[sign] if sign == "**" else _PRECEDENCE[sign] + 1  # ** binds right
+            left = self._combined(sign, left, self._binary(level))
         return left
 
     def _combined(self, sign: str, left: _Thunk, right: _Thunk) -> _Thunk:
@@ -214,7 +217,7 @@ class _Expression:
 
     def _store(self, token: str, value: Number) -> Number:
         name, variable, key = self._element(token)
-        mark = self.maybe or (variable.is_array and variable.index_mark())
+        mark = self.condition_mark or (variable.is_array and variable.index_mark())
         flags = variable.flags | ({"a"} if key and not variable.is_array else set())
         changed = replace(variable, values=variable.values | {key: str(value)}, flags=flags)
         if "r" not in flags:

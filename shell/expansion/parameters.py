@@ -1,4 +1,4 @@
-"""${NAME}, with all that may stand between the braces."""
+"""Expand ${NAME} with its operators: defaults, lengths, slices and replacements."""
 
 import re
 from collections.abc import Callable
@@ -58,19 +58,20 @@ def as_pattern(chunks: list[Chunk]) -> str:
 
 
 class Parameter:
-    """One expansion. `expand` takes a word, and whether it stands in double quotes."""
+    """One ${...} expansion. `expand` takes a word, and whether it stands in double quotes."""
 
     def __init__(
         self, shell: Shell, expand: Callable[[str, bool], list[Chunk]], quoted: bool
     ) -> None:
         self.shell, self._expand, self.quoted = shell, expand, quoted
-        self.causes: list[str] = []  # every text that went into it
+        self.causes: list[str] = []  # every text that went into the result
         self.kind = Kind.QUOTED if quoted else Kind.EXPANDED
-        self.source, self.name, self.every = "", "", ""  # `every` is @ or *, for a whole list
+        self.source = self.name = ""
+        self.list_sign = ""  # @ or *, if a whole list is expanded
         self.index: str | None = None
 
     def chunks(self, source: str) -> list[Chunk]:
-        found = self._unblamed(source)
+        found = self._expand_source(source)
         cause = mark_in(*self.causes)
         return [Chunk(blamed(text, cause), kind) for text, kind in found] if cause else found
 
@@ -79,31 +80,31 @@ class Parameter:
         self.causes.append(joined(found))
         return found
 
-    def _unblamed(self, source: str) -> list[Chunk]:
+    def _expand_source(self, source: str) -> list[Chunk]:
         self.source = source
         found = _PARAMETER.fullmatch(source)
         if not found or (found["prefix"] and found["operator"] == "@"):
             return self._chunks([self._unknown()])
         self._select(found["name"], found["index"])
-        lists_keys = found["prefix"] == "!" and bool(self.every)
+        lists_keys = found["prefix"] == "!" and bool(self.list_sign)
         if found["prefix"] == "!" and not lists_keys:
             target = plain(element(self.shell, self.name, self.index) or "")
             inner = _PARAMETER.fullmatch(target)
             if not inner or inner["operator"] or inner["prefix"]:
                 return self._chunks([(mark_in(target) or self._unknown()) + LOOSE])
             self._select(inner["name"], inner["index"])
-        if self.every:
+        if self.list_sign:
             values = elements(self.shell, self.name, lists_keys)
         else:
             value = element(self.shell, self.name, self.index)
             values = [] if value is None else [value]
         operator, operand = found["operator"], found["operand"]
-        if operator and not self.every:
+        if operator and not self.list_sign:
             self.causes += values
         if found["prefix"] == "#":
             return [Chunk(self._length(values), self.kind)]
         if operator and operator[-1] in "-=+?":
-            return self._tested(values, operator, operand)
+            return self._default_or_alternative(values, operator, operand)
         if operator == ":":
             values = self._sliced(values, operand)
         elif operator:
@@ -112,39 +113,41 @@ class Parameter:
 
     def _select(self, name: str, index: str | None) -> None:
         self.name = name
-        self.every = next((each for each in (name, index) if each in ("@", "*")), "") or ""
-        self.index = None if self.every or index is None else self._text(index)
+        self.list_sign = next((each for each in (name, index) if each in ("@", "*")), "") or ""
+        self.index = None if self.list_sign or index is None else self._text(index)
 
     def _text(self, word: str) -> str:
         return joined(self.expand(word, False))
 
     def _unknown(self) -> str:
-        return self.shell.because_of([f"${{{self.source}}}"], "the expansion")
+        return self.shell.depends_on_command([f"${{{self.source}}}"], "the expansion")
 
     def _chunks(self, values: list[str]) -> list[Chunk]:
-        if not self.every:
+        if not self.list_sign:
             return [Chunk(values[0] if values else absent(self.shell, self.name), self.kind)]
         separator = " "
-        if self.every == "*":
+        if self.list_sign == "*":
             separators = self.shell.state.text("IFS", " ")
             separator = mark_in(separators) or separators[:1]
-        if self.every == "*" and self.quoted:
+        if self.list_sign == "*" and self.quoted:
             text = separator.join(values)
-            return [
-                Chunk(text + mark_in(text) * (separator != " " and UNKNOWN not in text), self.kind)
-            ]
+            if separator != " " and UNKNOWN not in text:
+                text += mark_in(text)
+            return [Chunk(text, self.kind)]
         between = Chunk(separator, Kind.BREAK)
         return [each for value in values for each in (between, Chunk(value, self.kind))][1:]
 
     def _length(self, values: list[str]) -> str:
-        if self.every:
+        if self.list_sign:
             loose = [each for each in values if LOOSE in each]
             is_exact = UNKNOWN not in "".join(loose) and not any(map(OVERRIDE.match, loose))
             return str(len(values)) if is_exact else mark_in(*loose)
         text = plain("".join(values))
         return mark_in(text) or (str(len(text)) if text.isascii() else self._unknown())
 
-    def _tested(self, values: list[str], operator: str, operand: str) -> list[Chunk]:
+    def _default_or_alternative(
+        self, values: list[str], operator: str, operand: str
+    ) -> list[Chunk]:
         is_set: Truth
         if operator[0] == ":":
             is_set = is_filled(" ".join(values))
@@ -154,11 +157,11 @@ class Parameter:
         if sign == "?":  # bash would stop here, so the user's real environment has the variable
             if is_set is False:
                 values = [not_given([*unset_names("".join(values)), self.name][0])]
-                if self.name.isidentifier() and not self.every:
+                if self.name.isidentifier() and not self.list_sign:
                     assign(self.shell, Assignment(self.name, values[0], self.index))
             return self._chunks(values)
         if is_set is (sign != "+"):
-            return self._chunks(values) if is_set or self.every else [Chunk("", self.kind)]
+            return self._chunks(values) if is_set or self.list_sign else [Chunk("", self.kind)]
         before = self.shell.snapshot() if isinstance(is_set, str) else None
         other = [
             Chunk(text, self.kind if kind is Kind.WRITTEN else kind)
@@ -170,7 +173,7 @@ class Parameter:
             own = "" if sign == "+" else " ".join(values)
             if sign == "+" and self.source == f'{self.name}[@]+"${{{self.name}[@]}}"':
                 return other  # the usual way to expand an array that may be empty
-            if self.every and sign == "-" and not operand:
+            if self.list_sign and sign == "-" and not operand:
                 return self._chunks(values)
             other = [Chunk(merge_text(own, joined(other), mark), self.kind)]
         if sign == "=":
@@ -184,7 +187,7 @@ class Parameter:
         count = None if second is None else integer(self.shell, self._text(second))
         if isinstance(start, str) or isinstance(count, str):
             return [mark_in(str(start), str(count), *values) + LOOSE]
-        if not self.every:
+        if not self.list_sign:
             text = plain("".join(values))
             if not text.isascii() or mark_in(text):
                 return [mark_in(text) or self._unknown()]
@@ -203,7 +206,7 @@ class Parameter:
         text = plain(value)
         if mark := mark_in(text):
             if "$" in operand or "`" in operand:
-                self.expand(operand, False)  # for the commands in it
+                self.expand(operand, False)  # so that the commands in it are recorded
             return mark + LOOSE if LOOSE in text else mark
         if operator == "@":
             operator, operand = {"U": ("^^", ""), "u": ("^", ""), "L": (",,", "")}.get(
@@ -226,7 +229,7 @@ class Parameter:
         if operator[0] != "/":
             return patterns.trimmed(self.shell, text, regex, operator) if text else value
         new = self._text(new or "")
-        if "&" in new:  # its sense changed in bash 5.2
+        if "&" in new:  # its meaning changed in bash 5.2
             return self._unknown()
         if not pattern and operator in ("/", "//"):
             return value

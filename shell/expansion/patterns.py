@@ -23,17 +23,17 @@ def quote(text: str) -> str:
 
 
 def with_ranges(text: str) -> str:
-    """Ranges in the place of classes such as [:digit:]."""
+    """Replace character classes such as [:digit:] by ranges."""
     return re.sub(r"\[:(\w+):\]", lambda found: _CLASSES.get(found[1], found[0]), text)
 
 
 def compiled(shell: Shell, pattern: str) -> re.Pattern[str] | str:
-    """A mark if the pattern is unknown, or an extended one. Matching never backtracks far."""
+    """Compile a glob pattern, or give a mark if it is unknown or uses unsupported syntax."""
     elements = _ELEMENT.findall(with_ranges(pattern[:1000]))
-    is_odd = "(" in elements or len(pattern) > 1000 or "nocasematch" in shell.state.options
-    is_odd |= any(each[0] == "[" and re.search(r"\\|\[:", each) for each in elements)
-    if mark_in(pattern) or is_odd:
-        return mark_in(pattern) or shell.because_of([pattern], "the pattern")
+    is_unsupported = "(" in elements or len(pattern) > 1000 or "nocasematch" in shell.state.options
+    is_unsupported |= any(each[0] == "[" and re.search(r"\\|\[:", each) for each in elements)
+    if mark_in(pattern) or is_unsupported:
+        return mark_in(pattern) or shell.depends_on_command([pattern], "the pattern")
     return re.compile(fnmatch.translate("".join(map(_for_fnmatch, elements))))
 
 
@@ -68,7 +68,8 @@ def replaced(shell: Shell, text: str, regex: re.Pattern[str], operator: str, new
     """${NAME/PATTERN/NEW}, and the same with //, /# and /%."""
     shell.spend(len(text) ** 2 / 1000, len(text) * len(new))
     result, start = "", 0
-    while start < len(text) + (not text or operator == "/%"):
+    last_start = len(text) if not text or operator == "/%" else len(text) - 1
+    while start <= last_start:
         ends = [len(text)] if operator == "/%" else range(len(text), start - 1, -1)
         end = next((end for end in ends if regex.match(text, start, end)), None)
         if end is not None and (operator != "//" or end == len(text)):

@@ -19,7 +19,7 @@ class Assignment:
 
 
 def key_of(shell: Shell, variable: Variable, index: str | None) -> int | str:
-    """A mark, if it is unknown."""
+    """Evaluate an array's index to its key, or to a mark if it is unknown."""
     if "A" in variable.flags:
         return "0" if index is None else mark_in(index) or plain(index)
     key = integer(shell, index) if index else 0
@@ -46,14 +46,14 @@ def elements(shell: Shell, name: str, keys: bool = False) -> list[str]:
 
 
 def element(shell: Shell, name: str, index: str | None = None) -> str | None:
-    """None if it is unset."""
+    """Read one variable, argument or array element. None if it is unset."""
     state = shell.state
     shell.findings.reads_arguments |= name in ("#", "1")
     if name == "#":
         loose = [each for each in state.arguments if LOOSE in each]
         return mark_in(*loose) or str(len(state.arguments))
     if name == "?":
-        failure = blamed(shell.because("a command's status"), shell.last_fork_mark)
+        failure = blamed(shell.depends_on("a command's status"), shell.last_fork_mark)
         return failure if state.status == FAILED else str(state.status)
     if name.isdigit() and int(name[:9]):
         before = state.arguments[: int(name[:9])]
@@ -74,7 +74,7 @@ def element(shell: Shell, name: str, index: str | None = None) -> str | None:
 
 
 def absent(shell: Shell, name: str) -> str:
-    """What an unset variable expands to: nothing, with a mark if the user might have set it."""
+    """Expand an unset variable: to nothing, with a mark if the user might have set it."""
     return "" if shell.variable(name) else unset_mark(name)
 
 
@@ -90,7 +90,7 @@ def assign(shell: Shell, assignment: Assignment) -> None:
     flags = old.flags | ({"a"} if is_array and not old.is_array else set())
     flags |= {"x"} if "a" in shell.state.options else set()
     new = Variable(dict(old.values) if isinstance(value, str) or assignment.appends else {}, flags)
-    mark = shell.because(f"how ${name} was declared") if "?" in flags else ""
+    mark = shell.depends_on(f"how ${name} was declared") if "?" in flags else ""
     if isinstance(value, str):
         shell.findings.values.add((name, value[:2000]))
         key = key_of(shell, new, assignment.index)
@@ -102,7 +102,7 @@ def assign(shell: Shell, assignment: Assignment) -> None:
         for index, text in value:
             key = following if index is None else key_of(shell, new, index)
             if index is None and "A" in flags:
-                mark = shell.because("an associative array without keys")
+                mark = shell.depends_on("an associative array without keys")
             mark = mark_in(mark, str(key))
             new.values[key] = _converted(shell, flags, "", text)
             following = key + 1 if isinstance(key, int) else 0

@@ -1,4 +1,4 @@
-"""From a word as it is written to text, a pattern, or any number of arguments."""
+"""Expand a written word to text, to a pattern, or to any number of arguments."""
 
 import re
 from functools import lru_cache, partial
@@ -29,7 +29,7 @@ _ESCAPES = dict(zip("abefnrtv\\", "\a\b\x1b\f\n\r\t\v\\", strict=True))
 
 
 def unescaped(text: str, mark: str, quotes: bool = True) -> str:
-    """Text with escapes such as \\n read. The rare ones are `mark`."""
+    """Decode escapes such as \\n. An unsupported escape becomes `mark`."""
     known = _ESCAPES | ({"'": "'", '"': '"'} if quotes else {})
     return _ESCAPE.sub(lambda found: known.get(found[1], mark), text)
 
@@ -38,7 +38,7 @@ def chunks(shell: Shell, word: str, quoted: bool = False) -> list[Chunk]:
     found: list[Chunk] = []
     if not quoted and re.match(r"~(/|\Z)", word):
         found, word = (
-            [Chunk(shell.state.text("HOME", shell.because("$HOME")), Kind.QUOTED)],
+            [Chunk(shell.state.text("HOME", shell.depends_on("$HOME")), Kind.QUOTED)],
             word[1:],
         )
     shell.spend(len(pieces(word, quoted)) / 5)
@@ -53,14 +53,14 @@ def _expanded(shell: Shell, piece: str, quoted: bool) -> list[Chunk]:
     if len(piece) == 1 or piece[0] not in "\\'\"`$":
         return [Chunk(piece, Kind.QUOTED if quoted else Kind.WRITTEN)]
     if piece[0] == "\\":
-        keeps_backslash = quoted and piece[1] not in '$`"\\'
-        return [] if piece[1] == "\n" else [Chunk(piece[not keeps_backslash :], Kind.QUOTED)]
+        escaped = piece if quoted and piece[1] not in '$`"\\' else piece[1:]
+        return [] if piece[1] == "\n" else [Chunk(escaped, Kind.QUOTED)]
     if piece[0] == "'":
         return [Chunk(piece[1:-1], Kind.QUOTED)]
     if piece[0] == '"':
         return chunks(shell, piece[1:-1], True) if piece[2:] else [Chunk("", Kind.QUOTED)]
     if piece[1] == "'" and piece[0] == "$":
-        return [Chunk(unescaped(piece[2:-1], shell.because("an escape")), Kind.QUOTED)]
+        return [Chunk(unescaped(piece[2:-1], shell.depends_on("an escape")), Kind.QUOTED)]
     if piece[0] == "`":
         text = shell.capture(re.sub(r"\\([$`\\])", r"\1", piece[1:-1])).rstrip("\n")
     elif piece[1] == "[":
@@ -82,7 +82,7 @@ def arithmetic(shell: Shell, expression: str) -> str:
 
 
 def text_of(shell: Shell, word: str) -> str:
-    """A word that is not split, such as the right side of an assignment."""
+    """Expand a word without splitting it, as on the right side of an assignment."""
     return joined(chunks(shell, word))
 
 
@@ -91,7 +91,7 @@ def pattern_of(shell: Shell, word: str) -> str:
 
 
 def document_of(shell: Shell, body: str) -> str:
-    """A here-document is like text in double quotes, in which those stand for themselves."""
+    """Expand a here-document: like text in double quotes, but quotes stay as they are."""
     found, position = [], 0
     while position < len(body):
         if quote := re.compile(r'\\?"').match(body, position):
@@ -130,13 +130,13 @@ def _with_homes(value: str) -> str:
 
 
 def fields(shell: Shell, word: str) -> list[str]:
-    """The arguments that a word becomes."""
+    """Expand a word to the arguments that it becomes."""
     if word.startswith(("<(", ">(")):
         output = shell.capture(word[2:-1])
-        mark = shell.because_of([word], "the process substitution")
+        mark = shell.depends_on_command([word], "the process substitution")
         if mark_in(output):
             return [blamed(mark, output)]
-        # Two of them on a line may have one mark, as it holds only the start of their text.
+        # A mark holds only the start of the text, so the number tells two on one line apart.
         name = f"{mark}{len(shell.pipes)}"
         shell.pipes[name] = output
         return [name]
@@ -182,7 +182,7 @@ def _sequence(shell: Shell, text: str) -> list[str]:
 
 @lru_cache(maxsize=16)
 def split_pattern(separators: str) -> re.Pattern[str]:
-    """Its group is a separator other than a blank, which may end an empty field."""
+    """Build the pattern that splits at IFS. Its groups capture a separator that is not blank."""
     blanks = re.escape("".join(each for each in separators if each in " \t\n"))
     others = re.escape("".join(each for each in separators if each not in " \t\n"))
     blank, other = (f"[{each}]" if each else "(?!)" for each in (blanks, others))
@@ -213,10 +213,10 @@ def _split(shell: Shell, parts: list[Chunk]) -> list[str]:
 
 
 def _globbed(shell: Shell, word: str) -> str:
-    """No file is named like an override. What other patterns match is unknown."""
+    """Expand a glob pattern to a mark. A word like KEY=* matches no file, so it stays."""
     if re.match(r"[^*?/]*[*/]?=", word) or "f" in shell.state.options:
         return word
-    mark = shell.because(f"the files `{shown(word)[-200:]}`")
+    mark = shell.depends_on(f"the files `{shown(word)[-200:]}`")
     if cause := skipped_mark(word, file_mark(shell, word)):
         mark = skipped(mark, words_to_allow(cause))
     shell.findings.patterns[mark] = shell.findings.spelled(word)

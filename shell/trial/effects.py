@@ -1,4 +1,4 @@
-"""What a skipped command would have done, as far as its words tell."""
+"""Tell from a command's words which files it would change, and what else it would do."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ _DOWNLOAD = re.compile(
     r"|hdfs dfs -(get|copyToLocal))( |\Z)"
 )
 _SERVER = re.compile(r"serve|uvicorn|gunicorn|sandbox|--port\b", re.IGNORECASE)
-_NEVER_SERVE_VERL = ("ray", "tensorboard", "nvidia-smi", "nvitop", "watch", "sleep", "tail")
+_NEVER_SERVERS = ("ray", "tensorboard", "nvidia-smi", "nvitop", "watch", "sleep", "tail")
 _WRITE_NO_FILE = (
     *("chmod", "chown", "kill", "killall", "pkill", "scancel", "sync", "mail", "sendmail"),
-    *_NEVER_SERVE_VERL,
+    *_NEVER_SERVERS,
 )
 _UPLOAD = re.compile(r"((hf|huggingface-cli|modelscope) (upload|login|auth)|wandb|swanlab)\b")
 COPIERS = ("cp", "install", "ln", "mv", "rsync", "scp")
@@ -38,20 +38,20 @@ _UNPACKS = re.compile(r"tar (-?[a-z]*x|--extract)|unzip ")
 
 
 class Effect(Enum):
-    """What a program does to its paths."""
+    """What a program does to the paths that it names."""
 
     MAKES_FOLDERS = auto()
-    MAKES_FILES = auto()  # it leaves those that are there
-    DOWNLOADS = auto()  # what is there already is taken to be the same
+    MAKES_FILES = auto()  # it leaves existing files as they are
+    DOWNLOADS = auto()  # an existing file is assumed to match the download
     DELETES = auto()
     EDITS = auto()
     LINKS = auto()
     MOVES = auto()  # it edits its target, and deletes its sources
-    UNKNOWN = auto()  # it may do anything, above all to what it names
+    UNKNOWN = auto()  # it may change anything, and most likely the paths that it names
 
 
 def always_succeeds(words: Sequence[str]) -> bool:
-    """Whether the command may be taken to succeed. The run's own Ray stands in for the script's."""
+    """Whether a skipped command counts as a success. The run's own Ray replaces the script's."""
     name, *arguments = _unwrapped(words)
     options = all_options(arguments)[0]
     if name in ("mkdir", "rm"):
@@ -71,7 +71,7 @@ def only_deletes(words: Sequence[str]) -> bool:
 
 
 def edits_files(words: Sequence[str]) -> bool:
-    """Whether it surely changes the content of its `changed_paths`."""
+    """Whether the command is sure to change the content of its `changed_paths`."""
     name, *arguments = _unwrapped(words)
     is_in_place = any(re.match(r"-\w*i|--in-?place", word) for word in arguments)
     return name in (*COPIERS, "dd", "truncate") or (name in ("sed", "perl", "yq") and is_in_place)
@@ -79,7 +79,7 @@ def edits_files(words: Sequence[str]) -> bool:
 
 def looks_like_server(words: Sequence[str]) -> bool:
     command = _unwrapped(words)
-    return command[0] not in _NEVER_SERVE_VERL and bool(_SERVER.search(" ".join(command)))
+    return command[0] not in _NEVER_SERVERS and bool(_SERVER.search(" ".join(command)))
 
 
 def may_write_files(words: Sequence[str]) -> bool:
@@ -93,7 +93,7 @@ def _writes_nothing(command: Sequence[str]) -> bool:
 
 
 def changed_paths(words: Sequence[str]) -> list[str]:
-    """The files and folders that it may change. For an unknown program, all that it names."""
+    """List the paths that a command may change. For an unknown program, that is all it names."""
     command = _unwrapped(words)
     name, *arguments = command
     if _writes_nothing(command):
@@ -106,7 +106,8 @@ def changed_paths(words: Sequence[str]) -> list[str]:
         options, operands = all_options(arguments, "-e --expression")
         return operands if values_of(options, "-e --expression") else operands[1:]
     if name == "zip" or (name == "tar" and re.match("-?[a-z]*c", "".join(arguments[:1]))):
-        return [word for word in arguments[name == "tar" :] if not word.startswith("-")][:1]
+        names = arguments[1:] if name == "tar" else arguments
+        return [word for word in names if not word.startswith("-")][:1]
     if name == "mkdir":
         return all_options(arguments, "-m --mode")[1]
     if is_python(name):
@@ -150,7 +151,7 @@ def _leading_words(words: Sequence[str]) -> str:
 
 
 def found_by(words: Sequence[str]) -> list[str]:
-    """Patterns for what a `find` may list."""
+    """Give glob patterns for the paths that a `find` command may list."""
     end = next((at for at, word in enumerate(words) if re.match(r"-..|[(!]", word)), len(words))
     roots = [word for word in words[1:end] if not word.startswith("-")] or ["."]
     names = [words[at + 1] for at, word in enumerate(words[:-1]) if word == "-name"]
@@ -160,7 +161,7 @@ def found_by(words: Sequence[str]) -> list[str]:
 
 
 def _copied_to(name: str, arguments: Sequence[str]) -> list[str]:
-    """The target, and what each source would be called if the target is a folder."""
+    """List a copy's target, and the name that each source would get if the target is a folder."""
     options, sources = all_options(arguments, "-t --target-directory -e -m --exclude --include")
     folders = [] if name == "rsync" else values_of(options, "-t --target-directory")
     target = folders[-1] if folders else sources.pop() if sources[1:] else "."

@@ -1,4 +1,4 @@
-"""Whether a few lines of Python only compute and print, as a probe for the device does."""
+"""Tell whether inline Python only computes and prints, as a probe for the device does."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _BUILTINS = """
     RuntimeError SystemExit ValueError __name__ abs all any bool dict enumerate exit filter float
     hasattr int isinstance len list map max min print range repr round set sorted str sum tuple zip
 """
-# Every attribute is listed, called or not, since a function can be handed to another.
+# Attributes must be listed even where they are not called, since map() could call them.
 _ATTRIBUTES = """
     AF_INET Decimal Path SOCK_STREAM Version __file__ __path__ __version__ abspath absolute append
     argv basename bind ceil choice close count cpu_count cuda cudnn date datetime device_count
@@ -48,22 +48,22 @@ def only_computes(code: str) -> bool:
             return False
         if isinstance(node, ast.Attribute) and node.attr not in _ATTRIBUTES.split():
             return False
-        if isinstance(node, ast.Import) and not all(_is_known(each.name) for each in node.names):
+        if isinstance(node, ast.Import) and not all(_is_listed(each.name) for each in node.names):
             return False
         if isinstance(node, ast.ImportFrom) and not all(
-            _is_known(f"{node.module}.{each.name}") for each in node.names
+            _is_listed(f"{node.module}.{each.name}") for each in node.names
         ):
             return False
     return True
 
 
-def _is_known(dotted_name: str) -> bool:
+def _is_listed(dotted_name: str) -> bool:
     module, *attributes = dotted_name.split(".")
     return module in _MODULES.split() and {*attributes} <= {*_ATTRIBUTES.split()}
 
 
 def _replaces_text(call: ast.Call, modules: set[str]) -> bool:
-    """Unlike os.replace and Path.replace, which rename a file."""
+    """Whether a call is str.replace. os.replace and Path.replace rename a file instead."""
     method = call.func
     if not (isinstance(method, ast.Attribute) and method.attr == "replace" and call.args[1:]):
         return False

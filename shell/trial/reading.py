@@ -1,4 +1,4 @@
-"""The programs that only read, probe the device or activate an environment, and that end."""
+"""The programs that a trial runs: they end by themselves, and they change no file."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from .python_code import only_computes
 from .words import all_options, has_option, is_python, program_name, python_call, values_of
 
-# Their operands are no files whose content counts.
-OF_TEXT = ("basename", "dirname", "echo", "expr", "getopt", "printf", "seq", "tr", "date")
-_WHATEVER_THE_WORDS = """
+# These programs treat their operands as text, and never open them as files.
+TEXT_PROGRAMS = ("basename", "dirname", "echo", "expr", "getopt", "printf", "seq", "tr", "date")
+_ALWAYS_READ_ONLY = """
     [ arch base64 bc cat cksum cmp column comm cut df diff dircolors du egrep envsubst expand false
     fgrep fmt fold getconf getent grep groups head ibdev2netdev ibstat ibv_devices ibv_devinfo id
     join jq lesspipe locale logname ls lsb_release lscpu lsmod lsof lspci manpath md5sum mktemp
@@ -18,9 +18,9 @@ _WHATEVER_THE_WORDS = """
     sacct sha1sum sha256sum stat tac tee test tput true tty uname uptime uuidgen wc whereis which
     whoami
 """
-_OFTEN_SCRIPTS = "egrep fgrep ibdev2netdev lesspipe lsb_release sacct sinfo squeue which yq"
-# Program -> (its options that take a value, those that write or never end, the most operands).
-_UNLESS = {
+_OFTEN_SHELL_SCRIPTS = "egrep fgrep ibdev2netdev lesspipe lsb_release sacct sinfo squeue which yq"
+# Program -> (options that take a value, options that write or never end, most operands allowed).
+_READ_ONLY_UNLESS = {
     "file": ("-m -f", "-C --compile", None),
     "free": ("", "-s --seconds", 0),
     "hostname": ("", "-F --file -b --boot", 0),
@@ -40,8 +40,8 @@ _CONDA = r"shell\.\w+ (hook|(de|re)?activate)\b.*|shell (hook|(de|re)?activate)\
 _CONDA += r"|info\b.*|(env )?list\b.*|(de)?activate\b.*"
 _MODULES = r"(?!.*\b(save|saverm|s|disable|init(add|prepend|rm|switch|clear)|cachebuild)( |\Z)).*"
 _PIP = r"(list|show|freeze|check)\b(?!.* --log).*"
-# Program -> what all its arguments must match, joined by blanks.
-_ONLY_AS = {
+# Program -> the pattern that its arguments, joined by spaces, must match.
+_READ_ONLY_FORMS = {
     **dict.fromkeys(("conda", "mamba", "micromamba"), _CONDA),
     **dict.fromkeys(("lmod", "modulecmd", "modulecmd.tcl", "ml_cmd", "addto"), _MODULES),
     **dict.fromkeys(("pip", "pip3"), _PIP),
@@ -64,15 +64,15 @@ _ONLY_AS = {
     "openssl": r"rand( -hex| -base64)? \d+",
     "poetry": r"env (info|activate)\b.*",
     "pyenv": r"(init( -| --path| bash| --no-rehash)+|virtualenv-init -|root|prefix|version\S*)",
-    "ray": r"(status|list nodes|health-check)\b.*",  # a trial answers for its own Ray
+    "ray": r"(status|list nodes|health-check)\b.*",  # the gate answers these itself
     "rocm-smi": r"(--show\w+( (vram|all))?|-[ial]|--csv|--json| )*",
     "scontrol": r"(-\w+ )*show .*",
     "spack": r"(location|find|(un)?load --sh|env (de)?activate --sh)\b.*",
     "tclsh": rf"\S*modulecmd\.tcl {_MODULES}",
     "uv": rf"pip {_PIP}|python (find|list)\b.*",
-    "xargs": r"(-[0r]|-[nL] ?\d+| )*",  # with no command, it prints
+    "xargs": r"(-[0r]|-[nL] ?\d+| )*",  # without a command, xargs only prints
 }
-_TELL_THEIR_VERSION = ("apptainer", "g++", "gcc", "ldd", "nvcc", "singularity", *_ONLY_AS)
+_PRINT_A_VERSION = ("apptainer", "g++", "gcc", "ldd", "nvcc", "singularity", *_READ_ONLY_FORMS)
 _FIND_ACTIONS = re.compile(r"-(delete|exec|execdir|ok|okdir|fprint\w*|fls)")
 # A print statement ends at ; or }, unless a slash in it may open a pattern that holds one.
 _AWK_PRINT = r"""print(?:"(?:\\.|[^"\\])*"|[^;}"/])*(?:/.*)?"""
@@ -87,29 +87,29 @@ _SED_COMMAND = re.compile(
 )
 
 
-def has_a_utilitys_name(word: str) -> bool:
-    """Whether it is named like one of the compiled programs that every system has."""
-    names = {*OF_TEXT, *_WHATEVER_THE_WORDS.split(), *_UNLESS, *_WITH_A_LANGUAGE}
-    return program_name(word) in names - {*_OFTEN_SCRIPTS.split()}
+def is_system_utility_name(word: str) -> bool:
+    """Whether a word names one of the compiled programs that every system has."""
+    names = {*TEXT_PROGRAMS, *_ALWAYS_READ_ONLY.split(), *_READ_ONLY_UNLESS, *_OWN_CHECKS}
+    return program_name(word) in names - {*_OFTEN_SHELL_SCRIPTS.split()}
 
 
 def only_reads(words: Sequence[str], stdin: str | None = None) -> bool:
-    """`tee` and `mktemp` count, because a trial turns them to its scratch folder."""
+    """Whether a command changes nothing. A trial sends `tee` and `mktemp` to its scratch folder."""
     name, arguments = program_name(words[0]), words[1:]
     if is_python(words[0]):
         return _python_only_reads(words, stdin)
-    if name in _WHATEVER_THE_WORDS.split() or (name in OF_TEXT and name != "date"):
+    if name in _ALWAYS_READ_ONLY.split() or (name in TEXT_PROGRAMS and name != "date"):
         return True
-    if name in _TELL_THEIR_VERSION and list(arguments) in (["--version"], ["-V"]):
+    if name in _PRINT_A_VERSION and list(arguments) in (["--version"], ["-V"]):
         return True
-    if name in _UNLESS:
-        valued, forbidden, most_operands = _UNLESS[name]
+    if name in _READ_ONLY_UNLESS:
+        valued, forbidden, most_operands = _READ_ONLY_UNLESS[name]
         options, operands = all_options(arguments, valued)
         is_within = most_operands is None or len(operands) <= most_operands
         return is_within and not has_option(options, forbidden)
-    if name in _ONLY_AS:
-        return bool(re.fullmatch(_ONLY_AS[name], " ".join(arguments)))
-    return name in _WITH_A_LANGUAGE and _WITH_A_LANGUAGE[name](arguments)
+    if name in _READ_ONLY_FORMS:
+        return bool(re.fullmatch(_READ_ONLY_FORMS[name], " ".join(arguments)))
+    return name in _OWN_CHECKS and _OWN_CHECKS[name](arguments)
 
 
 def _python_only_reads(words: Sequence[str], stdin: str | None) -> bool:
@@ -147,7 +147,7 @@ def _sed_only_reads(arguments: Sequence[str]) -> bool:
     return position == len(script)
 
 
-_WITH_A_LANGUAGE: dict[str, Callable[[Sequence[str]], bool]] = {
+_OWN_CHECKS: dict[str, Callable[[Sequence[str]], bool]] = {
     **dict.fromkeys(("awk", "gawk", "mawk"), _awk_only_reads),
     "date": _date_only_reads,
     "find": lambda arguments: not any(map(_FIND_ACTIONS.fullmatch, arguments)),

@@ -1,4 +1,4 @@
-"""What a trial does with a command. The reader of scripts and the running trial both ask here."""
+"""Decide what a trial does with a command. The script reader and the gate share this rule."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ...protocols.secrets import hidden_words
 from .effects import only_deletes
-from .reading import has_a_utilitys_name, only_reads
+from .reading import is_system_utility_name, only_reads
 from .words import SHELLS, all_options, is_python, program_name, python_call
 from .wrappers import innermost, unwrap
 
@@ -22,7 +22,7 @@ VERLS_KEY = re.compile(
     r"|data\.(train_batch_size|max_response_length))="
 )
 CONFIG_FOLDER_OPTIONS = ("--config-path", "-cp", "--config-dir", "-cd")
-LOG_SUFFIXES = (".log", ".out", ".err")  # a file with one of these is no input of verl's
+LOG_SUFFIXES = (".log", ".out", ".err")  # such a file is never an input of the trainer
 LOCAL_ADDRESS = re.compile(r"\b(localhost|127\.0\.0\.1|0\.0\.0\.0)\b")
 CODE_CHARACTERS = 2**16  # how much of a program's file is looked at
 # What a program of the user's has if it starts the trainer, and not if it only files its keys.
@@ -61,25 +61,25 @@ OLD_SIGNS = LaunchSigns(
 
 
 class Action(Enum):
-    """What becomes of a command. A wrapper's is that of the command inside it."""
+    """What a trial does with a command. A wrapper gets the action of the command inside it."""
 
-    LAUNCH = "launch"  # it starts verl's trainer
+    LAUNCH = "launch"  # it starts the trainer
     READ = "read"  # it runs, as it changes nothing
-    SCRIPT = "script"  # it is a shell, whose commands are judged in their turn
-    ALLOWED = "allowed"  # it runs whole, because the user named it
+    SCRIPT = "script"  # it is a shell script, and each of its commands is judged
+    ALLOWED = "allowed"  # it runs unchecked, because --allow names it
     SKIP = "skip"
 
 
 def judge(
     words: Sequence[str], signs: LaunchSigns, allow: Sequence[str], stdin: str | None, code: str
 ) -> Action:
-    """For a program, not a function or builtin. `code` is the start of its `code_file`, if any."""
+    """Choose the action for a program. `code` is the start of its `code_file`, if that exists."""
     wrapped = unwrap(words)
     if wrapped and not wrapped.is_hidden:
         action = judge(wrapped.command, signs, allow, stdin, code)
     elif _is_launch(words, signs, code):
         action = Action.LAUNCH
-    elif has_a_utilitys_name(words[0]) and code.startswith("#!"):  # so it is the user's own
+    elif is_system_utility_name(words[0]) and code.startswith("#!"):  # the user's own
         action = Action.SCRIPT if SHELL_SHEBANG.match(code) else Action.SKIP
     elif only_reads(words, stdin):
         action = Action.READ
@@ -93,7 +93,7 @@ def judge(
 
 
 def code_file(words: Sequence[str]) -> str:
-    """The program, or the file that Python is to run. A name with no slash is on the PATH."""
+    """Name the file with the code that a command runs. A name with no slash is on the PATH."""
     if not is_python(words[0]):
         return words[0]
     first, second = [*python_call(words)[1], "", ""][:2]
@@ -102,7 +102,7 @@ def code_file(words: Sequence[str]) -> str:
 
 
 def _is_launch(words: Sequence[str], signs: LaunchSigns, code: str) -> bool:
-    """Python with verl's trainer, or with a program that gets verl's keys and starts a trainer."""
+    """Whether Python runs a known entry point, or a program of the user's that trains."""
     if is_python(words[0]):
         rest = python_call(words)[1]
         rest = rest[1:] if rest[:1] == ["-m"] else rest
@@ -119,7 +119,7 @@ def _is_launch(words: Sequence[str], signs: LaunchSigns, code: str) -> bool:
 
 
 def is_script(words: Sequence[str], code: str = "") -> bool:
-    """A program on the PATH is judged by its name, even if it is written in shell."""
+    """Whether a command is a shell script to follow. One on the PATH counts as a program."""
     name = program_name(words[0])
     if name in SHELLS or name.endswith(_SCRIPT_SUFFIXES):
         return True
@@ -128,21 +128,10 @@ def is_script(words: Sequence[str], code: str = "") -> bool:
 
 
 def takes_code_from_input(words: Sequence[str]) -> bool:
-    """Whether `judge` needs the command's standard input."""
+    """Whether Python reads its code from standard input, which `judge` then needs."""
     if not is_python(words[0]) or only_reads(words):
         return False
     return python_call(words)[1][:1] in ([], ["-"])
-
-
-def checked_allow(entry: str) -> str:
-    """An entry of --allow or script_allow. Raises ValueError."""
-    try:
-        has_words = bool(shlex.split(entry))
-    except ValueError:
-        has_words = False
-    if not has_words:
-        raise ValueError("should be the first words of a command, such as 'python3 prep.py'")
-    return entry.strip()
 
 
 def is_allowed(words: Sequence[str], allow: Sequence[str]) -> bool:
@@ -152,7 +141,7 @@ def is_allowed(words: Sequence[str], allow: Sequence[str]) -> bool:
 
 
 def allow_words(words: Sequence[str]) -> str:
-    """The value of --allow that names this command, and as few others as is handy."""
+    """Suggest a value for --allow that covers this command and few others."""
     wrapped = unwrap(words)
     words = list(words) if wrapped and wrapped.is_hidden else innermost(words)
     name, count = program_name(words[0]), len(words)
@@ -167,7 +156,7 @@ def allow_words(words: Sequence[str]) -> str:
 
 
 def allow_fix(allow: str, also_runs: Sequence[str] = ()) -> str:
-    """The advice to allow these words. `also_runs` is another command that they would let run."""
+    """Word the advice to use --allow. `also_runs` is another command that it would let run."""
     is_plain_in_double_quotes = "'" in allow and not re.search(r'["$`\\!]', allow)
     option = f'"{allow}"' if is_plain_in_double_quotes else shlex.quote(allow)
     option = f"--allow '{option}'" if option == allow else f"--allow {option}"
@@ -180,7 +169,7 @@ def allow_fix(allow: str, also_runs: Sequence[str] = ()) -> str:
 
 
 def _asks_a_local_server(words: Sequence[str]) -> bool:
-    """As a script does that waits for a server which it was allowed to start."""
+    """Whether `curl` or `nc` only checks that a server on this machine is up."""
     name = program_name(words[0])
     options, operands = all_options(words[1:], "-o -m -w --max-time --connect-timeout --noproxy")
     is_local = bool(operands) and re.match(rf"(https?://)?{LOCAL_ADDRESS.pattern}", operands[0])

@@ -1,4 +1,4 @@
-"""A command's program, options and operands."""
+"""Split a command's words into its program, options and operands."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import re
 from collections.abc import Sequence
 
 SHELLS = ("bash", "sh", "dash", "zsh")
-Options = list[tuple[str, str]]  # each with its value, or with ""
+Options = list[tuple[str, str]]  # each option with its value, or with "" if it takes none
 
 _PYTHON = re.compile(r"python[\d.]*")
 _PROGRAM_FOLDER = re.compile(r"(?:\A|bin/|libexec/|shims/|\A/.*/)[^/]*\Z")
 
 
 def program_name(word: str) -> str:
-    """The name by which a program is known. `./test` is the user's own, so it keeps its path."""
+    """Name a program without its folder. `./test` is the user's own, so it keeps its path."""
     return word.rpartition("/")[2] if _PROGRAM_FOLDER.search(word) else word
 
 
@@ -22,7 +22,7 @@ def is_python(word: str) -> bool:
 
 
 def leading_options(words: Sequence[str], valued: str) -> tuple[Options, list[str]]:
-    """The options before the first operand, and the rest. `valued` lists those with a value."""
+    """Split off the options before the first operand. `valued` lists those that take a value."""
     takes_value, options, rest = valued.split(), Options(), list(words)
     while rest and rest[0].startswith("-") and rest[0] != "-":
         word = rest.pop(0)
@@ -42,7 +42,7 @@ def leading_options(words: Sequence[str], valued: str) -> tuple[Options, list[st
 
 
 def all_options(words: Sequence[str], valued: str = "") -> tuple[Options, list[str]]:
-    """Options and operands in any order, as GNU programs take them."""
+    """Separate options from operands, which GNU programs accept in any order."""
     end = words.index("--") if "--" in words else len(words)
     options, operands, rest = Options(), [], list(words[:end])
     while rest:
@@ -58,7 +58,7 @@ def values_of(options: Options, names: str) -> list[str]:
 
 
 def has_option(options: Options, names: str) -> bool:
-    """A long option may be abbreviated."""
+    """Whether any of the named options is given. A long option may be abbreviated."""
     return any(
         name == wanted or (name.startswith("--") and wanted.startswith(name))
         for name, _ in options
@@ -67,7 +67,7 @@ def has_option(options: Options, names: str) -> bool:
 
 
 def python_call(words: Sequence[str]) -> tuple[Options, list[str]]:
-    """The interpreter's own options, and the rest: `-m MODULE ...`, `-c CODE ...` or `FILE ...`."""
+    """Split Python's own options from the rest: `-m MODULE ...`, `-c CODE ...` or `FILE ...`."""
     options, rest = Options(), list(words[1:])
     while rest and rest[0].startswith("-") and rest[0] != "-":
         size = 2 if re.fullmatch(r"-[^-mcWX]*[mcWX]", rest[0]) else 1

@@ -1,4 +1,4 @@
-"""Commands that start another command, and where that one begins."""
+"""Recognise wrappers, such as `srun` and `env`, and find the command that each one starts."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _UV = """
     --with --with-editable --with-requirements
 """
 _CONDA = "-n -p -r --name --prefix --root-prefix --cwd"
-# The leading words -> (the options that take a value, the operands before the command).
+# Wrapper -> (its options that take a value, the number of its operands before the command).
 _WRAPPERS = {
     "env": ("-u -C -S --unset --chdir --split-string", 0),
     "nohup": ("", 0),
@@ -85,7 +85,7 @@ class Wrapped:
 
     @property
     def is_hidden(self) -> bool:
-        """Whether a trial could not start the command as the wrapper would."""
+        """Whether its options keep a trial from starting the command as the wrapper would."""
         if self.name == "srun":
             return any(
                 name.startswith(("--container", "--environment")) for name, _ in self.options
@@ -140,7 +140,7 @@ def ray_job_variables(runtime: Mapping[str, Any], inherited: Mapping[str, str]) 
 
 
 def unwrap(words: Sequence[str]) -> Wrapped | None:
-    """None if the words are no wrapper, or one with no command."""
+    """Split a wrapper from its command. None if it is no wrapper, or has no command."""
     program, rest = program_name(words[0]), list(words[1:])
     if program not in _LEADING_WORDS:
         return None
@@ -155,7 +155,7 @@ def unwrap(words: Sequence[str]) -> Wrapped | None:
     own, command = leading_options(rest, valued)
     if name in _END_WITH_DASHES and "--" in rest:
         command = rest[rest.index("--") + 1 :]
-    command = command[operands + (name == "env" and command[:1] == ["-"]) :]
+    command = command[1:] if name == "env" and command[:1] == ["-"] else command[operands:]
     variables = {}
     while name in ("env", "ray job submit") and command and _ASSIGNMENT.match(command[0]):
         variable, _, value = command.pop(0).partition("=")

@@ -6,6 +6,7 @@ import pytest
 
 from rlvram.frameworks.verl.launch_signs import VERL_SIGNS
 from rlvram.shell.trial import rule
+from rlvram.shell.trial.effects import may_write_files
 from rlvram.shell.trial.rule import Action, allow_words
 
 
@@ -94,3 +95,9 @@ def test_the_allow_that_is_advised_lets_its_command_run(command, allow):
 def test_allow_names_whole_leading_words_and_never_frees_the_launch():
     assert judge(["python3", "prep.py.bak"], ["python3 prep.py"]) is Action.SKIP
     assert judge(["python3", "-m", "verl.trainer.main_ppo"], ["python3"]) is Action.LAUNCH
+
+
+def test_one_list_says_which_commands_write_no_file():
+    harmless = ["mkdir -p a", "chmod +x a", "hf auth login", "nohup tensorboard", "ray stop"]
+    writers = ["cp a b", "python3 prep.py", "hf download a/b", "ray job submit -- python3 prep.py"]
+    assert [line for line in harmless + writers if may_write_files(line.split())] == writers

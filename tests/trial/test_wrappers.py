@@ -107,3 +107,20 @@ def test_hydra_gets_the_config_folder_as_the_script_leaves_it(tmp_path, options)
     trial = Project(tmp_path, f"echo -n new > conf/own.yaml; {LAUNCH} {options}", files).trial()
     assert str({"base.yaml": "base", "own.yaml": "new"}) in trial.log
     assert Path(tmp_path, "user/conf/own.yaml").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "seen"),
+    [
+        ("srun --export=A,C=3", "1--3"),
+        ("srun --export ALL,C=3", "1-2-3"),
+        ("srun --export NONE", "--"),
+        (
+            'ray job submit --runtime-env-json \'{"env_vars": {"B": "$A${NO}", "C": "$B$no"}}\' --',
+            "1-1-1$no",
+        ),
+    ],
+)
+def test_the_reader_and_the_gate_agree_on_what_a_wrapper_passes_on(tmp_path, wrapper, seen):
+    project = Project(tmp_path, f"export A=1 B=2; {wrapper} bash -c '{LAUNCH} \"v=$A-$B-$C\"'")
+    assert project.read().launch.arguments == project.trial().verl.arguments == [f"v={seen}"]

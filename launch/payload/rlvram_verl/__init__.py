@@ -1,1 +1,1 @@
-"""What the hook changes in a run of verl that rlvram started."""
+"""The code that runs in verl's environment: the hook's patches, and checks before a run."""

@@ -25,7 +25,7 @@ WORKER_STAGES = {
 
 
 def torch_device() -> Any:
-    """Before 0.4, verl knows only CUDA."""
+    """Give torch's module for verl's device. Before 0.4, verl knows only CUDA."""
     import torch
 
     devices = sys.modules.get("verl.utils.device")
@@ -54,7 +54,7 @@ def record_allocator(stage: str, moment: str) -> None:
 
 
 def in_reference_pass() -> bool:
-    """With LoRA, the actor's own method does the reference pass. Only the trainer can tell."""
+    """Whether the trainer is in the reference pass, which under LoRA uses the actor's method."""
     with suppress(OSError, ValueError, KeyError):
         events = os.environ.get("RLVRAM_HEAD_EVENTS") or os.environ["RLVRAM_EVENTS"]
         lines = Path(events).read_text().splitlines()

@@ -39,15 +39,15 @@ def validate(overrides: list[str]) -> None:
 
     config = compose(overrides)
     OmegaConf.to_container(config, resolve=True)
-    # The check of the LoRA rank loads vLLM's GPU code, which a login node cannot; `plan` has it.
+    # Skip verl's check of the LoRA rank, which needs a GPU. `plan` checks the rank itself.
     merged = copy.deepcopy(config)
     OmegaConf.update(merged, "actor_rollout_ref.model.lora.merge", True, force_add=True)
     validate_config(merged, need_reference_policy(config), need_critic(config))
-    omega_conf_to_dataclass(config.actor_rollout_ref.rollout)  # else built only in the workers
+    omega_conf_to_dataclass(config.actor_rollout_ref.rollout)  # a run checks it only in workers
 
 
 def count_rows(overrides: list[str]) -> dict[str, int]:
-    """The rows left after verl's length filter. Fails if the reward cannot score them."""
+    """Count the rows that pass verl's length filter. Fails if the reward cannot score them."""
     from verl.trainer.ppo.reward import get_custom_reward_fn
     from verl.utils import hf_tokenizer
     from verl.utils.dataset.rl_dataset import get_dataset_class

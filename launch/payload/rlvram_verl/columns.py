@@ -21,7 +21,7 @@ class _Config:
         self._tree, self._config = tree, OmegaConf.create(tree)
 
     def written(self, key: str) -> list[Any]:
-        """The key's unresolved value, in a list that is empty if there is no such key."""
+        """Give [the key's unresolved value], or [] if the config has no such key."""
         node: Any = self._tree
         for name in key.split("."):
             if not isinstance(node, dict) or name not in node:
@@ -35,7 +35,7 @@ class _Config:
         return OmegaConf.select(self._config, key, throw_on_resolution_failure=False)
 
     def followers(self, key: str) -> list[str]:
-        """The keys that are written as `${key}`."""
+        """List the keys whose value is written as `${key}`."""
 
         def within(node: Any, path: tuple[str, ...]) -> list[str]:
             if isinstance(node, dict):
@@ -48,9 +48,9 @@ class _Config:
 def choose(
     orders: dict[str, Any], own: dict[str, Any], release: dict[str, Any] | None = None
 ) -> dict[str, Any]:
-    """The values to set, by key. Raises ValueError for a column that would have no effect.
+    """Choose the values to set, by key. Raises ValueError for a column that would have no effect.
 
-    `release` is `own` without the keys that the script's overrides add.
+    `own` is the script's config, and `release` is that without the keys that its overrides add.
     """
     config = _Config(own)
     native = config if release in (None, own) else _Config(release or {})

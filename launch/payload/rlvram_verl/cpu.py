@@ -18,7 +18,7 @@ def _do_nothing(*_: Any, **__: Any) -> None:
 
 
 class _CpuId(str):
-    """verl's device id goes both into `tensor.to(id)`, as "cpu", and after "cpu:", as 0."""
+    """A device id that is "cpu" for `tensor.to(id)`, and 0 when verl formats "cpu:{id}"."""
 
     def __format__(self, _: str) -> str:
         return "0"
@@ -95,7 +95,7 @@ class CpuPlatform(PlatformCUDA):  # type: ignore[misc]
 
 
 def load_critic_without_flash_attention(_: ModuleType) -> None:
-    """verl asks for flash-attn for the critic, whatever its configuration says."""
+    """Load the critic with SDPA. verl asks for flash-attn, whatever its config says."""
     from transformers import AutoModelForTokenClassification
 
     loader: Any = AutoModelForTokenClassification
@@ -108,7 +108,7 @@ def load_critic_without_flash_attention(_: ModuleType) -> None:
 
 
 def keep_weights_replaceable(layer_utils: Any) -> None:
-    """On a CPU, vLLM packs each weight into a private copy, which no weight sync can reach."""
+    """Stop vLLM's CPU code from packing weights into copies that no weight sync can reach."""
 
     def use_plain_linear(layer: Any, remove_weight: bool) -> None:
         layer.cpu_linear = torch.nn.functional.linear

@@ -30,7 +30,7 @@ from rlvram_verl.launch_config import (
 from rlvram_verl.model_keys import MODEL, Settings
 
 _ENTRY = "the entry point"
-_OF_THE_TRAINER = re.compile("VERL|VLLM|SGLANG|NCCL|TORCH|PYTORCH|NVTE|CUDA|CUBLAS")
+_TRAINER_VARIABLE = re.compile("VERL|VLLM|SGLANG|NCCL|TORCH|PYTORCH|NVTE|CUDA|CUBLAS")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _DATA = ("data.train_files", "data.val_files")
 _CODE = (
@@ -39,7 +39,7 @@ _CODE = (
     "data.custom_cls.path",
 )
 # The defaults of verl's config, which another entry point may never load.
-_VERLS_EXAMPLE_DATA, _VERLS_EXAMPLE_MODEL = "~/data/rlhf/", "~/models/deepseek-llm-7b-chat"
+_EXAMPLE_DATA, _EXAMPLE_MODEL = "~/data/rlhf/", "~/models/deepseek-llm-7b-chat"
 # `models/qwen` has the form of a hub id, but is a path.
 _HUB_ID = re.compile(r"(?!(models?|checkpoints?|ckpts?|outputs?)/)\w[\w.-]*/\w[\w.-]*")
 
@@ -60,39 +60,39 @@ class Report:
         if digest := fingerprint(kind, texts):
             self.found[name] = {"kind": kind, "paths": texts, "fingerprint": digest}
         else:
-            self.lacks(kind, name, ", ".join(texts), "cannot be read")
+            self.add_missing(kind, name, ", ".join(texts), "cannot be read")
 
-    def lacks(self, kind: str, name: str, given: str, fault: str = "does not exist") -> None:
+    def add_missing(self, kind: str, name: str, given: str, fault: str = "does not exist") -> None:
         self.missing.append({"kind": kind, "name": name, "given": given, "fault": fault})
 
     def add_files(self, key: str, kind: str, names: Sequence[str]) -> None:
         paths = [_path(name) for name in names if "://" not in name]
         absent = [path for path in paths if not os.path.exists(path)]  # noqa: PTH110
         for path in absent:
-            self.lacks(kind, key, str(path))
+            self.add_missing(kind, key, str(path))
         if paths and not absent:
             self.add(key, kind, paths)
 
     def add_model(self, key: str, name: str, needs_weights: bool, is_part: bool = False) -> None:
-        """A part is a config or a tokenizer."""
+        """Add a model's folder or hub id. With `is_part`, it holds only a config or a tokenizer."""
         folder = _path(name)
         needed = "adapter_config.json" if "adapter" in key else "config.json"
         cached = _hub_cache() / f"models--{name.replace('/', '--')}"
         if os.path.exists(folder if is_part else folder / needed):  # noqa: PTH110
             self.add(key, "model", [folder])
             if needs_weights and key in self.found and not _has_weights(folder):
-                self.lacks("model", key, str(folder), "has no weights")
+                self.add_missing("model", key, str(folder), "has no weights")
         elif os.path.isdir(folder):  # noqa: PTH112
-            self.lacks("model", key, str(folder), f"has no {needed}")
+            self.add_missing("model", key, str(folder), f"has no {needed}")
         elif os.path.isfile(cached / "refs" / "main"):  # noqa: PTH113
             self.add(key, "hub model", [cached])
         elif _HUB_ID.fullmatch(name) and not os.path.lexists(name.split("/")[0]):
             self._add_download(key, name, cached)
         elif "://" not in name:
-            self.lacks("model", key, str(folder))
+            self.add_missing("model", key, str(folder))
 
     def add_if_there(self, key: str, name: str) -> None:
-        """For a path that may not be loaded. The working folder is named for another reason."""
+        """Add a path that may not be an input, if it exists and is not the working folder."""
         path, here = _path(name.removeprefix("file://")), Path.cwd()
         is_held = any(str(path) in each["paths"] for each in self.found.values())
         if not is_held and os.path.exists(path) and path.resolve() not in (here, *here.parents):  # noqa: PTH110
@@ -103,7 +103,7 @@ class Report:
     def _add_download(self, key: str, name: str, cached: Path) -> None:
         if _is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") and not _is_on("VERL_USE_MODELSCOPE"):
             fault = f"is no folder, is not in the cache {cached.parent}, and the hub is set offline"
-            self.lacks("hub model", key, name, fault)
+            self.add_missing("hub model", key, name, fault)
         else:
             self.to_download[key] = {"kind": "hub model", "paths": [str(cached)], "id": name}
 
@@ -121,7 +121,7 @@ def _is_on(*variables: str) -> bool:
 
 
 def _hub_cache() -> Path:
-    """As huggingface_hub finds it, which the launch's Python may lack."""
+    """Find the hub's cache as huggingface_hub does, which the launch's Python may lack."""
     for variable, below in (
         *(("HF_HUB_CACHE", ""), ("HUGGINGFACE_HUB_CACHE", ""), ("TRANSFORMERS_CACHE", "")),
         *(("HF_HOME", "hub"), ("XDG_CACHE_HOME", "huggingface/hub")),
@@ -132,10 +132,10 @@ def _hub_cache() -> Path:
 
 
 def _add_software(report: Report, words: Sequence[str]) -> Path | None:
-    """Returns the entry point's file."""
+    """Add verl, the entry point and the engines to the report. Returns the entry point's file."""
     is_module = words[0] == "-m"
     name = words[1] if is_module else words[0]
-    # As Python would have started it.
+    # Search for modules as Python would for the real launch.
     if not os.environ.get("PYTHONSAFEPATH"):
         sys.path[0] = str(Path.cwd() if is_module else Path(name).resolve().parent)
     entry = (module_file(f"{name}.__main__") or module_file(name)) if is_module else _path(name)
@@ -145,14 +145,14 @@ def _add_software(report: Report, words: Sequence[str]) -> Path | None:
         report.add("verl", "verl", [verl.parent])
         version = verl.parent / "version" / "version"
         report.version = version.read_text().strip() if version.is_file() else ""
-    elif not (entry and b"sys.path" in entry.read_bytes()):  # else it may find its own
-        report.lacks("verl", "verl", sys.executable, "cannot import verl")
+    elif not (entry and b"sys.path" in entry.read_bytes()):  # which may add verl
+        report.add_missing("verl", "verl", sys.executable, "cannot import verl")
     if entry and not (verl and verl.parent in entry.parents):
         top = _places(name.partition(".")[0]) if is_module else []
         report.add(_ENTRY, "code", top or [entry])
         _add_imported(report, entry, seen={"verl", name.partition(".")[0] if top else ""})
     elif not entry and (verl or not name.startswith("verl.")):
-        report.lacks("entry", _ENTRY, name, f"is not found by {sys.executable}")
+        report.add_missing("entry", _ENTRY, name, f"is not found by {sys.executable}")
     if installed := {file.parents[1] for file in map(module_file, PACKAGES) if file}:
         report.add("torch or an engine", "packages", sorted(installed))
     return entry
@@ -181,7 +181,7 @@ def _add_imported(report: Report, file: Path, seen: set[str]) -> None:
 
 
 def _composes_plainly(report: Report, entry: EntryPoint) -> bool:
-    """False if the user's code may register configs, or change the command line."""
+    """Whether we can compose the config: no user code registers configs or changes argv."""
     paths = (Path(x) for f in report.found.values() if f["kind"] == "code" for x in f["paths"])
     files = (file for path in paths for file in (modules_in(path) if path.is_dir() else [path]))
     if re.search(rb"ConfigStore|\bargv\b|parse_known_args", entry.source):
@@ -194,10 +194,10 @@ def _add_config(report: Report, entry: EntryPoint, arguments: Sequence[str], is_
     try:
         config = compose(entry, arguments, read, is_sure)
     except MissingConfigError as error:
-        report.lacks("config", "config", str(error), "is not found by Hydra")
+        report.add_missing("config", "config", str(error), "is not found by Hydra")
         return None
     except RejectedOverrideError as error:
-        report.lacks("override", "an override", "Hydra", f"rejects it: {error}")
+        report.add_missing("override", "an override", "Hydra", f"rejects it: {error}")
         return None
     report.has_unseen_config = config is None and _ENTRY in report.found
     libraries = {file.parent for file in map(module_file, ("verl", "hydra")) if file}
@@ -212,13 +212,13 @@ def _add_models(report: Report, settings: Settings, is_sure: bool, skip: Sequenc
     verl = Path(report.found["verl"]["paths"][0]) if "verl" in report.found else None
     for key, reads_weights in settings.models(verl):
         name = None if key in skip else settings.get(key)
-        if name and (_ENTRY not in report.found or name != _VERLS_EXAMPLE_MODEL):
+        if name and (_ENTRY not in report.found or name != _EXAMPLE_MODEL):
             report.add_model(key, str(name), needs_weights=is_sure and reads_weights)
         elif name == "" and key == MODEL:
-            report.lacks("empty", key, "its value", "is empty")
+            report.add_missing("empty", key, "its value", "is empty")
     for key in settings.model_part_keys():
         name = settings.get(key)
-        if name and name not in (settings.get(MODEL), _VERLS_EXAMPLE_MODEL):
+        if name and name not in (settings.get(MODEL), _EXAMPLE_MODEL):
             report.add_model(key, str(name), needs_weights=False, is_part=True)
     for key in settings.checkpoint_keys():
         if name := settings.get(key):
@@ -226,16 +226,16 @@ def _add_models(report: Report, settings: Settings, is_sure: bool, skip: Sequenc
 
 
 def _add_data(report: Report, settings: Settings, is_sure: bool) -> None:
-    is_verls_entry, has_own_class = _ENTRY not in report.found, settings.get("data.custom_cls.path")
+    is_verl_entry, has_own_class = _ENTRY not in report.found, settings.get("data.custom_cls.path")
     for key in _DATA:
         if (given := settings.get(key)) is None:
             continue
         names = [str(given)] if isinstance(given, (str, int, float)) else list(map(str, given))
-        is_needed = is_sure and not has_own_class and (is_verls_entry or key == _DATA[0])
+        is_needed = is_sure and not has_own_class and (is_verl_entry or key == _DATA[0])
         if is_needed and not (names and all(names)):
-            report.lacks("empty", key, "its value", "is empty")
-        if not is_verls_entry:
-            names = [name for name in names if not name.startswith(_VERLS_EXAMPLE_DATA)]
+            report.add_missing("empty", key, "its value", "is empty")
+        if not is_verl_entry:
+            names = [name for name in names if not name.startswith(_EXAMPLE_DATA)]
         if has_own_class:  # it may take names that are no files
             names = [name for name in names if name.startswith(("/", "~", ".")) or "." in name]
         report.add_files(key, "data", list(filter(None, names)))
@@ -253,7 +253,7 @@ def _add_other_paths(report: Report, settings: Settings, skip: Sequence[str]) ->
 
 
 def main() -> None:
-    """RLVRAM_INPUTS holds the protocol's `overrides`, and the keys to `skip` as it sets them."""
+    """Print the report. RLVRAM_INPUTS holds the protocol's `overrides`, and the keys to `skip`."""
     words, report = sys.argv[1:], Report()
     protocol = json.loads(os.environ.get("RLVRAM_INPUTS", "{}"))
     arguments = [*words[2 if words[0] == "-m" else 1 :], *protocol.get("overrides", ())]
@@ -267,7 +267,7 @@ def main() -> None:
     _add_models(report, settings, is_sure, skip)
     _add_data(report, settings, is_sure)
     _add_other_paths(report, settings, skip)
-    variables = {name: os.environ[name] for name in os.environ if _OF_THE_TRAINER.match(name)}
+    variables = {name: os.environ[name] for name in os.environ if _TRAINER_VARIABLE.match(name)}
     report.settings = {
         "arguments": settings.arguments,
         "config": settings.composed,

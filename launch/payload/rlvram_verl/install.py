@@ -1,7 +1,7 @@
 """Install the hook: it adds what verl does not record, and keeps the run to itself.
 
-It wraps private names. Where one is gone, a note says what is lost and the run goes on, unless a
-label or a user's files depend on it. A patch imports nothing ahead of time. It runs on Python 3.9.
+The patches wrap private names. If a release lacks one, a note says what is lost and the run goes
+on, unless a label or a user's files depend on it. No patch imports its module ahead of time.
 """
 
 import functools
@@ -31,7 +31,7 @@ def check_gpus_before_ray_starts(ray: ModuleType) -> None:
 
 
 def ignore_trl(monkey_patch: Any) -> None:
-    """If trl is installed, verl imports a critic's class from it, which trl has since dropped."""
+    """Hide trl from verl, which would import a critic's class that trl has since dropped."""
     monkey_patch.is_trl_available = lambda: False
 
 

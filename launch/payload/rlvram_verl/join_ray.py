@@ -60,7 +60,7 @@ def follow_head(invitation: dict[str, Any]) -> NoReturn:
 
 
 def serve(options: dict[str, Any]) -> NoReturn:
-    """As `ray start` does, which refuses to join unless Ray may probe a public address."""
+    """Join Ray directly. `ray start` refuses to join unless it may probe a public address."""
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -69,7 +69,7 @@ def serve(options: dict[str, Any]) -> NoReturn:
     own = {"node_ip_address": os.environ["RLVRAM_NODE_ADDRESS"]}
     own["temp_dir"] = os.environ["RLVRAM_SCRATCH"]
     Node(RayParams(**options, **own), head=False, shutdown_at_exit=False, spawn_reaper=False)
-    while True:  # also once Ray has ended, as a script may go on after verl
+    while True:  # stay after Ray has ended too, since a script may go on after verl
         signal.pause()
 
 

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-_OF_AN_OVERRIDE = ("Could not override", "Could not append", "Could not delete", "Error merging o")
+_OVERRIDE_ERRORS = ("Could not override", "Could not append", "Could not delete", "Error merging o")
 # All that may be called or looked up to work out a path. None of these changes anything.
 _MODULES = {"os": os, "pathlib": pathlib}
 _MEMBERS = (
@@ -23,11 +23,11 @@ _MEMBERS = (
 
 
 class UnreadableError(Exception):
-    """Only running the entry point would tell."""
+    """A value that only running the entry point would reveal."""
 
 
 class EntryPoint:
-    """A Python file. `find_file` gives the file of a module, or None."""
+    """A Python file, parsed but never run. `find_file` gives the file of a module, or None."""
 
     def __init__(self, path: Path, find_file: Callable[[str], Path | None]) -> None:
         self.path, self.source, self._find_file = path, path.read_bytes(), find_file
@@ -49,7 +49,7 @@ class EntryPoint:
         return [call for call in calls if self._full_name(call.func) == "hydra.main"]
 
     def wrapped_main(self) -> EntryPoint | None:
-        """The module whose `main` it calls, as after `from verl.trainer.main_ppo import main`."""
+        """Find the module whose `main` this file calls, as a thin wrapper of verl's does."""
         for node in self._nodes:
             name = self._full_name(node.func) if isinstance(node, ast.Call) else ""
             if name.endswith(".main") and (file := self._find_file(name.rpartition(".")[0])):
@@ -57,7 +57,7 @@ class EntryPoint:
         return None
 
     def hydra_argument(self, name: str) -> str | None:
-        """`config_path` or `config_name` of its `hydra.main`. Raises UnreadableError."""
+        """Evaluate `config_path` or `config_name` of hydra.main. Raises UnreadableError."""
         call = self.hydra_calls()[0]
         given = dict(zip(("config_path", "config_name"), call.args))
         given |= {each.arg or name: each.value for each in call.keywords}
@@ -68,7 +68,7 @@ class EntryPoint:
             raise UnreadableError from None
 
     def _full_name(self, node: ast.expr) -> str:
-        """Empty unless it starts with something imported."""
+        """Give the dotted name of something imported, or "" for anything else."""
         if isinstance(node, ast.Attribute) and (owner := self._full_name(node.value)):
             return f"{owner}.{node.attr}"
         return self.imports.get(node.id, "") if isinstance(node, ast.Name) else ""
@@ -93,7 +93,7 @@ class EntryPoint:
         return ast.literal_eval(node)
 
     def _named(self, name: str) -> Any:
-        """A variable counts only if the file gives it one value."""
+        """Evaluate a name. A variable can be read only if the file assigns it exactly once."""
         names = (node for node in self._nodes if isinstance(node, ast.Name) and node.id == name)
         if stores := [node for node in names if isinstance(node.ctx, ast.Store)]:
             assignments = (node for node in self._nodes if isinstance(node, ast.Assign))
@@ -123,13 +123,13 @@ class RejectedOverrideError(Exception):
 
 
 def module_file(name: str) -> Path | None:
-    """A folder without __init__.py, such as a checkout named verl, is no module."""
+    """Find a module's file. A folder without __init__.py, such as a checkout, gives None."""
     spec = find_module(name)
     return Path(spec.origin) if spec and spec.origin and spec.has_location else None
 
 
 def find_module(name: str) -> ModuleSpec | None:
-    """Its packages enter sys.modules empty, as importing verl would import torch."""
+    """Find a module without running its packages, since importing verl would import torch."""
     parent = name.rpartition(".")[0]
     if parent and not add_empty_package(parent):
         return None
@@ -140,7 +140,7 @@ def find_module(name: str) -> ModuleSpec | None:
 
 
 def add_empty_package(name: str) -> bool:
-    """Whether there is such a package."""
+    """Put an empty stand-in for a package into sys.modules. False if it does not exist."""
     if name not in sys.modules:
         spec = find_module(name)
         if spec is None or spec.submodule_search_locations is None:
@@ -150,7 +150,7 @@ def add_empty_package(name: str) -> bool:
 
 
 def compose(entry: EntryPoint, arguments: Sequence[str], read: list[str], is_sure: bool) -> Any:
-    """The config, or None if only the entry point itself can compose it. Fills in the files read.
+    """Compose the config, and add its files to `read`. None if only the entry point can do that.
 
     Hydra's errors are raised only if `is_sure`, which says that the launch would meet them too.
     Hydra has no public call that takes a command line, so this follows its `_run_hydra`.
@@ -188,6 +188,6 @@ def compose(entry: EntryPoint, arguments: Sequence[str], read: list[str], is_sur
         said = str(error).strip().partition("\n")[0].rstrip(".")
         if is_sure and isinstance(error, OverrideParseException):
             raise RejectedOverrideError(f"{error.override}: {said}") from None
-        if is_sure and said.startswith(_OF_AN_OVERRIDE):
+        if is_sure and said.startswith(_OVERRIDE_ERRORS):
             raise RejectedOverrideError(said) from None
         return None

@@ -38,7 +38,7 @@ class Settings:
         return OmegaConf.select(self._config, key, throw_on_resolution_failure=False)
 
     def _roles(self) -> dict[str, bool]:
-        """Whether each is on. One that is off keeps verl's example paths."""
+        """Say which roles are on. A role that is off still has verl's example paths."""
         has_critic = self.get("critic.enable")
         if has_critic is None:
             has_critic = self.get("algorithm.adv_estimator") == "gae"
@@ -68,23 +68,20 @@ class Settings:
                 yield f"{teachers}.{name}.model_path", self._reads_weights(f"{teachers}.{name}")
 
     def model_part_keys(self) -> Iterator[str]:
-        """Of a config or tokenizer that is kept apart from the weights."""
+        """Yield the keys of configs and tokenizers that are kept apart from the weights."""
         for owner in ("actor_rollout_ref", *(["critic"] if self._roles()["critic"] else [])):
             yield from (f"{owner}.model.hf_config_path", f"{owner}.model.tokenizer_path")
 
     def checkpoint_keys(self) -> Iterator[str]:
-        """Of the Megatron checkpoints that are loaded in place of a model's weights."""
+        """Yield the keys of Megatron checkpoints that are loaded in place of a model's weights."""
         for role, is_on in self._roles().items():
             is_loaded = is_on and self.get(f"{role}.load_weight") is not False
-            if (
-                is_loaded
-                and self._uses_checkpoint(role)
-                and not (role == _REF and self._has_lora())
-            ):
+            shares_the_actor = role == _REF and self._has_lora()
+            if is_loaded and self._uses_checkpoint(role) and not shares_the_actor:
                 yield f"{role}.megatron.dist_checkpointing_path"
 
     def other_path_keys(self) -> Iterator[str]:
-        """Of paths that verl or the user's code may load."""
+        """Yield the keys of other paths that verl or the user's code may load."""
         off = tuple(f"{role}." for role, is_on in self._roles().items() if not is_on)
         for key in self.composed or self.arguments:
             if _PATH_KEY.fullmatch(key) and not (_OUTPUT_KEY.search(key) or key.startswith(off)):
@@ -95,7 +92,7 @@ class Settings:
         return is_megatron and bool(self.get(f"{role}.megatron.use_dist_checkpointing"))
 
     def _reads_weights(self, role: str) -> bool:
-        """The actor's rollout starts with dummy weights by default, but the actor does not."""
+        """Whether a role loads weights from its model's folder, and not dummies or a checkpoint."""
         formats = (self.get(f"{role}.{engine}.load_format") for engine in ("rollout", "inference"))
         return not (
             self._uses_checkpoint(role)
@@ -106,12 +103,12 @@ class Settings:
         )
 
     def _has_lora(self) -> bool:
-        """Then the actor without its adapter is the reference policy."""
+        """Whether LoRA is on. The actor without its adapter is then the reference policy."""
         keys = ("lora_rank", "lora.rank", "lora_adapter_path")
         return any(self.get(f"actor_rollout_ref.model.{key}") not in (None, 0) for key in keys)
 
     def _loads_ref_model(self, verl: Path | None) -> bool:
-        """Only some releases read that key, and only with FSDP."""
+        """Whether verl loads a separate reference model. Only some releases do, with FSDP."""
         is_fsdp = self.get(f"{_ACTOR}.strategy") in (None, "fsdp", "fsdp2")
         if not (verl and is_fsdp) or self._has_lora():
             return False
@@ -128,7 +125,7 @@ def _parsed(text: str) -> Any:
 
 
 def _leaves(node: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Resolved where that works here, and else as written, with the variables that they name."""
+    """Yield a config's values. One that cannot be resolved comes with the variables it names."""
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 

@@ -1,6 +1,6 @@
 """The head's side of a run on several nodes: it starts Ray, and invites the other nodes.
 
-The invitation holds Ray's token. Only the user can read it, and it goes once all have joined.
+The invitation is a file with Ray's token. Only the user can read it, and it is deleted after use.
 join_ray.py is the other nodes' side.
 """
 
@@ -22,12 +22,12 @@ from rlvram_patches import Function
 GLOO = "GLOO_SOCKET_IFNAME"
 JOIN_SECONDS = 300
 POLL_SECONDS = 0.2
-_FIRST_VARIABLES = "gate/variables.json"  # in the scratch folder: those that a script started with
+_FIRST_VARIABLES = "gate/variables.json"  # the script's first variables, in the scratch folder
 _RESOURCES = ("num_cpus", "num_gpus", "object_store_memory")
 
 
 def gloo_interface(given: str | None) -> str:
-    """The network interface for Gloo: the given one if it can work, else that of our address.
+    """Choose Gloo's network interface: the given one if it can work, or else the node's own.
 
     Left alone, Gloo resolves the host's name, which may give loopback. NCCL is left alone: it
     prefers InfiniBand, and a site names another fast network in its variables or in nccl.conf.
@@ -71,7 +71,7 @@ def lead_nodes(ray: Any) -> None:
 
 
 def script_changes() -> dict[str, str | None]:
-    """What a user's script exported or unset. It runs only here, but means every worker."""
+    """Find what the script exported or unset. It ran only on the head, but all nodes need it."""
     path = Path(os.environ["RLVRAM_SCRATCH"], _FIRST_VARIABLES)
     if not path.exists():
         return {}
@@ -107,7 +107,7 @@ def invitation(
 
 
 def wait_for_nodes(ray: Any, count: int) -> None:
-    """verl counts the GPUs once, and fails if some are yet to come."""
+    """Wait until all nodes have joined, since verl counts the GPUs only once."""
     deadline = time.monotonic() + JOIN_SECONDS
     while (joined := sum(node["Alive"] for node in ray.nodes())) < count:
         if time.monotonic() > deadline:
@@ -119,7 +119,7 @@ def wait_for_nodes(ray: Any, count: int) -> None:
 
 
 def keep_trainer_here(ray: Any) -> None:
-    """Ray may put verl's trainer on any node. Its stages need the head's files and clock."""
+    """Keep verl's trainer on the head, since its stages need the head's files and clock."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
@@ -133,6 +133,6 @@ def keep_trainer_here(ray: Any) -> None:
 
         return start
 
-    # In the driver alone. In verl 0.1 and 0.2, the trainer is a task and not an actor.
+    # Only the driver is patched. In verl 0.1 and 0.2, the trainer is a task and not an actor.
     for kind in (ray.actor.ActorClass, ray.remote_function.RemoteFunction):
         kind._remote = pinned(kind._remote)

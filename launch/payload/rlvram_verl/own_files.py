@@ -2,6 +2,7 @@
 
 A file is the user's if it is older than the campaign. What the code would write over one goes to
 a copy, and deleting or replacing one ends the trial. Installed libraries keep their caches.
+The trial also ends if verl reads a file that a skipped command would have rewritten.
 """
 
 from __future__ import annotations
@@ -24,15 +25,15 @@ from typing import Any
 _PAYLOAD = str(Path(__file__).parents[1])
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _WRITE_FOR_THEIR_CALLER = ("pandas", "numpy")
-_NEVER_THE_USERS = ("/dev/", "/proc/", "/sys/")
+_SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 
 
 def protect_own_files(campaign_started_at: float, refuse: Callable[[str], object]) -> None:
-    """From now on, in this process. `refuse` ends it."""
+    """Protect the user's files from now on, in this process. `refuse` ends the process."""
     scratch = os.path.realpath(os.environ["RLVRAM_SCRATCH"])
 
     def users_file(name: Any, folder_descriptor: int = -1, *, follows: bool) -> Path | None:
-        """The file of this name, if it is the user's and their project's code asks for it."""
+        """Resolve a name to a user's file, if it is one and the project's code is the caller."""
         if not isinstance(name, (str, bytes, os.PathLike)) or not _is_called_by_the_project():
             return None
         folder = f"/proc/self/fd/{folder_descriptor}" if folder_descriptor >= 0 else ""
@@ -41,11 +42,11 @@ def protect_own_files(campaign_started_at: float, refuse: Callable[[str], object
             status = path.stat() if follows else path.lstat()
         except (OSError, ValueError):
             return None  # the call itself reports that
-        # By the time of the last change, since a copy can keep its source's time of writing.
+        # Compare ctime and not mtime, since a copy can keep the mtime of its source.
         if not stat.S_ISREG(status.st_mode) or status.st_ctime >= campaign_started_at:
             return None
         path = path.resolve()
-        return None if str(path).startswith((*_NEVER_THE_USERS, f"{scratch}/")) else path
+        return None if str(path).startswith((*_SYSTEM_FOLDERS, f"{scratch}/")) else path
 
     def check(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "os.remove":
@@ -71,7 +72,7 @@ def protect_own_files(campaign_started_at: float, refuse: Callable[[str], object
 class _OpenCopies:
     """`open`, with a copy in place of a user's file once it is written over or appended to.
 
-    It is no function, because a class that keeps `open` as an attribute would make that a method.
+    It is a class, because a function would become a method where `open` is a class's attribute.
     """
 
     def __init__(
@@ -93,13 +94,13 @@ class _OpenCopies:
         return self._original(file, mode, *args, **options)
 
     def _fill(self, copy: Path, path: Path) -> None:
-        """Only the first process to ask does it."""
+        """Start the copy with the file's content, unless another process already has."""
         with suppress(FileExistsError), self._original(path, "rb") as source:  # noqa: SIM117 - 3.9
             with self._original(copy, "xb") as target:
                 shutil.copyfileobj(source, target)
 
     def __reduce__(self) -> str:
-        """Ray and datasets pickle functions along with the names that those use."""
+        """Pickle it as the builtin `open`, since Ray and datasets pickle functions that use it."""
         return "open"
 
 
@@ -121,6 +122,7 @@ def _is_called_by_the_project() -> bool:
 
 
 def refuse_stale_files(refuse: Callable[[str], object]) -> None:
+    """Refuse a read of a stale file. The gate can swap only those that an argument names."""
     stale = json.loads(os.environ.get("RLVRAM_SCRIPT_STALE", "{}"))  # path -> why, and the fix
     names = {PurePath(path).name for path in stale}
 

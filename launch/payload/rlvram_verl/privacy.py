@@ -38,7 +38,7 @@ def keep_private(patches: Patches) -> None:
 
 
 def start_no_dashboard(node: ModuleType) -> None:
-    """Even with include_dashboard off, Ray starts that process, and it asks which cloud this is."""
+    """Skip Ray's dashboard process, which asks cloud metadata addresses even when it is off."""
     original = node.Node.start_api_server
 
     def start_api_server(self: Any, *, include_dashboard: bool | None, **options: Any) -> None:
@@ -51,7 +51,7 @@ def start_no_dashboard(node: ModuleType) -> None:
 
 
 def bind_store(rendezvous: Any) -> None:
-    """torch's store listens on every address, unless it is handed a socket."""
+    """Bind torch's store to one address. By itself it listens on all of them."""
     original, libc = rendezvous.TCPStore, ctypes.CDLL(None)
     libc.__res_init.restype, libc.__res_state.restype = None, ctypes.POINTER(ctypes.c_int)
 
@@ -66,7 +66,7 @@ def bind_store(rendezvous: Any) -> None:
             with suppress(OSError):  # a second store on a port shares the first one's server
                 server = socket.create_server((host, port), family=family)
                 options["master_listen_fd"] = server.detach()
-        with no_dns(libc):  # for its log, torch asks the name server whose address it is
+        with no_dns(libc):  # torch would look up the address in DNS, only for its log
             return original(*args, **options)
 
     rendezvous.TCPStore = open_store
@@ -74,7 +74,7 @@ def bind_store(rendezvous: Any) -> None:
 
 @contextmanager
 def no_dns(libc: ctypes.CDLL) -> Iterator[None]:
-    """Give this thread's resolver no tries. See `retry` in resolver(3)."""
+    """Turn off DNS look-ups in this thread, by setting `retry` of resolver(3) to 0."""
     libc.__res_init()
     state = libc.__res_state()  # it starts with two numbers: the timeout, and the tries
     tries, state[1] = state[1], 0
@@ -85,7 +85,7 @@ def no_dns(libc: ctypes.CDLL) -> Iterator[None]:
 
 
 def use_private_sockets(transfer: ModuleType) -> None:
-    """The sockets are named by Ray's job id, which is the same in every fresh cluster."""
+    """Move the weight-sync sockets into the run's folder. Their names are the same in all runs."""
     private_prefix = f"ipc://{os.environ['RLVRAM_SCRATCH']}/sync-"
 
     def redirect(original: Function) -> Function:

@@ -39,7 +39,7 @@ def _write_both_lists() -> None:
 
 
 def _start_ray_with_one_list(ray: Any) -> None:
-    """With LoRA the driver has imported vLLM, which copies HIP's list to CUDA's.
+    """Drop CUDA's list before Ray starts. With LoRA, the driver's vLLM has copied HIP's to it.
 
     Workers would inherit the copy, and Ray narrows HIP's list before they load this hook.
     """

@@ -23,7 +23,7 @@ _LAUNCHED = "RLVRAM_SCRIPT_APPLIED"  # inherited by all that verl and Ray start
 
 
 class Launch:
-    """One process that the script started. It may be verl's entry point, or prepare data."""
+    """Applies the settings in a process that the script started, if that is verl's entry point."""
 
     def __init__(self, orders: dict[str, Any], record: Record, guard: Guard) -> None:
         self.orders, self.record, self.guard = orders, record, guard
@@ -64,7 +64,7 @@ class Launch:
         release = written = OmegaConf.to_container(own)
         if any(override.startswith(("+", "~")) for override in script_overrides):
             release = OmegaConf.to_container(
-                compose(script_settings.of_the_release(script_overrides))
+                compose(script_settings.config_file_overrides(script_overrides))
             )
         try:
             for_run = script_settings.run_settings(self.orders, config, release)
@@ -95,7 +95,7 @@ class Launch:
         return ours
 
     def watched(self, task: Function) -> Function:
-        """A pipe hides the exit code, so the ending is recorded too."""
+        """Wrap Hydra's task to record how it ends, since a pipe may hide the exit code."""
 
         def run_task(config: Any) -> Any:
             self.config, failed, result = config, True, None
@@ -139,7 +139,7 @@ def _forced(values: dict[str, Any]) -> list[str]:
 
 
 def _spell(value: Any) -> str:
-    """A value as Hydra reads it back."""
+    """Format a value for an override, so that Hydra reads back the same value."""
     from hydra.core.override_parser.types import Quote, QuotedString
 
     if isinstance(value, list):
@@ -150,7 +150,7 @@ def _spell(value: Any) -> str:
 
 
 def apply_to_script(patches: Patches, orders: dict[str, Any]) -> None:
-    """These patches protect the user's files, so one that cannot be applied ends the process."""
+    """Install a trial's patches. They protect the user's files, so a failure ends the process."""
     record = Record(orders)
     refuse_stale_files(record.refuse)
     # Only the launch has the second variable. An allowed command may change what it likes.
@@ -160,16 +160,13 @@ def apply_to_script(patches: Patches, orders: dict[str, Any]) -> None:
     guard = Guard(orders, record)
 
     def require(module_name: str, patch: Patch) -> None:
-        def apply(module: ModuleType) -> None:
-            try:
-                patch(module)
-            except Exception as error:
-                record.refuse(
-                    f"{module_name} is not as in any release that rlvram knows ({error!r}), so a "
-                    "trial cannot be kept from your files. Use `rlvram measure` on the real job."
-                )
+        def refuse(error: Exception) -> None:
+            record.refuse(
+                f"{module_name} is not as in any release that rlvram knows ({error!r}), so a "
+                "trial cannot be kept from your files. Use `rlvram measure` on the real job."
+            )
 
-        patches.on_import(module_name, apply)
+        patches.on_import(module_name, patch, refuse)
 
     for module_name in TRAINER_MODULES:
         require(module_name, guard.guard_trainers)

@@ -29,7 +29,7 @@ _STOP = "rlvram ends the trial here, since its last step is done."
 
 
 class Guard:
-    """The checks of one process."""
+    """Checks in one process that verl's config still has the run's settings."""
 
     def __init__(self, orders: dict[str, Any], record: Record) -> None:
         self.orders, self.record = orders, record
@@ -56,7 +56,7 @@ class Guard:
         self.has_admitted = True
 
     def check_again(self, config: Any) -> None:
-        """Once it runs, a trainer may adjust its sizes, but not where it resumes, saves or logs."""
+        """Check where a running trainer resumes, saves and logs. It may adjust its sizes."""
         wanted = self.started["settings"]
         self._require(
             plain_config(config), {k: wanted[k] for k in wanted if k.startswith("trainer.")}
@@ -95,7 +95,7 @@ class Guard:
         trainer.__init__ = construct
 
     def guard_logger(self, tracking: ModuleType) -> None:
-        """Old releases lack the file logger or buffer it, so the hook writes that file itself."""
+        """Turn off trackers, and record the steps: old releases lack or buffer the file logger."""
         construct, log = tracking.Tracking.__init__, tracking.Tracking.log
         signature = inspect.signature(construct)
         if "default_backend" not in signature.parameters:
@@ -136,7 +136,7 @@ class Guard:
         call_first(base.RayWorkerGroup, "execute_all_async", self._check_save)
 
     def _check_save(self, _: Any, method_name: str, /, *args: Any, **options: Any) -> None:
-        """The last guard, for a trainer that takes a checkpoint's folder from somewhere else."""
+        """Refuse to save a checkpoint outside the run's folder, wherever the path came from."""
         if not method_name.endswith("save_checkpoint"):
             return
         ours = (self.orders["settings"]["trainer.default_local_dir"], self.orders["outputs"])
@@ -149,7 +149,7 @@ class Guard:
 
 
 def _paths(values: Any) -> Iterator[str]:
-    """Each argument comes as a list, with a value for every worker."""
+    """Yield the paths among a call's arguments, each of which is a list over the workers."""
     for value in values:
         if isinstance(value, (list, tuple)):
             yield from _paths(value)

@@ -22,14 +22,14 @@ _INPUT_KEY = re.compile(
 
 
 def outputs(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """The keys that name an output, with their paths."""
+    """Yield the keys that name an output, with their paths."""
     for key, value in _leaves(config):
         if value and isinstance(value, str) and _OUTPUT_NAME.fullmatch(key.rpartition(".")[2]):
             yield key, value
 
 
 def hydra_outputs(hydra: dict[str, Any], folder: str) -> dict[str, Any]:
-    """By key, a place in `folder` for each file that Hydra's own section of a config names."""
+    """Map each key by which Hydra itself writes a file to a place in `folder`."""
     keys = [key for key, _ in outputs({"hydra": {"callbacks": hydra.get("callbacks")}})]
     for key, value in _leaves({"hydra": hydra}):
         is_log = re.fullmatch(r"hydra\.\w+_logging\.handlers\.[^.]+\.filename", key)
@@ -41,7 +41,7 @@ def hydra_outputs(hydra: dict[str, Any], folder: str) -> dict[str, Any]:
 
 
 def kept_inputs(config: Any, changes: dict[str, Any]) -> dict[str, Any]:
-    """The present values of the inputs that would follow `changes`. It applies them to `config`."""
+    """Apply `changes` to `config`, and return the old values of input paths that moved too."""
     from omegaconf import OmegaConf
 
     def values() -> dict[str, Any]:
@@ -55,7 +55,7 @@ def kept_inputs(config: Any, changes: dict[str, Any]) -> dict[str, Any]:
         for key, written in _leaves(OmegaConf.to_container(config))
         if "${" in str(written) and _INPUT_KEY.search(f".{key}") and key not in changes
     ]
-    if MODEL in changes:  # the run's own model does bring its tokenizer and its critic
+    if MODEL in changes:  # the tokenizer and the critic should follow the run's own model
         OmegaConf.update(config, MODEL, changes[MODEL], force_add=True)
     before = values()
     for key, value in changes.items():

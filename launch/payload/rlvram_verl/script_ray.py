@@ -37,7 +37,7 @@ def _ours_first(ours: str, entries: str, separator: str) -> str:
 def keep_ray_private(
     ray: Any, orders: dict[str, Any], record: Record, before: Callable[[], None]
 ) -> None:
-    """`before` is called ahead of each start."""
+    """Make ray.init start the run's own Ray, and call `before` ahead of each start."""
     original = ray.init
 
     def init(address: Any = None, **options: Any) -> Any:
@@ -51,7 +51,7 @@ def keep_ray_private(
             os.environ[_JOB_CONFIG] = json.dumps(job)
         options = orders["ray_defaults"] | given | orders["ray"]
         if "verl" not in sys.modules and "hydra" not in sys.modules:
-            # It only prepares something, so the other nodes must go on waiting for the launch.
+            # This process is not verl, so the other nodes must go on waiting for the launch.
             return ray._private.worker.init(**options)
         context = original(**options)
         _check_workers(ray, record)
@@ -61,7 +61,7 @@ def keep_ray_private(
 
 
 def _for_workers(runtime: Any, orders: dict[str, Any], record: Record) -> dict[str, Any]:
-    """The runtime environment, less whatever would install, or replace the run's variables."""
+    """Remove from a runtime environment whatever installs, or replaces the run's variables."""
     runtime = dict(runtime)
     if any(runtime.get(name) for name in _CONTAINERS):
         record.refuse(
@@ -84,7 +84,7 @@ def _for_workers(runtime: Any, orders: dict[str, Any], record: Record) -> dict[s
 
 
 def _check_workers(ray: Any, record: Record) -> None:
-    """The trainer runs in a worker, and only a hook that is loaded there can guard it."""
+    """Check that Ray's workers load the hook, since the trainer runs in one of them."""
     has_hook = ray.remote(num_cpus=0)(lambda: "rlvram_verl.install" in sys.modules)
     if not ray.get(has_hook.remote()):
         record.refuse(

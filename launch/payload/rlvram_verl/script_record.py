@@ -11,7 +11,7 @@ from rlvram_evidence import append_line, configuration_error
 
 
 def plain_config(config: Any) -> dict[str, Any]:
-    """A config as JSON's types. An interpolation that cannot be resolved stays as it is written."""
+    """Convert a config to JSON's types. An interpolation that fails stays as it is written."""
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
@@ -44,7 +44,7 @@ class Record:
         append_line(str(self.path), {"event": event, **details}, 0o600)
 
     def add_config(self, config: dict[str, Any]) -> None:
-        """With the verl that this process has imported, if any."""
+        """Record a config, with the version and path of the verl that this process imported."""
         verl = sys.modules.get("verl")
         version, folders = getattr(verl, "__version__", None), getattr(verl, "__path__", ())
         path = next((str(Path(folder).resolve()) for folder in folders), None)
@@ -62,6 +62,6 @@ class Record:
             )
 
     def refuse(self, cause: str) -> NoReturn:
-        """End this process. `cause` gives the fix too."""
+        """Record a refusal, and end this process. `cause` includes the fix."""
         self.add("refused", cause=cause)
         configuration_error(cause)

@@ -33,12 +33,12 @@ def select(config: Any, key: str) -> Any:
 
 
 def is_for_training(config: dict[str, Any]) -> bool:
-    """Otherwise it belongs to a program that may run as it is, such as one that prepares data."""
+    """Whether a config is a trainer's. Other programs, as for preparing data, run unchanged."""
     return any(select(config, key) is not ABSENT for key in _NEEDED if key != "trainer.logger")
 
 
-def of_the_release(overrides: list[str]) -> list[str]:
-    """Those that choose config files. What the others add or delete says nothing of the release."""
+def config_file_overrides(overrides: list[str]) -> list[str]:
+    """Keep the overrides that choose config files. The keys that others add hide the release."""
 
     def chooses(key: str, _: str, value: str) -> bool:
         return "@" in key or key == "hydra.searchpath" or not ("." in key or value.startswith("{"))
@@ -47,14 +47,14 @@ def of_the_release(overrides: list[str]) -> list[str]:
 
 
 def has_old_loop(release: dict[str, Any]) -> bool:
-    """Before 0.3, verl stops a step early or not at all, and always validates at its end."""
+    """Whether verl is before 0.3, which stops a step early or never, and always validates last."""
     return select(release, "trainer.max_actor_ckpt_to_keep") is ABSENT
 
 
 def run_settings(
     orders: dict[str, Any], config: dict[str, Any], release: dict[str, Any]
 ) -> dict[str, Any]:
-    """By key, the seeds and what keeps the run short. Raises ValueError if they cannot apply.
+    """Choose the seeds and the settings that keep the run short. Raises ValueError if it cannot.
 
     `release` is the config without the keys that the script's overrides add.
     """
@@ -77,7 +77,7 @@ def run_settings(
 
 
 def protections(orders: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """What must change in this config, so that it spares the user's files and skips no work."""
+    """Choose the changes that keep this config from the user's files, and from skipping work."""
     ours = (orders["settings"]["trainer.default_local_dir"], orders["outputs"])
     changes = {
         key: f"{orders['outputs']}/{key}"

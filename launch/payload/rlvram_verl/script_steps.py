@@ -23,12 +23,12 @@ class Steps:
         self.offset = 0
 
     def add(self, data: Any, step: int) -> bool:
-        """Record what verl logs. Returns whether the trainer must be stopped, as it would go on."""
+        """Record what verl logs. Returns True if the trainer would go on past its last step."""
         metrics = _numbers(data)
         is_training = not _TRAINING_TIMES.isdisjoint(metrics)
         if is_training and self.old_loop:
             metrics = _speed_of_old_loop(metrics, self.record) | metrics
-            if step == 0:  # verl 0.1 counts from there
+            if step == 0:  # verl 0.1 counts steps from 0
                 self.offset = 1
         number = step + self.offset
         if number <= self.last:
@@ -37,7 +37,7 @@ class Steps:
 
 
 def _numbers(data: Any) -> dict[str, float]:
-    """Values may be numbers of numpy or torch. Tables and texts are left out."""
+    """Keep the metrics that are numbers, including numpy's and torch's."""
     numbers = {}
     for name, value in data.items():
         with suppress(TypeError, ValueError, RuntimeError):
@@ -46,7 +46,7 @@ def _numbers(data: Any) -> dict[str, float]:
 
 
 def _speed_of_old_loop(metrics: dict[str, float], record: Record) -> dict[str, float]:
-    """verl 0.1 times only the parts of a step, and neither it nor 0.2 logs the step's tokens."""
+    """Derive a step's time, which verl 0.1 does not log, and its tokens, which 0.2 lacks too."""
     speed = {}
     parts = [name for name in metrics if name.startswith("timing/") and name != "timing/testing"]
     if parts:

@@ -26,7 +26,7 @@ TIMER_STAGES = {
 
 _stage = ""
 _padded_sequences = 0
-_said_lost = False
+_has_noted_lost_stages = False
 
 
 def enter_stage(stage: str) -> None:
@@ -37,7 +37,7 @@ def enter_stage(stage: str) -> None:
 
 
 def follow_timers(codetiming: ModuleType) -> None:
-    """verl's own timer moves between releases and is copied by forks, but always wraps this one."""
+    """Take stages from codetiming, which verl's own timer wraps in every release and fork."""
 
     def start(timer: Any) -> None:
         if timer.name in TIMER_STAGES:
@@ -47,14 +47,14 @@ def follow_timers(codetiming: ModuleType) -> None:
 
 
 def follow_method(class_name: str, method: str, stage: str) -> Patch:
-    """The first weight sync and the first validation have no timer."""
+    """Start a stage at a method, for the first weight sync and validation, which have no timer."""
     return lambda module: call_first(
         getattr(module, class_name), method, lambda *_, **__: enter_stage(stage)
     )
 
 
 def count_padding(padding_utils: Any) -> None:
-    """verl swaps failed rollouts for tiny sequences, and leaves them out of every metric."""
+    """Count the tiny sequences that verl swaps in for failed rollouts, and hides from metrics."""
     original = padding_utils.upsample_batch_to_divisible_size
 
     @functools.wraps(original)
@@ -70,10 +70,10 @@ def count_padding(padding_utils: Any) -> None:
 
 def add_own_metrics(tracking: ModuleType) -> None:
     def add_metric(_: Any, data: dict[str, Any], *__: Any, **___: Any) -> None:
-        global _padded_sequences, _said_lost
-        data["rlvram/logged_at"] = time.time()  # verl's own file says not when a step ended
-        if "timing_s/gen" in data and _stage in ("", "initializing") and not _said_lost:
-            _said_lost = True
+        global _padded_sequences, _has_noted_lost_stages
+        data["rlvram/logged_at"] = time.time()  # verl's own file has no times
+        if "timing_s/gen" in data and _stage in ("", "initializing") and not _has_noted_lost_stages:
+            _has_noted_lost_stages = True
             append_event({"note": "verl's timers are not as expected, so stages are lost."})
         if _padded_sequences:
             data["rlvram/padded_sequences"], _padded_sequences = _padded_sequences, 0
@@ -82,7 +82,7 @@ def add_own_metrics(tracking: ModuleType) -> None:
 
 
 def follow_stages(patches: Patches) -> None:
-    """`patches` must be on sys.meta_path."""
+    """Add the patches that report stages. `patches` must be on sys.meta_path."""
     patches.add("codetiming", follow_timers, "stages are lost")
     for module_name, class_name, method, stage in (
         ("verl.checkpoint_engine.base", "CheckpointEngineManager", "update_weights", "weight_sync"),
@@ -94,7 +94,7 @@ def follow_stages(patches: Patches) -> None:
 
 
 def add_to_metrics(patches: Patches) -> None:
-    """Not for a user's real job, whose metrics go to their tracker."""
+    """Add rlvram's own metrics. `measure` does not, as they would reach the user's tracker."""
     loss = "failed rollouts would go unseen"
     patches.require("verl.trainer.ppo.padding_utils", count_padding, loss)
     patches.require("verl.utils.tracking", add_own_metrics, loss)

@@ -15,24 +15,24 @@ from rlvram_patches import Function, Patch, Patches, call_first
 
 from rlvram_verl import stages
 
-_PATIENCE_SECONDS = 1.0
-_MOST_WAITING_EVENTS = 10_000
+_WRITE_WAIT_SECONDS = 1.0
+_MAX_WAITING_EVENTS = 10_000
 
 
 class _EventWriter:
     """Appends events on a thread, so that a disk that hangs does not hold the job up."""
 
     def __init__(self) -> None:
-        self._waiting: deque[dict[str, Any]] = deque(maxlen=_MOST_WAITING_EVENTS)
+        self._waiting: deque[dict[str, Any]] = deque(maxlen=_MAX_WAITING_EVENTS)
         self._thread: threading.Thread | None = None
 
     def append(self, event: dict[str, Any]) -> None:
         self._waiting.append(event)
         if self._thread and self._thread.is_alive():
-            return  # it is stuck, and takes this one along when the disk is back
+            return  # the thread is stuck, and writes this event too once the disk is back
         self._thread = threading.Thread(target=self._write, daemon=True)
         self._thread.start()
-        self._thread.join(_PATIENCE_SECONDS)
+        self._thread.join(_WRITE_WAIT_SECONDS)
 
     def _write(self) -> None:
         while self._waiting:
@@ -55,10 +55,10 @@ def call_first_harmlessly(owner: Any, name: str, action: Function) -> None:
 
 
 class HarmlessPatches(Patches):
-    """Not even the note about a patch that failed may fail the job."""
+    """Patches that never fail the job, not even while they report their own failure."""
 
-    def on_import(self, module_name: str, patch: Patch) -> None:
-        super().on_import(module_name, harmless(patch))
+    def on_import(self, module_name: str, patch: Patch, on_failure: Function) -> None:
+        super().on_import(module_name, patch, harmless(on_failure))
 
 
 def report_steps(tracking: ModuleType) -> None:
@@ -72,7 +72,7 @@ def report_steps(tracking: ModuleType) -> None:
 
 
 def install() -> None:
-    """Call it before verl is imported."""
+    """Start watching. Call it before verl is imported."""
     vars(stages).update(call_first=call_first_harmlessly, append_event=_events.append)
     patches = HarmlessPatches()
     stages.follow_stages(patches)

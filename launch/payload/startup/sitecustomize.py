@@ -15,8 +15,8 @@ _PAYLOAD = os.path.dirname(_HERE)  # noqa: PTH120
 _SIGNS_OF_A_SECRET = ("key", "token", "secret", "pass", "_pwd", "cred", "auth", "cookie", "_pat=")
 
 
-class _MeasureNotice:
-    """An import finder that finds nothing. A process that cannot load the watch runs without it."""
+class _MeasureFinder:
+    """An import finder that starts the watch when verl is imported, and ignores any failure."""
 
     has_seen_verl = False
 
@@ -27,7 +27,7 @@ class _MeasureNotice:
         _install("rlvram_verl.watch")
 
 
-class _TrialNotice:
+class _TrialFinder:
     """An import finder that loads the hook before verl, Hydra or Ray, or else ends the process."""
 
     has_loaded = False
@@ -89,8 +89,8 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    _notice = _TrialNotice() if "RLVRAM_SCRIPT" in os.environ else _MeasureNotice()
-    sys.meta_path.insert(0, _notice)  # type: ignore[arg-type]
+    _finder = _TrialFinder() if "RLVRAM_SCRIPT" in os.environ else _MeasureFinder()
+    sys.meta_path.insert(0, _finder)  # type: ignore[arg-type]
     if "RLVRAM_ENDINGS" in os.environ:
         _install("rlvram_endings", os.environ["RLVRAM_ENDINGS"])
     if "RLVRAM_EVENTS" in os.environ:
