@@ -1,7 +1,7 @@
 """Find out what fits in GPU memory, and prove it with few runs.
 
 These functions and `InputError` are the public API; docs/api.md lists what they return.
-Each imports its own part when called, because the sampler imports this module too.
+Each function imports what it needs when it is called, so that the sampler stays small.
 """
 
 from collections.abc import Sequence

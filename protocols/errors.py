@@ -50,10 +50,11 @@ def map_or_refuse(function: Callable[..., T], *arguments: Iterable[Any]) -> list
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
+    """The known word that is most like `word`, for a "did you mean"."""
     matches = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 
 def first_line(error: Exception) -> str:
-    """What a library's error says, short enough for a Problem."""
+    """Shorten a library's error message to one line, for use in a Problem."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

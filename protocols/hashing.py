@@ -20,7 +20,7 @@ def sha256_of_file(path: Path) -> str:
 
 
 def sha256_of_json(value: Any) -> str:
-    """The same for equal values, whatever the order of their keys."""
+    """Hash a JSON value. The order of its keys does not matter."""
     return sha256_of_bytes(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
 
@@ -33,7 +33,7 @@ class PinnedFile(TypedDict):
 
 
 def still_holds(pin: PinnedFile) -> bool:
-    """Hashes the file only if it has been touched, and then updates the stamp."""
+    """Whether the file has its pinned hash. Only a touched file is hashed, and stamped anew."""
     path = Path(pin["path"])
     try:
         stamp = _stamp_of(path)
@@ -46,19 +46,19 @@ def still_holds(pin: PinnedFile) -> bool:
 
 
 def was_written(pin: PinnedFile) -> bool:
-    """Since it was last checked. Its content may have been put back, so no hash can clear it."""
+    """Whether the file was written since its last check, even if its content was then restored."""
     try:
         stamp = _stamp_of(Path(pin["path"]))
     except OSError:
         return True
-    # Without ctime, which a backup or chmod changes too: then the hash decides.
+    # A backup or chmod changes ctime, the last field. If only that differs, the hash decides.
     if pin["stamp"] and stamp.split()[:-1] != pin["stamp"].split()[:-1]:
         return True
     return stamp != pin["stamp"] and not still_holds(pin)
 
 
 def _stamp_of(path: Path) -> str:
-    # Opened, so that NFS asks its server and not its cache.
+    # Opening the file makes NFS ask its server, where stat would answer from a cache.
     with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         status = os.fstat(file.fileno())
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -21,7 +21,7 @@ _KEYS_WITH_WORDS = ("script", "script_allow", "verl_overrides", "command")
 
 
 def concealed(document: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """A protocol's keys with a placeholder for each secret, which is stored under `folder`."""
+    """Replace each secret in a protocol by a placeholder, and store the secret under `folder`."""
     return _with_words(
         document, lambda words: replaced_words(words, lambda s: keep(s, folder).name)
     )
@@ -50,7 +50,7 @@ def revealed(protocol: Protocol, folder: Path) -> Protocol:
 
 
 def missing_secrets(protocol: Protocol, path: Path) -> Iterator[Problem]:
-    """The placeholders that `revealed` had to leave."""
+    """Report each placeholder whose secret `revealed` could not read."""
     for placeholder in dict.fromkeys(_PLACEHOLDER.findall(str(_words_of(protocol)))):
         file = path.parent / FOLDER / placeholder
         cause = f"has a placeholder for a secret, but {file} cannot be read."
@@ -59,9 +59,9 @@ def missing_secrets(protocol: Protocol, path: Path) -> Iterator[Problem]:
 
 
 def keep(secret: str, folder: Path) -> Path:
-    """Store a secret under `folder`, for its owner alone. The same one gets the same name."""
+    """Store a secret in a private file under `folder`. Equal secrets get the same file name."""
     content = os.fsencode(secret)
-    # A slow hash, as the name is public.
+    # The name is public, so a slow hash keeps the secret from being guessed.
     digest = hashlib.pbkdf2_hmac("sha256", content, PLACEHOLDER_PREFIX.encode(), 200_000)
     path = folder / FOLDER / f"{PLACEHOLDER_PREFIX}{digest.hex()[:16]}"
     if not path.exists():
@@ -80,6 +80,7 @@ def _words_of(protocol: Protocol) -> dict[str, Any]:
 def _with_words(
     document: Mapping[str, Any], change: Callable[[list[str]], list[str]]
 ) -> dict[str, Any]:
+    """Apply `change` to each command line in a protocol."""
     changed = dict(document)
     for key, value in document.items():
         if key == "trainer" and isinstance(value, dict):

@@ -1,7 +1,7 @@
-"""Secrets that a run's processes meet only as they run, such as `export KEY=$(cat file)`.
+"""Share secrets that appear only during a run, as with `export KEY=$(cat file)`.
 
-They are noted in a private file beside the log, as NAME=VALUE and a NUL each, until the log is
-clean. launch/payload/startup/sitecustomize.py writes there too. Standard library only.
+A private file beside the log holds them, as NAME=VALUE and a NUL each, until they are removed from
+the log. launch/payload/startup/sitecustomize.py writes there too. Standard library only.
 """
 
 from __future__ import annotations
@@ -13,25 +13,25 @@ from pathlib import Path
 
 from .secrets import remember, remember_values, secrets_in
 
-NOTED = ".draft-secrets"  # a draft is no evidence, so it is never hashed
+NOTED = ".draft-secrets"  # files named .draft-* are not evidence, so they are never hashed
 _APPEND = os.O_WRONLY | os.O_APPEND
 
 
 class SecretNotes:
-    """Remembers the secrets that it is shown, and notes them for the folder's other readers."""
+    """Remembers secrets in this process, and writes them down for the run's other processes."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / NOTED
-        self._seen: set[int] = set()  # most variables come again and again
+        self._seen: set[int] = set()  # hashes of what was searched; most variables recur
         self._noted: set[str] = set()
 
     def create(self) -> None:
-        """Only the folder's owner does, so that no late writer leaves the file behind."""
+        """Create the file. Writers never do, so a late one cannot leave it behind after cleanup."""
         with suppress(OSError):
             self._path.touch(0o600)
 
     def learn(self, variables: Iterable[str], command: Sequence[str]) -> None:
-        """Each variable is NAME=VALUE."""
+        """Note the secrets in a command and in its variables, each given as NAME=VALUE."""
         unseen = [x for x in (*zip(variables), tuple(command)) if hash(x) not in self._seen]
         values = set(secrets_in(unseen)) - self._noted
         remember_values(values)
@@ -43,5 +43,6 @@ class SecretNotes:
 
 
 def remember_noted(folder: Path) -> None:
+    """Hide, from now on, the secrets that the run's processes have noted in this folder."""
     with suppress(OSError):
         remember(*zip(set(os.fsdecode((folder / NOTED).read_bytes()).split("\0"))))

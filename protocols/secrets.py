@@ -1,6 +1,7 @@
 """Recognise secrets, and hide them in what rlvram prints or stores. Standard library only.
 
-A secret is known by its name, by its shape, or by a value that this process has met as a secret.
+A secret is recognised by its name (HF_TOKEN=...), by its shape (hf_...), or because this process
+has already seen the same value as a secret. A span is the start and end of a secret in a text.
 """
 
 from __future__ import annotations
@@ -80,9 +81,12 @@ _BARE = re.compile(r"""(?:Bearer |Basic )?['"]?([^\s'"\\,;&|)\]}]{1,4096})""")
 _REST_OF_WORD = re.compile(r"""([^\s'"]{1,4096})(?<!\\)""")
 _ASSIGNMENT = re.compile(r"""\+{0,2}([\w.-]+)=(['"]?)(.*)\2""", re.DOTALL)
 
-# With one of these words, a secret may follow that no name announces.
+# In a command with one of these words, a secret may stand without a name, as in `wandb login KEY`.
 _SIGNS_OF_A_LOGIN = frozenset(("login", "sshpass", "configure", "-u", "--user"))
 _QUOTES = ("'", '"', '\\"')
+# The texts of a large plan differ mostly in their digits, and no rule but `wandb_v1` tells digits
+# apart. So a text is first searched with 1 for each digit, which a cache can usually answer.
+_DIGITS_TO_1 = str.maketrans("0123456789", "1" * 10)
 _CACHED = 4096  # a large plan repeats a few texts many times
 
 _Span = tuple[int, int]
@@ -95,17 +99,37 @@ def hidden(text: str) -> str:
 
 
 def hidden_words(words: Iterable[str]) -> list[str]:
-    """The same for a command's words, where a value may hold spaces, or be the next word."""
+    """Hide the secrets in a command's words. A value may hold spaces, or be the next word."""
     words = list(words)
+    line = "\0".join(words)
+    if _has_no_secret(line.translate(_DIGITS_TO_1)) and not _holds_known_secret(line):
+        return words
+    return _hidden_words(words)
+
+
+@lru_cache(maxsize=256)
+def _has_no_secret(line: str) -> bool:
+    words = line.split("\0")
+    return _hidden_words(words) == words
+
+
+def _holds_known_secret(text: str) -> bool:
+    _remember_own_process()
+    return any(map(text.__contains__, tuple(_known)))  # a copy, as another thread may add one
+
+
+def _hidden_words(words: list[str]) -> list[str]:
     if _SIGNS_OF_A_LOGIN.isdisjoint(words):
         return list(starmap(_hidden_word, _with_previous(words)))
     return replaced_words(words, _stars)
 
 
 def hidden_data(data: Any, name: str = "") -> Any:
-    """The same for all that JSON can hold. `name` is the key that holds it."""
+    """Hide the secrets in a JSON value. `name` is the key that holds it."""
     if isinstance(data, str):
-        return _hidden_value(name, data)
+        alike = data.translate(_DIGITS_TO_1)
+        is_clean = _hidden_value(name, alike) == alike and not _holds_known_secret(data)
+        return data if is_clean else _hidden_value(name, data)
     if isinstance(data, dict):
         return {key: hidden_data(value, _inner_name(name, key)) for key, value in data.items()}
     if not isinstance(data, (list, tuple)):
@@ -133,7 +157,7 @@ def remember(*sources: Any) -> None:
 
 def remember_values(values: Iterable[str]) -> None:
     for value in set(filter(_stands_out, values)) - _known:
-        # Also as JSON, Python, shlex and bash's `set -x` quote it.
+        # Also remember it as it looks when JSON, Python, shlex or bash's `set -x` quotes it.
         _known.update((value, json.dumps(value)[1:-1], repr(value)[1:-1]))
         _known.update(value.replace("'", quote) for quote in ("'\"'\"'", r"'\''"))
         _hidden_word.cache_clear()
@@ -141,7 +165,7 @@ def remember_values(values: Iterable[str]) -> None:
 
 
 def known_secrets() -> list[str]:
-    """The longest first, as one may hold another."""
+    """The secrets seen so far. The longest come first, since one may contain another."""
     _remember_own_process()
     return sorted(_known, key=len, reverse=True)
 
@@ -180,7 +204,7 @@ def _spans_of_word(before: str, word: str) -> list[_Span]:
 
 
 def _spans_of_value(name: str, value: str, offset: int = 0) -> list[_Span]:
-    """All of it; or each element of a list or mapping, and each default of an interpolation."""
+    """Find the secrets in a named value. A list, mapping or interpolation is judged by parts."""
     if not _kind_of_name(name):
         return []
     parts = [(value, (0, len(value)))]
@@ -209,7 +233,7 @@ def _is_secret_part(name: str, value: str) -> bool:
 
 
 def _inner_name(outer: str, key: object) -> str:
-    """All that a mapping of secrets holds is secret."""
+    """The name by which to judge a mapping's value. Under `secrets:`, every value is one."""
     return outer if _kind_of_name(outer) == "secret" else str(key)
 
 
@@ -224,7 +248,7 @@ def _stars(_: str) -> str:
 
 @lru_cache(maxsize=_CACHED, typed=True)
 def _hidden_value(name: str, text: str) -> str:
-    """A text that is JSON itself stays valid."""
+    """Hide the secrets in a named text. If the text is JSON, it stays valid JSON."""
     if spans := _spans_of_value(name, text):
         return _replaced(text, spans, _stars)
     if text.startswith('{"'):
@@ -273,6 +297,7 @@ def _spans(text: str) -> Iterator[_Span]:
 
 
 def _spans_after(named: re.Match[str]) -> list[_Span]:
+    """Find the secrets in the value that follows a name, such as `HF_TOKEN=` or `--key `."""
     name, sign, text = named["name"], named["sign"], named.string
     is_required = sign == ":" and text.startswith("?", named.end())  # ${HF_TOKEN:?message}
     if is_required or not (sign.strip() or name.startswith("--")):
@@ -310,7 +335,11 @@ def secrets_in(source: Any, name: str = "") -> Iterator[str]:
 
 @lru_cache(maxsize=_CACHED)
 def _kind_of_name(name: str) -> str:
-    """`secret`, or empty, or one of four kinds whose value must decide."""
+    """Judge a name: "secret" (api_key), or "" if nothing in it suggests one.
+
+    For the other kinds the value decides. From most to least suspect, they are "token" (my_token),
+    "variable" (MY_KEY), "doubtful" (my_key) and "setting" (pad_token).
+    """
     last = name.rpartition(".")[2].strip("-")
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", last).lower()
     if not _HINT.search(words):
@@ -318,8 +347,8 @@ def _kind_of_name(name: str) -> str:
     if _HARMLESS_NAME.search(words):
         return "setting"
     if found := _SECRET_NAME.search(words):
-        may_be_a_models = found[0].startswith("token") and not _SURE_TOKEN.search(words)
-        return "token" if may_be_a_models else "secret"
+        may_be_model_token = found[0].startswith("token") and not _SURE_TOKEN.search(words)
+        return "token" if may_be_model_token else "secret"
     if _DOUBTFUL_NAME.search(words):
         return "variable" if last.isupper() else "doubtful"
     if _DOUBTFUL_VARIABLE.search(last):
@@ -333,21 +362,21 @@ def _looks_random(value: str) -> bool:
         return False
     for stretch in re.findall(r"[A-Za-z0-9]{12,}", value):
         syllables = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", stretch)
-        is_unspeakable = re.search(r"(?i:[b-df-hj-np-tv-xz]{7})|[a-z]{24}|^[\da-f]+$", stretch)
+        is_unpronounceable = re.search(r"(?i:[b-df-hj-np-tv-xz]{7})|[a-z]{24}|^[\da-f]+$", stretch)
         has_many_numbers = len(re.findall(r"\d+", stretch)) >= 3
-        if is_unspeakable or has_many_numbers or len(stretch) < 2.6 * len(syllables):
+        if is_unpronounceable or has_many_numbers or len(stretch) < 2.6 * len(syllables):
             return True
     return False
 
 
 def _stands_out(value: str) -> bool:
-    """Whether the value can be hidden wherever it occurs, with no harm to words and figures."""
+    """Whether the value can be hidden wherever it occurs, without hiding a word or a number."""
     is_word_or_figure = re.fullmatch(r"[A-Z]?[a-z]{0,13}[.:!]?|[\d.]{0,13}", value)
     return len(value) >= 8 and not is_word_or_figure and not _HARMLESS_VALUE.match(value)
 
 
 def _is_path(value: str) -> bool:
-    """A variable may name the file that holds a secret."""
+    """Whether the value is a path. The name of a file that holds a secret is not secret."""
     return value.startswith(("~/", "./")) or (value.startswith("/") and os.path.lexists(value))
 
 

@@ -1,4 +1,4 @@
-"""What a config.json says of a language model, completed by what its family implies."""
+"""Read a language model's config.json, with its family's defaults for the keys that it omits."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -14,7 +14,7 @@ NonNegative = Annotated[Integer, Field(ge=0, le=10**9)]
 
 
 def named(*keys: str, default: Any = ...) -> Any:
-    """A field that configs know by several keys."""
+    """Declare a field whose key differs from one model's config to another's."""
     return Field(default, validation_alias=AliasChoices(*keys))
 
 
@@ -111,23 +111,19 @@ class Architecture(UserModel):
 
     @property
     def convolution_width(self) -> int:
-        """Linear attention convolves its queries, keys and values."""
+        """The channels of linear attention's convolution: its queries, keys and values together."""
         return 2 * self.linear_num_key_heads * self.linear_key_head_dim + self.linear_value_width
 
 
 def read_architecture(config: Mapping[str, Any], place: str) -> Architecture:
-    """A multimodal model nests its language model's keys, and may leave some outside."""
+    """Read the language model's keys. A multimodal config nests most of them, but not all."""
     nested = config.get("text_config") or config.get("llm_config")
     text = nested if isinstance(nested, dict) else {}
     outer = {
         key: config.get(key) for key in (("model_type", "torch_dtype", "dtype") if text else config)
     }
-    # transformers ties by the outer key, if there is one.
+    # For tied embeddings, transformers obeys the outer key if there is one.
     tied = {"tie_word_embeddings": config.get("tie_word_embeddings")}
-    given = _without_nulls(outer) | _without_nulls(text) | _without_nulls(tied)
+    given = {k: v for part in (outer, text, tied) for k, v in part.items() if v is not None}
     family = family_of(str(given.get("model_type", "")))
     return validate(Architecture, dict(family.defaults if family else {}) | given, place)
-
-
-def _without_nulls(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if value is not None}

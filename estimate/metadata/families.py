@@ -31,11 +31,10 @@ _QWEN_3_NEXT = Family({"head_dim": 256}, attention_norms="head", gated_attention
 _QWEN_3_5 = replace(_QWEN_3_NEXT, split_linear_attention=True, adapted_experts=False)
 _GLM_4 = replace(_QWEN_2, layer_norms=4, fused_mlp=True)
 
-# By model_type, less the "_text" that the language model of a multimodal one has.
+# By model_type, without the suffix "_text" that it has inside a multimodal config.
 FAMILIES = {
-    **dict.fromkeys(("llama", "mistral", "mixtral"), Family()),
+    **dict.fromkeys(("llama", "mistral", "mixtral", "deepseek_v2", "deepseek_v3"), Family()),
     "granite": Family(scaled_logits=True),
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), Family()),
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl"), _QWEN_2),
     **dict.fromkeys(("minicpmo", "minicpmv"), _QWEN_2),
     **dict.fromkeys(("qwen3", "qwen3_vl"), _QWEN_3),
@@ -62,5 +61,5 @@ FAMILIES = {
 
 
 def family_of(model_type: str | None) -> Family | None:
-    """A config that names no type is read as Llama's."""
+    """Look up a model type's family. A config that names no type is read as Llama's."""
     return FAMILIES.get((model_type or "llama").removesuffix("_text"))

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ...protocols.errors import InputError, Problem, first_line
 from ...protocols.hashing import sha256_of_bytes
@@ -21,7 +20,7 @@ _LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON heade
 _MAX_HEADER_BYTES = 25 * 2**20
 _FLOAT_TYPE = re.compile(r"B?F(\d+)")
 
-ReadStart = Callable[[str, int], bytes]  # the first bytes of a named file
+ReadStart = Callable[[str, int], bytes]  # reads the first N bytes of a named file
 
 
 class ModelFinder:
@@ -45,7 +44,7 @@ class ModelFinder:
 
 
 def find_metadata(name: str, revision: str | None = None) -> ModelMetadata:
-    """`name` is a folder, a config.json, a measured model or a hub id."""
+    """Read a model's sizes. `name` is a folder, a config.json, a measured model or a hub id."""
     path = expand_home(name)
     if path.is_file() or (path / "config.json").is_file():
         return _from_disk(path, str(path), None)
@@ -70,7 +69,7 @@ def _from_disk(path: Path, model_id: str, revision: str | None) -> ModelMetadata
     if (path / _INDEX).is_file():
         shards = _indexed_shards(path / _INDEX)
     if not all((path / shard).is_file() for shard in shards):
-        shards = []  # an unfinished download says no more than its config
+        shards = []  # the download is unfinished, so only its config is read
     return _assemble(model_id, revision, path / "config.json", shards, read_start)
 
 
@@ -130,8 +129,13 @@ def _assemble(
     header_sha256 = {}
     for shard in shards:
         try:
-            header = _read_header(shard, read)
-            tensors |= _floating_tensors(json.loads(header))
+            size = int.from_bytes(read(shard, _LENGTH_BYTES), "little")
+            if size > _MAX_HEADER_BYTES:
+                raise ValueError("the header is too long")
+            header = read(shard, _LENGTH_BYTES + size)[_LENGTH_BYTES:]
+            for name, entry in json.loads(header).items():
+                if name != "__metadata__" and (bits := _FLOAT_TYPE.match(entry["dtype"])):
+                    tensors[name] = Tensor(tuple(map(int, entry["shape"])), int(bits[1]) // 8)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             fix = "download it again (with Git, run `git lfs pull`), or give config.json alone."
             cause = "is not a safetensors file."
@@ -144,18 +148,3 @@ def _assemble(
         "shard_header_sha256": header_sha256,
     }
     return validate(ModelMetadata, metadata, f"model {model_id}")
-
-
-def _read_header(shard: str, read: ReadStart) -> bytes:
-    size = int.from_bytes(read(shard, _LENGTH_BYTES), "little")
-    if size > _MAX_HEADER_BYTES:
-        raise ValueError("the header is too long")
-    return read(shard, _LENGTH_BYTES + size)[_LENGTH_BYTES:]
-
-
-def _floating_tensors(header: dict[str, Any]) -> dict[str, Tensor]:
-    return {
-        name: Tensor(tuple(map(int, entry["shape"])), int(bits[1]) // 8)
-        for name, entry in header.items()
-        if name != "__metadata__" and (bits := _FLOAT_TYPE.match(entry["dtype"]))
-    }

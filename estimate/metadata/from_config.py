@@ -1,4 +1,4 @@
-"""A model's metadata from its config and the shapes of its tensors."""
+"""Compute a model's metadata from its config and the shapes of its tensors."""
 
 import math
 import re
@@ -36,10 +36,17 @@ class Tensor(NamedTuple):
 def describe(
     given: Mapping[str, Any], tensors: Mapping[str, Tensor] | None, place: str
 ) -> dict[str, Any]:
-    """The size keys of model_metadata.json. Without `tensors`, the config implies them."""
+    """Compute the sizes in ModelMetadata. Without `tensors`, they are derived from the config."""
     config, assumed = read_architecture(given, place), []
     if tensors is None:
-        tensors = _implied_tensors(given, config, place)
+        if config.family is None:
+            cause = f"is a {config.model_type!r} model, whose tensors a config alone does not give."
+            fix = "give its hub id, a folder with its safetensors files, or --model-metadata."
+            raise InputError(Problem(place, cause, fix))
+        shapes = language_shapes(config, config.family)
+        shapes |= tower_shapes(given, config.hidden_size, place)
+        element_bytes = 4 if config.torch_dtype == "float32" else 2
+        tensors = {name: Tensor(shape, element_bytes) for name, shape in shapes.items()}
         if any(map(_ENCODER.search, tensors)):
             assumed.append("an encoder whose size is estimated from its config")
     tied = config.tie_word_embeddings
@@ -51,7 +58,7 @@ def describe(
         **config.sizes,
         "max_position_embeddings": config.max_position_embeddings,
         "tie_word_embeddings": tied,
-        **_count(loaded, config, place),
+        **_totals(loaded, config, place),
         **_adapters(loaded, config),
         **_features(config),
         "assumed": assumed,
@@ -60,13 +67,13 @@ def describe(
 
 
 def _is_loaded(name: str, config: Architecture) -> bool:
-    """A checkpoint may hold layers for multi-token prediction, which transformers skips."""
+    """Whether transformers loads this tensor. It skips the layers for multi-token prediction."""
     layer = _LAYER.match(name)
     is_extra = layer and not _ENCODER.search(name) and int(layer[1]) >= config.num_hidden_layers
     return not is_extra and not name.startswith("mtp.")
 
 
-def _count(tensors: Mapping[str, Tensor], config: Architecture, place: str) -> dict[str, int]:
+def _totals(tensors: Mapping[str, Tensor], config: Architecture, place: str) -> dict[str, int]:
     layers: Counter[str] = Counter()
     encoder = buffers = largest = 0
     for name, tensor in tensors.items():
@@ -95,7 +102,7 @@ def _count(tensors: Mapping[str, Tensor], config: Architecture, place: str) -> d
 
 
 def _expert_adapters(config: Architecture) -> dict[str, int]:
-    """peft adapts the stacked gate and up projections together, at twice the rank."""
+    """Count the experts' LoRA parameters. peft adapts gate and up together, at twice the rank."""
     layers = sum(map(config.has_experts_in, range(config.num_hidden_layers)))
     if not layers or (config.family and not config.family.adapted_experts):
         return {}
@@ -137,19 +144,8 @@ def _features(config: Architecture) -> dict[str, Any]:
     return features
 
 
-def _implied_tensors(
-    given: Mapping[str, Any], config: Architecture, place: str
-) -> dict[str, Tensor]:
-    if config.family is None:
-        cause = f"is a {config.model_type!r} model, whose tensors a config alone does not give."
-        fix = "give its hub id, a folder with its safetensors files, or --model-metadata."
-        raise InputError(Problem(place, cause, fix))
-    shapes = language_shapes(config, config.family) | tower_shapes(given, config.hidden_size, place)
-    element_bytes = 4 if config.torch_dtype == "float32" else 2
-    return {name: Tensor(shape, element_bytes) for name, shape in shapes.items()}
-
-
 def _unmodelled(given: Mapping[str, Any], config: Architecture) -> Iterator[str]:
+    """The features that the memory model does not cover."""
     if given.get("quantization_config"):
         yield "a quantised checkpoint"
     if given.get("is_encoder_decoder"):

@@ -18,7 +18,8 @@ LayerCount = Annotated[Integer, Field(ge=1, le=2000)]
 Size = Annotated[Integer, Field(ge=0, le=10**14)]
 ALL_LINEAR = "all-linear"
 
-# Beside the embeddings, anything smaller than this share of them is norms, biases or positions.
+# Outside the layers, a remainder below this share of the embeddings is norms, biases or position
+# embeddings. A larger one is an encoder.
 _ENCODER_SHARE = 0.1
 # The first release wrote these into `unmodelled`.
 _NOW_MODELLED = ("a mixture of experts", "an encoder", "a recurrent state")
@@ -64,7 +65,7 @@ class ModelMetadata(UserModel):
     """The widths of the experts that one token visits, shared ones included."""
     linear_attention_layers: Size = 0
     linear_attention_state_elements: Size = 0
-    """Of one layer, for one sequence."""
+    """The size of linear attention's state in one layer, for one sequence."""
     latent_kv_size: Count | None = None
     """What latent attention caches for a token in one layer, in place of keys and values."""
     capped_logits: Flag = False
@@ -113,23 +114,23 @@ class ModelMetadata(UserModel):
 
     @property
     def _loaded_outside_layers(self) -> int:
-        """Some checkpoints store a tied head twice."""
+        """The parameters outside the layers. A tied head counts once, even if stored twice."""
         stored, head = self.non_transformer_layer_elements, self.embedding_elements
         beside_two_heads = stored - (self.encoder_checkpoint_elements or 0) - 2 * head
         twice = self.tie_word_embeddings and 0 <= beside_two_heads < _ENCODER_SHARE * head
-        return stored - twice * head
+        return stored - head if twice else stored
 
     @property
     def _encoder_outside_layers(self) -> int:
         if self.encoder_checkpoint_elements is not None:
             return self.encoder_checkpoint_elements
-        root = (2 - self.tie_word_embeddings) * self.embedding_elements + self.hidden_size
+        root = (1 if self.tie_word_embeddings else 2) * self.embedding_elements + self.hidden_size
         rest = self._loaded_outside_layers - root
         return rest if rest >= _ENCODER_SHARE * self.embedding_elements else 0
 
     @property
     def _encoder_among_layers(self) -> int:
-        """The first release counted a tower's blocks as layers."""
+        """The encoder's parameters that a file of the first release counted as layers."""
         if self.encoder_checkpoint_elements is not None or "an encoder" not in self.unmodelled:
             return 0
         most = self.num_hidden_layers * self.largest_transformer_layer_elements
@@ -155,7 +156,7 @@ class ModelMetadata(UserModel):
         return max(fewest * self.intermediate_size, min(all_experts // 32, 3 * self.hidden_size))
 
     def kv_elements_per_token(self, tp: int = 1) -> float:
-        """vLLM's cache on each of `tp` GPUs. Neither a head nor a latent vector is ever split."""
+        """The KV cache of one token on each of `tp` GPUs. vLLM splits no head or latent vector."""
         heads = max(1, self.num_key_value_heads / tp)
         layers = self.num_hidden_layers - self.linear_attention_layers
         return layers * (self.latent_kv_size or 2 * heads * self.head_dim)
@@ -166,18 +167,16 @@ class ModelMetadata(UserModel):
         return self.linear_attention_layers * self.linear_attention_state_elements
 
     def adapter_elements(self, rank: int, target_modules: Iterable[str] = (ALL_LINEAR,)) -> float:
-        """A target that names no known module may be a pattern, and counts as all of them."""
+        """Count LoRA's parameters. A target that may be a pattern counts as every linear module."""
         elements = self.all_linear_layer_adapter_elements
         names = {target.rpartition(".")[2] for target in target_modules}
-        by_module = self.adapter_elements_by_module or self._usual_adapter_elements_by_module()
+        if not (by_module := self.adapter_elements_by_module):
+            shapes = named_linear_shapes(vars(self), self.has_fused_projections)
+            by_module = {name: sum(shape) for name, shape in shapes.items()}
         if names & by_module.keys() and all(name.isidentifier() for name in names):
             chosen = sum(by_module.get(name, 0) for name in names)
             return elements * chosen / max(1, sum(by_module.values())) * rank / self.lora_rank
         return elements * rank / self.lora_rank
-
-    def _usual_adapter_elements_by_module(self) -> dict[str, int]:
-        shapes = named_linear_shapes(vars(self), self.has_fused_projections)
-        return {name: sum(shape) for name, shape in shapes.items()}
 
     @property
     def refusals(self) -> list[str]:
@@ -201,7 +200,7 @@ class ModelMetadata(UserModel):
 
     @property
     def has_fused_projections(self) -> bool:
-        """Fused projections share an adapter, which shows in the adapter count."""
+        """Whether q, k and v are one matrix. They then share an adapter, which its size shows."""
         per_rank = self.num_hidden_layers * sum(map(sum, self.linear_shapes(fused=True)))
         return per_rank * self.lora_rank == self.all_linear_layer_adapter_elements
 
@@ -228,7 +227,7 @@ def named_linear_shapes(sizes: Mapping[str, int], fused: bool) -> dict[str, tupl
 
 
 def read_metadata(path: Path) -> dict[str, ModelMetadata]:
-    """A mapping from model ids to their metadata, or one model as `rlvram model` prints it."""
+    """Read a file that maps model ids to metadata, or holds what `rlvram model --json` prints."""
     document = read_document(path)
     if not any(isinstance(each, dict) and "hidden_size" in each for each in document.values()):
         single = validate(ModelMetadata, document, str(path))

@@ -12,7 +12,7 @@ _GIVE_LENGTH = "or give --prompt-tokens instead."
 
 
 def count_prompt_tokens(path: Path, model_id: str, revision: str | None) -> list[int]:
-    """Of rows spread over the whole file, as it may be sorted by source or by length."""
+    """Count the tokens of a sample of prompts. It spans the whole file, which may be sorted."""
     try:
         from pyarrow import ArrowException, parquet
         from transformers import AutoTokenizer

@@ -28,7 +28,7 @@ class _Tower(UserModel):
 
 
 def tower_shapes(config: Mapping[str, Any], hidden_size: int, place: str) -> Shapes:
-    """`hidden_size` is the language model's, which each tower projects into."""
+    """The shapes of the towers' tensors. Each projects into the language model's `hidden_size`."""
     shapes: Shapes = {}
     for kind in ("vision", "audio"):
         if given := config.get(f"{kind}_config"):

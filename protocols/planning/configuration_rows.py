@@ -1,4 +1,4 @@
-"""Configurations from a CSV table, an inline list or a grid."""
+"""Read configurations from a CSV table, an inline list or a grid."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from ..reading.tables import read_table
 from ..reading.validation import field_names, validate
 from .plan import MAX_CLAIMS
 
-# What the measured tables say about a row's result. Never a setting.
+# In a table of measurements, these columns hold results. They are never read as settings.
 RESULT_COLUMNS = (
     "observed_state",
     "eligible_processes",
@@ -41,11 +41,11 @@ _SHORT_NAMES = {
     "lora_rank": "rank",
 }
 
-RawRow = tuple[str, dict[str, Any]]  # its place, and its settings as written
+RawRow = tuple[str, dict[str, Any]]  # its place for messages, and its settings as written
 
 
 def table_rows(path: Path, required: Collection[str] = ()) -> list[RawRow]:
-    """The rows of a table. Other columns are kept, unless they look like a misspelt setting."""
+    """Read a table's rows. An unknown column is kept, unless it looks like a misspelt setting."""
     known = list(Configuration.model_fields)
     table = read_table(path, known, required)
     own_columns = set(table.columns) - set(known) - set(RESULT_COLUMNS)
@@ -54,20 +54,23 @@ def table_rows(path: Path, required: Collection[str] = ()) -> list[RawRow]:
         for column in sorted(own_columns)
         if (similar := nearest(column, set(known) - set(table.columns), cutoff=0.85))
     )
-    kept = set(table.columns) - set(RESULT_COLUMNS)
-    blank = dict.fromkeys(required, "")  # takes no default, and is reported with the row's values
+    result_columns = set(table.columns) & set(RESULT_COLUMNS)
+    blank = dict.fromkeys(required, "")  # so that an empty required cell is refused, not defaulted
     rows: list[RawRow] = []
-    for row in table.rows:
-        settings = {column: cell for column, cell in row.cells.items() if column in kept}
-        typed = {column: guess_type(settings[column]) for column in own_columns & settings.keys()}
-        rows.append((row.place, {**blank, **settings, **typed}))
+    for place, cells in table.rows:
+        settings: dict[str, Any] = blank | cells
+        for column in result_columns:
+            settings.pop(column, None)
+        for column in own_columns & cells.keys():
+            settings[column] = guess_type(cells[column])
+        rows.append((place, settings))
     return rows
 
 
 def inline_rows(
     given: list[dict[str, Any]] | dict[str, Any], place: str, check_size: Callable[[int], None]
 ) -> list[RawRow]:
-    """A list of rows, or a grid: a mapping in which each list is an axis."""
+    """Read a list of rows, or expand a grid: a mapping in which each list is an axis."""
     if isinstance(given, list):
         return [
             (f"{place}[{i}]", {"configuration_id": f"row-{i + 1}"} | _plain_keys(row, place))
@@ -104,7 +107,7 @@ def unknown_settings(rows: Iterable[RawRow], own_columns: Iterable[str] = ()) ->
 def build_configurations(
     rows: Iterable[RawRow], defaults: Mapping[str, Any] | None = None
 ) -> list[Configuration]:
-    """Type every row, and report the problems of all of them at once."""
+    """Validate every row, and report the problems of all of them at once."""
     configurations, problems = [], []
     for place, row in rows:
         try:
@@ -131,5 +134,6 @@ def _plain_keys(row: Mapping[str, Any], place: str) -> dict[str, Any]:
 
 
 def name_part(key: str, value: Any) -> str:
+    """Spell a setting as a part of a configuration's id, such as `mb8`."""
     text = str(int(value)) if isinstance(value, bool) else str(value).strip()
     return re.sub(r"[^A-Za-z0-9_.+-]+", "_", _SHORT_NAMES.get(key, key) + text)

@@ -1,7 +1,7 @@
-"""The keys that format 1 hashed, with their defaults filled in.
+"""Keep the hashes of stored configurations and predictions stable as rlvram gains keys.
 
-A key that was added later is hashed and stored only where it was given. So a new key with a default
-changes no seal, and a column of the user's own keeps its hash when rlvram gains one of that name.
+The keys of format 1 are always hashed, with their defaults. A later key is hashed and stored only
+where it was given. So a new key changes no seal, even if a user already has a column of that name.
 """
 
 from typing import Any

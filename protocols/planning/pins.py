@@ -14,7 +14,7 @@ OWN_PREFIX = "rlvram/"
 
 
 def data_path(name: str, plan: Plan, data_folder: Path) -> Path:
-    """A data file is under the site's data root, or else beside the protocol."""
+    """Find a data file: under the site's data root, or else beside the protocol."""
     beside = plan.path.parent / name
     return beside if beside.is_file() and not (data_folder / name).is_file() else data_folder / name
 
@@ -26,10 +26,11 @@ def pinned_code_path(name: str, plan: Plan) -> Path:
 
 
 class Pins:
-    """A protocol's pinned files. Checking them again is cheap."""
+    """A protocol's pinned files. A second check hashes only those that were touched since."""
 
     def __init__(self, plan: Plan, data_folder: Path) -> None:
         self._plan = plan
+        self._fix = f"restore it, or pin today's files in a new protocol: rlvram freeze {plan.path}"
         data, code = plan.protocol.data_sha256, plan.protocol.implementation_sha256
         pins = [(name, data_path(name, plan, data_folder), data[name]) for name in data]
         pins += [(name, pinned_code_path(name, plan), code[name]) for name in code]
@@ -51,12 +52,13 @@ class Pins:
         for name, path in changed.items():
             if name not in own and path.is_file():
                 cause = f"has changed: {path} no longer has its pinned hash."
-                yield Problem(name, cause, _fix(plan))
+                yield Problem(name, cause, self._fix)
             elif name not in own:
                 cause = f"is pinned by the protocol, but {path} is missing."
-                yield Problem(name, cause, _fix(plan))
+                yield Problem(name, cause, self._fix)
 
     def problems(self) -> Iterator[Problem]:
+        """Check the files, and also the protocol's secrets and its configurations."""
         yield from self.file_problems()
         plan, protocol = self._plan, self._plan.protocol
         yield from missing_secrets(protocol, plan.path)
@@ -65,12 +67,8 @@ class Pins:
             table = protocol.configurations
             place = table if isinstance(table, str) else "configurations"
             cause = "has changed: the configurations no longer have their hash."
-            yield Problem(place, cause, _fix(plan))
+            yield Problem(place, cause, self._fix)
 
 
 def pin_problems(plan: Plan, data_folder: Path) -> Iterator[Problem]:
     return Pins(plan, data_folder).problems()
-
-
-def _fix(plan: Plan) -> str:
-    return f"restore it, or pin today's files in a new protocol: rlvram freeze {plan.path}"

@@ -1,4 +1,4 @@
-"""Balanced draws. They use SHA-256, not `random`, to stay the same on every Python."""
+"""Draw balanced random orders and GPU subsets. SHA-256 keeps them the same on every Python."""
 
 import hashlib
 import itertools
@@ -22,20 +22,20 @@ def _draw(seed: int, purpose: str, item: object) -> bytes:
 def balanced_orders(strata: Sequence[tuple[str, str]], seed: int) -> list[bool]:
     """For each (workload, pair of configurations), whether its smaller run goes first.
 
-    Alternating along a shuffled line that keeps each stratum together balances the whole,
-    every workload and every pair of configurations, each to within one.
+    The items are shuffled with each workload and pair kept together, and the order alternates
+    along the result. So it is balanced to within one: overall, by workload and by pair.
     """
 
-    def place_in_line(index: int) -> tuple[bytes, bytes, bytes]:
+    def sort_key(index: int) -> tuple[bytes, bytes, bytes]:
         workload, pair = strata[index]
         return _draw(seed, "workload", workload), _draw(seed, "pair", pair), _draw(seed, "", index)
 
-    smaller_first = set(sorted(range(len(strata)), key=place_in_line)[::2])
+    smaller_first = set(sorted(range(len(strata)), key=sort_key)[::2])
     return [index in smaller_first for index in range(len(strata))]
 
 
 def balanced_subsets(sizes: Sequence[int], gpus: int, seed: int) -> list[Subset]:
-    """A subset of range(gpus) for each size. Subsets and ordinals differ in use by at most one."""
+    """Choose GPUs for runs of these sizes. Each subset, and each GPU, is used equally often ± 1."""
     ordinals = shuffled(range(gpus), seed, "ordinals")
     drawn = {}
     for size, count in sorted(Counter(sizes).items()):

@@ -49,7 +49,7 @@ def seal_problems(plan: Plan) -> list[Problem]:
 
 
 def predictions_unavailable(plan: Plan) -> bool:
-    """The protocol inherits sealed predictions from a file that it does not name."""
+    """Whether the protocol inherits sealed predictions, but does not name the file with them."""
     protocol = plan.protocol
     inherits = protocol.original_prediction_seal_sha256 is not None
     return inherits and not protocol.original_protocol and not protocol.predictions
@@ -67,6 +67,7 @@ def original_plan(plan: Plan) -> Plan | None:
 
 
 def inherited_predictions(plan: Plan) -> Predictions:
+    """The original protocol's sealed predictions, under this protocol's configuration ids."""
     protocol, original = plan.protocol, original_plan(plan)
     if original is None:
         return {}
@@ -84,7 +85,9 @@ def inherited_predictions(plan: Plan) -> Predictions:
     origins = protocol.prediction_origins
     problems = []
     for name, origin in origins.items():
-        differences = _differences(plan.configurations[name], original.configurations.get(origin))
+        ours, source = plan.configurations[name].settings(), original.configurations.get(origin)
+        theirs = source.settings() if source else {}
+        differences = [key for key, value in ours.items() if value not in (None, theirs.get(key))]
         if keys := ", ".join(differences[:5]):
             cause = f"differs from {origin!r} of {original.path.name} in {keys}."
             fix = "make them agree: a prediction holds only for its own settings and device."
@@ -94,8 +97,3 @@ def inherited_predictions(plan: Plan) -> Predictions:
         method: {name: by_id[origin] for name, origin in origins.items() if origin in by_id}
         for method, by_id in preregistered_predictions(original).items()
     }
-
-
-def _differences(row: Configuration, origin: Configuration | None) -> list[str]:
-    theirs = origin.settings() if origin else {}
-    return [key for key, value in row.settings().items() if value not in (None, theirs.get(key))]

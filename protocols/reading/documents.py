@@ -1,4 +1,4 @@
-"""JSON and YAML documents, with duplicate keys refused and size and nesting limited."""
+"""Read JSON and YAML documents. Duplicate keys are refused, and size and nesting are limited."""
 
 import json
 import math
@@ -17,6 +17,7 @@ MAX_DEPTH = 20
 MAX_VALUES = 1_000_000
 MAX_YAML_CHARACTERS = 2**20
 _TOO_MANY_VALUES = f"holds more than the limit of {MAX_VALUES:,} values"
+_TOO_DEEP = f"nests deeper than the limit of {MAX_DEPTH} levels."
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -42,8 +43,10 @@ def parse_document(content: bytes, path: Path, allow_empty: bool = False) -> dic
     try:
         if path.suffix.lower() == ".json" and text.strip():
             document = json.loads(text, object_pairs_hook=_unique_mapping, parse_float=WrittenFloat)
+        elif len(text) > MAX_YAML_CHARACTERS:
+            raise ValueError("is over the 1 MiB limit for YAML; move the configurations to a table")
         else:
-            document = _parse_yaml(text)
+            document = yaml.load(text, _Loader)
         _check_values(document)
     except json.JSONDecodeError as error:
         place += f", line {error.lineno}, column {error.colno}"
@@ -58,8 +61,7 @@ def parse_document(content: bytes, path: Path, allow_empty: bool = False) -> dic
         cause = f"is not valid YAML ({getattr(error, 'problem', None) or error})."
         raise InputError(Problem(place, cause, fix)) from None
     except RecursionError:
-        cause = f"nests deeper than the limit of {MAX_DEPTH} levels."
-        raise InputError(Problem(place, cause, "check that it is the right file.")) from None
+        raise InputError(Problem(place, _TOO_DEEP, "check that it is the right file.")) from None
     except (ValueError, TypeError) as error:
         raise InputError(Problem(place, f"{error}.", "correct the file.")) from None
     if document is None and allow_empty:
@@ -70,7 +72,7 @@ def parse_document(content: bytes, path: Path, allow_empty: bool = False) -> dic
 
 
 def _no_break_space_fix(text: str, line: int) -> str | None:
-    """Text copied from a web page has them, and no editor shows them. YAML trips a line late."""
+    """Point out no-break spaces, which are invisible. YAML may report the line after theirs."""
     if "\xa0" in "".join(text.split("\n")[max(0, line - 2) : line]):
         return "replace the no-break spaces on this line and the one before with plain spaces."
     return None
@@ -86,7 +88,10 @@ def _unique_mapping(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML without the 1.1 surprises: `no`, `0123`, `1:30:00` and dates stay text."""
+    """PyYAML's safe loader, changed so that keys, `no`, `0123`, `1:30:00` and dates stay text.
+
+    A YAML 1.2 loader would not do: it reads the commit `0123` as 123, and version `1.10` as 1.1.
+    """
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
     # Only what JSON can hold: an explicit tag such as !!binary is refused.
@@ -100,6 +105,7 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         if not isinstance(node, yaml.MappingNode):
             return super().construct_mapping(node)  # raises, with the line
+        # PyYAML's own merging copies nodes without a limit, and lets a duplicate key pass.
         inherited: dict[str, Any] = {}
         own = []
         for key, value in node.value:
@@ -115,7 +121,7 @@ class _Loader(yaml.SafeLoader):
     def _merged(self, node: yaml.Node) -> dict[str, Any]:
         mapping = self.construct_object(node, deep=True)
         if not isinstance(mapping, dict):
-            raise ValueError(f"merges what is no mapping, from line {node.start_mark.line + 1}")
+            raise ValueError(f"has no mapping to merge on line {node.start_mark.line + 1}")
         self.merged_values += len(mapping)
         if self.merged_values > MAX_VALUES:
             raise ValueError(_TOO_MANY_VALUES)
@@ -133,14 +139,8 @@ _Loader.add_constructor("tag:yaml.org,2002:bool", lambda _, node: parse_flag(nod
 _Loader.add_constructor("tag:yaml.org,2002:float", lambda _, node: WrittenFloat(str(node.value)))
 
 
-def _parse_yaml(text: str) -> Any:
-    if len(text) > MAX_YAML_CHARACTERS:
-        raise ValueError("is over the 1 MiB limit for YAML; move the configurations to a CSV table")
-    return yaml.load(text, _Loader)
-
-
 def _check_values(document: Any) -> None:
-    """Count values as a reader meets them, so that YAML aliases cannot multiply unseen."""
+    """Check the limits on depth and size. A YAML alias counts each time that it is used."""
     level, count, characters = [document], 0, 0
     for _ in range(MAX_DEPTH + 1):
         below: list[Any] = []

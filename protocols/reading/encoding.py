@@ -1,22 +1,16 @@
-"""Read a user's text file, however their editor or spreadsheet encoded it."""
+"""Read a user's file, within a size limit, as bytes or as text."""
 
-import math
+import json
 import os
-import re
 from pathlib import Path
 
 from ..errors import InputError, Problem
 
 MAX_FILE_BYTES = 16 * 2**20
 
-_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]  # likeliest first
-# Almost any bytes pass as UTF-16. The formats that we read have runs of ASCII, and no NUL.
-_TEXT = re.compile(r"(?=.?\Z|.*?[\x01-\x7f]{2})[^\0]*", re.DOTALL)
-_WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-
 
 def expand_home(path: str | Path) -> Path:
-    """Unlike Path.expanduser, this leaves `~nobody-known` as it is, to be reported as missing."""
+    """Expand `~`. Path.expanduser raises for an unknown `~user`; here it is a missing file."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -24,7 +18,7 @@ def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
-    except (OSError, ValueError) as error:  # ValueError: no file can have such a name
+    except (OSError, ValueError) as error:  # ValueError: the name holds a NUL
         cause = f"cannot be read ({getattr(error, 'strerror', error)})."
         raise InputError(Problem(str(path), cause, "give the path of a readable file.")) from None
     if len(content) > MAX_FILE_BYTES:
@@ -34,20 +28,20 @@ def read_bytes(path: Path) -> bytes:
 
 
 def decode(content: bytes, place: str) -> str:
-    """The text, without a byte order mark and with Unix line ends."""
+    """Decode Unicode or Windows-1252 to text with Unix line ends and no byte order mark."""
     from charset_normalizer import from_bytes
 
-    if content.startswith(_WORKBOOK_SIGNATURES):
-        raise InputError(Problem(place, "is a workbook or an archive.", "save it as CSV or text."))
+    encodings = [json.detect_encoding(content).removesuffix("-sig"), "cp1252"]
+    # With chunk_size=0, valid Unicode always wins. Otherwise the library scores how natural each
+    # reading looks, and takes some short UTF-8 files for Windows-1252.
     matches = from_bytes(
-        content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        content, steps=1, chunk_size=0, cp_isolation=encodings, preemptive_behaviour=False
     )
-    # Not matches.best(), which reads some short UTF-8 files as UTF-16.
-    readings = {each.encoding: each for match in matches for each in (match, *match.submatch)}
-    for reading in filter(None, map(readings.get, _ENCODINGS)):
-        if _TEXT.fullmatch(text := str(reading).lstrip("\ufeff").rstrip("\x1a")):
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(Problem(place, "is not text in a known encoding.", "save it as UTF-8."))
+    if not matches or "\0" in (text := str(matches.best())):
+        cause = "is a workbook, or otherwise not text in a known encoding."
+        raise InputError(Problem(place, cause, "save it as UTF-8 text or CSV."))
+    text = text.lstrip("\ufeff").rstrip("\x1a")  # DOS tools end a file with Ctrl-Z
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path) -> str:

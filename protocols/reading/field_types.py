@@ -21,11 +21,12 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,119}")
 
 @functools.lru_cache(maxsize=4096)
 def plain_key(key: str) -> str:
-    """`GPU Count`, `gpu-count` and `gpu_count` are one key."""
+    """Normalize a key, so that `GPU Count` and `gpu-count` both become `gpu_count`."""
     return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
 def parse_number(value: Any) -> float:
+    """Read a number, also one written as `0,6`, `60%` or `40 960`."""
     if isinstance(value, str):
         text = value.strip().replace("\u2212", "-")
         if text.endswith("%") and "%" not in text[:-1]:
@@ -45,7 +46,7 @@ def parse_integer(value: Any) -> int:
     if type(value) is int:
         return value
     if isinstance(value, str):
-        if len(value) <= 30 and value.removeprefix("-").isdecimal():
+        if value.removeprefix("-").isdecimal() and len(value) <= 30:
             return int(value)
         _refuse_ambiguous(value.strip())
     number = parse_number(value)
@@ -55,7 +56,7 @@ def parse_integer(value: Any) -> int:
 
 
 def parse_mib(value: Any) -> float:
-    """As a size, 38.502 is more likely thousands than a fraction."""
+    """Read a size in MiB. `38.502` is refused, since its point may separate thousands."""
     if isinstance(value, str):
         _refuse_ambiguous(value.strip())
     return parse_number(value)
@@ -67,14 +68,13 @@ def _refuse_ambiguous(text: str) -> None:
 
 
 def parse_flag(value: Any) -> bool:
-    flag = _FLAGS.get(str(value).strip().lower())
-    if flag is None:
+    if (flag := _FLAGS.get(str(value).strip().lower())) is None:
         raise ValueError("should be true or false")
     return flag
 
 
 def guess_type(cell: str) -> bool | int | float | str:
-    """Type a cell of a column that only the user's own trainer knows."""
+    """Give a cell the type that it looks like, for a column whose type rlvram does not know."""
     if cell.lower() in ("true", "false"):
         return cell.lower() == "true"
     if re.fullmatch(r"0|-?[1-9]\d{0,17}", cell):
@@ -101,7 +101,7 @@ def _line(value: Any) -> str:
 
 
 def _description(value: Any) -> str:
-    """Nothing acts on it, so a line break or a no-break space from a spreadsheet is no mistake."""
+    """Read free text. Line breaks and no-break spaces, as spreadsheets save them, become spaces."""
     if isinstance(value, str) and value.isprintable():
         return value.strip()
     return " ".join(_verbatim(value).split())
@@ -109,7 +109,7 @@ def _description(value: Any) -> str:
 
 def _name(text: str) -> str:
     if not _NAME.fullmatch(text):
-        raise ValueError("should be up to 120 letters, digits and _ . + -, starting with no sign")
+        raise ValueError("should be up to 120 letters, digits and _ . + -, not starting with . + -")
     return text
 
 
@@ -133,10 +133,6 @@ def _version(value: Any) -> str:
     return text.removeprefix("v")
 
 
-def _keyword(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
 Integer = Annotated[int, BeforeValidator(parse_integer)]
 Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(parse_integer)]
 Number = Annotated[float, BeforeValidator(parse_number)]
@@ -149,4 +145,4 @@ Description = Annotated[str, BeforeValidator(_description)]
 Name = Annotated[Line, AfterValidator(_name)]
 Digest = Annotated[Line, AfterValidator(_digest)]
 Version = Annotated[str, BeforeValidator(_version)]
-AnyCase = BeforeValidator(_keyword)
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)

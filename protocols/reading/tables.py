@@ -1,4 +1,4 @@
-"""CSV tables as spreadsheets save them: any delimiter, a title row, empty rows, stray spaces."""
+"""Read CSV as spreadsheets save it: with any delimiter, title rows, empty rows, stray spaces."""
 
 import csv
 import io
@@ -6,8 +6,8 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import InputError, Problem, nearest, refuse
 from .encoding import read_text
@@ -17,16 +17,14 @@ MAX_ROWS = 100_000
 _HEADER_SEARCH_ROWS = 30
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """One row's cells by column, and its file and line for messages."""
 
     place: str
     cells: dict[str, str]  # blank cells are left out: blank is "not given", never zero
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """A table's named columns, and its rows that are not empty."""
 
     columns: list[str]
@@ -36,8 +34,9 @@ class Table:
 def read_table(path: Path, known: Collection[str], required: Collection[str] = ()) -> Table:
     """Read a table whose header is the row that names the most `known` columns."""
     text = read_text(path).replace("\u200b", "").replace("\ufeff", "")  # both are invisible
+    too_long = Problem(str(path), f"has more than the limit of {MAX_ROWS:,} rows.", "split it.")
     if text.count("\n") > 20 * MAX_ROWS:  # a spreadsheet may save a million empty rows
-        raise InputError(_too_long(path))
+        raise InputError(too_long)
     delimiter, header_line, columns = _find_header(text, path, known)
     named = [column for column in columns if column]
     problems = [
@@ -62,24 +61,22 @@ def read_table(path: Path, known: Collection[str], required: Collection[str] = (
         if any(cells[len(columns) :]):
             fix = f"quote values that hold {delimiter!r}, and write decimals with a point."
             problems.append(Problem(place, "has more cells than the header has columns.", fix))
-        pairs = zip(columns, cells, strict=False)
-        rows.append(Row(place, {column: cell for column, cell in pairs if column and cell}))
+        filled = dict(itertools.compress(zip(columns, cells, strict=False), cells))
+        filled.pop("", None)  # a column without a name
+        rows.append(Row(place, filled))
         if len(rows) > MAX_ROWS:
-            raise InputError(_too_long(path))
+            raise InputError(too_long)
     if not rows:
         problems.append(Problem(str(path), "has a header but no rows.", "add at least one row."))
     refuse(problems)
     return Table(named, rows)
 
 
-def _too_long(path: Path) -> Problem:
-    return Problem(str(path), f"has more than the limit of {MAX_ROWS:,} rows.", "split it.")
-
-
 def _records(
     text: str, delimiter: str, path: Path, strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
-    # A space after a closing quote would trip the strict parser.
+    """Yield the line number and the stripped cells of each row."""
+    # The strict parser would refuse a space after a closing quote.
     text = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
@@ -93,6 +90,10 @@ def _records(
 
 
 def _find_header(text: str, path: Path, known: Collection[str]) -> tuple[str, int, list[str]]:
+    """Find the delimiter, line and columns of the header.
+
+    csv.Sniffer cannot: it guesses from counts, which title rows and decimal commas mislead.
+    """
     best_score, best = 0, None
     for delimiter in ",;\t|":
         records = _records(text[:100_000], delimiter, path, strict=False)

@@ -11,7 +11,7 @@ from .field_types import plain_key
 
 
 class UserModel(BaseModel):
-    """Something users write. Keys may be in any letter case; null means "not given"."""
+    """A mapping that users write. Keys may be in any letter case, and null means "not given"."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -54,13 +54,16 @@ def validate(model: type[ModelT], given: Any, place: str) -> ModelT:
 
 
 def _problem(model: type[BaseModel], error: Mapping[str, Any], place: str) -> Problem:
-    location = error["loc"]
-    if location:
+    """Reword one of pydantic's errors as a place, a cause and a fix."""
+    if location := error["loc"]:
         place += ", " + ".".join(map(str, location))
     if error["type"] == "missing":
         return Problem(place, "is missing.", f"add {location[-1]!r} with a value.")
     if error["type"] == "extra_forbidden":
-        similar = nearest(str(location[-1]), field_names(_model_at(model, location[:-1])))
+        for key in location[:-1]:
+            if key in model.model_fields:
+                model = _model_in(model.model_fields[key].annotation) or model
+        similar = nearest(str(location[-1]), field_names(model))
         return Problem(place, "is an unknown key.", f"remove it, or did you mean {similar!r}?")
     expectation = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "model_type":
@@ -72,14 +75,8 @@ def _problem(model: type[BaseModel], error: Mapping[str, Any], place: str) -> Pr
     return Problem(place, f"is {str(error['input'])[:80]!r}.", f"it {expectation}.")
 
 
-def _model_at(model: type[BaseModel], location: tuple[str | int, ...]) -> type[BaseModel]:
-    for key in location:
-        if isinstance(key, str) and key in model.model_fields:
-            model = _model_in(model.model_fields[key].annotation) or model
-    return model
-
-
 def _model_in(annotation: Any) -> type[BaseModel] | None:
+    """Find the model inside an annotation such as `dict[str, Workload] | None`."""
     if not get_args(annotation) and isinstance(annotation, type):
         return annotation if issubclass(annotation, BaseModel) else None
     return next(filter(None, map(_model_in, get_args(annotation))), None)
