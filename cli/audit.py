@@ -1,14 +1,13 @@
 """The `rlvram audit` command."""
 
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 import click
 
 from .inventory import print_audit
 from .options import campaign_argument, json_option, verbose_option
-from .output import print_json, print_problems, say
+from .output import print_json, print_problems, problems_json, say
 
 
 @click.command()
@@ -33,11 +32,10 @@ def audit_command(folder: Path, as_json: bool) -> None:
     except BrokenCampaignError as error:
         print_problems(error.problems)
         if as_json:
-            problems = [asdict(problem) for problem in error.problems]
             names = ("task_gpu", "invocation_gpu", "allocation_gpu", "queue_wait")
             costs = {f"{name}_seconds": None for name in names}
             no_results = {"configurations": [], "slots": [], "costs": costs}
-            print_json({"ok": False, "problems": problems, **no_results})
+            print_json(problems_json(error.problems) | no_results)
         else:
             say("Audit FAILED: without its protocol and plan, no slot has a label.", style="red")
         sys.exit(1)

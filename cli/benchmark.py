@@ -16,7 +16,7 @@ from .output import print_json, print_table, say
     "folder",
     type=PATH,
     metavar="DIR",
-    help="Write the queries and their source rows instead, to answer and `score`.",
+    help="Write the tasks to DIR instead, to answer yourself and check with `score`.",
 )
 @json_option
 def benchmark_command(folder: Path | None, as_json: bool) -> None:
@@ -31,7 +31,10 @@ def benchmark_command(folder: Path | None, as_json: bool) -> None:
         from ..estimate.benchmark.tasks import export_tasks
 
         files = list(map(str, export_tasks(folder)))
-        print_json({"files": files}) if as_json else say("\n".join(files))
+        if as_json:
+            print_json({"files": files})
+        else:
+            say("\n".join(files))
         return
 
     from ..estimate.benchmark.run import run_benchmark

@@ -20,7 +20,7 @@ from .output import print_json, say
 )
 @json_option
 def claim_command(index: int, rehearse: bool, as_json: bool, **options: Any) -> None:
-    """Run one claim in this allocation; what an array task calls.
+    """Run one claim in this allocation, as an array task does.
 
     A claim that is taken already is left alone, with exit code 0.
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from .options import executor_option, json_option, out_option, site_option, verbose_option
-from .output import print_json, print_problems, print_table, say, wants
+from .output import print_json, print_problems, print_table, problems_json, say, show_or_hint
 from .progress import show_progress
 
 if TYPE_CHECKING:
@@ -62,8 +62,7 @@ def doctor_command(
             checks.append(_smoke(plan, folder, executor, site_file))
     problems = [problem for check in checks for problem in check.problems]
     if as_json:
-        listed = {"checks": list(map(asdict, checks)), "problems": list(map(asdict, problems))}
-        print_json({"ok": not problems, **listed})
+        print_json(problems_json(problems) | {"checks": list(map(asdict, checks))})
     else:
         _print_checks(checks)
         print_problems(problems)
@@ -73,17 +72,16 @@ def doctor_command(
 def _print_checks(checks: "list[Check]") -> None:
     failed = ", ".join(check.name for check in checks if check.problems)
     say(f"Failed: {failed}." if failed else "No check failed.", style="red" if failed else "green")
-    # A failure follows as an error, with its fix. A smoke test that passes has a peak to show.
-    shown = [
-        check
-        for check in checks
-        if check.status in ("warning", "skipped") or check.name == "smoke" or wants("every check")
-    ]
+    # Failed checks are printed later, with their fixes. The smoke test is shown for its peak.
+    shown = [c for c in checks if c.status in ("warning", "skipped") or c.name == "smoke"]
+    if len(shown) < len(checks) and show_or_hint("every check"):
+        shown = checks
     if shown:
         print_table({"check": c.name, "status": c.status, "detail": c.detail} for c in shown)
 
 
 def _smoke(plan: "Plan", campaign_folder: Path, executor: str, site_file: Path | None) -> "Check":
+    """Run one short step of the plan as a campaign of its own, and wait for it."""
     from ..orchestrator.campaign.audit import audit_with_scheduler
     from ..orchestrator.campaign.status import follow
     from ..orchestrator.campaign.submit import start_campaign

@@ -34,6 +34,7 @@ _SHOWN_VALUES = 12
 
 
 def _columns(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    """Parse the values of --vary or --set."""
     from ..protocols.reading.field_types import guess_type
 
     columns: dict[str, Any] = {}
@@ -54,11 +55,9 @@ def _columns(_: click.Context, option: click.Parameter, given: tuple[str, ...]) 
     default="tokens_per_second",
     show_default=True,
     metavar="COLUMN",
-    help="Speed, or a numeric column.",
+    help="Maximize speed, or a numeric column.",
 )
-@click.option(
-    "--max-gpu-hours", type=click.FloatRange(0, 1e9), metavar="H", help="Reserve no more than this."
-)
+@click.option("--max-gpu-hours", type=click.FloatRange(0, 1e9), metavar="H", help="Cost ceiling.")
 @click.option("--max-runs", type=_COUNT, metavar="N", help="[default: 10, or what the hours allow]")
 @click.option(
     "--seeds",
@@ -82,7 +81,7 @@ def _columns(_: click.Context, option: click.Parameter, given: tuple[str, ...]) 
     multiple=True,
     callback=_columns,
     metavar="COLUMN=VALUE",
-    help="Hold a column in every run. Repeatable.",
+    help="Give a column this value in every run. Repeatable.",
 )
 @allow_option
 @click.option("--force-response-length", is_flag=True, help="Run every response to its cap.")
@@ -90,7 +89,7 @@ def _columns(_: click.Context, option: click.Parameter, given: tuple[str, ...]) 
 @click.option(
     "--device",
     type=click.Choice(list(VENDORS)),
-    help="host is verl on a CPU. [default: the GPU's vendor]",
+    help="Use host for verl on a CPU. [default: the GPU's vendor]",
 )
 @click.option(
     "--accelerator",
@@ -119,7 +118,7 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
 
     It writes, freezes, checks and runs a search over SCRIPT, in this folder and with any
     ARGUMENTS. A trial runs only the script's launch and what prepares it, and writes to none of
-    your files. The same command goes on with the same search. Exits with 1 if nothing is proven.
+    your files. Running the command again resumes the search. Exits with 1 if nothing is proven.
 
     \b
     Example:
@@ -173,7 +172,8 @@ def _request(
 
     chosen = {name: options.pop(name) for name in vars(Resources()) if name in options}
     resources = Resources(**chosen, payload_seconds=run_minutes and run_minutes * 60)
-    options["fixed"] |= {"force_response_length": True} if force_response_length else {}
+    if force_response_length:
+        options["fixed"]["force_response_length"] = True
     return FitRequest(script, resources=resources, **options)
 
 
@@ -201,7 +201,7 @@ def _print_cost(plan: "Plan", stderr: bool) -> None:
         values = sorted({value, *(row[column] for row in others)} - {None})
         if len(values) > 1:
             listed = ", ".join(map(str, values[:_SHOWN_VALUES]))
-            more = ", ..." * (len(values) > _SHOWN_VALUES)
+            more = ", ..." if len(values) > _SHOWN_VALUES else ""
             say(wrapped(f"  {column}: {listed}{more} (yours: {value})", indent=4), stderr=stderr)
 
 

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 def follow_up_command(folder: Path, out: Path, as_json: bool) -> None:
     """Write a new protocol for the slots that stayed unresolved.
 
-    It has the campaign's hash, trainer and resources, and runs no resolved slot again. If
-    nothing is unresolved, nothing is written.
+    It records the campaign's hash, keeps its trainer and resources, and repeats no resolved
+    slot. If nothing is unresolved, nothing is written.
 
     \b
     Example:
@@ -38,10 +38,8 @@ def follow_up_command(folder: Path, out: Path, as_json: bool) -> None:
     if as_json:
         print_json(_as_json(written))
     elif plan is None:
-        of_search = written.parent.plan.protocol.search is not None
-        nothing = (
-            "No unresolved run left a candidate open" if of_search else "Nothing is unresolved"
-        )
+        is_search = written.parent.plan.protocol.search is not None
+        nothing = "No candidate needs an unresolved run" if is_search else "Nothing is unresolved"
         say(f"{nothing}, so no protocol was written.")
     else:
         reasons = Counter(slot.reason for slot in written.slots).most_common()

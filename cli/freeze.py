@@ -15,7 +15,7 @@ from .output import print_json, print_warnings, say, wrapped
 @click.option("--out", type=PATH, metavar="FILE", help="[default: NAME.frozen.json, beside it]")
 @site_option
 @click.option(
-    "--pin", "extra_files", type=PATH, multiple=True, metavar="FILE", help="Pin this too."
+    "--pin", "extra_files", type=PATH, multiple=True, metavar="FILE", help="Pin this file too."
 )
 @click.option("--no-data", is_flag=True, help="Leave the data files unpinned.")
 @click.option("--no-predictions", is_flag=True, help="Seal none of rlvram's own predictions.")
@@ -24,7 +24,7 @@ from .output import print_json, print_warnings, say, wrapped
     "tables",
     multiple=True,
     metavar="[METHOD=]CSV",
-    help="Seal your own too: configuration_id, predicted_state and, if you like, peak_mib.",
+    help="Also seal your own predictions: configuration_id, predicted_state, optional peak_mib.",
 )
 @click.option("--calibrate", type=PATH, multiple=True, metavar="DIR", help="As for `predict`.")
 @json_option

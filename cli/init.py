@@ -10,26 +10,16 @@ from click.core import ParameterSource
 
 from ..protocols.counts import counted
 from ..protocols.errors import InputError, Problem
+from ..protocols.trainers import FRAMEWORKS
 from .options import PATH, allow_option, json_option
 from .output import print_json, say
-
-
-class _TrainerChoice(click.Choice[str]):
-    """Reads the registry only when needed: importing it would slow down `rlvram --help`."""
-
-    def __init__(self) -> None:
-        self.case_sensitive = True
-
-    @property
-    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
-        from ..protocols.trainers import FRAMEWORKS
-
-        return FRAMEWORKS
 
 
 def _axis(
     flag: str, name: str, kind: "click.ParamType[Any]", default: str, text: str
 ) -> Callable[..., Any]:
+    """Declare an option that takes several values, separated by commas or spaces."""
+
     def split(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> list[Any]:
         words = [word for value in given or [default] for word in value.replace(",", " ").split()]
         return list(dict.fromkeys(kind.convert(word, option, ctx) for word in words or [""]))
@@ -44,11 +34,11 @@ def _axis(
 @allow_option
 @click.option("--model", default="Qwen/Qwen2.5-3B-Instruct", show_default=True, metavar="ID_OR_DIR")
 @click.option("--revision", metavar="COMMIT", help="The model's revision.")
-@click.option("--trainer", type=_TrainerChoice(), default="verl", show_default=True)
-@_axis("--gpus", "gpu_counts", click.IntRange(1), "2,4", "GPU counts; two make pairs.")
+@click.option("--trainer", type=click.Choice(FRAMEWORKS), default="verl", show_default=True)
+@_axis("--gpus", "gpu_counts", click.IntRange(1), "2,4", "GPU counts; two counts run as pairs.")
 @_axis("--workload", "workloads", click.STRING, "gsm8k", "Workloads.")
 @_axis("--micro-batch", "micro_batches", click.IntRange(1), "8", "Actor micro batches.")
-@_axis("--utilization", "utilizations", click.FLOAT, "0.6", "vLLM's memory shares.")
+@_axis("--utilization", "utilizations", click.FLOAT, "0.6", "vLLM's gpu_memory_utilization.")
 @_axis("--seeds", "seeds", click.IntRange(0), "1,2,3", "Seeds.")
 @click.option("--accelerator", metavar="NAME", help="The GPU's name. [default: an A100 40GB]")
 @click.option("--capacity-mib", type=click.IntRange(2), metavar="N", help="Memory of one GPU.")
@@ -79,7 +69,7 @@ def init_command(
 
     if file.suffix.lower() not in (".yaml", ".yml"):
         fix = "give a name ending in .yaml."
-        raise InputError(Problem(str(file), "cannot hold comments.", fix))
+        raise InputError(Problem(str(file), "would not be read as YAML.", fix))
     if (Path(grid["model"]) / "config.json").is_file():
         grid["model"] = str(Path(grid["model"]).resolve())
     if script:

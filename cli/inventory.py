@@ -1,21 +1,23 @@
-"""Print a campaign's labels, slots and costs."""
+"""Print a campaign's labels, slots and costs, and a search's answer."""
 
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from ..protocols.counts import counted
 from ..protocols.vocabulary import Label
-from .answer import print_answer
-from .output import figure, print_problems, print_table, print_warnings, say, wants, wrapped
+from .output import figure, print_problems, print_table, print_warnings, say, show_or_hint, wrapped
 from .scripts import print_skipped
 
 if TYPE_CHECKING:
     from ..results.audit.slots import LabelledConfiguration, Slot
     from ..results.audit.summary import Summary
+    from ..results.search.answer import Answer
 
 REHEARSAL = "REHEARSAL on simulated GPUs: nothing here is a measurement."
 MAX_ROWS = 200
-MAX_ALIKE = 10  # notes, and causes with one reason
-_REPLAYED = "Simulated: replays"  # a rehearsal's note, which only repeats its mark
+MAX_ALIKE = 10  # the most notes shown, and the most causes shown for one reason
+_MOST_NAMES = 8
+_REPLAYED = "Simulated: replays"  # starts a note that adds nothing to the line REHEARSAL
 
 
 def print_audit(summary: "Summary") -> None:
@@ -26,18 +28,18 @@ def print_audit(summary: "Summary") -> None:
         say(f"Audit FAILED: {len(summary.problems)} problems.", style="red")
     print_summary(summary)
     print_skipped("\nThe runs skipped these commands of the script:", summary.skipped)
-    if summary.predictions and wants("the predictions' scores"):
+    if summary.predictions and show_or_hint("the predictions' scores"):
         _print_predictions(summary)
     notes = Counter(note for slot in summary.slots for note in slot.notes)
     for note, count in notes.most_common(MAX_ALIKE):
-        if not (summary.rehearsal and note.startswith(_REPLAYED)) or wants("each run"):
+        if not (summary.rehearsal and note.startswith(_REPLAYED)) or show_or_hint("each run"):
             print_warnings([f"{count} × {note}"])
     print_warnings(summary.notes)
     print_problems(summary.problems)
 
 
 def print_summary(summary: "Summary") -> None:
-    """What `status` and `audit` both show."""
+    """Print the labels and the causes of failure, for both `status` and `audit`."""
     protocol = summary.plan.protocol
     memory = "GPU memory" if protocol.vendor.is_gpu else "host memory"
     limit = f"{protocol.memory_margin_limit_mib:,} of {protocol.device_capacity_mib:,} MiB"
@@ -47,8 +49,8 @@ def print_summary(summary: "Summary") -> None:
     if summary.stopped and summary.stops:
         say(f"Stopped by {summary.stops[-1]['by']}: {summary.stops[-1]['reason']}", style="red")
     rows, slots = summary.configurations, summary.slots
-    if summary.answer:  # a search runs few of its slots, and the rest say nothing
-        print_answer(summary, summary.answer)
+    if summary.answer:  # a search runs only a few of its slots, so show only those
+        _print_answer(summary, summary.answer)
         chosen = {choice["claim"] for choice in summary.answer.choices}
         slots = [slot for slot in slots if slot.claim in chosen]
         tried = {slot.configuration_id for slot in slots}
@@ -68,14 +70,45 @@ def print_summary(summary: "Summary") -> None:
     )
     _print_footnotes(rows)
     _print_causes(slots)
-    if wants("each run"):
+    if show_or_hint("each run"):
         _print_slots(slots)
-    if wants("the costs"):
+    if show_or_hint("the costs"):
         _print_costs(summary)
 
 
+def _print_answer(summary: "Summary", answer: "Answer") -> None:
+    """Say what a search has proven, and what it has not."""
+    from ..protocols.search.candidates import SPEED
+
+    runs = f"{answer.runs} of {counted(len(summary.slots), 'run')}"
+    state = "" if answer.finished else " so far"
+    if answer.configuration_id is None:
+        nothing = f"Nothing is proven{state}: no candidate is within the margin on every seed"
+        if answer.maximize == SPEED:
+            nothing += ", with a speed"
+        if not any(row.eligible_seeds for row in summary.configurations):
+            nothing = f"Nothing is proven{state}, either way: no run has a label"
+        say(wrapped(f"{nothing} ({runs})."), style="yellow")
+    else:
+        value = f"{answer.value:,.6g}"
+        proven = f"Answer{state}: {answer.configuration_id}, with {answer.maximize} {value}."
+        say(wrapped(f"{proven} It is within the margin on every seed ({runs})."), style="green")
+    completed = [slot for slot in summary.slots if slot.peak_mib]
+    if answer.never_timed and completed and not any(slot.tokens_per_second for slot in completed):
+        say('The runs report no speed. Add "tokens" to each step\'s event.')
+    if answer.finished and answer.never_timed:
+        say(wrapped(f"Never timed: {_listed(answer.never_timed)}."))
+    if answer.finished and (rest := [n for n in answer.undecided if n not in answer.never_timed]):
+        say(wrapped(f"Neither proven nor ruled out: {_listed(rest)}."))
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {figure(more)} more" if more > 0 else "")
+
+
 def _print_causes(slots: list["Slot"]) -> None:
-    """Why slots failed or have no label. Each cause, and each piece of advice, comes once."""
+    """Say why slots failed or have no label. Each cause and each piece of advice comes once."""
     causes: dict[tuple[str, str], list[Slot]] = {}
     for slot in slots:
         if slot.detail or slot.state == Label.UNRESOLVED:
@@ -84,7 +117,7 @@ def _print_causes(slots: list["Slot"]) -> None:
     advised = {""}
     for (reason, detail), alike in sorted(causes.items(), key=lambda cause: -len(cause[1])):
         per_reason[reason] += 1
-        if per_reason[reason] > MAX_ALIKE and not wants("more causes"):
+        if per_reason[reason] > MAX_ALIKE and not show_or_hint("more causes"):
             continue
         first = alike[0]
         which = f" ({first.configuration_id} seed {first.seed})" if len(alike) == 1 else ""

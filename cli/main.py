@@ -3,7 +3,6 @@
 import gc
 import importlib
 import sys
-from dataclasses import asdict
 from typing import Any, cast
 
 import click
@@ -11,7 +10,7 @@ import click
 from ..protocols.errors import InputError, Problem
 from ..protocols.secrets import hidden, remember
 from .options import JSON_REQUESTED
-from .output import print_json, print_problems
+from .output import print_json, print_problems, problems_json
 
 # The groups of --help. Each command is NAME_command in the module NAME.py.
 GROUPS = {
@@ -61,7 +60,7 @@ class Commands(click.Group):
             problems = [Problem(place, f"{error.strerror or error}.", fix)]
         print_problems(problems)
         if ctx.meta.get(JSON_REQUESTED):
-            print_json({"ok": False, "problems": [asdict(problem) for problem in problems]})
+            print_json(problems_json(problems))
         sys.exit(2)
 
 
@@ -80,6 +79,6 @@ def rlvram() -> None:
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # large plans and campaigns are many objects, with no cycles
+    gc.set_threshold(100_000)  # collect rarely: large plans make many objects, but no cycles
     remember(sys.argv[1:])
     rlvram(prog_name="rlvram")

@@ -54,7 +54,7 @@ def measure_command(argv: tuple[str, ...], as_json: bool, **options: Any) -> Non
     from ..launch.supervisor.descendants import Descendants
     from ..orchestrator.measure import measure_command
 
-    echo_to = 2 if as_json else 1  # JSON has standard output to itself
+    echo_to = 2 if as_json else 1  # with --json, the command's output goes to standard error
     measured = measure_command(argv, echo_to=echo_to, descendants=Descendants(), **options)
     if as_json:
         print_json(measured.as_json())
@@ -80,7 +80,7 @@ def print_measure_status(folder: Path, as_json: bool) -> None:
 
 
 def sparkline(values: "Floats", top: float) -> str:
-    """Each character shows the largest sample that it covers, so no peak is hidden."""
+    """Draw samples as one line. A character shows the largest that it covers, so peaks show."""
     import numpy as np
 
     blocks = "▁▂▃▄▅▆▇█" if can_draw_blocks() else "_.-:=+*#"
@@ -154,7 +154,7 @@ def _print_devices(measured: "Measured", are_gpus: bool) -> None:
     ended = measured.evidence.ended
     for node, shift_seconds in measured.evidence.nodes():
         trace, seconds = node.trace, node.trace.seconds + shift_seconds
-        # Another node's samples begin earlier and end later, and the lines should line up.
+        # Other nodes start sampling earlier and stop later. Cut that off, to align the lines.
         during = (seconds >= ended["start_seconds"]) & (seconds <= ended["cleaned_seconds"])
         shown = during if measured.evidence.peers else slice(None)
         place = f"{node.launch['node']} " if measured.evidence.peers else ""

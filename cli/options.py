@@ -14,11 +14,11 @@ PATH = click.Path(path_type=Path)
 
 
 def _remember_json(ctx: click.Context, _: click.Parameter, requested: bool) -> bool:
-    ctx.meta[JSON_REQUESTED] = requested  # so that errors come as JSON too
+    ctx.meta[JSON_REQUESTED] = requested  # so that errors are printed as JSON too
     return requested
 
 
-def _leading_words(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str]:
+def _allowed_commands(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str]:
     from ..protocols.schema import checked_allow
 
     try:
@@ -30,7 +30,7 @@ def _leading_words(_: click.Context, __: click.Parameter, given: tuple[str, ...]
 allow_option = click.option(
     "--allow",
     multiple=True,
-    callback=_leading_words,
+    callback=_allowed_commands,
     metavar="WORDS",
     help="Also run the script's commands that start with these words. Repeatable.",
 )
@@ -62,12 +62,12 @@ out_option = click.option(
     "--out",
     type=PATH,
     metavar="DIR",
-    help="Campaign folder. [default: by name and hash, under the campaign root]",
+    help="Campaign folder. [default: NAME-HASH, under the site's campaign root]",
 )
 
 
 def campaign_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """The protocol, and where and how its campaign runs."""
+    """Add PROTOCOL, --site, --out and --rehearse to a command."""
     rehearse_option = click.option(
         "--rehearse", is_flag=True, help="Use simulated GPUs and a stand-in trainer."
     )

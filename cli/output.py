@@ -1,4 +1,4 @@
-"""Printing. Users' text is never markup, secrets are hidden, and logs and pipes get plain lines."""
+"""Print text, tables and JSON. Secrets are hidden, and users' text is never read as markup."""
 
 import json
 import re
@@ -38,8 +38,8 @@ def start_verbosity(ctx: click.Context, _: click.Parameter, verbose: bool) -> No
         ctx.call_on_close(name_left_out)
 
 
-def wants(detail: str) -> bool:
-    """Whether to print a detail that only --verbose shows."""
+def show_or_hint(detail: str) -> bool:
+    """Whether to show a detail, as --verbose asks. If not, the command's last line names it."""
     left_out = click.get_current_context().meta.get(_LEFT_OUT)
     if left_out is not None:
         left_out.append(detail)
@@ -61,7 +61,7 @@ def say(text: str = "", *, stderr: bool = False, style: str | None = None) -> No
 
 
 def wrapped(text: str, indent: int = 0, width: int = 80) -> str:
-    """Prose in lines, all but the first indented."""
+    """Wrap prose into lines, and indent all but the first."""
     return textwrap.fill(
         hidden(text),
         width,
@@ -72,7 +72,7 @@ def wrapped(text: str, indent: int = 0, width: int = 80) -> str:
 
 
 def print_json(value: Any, exact: Sequence[str] = ()) -> None:
-    """`exact` are keys whose values rlvram made itself, so that nothing in them is hidden."""
+    """Print JSON with its secrets hidden, except under the keys in `exact`, which rlvram wrote."""
     shown = hidden_data(value)
     for key in exact:
         shown[key] = value[key]
@@ -107,12 +107,17 @@ def print_problems(problems: Sequence[Problem]) -> None:
         say(f"... and {left_out:,} more; --json lists them all.", stderr=True)
 
 
+def problems_json(problems: Sequence[Problem]) -> dict[str, Any]:
+    return {"ok": not problems, "problems": list(map(vars, problems))}
+
+
 def print_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
         say(f"note: {warning}", stderr=True, style="yellow")
 
 
 def figure(value: float | None) -> str:
+    """Format a whole number with thousands separators, or `-` for an unknown one."""
     return "-" if value is None else f"{value:,.0f}"
 
 
@@ -121,5 +126,6 @@ def can_draw_blocks() -> bool:
 
 
 def _printable(text: str, encoding: str | None) -> str:
+    """Hide secrets, and replace control characters and what the terminal cannot encode."""
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", hidden(text))
     return text.encode(encoding or "utf-8", "replace").decode(encoding or "utf-8")

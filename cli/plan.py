@@ -10,7 +10,7 @@ import click
 
 from ..protocols.counts import counted
 from .options import campaign_options, json_option, verbose_option
-from .output import print_json, print_table, print_warnings, say, wants, wrapped
+from .output import print_json, print_table, print_warnings, say, show_or_hint, wrapped
 from .scripts import script_outlook
 
 if TYPE_CHECKING:
@@ -100,10 +100,10 @@ def _print_plan(plan: "Plan", described: dict[str, Any], all_commands: bool) -> 
         f"{cap.wall_minutes_per_allocation} min, {plan.most_at_once} at a time."
     )
     if protocol.search:
-        say(f"A search picks which of these run, to maximize {protocol.search.maximize}.")
+        say(f"A search chooses which claims run, to maximize {protocol.search.maximize}.")
     say(f"Campaign folder: {described['folder']}\n")
     runs = [(claim, run) for claim in claims for run in claim["runs"]]
-    more = len(claims) > CLAIMS_SHOWN and wants("more claims")
+    more = len(claims) > CLAIMS_SHOWN and show_or_hint("more claims")
     shown = VERBOSE_CLAIMS_SHOWN if more else CLAIMS_SHOWN
     print_table(
         {
@@ -117,11 +117,11 @@ def _print_plan(plan: "Plan", described: dict[str, Any], all_commands: bool) -> 
     )
     if len(plan.claims) > shown:
         say(f"... and {len(plan.claims) - shown:,} more claims; --json lists them all.")
-    if wants("the protocol's hash and prose"):
+    if show_or_hint("the protocol's hash and prose"):
         say(f"\nprotocol_sha256 {plan.protocol_sha256}")
         for key, text in described["prose"].items():
             say(wrapped(f"{key}: {text}", indent=2))
-    if all_commands or wants("the first run's command"):
+    if all_commands or show_or_hint("the first run's command"):
         hint = "" if all_commands else " (--commands prints them all)"
         for claim, run in runs if all_commands else runs[:1]:
             say(f"\nClaim {claim['index']}, {run['configuration_id']}{hint}:")
@@ -129,5 +129,5 @@ def _print_plan(plan: "Plan", described: dict[str, Any], all_commands: bool) -> 
 
 
 def _shell_word(word: str) -> str:
-    """Hydra's values are in single quotes, which read best inside double ones."""
+    """Quote a word for a shell, in double quotes if that keeps Hydra's single quotes readable."""
     return f'"{word}"' if "'" in word and not re.search(r'["$`\\!]', word) else shlex.quote(word)

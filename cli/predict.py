@@ -16,15 +16,15 @@ from .output import (
     print_table,
     print_warnings,
     say,
-    wants,
+    show_or_hint,
     wrapped,
 )
 
 if TYPE_CHECKING:
     from ..estimate.calibration.estimator import Prediction
 
-# Each option is named as estimate.predict takes it.
-# Settings stay text here, so that they are read and refused exactly as a table's cells are.
+# Each has a flag, estimate.predict's name for it, a metavar and its help. Values stay text here,
+# so that they are read and refused exactly as a table's cells are.
 _SETTINGS = (
     ("--workload", "workload_id", "ID", "gsm8k, math, code_standard or longer_prompt_code."),
     ("--micro-batch", "actor_micro_batch", "N", "Actor micro batch on each GPU."),
@@ -33,7 +33,7 @@ _SETTINGS = (
     ("--lora-rank", "lora_rank", "N", "Rank of the adapters; 0 is full fine-tuning."),
     ("--batch-size", "train_batch_size", "N", "Prompts in a step."),
     ("--rollout-n", "rollout_n", "N", "Responses to each prompt."),
-    ("--logprob-micro-batch", "rollout_logprob_micro_batch", "N", "For log-probabilities."),
+    ("--logprob-micro-batch", "rollout_logprob_micro_batch", "N", "Log-probability micro batch."),
     ("--max-prompt-length", "max_prompt_length", "N", "Cap on prompt tokens."),
     ("--max-response-length", "max_response_length", "N", "Cap on response tokens."),
     ("--max-model-len", "max_model_len", "N", "vLLM's context length."),
@@ -70,15 +70,15 @@ _OPTIONS = (
         metavar="DIR",
         help="Learn from your own campaign, or a table from `export`. Repeatable.",
     ),
-    click.option("--verl-version", metavar="V", help="Your verl, if not the measured one."),
-    click.option("--vllm-version", metavar="V", help="Your vLLM, if not the measured one."),
+    click.option("--verl-version", metavar="V", help="Your verl, if not the one measured."),
+    click.option("--vllm-version", metavar="V", help="Your vLLM, if not the one measured."),
 )
 _BAR_WIDTH = 40
 _MEASURED = "These settings were measured"
 _MEANING = {
-    "fits": "its upper bound is within the margin",
-    "measure": "the bounds leave it open",
-    "no": "it is expected to fail or to exceed the margin",
+    "fits": "even the peak's upper bound is within the margin",
+    "measure": "only a run can tell whether it fits",
+    "no": "it is expected to run out of memory or to exceed the margin",
 }
 
 
@@ -89,7 +89,7 @@ def estimate_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def given_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Those that were given. --logprob-micro-batch sets two columns."""
+    """Drop the options that were not given. --logprob-micro-batch sets two columns."""
     both = {"ref_logprob_micro_batch": options["rollout_logprob_micro_batch"], **options}
     return {name: value for name, value in both.items() if value is not None}
 
@@ -130,11 +130,11 @@ def predict_command(
         _print_answer(predictions[0])
     else:
         print_predictions(predictions)
-    if show_stages or wants("each stage's memory"):
+    if show_stages or show_or_hint("each stage's memory"):
         for prediction in predictions:
             _print_stages(prediction)
     print_notes(predictions)
-    say(f"Fitted to {MEASURED_STACK}.")
+    say(f"Calibrated on runs with {MEASURED_STACK}.")
 
 
 def _is_override(argument: str) -> bool:
@@ -142,24 +142,24 @@ def _is_override(argument: str) -> bool:
     return bool(re.match(r"[+~]*[\w.@/]+=|~\w+\.", argument)) and not is_file
 
 
-def _print_answer(only: "Prediction") -> None:
-    meaning = f"{_MEANING[only.verdict]} (expected: {only.predicted_state})"
-    say(f"{only.verdict}: {meaning}.", style=STYLES[only.verdict])
-    highest = max(only.stages, key=only.stages.__getitem__)
-    say(
-        f"Peak {only.peak_mib:,} MiB in {highest}, upper bound {only.upper_mib:,}; "
-        f"margin limit {only.margin_limit_mib:,}."
-    )
-    if only.kv_cache_mib < only.kv_needed_mib:
-        say(f"In {only.binding_stage}, the KV cache is {only.excess_mib:,} MiB too small.")
-    elif only.excess_mib:
-        say(f"In {only.binding_stage} it needs {only.excess_mib:,} MiB more than the limit.")
-    if remedy := only.remedy:
+def _print_answer(prediction: "Prediction") -> None:
+    verdict, stages = prediction.verdict, prediction.stages
+    meaning = f"{_MEANING[verdict]} (expected: {prediction.predicted_state})"
+    say(f"{verdict}: {meaning}.", style=STYLES[verdict])
+    peak = f"Peak {prediction.peak_mib:,} MiB in {max(stages, key=stages.__getitem__)}"
+    limit = f"margin limit {prediction.margin_limit_mib:,}"
+    say(f"{peak}, upper bound {prediction.upper_mib:,}; {limit}.")
+    stage, excess_mib = prediction.binding_stage, prediction.excess_mib
+    if prediction.kv_cache_mib < prediction.kv_needed_mib:
+        say(f"In {stage}, the KV cache is {excess_mib:,} MiB too small.")
+    elif excess_mib:
+        say(f"In {stage} it needs {excess_mib:,} MiB more than the limit.")
+    if remedy := prediction.remedy:
         outcome = "fits" if remedy.verdict == "fits" else "should fit, but needs measuring"
         say(f"With this change it {outcome}, at {remedy.peak_mib:,} MiB:")
         for override in remedy.overrides:
             say(f"  {override}")
-    elif only.verdict == "no":
+    elif verdict == "no":
         say("No change of settings helps, even on eight times the GPUs. Use larger GPUs.")
 
 
@@ -177,13 +177,17 @@ def print_predictions(predictions: "list[Prediction]") -> None:
 
 
 def print_notes(predictions: "list[Prediction]") -> None:
-    """Each note once, with the rows that it is about."""
+    """Print each note once, with the rows that it is about."""
     rows_of: dict[str, list[str]] = {}
     for prediction in predictions:
         for note in prediction.notes:
             rows_of.setdefault(note, []).append(prediction.configuration_id)
     for note, rows in rows_of.items():
-        if len(predictions) > 1 and note.startswith(_MEASURED) and not wants("measured results"):
+        if (
+            len(predictions) > 1
+            and note.startswith(_MEASURED)
+            and not show_or_hint("measured results")
+        ):
             continue
         others = f" and {len(rows) - 1} more" if len(rows) > 1 else ""
         about = "" if len(rows) == len(predictions) else f"{rows[0]}{others}: "

@@ -36,7 +36,7 @@ DEFAULT_TOKENIZER = "Qwen/Qwen2.5-7B-Instruct"
 )
 @click.option("--revision", metavar="COMMIT", help="The revision of --model.")
 @click.option("--no-weights", is_flag=True, help="Fetch the model's tokenizer only.")
-@click.option("--force", is_flag=True, help="Build data files again, although they exist.")
+@click.option("--force", is_flag=True, help="Build data files again, even if they exist.")
 @site_option
 @json_option
 def prepare_command(
@@ -70,7 +70,7 @@ def prepare_command(
     site, plan = load_site(site_file), None
     if len(targets) == 1 and not _means_workload(targets[0]):
         if model or revision:
-            cause = "are for use with no protocol."
+            cause = "cannot be given with a protocol."
             raise InputError(Problem("--model and --revision", cause, "set them in the protocol."))
         plan = load_plan(targets[0])
         names = [row.workload_id for row in plan.configurations.values()]
@@ -99,7 +99,7 @@ def prepare_command(
 
 
 def _means_workload(target: str) -> bool:
-    """A workload's name, or a misspelling of one."""
+    """Whether the argument is a workload's name, or a misspelling of one, and not a protocol."""
     if canonical_workload(target) in WORKLOADS:
         return True
     like_a_file = Path(target).suffix or Path(target).is_file()
@@ -107,6 +107,7 @@ def _means_workload(target: str) -> bool:
 
 
 def _local_sources(given: Sequence[str], workload_ids: Sequence[str]) -> dict[str, Path]:
+    """Parse the values of --from into a path for each workload."""
     sources = {}
     for text in given:
         name, named, path = text.partition("=")

@@ -12,7 +12,7 @@ import click
 from ..protocols.errors import map_or_refuse
 from .inventory import REHEARSAL
 from .options import PATH, json_option
-from .output import print_json, print_problems, say, wrapped
+from .output import print_json, print_problems, problems_json, say, wrapped
 
 if TYPE_CHECKING:
     from ..results.audit.audited_folder import AuditedFolder
@@ -60,7 +60,7 @@ def report_command(
         saved, answer = write_side_by_side(opened, out, figures), side_by_side_headline(opened)
     if not as_json:
         say(wrapped(answer), style="bold")
-        for each in opened if opened[1:] else ():
+        for each in opened if len(opened) > 1 else ():
             mark = " (simulated)" if each.simulated else ""
             say(wrapped(f"{each.store.root.name}{mark}: {headline(each)}", 2))
         say(f"Report: {out}")
@@ -78,7 +78,7 @@ def report_command(
 def exit_with_audit(
     opened: list["AuditedFolder"], written: Mapping[str, object], as_json: bool
 ) -> None:
-    """Say if the figures are simulated or an audit failed, and exit."""
+    """Say whether the results are simulated or failed their audit, and then exit."""
     problems = [
         replace(problem, place=f"{each.store.root}, {problem.place}") if opened[1:] else problem
         for each in opened
@@ -87,8 +87,7 @@ def exit_with_audit(
     simulated = [each.simulated for each in opened]
     print_problems(problems)
     if as_json:
-        listed = list(map(vars, problems))
-        print_json({"ok": not problems, "problems": listed, "rehearsal": any(simulated), **written})
+        print_json({**problems_json(problems), "rehearsal": any(simulated), **written})
     else:
         if all(simulated):
             say(REHEARSAL, style="yellow")

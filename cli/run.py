@@ -73,7 +73,7 @@ def run_plan(
     rehearse: bool,
     no_wait: bool,
 ) -> tuple["Summary", bool]:
-    """Submit, follow and audit. Also returns whether it was followed to its end."""
+    """Submit a campaign, wait for it and audit it. Also returns whether the wait saw its end."""
     from ..orchestrator.campaign.audit import audit_with_scheduler
     from ..orchestrator.campaign.submit import start_campaign
 
@@ -83,7 +83,8 @@ def run_plan(
     if plan.protocol.search:
         runs = counted(len(submitted), "run")
         what = f"a search of at most {runs}" if submitted else "no more runs"
-    say(f"Submitted {what}{' (simulated GPUs)' * rehearse}: {campaign.folder}", stderr=True)
+    mark = " (simulated GPUs)" if rehearse else ""
+    say(f"Submitted {what}{mark}: {campaign.folder}", stderr=True)
     if no_wait or not _wait(campaign, attached=bool(submitted) and executor == "local"):
         folder = shlex.quote(str(campaign.folder))
         say(f"The campaign goes on. Follow it with: rlvram status {folder}", stderr=True)
@@ -92,7 +93,7 @@ def run_plan(
 
 
 def exit_code_of(summary: "Summary") -> int:
-    """Says how to go on, if claims are left untaken."""
+    """Return 1 for a failed audit or for untaken claims. For those, also print how to go on."""
     folder = shlex.quote(str(summary.campaign.folder))
     if untaken := len(summary.untaken_claims):
         lift = f"rlvram stop {folder} --lift --reason TEXT, and " if summary.stopped else ""
@@ -102,12 +103,12 @@ def exit_code_of(summary: "Summary") -> int:
 
 
 def _wait(campaign: "Campaign", attached: bool) -> bool:
-    """False if the user stops watching. If `attached`, Ctrl-C stops the campaign instead."""
+    """Wait for the campaign. Ctrl-C stops it if `attached`; otherwise Ctrl-C returns False."""
     from ..orchestrator.campaign.status import follow
     from ..orchestrator.campaign.stop import signal_dispatchers
 
-    told: set[tuple[int, int]] = set()
-    ask_twice = True  # a run that is ended is lost for good
+    reported: set[tuple[int, int]] = set()
+    ask_twice = True  # an ended run is never repeated, so the first Ctrl-C lets it finish
 
     def end_now(*_: object) -> None:
         nonlocal ask_twice
@@ -117,7 +118,7 @@ def _wait(campaign: "Campaign", attached: bool) -> bool:
     signal.signal(signal.SIGTERM, end_now)
     while True:
         try:
-            show_progress(follow(campaign), told)
+            show_progress(follow(campaign), reported)
         except KeyboardInterrupt:
             if not attached:
                 return False

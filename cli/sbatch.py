@@ -1,6 +1,5 @@
 """The `rlvram sbatch` command."""
 
-import sys
 from pathlib import Path
 
 import click
@@ -17,47 +16,18 @@ def sbatch_command(
 ) -> None:
     """Print the Slurm array script, with the site's header.
 
-    The script and `rlvram run` reach the same code and records.
+    Submitting it runs the same claims, and writes the same records, as `rlvram run`.
 
     \b
     Example:
       rlvram sbatch study.yaml --site site.yaml > study.slurm
       sbatch study.slurm
     """
-    from ..launch.trainer import trainer_for
-    from ..orchestrator.preflight import (
-        frozen_notes,
-        script_request,
-        script_warnings,
-        slurm_time_problems,
-    )
-    from ..orchestrator.upgrade import upgrade_problems
-    from ..protocols.errors import refuse
-    from ..protocols.planning.load import SHIPPED, load_plan
-    from ..results.store.campaign import folder_problems
-    from ..slurm.placement import campaign_folder
-    from ..slurm.script import array_script
-    from ..slurm.site import load_site, site_path
+    from ..orchestrator.campaign.sbatch import sbatch_script
 
-    plan, site, site_file = load_plan(protocol), load_site(site_file), site_path(site_file)
-    folder = campaign_folder(plan, site, out, rehearse)
-    refuse(upgrade_problems(folder))
-    problems = [*trainer_for(plan, site).plan_problems(), *slurm_time_problems(plan)]
-    # Without the flag, the script may still be given --rehearse.
-    if out and (unfit := folder_problems(folder, plan, True)):
-        problems += unfit if rehearse else folder_problems(folder, plan, False)
-    refuse(problems)
-    shipped = plan.path.parent == SHIPPED
-    arguments = [plan.path.stem if shipped else str(plan.path)]
-    arguments += ["--site", str(site_file)] if site_file else []
-    arguments += ["--out", str(folder)] if out else []
-    arguments += ["--rehearse"] if rehearse else []
-    # A script that names nothing of this machine can be kept in version control.
-    python = None if shipped and not (site_file or out) else sys.executable
-    request, size, notes = script_request(plan, site)
-    script = array_script(plan, site, request, arguments, size, python, site_file)
+    script, notes = sbatch_script(protocol, site_file, out, rehearse)
     if as_json:
         print_json({"script": script})
     else:
         click.echo(script, nl=False)
-    print_warnings(plan.warnings + frozen_notes(plan, site) + script_warnings(plan, site) + notes)
+    print_warnings(notes)

@@ -1,9 +1,10 @@
-"""What commands say of a user's script before it runs."""
+"""Print which of a script's commands a trial skips, and what its job asks Slurm for."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .output import say, wants
+from ..protocols.secrets import hidden
+from .output import say, show_or_hint
 
 if TYPE_CHECKING:
     from ..protocols.planning.plan import Plan
@@ -42,11 +43,9 @@ def script_outlook(plan: "Plan", site: "Site") -> ScriptOutlook:
 
 
 def print_skipped(heading: str, commands: list[str], stderr: bool = False) -> None:
-    from ..protocols.secrets import hidden
-
     if not commands:
         return
-    is_long = len(commands) > _SKIPPED_SHOWN and not wants("more skipped commands")
+    is_long = len(commands) > _SKIPPED_SHOWN and not show_or_hint("more skipped commands")
     say(heading, stderr=stderr)
     for command in commands[:_SKIPPED_SHOWN] if is_long else commands:
         say(f"  {' '.join(hidden(command).split())[:_LONGEST_COMMAND]}", stderr=stderr)

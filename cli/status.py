@@ -44,4 +44,4 @@ def status_command(folder: Path, as_json: bool) -> None:
             say(f"running: {slot.configuration_id} seed {slot.seed}, in {slot.folder}")
     print_summary(status.summary)
     if status.activity.error:
-        print_warnings([f"This is from the records alone ({status.activity.error})."])
+        print_warnings([f"Only the records were read, not the queue ({status.activity.error})."])

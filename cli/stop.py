@@ -10,12 +10,12 @@ from .output import print_json, print_warnings, say
 
 @click.command()
 @campaign_argument
-@click.option("--reason", required=True, help="Why; it goes on record.")
+@click.option("--reason", required=True, help="The reason, for the campaign's records.")
 @click.option("--now", is_flag=True, help="Also end running claims. Their slots are lost for good.")
 @click.option("--lift", is_flag=True, help="Lift the stop instead, so that `run` can go on.")
 @json_option
 def stop_command(folder: Path, reason: str, now: bool, lift: bool, as_json: bool) -> None:
-    """Stop a campaign on record, or lift a stop.
+    """Stop a campaign and record why, or lift a stop.
 
     Running claims finish, queued jobs are cancelled, and unstarted slots stay in the inventory.
 
@@ -40,4 +40,4 @@ def stop_command(folder: Path, reason: str, now: bool, lift: bool, as_json: bool
     elif lift:
         say("The stop is lifted. `rlvram run` submits the claims that are still untaken.")
     else:
-        say(f"Stopped. Running claims {'are being ended' if now else 'finish'}; no other starts.")
+        say(f"Stopped. No claim starts; running ones {'are being ended' if now else 'finish'}.")

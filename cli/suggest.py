@@ -10,7 +10,7 @@ import click
 
 from ..protocols.errors import InputError, Problem
 from .options import PATH, json_option, verbose_option
-from .output import print_json, print_warnings, say, wants, wrapped
+from .output import print_json, print_warnings, say, show_or_hint, wrapped
 from .predict import estimate_options, given_options, print_notes, print_predictions
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _FITTING_SHOWN = 3
 @click.argument("script", type=PATH, required=False)
 @estimate_options
 @click.option(
-    "--seeds", type=click.IntRange(1, 100), default=3, show_default=True, help="Runs of a setting."
+    "--seeds", type=click.IntRange(1, 100), default=3, show_default=True, help="Runs per setting."
 )
 @click.option("--out", type=PATH, metavar="FILE", help="Write the protocol to a new file.")
 @verbose_option
@@ -74,15 +74,16 @@ def _as_json(option: "Option") -> dict[str, Any]:
 def _print_suggestion(suggestion: "Suggestion", plan: "Plan | None", out: Path | None) -> None:
     if fitting := [option.prediction for option in suggestion.fitting]:
         say("These fit, likely fastest first (mb: micro batch, util: vLLM's share):", style="bold")
-        whole = len(fitting) <= _FITTING_SHOWN or wants(f"all {len(fitting)} settings that fit")
+        detail = f"all {len(fitting)} settings that fit"
+        whole = len(fitting) <= _FITTING_SHOWN or show_or_hint(detail)
         print_predictions(fitting if whole else fitting[:_FITTING_SHOWN])
     else:
         say("Nothing is sure to fit.", style="bold")
     for line in suggestion.advice:
         say(wrapped(line, indent=2))
     if suggestion.doubtful:
-        say(f"\nToo close to call, but worth a run: {len(suggestion.doubtful)}.", style="bold")
-        say("If these pass, so do the others, which need less:")
+        say(f"\nSettings that only a run can decide: {len(suggestion.doubtful)}.", style="bold")
+        say("If these pass, so do the others, which need less memory:")
         print_predictions([option.prediction for option in suggestion.to_run])
     if plan is None:
         say("There is nothing worth measuring, so there is no protocol.")

@@ -13,7 +13,7 @@ from rlvram.cli.main import rlvram
 CAMPAIGN = Path(__file__).parents[1] / "data/campaign-format-1"
 QWEN = ("--model", "Qwen/Qwen2.5-7B-Instruct", "--gpus", 4)
 DETAILS = [
-    (("predict", *QWEN), "measure: the bounds leave it open", "MiB binds"),
+    (("predict", *QWEN), "measure: only a run can tell", "MiB binds"),
     (("predict", "host_capacity"), "configuration", "These settings were measured"),
     (("suggest", *QWEN), "These fit", "offload-mb1-"),
     (("plan", "host_capacity"), "host_capacity: 9 pairs, 18 runs", "trainer.n_gpus_per_node"),

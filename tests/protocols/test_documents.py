@@ -48,6 +48,18 @@ def test_utf_8_is_never_misread(text):
     assert decode(f"a: {text}\n".encode(), "a.yaml") == f"a: {text}\n"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+@pytest.mark.parametrize("text", ["é", "€", "– a\n", "# µ\n", "id;name\nx;José – Núñez\n"])
+def test_a_short_or_long_table_reads_to_its_own_text(text, encoding):
+    for whole in (text, "a,b\n" * 60_000 + text):
+        assert decode(whole.replace("\n", "\r\n").encode(encoding), "a.csv") == whole
+
+
+@pytest.mark.parametrize("content", [b"a: \x81", "a: 1".encode("utf-16")[:-1], b"a: 1\n\0\0"])
+def test_what_is_not_surely_text_is_refused(content):
+    assert "save it as UTF-8" in refusal(decode, content, "a.yaml")
+
+
 def test_keys_and_values_may_be_typed_loosely(tmp_path):
     text = """
         Model: " Qwen/Qwen2.5-3B-Instruct "

@@ -201,3 +201,14 @@ def test_the_logs_that_we_keep_hold_no_secret():
     for log in Path(__file__).parents[1].glob("data/logs/**/*.log"):
         for line in log.read_text(errors="replace").splitlines():
             assert hidden(line) == line, log
+
+
+def test_a_clean_command_does_not_clear_one_that_differs_only_in_digits():
+    clean, secret = "name=run-20417-x5583", "name=run-90417-x5583"
+    assert hidden_data({"command": [clean], "id": clean}) == {"command": [clean], "id": clean}
+    secrets.remember_values(["run-90417-x5583"])
+    hidden_everywhere = {"command": ["name=***"], "id": "name=***"}
+    assert hidden_data({"command": [secret], "id": secret}) == hidden_everywhere
+    assert hidden_words([clean]) == [clean]
+    assert hidden_words([f"wandb_v2_{VALUE[::-1]}"]) != ["***"]
+    assert hidden_words([f"wandb_v1_{VALUE[::-1]}"]) == ["***"]
