@@ -1,5 +1,6 @@
-"""What a user asks about, from a table, a protocol, a script, a log or settings alone."""
+"""Turn what a user asks about into cases: a table, a protocol, a script, a log or settings."""
 
+import codecs
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -8,7 +9,7 @@ from typing import Any
 
 from ..frameworks.verl.launched import as_launched, stack_overrides
 from ..frameworks.verl.overrides import Overrides
-from ..frameworks.verl.read_settings import Reading, is_whole_launch, read_changes, read_config
+from ..frameworks.verl.settings.reading import is_whole_launch, read_changes, read_config
 from ..frameworks.verl.stack import Stack
 from ..protocols.configuration import OWN_WORKLOAD, REQUIRED_SETTINGS, Configuration
 from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
@@ -20,25 +21,26 @@ from ..protocols.planning.configuration_rows import (
 )
 from ..protocols.planning.load import load_plan, shipped_protocols
 from ..protocols.reading.documents import read_document
-from ..protocols.reading.encoding import read_text
+from ..protocols.reading.encoding import read_bytes
 from ..protocols.reading.field_types import parse_number
 from ..protocols.reading.tables import read_table
 from ..protocols.workloads import WORKLOADS
 from ..results.logs.decoding import log_chunks
 from .calibration.measurements import exported_nodes
-from .calibration.refusals import refusals
 from .launches import (
     LENGTH_CAPS,
-    arguments_reading,
+    NO_MODEL,
+    checked_case,
     launch_case,
-    run_reading,
+    read_arguments,
+    read_run,
+    read_script,
     script_cases,
-    script_reading,
-    with_other_models,
 )
 from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder
 from .past_runs import read_hydra_folder, read_log
+from .unmodelled import Modelled, modelled
 
 _SHORTEST_DEFAULT_CAP = min(workload.max_prompt_length for workload in WORKLOADS.values())
 SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".job")
@@ -58,14 +60,14 @@ def read_cases(
     settings: Mapping[str, Any],
     find_model: ModelFinder,
 ) -> list[Case]:
-    """Where they disagree, `settings` win over `overrides`, and those over `source`."""
+    """The cases to predict. `settings` win over `overrides`, and those win over `source`."""
     refuse(unknown_settings([("settings", dict(settings))]))
     is_shipped = source and str(source) in shipped_protocols() and not source.is_file()
-    if not is_shipped and (reading := _launch_reading(source, overrides, settings)):
+    if not is_shipped and (reading := _read_own_launch(source, overrides, settings)):
         return [launch_case(str(source or "launch"), reading, find_model)]
     if source and (is_shipped or source.suffix.lower() in _PROTOCOL_SUFFIXES):
         return _protocol_cases(source, overrides, settings, find_model)
-    changes, stack = read_changes(overrides, settings)
+    changes, stack = modelled(read_changes(overrides, settings))
     given = {**changes, **settings}
     rows = _table_rows(source, given) if source else [("settings", _single_row(given))]
 
@@ -86,47 +88,45 @@ def cases_of(
 
     def case_of(row: Configuration) -> Case:
         if row.model_id is None:
-            raise InputError(Problem("model", "is missing.", "give --model, or model_id."))
-        model = find_model(row.model_id, revision)
-        case = Case(row, model, stack).with_columns(model_id=model.model_id)
-        case = with_other_models(case, find_model)
-        refuse(refusals(case))
-        return case
+            raise InputError(NO_MODEL)
+        return checked_case(Case(row, find_model(row.model_id, revision), stack), find_model)
 
     return map_or_refuse(case_of, rows)
 
 
-def _launch_reading(
+def _read_own_launch(
     source: Path | None, overrides: Sequence[str], settings: Mapping[str, Any]
-) -> Reading | None:
-    """None for a table, a protocol, or a few changes to the measured launch."""
+) -> Modelled | None:
+    """Read a whole launch. None for a table, a protocol, or changes to the measured launch."""
     if source is None:
         is_whole = is_whole_launch(overrides)
-        return arguments_reading(overrides, settings, Path()) if is_whole else None
+        return read_arguments(overrides, settings) if is_whole else None
     suffix = source.suffix.lower()
     if suffix in SCRIPT_SUFFIXES:
-        return script_reading(source, overrides, settings)
+        return read_script(source, overrides, settings)
     if os.path.isdir(source):  # noqa: PTH112, as Path.is_dir raises for a name that is too long
-        return run_reading(read_hydra_folder(source), overrides, settings)
+        return read_run(read_hydra_folder(source), overrides, settings)
     if suffix in (".csv", ".tsv") or not os.path.isfile(source):  # noqa: PTH113
         return None
     if suffix in _PROTOCOL_SUFFIXES:
         document = read_document(source)
         is_config = "actor_rollout_ref" in document
-        return read_config(document, settings, overrides) if is_config else None
+        return modelled(read_config(document, settings, overrides)) if is_config else None
     if run := read_log(source):
-        return run_reading(run, overrides, settings)
+        return read_run(run, overrides, settings)
     start = next(log_chunks(source), b"")
     is_launch = start.startswith(b"#!") or b"actor_rollout_ref." in start
-    return script_reading(source, overrides, settings) if is_launch else None
+    return read_script(source, overrides, settings) if is_launch else None
 
 
 def is_script(path: Path) -> bool:
-    return path.suffix.lower() in SCRIPT_SUFFIXES or read_text(path).startswith("#!")
+    if path.suffix.lower() in SCRIPT_SUFFIXES:
+        return True
+    return read_bytes(path).removeprefix(codecs.BOM_UTF8).startswith(b"#!")
 
 
 def _table_rows(path: Path, given: Mapping[str, Any]) -> list[RawRow]:
-    """A column that is left out has its published value, but a blank cell is a mistake."""
+    """Read a table. A missing column takes its published value, but a blank cell is refused."""
     present = read_table(path, list(Configuration.model_fields)).columns
     required = [*_NEEDED_COLUMNS, *(column for column in REQUIRED_SETTINGS if column in present)]
     rows = table_rows(path, [column for column in dict.fromkeys(required) if column not in given])
@@ -134,7 +134,7 @@ def _table_rows(path: Path, given: Mapping[str, Any]) -> list[RawRow]:
 
 
 def _changed(row: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`adaptation` and `lora_rank` imply each other, so a change to one drops the other."""
+    """Apply changes to a row. A change to `adaptation` or `lora_rank` drops the other one."""
     implied = {"adaptation"} if "lora_rank" in changes else set()
     if "adaptation" in changes and "full" in str(changes["adaptation"]).lower():
         implied.add("lora_rank")
@@ -147,7 +147,7 @@ def _single_row(given: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(Problem("gpu_count", "is missing.", fix))
     row = {"configuration_id": "settings", **given}
     for mean, cap in LENGTH_CAPS.items():
-        with suppress(ValueError):  # the field's own check reports it
+        with suppress(ValueError):  # Configuration reports a bad value later
             if (tokens := parse_number(given.get(mean, 0))) > _SHORTEST_DEFAULT_CAP:
                 row.setdefault(cap, 2 * round(tokens))
     # The measured token lengths apply only at the default workload's own length limits.
@@ -160,13 +160,13 @@ def _protocol_cases(
     source: Path, overrides: Sequence[str], settings: Mapping[str, Any], find_model: ModelFinder
 ) -> list[Case]:
     plan = load_plan(source)
-    if not plan.protocol.trainer_description.is_verl:
+    if not plan.protocol.framework.is_modelled:
         cause = f"runs the trainer {plan.protocol.trainer_name}, and only verl is modelled."
         raise InputError(Problem(str(source), cause, "run it to find out."))
     if plan.protocol.script:
         return script_cases(plan, find_model, overrides, settings)
     own = stack_overrides(plan.protocol.verl_overrides, plan.protocol.allocation_nodes)
-    changes, stack = read_changes([*own, *overrides])
+    changes, stack = modelled(read_changes([*own, *overrides]))
     rows = []
     given = Overrides(plan.protocol.verl_overrides)
     for planned in plan.configurations.values():

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from ..frameworks.verl.launched import as_launched, stack_overrides
 from ..frameworks.verl.overrides import Overrides
-from ..frameworks.verl.read_settings import read_changes, read_config
+from ..frameworks.verl.settings.reading import read_changes, read_config
 from ..frameworks.verl.stack import Stack
 from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.reading.field_types import parse_flag
-from ..protocols.trainers import TRAINERS
+from ..protocols.trainers import FRAMEWORKS, framework_named
 from ..protocols.vocabulary import Label
 from .calibration.bounds import Allowances
 from .calibration.constants import Observation
@@ -26,18 +26,19 @@ from .calibration.measurements import (
     read_measurements,
 )
 from .calibration.refusals import HOST_ACCELERATOR, refusals
-from .launches import columns_beside_verls, script_case
+from .launches import columns_without_keys, script_case
 from .memory.case import Case
 from .memory.moments import Constants
 from .metadata.from_checkpoint import ModelFinder
 from .metadata.model_metadata import known_models
+from .unmodelled import modelled
 
 if TYPE_CHECKING:
     from ..results.audit.summary import Summary
 
-# The constants and allowance of a fit to all published rows, so that `predict` needs no scipy.
-# A test repeats the fit, and shows the new values if the model or the rows have changed.
-PUBLISHED_FIT = (
+# The calibration on all published rows is stored, so that `predict` needs no scipy.
+# A test repeats it, and shows the new values if the model or the rows have changed.
+PUBLISHED_CALIBRATION = (
     Constants(
         context_mib=2434.39,
         graph_mib_per_sequence=6.64857,
@@ -83,7 +84,9 @@ def published_without(model_id: str) -> list[Observation]:
 
 
 def calibrated_estimator(own: Iterable[Observation] = ()) -> Estimator:
-    return Estimator(published_observations(), published_observations(), list(own), PUBLISHED_FIT)
+    return Estimator(
+        published_observations(), published_observations(), list(own), PUBLISHED_CALIBRATION
+    )
 
 
 def own_observations(paths: Iterable[str | Path], find_model: ModelFinder) -> list[Observation]:
@@ -116,7 +119,7 @@ def _usable_audit(folder: Path) -> "Summary":
 
     audit = audit_campaign(folder)
     protocol, rows = audit.plan.protocol, audit.plan.configurations
-    not_verl = protocol.trainer_description.is_verl is False
+    not_verl = not protocol.framework.may_be_modelled
     lacks_model = not protocol.script and any(row.model_id is None for row in rows.values())
     for unusable, cause, fix in (
         (audit.rehearsal, "is a rehearsal, whose figures are simulated.", _ONLY_REAL),
@@ -131,15 +134,15 @@ def _usable_audit(folder: Path) -> "Summary":
 
 
 def _script_observations(audit: "Summary", find_model: ModelFinder) -> Iterator[Observation]:
-    """From the settings that verl composed, since the script may have changed since."""
+    """Read each row from the config that verl composed, as the script may have changed since."""
     from ..results.run.script_record import composed_config
 
     for each in audit.configurations:
         slot = audit.slots_of[each.configuration_id][0]
         config = composed_config(audit.campaign.folder / (slot.folder or ""))
         if config and each.label != Label.UNRESOLVED:
-            given = columns_beside_verls(audit.plan.configurations[each.configuration_id])
-            case = script_case(audit.plan, read_config(config, given), find_model)
+            given = columns_without_keys(audit.plan.configurations[each.configuration_id])
+            case = script_case(audit.plan, modelled(read_config(config, given)), find_model)
             if case.row.force_response_length and not _reached_the_cap(
                 audit, each.configuration_id
             ):
@@ -148,7 +151,7 @@ def _script_observations(audit: "Summary", find_model: ModelFinder) -> Iterator[
 
 
 def _reached_the_cap(audit: "Summary", configuration_id: str) -> bool:
-    """A script's own `ignore_eos` costs no label where its engine or release ignores it."""
+    """Whether the responses had full length. Some engines and releases ignore ignore_eos."""
     from ..results.run.evidence import read_evidence
     from ..results.run.forced_lengths import responses_below_cap
 
@@ -165,7 +168,8 @@ def _campaign(audit: "Summary") -> list[_OwnRow]:
         Measurement(rows[each.configuration_id], Label(each.label), each.peak_mib)
         for each in audit.configurations
     ]
-    _, stack = read_changes(stack_overrides(protocol.verl_overrides, protocol.allocation_nodes))
+    overrides = stack_overrides(protocol.verl_overrides, protocol.allocation_nodes)
+    _, stack = modelled(read_changes(overrides))
     return [(each, stack, protocol.model_revision) for each in measurements]
 
 
@@ -181,29 +185,29 @@ def _table(path: Path) -> list[_OwnRow]:
             raise InputError(Problem(place, "is no JSON list.", "export it again.")) from None
         revision = str(row.get("model_revision", "")) or None
         overrides = stack_overrides(overrides, exported_nodes(each.configuration, str(path)))
-        own.append((each, read_changes(overrides)[1], revision))
+        own.append((each, modelled(read_changes(overrides))[1], revision))
     return own
 
 
 def _not_measured(row: Mapping[str, object]) -> Iterator[str]:
-    """Why a row is no real measurement. Any sign counts, as a user may have dropped columns."""
+    """Why an exported row cannot be learnt from. One sign is enough, as columns may be missing."""
     marks = {column: str(value).lower() for column, value in row.items()}
     method = marks.get("peak_measurement", "")
-    if not _is(marks.get("simulated"), False) or "simulated" in method:
+    if not _is_absent_or(marks.get("simulated"), False) or "simulated" in method:
         yield "has rows from a rehearsal, whose figures are simulated."
     on_host = marks.get("accelerator") == HOST_ACCELERATOR or marks.get("device") == "host"
     if on_host or HOST_ACCELERATOR in method:
         yield "has rows that measured host memory, not a GPU."
-    if (trainer := marks.get("trainer", "")) in TRAINERS and TRAINERS[trainer].is_verl is False:
+    trainer = marks.get("trainer", "")
+    if trainer in FRAMEWORKS and not framework_named(trainer).is_modelled:
         yield f"has rows from {trainer}, and only verl is modelled."
     if marks.get("script"):
         yield "has rows of a script, whose own settings only its campaign's folder holds."
-    if not _is(marks.get("audit_ok"), True):
+    if not _is_absent_or(marks.get("audit_ok"), True):
         yield "has rows from a campaign that fails its audit."
 
 
-def _is(mark: str | None, expected: bool) -> bool:
-    """Whether a mark is absent, or clearly says what is expected."""
+def _is_absent_or(mark: str | None, expected: bool) -> bool:
     try:
         return mark is None or parse_flag(mark) == expected
     except ValueError:

@@ -23,13 +23,11 @@ from .reading.field_types import (
     Positive,
     Version,
     parse_integer,
-    release_of,
 )
 from .reading.validation import UserModel
 from .workloads import DEFAULT_WORKLOAD, WORKLOADS, canonical_workload
 
 OWN_WORKLOAD = "own"  # the data of a user's own script
-FIRST_WITH_V1 = (0, 9)  # the release of verl that brought its V1 trainer
 
 
 class Purpose(Enum):
@@ -150,16 +148,7 @@ class Configuration(UserModel):
                 f"has adaptation {self.adaptation} with lora_rank {self.lora_rank}, but full "
                 "means rank 0; leave one of the two out"
             )
-        if self.verl_trainer == "v1" and self.uses_legacy_trainer:
-            raise ValueError(
-                f"has verl_trainer v1, which verl {self.verl_version} lacks; use legacy, or 0.9"
-            )
         return self
-
-    @property
-    def uses_legacy_trainer(self) -> bool:
-        is_older = self.verl_version is not None and release_of(self.verl_version) < FIRST_WITH_V1
-        return self.verl_trainer == "legacy" or is_older
 
     def settings(self) -> dict[str, Any]:
         """The row's columns, without those that only name or describe it."""

@@ -1,14 +1,12 @@
 """Every method's predictions for a protocol, for `freeze` to seal."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ...frameworks.verl.launched import as_launched, stack_overrides
 from ...frameworks.verl.overrides import Overrides
-from ...frameworks.verl.read_settings import read_changes
-from ...frameworks.verl.settings.unmodelled import MEASURE
+from ...frameworks.verl.settings.reading import read_changes
 from ...protocols.configuration import Configuration
-from ...protocols.errors import InputError
 from ...protocols.planning.plan import Plan
 from ...protocols.schema import Protocol, SealedPrediction
 from ..inputs import cases_of
@@ -16,14 +14,11 @@ from ..launches import script_cases
 from ..memory.case import Case
 from ..metadata.from_checkpoint import ModelFinder
 from ..observations import benchmark_observations, calibrated_estimator, own_observations
+from ..unmodelled import modelled
 from . import baselines
 
 _ByMethod = dict[str, dict[str, SealedPrediction]]  # and then by configuration_id
 _BASELINES = (baselines.source_copy, baselines.donor_copy, baselines.regression, baselines.logistic)
-
-
-class NotModelledError(InputError):
-    """A script is valid, but uses settings that the memory model does not cover."""
 
 
 def predictions_to_seal(
@@ -41,19 +36,17 @@ def predictions_to_seal(
         overrides = stack_overrides(protocol.verl_overrides, protocol.allocation_nodes)
         revision = protocol.model_revision
     launched = [as_launched(row, Overrides(overrides)) for row in rows]
-    cases = cases_of(launched, read_changes(overrides)[1], find_model, revision)
+    cases = cases_of(launched, modelled(read_changes(overrides))[1], find_model, revision)
     return _sealed(cases, calibrate, find_model)
 
 
-def script_predictions_to_seal(plan: Plan, calibrate: Iterable[str | Path] = ()) -> _ByMethod:
+def script_predictions_to_seal(
+    plan: Plan, site_variables: Mapping[str, str], calibrate: Iterable[str | Path] = ()
+) -> _ByMethod:
     """Predict the rows of a protocol with a `script`, with every method."""
     find_model = ModelFinder({})
-    try:
-        return _sealed(script_cases(plan, find_model), calibrate, find_model)
-    except InputError as error:
-        if all(problem.fix == MEASURE for problem in error.problems):
-            raise NotModelledError(*error.problems) from None
-        raise
+    cases = script_cases(plan, find_model, site_variables=site_variables)
+    return _sealed(cases, calibrate, find_model)
 
 
 def _sealed(

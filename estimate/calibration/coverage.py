@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ...frameworks.verl.releases import uses_legacy_trainer
+from ...protocols.counts import counted
 from ...protocols.reading.field_types import release_of
 from ..gpus import GPUS
 from ..memory.case import Case
 
 MEASURED_STACK = "verl 0.9 and 0.10 with FSDP and vLLM, on A100-40GB and MI250X"
-# Of the rows that state no versions. verl 0.9 syncs weights in the way that those rows show.
+# The releases that the rows without versions stand for. verl 0.9 syncs weights as they show.
 _MEASURED_RELEASES = {"verl": ((0, 9), (0, 10)), "vLLM": ((0, 18),)}
 _MUCH_LARGER = 1.5
 _USUAL_WIDENING = 0.05
@@ -21,7 +23,7 @@ class Departure:
     """One way in which a case differs from all that was measured."""
 
     what: str
-    widening: float = _USUAL_WIDENING  # a share of demand; a judgement, as nothing was measured
+    widening: float = _USUAL_WIDENING  # a share of the demand, which is judged and not measured
 
 
 def device_of(case: Case) -> tuple[str, int]:
@@ -57,11 +59,12 @@ class Coverage:
 
 
 def _traits(case: Case) -> dict[object, Departure]:
+    """Map each trait of a case to the departure to report if no measurement shares it."""
     row = case.row
     gpu = Departure(f"{row.accelerator or 'a GPU'} with {case.capacity_mib:,} MiB")
-    # The two vendors' panels differ in all of these at once, so neither speaks for the other.
+    # The NVIDIA and AMD measurements differ in all of these at once, so each covers only its vendor.
     software = [
-        Departure(f"verl's {'legacy' if row.uses_legacy_trainer else 'V1'} trainer"),
+        Departure("verl's legacy trainer" if uses_legacy_trainer(row) else "verl's V1 trainer"),
         Departure("vLLM in eager mode" if row.enforce_eager else "vLLM with CUDA graphs", 0.02),
         *map(Departure, other_releases(case)),
     ]
@@ -75,7 +78,7 @@ def _traits(case: Case) -> dict[object, Departure]:
 def _settings(case: Case) -> Iterator[Departure]:
     row, stack = case.row, case.stack
     yield Departure(f"tensor parallel size {row.rollout_tp_size}", 0.08)
-    yield Departure(f"{row.gpu_count} GPU{'s' * (row.gpu_count > 1)}", 0.03)
+    yield Departure(counted(row.gpu_count, "GPU"), 0.03)
     yield Departure(f"optimizer offload {'on' if row.optimizer_offload else 'off'}", 0.01)
     is_adapted = row.lora_rank > 0
     for applies, what, widening in (

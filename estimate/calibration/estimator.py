@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Literal
 
+from ...frameworks.verl.releases import uses_legacy_trainer
 from ...protocols.configuration import MEMORY_SETTINGS
 from ...protocols.vocabulary import Label, Stage
 from ..memory.case import Case
@@ -17,13 +18,13 @@ from ..memory.releases import Outlook, defers_reduction
 from ..memory.volumes import volumes
 from . import notes
 from .bounds import Allowances, calibrate_allowances, high_moments, low_moments
-from .constants import Observation, fit_constants
+from .constants import Observation, calibrate_constants
 from .corrections import Corrections
 from .coverage import Coverage, device_of, other_releases
 
 Verdict = Literal["fits", "measure", "no"]
 
-_WITH_BUDGET = ("start", "rollout", "wake")
+_WITH_BUDGET = ("start", "rollout", "wake")  # the moments at which the engine holds its budget
 _settings = attrgetter(*(name for name in MEMORY_SETTINGS if name != "verl_trainer"))
 
 
@@ -54,7 +55,7 @@ class Prediction:
     device_capacity_mib: int
     margin_limit_mib: int
     host_memory_mib: int
-    retrospective: bool  # these settings are among the measurements that it learnt from
+    retrospective: bool  # these very settings were measured, and the estimator knew the result
     outside: list[str]  # what no measurement covers; each widens the bound
     notes: list[str]
     excess_mib: int = 0  # of the binding stage over the margin limit, or what the KV cache lacks
@@ -63,20 +64,24 @@ class Prediction:
 
 
 class Estimator:
-    """The memory model, fitted to `training` and corrected by `own`, or else by `sources`."""
+    """The memory model, calibrated on `training`.
+
+    The errors that remain are corrected from the user's `own` measurements, or else from `sources`.
+    """
 
     def __init__(
         self,
         training: Sequence[Observation],
         sources: Sequence[Observation] = (),
         own: Sequence[Observation] = (),
-        fit: tuple[Constants, Allowances] | None = None,  # to `training`, if already known
+        calibration: tuple[Constants, Allowances] | None = None,  # if it is already known
     ) -> None:
-        fit = fit or (fit_constants(tuple(training)), calibrate_allowances(training))
-        self.constants, self.allowances = fit
+        if calibration is None:
+            calibration = calibrate_constants(tuple(training)), calibrate_allowances(training)
+        self.constants, self.allowances = calibration
         self._corrections = Corrections(self.constants, sources, own)
         seen = list(dict.fromkeys([*training, *sources, *own]))
-        # A failure tells only that the demand was too high, and checks no term of it.
+        # A run that ran out of memory has no peak, so it does not count as covering its settings.
         self._coverage = Coverage([each.case for each in seen if each.peak_mib])
         self._measured: dict[object, list[Observation]] = defaultdict(list)
         for each in seen:
@@ -96,25 +101,33 @@ class Estimator:
         measured = [each for each in seen if expected_lengths(each.case.row) == lengths]
         departures = self._coverage.departures(case)
         widening, allowance = sum(each.widening for each in departures), self.allowances.of(case)
-        doubts = [widening * mib for mib in _doubtful(expected, engine.budget)]
+        # Unmeasured settings widen the bound, but less so for the engine's budget, which is known.
+        errors = [
+            widening * (mib - engine.budget / 2 if name in _WITH_BUDGET else mib)
+            for name, mib in expected._asdict().items()
+        ]
         high = _shifted(high_moments(case, self.constants), [shift.upper_mib for shift in shifts])
-        reached = peak, *_shifted(high, doubts), *(each.peak_mib or 0 for each in measured)
+        reached = peak, *_shifted(high, errors), *(each.peak_mib or 0 for each in measured)
         upper = math.ceil(max(reached) + allowance)
         low = _shifted(low_moments(case, self.constants), offsets)
         lower = max(mib / (1 + widening) for mib in low) - allowance
 
-        kv_spare = engine.kv_cache - engine.kv_needed
-        kv_doubt = self.allowances.nvidia_mib + widening * engine.weights
+        kv_spare_mib = engine.kv_cache - engine.kv_needed
+        kv_error_mib = self.allowances.nvidia_mib + widening * engine.weights
         state = case.label_at(peak)
         failing = [stage for stage, mib in stages.items() if mib > case.capacity_mib]
         binding = failing[0] if failing else max(stages, key=stages.__getitem__)
         excess = max(0, stages[binding] - case.margin_limit_mib)
-        if kv_spare < 0:
-            state, binding, excess = Label.MEMORY_FAILURE, Stage.INITIALIZING, math.ceil(-kv_spare)
+        if kv_spare_mib < 0:
+            state, binding, excess = (
+                Label.MEMORY_FAILURE,
+                Stage.INITIALIZING,
+                math.ceil(-kv_spare_mib),
+            )
         verdict: Verdict = "measure"
-        if lower > case.margin_limit_mib or kv_spare < -kv_doubt:
+        if lower > case.margin_limit_mib or kv_spare_mib < -kv_error_mib:
             verdict = "no"
-        elif upper <= case.margin_limit_mib and kv_spare >= kv_doubt:
+        elif upper <= case.margin_limit_mib and kv_spare_mib >= kv_error_mib:
             verdict = "fits"
         state, verdict = _reconciled(state, verdict, {_label(each, case) for each in measured})
         return Prediction(
@@ -134,7 +147,7 @@ class Estimator:
             retrospective=bool(seen),
             outside=[each.what for each in departures],
             notes=[
-                *notes.on_engine(case, engine, check_mib, kv_doubt),
+                *notes.on_engine(case, engine, check_mib, kv_error_mib),
                 *notes.on_evidence(departures, measured, shifts),
                 *notes.on_settings(case),
             ],
@@ -144,7 +157,7 @@ class Estimator:
 
 
 def _reconciled(state: Label, verdict: Verdict, labels: set[Label]) -> tuple[Label, Verdict]:
-    """Measurements of the very settings go before the model, but never make a verdict `fits`."""
+    """Let measurements of the same settings overrule the model. They never make it say `fits`."""
     if not labels:
         return state, verdict
     if Label.WITHIN_MARGIN not in labels:
@@ -156,27 +169,22 @@ def _reconciled(state: Label, verdict: Verdict, labels: set[Label]) -> tuple[Lab
 
 
 def _experiment(case: Case) -> object:
-    """Equal for two cases that would be the same run."""
-    software = case.row.uses_legacy_trainer, defers_reduction(case, Outlook.EXPECTED)
+    """Return a key that is equal for two cases that would be the same run."""
+    software = uses_legacy_trainer(case.row), defers_reduction(case, Outlook.EXPECTED)
     settings = _settings(case.row), case.stack.memory_key, software, other_releases(case)
     return settings, case.model.parameter_count, device_of(case)
 
 
 def _label(observation: Observation, case: Case) -> Label:
-    """Under the margin limit of the case, which need not be the one it was measured under."""
+    """Label a measurement by this case's margin limit, which may differ from its own."""
     return case.label_at(observation.peak_mib) if observation.peak_mib else observation.state
 
 
 def _shifted(moments: Moments, offsets: Sequence[float]) -> Moments:
-    """A moment that the run lacks stays at 0."""
-    return Moments(*(mib and mib + offset for mib, offset in zip(moments, offsets, strict=True)))
-
-
-def _doubtful(moments: Moments, budget_mib: float) -> list[float]:
-    """The part of each moment that an unmeasured setting could move. A budget is largely known."""
-    return [
-        mib - (name in _WITH_BUDGET) * budget_mib / 2 for name, mib in moments._asdict().items()
-    ]
+    """Add an offset to each moment. A moment that the run lacks stays at 0."""
+    return Moments(
+        *(mib + offset if mib else 0 for mib, offset in zip(moments, offsets, strict=True))
+    )
 
 
 def _by_stage(moments: Moments) -> dict[str, int]:

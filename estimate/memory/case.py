@@ -4,20 +4,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from ...frameworks.verl.releases import Release, verl_release
 from ...frameworks.verl.stack import Stack
 from ...protocols.configuration import Configuration
 from ...protocols.vocabulary import Label
-from ..gpus import Gpu, find_gpu, vendor_of
+from ..gpus import Gpu, find_gpu, usual_margin_limit_mib, vendor_of
 from ..metadata.model_metadata import ModelMetadata
 
 MIB = 2**20
 MEASURED_GPU = "NVIDIA A100-SXM4-40GB"
-_MEASURED_RESERVE = 492 / 40960  # NVML's total less CUDA's, as a share; for GPUs not in the table
+_MEASURED_RESERVE = 492 / 40960  # the share that the driver keeps; assumed for an unknown GPU
 
 
 @dataclass(frozen=True)
 class Case:
-    """A configuration with its models, and what else of verl's settings bears on memory."""
+    """A configuration with its models, and verl's other settings that decide memory."""
 
     row: Configuration
     model: ModelMetadata
@@ -27,7 +28,7 @@ class Case:
 
     @cached_property
     def gpu(self) -> Gpu:
-        """The table's GPU, with the row's capacity if it gives one."""
+        """The known GPU that the row names, or a new one if the row gives another capacity."""
         name, capacity = self.row.accelerator, self.row.device_capacity_mib
         known = find_gpu(name or MEASURED_GPU)
         if known and capacity in (None, known.capacity_mib):
@@ -35,6 +36,10 @@ class Case:
         is_amd = vendor_of(name) == "amd"
         reserved = 0 if is_amd else round((capacity or 0) * _MEASURED_RESERVE)
         return Gpu(name or "a GPU", capacity or 0, reserved, "amd" if is_amd else "nvidia")
+
+    @property
+    def release(self) -> Release:
+        return verl_release(self.row.verl_version, self.stack.has_older_keys)
 
     @property
     def is_amd(self) -> bool:
@@ -46,12 +51,12 @@ class Case:
 
     @property
     def usable_mib(self) -> int:
-        """What CUDA sees, of which an engine's utilization is a share."""
+        """The memory that CUDA sees. A rollout engine's utilization is a share of it."""
         return self.gpu.capacity_mib - self.gpu.reserved_mib
 
     @property
     def margin_limit_mib(self) -> int:
-        return self.row.margin_limit_mib or self.capacity_mib * 95 // 100
+        return self.row.margin_limit_mib or usual_margin_limit_mib(self.capacity_mib)
 
     def with_columns(self, **columns: Any) -> "Case":
         return replace(self, row=self.row.model_copy(update=columns))

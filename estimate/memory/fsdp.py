@@ -1,4 +1,4 @@
-"""What one role holds on one GPU under FSDP, in MiB. Nothing here is fitted."""
+"""What one of a run's models holds on one GPU under FSDP, in MiB. Nothing here is calibrated."""
 
 from dataclasses import dataclass
 
@@ -6,23 +6,22 @@ from .activations import inference_bytes, training_bytes
 from .case import MIB, Case
 from .lengths import Lengths, micro_batches
 from .load_holes import load_holes_mib
-from .releases import is_before_0_9
-from .roles import BF16, FP32, Role
+from .roles import BF16, FP32, FsdpModel
 
 
 @dataclass(frozen=True)
 class RoleVolumes:
-    """The defaults are those of a role that the run does not have."""
+    """The allocations of one model. They are all 0 for a model that the run does not have."""
 
     shard: float = 0
-    load_holes: float = 0
+    load_holes: float = 0  # reserved but unused memory that loading leaves around the shard
     loading: float = 0  # the largest unit, whole, and its flat copy
     optimizer: float = 0
     gradients: float = 0  # the sharded ones, and the whole ones that wait to be reduced
     optimizer_step: float = 0  # Adam's temporary copy of its second moments
     gathered: float = 0  # the units that a pass holds unsharded
-    inference: float = 0  # activations
-    training: float = 0  # likewise
+    inference: float = 0  # the activations of a pass without gradients
+    training: float = 0  # the activations of an update
     left_gathered: float = 0  # a frozen model's root unit, which nothing reshards after a pass
     parameter_offload: bool = False
     optimizer_offload: bool = False
@@ -38,17 +37,17 @@ class RoleVolumes:
 
     @property
     def added_optimizer(self) -> float:
-        """The optimizer's state fills the holes first."""
+        """The part of the optimizer's state that does not fit into the holes."""
         return max(0, self.optimizer - self.holes)
 
     def resting(self, updated: bool) -> float:
-        """What stays while another role works. The optimizer has no state before its first step."""
+        """What stays while another model works. The optimizer has state only once `updated`."""
         optimizer = self.added_optimizer if updated and not self.optimizer_offload else 0
         return (0 if self.parameter_offload else self.loaded) + optimizer + self.left_gathered
 
 
-def role_volumes(case: Case, role: Role | None, lengths: Lengths, defers: bool) -> RoleVolumes:
-    """`defers`: gradients are reduced after the last micro batch, and not after each."""
+def role_volumes(case: Case, role: FsdpModel | None, lengths: Lengths, defers: bool) -> RoleVolumes:
+    """Size one model's allocations. If verl `defers`, it reduces gradients only once an update."""
     if role is None:
         return RoleVolumes()
     model, is_fsdp1 = role.model, case.row.strategy == "fsdp"
@@ -91,7 +90,7 @@ def role_volumes(case: Case, role: Role | None, lengths: Lengths, defers: bool) 
     )
 
 
-def transfer_mib(case: Case, role: Role, actor: RoleVolumes) -> float:
+def transfer_mib(case: Case, role: FsdpModel, actor: RoleVolumes) -> float:
     """The most that the actor holds while its weights are collected and sent to the engine."""
     row, stack, model = case.row, case.stack, role.model
     element = role.element_bytes / MIB
@@ -107,13 +106,13 @@ def transfer_mib(case: Case, role: Role, actor: RoleVolumes) -> float:
 
     # FSDP1's state dict copies every shard. The copies reuse the blocks of units that were
     # gathered before, and holes if there are any.
-    copies = (whole - root * bool(sends_adapters)) / role.shard_count
+    copies = (whole - root if sends_adapters else whole) / role.shard_count
     new_copies = copies - actor.holes
     if not role.adapter_elements:
         return max(actor.loaded + new_copies + max(root, layer), resting + new_copies + sending)
     if stack.merge_adapters:
         return actor.loaded + max(whole, new_copies + sending)
     collecting = max(new_copies, root + layer) if row.layered_summon else copies + whole
-    if row.layered_summon and is_before_0_9(case):  # these do find the adapters layer by layer
+    if row.layered_summon and case.release.summons_only_layers:
         collecting = root + layer
     return max(actor.loaded + collecting, resting + sending)

@@ -1,7 +1,8 @@
-"""Every role's allocations on one GPU, under an outlook on what is uncertain."""
+"""The allocations of all of a run's models on one GPU, for an estimate or for either bound."""
 
 from dataclasses import dataclass, replace
 
+from ...frameworks.verl.releases import uses_legacy_trainer
 from .activations import inference_bytes
 from .case import MIB, Case
 from .engine import EngineVolumes, engine_volumes
@@ -34,7 +35,7 @@ class Volumes:
     critic: RoleVolumes
     scorer: RoleVolumes
     reward_engine: float  # the budget of a reward model's own engine on the same GPUs
-    transfer: float
+    transfer: float  # the actor's peak during a weight sync
     lingers: bool  # the update's memory is not yet free when the engine wakes
 
 
@@ -48,10 +49,12 @@ def volumes(case: Case, outlook: Outlook = Outlook.EXPECTED) -> Volumes:
         as_reference = inference_bytes(role.model, role.options, tokens, with_entropy=False) / MIB
         actor = replace(actor, inference=max(actor.inference, as_reference))
     reward = case.stack.reward_model
-    is_served = reward is not None and reward.in_engine and not reward.own_gpus
-    # It was seen only on AMD GPUs under the legacy trainer. Both trainers call the same weight
-    # sync, so the estimate blames the GPU, and the bounds allow for either cause.
-    causes = case.is_amd, row.uses_legacy_trainer
+    reward_engine_mib = 0.0
+    if reward and reward.in_engine and not reward.own_gpus:
+        reward_engine_mib = reward.gpu_memory_utilization * case.usable_mib
+    # Memory that lingers after an update was seen only on AMD GPUs under the legacy trainer. Both
+    # trainers share the weight sync, so the estimate blames the GPU. The bounds allow for either.
+    causes = case.is_amd, uses_legacy_trainer(row)
     lingers = {Outlook.LOW: all(causes), Outlook.EXPECTED: case.is_amd, Outlook.HIGH: any(causes)}
     return Volumes(
         engine=engine_volumes(case, lengths),
@@ -59,9 +62,7 @@ def volumes(case: Case, outlook: Outlook = Outlook.EXPECTED) -> Volumes:
         reference=role_volumes(case, reference_role(case, role), lengths, defers),
         critic=role_volumes(case, critic_role(case, role), lengths, defers),
         scorer=role_volumes(case, scorer_role(case, role), lengths, defers),
-        reward_engine=reward.gpu_memory_utilization * case.usable_mib
-        if reward and is_served
-        else 0,
+        reward_engine=reward_engine_mib,
         transfer=transfer_mib(case, role, actor),
         lingers=lingers[outlook],
     )

@@ -1,24 +1,23 @@
 """What verl and vLLM demand of a configuration's columns, whatever the overrides."""
 
+import math
 from collections.abc import Iterator
 
 from ...protocols.batch_rules import divisors, split_problems
-from ...protocols.configuration import FIRST_WITH_V1, Configuration
+from ...protocols.configuration import Configuration
 from ...protocols.counts import counted
 from ...protocols.errors import Problem
-from ...protocols.reading.field_types import release_of
-from .keys import TOTAL_EPOCHS
+from .keys import MICRO_BATCHES, TOTAL_EPOCHS
+from .releases import Release, verl_release
 
 VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-MICRO_BATCHES = ("actor_micro_batch", "rollout_logprob_micro_batch", "ref_logprob_micro_batch")
 
 
 def verl_problems(row: Configuration) -> Iterator[Problem]:
     place = f"configuration {row.configuration_id}"
-    used = () if row.use_dynamic_bsz else MICRO_BATCHES[: 2 + row.use_kl_loss]
-    yield from split_problems(row, used, row.sequence_parallel_size)
-    if row.force_response_length and row.verl_version:
-        yield from release_problems(row, release_of(row.verl_version))
+    used = MICRO_BATCHES if row.use_kl_loss else MICRO_BATCHES[:2]  # the last is the reference's
+    yield from split_problems(row, () if row.use_dynamic_bsz else used, row.sequence_parallel_size)
+    yield from release_problems(row, verl_release(row.verl_version))
     if row.gpu_count % row.rollout_tp_size:
         gpus = counted(row.gpu_count, "GPU")
         cause = f"rollout_tp_size {row.rollout_tp_size} does not divide {gpus}."
@@ -48,23 +47,22 @@ def mini_batch_problems(row: Configuration, mini_batch_size: int | None) -> list
     return problems
 
 
-def release_problems(row: Configuration, release: tuple[int, ...]) -> Iterator[Problem]:
-    """The columns that this release of verl would silently ignore."""
-    wanted = {
-        "force_response_length": row.force_response_length,
-        "verl_trainer v1": row.verl_trainer == "v1",
-    }
-    for name, is_wanted in wanted.items():
-        if is_wanted and release < FIRST_WITH_V1:
+def release_problems(row: Configuration, release: Release) -> Iterator[Problem]:
+    """Refuse the columns that this release of verl would silently ignore."""
+    for name, is_ignored in (
+        ("force_response_length", row.force_response_length and not release.can_force_lengths),
+        ("verl_trainer v1", row.verl_trainer == "v1" and not release.has_v1_trainer),
+    ):
+        if is_ignored:
             cause = f"has {name}, which verl before 0.9 cannot do."
             yield Problem(f"configuration {row.configuration_id}", cause, "use verl 0.9.1.")
 
 
 def least_token_budget(row: Configuration) -> int:
-    """verl refuses a token budget that cannot hold the longest sequence."""
-    return -(-(row.max_prompt_length + row.max_response_length) // row.sequence_parallel_size)
+    """The smallest token budget that verl accepts. It must hold the longest sequence."""
+    return math.ceil((row.max_prompt_length + row.max_response_length) / row.sequence_parallel_size)
 
 
 def rows_needed(row: Configuration) -> int:
     """The fewest prompts that last for all the steps, since verl may repeat them in each epoch."""
-    return -(-row.total_training_steps // TOTAL_EPOCHS) * row.train_batch_size
+    return math.ceil(row.total_training_steps / TOTAL_EPOCHS) * row.train_batch_size

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from ...protocols.configuration import Configuration
 from ...protocols.errors import Problem
 from ...protocols.planning.plan import Plan
-from .batch_rules import MICRO_BATCHES
-from .scripts.batches import Batches
-from .scripts.idle_columns import TOKEN_BUDGET, why_idle
+from .keys import MICRO_BATCHES
+from .scripts.batches import TOKEN_BUDGET, Batches, why_idle
 from .scripts.reading import Script
-from .scripts.settings import ScriptSettings
+from .scripts.settings import script_settings
 
 
 def idle_goal_problems(plan: Plan, script: Script | None = None) -> Iterator[Problem]:
@@ -19,7 +18,7 @@ def idle_goal_problems(plan: Plan, script: Script | None = None) -> Iterator[Pro
     if script is None:
         reasons = (_why_idle_in_row(row, goal) for row in rows)
     else:
-        settings = ScriptSettings(script, plan.protocol.verl_overrides)
+        settings = script_settings(script, *plan.protocol.verl_overrides)
         if settings.is_partial:
             return  # a config that could not be read may set the switch
         reasons = (why_idle(Batches(settings, vars(row)), goal) for row in rows)

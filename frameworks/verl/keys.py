@@ -185,7 +185,7 @@ VERL_DEFAULTS = {
 
 SEEDS = ("data.seed", f"{ACTOR}.data_loader_seed", f"{FSDP}.seed", f"{REF}.fsdp_config.seed")
 ROLLOUT_SEED = f"{ROLLOUT}.seed"
-ROLLOUT_SEED_BEFORE_0_9 = f"{VLLM}.seed"
+VLLM_SEED = f"{VLLM}.seed"  # for the releases that lack ROLLOUT_SEED
 
 # The settings behind the published measurements, by Hydra key.
 FIXED_OVERRIDES: dict[str, bool | int | float | str] = {
@@ -322,13 +322,13 @@ def winning_key(name: str, given: Mapping[str, str]) -> str:
             return engine_key
     rollout = given.get(ROLLOUT_NAME, "vllm").lower()
     for stronger in (setting.engine_key(rollout), setting.stronger):
-        if stronger in given:
+        if stronger and stronger in given:
             return stronger
-    if follower in given and given[follower] != given.get(key):
+    if follower and follower in given and given[follower] != given.get(key):
         # verl copies a sequence parallel size above 1 over the follower's own value.
         is_replaced = name == SEQUENCE_PARALLEL and given.get(key, "1") != "1"
         return key if is_replaced else follower
-    if (older := setting.key_for_all_gpus) in given:
+    if (older := setting.key_for_all_gpus) and older in given:
         # verl refuses the two together, so the later one is taken to replace the earlier one.
         return [each for each in given if each in (key, older)][-1] if key in given else older
     return key

@@ -1,70 +1,123 @@
-"""What rlvram launches for the columns beyond the published GRPO with LoRA.
+"""The settings that rlvram's own command gives verl for a row, beyond the published ones.
 
 A column at its default adds nothing to the command, so an older protocol keeps its commands.
 """
 
-from collections.abc import Iterator, Sequence
+import json
+import math
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
-from ...protocols.configuration import FIRST_WITH_V1, Configuration
+from ...protocols.configuration import Configuration
 from ...protocols.reading.field_types import parse_flag, parse_integer
-from .keys import ADVANTAGE, COLUMN_KEYS, CRITIC, LATER_KEYS, STACK_KEYS, USE_V1
+from .keys import (
+    ADVANTAGE,
+    CRITIC,
+    GPUS_PER_NODE,
+    LATER_KEYS,
+    NODES,
+    ROLLOUT,
+    STACK_KEYS,
+    USE_V1,
+    VERL_DEFAULTS,
+)
 from .overrides import Overrides, spell
-from .stack import FIRST_WITH_ENGINES
+from .releases import Release, uses_legacy_trainer
 
-_FIELDS = Configuration.model_fields
+LAYERED_SUMMON = LATER_KEYS["layered_summon"]
+BUCKET_MIB = STACK_KEYS["bucket_mib"]
+AGENT_WORKERS, DEFAULT_AGENT_WORKERS = f"{ROLLOUT}.agent.num_workers", 8
+COLUMN_DEFAULTS = {name: field.default for name, field in Configuration.model_fields.items()}
 
 
 def column_settings(row: Configuration) -> dict[str, object]:
-    """By Hydra key, the same in every release."""
+    """The keys for the later columns that the row changes. They are the same in every release."""
+    columns = vars(row)
     settings = {
-        key: value
+        key: columns[name]
         for name, key in LATER_KEYS.items()
-        if (value := getattr(row, name)) != _FIELDS[name].default
+        if columns[name] != COLUMN_DEFAULTS[name]
     }
-    return settings | ({ADVANTAGE: "gae"} if row.algorithm == "ppo" else {})
+    if row.algorithm == "ppo":
+        settings[ADVANTAGE] = "gae"
+    return settings
 
 
-def node_settings(row: Configuration, nodes: int) -> dict[str, object]:
-    """gpu_count is of all the nodes, and verl counts those of one."""
-    return {COLUMN_KEYS["gpu_count"][0]: row.gpu_count // nodes, STACK_KEYS["nodes"]: nodes}
+def node_settings(gpu_count: int, nodes: int) -> dict[str, object]:
+    """The keys for a run's GPUs. `gpu_count` covers all the nodes, and verl counts those of one."""
+    return {GPUS_PER_NODE: gpu_count // nodes, NODES: nodes}
 
 
 def stack_overrides(overrides: Sequence[str], nodes: int) -> list[str]:
-    """What a prediction must know of a protocol's launch, beside its rows."""
-    return [*overrides, *[f"{STACK_KEYS['nodes']}={nodes}"] * (nodes > 1)]
+    """A protocol's overrides with its number of nodes, which a prediction must also know."""
+    return [*overrides, f"{NODES}={nodes}"] if nodes > 1 else list(overrides)
 
 
-def release_settings(row: Configuration, release: tuple[int, ...]) -> dict[str, object]:
-    """Likewise, those whose keys differ between verl's releases."""
-    settings = _critic_settings(row, release) if row.algorithm == "ppo" else {}
-    if release >= FIRST_WITH_V1 and (row.verl_trainer or row.uses_legacy_trainer):
-        settings[USE_V1] = not row.uses_legacy_trainer
+def release_settings(row: Configuration, release: Release) -> dict[str, object]:
+    """The keys for the critic and the choice of trainer, which differ between releases."""
+    settings: dict[str, object] = {}
+    if row.algorithm == "ppo":  # the critic follows the actor; `stack.critic_of` predicts this one
+        settings = {
+            f"{CRITIC}.strategy": row.strategy,
+            f"{CRITIC}.model.use_remove_padding": True,
+            f"{CRITIC}.ppo_micro_batch_size_per_gpu": row.actor_micro_batch,
+            f"{release.critic_fsdp_section}.param_offload": row.parameter_offload,
+            f"{release.critic_fsdp_section}.optimizer_offload": row.optimizer_offload,
+            f"{release.critic_parallel_section}.ulysses_sequence_parallel_size": (
+                row.sequence_parallel_size
+            ),
+        }
+        if row.use_dynamic_bsz:
+            settings[f"{CRITIC}.ppo_max_token_len_per_gpu"] = row.max_tokens_per_gpu
+            if release.has_engine_workers:  # the V1 trainer takes this one for the update too
+                settings[f"+{CRITIC}.ppo_infer_max_token_len_per_gpu"] = row.max_tokens_per_gpu
+    if release.has_v1_trainer and (row.verl_trainer or uses_legacy_trainer(row)):
+        settings[USE_V1] = not uses_legacy_trainer(row)
     return settings
 
 
-def critic_fsdp(release: tuple[int, ...]) -> str:
-    return f"{CRITIC}.fsdp" if release >= FIRST_WITH_ENGINES else f"{CRITIC}.model.fsdp_config"
-
-
-def _critic_settings(row: Configuration, release: tuple[int, ...]) -> dict[str, object]:
-    """The critic follows the actor's columns. `stack.critic_of` predicts this one."""
-    fsdp, has_engines = critic_fsdp(release), release >= FIRST_WITH_ENGINES
-    settings: dict[str, object] = {
-        f"{CRITIC}.strategy": row.strategy,
-        f"{CRITIC}.model.use_remove_padding": True,
-        f"{CRITIC}.ppo_micro_batch_size_per_gpu": row.actor_micro_batch,
-        f"{fsdp}.param_offload": row.parameter_offload,
-        f"{fsdp}.optimizer_offload": row.optimizer_offload,
-        f"{fsdp if has_engines else CRITIC}.ulysses_sequence_parallel_size": (
-            row.sequence_parallel_size
-        ),
-    }
-    if row.use_dynamic_bsz:
-        settings[f"{CRITIC}.ppo_max_token_len_per_gpu"] = row.max_tokens_per_gpu
-        if has_engines:  # the V1 trainer takes this one for the update too
-            settings[f"+{CRITIC}.ppo_infer_max_token_len_per_gpu"] = row.max_tokens_per_gpu
+def safe_settings(row: Configuration) -> dict[str, object]:
+    """The keys to change for this row, because verl would fail with the published values."""
+    settings: dict[str, object] = {}
+    if row.gpu_count == 1:
+        settings[LAYERED_SUMMON] = False
+    # Only the V1 trainer can give its agent workers unequal shares of the sequences.
+    workers = math.gcd(DEFAULT_AGENT_WORKERS, row.train_batch_size * row.rollout_n)
+    if workers != DEFAULT_AGENT_WORKERS:
+        settings[AGENT_WORKERS] = workers
     return settings
+
+
+def bucket_settings(row: Configuration, given: Overrides, folder: Path) -> dict[str, object]:
+    """Enlarge the weight sync's bucket to hold the embedding, if the base weights are sent."""
+    is_sent = not row.lora_rank or (row.free_cache_engine and not is_layered(row, given))
+    shape = model_shape(folder)
+    fp32_embedding_mib = math.ceil(shape.get("vocab_size", 0) * shape.get("hidden_size", 0) / 2**18)
+    too_large = fp32_embedding_mib > int(VERL_DEFAULTS[BUCKET_MIB])
+    if too_large and (is_sent or has_dummy_weights(given)):
+        return {BUCKET_MIB: fp32_embedding_mib}
+    return {}
+
+
+def is_layered(row: Configuration, given: Overrides) -> bool:
+    """Whether the run gathers its adapters layer by layer, which verl calls layered summon."""
+    usual = row.layered_summon and row.gpu_count > 1
+    return row.lora_rank > 0 and given.flag(LAYERED_SUMMON, usual)
+
+
+def has_dummy_weights(given: Overrides) -> bool:
+    return "dummy" in given.texts.get(STACK_KEYS["load_format"], "")
+
+
+def model_shape(folder: Path) -> dict[str, int]:
+    """The sizes in config.json. A file that cannot be read rules nothing out."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        merged = {**(config.get("text_config") or {}), **config}
+    except (OSError, ValueError, AttributeError, TypeError):
+        return {}
+    return {key: size for key, size in merged.items() if isinstance(size, int) and size > 0}
 
 
 def with_columns(given: Overrides, row: Configuration) -> Overrides:
@@ -77,7 +130,7 @@ def with_columns(given: Overrides, row: Configuration) -> Overrides:
 
 
 def as_launched(row: Configuration, given: Overrides) -> Configuration:
-    """The row with what the protocol's overrides, and rlvram itself, change in its columns."""
+    """The row as it really runs, after the protocol's overrides and `safe_settings`."""
     changes = overridden_columns(given)
     if row.gpu_count == 1 and row.lora_rank and row.layered_summon:
         changes.setdefault("layered_summon", False)
@@ -91,25 +144,14 @@ def with_forced_lengths(row: Configuration, given: Overrides) -> Configuration:
     return row
 
 
-def contradictions(rows: Sequence[Configuration], given: Overrides) -> Iterator[tuple[str, str]]:
-    """A cause and a fix for each column that an override would silently replace.
-
-    A column that has its default in every row may never have been written, so it gives way.
-    """
-    for column, value in overridden_columns(given).items():
-        values = {getattr(row, column) for row in rows}
-        if values not in ({value}, {_FIELDS[column].default}):
-            cause = f"makes {column} {value} in every run, against the configurations."
-            yield cause, "remove the override, or the column."
-
-
 def overridden_columns(given: Overrides) -> dict[str, object]:
+    """The values that a protocol's overrides give to columns."""
     columns: dict[str, object] = {}
     for name, key in LATER_KEYS.items():
         if (text := given.texts.get(key)) is None:
             continue
         with suppress(ValueError):  # such as `${...}`, which only verl resolves
-            if isinstance(_FIELDS[name].default, bool):
+            if isinstance(COLUMN_DEFAULTS[name], bool):
                 columns[name] = parse_flag(text)
             else:
                 columns[name] = text if name == "strategy" else parse_integer(text)

@@ -1,4 +1,4 @@
-"""Overrides and sizes that verl would refuse only after start-up, refused before the queue.
+"""Refuse, before the queue, the overrides and sizes that verl would refuse only after start-up.
 
 A plan does not know verl's release, so it must suit all the supported ones. An override of
 `trainer.use_v1`, a key that only 0.9 has, narrows that to one trainer.
@@ -12,11 +12,9 @@ from pathlib import Path
 from ...protocols.batch_rules import divisors
 from ...protocols.configuration import Configuration
 from ...protocols.errors import Problem
-from . import workarounds
 from .keys import (
     ACTOR,
     LATER_KEYS,
-    MODEL,
     RAY_INIT,
     REF,
     ROLLOUT,
@@ -26,27 +24,38 @@ from .keys import (
     USE_V1,
     VERL_DEFAULTS,
     VLLM,
+    winning_key,
 )
-from .launched import contradictions, with_columns
+from .launched import (
+    AGENT_WORKERS,
+    BUCKET_MIB,
+    COLUMN_DEFAULTS,
+    DEFAULT_AGENT_WORKERS,
+    LAYERED_SUMMON,
+    has_dummy_weights,
+    is_layered,
+    model_shape,
+    overridden_columns,
+    with_columns,
+)
 from .overrides import Overrides
-from .workarounds import AGENT_WORKERS, BUCKET_MIB, LAYERED_SUMMON, is_layered
 
 BATCHED_TOKENS = STACK_KEYS["max_num_batched_tokens"]
 DYNAMIC_BATCH = LATER_KEYS["use_dynamic_bsz"]
 TOKEN_BUDGET = LATER_KEYS["max_tokens_per_gpu"]
 SEQUENCE_PARALLEL = LATER_KEYS["sequence_parallel_size"]
-SHARDS = f"{ACTOR}.fsdp_config.fsdp_size"
+SHARDS = STACK_KEYS["fsdp_size"]
 ROLLOUT_DATA_PARALLEL = f"{ROLLOUT}.data_parallel_size"
 
-# verl's own defaults, alike in each release that has the key; a test compares them.
+# verl's own defaults. They are the same in each release that has the key, as a test checks.
 DEFAULTS = {
-    AGENT_WORKERS: workarounds.DEFAULT_AGENT_WORKERS,
+    AGENT_WORKERS: DEFAULT_AGENT_WORKERS,
     **{key: int(VERL_DEFAULTS[key]) for key in (BUCKET_MIB, BATCHED_TOKENS, TOKEN_BUDGET)},
     STORAGE_UNITS: 8,
 }
 
 _COUNT = (r"[1-9][\d_]*", "a whole number above 0")
-# Key -> (the values that work, in words).
+# Key -> (a pattern for the values that work, the same in words).
 _CHOICES = {
     **dict.fromkeys((*DEFAULTS, SEQUENCE_PARALLEL, ROLLOUT_DATA_PARALLEL), _COUNT),
     **dict.fromkeys(("reward.num_workers", f"{ACTOR}.ppo_epochs", "trainer.total_epochs"), _COUNT),
@@ -71,20 +80,23 @@ def limit_problems(
     rows: _Rows, given: Overrides, place: str, device: str, nodes: int = 1
 ) -> Iterator[Problem]:
     """What the overrides at `place` rule out, by themselves or with a configuration."""
-    if bad_values := [Problem(place, *found) for found in _values(given)]:
+    if bad_values := [Problem(place, *found) for found in _bad_values(given)]:
         yield from bad_values
         return  # the other rules compute with them
     rows = list(rows)
-    yield from (Problem(place, *found) for found in contradictions(rows, given))
-    launches = ((row, with_columns(given, row)) for row in rows)
-    combined = (x for row, whole in launches for x in _combinations(row, whole, device))
+    for column, value in overridden_columns(given).items():
+        # A column that has its default in every row may never have been written, so it gives way.
+        if {getattr(row, column) for row in rows} not in ({value}, {COLUMN_DEFAULTS[column]}):
+            cause = f"makes {column} {value} in every run, against the configurations."
+            yield Problem(place, cause, "remove the override, or the column.")
+    whole = {row.configuration_id: with_columns(given, row) for row in rows}
+    combined = (x for row in rows for x in _combinations(row, whole[row.configuration_id], device))
     yield from (Problem(place, *found) for found in dict.fromkeys(combined))
-    rules = (_weight_sync, _parallel_sizes, _batches, _token_budgets, _vllm)
 
     def findings(row: Configuration) -> _Findings:
-        whole = with_columns(given, row)
-        yield from (x for rule in rules for x in rule(row, whole))
-        yield from _ray_resources(row.gpu_count // nodes, whole)
+        for rule in (_weight_sync, _parallel_sizes, _batches, _token_budgets, _vllm):
+            yield from rule(row, whole[row.configuration_id])
+        yield from _ray_resources(row.gpu_count // nodes, whole[row.configuration_id])
 
     yield from _row_problems(rows, findings)
 
@@ -94,23 +106,24 @@ def model_problems(rows: _Rows, given: Overrides, folders: Mapping[str, Path]) -
     replaced = {key.rpartition(".")[2] for key in given.texts if "override_config." in key}
     shapes = {}
     for name, folder in folders.items():
-        shape = workarounds.model_shape(folder)
+        shape = model_shape(folder)
         shapes[name] = {key: size for key, size in shape.items() if key not in replaced}
+    on_disk = (row for row in rows if shapes[str(row.model_id)])
     return _row_problems(
-        rows, lambda row: _model(row, with_columns(given, row), shapes[str(row.model_id)])
+        on_disk, lambda row: _model(row, with_columns(given, row), shapes[str(row.model_id)])
     )
 
 
 def peft_problems(rows: _Rows, given: Overrides) -> Iterator[Problem]:
-    """For verl before 0.9 beside peft 0.21 or newer."""
+    """Refuse layered summon. Call it for the release's `first_incompatible_peft` and later."""
     cause = "with this verl and peft, layered summon would silently send vLLM no adapters."
     fix = f"install peft 0.20 or older, or set {LAYERED_SUMMON}=False in verl_overrides."
-    affected = [row for row in rows if is_layered(row, given) and not _merged(given)]
+    affected = [row for row in rows if is_layered(row, given) and not _merges_adapters(given)]
     return _row_problems(affected, lambda _: [(cause, fix)])
 
 
 def _row_problems(rows: _Rows, rule: Callable[[Configuration], _Findings]) -> Iterator[Problem]:
-    """One problem for all the configurations that share it, as one override can spoil them all."""
+    """Apply a rule to each row. Rows with the same finding share one problem."""
     names: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         for found in rule(row):
@@ -120,7 +133,7 @@ def _row_problems(rows: _Rows, rule: Callable[[Configuration], _Findings]) -> It
         yield Problem(f"configuration {first}{more}", *found)
 
 
-def _values(given: Overrides) -> _Findings:
+def _bad_values(given: Overrides) -> _Findings:
     for key, (pattern, wanted) in _CHOICES.items():
         text = given.texts.get(key)
         if text is not None and "${" not in text and not re.fullmatch(pattern, text):
@@ -137,10 +150,11 @@ def _combinations(row: Configuration, given: Overrides, device: str) -> _Finding
     unpadded_key = STACK_KEYS["remove_padding"]
     if given.number(SEQUENCE_PARALLEL) > 1 and not given.flag(unpadded_key, True):
         yield f"{SEQUENCE_PARALLEL} above 1 needs {unpadded_key}.", "remove one of the two."
-    only_counted = device == "host" or f"{RAY_INIT}.num_gpus" in given.texts  # so perhaps a CPU
-    if not only_counted and given.texts.get(f"{ROLLOUT}.dtype") in ("float32", "float"):
+    # With num_gpus, Ray counts GPUs that need not exist.
+    may_be_cpu = device == "host" or f"{RAY_INIT}.num_gpus" in given.texts
+    if not may_be_cpu and given.texts.get(f"{ROLLOUT}.dtype") in ("float32", "float"):
         cause = f"{ROLLOUT}.dtype is 32 bits wide, which vLLM's LoRA kernels refuse on a GPU."
-        if row.lora_rank and not _merged(given):
+        if row.lora_rank and not _merges_adapters(given):
             yield cause, "use bfloat16 or float16."
     for name in ("prompt_length", "response_length"):
         if abs(given.number(key := f"{ROLLOUT}.{name}") - getattr(row, f"max_{name}")) > 0:
@@ -150,18 +164,18 @@ def _combinations(row: Configuration, given: Overrides, device: str) -> _Finding
         yield f"{pool_key} asks for GPUs beyond the run's own.", "remove it."
 
 
-def _merged(given: Overrides) -> bool:
-    return given.flag(f"{MODEL}.lora.merge")
+def _merges_adapters(given: Overrides) -> bool:
+    return given.flag(STACK_KEYS["merge_adapters"])
 
 
 def _weight_sync(row: Configuration, given: Overrides) -> _Findings:
-    if not is_layered(row, given) or _merged(given):
+    if not is_layered(row, given) or _merges_adapters(given):
         return
     fix = f"set layered_summon to false, or {LAYERED_SUMMON}=False in verl_overrides."
     unsharded = row.gpu_count == 1 or given.number(SHARDS) == 1
     if unsharded and given.texts.get(LATER_KEYS["strategy"], "fsdp") == "fsdp":
         yield "layered summon fails in the first weight sync when the actor is on one shard.", fix
-    if workarounds.has_dummy_weights(given):
+    if has_dummy_weights(given):
         yield "layered summon cannot send the base weights that load_format=dummy leaves out.", fix
 
 
@@ -218,8 +232,8 @@ def _vllm(row: Configuration, given: Overrides) -> _Findings:
     if row.vllm_gpu_memory_utilization == 1:
         cause = "vLLM needs its whole share free, but the actor is on the device before it."
         yield cause, "set vllm_gpu_memory_utilization below 1."
-    tokens = given.number(BATCHED_TOKENS, DEFAULTS[BATCHED_TOKENS])
-    tokens = given.number(f"{VLLM}.max_num_batched_tokens", tokens)
+    key = winning_key("max_num_batched_tokens", given.texts)
+    tokens = given.number(key, DEFAULTS[BATCHED_TOKENS])
     floors = {"max_num_seqs": row.max_num_seqs}
     # verl makes room when its own key turns chunked prefill off, but not when vLLM's does.
     if not given.flag(f"{VLLM}.enable_chunked_prefill", True):
@@ -249,7 +263,7 @@ def _model(row: Configuration, given: Overrides, shape: Mapping[str, int]) -> _F
     kv_heads = shape.get("num_key_value_heads", heads)
 
     def splits(size: float) -> bool:
-        """Key-value heads may also be repeated, a whole number of times."""
+        """Whether `size` GPUs can share the heads. Key-value heads may be repeated to fit."""
         return heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
 
     sizes = {

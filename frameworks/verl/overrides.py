@@ -29,7 +29,7 @@ _RESERVED = {
         for key in spellings
     },
     **dict.fromkeys(
-        (*keys.SEEDS, keys.ROLLOUT_SEED, keys.ROLLOUT_SEED_BEFORE_0_9),
+        (*keys.SEEDS, keys.ROLLOUT_SEED, keys.VLLM_SEED),
         ("would replace the run's seed", "use evaluation_seeds"),
     ),
     **dict.fromkeys(

@@ -12,8 +12,7 @@ from typing import Any
 from ...protocols.configuration import Configuration
 from .batch_rules import least_token_budget
 from .keys import MICRO_BATCHES
-from .scripts.batches import LOGPROB, REFERENCE, UPDATE, Batches
-from .scripts.idle_columns import TOKEN_BUDGET, why_idle
+from .scripts.batches import LOGPROB, REFERENCE, TOKEN_BUDGET, UPDATE, Batches, why_idle
 from .stack import Stack, token_caps
 from .tunables import TUNABLE, TUNABLES
 

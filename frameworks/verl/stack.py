@@ -1,12 +1,11 @@
-"""What decides memory in verl beyond a configuration's columns, declared as columns are."""
+"""The settings that decide memory in verl and have no column. keys.py has their keys."""
 
-from typing import Any, Literal
+from typing import Any
 
 from ...protocols.configuration import Configuration
-from ...protocols.reading.field_types import release_of
 from ...protocols.reading.validation import UserModel
+from .releases import verl_release
 
-FIRST_WITH_ENGINES = (0, 8)  # from this release, verl always gives the critic dynamic batches
 CRITIC_TOKEN_CAP = 32768
 
 
@@ -39,7 +38,7 @@ class RewardModel(UserModel):
 
 
 class Stack(UserModel):
-    """The defaults are as measured."""
+    """A launch's settings beside its columns. The defaults are those of the measured runs."""
 
     target_modules: tuple[str, ...] = ("all-linear",)
     gradient_checkpointing: bool = True
@@ -55,22 +54,24 @@ class Stack(UserModel):
     model_dtype: str = "fp32"
     ref_offload: bool = True
     kl_in_reward: bool = False
-    engine: Literal["vllm", "sglang"] = "vllm"
+    engine: str = "vllm"  # of the rollout
     max_num_batched_tokens: int = 8192
     chunked_prefill: bool = True
     load_format: str = "safetensors"
     bucket_mib: int = 2048
     nodes: int = 1
-    defer_gradient_reduction: bool | None = None  # None: as the release does
+    defer_gradient_reduction: bool | None = None  # None: the release decides
 
     # These follow from several keys.
     mini_batch_size: int | None = None  # prompts in one update; None: the whole batch
-    logprob_token_cap: int | None = None  # only where it is not the actor's; see `token_caps`
+    logprob_token_cap: int | None = None  # None: the same as the actor's
     ref_token_cap: int | None = None  # likewise
     scales_logits: bool = False  # the temperature is not 1
     has_older_keys: bool = False  # some key exists only before verl 0.8
-    critic: Critic | None = None  # see `critic_of`
-    critic_changes: tuple[tuple[str, Any], ...] = ()  # to the fields of the critic that we launch
+    critic: Critic | None = None  # a user's own; None: the one that rlvram launches
+    critic_changes: tuple[
+        tuple[str, Any], ...
+    ] = ()  # field values for the one that rlvram launches
     reward_model: RewardModel | None = None
     differences: tuple[str, ...] = ()  # what is not modelled and widens the bound, in words
     notes: tuple[str, ...] = ()  # what was assumed, as sentences for the user
@@ -96,22 +97,25 @@ def element_bytes(dtype: str) -> int:
 
 
 def token_caps(row: Configuration, stack: Stack) -> tuple[int | None, int | None, int | None]:
-    """Of the actor's update, its log-probabilities and the reference's. None: a micro batch."""
+    """The token budgets of the actor's update, its log-probabilities and the reference model.
+
+    None means that the pass uses micro batches instead.
+    """
     actor = row.max_tokens_per_gpu if row.use_dynamic_bsz else None
     return actor, stack.logprob_token_cap or actor, stack.ref_token_cap or actor
 
 
 def critic_of(row: Configuration, stack: Stack) -> Critic | None:
-    """A script's own critic, or else the one that rlvram launches: the whole of the same model."""
+    """The user's critic, or else the one that rlvram launches: the actor's model, without LoRA."""
     if row.algorithm != "ppo":
         return None
     if stack.critic:
         return stack.critic
-    is_older = row.verl_version and release_of(row.verl_version) < FIRST_WITH_ENGINES
+    is_always_dynamic = verl_release(row.verl_version).has_engine_workers
     launched = Critic(
         micro_batch=row.actor_micro_batch,
         forward_micro_batch=row.actor_micro_batch,
-        token_cap=token_caps(row, stack)[0] or (None if is_older else CRITIC_TOKEN_CAP),
+        token_cap=token_caps(row, stack)[0] or (CRITIC_TOKEN_CAP if is_always_dynamic else None),
         parameter_offload=row.parameter_offload,
         optimizer_offload=row.optimizer_offload,
         sequence_parallel_size=row.sequence_parallel_size,

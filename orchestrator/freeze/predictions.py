@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...estimate.benchmark.seal import (
-    NotModelledError,
     predictions_to_seal,
     script_predictions_to_seal,
 )
+from ...estimate.unmodelled import NotModelledError
 from ...launch.model_files import plan_models
 from ...protocols.errors import InputError, Problem, nearest, refuse
 from ...protocols.planning.plan import Plan
@@ -98,7 +98,7 @@ def _built_in(plan: Plan, site: Site, sources: PredictionSources, notes: list[st
     ]
     try:
         if protocol.script:
-            return script_predictions_to_seal(plan, sources.calibrate)
+            return script_predictions_to_seal(plan, site.environment, sources.calibrate)
         predictions = predictions_to_seal(located, sources.calibrate, protocol)
     except NotModelledError as error:
         first = error.problems[0]

@@ -3,11 +3,14 @@
 import pytest
 import yaml
 from support.damage import outcomes_of_damage
+from support.launches import read_script
 from support.verl import NEWEST, VERSIONS, verl_folder
 
+from rlvram.estimate.unmodelled import modelled
 from rlvram.frameworks.verl.keys import FIXED_OVERRIDES, VERL_DEFAULTS
-from rlvram.frameworks.verl.launch_script import read_script
-from rlvram.frameworks.verl.read_settings import read_changes, read_launch
+from rlvram.frameworks.verl.overrides import Overrides
+from rlvram.frameworks.verl.settings.reading import read_changes, read_launch
+from rlvram.frameworks.verl.settings.values import Values
 from rlvram.frameworks.verl.stack import Stack
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError
@@ -42,6 +45,11 @@ PYTHONUNBUFFERED=1 {LAUNCH} \
 """
 
 
+def to_predict(arguments, stated):
+    values = Values({}, VERL_DEFAULTS).overridden_by(Overrides(arguments))
+    return modelled(read_launch(values, stated))
+
+
 @pytest.fixture
 def read(tmp_path):
     def arguments_of(text):
@@ -69,19 +77,19 @@ def test_a_script_predicts_like_its_settings_with_verls_defaults(cli, tmp_path):
 def test_a_value_that_only_running_would_tell_is_asked_for(read, assignment):
     arguments = read(SCRIPT.replace("PYTHONUNBUFFERED=1", f"{assignment}\nNGPUS=$N\n"))
     with pytest.raises(InputError, match=r"add trainer\.n_gpus_per_node=VALUE"):
-        read_launch(arguments, {})
-    assert read_launch(arguments, {"gpu_count": 4})[0]["gpu_count"] == 4
+        to_predict(arguments, {})
+    assert to_predict(arguments, {"gpu_count": 4})[0]["gpu_count"] == 4
 
 
 def test_mutated_scripts_are_read_or_refused(read):
     outcomes = outcomes_of_damage(
-        lambda text: read_launch(read(text), {}), SCRIPT, tries=1500, most_edits=4
+        lambda text: to_predict(read(text), {}), SCRIPT, tries=1500, most_edits=4
     )
     assert outcomes == {"read", "refused"}
 
 
 def test_rlvrams_own_launch_is_the_measured_stack():
-    columns, stack = read_changes(f"{key}={value}" for key, value in FIXED_OVERRIDES.items())
+    columns, stack = modelled(read_changes(f"{k}={v}" for k, v in FIXED_OVERRIDES.items()))
     published = {"configuration_id": "published", "gpu_count": 2}
     assert (Configuration(**published, **columns).settings(), stack) == (
         Configuration(**published).settings(),
@@ -132,4 +140,4 @@ def test_our_copy_of_verls_defaults_is_right():
 @pytest.mark.parametrize("version", VERSIONS)
 def test_no_real_key_is_taken_for_a_misspelling(version):
     others = [key for key in verl_config(version) if key not in VERL_DEFAULTS]
-    assert read_changes(f"{key}=null" for key in others)[1].bucket_mib == 2048
+    assert modelled(read_changes(f"{key}=null" for key in others))[1].bucket_mib == 2048

@@ -5,8 +5,7 @@ from support.engines import A, composed, search, values_of, words, write_launch
 from support.verl import NEWEST, verl_folder
 
 from rlvram.estimate.launches import script_reading
-from rlvram.frameworks.verl.scripts.configs import config_files, missing_config, script_setting
-from rlvram.frameworks.verl.scripts.settings import launch_config
+from rlvram.frameworks.verl.scripts.settings import script_settings
 from rlvram.protocols.errors import InputError
 
 ENTRY = 'import hydra\n@hydra.main(config_path="conf", config_name="mine")\ndef main(config): ...'
@@ -44,8 +43,8 @@ def assert_as_hydra(keys, hydras):
 def test_verls_own_configs_merge_as_in_hydra(tmp_path, version, name, choices):
     script = write_launch(tmp_path, [f"--config-name={name}", *choices], version)
     hydras, _ = composed(verl_folder(version) / "verl/trainer/config", name, choices)
-    assert_as_hydra(launch_config(script).keys, hydras)
-    assert tmp_path / f"verl/trainer/config/{name}.yaml" in config_files(script)
+    assert_as_hydra(script_settings(script).config.keys, hydras)
+    assert tmp_path / f"verl/trainer/config/{name}.yaml" in script_settings(script).config.files
 
 
 @pytest.mark.parametrize("choices", [[], ["size=large"], ["+experiment=quick"]])
@@ -68,9 +67,11 @@ def test_groups_packages_and_search_paths_merge_as_in_hydra(tmp_path, choices):
     )
     script = write_launch(tmp_path, [*choices, "++data.train_batch_size=1"], entry="app.main")
     hydras, _ = composed(tmp_path / "app/conf", "mine", choices)
-    assert_as_hydra(launch_config(script).keys, hydras)
-    assert missing_config(script) is None
-    assert {"mine.yaml", "base.yaml", "two.yaml"} < {path.name for path in config_files(script)}
+    assert_as_hydra(script_settings(script).config.keys, hydras)
+    assert script_settings(script).config.missing == []
+    assert {"mine.yaml", "base.yaml", "two.yaml"} < {
+        path.name for path in script_settings(script).config.files
+    }
 
 
 @pytest.mark.parametrize(
@@ -85,8 +86,13 @@ def test_the_arguments_win_over_the_yaml_which_needs_no_verl(tmp_path, options, 
     own = f"data: {{train_batch_size: 8, seed: 1}}\n{A}: {{rollout: {{n: '${{data.seed}}'}}}}"
     write(tmp_path, {"app/main.py": ENTRY, place: ON_VERLS + own})
     script = write_launch(tmp_path, [*options, "data.seed=5", *SIZES], entry="app.main")
-    assert (config_files(script), missing_config(script)) == ([tmp_path / place], None)
-    found = [script_setting(script, key) for key in ("data.train_batch_size", f"{A}.rollout.n")]
+    assert (script_settings(script).config.files, script_settings(script).config.missing) == (
+        [tmp_path / place],
+        [],
+    )
+    found = [
+        script_settings(script).text(key) for key in ("data.train_batch_size", f"{A}.rollout.n")
+    ]
     assert found == ["8", "5"]
 
 
@@ -103,13 +109,16 @@ def test_a_config_that_the_script_writes_is_read(tmp_path):
     before = f"U=0.7\nmkdir -p conf\ncat > conf/made.yaml <<END\n{text}\nEND"
     options = [f"--config-path={tmp_path}/conf", "--config-name=made"]
     script = write_launch(tmp_path, [*options, *SIZES], before=before)
-    assert (script_setting(script, UTILIZATION), config_files(script)) == ("0.7", [])
-    assert script_setting(script, f"{A}.rollout.n") is None
+    assert (script_settings(script).text(UTILIZATION), script_settings(script).config.files) == (
+        "0.7",
+        [],
+    )
+    assert script_settings(script).text(f"{A}.rollout.n") is None
 
 
 def test_a_config_with_verls_name_is_missing_from_another_folder(tmp_path):
     script = write_launch(tmp_path, [f"--config-path={tmp_path}/conf", *SIZES])
-    assert missing_config(script) == "ppo_trainer.yaml"
+    assert script_settings(script).config.missing == ["ppo_trainer.yaml"]
 
 
 @pytest.mark.parametrize("files", [{}, {"conf/mine.yaml": "defaults: [lost, _self_]"}])
@@ -118,7 +127,7 @@ def test_a_missing_config_is_named_and_none_of_its_values_is_guessed(tmp_path, f
     given = words("--config-path=conf --config-name=mine A.actor.fsdp_config.param_offload=True")
     script = write_launch(tmp_path, [*given, *SIZES])
     name = "lost.yaml" if files else "mine.yaml"
-    assert missing_config(script) == name
+    assert script_settings(script).config.missing == [name]
     plan = search(tmp_path)
     assert any(name in warning for warning in plan.warnings)
     assert values_of(plan, "parameter_offload") == {False, True}
@@ -133,4 +142,4 @@ def test_a_broken_config_is_refused(tmp_path, text, cause):
     write(tmp_path, {"conf/mine.yaml": text})
     script = write_launch(tmp_path, ["--config-path=conf", "--config-name=mine", *SIZES])
     with pytest.raises(InputError, match=cause):
-        config_files(script)
+        script_settings(script).config.files

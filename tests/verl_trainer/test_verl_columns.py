@@ -19,7 +19,8 @@ from support.verl import (
 from rlvram.estimate.metadata.from_checkpoint import ModelFinder
 from rlvram.estimate.observations import own_observations
 from rlvram.estimate.predict import prepare_cases
-from rlvram.frameworks.verl.read_settings import read_config
+from rlvram.estimate.unmodelled import modelled
+from rlvram.frameworks.verl.settings.reading import read_config
 from rlvram.frameworks.verl.stack import critic_of
 from rlvram.launch.environment import PAYLOAD, ask_payload
 from rlvram.launch.trainer import trainer_for
@@ -74,7 +75,7 @@ def test_the_critic_that_is_launched_is_the_one_that_is_predicted(tmp_path, vers
     row = row | {"verl_version": version, "force_response_length": False}
     trainer = make_trainer(tmp_path, [row])
     config = compose_config(version, command(trainer, tmp_path, version=version))
-    _, stack = read_config(omegaconf.OmegaConf.to_container(config))
+    _, stack = modelled(read_config(omegaconf.OmegaConf.to_container(config)))
     [case], _ = prepare_cases(trainer.plan.path)
     predicted = critic_of(case.row, case.stack)
     unused = {"micro_batch", "forward_micro_batch"} if predicted.token_cap else set()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.verl import NEWEST, VERSIONS, compose_config, make_run, make_trainer, verl_folder
 
-from rlvram.frameworks.verl import limits, workarounds
+from rlvram.frameworks.verl import launched, limits
 from rlvram.protocols.planning.load import SHIPPED
 
 ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
@@ -123,7 +123,7 @@ def test_an_override_that_spoils_many_configurations_is_told_once(tmp_path):
 
 def test_the_published_targets_need_no_change(tmp_path):
     plan = make_trainer(tmp_path, configurations=str(SHIPPED / "targets.csv")).plan
-    assert [workarounds.safe_settings(row) for row in plan.configurations.values()] == [{}] * 12
+    assert [launched.safe_settings(row) for row in plan.configurations.values()] == [{}] * 12
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_model_that_suits_or_says_nothing_is_accepted(tmp_path, config, row, o
 @pytest.mark.parametrize(
     ("config", "row", "settings"),
     [
-        (QWEN_7B, ONE, {workarounds.BUCKET_MIB: 2079}),
+        (QWEN_7B, ONE, {launched.BUCKET_MIB: 2079}),
         (QWEN_7B, ONE | {"free_cache_engine": False}, {}),
         (QWEN_7B, {}, {}),
         (QWEN_7B | {"hidden_size": 2048}, ONE, {}),
@@ -172,7 +172,7 @@ def test_a_model_that_suits_or_says_nothing_is_accepted(tmp_path, config, row, o
 )
 def test_the_oldest_release_gets_a_bucket_that_holds_the_embedding(tmp_path, config, row, settings):
     trainer = on_disk(tmp_path, config, row)
-    found = workarounds.settings_before_0_8(
+    found = launched.bucket_settings(
         trainer.plan.configurations["c0"], trainer.given, tmp_path / "model"
     )
     assert found == settings

@@ -8,44 +8,59 @@ from ....protocols.batch_rules import divisors
 from ....protocols.configuration import Configuration
 from ....protocols.counts import counted
 from ....protocols.errors import Problem
-from ....protocols.reading.field_types import release_of
-from ..batch_rules import MICRO_BATCHES, VLLM_LORA_RANKS, release_problems
-from ..engines import IGNORED_BY_ROLLOUT, SEQUENCE_PARALLEL
-from ..keys import COLUMN_ALIASES, COLUMN_KEYS, REF, ROLLOUT, STACK_KEYS
+from ..batch_rules import VLLM_LORA_RANKS, release_problems
+from ..keys import (
+    GPUS_PER_NODE,
+    IGNORED_BY_ROLLOUT,
+    LATER_KEYS,
+    MICRO_BATCHES,
+    MINI_BATCH,
+    NODES,
+    REF,
+    ROLLOUT,
+    SEQUENCE_PARALLEL,
+    SETTINGS,
+    STACK_KEYS,
+    winning_key,
+)
 from ..launched import with_forced_lengths
 from ..overrides import Overrides
+from ..releases import verl_release
 from .columns import given_values, is_off
 from .reading import Script
-from .settings import GPUS_PER_NODE, NODES, ScriptSettings
+from .settings import ScriptSettings, script_settings
 
 UPDATE, LOGPROB, REFERENCE = MICRO_BATCHES
-_DYNAMIC_KEY = COLUMN_KEYS["use_dynamic_bsz"][0]
-_MINI_BATCH = COLUMN_KEYS["train_batch_size"][1]
+TOKEN_BUDGET = "max_tokens_per_gpu"
 
 
 class Batches:
     """The sizes of a launch with some columns replaced. A size that cannot be read is None."""
 
     def __init__(self, settings: ScriptSettings, row: Mapping[str, Any]) -> None:
-        self.settings, self.columns = settings, settings.columns(row)
+        self.settings = settings
+        changes = {name: value for name, value in row.items() if value is not None}
+        self.columns = settings.columns | changes
         self.all_gpus: int = row["gpu_count"]
         self.gpus: int | None = self.all_gpus  # the trainer's
         if settings.other_pools:
             self.gpus = _product(settings.count(NODES), settings.count(GPUS_PER_NODE))
-        self.mini_batch = row.get("train_batch_size") or settings.count(_MINI_BATCH)
+        self.mini_batch = row.get("train_batch_size") or settings.count(MINI_BATCH)
         self.responses: int | None = self.columns["rollout_n"]
         if settings.is_complete and not settings.keys("rollout_n"):
             self.responses = 1
         # Every micro batch is a multiple of this.
-        self.unit = (self.responses or 1) if settings.has_only_global_batches else 1
+        self.unit = (self.responses or 1) if settings.release.has_only_global_batches else 1
         for column in MICRO_BATCHES:
             self.columns[column] = row.get(column) or self._own_micro_batch(column)
 
     def _own_micro_batch(self, column: str) -> int | None:
-        if size := self.settings.count(COLUMN_KEYS[column][0]):
+        key = winning_key(column, self.settings.values)
+        size = self.settings.count(key)
+        if key.endswith("_per_gpu") or not size:
             return size
-        of_all, replicas = self.settings.count(COLUMN_ALIASES[column][0]), self.replicas(column)
-        return max(1, of_all // replicas) * self.unit if of_all and replicas else None
+        replicas = self.replicas(column)
+        return max(1, size // replicas) * self.unit if replicas else None
 
     def gpus_of_a_replica(self, column: str = UPDATE) -> int | None:
         """How many GPUs share each sequence, in the pass that has this micro batch."""
@@ -78,15 +93,25 @@ class Batches:
         """Whether this micro batch bounds a pass, in place of a token budget."""
         settings, is_dynamic = self.settings, bool(self.columns["use_dynamic_bsz"])
         own_switch = f"{REF if column == REFERENCE else ROLLOUT}.log_prob_use_dynamic_bsz"
-        if column != UPDATE and settings.is_set_apart(own_switch, _DYNAMIC_KEY):
+        if column != UPDATE and settings.is_set_apart(own_switch, LATER_KEYS["use_dynamic_bsz"]):
             is_dynamic = settings.flag(own_switch)
-        return not is_dynamic and (column != REFERENCE or self._has_reference)
+        if column != REFERENCE or is_dynamic:
+            return not is_dynamic
+        has_kl_term = self.columns["use_kl_loss"] or settings.flag(STACK_KEYS["kl_in_reward"])
+        return bool(has_kl_term or settings.release.always_has_reference)
 
-    @property
-    def _has_reference(self) -> bool:
-        settings, in_reward = self.settings, STACK_KEYS["kl_in_reward"]
-        always = settings.is_complete and not settings.has(in_reward)  # before verl 0.3
-        return bool(always or self.columns["use_kl_loss"] or settings.flag(in_reward))
+
+def why_idle(batches: Batches, column: str) -> str | None:
+    """Why verl ignores this column in this launch, as the end of a message. None if it does not."""
+    is_dynamic = not batches.is_used(UPDATE)
+    if column == (UPDATE if is_dynamic else TOKEN_BUDGET):
+        return f"with use_dynamic_bsz {is_dynamic}"
+    if column in MICRO_BATCHES and not batches.is_used(column):
+        return "with dynamic batches" + (", or with no KL term" if column == REFERENCE else "")
+    switch = batches.settings.engine.offloads_itself
+    if column in ("parameter_offload", "optimizer_offload") and batches.settings.flag(switch):
+        return f"with {switch}"
+    return None
 
 
 class _Breach(NamedTuple):
@@ -101,7 +126,7 @@ def rows_problems(
     rows: Iterable[Configuration], script: Script, overrides: Sequence[str] = (), nodes: int = 1
 ) -> list[Problem]:
     """What verl would refuse or ignore in each row, on top of the script and the overrides."""
-    settings = ScriptSettings(script, overrides)
+    settings = script_settings(script, *overrides)
     given = Overrides(overrides)
     launched = (with_forced_lengths(row, given) for row in rows)
     return [problem for row in launched for problem in row_problems(row, settings, nodes)]
@@ -111,8 +136,7 @@ def row_problems(row: Configuration, settings: ScriptSettings, nodes: int) -> li
     """A rule that the release may lack is taken to be absent if the script itself breaks it."""
     place = f"configuration {row.configuration_id}"
     problems = list(column_problems(place, given_values(row), settings))
-    if row.force_response_length and row.verl_version:
-        problems += release_problems(row, release_of(row.verl_version))
+    problems += release_problems(row, verl_release(row.verl_version))
     batches = Batches(settings, vars(row))
     problems += _pool_problems(place, batches, nodes)
     breaches = list(_breaches(batches))
@@ -184,7 +208,7 @@ def _micro_batch_breaches(batches: Batches) -> Iterator[_Breach]:
     settings = batches.settings
     for column in filter(batches.is_used, MICRO_BATCHES):
         size, sequences = batches.columns[column], batches.sequences_on_a_gpu(column)
-        keys = COLUMN_KEYS[column][0], COLUMN_ALIASES[column][0]
+        keys = SETTINGS[column].key, SETTINGS[column].key_for_all_gpus
         # Before verl 0.8, only FSDP's update needs equal micro batches.
         is_rule = settings.has_engine_workers
         if column == UPDATE:

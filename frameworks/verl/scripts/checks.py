@@ -7,7 +7,7 @@ from ....protocols.secrets import hidden_words
 from ....shell.trial.rule import Action, allow_fix
 from ....shell.trial.words import is_python
 from ....shell.unknown import shown
-from ..launch_script import Start, own_action
+from .launch import Start, own_action
 from .reading import Script
 from .skipped import dependency_problems
 

@@ -5,18 +5,17 @@ from typing import Any
 
 from ....protocols.configuration import OWN_WORKLOAD, Configuration
 from ....protocols.errors import Problem
-from ..batch_rules import MICRO_BATCHES
-from ..engines import (
+from ..keys import (
     ENGINES,
-    FSDP_KEYS,
     IGNORED_BY_ROLLOUT,
+    MINI_BATCH,
     OTHER_ENGINE,
     POOLS,
+    SCRIPT_COLUMN_KEYS,
     SEQUENCE_PARALLEL,
+    SETTINGS,
     Engine,
-    stronger_keys,
 )
-from ..keys import ACTOR, COLUMN_ALIASES
 from ..launched import node_settings
 
 # These make a run short and keep it to itself. They apply even where the row does not give them.
@@ -25,7 +24,7 @@ _ALWAYS_KNOWN = (*RUN_COLUMNS, "allocator_trace_enabled", "allocator_trace_sync"
 # The fully asynchronous trainer's way to be short.
 SAMPLES_KEY = "rollout.total_rollout_steps"
 _SAMPLES_OF_A_STEP = (
-    f"{ACTOR}.ppo_mini_batch_size",
+    MINI_BATCH,
     "async_training.require_batches",
     "async_training.trigger_parameter_sync_step",
 )
@@ -53,7 +52,7 @@ def script_row_problems(row: Configuration) -> Iterator[Problem]:
 
 def given_values(row: Configuration) -> dict[str, Any]:
     """The columns that the row sets in verl, as verl's values, apart from RUN_COLUMNS and GPUs."""
-    values = {name: getattr(row, name) for name in FSDP_KEYS if name not in RUN_COLUMNS}
+    values = {name: getattr(row, name) for name in SCRIPT_COLUMN_KEYS if name not in RUN_COLUMNS}
     values["algorithm"] = {"ppo": "gae"}.get(row.algorithm, row.algorithm)
     values["verl_trainer"] = row.verl_trainer and row.verl_trainer == "v1"
     return {k: value for k, value in values.items() if value is not None and k != "gpu_count"}
@@ -65,10 +64,12 @@ def is_off(column: str, value: Any) -> bool:
 
 
 def rivals(column: str, value: Any) -> dict[str, Any]:
-    """Other spellings of a column, with the value that they take where a script sets them."""
-    if column in MICRO_BATCHES:  # verl refuses a size for all the GPUs beside one for each
-        return {COLUMN_ALIASES[column][0]: None}
-    return dict.fromkeys(stronger_keys(column), value)
+    """The column's other keys, with the value that each must take if the script sets it."""
+    if not (setting := SETTINGS.get(column)):
+        return {}
+    if setting.key_for_all_gpus:  # verl refuses this key beside the one for each GPU
+        return {setting.key_for_all_gpus: None}
+    return dict.fromkeys(setting.overriding_keys, value)
 
 
 def column_orders(row: Configuration, nodes: int, replaced: Collection[str]) -> dict[str, Any]:
@@ -90,7 +91,7 @@ def column_orders(row: Configuration, nodes: int, replaced: Collection[str]) -> 
                 "value": value,
                 "is_off": is_off(column, value),
                 "rivals": rivals(column, value),
-                "global_key": COLUMN_ALIASES[column][0] if column in MICRO_BATCHES else None,
+                "global_key": (column in SETTINGS and SETTINGS[column].key_for_all_gpus) or None,
                 "ignored_by": [
                     name for name in IGNORED_BY_ROLLOUT if column in IGNORED_BY_ROLLOUT[name]
                 ],
@@ -99,7 +100,7 @@ def column_orders(row: Configuration, nodes: int, replaced: Collection[str]) -> 
         },
         "engines": {strategy: of_engine(engine) for strategy, engine in ENGINES.items()},
         "other_engine": of_engine(OTHER_ENGINE),
-        "gpus": node_settings(row, nodes),
+        "gpus": node_settings(row.gpu_count, nodes),
         "pools": list(POOLS.values()),
         "steps": row.total_training_steps,
         "samples_key": SAMPLES_KEY,

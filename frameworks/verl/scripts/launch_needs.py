@@ -7,10 +7,11 @@ from pathlib import Path
 
 from ....shell.paths import absolute, covers
 from ....shell.shell import Call
-from ....shell.trial.rule import CONFIG_FOLDER_OPTIONS, LOCAL_ADDRESS, LOG_SUFFIXES
+from ....shell.trial.rule import LOCAL_ADDRESS, LOG_SUFFIXES
 from ....shell.unknown import UNKNOWN, plain, shown
-from ..launch_script import Start
+from ..launch_signs import CONFIG_FOLDER_OPTIONS
 from ..overrides import Overrides
+from .launch import Start
 
 # A trial sets these itself, whatever the script says.
 _REPLACED_KEY = re.compile(

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ....protocols.configuration import Configuration
-from ..keys import COLUMN_KEYS
+from ..keys import COLUMN_KEYS, GPUS_PER_NODE, NODES
 from ..launched import node_settings
 from ..overrides import spell
 from .columns import SAMPLES_KEY, given_values, rivals
 from .reading import Script
-from .settings import GPUS_PER_NODE, NODES, ScriptSettings
+from .settings import ScriptSettings, script_settings
 
 # These only make a trial short, or prove its worst case. In training they would do harm.
 _ONLY_OF_A_TRIAL = (SAMPLES_KEY, *COLUMN_KEYS["force_response_length"])
@@ -23,13 +23,13 @@ def proven_overrides(applied: Mapping[str, Mapping[str, Any]], script: Script) -
     values = {key: each["value"] for key, each in applied.items() if key not in _ONLY_OF_A_TRIAL}
     return [
         f"{'' if applied[key]['existed'] else '++'}{key}={spell(value)}"
-        for key, value in _without_own_gpus(values, ScriptSettings(script)).items()
+        for key, value in _without_own_gpus(values, script_settings(script)).items()
     ]
 
 
 def overrides_to_paste(row: Configuration, script: Script, nodes: int = 1) -> list[str]:
     """The same before any run, as far as reading the script tells."""
-    return row_overrides(row, ScriptSettings(script), nodes)
+    return row_overrides(row, script_settings(script), nodes)
 
 
 def row_overrides(row: Configuration, settings: ScriptSettings, nodes: int) -> list[str]:
@@ -41,7 +41,7 @@ def row_overrides(row: Configuration, settings: ScriptSettings, nodes: int) -> l
             if keys and settings.is_set_apart(key, keys[0]):
                 values[key] = replacement
     if not settings.other_pools:
-        values |= node_settings(row, nodes)
+        values |= node_settings(row.gpu_count, nodes)
     return [f"{key}={spell(value)}" for key, value in _without_own_gpus(values, settings).items()]
 
 

@@ -5,6 +5,7 @@ import shlex
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,11 +16,11 @@ from ....shell.paths import absolute
 from ....shell.shell import Trial
 from ....shell.trial.words import SHELLS
 from ....shell.unknown import UNKNOWN, settled
-from ..launch_script import Launch, Reading, follow_script, launch_of
 from ..overrides import Overrides
+from .launch import Launch, Reading, follow_script, launch_of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Script:
     """A launch command, with the folder in which it runs."""
 
@@ -64,12 +65,33 @@ class Script:
         return None if text is None or UNKNOWN in text or "${" in text else text
 
 
+_kept: ContextVar[dict[object, Script] | None] = ContextVar("kept", default=None)
+
+
+@contextmanager
+def one_reading() -> Iterator[dict[object, Script]]:
+    """Read each script only once inside the block. Clear the dict where it may have changed."""
+    kept: dict[object, Script] = {}
+    token = _kept.set(kept)
+    try:
+        yield kept
+    finally:
+        _kept.reset(token)
+
+
 def read_command(
     words: Sequence[str], folder: Path, environment: Mapping[str, str], allow: Sequence[str] = ()
 ) -> Script:
-    """Raises InputError if its file is missing, or is no shell script that can be followed."""
-    # As in a trial. Inside rlvram's own job, Slurm's value would be another folder.
+    """Read the command `words`, as it would run in that folder and environment.
+
+    Raises InputError if its file is missing, or is no shell script that can be followed.
+    """
+    # A trial sets this too. Inside rlvram's own job, Slurm's value would be another folder.
     environment = {**environment, "SLURM_SUBMIT_DIR": str(folder.absolute())}
+    kept = _kept.get()
+    key = tuple(words), folder.absolute(), frozenset(environment.items()), tuple(allow)
+    if kept and key in kept:
+        return kept[key]
     with _working_in(folder), _as_file(words, folder) as (path, arguments):
         unread: tuple[Problem, ...] = ()
         reading = follow_script(path, environment, arguments)
@@ -83,7 +105,10 @@ def read_command(
             unread = tuple(replace(each, place="script") for each in error.problems)
     files = list(filter(Path.is_file, launch.files))
     launch = replace(launch, files=files, slurm_variables=reading.findings.slurm_variables)
-    return Script(folder, launch, unread, tuple(allow), tuple(words), environment)
+    script = Script(folder, launch, unread, tuple(allow), tuple(words), environment)
+    if kept is not None:
+        kept[key] = script
+    return script
 
 
 @contextmanager

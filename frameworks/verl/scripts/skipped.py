@@ -8,23 +8,23 @@ from pathlib import Path
 
 from ....protocols.errors import InputError, Problem
 from ....protocols.secrets import hidden_words
-from ....shell.changes import Kind, makers
+from ....shell.changes import makers
 from ....shell.paths import absolute, covers, is_here
 from ....shell.shell import Call, Trial, Verdict
-from ....shell.trial.effects import looks_like_server
+from ....shell.trial.effects import Effect, looks_like_server
 from ....shell.trial.rule import Action, allow_fix, is_allowed
 from ....shell.trial.words import program_name
 from ....shell.trial.wrappers import innermost
 from ....shell.unknown import (
     UNKNOWN,
-    doubt,
+    mark_in,
     shown,
     skipped_mark,
     skipped_marks,
     unknown_source,
     words_to_allow,
 )
-from ..launch_script import Reading, Start, own_action
+from .launch import Reading, Start, own_action
 from .launch_needs import inputs_of, names_a_server, settings_of, variables_of
 from .reading import Script
 
@@ -65,8 +65,8 @@ def possible_writers(script: Script, path: Path) -> list[str]:
     count = reading.starts[-1].call.changes if reading.starts else None
     changes = [each for each in reading.findings.changes[:count] if skipped_mark(each.mark)]
     target = absolute(str(script.launch_folder or script.folder), str(path))
-    found = makers([each for each in changes if each.kind is not Kind.MAKES_FOLDERS], target)
-    found = found or [each for each in changes if each.kind is Kind.DOWNLOADS]
+    found = makers([each for each in changes if each.kind is not Effect.MAKES_FOLDERS], target)
+    found = found or [each for each in changes if each.kind is Effect.DOWNLOADS]
     return list(dict.fromkeys(words_to_allow(each.mark) for each in found))
 
 
@@ -183,7 +183,7 @@ def _servers(
         if is_monitor or not (call.setting.is_background or _DETACHES.match(line)):
             continue
         is_unknown = any(
-            each.kind is Kind.UNKNOWN
+            each.kind is Effect.UNKNOWN
             for each in reading.findings.changes[call.changes : call.changes + 1]
             if skipped_mark(each.mark) and words_to_allow(each.mark) == verdict.allow
         )
@@ -207,7 +207,7 @@ def _missed_on_the_way(script: Script, reading: Reading) -> Iterator[tuple[str, 
     findings = reading.findings
     marks = skipped_marks("".join([*findings.forks, *findings.obstacles]))
     if not reading.starts:
-        programs = (doubt(call.words[0]) for call in findings.calls)
+        programs = (mark_in(call.words[0]) for call in findings.calls)
         yield from _blame("The start of verl", *findings.obstacles, *programs)
         return
     causes = {words_to_allow(mark): mark for mark in reversed(marks)}

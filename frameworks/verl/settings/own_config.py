@@ -6,7 +6,7 @@ first file that is missing, while verl need not be installed where a script is r
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -16,10 +16,10 @@ from ....protocols.errors import InputError, Problem
 from ....protocols.reading.documents import parse_document
 from ....protocols.reading.encoding import read_bytes
 from ....shell.unknown import MARK, UNKNOWN, shown
-from ..engines import STRATEGY
+from ..keys import STRATEGY
 from ..overrides import Overrides
 from .config_places import Places
-from .values import from_config
+from .values import flattened
 
 _VERLS_OWN = "ppo_trainer"
 _MOST_FILES = 200
@@ -48,8 +48,8 @@ class OwnConfig:
     is_guessed: bool = False  # the entry point, which names the config, was not found
 
 
-def own_config(arguments: Iterable[str], places: Places) -> OwnConfig:
-    overrides = Overrides(arguments)
+def own_config(overrides: Overrides, places: Places) -> OwnConfig:
+    """Find and merge the YAML files of a launch that has these arguments."""
     texts = overrides.texts
     default_path, default_name = places.entrys_config()
     name = (texts.get("--config-name") or default_name or _VERLS_OWN).removesuffix(".yaml")
@@ -104,7 +104,7 @@ class _Reader:
             package = _joined("", header[1].decode().replace("_group_", package))
         listed = document.pop("defaults", None)
         defaults = listed if isinstance(listed, list) else []
-        leaves = from_config(document, f"{package}." if package else "").items()
+        leaves = flattened(document, f"{package}." if package else "").items()
         own = {key: text.replace(_UNKNOWN_IN_YAML, UNKNOWN) for key, text in leaves}
         if self._count == 1:
             search = self._choices.get("hydra.searchpath", own.get("hydra.searchpath", ""))

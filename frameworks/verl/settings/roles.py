@@ -1,30 +1,30 @@
-"""The critic and the reward model, from verl's keys of any release."""
+"""Read the critic and the reward model from verl's keys, in any release."""
 
+import math
 from typing import Any
 
 from ....protocols.reading.field_types import parse_integer, parse_number
 from ..stack import CRITIC_TOKEN_CAP, Critic, RewardModel, element_bytes
-from .columns import KEY, Columns
-from .values import Values
+from .columns import Columns
+from .values import KEY, Values
 
-_SEQUENCE_PARALLEL = "ulysses_sequence_parallel_size"
 _TOKEN_CAP, _V1_TOKEN_CAP = (f"critic.ppo_{x}max_token_len_per_gpu" for x in ("", "infer_"))
 _MICRO_BATCH = "critic.ppo_micro_batch_size_per_gpu"
 
 
 def critic_changes(columns: Columns) -> dict[str, Any]:
-    """The fields of `Critic` whose keys are given, apart from its batches."""
+    """The fields of `Critic` whose keys are set, apart from its batch sizes."""
     values = columns.values
 
-    def fsdp(leaf: str, *others: str) -> str:
-        return values.last_given(f"critic.fsdp.{leaf}", f"critic.model.fsdp_config.{leaf}", *others)
+    def fsdp(leaf: str) -> str:
+        """Releases keep FSDP's keys in different sections. The key that was set last wins."""
+        keys = f"critic.fsdp.{leaf}", f"critic.model.fsdp_config.{leaf}"
+        return next((k for k in reversed(values.given) if k in keys and k in values), keys[0])
 
     def integer(key: str) -> int:
         return values.typed(key, parse_integer, 0)
 
-    parallel = fsdp(_SEQUENCE_PARALLEL)
-    if columns.is_before_0_8:
-        parallel = f"critic.{_SEQUENCE_PARALLEL}"
+    parallel = f"{columns.release.critic_parallel_section}.ulysses_sequence_parallel_size"
     readers: dict[str, tuple[str, Any]] = {
         "model_id": ("critic.model.path", lambda key: _other_model(values, key, "critic")),
         "lora_rank": ("critic.model.lora_rank", lambda key: max(0, integer(key))),
@@ -35,7 +35,7 @@ def critic_changes(columns: Columns) -> dict[str, Any]:
         "fsdp_size": (fsdp("fsdp_size"), lambda key: max(0, integer(key)) or -1),
         "element_bytes": (fsdp("model_dtype"), lambda key: element_bytes(values.text(key))),
     }
-    return {name: read(key) for name, (key, read) in readers.items() if values.has(key)}
+    return {name: read(key) for name, (key, read) in readers.items() if key in values}
 
 
 def changed_critic_batches(columns: Columns) -> dict[str, int]:
@@ -48,13 +48,13 @@ def changed_critic_batches(columns: Columns) -> dict[str, int]:
 
 def read_critic(columns: Columns) -> Critic:
     values = columns.values
-    if not values.has("critic.model.path"):
+    if "critic.model.path" not in values:
         values.notes.append("critic.model.path is not set, so the critic is the actor's model.")
     if values.peek("critic.model.use_remove_padding") in ("False", "false"):
         values.differences.append("a critic that keeps its padding")
     micro_batch = forward = 1
     cap: int | None = None
-    if not columns.is_before_0_8:
+    if columns.release.has_engine_workers:
         is_legacy = str(columns.row.get("verl_trainer")).lower() == "legacy"
         cap = values.count(_TOKEN_CAP if is_legacy else _V1_TOKEN_CAP, CRITIC_TOKEN_CAP)
         values.notes.append(
@@ -76,9 +76,9 @@ def read_reward_model(columns: Columns) -> RewardModel | None:
     values = columns.values
 
     def key(leaf: str, older_leaf: str = "") -> str:
-        """verl moves the older key's value over the newer one's."""
+        """The key that wins: verl copies the older key's value over the newer one's."""
         older = f"reward_model.{older_leaf or leaf}"
-        return older if values.has(older) else f"reward.reward_model.{leaf}"
+        return older if older in values else f"reward.reward_model.{leaf}"
 
     if not values.flag(key("enable")):
         return None
@@ -87,15 +87,14 @@ def read_reward_model(columns: Columns) -> RewardModel | None:
         return RewardModel(own_gpus=True)
     path = key("model_path", "model.path")
     model_id = _other_model(values, path, "reward model")
-    if not values.has(path):
+    if path not in values:
         values.notes.append(f"{path} is not set, so the reward model is the actor's model.")
-    in_engine = values.has(key("rollout.name")) or values.has("reward.reward_model.enable")
+    in_engine = key("rollout.name") in values or "reward.reward_model.enable" in values
     if not values.flag("reward_model.use_reward_loop", in_engine):
         size = columns.micro_batch("reward_model.micro_batch_size_per_gpu")
         if values.flag("reward_model.use_dynamic_bsz", not size):
             cap = values.count("reward_model.forward_max_token_len_per_gpu", CRITIC_TOKEN_CAP)
-            longest = columns.count("max_prompt_length") + columns.count("max_response_length")
-            size = -(-cap // longest)
+            size = math.ceil(cap / columns.longest_sequence_tokens)
         return RewardModel(model_id=model_id, in_engine=False, micro_batch=size or 1)
     return RewardModel(
         model_id=model_id,
@@ -112,7 +111,7 @@ def _share(text: str) -> float:
 
 
 def _other_model(values: Values, key: str, role: str) -> str | None:
-    """None where the role has the actor's model, or one that cannot be known."""
+    """The role's own model. None if it is the actor's, or cannot be known."""
     actors = KEY["model_id"]
     if values.given.get(key) == values.given.get(actors):
         return None

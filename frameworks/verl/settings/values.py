@@ -1,4 +1,7 @@
-"""The value of each of verl's keys, from overrides or from a composed config."""
+"""The value of each of verl's keys, from its defaults, a config and overrides.
+
+Both readers of settings use this: settings/reading.py for predictions, and scripts/settings.py.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -7,42 +10,69 @@ from typing import Any, TypeVar
 
 import yaml
 
-from ....protocols.errors import Problem, nearest, refuse
+from ....protocols.configuration import MEMORY_SETTINGS
+from ....protocols.errors import Problem, nearest
 from ....protocols.reading.field_types import parse_flag, parse_integer, parse_number
 from ....shell.unknown import UNKNOWN, shown, unknown_source
-from ..overrides import Overrides
+from ..keys import COLUMN_KEYS, VERL_DEFAULTS
+from ..overrides import Override, Overrides
 
 T = TypeVar("T")
+# The usual key of each column that decides memory.
+KEY = {column: keys[0] for column, keys in COLUMN_KEYS.items() if column in MEMORY_SETTINGS}
+_KNOWN_KEYS = [key.rpartition(".") for key in (*KEY.values(), *VERL_DEFAULTS)]
 _NULLS = ("null", "none", "???")
 
 
-class Values:
-    """Each key's text, given or default. Only a key that is read can become a problem."""
+class Values(Mapping[str, str]):
+    """A launch's settings. As a mapping, it holds the keys that were set to anything but null.
+
+    Nothing here raises for a bad value. A typed read returns its fallback and adds to `problems`,
+    so a key that nothing reads causes no problem.
+    """
 
     def __init__(self, given: Mapping[str, str], defaults: Mapping[str, str]) -> None:
-        self.given, self._defaults = dict(given), defaults
+        self.given = dict(given)  # as written, with nulls, in the order of their last mention
+        self.defaults = defaults
         self.problems: list[Problem] = []
-        self.notes: list[str] = []
-        self.differences: list[str] = []
+        self.notes: list[str] = []  # what the readers assumed, as sentences for the user
+        self.differences: list[str] = []  # assumptions that widen a prediction's bounds
         self._interpolated: dict[str, str] = {}  # OmegaConf takes milliseconds for each
 
-    def has(self, key: str) -> bool:
-        """Whether the key was given a value, readable or not."""
-        return key in self.given and self.peek(key) != ""
+    def overridden_by(self, overrides: Overrides) -> "Values":
+        """A copy with these overrides on top. A word that cannot be read becomes its own key."""
+        values = Values(self.given, self.defaults)
+        values.problems = [*self.problems, *filter(None, map(_spelling_problem, overrides.entries))]
+        for _, key, value, removes in overrides.entries:
+            for leaf, text in _leaves(key, "null" if removes else value or ""):
+                values.given.pop(leaf, None)
+                values.given[leaf] = text
+        values.given.pop("", None)
+        return values
 
-    def last_given(self, *keys: str) -> str:
-        """Of several keys for one setting, the one that was given last, or else the first."""
-        return next((key for key in reversed(self.given) if key in keys and self.has(key)), keys[0])
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and key in self.given and self.peek(key) != ""
+
+    def __getitem__(self, key: str) -> str:
+        if key not in self:
+            raise KeyError(key)
+        return self.peek(key) or UNKNOWN
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self.given if key in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
     def peek(self, key: str) -> str | None:
-        """Empty for null, and None for a value that cannot be read."""
+        """The key's text or default: "" for null, and None if it cannot be read."""
         text = self._resolved(key)
         if not text or UNKNOWN in text:
             return None
         return "" if text.lower() in _NULLS else text
 
     def text(self, key: str) -> str:
-        """Empty for null, and for a value that cannot be read, which is reported."""
+        """Like `peek`, but a value that cannot be read gives "" and a problem."""
         if (text := self.peek(key)) is not None:
             return text
         written, resolved = self.given.get(key, ""), self._resolved(key)
@@ -54,7 +84,7 @@ class Values:
         return ""
 
     def typed(self, key: str, parse: Callable[[str], T], fallback: T) -> T:
-        """Null gives `fallback`. So does a bad value, which is reported."""
+        """The parsed value. Null gives `fallback`, and a bad value gives it with a problem."""
         text = self.text(key)
         try:
             return parse(text) if text else fallback
@@ -68,33 +98,30 @@ class Values:
     def count(self, key: str, fallback: int = 0) -> int:
         return self.typed(key, parse_count, fallback)
 
-    def number(self, key: str, fallback: float = 0) -> float:
-        return self.typed(key, parse_number, fallback)
+    def number(self, key: str) -> float:
+        return self.typed(key, parse_number, 0)
 
     def _resolved(self, key: str) -> str:
-        text = self.given.get(key, self._defaults.get(key, "null"))
+        text = self.given.get(key, self.defaults.get(key, "null"))
         if "${" not in text or UNKNOWN in text:
             return text
         if key not in self._interpolated:
-            self._interpolated[key] = self._interpolate(key)
+            from omegaconf import OmegaConf
+            from omegaconf.errors import OmegaConfBaseException
+
+            try:
+                self._interpolated[key] = _text(OmegaConf.select(self._config, key, default=""))
+            except (OmegaConfBaseException, RecursionError):
+                self._interpolated[key] = ""
         return self._interpolated[key]
-
-    def _interpolate(self, key: str) -> str:
-        from omegaconf import OmegaConf
-        from omegaconf.errors import OmegaConfBaseException
-
-        try:
-            return _text(OmegaConf.select(self._config, key, default=""))
-        except (OmegaConfBaseException, RecursionError):
-            return ""
 
     @cached_property
     def _config(self) -> Any:
-        """For OmegaConf, which resolves `${...}` as it does in verl."""
+        """The keys as a tree, in which OmegaConf resolves `${...}` as it does in verl."""
         from omegaconf import OmegaConf
 
         tree: dict[str, Any] = {}
-        for key, text in {**self._defaults, **self.given}.items():
+        for key, text in {**self.defaults, **self.given}.items():
             *sections, leaf = key.split(".")
             node = tree
             for section in sections:
@@ -112,39 +139,26 @@ def parse_count(text: str) -> int:
     return count
 
 
-def from_overrides(arguments: Iterable[str]) -> dict[str, str]:
-    """Each key's text, in the order of their last mention. An unknown word is its own key."""
-    given: dict[str, str] = {}
-    malformed = []
-    for argument, key, value, removes in Overrides(arguments).entries:
-        for leaf, text in _leaves(key, "null" if removes else value or ""):
-            given.pop(leaf, None)
-            given[leaf] = text
-        if value is None and key and not (removes or UNKNOWN in key or key.startswith("-")):
-            malformed.append(argument)
-    refuse(Problem(repr(each), "is no Hydra override.", "write KEY=VALUE.") for each in malformed)
-    return given
-
-
-def from_config(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    given: dict[str, str] = {}
+def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """The text of each value in a nested config, by dotted key."""
+    texts: dict[str, str] = {}
     for key, value in config.items():
         if isinstance(value, Mapping):
-            given |= from_config(value, f"{prefix}{key}.")
+            texts |= flattened(value, f"{prefix}{key}.")
         else:
-            given[f"{prefix}{key}"] = _text(value)
-    return given
+            texts[f"{prefix}{key}"] = _text(value)
+    return texts
 
 
 def _leaves(key: str, text: str) -> Iterable[tuple[str, str]]:
-    """An override may set a whole section, as in rollout={n:4,enforce_eager:true}."""
+    """The keys and values that an override sets. It may set a section, as rollout={n:4} does."""
     if text.startswith("{") and len(text) < 2000:
         try:
             section = yaml.load(shown(text).replace(":", ": "), yaml.BaseLoader)
         except (yaml.YAMLError, RecursionError):
             section = None
-        if isinstance(section, dict) and "*" not in text:  # no YAML alias, which could loop
-            return from_config(section, f"{key}.").items()
+        if isinstance(section, dict) and "*" not in text:  # a YAML alias could form a loop
+            return flattened(section, f"{key}.").items()
     return [(key, text)]
 
 
@@ -154,17 +168,15 @@ def _text(value: object) -> str:
     return "null" if value is None else str(value)
 
 
-def misspellings(arguments: Iterable[str], known_keys: Iterable[str]) -> Iterator[Problem]:
-    """A misspelt key would silently leave its default in force. With `+`, a new key is meant."""
-    leaves: dict[str, list[str]] = {}
-    for key in known_keys:
-        section, _, leaf = key.rpartition(".")
-        leaves.setdefault(section, []).append(leaf)
-    for each in Overrides(arguments).entries:
-        section, _, leaf = each.key.rpartition(".")
-        known = leaves.get(section, [])
-        if leaf in known or not re.fullmatch(r"\w+", leaf) or each.argument.startswith("+"):
-            continue
-        if similar := nearest(leaf, known, cutoff=0.92):
-            fix = f"did you mean {section}.{similar}?"
-            yield Problem(each.key, "is not one of verl's keys.", fix)
+def _spelling_problem(override: Override) -> Problem | None:
+    """Find a word that is no override, or a misspelt key, which would leave a default in force."""
+    argument, key, value, removes = override
+    if value is None and key and not (removes or UNKNOWN in key or key.startswith("-")):
+        return Problem(repr(argument), "is no Hydra override.", "write KEY=VALUE.")
+    section, _, leaf = key.rpartition(".")
+    known = [name for its_section, _, name in _KNOWN_KEYS if its_section == section]
+    if leaf in known or not re.fullmatch(r"\w+", leaf) or argument.startswith("+"):
+        return None  # a + asks for a new key
+    if similar := nearest(leaf, known, cutoff=0.92):
+        return Problem(key, "is not one of verl's keys.", f"did you mean {section}.{similar}?")
+    return None

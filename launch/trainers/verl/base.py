@@ -1,14 +1,15 @@
 """What verl's two launchers share: the one with rlvram's command, and the one with a script."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ....frameworks.verl.overrides import Overrides, override_problems
+from ....frameworks.verl.releases import verl_release
 from ....protocols.configuration import Configuration
 from ....protocols.errors import Problem
 from ....protocols.planning.plan import Plan
+from ....protocols.reading.field_types import release_of
 from ....protocols.schema import Protocol
 from ....slurm.site import Site
 from ...trainer import RunContext
@@ -22,12 +23,6 @@ _LONGEST_SCRATCH_ROOT_BYTES = 27
 # Ray only counts CPUs, but it waits for ever if it has fewer than verl reserves.
 RAY_CPUS_PER_GPU, RAY_OTHER_CPUS = 3, 12
 OBJECT_STORE_MIB = 8192  # it holds batches of tokens; Ray's default is 30% of the node
-
-
-def release(versions: Mapping[str, str], name: str = "verl") -> tuple[int, ...]:
-    """A package's version as numbers; verl's newest, 0.9.1, where it is not known."""
-    match = re.match(r"(\d+)\.(\d+)\.?(\d*)", versions.get(name, ""))
-    return tuple(int(part or 0) for part in match.groups()) if match else (0, 9, 1)
 
 
 def ray_resources(protocol: Protocol, row: Configuration) -> dict[str, int]:
@@ -49,10 +44,10 @@ def amd_stack_problems(versions: Mapping[str, str]) -> Iterator[Problem]:
     """Refuse releases that give a worker its GPU by ROCR_VISIBLE_DEVICES, which a run lacks."""
     if "verl" not in versions:
         return
-    if release(versions)[:2] == (0, 3):
+    if not verl_release(versions["verl"]).can_use_chosen_amd_gpus:
         cause = "cannot start its workers on the AMD GPUs that rlvram chooses."
         yield Problem(f"verl {versions['verl']}", cause, "use verl 0.4 or newer.")
-    if "ray" in versions and release(versions, "ray") < (2, 45):
+    if (ray := release_of(versions.get("ray", ""))) and ray < (2, 45):
         cause = "does not give each worker its own AMD GPU through HIP_VISIBLE_DEVICES."
         yield Problem(f"Ray {versions['ray']}", cause, "use Ray 2.45 or newer.")
 

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from functools import lru_cache
 
-from ....frameworks.verl import keys, launched, workarounds
+from ....frameworks.verl import keys, launched
 from ....frameworks.verl.keys import COLUMN_KEYS, RAY_INIT, RAY_VARIABLES, STACK_KEYS, USE_V1
 from ....frameworks.verl.overrides import spell
+from ....frameworks.verl.releases import Release, uses_legacy_trainer, verl_release
 from ....protocols.configuration import Configuration
 from ....protocols.planning.plan import Plan
 from ....slurm.site import Site
@@ -13,7 +14,7 @@ from ...data.workload_files import CODE_WORKLOADS, SAFE_REWARDS
 from ...environment import trainer_python, wrap
 from ...trainer import Invocation, RunContext
 from . import cpu
-from .base import JOIN_RAY, VerlBase, ray_resources, release, shared_binds
+from .base import JOIN_RAY, VerlBase, ray_resources, shared_binds
 from .variables import run_variables, variables_for_workers
 
 MAIN_MODULE = "verl.trainer.main_ppo"
@@ -60,19 +61,18 @@ class VerlCommand(VerlBase):
     def overrides(self, run: RunContext) -> list[str]:
         """The run's Hydra overrides; the protocol's own come last."""
         row = run.configuration
-        version = release({"verl": row.verl_version or "", **run.versions})
+        release = verl_release(run.versions.get("verl", row.verl_version))
         if row.configuration_id not in self._settings:
             self._settings[row.configuration_id] = self._spelled(self._configuration_settings(row))
-        before_0_8 = {}
-        if version < (0, 8):
+        bucket = {}
+        if release.needs_bucket_for_largest_weight:
             folder = self._model_folders[str(row.model_id)]
-            before_0_8 = workarounds.settings_before_0_8(row, self.given, folder)
-        seed_key = keys.ROLLOUT_SEED if version >= (0, 9) else f"+{keys.ROLLOUT_SEED_BEFORE_0_9}"
+            bucket = launched.bucket_settings(row, self.given, folder)
         return [
             *self._settings[row.configuration_id],
-            *self._spelled(before_0_8),
-            *self._spelled(self._release_settings(row, version, run.seed)),
-            *(f"{key}={run.seed}" for key in (*keys.SEEDS, seed_key)),
+            *self._spelled(bucket),
+            *self._spelled(self._release_settings(row, release, run.seed)),
+            *(f"{key}={run.seed}" for key in (*keys.SEEDS, release.rollout_seed_key)),
             f"trainer.default_local_dir={spell(str(run.work))}",
             f"+{RAY_INIT}._temp_dir={spell(str(run.scratch))}",
             *(
@@ -83,13 +83,13 @@ class VerlCommand(VerlBase):
         ]
 
     def _release_settings(
-        self, row: Configuration, version: tuple[int, ...], seed: int
+        self, row: Configuration, release: Release, seed: int
     ) -> dict[str, object]:
-        settings = launched.release_settings(row, version)
+        settings = launched.release_settings(row, release)
         if row.algorithm == "ppo":
             settings["critic.model.path"] = self._model_folders[str(row.model_id)]
             settings["critic.data_loader_seed"] = seed
-            settings[f"{launched.critic_fsdp(version)}.seed"] = seed
+            settings[f"{release.critic_fsdp_section}.seed"] = seed
             settings |= cpu.CRITIC_SETTINGS if self.on_cpu else {}
         return settings
 
@@ -104,7 +104,7 @@ class VerlCommand(VerlBase):
         columns = vars(row) | {"model_id": self._model_folders[str(row.model_id)]}
         files = self.workloads[row.workload_id]
         settings = {key: columns[name] for key, name in _ALWAYS_SET if columns[name] is not None}
-        settings |= launched.column_settings(row) | launched.node_settings(row, nodes)
+        settings |= launched.column_settings(row) | launched.node_settings(row.gpu_count, nodes)
         settings |= {"data.train_files": files.train.path, "data.val_files": files.test.path}
         if files.own_reward:
             settings["reward.custom_reward_function.path"] = files.own_reward.path
@@ -121,19 +121,20 @@ class VerlCommand(VerlBase):
             f"+{RAY_INIT}.include_dashboard": False,
             f"+{RAY_INIT}.object_store_memory": resources["object_store_memory"],
         }
-        settings |= workarounds.safe_settings(row)
+        settings |= launched.safe_settings(row)
         settings |= cpu.settings(row, nodes) if self.on_cpu else {}
         return {**keys.FIXED_OVERRIDES, **settings, "trainer.logger": ("console", "file")}
 
     def modules(self, versions: Mapping[str, str]) -> dict[str, str]:
         """The modules that runs import beside the required ones, with how to install each."""
-        modules = {}
-        is_legacy = all(row.uses_legacy_trainer for row in self.plan.configurations.values())
-        if release(versions) >= (0, 9) and USE_V1 not in self.given.keys and not is_legacy:
+        modules, release = {}, verl_release(versions.get("verl"))
+        is_legacy = all(map(uses_legacy_trainer, self.plan.configurations.values()))
+        if release.has_v1_trainer and USE_V1 not in self.given.keys and not is_legacy:
             modules["transfer_queue"] = "install verl[vllm], which brings TransferQueue."
         own_attention = any("attn_implementation" in each.argument for each in self.given.entries)
-        # Before 0.9, removing the padding uses flash-attn's code under any attention.
-        unpads = release(versions) < (0, 9) and self.given.flag(STACK_KEYS["remove_padding"], True)
+        unpads = release.needs_flash_attn_to_unpad and self.given.flag(
+            STACK_KEYS["remove_padding"], True
+        )
         # verl loads a critic with flash-attn, whatever its configuration says.
         has_critic = any(row.algorithm == "ppo" for row in self.plan.configurations.values())
         if not self.on_cpu and (unpads or has_critic or not own_attention):

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from ....frameworks.verl.keys import ACTOR, MODEL, RAY_INIT, ROLLOUT, STORAGE_UNITS
-from ....frameworks.verl.workarounds import AGENT_WORKERS, BUCKET_MIB
+from ....frameworks.verl.launched import AGENT_WORKERS, BUCKET_MIB
 from ....protocols.configuration import Configuration
 from ....protocols.errors import Problem
 from ....protocols.planning.plan import Plan

@@ -11,9 +11,9 @@ from ....frameworks.verl.idle_goal import idle_goal_problems
 from ....frameworks.verl.keys import COLUMN_KEYS
 from ....frameworks.verl.scripts.batches import rows_problems
 from ....frameworks.verl.scripts.checks import command_problems
-from ....frameworks.verl.scripts.configs import config_files, script_setting
 from ....frameworks.verl.scripts.reading import Script, read_command
 from ....frameworks.verl.scripts.rewritten import is_named_by_allowed, writing_commands
+from ....frameworks.verl.scripts.settings import script_settings
 from ....frameworks.verl.scripts.skipped import foreseen_commands, has_launch, skipped_commands
 from ....protocols.errors import InputError, Problem, refuse
 from ....protocols.planning.plan import Plan
@@ -132,7 +132,8 @@ class ScriptTrainer(VerlBase):
         named.append(launch.entry.replace(".", "/") + ".py")
         called = (command[0] for command in launch.commands if command[0].startswith("."))
         code = (name for name in named if name.endswith(_CODE_SUFFIXES))
-        files = [*launch.files, *self._existing([*code, *called]), *config_files(self.script)]
+        configs = script_settings(self.script).config.files
+        files = [*launch.files, *self._existing([*code, *called]), *configs]
         folder = self._folder.resolve()
         return {os.path.relpath(path.resolve(), folder): path for path in files}
 
@@ -141,7 +142,7 @@ class ScriptTrainer(VerlBase):
 
     def input_files(self) -> dict[str, Path]:
         keys = "data.train_files", "data.val_files"
-        lists = (script_setting(self.script, key) or "" for key in keys)
+        lists = (script_settings(self.script).text(key) or "" for key in keys)
         names = (name for text in lists for name in re.split(r"""\s*[][,'"]\s*""", text))
         return {str(path): path for path in self._existing(names)}
 
@@ -151,7 +152,7 @@ class ScriptTrainer(VerlBase):
         return list(filter(os.path.isfile, paths))
 
     def input_folders(self) -> list[Path]:
-        own = self._folder / (script_setting(self.script, COLUMN_KEYS["model_id"][0]) or "")
+        own = self._folder / (script_settings(self.script).text(COLUMN_KEYS["model_id"][0]) or "")
         return [self._folder, own, *super().input_folders()]
 
     def may_rewrite(self, kind: str, paths: Sequence[Path]) -> bool:

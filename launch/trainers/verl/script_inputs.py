@@ -15,14 +15,15 @@ from ....frameworks.verl.batch_rules import release_problems
 from ....frameworks.verl.keys import COLUMN_KEYS
 from ....frameworks.verl.launched import with_forced_lengths
 from ....frameworks.verl.overrides import Overrides
+from ....frameworks.verl.releases import verl_release
 from ....frameworks.verl.scripts.held_settings import settings_fingerprint
 from ....frameworks.verl.scripts.reading import Script
-from ....frameworks.verl.scripts.settings import ScriptSettings
+from ....frameworks.verl.scripts.settings import script_settings
 from ....frameworks.verl.scripts.skipped import has_launch, possible_writers
 from ....protocols.errors import Problem
 from ....protocols.planning.plan import Plan
 from ....protocols.reading.encoding import expand_home
-from ....protocols.reading.field_types import HUB_ID, release_of
+from ....protocols.reading.field_types import HUB_ID
 from ....protocols.secrets import hidden
 from ....results.store.records import FoundInput
 from ....shell.trial.rule import allow_fix
@@ -108,8 +109,7 @@ def find_inputs(
 
 def _release_problems(plan: Plan, version: str) -> list[Problem]:
     """Judge the rows by the verl that the script imports, which may not be the site's."""
-    if not (release := release_of(version)):
-        return []
+    release = verl_release(version)
     given = Overrides(plan.protocol.verl_overrides)
     rows = (with_forced_lengths(row, given) for row in plan.configurations.values())
     return [problem for row in rows for problem in release_problems(row, release)]
@@ -168,7 +168,7 @@ def read_warnings(plan: Plan, site: Site, script: Script) -> Iterator[str]:
         return
     if not (site.container or site.wrapper or _has_verl(site, script, folder)):
         yield "verl was not found beside the script, on PYTHONPATH or in the Python that it uses."
-    settings = ScriptSettings(script, plan.protocol.verl_overrides)
+    settings = script_settings(script, *plan.protocol.verl_overrides)
 
     def is_absent(name: str) -> bool:
         path = folder / expand_home(name)

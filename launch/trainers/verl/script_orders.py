@@ -15,7 +15,7 @@ from ....frameworks.verl.keys import (
     RAY_INIT,
     REF,
     ROLLOUT,
-    ROLLOUT_SEED_BEFORE_0_9,
+    VLLM_SEED,
 )
 from ....frameworks.verl.overrides import Overrides, spell
 from ....frameworks.verl.scripts.columns import RUN_COLUMNS, column_orders
@@ -58,7 +58,7 @@ _TURNED_OFF: dict[str, object] = {
 _ENGINE_SECTIONS = ("fsdp_config", "fsdp", "model.fsdp_config", "megatron", "veomni", "torchtitan")
 _SEEDS = (
     *(f"{role}.{engine}.seed" for role in (ACTOR, REF, CRITIC) for engine in _ENGINE_SECTIONS),
-    *(f"{ACTOR}.data_loader_seed", f"{CRITIC}.data_loader_seed", ROLLOUT_SEED_BEFORE_0_9),
+    *(f"{ACTOR}.data_loader_seed", f"{CRITIC}.data_loader_seed", VLLM_SEED),
 )
 _VARIABLES = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # each worker would `uv run`, which installs

@@ -9,15 +9,14 @@ from ....frameworks.verl import limits
 from ....frameworks.verl.batch_rules import release_problems
 from ....frameworks.verl.idle_goal import idle_goal_problems
 from ....frameworks.verl.launched import with_forced_lengths
+from ....frameworks.verl.releases import verl_release
 from ....protocols.errors import Problem, refuse
 from ....protocols.reading.field_types import release_of
 from ...environment import PAYLOAD, environment_name, probe_packages
 from ...trainer import SlowCheck
 from . import cpu, doctor_checks
-from .base import release
 from .command import VerlCommand
 
-OLDEST_VERSION = (0, 7, 1)
 _OPTIONAL_MODULES = ("transfer_queue", "flash_attn")
 
 
@@ -66,18 +65,21 @@ class VerlTrainer(VerlCommand):
             for name, fix in self.modules(versions).items()
             if name not in versions
         ]
-        if release(versions) < OLDEST_VERSION:
+        release = verl_release(versions["verl"])
+        if not release.is_supported:
             cause = f"verl {versions['verl']} is too old."
             problems.append(Problem(place, cause, "install verl 0.7.1, 0.8.0 or 0.9.1."))
-        if release(versions) < (0, 9) and release(versions, "peft") >= (0, 21):
+        bad_peft = release.first_incompatible_peft
+        if bad_peft and release_of(versions["peft"]) >= bad_peft:
             problems += limits.peft_problems(self.plan.configurations.values(), self.given)
         refuse([*problems, *self._version_problems(versions), *self.device_problems(versions)])
         return versions
 
     def _version_problems(self, versions: Mapping[str, str]) -> Iterator[Problem]:
         """Refuse rows that these releases cannot run, or that name other releases."""
+        release = verl_release(versions["verl"])
         for row in self.plan.configurations.values():
-            yield from release_problems(with_forced_lengths(row, self.given), release(versions))
+            yield from release_problems(with_forced_lengths(row, self.given), release)
             for name, stated in (("verl", row.verl_version), ("vllm", row.vllm_version)):
                 wanted = release_of(stated or "")
                 if release_of(versions[name])[: len(wanted)] != wanted:

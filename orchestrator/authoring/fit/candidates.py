@@ -6,9 +6,8 @@ from itertools import product
 from typing import Any
 
 from ....frameworks.verl.keys import COLUMN_KEYS
-from ....frameworks.verl.scripts.batches import Batches, column_problems, row_problems
+from ....frameworks.verl.scripts.batches import Batches, column_problems, row_problems, why_idle
 from ....frameworks.verl.scripts.columns import given_values, without_defaults
-from ....frameworks.verl.scripts.idle_columns import why_idle
 from ....frameworks.verl.search_axes import Axis, Columns, OwnSettings, searched_columns
 from ....protocols.configuration import Configuration
 from ....protocols.errors import InputError, Problem, nearest, refuse

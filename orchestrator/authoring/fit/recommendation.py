@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from ....frameworks.verl.keys import COLUMN_KEYS
+from ....frameworks.verl.keys import COLUMN_KEYS, GPUS_PER_NODE, NODES
 from ....frameworks.verl.scripts.batches import Batches
 from ....frameworks.verl.scripts.columns import given_values
 from ....frameworks.verl.scripts.paste import overrides_to_paste, proven_overrides
 from ....frameworks.verl.scripts.reading import Script
-from ....frameworks.verl.scripts.settings import GPUS_PER_NODE, NODES, ScriptSettings
+from ....frameworks.verl.scripts.settings import script_settings
 from ....protocols.planning.plan import Plan
 from ....results.audit.summary import Summary
 from ....results.run.script_record import applied_columns, composed_config
@@ -30,7 +30,7 @@ class Recommendation:
 def _held_columns(plan: Plan, script: Script) -> tuple[str, ...]:
     """List the columns in which every candidate differs from the script in the same way."""
     own, *others = plan.configurations.values()
-    settings, nodes = ScriptSettings(script), plan.protocol.allocation_nodes
+    settings, nodes = script_settings(script), plan.protocol.allocation_nodes
     as_written = Batches(settings, {"gpu_count": own.gpu_count}).columns
     held = [
         name

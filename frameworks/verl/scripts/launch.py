@@ -6,18 +6,18 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import NamedTuple
 
-from ...protocols.errors import InputError, Problem
-from ...protocols.secrets import remember
-from ...shell.commands.programs import program_of
-from ...shell.reader import read_shell_script
-from ...shell.shell import Call, Findings, Trial
-from ...shell.trial.rule import OTHER_ENTRY, VERLS_ENTRY, VERLS_KEY, Action
-from ...shell.trial.wrappers import innermost
-from ...shell.unknown import (
+from ....protocols.errors import InputError, Problem
+from ....protocols.secrets import remember
+from ....shell.commands.programs import program_of
+from ....shell.reader import read_shell_script
+from ....shell.shell import Call, Findings, Trial
+from ....shell.trial.rule import Action
+from ....shell.trial.wrappers import innermost
+from ....shell.unknown import (
     LOOSE,
     OVERRIDE,
     UNKNOWN,
-    doubt,
+    mark_in,
     merge_lists,
     not_given,
     plain,
@@ -26,6 +26,7 @@ from ...shell.unknown import (
     unknown,
     unknown_source,
 )
+from ..launch_signs import VERL_SIGNS
 
 _MAX_READINGS = 12
 _MAX_LAUNCHES = 200
@@ -67,13 +68,6 @@ class Reading(NamedTuple):
     environment: Mapping[str, str]  # with the variables that the script demands
 
 
-def read_script(
-    path: Path, environment: Mapping[str, str], arguments: Sequence[str] = ()
-) -> Launch:
-    """The launch of `bash PATH ARGUMENTS` in that environment."""
-    return launch_of(path, follow_script(path, environment, arguments), arguments)
-
-
 def launch_of(path: Path, reading: Reading, arguments: Sequence[str]) -> Launch:
     findings = reading.findings
     if findings.only_words is not None:
@@ -92,7 +86,7 @@ def follow_script(
     """
     given, words, steps, failures = dict(environment), list(arguments), 0.0, []
     for _ in range(_MAX_READINGS):
-        findings = read_shell_script(path, given, words, steps, trial)
+        findings = read_shell_script(path, given, words, signs=VERL_SIGNS, steps=steps, trial=trial)
         starts = _starts(findings.calls)
         _remember_secrets(findings)
         if starts or findings.only_words is not None:
@@ -114,13 +108,13 @@ def _remember_secrets(findings: Findings) -> None:
     commands = {tuple(map(shown, call.words)) for call in findings.calls}
     pairs = variables | findings.values
     remember(
-        *({name: plain(text)} for name, text in pairs if not doubt(text)), *map(list, commands)
+        *({name: plain(text)} for name, text in pairs if not mark_in(text)), *map(list, commands)
     )
 
 
 def _divided(call: Call) -> Start:
     words = call.words
-    end = next((at for at, word in enumerate(words) if VERLS_KEY.match(word)), len(words))
+    end = next((at for at, word in enumerate(words) if VERL_SIGNS.key.match(word)), len(words))
     for at, word in enumerate(words[:end]):
         is_module = at > 0 and words[at - 1] in ("-m", "--module") and not word.startswith("torch.")
         if is_module or (plain(word).endswith(".py") and not OVERRIDE.match(word)):
@@ -139,8 +133,8 @@ def _starts(calls: list[Call]) -> list[Start]:
             continue
         start = _divided(call)
         entry = shown(start.entry)[-200:]
-        is_verl = VERLS_ENTRY.search(entry) or any(map(VERLS_KEY.match, start.arguments))
-        if is_verl and not OTHER_ENTRY.search(entry):
+        is_verl = VERL_SIGNS.entry.search(entry) or any(map(VERL_SIGNS.key.match, start.arguments))
+        if is_verl and not VERL_SIGNS.other_entry.search(entry):
             found.append(start)
     # Beside the launch, a program that is only handed its keys is no start.
     if any(own_action(start) is Action.LAUNCH for start in found):
@@ -202,14 +196,14 @@ def _why_no_launch(path: Path, findings: Findings) -> Problem:
     fix = "give the script that starts verl's trainer, or its overrides."
     starts = [_divided(call) for call in findings.calls if not call.starts_another]
     entries = [shown(start.entry)[:100] for start in starts if start.is_python]
-    other = next(filter(OTHER_ENTRY.search, entries), None)
-    unknown_programs = [call.words[0] for call in findings.calls if doubt(call.words[0])]
+    other = next(filter(VERL_SIGNS.other_entry.search, entries), None)
+    unknown_programs = [call.words[0] for call in findings.calls if mark_in(call.words[0])]
     if other:
         cause = f"starts {other}, which is not reinforcement learning."
     elif findings.last_exit:
         cause = f"does not start verl: it stops at {findings.last_exit}."
         fix = "give it the arguments and exported variables that it asks for there."
-    elif findings.unread and (mark := doubt(*findings.obstacles)):
+    elif findings.unread and (mark := mark_in(*findings.obstacles)):
         cause = (
             f"does not start verl itself, and {findings.unread[-1][:200]} {unknown_source(mark)}."
         )
