@@ -169,7 +169,7 @@ def _protocol_cases(
     changes, stack = modelled(read_changes([*own, *overrides]))
     rows = []
     given = Overrides(plan.protocol.verl_overrides)
-    for planned in plan.configurations.values():
+    for planned in plan.complete_rows:
         row = as_launched(planned, given)
         beside = plan.path.parent / str(row.model_id)
         local = {"model_id": str(beside)} if (beside / "config.json").is_file() else {}

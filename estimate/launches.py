@@ -21,7 +21,7 @@ from ..frameworks.verl.settings.config_places import Places
 from ..frameworks.verl.settings.own_config import OwnConfig, own_config
 from ..frameworks.verl.settings.reading import read_config, read_launch
 from ..frameworks.verl.settings.values import Values
-from ..protocols.configuration import OWN_WORKLOAD, Configuration
+from ..protocols.configuration import OWN_WORKLOAD, Row
 from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.planning.configuration_rows import build_configurations
 from ..protocols.planning.plan import Plan
@@ -116,7 +116,7 @@ def script_cases(
     scripts_values, last = _values(own.config, script.overrides), Overrides(added)
     refuse_unmodelled(scripts_values.overridden_by(last))
 
-    def case_of(row: Configuration) -> Case:
+    def case_of(row: Row) -> Case:
         # Keep the older keys that a trial sets to null, since they tell the release of verl.
         pasted = row_overrides(row, own, protocol.allocation_nodes)
         changes = Overrides(each for each in pasted if not each.endswith("=null"))
@@ -128,7 +128,7 @@ def script_cases(
     return map_or_refuse(case_of, plan.configurations.values())
 
 
-def columns_without_keys(row: Configuration) -> dict[str, Any]:
+def columns_without_keys(row: Row) -> dict[str, Any]:
     """The columns of a script's row that verl has no key for: its name, device and real lengths."""
     return row.model_dump(exclude={*COLUMN_KEYS, "adaptation"}, exclude_none=True)
 

@@ -161,9 +161,9 @@ def _reached_the_cap(audit: "Summary", configuration_id: str) -> bool:
 
 
 def _campaign(audit: "Summary") -> list[_OwnRow]:
-    protocol, rows = audit.plan.protocol, audit.plan.configurations
+    protocol = audit.plan.protocol
     given = Overrides(protocol.verl_overrides)
-    rows = {name: as_launched(row, given) for name, row in rows.items()}
+    rows = {row.configuration_id: as_launched(row, given) for row in audit.plan.complete_rows}
     measurements = [
         Measurement(rows[each.configuration_id], Label(each.label), each.peak_mib)
         for each in audit.configurations

@@ -64,7 +64,7 @@ class NotModelledError(InputError):
 
 
 def refuse_unmodelled(values: Values) -> None:
-    problems = []
+    problems: list[Problem] = []
     for key, (covered, feature) in _REFUSED.items():
         value = values.text(key)
         if key == STRATEGY and key not in values and not problems:

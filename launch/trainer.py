@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from ..protocols.configuration import Configuration
+from ..protocols.configuration import Row
 from ..protocols.errors import Problem
 from ..protocols.planning.plan import Plan
 from ..results.store.records import FoundInput
@@ -33,7 +33,7 @@ class NodePlace:
 class RunContext:
     """One run. For `plan`, the folders are placeholders that do not exist."""
 
-    configuration: Configuration
+    configuration: Row
     seed: int
     evidence: Path  # the run's folder in the campaign; every file in it is hashed when the run ends
     work: Path  # shared and private to the run, for checkpoints; not evidence; not yet created

@@ -7,9 +7,9 @@ its annotation. Its key in verl is a row in frameworks/verl/keys.py.
 from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model, model_validator
 
 from .reading.field_types import (
     AnyCase,
@@ -42,10 +42,16 @@ MEMORY, REQUIRED, DESCRIPTION = Purpose
 _Remark = Annotated[Description | None, DESCRIPTION]
 
 
-class Configuration(UserModel):
-    """One set of training settings. Those left out take the published values for the workload."""
-
+class _Columns(UserModel):
     model_config = ConfigDict(extra="allow")
+
+    def settings(self) -> dict[str, Any]:
+        """The row's columns, without those that only name or describe it."""
+        return self.model_dump(exclude=set(DESCRIPTIONS))
+
+
+class Configuration(_Columns):
+    """One set of training settings. Those left out take the published values for the workload."""
 
     configuration_id: Name
     model_id: Annotated[Line | None, MEMORY] = None
@@ -150,15 +156,46 @@ class Configuration(UserModel):
             )
         return self
 
-    def settings(self) -> dict[str, Any]:
-        """The row's columns, without those that only name or describe it."""
-        return self.model_dump(exclude=set(DESCRIPTIONS))
+
+if TYPE_CHECKING:
+
+    class _OptionalColumns(_Columns):
+        def __getattr__(self, column: str) -> Any | None: ...
+
+else:  # the same columns in the same order, since seals and records hold the dumps of rows
+    _OptionalColumns = create_model(
+        "_OptionalColumns",
+        __base__=_Columns,
+        **dict.fromkeys(Configuration.model_fields, (Any, None)),
+    )
+
+
+class ScriptChanges(_OptionalColumns):
+    """A row of a protocol with a `script`. A column that is None keeps the script's own value."""
+
+    # These always have a value.
+    configuration_id: str
+    workload_id: str
+    gpu_count: int
+    total_training_steps: int
+    save_freq: int
+    allocator_trace_sync: bool
+
+
+Row = Configuration | ScriptChanges  # one of a plan's rows
+
+
+def complete(row: Row) -> Configuration:
+    """The row as a `Configuration`, for code that never sees a protocol with a `script`."""
+    if not isinstance(row, Configuration):
+        raise TypeError(f"{row.configuration_id} holds only the changes to a script")
+    return row
 
 
 def _adaptation(row: Mapping[str, Any]) -> dict[str, Any]:
     """`adaptation: full` and `lora_rank: 0` each imply the other."""
     if "lora_rank" in row:
-        with suppress(ValueError):  # the field's own check reports it
+        with suppress(ValueError):  # the field's validator reports a bad value
             return {} if parse_integer(row["lora_rank"]) else {"adaptation": "full"}
     return {"lora_rank": 0} if str(row.get("adaptation")).strip().lower() == "full" else {}
 
@@ -167,7 +204,7 @@ def _count(row: Mapping[str, Any], key: str, default: int) -> int:
     try:
         return max(1, parse_integer(row.get(key, default)))
     except ValueError:
-        return default  # the field's own check reports it
+        return default  # the field's validator reports a bad value
 
 
 def settings_with(*purposes: Purpose, of: type[BaseModel] = Configuration) -> tuple[str, ...]:

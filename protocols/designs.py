@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .configuration import DESCRIPTIONS, Configuration
+from .configuration import DESCRIPTIONS, Configuration, Row
 from .errors import Problem, refuse
 from .search.candidates import SearchSpace
 from .search.rule import SEARCH_RULE_VERSION, next_slot
@@ -43,7 +43,7 @@ class Design:
     runs_per_claim = 1
     is_adaptive = False
 
-    def groups(self, rows: Sequence[Configuration], own_columns: bool) -> list[list[Configuration]]:
+    def groups(self, rows: Sequence[Row], own_columns: bool) -> list[list[Row]]:
         """The rows of each claim. `own_columns` says whether a user's columns are settings too."""
         return [[row] for row in rows]
 
@@ -90,8 +90,8 @@ class Paired(Design):
 
     runs_per_claim = 2
 
-    def groups(self, rows: Sequence[Configuration], own_columns: bool) -> list[list[Configuration]]:
-        alike: dict[object, list[Configuration]] = defaultdict(list)
+    def groups(self, rows: Sequence[Row], own_columns: bool) -> list[list[Row]]:
+        alike: dict[object, list[Row]] = defaultdict(list)
         for row in rows:
             own = json.dumps(row.model_extra, sort_keys=True) if own_columns else ""
             alike[_shared_by_a_pair(row), own].append(row)

@@ -18,7 +18,7 @@ from .errors import Problem
 from .tunables import Tunable
 
 if TYPE_CHECKING:
-    from .configuration import Configuration
+    from .configuration import Configuration, Row
 
 FRAMEWORKS = (
     "verl",
@@ -61,7 +61,7 @@ class CommandRequest:
     """What a framework is given to build the command of one run."""
 
     python: str  # the interpreter, as it is named inside the site's container
-    configuration: Configuration
+    configuration: Row
     seed: int
     model_folder: Path | None
     train_file: Path | None  # only with `needs_data`
@@ -92,13 +92,13 @@ class Framework:
     required_columns: tuple[str, ...] = ("gpu_count",)  # in a CSV table
     unused_columns: tuple[str, ...] = ()
     unused_columns_by_device: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    row_problems: Callable[[Configuration], Iterable[Problem]] = lambda _row: ()
+    row_problems: Callable[[Any], Iterable[Problem]] = lambda _row: ()
     # The fix for a column that is named after one of the framework's keys. Empty for other names.
     fix_for_key_as_column: Callable[[str], str] = lambda _name: ""
     # Gives a row as it runs under the protocol's `verl_overrides`. None if it takes no overrides.
-    apply_overrides: Callable[[Configuration, Sequence[str]], Configuration] | None = None
+    apply_overrides: Callable[[Any, Sequence[str]], Row] | None = None
     # Gives the row to run, from the row with its defaults and the cells that the user wrote.
-    planned_row: Callable[[Configuration, dict[str, Any]], Configuration] = lambda row, _cells: row
+    planned_row: Callable[[Configuration, dict[str, Any]], Row] = lambda row, _cells: row
     script_variant: Framework | None = None  # applies where a protocol has a `script`
     is_users_command: bool = False  # it runs in the protocol's folder, and may read any column
     is_modelled: bool = False  # the memory formulas of `predict` describe it

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from ...protocols.batch_rules import divisors, split_problems
-from ...protocols.configuration import Configuration
+from ...protocols.configuration import Configuration, Row
 from ...protocols.counts import counted
 from ...protocols.errors import Problem
 from .keys import MICRO_BATCHES, TOTAL_EPOCHS
@@ -47,7 +47,7 @@ def mini_batch_problems(row: Configuration, mini_batch_size: int | None) -> list
     return problems
 
 
-def release_problems(row: Configuration, release: Release) -> Iterator[Problem]:
+def release_problems(row: Row, release: Release) -> Iterator[Problem]:
     """Refuse the columns that this release of verl would silently ignore."""
     for name, is_ignored in (
         ("force_response_length", row.force_response_length and not release.can_force_lengths),

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...protocols.configuration import REQUIRED_SETTINGS, Configuration
+from ...protocols.configuration import REQUIRED_SETTINGS, ScriptChanges
 from ...protocols.trainers import Framework, LengthForcing
 from .batch_rules import verl_problems
 from .keys import COLUMN_ALIASES, COLUMN_KEYS, ROLLOUT, STACK_KEYS, VERL_DEFAULTS
 from .launched import as_launched, overridden_columns
 from .metrics import METRICS
 from .overrides import Overrides
-from .scripts.columns import script_row_problems, without_defaults
+from .scripts.columns import script_changes, script_row_problems
 from .tunables import TUNABLES
 
 _SECTIONS = ("actor_rollout_ref", "algorithm", "critic", "data", "reward_model", "trainer")
@@ -33,7 +33,7 @@ def _fix_for_key_as_column(name: str) -> str:
     return ""
 
 
-def _apply_overrides_to_script(row: Configuration, overrides: Sequence[str]) -> Configuration:
+def _apply_overrides_to_script(row: ScriptChanges, overrides: Sequence[str]) -> ScriptChanges:
     """Unlike rlvram's own command, a script gets no workaround for LoRA on one GPU."""
     return row.model_copy(update=overridden_columns(Overrides(overrides)))
 
@@ -78,6 +78,6 @@ _SCRIPT = replace(
     required_columns=(),
     row_problems=script_row_problems,
     apply_overrides=_apply_overrides_to_script,
-    planned_row=without_defaults,
+    planned_row=script_changes,
 )
 FRAMEWORK = replace(_OWN_COMMAND, script_variant=_SCRIPT)

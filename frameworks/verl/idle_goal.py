@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...protocols.configuration import Configuration
+from ...protocols.configuration import Row
 from ...protocols.errors import Problem
 from ...protocols.planning.plan import Plan
 from .keys import MICRO_BATCHES
@@ -27,6 +27,6 @@ def idle_goal_problems(plan: Plan, script: Script | None = None) -> Iterator[Pro
         yield Problem("search.maximize", cause, "name another column, or change that setting.")
 
 
-def _why_idle_in_row(row: Configuration, column: str) -> str | None:
+def _why_idle_in_row(row: Row, column: str) -> str | None:
     idle = MICRO_BATCHES if row.use_dynamic_bsz else (TOKEN_BUDGET,)
     return f"with use_dynamic_bsz {row.use_dynamic_bsz}" if column in idle else None

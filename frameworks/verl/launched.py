@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...protocols.configuration import Configuration
+from ...protocols.configuration import Configuration, Row
 from ...protocols.reading.field_types import parse_flag, parse_integer
 from .keys import (
     ADVANTAGE,
@@ -137,7 +137,7 @@ def as_launched(row: Configuration, given: Overrides) -> Configuration:
     return row.model_copy(update=changes)
 
 
-def with_forced_lengths(row: Configuration, given: Overrides) -> Configuration:
+def with_forced_lengths(row: Row, given: Overrides) -> Row:
     """The row, with force_response_length on if an override turns on its key."""
     if given.flag(LATER_KEYS["force_response_length"]):
         return row.model_copy(update={"force_response_length": True})

@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from ...protocols.configuration import Configuration
+from ...protocols.configuration import Row
 from ...protocols.reading.field_types import release_of
 from .keys import CRITIC, FSDP, ROLLOUT_SEED, SETTINGS, VLLM_SEED
 
@@ -98,7 +98,7 @@ def verl_release(version: str | None, has_older_keys: bool = False) -> Release:
     for first_without, changes in _BEFORE.items():
         if numbers < first_without:
             defaults = {**release.defaults, **changes.get("defaults", {})}
-            release = release._replace(**changes | {"defaults": defaults})
+            release = release._replace(**changes)._replace(defaults=defaults)
     return release
 
 
@@ -114,5 +114,5 @@ def release_with_keys(keys: Container[str]) -> Release:
     )
 
 
-def uses_legacy_trainer(row: Configuration) -> bool:
+def uses_legacy_trainer(row: Row) -> bool:
     return row.verl_trainer == "legacy" or not verl_release(row.verl_version).has_v1_trainer

@@ -62,7 +62,7 @@ class Preparation:
             workloads = {name: files for name, files in workloads.items() if files.built_in}
         self._check_request([name for name, files in workloads.items() if files.built_in])
         for workload_id, files in workloads.items():
-            rows = [row for row in plan.configurations.values() if row.workload_id == workload_id]
+            rows = [row for row in plan.complete_rows if row.workload_id == workload_id]
             longest_first = sorted(rows, key=lambda row: -row.max_prompt_length)
             limits = {models[str(row.model_id)]: row.max_prompt_length for row in longest_first}
             prepared.files += self._files(workload_id, files, limits)

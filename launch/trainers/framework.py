@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from ...protocols.configuration import DESCRIPTIONS, Configuration
+from ...protocols.configuration import DESCRIPTIONS, Configuration, Row
 from ...protocols.errors import Problem
 from ...protocols.planning.pins import PACKAGE
 from ...protocols.trainers import CommandRequest
@@ -57,7 +57,7 @@ class FrameworkTrainer(Trainer):
             return
         columns = (*Configuration.model_fields, *self.framework.own_columns)
         used = [name for name in columns if name not in (*unused, *DESCRIPTIONS)]
-        first_with: dict[tuple[object, ...], Configuration] = {}
+        first_with: dict[tuple[object, ...], Row] = {}
         for row in self.plan.configurations.values():
             twin = first_with.setdefault(tuple(getattr(row, name, None) for name in used), row)
             if differing := [name for name in unused if getattr(row, name) != getattr(twin, name)]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ...estimate.calibration.measurements import published_measurement
+from ...protocols.configuration import complete
 from ...protocols.planning.plan import Plan
 from ...protocols.vocabulary import Label
 from ...slurm.site import Site
@@ -20,7 +21,7 @@ class RehearsalTrainer(Trainer):
     def invocation(self, run: RunContext) -> Invocation:
         protocol = self.plan.protocol
         is_published = self.framework.is_modelled and not protocol.script
-        published = published_measurement(run.configuration) if is_published else None
+        published = published_measurement(complete(run.configuration)) if is_published else None
         if published and published.state == Label.MEMORY_FAILURE:
             script = ["fail", protocol.device_capacity_mib]
         elif published and published.peak_mib:

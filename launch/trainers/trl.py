@@ -75,7 +75,7 @@ class TrlTrainer(FrameworkTrainer):
         """Refuse data and features that a run would lack, though its result would name them."""
         problems, known = [], [GENERATED, *WORKLOADS, *self.plan.protocol.workloads]
         use_verl = 'leave it out, or use trainer "verl".'
-        for row in self.plan.configurations.values():
+        for row in self.plan.complete_rows:
             if row.workload_id not in known:
                 fix = f"use one of {', '.join(known)}, or list it under workloads."
                 problems.append(Problem(f"workload_id {row.workload_id}", "is no workload.", fix))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...protocols.configuration import Configuration
+from ...protocols.configuration import Row
 from ...protocols.errors import InputError, Problem, refuse
 from ...protocols.hashing import PinnedFile, still_holds
 from ...protocols.kept_secrets import concealed
@@ -159,7 +159,7 @@ def _slot_keys(parent: Summary, slots: list[Slot]) -> dict[str, Any]:
     }
 
 
-def _row_columns(row: Configuration, parent: Plan) -> dict[str, Any]:
+def _row_columns(row: Row, parent: Plan) -> dict[str, Any]:
     """Write out a row as it ran, without the values that the protocol gives to every row."""
     protocol, own = parent.protocol, row.model_extra or {}
     columns = {key: value for key, value in stated(row).items() if value is not None or key in own}
@@ -213,7 +213,7 @@ def _pins(parent: Plan, folder: Path, notes: list[str]) -> dict[str, dict[str, s
     }
 
 
-def _seals(parent: Campaign, rows: dict[str, Configuration]) -> dict[str, Any]:
+def _seals(parent: Campaign, rows: dict[str, Row]) -> dict[str, Any]:
     """Copy the parent's predictions for these rows, and seal them if the parent's were sealed."""
     protocol = parent.plan.protocol
     predictions = {

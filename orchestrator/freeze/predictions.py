@@ -92,13 +92,13 @@ def _built_in(plan: Plan, site: Site, sources: PredictionSources, notes: list[st
         notes.append("rlvram seals no predictions of its own: it models verl on GPUs.")
         return {}
     folders = {name: str(m.folder) for name, m in plan_models(plan, site).items() if not m.on_hub}
-    located = [
-        row.model_copy(update={"model_id": folders.get(str(row.model_id), row.model_id)})
-        for row in rows
-    ]
     try:
         if protocol.script:
             return script_predictions_to_seal(plan, site.environment, sources.calibrate)
+        located = [
+            row.model_copy(update={"model_id": folders.get(str(row.model_id), row.model_id)})
+            for row in plan.complete_rows
+        ]
         predictions = predictions_to_seal(located, sources.calibrate, protocol)
     except NotModelledError as error:
         first = error.problems[0]

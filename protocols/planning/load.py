@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import timing
-from ..configuration import Configuration
+from ..configuration import Row
 from ..counts import counted
 from ..errors import InputError, Problem, nearest, refuse
 from ..hashing import sha256_of_bytes
@@ -75,7 +75,7 @@ def plan_from_content(content: bytes, path: Path) -> Plan:
     return plan
 
 
-def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Configuration]:
+def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Row]:
     """Build the protocol's rows. `depth` counts the original protocols followed so far."""
 
     def check_size(row_count: int) -> None:
@@ -105,16 +105,14 @@ def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Conf
         raise InputError(Problem(f"{path}, configurations", "is missing.", fix))
     check_size(len(rows))
     defaults = {"gpu_count": protocol.allocation_gpus, "model_id": protocol.model}
-    configurations = build_configurations(rows, defaults)
-    if protocol.script:
-        written = (defaults | row for _, row in rows)
-        configurations = list(map(framework.planned_row, configurations, written))
+    written = (defaults | row for _, row in rows)
+    configurations = list(map(framework.planned_row, build_configurations(rows, defaults), written))
     if protocol.prediction_origins:
         return _inherit(protocol.prediction_origins, configurations)
     return configurations
 
 
-def _inherit(origins: dict[str, str], rows: list[Configuration]) -> list[Configuration]:
+def _inherit(origins: dict[str, str], rows: list[Row]) -> list[Row]:
     by_id = {row.configuration_id: row for row in rows}
     refuse(
         Problem(
@@ -128,9 +126,7 @@ def _inherit(origins: dict[str, str], rows: list[Configuration]) -> list[Configu
     return [by_id[old].model_copy(update={"configuration_id": new}) for new, old in origins.items()]
 
 
-def _apply_device(
-    protocol: Protocol, rows: list[Configuration], warnings: list[str]
-) -> list[Configuration]:
+def _apply_device(protocol: Protocol, rows: list[Row], warnings: list[str]) -> list[Row]:
     """Give every row the protocol's device, and say where a row stated another."""
     device: dict[str, Any] = {
         "device_capacity_mib": protocol.device_capacity_mib,
@@ -181,7 +177,7 @@ def _protocol_problems(protocol: Protocol) -> Iterator[Problem]:
         yield Problem("verl_overrides", "has no effect on this trainer.", "remove it.")
 
 
-def _row_problems(protocol: Protocol, row: Configuration) -> Iterator[Problem]:
+def _row_problems(protocol: Protocol, row: Row) -> Iterator[Problem]:
     place = f"configuration {row.configuration_id}"
     if row.gpu_count > protocol.allocation_gpus:
         cause = f"gpu_count {row.gpu_count} is more than allocation_gpus."
@@ -204,7 +200,7 @@ def _row_problems(protocol: Protocol, row: Configuration) -> Iterator[Problem]:
         yield Problem(place, f"workload_id {row.workload_id!r} is unknown.", fix)
 
 
-def _no_effect_problems(protocol: Protocol, rows: list[Configuration]) -> Iterator[Problem]:
+def _no_effect_problems(protocol: Protocol, rows: list[Row]) -> Iterator[Problem]:
     """Refuse settings that no run would get, since a label would then name what never ran."""
     if protocol.framework.is_users_command:
         return
@@ -218,12 +214,12 @@ def _no_effect_problems(protocol: Protocol, rows: list[Configuration]) -> Iterat
                 yield Problem(f"configurations, {column}", cause, fix)
 
 
-def _unknown_columns(protocol: Protocol, rows: list[Configuration]) -> list[str]:
+def _unknown_columns(protocol: Protocol, rows: list[Row]) -> list[str]:
     extra = {column for row in rows for column in row.model_extra or ()}
     return sorted(extra.difference(protocol.framework.own_columns))
 
 
-def _secret_column_problems(rows: list[Configuration]) -> Iterator[Problem]:
+def _secret_column_problems(rows: list[Row]) -> Iterator[Problem]:
     """Refuse a secret in a column: records and exports show columns, which cannot be masked."""
     cells = {
         cell for row in rows for cell in (row.model_extra or {}).items() if type(cell[1]) is str
@@ -269,7 +265,7 @@ def _time_warnings(protocol: Protocol) -> Iterator[str]:
         )
 
 
-def _unused_warnings(protocol: Protocol, rows: list[Configuration]) -> Iterator[str]:
+def _unused_warnings(protocol: Protocol, rows: list[Row]) -> Iterator[str]:
     """Warn of columns that look like settings, though the trainer never uses them."""
     if protocol.framework.is_users_command:
         return

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..configuration import Configuration
+from ..configuration import Configuration, Row, complete
 from ..designs import DESIGNS, Design
 from ..errors import InputError, Problem, refuse
 from ..schema import Protocol
@@ -44,9 +44,14 @@ class Plan:
     content: bytes
     protocol_sha256: str
     protocol: Protocol
-    configurations: dict[str, Configuration]
+    configurations: dict[str, Row]
     claims: list[Claim]
     warnings: list[str]
+
+    @property
+    def complete_rows(self) -> list[Configuration]:
+        """The configurations of a protocol that has no `script`, so that every column is there."""
+        return list(map(complete, self.configurations.values()))
 
     @property
     def design(self) -> Design:
@@ -89,7 +94,7 @@ def check_claim_limit(protocol: Protocol, configuration_count: int) -> None:
         raise InputError(Problem("configurations and evaluation_seeds", cause, "split the study."))
 
 
-def plan_claims(protocol: Protocol, configurations: Iterable[Configuration]) -> list[Claim]:
+def plan_claims(protocol: Protocol, configurations: Iterable[Row]) -> list[Claim]:
     # The rows are sorted, so that their order in the protocol has no effect on the plan.
     rows = sorted(configurations, key=lambda row: row.configuration_id)
     groups = DESIGNS[protocol.design].groups(rows, protocol.framework.is_users_command)
@@ -111,12 +116,12 @@ def plan_claims(protocol: Protocol, configurations: Iterable[Configuration]) -> 
     return [Claim(index, *arranged[position]) for index, position in enumerate(order)]
 
 
-def _seeds_of(row: Configuration, protocol: Protocol) -> list[int]:
+def _seeds_of(row: Row, protocol: Protocol) -> list[int]:
     skipped = protocol.skipped_seeds.get(row.configuration_id, ())
     return sorted(set(protocol.evaluation_seeds).difference(skipped))
 
 
-def _skipping_problems(protocol: Protocol, groups: list[list[Configuration]]) -> Iterator[Problem]:
+def _skipping_problems(protocol: Protocol, groups: list[list[Row]]) -> Iterator[Problem]:
     """Check `skipped_seeds`. Seeds that the protocol lacks, as in a smoke test, are ignored."""
     seeds = set(protocol.evaluation_seeds)
     skipping = [name for name, own in protocol.skipped_seeds.items() if seeds.intersection(own)]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..configuration import Configuration
+from ..configuration import Row
 from ..errors import InputError, Problem, refuse
 from ..hashing import sha256_of_json
 from ..schema import SealedPrediction
@@ -16,7 +16,7 @@ UNAVAILABLE_NOTE = "The sealed predictions that the protocol inherits are unavai
 Predictions = dict[str, dict[str, SealedPrediction]]  # by method, then configuration_id
 
 
-def configurations_sha256(configurations: Mapping[str, Configuration]) -> str:
+def configurations_sha256(configurations: Mapping[str, Row]) -> str:
     rows = {name: stated(row, exclude_none=True) for name, row in configurations.items()}
     return sha256_of_json(rows)
 
@@ -28,7 +28,7 @@ def dump_predictions(predictions: Predictions) -> dict[str, Any]:
     }
 
 
-def prediction_seal(predictions: Predictions, configurations: Mapping[str, Configuration]) -> str:
+def prediction_seal(predictions: Predictions, configurations: Mapping[str, Row]) -> str:
     return sha256_of_json([dump_predictions(predictions), configurations_sha256(configurations)])
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..configuration import Configuration
+from ..configuration import Row
 from ..designs import DESIGNS
 from ..errors import Problem, nearest
 from ..reading.field_types import parse_number
@@ -17,7 +17,7 @@ _Settings = Mapping[str, Any]
 
 def search_space(
     protocol: Protocol,
-    configurations: Mapping[str, Configuration],
+    configurations: Mapping[str, Row],
     predictions: Mapping[str, SealedPrediction],
 ) -> SearchSpace:
     """What the search chooses among. Predictions are used only if each has a peak."""
@@ -72,7 +72,7 @@ def most_runs(protocol: Protocol, candidate_count: int) -> int:
     return min(candidate_count * seeds, stated or max(seeds, min(affordable, MAX_RUNS)))
 
 
-def search_problems(protocol: Protocol, rows: Sequence[Configuration]) -> Iterator[Problem]:
+def search_problems(protocol: Protocol, rows: Sequence[Row]) -> Iterator[Problem]:
     search, seeds = protocol.search, len(protocol.evaluation_seeds)
     is_adaptive = DESIGNS[protocol.design].is_adaptive
     if search is None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
-from ...protocols.configuration import Configuration
+from ...protocols.configuration import Configuration, Row
 from ...protocols.schema import Protocol
 from ...protocols.secrets import hidden_words
 from ...protocols.vocabulary import Label
@@ -87,7 +87,7 @@ def configuration_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
         }
 
 
-def as_run(row: Configuration, protocol: Protocol) -> Configuration:
+def as_run(row: Row, protocol: Protocol) -> Row:
     """The configuration as it ran, with the protocol's overrides applied."""
     apply_overrides = protocol.framework.apply_overrides
     return apply_overrides(row, protocol.verl_overrides) if apply_overrides else row

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...protocols.configuration import Configuration
+from ...protocols.configuration import Row
 from ...protocols.planning.plan import Plan
 from ...protocols.secrets import hidden_words
 from ..audit.audited_folder import AuditedFolder
@@ -77,7 +77,7 @@ def conditions(audited: AuditedFolder) -> dict[str, str]:
     return facts
 
 
-def _settings(row: Configuration, plan: Plan) -> Settings:
+def _settings(row: Row, plan: Plan) -> Settings:
     settings, left_out = as_run(row, plan.protocol).settings(), set(_NOT_MATCHED)
     if not plan.protocol.framework.is_users_command:
         left_out.update(row.model_extra or ())

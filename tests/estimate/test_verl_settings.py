@@ -8,6 +8,7 @@ from support.verl import NEWEST, VERSIONS, compose_config
 
 from rlvram.estimate.past_runs import read_log
 from rlvram.estimate.predict import prepare_cases
+from rlvram.frameworks.verl.releases import uses_legacy_trainer
 from rlvram.protocols.errors import InputError
 from rlvram.shell.unknown import unknown
 
@@ -132,7 +133,7 @@ def test_a_log_and_hydras_folder_give_what_the_arguments_give(tmp_path, version,
             aside = {name for name in vars(case.row) if name.endswith("_tokens")}
             aside |= {"verl_version", "verl_trainer"}
             assert case.row.model_dump(exclude=aside) == wanted.row.model_dump(exclude=aside)
-            assert case.row.uses_legacy_trainer == (version != NEWEST)
+            assert uses_legacy_trainer(case.row) == (version != NEWEST)
             assert (case.stack.critic, case.critic_model) == (
                 wanted.stack.critic,
                 wanted.critic_model,

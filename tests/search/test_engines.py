@@ -12,7 +12,7 @@ from support.scripts import write_script, write_stand_in
 from support.verl import NEWEST, search_path, verl_folder
 
 from rlvram.frameworks.verl.overrides import spell
-from rlvram.frameworks.verl.scripts.columns import column_orders, without_defaults
+from rlvram.frameworks.verl.scripts.columns import column_orders, script_changes
 from rlvram.frameworks.verl.scripts.paste import proven_overrides
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError
@@ -59,7 +59,7 @@ def configs_of(version):
 
 def row_of(**columns):
     written = {"configuration_id": "c", "gpu_count": 8, **columns}
-    return without_defaults(Configuration(**written), written)
+    return script_changes(Configuration(**written), written)
 
 
 def chosen_for(row, tree):
@@ -194,7 +194,7 @@ def test_verl_0_1_gets_micro_batches_for_all_its_gpus(tmp_path):
     plan = search(tmp_path)
     own = plan.configurations["own"]
     assert (own.actor_micro_batch, own.ref_logprob_micro_batch) == (8, 16)  # from its own YAML
-    assert values_of(plan, "actor_micro_batch") == {2, 4, 8, 16, 32}
+    assert values_of(plan, "actor_micro_batch") == {1, 2, 4, 8, 16, 32}
     _, tree = composed(configs_of("0.1"), "ppo_trainer", arguments)
     chosen = chosen_for(own, tree)
     keys, _ = composed(configs_of("0.1"), "ppo_trainer", [*arguments, *plain_overrides(chosen)])

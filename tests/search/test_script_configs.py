@@ -4,7 +4,7 @@ import pytest
 from support.engines import A, composed, search, values_of, words, write_launch
 from support.verl import NEWEST, verl_folder
 
-from rlvram.estimate.launches import script_reading
+from rlvram.estimate.launches import read_script
 from rlvram.frameworks.verl.scripts.settings import script_settings
 from rlvram.protocols.errors import InputError
 
@@ -100,7 +100,7 @@ def test_a_prediction_reads_the_config_that_the_entry_point_names(tmp_path, monk
     write(tmp_path, {"main.py": ENTRY, "conf/mine.yaml": ON_VERLS + "data: {max_prompt_length: 9}"})
     write_launch(tmp_path, SIZES, entry="main")
     monkeypatch.chdir(tmp_path)
-    columns, _ = script_reading(tmp_path / "run.sh", [], {"model_id": "any"})
+    columns, _ = read_script(tmp_path / "run.sh", [], {"model_id": "any"})
     assert columns["max_prompt_length"] == "9"
 
 
@@ -142,4 +142,4 @@ def test_a_broken_config_is_refused(tmp_path, text, cause):
     write(tmp_path, {"conf/mine.yaml": text})
     script = write_launch(tmp_path, ["--config-path=conf", "--config-name=mine", *SIZES])
     with pytest.raises(InputError, match=cause):
-        script_settings(script).config.files
+        script_settings(script)

@@ -1,11 +1,11 @@
-"""How a script's batches fall on its GPUs with a row on top, and what verl refuses of that."""
+"""How a script's batches divide among its GPUs with a row applied, and what verl refuses."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ....protocols.batch_rules import divisors
-from ....protocols.configuration import Configuration
+from ....protocols.configuration import Row
 from ....protocols.counts import counted
 from ....protocols.errors import Problem
 from ..batch_rules import VLLM_LORA_RANKS, release_problems
@@ -35,14 +35,14 @@ TOKEN_BUDGET = "max_tokens_per_gpu"
 
 
 class Batches:
-    """The sizes of a launch with some columns replaced. A size that cannot be read is None."""
+    """A script's batch sizes, with some columns changed. A size that cannot be read is None."""
 
     def __init__(self, settings: ScriptSettings, row: Mapping[str, Any]) -> None:
         self.settings = settings
         changes = {name: value for name, value in row.items() if value is not None}
         self.columns = settings.columns | changes
         self.all_gpus: int = row["gpu_count"]
-        self.gpus: int | None = self.all_gpus  # the trainer's
+        self.gpus: int | None = self.all_gpus  # the trainer's share of them
         if settings.other_pools:
             self.gpus = _product(settings.count(NODES), settings.count(GPUS_PER_NODE))
         self.mini_batch = row.get("train_batch_size") or settings.count(MINI_BATCH)
@@ -74,13 +74,13 @@ class Batches:
         return _product(shared, *(settings.count(key, unset=1) for key in engine.model_parallel))
 
     def replicas(self, column: str = UPDATE) -> int | None:
-        """The data-parallel size."""
+        """The data-parallel size of the pass that has this micro batch."""
         shared = self.gpus_of_a_replica(column)
         return max(1, self.gpus // shared) if self.gpus and shared else None
 
     def prompts(self, column: str) -> int | None:
-        """Those of one pass. The fully asynchronous trainer has no train_batch_size."""
-        batch: int | None = self.columns["train_batch_size"]
+        """The prompts in one pass: a mini batch for the update, and otherwise the whole batch."""
+        batch: int | None = self.columns["train_batch_size"]  # None in fully asynchronous training
         if column == UPDATE and self.mini_batch:
             return min(self.mini_batch, batch or self.mini_batch)
         return None if column == UPDATE else batch
@@ -90,7 +90,7 @@ class Batches:
         return max(1, sequences // replicas) if sequences and replicas else None
 
     def is_used(self, column: str) -> bool:
-        """Whether this micro batch bounds a pass, in place of a token budget."""
+        """Whether its pass runs, and is limited by this micro batch and not by a token budget."""
         settings, is_dynamic = self.settings, bool(self.columns["use_dynamic_bsz"])
         own_switch = f"{REF if column == REFERENCE else ROLLOUT}.log_prob_use_dynamic_bsz"
         if column != UPDATE and settings.is_set_apart(own_switch, LATER_KEYS["use_dynamic_bsz"]):
@@ -123,7 +123,7 @@ class _Breach(NamedTuple):
 
 
 def rows_problems(
-    rows: Iterable[Configuration], script: Script, overrides: Sequence[str] = (), nodes: int = 1
+    rows: Iterable[Row], script: Script, overrides: Sequence[str] = (), nodes: int = 1
 ) -> list[Problem]:
     """What verl would refuse or ignore in each row, on top of the script and the overrides."""
     settings = script_settings(script, *overrides)
@@ -132,8 +132,11 @@ def rows_problems(
     return [problem for row in launched for problem in row_problems(row, settings, nodes)]
 
 
-def row_problems(row: Configuration, settings: ScriptSettings, nodes: int) -> list[Problem]:
-    """A rule that the release may lack is taken to be absent if the script itself breaks it."""
+def row_problems(row: Row, settings: ScriptSettings, nodes: int) -> list[Problem]:
+    """What verl would refuse or ignore in one row.
+
+    If the script's release may lack a rule, and the script itself breaks it, the rule is ignored.
+    """
     place = f"configuration {row.configuration_id}"
     problems = list(column_problems(place, given_values(row), settings))
     problems += release_problems(row, verl_release(row.verl_version))
@@ -165,7 +168,7 @@ def column_problems(
 
 
 def _pool_problems(place: str, batches: Batches, nodes: int) -> Iterator[Problem]:
-    """Beside other roles, the trainer keeps the script's own sizes, so they must all have room."""
+    """Check that roles with their own GPUs fit the allocation. They keep the script's sizes."""
     if not (pools := batches.settings.other_pools):
         return
     roles = " and the ".join(["the trainer", *(pool.role for pool in pools)])
@@ -210,18 +213,18 @@ def _micro_batch_breaches(batches: Batches) -> Iterator[_Breach]:
         size, sequences = batches.columns[column], batches.sequences_on_a_gpu(column)
         keys = SETTINGS[column].key, SETTINGS[column].key_for_all_gpus
         # Before verl 0.8, only FSDP's update needs equal micro batches.
-        is_rule = settings.has_engine_workers
+        must_divide = settings.has_engine_workers
         if column == UPDATE:
-            is_rule = is_rule or settings.engine.name == "FSDP" or None
+            must_divide = must_divide or settings.engine.name == "FSDP" or None
         if not size and all(map(settings.is_null, keys)):
             fix = f"give {column}, or add {keys[0]} to the script."
             yield _Breach(f"{column} is not set.", fix, bool(settings.has_engine_workers))
         elif size and size % batches.unit:
             cause = f"{column} {size} is no multiple of rollout_n, as this verl counts prompts."
             yield _Breach(cause, f"use a multiple of {batches.unit}.")
-        elif size and sequences and sequences % size and is_rule is not False:
+        elif size and sequences and sequences % size and must_divide is not False:
             cause = f"{column} {size} does not divide the {sequences} sequences of each GPU."
-            yield _Breach(cause, f"use one of {divisors(sequences)}.", bool(is_rule))
+            yield _Breach(cause, f"use one of {divisors(sequences)}.", bool(must_divide))
 
 
 def _rollout_breaches(batches: Batches) -> Iterator[_Breach]:
@@ -242,4 +245,5 @@ def _rollout_breaches(batches: Batches) -> Iterator[_Breach]:
 
 
 def _product(*sizes: int | None) -> int | None:
+    """None if any size is unknown."""
     return math.prod(size or 0 for size in sizes) or None

@@ -1,9 +1,9 @@
-"""What a row changes in a user's script. In such a row, a column that is not given is None."""
+"""What a row changes in a user's script, and the orders that make verl's hook apply it."""
 
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ....protocols.configuration import OWN_WORKLOAD, Configuration
+from ....protocols.configuration import OWN_WORKLOAD, Configuration, Row, ScriptChanges
 from ....protocols.errors import Problem
 from ..keys import (
     ENGINES,
@@ -18,10 +18,10 @@ from ..keys import (
 )
 from ..launched import node_settings
 
-# These make a run short and keep it to itself. They apply even where the row does not give them.
+# These keep a run short, and away from the user's checkpoints. They apply even if not written.
 RUN_COLUMNS = ("total_training_steps", "save_freq", "test_freq", "val_before_train", "resume_mode")
 _ALWAYS_KNOWN = (*RUN_COLUMNS, "allocator_trace_enabled", "allocator_trace_sync")
-# The fully asynchronous trainer's way to be short.
+# The fully asynchronous trainer counts samples, not steps. A step's samples are the product below.
 SAMPLES_KEY = "rollout.total_rollout_steps"
 _SAMPLES_OF_A_STEP = (
     MINI_BATCH,
@@ -30,18 +30,17 @@ _SAMPLES_OF_A_STEP = (
 )
 
 
-def without_defaults(row: Configuration, written: dict[str, Any]) -> Configuration:
-    """The row with only the columns that were written, and those that every run needs."""
+def script_changes(row: Configuration, written: dict[str, Any]) -> ScriptChanges:
+    """Keep the columns of a checked row that were written, and those that every run needs."""
     kept = {name for name, value in written.items() if value is not None} | {*_ALWAYS_KNOWN}
     if "lora_rank" in kept or row.adaptation == "full":
         kept |= {"lora_rank", "adaptation"}
-    blanks: dict[str, Any] = dict.fromkeys(Configuration.model_fields.keys() - kept)
-    if "workload_id" in blanks:
-        blanks["workload_id"] = OWN_WORKLOAD
-    return row.model_copy(update=blanks)
+    columns = {name: value if name in kept else None for name, value in vars(row).items()}
+    columns["workload_id"] = columns["workload_id"] or OWN_WORKLOAD
+    return ScriptChanges.model_construct(None, **columns).model_copy(update=row.model_extra)
 
 
-def script_row_problems(row: Configuration) -> Iterator[Problem]:
+def script_row_problems(row: Row) -> Iterator[Problem]:
     place = f"configuration {row.configuration_id}"
     if row.workload_id != OWN_WORKLOAD:
         cause = f"has workload_id {row.workload_id}, but a script brings its own data."
@@ -50,20 +49,20 @@ def script_row_problems(row: Configuration) -> Iterator[Problem]:
         yield Problem(place, "has adaptation lora with no rank.", "give lora_rank.")
 
 
-def given_values(row: Configuration) -> dict[str, Any]:
-    """The columns that the row sets in verl, as verl's values, apart from RUN_COLUMNS and GPUs."""
+def given_values(row: Row) -> dict[str, Any]:
+    """The columns that the row changes, as verl's values. RUN_COLUMNS and GPUs are apart."""
     values = {name: getattr(row, name) for name in SCRIPT_COLUMN_KEYS if name not in RUN_COLUMNS}
-    values["algorithm"] = {"ppo": "gae"}.get(row.algorithm, row.algorithm)
+    values["algorithm"] = "gae" if row.algorithm == "ppo" else row.algorithm
     values["verl_trainer"] = row.verl_trainer and row.verl_trainer == "v1"
     return {k: value for k, value in values.items() if value is not None and k != "gpu_count"}
 
 
 def is_off(column: str, value: Any) -> bool:
-    """Whether the value asks for nothing, so that a verl without the feature has it too."""
+    """Whether the value turns the feature off, so that it also holds in a verl that lacks it."""
     return value == 1 if column == SEQUENCE_PARALLEL else not value
 
 
-def rivals(column: str, value: Any) -> dict[str, Any]:
+def rival_keys(column: str, value: Any) -> dict[str, Any]:
     """The column's other keys, with the value that each must take if the script sets it."""
     if not (setting := SETTINGS.get(column)):
         return {}
@@ -72,10 +71,11 @@ def rivals(column: str, value: Any) -> dict[str, Any]:
     return dict.fromkeys(setting.overriding_keys, value)
 
 
-def column_orders(row: Configuration, nodes: int, replaced: Collection[str]) -> dict[str, Any]:
-    """What the hook needs to choose the row's keys, whatever the engine and release turn out to be.
+def column_orders(row: Row, nodes: int, replaced: Collection[str]) -> dict[str, Any]:
+    """The orders from which launch/payload/rlvram_verl/columns.py chooses the row's keys.
 
-    It leaves the keys in `replaced` alone. launch/payload/rlvram_verl/columns.py obeys these.
+    They cover every engine and release, since only the running script shows which it uses. The
+    hook leaves the keys in `replaced` alone.
     """
     values = given_values(row)
 
@@ -90,7 +90,7 @@ def column_orders(row: Configuration, nodes: int, replaced: Collection[str]) -> 
             column: {
                 "value": value,
                 "is_off": is_off(column, value),
-                "rivals": rivals(column, value),
+                "rivals": rival_keys(column, value),
                 "global_key": (column in SETTINGS and SETTINGS[column].key_for_all_gpus) or None,
                 "ignored_by": [
                     name for name in IGNORED_BY_ROLLOUT if column in IGNORED_BY_ROLLOUT[name]

@@ -1,13 +1,13 @@
-"""The overrides that give a script the columns of a row."""
+"""The overrides that a user can paste after a script's arguments, to apply a row."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from ....protocols.configuration import Configuration
+from ....protocols.configuration import Row
 from ..keys import COLUMN_KEYS, GPUS_PER_NODE, NODES
 from ..launched import node_settings
 from ..overrides import spell
-from .columns import SAMPLES_KEY, given_values, rivals
+from .columns import SAMPLES_KEY, given_values, rival_keys
 from .reading import Script
 from .settings import ScriptSettings, script_settings
 
@@ -16,7 +16,7 @@ _ONLY_OF_A_TRIAL = (SAMPLES_KEY, *COLUMN_KEYS["force_response_length"])
 
 
 def proven_overrides(applied: Mapping[str, Mapping[str, Any]], script: Script) -> list[str]:
-    """What a run set for its columns, to go after the script's own arguments.
+    """The overrides that a finished run really applied for its columns.
 
     `applied` is from the run's record: each key's `value`, and whether the key `existed`.
     """
@@ -27,17 +27,17 @@ def proven_overrides(applied: Mapping[str, Mapping[str, Any]], script: Script) -
     ]
 
 
-def overrides_to_paste(row: Configuration, script: Script, nodes: int = 1) -> list[str]:
-    """The same before any run, as far as reading the script tells."""
+def overrides_to_paste(row: Row, script: Script, nodes: int = 1) -> list[str]:
+    """The overrides for a row that has not run, as far as reading the script tells."""
     return row_overrides(row, script_settings(script), nodes)
 
 
-def row_overrides(row: Configuration, settings: ScriptSettings, nodes: int) -> list[str]:
+def row_overrides(row: Row, settings: ScriptSettings, nodes: int) -> list[str]:
     values: dict[str, object] = {}
     for column, value in given_values(row).items():
         keys = settings.engine.keys(column)
         values |= dict.fromkeys(keys, value)
-        for key, replacement in rivals(column, value).items():
+        for key, replacement in rival_keys(column, value).items():
             if keys and settings.is_set_apart(key, keys[0]):
                 values[key] = replacement
     if not settings.other_pools:
@@ -46,6 +46,7 @@ def row_overrides(row: Configuration, settings: ScriptSettings, nodes: int) -> l
 
 
 def _without_own_gpus(values: dict[str, Any], settings: ScriptSettings) -> dict[str, Any]:
+    """Leave out the number of GPUs and nodes, if the script has those already."""
     sizes = (GPUS_PER_NODE, NODES)
     if all(values.get(key) == settings.count(key) for key in sizes):
         return {key: value for key, value in values.items() if key not in sizes}

@@ -99,7 +99,7 @@ class Values(Mapping[str, str]):
         return self.typed(key, parse_count, fallback)
 
     def number(self, key: str) -> float:
-        return self.typed(key, parse_number, 0)
+        return self.typed(key, parse_number, 0.0)
 
     def _resolved(self, key: str) -> str:
         text = self.given.get(key, self.defaults.get(key, "null"))

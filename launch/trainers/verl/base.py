@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ....frameworks.verl.overrides import Overrides, override_problems
 from ....frameworks.verl.releases import verl_release
-from ....protocols.configuration import Configuration
+from ....protocols.configuration import Row
 from ....protocols.errors import Problem
 from ....protocols.planning.plan import Plan
 from ....protocols.reading.field_types import release_of
@@ -25,7 +25,7 @@ RAY_CPUS_PER_GPU, RAY_OTHER_CPUS = 3, 12
 OBJECT_STORE_MIB = 8192  # it holds batches of tokens; Ray's default is 30% of the node
 
 
-def ray_resources(protocol: Protocol, row: Configuration) -> dict[str, int]:
+def ray_resources(protocol: Protocol, row: Row) -> dict[str, int]:
     """The CPUs and the object store of each node, as arguments of `ray.init`."""
     gpus = row.gpu_count // protocol.allocation_nodes
     cpus = max(protocol.cpus_per_task, RAY_CPUS_PER_GPU * gpus + RAY_OTHER_CPUS)

@@ -7,7 +7,7 @@ from ....frameworks.verl import keys, launched
 from ....frameworks.verl.keys import COLUMN_KEYS, RAY_INIT, RAY_VARIABLES, STACK_KEYS, USE_V1
 from ....frameworks.verl.overrides import spell
 from ....frameworks.verl.releases import Release, uses_legacy_trainer, verl_release
-from ....protocols.configuration import Configuration
+from ....protocols.configuration import Configuration, complete
 from ....protocols.planning.plan import Plan
 from ....slurm.site import Site
 from ...data.workload_files import CODE_WORKLOADS, SAFE_REWARDS
@@ -60,7 +60,7 @@ class VerlCommand(VerlBase):
 
     def overrides(self, run: RunContext) -> list[str]:
         """The run's Hydra overrides; the protocol's own come last."""
-        row = run.configuration
+        row = complete(run.configuration)
         release = verl_release(run.versions.get("verl", row.verl_version))
         if row.configuration_id not in self._settings:
             self._settings[row.configuration_id] = self._spelled(self._configuration_settings(row))

@@ -8,7 +8,7 @@ import psutil
 
 from ....frameworks.verl.keys import ACTOR, MODEL, RAY_INIT, ROLLOUT, STORAGE_UNITS
 from ....frameworks.verl.launched import AGENT_WORKERS, BUCKET_MIB
-from ....protocols.configuration import Configuration
+from ....protocols.configuration import Row
 from ....protocols.errors import Problem
 from ....protocols.planning.plan import Plan
 from ....slurm.site import Site
@@ -33,7 +33,7 @@ CRITIC_SETTINGS = {
 }
 
 
-def settings(row: Configuration, nodes: int = 1) -> dict[str, object]:
+def settings(row: Row, nodes: int = 1) -> dict[str, object]:
     """The settings for a CPU, by Hydra key. They win over the fixed settings and the columns."""
     return {
         f"+{RAY_INIT}.num_gpus": row.gpu_count // nodes,
@@ -57,7 +57,7 @@ def settings(row: Configuration, nodes: int = 1) -> dict[str, object]:
     }
 
 
-def variables(row: Configuration, nodes: int = 1) -> dict[str, str]:
+def variables(row: Row, nodes: int = 1) -> dict[str, str]:
     absent_gpus = range(_FIRST_ABSENT_GPU, _FIRST_ABSENT_GPU + row.gpu_count // nodes)
     return {
         "VERL_PLATFORM": "rlvram_cpu",

@@ -48,7 +48,7 @@ def data_problems(trainer: VerlCommand) -> list[Problem]:
     if missing := trainer.missing_inputs():
         return missing
     neediest: dict[tuple[Any, ...], Configuration] = {}
-    for row in sorted(trainer.plan.configurations.values(), key=rows_needed):
+    for row in sorted(trainer.plan.complete_rows, key=rows_needed):
         neediest[tuple(getattr(row, column) for column in _DATA_COLUMNS)] = row
     rows = list(neediest.values())
     outcomes = _ask(trainer, trainer.probe(), "count_rows", rows)
@@ -64,7 +64,7 @@ def data_problems(trainer: VerlCommand) -> list[Problem]:
 def _covering_rows(trainer: VerlCommand) -> Iterator[Configuration]:
     """A few rows that hold every column's values between them, as each takes a second to check."""
     seen: set[tuple[str, Any]] = set()
-    for row in trainer.plan.configurations.values():
+    for row in trainer.plan.complete_rows:
         values = {(column, getattr(row, column)) for column in (*COLUMN_KEYS, "workload_id")}
         if not values <= seen:
             seen |= values

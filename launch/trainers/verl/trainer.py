@@ -24,7 +24,7 @@ class VerlTrainer(VerlCommand):
     """Refuses, before a claim is taken, what verl would refuse after."""
 
     def plan_problems(self) -> list[Problem]:
-        protocol, rows = self.plan.protocol, self.plan.configurations.values()
+        protocol, rows = self.plan.protocol, self.plan.complete_rows
         return [
             *super().plan_problems(),
             *limits.limit_problems(
@@ -71,14 +71,14 @@ class VerlTrainer(VerlCommand):
             problems.append(Problem(place, cause, "install verl 0.7.1, 0.8.0 or 0.9.1."))
         bad_peft = release.first_incompatible_peft
         if bad_peft and release_of(versions["peft"]) >= bad_peft:
-            problems += limits.peft_problems(self.plan.configurations.values(), self.given)
+            problems += limits.peft_problems(self.plan.complete_rows, self.given)
         refuse([*problems, *self._version_problems(versions), *self.device_problems(versions)])
         return versions
 
     def _version_problems(self, versions: Mapping[str, str]) -> Iterator[Problem]:
         """Refuse rows that these releases cannot run, or that name other releases."""
         release = verl_release(versions["verl"])
-        for row in self.plan.configurations.values():
+        for row in self.plan.complete_rows:
             yield from release_problems(with_forced_lengths(row, self.given), release)
             for name, stated in (("verl", row.verl_version), ("vllm", row.vllm_version)):
                 wanted = release_of(stated or "")

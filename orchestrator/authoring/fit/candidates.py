@@ -7,9 +7,9 @@ from typing import Any
 
 from ....frameworks.verl.keys import COLUMN_KEYS
 from ....frameworks.verl.scripts.batches import Batches, column_problems, row_problems, why_idle
-from ....frameworks.verl.scripts.columns import given_values, without_defaults
+from ....frameworks.verl.scripts.columns import given_values, script_changes
 from ....frameworks.verl.search_axes import Axis, Columns, OwnSettings, searched_columns
-from ....protocols.configuration import Configuration
+from ....protocols.configuration import Row
 from ....protocols.errors import InputError, Problem, nearest, refuse
 from ....protocols.planning.configuration_rows import (
     build_configurations,
@@ -127,9 +127,9 @@ def _too_many(how_many: str) -> InputError:
     return InputError(Problem("--vary", cause, "give fewer values, or hold a column with --set."))
 
 
-def _parsed(place: str, written: Columns) -> Configuration:
+def _parsed(place: str, written: Columns) -> Row:
     [row] = build_configurations([(place, written)])
-    return without_defaults(row, written)
+    return script_changes(row, written)
 
 
 def _request_problems(request: FitRequest, given: Columns, own: Batches) -> Iterator[Problem]:

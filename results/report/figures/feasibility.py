@@ -7,7 +7,7 @@ from typing import Any
 from markupsafe import Markup
 from matplotlib.collections import PolyCollection
 
-from ....protocols.configuration import REQUIRED_SETTINGS, Configuration
+from ....protocols.configuration import REQUIRED_SETTINGS, Row
 from ....protocols.vocabulary import Label
 from ...audit.slots import LabelledConfiguration
 from .. import wording
@@ -33,7 +33,7 @@ class Layout:
     cells: dict[str, tuple[int, int]]  # configuration_id to row and column
 
 
-def lay_out(configurations: Mapping[str, Configuration]) -> Layout:
+def lay_out(configurations: Mapping[str, Row]) -> Layout:
     """Give each configuration a cell of its own, by the settings that vary."""
     rows = [row.settings() | {"configuration_id": name} for name, row in configurations.items()]
     others = sorted({name for row in rows for name in row} - {"configuration_id"})
