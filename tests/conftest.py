@@ -11,7 +11,16 @@ import pytest
 
 pytest_plugins = [
     f"support.{name}"
-    for name in ("nvml", "ray_runs", "slurm", "study", "system_faults", "two_nodes")
+    for name in (
+        "nvml",
+        "quick",
+        "ray_runs",
+        "real_gpu",
+        "slurm",
+        "study",
+        "system_faults",
+        "two_nodes",
+    )
 ]
 
 INHERITED = ("RLVRAM_", "SLURM_", "SBATCH_", "SRUN_", "SUBMITIT_", "CUDA_VISIBLE_DEVICES", "XDG_")

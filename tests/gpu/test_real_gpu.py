@@ -1,14 +1,12 @@
 """The real driver and CUDA, on an idle GPU of 16 GB or more. `-m gpu -rP` prints the figures."""
 
 import json
-import os
 import subprocess
-import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 from support.campaigns import outcomes, rlvram_json, write_protocol
+from support.real_gpu import QWEN_1_5B, cuda_uuids, idle_check, on_cuda
 
 from rlvram.estimate.memory.case import Case
 from rlvram.estimate.memory.volumes import volumes
@@ -16,9 +14,6 @@ from rlvram.estimate.metadata.from_config import describe
 from rlvram.estimate.metadata.model_metadata import ModelMetadata
 from rlvram.estimate.observations import calibrated_estimator
 from rlvram.frameworks.verl.stack import Stack
-from rlvram.monitors.devices.base import DeviceError
-from rlvram.monitors.devices.nvidia import NvidiaSource
-from rlvram.monitors.idle import IdleWatch
 from rlvram.monitors.process_tree import is_running
 from rlvram.orchestrator.run_context import gpu_variables
 from rlvram.protocols.configuration import Configuration
@@ -28,30 +23,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 BLOCK_MIB = 2048
 CONTEXT_MIB = 1500  # more than a CUDA context takes
 FITS = ("within_margin", "completed")
-QWEN_1_5B = {
-    "model_type": "qwen2",
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "vocab_size": 151936,
-    "tie_word_embeddings": True,
-}
-
-
-def on_cuda(function, *arguments):
-    script = Path(__file__).with_name("on_cuda.py")
-    return [sys.executable, str(script), function, *map(json.dumps, arguments)]
-
-
-def cuda_uuids(**variables):
-    said = subprocess.check_output(on_cuda("uuids"), env=os.environ | variables, timeout=120)
-    return json.loads(said)
-
-
-def idle_check(source, gpu, timeout_seconds=20):
-    return IdleWatch(source, [gpu], 1024, 0).wait(timeout_seconds, lambda: False)
 
 
 @contextmanager
@@ -65,34 +36,6 @@ def holder():
             return float(process.stdout.readline())
 
         yield hold
-
-
-@pytest.fixture(scope="module")
-def source():
-    """NVML, limited to the GPUs that the user's CUDA_VISIBLE_DEVICES names."""
-    with pytest.MonkeyPatch.context() as patch:
-        if "RLVRAM_TESTS_GPUS" in os.environ:
-            patch.setenv("CUDA_VISIBLE_DEVICES", os.environ["RLVRAM_TESTS_GPUS"])
-        try:
-            source = NvidiaSource()
-            lack = "" if source.devices() else "none is visible."
-        except DeviceError as error:
-            lack = str(error)
-        if not lack and not cuda_uuids():
-            lack = "torch finds none. Install a CUDA build of torch."
-        if lack:
-            pytest.fail(f"These tests need an NVIDIA GPU, but {lack}", pytrace=False)
-        yield source
-
-
-@pytest.fixture
-def gpu(source, monkeypatch):
-    """The first GPU, idle, and the only one that the test's processes see."""
-    gpu = source.devices()[0]
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpu["uuid"])
-    if obstacle := idle_check(source, gpu)["obstacle"]:
-        pytest.fail(f"These tests need an idle GPU, but {obstacle}", pytrace=False)
-    return gpu
 
 
 @pytest.fixture

@@ -20,8 +20,8 @@ pytestmark = [pytest.mark.ray, pytest.mark.verl, pytest.mark.slow]
 
 # The user's own module: what puts verl on a CPU and keeps Ray private, but with no stages.
 USERS_MODULE = """
-import rlvram_verl_stages
-rlvram_verl_stages.follow_stages = rlvram_verl_stages.add_to_metrics = lambda patches: None
+import rlvram_verl.stages
+rlvram_verl.stages.follow_stages = rlvram_verl.stages.add_to_metrics = lambda patches: None
 import rlvram_verl_hook
 """
 

@@ -49,7 +49,6 @@ def check_evidence(run, ranks, steps=2):
         assert all(0 < r["allocated_mib"] <= r["max_allocated_mib"] for r in trace)
 
 
-@pytest.mark.slow
 def test_a_run_stays_on_loopback_and_a_workers_error_has_its_stage(tmp_path, tiny_model):
     """One run answers both, to save time: the fault comes after a whole step."""
     study = write_study(tmp_path, tiny_model, fault="cpu_out_of_memory")
