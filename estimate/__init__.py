@@ -1,1 +1,1 @@
-"""Predictions of peak memory: the memory model, its fit to measurements, and its benchmark."""
+"""Predictions of peak memory: the memory model, its calibration, and its benchmark."""

@@ -1,4 +1,4 @@
-"""For a configuration that does not fit: the smallest change that does."""
+"""Find the smallest change that makes a configuration fit."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ _MOST_CHANGES = 8
 
 
 def with_remedy(case: Case, prediction: Prediction, estimator: Estimator) -> Prediction:
-    """Settings go before more GPUs, and a change that is sure to fit before one that should."""
+    """Add a remedy. Other settings are preferred to more GPUs, and a sure fit to a likely one."""
     for start in ([], *([change] for change in more_gpus(case))):
         for sure in (True, False):
             search = _Search(case, estimator, sure)
@@ -24,13 +24,14 @@ def with_remedy(case: Case, prediction: Prediction, estimator: Estimator) -> Pre
 
 
 class _Search:
-    """Takes the change that helps most until none is needed, then drops those that it can."""
+    """A greedy search: add the most helpful change until the case fits, then drop needless ones."""
 
     def __init__(self, case: Case, estimator: Estimator, sure: bool) -> None:
         self._case, self._estimator, self._sure = case, estimator, sure
         self._known_problems = len(list(verl_problems(case.row)))
 
     def changes_after(self, start: list[Change]) -> list[Change]:
+        """Extend `start` to a list of changes that fits. It is empty if none is found."""
         changes, lacking = start, self._lacking_mib(start)
         while lacking and len(changes) < _MOST_CHANGES:
             best, least = self._best_addition(changes)
@@ -62,7 +63,7 @@ class _Search:
                 if not lacking:
                     return best, least
                 if before <= lacking < float("inf"):
-                    break  # this setting has no more to give
+                    break  # a larger change of this setting saves no more
                 before = min(before, lacking)
         return best, least
 
@@ -70,7 +71,7 @@ class _Search:
         return reduce(lambda case, change: change.applied_to(case), changes, self._case)
 
     def _lacking_mib(self, changes: Sequence[Change]) -> float:
-        """0 once it fits. Every stage counts, so that a change which helps only one is seen."""
+        """Sum the excess of all stages, so that helping any one counts. It is 0 once all fit."""
         case = self._changed(changes)
         if any(refusals(case)) or len(list(verl_problems(case.row))) > self._known_problems:
             return float("inf")
@@ -80,7 +81,8 @@ class _Search:
             return 0
         limit = found.margin_limit_mib
         over = sum(max(0, mib - limit) for mib in found.stages.values())
-        over += max(0, found.upper_mib - limit) * self._sure
+        if self._sure:
+            over += max(0, found.upper_mib - limit)
         if found.kv_cache_mib < found.kv_needed_mib:  # no other saving makes up for this
             over += found.excess_mib + limit
         return 1 + over

@@ -52,7 +52,7 @@ def _direct_screen(case: Sequence[Candidate]) -> list[Decision]:
 
 
 def _rlvram(case: Sequence[Candidate]) -> list[Decision]:
-    """Fitted without the case's model, corrected from its donors; screens only what it doubts."""
+    """Calibrate without the case's model, correct from its donors, and screen only `measure`."""
     others = published_without(case[0].evaluated.case.model.model_id)
     estimator = Estimator(others, own=[each.donor for each in case])
     verdicts = [estimator.predict(each.evaluated.case).verdict for each in case]
@@ -89,13 +89,13 @@ def _read(name: str) -> list[dict[str, str]]:
 
 
 def replay(rule: Rule, cases: Sequence[Sequence[Candidate]]) -> dict[str, Any]:
-    """A list has an entry for each budget. Recall is averaged over cases; the rest is summed."""
+    """Score a rule at each budget. Recall is averaged over the cases, and the rest is summed."""
     decisions = [rule(case) for case in cases]
     scores: dict[str, list[float]] = defaultdict(list)
     for budget in BUDGETS:
-        walks = [_walk(*each, budget) for each in zip(cases, decisions, strict=True)]
-        total = sum(walks, Counter[str]())
-        recalls = [walk[Label.WITHIN_MARGIN] / walk["usable"] for walk in walks if walk["usable"]]
+        counts = [_count(*each, budget) for each in zip(cases, decisions, strict=True)]
+        total = sum(counts, Counter[str]())
+        recalls = [each[Label.WITHIN_MARGIN] / each["usable"] for each in counts if each["usable"]]
         scores["recall"].append(fmean(recalls))
         scores["approved"].append(total["approved"])
         scores["approved_failures"].append(total[Label.MEMORY_FAILURE])
@@ -105,8 +105,8 @@ def replay(rule: Rule, cases: Sequence[Sequence[Candidate]]) -> dict[str, Any]:
     return {**scores, "donor_attempts": 0 if rule is _direct_screen else donors}
 
 
-def _walk(case: Sequence[Candidate], decisions: Sequence[Decision], budget: int) -> Counter[str]:
-    """Counts of attempts, of usable candidates, and of approvals in all and by true label."""
+def _count(case: Sequence[Candidate], decisions: Sequence[Decision], budget: int) -> Counter[str]:
+    """Count one case's attempts, usable candidates, and approvals in all and by true label."""
     counts: Counter[str] = Counter()
     for candidate, decision in zip(case, decisions, strict=True):
         approved = decision.approved

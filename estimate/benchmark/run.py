@@ -1,4 +1,4 @@
-"""Run every method on the published tasks, refitting ours inside each."""
+"""Run every method on the published tasks, and calibrate ours afresh inside each."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from .scoring import score_tasks
 from .tasks import all_tasks
 from .unseen_models import score_groups, score_models
 
-# RLVRAMBench's own figures for the methods that we cannot compute exactly. Only ever displayed.
+# RLVRAMBench's own figures for the methods that we cannot compute exactly. They are only shown.
 _PUBLISHED_KEYS = ("correct", "total", "approved_failures", "approved_above_margin", "mae_mib")
 _PUBLISHED: dict[str, dict[str, tuple[int | None, ...]]] = {
     "transfer": {"analytic": (366, 400, 0, 12, None)},
@@ -33,23 +33,23 @@ def _ours_on_holdout(sources: Sequence[Observation], cases: Sequence[Case]) -> b
     return baselines.answers_of(Estimator(sources), cases)
 
 
-def _ours_unfitted(sources: Sequence[Observation], cases: Sequence[Case]) -> baselines.Answers:
-    """The formulas alone. What they score shows how much was settled by choosing them."""
-    return baselines.answers_of(Estimator(sources, fit=(Constants(), Allowances())), cases)
+def _ours_uncalibrated(sources: Sequence[Observation], cases: Sequence[Case]) -> baselines.Answers:
+    """Use the formulas alone. Their score shows how much the choice of formulas contributes."""
+    return baselines.answers_of(Estimator(sources, calibration=(Constants(), Allowances())), cases)
 
 
 METHODS: dict[str, dict[str, baselines.Method]] = {
     "transfer": {
         "source_copy": baselines.source_copy,
         "rlvram": _ours_on_transfer,
-        "rlvram_unfitted": _ours_unfitted,
+        "rlvram_unfitted": _ours_uncalibrated,
     },
     "holdout": {
         "donor_copy": baselines.donor_copy,
         "regression": baselines.regression,
         "logistic": baselines.logistic,
         "rlvram": _ours_on_holdout,
-        "rlvram_unfitted": _ours_unfitted,
+        "rlvram_unfitted": _ours_uncalibrated,
     },
 }
 

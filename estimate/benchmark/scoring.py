@@ -37,7 +37,7 @@ def score_tasks(tasks: Sequence[Task], answers: Mapping[str, SealedPrediction]) 
 
 
 def score_pairs(pairs: Sequence[tuple[SealedPrediction, Observation]]) -> dict[str, Any]:
-    """An approval is a prediction of within_margin. A ratio over nothing is None."""
+    """Score predictions against measurements. An approval is a prediction of within_margin."""
     approved = Counter(o.state for p, o in pairs if p.predicted_state == Label.WITHIN_MARGIN)
     usable = sum(o.state == Label.WITHIN_MARGIN for _, o in pairs)
     errors = [abs(p.peak_mib - o.peak_mib) for p, o in pairs if p.peak_mib and o.peak_mib]
@@ -59,7 +59,7 @@ def _ratio(part: int, whole: int) -> float | None:
 
 
 def score_file(path: Path, method: str) -> dict[str, Any]:
-    """A file answers every transfer query, every holdout query, or both."""
+    """Score a user's CSV file, which answers every transfer query, every holdout query, or both."""
     tasks = all_tasks()
     queries = {kind: [q for task in each for q in task.queries] for kind, each in tasks.items()}
     known = {query_id for ids in queries.values() for query_id in ids}

@@ -38,7 +38,7 @@ def all_tasks() -> dict[str, list[Task]]:
 
 
 def _select(rows: Sequence[Observation], **wanted: object) -> list[Observation]:
-    """A tuple stands for any of its values."""
+    """Keep the rows whose columns have the wanted values. A tuple allows any of its values."""
     for column, value in wanted.items():
         allowed = value if isinstance(value, tuple) else (value,)
         rows = [each for each in rows if getattr(each.case.row, column) in allowed]

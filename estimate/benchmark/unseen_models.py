@@ -1,4 +1,4 @@
-"""Every published row, predicted with nothing of its own model: what a new model may expect."""
+"""Estimate the accuracy on a new model: predict each published row without its model's rows."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,11 +15,12 @@ from .scoring import score_pairs
 
 
 def score_models() -> dict[str, Any]:
-    """For each model, over the rows of RLVRAMBench's own tasks."""
+    """Score each model, over the rows of RLVRAMBench's own tasks."""
     return _scores((each.case.model.model_id, each) for each in benchmark_observations())
 
 
 def score_groups() -> dict[str, Any]:
+    """Score all published rows, by GPU and adaptation."""
     return _scores((_group(each), each) for each in published_observations())
 
 
@@ -47,7 +48,7 @@ def _score(targets: list[Observation]) -> dict[str, Any]:
         pairs.append((answers_of(estimator, [truth.case])[0], truth))
         stages = estimator.predict(truth.case).stages
         for stage, mib in truth.stages.items():
-            # The measured start-up includes the first weight sync, so ours is no match for it.
+            # The measured start-up includes the first weight sync, so ours cannot be compared.
             if stage != Stage.INITIALIZING:
                 stage_errors[stage].append(abs(stages[stage] / mib - 1))
     fitting = [truth.state for answer, truth in pairs if answer.verdict == "fits"]

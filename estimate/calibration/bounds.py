@@ -9,20 +9,20 @@ from ..memory.fsdp import RoleVolumes
 from ..memory.moments import Constants, Moments, demand
 from ..memory.releases import Outlook
 from ..memory.volumes import volumes
-from .constants import Observation, fit_constants
+from .constants import Observation, calibrate_constants
 
-_SAFETY_FACTOR = 1.5  # a handful of models cannot show the worst that another may do
+_SAFETY_FACTOR = 1.5  # a new model may be further off than any of the few that were measured
 _COVERED_SHARE = 0.98
-_ACTIVATION_DOUBT = 0.2
-_HOLE_DOUBT = 0.1
+_ACTIVATION_ERROR = 0.2  # the share by which the modelled activations may be too low
+_HOLE_ERROR = 0.1
 _MOST_SEQUENCES_WITHOUT_SPIKE = 64
 
 
 class Allowances(NamedTuple):
-    """What is added to every bound, for each vendor's GPUs. The defaults are the least."""
+    """The margin of error that is added to every bound. Calibration only raises these defaults."""
 
     nvidia_mib: float = 800
-    amd_mib: float = 2400  # what 40 steps added to the first on the MI250X
+    amd_mib: float = 2400  # the growth from step 1 to step 40 on the MI250X
 
     def of(self, case: Case) -> float:
         return self.amd_mib if case.is_amd else self.nvidia_mib
@@ -34,41 +34,41 @@ def high_moments(case: Case, constants: Constants) -> Moments:
     high, actor = demand(case, sizes, constants), sizes.actor
     # Some runs still hold a transfer bucket when the KV cache wakes. It was seen only above 64
     # sequences, and in single seeds, so it belongs in the bound and not in the estimate.
-    spike = case.stack.bucket_mib * (case.row.max_num_seqs > _MOST_SEQUENCES_WITHOUT_SPIKE)
+    spike = case.stack.bucket_mib if case.row.max_num_seqs > _MOST_SEQUENCES_WITHOUT_SPIKE else 0
     high = high._replace(
         rollout=high.rollout + spike,
-        wake=high.wake + (_update_doubt(actor) if sizes.lingers else spike),
-        gather=high.gather + (_update_doubt(actor) if sizes.lingers else 0),
-        logprob=high.logprob + _ACTIVATION_DOUBT * (actor.gathered + actor.inference),
-        critic=high.critic + _update_doubt(sizes.critic),
-        update=high.update + _update_doubt(actor),
+        wake=high.wake + (_update_error_mib(actor) if sizes.lingers else spike),
+        gather=high.gather + (_update_error_mib(actor) if sizes.lingers else 0),
+        logprob=high.logprob + _ACTIVATION_ERROR * (actor.gathered + actor.inference),
+        critic=high.critic + _update_error_mib(sizes.critic),
+        update=high.update + _update_error_mib(actor),
     )
     if not actor.holes:
         return high
     # Only one measured model is untied. An unsharded root unit left on the GPU would explain its
     # peaks nearly as well as the holes do, so the bound allows for that too.
-    doubt = max(_HOLE_DOUBT * actor.holes, actor.loading / 2 - actor.holes)
-    return Moments(*(each + doubt for each in high))
+    error_mib = max(_HOLE_ERROR * actor.holes, actor.loading / 2 - actor.holes)
+    return Moments(*(each + error_mib for each in high))
 
 
-def _update_doubt(role: RoleVolumes) -> float:
-    return _ACTIVATION_DOUBT * (role.gathered + role.training + role.gradients)
+def _update_error_mib(role: RoleVolumes) -> float:
+    return _ACTIVATION_ERROR * (role.gathered + role.training + role.gradients)
 
 
 def low_moments(case: Case, constants: Constants) -> Moments:
     """Demand with short sequences, and with the allocator's holes only half as large."""
     sizes = volumes(case, Outlook.LOW)
-    doubt = (sizes.actor.holes + sizes.critic.holes) / 2
-    return Moments(*(each - doubt for each in demand(case, sizes, constants)))
+    error_mib = (sizes.actor.holes + sizes.critic.holes) / 2
+    return Moments(*(each - error_mib for each in demand(case, sizes, constants)))
 
 
 def calibrate_allowances(observations: Sequence[Observation]) -> Allowances:
-    """How far peaks passed `high_moments` with their model left out of the fit, enlarged."""
+    """Find how far peaks exceed `high_moments` when their own model is left out of calibration."""
     on_nvidia: list[float] = []
     on_amd: list[float] = []
     for model_id in {each.case.model.model_id for each in observations}:
         others = tuple(o for o in observations if o.case.model.model_id != model_id)
-        constants = fit_constants(others)
+        constants = calibrate_constants(others)
         for each in observations:
             if each.case.model.model_id == model_id and each.peak_mib is not None:
                 shortfall = each.peak_mib - max(high_moments(each.case, constants))
@@ -81,5 +81,5 @@ def _allowance(shortfalls: list[float], least_mib: float) -> float:
 
 
 def largest_but_outliers(values: Sequence[float]) -> float:
-    """One seed's spike in fifty runs would otherwise set every bound."""
+    """Take the 98th percentile, so that a spike in one run of fifty does not set every bound."""
     return sorted(values)[math.ceil(_COVERED_SHARE * len(values)) - 1]

@@ -1,4 +1,4 @@
-"""Fit the memory model's constants to measured peaks, of whole runs and of their stages."""
+"""Calibrate the memory model's constants on measured peaks, of whole runs and of their stages."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_NOISE_MIB = 150  # residuals beyond this count linearly, so that a rare spike cannot pull the fit
+_NOISE_MIB = 150  # larger residuals count linearly, so that a rare spike has little weight
 _GUESSED_LENGTHS_WEIGHT = 0.1  # of a stage whose token counts were not recorded
 _ROUNDS = 3
 
@@ -46,20 +46,14 @@ class _Target(NamedTuple):
     weight: float
 
 
-def moments_in(stage: str) -> list[bool]:
-    """Which moments a measured stage spans. The first weight sync is part of the start-up."""
-    first_sync = "gather" if stage == Stage.INITIALIZING else None
-    return [STAGE_OF[moment] == stage or moment == first_sync for moment in Moments._fields]
-
-
 @cache
-def fit_constants(observations: tuple[Observation, ...]) -> Constants:
+def calibrate_constants(observations: tuple[Observation, ...]) -> Constants:
     """Huber regression of each figure on its binding moment, with every model weighing the same."""
     completed = [each for each in observations if each.peak_mib is not None]
     constants = Constants()
     # Demand is linear in the constants until another allocation becomes the largest.
     for _ in range(_ROUNDS if completed else 0):
-        constants = _linear_fit(completed, constants)
+        constants = _regress(completed, constants)
     return constants
 
 
@@ -72,10 +66,13 @@ def _targets(completed: Sequence[Observation]) -> Iterator[_Target]:
         if each.case.row.mean_response_tokens is None:
             weight *= _GUESSED_LENGTHS_WEIGHT
         for stage, mib in each.stages.items():
-            yield _Target(row, moments_in(stage), mib, weight)
+            # The measured start-up includes the first weight sync.
+            first_sync = "gather" if stage == Stage.INITIALIZING else None
+            moments = [STAGE_OF[name] == stage or name == first_sync for name in Moments._fields]
+            yield _Target(row, moments, mib, weight)
 
 
-def _linear_fit(completed: Sequence[Observation], start: Constants) -> Constants:
+def _regress(completed: Sequence[Observation], start: Constants) -> Constants:
     import numpy as np
     from scipy.optimize import least_squares
     from scipy.special import huber
@@ -95,5 +92,5 @@ def _linear_fit(completed: Sequence[Observation], start: Constants) -> Constants
         # A weak pull towards the defaults keeps a constant that no row informs where it is.
         return np.concatenate([robust, _NOISE_MIB * (constants / defaults - 1)])
 
-    fit = least_squares(residuals, origin, bounds=(0, np.inf), x_scale=defaults, ftol=1e-10)
-    return Constants(*fit.x.tolist())
+    solution = least_squares(residuals, origin, bounds=(0, np.inf), x_scale=defaults, ftol=1e-10)
+    return Constants(*solution.x.tolist())

@@ -12,7 +12,7 @@ from .bounds import high_moments, largest_but_outliers
 from .constants import Observation
 from .coverage import device_of
 
-# Moments that hold the same allocations err together.
+# Moments that hold the same allocations have the same error, so they share a mechanism.
 _MECHANISM = {"start": "engine", "rollout": "engine", "wake": "engine"}
 
 
@@ -26,7 +26,10 @@ class Shift:
 
 
 class Corrections:
-    """The fit's errors by device, model and mechanism. A user's own also apply to other models."""
+    """The errors that calibration leaves, by device, model and mechanism.
+
+    Those of a user's own measurements also apply to other models.
+    """
 
     def __init__(
         self, constants: Constants, sources: Sequence[Observation], own: Sequence[Observation]
@@ -36,10 +39,10 @@ class Corrections:
         self._by_model: dict[str, dict[object, Shift]] = {}
 
     def shifts(self, case: Case) -> list[Shift]:
-        """One for each moment."""
+        """Return the shift of each moment, in the order of `Moments`."""
         return [self._shift(case, _MECHANISM.get(moment, moment)) for moment in Moments._fields]
 
-    def _sources(self, model_id: str) -> dict[object, Shift]:
+    def _published_shifts(self, model_id: str) -> dict[object, Shift]:
         if model_id not in self._by_model:
             rows = [each for each in self._published if each.case.model.model_id == model_id]
             self._by_model[model_id] = _shifts(self._constants, rows, from_own=False)
@@ -49,7 +52,7 @@ class Corrections:
         same_model = (_kind(case), case.model.model_id, mechanism)
         if own := self._own.get(same_model):
             return own
-        usual = self._sources(case.model.model_id).get(same_model, Shift())
+        usual = self._published_shifts(case.model.model_id).get(same_model, Shift())
         if other := self._own.get((_kind(case), None, mechanism)):
             # Another model's rows may raise the bound, but are too weak a reason to lower it.
             return Shift(other.estimate_mib, max(usual.upper_mib, other.upper_mib), from_own=True)
@@ -57,7 +60,7 @@ class Corrections:
 
 
 def _kind(case: Case) -> object:
-    """LoRA's errors say little of full fine-tuning's, or of a run with a critic."""
+    """Errors carry over only between runs with the same GPU, adaptation and algorithm."""
     return device_of(case), case.row.adaptation, case.row.algorithm
 
 

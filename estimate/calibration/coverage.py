@@ -62,7 +62,7 @@ def _traits(case: Case) -> dict[object, Departure]:
     """Map each trait of a case to the departure to report if no measurement shares it."""
     row = case.row
     gpu = Departure(f"{row.accelerator or 'a GPU'} with {case.capacity_mib:,} MiB")
-    # The NVIDIA and AMD measurements differ in all of these at once, so each covers only its vendor.
+    # The NVIDIA and AMD runs differ in all of these at once, so each vendor stands alone.
     software = [
         Departure("verl's legacy trainer" if uses_legacy_trainer(row) else "verl's V1 trainer"),
         Departure("vLLM in eager mode" if row.enforce_eager else "vLLM with CUDA graphs", 0.02),

@@ -18,9 +18,6 @@ from ...protocols.vocabulary import Label, Stage
 
 DATA = Path(__file__).parents[1] / "data"
 
-# Equal for two configurations that are the same experiment.
-settings_key = attrgetter(*MEMORY_SETTINGS)
-
 
 @dataclass(frozen=True)
 class Measurement:
@@ -39,7 +36,7 @@ class _Result(UserModel):
 
 
 def exported_nodes(row: Configuration, place: str) -> int:
-    """`export` writes this column only for several nodes."""
+    """Read a row's number of nodes. `export` writes that column only if there are several."""
     try:
         nodes = parse_integer((row.model_extra or {}).get("allocation_nodes") or 1)
     except ValueError:
@@ -52,7 +49,7 @@ def exported_nodes(row: Configuration, place: str) -> int:
 
 
 def read_measurements(path: Path) -> list[Measurement]:
-    """A table in the columns of transfer_configurations.csv."""
+    """Read a table that has the columns of transfer_configurations.csv."""
     required = ("configuration_id", "model_id", *REQUIRED_SETTINGS, "observed_state")
     configurations = build_configurations(table_rows(path, required))
     return map_or_refuse(_measurement, configurations, read_table(path, required).rows)
@@ -74,7 +71,7 @@ def published_measurements() -> tuple[Measurement, ...]:
 
 @cache
 def further_measurements() -> tuple[Measurement, ...]:
-    """The MI250X, full fine-tuning, PPO, forced lengths and longer runs."""
+    """The resolved rows on the MI250X, full fine-tuning, PPO, forced lengths and longer runs."""
     rows = read_measurements(DATA / "more_configurations.csv")
     return tuple(each for each in rows if each.state != Label.UNRESOLVED)
 
@@ -94,5 +91,6 @@ def published_stages() -> dict[str, dict[str, float]]:
 
 def published_measurement(configuration: Configuration) -> Measurement | None:
     """The first published row with the same model and settings."""
-    key = settings_key(configuration)
-    return next((m for m in published_measurements() if settings_key(m.configuration) == key), None)
+    settings = attrgetter(*MEMORY_SETTINGS)
+    wanted = settings(configuration)
+    return next((m for m in published_measurements() if settings(m.configuration) == wanted), None)

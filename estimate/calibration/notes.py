@@ -17,14 +17,14 @@ _NOTABLE_HOST_GIB = 64
 
 
 def on_engine(
-    case: Case, engine: EngineVolumes, check_mib: float, kv_doubt_mib: float
+    case: Case, engine: EngineVolumes, check_mib: float, kv_error_mib: float
 ) -> Iterator[str]:
     if check_mib > case.capacity_mib:
         yield (
             f"vLLM should refuse to start: its budget of {engine.budget:,.0f} MiB is about "
             f"{check_mib - case.capacity_mib:,.0f} MiB more than is free."
         )
-    lacking_mib = engine.kv_needed + kv_doubt_mib - engine.kv_cache
+    lacking_mib = engine.kv_needed + kv_error_mib - engine.kv_cache
     if lacking_mib > 0:
         enough = case.row.vllm_gpu_memory_utilization * (1 + lacking_mib / engine.budget)
         fix = "Raise rollout_tp_size"
@@ -56,8 +56,8 @@ def on_settings(case: Case) -> Iterator[str]:
             f"Each node needs about {round(host_memory_mib(case) / 1024, -1):.0f} GiB of host "
             f"memory. Ask for {math.ceil(request_gib / 10) * 10} GiB, to cover what is offloaded."
         )
-    is_doubtful = defers_reduction(case, Outlook.LOW) != defers_reduction(case, Outlook.HIGH)
-    if is_doubtful and (case.row.adaptation == "full" or case.row.algorithm == "ppo"):
+    depends_on_release = defers_reduction(case, Outlook.LOW) != defers_reduction(case, Outlook.HIGH)
+    if depends_on_release and (case.row.adaptation == "full" or case.row.algorithm == "ppo"):
         yield (
             "verl 0.9.0 keeps a whole gradient on each GPU, and 0.9.1 does not. The bounds allow "
             "for both; give --verl-version to narrow them, or if yours is older."

@@ -1,7 +1,7 @@
-"""The activations of one micro batch on one GPU, in bytes. Nothing here is fitted.
+"""The activations of one micro batch on one GPU, in bytes. Nothing here is calibrated.
 
 Each term counts the tensors that verl and transformers hold at once: 2 bytes an element in bf16,
-4 in fp32. tests/estimate/test_activations.py holds the terms to torch's own accounting.
+4 in fp32. tests/estimate/test_activations.py checks the terms against torch's own accounting.
 """
 
 from dataclasses import dataclass
@@ -12,9 +12,11 @@ from ..metadata.model_metadata import ModelMetadata
 
 Division = Literal["none", "copy", "in_place"]
 
+_USUAL_EXPERTS = 8  # for each token, where the metadata does not say
 _FUSED_CHUNK_TOKENS = 512
 _ENTROPY_CHUNK_TOKENS = 2048
-# The peak for one logit in an update. Autograd copies a view that was divided in place twice.
+# The peak bytes for each logit in an update, by how verl divides the logits by the temperature.
+# If it divides a view of them in place, autograd makes two copies.
 _UPDATE_LOGIT_BYTES = {"none": 2, "copy": 4, "in_place": 8}
 
 
@@ -57,10 +59,10 @@ def inference_bytes(
 ) -> float:
     """The peak of a pass with no gradients, which gives log-probabilities or values."""
     hidden, width = model.hidden_size, model.token_mlp_width
-    # Gate, up and their product. An adapter's output, and then the sum, are as wide as its layer's.
-    mlp = (6 + 2 * options.lora) * width
+    # The MLP holds its gate and up projections and their product. LoRA adds an output of its own.
+    mlp = (8 if options.lora else 6) * width
     if _family(model).fused_mlp:
-        mlp = (8 + 4 * options.lora) * width
+        mlp = (12 if options.lora else 8) * width
     if routed := _routed_width(model):
         mlp = max(8 * width + 2 * routed, 8 * routed)
     in_a_layer = 8 * hidden + max(mlp, 8 * hidden)
@@ -69,19 +71,21 @@ def inference_bytes(
 
 
 def _family(model: ModelMetadata) -> Family:
-    """Metadata need not name a type, but fused projections show in its counts."""
+    """Find the model's family. If the metadata names none, its sizes still show what is fused."""
     fused = model.has_fused_projections
     named = family_of(model.model_type) if model.model_type else None
     return named or Family(fused_attention=fused, fused_mlp=fused)
 
 
 def _routed_width(model: ModelMetadata) -> int:
-    """Each expert that a token visits gets a copy of it. Older metadata does not say how many."""
-    return model.hidden_size * (model.experts_per_token or 8) if model.has_experts else 0
+    """The elements that routing copies for one token: its hidden state, once for each expert."""
+    return (
+        model.hidden_size * (model.experts_per_token or _USUAL_EXPERTS) if model.has_experts else 0
+    )
 
 
 def _saved_by_a_norm(model: ModelMetadata, options: PassOptions) -> int:
-    """Its input in fp32, its output, and for its weight's gradient the normalised input."""
+    """A norm keeps its fp32 input and its output, and the normalised input if it is trained."""
     return model.hidden_size * (4 if options.liger else 6 if options.lora else 8)
 
 
@@ -96,13 +100,13 @@ def _saved_by_a_layer(model: ModelMetadata, options: PassOptions) -> int:
     if family.fused_attention:  # the values are a view, which keeps the whole projection
         attention += 2 * query + 2 * key
     norms = family.layer_norms * _saved_by_a_norm(model, options)
-    # Gate, up, activation and product; Liger works the activation out again.
+    # The MLP keeps gate, up, activation and product. Liger recomputes the activation instead.
     mlp = (6 if options.liger else 8) * model.token_mlp_width + 4 * _routed_width(model)
     return norms + attention + mlp
 
 
 def _layer_gradients(model: ModelMetadata, options: PassOptions) -> float:
-    """What a layer's backward pass adds to that, at its peak in the MLP."""
+    """The bytes for each token that a layer's backward pass adds at its peak, in the MLP."""
     width = (2 if options.liger else 4) * model.token_mlp_width
     return 2 * model.hidden_size + max(width, 6 * _routed_width(model))
 
@@ -144,7 +148,7 @@ def _head_in_inference(
     if options.fused_kernels:  # it always works out the entropy
         return 12 * min(tokens, _FUSED_CHUNK_TOKENS) * model.vocab_size
     held = tokens * (4 if options.temperature_division == "copy" else 2)
-    if with_entropy and not options.compiled_entropy:  # three fp32 tensors; compiled, none
+    if with_entropy and not options.compiled_entropy:  # it makes three fp32 tensors
         held += 12 * (min(tokens, _ENTROPY_CHUNK_TOKENS) if options.entropy_chunking else tokens)
     if model.capped_logits or _family(model).scaled_logits:
         held = max(held, 4 * tokens)

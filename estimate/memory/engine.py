@@ -1,4 +1,4 @@
-"""What the inference engine holds on one GPU, in MiB. Nothing here is fitted."""
+"""What the inference engine holds on one GPU, in MiB. Nothing here is calibrated."""
 
 import re
 from dataclasses import dataclass
@@ -17,11 +17,13 @@ _HEADLESS_FAMILIES = re.compile(r"qwen|olmo|gemma(?!-?[3-9])|cohere|command-r|st
 
 @dataclass(frozen=True)
 class EngineVolumes:
-    """What vLLM holds. SGLang is taken to hold the same."""
+    """What vLLM holds. SGLang is assumed to hold the same."""
 
     budget: float  # its share of the GPU
     weights: float  # with the LoRA slots
-    spare_head: float  # outside the budget; it sleeps and wakes with the weights
+    spare_head: (
+        float  # an unused output head outside the budget, which sleeps and wakes with the weights
+    )
     kv_cache: float  # what the budget leaves; negative if the weights alone exceed it
     kv_needed: float  # for one sequence of max_model_len
     prefill: float
@@ -38,17 +40,18 @@ def engine_volumes(case: Case, lengths: Lengths) -> EngineVolumes:
         slots = model.adapter_elements(slot_rank)  # for every linear layer, whatever is trained
     weights = (model.parameter_count / tp + slots) * BF16 / MIB
     # The peak of a forward pass is in the MLP: gate, up and their product, beside the residuals.
-    token = (3 * model.token_mlp_width / tp + 4 * model.hidden_size) * BF16 / MIB
+    token_mib = (3 * model.token_mlp_width / tp + 4 * model.hidden_size) * BF16 / MIB
     cached = row.max_model_len * model.kv_elements_per_token(tp)
     running = min(row.max_num_seqs, row.train_batch_size * row.rollout_n * tp / row.gpu_count)
     captured = min(row.max_num_seqs, _LARGEST_CAPTURED_SEQUENCES)
+    head_elements = model.embedding_elements if _builds_spare_head(model) else 0
     return EngineVolumes(
         budget=budget,
         weights=weights,
-        spare_head=_builds_spare_head(model) * model.embedding_elements / tp * BF16 / MIB,
-        kv_cache=budget - weights - stack.max_num_batched_tokens * token,
+        spare_head=head_elements / tp * BF16 / MIB,
+        kv_cache=budget - weights - stack.max_num_batched_tokens * token_mib,
         kv_needed=(cached + model.state_elements_per_sequence / tp) * BF16 / MIB,
-        prefill=min(stack.max_num_batched_tokens, running * lengths.prompt_tokens) * token,
+        prefill=min(stack.max_num_batched_tokens, running * lengths.prompt_tokens) * token_mib,
         sampler_logits=running * model.vocab_size * FP32 / MIB,
         captured_sequences=0 if row.enforce_eager else captured,
     )

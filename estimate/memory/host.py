@@ -1,10 +1,10 @@
 """The host memory that a run needs on each node, in MiB."""
 
 from .case import MIB, Case
-from .roles import BF16, Role, actor_role, critic_role, reference_role, scorer_role
+from .roles import BF16, FsdpModel, actor_role, critic_role, reference_role, scorer_role
 
-# These two make the formula meet the only published figures, of a 3B model on two GPUs and a 7B
-# model on four. They are a calibration, and nothing has checked them.
+# The next two values were chosen to match the only published figures: a 3B model on two GPUs, and
+# a 7B model on four. No other measurement has checked them.
 _DRIVER_MIB = 32_000  # Ray, the trainer, the agent loops and the data queue
 _WORKER_MIB = 7_000  # the processes on each GPU, with torch and vLLM imported
 _PINNED_FACTOR = 2  # PyTorch rounds pinned blocks up to a power of two
@@ -14,7 +14,7 @@ _HEADROOM = 1.1
 def host_memory_mib(case: Case) -> float:
     """The processes' own (anonymous) memory."""
     row, actor, gpus = case.row, actor_role(case), _gpus_on_a_node(case)
-    # Every rank reads a tied model whole. Every rank copies any model whole to find its adapters.
+    # Each rank holds the whole model if its embeddings are tied, or while it collects adapters.
     collects = row.lora_rank and row.strategy == "fsdp" and row.layered_summon
     copies = gpus if collects or case.model.tie_word_embeddings else 1
     return _DRIVER_MIB + gpus * _WORKER_MIB + copies * actor.elements * actor.element_bytes / MIB
@@ -31,13 +31,15 @@ def host_request_mib(case: Case) -> float:
     return _HEADROOM * (host_memory_mib(case) + pinned_mib)
 
 
-def _offloaded_bytes(role: Role) -> float:
-    parameters = role.elements * (role.stays_on_host or role.parameter_offload)
-    states = 3 if role.stays_on_host else 2 * role.optimizer_offload
+def _offloaded_bytes(role: FsdpModel) -> float:
+    parameters = role.elements if role.stays_on_host or role.parameter_offload else 0
+    states = 2 if role.optimizer_offload else 0  # Adam's two moments
+    if role.stays_on_host:
+        states = 3  # and the gradients
     return (parameters + states * role.trained_elements) * role.element_bytes / role.shard_count
 
 
 def _gpus_on_a_node(case: Case) -> float:
     if case.stack.nodes > 1:
         return case.row.gpu_count / case.stack.nodes
-    return case.row.gpu_count if case.row.gpu_count <= 16 else 8  # a table states no nodes
+    return case.row.gpu_count if case.row.gpu_count <= 16 else 8  # assume nodes of 8

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...protocols.configuration import Configuration
 from ...protocols.workloads import WORKLOADS
 
-# The two ends of the published means. Arithmetic gets shorter answers than proofs and programs.
+# The lowest and highest published means. Arithmetic gets shorter answers than proofs and programs.
 _ARITHMETIC_RESPONSE_TOKENS, _OTHER_RESPONSE_TOKENS = 290, 390
 _WORDY_MODEL_FACTOR = 1.5
 _LONGEST_MEASURED_RESPONSE_CAP = 2048
@@ -37,14 +37,14 @@ def knows_prompts(row: Configuration) -> bool:
 
 
 def knows_responses(row: Configuration) -> bool:
-    """A cap above any measured one suggests a model that reasons at length."""
+    # A cap above any measured one suggests a model that reasons at length, unlike those measured.
     as_measured = row.max_response_length <= _LONGEST_MEASURED_RESPONSE_CAP
     is_given = row.force_response_length or row.mean_response_tokens is not None
     return is_given or (row.workload_id in WORKLOADS and as_measured)
 
 
 def expected_lengths(row: Configuration) -> Lengths:
-    """Means as given, else the built-in workload's, else half of the caps."""
+    """Use the means that the row gives, or else its built-in workload's, or else half the caps."""
     prompt, response = row.max_prompt_length / 2, row.max_response_length / 2
     if knows_prompts(row):
         prompt = row.mean_prompt_tokens or WORKLOADS[row.workload_id].mean_prompt_tokens
@@ -82,7 +82,8 @@ def micro_batches(row: Configuration, lengths: Lengths, batching: Batching) -> t
     split = batching.sequence_parallel_size
     sequences = max(1, batching.prompts * row.rollout_n * split / row.gpu_count)
     size = sequences if batching.token_cap else min(batching.micro_batch, sequences)
-    # The largest of so many draws. Responses to one prompt are alike, and are batched together.
+    # Estimate the longest of all the run's micro batches. They vary more than independent draws
+    # would, because the responses to one prompt have similar lengths and are batched together.
     draws = row.total_training_steps * row.train_batch_size * row.rollout_n / size
     deviation = _RESPONSE_DEVIATION * math.sqrt(size * min(size, row.rollout_n))
     responses = lengths.response_tokens * (size + deviation * math.sqrt(2 * math.log(1 + draws)))

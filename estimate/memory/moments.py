@@ -7,25 +7,25 @@ from .case import Case
 from .fsdp import RoleVolumes
 from .volumes import Volumes
 
-_IN_USE_AT_CHECK_MIB = 1650  # beside the shard, by the free memory that vLLM's refusals report
+_IN_USE_AT_CHECK_MIB = 1650  # beside the shard, going by vLLM's errors about free memory
 _REWARD_CONTEXT_MIB = 1000  # a reward model's engine is one more process on each GPU
 
 
 class Constants(NamedTuple):
-    """All that is fitted. The defaults are where a fit starts."""
+    """The constants that are calibrated on measurements. Calibration starts from the defaults."""
 
     context_mib: float = 2500  # the driver, two CUDA contexts, NCCL and library workspaces
     graph_mib_per_sequence: float = 4  # CUDA graphs, which never sleep
     sync_mib: float = 500  # the weight sync's own overhead
     prefill_share: float = 1  # of the activations of prefilling every prompt at once
     sampler_copies: float = 4  # of the running sequences' fp32 logits
-    inference_slack: float = 1  # reserved over allocated memory, for activations
-    training_slack: float = 1  # likewise
+    inference_slack: float = 1  # reserved over allocated memory, for a forward pass's activations
+    training_slack: float = 1  # the same ratio for an update's activations
     inference_unit_copies: float = 1  # each of FSDP's streams keeps blocks of its own
-    training_unit_copies: float = 2  # likewise
+    training_unit_copies: float = 2  # the same count in an update
     rocm_context_mib: float = 1500
-    lingering_share: float = 1  # of the update's activations and gradients
-    lingering_mib: float = 1000  # and what lingers whatever their size
+    lingering_share: float = 1  # of the update's memory, still held when the engine wakes
+    lingering_mib: float = 1000  # still held then, whatever the update's size
 
 
 class Moments(NamedTuple):
@@ -56,6 +56,7 @@ STAGE_OF: dict[str, str] = {
 
 
 def demand(case: Case, sizes: Volumes, constants: Constants) -> Moments:
+    """Add up the allocations that one GPU holds at each moment."""
     row, engine = case.row, sizes.engine
     actor, reference, critic, scorer = sizes.actor, sizes.reference, sizes.critic, sizes.scorer
     context = constants.rocm_context_mib if case.is_amd else constants.context_mib
@@ -77,7 +78,7 @@ def demand(case: Case, sizes: Volumes, constants: Constants) -> Moments:
 
     def passing(role: RoleVolumes) -> float:
         """What a pass without gradients adds to the role at rest."""
-        fetched = role.shard * role.parameter_offload - role.left_gathered
+        fetched = (role.shard if role.parameter_offload else 0) - role.left_gathered
         units = constants.inference_unit_copies * role.gathered
         return fetched + units + constants.inference_slack * role.inference
 
@@ -86,38 +87,41 @@ def demand(case: Case, sizes: Volumes, constants: Constants) -> Moments:
         return role.loaded + role.added_optimizer + units + _working_mib(role, constants)
 
     logprob = max(passing(actor), passing(reference), passing(critic))
-    scoring = passing(scorer) + sizes.reward_engine * _reward_engine_sleeps(case)
+    scoring = passing(scorer) + (sizes.reward_engine if _reward_engine_sleeps(case) else 0)
     # The blocks that a frozen model gathered into belong to its own streams, and are not reused.
     beside_update = training + reference.gathered + scorer.gathered
     lingering = _lingering_mib(sizes, constants)
-    reloaded = actor.shard * (actor.parameter_offload and sizes.lingers)
+    reloaded = actor.shard if actor.parameter_offload and sizes.lingers else 0
     others = after - actor.resting(True) + frozen
     idle_optimizer = actor.resting(True) - actor.resting(False)
     sending = sizes.transfer + constants.sync_mib + idle_optimizer + others
+    has_reward_model = scorer.gathered or sizes.reward_engine
     return Moments(
         load=context + _loading_mib(sizes),
         start=awake + actor.resting(False) + critic.resting(False),
         gather=base + weights + kept + sending + max(0, lingering - actor.holes),
-        rollout=awake + before + frozen * is_later_step + workspace,
-        reward=(scorer.gathered or sizes.reward_engine) and training + before + frozen + scoring,
+        rollout=awake + before + (frozen if is_later_step else 0) + workspace,
+        reward=training + before + frozen + scoring if has_reward_model else 0,
         logprob=training + before + frozen + logprob,
-        critic=critic.gathered and beside_update + actor_before + updating(critic),
+        critic=beside_update + actor_before + updating(critic) if critic.gathered else 0,
         update=beside_update + critic.resting(True) + updating(actor) + reloaded,
         wake=awake + after + frozen + max(0, lingering - actor.holes),
     )
 
 
 def _working_mib(role: RoleVolumes, constants: Constants) -> float:
-    """Adam's step reuses the blocks that held the activations."""
+    """The gradients and activations of an update. Adam's step reuses the activations' blocks."""
     return role.gradients + max(constants.training_slack * role.training, role.optimizer_step)
 
 
 def _lingering_mib(sizes: Volumes, constants: Constants) -> float:
-    """What the trainer has let go of, and the device has not yet taken back."""
+    """The memory that the trainer has freed, but that the GPU still counts as in use."""
     if not sizes.lingers:
         return 0
     actor = sizes.actor
-    offloaded = actor.shard * actor.parameter_offload + actor.optimizer * actor.optimizer_offload
+    offloaded = actor.shard if actor.parameter_offload else 0
+    if actor.optimizer_offload:
+        offloaded += actor.optimizer
     working = max(
         _working_mib(actor, constants),
         _working_mib(sizes.critic, constants),
@@ -127,7 +131,7 @@ def _lingering_mib(sizes: Volumes, constants: Constants) -> float:
 
 
 def _loading_mib(sizes: Volumes) -> float:
-    """The critic is loaded first. A role is offloaded only once it is whole on the GPUs."""
+    """The peak while the critic and then the actor load. Offload starts only after loading."""
     actor, critic = sizes.actor, sizes.critic
     return max(
         critic.shard + critic.load_holes + critic.loading,
@@ -141,7 +145,7 @@ def _reward_engine_sleeps(case: Case) -> bool:
 
 def _reward_engine_resting(case: Case, sizes: Volumes) -> float:
     awake = 0 if _reward_engine_sleeps(case) else sizes.reward_engine
-    return sizes.reward_engine and _REWARD_CONTEXT_MIB + awake
+    return _REWARD_CONTEXT_MIB + awake if sizes.reward_engine else 0
 
 
 def startup_check_mib(case: Case, sizes: Volumes) -> float:

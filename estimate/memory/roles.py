@@ -13,7 +13,7 @@ BF16, FP32 = 2, 4
 
 
 @dataclass(frozen=True)
-class Role:
+class FsdpModel:
     """One model under FSDP, with its own sharding, offload and batches."""
 
     model: ModelMetadata
@@ -25,13 +25,14 @@ class Role:
     adapter_elements: float  # 0: every parameter is trained
     parameter_offload: bool
     optimizer_offload: bool
-    stays_on_host: bool  # its shard and optimizer never leave it; units are fetched as needed
+    stays_on_host: bool  # its shard and optimizer stay there, and units are fetched as needed
 
     @property
     def root_elements(self) -> int:
-        """A value head takes the place of the vocabulary's."""
-        is_headless = self.options.value_head and not self.model.tie_word_embeddings
-        return max(0, self.model.root_elements - is_headless * self.model.embedding_elements)
+        """The elements outside the layers. A value head replaces the vocabulary's output head."""
+        if self.options.value_head and not self.model.tie_word_embeddings:
+            return max(0, self.model.root_elements - self.model.embedding_elements)
+        return self.model.root_elements
 
     @property
     def elements(self) -> float:
@@ -43,7 +44,7 @@ class Role:
         return (self.adapter_elements or self.elements) if self.training else 0
 
 
-def actor_role(case: Case) -> Role:
+def actor_role(case: Case) -> FsdpModel:
     row, stack = case.row, case.stack
     update_cap, logprob_cap, _ = token_caps(row, stack)
     training = Batching(
@@ -65,7 +66,7 @@ def actor_role(case: Case) -> Role:
         compiled_entropy=stack.torch_compile and stack.remove_padding,
         temperature_division=temperature_division(case),
     )
-    return Role(
+    return FsdpModel(
         model=case.model,
         options=options,
         inference=_whole_batch(case, training, row.rollout_logprob_micro_batch, logprob_cap),
@@ -83,19 +84,19 @@ def has_reference_pass(case: Case) -> bool:
     return case.row.use_kl_loss or case.stack.kl_in_reward
 
 
-def reference_batching(case: Case, actor: Role) -> Batching:
+def reference_batching(case: Case, actor: FsdpModel) -> Batching:
     *_, token_cap = token_caps(case.row, case.stack)
     return _whole_batch(case, actor.inference, case.row.ref_logprob_micro_batch, token_cap)
 
 
-def reference_role(case: Case, actor: Role) -> Role | None:
-    """With LoRA there is none: the actor without its adapters is the reference."""
+def reference_role(case: Case, actor: FsdpModel) -> FsdpModel | None:
+    """The reference model. With LoRA there is none, as the actor without adapters serves."""
     if case.row.lora_rank or not has_reference_pass(case):
         return None
     return _frozen(actor, reference_batching(case, actor))
 
 
-def critic_role(case: Case, actor: Role) -> Role | None:
+def critic_role(case: Case, actor: FsdpModel) -> FsdpModel | None:
     critic = critic_of(case.row, case.stack)
     if critic is None or actor.training is None:
         return None
@@ -111,7 +112,7 @@ def critic_role(case: Case, actor: Role) -> Role | None:
         gradient_checkpointing=critic.gradient_checkpointing,
         value_head=True,
     )
-    return Role(
+    return FsdpModel(
         model=model,
         options=options,
         inference=_whole_batch(case, training, critic.forward_micro_batch, critic.token_cap),
@@ -125,7 +126,7 @@ def critic_role(case: Case, actor: Role) -> Role | None:
     )
 
 
-def scorer_role(case: Case, actor: Role) -> Role | None:
+def scorer_role(case: Case, actor: FsdpModel) -> FsdpModel | None:
     """A reward model under FSDP, as older releases of verl run it."""
     reward = case.stack.reward_model
     if reward is None or reward.in_engine or reward.own_gpus:
@@ -135,7 +136,7 @@ def scorer_role(case: Case, actor: Role) -> Role | None:
     return replace(_frozen(actor, batching), model=model, options=options, element_bytes=BF16)
 
 
-def _frozen(actor: Role, batching: Batching) -> Role:
+def _frozen(actor: FsdpModel, batching: Batching) -> FsdpModel:
     """verl keeps every model that it does not train on the host, whatever param_offload says."""
     return replace(actor, inference=batching, training=None, adapter_elements=0, stays_on_host=True)
 

@@ -5,9 +5,9 @@ from support.campaigns import rlvram, write_protocol
 
 from rlvram.estimate.benchmark.seal import predictions_to_seal
 from rlvram.estimate.calibration.bounds import calibrate_allowances
-from rlvram.estimate.calibration.constants import fit_constants
+from rlvram.estimate.calibration.constants import calibrate_constants
 from rlvram.estimate.calibration.measurements import DATA
-from rlvram.estimate.observations import PUBLISHED_FIT, published_observations
+from rlvram.estimate.observations import PUBLISHED_CALIBRATION, published_observations
 from rlvram.estimate.predict import predict
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError
@@ -125,6 +125,6 @@ def test_every_method_seals_every_configuration():
 
 def test_the_stored_fit_is_the_fit_to_the_published_rows():
     rows = tuple(published_observations())
-    constants, allowances = PUBLISHED_FIT
-    assert fit_constants(rows) == pytest.approx(constants, rel=1e-4)
+    constants, allowances = PUBLISHED_CALIBRATION
+    assert calibrate_constants(rows) == pytest.approx(constants, rel=1e-4)
     assert calibrate_allowances(rows) == allowances
