@@ -1,5 +1,6 @@
 """The two ways into an allocation: `rlvram claim`, and the function that submitit runs."""
 
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -116,4 +117,5 @@ def _do_job(
     # There may be room or budget by now. But a job that is being cancelled must queue nothing.
     if end["reason"] != Reason.INTERRUPTED and (obstacle := queue_next()):
         say(f"The next claims were not queued. {obstacle} `rlvram run` submits them.")
+    gc.freeze()  # the exit is billed too, and Python's last garbage collections take 0.1 s
     return end
