@@ -125,6 +125,7 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
       rlvram fit run_grpo.sh --accelerator H100 --dry-run
       rlvram fit run_grpo.sh --accelerator H100 --executor slurm --max-gpu-hours 60
     """
+    from ..frameworks.verl.scripts.reading import one_reading
     from ..orchestrator.authoring.fit.recommendation import Recommendation, recommendation
     from ..orchestrator.authoring.fit.search_protocol import (
         checked_search,
@@ -136,6 +137,7 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
 
     where = {name: options.pop(name) for name in ("out", "executor", "site_file", "no_wait")}
     site = load_site(where["site_file"])
+    readings = click.get_current_context().with_resource(one_reading())
     draft = draft_search(_request(is_local=where["executor"] == "local", **options), site)
     _print_cost(draft, stderr=as_json or not dry_run)
     outlook = script_outlook(draft, site)
@@ -150,6 +152,7 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
     draft = checked_search(draft, site, where["out"])
     if not yes and not draft.path.exists() and sys.stdin.isatty():
         click.confirm("Start it?", abort=True, err=True)
+        readings.clear()  # the script may have been edited while the question waited
     summary, has_waited = run_plan(frozen_search(draft, site), rehearse=False, **where)
     found = recommendation(summary, draft.script)
     if as_json:

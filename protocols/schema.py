@@ -269,8 +269,6 @@ class Protocol(UserModel):
         framework = framework_named(self.trainer_name)
         return (framework.script_variant or framework) if self.script else framework
 
-    trainer_description = framework  # TEMPORARY
-
     @property
     def vendor(self) -> Vendor:
         return VENDORS[self.device]

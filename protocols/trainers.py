@@ -108,10 +108,6 @@ class Framework:
     length_forcing: LengthForcing | None = None
 
     @property
-    def is_verl(self) -> bool | None:  # TEMPORARY
-        return None if self.is_users_command else self.is_modelled
-
-    @property
     def may_be_modelled(self) -> bool:
         """A user's command may start any framework, so it is given the benefit of the doubt."""
         return self.is_modelled or self.is_users_command
@@ -147,10 +143,3 @@ def known_metrics() -> Metrics:
 def first_reported(values: Mapping[str, float], names: Iterable[str]) -> float | None:
     """The value of the first of these metrics that a step reports."""
     return next((values[name] for name in names if name in values), None)
-
-
-TRAINERS = type(
-    "T",
-    (dict,),
-    {"__missing__": lambda _, n: framework_named(n), "__contains__": lambda _, n: n in FRAMEWORKS},
-)()  # TEMPORARY

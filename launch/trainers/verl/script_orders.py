@@ -8,16 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ....frameworks.verl.keys import (
-    ACTOR,
-    COLUMN_KEYS,
-    CRITIC,
-    RAY_INIT,
-    REF,
-    ROLLOUT,
-    VLLM_SEED,
-)
+from ....frameworks.verl.keys import COLUMN_KEYS, RAY_INIT
 from ....frameworks.verl.overrides import Overrides, spell
+from ....frameworks.verl.scripts import trial_settings
 from ....frameworks.verl.scripts.columns import RUN_COLUMNS, column_orders
 from ....protocols.schema import Protocol
 from ....protocols.vendors import rivals_of
@@ -28,44 +21,6 @@ from ...trainer import RunContext
 from . import cpu
 from .base import ray_resources
 from .variables import HOOK, HOOK_VARIABLE
-
-# A trial turns off the user's checkpoints, dumps and trackers, and whatever lets a step skip work.
-# Each is changed only where the script's config has it on, so keys of all releases are here.
-_TURNED_OFF: dict[str, object] = {
-    **dict.fromkeys(
-        (
-            *("trainer.resume_from_path", "trainer.default_hdfs_dir", "trainer.rollout_data_dir"),
-            *("trainer.validation_data_dir", "trainer.checkpoint_callback_class"),
-            *(f"{ROLLOUT}.trace.backend", "global_profiler.steps", "trainer.profile_steps"),
-            *("global_profiler.finish_hook_cmd", "ray_kwargs.timeline_json_file"),
-            "ray_init.timeline_json_file",
-        )
-    ),
-    **dict.fromkeys(
-        (
-            *("trainer.val_only", "trainer.del_local_ckpt_after_load", f"{ROLLOUT}.skip_rollout"),
-            *(f"{ROLLOUT}.skip.enable", f"{ROLLOUT}.prometheus.enable", "skip.rollout.enable"),
-            *("skip.rollout_tq.enable", "skip.async_rollout.enable"),
-            *("trainer.remove_previous_ckpt_in_save", f"{ACTOR}.profile.use_profile"),
-            f"{REF}.profile.use_profile",
-        ),
-        False,
-    ),
-    "trainer.critic_warmup": 0,
-    "rollout.test_freq": -1,  # of the fully asynchronous recipe
-}
-# Each is set only where the config has it, since a section with a class refuses other keys.
-_ENGINE_SECTIONS = ("fsdp_config", "fsdp", "model.fsdp_config", "megatron", "veomni", "torchtitan")
-_SEEDS = (
-    *(f"{role}.{engine}.seed" for role in (ACTOR, REF, CRITIC) for engine in _ENGINE_SECTIONS),
-    *(f"{ACTOR}.data_loader_seed", f"{CRITIC}.data_loader_seed", VLLM_SEED),
-)
-_VARIABLES = {
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # each worker would `uv run`, which installs
-    "SWANLAB_MODE": "disabled",  # for code that starts this tracker without verl's logger
-}
-# These choose another Ray, change its runtime environment, or dump verl's batches.
-_ALSO_UNSET = ("RAY_ADDRESS", "RAY_RUNTIME_ENV_HOOK", "VERL_ENABLE_TRACKER")
 
 
 def script_orders(
@@ -85,27 +40,27 @@ def script_orders(
         spell(value)  # it refuses a path that verl would expand
     replaced = Overrides(protocol.verl_overrides).keys
     fixed = {name: value for name, value in variables.items() if name != HOOK_VARIABLE}
-    unset = protocol.framework.unset_variables
+    unset = [n for n in protocol.framework.unset_variables if "*" not in n and n not in variables]
     header = run.work.parents[1] / HEADER  # in `plan`, there is no campaign yet
     return {
         "campaign_started_at": header.stat().st_mtime if header.exists() else None,
         "columns": column_orders(row, nodes, replaced),
         "settings": settings,
         "seed": run.seed,
-        "seeds": _SEEDS,
-        "turned_off": _TURNED_OFF,
+        "seeds": trial_settings.SEED_KEYS,
+        "turned_off": trial_settings.TURNED_OFF,
         "outputs": str(run.scratch / "outputs"),
         "replaced": sorted(replaced),
         "overrides": list(map(forced, protocol.verl_overrides)),
         "ray": ray,
         "ray_defaults": ray_resources(protocol, row),
-        "variables": fixed | _VARIABLES,
+        "variables": fixed | trial_settings.FIXED_VARIABLES,
         "lists": {
             "PYTHONPATH": [f"{STARTUP}{os.pathsep}{PAYLOAD}", os.pathsep],
             HOOK_VARIABLE: [HOOK, ","],
         },
         # The script's other variables for Ray and the allocator are its own choice.
-        "unset": [*_ALSO_UNSET, *(n for n in unset if "*" not in n and n not in variables)],
+        "unset": [*trial_settings.UNSET_VARIABLES, *unset],
         "rivals": rivals_of(variables),
         "record": str(run.evidence / SETTINGS),
         "metrics": str(run.evidence / METRICS),
