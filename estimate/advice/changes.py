@@ -5,7 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...frameworks.verl.batch_rules import least_token_budget
-from ...frameworks.verl.keys import COLUMN_KEYS, CRITIC, MICRO_BATCHES, REF, ROLLOUT
+from ...frameworks.verl.keys import (
+    COLUMN_KEYS,
+    CRITIC,
+    GPUS_PER_NODE,
+    MICRO_BATCHES,
+    NODES,
+    REF,
+    ROLLOUT,
+)
 from ...frameworks.verl.search_axes import UTILIZATION
 from ...frameworks.verl.stack import token_caps
 from ...frameworks.verl.tunables import TUNABLE, TUNABLES
@@ -42,7 +50,7 @@ def setting_ladders(case: Case) -> Iterator[list[Change]]:
     for tunable in TUNABLES:
         if tunable.name in _SPECIAL_LADDERS:
             yield from _SPECIAL_LADDERS[tunable.name](case)
-        elif tunable.values and not tunable.changes_training:
+        elif tunable.name in COLUMN_KEYS and not tunable.changes_training:
             yield _ladder(tunable.name, tunable.leaner_values(getattr(case.row, tunable.name)))
 
 
@@ -53,7 +61,7 @@ def more_gpus(case: Case) -> list[Change]:
     for count in (row.gpu_count * times for times in (2, 4, 8)):
         size = on_a_node if case.stack.nodes > 1 else min(count, max(on_a_node, _NODE_GPUS))
         if count % size == 0:
-            keys = {"trainer.n_gpus_per_node": size, "trainer.nnodes": count // size}
+            keys = {GPUS_PER_NODE: size, NODES: count // size}
             changes.append(Change({"gpu_count": count}, {"nodes": count // size}, keys))
     return changes
 

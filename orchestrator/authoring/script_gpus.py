@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...estimate.gpus import gpu_asked_for
 from ...frameworks.verl.keys import GPUS_PER_NODE, NODES
 from ...frameworks.verl.scripts.reading import Script
-from ...frameworks.verl.scripts.settings import ScriptSettings
+from ...frameworks.verl.scripts.settings import script_settings
 from ...protocols.errors import Problem
 from ...shell.sbatch_header import Header
 
@@ -34,8 +34,9 @@ def requested_gpu(
     return gpu_asked_for(gpu_type or own_type, constraint or header.options.get("constraint"))
 
 
-def script_size(script: Script, settings: ScriptSettings, header: Header) -> Size:
+def script_size(script: Script, header: Header) -> Size:
     """Count the GPUs of all of verl's roles. The header counts where the settings do not tell."""
+    settings = script_settings(script)
     header_gpus = header.gpus.per_node if header.gpus else None
 
     def is_unread(key: str) -> bool:

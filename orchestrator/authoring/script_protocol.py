@@ -11,7 +11,6 @@ from ...estimate.gpus import find_gpu, unknown_gpu_problem, usual_margin_limit_m
 from ...estimate.memory.case import MEASURED_GPU
 from ...frameworks.verl.scripts.checks import command_problems
 from ...frameworks.verl.scripts.reading import Script, read_command
-from ...frameworks.verl.scripts.settings import ScriptSettings, script_settings
 from ...protocols.errors import InputError, Problem, refuse
 from ...protocols.timing import MINUTES_AROUND_RUNS
 from ...shell.sbatch_header import Header, read_header
@@ -44,7 +43,6 @@ class UserScript:
     """All that one reading of a launch script tells."""
 
     script: Script
-    settings: ScriptSettings
     header: Header
     size: Size
 
@@ -86,8 +84,7 @@ def read_user_script(
     words = ["bash", f"./{name}" if name.startswith(("-", "+")) else name, *arguments]
     script = read_command(words, folder.absolute(), environment, allow)
     refuse(command_problems(script))
-    settings = script_settings(script)
-    return UserScript(script, settings, header, script_size(script, settings, header))
+    return UserScript(script, header, script_size(script, header))
 
 
 def script_protocol(

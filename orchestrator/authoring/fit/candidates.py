@@ -8,6 +8,8 @@ from typing import Any
 from ....frameworks.verl.keys import COLUMN_KEYS
 from ....frameworks.verl.scripts.batches import Batches, column_problems, row_problems, why_idle
 from ....frameworks.verl.scripts.columns import given_values, script_changes
+from ....frameworks.verl.scripts.reading import Script
+from ....frameworks.verl.scripts.settings import script_settings
 from ....frameworks.verl.search_axes import Axis, Columns, OwnSettings, searched_columns
 from ....protocols.configuration import Row
 from ....protocols.errors import InputError, Problem, nearest, refuse
@@ -17,7 +19,6 @@ from ....protocols.planning.configuration_rows import (
     unknown_settings,
 )
 from ....protocols.search.candidates import MAX_CANDIDATES, SPEED
-from ..script_protocol import UserScript
 from .request import FitRequest
 
 BASELINE = "own"  # the candidate with the script's own settings
@@ -26,13 +27,13 @@ _NEAR_STEPS = 2  # values on each side of the script's own, where the limit leav
 
 
 def search_rows(
-    request: FitRequest, source: UserScript, document: Mapping[str, Any], notes: list[str]
+    request: FitRequest, script: Script, document: Mapping[str, Any], notes: list[str]
 ) -> list[Columns]:
     """Return the candidates, the script's own first. Warnings for the user are added to `notes`."""
     refuse(unknown_settings([("--vary", dict(request.varied)), ("--set", dict(request.fixed))]))
     if (count := math.prod(map(len, request.varied.values()))) > MAX_CANDIDATES:
         raise _too_many(f"{count:,} candidates or more")
-    refuse(source.script.unread)
+    refuse(script.unread)
     steps = document["configurations"][0]["total_training_steps"]
     fixed = {"total_training_steps": steps, **request.fixed}
     given = {"configuration_id": BASELINE, "gpu_count": document["allocation_gpus"], **fixed}
@@ -46,7 +47,7 @@ def search_rows(
     if "train_batch_size" in {request.maximize, *request.varied, *request.fixed}:
         notes.append("train_batch_size also sets ppo_mini_batch_size, to the same value.")
 
-    settings = source.settings
+    settings = script_settings(script)
     for name in settings.config.missing:
         notes.append(f"The config {name} was not found, so only the script's arguments are read.")
     own = Batches(settings, vars(held))

@@ -66,7 +66,7 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
             "cpus_per_task": resources.cpus or 1,
             "host_memory_mib": resources.host_memory_mib,
         }
-    rows = search_rows(request, source, document, notes)
+    rows = search_rows(request, script, document, notes)
     cap, gpus = document["resource_cap"], document["allocation_gpus"]
     hours = gpus * cap["wall_minutes_per_allocation"] / 60
     runs = min(_most_runs(request, hours), len(rows) * request.seeds)
