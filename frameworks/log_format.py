@@ -5,7 +5,7 @@ A run's supervisor scans the log as it is written, so those modules must not imp
 
 import pkgutil
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cache
@@ -84,6 +84,13 @@ def step_line_pattern() -> str:
 def step_number(step: re.Match[bytes]) -> int | None:
     """The number in a match of that pattern, or None if the framework prints none."""
     return int(step[step.lastindex]) if step.lastindex else None
+
+
+def cues_in(text: bytes, cues: Sequence[bytes]) -> set[bytes]:
+    """The cues that occur in the text."""
+    # A search for one byte is far quicker than one for a word, and can rule out many cues.
+    absent = {byte for byte in set(b"".join(cues)) if byte not in text}
+    return {cue for cue in cues if absent.isdisjoint(cue) and cue in text}
 
 
 def both_ends(line: bytes, end_bytes: int = LINE_END_BYTES) -> bytes:

@@ -2,11 +2,11 @@
 
 from enum import Enum
 
-SCRIPT_LINE = b"[rlvram, script] "  # marks a script's own output in a trial's log: it is not judged
+SCRIPT_LINE = b"[rlvram, script] "  # in a trial's log, marks script output that is not diagnosed
 
 
 class Word(str, Enum):
-    """Equal to its value, and printed as it. The public API returns the values themselves."""
+    """An enum whose members equal their text and print as it. The public API returns the text."""
 
     __str__ = str.__str__
     __repr__ = str.__repr__
@@ -61,7 +61,7 @@ class Reason(Word):
     NOT_IDLE = "not_idle"
     NO_TIME_LEFT = "no_time_left"
     OVER_CAP = "over_cap"
-    # Only an allocation ends for these.
+    # These say why an allocation ended, and never describe a slot.
     ALREADY_TAKEN = "already_taken"
     OTHER_SUBMISSION = "other_submission"
     NO_TURN = "no_turn"

@@ -10,7 +10,7 @@ import shlex
 from contextlib import suppress
 from typing import Any
 
-from ..log_format import LINE_END_BYTES, PROCESS_MARK, both_ends
+from ..log_format import LINE_END_BYTES, PROCESS_MARK, both_ends, cues_in
 from .keys import ROLLOUT_NAME, SETTINGS
 
 STEP_LINE = r"step:(\d{1,9}) - "
@@ -21,6 +21,7 @@ _MAX_CONFIG_LINES, _MAX_CONFIG_CHARACTERS, _MAX_CONFIG_DEPTH = 20_000, 2**21, 20
 _MAX_COMMAND_CHARACTERS = 2**17
 _NO_LITERAL = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 
+_CUES = (b"actor_rollout_ref", b"overrides:", b"main_ppo")
 _DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]| \[repeated \d+x across cluster\].*")
 _BANNER = re.compile(r"Error executing job with overrides: (\[.*\])")
 _TRACE = re.compile(r"\++ .{0,2000}?\bmain_ppo\S* (.*)")
@@ -68,12 +69,12 @@ class LoggedSettings:
         self._lines_left = self._characters_left = 0
 
     def read(self, block: bytes, distinct: bytes) -> None:
-        if not (self._sections or _may_hold_settings(distinct) or b"main_ppo" in distinct):
+        if not (self._sections or cues_in(distinct, _CUES)):
             return
-        previous = b""
-        for raw in block.split(b"\n"):
-            is_new = (_may_hold_settings(raw) or b"main_ppo" in raw) and raw != previous
-            if self._sections or is_new:
+        lines, previous = block.split(b"\n"), b""
+        cued = {raw for raw in set(lines) if _may_hold_settings(raw) or b"main_ppo" in raw}
+        for raw in lines:
+            if self._sections or (raw in cued and raw != previous):
                 self._read_line(raw)
                 previous = b"" if self._sections else raw
 

@@ -5,6 +5,7 @@ import re
 import time
 from pathlib import Path
 
+from ...frameworks.log_format import step_line_pattern, step_number
 from ...results.store.records import EVENTS, METRICS
 
 _MOST_BYTES_READ = 2**20
@@ -13,10 +14,12 @@ _MOST_BYTES_READ = 2**20
 _CONVINCING_DELIVERIES = 3
 _SHORTEST_STEP_SECONDS = 0.05
 _IMPLAUSIBLE_AGE_SECONDS = 10**7  # such a `time` is not in Unix seconds
+# The frameworks' step lines count, and so does any line that looks like one, since the times at
+# which they arrive are checked too.
 _STEP_LINE = re.compile(
-    rb"^(?:\x1b\[[\d;]*m|\([^()\n]{0,80}\)|\[[^\[\]\n]{0,80}\]| ){0,12}"
-    rb"(?:(?:global[_ ])?(?:step|iter|iteration|epoch)[ :=]{1,3}(\d{1,9})\b|\{'loss': )",
-    re.IGNORECASE | re.MULTILINE,
+    rb"(?im)^(?:\x1b\[[\d;]*m|\([^()\n]{0,80}\)|\[[^\[\]\n]{0,80}\]| ){0,12}(?:%s|"
+    rb"(?:global[_ ])?(?:step|iter|iteration|epoch)[ :=]{1,3}(\d{1,9})\b)"
+    % step_line_pattern().encode()
 )
 
 
@@ -36,9 +39,9 @@ class Progress:
         self.printed_steps = 0  # lines that came together count once
 
     def note_output(self, lines: bytes) -> None:
-        if not (numbers := _STEP_LINE.findall(lines)):
+        if not (numbers := list(map(step_number, _STEP_LINE.finditer(lines)))):
             return
-        highest = max(int(number or self._highest_step + 1) for number in numbers)
+        highest = max(self._highest_step + 1 if number is None else number for number in numbers)
         apart = time.monotonic() - self._delivered >= _SHORTEST_STEP_SECONDS
         if apart and highest > self._highest_step:
             self.printed_steps += 1

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from ...frameworks.log_format import log_formats, step_line_pattern, step_number
+from ...frameworks.log_format import cues_in, log_formats, step_line_pattern, step_number
 
 _FORMATS = log_formats().values()
 _RESTATED = b"[rlvram: activity:] "
@@ -24,6 +24,7 @@ _SAVING += [cue for each in _FORMATS for cue in each.saving_cues]
 _LOADING = [b"checkpoint shards: ", b"Loading weights: "]
 _LOADING += [cue for each in _FORMATS for cue in each.loading_cues]
 _DONE = (b"successfully saved checkpoint", b"[Torch] Checkpoint ")
+_CUES = [_RESTATED, _TABLE_HEAD, *_METRICS, *STEP_CUES, *_SAVING, *_LOADING, *_DONE]
 
 
 @dataclass
@@ -37,17 +38,18 @@ class Activity:
 
     def read(self, block: bytes, distinct: bytes) -> None:
         """Read whole lines. `distinct` holds each of them once, and is quicker to search."""
-        if _RESTATED in distinct:
+        cues = cues_in(distinct, _CUES)
+        if _RESTATED in cues:
             line, _, block = block.rpartition(_RESTATED)[2].partition(b"\n")
             self._restore(line)
-        if any(metric in distinct for metric in _METRICS):
+        if cues.intersection(_METRICS):
             self._read_host_memory(block)
-        if self.largest_process or (_TABLE_HEAD in distinct and _TABLE_HEAD in block):
+        if self.largest_process or (_TABLE_HEAD in cues and _TABLE_HEAD in block):
             start = 0 if self.largest_process else block.find(_TABLE_HEAD)
             rows = [(float(gb), name.decode()) for gb, name in _TABLE_ROW.findall(block, start)]
             self.largest_process = max([self.largest_process or (0.0, ""), *rows])
-        step_at = self._read_last_step(block) if any(c in distinct for c in STEP_CUES) else -1
-        begun = [(block.rfind(c), c) for c in (*_SAVING, *_LOADING, *_DONE) if c in distinct]
+        step_at = self._read_last_step(block) if cues.intersection(STEP_CUES) else -1
+        begun = [(block.rfind(cue), cue) for cue in (*_SAVING, *_LOADING, *_DONE) if cue in cues]
         at, cue = max(begun, default=(-1, b""))
         if step_at > at:
             self.doing = ""

@@ -1,12 +1,12 @@
 """What one line means on its own: a failure, part of a traceback, generated text, or nothing."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache, lru_cache
 
-from ...frameworks.log_format import PROCESS_MARK, log_formats, step_line_pattern
+from ...frameworks.log_format import PROCESS_MARK, cues_in, log_formats, step_line_pattern
 from ...protocols.vocabulary import Reason, Stage
 from .frames import stage_of, work_of
 from .log_rule import ORIGIN, LogRule, Weight, Work
@@ -121,7 +121,8 @@ class Meaning:
 
 def printable(raw: bytes) -> str:
     """The line without colours, control characters and invalid bytes."""
-    return _UNPRINTABLE.sub("", shortened(raw).decode(errors="ignore")).strip()
+    text = shortened(raw).decode(errors="ignore")
+    return (text if text.isascii() and text.isprintable() else _UNPRINTABLE.sub("", text)).strip()
 
 
 def message_of(text: str) -> str:
@@ -141,7 +142,8 @@ def may_end_traceback(raw: bytes) -> bool:
 
 def source_of(text: str) -> str:
     """Which process printed the line, as far as Ray, vLLM or torch marked it."""
-    return "".join(PROCESS_MARK.findall(text[:160].partition(ORIGIN)[0])[:1])
+    mark = PROCESS_MARK.search(text[:160].partition(ORIGIN)[0])
+    return mark[0] if mark else ""
 
 
 def shortened(raw: bytes) -> bytes:
@@ -151,11 +153,10 @@ def shortened(raw: bytes) -> bytes:
     return raw[:_KEPT_END_BYTES] + b"..." + raw[-_KEPT_END_BYTES:]
 
 
-def meanings_of(lines: Iterable[bytes], cues: Iterable[bytes]) -> dict[bytes, Meaning]:
-    """Classify the lines that hold a cue. They are searched as one text, which is far quicker."""
-    text = b"\n".join(lines) + b"\n"
+def meanings_of(text: bytes, cues: Sequence[bytes]) -> dict[bytes, Meaning]:
+    """Classify those lines of a text that hold a cue. The text must end with a newline."""
     lowered, cued = text.lower(), set()
-    for cue in cues:
+    for cue in cues_in(lowered, cues):
         end = 0
         while (found := lowered.find(cue, end)) >= 0:
             end = text.find(b"\n", found)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...frameworks.log_format import Sign, both_ends, log_formats
+from ...frameworks.log_format import Sign, both_ends, cues_in, log_formats
 from ...frameworks.log_settings import Settings, option_name
 
 _USUAL_FRAMEWORK = "verl"  # advice uses its words where a log shows no framework
@@ -61,7 +61,7 @@ class LoggedFramework:
         self.read_signs(distinct)
         for reader in self._readers:
             reader.read(block, distinct)
-        if cues := [cue for cue in _OPTION_CUES if cue in distinct]:
+        if cues := cues_in(distinct, _OPTION_CUES):
             for raw in block.split(b"\n"):
                 if any(cue in raw for cue in cues):
                     self._read_options(both_ends(raw).decode(errors="ignore"))

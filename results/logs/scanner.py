@@ -116,25 +116,24 @@ class LogScanner:
         return finished
 
     def _read(self, block: bytes) -> None:
-        if SCRIPT_LINE in block:
-            block = _SCRIPT_LINES.sub(b"", block)
-        self._last_line = _last_line(block) or self._last_line
         # Most of a long log is a few lines with changing figures: read each shape once.
         shapes = block.translate(_DIGITS_TO_ZERO).split(b"\n")
-        distinct = set(shapes)
-        each_once = b"\n".join(distinct)
-        self._framework.read(block, each_once)
-        self._activity.read(block, each_once)
+        distinct = b"\n".join([*set(shapes), b""])
+        if SCRIPT_LINE in distinct:
+            self._read(_SCRIPT_LINES.sub(b"", block))
+            return
+        self._last_line = _last_line(block) or self._last_line
+        self._framework.read(block, distinct)
+        self._activity.read(block, distinct)
         meanings = meanings_of(distinct, CUES)
         if self._awaits_steps or any(m.rule or m.mark is Mark.FINISH for m in meanings.values()):
             meanings |= meanings_of(distinct, STEP_CUES)
         if not (meanings or self._follows_each_line):
             return
         step, awaits_steps, follows = Mark.STEP, self._awaits_steps, self._follows_each_line
-        for shape, raw in zip(shapes, block.split(b"\n"), strict=True):
-            meaning = meanings.get(shape)
+        for meaning, raw in zip(map(meanings.get, shapes), block.split(b"\n"), strict=True):
             if follows:
-                meaning = self._follow(meaning, shape, raw)
+                meaning = self._follow(meaning, raw)
                 follows = self._follows_each_line
             if meaning and (awaits_steps or meaning.mark is not step):
                 self._take(meaning, raw)
@@ -149,7 +148,7 @@ class LogScanner:
     def _follows_each_line(self) -> bool:
         return bool(self._lines_to_search or self._waiting.finding or self._awaits_detail)
 
-    def _follow(self, meaning: Meaning | None, shape: bytes, raw: bytes) -> Meaning | None:
+    def _follow(self, meaning: Meaning | None, raw: bytes) -> Meaning | None:
         """Read a line after a wait, a frame or a colon, where it matters even without a cue."""
         if self._awaits_detail and printable(raw):
             finding, self._awaits_detail = self._awaits_detail, None
@@ -162,7 +161,7 @@ class LogScanner:
         if not self._lines_to_search:
             return meaning
         self._lines_to_search -= 1
-        if meaning or not may_end_traceback(shortened(shape)):
+        if meaning or not may_end_traceback(shortened(raw.translate(_DIGITS_TO_ZERO))):
             return meaning
         traceback = self._tracebacks.get(source_of(printable(raw)))
         return _OTHER_EXCEPTION if traceback and traceback.raised_at else None

@@ -1,4 +1,4 @@
-"""What ended a run: its log's diagnosis, held against its steps and the way it ended."""
+"""Find what ended a run: diagnose its log, and check that against its steps and its exit."""
 
 import signal
 from dataclasses import replace
@@ -16,11 +16,11 @@ _STEP_LAG_SECONDS = 1  # a step that was done before an error may be reported th
 
 
 def diagnose_run(evidence: Evidence) -> Diagnosis | None:
-    """None if the run shows no failure of its own."""
+    """Diagnose a run from its log. None if the run shows no failure of its own."""
     if evidence.is_unfinished:
         return None
     ended, log = evidence.ended, evidence.folder / LOG
-    # Whatever a run that we ended exits with, the cause is our signal.
+    # If rlvram ended the run, its signal is the cause, whatever the exit code was.
     by_itself = ended["ended_by"] in ("exit", "start_failure")
     exit_code = ended["exit_code"] if by_itself else -signal.SIGTERM
     if exit_code is None or ended["ended_by"] == "capacity" or not log.is_file():
@@ -38,7 +38,7 @@ def diagnose_run(evidence: Evidence) -> Diagnosis | None:
         timed_out=ended["ended_by"] == "timeout",
     )
     if found.kind == Reason.NONE and exit_code == 0:
-        # Its evidence is an error with step lines after it, which a pipe may have held back.
+        # Any evidence is an error with step lines after it, which a pipe may have held back.
         return _in_doubt(found) if found.evidence else None
     if ended["ended_by"] == "interrupt" and found.kind == Reason.UNKNOWN:
         return None
@@ -47,17 +47,18 @@ def diagnose_run(evidence: Evidence) -> Diagnosis | None:
     return replace(found, stage=found.stage or last_stage)
 
 
-def held_against_the_head(
+def checked_against_head(
     found: Diagnosis, node: Evidence, head: Evidence, shift_seconds: float
 ) -> Diagnosis | None:
-    """Another node's error, given the head's steps that it lived to see. None if it survived."""
+    """Check another node's error against the steps that the head then did. None if it survived."""
     if (fatal := node.ended["last_fatal_seconds"]) is None:
         return found
     earliest = fatal + _STEP_LAG_SECONDS + shift_seconds
     latest = node.ended["end_seconds"] + shift_seconds
     steps = head.sampled_steps()
     seen = [n for n, step, _ in steps if step.seconds and earliest < step.seconds <= latest]
-    # One step could pass while it unwinds, and a pipe can hide its exit code. So it takes the last.
+    # A step can end while a node unwinds, and a pipe can hide its exit code. So only the run's last
+    # step proves that it survived.
     if head.launch["rule"]["required_steps"] in seen and node.ended["exit_code"] == 0:
         return None
     return _in_doubt(found) if seen else found
@@ -68,15 +69,17 @@ def _in_doubt(found: Diagnosis) -> Diagnosis:
 
 
 def _may_have_recovered(evidence: Evidence, exit_code: int) -> bool:
-    printed = evidence.ended.get("steps_printed_after_error", 0)
-    if exit_code == 0 and (printed or _seconds_after_errors(evidence) > _UNWINDING_SECONDS):
+    ended = evidence.ended
+    printed, fatal = ended.get("steps_printed_after_error", 0), ended["last_fatal_seconds"]
+    exited_late = fatal is not None and ended["end_seconds"] - fatal > _UNWINDING_SECONDS
+    if exit_code == 0 and (printed or exited_late):
         return True
     # Ray can forward one step's line late.
     return printed > 1 or _unmarked_step(evidence, _STEP_LAG_SECONDS)
 
 
 def _is_clean_beyond_doubt(evidence: Evidence) -> bool:
-    """For exit code 0, which a pipe can give to a run that failed."""
+    """Whether an exit code of 0 can be trusted. A pipe can give it to a run that failed."""
     if evidence.ended["last_fatal_seconds"] is not None:
         return _unmarked_step(evidence, 0)
     if evidence.ended.get("trainers_exited_with_0"):
@@ -86,15 +89,12 @@ def _is_clean_beyond_doubt(evidence: Evidence) -> bool:
 
 
 def _unmarked_step(evidence: Evidence, lag_seconds: float) -> bool:
-    """Whether a step followed the last fatal line, in a run whose log would not say so."""
+    """Whether a step followed the last fatal line, in a run too old to mark that in its log."""
     fatal = evidence.ended["last_fatal_seconds"]
-    has_marks = "changed_pins" in evidence.ended  # both came with rule version 2
+    has_marks = (
+        "changed_pins" in evidence.ended
+    )  # this key and the marks both came with rule version 2
     if fatal is None or has_marks:
         return False
     ends = (step.seconds or 0 for _, step, _ in evidence.sampled_steps())
     return max(ends, default=0) > fatal + lag_seconds
-
-
-def _seconds_after_errors(evidence: Evidence) -> float:
-    fatal = evidence.ended["last_fatal_seconds"]
-    return 0 if fatal is None else evidence.ended["end_seconds"] - fatal

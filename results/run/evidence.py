@@ -1,4 +1,4 @@
-"""One run's raw evidence."""
+"""Read the raw evidence of one run, on all its nodes."""
 
 import json
 import math
@@ -22,7 +22,7 @@ from .events import Events, Step, clock_was_steady, json_lines, read_events
 from .stage_visits import part_bounds, visit_bounds
 from .unfinished import STARTED, ending_so_far, is_unfinished
 
-_LOGGED_AT = "rlvram/logged_at"  # our hook adds it to verl's metrics
+_LOGGED_AT = "rlvram/logged_at"  # rlvram's hook adds it to verl's metrics
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Evidence:
     peers: dict[str, "Evidence | None"] = field(default_factory=dict)  # the other nodes', by name
 
     def configuration(self) -> dict[str, Any] | None:
-        """The run's columns. `measure` has none, and the audit names a damaged file."""
+        """The run's columns. None under `measure`, or if the file is damaged."""
         try:
             columns = json.loads((self.folder / CONFIG).read_bytes())
         except (OSError, ValueError):
@@ -58,7 +58,7 @@ class Evidence:
         return peaks
 
     def sampled_steps(self) -> Iterator[tuple[int, Step, slice]]:
-        """Each step with its samples: since the step before, so the first includes the start-up."""
+        """Each step with the samples since the step before. The first includes the start-up."""
         end = 0
         for number, step in sorted(self.events.steps.items()):
             start, seconds = end, _end_seconds(step, self.ended)
@@ -75,12 +75,12 @@ class Evidence:
                 yield other, origin_at - self.ended["origin_at"]
 
     def steps_on(self, node: "Evidence", shift_seconds: float) -> Iterator[tuple[int, Step, slice]]:
-        """`sampled_steps`, with the samples of one of `nodes`."""
+        """The head's steps, each with the samples of another node."""
         shifted = replace(node.trace, seconds=node.trace.seconds + shift_seconds)
         return replace(self, trace=shifted).sampled_steps()
 
     def unsampled_nodes(self) -> dict[str, str]:
-        """Under `measure`, why each of these nodes lacks samples of a part of the command."""
+        """The nodes that `measure` did not sample throughout, each with the reason."""
         found = {}
         for peer in self.launch.get("peers", ()) if self.launch.get("job_id") else ():
             other = self.peers[peer["name"]]
@@ -132,19 +132,20 @@ def _read_node(
     stages: list[tuple[float, str]],
     cuts_at: list[float],
 ) -> Evidence | None:
-    """The last two are the head's, by this node's clock. Its stages stand in for missing ones."""
+    """Read one node. `stages` and `cuts_at` are the head's, in Unix seconds by this clock."""
     launch, ended = store.read(f"{run}/{LAUNCH}"), store.read(f"{run}/{EXIT}")
     if launch is None or (ended is None and not unfinished):
         return None
     remember(launch["command"])  # an earlier release stored its secrets, and the log may quote them
     folder, device_count = store.root / run, len(launch["devices"])
     if ended is None:
-        remember_noted(folder)  # the log is not clean yet
+        remember_noted(folder)  # its secrets have not been removed from the log yet
         sampled_seconds = last_sample_seconds(folder / TRACE_FILE, device_count)
         so_far = ending_so_far(launch, store.read(f"{run}/{STARTED}"), sampled_seconds)
         ended = store.read(f"{run}/{EXIT}") or so_far  # it may have ended meanwhile
     observations = [seen for _, seen in json_lines(folder / OBSERVATIONS_FILE)]
     events = read_events(folder, ended, observations)
+    # A node that reports no stages of its own takes those of the head.
     if stages and (events.last_stage is None or launch.get("only_serves")):
         start = ended["start_seconds"]
         events.stage_changes[1:] = [(max(start, at - ended["origin_at"]), n) for at, n in stages]
@@ -167,7 +168,7 @@ def _read_node(
 
 
 def _cuts(events: Events, ended: Exit) -> list[float]:
-    """The times from which samples belong to another step, stage, or part of a stage."""
+    """The times at which a step, a stage or a part of a stage begins."""
     stage_starts = np.round([seconds for seconds, _ in events.stage_changes], 3).tolist()
     step_ends = (_end_seconds(step, ended) for step in events.steps.values())
     cuts = [*stage_starts, *(math.nextafter(end, math.inf) for end in step_ends if end is not None)]

@@ -11,7 +11,7 @@ from ...protocols.vocabulary import Label, Reason
 RULE_VERSION = 3
 
 _BEST_FIRST = (Label.WITHIN_MARGIN, Label.ABOVE_MARGIN, Label.MEMORY_FAILURE, Label.UNRESOLVED)
-_FROM_OUTSIDE = ("interrupt", "start_failure", "sampler_lost")  # verl may not have started yet
+_CUT_SHORT = ("interrupt", "start_failure", "sampler_lost")  # the trainer may not have started yet
 _ENDED_BY_SAMPLING = ("start_failure", "sampler_lost", "capacity")
 _KILLED = (-9, 128 + 9)  # SIGKILL, as Python and as a shell report it
 # Releases up to 5871471 stored no code, and began their advice for this cause with these words.
@@ -20,7 +20,7 @@ _UNCODED_CACHE_TOO_SMALL = "The rollout engine's share of the GPU is too small f
 
 @dataclass(frozen=True)
 class RunFacts:
-    """All that the rule asks about a run. The defaults describe a clean one."""
+    """The facts of a run that decide its label. The defaults describe a clean run."""
 
     peak_mib: float | None
     limit_mib: float
@@ -41,12 +41,12 @@ class RunFacts:
     cleaned_up: bool = True
     disk_failed: bool = False
     host_memory_kill: bool = False
-    diagnosis: Reason = Reason.NONE  # of what ended it, even if a pipe made the exit code 0
+    diagnosis: Reason = Reason.NONE  # what ended it, even if a pipe made the exit code 0
     on_gpus: bool = True
     enforced_capacity_mib: float | None = None
 
     def with_a_good_ending(self) -> "RunFacts":
-        """What is left is the quality of the measurement."""
+        """These facts as if the command had ended well, to judge the measurement alone."""
         if self.ended_by in _ENDED_BY_SAMPLING or self.host_memory_kill:
             return self
         of_steps = replace(self, missing_steps=0, failed_rollouts=False, wrong_settings=False)
@@ -54,7 +54,7 @@ class RunFacts:
         return replace(exited, diagnosis=Reason.NONE)
 
     def out_of_gpu_memory(self) -> "RunFacts":
-        """What is left is whether this evidence could bear out a memory failure."""
+        """These facts as if GPU memory had run out, to judge whether that label would hold."""
         if self.ended_by in _ENDED_BY_SAMPLING:
             return self
         unfinished = replace(self, required_steps=0, wrong_settings=False, on_gpus=True)
@@ -66,7 +66,7 @@ def run_outcome(run: RunFacts) -> tuple[Label, Reason]:
     ending = _ending(run)
     if run.contaminated:
         return Label.UNRESOLVED, Reason.CONTAMINATED
-    cut_short = run.ended_by in _FROM_OUTSIDE or run.signalled or run.disk_failed
+    cut_short = run.ended_by in _CUT_SHORT or run.signalled or run.disk_failed
     if run.wrong_settings and not cut_short:
         return Label.UNRESOLVED, Reason.WRONG_SETTINGS
     out_of_memory = ending == Reason.OVER_CAPACITY or (ending == Reason.GPU_MEMORY and run.on_gpus)
@@ -103,7 +103,7 @@ def _ending(run: RunFacts) -> Reason:
     if run.ended_by == "timeout":
         return Reason.TIMEOUT
     if run.ended_by in ("capacity", "sampler_lost"):
-        return Reason.INVALID_TRACE  # it lacks the sample that ended the run, or the end
+        return Reason.INVALID_TRACE  # the trace lacks its end, or the sample that ended the run
     if run.ended_by == "exit" and run.exit_code == 0 and run.diagnosis == Reason.NONE:
         if run.trainer_in_doubt:
             return Reason.UNKNOWN

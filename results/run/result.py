@@ -1,4 +1,4 @@
-"""The result that follows from a run's evidence."""
+"""Work out a run's result from its evidence."""
 
 import json
 from dataclasses import asdict, dataclass, replace
@@ -7,24 +7,24 @@ from ...monitors.devices.base import is_host
 from ...monitors.trace.coverage import Coverage
 from ...monitors.trace.format import Finding
 from ...monitors.trace.read import largest
+from ...protocols.trainers import first_reported, known_metrics
 from ...protocols.vocabulary import Label, Reason
 from ..logs.root_cause import Diagnosis
 from ..store.records import RELEASED, DevicePeak, RunResult
-from .cause import diagnose_run, held_against_the_head
+from .cause import checked_against_head, diagnose_run
 from .evidence import Evidence
 from .forced_lengths import unforced_responses
 from .gpu_use import contamination, gpu_notes, lack_of_use
-from .nodes import NodeResult, combined_result
+from .nodes import Judgement, NodeResult, combined_result
 from .outcome import RULE_VERSION, RunFacts, run_outcome
 from .script_record import ScriptRecord, read_script_record
 from .speed import Speed, run_speed
 from .unseen_stages import unseen_stage
 
-_LONGEST_RESPONSE = "response_length/max"
 # An exit record's code for a node that was ended because the run's other nodes had ended, and the
 # sentence that release 5871471 stored in its place.
 _RELEASED = (RELEASED, "It was ended along with the run's other nodes.")
-HIDDEN_GPU = (
+_HIDDEN_GPU = (
     "CUDA_VISIBLE_DEVICES or its like hid that GPU from `measure`, so it was not sampled. "
     "Unset the variable, or set it for `measure` as the script does."
 )
@@ -32,18 +32,15 @@ HIDDEN_GPU = (
 
 @dataclass(frozen=True)
 class _Reading:
-    """One node's evidence, as the rule asks about it."""
+    """One node's evidence, with the facts that the outcome rule takes from it."""
 
     evidence: Evidence
-    unpiped: Evidence  # the same, with the trainer's own exit code
+    unpiped: Evidence  # a copy with the trainer's own exit code, which a pipe may have hidden
     facts: RunFacts
     diagnosis: Diagnosis | None
     coverage: Coverage
-    flaw: str
+    flaw: str  # what is wrong with the trace, if anything
     script: ScriptRecord
-
-    def supposing(self, facts: RunFacts) -> "_Reading":
-        return replace(self, facts=facts, diagnosis=None)
 
 
 def run_result(evidence: Evidence) -> RunResult:
@@ -68,7 +65,7 @@ def _node_result(
     facts = replace(reading.facts, used_its_gpus=any_used or reading.facts.used_its_gpus)
     diagnosis = reading.diagnosis
     if node is not head and diagnosis and diagnosis.kind == Reason.GPU_MEMORY:
-        diagnosis = held_against_the_head(diagnosis, node, head, shift_seconds)
+        diagnosis = checked_against_head(diagnosis, node, head, shift_seconds)
         required = head.launch["rule"]["required_steps"]  # only the head reports them
         facts = replace(
             facts,
@@ -82,11 +79,17 @@ def _node_result(
     result = _result(replace(reading, facts=facts, diagnosis=diagnosis))
     if any_used and not reading.facts.used_its_gpus:
         result["notes"].append("The run showed no use of this node's GPUs.")
+
+    def supposing(supposed: RunFacts) -> Judgement:
+        state, reason = run_outcome(supposed)
+        detail = _detail(replace(reading, diagnosis=None), reason)
+        return Judgement(state=str(state), reason=str(reason), detail=detail, diagnosis=None)
+
     return NodeResult(
         name=node.launch["node"],
         result=result,
-        measurement=_result(reading.supposing(facts.with_a_good_ending())),
-        as_failure=_result(reading.supposing(facts.out_of_gpu_memory())),
+        measurement=supposing(facts.with_a_good_ending()),
+        as_failure=supposing(facts.out_of_gpu_memory()),
         was_released=was_released,
         only_serves=node is not head and node.launch["only_serves"],
     )
@@ -142,7 +145,9 @@ def _result(reading: _Reading) -> RunResult:
         notes.append(f"{flaw} The true peak may be higher.")
     steps = evidence.events.steps
     speed = run_speed(steps) if reason == Reason.COMPLETED else Speed()
-    responses = (step.metrics.get(_LONGEST_RESPONSE) for step in steps.values())
+    responses = (
+        first_reported(s.metrics, known_metrics().longest_response) for s in steps.values()
+    )
     return RunResult(
         rule_version=RULE_VERSION,
         state=str(state),
@@ -169,7 +174,7 @@ def _result(reading: _Reading) -> RunResult:
 
 
 def _with_trainers_exit_code(evidence: Evidence, script: ScriptRecord) -> Evidence:
-    """A script that ends in `| tee`, `&` or `echo` exits with 0, whatever became of its trainer."""
+    """Put in the trainer's exit code, as a script that ends in `| tee` or `&` exits with 0."""
     ended = evidence.ended.copy()
     if ended["exit_code"] != 0:
         return evidence
@@ -181,13 +186,8 @@ def _with_trainers_exit_code(evidence: Evidence, script: ScriptRecord) -> Eviden
     return replace(evidence, ended=ended)
 
 
-def _stray_sentence(evidence: Evidence) -> str:
-    stray = evidence.findings.get(Finding.STRAY, "")
-    is_measure = evidence.launch["configuration_id"] is None
-    return f"{stray} {HIDDEN_GPU}" if stray and is_measure else stray
-
-
 def _detail(reading: _Reading, reason: Reason) -> str:
+    """A sentence or a line of the log that says why the run has this reason."""
     evidence, diagnosis = reading.unpiped, reading.diagnosis
     flaw, script = reading.flaw, reading.script
     ended, rule = evidence.ended, evidence.launch["rule"]
@@ -197,12 +197,14 @@ def _detail(reading: _Reading, reason: Reason) -> str:
     changed = ended.get("changed_pins", [])
     error = diagnosis.evidence[0] if diagnosis and diagnosis.evidence else ""
     unclean = f"the exit code was {ended['exit_code']}." if ended["exit_code"] else f"then: {error}"
+    stray = evidence.findings.get(Finding.STRAY, "")
+    is_measure = evidence.launch["configuration_id"] is None
     details = {
         Reason.COMPLETED: "",
         Reason.CONTAMINATED: contamination(evidence),
         Reason.INVALID_TRACE: f"{flaw} {sampler_error}".strip(),
         Reason.GPU_UNUSED: lack_of_use(evidence),
-        Reason.WRONG_GPU: _stray_sentence(evidence),
+        Reason.WRONG_GPU: f"{stray} {_HIDDEN_GPU}" if stray and is_measure else stray,
         Reason.WRONG_SETTINGS: f"{script.fault} {'' if script.fault in error else error}".strip(),
         Reason.PIN_CHANGED: f"Pinned files changed during the run: {', '.join(changed[:5])}.",
         Reason.CLEANUP_FAILED: f"Processes {ended['survivors']} outlived SIGKILL.",
