@@ -10,7 +10,6 @@ from .trial.effects import COPIERS, Effect, effect_of
 from .trial.words import program_name
 from .unknown import UNKNOWN, mark_in, skipped_mark
 
-Kind = Effect
 _REWRITING = (Effect.EDITS, Effect.LINKS, Effect.MOVES, Effect.UNKNOWN)
 
 

@@ -12,16 +12,16 @@ from .shell import Findings, Trial
 from .state import State, Variable, new_process
 from .syntax_tree import parse
 from .tokens import ShellError
-from .trial.rule import OLD_SIGNS, LaunchSigns
+from .trial.rule import LaunchSigns
 
 
 def read_shell_script(
     path: Path,
     environment: Mapping[str, str],
     arguments: Sequence[str],
-    steps: float = 0,
-    trial: Trial | None = None,
-    signs: LaunchSigns = OLD_SIGNS,
+    signs: LaunchSigns,
+    steps: float,
+    trial: Trial | None,
 ) -> Findings:
     """Follow `bash PATH ARGUMENTS`. `steps` is the work that earlier readings have spent."""
     state = new_process(environment, State([{"PWD": Variable({0: str(Path.cwd())})}]))

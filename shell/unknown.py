@@ -101,9 +101,6 @@ def mark_in(*texts: str) -> str:
     return _IN_ANY_ORDER if any(LOOSE in text for text in texts) else ""
 
 
-doubt = mark_in
-
-
 def is_filled(text: str) -> Truth:
     if LOOSE not in text and MARK.sub("", plain(text)):
         return True

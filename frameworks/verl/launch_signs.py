@@ -28,6 +28,9 @@ VERL_SIGNS = LaunchSigns(
     ),
     are_overrides=_are_overrides,
 )
+# Finds verl's trainer in the command line of a live process. It is stricter than VERL_SIGNS,
+# because `measure` waits for such a process for as long as it runs.
+RUNNING_TRAINER = re.compile(r"(^| )(verl\.trainer\.\w+( |$)|\+*actor_rollout_ref\.)")
 ONLY_VALIDATES = re.compile(r"\+*trainer\.val_only=true", re.IGNORECASE)
 CONFIG_FOLDER_OPTIONS = ("--config-path", "-cp", "--config-dir", "-cd")
 CONFIG_NAME_OPTION = re.compile(r"(?:--config-name|-cn)[= ](\S+?)(?:\.yaml)?(?: |\Z)")

@@ -15,20 +15,9 @@ from .reading import is_system_utility_name, only_reads
 from .words import SHELLS, all_options, is_python, program_name, python_call
 from .wrappers import innermost, unwrap
 
-VERLS_ENTRY = re.compile(r"(?:^|[./])(?:main_ppo\w*|recipe[./][\w./]*main\w*)(?:\.py)?$")
-OTHER_ENTRY = re.compile(r"main_generation|main_eval|sft_trainer|model_merger")
-VERLS_KEY = re.compile(
-    r"[+~]*(actor_rollout_ref\.[\w.]+|algorithm\.adv_estimator|trainer\.n_gpus_per_node"
-    r"|data\.(train_batch_size|max_response_length))="
-)
-CONFIG_FOLDER_OPTIONS = ("--config-path", "-cp", "--config-dir", "-cd")
 LOG_SUFFIXES = (".log", ".out", ".err")  # such a file is never an input of the trainer
 LOCAL_ADDRESS = re.compile(r"\b(localhost|127\.0\.0\.1|0\.0\.0\.0)\b")
 CODE_CHARACTERS = 2**16  # how much of a program's file is looked at
-# What a program of the user's has if it starts the trainer, and not if it only files its keys.
-_STARTS_A_TRAINER = re.compile(
-    r"^[^#\n]*(hydra\.main|main_ppo|run_ppo|PPOTrainer|import [^#\n]*\bmain)", re.MULTILINE
-)
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 SHELL_SHEBANG = re.compile(r"#!.*\b(ba|da|z)?sh\b")
 _WITH_SUBCOMMANDS = re.compile(
@@ -45,19 +34,6 @@ class LaunchSigns(NamedTuple):
     key: re.Pattern[str]  # the start of an argument that only this framework takes
     trainer_code: re.Pattern[str]  # code by which a user's own program starts the trainer
     are_overrides: Callable[[Sequence[str]], bool]  # whether a file's words are only arguments
-
-
-OLD_SIGNS = LaunchSigns(
-    VERLS_ENTRY,
-    OTHER_ENTRY,
-    VERLS_KEY,
-    _STARTS_A_TRAINER,
-    lambda w: (
-        bool(w)
-        and all(re.match(r"""["']?([+~]*[\w./@-]+=|~[\w.]+)""", x) for x in w)
-        and any(re.match(r"""["']?[+~]*\w+\.[\w.]+=""", x) for x in w)
-    ),
-)
 
 
 class Action(Enum):

@@ -5,8 +5,8 @@ import subprocess
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.launches import read_script
 
-from rlvram.frameworks.verl.launch_script import read_script
 from rlvram.frameworks.verl.scripts.reading import read_command
 from rlvram.frameworks.verl.scripts.skipped import dependency_problems
 from rlvram.protocols.errors import InputError

@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 from support.campaigns import rlvram
+from support.launches import read_script
 from support.trials import LAUNCH, Project
 
-from rlvram.frameworks.verl.launch_script import read_script
 from rlvram.frameworks.verl.scripts.checks import command_problems
 from rlvram.protocols.errors import InputError
 from rlvram.shell.sbatch_header import read_header

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 from support.damage import outcomes_of_damage
+from support.launches import read_script
 
-from rlvram.frameworks.verl.launch_script import read_script
 from rlvram.protocols.errors import InputError
 from rlvram.shell.unknown import UNKNOWN, shown, unknown_source
 
