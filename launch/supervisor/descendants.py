@@ -63,11 +63,8 @@ def _all_processes() -> dict[int, ProcessStatus]:
     visible = {pid: status for pid in pids if (status := process_status(pid))}
     # `hidepid` hides a setuid child, such as Apptainer. It began after us, and may have ended.
     hidden = visible[os.getpid()]._replace(running=False, parent=os.getpid())
-    return {pid: process_status(pid) or hidden for pid in _unlisted_children(visible)} | visible
-
-
-def _unlisted_children(listed: Collection[int]) -> list[int]:
-    return [pid for pid in children_of(os.getpid()) if pid not in listed]
+    unlisted = (pid for pid in children_of(os.getpid()) if pid not in visible)
+    return {pid: process_status(pid) or hidden for pid in unlisted} | visible
 
 
 def _below_us(everyone: dict[int, ProcessStatus], spare: set[int]) -> dict[int, ProcessStatus]:

@@ -65,7 +65,8 @@ class HangWatch:
         self.next_check = math.inf
         if any(progress.went_on() for progress in self._at_error):
             return False
-        settled, sizes = self._settled, self._sizes()
+        settled = self._settled
+        sizes = [output_sizes(folder) for folder in (self._folder, self._head) if folder]
         if settled and settled.sizes == sizes:
             if self._is_stuck(settled.work, now):
                 return True
@@ -103,9 +104,6 @@ class HangWatch:
         is_spinning = steady_seconds >= _SPINNING_FACTOR * self._timeout_seconds
         is_last_check = now >= self._last_check and stalled_seconds > lived_seconds
         return is_spinning or is_last_check or work.was_idle()
-
-    def _sizes(self) -> list[tuple[int, int]]:
-        return [output_sizes(folder) for folder in (self._folder, self._head) if folder]
 
 
 def _longest_pause_seconds(folder: Path) -> float:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ...results.logs.scanner import WENT_ON, LogScanner
 from ...results.store.files import PRIVATE
 from .progress import Progress, output_sizes
 
@@ -25,6 +24,9 @@ class LogCapture:
     """
 
     def __init__(self, path: Path, echo: bool, on_fatal: Callable[[], object]) -> None:
+        # The log rules are slow to load. Importing them here lets the sampler start meanwhile.
+        from ...results.logs.scanner import WENT_ON, LogScanner
+
         path.touch(PRIVATE)  # a trainer may print any secret
         self._file = path.open("ab", buffering=0)
         self._folder = path.parent
@@ -32,7 +34,7 @@ class LogCapture:
         self._at_line_start = True
         self._echo = echo
         self._on_fatal = on_fatal
-        self._scanner = LogScanner()
+        self._scanner, self._survival_line = LogScanner(), WENT_ON + b"\n"
         self._seen_bytes = 0
         self._tail = bytearray()
         self.error: OSError | None = None
@@ -96,7 +98,7 @@ class LogCapture:
     def _mark_survival(self) -> None:
         if self._at_error and self._at_error.went_on():
             self._at_error = None
-            self._keep((b"" if self._at_line_start else b"\n") + WENT_ON + b"\n")
+            self._keep((b"" if self._at_line_start else b"\n") + self._survival_line)
 
     def _keep(self, chunk: bytes) -> None:
         if not chunk:

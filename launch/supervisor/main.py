@@ -57,6 +57,8 @@ class SupervisorJob(TypedDict):
 class Supervisor:
     """Starts the sampler and the trainer, waits for an ending, and records it."""
 
+    needs_the_sampler = True  # the trainer is not started without it
+
     def __init__(self, job: SupervisorJob, lifeline: int) -> None:
         self._job = job
         self._lifeline = lifeline
@@ -79,12 +81,13 @@ class Supervisor:
 
     def _supervise(self) -> Exit:
         kills_before = memory_kills()
+        sampler = self._start_sampler()
         log = self._open_log()
-        sampler, ready = self._start_sampler()
+        may_start = sampler.wait_until_ready() or not self.needs_the_sampler
         secrets = SecretWatch(self._folder)
         start, trainer, exit_code = self._now(), None, None
         ended_by, detail = "start_failure", "The sampler did not start."
-        if ready:
+        if may_start:
             try:
                 trainer = self._start_trainer(log, start)
             except OSError as error:
@@ -163,10 +166,8 @@ class Supervisor:
     def _open_log(self) -> LogCapture:
         return LogCapture(self._folder / LOG, self._job["echo"], self._note_fatal)
 
-    def _start_sampler(self) -> tuple[SamplerProcess, bool]:
-        """Start the sampler, and say whether the trainer may start."""
-        sampler = SamplerProcess(self._sampler_job())
-        return sampler, sampler.wait_until_ready()
+    def _start_sampler(self) -> SamplerProcess:
+        return SamplerProcess(self._sampler_job())
 
     def _start_trainer(self, log: LogCapture, start_seconds: float) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(

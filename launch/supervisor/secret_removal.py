@@ -14,7 +14,6 @@ from pathlib import Path
 from ...monitors.process_tree import ProcessTree
 from ...protocols.noted_secrets import NOTED, SecretNotes, remember_noted
 from ...protocols.secrets import HIDDEN, hidden_data, known_secrets, remember
-from ...results.logs.scanner import LogScanner
 from ...results.store.files import PRIVATE, read_whole, replace_file
 from ...results.store.records import LOG, SETTINGS, SKIPPED
 
@@ -143,6 +142,8 @@ def _clean_log(path: Path) -> None:
 
 
 def _causes(log: bytes) -> list[tuple[str, str | None]]:
+    from ...results.logs.scanner import LogScanner  # slow to load, and rarely needed here
+
     scanner = LogScanner()
     scanner.feed(log)
     return [(found.kind, found.stage) for found in map(scanner.diagnosis, (0, 1))]

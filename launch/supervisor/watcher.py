@@ -32,6 +32,8 @@ _POLL_SECONDS = 3.0  # the sampler's heartbeat normally wakes us sooner
 class Watcher(Supervisor):
     """A supervisor that survives its own faults, and passes signals on to the command."""
 
+    needs_the_sampler = False
+
     def __init__(self, job: SupervisorJob, lifeline: int) -> None:
         self._has_lifeline = True
         self._orders: list[str] = []  # signals to pass on, by name
@@ -52,13 +54,12 @@ class Watcher(Supervisor):
         self._helper_pids.append(self._log.standby.pid)
         return self._log
 
-    def _start_sampler(self) -> tuple[SamplerProcess, bool]:
+    def _start_sampler(self) -> SamplerProcess:
         max_gap_ms = self._job["launch"]["rule"]["max_gap_ms"]
         variables = self._job["environment"].items()
         lists = {name: value for name, value in variables if name.endswith("_VISIBLE_DEVICES")}
         self._sampler = RestartedSampler({**self._sampler_job(), "gpu_lists": lists}, max_gap_ms)
-        self._sampler.wait_until_ready()
-        return self._sampler, True
+        return self._sampler
 
     def _start_trainer(self, log: LogCapture, start_seconds: float) -> "subprocess.Popen[bytes]":
         with suppress(OSError):
@@ -71,9 +72,8 @@ class Watcher(Supervisor):
         self._job["environment"]["RLVRAM_ENDINGS"] = self._follower.reports_path
         command = super()._start_trainer(log, start_seconds)
         with suppress(OSError):
-            os.write(
-                self._lifeline, f"{COMMAND_PREFIX}{json.dumps(identify(command.pid))}\n".encode()
-            )
+            process = json.dumps(identify(command.pid))
+            os.write(self._lifeline, f"{COMMAND_PREFIX}{process}\n".encode())
         return command
 
     def _watch(self, pid: int, sampler: SamplerProcess, log: LogCapture) -> tuple[str, str]:

@@ -5,15 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from .amd_sysfs import (
-    Card,
-    all_cards,
-    process_folder,
-    read_number,
-    read_value,
-    rocm_order,
-    sysfs_root,
-)
+from .amd_sysfs import Card, all_cards, read_number, read_value, rocm_order, sysfs_root
 from .base import MIB, UNKNOWN, Activity, Device, DeviceError, DeviceProcess, Source
 
 # Models by PCI device id, because product_name is often missing or names the board.
@@ -35,6 +27,7 @@ _MODELS = {
 }
 # ROCm registers a process with every GPU that it can open, also those that it never uses.
 _LEAST_USE_MIB = 16
+_PROCESSES = "class/kfd/kfd/proc"
 _POWER_FILES = ("power1_average", "power1_input")  # in microwatts
 _PARTITION_FILE = "current_compute_partition"  # SPX is the whole GPU
 
@@ -87,7 +80,7 @@ class AmdSource(Source):
         if (kfd_id := self._card(uuid).kfd_id) is None:
             return None
         try:
-            folders = [f for f in process_folder(self._root).iterdir() if f.name.isdecimal()]
+            folders = [f for f in (self._root / _PROCESSES).iterdir() if f.name.isdecimal()]
         except (FileNotFoundError, PermissionError):
             return None
         except OSError as error:

@@ -9,7 +9,6 @@ from ..process_tree import read_kernel_file
 
 ROOT_VARIABLE = "RLVRAM_SYSFS_ROOT"
 _REAL_ROOT = Path("/sys")
-_KFD = "class/kfd/kfd"
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 
@@ -34,10 +33,6 @@ def sysfs_root() -> Path:
     return Path(os.environ.get(ROOT_VARIABLE) or _REAL_ROOT).absolute()
 
 
-def process_folder(root: Path) -> Path:
-    return root / _KFD / "proc"
-
-
 def read_value(path: Path) -> str:
     """The text of a sysfs file. It is empty if the file is missing or cannot be read."""
     return os.fsdecode(read_kernel_file(str(path))).strip()
@@ -57,7 +52,7 @@ def all_cards(root: Path) -> list[Card]:
 
 def rocm_order(root: Path, cards: list[Card]) -> list[Card | None]:
     """The devices in ROCm's order, before any variable applies. None stands for a partition."""
-    nodes = _numbered(root / _KFD / "topology/nodes", "")
+    nodes = _numbered(root / "class/kfd/kfd/topology/nodes", "")
     if not nodes:
         return [card for card in cards if _can_open(root, card.render_minor)]
     ordered = []

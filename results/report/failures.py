@@ -57,7 +57,10 @@ def group_failures(audited: AuditedFolder) -> list[Failure]:
         if slot.reason not in (Reason.COMPLETED, Reason.NOT_NEEDED) and not is_pending(slot):
             advice = _diagnosed(slot, "advice") or _ADVICE.get(slot.reason, "")
             groups[slot.state, slot.reason, _stage(audited, slot), advice].append(slot)
-    failures = [Failure(*key, own, _lines(own[0])) for key, own in groups.items()]
+    failures = []
+    for key, slots in groups.items():
+        lines = [slots[0].detail, *(slots[0].diagnosis["evidence"] if slots[0].diagnosis else [])]
+        failures.append(Failure(*key, slots, [line for line in dict.fromkeys(lines) if line]))
     return sorted(failures, key=lambda each: (label_rank(each.state), -len(each.slots)))
 
 
@@ -75,8 +78,3 @@ def _stage(audited: AuditedFolder, slot: Slot) -> str | None:
     failed = slot.reason == Reason.TIMEOUT or _diagnosed(slot, "kind")
     evidence = audited.evidence(slot) if failed else None
     return evidence.events.last_stage if evidence else None
-
-
-def _lines(slot: Slot) -> list[str]:
-    lines = [slot.detail, *(slot.diagnosis["evidence"] if slot.diagnosis else [])]
-    return [line for line in dict.fromkeys(lines) if line]

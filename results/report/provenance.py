@@ -62,6 +62,7 @@ def _launch_facts(runs: list[list[Launch]], on_host: bool) -> dict[str, str]:
     intervals = " or ".join(map(str, sorted({launch["interval_ms"] for launch in launches})))
     first = min(launches, key=lambda launch: launch["launched_at"])
     times = dict.fromkeys(map(utc, (first["launched_at"], max(x["launched_at"] for x in launches))))
+    command = shlex.join(hidden_words(first["command"]))
     nodes = {launch["node"] for launch in launches if "node" in launch}
     nodes |= {peer["name"] for launch in launches for peer in launch.get("peers", ())}
     return {
@@ -69,7 +70,5 @@ def _launch_facts(runs: list[list[Launch]], on_host: bool) -> dict[str, str]:
         "launched": f"{counted(len(launches), 'run')}, {' to '.join(times)}",
         "sampled": f"{'host memory' if on_host else gpus}, every {intervals} ms",
         "versions": ", ".join(software),
-        "first command" if len(launches) > 1 else "command": shlex.join(
-            hidden_words(first["command"])
-        ),
+        "first command" if len(launches) > 1 else "command": command,
     }

@@ -62,9 +62,8 @@ def _draw(gallery: Gallery, slots: list[Slot]) -> list[DrawnRun]:
 def _allocator(evidence: Evidence) -> dict[str, dict[str, float]]:
     """The most that torch's allocator held in each stage, in any worker."""
     highest: dict[str, dict[str, float]] = defaultdict(dict)
-    for path in sorted(
-        p for node, _ in evidence.nodes() for p in node.folder.glob(_ALLOCATOR_FILES)
-    ):
+    paths = (path for node, _ in evidence.nodes() for path in node.folder.glob(_ALLOCATOR_FILES))
+    for path in sorted(paths):
         for _, line in json_lines(path):
             for name in _ALLOCATOR_READINGS:
                 if isinstance(mib := line.get(name), int | float) and 0 <= mib < 1e9:

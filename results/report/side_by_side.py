@@ -62,10 +62,9 @@ def conditions(audited: AuditedFolder) -> dict[str, str]:
     if audited.summary:
         protocol = audited.summary.plan.protocol
         command = None if isinstance(protocol.trainer, str) else protocol.trainer.command
+        trainer = protocol.script or command or [protocol.trainer_name]
         stated = {
-            "trainer": shlex.join(
-                hidden_words(protocol.script or command or [protocol.trainer_name])
-            ),
+            "trainer": shlex.join(hidden_words(trainer)),
             "verl_overrides": shlex.join(hidden_words(protocol.verl_overrides)),
             "model_revision": protocol.model_revision,
             "accelerator": protocol.accelerator,

@@ -137,11 +137,12 @@ def folder_problems(folder: Path, plan: Plan, rehearsal: bool) -> list[Problem]:
         return [Problem(str(folder), cause, fix)] if others else []
     header = open_campaign(folder).header
     origin = Path(header["protocol_origin"])
+    uses_own_folder = plan.protocol.framework.is_users_command or plan.protocol.workloads
     if header["protocol_sha256"] != plan.protocol_sha256:
         cause = f"holds another protocol ({header['name']}, {header['protocol_sha256'][:12]})."
     elif header["rehearsal"] != rehearsal:
         cause = "holds a rehearsal." if header["rehearsal"] else "holds real runs, not a rehearsal."
-    elif _uses_own_folder(plan) and origin.parent.resolve() != plan.path.parent.resolve():
+    elif uses_own_folder and origin.parent.resolve() != plan.path.parent.resolve():
         cause = f"runs the files beside {origin}, not those beside this copy."
         fix = "use the protocol there, or " + fix
     elif not _same_configurations(folder, plan):
@@ -157,7 +158,9 @@ def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
     refuse(folder_problems(folder, plan, rehearsal))
     protocol_file, protocol_copy = _protocol_copy(plan)
     configurations = _one_per_line([stated(row) for row in plan.configurations.values()]).encode()
-    stored_plan = _plan_text(plan).encode()
+    claims = _one_per_line([asdict(claim) for claim in plan.claims])
+    predictions = json.dumps(dump_predictions(preregistered_predictions(plan)))
+    stored_plan = f'{{"predictions": {predictions},\n"claims": {claims}}}\n'.encode()
     Store(folder).create(
         HEADER,
         Header(
@@ -203,10 +206,6 @@ def _defining_files(header: Header) -> list[tuple[str, str]]:
     ]
 
 
-def _uses_own_folder(plan: Plan) -> bool:
-    return plan.protocol.framework.is_users_command or bool(plan.protocol.workloads)
-
-
 def _same_configurations(folder: Path, plan: Plan) -> bool:
     """Whether the plan matches the stored rows. Columns added by later releases are ignored."""
     try:
@@ -218,12 +217,6 @@ def _same_configurations(folder: Path, plan: Plan) -> bool:
         stored[name].items() <= row.model_dump().items()
         for name, row in plan.configurations.items()
     )
-
-
-def _plan_text(plan: Plan) -> str:
-    claims = _one_per_line([asdict(claim) for claim in plan.claims])
-    predictions = json.dumps(dump_predictions(preregistered_predictions(plan)))
-    return f'{{"predictions": {predictions},\n"claims": {claims}}}\n'
 
 
 def _one_per_line(items: list[Any]) -> str:

@@ -124,7 +124,10 @@ def create_file(path: Path, content: bytes) -> bool:
             return False
     finally:
         draft.unlink(missing_ok=True)
-    _sync_folder(path.parent)
+    descriptor = os.open(path.parent, os.O_RDONLY)
+    with suppress(OSError):  # some network file systems sync folders on their own, and refuse
+        os.fsync(descriptor)
+    os.close(descriptor)
     return True
 
 
@@ -173,13 +176,6 @@ def _write_new(path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    with suppress(OSError):  # some network file systems sync folders on their own, and refuse
-        os.fsync(descriptor)
-    os.close(descriptor)
 
 
 @contextmanager

@@ -184,12 +184,9 @@ def _is_same_job(bare: records.JobAccount, task: records.JobAccount) -> bool:
 def record_stop(
     campaign: Campaign, action: str, reason: str, by: str = "", ends_runs: bool = False
 ) -> None:
-    stop = Stop(action=action, reason=reason, by=by or _user(), ends_runs=ends_runs, at=time.time())
-    campaign.store.append(records.STOPS, stop)
-
-
-def _user() -> str:
     try:
-        return getpass.getuser()
+        by = by or getpass.getuser()
     except (KeyError, OSError):
-        return f"uid {os.getuid()}"
+        by = f"uid {os.getuid()}"
+    stop = Stop(action=action, reason=reason, by=by, ends_runs=ends_runs, at=time.time())
+    campaign.store.append(records.STOPS, stop)

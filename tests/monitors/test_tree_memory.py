@@ -11,7 +11,7 @@ import psutil
 import pytest
 from support.campaigns import outcomes, rlvram_json, wait_for, write_protocol
 
-from rlvram.monitors import tree_memory
+from rlvram.monitors import process_tree, tree_memory
 from rlvram.monitors.tree_memory import TreeMemory
 
 BLOCK_MIB = 128
@@ -196,6 +196,46 @@ def test_readings_go_on_during_a_survey_which_then_finds_copied_pages(tree, monk
     proceed.set()
     surveyor.join()
     assert tree.memory.read_mib() == blocks(3)
+
+
+def test_surveys_wait_while_nothing_changes_that_can_be_shared(tree, monkeypatch):
+    tree.memory, surveys = TreeMemory(os.getpid(), 0, stable_pause_seconds=3600), []
+    monkeypatch.setattr(tree.memory._tree, "members", lambda: {tree.root.pid, *below_the_root()})
+    monkeypatch.setattr(tree.memory, "_start_survey", lambda: surveys.append(1))
+
+    def below_the_root():
+        return (each.pid for each in psutil.Process(tree.root.pid).children(recursive=True))
+
+    def is_surveyed_after(code):
+        surveys.clear()
+        tree.after(code)
+        return bool(surveys)
+
+    tree.after("held = block()")
+    assert not is_surveyed_after("more = block()")
+    assert is_surveyed_after("pages = shared()")
+    assert is_surveyed_after("fork = Fork()")
+    assert is_surveyed_after("pass")  # a fork may copy a page at any time
+
+
+def test_proc_is_listed_only_if_a_process_may_have_come_or_gone(monkeypatch):
+    last_pid, listings, read, listdir = b"7", [], process_tree.read_kernel_file, os.listdir
+    monkeypatch.setattr(
+        process_tree, "read_kernel_file", lambda path: last_pid if "last" in path else read(path)
+    )
+    monkeypatch.setattr(os, "listdir", lambda path: listings.append(path) or listdir(path))
+    processes = process_tree.ProcessTree(os.getpid())
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as first:
+        monkeypatch.setattr(process_tree, "_FORK_SECONDS", 3600)
+        processes.members(), processes.members()
+        assert len(listings) == 2  # the newest pid's process may not have been listed yet
+        monkeypatch.setattr(process_tree, "_FORK_SECONDS", -1)
+        processes.members()
+        assert (first.pid in processes.members(), len(listings)) == (True, 3)
+    assert first.pid not in processes.members()
+    for last_pid in b"8", b"", b"":  # noqa: B007 - the last two are a kernel that does not say
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+            assert child.pid in processes.members()
 
 
 def test_a_kernel_that_gives_only_the_sum_still_shows_copied_pages(tree, monkeypatch):

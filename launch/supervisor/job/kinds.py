@@ -94,11 +94,6 @@ def is_inline_python(words: Sequence[str]) -> bool:
     return _is_python(words) and python_call(words)[1][:1] in ([], ["-"], ["-c"])
 
 
-def is_pool_worker(words: Sequence[str]) -> bool:
-    """Whether multiprocessing started it. Its parent decides when and how it ends."""
-    return "--multiprocessing-fork" in words
-
-
 def is_ray_actor(words: Sequence[str]) -> bool:
     return bool(words) and words[0].startswith("ray::") and not words[0].startswith("ray::IDLE")
 

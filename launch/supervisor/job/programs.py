@@ -12,15 +12,7 @@ from ....results.logs.scanner import LogScanner
 from ..output_relay import RelayedLog
 from .endings import Report, Reports
 from .error_output import ErrorOutput, OutputFile
-from .kinds import (
-    WORKING_KINDS,
-    Kind,
-    is_pool_worker,
-    is_ray_job,
-    kind_of,
-    program_name,
-    queues_a_ray_job,
-)
+from .kinds import WORKING_KINDS, Kind, is_ray_job, kind_of, program_name, queues_a_ray_job
 from .program import Program, seconds_since_boot
 from .trainers import TrainerFinder
 
@@ -198,7 +190,7 @@ def _processes(pids: set[int]) -> Iterator[_Process]:
 
 def _is_own_command(process: _Process) -> bool:
     """Whether it is a command of its own, and not a worker that its parent forked or spawned."""
-    is_worker = process.forked or is_pool_worker(process.words)
+    is_worker = process.forked or "--multiprocessing-fork" in process.words
     return not is_worker and kind_of(process.words) in WORKING_KINDS
 
 

@@ -25,7 +25,7 @@ def trainers_ending(programs: Sequence[Program]) -> tuple[JobEnding, bytes]:
     trainers = ended_trainers(programs)
     if not any(program.is_trainer for program in programs):  # too brief to be seen on a GPU
         ended = (p for p in programs if p.kind in WORKING_KINDS and p.ended is not None)
-        trainers = sorted(ended, key=_lifetime_seconds)[-1:]
+        trainers = sorted(ended, key=lambda p: (p.ended or 0) - p.started)[-1:]  # the longest
     good = [trainer for trainer in trainers if trainer.ended_well]
     parts = [p for p in programs if p.is_part and not is_inline_python(p.words)]
     servers = [each for each in trainers if any(_served(each, client) for client in good)]
@@ -42,10 +42,6 @@ def trainers_ending(programs: Sequence[Program]) -> tuple[JobEnding, bytes]:
     lived_on = any((each.ended or 0) > last_seen + _CLEANUP_SECONDS for each in servers)
     exited_with_0 = {each.exit_code for each in (*good, *parts)} == {0}
     return JobEnding(trainers_exited_with_0=exited_with_0 and not lived_on), b""
-
-
-def _lifetime_seconds(program: Program) -> float:
-    return (program.ended or 0) - program.started
 
 
 def _part_failed(part: Program, parts: Sequence[Program]) -> bool:

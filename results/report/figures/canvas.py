@@ -165,4 +165,5 @@ def _inline(svg: str, description: str) -> Markup:
 
 
 def _compact(tag: str) -> str:
+    """Shorten a path's tag, by cutting its coordinates to two decimals."""
     return re.sub(r"(\.\d\d)\d+", r"\1", tag).replace(" \n", "")

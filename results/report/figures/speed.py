@@ -25,13 +25,13 @@ class Point:
     speed: float
 
 
-def counts_tokens(summary: Summary) -> bool:
+def _counts_tokens(summary: Summary) -> bool:
     return any(row.tokens_per_second for row in summary.configurations)
 
 
 def speed_points(summary: Summary) -> list[Point]:
     """The points to draw, those that fit and the fastest first. Memory failures have none."""
-    in_tokens, limit_mib = counts_tokens(summary), summary.plan.protocol.memory_margin_limit_mib
+    in_tokens, limit_mib = _counts_tokens(summary), summary.plan.protocol.memory_margin_limit_mib
     failed = {slot.configuration_id for slot in summary.slots if slot.state == Label.MEMORY_FAILURE}
     points = []
     for row in summary.configurations:
@@ -46,7 +46,7 @@ def speed_points(summary: Summary) -> list[Point]:
 def draw_speed(gallery: Gallery, summary: Summary) -> Markup | None:
     if not (points := speed_points(summary)):
         return None
-    in_tokens = counts_tokens(summary)
+    in_tokens = _counts_tokens(summary)
     subtitle = f"{'Higher' if in_tokens else 'Lower'} is faster. The first step is left out."
     if any(point.label == Label.UNRESOLVED for point in points):
         subtitle += " A hollow mark has only some of its seeds."
