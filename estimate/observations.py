@@ -63,7 +63,7 @@ _OwnRow = tuple[Measurement, Stack, str | None]  # the last is the model's revis
 
 @cache
 def benchmark_observations() -> tuple[Observation, ...]:
-    """The rows of RLVRAMBench's own tasks and baselines: LoRA on the A100."""
+    """The measurements that RLVRAMBench's tasks and baselines use: LoRA on the A100."""
     return tuple(map(_published, published_measurements()))
 
 
@@ -101,7 +101,7 @@ def _observations(path: Path, find_model: ModelFinder) -> list[Observation]:
     if audit and audit.plan.protocol.script:
         observations, rows = list(_script_observations(audit, find_model)), []
     else:
-        observations, rows = [], _campaign(audit) if audit else _table(path)
+        observations, rows = [], _campaign_rows(audit) if audit else _table_rows(path)
     for each, stack, revision in rows:
         if each.state != Label.UNRESOLVED:
             model = find_model(str(each.configuration.model_id), revision)
@@ -160,7 +160,7 @@ def _reached_the_cap(audit: "Summary", configuration_id: str) -> bool:
     return not any(responses_below_cap(run) for run in runs if run)
 
 
-def _campaign(audit: "Summary") -> list[_OwnRow]:
+def _campaign_rows(audit: "Summary") -> list[_OwnRow]:
     protocol = audit.plan.protocol
     given = Overrides(protocol.verl_overrides)
     rows = {row.configuration_id: as_launched(row, given) for row in audit.plan.complete_rows}
@@ -173,7 +173,7 @@ def _campaign(audit: "Summary") -> list[_OwnRow]:
     return [(each, stack, protocol.model_revision) for each in measurements]
 
 
-def _table(path: Path) -> list[_OwnRow]:
+def _table_rows(path: Path) -> list[_OwnRow]:
     own = []
     for each in read_measurements(path):
         row = each.configuration.model_dump(exclude_none=True)

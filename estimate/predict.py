@@ -1,4 +1,4 @@
-"""`predict`: will it fit?"""
+"""Predict whether verl runs will fit on their GPUs."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -70,7 +70,7 @@ def _with_real_prompts(cases: list[Case], data: Path) -> list[Case]:
     counted = []
     for case in cases:
         counts = count(data, case.model.model_id, case.model.revision)
-        # verl drops overlong prompts. If it would drop them all, their mean shows that.
+        # verl drops overlong prompts. If all are overlong, they are kept, so their mean is refused.
         kept = [tokens for tokens in counts if tokens <= case.row.max_prompt_length] or counts
         counted.append(case.with_columns(mean_prompt_tokens=round(fmean(kept), 1)))
     refuse(problem for case in counted for problem in refusals(case))

@@ -1,1 +1,1 @@
-"""What rlvram knows of verl: its keys, defaults, limits, metrics and launch scripts."""
+"""All that rlvram knows of verl: its keys, releases, limits, metrics, log and launch scripts."""

@@ -1,4 +1,4 @@
-"""Hydra overrides: writing them, reading them, and judging those that a protocol adds."""
+"""Write and read Hydra overrides, and check those that a protocol adds."""
 
 import math
 import re
@@ -63,7 +63,7 @@ _RESERVED = {
 
 @lru_cache(maxsize=1024, typed=True)  # a plan repeats most values thousands of times
 def spell(value: object) -> str:
-    """A value as Hydra reads it back. Text stays text, whatever it holds."""
+    """Write a value so that Hydra reads it back unchanged. Text stays text, whatever it holds."""
     if value is None:
         return "null"
     if isinstance(value, int | float):
@@ -73,7 +73,7 @@ def spell(value: object) -> str:
     text = str(value)
     if _NEEDS_NO_QUOTES.fullmatch(text):
         return text
-    if "${" in text:  # verl resolves its configuration repeatedly, so no escape lasts
+    if "${" in text:  # verl resolves its config repeatedly, which undoes any escape
         raise InputError(Problem(text, "holds ${, which verl would expand.", "use another name."))
     if "'" in text or text.endswith("\\"):
         text = re.sub(r"(\\*)('|\Z)", _escape, text)
@@ -102,7 +102,7 @@ def parse_override(argument: str) -> Override:
 
 
 class Overrides:
-    """What a protocol's overrides, or a script's arguments, say. The last word on a key holds."""
+    """A protocol's overrides or a script's arguments, parsed. A key's last value wins."""
 
     def __init__(self, arguments: Iterable[str]) -> None:
         self.entries: list[Override] = []
@@ -119,7 +119,7 @@ class Overrides:
         return {"true": True, "false": False}.get(self.texts.get(key, "").lower(), default)
 
     def number(self, key: str, default: float = math.nan) -> float:
-        """NaN for null or an interpolation, so that no comparison with it holds."""
+        """The key's number. Null or an interpolation gives NaN, so every comparison is false."""
         try:
             return float(self.texts.get(key, default))
         except ValueError:
@@ -152,5 +152,5 @@ def override_problems(overrides: Sequence[str], list_place: str) -> Iterator[Pro
 
 
 def _overlap(key: str, other: str) -> bool:
-    """Whether the keys are one, or one is a section that holds the other."""
+    """Whether the keys are equal, or one is a section that holds the other."""
     return f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.")

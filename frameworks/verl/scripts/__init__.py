@@ -1,1 +1,1 @@
-"""A protocol's `script`: what it does, what a row changes in it, and what is refused."""
+"""A user's launch script: how it starts verl, what a row changes in it, and what is refused."""

@@ -29,13 +29,13 @@ _REFUSED_WRAPPERS = {
 
 
 def command_problems(script: Script) -> Iterator[Problem]:
-    """Files that bash cannot run, a launch that a trial cannot start, and what verl would miss."""
+    """Refuse files that bash or a trial cannot run, and skipped commands that verl needs."""
     for path in script.launch.files:
         if b"\\\r\n" in path.read_bytes():
             cause = "has Windows line ends, with which bash does not continue a line."
             yield Problem(str(path), cause, "convert it, as with dos2unix.")
     problems = list(map(_wrapper_problem, script.trial.starts))
-    # With one start that a trial can make, the others are for other machines, or for outside a job.
+    # One start that works is enough. The others are then meant for other machines or setups.
     if problems and all(problems):
         yield from dict.fromkeys(filter(None, problems))
     else:

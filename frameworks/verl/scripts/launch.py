@@ -30,13 +30,13 @@ from ..launch_signs import VERL_SIGNS
 
 _MAX_READINGS = 12
 _MAX_LAUNCHES = 200
-_NO_LAUNCHERS = ("grep", "pgrep", "pkill", "sed", "cp", "mv", "ln", "ls", "cat", "diff", "git")
-_SHELLS_OWN = ("PWD", "OLDPWD", "_")
+_NEVER_LAUNCH = ("grep", "pgrep", "pkill", "sed", "cp", "mv", "ln", "ls", "cat", "diff", "git")
+_SET_BY_SHELL = ("PWD", "OLDPWD", "_")
 
 
 @dataclass(frozen=True)
 class Launch:
-    """How a script starts verl. Any word may hold UNKNOWN."""
+    """What all of a script's starts of verl have in common. Any word may hold UNKNOWN."""
 
     arguments: list[str]  # the words after the entry point
     entry: str  # a module or a file; empty for a file of nothing but overrides
@@ -45,14 +45,14 @@ class Launch:
     commands: list[list[str]] = field(default_factory=list)  # every program that may run
     wrappers: list[str] = field(default_factory=list)  # such as "srun", outermost first
     assumptions: list[str] = field(default_factory=list)
-    unset: list[str] = field(default_factory=list)  # variables that it takes from the launch
-    folder: str = UNKNOWN  # in which verl starts
-    written: dict[str, str] = field(default_factory=dict)  # by redirections before it, by path
+    unset: list[str] = field(default_factory=list)  # inherited variables that verl does not get
+    folder: str = UNKNOWN  # the working folder of verl
+    written: dict[str, str] = field(default_factory=dict)  # text that it redirects to files first
     slurm_variables: dict[str, str] = field(default_factory=dict)  # from its #SBATCH lines
 
 
 class Start(NamedTuple):
-    """A call, divided at its entry point."""
+    """A command that may start verl, divided into its entry point and its arguments."""
 
     call: Call
     entry: str
@@ -61,20 +61,58 @@ class Start(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """All that was seen in a script."""
+    """What the shell reader found in a script, with the commands that start verl."""
 
     findings: Findings
     starts: list[Start]
-    environment: Mapping[str, str]  # with the variables that the script demands
+    environment: Mapping[str, str]  # with unknown values for the variables that it demands
 
 
 def launch_of(path: Path, reading: Reading, arguments: Sequence[str]) -> Launch:
-    findings = reading.findings
+    """Merge the script's starts of verl. Raises InputError, with the cause, if it has none."""
+    findings, starts, environment = reading
     if findings.only_words is not None:
         return Launch([*map(settled, findings.only_words), *arguments], "", [path])
-    if not reading.starts:
+    if not starts:
         raise InputError(_why_no_launch(path, findings))
-    return _launch(path, reading.starts, findings, reading.environment)
+    lists = list(dict.fromkeys(tuple(start.arguments) for start in starts))
+    if len(lists) > _MAX_LAUNCHES:
+        cause = f"starts verl in more than {_MAX_LAUNCHES} ways."
+        raise InputError(Problem(str(path), cause, "give a script with one launch."))
+    places = ", ".join(list(dict.fromkeys(start.call.place for start in starts))[:3])
+    # Whatever differs between the starts becomes this unknown value.
+    mark = unknown(f"differs between the script's {len(lists)} launches ({places})")
+    merged = reduce(partial(merge_lists, mark=mark), lists[1:], list(lists[0]))
+    entries = list(dict.fromkeys(settled(start.entry) for start in starts))
+    exported = [start.call.variables for start in starts]
+    variables = {}
+    for name in dict.fromkeys(name for each in exported for name in each):
+        values = {each.get(name) for each in exported}
+        is_own = name in findings.assigned or values != {environment.get(name)}
+        if is_own and name not in (*_SET_BY_SHELL, *findings.from_slurm):
+            variables[name] = settled(values.pop() or "") if len(values) == 1 else mark
+    lost = {*environment, *findings.unset} - {*_SET_BY_SHELL}
+    commands = dict.fromkeys(tuple(map(settled, call.words)) for call in findings.calls)
+    folders = {settled(start.call.folder) for start in starts}
+    written = {}
+    for name in dict.fromkeys(name for start in starts for name in start.call.written):
+        texts = {start.call.written.get(name) for start in starts}
+        written[name] = plain(texts.pop() or "").replace(LOOSE, "") if len(texts) == 1 else mark
+    return Launch(
+        arguments=list(map(settled, merged)),
+        entry=entries[0] if len(entries) == 1 else mark,
+        files=list(findings.files),
+        variables=variables,
+        commands=list(map(list, commands)),
+        wrappers=list(
+            dict.fromkeys(name for each in starts for name in each.call.setting.wrappers)
+        ),
+        assumptions=list(dict.fromkeys(findings.assumptions)),
+        unset=sorted(name for name in lost if any(name not in each for each in exported)),
+        folder=folders.pop() if len(folders) == 1 else mark,
+        written=written,
+        slurm_variables=findings.slurm_variables,
+    )
 
 
 def follow_script(
@@ -82,7 +120,7 @@ def follow_script(
 ) -> Reading:
     """Read a script as far as its starts of verl, if it has any.
 
-    A script that stops for want of a variable or an argument gets it, with an unknown value.
+    If it stops for want of a variable or an argument, it is read again with an unknown one.
     """
     given, words, steps, failures = dict(environment), list(arguments), 0.0, []
     for _ in range(_MAX_READINGS):
@@ -103,7 +141,7 @@ def follow_script(
 
 
 def _remember_secrets(findings: Findings) -> None:
-    """So that they are hidden also where a command has them without a name."""
+    """Note the script's secrets, so that they stay hidden where a command has only the value."""
     variables = {pair for call in findings.calls for pair in call.variables.items()}
     commands = {tuple(map(shown, call.words)) for call in findings.calls}
     pairs = variables | findings.values
@@ -112,14 +150,14 @@ def _remember_secrets(findings: Findings) -> None:
     )
 
 
-def _divided(call: Call) -> Start:
+def _split_at_entry(call: Call) -> Start:
     words = call.words
     end = next((at for at, word in enumerate(words) if VERL_SIGNS.key.match(word)), len(words))
     for at, word in enumerate(words[:end]):
         is_module = at > 0 and words[at - 1] in ("-m", "--module") and not word.startswith("torch.")
         if is_module or (plain(word).endswith(".py") and not OVERRIDE.match(word)):
             return Start(call, word, words[at + 1 :], True)
-    # An entry that is unknown, or a command that the project installs.
+    # The entry point is unknown, or is a command that the project installs.
     at = next((at for at, word in enumerate(words) if at and OVERRIDE.match(word)), 1)
     at = next((i for i in range(1, at) if words[i].startswith(("--config", "-c"))), at)
     return Start(call, words[at - 1], words[at:], False)
@@ -129,72 +167,29 @@ def _starts(calls: list[Call]) -> list[Start]:
     found = []
     for call in calls:
         is_other = call.starts_another or call.setting.is_on_signal
-        if is_other or program_of(call.words[0]) in _NO_LAUNCHERS:
+        if is_other or program_of(call.words[0]) in _NEVER_LAUNCH:
             continue
-        start = _divided(call)
+        start = _split_at_entry(call)
         entry = shown(start.entry)[-200:]
         is_verl = VERL_SIGNS.entry.search(entry) or any(map(VERL_SIGNS.key.match, start.arguments))
         if is_verl and not VERL_SIGNS.other_entry.search(entry):
             found.append(start)
-    # Beside the launch, a program that is only handed its keys is no start.
+    # If a trial recognises a launch, other programs that merely get verl's keys do not count.
     if any(own_action(start) is Action.LAUNCH for start in found):
         found = [start for start in found if own_action(start) in (Action.LAUNCH, None)]
     return [start for start in found if start.is_python] or found
 
 
 def own_action(start: Start) -> Action | None:
-    """None inside another command, such as `docker run`, whose action is not its own."""
+    """What a trial does with this start. None if an outer command, such as docker, decides."""
     verdict = start.call.setting.verdict
     is_own = verdict and len(innermost(verdict.words)) == len(start.call.words)
     return verdict.action if verdict and (is_own or verdict.action is Action.LAUNCH) else None
 
 
-def _launch(
-    path: Path, starts: list[Start], findings: Findings, environment: Mapping[str, str]
-) -> Launch:
-    """What all the launches have in common. Whatever differs between them is unknown."""
-    lists = list(dict.fromkeys(tuple(start.arguments) for start in starts))
-    if len(lists) > _MAX_LAUNCHES:
-        cause = f"starts verl in more than {_MAX_LAUNCHES} ways."
-        raise InputError(Problem(str(path), cause, "give a script with one launch."))
-    places = ", ".join(list(dict.fromkeys(start.call.place for start in starts))[:3])
-    mark = unknown(f"differs between the script's {len(lists)} launches ({places})")
-    arguments = reduce(partial(merge_lists, mark=mark), lists[1:], list(lists[0]))
-    entries = list(dict.fromkeys(settled(start.entry) for start in starts))
-    exported = [start.call.variables for start in starts]
-    variables = {}
-    for name in dict.fromkeys(name for each in exported for name in each):
-        values = {each.get(name) for each in exported}
-        is_own = name in findings.assigned or values != {environment.get(name)}
-        if is_own and name not in (*_SHELLS_OWN, *findings.from_slurm):
-            variables[name] = settled(values.pop() or "") if len(values) == 1 else mark
-    lost = {*environment, *findings.unset} - {*_SHELLS_OWN}
-    commands = dict.fromkeys(tuple(map(settled, call.words)) for call in findings.calls)
-    folders = {settled(start.call.folder) for start in starts}
-    written = {}
-    for name in dict.fromkeys(name for start in starts for name in start.call.written):
-        texts = {start.call.written.get(name) for start in starts}
-        written[name] = plain(texts.pop() or "").replace(LOOSE, "") if len(texts) == 1 else mark
-    return Launch(
-        arguments=list(map(settled, arguments)),
-        entry=entries[0] if len(entries) == 1 else mark,
-        files=list(findings.files),
-        variables=variables,
-        commands=list(map(list, commands)),
-        wrappers=list(
-            dict.fromkeys(name for each in starts for name in each.call.setting.wrappers)
-        ),
-        assumptions=list(dict.fromkeys(findings.assumptions)),
-        unset=sorted(name for name in lost if any(name not in each for each in exported)),
-        folder=folders.pop() if len(folders) == 1 else mark,
-        written=written,
-        slurm_variables=findings.slurm_variables,
-    )
-
-
 def _why_no_launch(path: Path, findings: Findings) -> Problem:
     fix = "give the script that starts verl's trainer, or its overrides."
-    starts = [_divided(call) for call in findings.calls if not call.starts_another]
+    starts = [_split_at_entry(call) for call in findings.calls if not call.starts_another]
     entries = [shown(start.entry)[:100] for start in starts if start.is_python]
     other = next(filter(VERL_SIGNS.other_entry.search, entries), None)
     unknown_programs = [call.words[0] for call in findings.calls if mark_in(call.words[0])]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ....shell.paths import absolute, covers
@@ -25,17 +25,17 @@ _REPLACED_VARIABLE = re.compile(
 _INPUT_KEY = re.compile(r"(_files|[._]path|_paths|config|_file)\Z")
 _NOT_A_SERVER = re.compile(r"(?i)proxy|\Aray_|ray_init|master_|(ssh|slurm|pmix?|dashboard)_|head")
 _PORT = re.compile(r"(?i)(\A|[._])(port|url|endpoint|api_base)\Z")
-_MAX_CONFIG_BYTES = 2**16
+_MAX_CONFIG_CHARACTERS = 2**16
 
 
 def settings_of(start: Start) -> dict[str, str]:
-    """The launch's arguments and variables by their names, less those that a trial replaces."""
+    """The launch's arguments and variables by name, without those that a trial replaces."""
     found: dict[str, str] = {}
     for at, word in enumerate(start.arguments):
         key, equals, _ = shown(word).lstrip("+~").partition("=")
         if not _REPLACED_KEY.fullmatch(key):
             name = key[:100] if equals else f"argument {at + 1}"
-            found[name] = found.get(name, "") + word  # Hydra refuses a bad word, even if replaced
+            found[name] = found.get(name, "") + word  # Hydra parses each repeat of a key
     return found | variables_of(start.call)
 
 
@@ -49,13 +49,13 @@ def inputs_of(start: Start, inherited: dict[str, str]) -> list[str]:
     call = start.call
     texts = Overrides(map(plain, start.arguments)).texts
     own = {name: text for name, text in call.variables.items() if inherited.get(name) != text}
-    found = []
+    found, home = [], call.variables.get("HOME", "~")
     for key, text in (*texts.items(), *own.items()):
         is_label = key.lower().endswith("name")  # runs are often named after their script
         if is_label or _REPLACED_KEY.fullmatch(key) or key in CONFIG_FOLDER_OPTIONS:
             continue
         for name in filter(None, re.split(r"""\s*[][,'"]\s*|\Afile://""", plain(text))[:200]):
-            path = absolute(call.folder, re.sub(r"\A~(?=/)", lambda _: _home(start), name))
+            path = absolute(call.folder, re.sub(r"\A~(?=/)", lambda _: home, name))
             is_file = path in call.written or (UNKNOWN not in path and os.path.isfile(path))  # noqa: PTH113
             is_input = _INPUT_KEY.search(key) and not covers(path, absolute(call.folder, "."))
             if (is_input or is_file) and not path.endswith(LOG_SUFFIXES):
@@ -78,12 +78,8 @@ def inputs_of(start: Start, inherited: dict[str, str]) -> list[str]:
     for root in (".", *plain(call.variables.get("PYTHONPATH", "")).split(":")):
         package = absolute(call.folder, f"{root or '.'}/verl")
         if UNKNOWN not in package and os.path.isfile(f"{package}/__init__.py"):  # noqa: PTH113
-            found += [package, f"{package}/trainer/main_ppo.py"]  # the file is for patterns
+            found += [package, f"{package}/trainer/main_ppo.py"]  # a glob may match only the file
     return list(dict.fromkeys([*found, entry]))
-
-
-def _home(start: Start) -> str:
-    return start.call.variables.get("HOME", "~")
 
 
 def _configs_in(folder: str) -> list[str]:
@@ -102,16 +98,12 @@ def names_a_server(start: Start, inherited: dict[str, str]) -> bool:
         is_remote = re.search(r"://[\w-]+\.[a-z]", text)
         if LOCAL_ADDRESS.search(text) or (_PORT.search(name) and not is_remote):
             return True
-    return any(map(LOCAL_ADDRESS.search, _config_texts(start, inherited)))
-
-
-def _config_texts(start: Start, inherited: dict[str, str]) -> Iterator[str]:
     for path in inputs_of(start, inherited):
-        if path in start.call.written:
-            yield start.call.written[path]
-        elif path.endswith((".yaml", ".yml", ".json", ".py")) and UNKNOWN not in path:
-            try:
-                with Path(path).open(errors="replace") as file:
-                    yield file.read(_MAX_CONFIG_BYTES)
-            except OSError:
-                continue
+        text = start.call.written.get(path, "")
+        is_config = path.endswith((".yaml", ".yml", ".json", ".py")) and UNKNOWN not in path
+        if is_config and path not in start.call.written:
+            with suppress(OSError), Path(path).open(errors="replace") as file:
+                text = file.read(_MAX_CONFIG_CHARACTERS)
+        if LOCAL_ADDRESS.search(text):
+            return True
+    return False

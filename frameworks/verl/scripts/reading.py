@@ -1,4 +1,4 @@
-"""What a protocol's `script` does, as far as reading it tells. It is never run here."""
+"""Read a protocol's `script` to learn what it does. It is never run here."""
 
 import os
 import shlex
@@ -22,10 +22,10 @@ from .launch import Launch, Reading, follow_script, launch_of
 
 @dataclass(frozen=True, eq=False)
 class Script:
-    """A launch command, with the folder in which it runs."""
+    """A launch command as it was read, with the folder and the environment in which it runs."""
 
     folder: Path
-    launch: Launch  # it has no arguments if `unread`
+    launch: Launch  # has no arguments if `unread` is set
     unread: tuple[Problem, ...] = ()  # why the start of verl was not found in it
     allow: tuple[str, ...] = ()  # leading words of the commands that a trial also runs
     words: tuple[str, ...] = ()
@@ -37,7 +37,7 @@ class Script:
 
     @cached_property
     def trial(self) -> Reading:
-        """A second reading, which follows what the skipped commands would have changed."""
+        """The script as a trial would run it, with what each skipped command would have changed."""
         return self.read_for(Trial(self.allow))
 
     def read_for(self, trial: Trial) -> Reading:

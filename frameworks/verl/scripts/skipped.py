@@ -37,19 +37,19 @@ _DETACHES = re.compile(
 
 
 def skipped_commands(script: Script) -> list[str]:
-    """Each command that a trial leaves out, in the script's order. `?` is an unknown part."""
+    """Each command that a trial skips, in the script's order. `?` stands for an unknown part."""
     verdicts = _verdicts(script.trial.findings.calls, Action.SKIP)
     return list(dict.fromkeys(_as_text(each.words) for each in verdicts))
 
 
 def foreseen_commands(script: Script) -> set[str]:
-    """The first words of the skipped commands whose output and status were followed to verl."""
+    """The leading words of the skipped commands whose effects on verl this reading has checked."""
     verdicts = _verdicts(script.trial.findings.calls if script.trial.starts else [], Action.SKIP)
     return {each.allow for each in verdicts}
 
 
 def has_launch(script: Script) -> bool:
-    """Whether a trial will know its start of verl, as one that is not just an allowed command."""
+    """Whether a trial will recognise the start of verl by itself, without --allow."""
     return any(own_action(start) is Action.LAUNCH for start in script.trial.starts)
 
 
@@ -71,7 +71,7 @@ def possible_writers(script: Script, path: Path) -> list[str]:
 
 
 def dependency_problems(script: Script) -> Iterator[Problem]:
-    """One for each skipped command without which verl would get something else, or not start."""
+    """Refuse each skipped command without which verl would get other inputs, or not start."""
     reading, seen = script.trial, set()
     for allow, cause in (*_missed_by_starts(script), *_missed_on_the_way(script, reading)):
         if allow and allow not in seen:
@@ -84,14 +84,14 @@ def dependency_problems(script: Script) -> Iterator[Problem]:
 
 
 def _also_allowed(reading: Reading, allow: str) -> list[str]:
-    """Where the words are too few to name one command, the last of those that they name."""
+    """If this --allow would let several different commands run, the words of the last one."""
     named = {
         (call.place, verdict.allow): verdict.words
         for call in reading.findings.calls
         for verdict in _verdicts([call], Action.SKIP)
         if is_allowed(innermost(verdict.words), [allow])
     }
-    # Each `python3 -` has other code, on its input.
+    # Each `python3 -` reads different code from its input, so each is a different command.
     kinds = named.keys() if allow.endswith(" -") else {own for _, own in named}
     return list(map(shown, [*named.values()][-1])) if len(kinds) > 1 else []
 
@@ -115,27 +115,27 @@ def _before_launch(reading: Reading, start: Start | None = None) -> list[Call]:
 
 
 def _blame(what: str, *texts: str) -> Iterator[tuple[str, str]]:
-    """For each skipped command that left its mark in the texts: its --allow, and a sentence."""
+    """Each skipped command on which the texts depend: its value for --allow, and the cause."""
     for mark in skipped_marks("".join(texts)):
         yield words_to_allow(mark), f"{what} {unknown_source(mark)}"
 
 
 def _missed_by_starts(script: Script) -> Iterator[tuple[str, str]]:
     reading, inherited = script.trial, dict(script.environment)
-    # A second start is refused when it comes. One that is the same again is only a retry.
+    # Starts with the same words are retries, so their files and servers are checked once.
     starts = list({tuple(each.call.words): each for each in reversed(reading.starts)}.values())
     for start in reading.starts:
-        yield from _in_values(reading, start)
+        yield from _missed_in_settings(reading, start)
     for start in starts[-_MAX_WALKTHROUGHS:]:
-        yield from _in_files(reading, start, inherited)
-        yield from _servers(reading, start, inherited)
+        yield from _missed_in_files(reading, start, inherited)
+        yield from _missed_servers(reading, start, inherited)
     for one, other in combinations(reading.starts[:200], 2):
         mark = reading.findings.parting(one.call.route, other.call.route)
         if mark and _may_differ(one, other):
             yield from _blame("The choice between its starts of verl", mark)
 
 
-def _in_values(reading: Reading, start: Start) -> Iterator[tuple[str, str]]:
+def _missed_in_settings(reading: Reading, start: Start) -> Iterator[tuple[str, str]]:
     call = start.call
     yield from _blame("verl's environment", call.unlisted)
     for name, text in settings_of(start).items():
@@ -152,7 +152,7 @@ def _in_values(reading: Reading, start: Start) -> Iterator[tuple[str, str]]:
             yield from _blame("The environment of Ray's jobs", *variables_of(each).values())
 
 
-def _in_files(
+def _missed_in_files(
     reading: Reading, start: Start, inherited: dict[str, str]
 ) -> Iterator[tuple[str, str]]:
     call = start.call
@@ -166,11 +166,11 @@ def _in_files(
         what = f"verl reads {shown(path)}, which"
         written = [text for target, text in call.written.items() if covers(path, target)]
         yield from _blame(what, *written)
-        if path not in call.written and is_here(path):  # a missing one is checked with the inputs
+        if path not in call.written and is_here(path):  # a missing file is reported elsewhere
             yield from _blame(what, *(each.mark for each in changes if each.may_rewrite(path)))
 
 
-def _servers(
+def _missed_servers(
     reading: Reading, start: Start, inherited: dict[str, str]
 ) -> Iterator[tuple[str, str]]:
     for call in _before_launch(reading, start):
@@ -225,5 +225,5 @@ def _reaches_verl(script: Script, more_allowed: list[str]) -> bool:
         return bool(
             script.read_for(Trial([*script.allow, *more_allowed], is_walkthrough=True)).starts
         )
-    except InputError:  # it waits in a loop, past the limit on work
+    except InputError:  # the script waits in a loop until the reader's limit on work
         return False

@@ -1,1 +1,1 @@
-"""Reading verl's settings: their values, and the columns and roles that follow from them."""
+"""Read verl's settings from overrides and YAML files, as values, columns and a stack."""

@@ -12,7 +12,7 @@ from ....protocols.reading.encoding import read_bytes
 from ....shell.unknown import UNKNOWN
 
 _PARENTS_SEARCHED = 4
-# The configs that verl's other entry points name, for where verl is not seen.
+# The configs of verl's other entry points, for when verl itself is not found.
 _VERLS_DEFAULTS = {
     "verl.experimental.fully_async_policy.fully_async_main": "fully_async_ppo_trainer",
     "verl.experimental.one_step_off_policy.main_ppo": "one_step_off_ppo_trainer",
@@ -21,9 +21,9 @@ _VERLS_DEFAULTS = {
 
 @dataclass(frozen=True)
 class Places:
-    """What a script tells of the folders from which its launch reads."""
+    """The folders from which a launch reads its code and configs, as far as its script tells."""
 
-    folder: Path  # in which the launch runs
+    folder: Path  # the working folder of the launch
     script_folder: Path
     entry: str = ""  # a module or a file
     python_path: str = ""
@@ -31,7 +31,7 @@ class Places:
 
     @cached_property
     def _roots(self) -> list[Path]:
-        """Python's own order, and then the folders in which a project is usually installed."""
+        """Where to look for modules: first as Python would, then where projects usually are."""
         listed = [self.folder / name for name in self.python_path.split(os.pathsep)]
         near = [self.script_folder, *list(self.script_folder.parents)[:_PARENTS_SEARCHED]]
         roots = [self.folder, *listed, *near, self.folder / "verl"]
@@ -60,8 +60,8 @@ class Places:
             return not any(self.verl.parent.glob("verl-*.dist-info"))
         return self.written_text(path) is None
 
-    def entrys_config(self) -> tuple[str | None, str | None]:
-        """The folder and the name in the entry point's call of `hydra.main`."""
+    def config_of_entry(self) -> tuple[str | None, str | None]:
+        """The config's folder and name, from the entry point's call of `hydra.main`."""
         if not self._entry_file:
             return None, _VERLS_DEFAULTS.get(self.entry)
         try:
@@ -76,7 +76,7 @@ class Places:
         return None, None
 
     def config_folders(self, path: str | None) -> list[Path]:
-        """Hydra's main folder. It is relative to the entry point, or guessed if that is unseen."""
+        """Hydra's config folder, relative to the entry point. Without that, the likely folders."""
         if path and "://" in path:
             return self.searched_folders(path)
         if self._entry_file:
@@ -98,7 +98,7 @@ class Places:
 
 
 def _existing(paths: Iterable[Path]) -> list[Path]:
-    return list(filter(os.path.exists, paths))  # unlike Path.exists, it takes any name
+    return list(filter(os.path.exists, paths))  # Path.exists raises for a very long name
 
 
 def _literal(node: ast.expr | None) -> str | None:

@@ -23,10 +23,10 @@ from .values import flattened
 
 _VERLS_OWN = "ppo_trainer"
 _MOST_FILES = 200
-_UNKNOWN_IN_YAML = "rlvram_unknown"  # YAML cannot hold the usual mark
+_UNKNOWN_IN_YAML = "rlvram_unknown"  # stands for UNKNOWN, which YAML cannot hold
 _ENGINE = re.compile("megatron|veomni|torchtitan")
 _ASYNC = re.compile(r"(fully_async|one_step_off)_ppo_(megatron_)?trainer")
-# Configs that come with verl, so that they are not missing where verl is not seen.
+# The configs that come with verl. They do not count as missing when verl itself is not found.
 _OF_VERL = re.compile(
     rf"(_generated_)?ppo_(({_ENGINE.pattern})_)?trainer|legacy_reward_impl|data/legacy_data"
     r"|(actor|ref|critic|reward_model|model_engine|engine|optim)/\w+|model/hf_model"
@@ -41,8 +41,8 @@ class OwnConfig:
     """What a launch's YAML files hold, by dotted key. Its arguments are not among them."""
 
     keys: dict[str, str] = field(default_factory=dict)
-    users_keys: dict[str, str] = field(default_factory=dict)  # from outside the verl package
-    files: list[Path] = field(default_factory=list)  # apart from those of an installed verl
+    users_keys: dict[str, str] = field(default_factory=dict)  # those set outside the verl package
+    files: list[Path] = field(default_factory=list)  # without those of an installed verl
     missing: list[str] = field(default_factory=list)
     lacks_verls: bool = False  # it builds on a config of verl's, and verl was not found
     is_guessed: bool = False  # the entry point, which names the config, was not found
@@ -51,7 +51,7 @@ class OwnConfig:
 def own_config(overrides: Overrides, places: Places) -> OwnConfig:
     """Find and merge the YAML files of a launch that has these arguments."""
     texts = overrides.texts
-    default_path, default_name = places.entrys_config()
+    default_path, default_name = places.config_of_entry()
     name = (texts.get("--config-name") or default_name or _VERLS_OWN).removesuffix(".yaml")
     path = texts.get("--config-path", texts.get("-cp", default_path))
     folders = places.config_folders(path)
@@ -70,7 +70,7 @@ def own_config(overrides: Overrides, places: Places) -> OwnConfig:
 
 
 class _Reader:
-    """Follows the `defaults` lists. `choices` holds the option that was chosen for a group."""
+    """Merges configs by their `defaults` lists. `choices` holds each group's chosen option."""
 
     def __init__(self, places: Places, folders: list[Path], choices: dict[str, str]) -> None:
         self.config, self._places, self._folders = OwnConfig(), places, folders
@@ -90,13 +90,13 @@ class _Reader:
         return None
 
     def read(self, name: str, package: str, is_placed: bool = False) -> None:
-        """`is_placed` says that the package was given, and so wins over the file's header."""
+        """Merge a config under the key `package`. Unless `is_placed`, its header may move it."""
         self._count += 1
         if self._count > _MOST_FILES:
             cause = f"is among more than {_MOST_FILES} configs that include each other."
             raise InputError(Problem(shown(name), cause, "correct their `defaults` lists."))
         if not (found := self.find(name)):
-            self._do_without(name, package)
+            self._note_missing(name, package)
             return
         path, content = found
         document = dict(_parsed(content, path))
@@ -154,8 +154,8 @@ class _Reader:
         elif keys.get(STRATEGY, "fsdp") in _ENGINE.pattern.split("|"):
             self.config.users_keys["model_engine"] = keys[STRATEGY]
 
-    def _do_without(self, name: str, package: str) -> None:
-        """The name of a config that is not here still tells its engine."""
+    def _note_missing(self, name: str, package: str) -> None:
+        """Record a config that was not found, and the engine that its name implies."""
         config = self.config
         is_async = _ASYNC.fullmatch(name) and self._places.entry.startswith("verl.")
         if (is_async or _OF_VERL.fullmatch(name)) and not self._places.verl:
@@ -195,5 +195,6 @@ def _choice_key(key: str, group: str, package: str) -> str:
 
 
 def _joined(package: str, inner: str) -> str:
+    """The dotted key of a package inside another, with Hydra's _global_ and _here_ applied."""
     whole = f"{package}.{inner}".rpartition("_global_")[2]
     return ".".join(name for name in whole.split(".") if name not in ("", "_here_"))
