@@ -10,9 +10,21 @@ from click.core import ParameterSource
 
 from ..protocols.counts import counted
 from ..protocols.errors import InputError, Problem
-from ..protocols.trainers import FRAMEWORKS
 from .options import PATH, allow_option, json_option
 from .output import print_json, say
+
+
+class _TrainerChoice(click.Choice[str]):
+    """Lists the frameworks only when asked, since importing them would slow `rlvram --help`."""
+
+    def __init__(self) -> None:
+        self.case_sensitive = True
+
+    @property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        from ..protocols.trainers import FRAMEWORKS
+
+        return FRAMEWORKS
 
 
 def _axis(
@@ -34,7 +46,7 @@ def _axis(
 @allow_option
 @click.option("--model", default="Qwen/Qwen2.5-3B-Instruct", show_default=True, metavar="ID_OR_DIR")
 @click.option("--revision", metavar="COMMIT", help="The model's revision.")
-@click.option("--trainer", type=click.Choice(FRAMEWORKS), default="verl", show_default=True)
+@click.option("--trainer", type=_TrainerChoice(), default="verl", show_default=True)
 @_axis("--gpus", "gpu_counts", click.IntRange(1), "2,4", "GPU counts; two counts run as pairs.")
 @_axis("--workload", "workloads", click.STRING, "gsm8k", "Workloads.")
 @_axis("--micro-batch", "micro_batches", click.IntRange(1), "8", "Actor micro batches.")

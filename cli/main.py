@@ -8,9 +8,8 @@ from typing import Any, cast
 import click
 
 from ..protocols.errors import InputError, Problem
-from ..protocols.secrets import hidden, remember
 from .options import JSON_REQUESTED
-from .output import print_json, print_problems, problems_json
+from .output import hidden, print_json, print_problems, problems_json
 
 # The groups of --help. Each command is NAME_command in the module NAME.py.
 GROUPS = {
@@ -76,9 +75,11 @@ def rlvram() -> None:
       rlvram predict --model Qwen/Qwen2.5-7B-Instruct --gpus 4
       rlvram run host_capacity --rehearse
     """
+    from ..protocols.secrets import remember
+
+    remember(sys.argv[1:])
 
 
 def main() -> None:
     gc.set_threshold(100_000)  # collect rarely: large plans make many objects, but no cycles
-    remember(sys.argv[1:])
     rlvram(prog_name="rlvram")

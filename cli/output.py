@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..protocols.errors import Problem
-from ..protocols.secrets import hidden, hidden_data
 from ..protocols.vocabulary import Label
 
 if TYPE_CHECKING:
@@ -46,6 +45,12 @@ def show_or_hint(detail: str) -> bool:
     return left_out is None
 
 
+def hidden(text: str) -> str:
+    from ..protocols import secrets  # not at the top: compiling its patterns would slow --help
+
+    return secrets.hidden(text)
+
+
 def console(stderr: bool = False) -> "Console":
     from rich.console import Console
 
@@ -73,10 +78,12 @@ def wrapped(text: str, indent: int = 0, width: int = 80) -> str:
 
 def print_json(value: Any, exact: Sequence[str] = ()) -> None:
     """Print JSON with its secrets hidden, except under the keys in `exact`, which rlvram wrote."""
+    from ..protocols.secrets import hidden_data
+
     shown = hidden_data(value)
     for key in exact:
         shown[key] = value[key]
-    click.echo(json.dumps(shown, allow_nan=False, indent=2 if sys.stdout.isatty() else None))
+    print(json.dumps(shown, allow_nan=False, indent=2 if sys.stdout.isatty() else None), flush=True)
 
 
 def print_table(rows: Iterable[Mapping[str, str | float | None]]) -> None:

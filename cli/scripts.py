@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..protocols.secrets import hidden
-from .output import say, show_or_hint
+from .output import hidden, say, show_or_hint
 
 if TYPE_CHECKING:
     from ..protocols.planning.plan import Plan

@@ -1,6 +1,5 @@
 """The one error that users see: a list of problems, each with its place and its fix."""
 
-import difflib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -51,6 +50,8 @@ def map_or_refuse(function: Callable[..., T], *arguments: Iterable[Any]) -> list
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
     """The known word that is most like `word`, for a "did you mean"."""
+    import difflib
+
     matches = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=cutoff)
     return matches[0] if matches else None
 

@@ -1,5 +1,6 @@
 """Read configurations from a CSV table, an inline list or a grid."""
 
+import functools
 import itertools
 import math
 import re
@@ -7,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from ..configuration import Configuration
 from ..errors import InputError, Problem, nearest, refuse
@@ -40,6 +43,9 @@ _SHORT_NAMES = {
     "parameter_offload": "offload",
     "lora_rank": "rank",
 }
+# Configuration derives defaults from these columns, or checks one of them against another.
+_LINKED_COLUMNS = {"workload_id", "max_prompt_length", "max_response_length", "train_batch_size"}
+_LINKED_COLUMNS |= {"total_training_steps", "lora_rank", "adaptation"}
 
 RawRow = tuple[str, dict[str, Any]]  # its place for messages, and its settings as written
 
@@ -108,10 +114,15 @@ def build_configurations(
     rows: Iterable[RawRow], defaults: Mapping[str, Any] | None = None
 ) -> list[Configuration]:
     """Validate every row, and report the problems of all of them at once."""
-    configurations, problems = [], []
-    for place, row in rows:
+    configurations: list[Configuration] = []
+    problems: list[Problem] = []
+    last_valid: dict[str, Any] = {}
+    for place, given in rows:
+        row = {**(defaults or {}), **given}
         try:
-            configurations.append(validate(Configuration, {**(defaults or {}), **row}, place))
+            copy = _changed_copy(configurations[-1], last_valid, row) if configurations else None
+            configurations.append(copy or validate(Configuration, row, place))
+            last_valid = row
         except InputError as error:
             problems += error.problems
     # Ids name folders, and a laptop's file system may ignore letter case.
@@ -123,6 +134,35 @@ def build_configurations(
     ]
     refuse(problems)
     return configurations
+
+
+def _changed_copy(
+    base: Configuration, base_row: Mapping[str, Any], row: Mapping[str, Any]
+) -> Configuration | None:
+    """Validate only the cells in which `row` differs from `base_row`, the source of `base`.
+
+    The rows of a large table mostly repeat each other, so this is several times faster.
+    Returns None if the whole row must be validated.
+    """
+    if row.keys() != base_row.keys():
+        return None
+    changes = {}
+    for column, cell in row.items():
+        # Only text is compared by value, since 1 == True and 1.1 == 1.10.
+        if cell is base_row[column] or (type(cell) is str and cell == base_row[column]):
+            continue
+        if cell is None or column in _LINKED_COLUMNS or column not in field_names(Configuration):
+            return None
+        try:
+            changes[column] = _column_type(column).validate_python(cell)
+        except ValidationError:
+            return None
+    return base.model_copy(update=changes)
+
+
+@functools.cache
+def _column_type(column: str) -> TypeAdapter[Any]:
+    return TypeAdapter(Configuration.model_fields[column].rebuild_annotation())
 
 
 def _plain_keys(row: Mapping[str, Any], place: str) -> dict[str, Any]:

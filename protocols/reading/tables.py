@@ -53,7 +53,7 @@ def read_table(path: Path, known: Collection[str], required: Collection[str] = (
     for line, cells in _records(text, delimiter, path):
         if line <= header_line or not any(cells):
             continue
-        if plain_key(cells[0]) == columns[0] and list(map(plain_key, cells)) == columns:
+        if plain_key(cells[-1]) == columns[-1] and list(map(plain_key, cells)) == columns:
             continue  # the header again, as where two tables were joined
         if cells[0].startswith("#") and not any(cells[1:]):
             continue

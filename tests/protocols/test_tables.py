@@ -5,6 +5,8 @@ import re
 import pytest
 from protocol_files import ENCODINGS, plan_of, refusal
 
+from rlvram.protocols.configuration import Configuration
+from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.configuration_rows import build_configurations, table_rows
 from rlvram.protocols.planning.load import SHIPPED
 from rlvram.protocols.reading.field_types import parse_integer, parse_number
@@ -126,3 +128,20 @@ def test_a_table_for_verl_must_state_every_setting_that_decides_memory(tmp_path)
     problems = refusal(plan_of, tmp_path, configurations="rows.csv")
     assert "no column 'actor_micro_batch'" in problems
     assert "no column 'max_response_length'" in problems
+
+
+@pytest.mark.parametrize("cell", ["3", "0", "0.5", "TRUE", "math", "Full", "0.9.1", "", None, 1.0])
+def test_a_row_reads_the_same_after_a_row_that_differs_in_one_cell(cell):
+    def outcome(*rows):
+        try:
+            last = build_configurations([("a table", row) for row in rows])[-1]
+        except InputError as error:
+            return error.problems
+        return last.model_dump(), last.model_fields_set
+
+    plain = {"configuration_id": "a", "gpu_count": "2"}
+    for column, usual in Configuration(**plain, own=1).model_dump().items():
+        first = plain | {column: "1" if usual is None else str(usual)}
+        second = first | {"configuration_id": "b", column: cell}
+        if not isinstance(outcome(first), list):
+            assert outcome(first, second) == outcome(second), column
