@@ -43,7 +43,7 @@ from .past_runs import read_hydra_folder, read_log
 from .unmodelled import Modelled, modelled
 
 _SHORTEST_DEFAULT_CAP = min(workload.max_prompt_length for workload in WORKLOADS.values())
-SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".job")
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".job")
 _PROTOCOL_SUFFIXES = (".json", ".yaml", ".yml")
 _NEEDED_COLUMNS = (
     "configuration_id",
@@ -102,7 +102,7 @@ def _read_own_launch(
         is_whole = is_whole_launch(overrides)
         return read_arguments(overrides, settings) if is_whole else None
     suffix = source.suffix.lower()
-    if suffix in SCRIPT_SUFFIXES:
+    if suffix in _SCRIPT_SUFFIXES:
         return read_script(source, overrides, settings)
     if os.path.isdir(source):  # noqa: PTH112, as Path.is_dir raises for a name that is too long
         return read_run(read_hydra_folder(source), overrides, settings)
@@ -120,7 +120,7 @@ def _read_own_launch(
 
 
 def is_script(path: Path) -> bool:
-    if path.suffix.lower() in SCRIPT_SUFFIXES:
+    if path.suffix.lower() in _SCRIPT_SUFFIXES:
         return True
     return read_bytes(path).removeprefix(codecs.BOM_UTF8).startswith(b"#!")
 

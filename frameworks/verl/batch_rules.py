@@ -1,7 +1,8 @@
 """What verl and vLLM demand of a configuration's columns, whatever the overrides."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from ...protocols.batch_rules import divisors, split_problems
 from ...protocols.configuration import Configuration, Row
@@ -13,19 +14,21 @@ from .releases import Release, verl_release
 VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
+class Breach(NamedTuple):
+    """A rule that the settings break."""
+
+    cause: str
+    fix: str
+    is_sure: bool = True  # False if a script's release may lack the rule
+
+
 def verl_problems(row: Configuration) -> Iterator[Problem]:
     place = f"configuration {row.configuration_id}"
     used = MICRO_BATCHES if row.use_kl_loss else MICRO_BATCHES[:2]  # the last is the reference's
     yield from split_problems(row, () if row.use_dynamic_bsz else used, row.sequence_parallel_size)
     yield from release_problems(row, verl_release(row.verl_version))
-    if row.gpu_count % row.rollout_tp_size:
-        gpus = counted(row.gpu_count, "GPU")
-        cause = f"rollout_tp_size {row.rollout_tp_size} does not divide {gpus}."
-        yield Problem(place, cause, f"use one of {divisors(row.gpu_count)}.")
-    needed = row.max_prompt_length + row.max_response_length
-    if row.max_model_len < needed:
-        cause = f"max_model_len {row.max_model_len} is below prompt + response length."
-        yield Problem(place, cause, f"set it to {needed} or more.")
+    for cause, fix, _ in rollout_breaches(vars(row), row.gpu_count, is_vllm=True):
+        yield Problem(place, cause, fix)
     if 0 <= row.train_max_samples < rows_needed(row):
         cause = (
             f"train_max_samples {row.train_max_samples} is too few for "
@@ -33,9 +36,22 @@ def verl_problems(row: Configuration) -> Iterator[Problem]:
             f"{counted(row.train_batch_size, 'prompt')} in {TOTAL_EPOCHS} epochs."
         )
         yield Problem(place, cause, f"set it to {rows_needed(row)} or more, or -1.")
-    if row.lora_rank > VLLM_LORA_RANKS[-1]:
-        cause = f"lora_rank {row.lora_rank} is more than vLLM serves."
-        yield Problem(place, cause, f"use {VLLM_LORA_RANKS[-1]} or less.")
+
+
+def rollout_breaches(
+    columns: Mapping[str, Any], gpus: int | None, is_vllm: bool
+) -> Iterator[Breach]:
+    """What a rollout engine on that many GPUs refuses. An unknown value, None, breaks no rule."""
+    if gpus and (size := columns["rollout_tp_size"]) and gpus % size:
+        cause = f"rollout_tp_size {size} does not divide {counted(gpus, 'GPU')}."
+        yield Breach(cause, f"use one of {divisors(gpus)}.")
+    needed = (columns["max_prompt_length"] or 0) + (columns["max_response_length"] or 0)
+    if (columns["max_model_len"] or needed) < needed:
+        cause = f"max_model_len {columns['max_model_len']} is below prompt + response length."
+        yield Breach(cause, f"set it to {needed} or more.", is_sure=False)
+    if is_vllm and (columns["lora_rank"] or 0) > VLLM_LORA_RANKS[-1]:
+        cause = f"lora_rank {columns['lora_rank']} is more than vLLM serves."
+        yield Breach(cause, f"use {VLLM_LORA_RANKS[-1]} or less.", is_sure=False)
 
 
 def mini_batch_problems(row: Configuration, mini_batch_size: int | None) -> list[Problem]:

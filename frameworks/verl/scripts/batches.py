@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ....protocols.batch_rules import divisors
 from ....protocols.configuration import Row
-from ....protocols.counts import counted
 from ....protocols.errors import Problem
-from ..batch_rules import VLLM_LORA_RANKS, release_problems
+from ..batch_rules import Breach, release_problems, rollout_breaches
 from ..keys import (
     GPUS_PER_NODE,
     IGNORED_BY_ROLLOUT,
@@ -114,14 +113,6 @@ def why_idle(batches: Batches, column: str) -> str | None:
     return None
 
 
-class _Breach(NamedTuple):
-    """A rule that the settings break."""
-
-    cause: str
-    fix: str
-    is_sure: bool = True  # False if the script's release may lack the rule
-
-
 def rows_problems(
     rows: Iterable[Row], script: Script, overrides: Sequence[str] = (), nodes: int = 1
 ) -> list[Problem]:
@@ -182,32 +173,36 @@ def _pool_problems(place: str, batches: Batches, nodes: int) -> Iterator[Problem
         yield Problem(place, f"{roles} need nodes of {widest} GPUs, not {on_a_node}.", fix)
 
 
-def _breaches(batches: Batches) -> Iterator[_Breach]:
+def _breaches(batches: Batches) -> Iterator[Breach]:
     if uneven := _uneven_split(batches):
         yield uneven
     else:
         yield from _micro_batch_breaches(batches)
-    yield from _rollout_breaches(batches)
+    settings, gpus = batches.settings, batches.gpus
+    for pool in settings.other_pools:
+        if pool.role == "rollout":
+            gpus = _product(pool.nodes, pool.gpus_per_node)
+    yield from rollout_breaches(batches.columns, gpus, is_vllm=settings.rollout == "vllm")
 
 
-def _uneven_split(batches: Batches) -> _Breach | None:
+def _uneven_split(batches: Batches) -> Breach | None:
     gpus, shared, engine = batches.gpus, batches.gpus_of_a_replica(), batches.settings.engine
     if not (gpus and shared):
         return None
     if gpus % shared:
         cause = f"{engine.name} spreads a replica over {shared} GPUs, which does not divide {gpus}."
-        return _Breach(cause, f"use a multiple of {shared} GPUs, or smaller parallel sizes.")
+        return Breach(cause, f"use a multiple of {shared} GPUs, or smaller parallel sizes.")
     is_by_gpu = engine.name != "Megatron" and batches.is_used(UPDATE)
     parts = gpus if is_by_gpu else gpus // shared
     sequences = _product(batches.columns["train_batch_size"], batches.responses)
     if sequences and sequences % parts:
         whole = f"gpu_count {gpus}" if parts == gpus else f"the {parts} data-parallel replicas"
         cause = f"train_batch_size × rollout_n = {sequences} is not divisible by {whole}."
-        return _Breach(cause, f"make train_batch_size a multiple of {parts}.")
+        return Breach(cause, f"make train_batch_size a multiple of {parts}.")
     return None
 
 
-def _micro_batch_breaches(batches: Batches) -> Iterator[_Breach]:
+def _micro_batch_breaches(batches: Batches) -> Iterator[Breach]:
     settings = batches.settings
     for column in filter(batches.is_used, MICRO_BATCHES):
         size, sequences = batches.columns[column], batches.sequences_on_a_gpu(column)
@@ -218,30 +213,13 @@ def _micro_batch_breaches(batches: Batches) -> Iterator[_Breach]:
             must_divide = must_divide or settings.engine.name == "FSDP" or None
         if not size and all(map(settings.is_null, keys)):
             fix = f"give {column}, or add {keys[0]} to the script."
-            yield _Breach(f"{column} is not set.", fix, bool(settings.has_engine_workers))
+            yield Breach(f"{column} is not set.", fix, bool(settings.has_engine_workers))
         elif size and size % batches.unit:
             cause = f"{column} {size} is no multiple of rollout_n, as this verl counts prompts."
-            yield _Breach(cause, f"use a multiple of {batches.unit}.")
+            yield Breach(cause, f"use a multiple of {batches.unit}.")
         elif size and sequences and sequences % size and must_divide is not False:
             cause = f"{column} {size} does not divide the {sequences} sequences of each GPU."
-            yield _Breach(cause, f"use one of {divisors(sequences)}.", bool(must_divide))
-
-
-def _rollout_breaches(batches: Batches) -> Iterator[_Breach]:
-    columns, settings, gpus = batches.columns, batches.settings, batches.gpus
-    for pool in settings.other_pools:
-        if pool.role == "rollout":
-            gpus = _product(pool.nodes, pool.gpus_per_node)
-    if gpus and (size := columns["rollout_tp_size"]) and gpus % size:
-        cause = f"rollout_tp_size {size} does not divide {counted(gpus, 'GPU')}."
-        yield _Breach(cause, f"use one of {divisors(gpus)}.")
-    needed = (columns["max_prompt_length"] or 0) + (columns["max_response_length"] or 0)
-    if (columns["max_model_len"] or needed) < needed:
-        cause = f"max_model_len {columns['max_model_len']} is below prompt + response length."
-        yield _Breach(cause, f"set it to {needed} or more.", is_sure=False)
-    if settings.rollout == "vllm" and (columns["lora_rank"] or 0) > VLLM_LORA_RANKS[-1]:
-        cause = f"lora_rank {columns['lora_rank']} is more than vLLM serves."
-        yield _Breach(cause, f"use {VLLM_LORA_RANKS[-1]} or less.", is_sure=False)
+            yield Breach(cause, f"use one of {divisors(sequences)}.", bool(must_divide))
 
 
 def _product(*sizes: int | None) -> int | None:
