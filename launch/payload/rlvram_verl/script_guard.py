@@ -15,9 +15,8 @@ from typing import Any
 
 from rlvram_patches import call_first
 
-from rlvram_verl.script_record import Record, plain_config
+from rlvram_verl.script_record import Record, Steps, plain_config
 from rlvram_verl.script_settings import ABSENT, TEST_FREQ, protections, select
-from rlvram_verl.script_steps import Steps
 
 TRAINER_MODULES = (
     "verl.trainer.ppo.ray_trainer",

@@ -67,7 +67,7 @@ def run_settings(
     seeds |= dict.fromkeys(_rollout_seeds(config), orders["seed"])
     settings = seeds | orders["settings"]
     if has_old_loop(release):
-        settings[STEPS] += 1  # script_steps.py ends the run after its last step
+        settings[STEPS] += 1  # the guard's logger ends the run after its last step
     if has_old_loop(release) and select(release, STEPS) is ABSENT:  # verl 0.1
         if settings[SAVE_FREQ] > 0:
             raise ValueError("This verl saves only together with HDFS. Leave save_freq out.")
