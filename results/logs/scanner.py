@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -131,13 +132,17 @@ class LogScanner:
         if not (meanings or self._follows_each_line):
             return
         step, awaits_steps, follows = Mark.STEP, self._awaits_steps, self._follows_each_line
-        for meaning, raw in zip(map(meanings.get, shapes), block.split(b"\n"), strict=True):
+        # Few lines are needed whole, so they are cut from the block one by one.
+        starts = list(accumulate(map(len, shapes), initial=0))  # not counting newlines
+        for index, meaning in enumerate(map(meanings.get, shapes)):
+            if not (follows or (meaning and (awaits_steps or meaning.mark is not step))):
+                continue
+            raw = block[starts[index] + index : starts[index + 1] + index]
             if follows:
                 meaning = self._follow(meaning, raw)
-                follows = self._follows_each_line
             if meaning and (awaits_steps or meaning.mark is not step):
                 self._take(meaning, raw)
-                awaits_steps, follows = self._awaits_steps, self._follows_each_line
+            awaits_steps, follows = self._awaits_steps, self._follows_each_line
 
     @property
     def _awaits_steps(self) -> bool:

@@ -3,16 +3,21 @@
 import importlib.util
 import pprint
 import re
+import time
 from pathlib import Path
 
 import pytest
 
+from rlvram.estimate.past_runs import read_log
+from rlvram.estimate.predict import prepare_cases
 from rlvram.frameworks.log_format import log_formats
 from rlvram.frameworks.log_settings import Settings, option_name
 from rlvram.frameworks.verl.log_reader import LoggedSettings
+from rlvram.launch.supervisor.progress import Progress
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.vocabulary import Stage
 from rlvram.results.logs import advice
+from rlvram.results.logs.activity import Activity
 from rlvram.results.logs.log_rule import Situation, Work
 from rlvram.results.logs.rules import RULES
 from rlvram.results.logs.scanner import LogScanner, scan
@@ -275,3 +280,56 @@ def test_trls_micro_batch_is_lowered_only_above_1_and_by_a_campaigns_column():
         by_hand = advised(f"+ accelerate launch a.py --per_device_train_batch_size {size}\n{log}")
         assert ("actor_micro_batch (per_device_train_batch_size)" in in_campaign) == (size > 1)
         assert ("per_device_train_batch_size" in by_hand) == (size > 1)
+
+
+@pytest.mark.parametrize(
+    ("engine", "argument"), [("vllm", "gpu_memory_utilization"), ("sglang", "mem_fraction_static")]
+)
+def test_advice_names_the_key_that_predict_reads(engine, argument, tmp_path):
+    winner = f"{ROLLOUT}.engine_kwargs.{engine}.{argument}"
+    launch = [f"{ROLLOUT}.name={engine}", f"{ROLLOUT}.gpu_memory_utilization=0.4", f"{winner}=0.9"]
+    launch += [f"{MICRO_BATCH}=2", "actor_rollout_ref.model.path=Qwen/Qwen2.5-3B-Instruct"]
+    log = banner("algorithm.adv_estimator=grpo", *launch) + failure("wake_up")
+    (tmp_path / "run.log").write_text(log)
+    [case], _ = prepare_cases(tmp_path / "run.log")
+    assert case.row.vllm_gpu_memory_utilization == 0.9
+    assert f"Lower vllm_gpu_memory_utilization ({winner})" in advised(log)
+    assert "utilization" not in advised(log.replace("=0.9", "=0.1"))
+
+
+@pytest.mark.parametrize(
+    "mangle",
+    [
+        lambda log: log,
+        lambda log: re.sub(" +", " ", log),
+        lambda log: log.replace("\x1b[36m(TaskRunner pid=3)\x1b[0m", "0:"),
+    ],
+    ids=["as printed", "without indentation", "with srun's labels"],
+)
+def test_predict_and_diagnose_read_the_same_printed_config(mangle, tmp_path):
+    log = mangle(printed_config(1).replace("a } in a text", "a}b"))
+    (tmp_path / "run.log").write_text(log)
+    actor = read_log(tmp_path / "run.log").config["actor_rollout_ref"]["actor"]
+    assert (actor["ppo_micro_batch_size_per_gpu"], actor["optim"]["betas"]) == (1, [0.9, 0.99])
+    assert "micro_batch" not in advised(log + failure("update_actor"))
+    cut_off = log[: log.index("'critic'")]
+    assert "micro_batch" not in advised(f"{cut_off}\n{failure('update_actor')}")
+
+
+@pytest.mark.parametrize(
+    ("line", "number"),
+    [
+        ("step:7 - actor/entropy:0.3", 7),
+        ("{'loss': 0.1}", 0),
+        ("step 7: {'train/loss': 0.1}", 7),
+        ("✨ Global step 7: {'reward': 0.1}", 7),
+    ],
+)
+def test_the_scanner_and_the_supervisor_know_the_same_step_lines(line, number, tmp_path):
+    raw = f"(Worker pid=3) {line}\n".encode()
+    activity, progress = Activity(), Progress(tmp_path, (0, 0), 0)
+    activity.read(raw, re.sub(rb"\d", b"0", raw))
+    time.sleep(0.06)  # lines that arrive with the error do not count
+    progress.note_output(raw)
+    assert (activity.steps_done, progress.printed_steps) == (number, 1)
+    assert scan([f"{OOM}\n".encode(), raw, raw]).diagnosis(0).code == "survived"
