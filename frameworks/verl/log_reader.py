@@ -37,7 +37,7 @@ _SHIFTED_CONFIG_LINE = re.compile(
     r"""[^'"{}]*?(?<!\S)('\w+': .*[,}'"]|(?:'[^']*'|[\d.]+)\]+\}[\]},]*)\s*$"""
 )
 _CONFIG_TOKEN = re.compile(
-    r"""'(?P<key>\w+)': (?:(?P<opens>\{)|'?(?P<value>[\w.+-]{1,24})'?(?=[,}]))"""
+    r"""'(?P<key>\w+)': (?:(?P<opens>\{)|(?P<quote>'?)(?P<value>[\w.+-]{1,24})(?P=quote)(?=[,}]))"""
     r"""|'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|(?P<brace>[{}])"""
 )
 _BEARS_ON_ADVICE = re.compile(

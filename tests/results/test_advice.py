@@ -307,7 +307,7 @@ def test_advice_names_the_key_that_predict_reads(engine, argument, tmp_path):
     ids=["as printed", "without indentation", "with srun's labels"],
 )
 def test_predict_and_diagnose_read_the_same_printed_config(mangle, tmp_path):
-    log = mangle(printed_config(1).replace("a } in a text", "a}b"))
+    log = mangle(printed_config(1).replace("'a } in", "'a}, in"))
     (tmp_path / "run.log").write_text(log)
     actor = read_log(tmp_path / "run.log").config["actor_rollout_ref"]["actor"]
     assert (actor["ppo_micro_batch_size_per_gpu"], actor["optim"]["betas"]) == (1, [0.9, 0.99])

@@ -69,7 +69,7 @@ def test_reworded_advice_fails_no_audit(tmp_path, nvml):
     search = {"design": "search", "search": {"maximize": "size", "max_runs": 2}}
     trainer = f"hold(1000)\nsys.exit({NO_CACHE!r})"
     protocol, out = write_protocol(tmp_path, trainer, configurations=rows, **search), tmp_path / "o"
-    rlvram_json("run", protocol, "--out", out, exit_code=1)
+    rlvram_json("run", protocol, "--out", out)
     assert json.loads((out / "choices/00002.json").read_text())["previous"]["cache_too_small"]
 
     env = changed_copy(tmp_path, REWORDED)
