@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 from ...launch.supervisor.client import Interrupts, Supervision, catch_interrupts
 from ...launch.supervisor.descendants import Descendants
@@ -148,10 +147,9 @@ class _Allocation:
         # delay the first poll, or the result after the run.
         from ...results.run import result  # noqa: F401
         from ..inputs.held import AllocationInputs
-        from . import repeated_failures, same_setup
+        from . import repeated_failures, same_setup  # noqa: F401
 
         self._inputs = AllocationInputs(self._campaign, self._site)
-        self._repeated_failure = partial(repeated_failures.repeated_failure, self._campaign)
         self._gpu_locks = wait_for_earlier_allocations(
             self._campaign, self._number, self._own, self._require_claim_open
         )
@@ -216,11 +214,14 @@ class _Allocation:
         return early or self._check_idle_after(run, watch, position + 1 < len(self._claim.runs))
 
     def _conclude(self, run: Run, supervision: Supervision) -> None:
+        """Store the run's result, and stop the campaign or the allocation if it calls for that."""
+        from .repeated_failures import repeated_failure
+
         if result := run.record_result():
             self._say(f"  {result['state']} ({result['reason']}) {result['detail']}".rstrip())
             if result["reason"] in (Reason.CONFIGURATION, Reason.WRONG_SETTINGS):
                 self._stop_campaign(f"{run.configuration_id} failed on set-up: {result['detail']}")
-            elif cause := self._repeated_failure(run.folder, result):
+            elif cause := repeated_failure(self._campaign, run.folder, result):
                 self._stop_campaign(cause)
         else:
             self._say(f"  The run's supervisor ended with {supervision.exit_code} and no record.")

@@ -80,8 +80,11 @@ def _runs_that_count(campaign: Campaign) -> Iterator[TakenRun]:
     """The runs that have a label, or may still get one. A set-up that only failed may be mended."""
     history = History(campaign)
     for run in taken_runs(history):
-        if run.result and run.claim:
-            if run.result["state"] != Label.UNRESOLVED:
-                yield run
-        elif run.claim and run.claim["allocation"] in history.running_allocations:
+        if not run.claim:
+            continue  # the audit names a damaged claim
+        if run.result:
+            counts = run.result["state"] != Label.UNRESOLVED
+        else:
+            counts = run.claim["allocation"] in history.running_allocations
+        if counts:
             yield run
