@@ -232,7 +232,7 @@ ADVICE: dict[str, str | Callable[[Situation], str]] = {
     "no_reward": "There is no reward for this data_source. Set {reward_function}, or correct the "
     "data's data_source column.",
     "cannot_resume": "The checkpoint is incomplete, or was saved with another {gpu_count}. Use as "
-    "many GPUs as then, or start anew after changing {checkpoint_folder}.",
+    "many GPUs as saved it, or start anew after changing {checkpoint_folder}.",
     "batch_indivisible": "{divide_batches}",
     "micro_batch_keys": "Set the key that ends in micro_batch_size_per_gpu, and not the one "
     "without _per_gpu.",
@@ -279,9 +279,9 @@ ADVICE: dict[str, str | Callable[[Situation], str]] = {
     "process_died": "A process died without saying why; Ray's mention of the OOM killer is only a "
     "guess. Check sacct (State, MaxRSS) and the node's kernel log.",
     "data_worker_died": "A worker of the DataLoader died. If it was killed, the host's memory is "
-    "the likely cause: check sacct (State, MaxRSS), and try fewer in {data_workers}. With none, "
-    "its own error shows.",
-    "empty_override": "An empty text stands where a number belongs.",
+    "the likely cause: check sacct (State, MaxRSS), and try fewer in {data_workers}. With 0 workers, "
+    "the worker's own error is printed.",
+    "empty_override": "A setting that needs a number was given an empty value.",
 }
 
 

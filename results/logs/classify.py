@@ -8,7 +8,6 @@ from functools import cache, lru_cache
 
 from ...frameworks.log_format import PROCESS_MARK, cues_in, log_formats, step_line_pattern
 from ...protocols.vocabulary import Reason, Stage
-from .frames import stage_of, work_of
 from .log_rule import ORIGIN, LogRule, Weight, Work
 from .rules import OTHER_EXCEPTION, RULES
 
@@ -90,6 +89,53 @@ _STEP = re.compile(step_line_pattern())
 _FINISH = re.compile("|".join(f.finish_line for f in log_formats().values() if f.finish_line))
 _FULL_BAR = "Training Progress: 000%|"
 _UNFINISHED_BAR = re.compile(r"%\|[^|]*\| *(\d+)/(?!\1\b)")  # 999 of 1,000 is shown as 100%
+# Patterns for the end of a frame, written as `path in function`. The functions of a stage may call
+# those of a stage further down, so the first one listed wins.
+STAGE_FUNCTIONS = {
+    Stage.INITIALIZING: r"init_model|init_workers|init_device|load_model|from_pretrained"
+    r"|launch_server|_build_rollout|_build_model_optimizer|_initialize_kv_caches"
+    r"|determine_available_memory|capture_model|profile_run|create_rl_dataset"
+    r"|init_memory_pool|init_(?:cuda|device)_graphs|_build_module|_build_fsdp_module"
+    r"|fsdp\d_load_full_state_dict|_init_vllm|/trl/trainer/\w+\.py in __init__"
+    r"|/accelerate/accelerator\.py in prepare|/deepspeed/__init__\.py in initialize"
+    r"|create_training_models|(?:initialize|setup)_model_and_optimizer|TrainRayActor\.init",
+    Stage.CHECKPOINT: r"save_checkpoint|load_(?:from_)?checkpoint|save_(?:model|pretrained|ckpt)"
+    r"|_(?:save|load)_optimizer_and_scheduler|/torch/serialization\.py in save",
+    Stage.WEIGHT_SYNC: r"update_weights|sync_model_weights|wake_up|rollout_mode|collect_lora_params"
+    r"|layered_summon_lora_params|get_per_tensor_param|update_params|resume_memory_occupation"
+    r"|sync_weights|_move_model_to_vllm|broadcast_to_vllm|onload_(?:weights|kv)"
+    # Older verl syncs the weights inside generate_sequences.
+    r"|/sharding_manager/\w+_(?:vllm|sglang)\.py in __enter__",
+    Stage.VALIDATION: r"\b_validate|evaluation_loop|prediction_step"
+    r"|/transformers/trainer\.py in evaluate",
+    Stage.REFERENCE_LOGPROB: r"compute_ref_log_prob",
+    Stage.ACTOR_LOGPROB: r"compute_log_prob|compute_old_log_prob",
+    Stage.ROLLOUT: r"generate_sequences|execute_model|generate|_generate_and_score_completions"
+    r"|forward_batch_generation",
+    Stage.ACTOR_UPDATE: r"update_actor|update_policy|train_mini_batch|train_batch|backward"
+    r"|optimizer_step|training_step|compute_loss|train_one_step|train_actor|ppo_train",
+}
+# The innermost frame that matches tells the work.
+_WORK_FRAMES = {
+    Work.OFFLOADING: r" in (?:offload(?:_\w+)?|release_memory_occupation)$|/cpu_adam\.py "
+    r"|/cpu_offloading/|/device_allocator/cumem\.py in sleep$",
+    Work.OPTIMIZER: r"/(?:torch|bitsandbytes|torchao)/optim/|/optimizers?/"
+    r"| in (?:_?optimizer_step|load_(?:fsdp|megatron)_optimizer)$",
+    Work.RELOADING: r" in load_(?:fsdp\d?|megatron)_model_to_gpu$",
+    Work.CRITIC_UPDATE: r"(?:update_critic|critic_train_(?:mini_)?batch)$",
+    Work.CRITIC_VALUES: r"(?:compute_values|critic_infer_batch)$",
+    Work.REWARD_MODEL: r"(?:compute_rm_score|_calculate_rewards)$",
+    Work.PROFILING: r"/vllm/.* in profile_run$",
+    Work.GRAPH_CAPTURE: r"cuda_graph_runner\.py in capture| in capture_model$",
+    Work.LOADING_ENGINE: r"/(?:vllm|sglang)/.* in load_model$",
+    Work.BUILDING_ACTOR: r" in _build_(?:(?:critic_)?model_optimizer|(?:fsdp_)?module)$",
+    Work.BROADCASTING_STATE: r" in fsdp\d_load_full_state_dict$",
+    Work.LOGITS: r" in (?:_get_per_token_logps\w*|selective_log_softmax|\w+_from_logits\w*"
+    r"|calculate_log_probs_and_entropy|ForCausalLMLoss|\w*cross_entropy)$",
+    Work.GENERATING_WITHOUT_ENGINE: r"/transformers/generation/",
+    Work.READING_DATA: r"/torch/utils/data/|/torchdata/|/datasets/arrow_|/verl/utils/dataset/",
+    Work.RECEIVING_OBJECTS: r" in (?:(?:all_)?gather_object|\w+_object_list|broadcast_pyobj)$",
+}
 
 
 class Mark(Enum):
@@ -182,7 +228,9 @@ def meaning_of(raw: bytes) -> Meaning | None:
     if function:
         path = (function[1] or "").replace("\\", "/")
         frame = f"{path} in {function[2] or function[3] or ''}"
-        stage, work = stage_of(frame), work_of(frame)
+        stages = (s for s, names in STAGE_FUNCTIONS.items() if re.search(f"(?:{names})$", frame))
+        works = (each for each, frames in _WORK_FRAMES.items() if re.search(frames, frame))
+        stage, work = next(stages, None), next(works, None)
     if not message.startswith('File "') and (rule := _rule_for(prefix, message)):
         return Meaning(rule=rule, stage=stage, work=work)
     if _WARNING_OR_BELOW.search(prefix):

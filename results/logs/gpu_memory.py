@@ -81,7 +81,7 @@ def _by_work(situation: Situation) -> str:
         changes = choices(
             tokens, _save(s, "max_num_seqs"), _save(s, "parameter_offload"), _spread_engine(s)
         )
-        return f"vLLM's trial of its largest batch did not fit. {changes}"
+        return f"vLLM's profiling of its largest batch did not fit. {changes}"
     if work is Work.LOADING_ENGINE and situation.stage == Stage.INITIALIZING:
         return engine_weights(situation)
     if work is Work.BUILDING_ACTOR:

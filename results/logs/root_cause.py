@@ -7,12 +7,11 @@ from itertools import takewhile
 
 from ...protocols.secrets import hidden
 from ...protocols.vocabulary import Reason
-from . import advice, gpu_memory, root_exception
+from . import advice, gpu_memory
 from .log_rule import Finding, LogRule, Situation, Weight
-from .place import parts_of, place_of
 from .rules import GARBLED_SIZE, HYDRA_BANNER, OTHER_EXCEPTION, UNSCHEDULABLE
-from .survival import TIMEOUT_EXIT_CODE, failed_despite_exit_0, may_have_ended, signal_name
-from .tracebacks import Story
+from .survival import TIMEOUT_EXIT_CODE, Story, failed_despite_exit_0, may_have_ended, signal_name
+from .tracebacks import describe_root, parts_of, place_of
 
 _MAX_EVIDENCE_LINES = 6
 _MAX_EVIDENCE_CHARACTERS = 1000
@@ -99,18 +98,18 @@ def _diagnosis(
     related = findings
     if rule.by_scheduler and rule.kind == Reason.HOST_MEMORY and cause in story.latest:
         related = story.latest
-    stage, work = place_of(cause, related)
-    frames = [frame for part in parts_of(cause, related) for frame in part.frames]
+    parts = parts_of(cause, related)
+    shown_stage, work = place_of(parts)
+    stage = cause.rule.stage or shown_stage or run.stage
+    frames = [frame for part in parts for frame in part.frames]
     deaths = [f.line for f in related if f.rule.code == "data_worker_died"]
-    situation = replace(
-        run, stage=stage or run.stage, work=work, line=cause.line, context=(*frames, *deaths)
-    )
+    situation = replace(run, stage=stage, work=work, line=cause.line, context=(*frames, *deaths))
     sentences = [advice.worded(rule.code, situation)]
     if rule.kind == Reason.GPU_MEMORY and (check := gpu_memory.other_processes(situation)):
         sentences = [check, "Otherwise:", *sentences]
     is_unexplained = rule.kind == Reason.UNKNOWN or rule is not cause.rule
     needs_quote = is_unexplained or rule.code in ("refused_setting", "server_options")
-    if needs_quote and (quote := root_exception.describe(cause, findings)):
+    if needs_quote and (quote := describe_root(cause, findings)):
         sentences = [sentences[0] if rule.cause else advice.NO_KNOWN_CAUSE, quote]
     is_suspect = rule.kind == Reason.UNKNOWN and may_be_a_setting
     if (rule.kind == Reason.CONFIGURATION or is_suspect) and empty_keys and not rule.by_scheduler:

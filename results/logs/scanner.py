@@ -24,9 +24,9 @@ from .classify import (
 from .log_rule import Finding, Situation, Weight
 from .logged_framework import LoggedFramework
 from .root_cause import Diagnosis, judge, judge_timeout
-from .root_exception import detail_of
 from .rules import CUES, OTHER_EXCEPTION
-from .tracebacks import Story, StoryBuilder, Traceback
+from .survival import Story, StoryBuilder
+from .tracebacks import Traceback, detail_of
 from .waiting import Waiting
 
 BLOCK_BYTES = 256 * 1024

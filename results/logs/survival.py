@@ -3,16 +3,98 @@
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ...protocols.vocabulary import Reason
+from .classify import message_of
 from .gpu_memory import exceeds_the_device
 from .log_rule import Finding, Weight
 from .rules import GARBLED_SIZE, HYDRA_BANNER
-from .tracebacks import Story
 
 TIMEOUT_EXIT_CODE = 124  # of the `timeout` command
 _EXCEPTION_TYPE = re.compile(r"\w*(?:Error|Exception)\b")
+
+
+@dataclass(frozen=True)
+class Story:
+    """A log's findings, grouped by how much progress followed them.
+
+    Ray forwards each process's lines with a delay, so one step after an error proves little.
+    """
+
+    survived: list[Finding]  # two steps followed, or the end of training
+    before_last_step: list[Finding]
+    latest: list[Finding]
+    in_sample: list[Finding]  # printed inside a generated sample, so they may not be real
+    finished: bool  # training had ended before the latest ones
+    ends_with_finding: bool
+    waiting: Finding | None  # what the run was last known to wait for
+
+    def is_uncaught(self, finding: Finding) -> bool:
+        """Whether it looks like the exception with which the main program ended."""
+        if "pid=" in finding.source or finding.aside.startswith("Exception in thread"):
+            return False
+        if finding.header or finding.line.startswith(("SyntaxError", "IndentationError")):
+            return True
+        # Ray puts the remote traceback inside the message of its own exception.
+        findings = [*self.survived, *self.before_last_step, *self.latest, *self.in_sample]
+        before = findings[: findings.index(finding)][-1:]
+        return any(f.rule.weight is Weight.ECHO and f.header and not f.source for f in before)
+
+
+class StoryBuilder:
+    """Sorts findings into three periods, which the last two step lines divide.
+
+    To bound its memory, it keeps only each rule's first and last finding in a period.
+    """
+
+    def __init__(self) -> None:
+        self._periods: list[list[Finding]] = [[], [], []]
+        self._progress = ["", ""]
+        self._finish_line: str | None = None
+
+    @property
+    def awaits_steps(self) -> bool:
+        """Whether a step line would change anything."""
+        return bool(self._periods[1] or self._periods[2]) or self._finish_line in self._progress
+
+    @property
+    def ended_by_scheduler(self) -> bool:
+        return any(finding.rule.by_scheduler for finding in self._periods[2])
+
+    def add(self, finding: Finding) -> None:
+        _add(self._periods[2], finding)
+
+    def add_step(self, line: str) -> None:
+        oldest, middle, latest = self._periods
+        for finding in middle:
+            _add(oldest, finding)
+        self._periods, self._progress = [oldest, latest, []], [self._progress[1], line]
+
+    def add_finish(self, line: str) -> None:
+        """Count the end of training as two steps. Two more steps then start another training."""
+        self.add_step(line)
+        self.add_step(line)
+        self._finish_line = line
+
+    def lines(self) -> list[str]:
+        first, second, third = ([x for f in period for x in f.lines()] for period in self._periods)
+        return list(filter(None, [*first, self._progress[0], *second, self._progress[1], *third]))
+
+    def story(self, in_sample: "StoryBuilder", last_line: str, waiting: Finding | None) -> Story:
+        survived, middle, latest = self._periods
+        finished = self._finish_line in self._progress
+        at_end = any(
+            last_line == last.line or message_of(last_line) in map(message_of, last.detail)
+            for last in latest[-1:]
+        )
+        return Story(survived, middle, latest, in_sample._periods[2], finished, at_end, waiting)
+
+
+def _add(findings: list[Finding], new: Finding) -> None:
+    if len(same := [finding for finding in findings if finding.rule is new.rule]) > 1:
+        findings.remove(same[1])
+    findings.append(new)
 
 
 def _not_survived(story: Story, exit_code: int | None) -> list[Finding]:
@@ -23,7 +105,10 @@ def _not_survived(story: Story, exit_code: int | None) -> list[Finding]:
     late = [f for f in story.before_last_step if exit_code != 0 or f.rule.by_scheduler]
     findings = [*late, *story.latest, *in_sample]
     if not exit_code and story.finished and not any(f.rule is HYDRA_BANNER for f in findings):
-        return [f for f in findings if f.rule.by_scheduler or _is_more_than_teardown(f)]
+        # Training is over, so only a known cause or a dead child is more than noise from teardown.
+        known = [f for f in findings if f.rule.fatal and f.rule.kind != Reason.UNKNOWN]
+        causes = [f for f in known if f.rule.weight is Weight.CAUSE]
+        return [f for f in findings if f.rule.by_scheduler or f in causes or _is_scripts_child(f)]
     if exit_code is None and all(_is_routine(f, story) for f in findings):
         findings = []
     ended_well = exit_code == 0 or (exit_code is None and story.finished)
@@ -36,12 +121,6 @@ def _not_survived(story: Story, exit_code: int | None) -> list[Finding]:
     if failed_again or not announced:
         earlier = [f for f in earlier if f.rule.kind != Reason.GPU_MEMORY]
     return [*earlier, *findings]
-
-
-def _is_more_than_teardown(finding: Finding) -> bool:
-    rule = finding.rule
-    is_cause = rule.fatal and rule.weight is Weight.CAUSE and rule.kind != Reason.UNKNOWN
-    return is_cause or _is_scripts_child(finding)
 
 
 def _is_scripts_child(finding: Finding) -> bool:

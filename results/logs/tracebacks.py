@@ -1,102 +1,36 @@
-"""What is remembered while a log is read: its findings, and each unfinished traceback."""
+"""Follow a traceback through a log, and say where its error arose and what its root was."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
+from ...protocols.secrets import hidden
 from ...protocols.vocabulary import Reason, Stage
-from .classify import Mark, Meaning, message_of
-from .frames import inner_work, outer_stage
+from .classify import STAGE_FUNCTIONS, Mark, Meaning, is_exception, message_of, printable, source_of
 from .gpu_memory import exceeds_the_device, requested_gib
 from .log_rule import ORIGIN, Finding, LogRule, Weight, Work
-from .root_exception import first_of_chain
-from .rules import ABSURD_SIZE, CUDA_CALL, GARBLED_SIZE, OTHER_EXCEPTION, PINNED_MEMORY
-from .setup_rules import REFUSED_SETTING
+from .rules import (
+    ABSURD_SIZE,
+    CUDA_CALL,
+    GARBLED_SIZE,
+    OTHER_EXCEPTION,
+    PINNED_MEMORY,
+    REFUSED_SETTING,
+)
 
 _ABSURD_GIB = 100_000  # attention over a long video can truly ask for thousands
 _IMPOSSIBLE_SIZE = re.compile(r"with negative dimension|size calculation overflowed")
 _LOG_LEVEL = re.compile(r"\b(?:CRITICAL|ERROR|WARNING|INFO|DEBUG)\b")
-
-
-@dataclass(frozen=True)
-class Story:
-    """A log's findings, grouped by how much progress followed them.
-
-    Ray forwards each process's lines with a delay, so one step after an error proves little.
-    """
-
-    survived: list[Finding]  # two steps followed, or the end of training
-    before_last_step: list[Finding]
-    latest: list[Finding]
-    in_sample: list[Finding]  # printed inside a generated sample, so they may not be real
-    finished: bool  # training had ended before the latest ones
-    ends_with_finding: bool
-    waiting: Finding | None  # what the run was last known to wait for
-
-    def is_uncaught(self, finding: Finding) -> bool:
-        """Whether it looks like the exception with which the main program ended."""
-        if "pid=" in finding.source or finding.aside.startswith("Exception in thread"):
-            return False
-        if finding.header or finding.line.startswith(("SyntaxError", "IndentationError")):
-            return True
-        # Ray puts the remote traceback inside the message of its own exception.
-        findings = [*self.survived, *self.before_last_step, *self.latest, *self.in_sample]
-        before = findings[: findings.index(finding)][-1:]
-        return any(f.rule.weight is Weight.ECHO and f.header and not f.source for f in before)
-
-
-class StoryBuilder:
-    """Sorts findings into three periods, which the last two step lines divide.
-
-    To bound its memory, it keeps only each rule's first and last finding in a period.
-    """
-
-    def __init__(self) -> None:
-        self._periods: list[list[Finding]] = [[], [], []]
-        self._progress = ["", ""]
-        self._finish_line: str | None = None
-
-    @property
-    def awaits_steps(self) -> bool:
-        """Whether a step line would change anything."""
-        return bool(self._periods[1] or self._periods[2]) or self._finish_line in self._progress
-
-    @property
-    def ended_by_scheduler(self) -> bool:
-        return any(finding.rule.by_scheduler for finding in self._periods[2])
-
-    def add(self, finding: Finding) -> None:
-        _add(self._periods[2], finding)
-
-    def add_step(self, line: str) -> None:
-        oldest, middle, latest = self._periods
-        for finding in middle:
-            _add(oldest, finding)
-        self._periods, self._progress = [oldest, latest, []], [self._progress[1], line]
-
-    def add_finish(self, line: str) -> None:
-        """Count the end of training as two steps. Two more steps then start another training."""
-        self.add_step(line)
-        self.add_step(line)
-        self._finish_line = line
-
-    def lines(self) -> list[str]:
-        first, second, third = ([x for f in period for x in f.lines()] for period in self._periods)
-        return list(filter(None, [*first, self._progress[0], *second, self._progress[1], *third]))
-
-    def story(self, in_sample: "StoryBuilder", last_line: str, waiting: Finding | None) -> Story:
-        survived, middle, latest = self._periods
-        finished = self._finish_line in self._progress
-        at_end = any(
-            last_line == last.line or message_of(last_line) in map(message_of, last.detail)
-            for last in latest[-1:]
-        )
-        return Story(survived, middle, latest, in_sample._periods[2], finished, at_end, waiting)
-
-
-def _add(findings: list[Finding], new: Finding) -> None:
-    if len(same := [finding for finding in findings if finding.rule is new.rule]) > 1:
-        findings.remove(same[1])
-    findings.append(new)
+_MAX_MESSAGE_CHARACTERS = 300
+_PLACE = re.compile(r'File "([^"]{1,300})", line (\d{1,9})(?:,? in (\S{1,100}))?')
+_LISTED = re.compile(rb"(?:\S{0,9}\([^()]{0,120}\)\S{0,9} |\[rank\d+\]: )?(?:\t|  |- )")
+_SCORING_STAGES: dict[Work | None, Stage] = {
+    Work.LOGITS: Stage.ACTOR_LOGPROB,
+    Work.REWARD_MODEL: Stage.REWARD,
+}
+_NCCL_DETAIL = re.compile(r"\bnccl\w+Error: ")
+_RELAYS = re.compile(r"Caught \w+ in ")  # torch prints the worker's own traceback below it
 
 
 @dataclass
@@ -123,8 +57,12 @@ class Traceback:
         if meaning.mark is Mark.IGNORED_TRACEBACK:
             return Traceback(ignored=True)
         if meaning.mark is Mark.ASIDE:
-            is_chained = "above exception" in line
-            return Traceback(aside=line, origin=first_of_chain(self.previous) if is_chained else "")
+            earlier = self.previous if "above exception" in line else None
+            origin = earlier.origin if earlier else ""
+            # A wrapper such as Ray's is not the first exception of a chain.
+            if earlier and not origin and earlier.rule.weight is not Weight.ECHO:
+                origin = _quoted(earlier)
+            return Traceback(aside=line, origin=origin)
         if meaning.mark is Mark.ORIGIN:
             self.origin = line.partition(ORIGIN)[2].strip() if self.aside else ""
             return self
@@ -141,7 +79,7 @@ class Traceback:
         self.last_frame, self.last_frame_line = meaning.mark, line
         if 'File "' in line:
             self.raised_at = line
-        if meaning.stage and outer_stage(meaning.stage, self.stage) != self.stage:
+        if meaning.stage and _outer_stage(meaning.stage, self.stage) != self.stage:
             self.stage, self.stage_line = meaning.stage, line
         if meaning.work is Work.CRITIC_UPDATE:
             self.critic_line = line
@@ -169,8 +107,8 @@ class Traceback:
                 rule = GARBLED_SIZE
             elif requested_gib(line) >= _ABSURD_GIB:
                 rule = ABSURD_SIZE
-        stage = outer_stage(self.stage, meaning.stage)
-        work = inner_work(Work.CRITIC_UPDATE if self.critic_line else meaning.work, self.work)
+        stage = _outer_stage(self.stage, meaning.stage)
+        work = _inner_work(Work.CRITIC_UPDATE if self.critic_line else meaning.work, self.work)
         return Finding(
             rule,
             line,
@@ -184,3 +122,108 @@ class Traceback:
             self.last_frame_line,
             self.origin,
         )
+
+
+def _outer_stage(*stages: Stage | None) -> Stage | None:
+    """Of the stages in one call stack, the one that the run was in."""
+    return next((stage for stage in STAGE_FUNCTIONS if stage in stages), None)
+
+
+def _inner_work(outer: Work | None, inner: Work | None) -> Work | None:
+    """The work that two nested frames show together: usually that of the inner one."""
+    # The critic runs the actor's code, so only an outer frame tells whose state it was.
+    if outer is Work.CRITIC_UPDATE and inner in (Work.OPTIMIZER, Work.RELOADING):
+        return Work.CRITIC_STATE
+    return inner or outer
+
+
+def place_of(parts: Sequence[Finding]) -> tuple[Stage | None, Work | None]:
+    """The stage and the work that the parts of one error show together."""
+    stage, work = _outer_stage(*(part.stage for part in parts)), None
+    for part in parts:
+        work = _inner_work(work, part.work)
+    if stage == Stage.ROLLOUT:  # TRL scores its completions in the call that generates them
+        stage = _SCORING_STAGES.get(work, stage)
+    return stage, work
+
+
+def parts_of(cause: Finding, findings: Sequence[Finding]) -> list[Finding]:
+    """The findings whose frames show where the cause arose, the outermost first."""
+    if cause not in findings:
+        return [cause]
+    at = findings.index(cause)
+    if cause.rule.by_scheduler:
+        # Slurm reports a kill for memory after the processes have reported their loss.
+        deaths = [f for f in findings[:at] if f.rule.weight is Weight.DEATH and f.frames]
+        if cause.rule.kind == Reason.HOST_MEMORY and deaths:
+            return parts_of(deaths[-1], findings)
+        return [cause]
+    parts = [cause]
+    for earlier, following in reversed(list(pairwise(findings[: at + 1]))):
+        is_rays_header = following is cause and earlier.rule.weight is Weight.ECHO
+        # A logger marks only the first line of a message with its process.
+        is_unmarked = following is parts[0] and not following.source
+        is_same_process = earlier.source == parts[0].source or is_unmarked
+        if is_rays_header or (is_same_process and _are_one_error(earlier, parts[0])):
+            parts.insert(0, earlier)
+        elif is_same_process:
+            break
+    if any(part.stage for part in parts):
+        return parts
+    # A warning from NCCL or Ray has no traceback; the exception that it leads to has.
+    later = findings[at + 1 :]
+    return [*next(([f] for f in later if f.stage or (f.work and not cause.raised_at)), []), *parts]
+
+
+def _are_one_error(earlier: Finding, later: Finding) -> bool:
+    """Whether the later finding continues the message of the earlier one."""
+    if later.header or earlier.rule.weight is Weight.CAUSE:
+        return False
+    if earlier.rule.weight is Weight.ECHO or _RELAYS.search(earlier.line):
+        return True
+    is_detail = later.rule.weight is Weight.ECHO or _NCCL_DETAIL.search(later.line)
+    return not later.raised_at and bool(is_detail or not is_exception(later.line))
+
+
+def detail_of(finding: Finding, raw: bytes) -> str:
+    """The next line, if it is the first item of a list in the finding's message."""
+    line = printable(raw)
+    if source_of(line) != finding.source or not _LISTED.match(raw):
+        return ""
+    item = message_of(line)
+    source = f"{finding.source}:" if finding.source.startswith("[") else finding.source
+    return item and f"{source} - {item}".strip()
+
+
+def _quoted(finding: Finding) -> str:
+    whole = " ".join(map(message_of, (finding.line, *finding.detail)))
+    message = hidden(whole)  # before it is cut, which could split a secret
+    if len(message) > _MAX_MESSAGE_CHARACTERS:
+        message = f"{message[:_MAX_MESSAGE_CHARACTERS]}..."
+    if not (place := _PLACE.search(finding.raised_at)):
+        return f"`{message}`"
+    function = f", in {place[3]}" if place[3] else ""
+    return f"`{message}`, raised at {place[1]}, line {place[2]}{function}"
+
+
+def describe_root(cause: Finding, findings: Sequence[Finding]) -> str:
+    """A sentence that quotes a failure's root exception, or "" if the log shows none."""
+    if cause.rule.by_scheduler:
+        return ""
+    if cause.rule.weight in (Weight.DEATH, Weight.ECHO):
+        raised = [f for f in findings if f.rule.weight is Weight.EXCEPTION]
+        if raised:
+            return f"The log's last exception is {_with_origin(raised[-1])}."
+    if cause.rule.weight is not Weight.EXCEPTION and not (
+        cause.raised_at and is_exception(cause.line)
+    ):
+        return ""
+    if cause.origin or cause.rule.weight not in (Weight.DEATH, Weight.ECHO):
+        return f"The root exception is {_with_origin(cause)}."
+    return f"It was reported as {_quoted(cause)}."
+
+
+def _with_origin(finding: Finding) -> str:
+    if not finding.origin:
+        return _quoted(finding)
+    return f"{hidden(finding.origin)}. It led to {_quoted(finding)}"

@@ -25,7 +25,7 @@ from .unseen_stages import unseen_stage
 # sentence that release 5871471 stored in its place.
 _RELEASED = (RELEASED, "It was ended along with the run's other nodes.")
 _HIDDEN_GPU = (
-    "CUDA_VISIBLE_DEVICES or its like hid that GPU from `measure`, so it was not sampled. "
+    "A variable such as CUDA_VISIBLE_DEVICES hid that GPU from `measure`, so it was not sampled. "
     "Unset the variable, or set it for `measure` as the script does."
 )
 
