@@ -65,8 +65,7 @@ def measure_command(argv: tuple[str, ...], as_json: bool, **options: Any) -> Non
 
 
 def print_measure_status(folder: Path, as_json: bool) -> None:
-    from ..results.audit.audited_folder import open_audited
-    from ..results.audit.measure_status import measure_status
+    from ..results.audit.audited_folder import measure_status, open_audited
 
     status = measure_status(open_audited(folder))
     if as_json:

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..launch.environment import process_environment
-from ..launch.supervisor.client import catch_interrupts
+from ..launch.supervisor.client import Forwarder, catch_interrupts
 from ..launch.supervisor.descendants import Descendants
-from ..launch.supervisor.forwarding import Forwarder
 from ..launch.trainer import Invocation
 from ..launch.watch_path import watch_variables
 from ..monitors.devices.base import Device, DeviceError, SourceSpec, find_vendor, open_source
@@ -21,7 +20,7 @@ from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.planning.plan import DEFAULT_INTERVAL_MS
 from ..protocols.vendors import DEFAULT_MAX_GAP_MS, VENDORS
 from ..protocols.vocabulary import Reason
-from ..results.audit.measure_status import node_status
+from ..results.audit.audited_folder import node_status
 from ..results.run.evidence import Evidence, read_evidence
 from ..results.run.growth import run_growth
 from ..results.store.files import Store

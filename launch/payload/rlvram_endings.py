@@ -1,7 +1,7 @@
 """Tell `measure` how this Python ends, since a script may hide both its exit code and its output.
 
 A record is a line, `WHAT PID START_TICKS [TEXT_IN_HEX]`, and then one byte: the exit code, in an
-`exit` record, whose text is the script's name. launch/supervisor/job/endings.py reads them.
+`exit` record, whose text is the script's name. launch/supervisor/job/programs.py reads them.
 Nothing here may fail the user's job.
 """
 

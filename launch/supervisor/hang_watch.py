@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from ...results.run.events import json_lines
 from ...results.store.records import EVENTS
-from .progress import Progress, output_sizes
-from .signs_of_work import WorkWatch
+from .progress import Progress, WorkWatch, output_sizes
 
 _UNWINDING_SHARE = 0.1  # the share of the timeout that an error gets to unwind
 _PAUSE_FACTOR = 2  # a stage may take this much longer than it ever did before

@@ -1,11 +1,19 @@
-"""Tell from a trainer's evidence files and output whether it has progressed since an error."""
+"""Tell whether a trainer still works: by its steps, or else by its processes and devices."""
 
+import csv
 import json
+import math
+import os
 import re
 import time
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ...frameworks.log_format import step_line_pattern, step_number
+from ...monitors.process_tree import ProcessTree
+from ...monitors.trace.format import TRACE_FILE
 from ...results.store.records import EVENTS, METRICS
 
 _MOST_BYTES_READ = 2**20
@@ -21,6 +29,10 @@ _STEP_LINE = re.compile(
     rb"(?:global[_ ])?(?:step|iter|iteration|epoch)[ :=]{1,3}(\d{1,9})\b)"
     % step_line_pattern().encode()
 )
+_BUSY_CORE_SHARE = 0.2  # an idle Ray daemon, or our sampler, uses less of a core
+_MOVED_MIB = 16  # an idle GPU's reading drifts by less
+_MOVED_PERCENT = 10
+_BUSY_WRITTEN_BYTES = 2**20
 
 
 def output_sizes(folder: Path) -> tuple[int, int]:
@@ -77,3 +89,83 @@ def _size(path: Path) -> int:
         return path.stat().st_size  # 0 for a pipe, which is thus never opened
     except OSError:
         return 0
+
+
+class _Effort(NamedTuple):
+    cpu_seconds: float = 0
+    written_bytes: int = 0
+    waits_for_disk: bool = False
+
+
+class WorkWatch:
+    """Tracks what the run's processes and devices do from the moment that it is created."""
+
+    def __init__(self, folder: Path) -> None:
+        self._trace = folder / TRACE_FILE
+        self._trace_bytes = self._trace_size()
+        self._started, self._efforts = self._latest = time.monotonic(), _efforts()
+
+    def memory_moved(self) -> bool:
+        return any(max(mib) - min(mib) >= _MOVED_MIB for mib in self._readings("used_mib"))
+
+    def load_varied(self) -> bool:
+        """Whether a device's memory or utilisation changed. Neither does during a wait."""
+        spreads = (max(percents) - min(percents) for percents in self._readings("percent"))
+        return self.memory_moved() or any(spread >= _MOVED_PERCENT for spread in spreads)
+
+    def was_idle(self) -> bool:
+        if 0 < self._trace_bytes == self._trace_size():
+            return False  # no sample has been written since, so it is not known
+        on_a_gpu = any(max(percents) > 0 for percents in self._readings("percent"))
+        return not on_a_gpu and max(self.core_shares().values(), default=0) <= _BUSY_CORE_SHARE
+
+    def core_shares(self) -> dict[int, float]:
+        """The share of a core that each process used. Much disk work counts as infinite."""
+        self._latest = time.monotonic(), _efforts()
+        elapsed_seconds, shares = max(self._latest[0] - self._started, 1e-9), {}
+        for pid, now in self._latest[1].items():
+            before = self._efforts.get(pid, _Effort())
+            shares[pid] = (now.cpu_seconds - before.cpu_seconds) / elapsed_seconds
+            wrote = now.written_bytes - before.written_bytes >= _BUSY_WRITTEN_BYTES
+            if wrote or now.waits_for_disk:
+                shares[pid] = math.inf
+        return shares
+
+    def restart(self) -> None:
+        """Begin a new period at the last call of `core_shares`."""
+        self._trace_bytes = self._trace_size()
+        self._started, self._efforts = self._latest
+
+    def _trace_size(self) -> int:
+        return self._trace.stat().st_size if self._trace.is_file() else 0
+
+    def _readings(self, quantity: str) -> list[set[float]]:
+        """Each device's new values of one quantity. `parse_trace` would import numpy."""
+        found: dict[str, set[float]] = defaultdict(set)
+        with suppress(OSError, ValueError, csv.Error), self._trace.open() as file:
+            columns = file.readline().strip().split(",")
+            file.seek(max(file.tell(), self._trace_bytes))
+            for row in csv.reader(line for line in file if line.endswith("\n")):
+                for column, cell in zip(columns, row, strict=False):
+                    is_wanted = len(row) == len(columns) and column.endswith(quantity)
+                    if is_wanted and math.isfinite(value := float(cell)):
+                        found[column].add(value)
+        return list(found.values())
+
+
+def _efforts() -> dict[int, _Effort]:
+    """The work of each of the run's processes so far, including that of its ended children."""
+    import psutil  # most runs never need it
+
+    efforts = {}
+    for pid in ProcessTree(os.getpid()).members():
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            spent = process.cpu_times()
+            efforts[pid] = _Effort(
+                cpu_seconds=spent.user + spent.system + spent.children_user + spent.children_system,
+                waits_for_disk=process.status() == psutil.STATUS_DISK_SLEEP,
+            )
+            # This is read last, because a setuid process refuses it.
+            efforts[pid] = efforts[pid]._replace(written_bytes=process.io_counters().write_chars)
+    return efforts

@@ -17,13 +17,12 @@ from ...results.run.unfinished import STARTED, Started
 from ...results.store.files import Store
 from ...results.store.liveness import identify
 from ...results.store.records import LOG, Exit, JobEnding
-from .forwarding import COMMAND_PREFIX, END_NOW, STOP_SIGNALS, send_to_command
+from .client import COMMAND_PREFIX, END_NOW, STOP_SIGNALS, send_to_command
 from .job.follower import MOST_NAMED, JobFollower
 from .job.leftovers import UNKNOWN_SECONDS
 from .job.program import Program
-from .log_capture import LogCapture
+from .log_capture import LogCapture, RelayedLog
 from .main import Supervisor, SupervisorJob, main, signal_sentence
-from .output_relay import RelayedLog
 from .sampler_client import RestartedSampler, SamplerProcess
 
 _POLL_SECONDS = 3.0  # the sampler's heartbeat normally wakes us sooner

@@ -1,9 +1,11 @@
 """The interface of a device source: it lists devices, and reads their memory and processes."""
 
+import os
 import pkgutil
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from enum import Enum, auto
+from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from ...protocols.vendors import VENDORS
@@ -98,6 +100,10 @@ def virtual_device(uuid: str, name: str, index: int, capacity_mib: float) -> Dev
     return Device(
         uuid=uuid, name=name, index=index, capacity_mib=capacity_mib, reserved_mib=None, mig=False
     )
+
+
+def sysfs_root() -> Path:
+    return Path(os.environ.get("RLVRAM_SYSFS_ROOT") or "/sys").absolute()
 
 
 def is_host(kind: str) -> bool:

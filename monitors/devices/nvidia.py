@@ -11,8 +11,17 @@ from typing import Any
 import pynvml
 
 from ..process_tree import read_kernel_file
-from .amd_sysfs import sysfs_root
-from .base import MIB, UNKNOWN, Activity, Device, DeviceError, DeviceProcess, ProcessRole, Source
+from .base import (
+    MIB,
+    UNKNOWN,
+    Activity,
+    Device,
+    DeviceError,
+    DeviceProcess,
+    ProcessRole,
+    Source,
+    sysfs_root,
+)
 
 _MPS_SERVER = "nvidia-cuda-mps-server"
 _LISTING_UNAVAILABLE = (

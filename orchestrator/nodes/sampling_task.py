@@ -11,8 +11,7 @@ import time
 from pathlib import Path
 from typing import Any, TypedDict
 
-from ...launch.supervisor.client import catch_interrupts
-from ...launch.supervisor.forwarding import Forwarder
+from ...launch.supervisor.client import Forwarder, catch_interrupts
 from ...launch.trainer import Invocation
 from ...monitors.devices.base import Device, DeviceError, SourceSpec, open_source
 from ...protocols.errors import InputError, refuse

@@ -22,12 +22,11 @@ from .figures import canvas
 from .figures.canvas import Gallery, house_style
 from .figures.contrasts import draw_pairs, draw_predictions, pairings
 from .figures.feasibility import draw_feasibility, lay_out
-from .figures.growth import draw_growth, measure_growth
+from .figures.growth import draw_growth, measure_content, measure_growth
 from .figures.headroom import best_first, draw_headroom
 from .figures.speed import draw_speed
-from .measurement import measure_content
+from .figures.timeline import draw_traces
 from .provenance import provenance, utc
-from .run_selection import draw_traces
 from .side_by_side import conditions, match_configurations, parent_numbers
 
 _SIGNATURE = b'<meta name="generator" content="rlvram">'

@@ -1,9 +1,14 @@
 """The records of a campaign folder, format version 1. Times named `_at` are Unix seconds."""
 
-from typing import Any, TypedDict
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from ...monitors.devices.base import Device
 from ...monitors.idle import IdleCheck
+
+if TYPE_CHECKING:
+    from typing_extensions import NotRequired
 
 FORMAT_VERSION = 1
 
@@ -51,13 +56,7 @@ class ProcessId(TypedDict):
     start_ticks: int
 
 
-class _LaterHeaderKeys(TypedDict, total=False):
-    default_max_gap_ms: int  # the limit on gaps, if the protocol states none
-    protocol_copy_sha256: str  # of the campaign's copy, which has placeholders for secrets
-    skips_commands: bool  # if absent, each run of a `script` ran the whole script
-
-
-class Header(_LaterHeaderKeys):
+class Header(TypedDict):
     """campaign.json: what the campaign is, and the hashes of the files that define it."""
 
     format_version: int
@@ -71,6 +70,9 @@ class Header(_LaterHeaderKeys):
     plan_sha256: str
     rlvram_version: str
     created_at: float
+    default_max_gap_ms: NotRequired[int]  # the limit on gaps, if the protocol states none
+    protocol_copy_sha256: NotRequired[str]  # the campaign's copy has placeholders for secrets
+    skips_commands: NotRequired[bool]  # if absent, each run of a `script` ran the whole script
 
 
 class Submission(TypedDict):
@@ -167,27 +169,15 @@ class RunLimits(TypedDict):
     enforced_capacity_mib: float | None
 
 
-class _PeerFault(TypedDict, total=False):
-    fault: str  # only under `measure`: why the command began without a sampler there
-
-
-class Peer(_PeerFault):
+class Peer(TypedDict):
     """Another node of a run."""
 
     name: str
     clock_offset_seconds: float  # how far its clock is ahead of the head's
+    fault: NotRequired[str]  # only under `measure`: why the command began without a sampler there
 
 
-class _NodeKeys(TypedDict, total=False):
-    """Only in a run on several nodes."""
-
-    node: str
-    peers: list[Peer]  # only on the head, by rank
-    only_serves: bool  # the commands on the other nodes are ended when the head's ends
-    job_id: str  # only under `measure`: every process of this Slurm job is the run's own
-
-
-class Launch(_NodeKeys):
+class Launch(TypedDict):
     """launch.json: what a run starts, on which devices, and under which limits."""
 
     configuration_id: str | None  # None for `measure`
@@ -202,6 +192,11 @@ class Launch(_NodeKeys):
     rule: RunLimits
     idle_before: IdleCheck | None
     launched_at: float
+    # The rest are only in a run on several nodes.
+    node: NotRequired[str]
+    peers: NotRequired[list[Peer]]  # only on the head, by rank
+    only_serves: NotRequired[bool]  # the commands on the other nodes are ended when the head's ends
+    job_id: NotRequired[str]  # under `measure`: every process of this Slurm job is the run's own
 
 
 class TrainerFailure(TypedDict):
@@ -219,12 +214,7 @@ class JobEnding(TypedDict, total=False):
     leftovers: list[str]  # the programs that were ended after the job
 
 
-class _LaterExitKeys(JobEnding, total=False):
-    changed_pins: list[str]  # pinned files that were written to during the run
-    steps_printed_after_error: int  # only if too few to show that the run survived that error
-
-
-class Exit(_LaterExitKeys):
+class Exit(JobEnding):
     """How a run ended. Times named `_seconds` count from `origin_at`, on a monotonic clock."""
 
     origin_at: float
@@ -241,26 +231,19 @@ class Exit(_LaterExitKeys):
     sampler_error: str
     write_error: str
     files: dict[str, str]  # name to SHA-256
+    changed_pins: NotRequired[list[str]]  # pinned files that were written to during the run
+    steps_printed_after_error: NotRequired[int]  # if too few to show that the run survived it
 
 
-class _OnNode(TypedDict, total=False):
-    node: str  # only in a run on several
-
-
-class DevicePeak(_OnNode):
+class DevicePeak(TypedDict):
     """The most memory that one device held during a run."""
 
     uuid: str
     peak_mib: float | None
+    node: NotRequired[str]  # only in a run on several
 
 
-class _LaterResultKeys(TypedDict, total=False):
-    tokens_per_second: float | None  # only of a completed run
-    step_seconds: float | None  # likewise
-    longest_response_tokens: float | None
-
-
-class RunResult(_LaterResultKeys):
+class RunResult(TypedDict):
     """result.json: what the outcome rule makes of a run's evidence."""
 
     rule_version: int
@@ -278,6 +261,9 @@ class RunResult(_LaterResultKeys):
     host_peak_mib: float | None
     diagnosis: dict[str, Any] | None
     notes: list[str]
+    tokens_per_second: NotRequired[float | None]  # only of a completed run
+    step_seconds: NotRequired[float | None]  # likewise
+    longest_response_tokens: NotRequired[float | None]
 
 
 class Stop(TypedDict):
@@ -290,13 +276,7 @@ class Stop(TypedDict):
     at: float
 
 
-class _JobOrigin(TypedDict, total=False):
-    """Tells apart two jobs that Slurm gave the same id. Earlier releases did not write it."""
-
-    submission: int | None
-
-
-class JobAccount(_JobOrigin):
+class JobAccount(TypedDict):
     """What sacct says of one job."""
 
     job_id: str
@@ -305,3 +285,5 @@ class JobAccount(_JobOrigin):
     submitted_at: float | None
     started_at: float | None
     elapsed_seconds: float | None
+    # Tells apart two jobs that Slurm gave the same id. Earlier releases did not write it.
+    submission: NotRequired[int | None]

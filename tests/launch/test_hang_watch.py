@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlvram.launch.supervisor import hang_watch, signs_of_work
+from rlvram.launch.supervisor import hang_watch, progress
 from rlvram.monitors.trace.format import TRACE_FILE, row_format, trace_header
 from rlvram.results.store.records import EVENTS, METRICS
 
@@ -75,7 +75,7 @@ def test_a_run_hangs_only_if_nothing_follows_its_error(tmp_path, monkeypatch, ha
 def test_a_long_step_is_no_hang(tmp_path, monkeypatch, limit, error_at, stages_at, load, hung_at):
     """`load` gives the second GPU's memory and utilisation."""
     now, clock = 0, SimpleNamespace(monotonic=lambda: now, time=lambda: now)
-    for module in hang_watch, signs_of_work:
+    for module in hang_watch, progress:
         monkeypatch.setattr(module, "time", clock)
     watch, ended_at = hang_watch.HangWatch(tmp_path, 60, deadline=limit), None
     with (tmp_path / TRACE_FILE).open("a", 1) as trace, (tmp_path / EVENTS).open("a", 1) as events:

@@ -270,9 +270,9 @@ def test_the_watch_changes_nothing_that_a_program_can_tell(script):
     [
         ("/bin/bash ./run.sh", Kind.SHELL),
         ("timeout 1h python3 -m verl.trainer.main_ppo", Kind.SHELL),
-        ("python3 -u -m verl.trainer.main_ppo", Kind.VERL),
-        ("python3 -m recipe.dapo.main_dapo +actor_rollout_ref.model.path=x", Kind.VERL),
-        ("python3 /bin/ray job submit -- python3 -m verl.trainer.main_ppo", Kind.VERL),
+        ("python3 -u -m verl.trainer.main_ppo", Kind.KNOWN_TRAINER),
+        ("python3 -m recipe.dapo.main_dapo +actor_rollout_ref.model.path=x", Kind.KNOWN_TRAINER),
+        ("python3 /bin/ray job submit -- python3 -m verl.trainer.main_ppo", Kind.KNOWN_TRAINER),
         ("python3 plot.py --log verl.trainer.main_ppo.log", Kind.OTHER),
         ("tail -f verl.trainer.main_ppo", Kind.TOOL),
         ("/env/bin/python3.11 /env/bin/vllm serve Qwen/Qwen3-4B", Kind.SERVER),

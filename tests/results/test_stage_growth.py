@@ -15,8 +15,7 @@ from rlvram.cli.measure import _growth_words
 from rlvram.monitors.trace import stream
 from rlvram.monitors.trace.format import row_format, trace_header
 from rlvram.monitors.trace.read import Trace
-from rlvram.results.report.figures.growth import _growing
-from rlvram.results.report.measurement import outlook
+from rlvram.results.report.figures.growth import _growing, outlook
 from rlvram.results.run import trend
 from rlvram.results.run.events import Events, Step
 from rlvram.results.run.evidence import Evidence, _cuts

@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ....results.store.records import JobEnding, TrainerFailure
-from ..output_relay import RelayedLog
+from ..log_capture import RelayedLog
 from ..progress import output_sizes
 from .error_output import OutputFile
 from .kinds import Kind
 from .leftovers import Leftovers
 from .program import Program
 from .programs import Programs
-from .verdict import trainers_ending
+from .trainers import trainers_ending
 
 MOST_NAMED = 20
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from itertools import takewhile
 from pathlib import PurePath
 
+from ....frameworks.verl.launch_signs import RUNNING_TRAINER
 from ....shell.trial.words import is_python, python_call
 
 
@@ -18,11 +19,11 @@ class Kind(Enum):
     SERVER = auto()
     RAY = auto()  # the daemons and workers of a Ray cluster
     REMOTE = auto()  # its work goes on outside our process tree, as with srun
-    VERL = auto()
+    KNOWN_TRAINER = auto()  # its command line names a framework's trainer
     OTHER = auto()
 
 
-WORKING_KINDS = (Kind.VERL, Kind.REMOTE, Kind.OTHER)  # the kinds that may be a trainer
+WORKING_KINDS = (Kind.KNOWN_TRAINER, Kind.REMOTE, Kind.OTHER)  # the kinds that may be a trainer
 _NAMES = {
     Kind.SHELL: r"(ba|da|z|k|c|tc)?sh|busybox|timeout|time|xargs|parallel|flock|unshare|strace|sudo"
     r"|uv|conda|(micro)?mamba|pixi|poetry|script|screen|SCREEN|tmux:?|starter(-suid)?"
@@ -43,7 +44,6 @@ _COMMANDS = {
     r"|jupyter[- ](lab|notebook|server)\b|ssh .*-\w*N\b"
     r"|from multiprocessing\.(resource_tracker|forkserver) import\b",
 }
-_VERLS_WORDS = re.compile(r"(^| )(verl\.trainer\.\w+( |$)|\+*actor_rollout_ref\.)")
 _DURATION = re.compile(r"(\d+(?:\.\d*)?)([smhd]?)")
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -53,8 +53,8 @@ def kind_of(words: Sequence[str]) -> Kind:
     named = next((kind for kind, names in _NAMES.items() if re.fullmatch(names, name)), Kind.OTHER)
     if named not in (Kind.OTHER, Kind.REMOTE):
         return named
-    if (_is_python(words) or named is Kind.REMOTE) and _VERLS_WORDS.search(line):
-        return Kind.VERL
+    if (_is_python(words) or named is Kind.REMOTE) and RUNNING_TRAINER.search(line):
+        return Kind.KNOWN_TRAINER
     # srun's command comes after its options. Of several commands, any may be the trainer.
     is_one_remote_command = named is Kind.REMOTE and not re.search(r"[;&|\n]", line)
     before = r"(.*[ /])?" if is_one_remote_command else r"(\S*/)?"

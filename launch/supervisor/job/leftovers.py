@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-from ..signs_of_work import WorkWatch
+from ..progress import WorkWatch
 from .kinds import WORKING_KINDS, Kind, is_ray_actor, kind_of, program_name
 from .program import Program, seconds_since_boot
 from .programs import Programs
-from .verdict import ended_trainers
+from .trainers import ended_trainers
 
 # How long the job may show no work before a leftover program is ended.
 UNKNOWN_SECONDS = 600  # for a program that may be the job itself
@@ -50,7 +50,7 @@ class Leftovers:
             return 0  # its parent is waited for instead
         if parent and _is_left_by_a_trainer(program):
             return COMPANION_SECONDS if parent.ended_well else 0  # failed ranks spin for ever
-        if program.kind is Kind.VERL:
+        if program.kind is Kind.KNOWN_TRAINER:
             return math.inf
         if program.kind is Kind.RAY and self._programs.queued_ray_jobs:
             return UNKNOWN_SECONDS

@@ -1,27 +1,61 @@
 """Keep a list of the programs that a job starts, with how each one ended."""
 
+import atexit
 import os
 import re
+import tempfile
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from ....monitors.process_tree import ProcessTree, is_running, process_status, read_kernel_file
 from ....protocols.vocabulary import Reason
 from ....results.logs.scanner import LogScanner
-from ..output_relay import RelayedLog
-from .endings import Report, Reports
+from ..log_capture import RelayedLog
 from .error_output import ErrorOutput, OutputFile
 from .kinds import WORKING_KINDS, Kind, is_ray_job, kind_of, program_name, queues_a_ray_job
 from .program import Program, seconds_since_boot
 from .trainers import TrainerFinder
 
+_RECORD = re.compile(rb"(start|unwatched|error|exit) (\d+) (\d+) ((?:[\da-f]{2})*)\n(.)", re.DOTALL)
 _TERMINATED = re.compile(rb"(^|line \d+: +\d+ )Terminated\b", re.MULTILINE)  # a shell's message
 _DYING_SECONDS = 30
 _PID_REUSE_SECONDS = 300  # until then, an exit code under its pid is the program's own
 _MOST_ENDED_KEPT = 200  # trainers are always kept
 
 ProcessKey = tuple[int, int]  # pid and start ticks
+
+
+class Report(NamedTuple):
+    """One event in the life of a Python process: its start, an error, or its exit."""
+
+    what: str
+    pid: int
+    start_ticks: int
+    text: bytes
+    exit_code: int
+
+
+class Reports:
+    """The file that payload/rlvram_endings.py writes. It is private: it may hold secrets."""
+
+    def __init__(self) -> None:
+        self._descriptor, self.path, self._unread = -1, "", b""
+        with suppress(OSError):  # the job then runs unwatched
+            self._descriptor, self.path = tempfile.mkstemp(prefix="rlvram-")
+            atexit.register(Path(self.path).unlink, missing_ok=True)
+
+    def new(self) -> Iterator[Report]:
+        content, end = self._unread, 0
+        while self.path and (chunk := os.read(self._descriptor, 2**20)):
+            content += chunk
+        for record in _RECORD.finditer(content):
+            what, pid, ticks, text, code = record.groups()
+            end = record.end()
+            yield Report(what.decode(), int(pid), int(ticks), bytes.fromhex(text.decode()), code[0])
+        self._unread = content[end:]
 
 
 class _Process(NamedTuple):

@@ -1,16 +1,25 @@
-"""Find the trainers among a job's programs, which are those that the measured memory serves."""
+"""Find the trainers among a job's programs, and decide whether they ended well.
 
+A trainer is a program that the measured memory serves. Its script's exit code may hide its end.
+"""
+
+import math
 import os
+import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ....monitors.process_tree import read_kernel_file
-from .kinds import WORKING_KINDS, Kind, queues_a_ray_job
+from ....results.store.records import JobEnding, TrainerFailure
+from .kinds import WORKING_KINDS, Kind, is_inline_python, queues_a_ray_job
 from .program import Program, seconds_since_boot
 
 _GPU_FILES = ("/dev/nvidia-uvm", "/dev/kfd")  # open in a process that computes; NVML needs neither
 _DRIVER_SECONDS = 10  # a program that ends sooner is not the one that Ray or srun works for
 _MIB_PER_PAGE = os.sysconf("SC_PAGE_SIZE") / 2**20
+_CLEANUP_SECONDS = 120  # a program that is killed later than this may have been at work
+_STOPPING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
+_STOPPED = (None, *(-number for number in _STOPPING_SIGNALS), *(128 + n for n in _STOPPING_SIGNALS))
 
 
 class TrainerFinder:
@@ -30,14 +39,14 @@ class TrainerFinder:
         found = {owners[pid] for pid in on_gpus & owners.keys()}
         for program in found:
             program.holds_a_gpu = True
-        found |= {program for program in working if program.kind is Kind.VERL}
+        found |= {program for program in working if program.kind is Kind.KNOWN_TRAINER}
         if self._on_host:
             found |= _largest_on_host(owners, [*working, *ended])
         elif not self._driver_lists_ours:  # as in a container, where it lists other pids
             unsure = (pid for pid, p in owners.items() if p in working and not p.is_trainer)
             found |= {owners[pid] for pid in unsure if _computes_on_a_gpu(pid)}
         works_elsewhere = on_gpus - owners.keys() or any(p.kind is Kind.RAY for p in live)
-        if works_elsewhere and all(p.kind is not Kind.VERL for p in (*working, *ended)):
+        if works_elsewhere and all(p.kind is not Kind.KNOWN_TRAINER for p in (*working, *ended)):
             now = seconds_since_boot()
             found |= {program for program in working if now - program.started > _DRIVER_SECONDS}
         for program in found & working:
@@ -62,7 +71,7 @@ def _largest_on_host(owners: Mapping[int, Program], programs: Sequence[Program])
     working = [program for program in programs if program.kind in WORKING_KINDS]
     least_mib = max((program.resident_mib for program in working), default=0) / 2
     for program in working:
-        if program.kind is not Kind.VERL and program.resident_mib < least_mib:
+        if program.kind is not Kind.KNOWN_TRAINER and program.resident_mib < least_mib:
             program.is_trainer = False
     return {program for program in resident_mib if program.resident_mib >= least_mib}
 
@@ -71,3 +80,74 @@ def _computes_on_a_gpu(pid: int) -> bool:
     with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
         return any(os.readlink(each) in _GPU_FILES for each in descriptors)  # noqa: PTH115
     return False
+
+
+def ended_trainers(programs: Sequence[Program]) -> list[Program]:
+    """The trainers that have ended. `python -c` counts only if there is no other trainer."""
+    trainers = [p for p in programs if p.is_trainer and p.kind in WORKING_KINDS and not p.is_part]
+    scripts = [trainer for trainer in trainers if not is_inline_python(trainer.words)]
+    return [trainer for trainer in scripts or trainers if trainer.ended is not None]
+
+
+def trainers_ending(programs: Sequence[Program]) -> tuple[JobEnding, bytes]:
+    """The job's ending, and the error of the first trainer that failed or whose end is unknown."""
+    trainers = ended_trainers(programs)
+    if not any(program.is_trainer for program in programs):  # too brief to be seen on a GPU
+        ended = (p for p in programs if p.kind in WORKING_KINDS and p.ended is not None)
+        trainers = sorted(ended, key=lambda p: (p.ended or 0) - p.started)[-1:]  # the longest
+    good = [trainer for trainer in trainers if trainer.ended_well]
+    parts = [p for p in programs if p.is_part and not is_inline_python(p.words)]
+    servers = [each for each in trainers if any(_served(each, client) for client in good)]
+    failed = [trainer for trainer in trainers if trainer not in (*good, *servers)]
+    failed += [part for part in parts if _part_failed(part, parts)]
+    # The next trainer may fail before it reaches a GPU.
+    last_seen = max((trainer.last_seen for trainer in good), default=math.inf)
+    failed += [
+        p for p in programs if p.crashed and p.kind in WORKING_KINDS and p.started > last_seen
+    ]
+    if first := min(failed, key=lambda trainer: trainer.started, default=None):
+        failure = TrainerFailure(exit_code=first.exit_code, detail=_sentence(first))
+        return JobEnding(trainer_failure=failure), first.error
+    lived_on = any((each.ended or 0) > last_seen + _CLEANUP_SECONDS for each in servers)
+    exited_with_0 = {each.exit_code for each in (*good, *parts)} == {0}
+    return JobEnding(trainers_exited_with_0=exited_with_0 and not lived_on), b""
+
+
+def _part_failed(part: Program, parts: Sequence[Program]) -> bool:
+    """Whether a launched process failed. Being killed is fine if it served a trainer."""
+    if part.ended is None or part.ended_well:
+        return False
+    had_a_client = (part.parent and part.parent.holds_a_gpu) or any(p.ended_well for p in parts)
+    return part.exit_code not in _STOPPED or not had_a_client
+
+
+def _served(server: Program, client: Program) -> bool:
+    """Whether it served the client: it outlived it, reported no step, and was then killed."""
+    if (
+        server.kind is Kind.KNOWN_TRAINER
+        or server.exit_code not in _STOPPED
+        or server.met_its_time_limit
+    ):
+        return False
+    # If one poll saw both end, the server is the one that began first.
+    outlived = (server.ended, -server.started) > (client.ended, -client.started)
+    was_silent = server.events_bytes == client.events_bytes
+    return outlived and was_silent and server.started < client.last_seen
+
+
+def _sentence(trainer: Program) -> str:
+    if trainer.exit_code is not None:
+        role = "trainer" if trainer.is_trainer else "program"
+        return f"The {role} {trainer.name} ended with exit code {trainer.exit_code}."
+    if trainer.met_its_time_limit:
+        return f"The script's `timeout` ended the trainer {trainer.name}."
+    if trainer.ended_on_an_error:
+        return f"The trainer {trainer.name} ended right after an error."
+    if trainer.may_have_been_killed:
+        return f"The trainer {trainer.name} may have been killed, and gave no exit code."
+    if trainer.is_watched:
+        return f"The trainer {trainer.name} did not exit by itself: a signal ended it."
+    return (
+        f"How the trainer {trainer.name} ended is not known, as the script hides its exit code and "
+        "its errors. Let its standard error through, or send it to a file."
+    )
