@@ -48,14 +48,6 @@ def benchmark_command(folder: Path | None, as_json: bool) -> None:
         for name, score in results[kind].items():
             scores[f"{name} (our version)" if name in published else name] = score
         print_scores(kind, scores)
-    _print_decisions(results["decision"])
-    _print_unseen("rlvram on an unseen model", results["unseen_model"])
-    say()
-    _print_unseen("the same, on all rows", results["groups"])
-    say("\nOur scores are retrospective: the formulas were chosen with these rows in view.")
-
-
-def _print_decisions(rules: Mapping[str, Any]) -> None:
     print_table(
         {
             "decision, budget 0 to 3": name,
@@ -65,9 +57,13 @@ def _print_decisions(rules: Mapping[str, Any]) -> None:
             },
             "wrong": max(score["approved_failures"]) + max(score["approved_above_margin"]),
         }
-        for name, score in rules.items()
+        for name, score in results["decision"].items()
     )
     say()
+    _print_unseen("rlvram on an unseen model", results["unseen_model"])
+    say()
+    _print_unseen("the same, on all rows", results["groups"])
+    say("\nOur scores are retrospective: the formulas were chosen with these rows in view.")
 
 
 def _print_unseen(title: str, scores: Mapping[str, Any]) -> None:
@@ -78,14 +74,11 @@ def _print_unseen(title: str, scores: Mapping[str, Any]) -> None:
             "error MiB": score["mae_mib"],
             "usable fits": f"{score['fits_usable']}/{score['usable']}",
             "wrong fits": score["fits_wrongly"],
-            "actor": _percent(score["stages"].get("actor_update")),
+            "actor": f"{actor['mean_relative_error']:.1%}" if actor else "",
         }
         for name, score in scores.items()
+        for actor in [score["stages"].get("actor_update")]
     )
-
-
-def _percent(stage: Mapping[str, float] | None) -> str:
-    return f"{stage['mean_relative_error']:.1%}" if stage else ""
 
 
 def print_scores(title: str, scores: Mapping[str, Mapping[str, Any]]) -> None:

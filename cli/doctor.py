@@ -64,20 +64,17 @@ def doctor_command(
     if as_json:
         print_json(problems_json(problems) | {"checks": list(map(asdict, checks))})
     else:
-        _print_checks(checks)
+        failed = ", ".join(check.name for check in checks if check.problems)
+        headline = f"Failed: {failed}." if failed else "No check failed."
+        say(headline, style="red" if failed else "green")
+        # Failed checks are printed later, with their fixes. The smoke test is shown for its peak.
+        shown = [c for c in checks if c.status in ("warning", "skipped") or c.name == "smoke"]
+        if len(shown) < len(checks) and show_or_hint("every check"):
+            shown = checks
+        if shown:
+            print_table({"check": c.name, "status": c.status, "detail": c.detail} for c in shown)
         print_problems(problems)
     sys.exit(1 if problems else 0)
-
-
-def _print_checks(checks: "list[Check]") -> None:
-    failed = ", ".join(check.name for check in checks if check.problems)
-    say(f"Failed: {failed}." if failed else "No check failed.", style="red" if failed else "green")
-    # Failed checks are printed later, with their fixes. The smoke test is shown for its peak.
-    shown = [c for c in checks if c.status in ("warning", "skipped") or c.name == "smoke"]
-    if len(shown) < len(checks) and show_or_hint("every check"):
-        shown = checks
-    if shown:
-        print_table({"check": c.name, "status": c.status, "detail": c.detail} for c in shown)
 
 
 def _smoke(plan: "Plan", campaign_folder: Path, executor: str, site_file: Path | None) -> "Check":

@@ -21,8 +21,8 @@ from .options import (
     verbose_option,
 )
 from .output import figure, print_json, print_warnings, say, wrapped
+from .plan import script_outlook
 from .run import exit_code_of, run_plan
-from .scripts import script_outlook
 
 if TYPE_CHECKING:
     from ..orchestrator.authoring.fit.recommendation import Recommendation
@@ -140,14 +140,20 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
     readings = click.get_current_context().with_resource(one_reading())
     draft = draft_search(_request(is_local=where["executor"] == "local", **options), site)
     _print_cost(draft, stderr=as_json or not dry_run)
-    outlook = script_outlook(draft, site)
-    outlook.show(stderr=as_json or not dry_run)
+    outlook = script_outlook(draft, site, show=True, stderr=as_json or not dry_run)
     print_warnings(draft.warnings)
     if dry_run:
         print_warnings(missing := script_warnings(draft, site))
         if as_json:
-            notes = {"notes": [*draft.warnings, *missing]}
-            print_json(_cost_json(draft) | asdict(Recommendation()) | outlook.as_json() | notes)
+            described = {
+                "ok": True,
+                "dry_run": True,
+                "protocol": draft.protocol.model_dump(mode="json", exclude_unset=True),
+                "max_runs": draft.most_allocations,
+                "max_reserved_gpu_hours": draft.max_reserved_gpu_hours,
+                "notes": [*draft.warnings, *missing],
+            }
+            print_json(described | asdict(Recommendation()) | outlook)
         return
     draft = checked_search(draft, site, where["out"])
     if not yes and not draft.path.exists() and sys.stdin.isatty():
@@ -156,9 +162,8 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
     summary, has_waited = run_plan(frozen_search(draft, site), rehearse=False, **where)
     found = recommendation(summary, draft.script)
     if as_json:
-        own: dict[str, Any] = {"protocol": str(draft.path), "slurm": outlook.slurm}
-        own["skipped"] = summary.skipped or outlook.skipped
-        print_json(summary.as_json() | asdict(found) | own, exact=["overrides"])
+        own = {"protocol": str(draft.path), "skipped": summary.skipped or outlook["skipped"]}
+        print_json(summary.as_json() | asdict(found) | outlook | own, exact=["overrides"])
     elif has_waited:
         print_audit(summary)
         _print_recommendation(summary, found)
@@ -178,16 +183,6 @@ def _request(
     if force_response_length:
         options["fixed"]["force_response_length"] = True
     return FitRequest(script, resources=resources, **options)
-
-
-def _cost_json(plan: "Plan") -> dict[str, Any]:
-    return {
-        "ok": True,
-        "dry_run": True,
-        "protocol": plan.protocol.model_dump(mode="json", exclude_unset=True),
-        "max_runs": plan.most_allocations,
-        "max_reserved_gpu_hours": plan.max_reserved_gpu_hours,
-    }
 
 
 def _print_cost(plan: "Plan", stderr: bool) -> None:
@@ -210,11 +205,9 @@ def _print_cost(plan: "Plan", stderr: bool) -> None:
 
 def _print_recommendation(summary: "Summary", found: "Recommendation") -> None:
     if found.overrides is None:
-        is_measured = any(row.eligible_seeds for row in summary.configurations)
-        is_measured = is_measured and not summary.stopped
-        hint = (
-            "`rlvram predict` names changes that fit." if is_measured else "See the causes above."
-        )
+        hint = "See the causes above."
+        if not summary.stopped and any(row.eligible_seeds for row in summary.configurations):
+            hint = "`rlvram predict` names changes that fit."
         say(f"\nThere are no overrides to paste. {hint}")
         return
     longest, cap = found.longest_response_tokens, found.response_cap_tokens

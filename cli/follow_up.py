@@ -3,15 +3,13 @@
 import shlex
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import click
 
 from .options import PATH, campaign_argument, json_option
 from .output import print_json, print_warnings, say, wrapped
 
-if TYPE_CHECKING:
-    from ..orchestrator.authoring.follow_up import FollowUp
+_SLOT_KEYS = ("configuration_id", "seed", "reason")
 
 
 @click.command("follow-up")
@@ -33,34 +31,26 @@ def follow_up_command(folder: Path, out: Path, as_json: bool) -> None:
     from ..orchestrator.authoring.follow_up import write_follow_up
 
     written = write_follow_up(folder, out.expanduser().absolute())
-    plan = written.plan
-    print_warnings(plan.warnings if plan else [])
+    plan, parent = written.plan, written.parent.plan
+    print_warnings(notes := plan.warnings if plan else [])
     if as_json:
-        print_json(_as_json(written))
+        described = {
+            "path": str(plan.path) if plan else None,
+            "protocol_sha256": plan.protocol_sha256 if plan else None,
+            "parent_protocol_sha256": parent.protocol_sha256,
+            "follows_protocol_sha256": parent.protocol_sha256,
+            "slots": [{key: getattr(slot, key) for key in _SLOT_KEYS} for slot in written.slots],
+            "max_reserved_gpu_hours": plan.max_reserved_gpu_hours if plan else 0,
+            "notes": notes,
+        }
+        print_json(described)
     elif plan is None:
-        is_search = written.parent.plan.protocol.search is not None
-        nothing = "No candidate needs an unresolved run" if is_search else "Nothing is unresolved"
-        say(f"{nothing}, so no protocol was written.")
+        why = "No candidate needs a run" if parent.protocol.search else "Nothing is unresolved"
+        say(f"{why}, so no protocol was written.")
     else:
         reasons = Counter(slot.reason for slot in written.slots).most_common()
         say(f"Wrote {plan.path}")
-        say(f"It follows {written.parent.plan.name}, {written.parent.plan.protocol_sha256[:12]}.")
+        say(f"It follows {parent.name}, {parent.protocol_sha256[:12]}.")
         say(wrapped(f"Unresolved slots: {', '.join(f'{n:,} {why}' for why, n in reasons)}.", 2))
         say(f"It reserves at most {plan.max_reserved_gpu_hours:,.2f} GPU-hours.")
         say(f"Next: rlvram plan {shlex.quote(str(plan.path))}")
-
-
-def _as_json(written: "FollowUp") -> dict[str, Any]:
-    plan, parent_sha256 = written.plan, written.parent.plan.protocol_sha256
-    return {
-        "path": str(plan.path) if plan else None,
-        "protocol_sha256": plan.protocol_sha256 if plan else None,
-        "parent_protocol_sha256": parent_sha256,
-        "follows_protocol_sha256": parent_sha256,
-        "slots": [
-            {"configuration_id": slot.configuration_id, "seed": slot.seed, "reason": slot.reason}
-            for slot in written.slots
-        ],
-        "max_reserved_gpu_hours": plan.max_reserved_gpu_hours if plan else 0,
-        "notes": plan.warnings if plan else [],
-    }

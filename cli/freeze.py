@@ -53,7 +53,11 @@ def freeze_command(
     from ..protocols.planning.load import load_plan
     from ..slurm.site import load_site
 
-    plan, by_method = load_plan(protocol), dict(map(_method_and_path, tables))
+    plan, by_method = load_plan(protocol), {}
+    for table in tables:
+        method, equals, name = table.partition("=")
+        is_named = equals and "/" not in method
+        by_method[method if is_named else Path(table).stem] = Path(name if is_named else table)
     if len(by_method) < len(tables):
         raise click.UsageError("Two --predictions name the same method; write METHOD=CSV.")
     path = out.expanduser().absolute() if out else frozen_path(plan)
@@ -89,8 +93,3 @@ def freeze_command(
         say(wrapped(f"{sealed}; {seen} are retrospective (for settings already measured).", 2))
     print_warnings(frozen.warnings)
     say(f"Next: rlvram doctor {shlex.quote(str(path))}")
-
-
-def _method_and_path(given: str) -> tuple[str, Path]:
-    method, named, path = given.partition("=")
-    return (method, Path(path)) if named and "/" not in method else (Path(given).stem, Path(given))

@@ -5,8 +5,16 @@ from typing import TYPE_CHECKING
 
 from ..protocols.counts import counted
 from ..protocols.vocabulary import Label
-from .output import figure, print_problems, print_table, print_warnings, say, show_or_hint, wrapped
-from .scripts import print_skipped
+from .output import (
+    figure,
+    print_problems,
+    print_skipped,
+    print_table,
+    print_warnings,
+    say,
+    show_or_hint,
+    wrapped,
+)
 
 if TYPE_CHECKING:
     from ..results.audit.slots import LabelledConfiguration, Slot

@@ -56,10 +56,21 @@ def measure_command(argv: tuple[str, ...], as_json: bool, **options: Any) -> Non
 
     echo_to = 2 if as_json else 1  # with --json, the command's output goes to standard error
     measured = measure_command(argv, echo_to=echo_to, descendants=Descendants(), **options)
+    result, shown = measured.result, measured.as_json()
     if as_json:
-        print_json(measured.as_json())
+        print_json(shown)
     else:
-        _print_measurement(measured)
+        say()
+        _print_headline(shown)
+        _print_devices(measured, VENDORS[shown["device"]].is_gpu)
+        _print_progress(shown)
+        if result["detail"]:
+            say(result["detail"][:300])
+        if result["diagnosis"]:
+            say(wrapped(result["diagnosis"]["advice"]))
+        print_warnings(result["notes"])
+        if measured.folder:
+            say(f"Evidence: {measured.folder}")
     over_limit = options["limit_mib"] is not None and measured.state != Label.WITHIN_MARGIN
     sys.exit(1 if over_limit or not measured.completed else 0)
 
@@ -161,18 +172,3 @@ def _print_devices(measured: "Measured", are_gpus: bool) -> None:
             name = f"GPU {node.launch['devices'][number]['index']}" if are_gpus else "host "
             line = sparkline(trace.used_mib[shown, number], measured.peak_mib or 0)
             say(f"{place}{name} {line} {figure(peak_mib)} MiB")
-
-
-def _print_measurement(measured: "Measured") -> None:
-    result, shown = measured.result, measured.as_json()
-    say()
-    _print_headline(shown)
-    _print_devices(measured, VENDORS[shown["device"]].is_gpu)
-    _print_progress(shown)
-    if result["detail"]:
-        say(result["detail"][:300])
-    if result["diagnosis"]:
-        say(wrapped(result["diagnosis"]["advice"]))
-    print_warnings(result["notes"])
-    if measured.folder:
-        say(f"Evidence: {measured.folder}")

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 MAX_PROBLEMS_SHOWN = 50
+_SKIPPED_SHOWN = 20
+_LONGEST_COMMAND = 160
 _LEFT_OUT = "rlvram.left_out"
 STYLES = {
     **dict.fromkeys((Label.WITHIN_MARGIN, "fits", "ok"), "green"),
@@ -112,6 +114,18 @@ def print_problems(problems: Sequence[Problem]) -> None:
             say(f"  fix: {problem.fix}", stderr=True)
     if (left_out := len(problems) - MAX_PROBLEMS_SHOWN) > 0:
         say(f"... and {left_out:,} more; --json lists them all.", stderr=True)
+
+
+def print_skipped(heading: str, commands: list[str], stderr: bool = False) -> None:
+    """List the commands of a script that a trial skips."""
+    if not commands:
+        return
+    is_long = len(commands) > _SKIPPED_SHOWN and not show_or_hint("more skipped commands")
+    say(heading, stderr=stderr)
+    for command in commands[:_SKIPPED_SHOWN] if is_long else commands:
+        say(f"  {' '.join(hidden(command).split())[:_LONGEST_COMMAND]}", stderr=stderr)
+    if is_long:
+        say(f"  ... and {len(commands) - _SKIPPED_SHOWN:,} more.", stderr=stderr)
 
 
 def problems_json(problems: Sequence[Problem]) -> dict[str, Any]:

@@ -10,11 +10,19 @@ import click
 
 from ..protocols.counts import counted
 from .options import campaign_options, json_option, verbose_option
-from .output import print_json, print_table, print_warnings, say, show_or_hint, wrapped
-from .scripts import script_outlook
+from .output import (
+    print_json,
+    print_skipped,
+    print_table,
+    print_warnings,
+    say,
+    show_or_hint,
+    wrapped,
+)
 
 if TYPE_CHECKING:
     from ..protocols.planning.plan import Plan
+    from ..slurm.site import Site
 
 CLAIMS_SHOWN = 10
 VERBOSE_CLAIMS_SHOWN = 100
@@ -46,6 +54,7 @@ def plan_command(
     from ..orchestrator.run_context import planned_claims
     from ..protocols.errors import refuse
     from ..protocols.planning.load import load_plan
+    from ..protocols.schema import PROSE_KEYS
     from ..slurm.placement import campaign_folder
     from ..slurm.site import load_site
 
@@ -55,23 +64,8 @@ def plan_command(
     wanted = None if as_json or all_commands else VERBOSE_CLAIMS_SHOWN
     claims = list(islice(planned_claims(plan, site, folder, rehearse), wanted))
     notes = plan.warnings + frozen_notes(plan, site) + script_warnings(plan, site)
-    outlook = script_outlook(plan, site)
-    described = _as_json(plan, folder, claims, notes) | outlook.as_json()
-    if as_json:
-        print_json(described)
-    else:
-        _print_plan(plan, described, all_commands)
-        outlook.show()
-    print_warnings(notes)
-
-
-def _as_json(
-    plan: "Plan", folder: Path, claims: list[dict[str, Any]], notes: list[str]
-) -> dict[str, Any]:
-    from ..protocols.schema import PROSE_KEYS
-
     cap = plan.protocol.resource_cap
-    return {
+    described = {
         "name": plan.name,
         "protocol_sha256": plan.protocol_sha256,
         "folder": str(folder),
@@ -86,6 +80,12 @@ def _as_json(
         "notes": notes,
         "claims": claims,
     }
+    if not as_json:
+        _print_plan(plan, described, all_commands)
+    outlook = script_outlook(plan, site, show=not as_json)
+    if as_json:
+        print_json(described | outlook)
+    print_warnings(notes)
 
 
 def _print_plan(plan: "Plan", described: dict[str, Any], all_commands: bool) -> None:
@@ -131,3 +131,16 @@ def _print_plan(plan: "Plan", described: dict[str, Any], all_commands: bool) -> 
 def _shell_word(word: str) -> str:
     """Quote a word for a shell, in double quotes if that keeps Hydra's single quotes readable."""
     return f'"{word}"' if "'" in word and not re.search(r'["$`\\!]', word) else shlex.quote(word)
+
+
+def script_outlook(plan: "Plan", site: "Site", show: bool, stderr: bool = False) -> dict[str, Any]:
+    """Find what a script's job asks Slurm for and which commands a trial skips; print if `show`."""
+    from ..launch.trainer import trainer_for
+    from ..slurm.request import slurm_choices, slurm_line
+
+    skipped = trainer_for(plan, site).skipped_commands()
+    if show and plan.protocol.script:
+        if line := slurm_line(plan, site):
+            say(line, stderr=stderr)
+        print_skipped("A trial skips these commands, unless --allow names them:", skipped, stderr)
+    return {"skipped": skipped, "slurm": slurm_choices(plan, site)}

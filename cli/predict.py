@@ -73,6 +73,7 @@ _OPTIONS = (
     click.option("--verl-version", metavar="V", help="Your verl, if not the one measured."),
     click.option("--vllm-version", metavar="V", help="Your vLLM, if not the one measured."),
 )
+_OVERRIDE = re.compile(r"[+~]*[\w.@/]+=|~\w+\.")
 _BAR_WIDTH = 40
 _MEASURED = "These settings were measured"
 _MEANING = {
@@ -120,8 +121,10 @@ def predict_command(
     from ..estimate.predict import predict
 
     source, overrides = None, arguments
-    if arguments and not _is_override(arguments[0]):
-        source, overrides = arguments[0], arguments[1:]
+    if arguments:
+        first = arguments[0]
+        if not _OVERRIDE.match(first) or (len(first) < 255 and Path(first).is_file()):
+            source, overrides = first, arguments[1:]
     predictions = predict(source, overrides=overrides, **given_options(options))
     if as_json:
         print_json([asdict(prediction) for prediction in predictions])
@@ -135,11 +138,6 @@ def predict_command(
             _print_stages(prediction)
     print_notes(predictions)
     say(f"Calibrated on runs with {MEASURED_STACK}.")
-
-
-def _is_override(argument: str) -> bool:
-    is_file = len(argument) < 255 and Path(argument).is_file()
-    return bool(re.match(r"[+~]*[\w.@/]+=|~\w+\.", argument)) and not is_file
 
 
 def _print_answer(prediction: "Prediction") -> None:

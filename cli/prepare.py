@@ -4,7 +4,6 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -12,9 +11,6 @@ from ..protocols.errors import InputError, Problem, nearest
 from ..protocols.workloads import WORKLOADS, canonical_workload
 from .options import json_option, site_option
 from .output import print_json, print_problems, print_table, print_warnings, say
-
-if TYPE_CHECKING:
-    from ..launch.data.prepare import Prepared
 
 DEFAULT_TOKENIZER = "Qwen/Qwen2.5-7B-Instruct"
 
@@ -87,8 +83,18 @@ def prepare_command(
         prepared = preparation.for_workloads(names, chosen, fetch=bool(model))
     if as_json:
         print_json({"ok": not prepared.problems, **asdict(prepared)})
+    elif not prepared.files and not prepared.models:
+        say("This protocol names no data and no model.")
     else:
-        _show(prepared)
+        if prepared.files:
+            print_table(
+                {"workload": f.workload_id, "split": f.split, "rows": f.rows, "file": f.action}
+                for f in prepared.files
+            )
+        for folder in dict.fromkeys(Path(file.path).parent for file in prepared.files):
+            say(f"Data in {folder}")
+        for name, model_folder in prepared.models.items():
+            say(f"Model {name} in {model_folder}")
     print_warnings(
         f"{file.path} exists, so --from was not read for it; --force builds it again."
         for file in prepared.files
@@ -119,22 +125,3 @@ def _local_sources(given: Sequence[str], workload_ids: Sequence[str]) -> dict[st
             cause = f"does not say which workload {text} is for."
             raise InputError(Problem("--from", cause, f"write it as --from gsm8k={text}."))
     return sources
-
-
-def _show(prepared: "Prepared") -> None:
-    if prepared.files:
-        print_table(
-            {
-                "workload": file.workload_id,
-                "split": file.split,
-                "rows": file.rows,
-                "file": file.action,
-            }
-            for file in prepared.files
-        )
-        for folder in dict.fromkeys(Path(file.path).parent for file in prepared.files):
-            say(f"Data in {folder}")
-    for name, folder_name in prepared.models.items():
-        say(f"Model {name} in {folder_name}")
-    if not prepared.files and not prepared.models:
-        say("This protocol names no data and no model.")

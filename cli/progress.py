@@ -19,15 +19,10 @@ def progress_line(status: "Status") -> str:
     line = f"claims: {', '.join(parts)}"
     if status.activity.error:
         line += "; Slurm does not answer"
-    if status.seconds_left is not None:
-        line += f"; about {_duration(status.seconds_left)} left"
-    return line
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+    if (seconds := status.seconds_left) is None:
+        return line
+    left = f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+    return f"{line}; about {f'{seconds:.0f} s' if seconds < 90 else left} left"
 
 
 def show_progress(statuses: Iterable["Status"], reported: set[tuple[int, int]]) -> None:

@@ -54,21 +54,21 @@ def suggest_command(
     if not as_json:
         _print_suggestion(suggestion, plan, out)
         return
+
+    def described(option: "Option") -> dict[str, Any]:
+        settings = {k: v for k, v in option.case.row.settings().items() if v is not None}
+        return asdict(option.prediction) | {"settings": settings}
+
     print_json(
         {
-            "fitting": list(map(_as_json, suggestion.fitting)),
-            "doubtful": list(map(_as_json, suggestion.doubtful)),
+            "fitting": list(map(described, suggestion.fitting)),
+            "doubtful": list(map(described, suggestion.doubtful)),
             "advice": suggestion.advice,
             "protocol": json.loads(plan.content) if plan else None,
             "runs": plan.run_count if plan else 0,
             "max_reserved_gpu_hours": plan.max_reserved_gpu_hours if plan else 0,
         }
     )
-
-
-def _as_json(option: "Option") -> dict[str, Any]:
-    given = {key: value for key, value in option.case.row.settings().items() if value is not None}
-    return asdict(option.prediction) | {"settings": given}
 
 
 def _print_suggestion(suggestion: "Suggestion", plan: "Plan | None", out: Path | None) -> None:

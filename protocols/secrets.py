@@ -216,7 +216,8 @@ def _spans_of_value(name: str, value: str, offset: int = 0) -> list[_Span]:
 
 def _is_secret_part(name: str, value: str) -> bool:
     kind = _kind_of_name(name)
-    if _HARMLESS_VALUE.match(value) or _is_path(value):
+    is_path = value.startswith(("~/", "./")) or (value.startswith("/") and os.path.lexists(value))
+    if is_path or _HARMLESS_VALUE.match(value):  # the name of a file with a secret is no secret
         return False
     if kind == "secret" or _looks_random(value):
         return True
@@ -262,9 +263,8 @@ def _hidden_value(name: str, text: str) -> str:
 def _replaced(text: str, spans: list[_Span], stand_in: Callable[[str], str]) -> str:
     """Replace these parts of the text, and every known secret."""
     _remember_own_process()
-    for value in tuple(_known):  # another thread may add one
-        if value in text:
-            spans += [found.span() for found in re.finditer(re.escape(value), text)]
+    for value in filter(text.__contains__, tuple(_known)):  # a copy, as a thread may add one
+        spans += [found.span() for found in re.finditer(re.escape(value), text)]
     merged: list[list[int]] = []
     for start, end in sorted(spans):
         if merged and start <= merged[-1][1]:
@@ -373,11 +373,6 @@ def _stands_out(value: str) -> bool:
     """Whether the value can be hidden wherever it occurs, without hiding a word or a number."""
     is_word_or_figure = re.fullmatch(r"[A-Z]?[a-z]{0,13}[.:!]?|[\d.]{0,13}", value)
     return len(value) >= 8 and not is_word_or_figure and not _HARMLESS_VALUE.match(value)
-
-
-def _is_path(value: str) -> bool:
-    """Whether the value is a path. The name of a file that holds a secret is not secret."""
-    return value.startswith(("~/", "./")) or (value.startswith("/") and os.path.lexists(value))
 
 
 @lru_cache(maxsize=1)

@@ -3,14 +3,13 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...protocols.errors import InputError, Problem
 from .architecture import Architecture, read_architecture
-from .implied_tensors import language_shapes
+from .implied_tensors import language_shapes, tower_shapes
 from .model_metadata import METADATA_LORA_RANK
-from .towers import tower_shapes
 
 _LAYER = re.compile(r".*?(?:^|\.)(?:layers?|h|blocks?)\.(\d+)(?=\.)")
 _BUFFER = re.compile(r"\.(attn\.bias|attention\.bias|masked_bias|inv_freq|\w+_correction_bias)$")
@@ -53,6 +52,12 @@ def describe(
     if tied is None:
         tied = not any(re.search(r"lm_head|embed_out", name) for name in tensors)
     loaded = {name: tensor for name, tensor in tensors.items() if _is_loaded(name, config)}
+    has_state = any(re.match(r"mamba_|ssm_", key) for key in given)
+    unmodelled = {
+        "a quantised checkpoint": given.get("quantization_config"),
+        "a text encoder": given.get("is_encoder_decoder"),
+        "a recurrent state": has_state and not config.linear_num_value_heads,
+    }
     return {
         "model_type": config.model_type,
         **config.sizes,
@@ -62,7 +67,7 @@ def describe(
         **_adapters(loaded, config),
         **_features(config),
         "assumed": assumed,
-        "unmodelled": list(_unmodelled(given, config)),
+        "unmodelled": [feature for feature, present in unmodelled.items() if present],
     }
 
 
@@ -142,13 +147,3 @@ def _features(config: Architecture) -> dict[str, Any]:
         features["linear_attention_layers"] = layers
         features["linear_attention_state_elements"] = recurrent + convolution
     return features
-
-
-def _unmodelled(given: Mapping[str, Any], config: Architecture) -> Iterator[str]:
-    """The features that the memory model does not cover."""
-    if given.get("quantization_config"):
-        yield "a quantised checkpoint"
-    if given.get("is_encoder_decoder"):
-        yield "a text encoder"
-    if any(re.match(r"mamba_|ssm_", key) for key in given) and not config.linear_num_value_heads:
-        yield "a recurrent state"

@@ -1,10 +1,15 @@
-"""The shapes of a language model's tensors, as transformers would build them from its config."""
+"""The shapes of a model's tensors, as transformers would build them from its config."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from .architecture import Architecture
+from pydantic import ConfigDict, Field
+
+from ...protocols.reading.field_types import Count, Integer
+from ...protocols.reading.validation import UserModel, validate
+from .architecture import Architecture, named
 from .families import Family
-from .model_metadata import named_linear_shapes
+from .model_metadata import LayerCount, named_linear_shapes
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -25,11 +30,11 @@ def language_shapes(config: Architecture, family: Family) -> Shapes:
     return shapes
 
 
-def with_biases(shapes: Shapes, names: Iterable[str]) -> Shapes:
+def _with_biases(shapes: Shapes, names: Iterable[str]) -> Shapes:
     return shapes | {f"{name}.bias": shapes[name][:1] for name in names}
 
 
-def gated_mlp(hidden: int, width: int, prefix: str = "") -> Shapes:
+def _gated_mlp(hidden: int, width: int, prefix: str = "") -> Shapes:
     into: Shapes = {f"{prefix}{name}_proj": (width, hidden) for name in ("gate", "up")}
     return into | {f"{prefix}down_proj": (hidden, width)}
 
@@ -52,7 +57,7 @@ def _attention(config: Architecture, family: Family) -> Shapes:
         shapes |= dict.fromkeys(("q_norm", "k_norm"), (config.sizes["head_dim"],))
     if family.sinks_and_expert_biases:
         shapes["sinks"] = (config.num_attention_heads,)
-    return with_biases(shapes, biased)
+    return _with_biases(shapes, biased)
 
 
 def _latent_attention(config: Architecture, _: Family) -> Shapes:
@@ -91,10 +96,10 @@ def _linear_attention(config: Architecture, family: Family) -> Shapes:
 
 def _dense_mlp(config: Architecture, family: Family) -> Shapes:
     hidden, width = config.hidden_size, config.sizes["intermediate_size"]
-    shapes = gated_mlp(hidden, width)
+    shapes = _gated_mlp(hidden, width)
     if family.fused_mlp:
         shapes = {"gate_up_proj": (2 * width, hidden), "down_proj": (hidden, width)}
-    return with_biases(shapes, shapes if config.mlp_bias else ())
+    return _with_biases(shapes, shapes if config.mlp_bias else ())
 
 
 def _experts(config: Architecture, family: Family) -> Shapes:
@@ -109,7 +114,59 @@ def _experts(config: Architecture, family: Family) -> Shapes:
         shapes["experts.gate_up_proj_bias"] = (count, 2 * width)
         shapes["experts.down_proj_bias"] = (count, hidden)
     if config.shared_expert_width:
-        shapes |= gated_mlp(hidden, config.shared_expert_width, "shared_expert.")
+        shapes |= _gated_mlp(hidden, config.shared_expert_width, "shared_expert.")
     if config.shared_expert_intermediate_size:
         shapes["shared_expert_gate"] = (1, hidden)
     return shapes
+
+
+class _Tower(UserModel):
+    """The keys of a vision_config or audio_config. The defaults are those of a base ViT."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    width: Count = named("embed_dim", "hidden_size", "d_model", default=768)
+    depth: LayerCount = named("depth", "encoder_layers", "num_hidden_layers", default=12)
+    mlp_width: Count | None = named("intermediate_size", "encoder_ffn_dim", default=None)
+    patch_size: Count = 16
+    temporal_patch_size: Count = 1
+    spatial_merge_size: Count | None = None
+    num_position_embeddings: Count = 1
+    deepstack_visual_indexes: list[Integer] = Field(default_factory=list)
+
+
+def tower_shapes(config: Mapping[str, Any], hidden_size: int, place: str) -> Shapes:
+    """The shapes of the vision and audio towers, without their norms and biases."""
+    shapes: Shapes = {}
+    for kind in ("vision", "audio"):
+        if given := config.get(f"{kind}_config"):
+            tower = validate(_Tower, given, f"{place}, {kind}_config")
+            parts = _tower(tower, str(config.get("model_type")), hidden_size)
+            shapes |= {f"{kind}_tower.{name}": shape for name, shape in parts.items()}
+    return shapes
+
+
+def _tower(tower: _Tower, model_type: str, hidden_size: int) -> Shapes:
+    width, mlp_width = tower.width, tower.mlp_width or 4 * tower.width
+    block: Shapes = {"fc1": (mlp_width, width), "fc2": (width, mlp_width)}
+    if model_type == "qwen2_5_vl":
+        block = _gated_mlp(width, mlp_width)
+    shapes: Shapes = {"projector": (hidden_size, width)}
+    if tower.spatial_merge_size is not None:
+        merged = width * tower.spatial_merge_size**2
+        shapes = {
+            f"merger_{index}.{name}": (outputs, merged)
+            for index in range(1 + len(tower.deepstack_visual_indexes))
+            for name, outputs in (("fc1", merged), ("fc2", hidden_size))
+        }
+    if model_type.startswith("glm4v"):  # its intermediate_size is the projector's
+        block = _gated_mlp(width, hidden_size)
+        shapes = _gated_mlp(hidden_size, mlp_width) | {
+            "proj": (hidden_size, hidden_size),
+            "downsample": (hidden_size, width, (tower.spatial_merge_size or 2) ** 2),
+        }
+    block |= {"qkv": (3 * width, width), "proj": (width, width)}
+    for index in range(tower.depth):
+        shapes |= {f"blocks.{index}.{name}": shape for name, shape in block.items()}
+    patches = (width, 3, tower.temporal_patch_size, tower.patch_size**2)
+    return shapes | {"patch_embed": patches, "pos_embed": (tower.num_position_embeddings, width)}

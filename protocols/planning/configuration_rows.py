@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -144,13 +145,12 @@ def _changed_copy(
     The rows of a large table mostly repeat each other, so this is several times faster.
     Returns None if the whole row must be validated.
     """
-    if row.keys() != base_row.keys():
+    if list(row) != list(base_row):
         return None
     changes = {}
-    for column, cell in row.items():
-        # Only text is compared by value, since 1 == True and 1.1 == 1.10.
-        if cell is base_row[column] or (type(cell) is str and cell == base_row[column]):
-            continue
+    # Cells are compared by identity, since 1 == True and 1.1 == 1.10.
+    differs = map(operator.is_not, row.values(), base_row.values())
+    for column, cell in itertools.compress(row.items(), differs):
         if cell is None or column in _LINKED_COLUMNS or column not in field_names(Configuration):
             return None
         try:

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -75,7 +76,7 @@ def read_table(path: Path, known: Collection[str], required: Collection[str] = (
 def _records(
     text: str, delimiter: str, path: Path, strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
-    """Yield the line number and the stripped cells of each row."""
+    """Yield the line number and the stripped cells of each row. Equal cells are one object."""
     # The strict parser would refuse a space after a closing quote.
     text = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
     reader = csv.reader(
@@ -83,7 +84,7 @@ def _records(
     )
     try:
         for cells in reader:
-            yield reader.line_num, list(map(str.strip, cells))
+            yield reader.line_num, list(map(sys.intern, map(str.strip, cells)))
     except csv.Error as error:
         place = f"{path}, line {reader.line_num}"
         raise InputError(Problem(place, f"is not CSV ({error}).", "check its quotes.")) from None
