@@ -193,6 +193,7 @@ class Supervisor:
             folder=str(self._folder),
             events_path=str(self._folder / EVENTS),
             heartbeat=False,
+            gpu_lists=None,
             job_id=launch.get("job_id"),
         )
 

@@ -76,7 +76,9 @@ def rocm_order(root: Path, cards: list[Card]) -> list[Card | None]:
     ordered = []
     for node in nodes.values():
         # A CPU's id is 0, and the kernel hides the id of another job's GPU.
-        kfd_id, properties = read_number(node / "gpu_id"), _properties(node)
+        kfd_id = read_number(node / "gpu_id")
+        pairs = re.findall(r"^(\w+) (\d+)$", read_value(node / "properties"), re.MULTILINE)
+        properties = {name: int(value) for name, value in pairs}
         if kfd_id and _can_open(root, properties.get("drm_render_minor")):
             card = _card_of_node(properties, cards)
             ordered.append(card and replace(card, kfd_id=kfd_id))
@@ -99,11 +101,6 @@ def _card(entry: Path) -> Card:
         unique_id=unique_id and unique_id.zfill(16),
         render_minor=next(iter(_numbered(folder / "drm", "renderD")), None),
     )
-
-
-def _properties(node: Path) -> dict[str, int]:
-    pairs = re.findall(r"^(\w+) (\d+)$", read_value(node / "properties"), re.MULTILINE)
-    return {name: int(value) for name, value in pairs}
 
 
 def _card_of_node(properties: dict[str, int], cards: list[Card]) -> Card | None:
@@ -146,7 +143,11 @@ class AmdSource(Source):
                 "the AMD GPUs here are APUs, such as the MI300A. They share the CPU's memory, "
                 "which the driver does not count as theirs, so they cannot be measured."
             )
-        return [_describe(_measurable(card, index), index) for index, card in usable]
+        for index, card in usable:
+            if card is None or _is_partitioned(card):
+                cause = f"AMD GPU {index} is a partition, and only whole GPUs can be measured."
+                raise DeviceError(cause)
+        return [_describe(card, index) for index, card in usable if card]
 
     def hidden_devices(self) -> list[Device]:
         visible, hidden = self._visible(), []
@@ -237,12 +238,6 @@ def _is_named(name: str, place: int, card: Card | None) -> bool:
     if card and card.unique_id and name.startswith("gpu-"):
         return f"gpu-{card.unique_id}".startswith(name)
     return name == str(place)
-
-
-def _measurable(card: Card | None, index: int) -> Card:
-    if card is None or _is_partitioned(card):
-        raise DeviceError(f"AMD GPU {index} is a partition, and only whole GPUs can be measured.")
-    return card
 
 
 def _is_apu(card: Card) -> bool:

@@ -21,8 +21,7 @@ from ..devices.base import UNKNOWN, Activity, DeviceError, SourceSpec, is_host, 
 from ..process_tree import InheritingProcesses, JobProcesses, ProcessTree
 from ..trace.format import Finding
 from ..tree_memory import TreeMemory
-from .foreign_processes import ForeignWatch
-from .spare_gpus import SpareWatch, VisibilityWatch
+from .foreign_processes import ForeignWatch, SpareWatch, VisibilityWatch
 from .writer import TraceWriter
 
 READY, OVER_CAPACITY, SAMPLED = b"ready\n", b"over\n", b"sampled\n"
@@ -37,12 +36,7 @@ _MOST_EARLY_LISTINGS = 20
 _NO_ACTIVITY = Activity()
 
 
-class _OptionalKeys(TypedDict, total=False):
-    job_id: str | None  # of a Slurm job whose processes are all the run's own
-    gpu_lists: dict[str, str]  # under `measure`: the variables that hide the spare GPUs
-
-
-class SamplerJob(_OptionalKeys):
+class SamplerJob(TypedDict):
     """What to sample, how often, and where to write it."""
 
     source: SourceSpec
@@ -56,6 +50,8 @@ class SamplerJob(_OptionalKeys):
     folder: str
     events_path: str
     heartbeat: bool
+    job_id: str | None  # of a Slurm job whose processes are all the run's own
+    gpu_lists: dict[str, str] | None  # under `measure`: the variables that hide the spare GPUs
 
 
 def answer_seconds(gpu_count: int) -> float:
@@ -75,7 +71,8 @@ class Sampler:
             Path(job["folder"]), len(uuids), job["events_path"], job["origin"]
         )
         self._foreign = ForeignWatch(self._source, _own_processes(job), job["resident_limit_mib"])
-        visibility = VisibilityWatch(root_pid, job["gpu_lists"]) if "gpu_lists" in job else None
+        gpu_lists = job["gpu_lists"]
+        visibility = None if gpu_lists is None else VisibilityWatch(root_pid, gpu_lists)
         self._spares = SpareWatch(self._source, job["spare_uuids"], self._foreign, visibility)
         self._interval = job["interval_ms"] / 1000
         self._tick_seconds = min(self._interval, _SLOW_POLL_SECONDS)
@@ -210,9 +207,9 @@ class Sampler:
 
 
 def _own_processes(job: SamplerJob) -> ProcessTree:
-    if job_id := job.get("job_id"):
+    if job_id := job["job_id"]:
         return JobProcesses(job["root_pid"], job_id)
-    if "gpu_lists" in job:  # a measured script may start its trainer by srun, also on one node
+    if job["gpu_lists"] is not None:  # a measured script may use srun, even on one node
         return InheritingProcesses(job["root_pid"], "RLVRAM_EVENTS", job["events_path"])
     return ProcessTree(job["root_pid"])
 

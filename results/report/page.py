@@ -23,8 +23,7 @@ from .figures.canvas import Gallery, house_style
 from .figures.contrasts import draw_pairs, draw_predictions, pairings
 from .figures.feasibility import draw_feasibility, lay_out
 from .figures.growth import draw_growth, measure_content, measure_growth
-from .figures.headroom import best_first, draw_headroom
-from .figures.speed import draw_speed
+from .figures.headroom import best_first, draw_headroom, draw_speed
 from .figures.timeline import draw_traces
 from .provenance import provenance, utc
 from .side_by_side import conditions, match_configurations, parent_numbers
@@ -166,21 +165,17 @@ def _search_content(summary: Summary, answer: Answer) -> dict[str, Any]:
     search, never_timed = summary.plan.protocol.search, set(answer.never_timed)
     rows = {row.configuration_id: row for row in summary.configurations}
     slots = {slot.claim: slot for slot in summary.slots}
+    settings = {name: row.settings() for name, row in summary.plan.configurations.items()}
+    chosen = settings[answer.configuration_id] if answer.configuration_id else {}
     return {
-        "answer_settings": _distinguishing_settings(summary, answer.configuration_id),
+        "answer_settings": {  # without those that all the candidates share
+            column: value
+            for column, value in chosen.items()
+            if value is not None and any(other.get(column) != value for other in settings.values())
+        },
         "baseline": rows.get(search.baseline) if search and search.baseline else None,
         "still_open": [name for name in answer.undecided if name not in never_timed],
         "choices": [(each, slots[each["claim"]]) for each in answer.choices],
-    }
-
-
-def _distinguishing_settings(summary: Summary, name: str | None) -> dict[str, Any]:
-    """A candidate's settings, without those that all the candidates share."""
-    settings = {key: row.settings() for key, row in summary.plan.configurations.items()}
-    return {
-        column: value
-        for column, value in (settings[name] if name else {}).items()
-        if value is not None and any(other.get(column) != value for other in settings.values())
     }
 
 

@@ -74,6 +74,11 @@ def run_growth(evidence: Evidence) -> Growth:
     limit_mib, latest_step = evidence.launch["rule"]["limit_mib"], max(ends, default=0)
     # Use the clock, because a trainer's own step time may leave out validation and checkpoints.
     pace_seconds = run_speed({n: Step(step.seconds) for n, step in steps.items()}).step_seconds
+    places = [
+        (node.launch["node"] if evidence.peers else None, device["index"])
+        for node, _ in evidence.nodes()
+        for device in node.launch["devices"]
+    ]
 
     def forecast(stage: str | None, step: int, passed: bool) -> Forecast:
         if passed:
@@ -95,7 +100,7 @@ def run_growth(evidence: Evidence) -> Growth:
             has_no_more_steps = evidence.ended["exit_code"] == 0
             step, passed = latest_step if has_no_more_steps else latest_step + 1, True
         limit = forecast(stage, step, passed) if step else None
-        gpu = None if column is None else _growing_gpu(evidence, peaks, column)
+        gpu = None if column is None else GrowingGpu(*places[column], peaks.by_step(column))
         return StageGrowth(fullest_mib, mib_per_step, limit, gpu)
 
     whole = growth(None, _step_peaks(evidence), max(unfinished_mib.values(), default=0))
@@ -103,15 +108,6 @@ def run_growth(evidence: Evidence) -> Growth:
     stages = {name: growth(name, by_stage[name], unfinished_mib.get(name, 0)) for name in names}
     limit = _earliest_limit(whole, stages)
     return Growth(whole.step_peaks_mib, whole.mib_per_step, limit, whole.gpu, stages)
-
-
-def _growing_gpu(evidence: Evidence, peaks: GpuPeaks, column: int) -> GrowingGpu:
-    places = [
-        (node.launch["node"] if evidence.peers else None, device["index"])
-        for node, _ in evidence.nodes()
-        for device in node.launch["devices"]
-    ]
-    return GrowingGpu(*places[column], peaks.by_step(column))
 
 
 def _earliest_limit(whole: StageGrowth, stages: dict[str, StageGrowth]) -> Forecast | None:

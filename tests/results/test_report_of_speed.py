@@ -12,7 +12,7 @@ from support.reports import page_of, words
 from rlvram.orchestrator.authoring.follow_up import write_follow_up
 from rlvram.results.audit.audited_folder import open_audited
 from rlvram.results.report.figures.growth import outlook
-from rlvram.results.report.figures.speed import speed_points
+from rlvram.results.report.figures.headroom import speed_points
 from rlvram.results.report.side_by_side import match_configurations
 from rlvram.results.run.growth import Forecast, Growth
 

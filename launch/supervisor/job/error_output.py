@@ -83,13 +83,10 @@ class ErrorOutput:
         file.paths = [os.readlink(link), link]  # noqa: PTH115
         if file.offset < 0:
             # What a file held before it was opened with >> is of earlier runs.
-            file.offset = target.st_size if _appends(pid, descriptor) else 0
+            info = read_kernel_file(f"/proc/{pid}/fdinfo/{descriptor}")
+            flags = re.search(rb"flags:\s*(\d+)", info)
+            file.offset = target.st_size if not flags or int(flags[1], 8) & os.O_APPEND else 0
         return file
-
-
-def _appends(pid: int, descriptor: int) -> bool:
-    flags = re.search(rb"flags:\s*(\d+)", read_kernel_file(f"/proc/{pid}/fdinfo/{descriptor}"))
-    return not flags or bool(int(flags[1], 8) & os.O_APPEND)
 
 
 def _reader(pipe: os.stat_result, others: Mapping[int, Sequence[str]]) -> int | None:
