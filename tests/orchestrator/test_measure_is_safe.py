@@ -161,6 +161,7 @@ def test_a_hung_sampler_is_replaced_and_its_torn_line_gives_no_figure(tmp_path):
     job = {"source": {"kind": "host"}, "uuids": ["host"], "spare_uuids": [], "interval_ms": 20}
     job |= {"resident_limit_mib": 0, "enforced_capacity_mib": None, "origin": time.monotonic()}
     job |= {"root_pid": os.getpid(), "folder": str(tmp_path), "events_path": str(tmp_path / "e")}
+    job |= {"job_id": None, "gpu_lists": None}
     sampler, path = RestartedSampler(job, max_gap_ms=300), tmp_path / "trace.csv"
     first = sampler.pid
     until(lambda: sampler.keep_alive() or (path.exists() and path.read_text().count("\n") > 3))
