@@ -7,8 +7,7 @@ from pathlib import Path
 
 from ..protocols.errors import InputError, Problem
 from .commands.machine import enter_batch_job
-from .commands.redirections import redirected
-from .commands.simple import run_simple, run_words
+from .commands.simple import redirected, run_simple, run_words
 from .expansion.patterns import matches
 from .expansion.variables import Assignment, assign
 from .expansion.words import arithmetic, fields, pattern_of, text_of

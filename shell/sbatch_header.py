@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from ..protocols.errors import InputError
 from .script_text import script_text
-from .trial.wrappers import parse_export
 
 _SHORT_NAMES = {
     "A": "account",
@@ -89,11 +88,6 @@ class Header:
         days, first, second = (int(each or 0) for each in found.group(1, 2, 3))
         starts_with_hours = found[1] or found[4]  # otherwise it is MINUTES or MINUTES:SECONDS
         return (days * 24 + first) * 60 + second if starts_with_hours else first
-
-    @property
-    def exported_values(self) -> dict[str, str]:
-        """The variables to which --export gives a value."""
-        return parse_export(self.options.get("export", "")).values
 
     @property
     def job_variables(self) -> dict[str, str]:

@@ -167,9 +167,6 @@ class Scanner:
                 found.append(self._word())
         return found
 
-    def _ahead(self) -> str:
-        return self.text[self.position : self.position + 9]
-
     def _take(self, pattern: re.Pattern[str]) -> str:
         found = pattern.match(self.text, self.position)
         self.position = found.end() if found else self.position
@@ -185,7 +182,7 @@ class Scanner:
         start, line = self.position, self.line
         if may_be_compound and (end := arithmetic_end(self.text, start)):
             self.position = end
-        elif may_be_compound and re.match(r"\[\[\s", self._ahead()):
+        elif may_be_compound and re.match(r"\[\[\s", self.text[start : start + 3]):
             while self.text[self.position - 1 : self.position + 2].lstrip(" \t\n)") != "]]":
                 if self.position >= len(self.text):
                     raise ShellError("lacks a closing ]]")

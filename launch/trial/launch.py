@@ -11,7 +11,7 @@ from typing import Any
 
 from ...frameworks.verl.launch_signs import CONFIG_FOLDER_OPTIONS, CONFIG_NAME_OPTION
 from ...shell.trial.words import has_option, is_python, python_call
-from .copies import Copies
+from .files import Copies
 from .orders import RefusalError
 from .requests import PLACE_VARIABLE
 from .shells import OWN_NAMES

@@ -73,18 +73,15 @@ class _Rewriter(Scanner):
             else:
                 self._take_operator(token.text)
         self._end_command()
-        return self._edited()
-
-    def elements(self) -> str:
-        """Rewrite the text inside an array's parentheses, which may hold comments."""
-        return " ".join(map(self._expanded, self.words()))
-
-    def _edited(self) -> str:
         parts, position = [], 0
         for start, end, text in sorted(self._edits):
             parts += [self.text[position:start], text]
             position = end
         return "".join([*parts, self.text[position:]])
+
+    def elements(self) -> str:
+        """Rewrite the text inside an array's parentheses, which may hold comments."""
+        return " ".join(map(self._expanded, self.words()))
 
     def _add(self, start: int) -> _Command:
         self._command = self._command or _Command(start, start)
@@ -196,11 +193,9 @@ class _Rewriter(Scanner):
         start = self.position
         super()._read_document(document)
         if not document.is_literal and re.search(r"\$\(|`|BASH_SOURCE", document.word):
-            end = start + len("".join(self._lines(start, document.word.count("\n"))))
+            lines = self.text[start : self.position].split("\n")[: document.word.count("\n")]
+            end = start + sum(len(line) + 1 for line in lines)
             self._edits.append((start, end, self._expanded(document.word, quoted=True)))
-
-    def _lines(self, start: int, count: int) -> list[str]:
-        return [f"{line}\n" for line in self.text[start : self.position].split("\n")[:count]]
 
     def _expanded(self, text: str, quoted: bool = False) -> str:
         """Rewrite the commands inside a word's substitutions."""

@@ -53,7 +53,9 @@ def exported_by_srun(wrapped: Wrapped, environment: dict[str, str]) -> dict[str,
     kept = {
         name: value
         for name, value in environment.items()
-        if export.inherits(name) or name.startswith(("SLURM", "RLVRAM_")) or name == "PATH"
+        if {"ALL", name} & {*export.names}
+        or name.startswith(("SLURM", "RLVRAM_"))
+        or name == "PATH"
     }
     return kept | _FIRST_TASK | export.values
 

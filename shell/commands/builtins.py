@@ -14,6 +14,7 @@ from ..unknown import (
     LOOSE,
     MARK,
     UNKNOWN,
+    Truth,
     blamed,
     mark_in,
     plain,
@@ -24,7 +25,7 @@ from ..unknown import (
 )
 from . import declarations
 from .conditions import test
-from .machine import is_installed, prepares_software
+from .machine import is_npu_probe, prepares_software
 
 _FOLDER_STACK = "(pushd)"  # no script can name this variable
 _LONG_OPTIONS = {"errexit": "e", "allexport": "a", "noglob": "f"}
@@ -193,7 +194,9 @@ def _command(shell: Shell, words: list[str]) -> None:
 
 def _which(shell: Shell, words: list[str]) -> None:
     name = plain(words[-1]) if words else ""
-    truth = name in shell.state.functions or is_installed(shell, name)
+    truth: Truth = name in shell.state.functions
+    if not (truth or is_npu_probe(shell, [name])):
+        truth = shell.depends_on(f"whether {shown(name)[:50]} is installed")
     mark = blamed(shell.depends_on(f"where {shown(name)} is"), name)
     shell.findings.patterns[mark] = f"/{UNKNOWN}/{name}"
     shell.state.write(mark if truth else "")

@@ -9,7 +9,8 @@ from ..files import read_file
 from ..sbatch_header import parse_header
 from ..shell import Shell
 from ..state import Variable
-from ..unknown import Truth, mark_in, shown, skipped_mark
+from ..trial.wrappers import parse_export
+from ..unknown import mark_in, shown, skipped_mark
 
 _SOFTWARE = re.compile(
     r"activate(\.\w+)?$|conda\b|mamba\b|\b(module|lmod|spack|pyenv|pixi)\b|/etc/profile"
@@ -31,12 +32,6 @@ def is_npu_probe(shell: Shell, words: list[str]) -> bool:
     if found:
         shell.assume(f"The probe at {shell.place} is taken to find a GPU, not an NPU")
     return bool(found)
-
-
-def is_installed(shell: Shell, name: str) -> Truth:
-    if is_npu_probe(shell, [name]):
-        return False
-    return shell.depends_on(f"whether {shown(name)[:50]} is installed")
 
 
 def with_assumed_device(shell: Shell, assignment: Assignment, written: str) -> Assignment:
@@ -71,7 +66,8 @@ def enter_batch_job(shell: Shell, text: str, sbatch_words: Sequence[str] = ()) -
             shell.state.put(name, Variable({0: value}, frozenset("x")))
             shell.findings.from_slurm.add(name)
     if "export" not in parse_header("", sbatch_words).options:  # the caller applies sbatch's own
-        for name, value in not_overridden(header.exported_values, "in #SBATCH --export"):
+        exported = parse_export(header.options.get("export", "")).values
+        for name, value in not_overridden(exported, "in #SBATCH --export"):
             shell.state.put(name, Variable({0: value}, frozenset("x")))
             found[name] = value
     return found

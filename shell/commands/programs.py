@@ -91,7 +91,7 @@ def _run_unknown(shell: Shell, words: list[str]) -> None:
 
 def _unwrapped(words: list[str]) -> Wrapped | None:
     wrapped = unwrap(words)
-    if wrapped and _may_be_options(wrapped.command[0]):
+    if wrapped and LOOSE in wrapped.command[0] and MARK.match(wrapped.command[0]):  # as $OPTIONS is
         at = _start_of_command(wrapped.command, 1) or 0
         prefix, command = wrapped.prefix + wrapped.command[:at], wrapped.command[at:]
         return replace(wrapped, prefix=prefix, command=command)
@@ -99,10 +99,6 @@ def _unwrapped(words: list[str]) -> Wrapped | None:
     if not name or not (start := _start_of_command(words, len(name.split()))):
         return wrapped
     return Wrapped(name, words[:start], [], {}, words[start:])
-
-
-def _may_be_options(word: str) -> bool:
-    return LOOSE in word and bool(MARK.match(word))
 
 
 def _without_options(words: list[str]) -> list[str]:

@@ -114,9 +114,6 @@ class Export(NamedTuple):
     names: list[str]
     values: dict[str, str]
 
-    def inherits(self, name: str) -> bool:
-        return "ALL" in self.names or name in self.names
-
 
 def parse_export(text: str) -> Export:
     entries = text.split(",")

@@ -333,5 +333,5 @@ def test_damaged_scripts_are_read_or_refused(launch):
 
 
 def test_the_grammar_is_loaded_only_for_a_script():
-    code = "import sys, rlvram.frameworks.verl.launch_script; print('tree_sitter' in sys.modules)"
+    code = "import sys, rlvram.frameworks.verl.scripts.launch; print('tree_sitter' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -80,7 +80,8 @@ class Report:
         cached = _hub_cache() / f"models--{name.replace('/', '--')}"
         if os.path.exists(folder if is_part else folder / needed):  # noqa: PTH110
             self.add(key, "model", [folder])
-            if needs_weights and key in self.found and not _has_weights(folder):
+            weights = (x for x in folder.glob("*") if x.suffix in _WEIGHT_SUFFIXES and x.is_file())
+            if needs_weights and key in self.found and not any(weights):
                 self.add_missing("model", key, str(folder), "has no weights")
         elif os.path.isdir(folder):  # noqa: PTH112
             self.add_missing("model", key, str(folder), f"has no {needed}")
@@ -110,10 +111,6 @@ class Report:
 
 def _path(name: str) -> Path:
     return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
-
-
-def _has_weights(folder: Path) -> bool:
-    return any(file.suffix in _WEIGHT_SUFFIXES and file.is_file() for file in folder.iterdir())
 
 
 def _is_on(*variables: str) -> bool:
