@@ -14,7 +14,7 @@ from typing import Any
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.variables import inheritable
 from ..protocols.vendors import rivals_of
-from ..slurm.site import Container, Site
+from ..slurm.site import Site
 from .trainer import Invocation
 
 PAYLOAD = Path(__file__).absolute().parent / "payload"
@@ -55,10 +55,18 @@ def wrap(
     A container sees `cwd`, the payload folder and `binds` at their own paths; they must exist when
     it starts. A PYTHONPATH among the variables goes in front of the one already in force.
     """
-    if site.container:
-        outer = _container_command(site.container, cwd, [PAYLOAD, cwd, *binds])
-    else:
-        outer = list(site.wrapper)
+    outer = list(site.wrapper)
+    if container := site.container:
+        outer = [container.runtime, "exec", *container.gpu_flags, "--cleanenv"]
+        for bind in container.binds:
+            outer += ["--bind", bind]
+        for path in dict.fromkeys(map(str, [PAYLOAD, cwd, *binds])):
+            if re.search(r'[,:"\\]', path):  # --bind would split it; --mount reads CSV
+                quoted = path.replace('"', '""')
+                outer += ["--mount", f'type=bind,"source={quoted}","destination={quoted}"']
+            else:
+                outer += ["--bind", path]
+        outer += ["--pwd", str(cwd), *container.options, container.image]
     if outer:
         # As arguments, variables pass any cleaning of the environment, and no runtime expands them.
         outer += ["env", *(word for name in rivals_of(variables) for word in ("-u", name))]
@@ -66,19 +74,6 @@ def wrap(
         if "PYTHONPATH" in variables:
             outer += ["sh", "-c", _EXTEND_PYTHONPATH, variables["PYTHONPATH"]]
     return Invocation([*outer, *argv], dict(variables), cwd, unset)
-
-
-def _container_command(container: Container, cwd: Path, binds: Iterable[Path]) -> list[str]:
-    command = [container.runtime, "exec", *container.gpu_flags, "--cleanenv"]
-    for bind in container.binds:
-        command += ["--bind", bind]
-    for path in dict.fromkeys(map(str, binds)):
-        if re.search(r'[,:"\\]', path):  # --bind would split it; --mount reads CSV
-            quoted = path.replace('"', '""')
-            command += ["--mount", f'type=bind,"source={quoted}","destination={quoted}"']
-        else:
-            command += ["--bind", path]
-    return [*command, "--pwd", str(cwd), *container.options, container.image]
 
 
 def inherited_environment() -> dict[str, str]:

@@ -31,7 +31,10 @@ def folders_to_bind(paths: Iterable[Path], searched: Iterable[Path] = ()) -> lis
     """
     named = [path.absolute() for path in paths]
     others = [link for folder in searched for link in _links_in(folder.absolute())]
-    others += [folder for path in named for folder in _left_by_dots(path)]
+    # a/../b resolves only if a is visible.
+    others += [
+        up.parent for path in named for up in path.parents if up.name == ".." != up.parent.name
+    ]
     given = {_folder_of(_without_dots(path)) for path in filter(_exists, named)}
     followed = [path for path in [*named, *others] if _exists(path) and not _is_interpreter(path)]
     reached = _folders_reached(followed)
@@ -96,11 +99,6 @@ def _merged(folders: set[Path]) -> set[Path]:
 
 def _outermost(folders: set[Path]) -> set[Path]:
     return {folder for folder in folders if folders.isdisjoint(folder.parents)}
-
-
-def _left_by_dots(path: Path) -> list[Path]:
-    """The folders that `..` steps out of: a/../b resolves only if a is visible."""
-    return [each.parent for each in path.parents if each.name == ".." != each.parent.name]
 
 
 def _without_dots(path: Path) -> Path:

@@ -20,16 +20,15 @@ def watch_variables(command: Sequence[str]) -> dict[str, str]:
     """The PYTHONPATH to put in front of the user's. Empty if their script needs it to be unset."""
     if inherited_environment().get("PYTHONPATH"):
         return {"PYTHONPATH": STARTUP}
-    text = b"\n".join(map(_with_file_content, command))
+    text = b""
+    for word in command:  # a word that names a small file stands for its content
+        content = os.fsencode(word)
+        with suppress(OSError, ValueError):
+            if Path(word).is_file() and Path(word).stat().st_size <= _MOST_SCRIPT_BYTES:
+                content = Path(word).read_bytes()
+        text += content + b"\n"
     if _FILLS_IN_IF_UNSET.search(text):
         return {}
     # `$PYTHONPATH:more` leaves an empty entry then, which Python takes for the current folder.
     has_empty_entry = _ADDS_TO_IT.search(text) and not _ADDS_ONLY_IF_SET.search(text)
     return {"PYTHONPATH": STARTUP + os.pathsep if has_empty_entry else STARTUP}
-
-
-def _with_file_content(word: str) -> bytes:
-    with suppress(OSError, ValueError):
-        if Path(word).is_file() and Path(word).stat().st_size <= _MOST_SCRIPT_BYTES:
-            return Path(word).read_bytes()
-    return os.fsencode(word)

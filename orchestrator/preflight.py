@@ -25,14 +25,15 @@ from ..slurm.sinfo import waits_for_nodes
 from ..slurm.site import Site, with_default_cluster
 from ..slurm.trial import array_size_under, is_submit_limit, job_limit, refusal
 from .node_checks import node_problems, source_spec
-from .upgrade import upgrade_problems
 
 
 def check_before_submitting(
     plan: Plan, site: Site, folder: Path, executor: str, rehearse: bool
 ) -> Inputs:
     """Check all that can be known here, and raise every problem at once. May download a model."""
-    from .inputs.held import changed_input_problems  # it loads numpy, which `plan` does without
+    # These load numpy and the readers of results, which `plan` does without.
+    from .inputs.held import changed_input_problems
+    from .upgrade import upgrade_problems
 
     refuse(upgrade_problems(folder))
     trainer, inputs = trainer_for(plan, site), Inputs()
@@ -81,21 +82,17 @@ def script_warnings(plan: Plan, site: Site) -> list[str]:
     """What a dry run says of a script, from reading it alone."""
     if not plan.protocol.script:
         return []
-    notes = list(_other_gpu_notes(plan, site))
-    with suppress(InputError):  # the checks of the plan report it
-        notes += trainer_for(plan, site).dry_run_warnings()
-    return notes
-
-
-def _other_gpu_notes(plan: Plan, site: Site) -> Iterator[str]:
-    gpu_type = slurm_choices(plan, site)["gpu_type"]
+    notes, gpu_type = [], slurm_choices(plan, site)["gpu_type"]
     capacity_mib = plan.protocol.device_capacity_mib
     gaps_mib = [abs(gpu.capacity_mib - capacity_mib) for gpu in boards_like(gpu_type or "")]
     if min(gaps_mib, default=0) > plan.protocol.vendor.capacity_tolerance * capacity_mib:
-        yield (
+        notes.append(
             f"Slurm would be asked for {gpu_type} GPUs, but the runs are for GPUs of "
             f"{capacity_mib:,} MiB. Set gpu_type in the site file, or name that GPU."
         )
+    with suppress(InputError):  # the checks of the plan report it
+        notes += trainer_for(plan, site).dry_run_warnings()
+    return notes
 
 
 def try_request(plan: Plan, site: Site) -> tuple[list[Problem], bool]:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...protocols.configuration import REQUIRED_SETTINGS, ScriptChanges
-from ...protocols.trainers import Framework, LengthForcing
+from ...protocols.trainers import Framework, LengthForcing, Metrics
 from .batch_rules import verl_problems
 from .keys import COLUMN_ALIASES, COLUMN_KEYS, ROLLOUT, STACK_KEYS, VERL_DEFAULTS
 from .launched import as_launched, overridden_columns
-from .metrics import METRICS
 from .overrides import Overrides
 from .scripts.columns import script_changes, script_row_problems
 from .tunables import TUNABLES
@@ -38,10 +37,6 @@ def _apply_overrides_to_script(row: ScriptChanges, overrides: Sequence[str]) -> 
     return row.model_copy(update=overridden_columns(Overrides(overrides)))
 
 
-def _forces_lengths(overrides: Sequence[str]) -> bool:
-    return Overrides(overrides).flag(COLUMN_KEYS["force_response_length"][0])
-
-
 _OWN_COMMAND = Framework(
     launcher="rlvram.launch.trainers.verl.trainer:VerlTrainer",
     packages=("verl", "vllm", "torch", "ray", "hydra", "peft", "transformers"),
@@ -61,10 +56,34 @@ _OWN_COMMAND = Framework(
     fix_for_key_as_column=_fix_for_key_as_column,
     apply_overrides=lambda row, overrides: as_launched(row, Overrides(overrides)),
     is_modelled=True,
-    metrics=METRICS,
+    metrics=Metrics(
+        step_seconds=("timing_s/step",),  # it leaves out validation
+        step_tokens=("perf/total_num_tokens",),
+        # clip_ratio cannot serve here: verl 0.9 compares with the batch's longest response.
+        shortest_response=("response_length/min", "response_length/mean"),
+        longest_response=("response_length/max",),
+        shortest_prompt=("prompt_length/min",),
+        longest_prompt=("prompt_length/max",),
+        failed_rollouts=(
+            # Every release reports the share of responses that came back empty.
+            "response/aborted_ratio",
+            # Releases from 0.9 report these, but only when failed prompts are replaced by others.
+            "training/rollout_failure/evicted_samples",
+            "validation/rollout_failure/evicted_samples",
+            # By default 0.9 silently pads over failed rollouts, so our hook counts the padding.
+            "rlvram/padded_sequences",
+        ),
+        loss=("actor/loss", "actor/pg_loss"),
+        grad_norm=("actor/grad_norm",),
+        learning_rate=("actor/lr",),
+        epoch=("training/epoch",),
+        global_step=("training/global_step",),
+    ),
     length_forcing=LengthForcing(
         marker_variable="VERL_FILE_LOGGER_PATH",
-        is_turned_on_by=_forces_lengths,
+        is_turned_on_by=lambda given: Overrides(given).flag(
+            COLUMN_KEYS["force_response_length"][0]
+        ),
         cap_keys=(f"{ROLLOUT}.response_length", COLUMN_KEYS["max_response_length"][0]),
         context_keys=(COLUMN_KEYS["max_model_len"][0],),
         fix="Forcing needs verl 0.9 with vLLM. Use those, or leave out force_response_length.",

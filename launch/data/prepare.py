@@ -220,14 +220,11 @@ def _prompts(path: Path) -> list[Prompt]:
         raise InputError(Problem(str(path), cause, "write it again, or use --force.")) from None
     for number, row in enumerate(rows, 1):
         prompt, reward = row["prompt"], row["reward_model"]
-        chat = isinstance(prompt, list) and prompt and all(map(_is_message, prompt))
+        chat = isinstance(prompt, list) and prompt and all(isinstance(m, dict) for m in prompt)
+        chat = chat and all({"role", "content"} <= message.keys() for message in prompt)
         if not (chat and isinstance(reward, dict) and "ground_truth" in reward):
             raise InputError(Problem(f"{path}, row {number}", "is not in verl's format.", fix))
     return [row["prompt"] for row in rows]
-
-
-def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and {"role", "content"} <= message.keys()
 
 
 def _write(path: Path, rows: list[dict[str, Any]]) -> None:

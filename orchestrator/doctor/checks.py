@@ -81,7 +81,10 @@ def check_campaign(plan: Plan, site: Site, folder: Path, executor: str) -> Itera
     if plan.warnings and not protocol.problems:
         protocol = Check("protocol", "warning", " ".join(plan.warnings))
     yield protocol
-    yield _hash_check(plan, site)
+    count = len(plan.protocol.data_sha256) + len(plan.protocol.implementation_sha256)
+    hashes = _check("hashes", f"{count} pinned files match", lambda: frozen_problems(plan, site))
+    unfrozen = Check("hashes", "warning", "nothing is pinned; see `rlvram freeze`")
+    yield hashes if count or hashes.problems else unfrozen
     if executor == "slurm":
         yield from _slurm_checks(plan, site)
     else:
@@ -115,13 +118,6 @@ def _check(name: str, when_ok: str, find: Callable[[], Iterable[Problem]]) -> Ch
 def _failed(name: str, problems: list[Problem]) -> Check:
     more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
     return Check(name, "failed", f"{problems[0].place}: {problems[0].cause}{more}", problems)
-
-
-def _hash_check(plan: Plan, site: Site) -> Check:
-    count = len(plan.protocol.data_sha256) + len(plan.protocol.implementation_sha256)
-    check = _check("hashes", f"{count} pinned files match", lambda: frozen_problems(plan, site))
-    unfrozen = Check("hashes", "warning", "nothing is pinned; see `rlvram freeze`")
-    return check if count or check.problems else unfrozen
 
 
 def _slurm_checks(plan: Plan, site: Site) -> Iterator[Check]:

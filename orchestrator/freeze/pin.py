@@ -130,15 +130,11 @@ def _files_to_pin(
         for name, path in (data | code).items()
         if not path.is_file()
     )
-    return data, code | {f"{OWN_PREFIX}{p.relative_to(PACKAGE)}": p for p in _own_code()}
-
-
-def _own_code() -> list[Path]:
     layers = (path.parent for path in PACKAGE.glob("*/__init__.py"))
-    unpinned = [PACKAGE / name for name in _UNPINNED]
-    files = sorted(path for layer in layers for path in layer.rglob("*") if path.suffix in _CODE)
-    pinned = [path for path in files if not any(map(path.is_relative_to, unpinned))]
-    return [*pinned, PACKAGE / "estimate/gpus.py"]  # a node's check knows GPUs by this table
+    own = sorted(path.relative_to(PACKAGE) for layer in layers for path in layer.rglob("*"))
+    own = [p for p in own if p.suffix in _CODE and not any(map(p.is_relative_to, _UNPINNED))]
+    own.append(Path("estimate/gpus.py"))  # a node's check knows GPUs by this table
+    return data, code | {f"{OWN_PREFIX}{path}": PACKAGE / path for path in own}
 
 
 def _fetched_revision(plan: Plan, site: Site, notes: list[str]) -> str | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from ...launch.environment import ALLOCATOR_VARIABLE, LOCATION_VARIABLE, trainer_variables
-from ...launch.model_files import Model, plan_models
+from ...launch.model_files import plan_models
 from ...launch.trainer import SETTINGS, UNSEEN, Inputs, ScriptLaunch, Trainer
 from ...protocols.hashing import sha256_of_json
 from ...protocols.schema import OwnCommand
@@ -34,7 +34,11 @@ _LOGIN_FILES = (".bashrc", ".bash_profile", ".profile", ".zshrc")  # edited for 
 def before_the_queue(trainer: Trainer, inputs: Inputs) -> Found:
     """The inputs that every submission must agree on, as the submitting shell sees them."""
     launch = trainer.script_launch()
-    found = _of_launch(launch) if launch else _of_shell(trainer)
+    if launch:
+        found = _of_launch(launch)
+    else:
+        variables = trainer_variables(os.environ) | _allocator_variables(trainer)
+        found = {SHELL: _of_values({n: v for n, v in variables.items() if not is_secret(n, v)})}
     for name, each in inputs.found.items():
         if each["kind"] == SETTINGS:
             found[name] = each
@@ -99,7 +103,12 @@ def _models_and_data(trainer: Trainer) -> Found:
     """The models and data files that the protocol names."""
     models = plan_models(trainer.plan, trainer.site)
     data = {} if trainer.plan.protocol.script else trainer.input_files()
-    files = {f"the model {name}": _of_model(model) for name, model in models.items()}
+    files = {}
+    for name, model in models.items():
+        # A hub's model is known by its commit, as any run may add files to the snapshot. A revision
+        # that is itself a commit has no such file, and cannot change.
+        commit = model.location / "refs" / (model.revision or "main")
+        files[f"the model {name}"] = _of_path("model", commit if model.on_hub else model.folder)
     files |= {name: _of_path("data", path) for name, path in data.items()}
     return fingerprinted(files) | {"the list of data files": _of_values(sorted(data), SETTINGS)}
 
@@ -136,12 +145,6 @@ def _of_launch(launch: ScriptLaunch) -> Found:
     return {LAUNCH: _of_values([hidden_words(launch.arguments), hidden_data(variables)])}
 
 
-def _of_shell(trainer: Trainer) -> Found:
-    variables = trainer_variables(os.environ) | _allocator_variables(trainer)
-    settings = {name: value for name, value in variables.items() if not is_secret(name, value)}
-    return {SHELL: _of_values(settings)}
-
-
 def _allocator_variables(trainer: Trainer) -> dict[str, str]:
     """The settings of torch's allocator that a run would inherit from this process."""
     unset = trainer.framework.unset_variables
@@ -162,15 +165,6 @@ def _kind_of_node() -> str:
 
 def _of_path(kind: str, path: Path) -> FoundInput:
     return FoundInput(kind=kind, paths=[str(path)], fingerprint="")
-
-
-def _of_model(model: Model) -> FoundInput:
-    """A hub's model is known by its commit, as any run may add files to the snapshot.
-
-    A revision that is itself a commit has no such file, and cannot change.
-    """
-    reference = model.location / "refs" / (model.revision or "main")
-    return _of_path("model", reference if model.on_hub else model.folder)
 
 
 def _of_values(values: object, kind: str = "values") -> FoundInput:

@@ -108,7 +108,12 @@ class AllocationInputs:
         while not self._agree_with_the_record(found, inputs.is_complete):
             pass
         self._writable, self._to_download = fingerprinted(writable), inputs.to_download
-        self.pins = _code_pins(self._fixed)
+        self.pins = {}
+        for name, each in self._fixed.items():
+            if each["kind"] == FILE and (path := each["paths"][0]).endswith(CODE_SUFFIXES):
+                with suppress(OSError):  # it has just gone, so the run cannot load it
+                    digest = sha256_of_file(Path(path))
+                    self.pins[name] = PinnedFile(path=path, sha256=digest, stamp="")
 
     def _agree_with_the_record(self, found: Found, is_complete: bool) -> bool:
         """Compare with the record, and add what is new. False if another allocation wrote first."""
@@ -143,15 +148,6 @@ class AllocationInputs:
             self._campaign.store.append(INPUTS, InputsSeen(found=unheld))
         if downloaded := fingerprinted(self._to_download):
             _record_new(self._campaign, downloaded)
-
-
-def _code_pins(found: Found) -> dict[str, PinnedFile]:
-    pins = {}
-    for name, each in found.items():
-        if each["kind"] == FILE and (path := each["paths"][0]).endswith(CODE_SUFFIXES):
-            with suppress(OSError):  # it has just gone, so the run cannot load it
-                pins[name] = PinnedFile(path=path, sha256=sha256_of_file(Path(path)), stamp="")
-    return pins
 
 
 def _is_fit(plan: Plan) -> bool:

@@ -107,13 +107,9 @@ def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Row]
     defaults = {"gpu_count": protocol.allocation_gpus, "model_id": protocol.model}
     written = (defaults | row for _, row in rows)
     configurations = list(map(framework.planned_row, build_configurations(rows, defaults), written))
-    if protocol.prediction_origins:
-        return _inherit(protocol.prediction_origins, configurations)
-    return configurations
-
-
-def _inherit(origins: dict[str, str], rows: list[Row]) -> list[Row]:
-    by_id = {row.configuration_id: row for row in rows}
+    if not (origins := protocol.prediction_origins):
+        return configurations
+    by_id = {row.configuration_id: row for row in configurations}
     refuse(
         Problem(
             f"prediction_origins.{name}",
@@ -143,9 +139,10 @@ def _apply_device(protocol: Protocol, rows: list[Row], warnings: list[str]) -> l
     if generic := protocol.vendor.generic_name:  # `predict` tells the vendor by the row's GPU
         rows = [row.model_copy(update={"accelerator": row.accelerator or generic}) for row in rows]
     with_interval = {"gpu_monitor_interval_ms": DEFAULT_INTERVAL_MS} | device
+    updates = (device if row.gpu_monitor_interval_ms else with_interval for row in rows)
     return [
-        row.model_copy(update=device if row.gpu_monitor_interval_ms else with_interval)
-        for row in rows
+        row if update.items() <= vars(row).items() else row.model_copy(update=update)
+        for row, update in zip(rows, updates, strict=True)
     ]
 
 

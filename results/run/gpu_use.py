@@ -61,11 +61,8 @@ def gpu_notes(evidence: Evidence) -> Iterator[str]:
         yield f"The run showed no use of {', '.join(unused)}."
     if (after := evidence.idle_after) and not after["idle"]:
         yield f"The GPUs were not idle after the run: {after['obstacle']}"
-    if not is_planned:
-        yield from _measure_notes(evidence)
-
-
-def _measure_notes(evidence: Evidence) -> Iterator[str]:
+    if is_planned:
+        return
     ended, events = evidence.ended, evidence.events
     if RESTARTED in ended["sampler_error"]:
         yield ended["sampler_error"]

@@ -7,6 +7,7 @@ from ...protocols.vocabulary import Stage
 from .evidence import Evidence
 
 _STALL_FACTOR = 2  # a step that lasts this many times the usual one may have hung
+_BEFORE_STEPS = (Stage.INITIALIZING, Stage.WEIGHT_SYNC, Stage.VALIDATION)
 
 
 class TimeNeeded(NamedTuple):
@@ -22,7 +23,8 @@ def time_needed(evidence: Evidence) -> TimeNeeded:
     ran, left = evidence.ended["end_seconds"] - began, evidence.events.missing_steps(required)
     steps = evidence.sampled_steps()
     ends = [step.seconds - began for n, step, _ in steps if n > 0 and step.seconds is not None]
-    start_up = _start_up_seconds(evidence, began)
+    changes = evidence.events.stage_changes
+    start_up = next((at - began for at, stage in changes if stage not in _BEFORE_STEPS), None)
     progress = f"did {required - left} of {counted(required, 'step')}"
     if start_up is not None:
         progress = f"took {duration(start_up)} to start and {progress}"
@@ -39,13 +41,6 @@ def time_needed(evidence: Evidence) -> TimeNeeded:
         stalled = f"{progress}, then none for {duration(since)}, so it may have hung"
         return TimeNeeded(ran + (left - 1) * max(0, pace), False, stalled)
     return TimeNeeded(ends[-1] + left * max(pace, since), True, progress)
-
-
-def _start_up_seconds(evidence: Evidence, began: float) -> float | None:
-    """The time until the first step begins. A trainer may sync weights and validate before it."""
-    before_steps = (Stage.INITIALIZING, Stage.WEIGHT_SYNC, Stage.VALIDATION)
-    changes = evidence.events.stage_changes
-    return next((at - began for at, stage in changes if stage not in before_steps), None)
 
 
 def duration(seconds: float) -> str:

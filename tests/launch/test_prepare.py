@@ -17,7 +17,7 @@ from support.verl import (
 from rlvram.cli.main import rlvram
 from rlvram.launch.data.public_datasets import SOURCES, read_examples
 from rlvram.launch.payload.rlvram_reward import compute_score, score_code
-from rlvram.launch.trainers.verl import doctor_checks
+from rlvram.launch.trainers.verl.trainer import data_problems
 
 pytest.importorskip("datasets")
 pyarrow = pytest.importorskip("pyarrow")
@@ -170,7 +170,7 @@ def test_verls_data_set_and_rewards_accept_the_files_and_doctor_finds_bad_ones(p
     rows = [{"workload_id": name, **SMALL} for name in (*WORKLOADS, *own)]
     site = {"environment": {"PYTHONPATH": search_path(prepared, NEWEST)}}
     trainer = make_trainer(prepared, rows, site, model="model", workloads=own)
-    unscored, long = doctor_checks.data_problems(trainer)
+    unscored, long = data_problems(trainer)
     assert "not implemented for data_source='mine'" in unscored.cause
     assert "gives 3 prompts" in long.cause
 

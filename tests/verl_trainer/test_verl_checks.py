@@ -3,7 +3,7 @@
 import pytest
 from support.verl import NEWEST, make_trainer, search_path
 
-from rlvram.launch.trainers.verl import doctor_checks
+from rlvram.launch.trainers.verl.trainer import environment_problems
 from rlvram.protocols.errors import InputError
 
 pytestmark = pytest.mark.verl
@@ -33,7 +33,7 @@ def test_a_failing_import_and_a_misspelt_override_are_both_named(tmp_path):
     path = search_path(tmp_path, "0.8.0", ("vllm", "flash_attn"))
     (tmp_path / "stand-ins/vllm/__init__.py").write_text("raise ImportError('undefined symbol')")
     trainer = trainer_with(tmp_path, path, verl_overrides=["data.shufle=True"])
-    broken, misspelt = doctor_checks.environment_problems(trainer)
+    broken, misspelt = environment_problems(trainer)
     assert broken.cause == "cannot import vllm: ImportError: undefined symbol"
     assert misspelt.place == "configuration c0"
     assert "data.shufle" in misspelt.cause

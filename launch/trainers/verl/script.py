@@ -24,7 +24,6 @@ from ...environment import probe_packages, wrap
 from ...trainer import Inputs, Invocation, RunContext, ScriptLaunch
 from ...trial.invocation import trial_invocation, trial_python
 from ...trial.orders import TrialOrders
-from ...trial.walkthrough import Walkthrough, walk_through
 from . import cpu
 from .base import JOIN_RAY, VerlBase, shared_binds
 from .script_inputs import find_inputs, read_warnings
@@ -185,12 +184,7 @@ class ScriptTrainer(VerlBase):
         return ScriptLaunch(launch.arguments, variables, launch.files)
 
     def look_at_inputs(self, in_allocation: bool) -> Inputs:
-        return find_inputs(self.plan, self.site, self.script, self._walk_through, in_allocation)
-
-    def _walk_through(self, variables: Mapping[str, str], run_allowed: bool) -> Walkthrough:
-        return walk_through(
-            self.site, self.plan.protocol, self.script, variables, self.input_binds, run_allowed
-        )
+        return find_inputs(self.plan, self.site, self.script, self.input_binds, in_allocation)
 
     def probe(self) -> dict[str, str]:
         """On a GPU no package is required, as the script may activate an environment of its own."""

@@ -7,7 +7,8 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,8 @@ from ....shell.trial.rule import allow_fix
 from ....slurm.site import Site
 from ...environment import trainer_variables
 from ...trainer import SETTINGS, UNSEEN, Inputs
-from ...trial.walkthrough import Walkthrough, walkthrough_root
+from ...trial.walkthrough import walk_through, walkthrough_root
 from .script_orders import forced
-
-# Takes variables for the payload, and whether to run the allowed commands.
-WalkThrough = Callable[[Mapping[str, str], bool], Walkthrough]
 
 _UNSEEN_CONFIG = {"the launch's config": FoundInput(kind=UNSEEN, paths=[], fingerprint="")}
 _MODEL = COLUMN_KEYS["model_id"][0]
@@ -54,7 +52,7 @@ _FIXES = {
 
 
 def find_inputs(
-    plan: Plan, site: Site, script: Script, walk_through: WalkThrough, in_allocation: bool
+    plan: Plan, site: Site, script: Script, binds: Sequence[Path], in_allocation: bool
 ) -> Inputs:
     """Walk through the script to find its inputs.
 
@@ -66,7 +64,8 @@ def find_inputs(
         "skip": [_MODEL] if has_own_model else [],
     }
     variables = {"RLVRAM_INPUTS": json.dumps(question)}
-    seen = walk_through(variables, False)
+    walk = partial(walk_through, site, plan.protocol, script, variables, binds)
+    seen = walk(run_allowed=False)
     if seen.passed_over_allowed and not has_launch(script):
         note = "An allowed command starts verl, so only a run can check its inputs."
         return Inputs(notes=[note], found=dict(_UNSEEN_CONFIG))
@@ -77,14 +76,17 @@ def find_inputs(
     name_suffix = ""
     lacks_something = seen.answer is None or seen.answer["missing"]
     if in_allocation and lacks_something and seen.passed_over_allowed:
-        seen, name_suffix = walk_through(variables, True), " after the allowed commands"
+        seen, name_suffix = walk(run_allowed=True), " after the allowed commands"
     if seen.answer is None:
         problem = seen.problem or Problem("script", "does not reach its launch.")
         if in_allocation or seen.is_refused:
             return Inputs(problems=[problem])
         cause = f"{problem.place}: {problem.cause}"
         return Inputs(notes=[f"verl, the model and the data cannot be seen here. {cause} {_LATER}"])
-    problems, notes = _release_problems(plan, seen.answer["version"]), []
+    # The rows are judged by the verl that the script imports, which may not be the site's.
+    release, given = verl_release(seen.answer["version"]), Overrides(plan.protocol.verl_overrides)
+    rows = (with_forced_lengths(row, given) for row in plan.configurations.values())
+    problems, notes = [each for row in rows for each in release_problems(row, release)], []
     for missing in seen.answer["missing"]:
         problem = _problem(script, in_allocation, **missing)
         may_come = seen.passed_over_allowed or _ON_ONE_NODE.match(missing["given"])
@@ -107,14 +109,6 @@ def find_inputs(
     return Inputs(problems, notes, found, is_complete, to_download, seen.answer["version"])
 
 
-def _release_problems(plan: Plan, version: str) -> list[Problem]:
-    """Judge the rows by the verl that the script imports, which may not be the site's."""
-    release = verl_release(version)
-    given = Overrides(plan.protocol.verl_overrides)
-    rows = (with_forced_lengths(row, given) for row in plan.configurations.values())
-    return [problem for row in rows for problem in release_problems(row, release)]
-
-
 def _found(
     answer: Mapping[str, Any], site: Site, name_suffix: str, has_variables: bool = True
 ) -> dict[str, FoundInput]:
@@ -122,7 +116,9 @@ def _found(
     found = {
         name: each
         for name, each in answer["found"].items()
-        if not (_was_a_copy(each, walkthrough_root(site)) or _is_one_nodes_extra(each))
+        if not _was_a_copy(each, walkthrough_root(site))
+        # Other machines lack a path of unknown use that lies on this node's own disk.
+        and not (each["kind"] == "other" and any(map(_ON_ONE_NODE.match, each["paths"])))
     }
     settings = {part: answer["settings"][part] for part in ("arguments", "config")}
     settings = {part: values for part, values in settings.items() if values}
@@ -132,11 +128,6 @@ def _found(
         name, digest = f"verl's {part}{name_suffix}", settings_fingerprint(values)
         found[name] = FoundInput(kind=SETTINGS, paths=[], fingerprint=digest)
     return found | _UNSEEN_CONFIG if answer["has_unseen_config"] else found
-
-
-def _is_one_nodes_extra(found: FoundInput) -> bool:
-    """Whether it is a path of unknown use on a node's own disk, which other machines lack."""
-    return found["kind"] == "other" and any(map(_ON_ONE_NODE.match, found["paths"]))
 
 
 def _problem(

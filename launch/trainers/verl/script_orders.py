@@ -28,7 +28,14 @@ def script_orders(
 ) -> dict[str, Any]:
     """The hook's orders for one run. `variables` are those that the script may not change."""
     row, nodes = run.configuration, protocol.allocation_nodes
-    settings = _run_settings(run)
+    # These keep a trial short and private. Every release accepts their keys.
+    settings: dict[str, object] = {
+        **{COLUMN_KEYS[name][0]: getattr(row, name) for name in RUN_COLUMNS},
+        "data.seed": run.seed,
+        "trainer.total_epochs": row.total_training_steps,  # enough, however few the prompts
+        "trainer.logger": ("console", "file"),
+        "trainer.default_local_dir": str(run.work),
+    }
     if model:
         settings[COLUMN_KEYS["model_id"][0]] = str(model)
     ray = {"address": "local", "include_dashboard": False, "_temp_dir": str(run.scratch)}
@@ -64,18 +71,6 @@ def script_orders(
         "rivals": rivals_of(variables),
         "record": str(run.evidence / SETTINGS),
         "metrics": str(run.evidence / METRICS),
-    }
-
-
-def _run_settings(run: RunContext) -> dict[str, object]:
-    """The settings that keep a trial short and private. Every release accepts these keys."""
-    row = run.configuration
-    return {
-        **{COLUMN_KEYS[name][0]: getattr(row, name) for name in RUN_COLUMNS},
-        "data.seed": run.seed,
-        "trainer.total_epochs": row.total_training_steps,  # enough, however few the prompts
-        "trainer.logger": ("console", "file"),
-        "trainer.default_local_dir": str(run.work),
     }
 
 

@@ -48,21 +48,16 @@ def run_variables(run: RunContext, site: Site) -> dict[str, str]:
 
 def fixed_variables(run: RunContext) -> dict[str, str]:
     """The variables that neither the site nor a script may change."""
-    return {**_PRIVATE_RAY, **_network_variables(run), **run.variables, **evidence_variables(run)}
-
-
-def _network_variables(run: RunContext) -> dict[str, str]:
-    """On several nodes, the payload adds Gloo's interface, and NCCL chooses its own."""
-    node = run.node
-    if node.count == 1:
-        return _ON_LOOPBACK
-    return {
-        "RLVRAM_NODE_ADDRESS": node.address,
-        "VLLM_HOST_IP": node.address,
-        "no_grpc_proxy": f"{_ON_LOOPBACK['no_grpc_proxy']},{node.address},{node.head_address}",
-        "RLVRAM_RAY_INVITATION": str(run.shared_secrets),
-        **({} if node.rank else {"RLVRAM_RAY_NODES": str(node.count)}),
-    }
+    node, network = run.node, _ON_LOOPBACK
+    if node.count > 1:  # the payload adds Gloo's interface, and NCCL chooses its own
+        network = {
+            "RLVRAM_NODE_ADDRESS": node.address,
+            "VLLM_HOST_IP": node.address,
+            "no_grpc_proxy": f"{network['no_grpc_proxy']},{node.address},{node.head_address}",
+            "RLVRAM_RAY_INVITATION": str(run.shared_secrets),
+            **({} if node.rank else {"RLVRAM_RAY_NODES": str(node.count)}),
+        }
+    return {**_PRIVATE_RAY, **network, **run.variables, **evidence_variables(run)}
 
 
 def variables_for_workers(run: RunContext) -> dict[str, str]:
