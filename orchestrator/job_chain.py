@@ -21,8 +21,7 @@ from ..slurm.script import SUBMISSION_OPTION
 from ..slurm.site import Site
 from ..slurm.squeue import own_job_id
 from ..slurm.trial import room_for_jobs
-from .allocation.admission import require_ownership
-from .allocation.deadlines import budget_seconds
+from .allocation.admission import budget_seconds, require_ownership
 from .job_arrays import new_submission, submit_function, submit_script
 from .nodes.session import AllocationEndsError
 from .queue_state import at_work_on, later_claims

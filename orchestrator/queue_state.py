@@ -12,7 +12,7 @@ from ..results.store.history import CLOCK_SKEW_SECONDS, History, job_key, job_ke
 from ..results.store.liveness import is_alive
 from ..results.store.records import LOGS, ProcessId, Submission
 from ..slurm.cli_calls import SlurmError, UnknownClusterError
-from ..slurm.squeue import QueuedJob, queued_jobs
+from ..slurm.squeue import QueuedJob, cancel_arrays, queued_jobs
 
 _SUBMITTING_SECONDS = 600  # how long a submitter on another machine is believed to be at work
 
@@ -61,6 +61,15 @@ def current_activity(campaign: Campaign, ask_slurm: bool = False) -> Activity:
     _add_processes(activity, later)
     _add_jobs(activity, later, queue)
     return activity
+
+
+def cancel_jobs(activity: Activity, jobs: list[QueuedJob], *options: str) -> str:
+    """Cancel some of the activity's jobs. Returns the error if squeue or scancel failed."""
+    try:
+        cancel_arrays(jobs, *options)  # if squeue failed, there are none
+    except SlurmError as error:
+        return str(error)
+    return activity.error
 
 
 def at_work_on(history: History, number: int, submission: Submission) -> ProcessId | None:
@@ -169,19 +178,16 @@ def _find_array(history: History, job: QueuedJob) -> tuple[int, int] | None:
     for number, submission in reversed(history.submissions.items()):
         if submission["executor"] == "local" or submission.get("cluster") != job.cluster:
             continue
-        if _is_first_array(job, submission):
-            return number, 0
+        if job.array_id == submission["first_job_id"]:
+            at, latest = (
+                submission.get("submitted_at"),
+                submission["created_at"] + CLOCK_SKEW_SECONDS,
+            )
+            if job.submitted_at == at if at else job.submitted_at <= latest:
+                return number, 0
         jobs = history.submitted_jobs.get(number)
         if jobs and jobs.get("submitted_at", {}).get(job.array_id) == job.submitted_at:
             return number, jobs["job_ids"].index(job.array_id) * (submission["array_size"] or 0)
         if name == submission["job_name"] and first.isdecimal():
             return number, int(first)
     return None
-
-
-def _is_first_array(job: QueuedJob, submission: Submission) -> bool:
-    if job.array_id != submission["first_job_id"]:
-        return False
-    if submitted_at := submission.get("submitted_at"):
-        return job.submitted_at == submitted_at
-    return job.submitted_at <= submission["created_at"] + CLOCK_SKEW_SECONDS

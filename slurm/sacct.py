@@ -70,7 +70,13 @@ def _started_jobs(history: History, cluster: str | None, arrays: set[str]) -> di
     rows = [row for row in rows if _array_of(row) in ours]
     for row in rows:
         row["submission"] = ours[_array_of(row)]
-    _restore_task_numbers(history, rows)
+    # sacct can list an array's last task under the array's bare id. Give it back its number.
+    listed = {job_key(row["job_id"], row["submission"]) for row in rows}
+    unlisted = {job_key_of(a) for a in history.allocations.values() if a["job_id"]} - listed
+    for row in rows:
+        prefix = job_key(f"{row['job_id']}_", row["submission"])
+        if len(tasks := [key for key in unlisted if key.startswith(prefix)]) == 1:
+            row["job_id"] += f"_{tasks[0].removeprefix(prefix)}"
     jobs: dict[str, JobAccount] = {}
     for row in rows:
         first = jobs.setdefault(job_key(row["job_id"], row["submission"]), row)
@@ -78,16 +84,6 @@ def _started_jobs(history: History, cluster: str | None, arrays: set[str]) -> di
             seconds = (first["elapsed_seconds"] or 0) + (row["elapsed_seconds"] or 0)
             first["state"], first["elapsed_seconds"] = row["state"], seconds
     return jobs
-
-
-def _restore_task_numbers(history: History, rows: list[JobAccount]) -> None:
-    """Give an array's last task its number, where sacct lists it under the array's bare id."""
-    listed = {job_key(row["job_id"], row["submission"]) for row in rows}
-    unlisted = {job_key_of(a) for a in history.allocations.values() if a["job_id"]} - listed
-    for row in rows:
-        prefix = job_key(f"{row['job_id']}_", row["submission"])
-        if len(tasks := [key for key in unlisted if key.startswith(prefix)]) == 1:
-            row["job_id"] += f"_{tasks[0].removeprefix(prefix)}"
 
 
 _Array = tuple[str, float | None]  # its id and the time that Slurm took it, which its tasks share

@@ -69,6 +69,11 @@ def array_script(
     chain = _CHAIN.format(
         tasks=tasks, keep_environment=KEEP_ENVIRONMENT, submission_option=SUBMISSION_OPTION
     )
+    setup = setup_script(site) if site.setup else ""
+    if site_file and hidden(setup) != setup:  # others may read the script, so no secret goes in it
+        private = shlex.quote(str(keep(setup, site_file.parent)))
+        gone = "echo 'error: the set-up lines are gone; run rlvram sbatch again.' >&2; exit 2"
+        setup = f"[[ -r {private} ]] || {{ {gone}; }}\nsource {private}"
     fallback = f'rlvram=({shlex.quote(python)} -c "$start")' if python else _NOT_FOUND
     lines = [
         "#!/bin/bash",
@@ -78,19 +83,9 @@ def array_script(
         "rlvram_index=${SLURM_ARRAY_TASK_ID:?submit this script with sbatch}",
         NOTE_SBATCH_VARIABLES,
         chain if tasks < claims else "",
-        *([_setup_lines(site, site_file), ""] if site.setup else []),
+        *([setup, ""] if setup else []),
         _FIND_RLVRAM.replace("{fallback}", fallback),
         " ".join(['exec "${rlvram[@]}" claim', protocol, '"$rlvram_index"', *options, "\\"]),
         f'    --protocol-sha256 {plan.protocol_sha256} "$@"',
     ]
     return "\n".join(lines) + "\n"
-
-
-def _setup_lines(site: Site, site_file: Path | None) -> str:
-    """The site's set-up lines. If they hold a secret, they are sourced from a private file."""
-    lines = setup_script(site)
-    if site_file is None or hidden(lines) == lines:
-        return lines
-    private = shlex.quote(str(keep(lines, site_file.parent)))
-    gone = "echo 'error: the set-up lines are gone; run rlvram sbatch again.' >&2; exit 2"
-    return f"[[ -r {private} ]] || {{ {gone}; }}\nsource {private}"

@@ -67,14 +67,14 @@ def _room_for_a_chain(jobs: int) -> int:
     return jobs
 
 
-def _option_word(given: Any) -> Any:
-    return _plain_option(given).replace(" ", "-") if isinstance(given, str) else given
-
-
 def _variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError("should be the name of an environment variable")
     return name
+
+
+def _option_word(given: Any) -> Any:
+    return _plain_option(given).replace(" ", "-") if isinstance(given, str) else given
 
 
 def _lines(given: Any) -> Any:

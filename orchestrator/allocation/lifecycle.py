@@ -24,8 +24,7 @@ from ..node_checks import granted_host_mib
 from ..nodes.peers import Peers
 from ..nodes.run import Run
 from ..nodes.session import AllocationEndsError, NodeSession, open_node_session
-from .admission import require_ownership, wait_for_earlier_allocations
-from .deadlines import Deadlines
+from .admission import Deadlines, require_ownership, wait_for_earlier_allocations
 
 # If an allocation ends for one of these reasons, nothing went wrong in it.
 HARMLESS = (
@@ -105,7 +104,15 @@ class _Allocation:
             if node is None:
                 return Reason.WRONG_NODE, why_unusable
             idle, deadlines, devices = self._check_readiness(node)
-            self._take_claim(devices)
+            taken = records.TakenClaim(
+                allocation=self._number,
+                devices=devices,
+                host_memory_mib=granted_host_mib(),
+                after_seconds=self._elapsed(),
+            )
+            if not self._campaign.store.create(records.claim_record(self._claim.index), taken):
+                return Reason.ALREADY_TAKEN, _TAKEN
+            self._took_claim = True
             for position in range(len(self._claim.runs)):
                 if position:
                     if self._peers:
@@ -181,17 +188,6 @@ class _Allocation:
             reason = Reason.MISSING_NODE if unfit.reason == Reason.WRONG_NODE else unfit.reason
             raise AllocationEndsError(reason, unfit.detail) from None
         return self._wait_until_idle(node.watch_idle())
-
-    def _take_claim(self, devices: list[Device]) -> None:
-        taken = records.TakenClaim(
-            allocation=self._number,
-            devices=devices,
-            host_memory_mib=granted_host_mib(),
-            after_seconds=self._elapsed(),
-        )
-        if not self._campaign.store.create(records.claim_record(self._claim.index), taken):
-            raise AllocationEndsError(Reason.ALREADY_TAKEN, _TAKEN)
-        self._took_claim = True
 
     def _do_run(self, node: NodeSession, position: int, idle: IdleCheck) -> IdleCheck:
         """Do one run. Returns the idle check after it, which is also the one before the next."""

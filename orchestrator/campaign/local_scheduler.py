@@ -25,7 +25,7 @@ from ...results.store.liveness import is_alive
 from ...results.store.records import LOGS, claim_record
 from ...slurm.site import load_site
 from ...slurm.submitit_executors import local_executor
-from ..allocation.gpu_locks import lock_gpus
+from ..allocation.admission import lock_gpus
 from ..job import run_job
 from ..node_checks import source_spec
 from ..turns import ask
@@ -61,7 +61,11 @@ class LocalScheduler:
     def run(self) -> None:
         for number in (signal.SIGUSR1, signal.SIGTERM):
             signal.signal(number, self._note_signal)
-        while not self._draining and self._inherited_claims_run():
+        # A scheduler that was killed leaves its claims running, on GPUs that this one needs.
+        while not self._draining and any(
+            each["submission"] and is_alive(each["process"])
+            for each in History(self._campaign).open_allocations().values()
+        ):
             time.sleep(10 * _POLL_SECONDS)
         while not self._ending:
             has_work = self._free and self._waiting and not self._draining
@@ -80,11 +84,6 @@ class LocalScheduler:
                         self._free.append(gpus)
         self._running.clear()
         self._end_strays()
-
-    def _inherited_claims_run(self) -> bool:
-        """Whether a killed scheduler's claims are still running, on GPUs that this one needs."""
-        allocations = History(self._campaign).open_allocations().values()
-        return any(a["submission"] and is_alive(a["process"]) for a in allocations)
 
     def _start_next(self) -> None:
         """Start the next turn on a free share of the GPUs, unless other campaigns hold them all."""

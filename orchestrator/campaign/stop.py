@@ -9,21 +9,15 @@ from ...results.store.campaign import Campaign
 from ...results.store.history import History, job_key, job_key_of, record_stop
 from ...results.store.liveness import is_alive
 from ...results.store.records import ProcessId
-from ...slurm.cli_calls import SlurmError
-from ...slurm.squeue import cancel_arrays
-from ..queue_state import current_activity
+from ..queue_state import cancel_jobs, current_activity
 
 
 def stop_campaign(campaign: Campaign, reason: str, end_runs: bool) -> list[str]:
     """Let no further claim be taken. Returns notes on what could not be cancelled."""
     record_stop(campaign, "stop", _required(reason), ends_runs=end_runs)
     activity, notes = current_activity(campaign), []
-    try:
-        if activity.error:
-            raise SlurmError(activity.error)
-        only = [] if end_runs else ["--state=PENDING"]
-        cancel_arrays(activity.all_jobs + activity.abandoned, *only)
-    except SlurmError as error:
+    only = [] if end_runs else ["--state=PENDING"]
+    if error := cancel_jobs(activity, activity.all_jobs + activity.abandoned, *only):
         notes.append(f"Queued jobs were not cancelled ({error}). They will take no claim.")
     if end_runs:
         cancelled = {job_key(j.job_id, n) for n, jobs in activity.jobs.items() for j in jobs}

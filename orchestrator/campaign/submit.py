@@ -16,19 +16,18 @@ from ...results.store.history import History
 from ...results.store.liveness import identify
 from ...results.store.lookups import make_folder
 from ...results.store.records import LOGS, SUBMISSIONS, Submission, SubmittedJobs
-from ...slurm.cli_calls import SlurmError, cluster_settings, same_cluster
+from ...slurm.cli_calls import cluster_settings, same_cluster
 from ...slurm.placement import campaign_folder, with_script_cluster
 from ...slurm.request import Options, plan_request
 from ...slurm.sacct import save_accounting
 from ...slurm.site import Site, load_site, site_path, with_default_cluster
-from ...slurm.squeue import cancel_arrays
 from ...slurm.trial import array_size_under, is_submit_limit, job_limit
-from ..allocation.deadlines import budget_seconds
+from ..allocation.admission import budget_seconds
 from ..inputs.held import record_launch
 from ..job import job_function
 from ..job_arrays import new_submission, submit_function
 from ..preflight import check_before_submitting, no_room_problem
-from ..queue_state import Activity, current_activity
+from ..queue_state import Activity, cancel_jobs, current_activity
 from ..turns import turns_to_submit
 
 
@@ -51,7 +50,10 @@ def _submit(campaign: Campaign, executor: str, site: Site, site_file: str | None
     request: Options = {}
     while True:
         number = campaign.store.next_number(SUBMISSIONS)
-        activity = _reconciled_activity(campaign)
+        activity = current_activity(campaign)
+        if error := cancel_jobs(activity, activity.abandoned):
+            cause = f"cannot say which claims are queued already ({error})."
+            raise InputError(Problem("Slurm", cause, "try again where and when it answers."))
         claims = _submittable_claims(campaign, executor, site, activity)
         if not claims:
             return []
@@ -101,24 +103,15 @@ def _share_into_arrays(
     return request
 
 
-def _reconciled_activity(campaign: Campaign) -> Activity:
-    """The campaign's live jobs, after cancelling those that a killed submitter left on hold."""
-    activity = current_activity(campaign)
-    try:
-        if activity.error:
-            raise SlurmError(activity.error)
-        cancel_arrays(activity.abandoned)
-    except SlurmError as error:
-        cause = f"cannot say which claims are queued already ({error})."
-        raise InputError(Problem("Slurm", cause, "try again where and when it answers.")) from None
-    return activity
-
-
 def _submittable_claims(
     campaign: Campaign, executor: str, site: Site, activity: Activity
 ) -> list[int]:
     claims = turns_to_submit(campaign, activity)
-    if not claims or _must_wait(executor, site, activity):
+    if not claims or activity.processes or activity.will_queue_more:
+        return []
+    # Only Slurm can make a submission wait for earlier jobs, and only for those of its own cluster.
+    clusters = {job.cluster for job in activity.all_jobs}
+    if any(executor == "local" or not same_cluster(c, site.cluster) for c in clusters):
         return []
     if stop := History(campaign).stop:
         fix = f"when the cause is gone: rlvram stop {campaign.folder} --lift --reason TEXT"
@@ -131,14 +124,6 @@ def _submittable_claims(
         fix = "put their configurations in a new protocol."
         raise InputError(Problem("resource_cap.maximum_reserved_gpu_hours", cause, fix))
     return claims[: max(0, affordable)]
-
-
-def _must_wait(executor: str, site: Site, activity: Activity) -> bool:
-    """Whether an earlier submission is active that Slurm could not make a new one wait for."""
-    if activity.processes or activity.will_queue_more:
-        return True
-    clusters = {job.cluster for job in activity.all_jobs}
-    return any(executor == "local" or not same_cluster(c, site.cluster) for c in clusters)
 
 
 def _start_dispatcher(campaign: Campaign, number: int, site_file: str | None) -> None:

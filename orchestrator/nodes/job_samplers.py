@@ -16,10 +16,9 @@ from pathlib import Path
 
 from ...monitors.devices.base import Device, SourceSpec, open_source
 from ...results.store.records import MEASURED_RUN, Peer, node_folder
+from ...slurm import job_nodes
 from ...slurm.cli_calls import SlurmError
 from ...slurm.job_environment import number_in
-from ...slurm.job_nodes import gpus_by_node, job_nodes, own_node
-from ...slurm.job_steps import Task, await_answer, end_task, srun_on, start_task, tell_task
 from .run import Run
 from .sampling_task import FOUND, SAMPLING, Found, Limits, Place
 
@@ -40,7 +39,7 @@ class JobSamplers(AbstractContextManager["JobSamplers"]):
     def __init__(self, root: Path, source: SourceSpec) -> None:
         self._job_id = os.environ["SLURM_JOB_ID"]
         try:
-            names, gpus = job_nodes()[1:], gpus_by_node()
+            names, gpus = job_nodes.node_names()[1:], job_nodes.gpus_by_node()
         except SlurmError as error:
             self._nodes = [_Node(os.environ["SLURM_JOB_NODELIST"], "")]
             self._nodes[0].peer["fault"] = f"Slurm does not list the nodes: {error}."
@@ -48,8 +47,12 @@ class JobSamplers(AbstractContextManager["JobSamplers"]):
         self._nodes = [_Node(name, node_folder(MEASURED_RUN, n)) for n, name in enumerate(names, 1)]
         self._on_each(lambda node: node.start(root, source, gpus.get(node.peer["name"], 0)))
         own = open_source(source)
-        if fault := _shortage(len(own.devices() + own.hidden_devices()), gpus.get(own_node(), 0)):
-            self._nodes.append(_Node(own_node(), ""))  # stands for its GPUs that we cannot open
+        if fault := _shortage(
+            len(own.devices() + own.hidden_devices()), gpus.get(job_nodes.own_node(), 0)
+        ):
+            self._nodes.append(
+                _Node(job_nodes.own_node(), "")
+            )  # stands for its GPUs that we cannot open
             self._nodes[-1].peer["fault"] = fault
 
     @property
@@ -61,7 +64,9 @@ class JobSamplers(AbstractContextManager["JobSamplers"]):
         limits = Limits(rule=run.rule, interval_ms=run.interval_ms, job_id=self._job_id)
         self._on_each(lambda node: node.sample(limits))
         peers = [node.peer for node in self._nodes]
-        return replace(run, node=own_node(), peers=peers, only_serves=True, job_id=self._job_id)
+        return replace(
+            run, node=job_nodes.own_node(), peers=peers, only_serves=True, job_id=self._job_id
+        )
 
     def end(self) -> None:
         self._on_each(_Node.end)
@@ -80,13 +85,15 @@ class _Node:
     def __init__(self, name: str, folder: str) -> None:
         self.peer, self._folder = Peer(name=name, clock_offset_seconds=0), folder
         self.devices: list[Device] = []
-        self._srun: Task | None = None
+        self._srun: job_nodes.Task | None = None
 
     def start(self, root: Path, source: SourceSpec, gpus: int) -> None:
-        srun = srun_on(self.peer["name"], None, gpus)
+        srun = job_nodes.srun_on(self.peer["name"], None, gpus)
         try:
             (root / self._folder).mkdir(parents=True)  # if the node sees this, it shares the root
-            self._srun = start_task([*srun, "--job-name=rlvram-sampler", *_TASK], answers=True)
+            self._srun = job_nodes.start_task(
+                [*srun, "--job-name=rlvram-sampler", *_TASK], answers=True
+            )
         except OSError as error:
             self.peer["fault"] = f"No sampler could be started there ({error})."
         if answer := self._ask(Place(root=str(root), folder=self._folder, source=source), FOUND):
@@ -103,14 +110,14 @@ class _Node:
     def end(self) -> None:
         srun, self._srun = self._srun, None
         if srun:
-            end_task(srun, _TIMEOUT_SECONDS)
+            job_nodes.end_task(srun, _TIMEOUT_SECONDS)
 
     def _ask(self, question: Place | Limits, prefix: str) -> str | None:
         """Send the task a question and return its answer. With none, the node is given up."""
         if (srun := self._srun) is None:
             return None
-        tell_task(srun, json.dumps(question))
-        answer, said = await_answer(srun, prefix, _TIMEOUT_SECONDS)
+        job_nodes.tell_task(srun, json.dumps(question))
+        answer, said = job_nodes.await_answer(srun, prefix, _TIMEOUT_SECONDS)
         if answer is not None:
             return answer
         own_words = [line for line in said if line and not line.startswith("srun: ")]

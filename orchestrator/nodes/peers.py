@@ -16,9 +16,8 @@ from ...monitors.devices.base import Device
 from ...protocols.vocabulary import Reason
 from ...results.store.campaign import Campaign
 from ...results.store.records import RELEASED, Peer
+from ...slurm import job_nodes
 from ...slurm.cli_calls import SlurmError
-from ...slurm.job_nodes import gpus_by_node, job_nodes, node_address, own_address
-from ...slurm.job_steps import Task, await_answer, end_task, srun_on, start_task, tell_task
 from ...slurm.site import Site
 from .run import Run
 from .session import AllocationEndsError, NodeSession
@@ -39,10 +38,10 @@ class Peers:
         self._campaign, self._site, self._protocol = campaign, site, campaign.plan.protocol
         count = self._protocol.allocation_nodes
         try:
-            self._names = job_nodes()
-            addresses = list(map(node_address, self._names))
+            self._names = job_nodes.node_names()
+            addresses = list(map(job_nodes.node_address, self._names))
             has_others = len(self._names) > 1
-            gpus = gpus_by_node() if has_others and self._protocol.vendor.is_gpu else {}
+            gpus = job_nodes.gpus_by_node() if has_others and self._protocol.vendor.is_gpu else {}
         except SlurmError as error:
             detail = f"Slurm does not list the nodes: {error}."
             raise AllocationEndsError(Reason.WRONG_NODE, detail) from None
@@ -50,13 +49,15 @@ class Peers:
             detail = f"The job has {len(self._names)} of {count} nodes."
             raise AllocationEndsError(Reason.WRONG_NODE, f"{detail} Submit it with `rlvram run`.")
         try:
-            addresses[0] = own_address(addresses[0], addresses[1])
+            addresses[0] = job_nodes.own_address(addresses[0], addresses[1])
         except OSError as error:
             detail = f"It has no route to {self._names[1]} at {addresses[1]} ({error.strerror})."
             raise AllocationEndsError(Reason.WRONG_NODE, detail) from None
         cpus, others = self._protocol.cpus_per_task, self._names[1:]
         with ThreadPoolExecutor(count) as pool:
-            self._sruns = list(pool.map(lambda n: srun_on(n, cpus, gpus.get(n, 0)), others))
+            self._sruns = list(
+                pool.map(lambda n: job_nodes.srun_on(n, cpus, gpus.get(n, 0)), others)
+            )
         self.places = [NodePlace(n, count, own, addresses[0]) for n, own in enumerate(addresses)]
         self._reports: list[Report] = []
         self._offsets_seconds: list[float] = []
@@ -101,17 +102,17 @@ class Peers:
         """Have one node check itself. Returns its report, and the time at which that arrived."""
         timeout_seconds = self._protocol.resource_cap.idle_timeout_seconds + _CHECK_SECONDS
         task = self._start(place, None)
-        answer, said = await_answer(task, REPORT_PREFIX, timeout_seconds)
+        answer, said = job_nodes.await_answer(task, REPORT_PREFIX, timeout_seconds)
         heard_at = time.time()
-        end_task(task, _ENDING_SECONDS)
+        job_nodes.end_task(task, _ENDING_SECONDS)
         if answer:
             return json.loads(answer), heard_at
         cause = " ".join(" ".join(said[-3:]).split())
         detail = f"rlvram did not start there ({cause}). Install it where every node can see it."
         return Report(reason=Reason.WRONG_NODE, detail=detail, devices=[], versions={}, at=0), 0
 
-    def _start(self, place: NodePlace, slot: tuple[int, int] | None) -> Task:
-        task = start_task([*self._sruns[place.rank - 1], *_TASK], answers=slot is None)
+    def _start(self, place: NodePlace, slot: tuple[int, int] | None) -> job_nodes.Task:
+        task = job_nodes.start_task([*self._sruns[place.rank - 1], *_TASK], answers=slot is None)
         orders = Orders(
             folder=str(self._campaign.folder),
             campaign_id=self._campaign.header["campaign_id"],
@@ -120,14 +121,16 @@ class Peers:
             run=slot,
             versions=self._reports[place.rank - 1]["versions"] if slot else {},
         )
-        tell_task(task, json.dumps(orders))
+        job_nodes.tell_task(task, json.dumps(orders))
         return task
 
 
 class _Keeper(threading.Thread):
     """Ends the rest of a run once one of its nodes has failed, or is no longer needed."""
 
-    def __init__(self, tasks: Sequence[Task], interrupts: Interrupts, deadline: float) -> None:
+    def __init__(
+        self, tasks: Sequence[job_nodes.Task], interrupts: Interrupts, deadline: float
+    ) -> None:
         super().__init__(daemon=True)
         self._tasks, self._interrupts, self._release_at = tasks, interrupts, deadline
         self.head_runs = True
@@ -144,7 +147,7 @@ class _Keeper(threading.Thread):
                 self.release_in(_GRACE_SECONDS)
             time.sleep(_POLL_SECONDS)
         for task in self._tasks:
-            tell_task(task, self._interrupts.reason or RELEASED)
+            job_nodes.tell_task(task, self._interrupts.reason or RELEASED)
         give_up_at, is_told = time.monotonic() + _ENDING_SECONDS, self._interrupts.arrived()
         while self._is_at_work() and time.monotonic() < give_up_at:
             if not is_told and (lifeline := self._interrupts.lifeline):

@@ -59,7 +59,12 @@ def main() -> None:
             place = replace(place, address=own_address(place.address, place.head_address))
             with open_node_session(campaign, site, place) as node:
                 if orders["run"] is None:
-                    return _check(campaign, node, interrupts)
+                    refuse(node.node_problems())
+                    watch, cap = node.watch_idle(), campaign.plan.protocol.resource_cap
+                    node.probe_trainer()
+                    idle = watch.wait(cap.idle_timeout_seconds, interrupts.arrived)
+                    reason = "" if idle["idle"] else Reason.NOT_IDLE
+                    return _report(reason, idle["obstacle"], node.devices, node.versions)
                 node.versions = orders["versions"]
                 sys.exit(not _do_run(campaign, node, *orders["run"], interrupts))
         except (InputError, DeviceError, OSError) as error:
@@ -76,14 +81,6 @@ def _shared_campaign(orders: Orders) -> Campaign:
     if campaign.header["campaign_id"] != orders["campaign_id"] or not os.access(folder, os.W_OK):
         raise InputError(Problem(folder, "is read-only here, or another folder.", _SHARE_IT))
     return campaign
-
-
-def _check(campaign: Campaign, node: NodeSession, interrupts: Interrupts) -> None:
-    refuse(node.node_problems())
-    watch = node.watch_idle()
-    node.probe_trainer()
-    idle = watch.wait(campaign.plan.protocol.resource_cap.idle_timeout_seconds, interrupts.arrived)
-    _report("" if idle["idle"] else Reason.NOT_IDLE, idle["obstacle"], node.devices, node.versions)
 
 
 def _report(reason: str, detail: str, devices: list[Device], versions: dict[str, str]) -> None:

@@ -48,8 +48,7 @@ step(1)
 """
 GPUS_OF_OUR_STEP = """
 import subprocess
-from rlvram.slurm.job_nodes import gpus_by_node
-from rlvram.slurm.job_steps import srun_on
+from rlvram.slurm.job_nodes import gpus_by_node, srun_on
 srun = srun_on("node0", None, gpus_by_node()["node0"])
 subprocess.run([*srun, "printenv", "CUDA_VISIBLE_DEVICES", "SLURM_GPUS_PER_NODE"])
 """
