@@ -17,8 +17,7 @@ from ..frameworks.verl.scripts.launch import Launch
 from ..frameworks.verl.scripts.paste import row_overrides
 from ..frameworks.verl.scripts.reading import read_command
 from ..frameworks.verl.scripts.settings import script_settings
-from ..frameworks.verl.settings.config_places import Places
-from ..frameworks.verl.settings.own_config import OwnConfig, own_config
+from ..frameworks.verl.settings.own_config import OwnConfig, Places, own_config
 from ..frameworks.verl.settings.reading import read_config, read_launch
 from ..frameworks.verl.settings.values import Values
 from ..protocols.configuration import OWN_WORKLOAD, Row

@@ -43,7 +43,8 @@ _Remark = Annotated[Description | None, DESCRIPTION]
 
 
 class _Columns(UserModel):
-    model_config = ConfigDict(extra="allow")
+    # Looking for the fields' docstrings would slow the start of every command, and they have none.
+    model_config = ConfigDict(extra="allow", use_attribute_docstrings=False)
 
     def settings(self) -> dict[str, Any]:
         """The row's columns, without those that only name or describe it."""

@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..memory.case import Case
+from ..memory.case import Case, Outlook
 from ..memory.fsdp import RoleVolumes
 from ..memory.moments import Constants, Moments, demand
-from ..memory.releases import Outlook
 from ..memory.volumes import volumes
 from .constants import Observation, calibrate_constants
 

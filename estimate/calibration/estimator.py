@@ -10,11 +10,10 @@ from typing import Any, Literal
 from ...frameworks.verl.releases import uses_legacy_trainer
 from ...protocols.configuration import MEMORY_SETTINGS
 from ...protocols.vocabulary import Label, Stage
-from ..memory.case import Case
+from ..memory.case import Case, Outlook, defers_reduction
 from ..memory.host import host_memory_mib, host_request_mib
 from ..memory.lengths import expected_lengths
 from ..memory.moments import STAGE_OF, Constants, Moments, demand, startup_check_mib
-from ..memory.releases import Outlook, defers_reduction
 from ..memory.volumes import volumes
 from . import notes
 from .bounds import Allowances, calibrate_allowances, high_moments, low_moments

@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ...frameworks.verl.batch_rules import verl_problems
-from ..memory.case import Case
+from ..memory.case import Case, Outlook, defers_reduction
 from ..memory.engine import EngineVolumes
 from ..memory.host import host_memory_mib, host_request_mib
 from ..memory.lengths import knows_prompts, knows_responses
-from ..memory.releases import Outlook, defers_reduction
 from .constants import Observation
 from .corrections import Shift
 from .coverage import Departure

@@ -1,6 +1,7 @@
 """Everything that one prediction depends on."""
 
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,14 @@ from ..metadata.model_metadata import ModelMetadata
 MIB = 2**20
 MEASURED_GPU = "NVIDIA A100-SXM4-40GB"
 _MEASURED_RESERVE = 492 / 40960  # the share that the driver keeps; assumed for an unknown GPU
+
+
+class Outlook(Enum):
+    """Which value to take for what is not known."""
+
+    LOW = "low"
+    EXPECTED = "expected"
+    HIGH = "high"
 
 
 @dataclass(frozen=True)
@@ -65,3 +74,13 @@ class Case:
         if peak_mib > self.capacity_mib:
             return Label.MEMORY_FAILURE
         return Label.ABOVE_MARGIN if peak_mib > self.margin_limit_mib else Label.WITHIN_MARGIN
+
+
+def defers_reduction(case: Case, outlook: Outlook) -> bool:
+    """Whether whole gradients wait on every GPU until an update's last micro batch."""
+    when, is_asked = case.release.defers_gradient_reduction, case.stack.defer_gradient_reduction
+    if when in ("never", "always"):
+        return when == "always"
+    if when == "unknown" and is_asked is None:
+        return outlook != Outlook.LOW
+    return bool(is_asked)

@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 
 from ...frameworks.verl.stack import critic_of, token_caps
 from ..metadata.model_metadata import ModelMetadata
-from .activations import PassOptions
+from .activations import Division, PassOptions
 from .case import Case
 from .lengths import Batching
-from .releases import temperature_division
 
 BF16, FP32 = 2, 4
 
@@ -64,7 +63,7 @@ def actor_role(case: Case) -> FsdpModel:
         # verl's padded pass neither chunks nor compiles the entropy.
         entropy_chunking=stack.entropy_chunking and stack.remove_padding,
         compiled_entropy=stack.torch_compile and stack.remove_padding,
-        temperature_division=temperature_division(case),
+        temperature_division=_temperature_division(case),
     )
     return FsdpModel(
         model=case.model,
@@ -148,3 +147,11 @@ def _whole_batch(case: Case, like: Batching, micro_batch: int, token_cap: int | 
 
 def _shard_count(case: Case, fsdp_size: int) -> int:
     return fsdp_size if 0 < fsdp_size < case.row.gpu_count else case.row.gpu_count
+
+
+def _temperature_division(case: Case) -> Division:
+    """How the logits are divided by the temperature."""
+    how = case.release.divides_by_temperature
+    if how == "copy_unless_1":
+        return "copy" if case.stack.scales_logits else "none"
+    return how

@@ -4,11 +4,10 @@ from dataclasses import dataclass, replace
 
 from ...frameworks.verl.releases import uses_legacy_trainer
 from .activations import inference_bytes
-from .case import MIB, Case
+from .case import MIB, Case, Outlook, defers_reduction
 from .engine import EngineVolumes, engine_volumes
 from .fsdp import RoleVolumes, role_volumes, transfer_mib
 from .lengths import expected_lengths, micro_batches, optimistic_lengths, pessimistic_lengths
-from .releases import Outlook, defers_reduction
 from .roles import (
     actor_role,
     critic_role,

@@ -1,19 +1,24 @@
 """Refuse a search that maximizes a column which verl ignores, since any value would fit."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from ...protocols.configuration import Row
 from ...protocols.errors import Problem
 from ...protocols.planning.plan import Plan
 from .keys import MICRO_BATCHES
-from .scripts.batches import TOKEN_BUDGET, Batches, why_idle
-from .scripts.reading import Script
-from .scripts.settings import script_settings
+
+if TYPE_CHECKING:
+    from .scripts.reading import Script
 
 
-def idle_goal_problems(plan: Plan, script: Script | None = None) -> Iterator[Problem]:
+def idle_goal_problems(plan: Plan, script: "Script | None" = None) -> Iterator[Problem]:
     if plan.protocol.search is None:
         return
+    # These load the bash reader, which most plans do without.
+    from .scripts.batches import Batches, why_idle
+    from .scripts.settings import script_settings
+
     goal, rows = plan.protocol.search.maximize, plan.configurations.values()
     if script is None:
         reasons = (_why_idle_in_row(row, goal) for row in rows)
@@ -28,5 +33,5 @@ def idle_goal_problems(plan: Plan, script: Script | None = None) -> Iterator[Pro
 
 
 def _why_idle_in_row(row: Row, column: str) -> str | None:
-    idle = MICRO_BATCHES if row.use_dynamic_bsz else (TOKEN_BUDGET,)
+    idle = MICRO_BATCHES if row.use_dynamic_bsz else ("max_tokens_per_gpu",)
     return f"with use_dynamic_bsz {row.use_dynamic_bsz}" if column in idle else None

@@ -44,6 +44,7 @@ BATCHED_TOKENS = STACK_KEYS["max_num_batched_tokens"]
 DYNAMIC_BATCH = LATER_KEYS["use_dynamic_bsz"]
 TOKEN_BUDGET = LATER_KEYS["max_tokens_per_gpu"]
 SEQUENCE_PARALLEL = LATER_KEYS["sequence_parallel_size"]
+_MERGES_ADAPTERS = STACK_KEYS["merge_adapters"]
 SHARDS = STACK_KEYS["fsdp_size"]
 ROLLOUT_DATA_PARALLEL = f"{ROLLOUT}.data_parallel_size"
 
@@ -118,7 +119,7 @@ def peft_problems(rows: _Rows, given: Overrides) -> Iterator[Problem]:
     """Refuse layered summon. Call it for the release's `first_incompatible_peft` and later."""
     cause = "with this verl and peft, layered summon would silently send vLLM no adapters."
     fix = f"install peft 0.20 or older, or set {LAYERED_SUMMON}=False in verl_overrides."
-    affected = [row for row in rows if is_layered(row, given) and not _merges_adapters(given)]
+    affected = [row for row in rows if is_layered(row, given) and not given.flag(_MERGES_ADAPTERS)]
     return _row_problems(affected, lambda _: [(cause, fix)])
 
 
@@ -154,7 +155,7 @@ def _combinations(row: Configuration, given: Overrides, device: str) -> _Finding
     may_be_cpu = device == "host" or f"{RAY_INIT}.num_gpus" in given.texts
     if not may_be_cpu and given.texts.get(f"{ROLLOUT}.dtype") in ("float32", "float"):
         cause = f"{ROLLOUT}.dtype is 32 bits wide, which vLLM's LoRA kernels refuse on a GPU."
-        if row.lora_rank and not _merges_adapters(given):
+        if row.lora_rank and not given.flag(_MERGES_ADAPTERS):
             yield cause, "use bfloat16 or float16."
     for name in ("prompt_length", "response_length"):
         if abs(given.number(key := f"{ROLLOUT}.{name}") - getattr(row, f"max_{name}")) > 0:
@@ -164,12 +165,8 @@ def _combinations(row: Configuration, given: Overrides, device: str) -> _Finding
         yield f"{pool_key} asks for GPUs beyond the run's own.", "remove it."
 
 
-def _merges_adapters(given: Overrides) -> bool:
-    return given.flag(STACK_KEYS["merge_adapters"])
-
-
 def _weight_sync(row: Configuration, given: Overrides) -> _Findings:
-    if not is_layered(row, given) or _merges_adapters(given):
+    if not is_layered(row, given) or given.flag(_MERGES_ADAPTERS):
         return
     fix = f"set layered_summon to false, or {LAYERED_SUMMON}=False in verl_overrides."
     unsharded = row.gpu_count == 1 or given.number(SHARDS) == 1

@@ -76,13 +76,9 @@ def spell(value: object) -> str:
     if "${" in text:  # verl resolves its config repeatedly, which undoes any escape
         raise InputError(Problem(text, "holds ${, which verl would expand.", "use another name."))
     if "'" in text or text.endswith("\\"):
-        text = re.sub(r"(\\*)('|\Z)", _escape, text)
+        # In Hydra's quotes, backslashes are special only before a quote.
+        text = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)
     return f"'{text}'"
-
-
-def _escape(match: re.Match[str]) -> str:
-    """In Hydra's quotes, backslashes are special only before a quote."""
-    return match[1] * 2 + ("\\'" if match[2] else "")
 
 
 class Override(NamedTuple):

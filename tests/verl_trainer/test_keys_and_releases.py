@@ -71,7 +71,7 @@ def values_with(overrides):
 def test_both_readers_take_the_key_that_wins(tmp_path, column, overrides, key, value):
     values = values_with(overrides)
     assert [winning_key(column, values)] == words(key)
-    read = read_launch(values, {}).columns
+    read = read_launch(values, {}).columns | {"strategy": "fsdp"}  # no row may name Megatron
     assert getattr(Configuration(configuration_id="c", **read), column) == value
     settings = script_settings(write_launch(tmp_path, [*LAUNCH, *words(overrides)]))
     assert Batches(settings, {"gpu_count": 8}).columns[column] == value

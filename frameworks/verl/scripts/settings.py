@@ -27,8 +27,7 @@ from ..keys import (
 )
 from ..overrides import Overrides
 from ..releases import release_with_keys, verl_release
-from ..settings.config_places import Places
-from ..settings.own_config import own_config
+from ..settings.own_config import Places, own_config
 from ..settings.values import Values
 from .reading import Script
 

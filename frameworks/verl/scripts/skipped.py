@@ -1,8 +1,10 @@
 """The commands that a trial leaves out of a script, and whether verl would miss them."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import combinations
 from pathlib import Path
 
@@ -12,20 +14,22 @@ from ....shell.changes import makers
 from ....shell.paths import absolute, covers, is_here
 from ....shell.shell import Call, Trial, Verdict
 from ....shell.trial.effects import Effect, looks_like_server
-from ....shell.trial.rule import Action, allow_fix, is_allowed
+from ....shell.trial.rule import LOCAL_ADDRESS, LOG_SUFFIXES, Action, allow_fix, is_allowed
 from ....shell.trial.words import program_name
 from ....shell.trial.wrappers import innermost
 from ....shell.unknown import (
     UNKNOWN,
     mark_in,
+    plain,
     shown,
     skipped_mark,
     skipped_marks,
     unknown_source,
     words_to_allow,
 )
+from ..launch_signs import CONFIG_FOLDER_OPTIONS
+from ..overrides import Overrides
 from .launch import Reading, Start, own_action
-from .launch_needs import inputs_of, names_a_server, settings_of, variables_of
 from .reading import Script
 
 _MAX_SHOWN_CHARACTERS = 500
@@ -34,6 +38,19 @@ _MONITOR = re.compile(r"monitor|watch|smi\b|top\b|stat\b|tensorboard|py-spy")
 _DETACHES = re.compile(
     r"(tmux|screen|setsid) |(docker|podman) .*(-d|--detach)\b|\S+ instance start|.* --daemon"
 )
+# A trial sets these itself, whatever the script says.
+_REPLACED_KEY = re.compile(
+    r"(ray_kwargs\.)?ray_init\.(address|_temp_dir)|hydra\.run\.dir|trainer\.(resume_mode"
+    r"|resume_from_path|default_(local|hdfs)_dir|(rollout|validation)_data_dir)"
+)
+_REPLACED_VARIABLE = re.compile(
+    r"RAY_(API_SERVER_)?ADDRESS|MASTER_(ADDR|PORT)|VLLM_(HOST_IP|PORT)|OLDPWD|PWD|_"
+    r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES"
+)
+_INPUT_KEY = re.compile(r"(_files|[._]path|_paths|config|_file)\Z")
+_NOT_A_SERVER = re.compile(r"(?i)proxy|\Aray_|ray_init|master_|(ssh|slurm|pmix?|dashboard)_|head")
+_PORT = re.compile(r"(?i)(\A|[._])(port|url|endpoint|api_base)\Z")
+_MAX_CONFIG_CHARACTERS = 2**16
 
 
 def skipped_commands(script: Script) -> list[str]:
@@ -138,7 +155,7 @@ def _missed_by_starts(script: Script) -> Iterator[tuple[str, str]]:
 def _missed_in_settings(reading: Reading, start: Start) -> Iterator[tuple[str, str]]:
     call = start.call
     yield from _blame("verl's environment", call.unlisted)
-    for name, text in settings_of(start).items():
+    for name, text in _settings_of(start).items():
         yield from _blame(f"verl's {name}", text)
     program = call.words[: len(call.words) - len(start.arguments)]
     yield from _blame("The command that starts verl", *program, *call.setting.causes)
@@ -149,7 +166,7 @@ def _missed_in_settings(reading: Reading, start: Start) -> Iterator[tuple[str, s
             texts = (*each.words, each.stdin or "", each.folder)
             yield from _blame(f"The allowed `{_as_text(verdict.words)[:60]}`", *texts)
         if "ray job submit" in call.setting.wrappers and each.words[1:2] == ["start"]:
-            yield from _blame("The environment of Ray's jobs", *variables_of(each).values())
+            yield from _blame("The environment of Ray's jobs", *_variables_of(each).values())
 
 
 def _missed_in_files(
@@ -162,7 +179,7 @@ def _missed_in_files(
         named = [each.mark for each in makers(changes, folder) if each.names(folder)]
         if all(map(skipped_mark, named)):
             yield from _blame(f"The folder {shown(folder)}, in which verl starts,", *named[:1])
-    for path in inputs_of(start, inherited):
+    for path in _inputs_of(start, inherited):
         what = f"verl reads {shown(path)}, which"
         written = [text for target, text in call.written.items() if covers(path, target)]
         yield from _blame(what, *written)
@@ -187,14 +204,14 @@ def _missed_servers(
             for each in reading.findings.changes[call.changes : call.changes + 1]
             if skipped_mark(each.mark) and words_to_allow(each.mark) == verdict.allow
         )
-        if looks_like_server(verdict.words) or (is_unknown and names_a_server(start, inherited)):
+        if looks_like_server(verdict.words) or (is_unknown and _names_a_server(start, inherited)):
             text = _as_text(verdict.words)[:60]
             yield verdict.allow, f"verl may need the server `{text}` ({call.place})"
 
 
 def _may_differ(one: Start, other: Start) -> bool:
     first, second = (
-        [each.entry, each.call.folder, *sorted(map("=".join, settings_of(each).items()))]
+        [each.entry, each.call.folder, *sorted(map("=".join, _settings_of(each).items()))]
         for each in (one, other)
     )
     if one.call.place != other.call.place and UNKNOWN in "".join(one.arguments):
@@ -227,3 +244,84 @@ def _reaches_verl(script: Script, more_allowed: list[str]) -> bool:
         )
     except InputError:  # the script waits in a loop until the reader's limit on work
         return False
+
+
+def _settings_of(start: Start) -> dict[str, str]:
+    """The launch's arguments and variables by name, without those that a trial replaces."""
+    found: dict[str, str] = {}
+    for at, word in enumerate(start.arguments):
+        key, equals, _ = shown(word).lstrip("+~").partition("=")
+        if not _REPLACED_KEY.fullmatch(key):
+            name = key[:100] if equals else f"argument {at + 1}"
+            found[name] = found.get(name, "") + word  # Hydra parses each repeat of a key
+    return found | _variables_of(start.call)
+
+
+def _variables_of(call: Call) -> dict[str, str]:
+    variables = call.variables.items()
+    return {f"${name}": text for name, text in variables if not _REPLACED_VARIABLE.fullmatch(name)}
+
+
+def _inputs_of(start: Start, inherited: dict[str, str]) -> list[str]:
+    """The files and folders that verl reads, by absolute path. Some may be missing."""
+    call = start.call
+    texts = Overrides(map(plain, start.arguments)).texts
+    own = {name: text for name, text in call.variables.items() if inherited.get(name) != text}
+    found, home = [], call.variables.get("HOME", "~")
+    for key, text in (*texts.items(), *own.items()):
+        is_label = key.lower().endswith("name")  # runs are often named after their script
+        if is_label or _REPLACED_KEY.fullmatch(key) or key in CONFIG_FOLDER_OPTIONS:
+            continue
+        for name in filter(None, re.split(r"""\s*[][,'"]\s*|\Afile://""", plain(text))[:200]):
+            path = absolute(call.folder, re.sub(r"\A~(?=/)", lambda _: home, name))
+            is_file = path in call.written or (UNKNOWN not in path and os.path.isfile(path))  # noqa: PTH113
+            is_input = _INPUT_KEY.search(key) and not covers(path, absolute(call.folder, "."))
+            if (is_input or is_file) and not path.endswith(LOG_SUFFIXES):
+                found.append(path)
+    entry = plain(start.entry)
+    entry = absolute(
+        call.folder, entry if entry.endswith(".py") else entry.replace(".", "/") + ".py"
+    )
+    beside_entry = entry.rpartition("/")[0]
+    # Hydra takes --config-path from the entry point's folder.
+    folders = [f"{beside_entry}/config"] + [
+        absolute(base, texts[option])
+        for option in CONFIG_FOLDER_OPTIONS
+        if option in texts
+        for base in (call.folder, beside_entry)
+    ]
+    for folder in folders:
+        written = (path for path in call.written if covers(folder, path))
+        found += [*_configs_in(folder), *(path for path in written if path.endswith(".yaml"))]
+    for root in (".", *plain(call.variables.get("PYTHONPATH", "")).split(":")):
+        package = absolute(call.folder, f"{root or '.'}/verl")
+        if UNKNOWN not in package and os.path.isfile(f"{package}/__init__.py"):  # noqa: PTH113
+            found += [package, f"{package}/trainer/main_ppo.py"]  # a glob may match only the file
+    return list(dict.fromkeys([*found, entry]))
+
+
+def _configs_in(folder: str) -> list[str]:
+    try:
+        return [] if UNKNOWN in folder else sorted(map(str, Path(folder).glob("*.yaml")))[:200]
+    except OSError:
+        return []
+
+
+def _names_a_server(start: Start, inherited: dict[str, str]) -> bool:
+    """Whether a setting or a config gives verl a port, or an address on this machine."""
+    for name, text in _settings_of(start).items():
+        is_inherited = inherited.get(name[1:]) == text
+        if is_inherited or _NOT_A_SERVER.search(name.lstrip("$")):
+            continue
+        is_remote = re.search(r"://[\w-]+\.[a-z]", text)
+        if LOCAL_ADDRESS.search(text) or (_PORT.search(name) and not is_remote):
+            return True
+    for path in _inputs_of(start, inherited):
+        text = start.call.written.get(path, "")
+        is_config = path.endswith((".yaml", ".yml", ".json", ".py")) and UNKNOWN not in path
+        if is_config and path not in start.call.written:
+            with suppress(OSError), Path(path).open(errors="replace") as file:
+                text = file.read(_MAX_CONFIG_CHARACTERS)
+        if LOCAL_ADDRESS.search(text):
+            return True
+    return False
