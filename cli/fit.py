@@ -175,7 +175,7 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
 def _request(
     script: Path, run_minutes: int | None, force_response_length: bool, **options: Any
 ) -> Any:
-    from ..orchestrator.authoring.fit.request import FitRequest
+    from ..orchestrator.authoring.fit.candidates import FitRequest
     from ..orchestrator.authoring.script_protocol import Resources
 
     chosen = {name: options.pop(name) for name in vars(Resources()) if name in options}

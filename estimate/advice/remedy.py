@@ -1,21 +1,143 @@
-"""Find the smallest change that makes a configuration fit."""
+"""Find the smallest change that makes a configuration fit, without changing its training."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
+from typing import Any
 
-from ...frameworks.verl.batch_rules import verl_problems
+from ...frameworks.verl.batch_rules import least_token_budget, verl_problems
+from ...frameworks.verl.keys import (
+    COLUMN_KEYS,
+    CRITIC,
+    GPUS_PER_NODE,
+    MICRO_BATCHES,
+    NODES,
+    REF,
+    ROLLOUT,
+)
+from ...frameworks.verl.search_axes import UTILIZATION
+from ...frameworks.verl.stack import token_caps
+from ...frameworks.verl.tunables import TUNABLE, TUNABLES
 from ..calibration.estimator import Estimator, Prediction, Remedy
 from ..calibration.refusals import refusals
 from ..memory.case import Case
-from .changes import Change, more_gpus, setting_ladders
 
+_NODE_GPUS = 8
+_UPDATE, _LOGPROB, _REFERENCE = MICRO_BATCHES
+_BUDGET = "max_tokens_per_gpu"
 _MOST_CHANGES = 8
+
+
+@dataclass(frozen=True)
+class Change:
+    """New values for one setting."""
+
+    columns: dict[str, Any] = field(default_factory=dict)
+    stack: dict[str, Any] = field(default_factory=dict)
+    keys: dict[str, Any] = field(default_factory=dict)  # verl's keys, if not the columns' own
+
+    def applied_to(self, case: Case) -> Case:
+        updates = dict(self.stack)
+        if case.stack.critic and "critic" in updates:
+            updates["critic"] = case.stack.critic.model_copy(update=updates["critic"])
+        stack = case.stack.model_copy(update=updates)
+        return replace(case.with_columns(**self.columns), stack=stack)
+
+    @property
+    def overrides(self) -> list[str]:
+        keys = self.keys or {COLUMN_KEYS[name][0]: value for name, value in self.columns.items()}
+        return [f"{key}={value}" for key, value in keys.items()]
+
+
+def _setting_ladders(case: Case) -> Iterator[list[Change]]:
+    """For each tunable setting, list its changes from the smallest up, in the table's order."""
+    row = case.row
+    for tunable in TUNABLES:
+        name, own = tunable.name, getattr(row, tunable.name, None)
+        if name == UTILIZATION:  # a remedy is the smallest change, so its steps are fine
+            percents = range(round(100 * tunable.least), round(100 * tunable.most), 5)
+            shares = [percent / 100 for percent in percents]
+            yield _ladder(name, [s for s in reversed(shares) if s < getattr(row, name)])
+            yield _ladder(name, [s for s in shares if s > getattr(row, name)])  # more KV cache
+        elif name == "max_model_len":
+            if row.max_model_len > (needed := row.max_prompt_length + row.max_response_length):
+                yield _ladder(name, [needed])
+        elif name == _BUDGET and row.use_dynamic_bsz:
+            yield _ladder(name, _smaller(name, row.max_tokens_per_gpu, least_token_budget(row)))
+        elif name == _LOGPROB:
+            yield _logprob_ladder(case)
+        elif name == "layered_summon":
+            if row.lora_rank and not own:  # it needs the base weights to be in the engine
+                keys = {COLUMN_KEYS[name][0]: True, f"{ROLLOUT}.load_format": "safetensors"}
+                yield [Change({name: True}, {"load_format": "safetensors"}, keys)]
+        elif name == "critic_micro_batch":
+            yield from _critic_ladders(case)
+        elif name in (_BUDGET, _REFERENCE) or (name == _UPDATE and row.use_dynamic_bsz):
+            continue  # this run does not use it, or it changes with the other log-probability pass
+        elif own is not None and not tunable.changes_training:
+            yield _ladder(name, tunable.leaner_values(own))
+
+
+def _more_gpus(case: Case) -> list[Change]:
+    """Use up to eight times as many GPUs: first fill a node, and then add nodes."""
+    row, changes = case.row, []
+    on_a_node = row.gpu_count // case.stack.nodes
+    for count in (row.gpu_count * times for times in (2, 4, 8)):
+        size = on_a_node if case.stack.nodes > 1 else min(count, max(on_a_node, _NODE_GPUS))
+        if count % size == 0:
+            keys = {GPUS_PER_NODE: size, NODES: count // size}
+            changes.append(Change({"gpu_count": count}, {"nodes": count // size}, keys))
+    return changes
+
+
+def _ladder(column: str, values: list[Any]) -> list[Change]:
+    return [Change({column: value}) for value in values]
+
+
+def _smaller(column: str, size: int, least: int = 1) -> list[int]:
+    """The table's sizes below this one, which end at `least`."""
+    sizes = [each for each in TUNABLE[column].leaner_values(size) if each > least]
+    return [*sizes, least] if size > least else []
+
+
+def _logprob_ladder(case: Case) -> list[Change]:
+    """The two log-probability passes peak together, so they change together."""
+    row = case.row
+    _, *budgets = token_caps(row, case.stack)
+    if largest := max(filter(None, budgets), default=None):
+        keys = [f"{worker}.log_prob_max_token_len_per_gpu" for worker in (ROLLOUT, REF)]
+        names = ("logprob_token_cap", "ref_token_cap")
+        return [
+            Change(stack=dict.fromkeys(names, budget), keys=dict.fromkeys(keys, budget))
+            for budget in _smaller(_BUDGET, largest, least_token_budget(row))
+        ]
+    sizes = _smaller(_LOGPROB, max(getattr(row, _LOGPROB), getattr(row, _REFERENCE)))
+    return [Change({_LOGPROB: size, _REFERENCE: size}) for size in sizes]
+
+
+def _critic_ladders(case: Case) -> Iterator[list[Change]]:
+    """Change a script's own critic. The one that rlvram launches follows the actor's columns."""
+    if (critic := case.stack.critic) is None or case.row.algorithm != "ppo":
+        return
+
+    def change(name: str, key: str, value: object) -> Change:
+        return Change(stack={"critic": {name: value}}, keys={f"{CRITIC}.{key}": value})
+
+    if critic.token_cap:
+        budgets = _smaller(_BUDGET, critic.token_cap, least_token_budget(case.row))
+        yield [change("token_cap", "ppo_max_token_len_per_gpu", budget) for budget in budgets]
+    else:
+        sizes = _smaller("critic_micro_batch", critic.micro_batch)
+        yield [change("micro_batch", "ppo_micro_batch_size_per_gpu", size) for size in sizes]
+    if not critic.optimizer_offload:
+        yield [change("optimizer_offload", "fsdp.optimizer_offload", True)]
+    if not critic.parameter_offload:
+        yield [change("parameter_offload", "fsdp.param_offload", True)]
 
 
 def with_remedy(case: Case, prediction: Prediction, estimator: Estimator) -> Prediction:
     """Add a remedy. Other settings are preferred to more GPUs, and a sure fit to a likely one."""
-    for start in ([], *([change] for change in more_gpus(case))):
+    for start in ([], *([change] for change in _more_gpus(case))):
         for sure in (True, False):
             search = _Search(case, estimator, sure)
             if changes := search.changes_after(start):
@@ -54,7 +176,7 @@ class _Search:
 
     def _best_addition(self, changes: list[Change]) -> tuple[list[Change], float]:
         best, least = changes, float("inf")
-        for ladder in setting_ladders(self._changed(changes)):
+        for ladder in _setting_ladders(self._changed(changes)):
             before = float("inf")
             for change in ladder:
                 lacking = self._lacking_mib([*changes, change])

@@ -121,22 +121,16 @@ def _search(base: Case, estimator: Estimator, fixed: Collection[str]) -> list[Op
     for entries in product(*axes):
         columns = {name: value for entry in entries for name, value in entry.items()}
         case = base.with_columns(**{name: columns[name] for name in columns if name not in fixed})
-        cases.append(case.with_columns(configuration_id=_name(case)))
+        size = f"{'tokens' if row.use_dynamic_bsz else 'mb'}{getattr(case.row, _size_column(case))}"
+        placement = "offload" if case.row.parameter_offload else "resident"
+        name = f"{placement}-{size}-util{case.row.vllm_gpu_memory_utilization:g}"
+        cases.append(case.with_columns(configuration_id=name))
     problems = [mini_batch_problems(case.row, case.stack.mini_batch_size) for case in cases]
     if all(problems):
         refuse(problems[0])
     accepted = [case for case, found in zip(cases, problems, strict=True) if not found]
     options = [Option(case, estimator.predict(case)) for case in accepted]
     return sorted(options, key=lambda option: option.merit, reverse=True)
-
-
-def _name(case: Case) -> str:
-    row = case.row
-    size = (
-        f"tokens{row.max_tokens_per_gpu}" if row.use_dynamic_bsz else f"mb{row.actor_micro_batch}"
-    )
-    placement = "offload" if row.parameter_offload else "resident"
-    return f"{placement}-{size}-util{row.vllm_gpu_memory_utilization:g}"
 
 
 def _advice(

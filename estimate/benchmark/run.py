@@ -1,20 +1,26 @@
 """Run every method on the published tasks, and calibrate ours afresh inside each."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from itertools import groupby
+from operator import attrgetter
+from statistics import fmean
 from typing import Any
 
 from ...protocols.schema import SealedPrediction
+from ...protocols.vocabulary import Label, Stage
 from ..calibration.bounds import Allowances
 from ..calibration.constants import Observation
 from ..calibration.estimator import Estimator
 from ..memory.case import Case
 from ..memory.moments import Constants
-from ..observations import published_without
+from ..observations import benchmark_observations, published_observations, published_without
 from . import baselines
+from .baselines import answers_of
 from .decision_replay import RULES, decision_cases, replay
-from .scoring import score_tasks
+from .scoring import score_pairs, score_tasks
 from .tasks import all_tasks
-from .unseen_models import score_groups, score_models
 
 # RLVRAMBench's own figures for the methods that we cannot compute exactly. They are only shown.
 _PUBLISHED_KEYS = ("correct", "total", "approved_failures", "approved_above_margin", "mae_mib")
@@ -67,10 +73,52 @@ def run_benchmark() -> dict[str, Any]:
     cases = decision_cases()
     return results | {
         "decision": {name: replay(rule, cases) for name, rule in RULES.items()},
-        "unseen_model": score_models(),
-        "groups": score_groups(),
+        "unseen_model": _unseen_model_scores(
+            benchmark_observations(), attrgetter("case.model.model_id")
+        ),
+        "groups": _unseen_model_scores(published_observations(), _group),
         "published": {
             kind: {name: dict(zip(_PUBLISHED_KEYS, row, strict=True)) for name, row in rows.items()}
             for kind, rows in _PUBLISHED.items()
+        },
+    }
+
+
+def _group(observation: Observation) -> str:
+    case = observation.case
+    return "mi250x" if case.is_amd else f"a100_{case.row.adaptation}"
+
+
+def _unseen_model_scores(
+    rows: Iterable[Observation], group_of: Callable[[Observation], str]
+) -> dict[str, Any]:
+    """Estimate the accuracy on a new model: predict each row without any row of its own model."""
+    groups = groupby(sorted(rows, key=group_of), group_of)
+    return {name: _score(list(group)) for name, group in groups}
+
+
+@cache
+def _estimator_without(model_id: str) -> Estimator:
+    return Estimator(published_without(model_id))
+
+
+def _score(targets: list[Observation]) -> dict[str, Any]:
+    pairs, stage_errors = [], defaultdict(list)
+    for truth in targets:
+        estimator = _estimator_without(truth.case.model.model_id)
+        pairs.append((answers_of(estimator, [truth.case])[0], truth))
+        stages = estimator.predict(truth.case).stages
+        for stage, mib in truth.stages.items():
+            # The measured start-up includes the first weight sync, so ours cannot be compared.
+            if stage != Stage.INITIALIZING:
+                stage_errors[stage].append(abs(stages[stage] / mib - 1))
+    fitting = [truth.state for answer, truth in pairs if answer.verdict == "fits"]
+    return score_pairs(pairs) | {
+        "usable": sum(each.state == Label.WITHIN_MARGIN for each in targets),
+        "fits_usable": fitting.count(Label.WITHIN_MARGIN),
+        "fits_wrongly": len(fitting) - fitting.count(Label.WITHIN_MARGIN),
+        "stages": {
+            stage: {"mean_relative_error": round(fmean(errors), 4), "scored": len(errors)}
+            for stage, errors in stage_errors.items()
         },
     }

@@ -72,11 +72,10 @@ def calibrate_allowances(observations: Sequence[Observation]) -> Allowances:
             if each.case.model.model_id == model_id and each.peak_mib is not None:
                 shortfall = each.peak_mib - max(high_moments(each.case, constants))
                 (on_amd if each.case.is_amd else on_nvidia).append(shortfall)
-    return Allowances(*map(_allowance, (on_nvidia, on_amd), Allowances()))
-
-
-def _allowance(shortfalls: list[float], least_mib: float) -> float:
-    return max(least_mib, round(_SAFETY_FACTOR * largest_but_outliers(shortfalls or [0])))
+    found = [
+        round(_SAFETY_FACTOR * largest_but_outliers(mib or [0])) for mib in (on_nvidia, on_amd)
+    ]
+    return Allowances(*map(max, Allowances(), found))
 
 
 def largest_but_outliers(values: Sequence[float]) -> float:

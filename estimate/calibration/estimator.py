@@ -2,25 +2,26 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Literal
 
+from ...frameworks.verl.batch_rules import verl_problems
 from ...frameworks.verl.releases import uses_legacy_trainer
 from ...protocols.configuration import MEMORY_SETTINGS
 from ...protocols.vocabulary import Label, Stage
 from ..memory.case import Case, Outlook, defers_reduction
 from ..memory.host import host_memory_mib, host_request_mib
-from ..memory.lengths import expected_lengths
+from ..memory.lengths import expected_lengths, knows_prompts, knows_responses
 from ..memory.moments import STAGE_OF, Constants, Moments, demand, startup_check_mib
-from ..memory.volumes import volumes
-from . import notes
+from ..memory.volumes import EngineVolumes, volumes
 from .bounds import Allowances, calibrate_allowances, high_moments, low_moments
 from .constants import Observation, calibrate_constants
-from .corrections import Corrections
-from .coverage import Coverage, device_of, other_releases
+from .corrections import Corrections, Shift
+from .coverage import Coverage, Departure, device_of, other_releases
 
+_NOTABLE_HOST_GIB = 64
 Verdict = Literal["fits", "measure", "no"]
 
 _WITH_BUDGET = ("start", "rollout", "wake")  # the moments at which the engine holds its budget
@@ -91,7 +92,11 @@ class Estimator:
         engine, shifts = sizes.engine, self._corrections.shifts(case)
         offsets = [shift.estimate_mib for shift in shifts]
         expected = _shifted(demand(case, sizes, self.constants), offsets)
-        stages, check_mib = _by_stage(expected), startup_check_mib(case, sizes)
+        stages: dict[str, int] = {}
+        for moment, mib in expected._asdict().items():
+            if mib:
+                stages[STAGE_OF[moment]] = max(stages.get(STAGE_OF[moment], 0), round(mib))
+        check_mib = startup_check_mib(case, sizes)
         if check_mib > case.capacity_mib:
             stages[Stage.INITIALIZING] = max(stages[Stage.INITIALIZING], math.ceil(check_mib))
         peak = max(stages.values())
@@ -128,7 +133,9 @@ class Estimator:
             verdict = "no"
         elif upper <= case.margin_limit_mib and kv_spare_mib >= kv_error_mib:
             verdict = "fits"
-        state, verdict = _reconciled(state, verdict, {_label(each, case) for each in measured})
+        # A measurement is labelled by this case's margin limit, which may differ from its own.
+        labels = {case.label_at(o.peak_mib) if o.peak_mib else o.state for o in measured}
+        state, verdict = _reconciled(state, verdict, labels)
         return Prediction(
             configuration_id=case.row.configuration_id,
             model_id=case.model.model_id,
@@ -146,9 +153,9 @@ class Estimator:
             retrospective=bool(seen),
             outside=[each.what for each in departures],
             notes=[
-                *notes.on_engine(case, engine, check_mib, kv_error_mib),
-                *notes.on_evidence(departures, measured, shifts),
-                *notes.on_settings(case),
+                *_engine_notes(case, engine, check_mib, kv_error_mib),
+                *_evidence_notes(departures, measured, shifts),
+                *_settings_notes(case),
             ],
             excess_mib=excess,
             host_request_mib=round(host_request_mib(case)),
@@ -174,11 +181,6 @@ def _experiment(case: Case) -> object:
     return settings, case.model.parameter_count, device_of(case)
 
 
-def _label(observation: Observation, case: Case) -> Label:
-    """Label a measurement by this case's margin limit, which may differ from its own."""
-    return case.label_at(observation.peak_mib) if observation.peak_mib else observation.state
-
-
 def _shifted(moments: Moments, offsets: Sequence[float]) -> Moments:
     """Add an offset to each moment. A moment that the run lacks stays at 0."""
     return Moments(
@@ -186,9 +188,57 @@ def _shifted(moments: Moments, offsets: Sequence[float]) -> Moments:
     )
 
 
-def _by_stage(moments: Moments) -> dict[str, int]:
-    stages: dict[str, int] = {}
-    for moment, mib in moments._asdict().items():
-        if mib:
-            stages[STAGE_OF[moment]] = max(stages.get(STAGE_OF[moment], 0), round(mib))
-    return stages
+def _engine_notes(
+    case: Case, engine: EngineVolumes, check_mib: float, kv_error_mib: float
+) -> Iterator[str]:
+    if check_mib > case.capacity_mib:
+        yield (
+            f"vLLM should refuse to start: its budget of {engine.budget:,.0f} MiB is about "
+            f"{check_mib - case.capacity_mib:,.0f} MiB more than is free."
+        )
+    lacking_mib = engine.kv_needed + kv_error_mib - engine.kv_cache
+    if lacking_mib > 0:
+        enough = case.row.vllm_gpu_memory_utilization * (1 + lacking_mib / engine.budget)
+        fix = "Raise rollout_tp_size"
+        if enough < 1:
+            fix = f"Raise vllm_gpu_memory_utilization to {math.ceil(enough * 100) / 100} or more"
+        yield (
+            f"vLLM's budget leaves {max(0, engine.kv_cache):,.0f} MiB for the KV cache, and one "
+            f"sequence needs {engine.kv_needed:,.0f} MiB. {fix}."
+        )
+
+
+def _evidence_notes(
+    departures: Sequence[Departure], measured: Sequence[Observation], shifts: Sequence[Shift]
+) -> Iterator[str]:
+    if departures:
+        outside = "; ".join(each.what for each in departures)
+        yield f"Outside what was measured, so the bound is wider: {outside}."
+    if measured:
+        results = (o.state + (f" at {o.peak_mib:,.0f} MiB" if o.peak_mib else "") for o in measured)
+        yield f"These settings were measured: {', '.join(dict.fromkeys(results))}."
+    if own := [shift.estimate_mib for shift in shifts if shift.from_own]:
+        yield f"Your measurements moved its stages by up to {max(own, key=abs):+,.0f} MiB."
+
+
+def _settings_notes(case: Case) -> Iterator[str]:
+    yield from case.stack.notes
+    if (request_gib := host_request_mib(case) / 1024) > _NOTABLE_HOST_GIB:
+        yield (
+            f"Each node needs about {round(host_memory_mib(case) / 1024, -1):.0f} GiB of host "
+            f"memory. Ask for {math.ceil(request_gib / 10) * 10} GiB, to cover what is offloaded."
+        )
+    depends_on_release = defers_reduction(case, Outlook.LOW) != defers_reduction(case, Outlook.HIGH)
+    if depends_on_release and (case.row.adaptation == "full" or case.row.algorithm == "ppo"):
+        yield (
+            "verl 0.9.0 keeps a whole gradient on each GPU, and 0.9.1 does not. The bounds allow "
+            "for both; give --verl-version to narrow them, or if yours is older."
+        )
+    if not (knows_prompts(case.row) and knows_responses(case.row)):
+        yield (
+            f"For the workload {case.row.workload_id!r}, real token lengths are unknown, so the "
+            "estimate takes half of a cap and the bound all of it. "
+            "Give --prompt-tokens (or --data) and --response-tokens."
+        )
+    for problem in verl_problems(case.row):
+        yield f"verl will reject this: {problem.cause} Fix: {problem.fix}"

@@ -18,7 +18,16 @@ def refusals(case: Case) -> Iterator[Problem]:
     for model in filter(None, (case.model, case.critic_model, case.reward_model)):
         for feature in model.refusals:
             yield Problem(model.model_id, f"has {feature}, which is not modelled.", _MEASURE)
-    yield from _device_problems(case, place)
+    if row.accelerator == HOST_ACCELERATOR:
+        yield Problem(place, "is for host memory, and only GPU memory is modelled.", _MEASURE)
+    elif not case.capacity_mib:
+        yield unknown_gpu_problem(place, str(row.accelerator))
+    elif case.capacity_mib < _LEAST_CAPACITY_MIB:
+        cause = f"has a capacity of only {case.capacity_mib} MiB."
+        yield Problem(place, cause, "give it in MiB: 40960 for a 40 GB GPU.")
+    elif case.margin_limit_mib > case.capacity_mib:
+        cause = f"has a margin limit above its capacity of {case.capacity_mib:,} MiB."
+        yield Problem(place, cause, "lower it; 95% of the capacity is usual.")
     for kind, mean, cap in (
         ("prompt", row.mean_prompt_tokens, row.max_prompt_length),
         ("response", row.mean_response_tokens, row.max_response_length),
@@ -35,16 +44,3 @@ def refusals(case: Case) -> Iterator[Problem]:
                 f"{heads} attention heads."
             )
             yield Problem(place, cause, "use 1, or another common divisor.")
-
-
-def _device_problems(case: Case, place: str) -> Iterator[Problem]:
-    if case.row.accelerator == HOST_ACCELERATOR:
-        yield Problem(place, "is for host memory, and only GPU memory is modelled.", _MEASURE)
-    elif not case.capacity_mib:
-        yield unknown_gpu_problem(place, str(case.row.accelerator))
-    elif case.capacity_mib < _LEAST_CAPACITY_MIB:
-        cause = f"has a capacity of only {case.capacity_mib} MiB."
-        yield Problem(place, cause, "give it in MiB: 40960 for a 40 GB GPU.")
-    elif case.margin_limit_mib > case.capacity_mib:
-        cause = f"has a margin limit above its capacity of {case.capacity_mib:,} MiB."
-        yield Problem(place, cause, "lower it; 95% of the capacity is usual.")

@@ -95,9 +95,12 @@ def demand(case: Case, sizes: Volumes, constants: Constants) -> Moments:
     others = after - actor.resting(True) + frozen
     idle_optimizer = actor.resting(True) - actor.resting(False)
     sending = sizes.transfer + constants.sync_mib + idle_optimizer + others
+    # The critic loads first and then the actor. Each is offloaded only once it has loaded.
+    loading_critic = critic.shard + critic.load_holes + critic.loading
+    loading_actor = critic.resting(False) + actor.shard + actor.load_holes + actor.loading
     has_reward_model = scorer.gathered or sizes.reward_engine
     return Moments(
-        load=context + _loading_mib(sizes),
+        load=context + max(loading_critic, loading_actor),
         start=awake + actor.resting(False) + critic.resting(False),
         gather=base + weights + kept + sending + max(0, lingering - actor.holes),
         rollout=awake + before + (frozen if is_later_step else 0) + workspace,
@@ -128,15 +131,6 @@ def _lingering_mib(sizes: Volumes, constants: Constants) -> float:
         constants.inference_slack * actor.inference,
     )
     return offloaded + constants.lingering_share * working + constants.lingering_mib
-
-
-def _loading_mib(sizes: Volumes) -> float:
-    """The peak while the critic and then the actor load. Offload starts only after loading."""
-    actor, critic = sizes.actor, sizes.critic
-    return max(
-        critic.shard + critic.load_holes + critic.loading,
-        critic.resting(False) + actor.shard + actor.load_holes + actor.loading,
-    )
 
 
 def _reward_engine_sleeps(case: Case) -> bool:

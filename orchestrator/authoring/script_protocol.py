@@ -1,5 +1,6 @@
 """Write the protocol for a user's script, with resources from the options or its #SBATCH lines."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,20 +8,86 @@ from pathlib import Path
 from typing import Any
 
 from ...estimate.advice.suggest import STEPS
-from ...estimate.gpus import find_gpu, unknown_gpu_problem, usual_margin_limit_mib, vendor_of
+from ...estimate.gpus import (
+    find_gpu,
+    gpu_asked_for,
+    unknown_gpu_problem,
+    usual_margin_limit_mib,
+    vendor_of,
+)
 from ...estimate.memory.case import MEASURED_GPU
+from ...frameworks.verl.keys import GPUS_PER_NODE, NODES
 from ...frameworks.verl.scripts.checks import command_problems
 from ...frameworks.verl.scripts.reading import Script, read_command
+from ...frameworks.verl.scripts.settings import script_settings
 from ...protocols.errors import InputError, Problem, refuse
 from ...protocols.timing import MINUTES_AROUND_RUNS
 from ...shell.sbatch_header import Header, read_header
 from .budget import CPUS_PER_GPU, HOST_MIB_PER_GPU, resource_cap
-from .script_gpus import Size, requested_gpu, script_size
 
-_PAYLOAD_SECONDS = 3600  # a real job's batches are larger than the published ones
+_DEFAULT_GPUS_PER_NODE = 8  # verl's
+_PAYLOAD_SECONDS = 3600  # or less, if the script's own job is shorter
 _HOST_CAPACITY_MIB = 14000
 _HOST_TRACE_GAP_MS = 10000  # two dozen processes start at once, perhaps on two cores
 AS_WRITTEN = ({"configuration_id": "script"},)  # one row that changes nothing
+
+
+@dataclass(frozen=True)
+class Size:
+    """The nodes that a script's run needs, all of one size."""
+
+    nodes: int
+    gpus_per_node: int
+    unread: Problem | None = None  # why the size is only a guess
+
+
+def requested_gpu(
+    header: Header, gpu_type: str | None = None, constraint: str | None = None
+) -> str | None:
+    """Name the GPU that Slurm is asked for. A site's type and constraint replace the header's."""
+    own_type = header.gpus.gpu_type if header.gpus else None
+    return gpu_asked_for(gpu_type or own_type, constraint or header.options.get("constraint"))
+
+
+def script_size(script: Script, header: Header) -> Size:
+    """Count the GPUs of all of verl's roles. The header counts where the settings do not tell."""
+    settings = script_settings(script)
+    header_gpus = header.gpus.per_node if header.gpus else None
+
+    def is_unread(key: str) -> bool:
+        return bool(script.unread) or (settings.has(key) and not settings.count(key))
+
+    nodes = (header.count("nodes") if is_unread(NODES) else settings.count(NODES)) or 1
+    own = settings.count(GPUS_PER_NODE)
+    if own == _DEFAULT_GPUS_PER_NODE and GPUS_PER_NODE not in script.overrides.texts:
+        own = None
+    gpus_per_node = own or header_gpus or _DEFAULT_GPUS_PER_NODE
+    unread = ["it"] if is_unread(GPUS_PER_NODE) and not header_gpus else []
+    if pools := settings.other_pools:
+        groups = [gpus_per_node] * nodes
+        for pool in pools:
+            groups += [pool.gpus_per_node or gpus_per_node] * (pool.nodes or 1)
+            if not (pool.nodes and pool.gpus_per_node):
+                unread.append(f"its {pool.role}")
+        node_size = header_gpus or (gpus_per_node if nodes > 1 else _DEFAULT_GPUS_PER_NODE)
+        used = _pack_onto_nodes(groups, node_size)
+        nodes, gpus_per_node = len(used), max(used)
+    if not unread:
+        return Size(nodes, gpus_per_node)
+    cause = f"does not show how many GPUs {unread[0]} uses."
+    return Size(nodes, gpus_per_node, Problem("script", cause, "give --gpus, for all its roles."))
+
+
+def _pack_onto_nodes(groups: list[int], node_size: int) -> list[int]:
+    """Count the GPUs in use on each node. verl never splits a group, but groups share nodes."""
+    size, used = max(node_size, *groups), list[int]()
+    for group in sorted(groups, reverse=True):
+        with_room = [node for node, gpus in enumerate(used) if gpus + group <= size]
+        if with_room:
+            used[with_room[0]] += group
+        else:
+            used.append(group)
+    return used
 
 
 @dataclass(frozen=True)
@@ -54,8 +121,10 @@ class UserScript:
         if size.unread and not chosen.gpus:
             raise InputError(size.unread)
         gpus = chosen.gpus or size.nodes * size.gpus_per_node
-        nodes = chosen.nodes or size.nodes_for(gpus)
-        seconds = chosen.payload_seconds or _payload_seconds(header)
+        nodes = chosen.nodes or (1 if size.nodes == 1 else math.ceil(gpus / size.gpus_per_node))
+        seconds = (header.time_limit_minutes - MINUTES_AROUND_RUNS) * 60
+        if chosen.payload_seconds or not 0 < seconds < _PAYLOAD_SECONDS:
+            seconds = chosen.payload_seconds or _PAYLOAD_SECONDS
         document = {
             "script": list(self.script.words),
             "script_allow": list(self.script.allow) or None,
@@ -129,9 +198,3 @@ def _host_keys(chosen: Resources, header: Header, nodes: int, gpus: int) -> dict
     cpus = chosen.cpus or header.cpus_on_a_node(nodes, gpus) or usual_cpus
     memory_mib = chosen.host_memory_mib or header.host_memory_mib(cpus, gpus) or usual_mib
     return {"cpus_per_task": cpus, "host_memory_mib": memory_mib}
-
-
-def _payload_seconds(header: Header) -> int:
-    """A run gets the default time, or less if the script's own job is shorter."""
-    seconds = (header.time_limit_minutes - MINUTES_AROUND_RUNS) * 60
-    return seconds if 0 < seconds < _PAYLOAD_SECONDS else _PAYLOAD_SECONDS

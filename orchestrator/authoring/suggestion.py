@@ -17,8 +17,7 @@ from ...protocols.planning.write import plan_from_document
 from ...protocols.workloads import WORKLOADS
 from ...shell.sbatch_header import read_header
 from .budget import CPUS_PER_GPU, resource_cap
-from .script_gpus import requested_gpu
-from .script_protocol import Resources, script_protocol
+from .script_protocol import Resources, requested_gpu, script_protocol
 
 _HOST_MEMORY_STEP_MIB = 32 * 1024
 _COLUMNS = {"configuration_id", *MEMORY_SETTINGS, "mean_prompt_tokens", "mean_response_tokens"}

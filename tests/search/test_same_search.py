@@ -12,7 +12,7 @@ from support.campaigns import rlvram, rlvram_json
 from support.scripts import write_script
 
 from rlvram.launch.trainer import trainer_for
-from rlvram.orchestrator.authoring.fit.request import FitRequest
+from rlvram.orchestrator.authoring.fit.candidates import FitRequest
 from rlvram.orchestrator.authoring.fit.search_protocol import (
     checked_search,
     draft_search,

@@ -8,7 +8,7 @@ from support.scripts import write_script, write_script_protocol, write_stand_in
 from support.slurm import FAR, NODE
 
 from rlvram.estimate.gpus import find_gpu, gpu_asked_for
-from rlvram.orchestrator.authoring.fit.request import FitRequest
+from rlvram.orchestrator.authoring.fit.candidates import FitRequest
 from rlvram.orchestrator.authoring.fit.search_protocol import checked_search, draft_search
 from rlvram.orchestrator.authoring.script_protocol import script_protocol
 from rlvram.orchestrator.preflight import script_warnings, try_request

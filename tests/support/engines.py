@@ -8,7 +8,7 @@ import pytest
 
 from rlvram.frameworks.verl.scripts.reading import read_command
 from rlvram.launch.environment import PAYLOAD
-from rlvram.orchestrator.authoring.fit.request import FitRequest
+from rlvram.orchestrator.authoring.fit.candidates import FitRequest
 from rlvram.orchestrator.authoring.fit.search_protocol import draft_search
 from rlvram.slurm.site import Site
 

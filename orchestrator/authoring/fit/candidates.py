@@ -1,8 +1,10 @@
 """Build the rows among which the search over a script chooses."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from ....frameworks.verl.keys import COLUMN_KEYS
@@ -19,11 +21,28 @@ from ....protocols.planning.configuration_rows import (
     unknown_settings,
 )
 from ....protocols.search.candidates import MAX_CANDIDATES, SPEED
-from .request import FitRequest
+from ..script_protocol import Resources
 
 BASELINE = "own"  # the candidate with the script's own settings
 _MOST_COMBINATIONS = 4 * MAX_CANDIDATES  # before those that verl would refuse are left out
 _NEAR_STEPS = 2  # values on each side of the script's own, where the limit leaves no room for all
+
+
+@dataclass(frozen=True)
+class FitRequest:
+    """The options of one `fit` command. The script runs in the current folder."""
+
+    script: Path
+    arguments: Sequence[str] = ()
+    resources: Resources = field(default_factory=Resources)
+    maximize: str = SPEED
+    varied: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # columns of every candidate
+    allow: Sequence[str] = ()  # the leading words of commands that a trial also runs
+    seeds: int = 3
+    max_runs: int | None = None
+    max_gpu_hours: float | None = None
+    is_local: bool = False
 
 
 def search_rows(
@@ -76,8 +95,17 @@ def _usual_axes(
 ) -> list[Axis]:
     """The axes that `fit` adds by itself. Columns given with --vary or --set get none."""
     goal, given, start = request.maximize, {*request.varied, *fixed}, OwnSettings.of_script(own)
+    if goal != SPEED and goal in given:
+        return []
     if goal != SPEED:
-        return [] if goal in given else [_maximized_axis(own, start, goal)]
+        if why := why_idle(own, goal):
+            cause = f"names {goal}, which has no effect {why}."
+            raise InputError(Problem("--maximize", cause, "name another, or change that setting."))
+        if axis := start.maximized_axis(goal):
+            return [axis]
+        known = nearest(goal, [SPEED, *COLUMN_KEYS])
+        fix = f"give its values with --vary; or did you mean {known!r}?"
+        raise InputError(Problem("--maximize", f"has no usual values to try for {goal}.", fix))
     on_gpus = request.resources.device != "host"
     columns = [column for column in searched_columns(own, on_gpus) if column not in given]
     if unread := [column for column in columns if own.columns[column] is None]:
@@ -94,17 +122,6 @@ def _usual_axes(
         [{name: value for name, value in entry.items() if name not in fixed} for entry in axis]
         for axis in axes.values()
     ]
-
-
-def _maximized_axis(own: Batches, start: OwnSettings, column: str) -> Axis:
-    if why := why_idle(own, column):
-        cause = f"names {column}, which has no effect {why}."
-        raise InputError(Problem("--maximize", cause, "name another, or change that setting."))
-    if not (axis := start.maximized_axis(column)):
-        known = nearest(column, [SPEED, *COLUMN_KEYS])
-        fix = f"give its values with --vary; or did you mean {known!r}?"
-        raise InputError(Problem("--maximize", f"has no usual values to try for {column}.", fix))
-    return axis
 
 
 def _combinations(axes: list[Axis], own: Mapping[str, Any]) -> list[Columns]:

@@ -27,10 +27,8 @@ from ....slurm.site import Site
 from ...inputs.held import changed_inputs, unseen_config_problems
 from ...upgrade import upgrade_problems
 from ..budget import resource_cap
-from ..script_gpus import requested_gpu
-from ..script_protocol import AS_WRITTEN, Resources, read_user_script
-from .candidates import BASELINE, search_rows
-from .request import FitRequest
+from ..script_protocol import AS_WRITTEN, Resources, read_user_script, requested_gpu
+from .candidates import BASELINE, FitRequest, search_rows
 
 _SCREENING_RUNS = 8  # the default; the runs that confirm the answer come on top
 
@@ -104,7 +102,9 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
             break
         earlier = load_plan(path)
         folder = campaign_folder(earlier, site, out, rehearse=False)
-        changed = _changed_pins(earlier, site) or changed_inputs(earlier, site, folder, inputs)
+        pins = Pins(earlier, site.data_folder).files  # a change in rlvram starts no new search
+        changed = [n for n in pins if not n.startswith(OWN_PREFIX) and not still_holds(pins[n])]
+        changed = changed or changed_inputs(earlier, site, folder, inputs)
         if not changed:
             refuse(unseen_config_problems(earlier, folder))
             notes = []
@@ -112,12 +112,6 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
         notes = [f"This is a new search. Since {path.name}, these changed: {', '.join(changed)}."]
     plan = plan_from_content(draft.content, path)
     return Draft(**vars(replace(plan, warnings=[*notes, *inputs.notes])), script=draft.script)
-
-
-def _changed_pins(plan: Plan, site: Site) -> list[str]:
-    """List the user's files that changed. A change in rlvram itself starts no new search."""
-    pins = Pins(plan, site.data_folder).files.items()
-    return [name for name, pin in pins if not name.startswith(OWN_PREFIX) and not still_holds(pin)]
 
 
 def _earlier_releases_problems(draft: Plan, site: Site, out: Path | None) -> list[Problem]:
