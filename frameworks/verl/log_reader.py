@@ -31,8 +31,10 @@ _COMMAND = re.compile(
 )
 _ARGUMENT = re.compile(r"""(?<![\w.~])([\w.]{1,100})=['"]?([\w.+-]{1,24})(?![\w.+/-])""")
 _EMPTY_ARGUMENT = re.compile(r"""(?<![\w.~])(\w{1,40}(?:\.\w{1,60}){1,6})=(?=',|'\]|\s|$)""")
-# A line as pprint indents it, and one that has lost its indentation or gained a prefix.
-_CONFIG_LINE = re.compile(r""" +((?:['"{\[]|(?:-?[\d.]+|True|False|None)[,\]]).*)""")
+# A line that is indented or is all one string, and one that lost its indent or gained a prefix.
+_CONFIG_LINE = re.compile(
+    r"""(?: +|(?='[^']*'[\]},]*$))((?:['"{\[]|(?:-?[\d.]+|True|False|None)[,\]]).*)"""
+)
 _SHIFTED_CONFIG_LINE = re.compile(
     r"""[^'"{}]*?(?<!\S)('\w+': .*[,}'"]|(?:'[^']*'|[\d.]+)\]+\}[\]},]*)\s*$"""
 )

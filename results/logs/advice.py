@@ -279,8 +279,8 @@ ADVICE: dict[str, str | Callable[[Situation], str]] = {
     "process_died": "A process died without saying why; Ray's mention of the OOM killer is only a "
     "guess. Check sacct (State, MaxRSS) and the node's kernel log.",
     "data_worker_died": "A worker of the DataLoader died. If it was killed, the host's memory is "
-    "the likely cause: check sacct (State, MaxRSS), and try fewer in {data_workers}. With 0 workers, "
-    "the worker's own error is printed.",
+    "the likely cause: check sacct (State, MaxRSS), and try fewer in {data_workers}. With 0 "
+    "workers, the worker's own error is printed.",
     "empty_override": "A setting that needs a number was given an empty value.",
 }
 
