@@ -205,7 +205,8 @@ def test_the_command_outlives_a_kill_of_measure(start, supervisor_too, reason):
 def test_a_broken_pipe_and_a_vanished_folder_do_not_end_it(start):
     job = start(stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     job.front.stdout.close()
-    shutil.rmtree(job.out)
+    # The job may write its events file anew during a removal, which then fails.
+    until(lambda: shutil.rmtree(job.out, ignore_errors=True) or not job.out.exists())
     assert job.finish() == 2
     with job.front.stderr as errors:
         assert b"left no record" in errors.read()
