@@ -77,9 +77,9 @@ _OVERRIDE = re.compile(r"[+~]*[\w.@/]+=|~\w+\.")
 _BAR_WIDTH = 40
 _MEASURED = "These settings were measured"
 _MEANING = {
-    "fits": "even the peak's upper bound is within the margin",
+    "fits": "even the upper bound is within the margin",
     "measure": "only a run can tell whether it fits",
-    "no": "it is expected to run out of memory or to exceed the margin",
+    "no": "it will likely fail, or exceed the margin",
 }
 
 
@@ -137,7 +137,7 @@ def predict_command(
         for prediction in predictions:
             _print_stages(prediction)
     print_notes(predictions)
-    say(f"Calibrated on runs with {MEASURED_STACK}.")
+    say(f"Calibrated on {MEASURED_STACK}.")
 
 
 def _print_answer(prediction: "Prediction") -> None:
