@@ -196,20 +196,15 @@ def send_to_command(pid: int, number: int) -> bool:
 
 def _handlers(pid: int, number: int) -> list[int]:
     """The process if it handles the signal, or else the handlers below it if it is a shell."""
-    status, is_shell = read_kernel_file(f"/proc/{pid}/status"), _is_shell(pid)
+    status, is_shell = read_kernel_file(f"/proc/{pid}/status"), False
+    with suppress(OSError):
+        is_shell = Path(f"/proc/{pid}/exe").readlink().name in _SHELLS
     # A program may block a signal to wait for it. A shell blocks them all while it waits.
     pattern = rb"\nSigCgt:\s*(\w+)" if is_shell else rb"\nSig(?:Cgt|Blk):\s*(\w+)"
     if any(int(mask, 16) >> (number - 1) & 1 for mask in re.findall(pattern, status)):
         return [pid]
     children = children_of(pid) if is_shell else []
     return [handler for child in children for handler in _handlers(child, number)]
-
-
-def _is_shell(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/exe").readlink().name in _SHELLS
-    except OSError:
-        return False
 
 
 def _has_terminal() -> bool:

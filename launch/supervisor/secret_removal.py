@@ -68,7 +68,10 @@ def remember_scripts(words: Sequence[str], cwd: Path) -> None:
     scripts: list[Path] = []
     for path in paths:
         with suppress(OSError, ValueError):
-            if len(scripts) < _MAX_SCRIPTS and path not in scripts and _may_be_script(path):
+            if len(scripts) >= _MAX_SCRIPTS or path in scripts:
+                continue
+            has_suffix = path.suffix in _SCRIPT_SUFFIXES
+            if has_suffix and path.is_file() and 0 < path.stat().st_size <= _MAX_SCRIPT_BYTES:
                 scripts.append(path)
                 text = path.read_text(errors="replace")
                 named = [at for at, word in enumerate(words) if cwd / word == path]
@@ -94,11 +97,6 @@ def _with_arguments(text: str, command: Sequence[str]) -> str:
     """The script with its arguments filled in, so that `API_KEY=$1` reveals a secret."""
     arguments = {str(number): word for number, word in enumerate(command)}
     return _POSITIONAL.sub(lambda found: arguments.get(found[1] or found[2], found[0]), text)
-
-
-def _may_be_script(path: Path) -> bool:
-    has_suffix = path.suffix in _SCRIPT_SUFFIXES
-    return has_suffix and path.is_file() and 0 < path.stat().st_size <= _MAX_SCRIPT_BYTES
 
 
 def _first_file(arguments: str) -> str:

@@ -190,9 +190,15 @@ class AmdSource(Source):
         return {"driver": version} if version else {}
 
     def _visible(self) -> _Numbered:
+        """Apply the visibility variables in ROCm's order: ROCr's, then HIP's or else CUDA's."""
+        rocr, hip, cuda = (f"{layer}_VISIBLE_DEVICES" for layer in ("ROCR", "HIP", "CUDA"))
+        second = hip if hip in os.environ else cuda
+        # Slurm can set both to the same list, which must then be applied only once.
+        is_repeated = second == cuda and os.environ.get(cuda) == os.environ.get(rocr)
         visible = list(enumerate(self._reachable))
-        for variable in _variables_in_force():
-            visible = _selected_by(visible, variable)
+        for variable in [rocr] if is_repeated else [rocr, second]:
+            if variable in os.environ:
+                visible = _selected_by(visible, variable)
         return visible
 
     def _card(self, uuid: str) -> Card:
@@ -208,15 +214,6 @@ def _hides_its_memory(process: Path) -> bool:
     except OSError:
         return False
     return "pasid" in names and not any(name.startswith("vram_") for name in names)
-
-
-def _variables_in_force() -> list[str]:
-    """The visibility variables that apply, in order: ROCr's, then HIP's or else CUDA's."""
-    rocr, hip, cuda = (f"{layer}_VISIBLE_DEVICES" for layer in ("ROCR", "HIP", "CUDA"))
-    second = hip if hip in os.environ else cuda
-    # Slurm can set both to the same list, which must then be applied only once.
-    is_repeated = second == cuda and os.environ.get(cuda) == os.environ.get(rocr)
-    return [name for name in ([rocr] if is_repeated else [rocr, second]) if name in os.environ]
 
 
 def _selected_by(devices: _Numbered, variable: str) -> _Numbered:

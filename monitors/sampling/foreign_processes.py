@@ -26,27 +26,21 @@ class ForeignWatch:
         self._source = source
         self._tree = tree
         self._resident_limit_mib = resident_limit_mib
-        self._ours: dict[str, set[int]] = defaultdict(set)  # at each GPU's last listing
+        self.ours: dict[str, set[int]] = defaultdict(set)  # the run's pids, at each GPU's listing
         self._unseen: dict[str, set[int]] = defaultdict(set)
         self._shares_pids_with_driver = False
         with suppress(OSError):
             namespace = Path("/proc/self/ns/pid").stat().st_ino
             self._shares_pids_with_driver = namespace == _FIRST_PID_NAMESPACE
 
-    def run_is_on(self, uuid: str) -> bool:
-        return bool(self._ours[uuid])
-
-    def own_pids(self) -> set[int]:
-        return set().union(*self._ours.values())
-
     def findings(self, uuid: str) -> list[tuple[Finding, str]]:
         """List a GPU's processes, and report those that are not the run's. Raises DeviceError."""
         listed = self._source.processes(uuid)
         if listed is None:
             return [(Finding.UNATTRIBUTED, f"{uuid} does not list its processes.")]
-        known, unseen_before = self._ours[uuid], self._unseen[uuid]
+        known, unseen_before = self.ours[uuid], self._unseen[uuid]
         inside = {p.pid: p.pid in known or self._tree.contains(p.pid) for p in listed}
-        self._ours[uuid] = {pid for pid in inside if inside[pid]}
+        self.ours[uuid] = {pid for pid in inside if inside[pid]}
         self._unseen[uuid] = unseen = {pid for pid in inside if inside[pid] is None}
         # A process that is not in /proc may be ours and just ended, so it must be listed twice.
         others = [p for p in listed if inside[p.pid] is False or p.pid in unseen & unseen_before]
@@ -113,7 +107,7 @@ class SpareWatch:
             with suppress(DeviceError):
                 if any(kind in _OTHERS for kind, _ in self._processes.findings(uuid)):
                     self._with_others.add(uuid)
-                if self._processes.run_is_on(uuid):
+                if self._processes.ours[uuid]:
                     self._with_the_run.add(uuid)
         if self._visibility and self._lowest_mib:
             self._visibility.look()

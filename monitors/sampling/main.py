@@ -79,7 +79,6 @@ class Sampler:
         self._capacity_mib = job["enforced_capacity_mib"]
         self._device_is_host = is_host(job["source"]["kind"])
         self._host_mib = self._total_mib = UNKNOWN
-        self._own_pids: set[int] = set()
         self._stopping, self._list_now = threading.Event(), threading.Event()
         self._early_listings_left = _MOST_EARLY_LISTINGS if job["heartbeat"] else 0
         # This clock advances only with good samples, since a blocked driver already shows as a gap.
@@ -164,13 +163,17 @@ class Sampler:
 
     def _watch_processes(self) -> None:
         memory = TreeMemory(self._job["root_pid"], _SLOW_POLL_SECONDS, _STABLE_SURVEY_SECONDS)
+        pids: set[int] = set()  # the run's processes on its GPUs
         while not self._device_is_host:  # host memory counts only our own processes
             closing, due = self._stopping.is_set(), time.monotonic() + _SLOW_POLL_SECONDS
             listed = [self._list_processes(uuid) for uuid in self._uuids]
             self._spares.list_processes()
             for detail in self._spares.strays(run_has_ended=False):
                 self._writer.add_finding(Finding.STRAY, detail)
-            self._send_new_pids()
+            sent_pids, pids = pids, set().union(*self._foreign.ours.values())
+            if self._job["heartbeat"] and (new := list(pids - sent_pids)[:_MOST_PIDS_SENT]):
+                with suppress(BrokenPipeError):
+                    os.write(1, ON_GPUS + b"".join(b" %d" % pid for pid in new) + b"\n")
             if closing and all(listed):
                 return
             if closing:
@@ -179,12 +182,6 @@ class Sampler:
                 self._list_now.clear()
             else:
                 self._host_mib = memory.read_mib()
-
-    def _send_new_pids(self) -> None:
-        before, self._own_pids = self._own_pids, self._foreign.own_pids()
-        if self._job["heartbeat"] and (new := list(self._own_pids - before)[:_MOST_PIDS_SENT]):
-            with suppress(BrokenPipeError):
-                os.write(1, ON_GPUS + b"".join(b" %d" % pid for pid in new) + b"\n")
 
     def _list_processes(self, uuid: str) -> bool:
         try:

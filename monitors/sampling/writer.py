@@ -56,15 +56,12 @@ class _Appender:
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         self.pending = bytearray()
-        self.is_empty = self._drop_torn_line() == 0
-
-    def _drop_torn_line(self) -> int:
-        """Cut off a line that a killed sampler left half written. Returns the file's new size."""
+        # Cut off any line that a killed sampler left half written.
         size = os.fstat(self._descriptor).st_size
         tail = os.pread(self._descriptor, _TAIL_BYTES, max(0, size - _TAIL_BYTES)) if size else b""
         if torn_bytes := len(tail.rpartition(b"\n")[2]):
             os.ftruncate(self._descriptor, size - torn_bytes)
-        return size - torn_bytes
+        self.is_empty = size == torn_bytes
 
     @property
     def has_room(self) -> bool:

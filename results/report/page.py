@@ -13,7 +13,6 @@ from ...protocols.schema import PROSE_KEYS
 from ...protocols.secrets import hidden
 from ..audit.audited_folder import AuditedFolder, has_evidence, peak_stage, seen_peak_mib
 from ..audit.output_files import destination_problems, file_problems, replacing
-from ..audit.slots import Slot
 from ..audit.summary import Summary
 from ..search.answer import Answer
 from . import wording
@@ -135,6 +134,8 @@ def _campaign_content(gallery: Gallery, summary: Summary) -> dict[str, Any]:
     layout, protocol = lay_out(summary.plan.configurations), summary.plan.protocol
     by_peak = sorted(summary.slots, key=lambda slot: seen_peak_mib(slot) or 0)
     needed = [r for r in rows if not wording.is_unneeded(summary.slots_of[r.configuration_id])]
+    has_speed = any(slot.step_seconds for slot in summary.slots)
+    tokens = ["#tokens/s"] if any(slot.tokens_per_second for slot in summary.slots) else []
     has_map = len(rows) > 1 and not summary.answer  # a search leaves most candidates unlabelled
     return {
         **(_search_content(summary, summary.answer) if summary.answer else {}),
@@ -144,7 +145,7 @@ def _campaign_content(gallery: Gallery, summary: Summary) -> dict[str, Any]:
         "inventory": sorted(
             summary.slots, key=lambda s: (wording.is_unneeded([s]), s.configuration_id, s.seed)
         ),
-        "speed_headings": _speed_headings(summary.slots),
+        "speed_headings": [*tokens, "#step, s"] if has_speed else [],
         "speed_figure": draw_speed(gallery, summary),
         "peak_stages": {s.configuration_id: peak_stage(s) for s in by_peak if has_evidence(s)},
         "peak_places": {
@@ -177,12 +178,6 @@ def _search_content(summary: Summary, answer: Answer) -> dict[str, Any]:
         "still_open": [name for name in answer.undecided if name not in never_timed],
         "choices": [(each, slots[each["claim"]]) for each in answer.choices],
     }
-
-
-def _speed_headings(slots: list[Slot]) -> list[str]:
-    """The headings of the speed columns for which some run has a figure."""
-    tokens = ["#tokens/s"] if any(slot.tokens_per_second for slot in slots) else []
-    return [*tokens, "#step, s"] if any(slot.step_seconds for slot in slots) else []
 
 
 def _without_secrets(value: object) -> object:

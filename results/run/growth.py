@@ -69,7 +69,10 @@ class Growth(StageGrowth):
 
 def run_growth(evidence: Evidence) -> Growth:
     steps = {number: step for number, step, _ in evidence.sampled_steps() if number > 0}
-    ends = _step_ends(steps)
+    ends, latest_seconds = {}, -math.inf
+    for number, step in steps.items():
+        if step.seconds is not None and step.seconds > latest_seconds:  # a restart may go back
+            ends[number] = latest_seconds = step.seconds
     by_stage, unfinished_mib = _stage_peaks(evidence, ends)
     limit_mib, latest_step = evidence.launch["rule"]["limit_mib"], max(ends, default=0)
     # Use the clock, because a trainer's own step time may leave out validation and checkpoints.
@@ -106,16 +109,11 @@ def run_growth(evidence: Evidence) -> Growth:
     whole = growth(None, _step_peaks(evidence), max(unfinished_mib.values(), default=0))
     names = by_stage if evidence.events.last_stage else ()
     stages = {name: growth(name, by_stage[name], unfinished_mib.get(name, 0)) for name in names}
-    limit = _earliest_limit(whole, stages)
-    return Growth(whole.step_peaks_mib, whole.mib_per_step, limit, whole.gpu, stages)
-
-
-def _earliest_limit(whole: StageGrowth, stages: dict[str, StageGrowth]) -> Forecast | None:
-    """The earliest forecast of any stage. That of whole steps is used if no stage shows it."""
     limits = [each.limit for each in stages.values() if each.limit]
-    if whole.limit and (whole.limit.passed or not limits):
+    if whole.limit and (whole.limit.passed or not limits):  # the stages' samples may not show it
         limits.append(whole.limit)
-    return min(limits, key=lambda limit: (not limit.passed, limit.step), default=None)
+    limit = min(limits, key=lambda each: (not each.passed, each.step), default=None)
+    return Growth(whole.step_peaks_mib, whole.mib_per_step, limit, whole.gpu, stages)
 
 
 def _step_peaks(evidence: Evidence) -> GpuPeaks:
@@ -135,15 +133,6 @@ def _highest_in_each_step(steps: Floats, peaks_mib: Floats) -> GpuPeaks:
     is_sampled = ~np.isnan(peaks_mib).all(axis=1)
     distinct, firsts = np.unique(steps[is_sampled], return_index=True)
     return GpuPeaks(distinct, np.fmax.reduceat(peaks_mib[is_sampled], firsts))
-
-
-def _step_ends(steps: dict[int, Step]) -> dict[int, float]:
-    """When each step ended, without steps whose times go back, as after a restart."""
-    ends, latest_seconds = {}, -math.inf
-    for number, step in steps.items():
-        if step.seconds is not None and step.seconds > latest_seconds:
-            ends[number] = latest_seconds = step.seconds
-    return ends
 
 
 def _stage_peaks(

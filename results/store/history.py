@@ -92,9 +92,13 @@ class History:
         """What sacct last said of each job, by its `job_key`."""
         accounts: dict[str, records.JobAccount] = {}
         for snapshot in self._series(records.ACCOUNTING).values():
-            news = {
-                job_key(job["job_id"], self._submission_of(job)): job for job in snapshot["jobs"]
-            }
+            news = {}
+            for job in snapshot["jobs"]:
+                if "submission" in job:
+                    submission = job["submission"]
+                else:
+                    submission = self._first_submissions.get(job["job_id"].partition("_")[0])
+                news[job_key(job["job_id"], submission)] = job
             for key, task in news.items():
                 array_key, _, number = key.partition("_")
                 if number and (bare := accounts.get(array_key)) and _is_same_job(bare, task):
@@ -150,11 +154,6 @@ class History:
             return False
         wall = timing.wall_seconds(self.campaign.plan.protocol.resource_cap)
         return time.time() < allocation["started_at"] + wall + _OVERRUN_SECONDS
-
-    def _submission_of(self, account: records.JobAccount) -> int | None:
-        if "submission" in account:
-            return account["submission"]
-        return self._first_submissions.get(account["job_id"].partition("_")[0])
 
     @cached_property
     def _first_submissions(self) -> dict[str, int | None]:
