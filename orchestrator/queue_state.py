@@ -1,7 +1,6 @@
 """Which of a campaign's jobs and processes are still queued or running."""
 
 import os
-import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from ..results.store.campaign import Campaign
 from ..results.store.history import CLOCK_SKEW_SECONDS, History, job_key, job_key_of
 from ..results.store.liveness import is_alive
 from ..results.store.records import LOGS, ProcessId, Submission
+from ..shell.sbatch_header import parse_header
 from ..slurm.cli_calls import SlurmError, UnknownClusterError
 from ..slurm.squeue import QueuedJob, cancel_arrays, queued_jobs
 
@@ -100,8 +100,7 @@ def name_as_submitted(job: QueuedJob, campaign: Campaign) -> str:
     script = Path(job.command)
     with suppress(OSError, UnicodeError):
         if script.parent.name == LOGS and script.parent.samefile(campaign.folder / LOGS):
-            found = re.search(r"(?m)^#SBATCH --job-name='?(.*?)'?$", script.read_text())
-            return found[1] if found else job.name
+            return parse_header(script.read_text()).options.get("job-name", job.name)
     return job.name
 
 

@@ -31,7 +31,7 @@ _SHORT_NAMES = {
 _GPU_OPTIONS = ("gres", "gpus-per-node", "gpus", "gpus-per-task", "gpus-per-socket")
 _LONG_NAMES = {
     *(*_SHORT_NAMES.values(), *_GPU_OPTIONS, "cpus-per-gpu", "ntasks-per-node", "reservation"),
-    *("mem", "mem-per-cpu", "mem-per-gpu", "ntasks-per-gpu", "export"),
+    *("mem", "mem-per-cpu", "mem-per-gpu", "ntasks-per-gpu", "export", "job-name"),
 }
 _GPUS = re.compile(r"(?P<count>\d{1,4})|(?P<type>[^:]+)(?::(?P<typed_count>\d{1,4})?.*)?")
 _GPU_RESOURCE = re.compile(r"(?:gres[:/])?gpu(?::(.+))?")
