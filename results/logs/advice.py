@@ -136,7 +136,9 @@ ADVICE: dict[str, str | Callable[[Situation], str]] = {
     "unsharded_summon": _unsharded_summon,
     "too_few_gpus": _too_few_gpus,
     "batch_below_gpus": _batch_below_gpus,
-    "pinned_memory": host_memory.pinned_memory,
+    "pinned_memory": lambda run: (
+        f"The driver could not pin host memory. {host_memory.by_cause(run)}"
+    ),
     "cache_too_small": gpu_memory.cache_too_small,
     "token_pool_full": gpu_memory.pool_ran_out,
     "budget_not_free": gpu_memory.budget_not_free,

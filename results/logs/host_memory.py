@@ -22,10 +22,6 @@ def by_cause(situation: Situation) -> str:
     return f"The node's RAM ran out, which says nothing about the GPUs. {found}"
 
 
-def pinned_memory(situation: Situation) -> str:
-    return f"The driver could not pin host memory. {by_cause(situation)}"
-
-
 def _leak(situation: Situation) -> str:
     """Advice for memory that grew steadily from step to step, or "" if it did not."""
     readings = situation.activity.host_gb

@@ -62,9 +62,11 @@ class LoggedFramework:
         for reader in self._readers:
             reader.read(block, distinct)
         if cues := cues_in(distinct, _OPTION_CUES):
-            for raw in block.split(b"\n"):
-                if any(cue in raw for cue in cues):
-                    self._read_options(both_ends(raw).decode(errors="ignore"))
+            cued = (both_ends(raw) for raw in block.split(b"\n") if any(c in raw for c in cues))
+            commands = filter(_COMMAND.search, (raw.decode(errors="ignore") for raw in cued))
+            for option, value in _OPTION.findall("\n".join(commands)):
+                if "_" in (name := option_name(option)) and name in _USEFUL_OPTIONS:
+                    self._options[name] = value or "true"
 
     def read_signs(self, text: bytes) -> None:
         text = text.replace(b"\\", b"/")  # for paths on Windows
@@ -93,8 +95,3 @@ class LoggedFramework:
         if self._row < len(_SIGNS):
             lines.append(f"[rlvram: sign of the trainer:] {_SIGNS[self._row][1][0].decode()}")
         return lines
-
-    def _read_options(self, line: str) -> None:
-        for option, value in _OPTION.findall(line) if _COMMAND.search(line) else ():
-            if "_" in (name := option_name(option)) and name in _USEFUL_OPTIONS:
-                self._options[name] = value or "true"

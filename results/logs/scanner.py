@@ -197,7 +197,13 @@ class LogScanner:
         traceback = self._tracebacks.pop(source, None) or Traceback()
         if meaning.rule:
             finding = traceback.ended_by(meaning.rule, meaning, line, source)
-            self._record(finding, traceback)
+            rule = finding.rule
+            is_ignored = traceback.ignored and not (rule.ends_run or rule.at_any_level)
+            if not (is_ignored or rule.is_void(line)):
+                in_sample = source in self._open_samples
+                (self._in_sample if in_sample else self._findings).add(finding)
+                if rule.fatal and not in_sample:
+                    self.fatal_count += 1
             self._awaits_detail = finding if line.endswith(":") else None
             _remember(self._tracebacks, source, Traceback(previous=finding))
         elif meaning.mark is Mark.SAMPLE_START:
@@ -209,18 +215,6 @@ class LogScanner:
         else:
             _remember(self._tracebacks, source, traceback.followed_by(meaning, line))
             self._lines_to_search = _LINES_BELOW_A_FRAME
-
-    def _record(self, finding: Finding, traceback: Traceback) -> None:
-        rule = finding.rule
-        if traceback.ignored and not (rule.ends_run or rule.at_any_level):
-            return
-        if rule.is_void(finding.line):
-            return
-        if finding.source in self._open_samples:
-            self._in_sample.add(finding)
-        else:
-            self._findings.add(finding)
-            self.fatal_count += rule.fatal
 
 
 def scan(chunks: Iterable[bytes]) -> LogScanner:

@@ -151,15 +151,17 @@ def failed_despite_exit_0(findings: Sequence[Finding], story: Story) -> bool:
 def may_have_ended(story: Story, exit_code: int | None) -> list[Finding]:
     """The findings that may have ended the run, in the order of the log."""
     kept: list[Finding] = []
-    ended = False
+    ended = has_failed = False
     for finding in _not_survived(story, exit_code):
         rule = finding.rule
         if rule.exit_codes and exit_code is not None and exit_code not in rule.exit_codes:
             continue
-        if rule.only_first and any(map(_reports_a_failure, kept)):
+        if rule.only_first and has_failed:
             continue
         if rule.by_scheduler or not ended:  # what a run prints while it is torn down is noise
             kept.append(finding)
+            is_own = rule.weight is not Weight.ECHO and not rule.only_first
+            has_failed |= rule is HYDRA_BANNER or (rule.fatal and is_own)
         ended |= rule.by_scheduler
     stopped = ended or _was_stopped(exit_code)
     if stopped and not any(f.rule.fatal and not f.rule.by_scheduler for f in kept):
@@ -172,12 +174,6 @@ def may_have_ended(story: Story, exit_code: int | None) -> list[Finding]:
             kept[index] = replace(finding, rule=GARBLED_SIZE)
         collective_failed |= finding.rule.kind == Reason.COMMUNICATION and finding.rule.fatal
     return kept
-
-
-def _reports_a_failure(finding: Finding) -> bool:
-    rule = finding.rule
-    is_own = rule.weight is not Weight.ECHO and not rule.only_first
-    return rule is HYDRA_BANNER or (rule.fatal and is_own)
 
 
 def _was_stopped(exit_code: int | None) -> bool:
