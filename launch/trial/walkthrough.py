@@ -21,8 +21,7 @@ from ...protocols.schema import Protocol
 from ...protocols.secrets import hidden
 from ...protocols.vocabulary import SCRIPT_LINE
 from ...results.run.events import json_lines
-from ...slurm.scratch import scratch_root
-from ...slurm.site import Site
+from ...slurm.site import Site, scratch_root
 from ..environment import PAYLOAD, PROBE_TIMEOUT_SECONDS, STARTUP, answer_in, process_environment
 from .invocation import trial_invocation
 from .orders import TrialOrders

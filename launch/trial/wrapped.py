@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...shell.trial.words import has_option, values_of
-from ...shell.trial.wrappers import Wrapped, ray_job_variables
+from ...shell.trial.wrappers import Wrapped, parse_export, ray_job_variables
 from .orders import RefusalError
 
 # Other wrappers are dropped: they write files, detach, or ask for what the run already has.
@@ -49,14 +49,8 @@ def replacement_of(
 
 def exported_by_srun(wrapped: Wrapped, environment: dict[str, str]) -> dict[str, str]:
     """Work out the variables that `srun` would give its first task."""
-    export = wrapped.export
-    kept = {
-        name: value
-        for name, value in environment.items()
-        if {"ALL", name} & {*export.names}
-        or name.startswith(("SLURM", "RLVRAM_"))
-        or name == "PATH"
-    }
+    export = parse_export(wrapped.export)
+    kept = {name: value for name, value in environment.items() if export.passes_on(name)}
     return kept | _FIRST_TASK | export.values
 
 

@@ -15,7 +15,7 @@ from ..shell import Shell
 from ..state import Variable, new_process
 from ..tokens import ASSIGNMENT
 from ..trial.words import has_option, values_of
-from ..trial.wrappers import Wrapped, ray_job_variables
+from ..trial.wrappers import Wrapped, parse_export, ray_job_variables
 from ..unknown import LOOSE, blamed, mark_in, plain, shown, skipped_mark
 
 _CLEAN_OPTIONS = {
@@ -29,13 +29,14 @@ _MAX_XARGS_COMMANDS = 100
 def enter_wrapper(shell: Shell, wrapped: Wrapped) -> list[str]:
     """Apply a wrapper's variables and folder. Returns other texts that may affect its command."""
     name, prefix = wrapped.name.split()[0], wrapped.prefix
+    export, exported = parse_export(plain(wrapped.export)), shell.state.exported()
     inherited = None  # the names of the variables that the command gets; None for all
     if name in ("docker", "podman"):
         inherited = [word for word in prefix if word.isidentifier()]
     elif _CLEAN_OPTIONS.get(name, set()) & set(prefix):
         inherited = []
-    elif "ALL" not in wrapped.export.names and not mark_in(*wrapped.export.names):
-        inherited = list(map(plain, wrapped.export.names))
+    elif not (mark_in(*export.names) or all(map(export.passes_on, exported))):
+        inherited = list(filter(export.passes_on, exported))
     if inherited is not None:
         passed = {each: shell.state.get(each) for each in inherited}
         shell.state = new_process({}, shell.state)
@@ -46,7 +47,7 @@ def enter_wrapper(shell: Shell, wrapped: Wrapped) -> list[str]:
     if wrapped.name == "ray job submit":
         environment = _runtime_environment(shell, wrapped, causes)
         folder = folder or environment.get("working_dir")
-        for variable, value in ray_job_variables(environment, shell.state.exported()).items():
+        for variable, value in ray_job_variables(environment, exported).items():
             _export(shell, variable, value)
     for option, word in pairwise(prefix):
         if name == "env" and option in ("-u", "--unset"):

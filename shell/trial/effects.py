@@ -19,7 +19,10 @@ _WRITE_NO_FILE = (
     *("chmod", "chown", "kill", "killall", "pkill", "scancel", "sync", "mail", "sendmail"),
     *_NEVER_SERVERS,
 )
-_UPLOAD = re.compile(r"((hf|huggingface-cli|modelscope) (upload|login|auth)|wandb|swanlab)\b")
+_UPLOAD = re.compile(
+    r"((hf|huggingface-cli|modelscope) (upload|login|auth)|swanlab"
+    r"|wandb(?! (artifact get|pull|restore)))\b"
+)
 COPIERS = ("cp", "install", "ln", "mv", "rsync", "scp")
 _DELETERS = ("rm", "rmdir", "unlink", "shred")
 _INSTALLS = re.compile(
@@ -89,7 +92,7 @@ def may_write_files(words: Sequence[str]) -> bool:
 
 
 def _writes_nothing(command: Sequence[str]) -> bool:
-    return command[0] in _WRITE_NO_FILE or bool(_UPLOAD.match(" ".join(command[:2])))
+    return command[0] in _WRITE_NO_FILE or bool(_UPLOAD.match(" ".join(command[:3])))
 
 
 def changed_paths(words: Sequence[str]) -> list[str]:

@@ -136,7 +136,7 @@ def allow_fix(allow: str, also_runs: Sequence[str] = ()) -> str:
     is_plain_in_double_quotes = "'" in allow and not re.search(r'["$`\\!]', allow)
     option = f'"{allow}"' if is_plain_in_double_quotes else shlex.quote(allow)
     option = f"--allow '{option}'" if option == allow else f"--allow {option}"
-    by_hand = "run it once yourself, or give verl that value directly:"
+    by_hand = "run it once yourself, or give the trainer that value directly:"
     if only_deletes(shlex.split(allow)):
         return f"{by_hand} {option} would delete in every trial."
     if also_runs:

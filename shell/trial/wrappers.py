@@ -102,17 +102,22 @@ class Wrapped:
         return next(reversed(values_of(self.options, names)), None)
 
     @property
-    def export(self) -> Export:
-        """Which variables `srun` passes on. Any other wrapper counts as passing on all."""
+    def export(self) -> str:
+        """The value of `srun --export`. Any other wrapper counts as passing on all variables."""
         lists = values_of(self.options, "--export") if self.name == "srun" else []
-        return parse_export(",".join(lists or ["ALL"]))
+        return ",".join(lists or ["ALL"])
 
 
 class Export(NamedTuple):
-    """The value of Slurm's --export. Without ALL, a task inherits only the variables named."""
+    """The value of Slurm's --export: the names that it lists, and the values that it sets."""
 
     names: list[str]
     values: dict[str, str]
+
+    def passes_on(self, variable: str) -> bool:
+        """Whether a task inherits a variable. Slurm's own, and those a trial needs, always stay."""
+        is_kept = variable.startswith(("SLURM", "RLVRAM_")) or variable == "PATH"
+        return is_kept or variable in self.names or "ALL" in map(str.upper, self.names)
 
 
 def parse_export(text: str) -> Export:

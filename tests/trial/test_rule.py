@@ -100,4 +100,6 @@ def test_allow_names_whole_leading_words_and_never_frees_the_launch():
 def test_one_list_says_which_commands_write_no_file():
     harmless = ["mkdir -p a", "chmod +x a", "hf auth login", "nohup tensorboard", "ray stop"]
     writers = ["cp a b", "python3 prep.py", "hf download a/b", "ray job submit -- python3 prep.py"]
+    harmless += ["wandb login", "wandb artifact put data"]
+    writers += ["wandb artifact get team/data --root data", "wandb pull run"]
     assert [line for line in harmless + writers if may_write_files(line.split())] == writers

@@ -115,6 +115,8 @@ def test_hydra_gets_the_config_folder_as_the_script_leaves_it(tmp_path, options)
         ("srun --export=A,C=3", "1--3"),
         ("srun --export ALL,C=3", "1-2-3"),
         ("srun --export NONE", "--"),
+        ("srun --export=all,C=3", "1-2-3"),
+        ("srun --export=ALL$MORE", "1-2-"),
         (
             'ray job submit --runtime-env-json \'{"env_vars": {"B": "$A${NO}", "C": "$B$no"}}\' --',
             "1-1-1$no",
@@ -124,3 +126,10 @@ def test_hydra_gets_the_config_folder_as_the_script_leaves_it(tmp_path, options)
 def test_the_reader_and_the_gate_agree_on_what_a_wrapper_passes_on(tmp_path, wrapper, seen):
     project = Project(tmp_path, f"export A=1 B=2; {wrapper} bash -c '{LAUNCH} \"v=$A-$B-$C\"'")
     assert project.read().launch.arguments == project.trial().verl.arguments == [f"v={seen}"]
+
+
+def test_srun_passes_on_slurms_own_variables_whatever_it_exports(tmp_path):
+    script = f"#SBATCH -N 2\nsrun --export=A bash -c '{LAUNCH} v=$SLURM_NNODES'"
+    project = Project(tmp_path, script)
+    assert project.read().launch.arguments == ["v=2"]
+    assert project.trial(SLURM_NNODES="2").verl.arguments == ["v=2"]
