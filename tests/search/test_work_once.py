@@ -8,7 +8,7 @@ from rlvram.estimate.launches import script_cases
 from rlvram.estimate.metadata.from_checkpoint import ModelFinder
 from rlvram.frameworks.verl import overrides
 from rlvram.frameworks.verl.scripts import settings
-from rlvram.frameworks.verl.scripts.reading import one_reading
+from rlvram.frameworks.verl.scripts.reading import one_reading, read_command
 
 MARKER = "trainer.experiment_name=counted"
 LAUNCH = words(
@@ -48,3 +48,15 @@ def test_predictions_read_the_script_with_the_sites_variables(tmp_path, monkeypa
     plan = search(tmp_path)
     cases = script_cases(plan, ModelFinder({}), site_variables={"RESPONSES": "8"})
     assert {case.row.rollout_n for case in cases} == {8}
+
+
+def test_a_kept_reading_is_dropped_when_a_sourced_file_changes(tmp_path):
+    (tmp_path / "run.sh").write_text(
+        f". ./own.sh; python3 -m verl.trainer.main_ppo {A}.rollout.n=$N"
+    )
+    (tmp_path / "own.sh").write_text("N=2")
+    with one_reading():
+        first = read_command(["bash", "run.sh"], tmp_path, {})
+        assert read_command(["bash", "run.sh"], tmp_path, {}) is first
+        (tmp_path / "own.sh").write_text("N=8")
+        assert read_command(["bash", "run.sh"], tmp_path, {}).text(f"{A}.rollout.n") == "8"

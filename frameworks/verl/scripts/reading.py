@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ....protocols.errors import InputError, Problem
+from ....protocols.hashing import PinnedFile, sha256_of_file, still_holds
 from ....shell.commands.programs import program_of
 from ....shell.paths import absolute
 from ....shell.shell import Trial
@@ -65,13 +66,17 @@ class Script:
         return None if text is None or UNKNOWN in text or "${" in text else text
 
 
-_kept: ContextVar[dict[object, Script] | None] = ContextVar("kept", default=None)
+_Readings = dict[object, tuple[Script, list[PinnedFile]]]
+_kept: ContextVar[_Readings | None] = ContextVar("kept", default=None)
 
 
 @contextmanager
-def one_reading() -> Iterator[dict[object, Script]]:
-    """Read each script only once inside the block. Clear the dict where it may have changed."""
-    kept: dict[object, Script] = {}
+def one_reading() -> Iterator[_Readings]:
+    """Inside the block, read a script again only if it or a file that it sources has changed.
+
+    Clear the dict where anything else that it uses, such as a config, may have changed.
+    """
+    kept: _Readings = {}
     token = _kept.set(kept)
     try:
         yield kept
@@ -90,8 +95,8 @@ def read_command(
     environment = {**environment, "SLURM_SUBMIT_DIR": str(folder.absolute())}
     kept = _kept.get()
     key = tuple(words), folder.absolute(), frozenset(environment.items()), tuple(allow)
-    if kept and key in kept:
-        return kept[key]
+    if kept and key in kept and all(map(still_holds, kept[key][1])):
+        return kept[key][0]
     with _working_in(folder), _as_file(words, folder) as (path, arguments):
         unread: tuple[Problem, ...] = ()
         reading = follow_script(path, environment, arguments)
@@ -107,7 +112,8 @@ def read_command(
     launch = replace(launch, files=files, slurm_variables=reading.findings.slurm_variables)
     script = Script(folder, launch, unread, tuple(allow), tuple(words), environment)
     if kept is not None:
-        kept[key] = script
+        pins = [PinnedFile(path=str(each), sha256=sha256_of_file(each), stamp="") for each in files]
+        kept[key] = script, pins
     return script
 
 
