@@ -3,15 +3,22 @@
 import os
 import pkgutil
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
+from threading import Thread
 
 import psutil
 
-from ...launch.environment import ALLOCATOR_VARIABLE, LOCATION_VARIABLE, trainer_variables
+from ...launch.environment import (
+    ALLOCATOR_VARIABLE,
+    LOCATION_VARIABLE,
+    PROBE_TIMEOUT_SECONDS,
+    trainer_variables,
+)
 from ...launch.model_files import plan_models
 from ...launch.trainer import SETTINGS, UNSEEN, Inputs, ScriptLaunch, Trainer
+from ...protocols.errors import InputError, Problem
 from ...protocols.hashing import sha256_of_json
 from ...protocols.schema import OwnCommand
 from ...protocols.secrets import hidden_data, hidden_words, is_secret, secrets_in
@@ -54,27 +61,47 @@ def loaded_before_the_queue(trainer: Trainer, site: Site, inputs: Inputs) -> Fou
     return found if site.setup else found | _models_and_data(trainer) | inputs.found
 
 
-def in_allocation(trainer: Trainer, site: Site, inputs: Inputs) -> Found:
+def in_allocation(
+    trainer: Trainer, site: Site, inputs: Inputs, check_interrupts: Callable[[], None]
+) -> Found:
     """All the inputs, as an allocation sees them."""
     # A script may give other settings on another machine, so those are named after the node.
     node = f" on a node of kind {_kind_of_node()}"
-    found = fingerprinted(_code(trainer, trainer.script_launch(), inputs))
-    found = _models_and_data(trainer) | found
+    found = _models_and_data(trainer, check_interrupts)
+    found |= fingerprinted(_code(trainer, trainer.script_launch(), inputs), check_interrupts)
     for name, each in inputs.found.items():
         found[name + node if each["kind"] == SETTINGS else name] = each
     found["the job's PYTORCH_*ALLOC_CONF"] = _of_values(_allocator_variables(trainer), SETTINGS)
     return found | _site_environment(site)
 
 
-def fingerprinted(inputs: Mapping[str, FoundInput]) -> Found:
-    """The inputs with their present fingerprints, without those that this machine cannot read."""
+def fingerprinted(inputs: Found, check_interrupts: Callable[[], None] | None = None) -> Found:
+    """The inputs with their present fingerprints, without those that this machine cannot read.
+
+    A read from a hung file system never returns, so a thread reads, and is left behind if it takes
+    too long. `check_interrupts` is called each second meanwhile, and may raise to end the wait.
+    """
     # The payload is no package, as a trainer's environment imports its modules by their bare names.
     fingerprint = pkgutil.resolve_name("rlvram.launch.payload.rlvram_fingerprints:fingerprint")
-    return {
-        name: with_fingerprint(each, digest)
-        for name, each in inputs.items()
-        if each["paths"] and (digest := fingerprint(each["kind"], each["paths"]))
-    }
+    files = {name: each for name, each in inputs.items() if each["paths"]}
+    digests: dict[str, str] = {}
+
+    def read() -> None:
+        for name, each in files.items():
+            digests[name] = fingerprint(each["kind"], each["paths"])
+
+    reader = Thread(target=read, daemon=True)
+    reader.start()
+    for _ in range(PROBE_TIMEOUT_SECONDS):
+        reader.join(timeout=1)
+        if not reader.is_alive():
+            break
+        if check_interrupts:
+            check_interrupts()
+    if unread := [name for name in files if name not in digests]:
+        cause = f"could not be read within {PROBE_TIMEOUT_SECONDS} s."
+        raise InputError(Problem(unread[0], cause, "check that its file system answers."))
+    return {name: with_fingerprint(files[name], digests[name]) for name in files if digests[name]}
 
 
 def with_fingerprint(found: FoundInput, fingerprint: str) -> FoundInput:
@@ -99,7 +126,7 @@ def _code(trainer: Trainer, launch: ScriptLaunch | None, inputs: Inputs) -> Foun
     return {f"the file {os.path.relpath(p, folder)}": _of_path(kinds[p], p) for p in kinds}
 
 
-def _models_and_data(trainer: Trainer) -> Found:
+def _models_and_data(trainer: Trainer, check_interrupts: Callable[[], None] | None = None) -> Found:
     """The models and data files that the protocol names."""
     models = plan_models(trainer.plan, trainer.site)
     data = {} if trainer.plan.protocol.script else trainer.input_files()
@@ -110,7 +137,8 @@ def _models_and_data(trainer: Trainer) -> Found:
         commit = model.location / "refs" / (model.revision or "main")
         files[f"the model {name}"] = _of_path("model", commit if model.on_hub else model.folder)
     files |= {name: _of_path("data", path) for name, path in data.items()}
-    return fingerprinted(files) | {"the list of data files": _of_values(sorted(data), SETTINGS)}
+    names = {"the list of data files": _of_values(sorted(data), SETTINGS)}
+    return fingerprinted(files, check_interrupts) | names
 
 
 def _site_environment(site: Site) -> Found:

@@ -4,6 +4,7 @@ The campaign records each input's fingerprint when it is first seen, and later l
 Until a run has a label or is under way, a change only starts the record anew.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -76,8 +77,10 @@ def record_launch(campaign: Campaign, site: Site, inputs: Inputs) -> None:
 class AllocationInputs:
     """Checks the inputs inside an allocation: before its claim, and around each run."""
 
-    def __init__(self, campaign: Campaign, site: Site) -> None:
-        self._campaign, self._site = campaign, site
+    def __init__(
+        self, campaign: Campaign, site: Site, check_interrupts: Callable[[], None] = lambda: None
+    ) -> None:
+        self._campaign, self._site, self._check_interrupts = campaign, site, check_interrupts
         self._fixed: Found = {}
         self._writable: Found = {}  # those that a run may itself rewrite
         self._to_download: Found = {}
@@ -93,7 +96,7 @@ class AllocationInputs:
         refuse(inputs.problems)
         if plan.protocol.script_allow:  # those commands may have just rewritten the script's files
             trainer = trainer_for(plan, self._site)
-        found = fingerprints.in_allocation(trainer, self._site, inputs)
+        found = fingerprints.in_allocation(trainer, self._site, inputs, self._check_interrupts)
         writable = {
             name: each
             for name, each in found.items()
@@ -107,7 +110,8 @@ class AllocationInputs:
             found |= {name: with_fingerprint(each, "") for name, each in writable.items()}
         while not self._agree_with_the_record(found, inputs.is_complete):
             pass
-        self._writable, self._to_download = fingerprinted(writable), inputs.to_download
+        self._writable = fingerprinted(writable, self._check_interrupts)
+        self._to_download = inputs.to_download
         self.pins = {}
         for name, each in self._fixed.items():
             if each["kind"] == FILE and (path := each["paths"][0]).endswith(CODE_SUFFIXES):
@@ -135,18 +139,19 @@ class AllocationInputs:
 
     def require_the_same_files(self) -> None:
         """Check the files again just before a run, as much time may have passed."""
-        changed = _differences(self._fixed, fingerprinted(self._fixed), is_complete=False)
+        now = fingerprinted(self._fixed, self._check_interrupts)
+        changed = _differences(self._fixed, now, is_complete=False)
         refuse(_problems(self._campaign.plan, self._campaign.folder, changed))
         for pin in self.pins.values():
             still_holds(pin)  # which notes the file's times
 
     def note_what_the_run_wrote(self) -> None:
         """Record a model that the run downloaded, and stop holding the files that it rewrote."""
-        now = fingerprinted(self._writable)
+        now = fingerprinted(self._writable, self._check_interrupts)
         rewritten = [name for name, each in self._writable.items() if now.get(name) != each]
         if unheld := {name: with_fingerprint(self._writable[name], "") for name in rewritten}:
             self._campaign.store.append(INPUTS, InputsSeen(found=unheld))
-        if downloaded := fingerprinted(self._to_download):
+        if downloaded := fingerprinted(self._to_download, self._check_interrupts):
             _record_new(self._campaign, downloaded)
 
 

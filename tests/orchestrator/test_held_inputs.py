@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from support.campaigns import GOOD_TRAINER, launches, outcomes, pair, rlvram_jso
 from support.scripts import write_script, write_script_protocol
 
 from rlvram.launch.trainer import trainer_for
-from rlvram.orchestrator.inputs import held, own_code
+from rlvram.orchestrator.inputs import fingerprints, held, own_code
 from rlvram.orchestrator.inputs.own_code import files_of_command, with_imported
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
@@ -189,3 +190,25 @@ def test_an_edit_while_the_jobs_wait_does_not_release_the_shells_variables(tmp_p
     assert begun.changed() == []
     monkeypatch.setenv("VLLM_ATTENTION_BACKEND", "XFORMERS")
     assert begun.changed() == [held.SHELL]
+
+
+def test_a_hung_file_system_holds_an_allocation_until_a_signal_or_the_timeout(
+    tmp_path, monkeypatch
+):
+    begun, answers = Begun(write_protocol(tmp_path), Site(), monkeypatch), threading.Event()
+
+    def interrupted():
+        raise InterruptedError
+
+    running = held.AllocationInputs(begun.campaign, begun.site, interrupted)
+    running.require_the_same()
+    reader = "rlvram.launch.payload.rlvram_fingerprints.fingerprint"
+    monkeypatch.setattr(reader, lambda *_: answers.wait(60))
+    monkeypatch.setattr(fingerprints, "PROBE_TIMEOUT_SECONDS", 1)
+    try:
+        with pytest.raises(InputError, match=r"the file .*could not be read within 1 s"):
+            begun.allocate()
+        with pytest.raises(InterruptedError):
+            running.require_the_same_files()
+    finally:
+        answers.set()
