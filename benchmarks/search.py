@@ -18,8 +18,7 @@ from rlvram.estimate.calibration.measurements import DATA
 from rlvram.estimate.observations import benchmark_observations, published_without
 from rlvram.protocols.planning.search_space import search_space
 from rlvram.protocols.schema import Protocol
-from rlvram.protocols.search.rule import next_slot
-from rlvram.protocols.search.standings import SlotResult, Standings
+from rlvram.protocols.search.rule import SlotResult, Standings, next_slot
 
 TARGET_RUNS = 5
 SEEDS = (0, 1, 2)

@@ -43,7 +43,7 @@ def doctor_command(
     """
     from ..orchestrator.doctor.checks import Check, check_campaign, check_site, usual_executor
     from ..protocols.planning.load import load_plan
-    from ..slurm.placement import campaign_folder
+    from ..results.store.campaign import campaign_folder
     from ..slurm.site import load_site
 
     if smoke and not protocol:
@@ -54,7 +54,7 @@ def doctor_command(
     if plan is None:
         checks = list(check_site(site, executor))
     else:
-        folder = campaign_folder(plan, site, out, rehearse=False)
+        folder = campaign_folder(plan, site.campaigns_folder, out, rehearse=False)
         checks = list(check_campaign(plan, site, folder, executor))
         if smoke and any(check.problems for check in checks):
             checks.append(Check("smoke", "skipped", "needs every other check to pass"))

@@ -19,7 +19,7 @@ from .output import (
 if TYPE_CHECKING:
     from ..results.audit.slots import LabelledConfiguration, Slot
     from ..results.audit.summary import Summary
-    from ..results.search.answer import Answer
+    from ..results.search.state import Answer
 
 REHEARSAL = "REHEARSAL on simulated GPUs: nothing here is a measurement."
 MAX_ROWS = 200

@@ -55,12 +55,12 @@ def plan_command(
     from ..protocols.errors import refuse
     from ..protocols.planning.load import load_plan
     from ..protocols.schema import PROSE_KEYS
-    from ..slurm.placement import campaign_folder
+    from ..results.store.campaign import campaign_folder
     from ..slurm.site import load_site
 
     plan, site = load_plan(protocol), load_site(site_file)
     refuse(trainer_for(plan, site).plan_problems())
-    folder = campaign_folder(plan, site, out, rehearse)
+    folder = campaign_folder(plan, site.campaigns_folder, out, rehearse)
     wanted = None if as_json or all_commands else VERBOSE_CLAIMS_SHOWN
     claims = list(islice(planned_claims(plan, site, folder, rehearse), wanted))
     notes = plan.warnings + frozen_notes(plan, site) + script_warnings(plan, site)

@@ -12,17 +12,21 @@ from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.planning.load import load_plan
 from ..protocols.secrets import hidden
 from ..protocols.vocabulary import Reason
-from ..results.store.campaign import Campaign, ensure_campaign, folder_problems, open_campaign
+from ..results.store.campaign import (
+    Campaign,
+    campaign_folder,
+    ensure_campaign,
+    folder_problems,
+    open_campaign,
+)
 from ..results.store.files import numbered
 from ..results.store.records import SUBMISSIONS, AllocationEnd
 from ..slurm.job_environment import number_in
-from ..slurm.placement import campaign_folder
 from ..slurm.site import Site, load_site
 from ..slurm.site_setup import restart_after_setup
 from ..slurm.squeue import own_job_id
 from .allocation.lifecycle import HARMLESS, run_allocation
-from .job_arrays import register_script_submission
-from .job_chain import JobFor, queue_next_array
+from .job_arrays import JobFor, queue_next_array, register_script_submission
 from .turns import take_turn
 from .upgrade import old_script_problems, upgrade_problems
 
@@ -45,7 +49,7 @@ def run_claim(
     if not 0 <= index < len(plan.claims):
         raise InputError(Problem("INDEX", f"is {index}.", f"give 0 to {len(plan.claims) - 1}."))
     restart_after_setup(site)
-    folder = campaign_folder(plan, site, out, rehearse)
+    folder = campaign_folder(plan, site.campaigns_folder, out, rehearse)
     refuse(upgrade_problems(folder))
     if not job_id:  # Slurm bills even an unusable job, so a job records such faults instead
         from .preflight import frozen_problems, local_problems  # slow to import

@@ -14,8 +14,7 @@ from ..protocols.planning.plan import Plan
 from ..protocols.schema import Protocol
 from ..protocols.vendors import Vendor
 from ..slurm.job_environment import granted_memory_mib
-from ..slurm.scratch import is_noexec, scratch_root
-from ..slurm.site import Site
+from ..slurm.site import Site, is_noexec, scratch_root
 
 _HOST_TOLERANCE = 0.05  # the kernel keeps some of a node's nominal memory
 

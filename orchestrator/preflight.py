@@ -19,11 +19,17 @@ from ..protocols.planning.seals import (
 )
 from ..results.store.campaign import folder_problems
 from ..slurm.cli_calls import cluster_settings
-from ..slurm.placement import script_header, with_script_cluster
-from ..slurm.request import Options, path_problems, plan_request, slurm_choices
-from ..slurm.sinfo import waits_for_nodes
+from ..slurm.dry_run import array_size_under, is_submit_limit, job_limit, refusal, waits_for_nodes
+from ..slurm.request import (
+    PLACEMENT_OPTIONS,
+    Options,
+    path_problems,
+    plan_request,
+    script_header,
+    slurm_choices,
+    with_script_cluster,
+)
 from ..slurm.site import Site, with_default_cluster
-from ..slurm.trial import array_size_under, is_submit_limit, job_limit, refusal
 from .node_checks import node_problems, source_spec
 
 
@@ -111,7 +117,9 @@ def try_request(plan: Plan, site: Site) -> tuple[list[Problem], bool]:
             "cluster, partition, account, qos, constraint, gpu_type, gpu_request or memory_request"
         )
         where = f" to partition {request['partition']}" if "partition" in request else ""
-        wins = ", which wins over the script's #SBATCH lines" if script_header(plan).options else ""
+        header = script_header(plan)
+        sets_a_key = header.gpus or header.options.keys() & {"clusters", *PLACEMENT_OPTIONS}
+        wins = ", which wins over the script's #SBATCH lines" if sets_a_key else ""
         fix = f"correct {keys} in the site file{wins}; see `sinfo`."
         problems.append(Problem("sbatch", f"refuses the request{where}: {said}", fix))
     return problems, waits

@@ -133,7 +133,18 @@ def _add_jobs(activity: Activity, history: History, queue: list[QueuedJob]) -> N
                     at, claims = first + job.task, submission["claims"]
                     # The first array of a script lists no claims: task N runs claim N.
                     activity.queued_claims.update(claims[at : at + 1] if claims else [at])
-    _add_chains(activity, history)
+    # The claims that the newest array of a chain is still to submit count as queued too.
+    followed = {
+        history.submissions[number].get("follows")
+        for number, jobs in history.submitted_jobs.items()
+        if jobs["job_ids"] and number in history.submissions
+    }
+    for number in activity.jobs.keys() - followed:
+        submission = history.submissions[number]
+        chain = history.submissions.get(submission.get("chain") or 0)
+        if chain and (later := later_claims(history.campaign, submission, chain)):
+            activity.queued_claims.update(later)
+            activity.will_queue_more = True
 
 
 def _running_jobs(history: History, queue: list[QueuedJob]) -> set[str]:
@@ -153,21 +164,6 @@ def _running_jobs(history: History, queue: list[QueuedJob]) -> set[str]:
     return keys
 
 
-def _add_chains(activity: Activity, history: History) -> None:
-    """Count as queued the claims that the newest array of a chain is still to submit."""
-    followed = {
-        history.submissions[number].get("follows")
-        for number, jobs in history.submitted_jobs.items()
-        if jobs["job_ids"] and number in history.submissions
-    }
-    for number in activity.jobs.keys() - followed:
-        submission = history.submissions[number]
-        first = history.submissions.get(submission.get("chain") or 0)
-        if first and (later := later_claims(history.campaign, submission, first)):
-            activity.queued_claims.update(later)
-            activity.will_queue_more = True
-
-
 def _find_array(history: History, job: QueuedJob) -> tuple[int, int] | None:
     """The submission that a job's array belongs to, and the position of the array's first claim.
 
@@ -178,10 +174,8 @@ def _find_array(history: History, job: QueuedJob) -> tuple[int, int] | None:
         if submission["executor"] == "local" or submission.get("cluster") != job.cluster:
             continue
         if job.array_id == submission["first_job_id"]:
-            at, latest = (
-                submission.get("submitted_at"),
-                submission["created_at"] + CLOCK_SKEW_SECONDS,
-            )
+            at = submission.get("submitted_at")
+            latest = submission["created_at"] + CLOCK_SKEW_SECONDS
             if job.submitted_at == at if at else job.submitted_at <= latest:
                 return number, 0
         jobs = history.submitted_jobs.get(number)

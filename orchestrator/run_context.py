@@ -9,8 +9,7 @@ from ..monitors.devices.base import Device
 from ..protocols.planning.plan import Claim, Plan
 from ..protocols.vendors import Vendor
 from ..results.store.records import CONFIG, EVENTS, WORK, node_folder, run_folder
-from ..slurm.scratch import scratch_root
-from ..slurm.site import Site
+from ..slurm.site import Site, scratch_root
 
 
 def campaign_trainer(plan: Plan, site: Site, simulated_in: Path | None) -> Trainer:

@@ -35,7 +35,8 @@ def take_turn(
         end = AllocationEnd(took_claim=False, records=[], reason=reason, detail=detail, seconds=0)
     else:
         end = run(claim)
-    tell(campaign, on_slurm)
+    if on_slurm:  # the local scheduler asks before it starts a job, so it has none to cancel
+        tell(campaign)
     return end
 
 
@@ -57,10 +58,8 @@ def ask(campaign: Campaign, turn: int) -> int | None:
     return turn
 
 
-def tell(campaign: Campaign, on_slurm: bool) -> None:
+def tell(campaign: Campaign) -> None:
     """Show the design the run's records, and cancel the queued turns if it wants no more runs."""
-    if not on_slurm:
-        return  # the local scheduler asks before it starts a job, so it has none to cancel
     with suppress(SlurmError, OSError):  # a turn that does start finds nothing to do, and leaves
         if (state := search_state(campaign)) and (state.is_over or History(campaign).stop):
             cancel_arrays(current_activity(campaign).all_jobs, "--state=PENDING")

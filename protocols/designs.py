@@ -10,8 +10,7 @@ from typing import NamedTuple
 from .configuration import DESCRIPTIONS, Configuration, Row
 from .errors import Problem, refuse
 from .search.candidates import SearchSpace
-from .search.rule import SEARCH_RULE_VERSION, next_slot
-from .search.standings import SlotResult
+from .search.rule import SEARCH_RULE_VERSION, SlotResult, next_slot
 from .vocabulary import Label
 
 _shared_by_a_pair = operator.attrgetter(

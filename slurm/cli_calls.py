@@ -92,10 +92,3 @@ def cluster_settings(cluster: str | None) -> ClusterSettings:
         max_array_size=max(1, min(map(int, limits), default=DEFAULT_MAX_ARRAY_SIZE)),
         kills_step_on_oom="oomkillstep" in text.lower(),
     )
-
-
-def same_cluster(one: str | None, other: str | None) -> bool:
-    """Whether two names mean one cluster. None stands for the default cluster."""
-    if one == other or (one and other):
-        return one == other
-    return default_cluster() == (one or other)

@@ -1,4 +1,4 @@
-"""Control the variables that sbatch sees, and read a job's request from its own variables."""
+"""Control the variables that sbatch sees, and read those of the job that this is."""
 
 import os
 import shutil
@@ -117,12 +117,6 @@ def overriding_variables(request: Options) -> list[str]:
 
 def own_cluster() -> str | None:
     return os.environ.get("SLURM_CLUSTER_NAME") or None
-
-
-def own_placement() -> Options:
-    """Where this job runs, which the user may have chosen on sbatch's command line."""
-    names = ("partition", "account", "qos", "reservation")
-    return {n: value for n in names if (value := os.environ.get(f"SLURM_JOB_{n.upper()}"))}
 
 
 def own_script() -> list[str]:

@@ -67,14 +67,15 @@ def own_address(resolved: str, other_node: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def own_node_choices() -> dict[str, str]:
-    """The sbatch options that chose this job's nodes, wherever they were given."""
+def own_placement() -> dict[str, str | bool]:
+    """The sbatch options that placed this job. The user may have given them on the command line."""
+    names = ("partition", "account", "qos", "reservation")
+    options = {name: os.environ.get(f"SLURM_JOB_{name.upper()}") for name in names}
     fields = {"constraint": "Features", "nodelist": "ReqNodeList", "exclude": "ExcNodeList"}
-    details = ""
     with suppress(SlurmError):
-        details = _own_job()
-    given = dict(re.findall(r"\s(\w+)=(?!\(null\))(\S+)", details))
-    return {name: given[field] for name, field in fields.items() if field in given}
+        given = dict(re.findall(r"\s(\w+)=(?!\(null\))(\S+)", _own_job()))
+        options |= {name: given.get(field) for name, field in fields.items()}
+    return {name: value for name, value in options.items() if value}
 
 
 def _own_job() -> str:

@@ -22,13 +22,20 @@ _SUBMITTING_SECONDS = 600  # from a submission's record to its last array
 
 def save_accounting(history: History, patience_seconds: float = 0) -> None:
     """Save what sacct has to add, where it answers and the folder is writable."""
-    if not (arrays := _arrays_by_cluster(history)):
+    arrays: dict[str | None, set[str]] = {}
+    for allocation in history.allocations.values():
+        if job_id := allocation["job_id"]:
+            arrays.setdefault(history.cluster_of(allocation), set()).add(job_id.partition("_")[0])
+    for number, jobs in history.submitted_jobs.items():
+        if jobs["job_ids"] and (submission := history.submissions.get(number)):
+            arrays.setdefault(submission.get("cluster"), set()).update(jobs["job_ids"])
+    if not arrays:
         return
     ran = {job_key_of(a) for a in history.allocations.values() if a["job_id"]}
     known, deadline = history.accounts_by_key, time.monotonic() + patience_seconds
     while True:
         found: dict[str, JobAccount] = {}
-        for cluster, array_ids in list(arrays.items()):
+        for cluster, array_ids in arrays.items():
             try:
                 found |= _started_jobs(history, cluster, array_ids)
             except SlurmError:
@@ -46,17 +53,6 @@ def save_accounting(history: History, patience_seconds: float = 0) -> None:
     if news:
         with suppress(OSError):
             history.store.append(ACCOUNTING, {"saved_at": time.time(), "jobs": news})
-
-
-def _arrays_by_cluster(history: History) -> dict[str | None, set[str]]:
-    arrays: dict[str | None, set[str]] = {}
-    for allocation in history.allocations.values():
-        if job_id := allocation["job_id"]:
-            arrays.setdefault(history.cluster_of(allocation), set()).add(job_id.partition("_")[0])
-    for number, jobs in history.submitted_jobs.items():
-        if jobs["job_ids"] and (submission := history.submissions.get(number)):
-            arrays.setdefault(submission.get("cluster"), set()).update(jobs["job_ids"])
-    return arrays
 
 
 def _started_jobs(history: History, cluster: str | None, arrays: set[str]) -> dict[str, JobAccount]:

@@ -32,16 +32,15 @@ fi
 _NOT_FOUND = """\
 echo "error: rlvram was not found. Set RLVRAM_PYTHON to the Python that has it." >&2
     exit 2"""
-_CHAIN = """\
+SUBMISSION_OPTION = "--submission="
+_CHAIN = f"""\
 # The plan is larger than one array, so `claim` queues this script again for the next claims.
-{keep_environment}
-if [[ ${{1:-}} == {submission_option}* ]]; then
+{KEEP_ENVIRONMENT}
+if [[ ${{1:-}} == {SUBMISSION_OPTION}* ]]; then
     export RLVRAM_SUBMISSION=${{1#*=}}
     shift
 fi
-export RLVRAM_ARRAY_SIZE={tasks} RLVRAM_JOB_SCRIPT=$0 RLVRAM_SCRIPT_ARGUMENTS=$#
-"""
-SUBMISSION_OPTION = "--submission="
+export RLVRAM_JOB_SCRIPT=$0 RLVRAM_SCRIPT_ARGUMENTS=$#"""
 
 
 def array_script(
@@ -60,15 +59,8 @@ def array_script(
     """
     claims, at_once = plan.most_allocations, plan.most_at_once
     tasks = min(claims, array_size)
-    header = {
-        "job-name": f"rlvram-{plan.name}",
-        "array": f"0-{tasks - 1}%{at_once}",
-        **request,
-    }
+    header = {"job-name": f"rlvram-{plan.name}", "array": f"0-{tasks - 1}%{at_once}", **request}
     protocol, *options = map(shlex.quote, claim_arguments)
-    chain = _CHAIN.format(
-        tasks=tasks, keep_environment=KEEP_ENVIRONMENT, submission_option=SUBMISSION_OPTION
-    )
     setup = setup_script(site) if site.setup else ""
     if site_file and hidden(setup) != setup:  # others may read the script, so no secret goes in it
         private = shlex.quote(str(keep(setup, site_file.parent)))
@@ -82,7 +74,7 @@ def array_script(
         "# Written by `rlvram sbatch`. Arguments go on to `claim`: --out, --site, --rehearse.",
         "rlvram_index=${SLURM_ARRAY_TASK_ID:?submit this script with sbatch}",
         NOTE_SBATCH_VARIABLES,
-        chain if tasks < claims else "",
+        f"{_CHAIN} RLVRAM_ARRAY_SIZE={tasks}\n" if tasks < claims else "",
         *([setup, ""] if setup else []),
         _FIND_RLVRAM.replace("{fallback}", fallback),
         " ".join(['exec "${rlvram[@]}" claim', protocol, '"$rlvram_index"', *options, "\\"]),

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,8 @@ _RESERVED_OPTIONS = re.compile(
     r"|signal|job-name|output|error|hold|wrap|wait|test-only|parsable|quiet"
 )
 _PATH_KEYS = ("data_root", "model_cache", "campaign_root", "scratch_root")
+_LONGEST_TEMP_FOLDER = 20  # Ray puts sockets, whose paths are limited, under a run's scratch
+_SYSTEM_FOLDERS = ("/tmp", "/var/tmp")
 
 
 def _options(given: Any) -> Any:
@@ -176,6 +179,24 @@ class Site(UserModel):
     @property
     def campaigns_folder(self) -> Path:
         return Path(self.campaign_root) if self.campaign_root else Path.home() / "rlvram-campaigns"
+
+
+def scratch_root(site: Site) -> Path:
+    """Where a node keeps a run's temporary files: the site's choice, or else a usual folder.
+
+    Triton loads the libraries that it compiles from there, and a trial starts its stand-in programs
+    from there. Both fail on a file system that is mounted `noexec`.
+    """
+    if site.scratch_root:
+        return Path(site.scratch_root)
+    usual = (tempfile.gettempdir(), *_SYSTEM_FOLDERS)
+    folders = [Path(name) for name in usual if len(name) <= _LONGEST_TEMP_FOLDER]
+    usable = (each for each in folders if os.access(each, os.W_OK) and not is_noexec(each))
+    return next(usable, folders[0])
+
+
+def is_noexec(folder: Path) -> bool:
+    return bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)
 
 
 def with_default_cluster(site: Site) -> Site:

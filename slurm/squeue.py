@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -39,14 +40,6 @@ class QueuedJob:
         return int(self.job_id.partition("_")[2] or 0)
 
 
-@dataclass(frozen=True)
-class JobTimes:
-    """When a job was submitted and must end. None if Slurm has no such time, or does not say."""
-
-    submitted_at: int | None
-    ends_monotonic: float | None
-
-
 def queued_jobs(uids: Iterable[int], cluster: str | None) -> list[QueuedJob]:
     """The pending and running jobs of these users, with a row for each task of an array."""
     users = ",".join(map(str, uids))
@@ -77,16 +70,15 @@ def own_job_id() -> str | None:
 
 
 @cache  # so that an allocation asks once
-def job_times(job_id: str) -> JobTimes:
+def job_times(job_id: str) -> tuple[int | None, float | None]:
+    """When a job was submitted, and when it must end by the monotonic clock. None if unknown."""
     options = ["--noheader", "--format=%V|%L", f"--jobs={job_id}"]
-    try:
-        found = re.search(r"(?m)^(\d+)\|(.*)", slurm("squeue", *options, cluster=own_cluster()))
-    except SlurmError:
-        found = None
-    if found is None:
-        return JobTimes(None, None)
-    left = parse_duration(found[2])
-    return JobTimes(int(found[1]), None if left is None else time.monotonic() + left)
+    with suppress(SlurmError):
+        listing = slurm("squeue", *options, cluster=own_cluster())
+        if found := re.search(r"(?m)^(\d+)\|(.*)", listing):
+            left = parse_duration(found[2])
+            return int(found[1]), None if left is None else time.monotonic() + left
+    return None, None
 
 
 def parse_duration(text: str) -> int | None:

@@ -52,22 +52,19 @@ def guarded_submission(logs: Path, site: Site) -> Iterator[None]:
     def give_up(*_: object) -> None:
         raise SlurmError(f"sbatch gave no answer in {_SUBMISSION_SECONDS} s")
 
-    with ExitStack() as stack:
-        if site.setup:
-            stack.callback(_forget_setup, logs, site)
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, give_up))
-            stack.callback(signal.alarm, 0)
-            signal.alarm(_SUBMISSION_SECONDS)
-        yield
-
-
-def _forget_setup(logs: Path, site: Site) -> None:
-    lines = setup_script(site)
-    for script in logs.glob("*submission*.sh"):
-        with suppress(OSError):
-            if lines in (text := script.read_text()):
-                script.write_text(text.replace(lines, "# The site's set-up lines ran here."))
+    try:
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                handler = signal.signal(signal.SIGALRM, give_up)
+                stack.callback(signal.signal, signal.SIGALRM, handler)
+                stack.callback(signal.alarm, 0)
+                signal.alarm(_SUBMISSION_SECONDS)
+            yield
+    finally:
+        for script in logs.glob("*submission*.sh") if site.setup else ():
+            with suppress(OSError):
+                if (lines := setup_script(site)) in (text := script.read_text()):
+                    script.write_text(text.replace(lines, "# The site's set-up lines ran here."))
 
 
 def local_executor(

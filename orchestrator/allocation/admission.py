@@ -1,4 +1,4 @@
-"""Decide whether an allocation may run now: is it first in line, and has it time and budget?"""
+"""Decide whether an allocation may run now: is it first in line, and is there budget left?"""
 
 import errno
 import hashlib
@@ -17,7 +17,6 @@ from ...results.store.files import numbered
 from ...results.store.history import History, job_key_of
 from ...results.store.records import SUBMISSIONS, Allocation
 from ...slurm.job_environment import number_in
-from ...slurm.squeue import job_times, own_job_id
 from ..nodes.session import AllocationEndsError
 from ..queue_state import current_activity
 
@@ -103,28 +102,6 @@ def lock_gpus(uuids: Iterable[str]) -> ExitStack | None:
                     return None
                 raise
         return locks.pop_all()
-
-
-class Deadlines:
-    """Decides whether another run may start."""
-
-    def __init__(self, campaign: Campaign, number: int, started_monotonic: float) -> None:
-        cap, job_id = campaign.plan.protocol.resource_cap, own_job_id()
-        end = started_monotonic + timing.wall_seconds(cap)
-        if job_id and (job_end := job_times(job_id).ends_monotonic) is not None:
-            end = min(end, job_end)  # the job may have less than the protocol asks
-        self._campaign, self._number, self._started = campaign, number, started_monotonic
-        self._last_run_ends = end - timing.closing_seconds(cap, on_slurm=job_id is not None)
-
-    def require_time_for_a_run(self) -> None:
-        needed = timing.run_seconds(self._campaign.plan.protocol.resource_cap)
-        # The budget is worked out each time, as allocations that end early leave more of it.
-        budget_ends = self._started + budget_seconds(self._campaign, self._number)
-        deadlines = {Reason.NO_TIME_LEFT: self._last_run_ends, Reason.OVER_CAP: budget_ends}
-        for reason, deadline in deadlines.items():
-            if (left := max(0, deadline - time.monotonic())) < needed:
-                detail = f"A run may need {needed:g} s; {left:.0f} s were left."
-                raise AllocationEndsError(reason, detail)
 
 
 def budget_seconds(campaign: Campaign, number: int | None = None) -> float:

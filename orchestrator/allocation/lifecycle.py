@@ -11,6 +11,7 @@ from ...launch.supervisor.descendants import Descendants
 from ...launch.trainer import NodePlace
 from ...monitors.devices.base import Device, DeviceError
 from ...monitors.idle import IdleCheck, IdleWatch
+from ...protocols import timing
 from ...protocols.errors import InputError
 from ...protocols.vocabulary import Reason
 from ...results.store import records, two_part
@@ -20,11 +21,12 @@ from ...results.store.history import History, record_stop
 from ...results.store.liveness import age_seconds, identify
 from ...slurm.job_environment import own_cluster
 from ...slurm.site import Site
+from ...slurm.squeue import job_times, own_job_id
 from ..node_checks import granted_host_mib
 from ..nodes.peers import Peers
 from ..nodes.run import Run
 from ..nodes.session import AllocationEndsError, NodeSession, open_node_session
-from .admission import Deadlines, require_ownership, wait_for_earlier_allocations
+from .admission import budget_seconds, require_ownership, wait_for_earlier_allocations
 
 # If an allocation ends for one of these reasons, nothing went wrong in it.
 HARMLESS = (
@@ -91,6 +93,7 @@ class _Allocation:
 
     def __post_init__(self) -> None:
         self._claim = self._campaign.plan.claims[self._own["claim"]]
+        self._cap = self._campaign.plan.protocol.resource_cap
         self._descendants, self._gpu_locks = Descendants(), ExitStack()
         self._took_claim = False
 
@@ -103,7 +106,7 @@ class _Allocation:
             require_ownership(self._campaign, self._own["submission"])
             if node is None:
                 return Reason.WRONG_NODE, why_unusable
-            idle, deadlines, devices = self._check_readiness(node)
+            idle, devices = self._check_readiness(node)
             taken = records.TakenClaim(
                 allocation=self._number,
                 devices=devices,
@@ -117,7 +120,7 @@ class _Allocation:
                 if position:
                     if self._peers:
                         idle = self._check_peers_again(node, self._peers)
-                    self._require_ready(node, idle, deadlines)
+                    self._require_ready(node, idle)
                 idle = self._do_run(node, position, idle)
         except AllocationEndsError as ending:
             return ending.reason, ending.detail
@@ -145,7 +148,7 @@ class _Allocation:
             seconds=self._elapsed(),
         )
 
-    def _check_readiness(self, node: NodeSession) -> tuple[IdleCheck, Deadlines, list[Device]]:
+    def _check_readiness(self, node: NodeSession) -> tuple[IdleCheck, list[Device]]:
         """Make every check before taking the claim, so that a bad node or path costs no slot."""
         if problems := node.node_problems():
             raise AllocationEndsError(Reason.WRONG_NODE, " ".join(map(str, problems)))
@@ -154,7 +157,7 @@ class _Allocation:
         # delay the first poll, or the result after the run.
         from ...results.run import result  # noqa: F401
         from ..inputs.held import AllocationInputs
-        from . import repeated_failures, same_setup  # noqa: F401
+        from . import earlier_runs
 
         self._inputs = AllocationInputs(self._campaign, self._site)
         self._gpu_locks = wait_for_earlier_allocations(
@@ -163,20 +166,23 @@ class _Allocation:
         try:
             node.probe_trainer()
             self._inputs.require_the_same()
-            same_setup.require_same_setup(self._campaign, node.versions, node.devices)
+            earlier_runs.require_same_setup(self._campaign, node.versions, node.devices)
         finally:
             self._require_claim_open()  # a signal may be what ended the probe
         if shutil.disk_usage(self._campaign.folder).free < _LEAST_FREE_BYTES:
             detail = f"{self._campaign.folder} has no room for the evidence."
             raise AllocationEndsError(Reason.DISK, detail)
-        deadlines = Deadlines(self._campaign, self._number, self._own["started_monotonic"])
+        # Slurm may have given the job less time than the protocol asks for.
+        _, job_ends = job_times(job_id) if (job_id := own_job_id()) else (None, None)
+        wall_ends = self._own["started_monotonic"] + timing.wall_seconds(self._cap)
+        self._ends = min(wall_ends, job_ends or wall_ends)
         devices = self._peers.check(node) if self._peers else node.devices
         idle = self._wait_until_idle(watch)
         self._require_claim_open()
-        self._require_ready(node, idle, deadlines)
+        self._require_ready(node, idle)
         # Other allocations may have taken their claims during the wait.
-        same_setup.require_same_gpu(self._campaign, devices)
-        return idle, deadlines, devices
+        earlier_runs.require_same_gpu(self._campaign, devices)
+        return idle, devices
 
     def _check_peers_again(self, node: NodeSession, peers: Peers) -> IdleCheck:
         """Check the other nodes between two runs, and then return the head's own idle check."""
@@ -211,7 +217,7 @@ class _Allocation:
 
     def _conclude(self, run: Run, supervision: Supervision) -> None:
         """Store the run's result, and stop the campaign or the allocation if it calls for that."""
-        from .repeated_failures import repeated_failure
+        from .earlier_runs import repeated_failure
 
         if result := run.record_result():
             self._say(f"  {result['state']} ({result['reason']}) {result['detail']}".rstrip())
@@ -235,8 +241,7 @@ class _Allocation:
         return idle
 
     def _wait_until_idle(self, watch: IdleWatch, confirm: bool = True) -> IdleCheck:
-        cap = self._campaign.plan.protocol.resource_cap
-        return watch.wait(cap.idle_timeout_seconds, self._interrupts.arrived, confirm)
+        return watch.wait(self._cap.idle_timeout_seconds, self._interrupts.arrived, confirm)
 
     def _stop_campaign(self, cause: str) -> None:
         """Stop the campaign for a fault that would spoil every claim."""
@@ -254,13 +259,21 @@ class _Allocation:
         if self._interrupts.arrived():
             raise AllocationEndsError(Reason.INTERRUPTED, self._interrupts.reason)
 
-    def _require_ready(self, node: NodeSession, idle: IdleCheck, deadlines: Deadlines) -> None:
+    def _require_ready(self, node: NodeSession, idle: IdleCheck) -> None:
         self._require_uninterrupted()
         if not idle["idle"]:
             raise AllocationEndsError(Reason.NOT_IDLE, idle["obstacle"])
         node.require_pins()
         self._inputs.require_the_same_files()
-        deadlines.require_time_for_a_run()
+        needed = timing.run_seconds(self._cap)
+        closing = timing.closing_seconds(self._cap, on_slurm=own_job_id() is not None)
+        # The budget is worked out each time, as allocations that end early leave more of it.
+        budget_ends = self._own["started_monotonic"] + budget_seconds(self._campaign, self._number)
+        deadlines = {Reason.NO_TIME_LEFT: self._ends - closing, Reason.OVER_CAP: budget_ends}
+        for reason, deadline in deadlines.items():
+            if (left := max(0, deadline - time.monotonic())) < needed:
+                detail = f"A run may need {needed:g} s; {left:.0f} s were left."
+                raise AllocationEndsError(reason, detail)
 
     def _say(self, text: str) -> None:
         with suppress(OSError):  # a closed terminal or a full log must not cost a run

@@ -6,8 +6,7 @@ from pathlib import Path
 from ...launch.trainer import trainer_for
 from ...protocols.errors import refuse
 from ...protocols.planning.load import SHIPPED, load_plan
-from ...results.store.campaign import folder_problems
-from ...slurm.placement import campaign_folder
+from ...results.store.campaign import campaign_folder, folder_problems
 from ...slurm.script import array_script
 from ...slurm.site import load_site, site_path
 from ..preflight import (
@@ -24,7 +23,7 @@ def sbatch_script(
 ) -> tuple[str, list[str]]:
     """Check the protocol and the campaign's folder. Return the script, and notes for the user."""
     plan, site, site_file = load_plan(protocol), load_site(site_file), site_path(site_file)
-    folder = campaign_folder(plan, site, out, rehearse)
+    folder = campaign_folder(plan, site.campaigns_folder, out, rehearse)
     refuse(upgrade_problems(folder))
     problems = [*trainer_for(plan, site).plan_problems(), *slurm_time_problems(plan)]
     # A script written without --rehearse may still be submitted with it, so either use will do.

@@ -11,17 +11,16 @@ from ...protocols.counts import counted
 from ...protocols.errors import InputError, Problem
 from ...protocols.planning.plan import Plan
 from ...results.store import two_part
-from ...results.store.campaign import Campaign, ensure_campaign
+from ...results.store.campaign import Campaign, campaign_folder, ensure_campaign
 from ...results.store.history import History
 from ...results.store.liveness import identify
 from ...results.store.lookups import make_folder
-from ...results.store.records import LOGS, SUBMISSIONS, Submission, SubmittedJobs
-from ...slurm.cli_calls import cluster_settings, same_cluster
-from ...slurm.placement import campaign_folder, with_script_cluster
-from ...slurm.request import Options, plan_request
+from ...results.store.records import LOGS, SUBMISSIONS, SubmittedJobs
+from ...slurm.cli_calls import cluster_settings, default_cluster
+from ...slurm.dry_run import array_size_under, is_submit_limit, job_limit
+from ...slurm.request import Options, plan_request, with_script_cluster
 from ...slurm.sacct import save_accounting
 from ...slurm.site import Site, load_site, site_path, with_default_cluster
-from ...slurm.trial import array_size_under, is_submit_limit, job_limit
 from ..allocation.admission import budget_seconds
 from ..inputs.held import record_launch
 from ..job import job_function
@@ -38,7 +37,7 @@ def start_campaign(
     site = load_site(site_file)
     if executor == "slurm":
         site = with_default_cluster(with_script_cluster(plan, site))
-    folder = campaign_folder(plan, site, out, rehearse)
+    folder = campaign_folder(plan, site.campaigns_folder, out, rehearse)
     inputs = check_before_submitting(plan, site, folder, executor, rehearse)
     campaign = ensure_campaign(folder, plan, rehearse)
     record_launch(campaign, site, inputs)
@@ -59,9 +58,18 @@ def _submit(campaign: Campaign, executor: str, site: Site, site_file: str | None
             return []
         submission = new_submission(campaign, number, executor, claims)
         if executor != "local":
-            request = _share_into_arrays(campaign, number, submission, site, len(activity.all_jobs))
-            if not submission["array_size"]:
-                return []
+            settings, queued = cluster_settings(site.cluster), len(activity.all_jobs)
+            request = plan_request(campaign.plan, site, settings.kills_step_on_oom)
+            size = site.max_array_size or settings.max_array_size
+            stated = site.max_submitted_jobs - queued if site.max_submitted_jobs else None
+            limit = job_limit(request, len(claims), settings.max_array_size, stated)
+            if limit is not None:
+                size, submission["chain"] = min(size, array_size_under(limit)), number
+            if not size and queued:
+                return []  # the campaign's own jobs leave no room
+            if not size:
+                raise InputError(no_room_problem(limit or 0))
+            submission["cluster"], submission["array_size"] = site.cluster or settings.name, size
         if two_part.begin(campaign.store, SUBMISSIONS, number, submission):
             break  # else another submitter was faster, so look again
     make_folder(campaign.folder / LOGS)
@@ -75,32 +83,12 @@ def _submit(campaign: Campaign, executor: str, site: Site, site_file: str | None
     jobs = submit_function(campaign, submission, request, after, site, job)
     two_part.finish(campaign.store, SUBMISSIONS, number, jobs)
     if jobs["error"]:
-        queued = f" Jobs {', '.join(jobs['job_ids'])} stay queued." if jobs["job_ids"] else ""
+        rest = f" Jobs {', '.join(jobs['job_ids'])} stay queued." if jobs["job_ids"] else ""
         fix = "run the same command again: it submits only what is missing."
         if is_submit_limit(jobs["error"]):
             fix = f"set max_submitted_jobs in the site file, and {fix}"
-        raise InputError(Problem("sbatch", f"failed: {jobs['error']}{queued}", fix))
+        raise InputError(Problem("sbatch", f"failed: {jobs['error']}{rest}", fix))
     return claims
-
-
-def _share_into_arrays(
-    campaign: Campaign, number: int, submission: Submission, site: Site, queued: int
-) -> Options:
-    """Fill in the submission's cluster, array size and chain, and return its request to Slurm.
-
-    The size is 0 if the `queued` jobs that the campaign has already leave no room.
-    """
-    settings = cluster_settings(site.cluster)
-    request = plan_request(campaign.plan, site, settings.kills_step_on_oom)
-    size = site.max_array_size or settings.max_array_size
-    stated = site.max_submitted_jobs - queued if site.max_submitted_jobs else None
-    limit = job_limit(request, len(submission["claims"]), settings.max_array_size, stated)
-    if limit is not None:
-        size, submission["chain"] = min(size, array_size_under(limit)), number
-    if not size and not queued:
-        raise InputError(no_room_problem(limit or 0))
-    submission["cluster"], submission["array_size"] = site.cluster or settings.name, size
-    return request
 
 
 def _submittable_claims(
@@ -110,9 +98,10 @@ def _submittable_claims(
     if not claims or activity.processes or activity.will_queue_more:
         return []
     # Only Slurm can make a submission wait for earlier jobs, and only for those of its own cluster.
-    clusters = {job.cluster for job in activity.all_jobs}
-    if any(executor == "local" or not same_cluster(c, site.cluster) for c in clusters):
-        return []
+    if clusters := {job.cluster for job in activity.all_jobs}:
+        default = default_cluster()
+        if executor == "local" or {c or default for c in clusters} != {site.cluster or default}:
+            return []
     if stop := History(campaign).stop:
         fix = f"when the cause is gone: rlvram stop {campaign.folder} --lift --reason TEXT"
         raise InputError(Problem(str(campaign.folder), f"is stopped: {stop['reason']}", fix))

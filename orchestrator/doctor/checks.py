@@ -17,11 +17,10 @@ from ...protocols.planning.load import load_plan
 from ...protocols.planning.plan import Plan
 from ...results.store.campaign import folder_problems
 from ...slurm.cli_calls import SlurmError, cluster_settings, slurm
-from ...slurm.placement import with_script_cluster
-from ...slurm.request import path_problems, plan_request, slurm_line
+from ...slurm.dry_run import array_size_under, job_limit
+from ...slurm.request import path_problems, plan_request, slurm_line, with_script_cluster
 from ...slurm.site import Site, with_default_cluster
 from ...slurm.site_setup import adopt_setup
-from ...slurm.trial import array_size_under, job_limit
 from ..preflight import (
     frozen_problems,
     local_problems,

@@ -47,12 +47,9 @@ class JobSamplers(AbstractContextManager["JobSamplers"]):
         self._nodes = [_Node(name, node_folder(MEASURED_RUN, n)) for n, name in enumerate(names, 1)]
         self._on_each(lambda node: node.start(root, source, gpus.get(node.peer["name"], 0)))
         own = open_source(source)
-        if fault := _shortage(
-            len(own.devices() + own.hidden_devices()), gpus.get(job_nodes.own_node(), 0)
-        ):
-            self._nodes.append(
-                _Node(job_nodes.own_node(), "")
-            )  # stands for its GPUs that we cannot open
+        found = len(own.devices() + own.hidden_devices())
+        if fault := _shortage(found, gpus.get(job_nodes.own_node(), 0)):
+            self._nodes.append(_Node(job_nodes.own_node(), ""))  # for the GPUs that we cannot open
             self._nodes[-1].peer["fault"] = fault
 
     @property
@@ -62,7 +59,7 @@ class JobSamplers(AbstractContextManager["JobSamplers"]):
     def join(self, run: Run) -> Run:
         """Start sampling the other nodes, and return the run with them as its peers."""
         limits = Limits(rule=run.rule, interval_ms=run.interval_ms, job_id=self._job_id)
-        self._on_each(lambda node: node.sample(limits))
+        self._on_each(lambda node: node.ask(limits, SAMPLING))
         peers = [node.peer for node in self._nodes]
         return replace(
             run, node=job_nodes.own_node(), peers=peers, only_serves=True, job_id=self._job_id
@@ -74,7 +71,7 @@ class JobSamplers(AbstractContextManager["JobSamplers"]):
     def __exit__(self, *_: object) -> None:
         self.end()
 
-    def _on_each(self, work: Callable[["_Node"], None]) -> None:
+    def _on_each(self, work: Callable[["_Node"], object]) -> None:
         with ThreadPoolExecutor(len(self._nodes) or 1) as pool:
             list(pool.map(work, self._nodes))
 
@@ -88,15 +85,13 @@ class _Node:
         self._srun: job_nodes.Task | None = None
 
     def start(self, root: Path, source: SourceSpec, gpus: int) -> None:
-        srun = job_nodes.srun_on(self.peer["name"], None, gpus)
+        srun = [*job_nodes.srun_on(self.peer["name"], None, gpus), "--job-name=rlvram-sampler"]
         try:
             (root / self._folder).mkdir(parents=True)  # if the node sees this, it shares the root
-            self._srun = job_nodes.start_task(
-                [*srun, "--job-name=rlvram-sampler", *_TASK], answers=True
-            )
+            self._srun = job_nodes.start_task([*srun, *_TASK], answers=True)
         except OSError as error:
             self.peer["fault"] = f"No sampler could be started there ({error})."
-        if answer := self._ask(Place(root=str(root), folder=self._folder, source=source), FOUND):
+        if answer := self.ask(Place(root=str(root), folder=self._folder, source=source), FOUND):
             found: Found = json.loads(answer)
             self.peer["clock_offset_seconds"] = round(found["at"] - time.time(), 3)
             self.devices = found["devices"]
@@ -104,15 +99,12 @@ class _Node:
                 self.peer["fault"], self.devices = fault, []
                 self.end()
 
-    def sample(self, limits: Limits) -> None:
-        self._ask(limits, SAMPLING)
-
     def end(self) -> None:
         srun, self._srun = self._srun, None
         if srun:
             job_nodes.end_task(srun, _TIMEOUT_SECONDS)
 
-    def _ask(self, question: Place | Limits, prefix: str) -> str | None:
+    def ask(self, question: Place | Limits, prefix: str) -> str | None:
         """Send the task a question and return its answer. With none, the node is given up."""
         if (srun := self._srun) is None:
             return None

@@ -17,8 +17,7 @@ from ...protocols.planning.plan import DEFAULT_INTERVAL_MS, Claim
 from ...results.store.campaign import Campaign
 from ...results.store.files import create_file
 from ...results.store.records import CONFIG, RunLimits, node_folder, run_folder
-from ...slurm.scratch import scratch_root
-from ...slurm.site import Site
+from ...slurm.site import Site, scratch_root
 from ..node_checks import node_problems, scratch_problems, source_spec
 from ..run_context import campaign_trainer, run_context
 from .run import Run

@@ -10,7 +10,7 @@ from ...protocols.vocabulary import Label, Reason
 from ..run.outcome import cache_was_too_small, configuration_label
 from ..run.speed import mean_speed
 from ..store.history import CLOCK_SKEW_SECONDS, History
-from ..store.records import LAUNCH, AllocationEnd, RunResult, Stop, run_folder
+from ..store.records import LAUNCH, AllocationEnd, RunResult, run_folder
 
 # If an allocation leaves a claim untaken for one of these reasons, the claim's slots show it.
 REFUSED_TO_START = (Reason.NOT_IDLE, Reason.NO_TIME_LEFT, Reason.OVER_CAP)
@@ -137,8 +137,13 @@ def _fill_in(slot: Slot, result: RunResult | None, history: History, number: int
         if account and account["state"] in _JOB_ENDINGS:
             slot.reason = _JOB_ENDINGS[account["state"]].value
             slot.detail = f"Slurm ended job {account['job_id']} as {account['state']}."
-        elif stop := _stop_during(history, number):
-            slot.reason, slot.detail = Reason.STOPPED.value, stop["reason"]
+            return
+        started_at, end = history.allocations[number]["started_at"], history.ends.get(number)
+        latest = started_at + end["seconds"] + CLOCK_SKEW_SECONDS if end else started_at
+        for stop in history.stops.values():
+            if stop["ends_runs"] and started_at < stop["at"] < latest:  # `stop --now` ended it
+                slot.reason, slot.detail = Reason.STOPPED.value, stop["reason"]
+                return
 
 
 def label_configuration(name: str, slots: list[Slot], limit_mib: float) -> LabelledConfiguration:
@@ -157,14 +162,6 @@ def label_configuration(name: str, slots: list[Slot], limit_mib: float) -> Label
         tokens_per_second=mean_speed([slot.tokens_per_second for slot in completed]),
         step_seconds=mean_speed([slot.step_seconds for slot in completed]),
     )
-
-
-def _stop_during(history: History, number: int) -> Stop | None:
-    """The `stop --now` that ended this allocation, if one did."""
-    started_at, end = history.allocations[number]["started_at"], history.ends.get(number)
-    latest = started_at + end["seconds"] + CLOCK_SKEW_SECONDS if end else started_at
-    stops = history.stops.values()
-    return next((s for s in stops if s["ends_runs"] and started_at < s["at"] < latest), None)
 
 
 def _why_no_result(end: AllocationEnd | None, running: bool, launched: bool) -> tuple[str, str]:

@@ -8,8 +8,7 @@ from ...protocols.designs import AdaptiveDesign
 from ...protocols.errors import Problem
 from ...protocols.vocabulary import Reason
 from ..run.events import json_lines
-from ..search.answer import Answer, answer_of
-from ..search.state import SearchState
+from ..search.state import Answer, SearchState
 from ..store.history import History
 from ..store.records import SKIPPED
 from .comparisons import paired_differences, score_method
@@ -44,8 +43,10 @@ class Summary:
         self.answer: Answer | None = None
         if isinstance(plan.design, AdaptiveDesign):
             self.search = SearchState(plan.design, history, slot_records(history, slots))
-            self.answer = answer_of(self.search)
-            self.untaken_claims = self.search.wanted_claims()
+            self.answer = self.search.answer()
+            choice = self.search.next_choice
+            wanted = choice["claim"] if choice else self.search.pending_claim
+            self.untaken_claims = [] if wanted is None else [wanted]
             for slot in slots:
                 if self.answer.finished and slot.claim not in self.search.taken_claims:
                     slot.unresolve(Reason.NOT_NEEDED, "")

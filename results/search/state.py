@@ -1,13 +1,14 @@
-"""Where a search stands, and whether its recorded choices follow its design's rule."""
+"""Where a search stands, what it has proven, and whether its choices follow its design's rule."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ...protocols.designs import AdaptiveDesign, SlotRecord
 from ...protocols.errors import Problem
 from ...protocols.planning.search_space import search_space
-from ...protocols.search.standings import SlotResult
+from ...protocols.search.rule import SlotResult, Standings
 from ...protocols.vocabulary import Label
 from ..store.files import numbered
 from ..store.history import History
@@ -15,6 +16,21 @@ from ..store.records import CHOICES, Choice, claim_folder
 
 _GUIDING_METHOD = "rlvram"  # a search follows the sealed predictions of this method
 _NEW_SEARCH = "the labels still hold; for a search that kept to its rule, use a new campaign."
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The best candidate that is within the margin on every seed, and those that may be better."""
+
+    configuration_id: str | None  # None if nothing is proven
+    runs: int
+    maximize: str
+    value: float | None  # of what is maximized
+    finished: bool
+    max_runs: int
+    undecided: list[str]  # these may be better, and no run has ruled them out
+    never_timed: list[str]  # only where speed is maximized
+    choices: list[Choice]
 
 
 class SearchState:
@@ -25,7 +41,7 @@ class SearchState:
     """
 
     def __init__(self, design: AdaptiveDesign, history: History, slots: list[SlotRecord]) -> None:
-        self.plan = plan = history.campaign.plan
+        plan = history.campaign.plan
         predictions = history.campaign.predictions.get(_GUIDING_METHOD, {})
         self.space = search_space(plan.protocol, plan.configurations, predictions)
         self._design, self._history = design.within(self.space), history
@@ -76,9 +92,29 @@ class SearchState:
             previous=latest[0]._asdict() if latest else None,
         )
 
-    def wanted_claims(self) -> list[int]:
-        claim = self.next_choice["claim"] if self.next_choice else self.pending_claim
-        return [] if claim is None else [claim]
+    def answer(self) -> Answer:
+        """The answer by today's labels, which may differ from those that the rule saw."""
+        known = Standings(self.space, [slot.result for slot in self.slots if slot.spent])
+        best, search = known.answer, self._history.campaign.plan.protocol.search
+        value = known.merit(best) if best else None
+        undecided, never_timed = [], []
+        for each in self.space.candidates:
+            if (merit := known.merit(each)) is None:
+                never_timed.append(each.configuration_id)
+            may_be_better = value is None or merit is None or merit > value
+            if may_be_better and not (known.is_too_large(each) or known.is_excluded(each)):
+                undecided.append(each.configuration_id)
+        return Answer(
+            configuration_id=best.configuration_id if best else None,
+            runs=len(self.taken_claims),
+            maximize=search.maximize if search else "",
+            value=value and round(value, 6),
+            finished=self.is_over,
+            max_runs=self.space.max_runs,
+            undecided=undecided,
+            never_timed=never_timed,
+            choices=self.choices,
+        )
 
     def replay_problems(self, corrected_claims: Collection[int]) -> Iterator[Problem]:
         """Check each choice. The audit has given `corrected_claims` a label by a newer rule."""

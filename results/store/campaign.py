@@ -95,8 +95,11 @@ class Campaign:
         return contents[0], json.loads(contents[1]), json.loads(contents[2])
 
 
-def default_folder(root: Path, plan: Plan, rehearsal: bool) -> Path:
-    return root / f"{plan.name}-{plan.protocol_sha256[:12]}{'-rehearsal' if rehearsal else ''}"
+def campaign_folder(plan: Plan, root: Path, out: Path | None, rehearse: bool) -> Path:
+    """The folder that the user gave as `out`, or else the protocol's own under `root`."""
+    if out:
+        return out.expanduser().resolve()
+    return root / f"{plan.name}-{plan.protocol_sha256[:12]}{'-rehearsal' if rehearse else ''}"
 
 
 def is_measure(folder: Path) -> bool:

@@ -6,7 +6,7 @@ from support.composed import Script, compose_campaign
 from support.study import FITS, Study, unresolved
 
 from rlvram.orchestrator.allocation.admission import lock_gpus
-from rlvram.orchestrator.allocation.same_setup import require_same_setup
+from rlvram.orchestrator.allocation.earlier_runs import require_same_setup
 from rlvram.protocols.errors import InputError
 from rlvram.results.store.campaign import open_campaign
 

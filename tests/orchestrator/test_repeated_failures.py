@@ -10,7 +10,7 @@ from support.campaigns import launches, rlvram, wait_for, write_protocol
 from support.composed import Script, compose_records
 
 from rlvram.monitors.trace.read import parse_trace
-from rlvram.orchestrator.allocation.repeated_failures import repeated_failure
+from rlvram.orchestrator.allocation.earlier_runs import repeated_failure
 from rlvram.protocols.planning.load import load_plan
 from rlvram.results.run.events import Events, Step
 from rlvram.results.run.evidence import Evidence

@@ -12,8 +12,7 @@ from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import plan_from_content
 from rlvram.protocols.planning.search_space import search_space
 from rlvram.protocols.schema import SealedPrediction
-from rlvram.protocols.search.rule import next_slot
-from rlvram.protocols.search.standings import SlotResult, Standings
+from rlvram.protocols.search.rule import SlotResult, Standings, next_slot
 
 LIMIT, CAPACITY, SEEDS = 38912, 40960, (1, 2, 3)
 SIZES = range(1, 33)

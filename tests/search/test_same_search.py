@@ -22,9 +22,8 @@ from rlvram.orchestrator.inputs import held
 from rlvram.orchestrator.inputs.held import AllocationInputs, record_launch
 from rlvram.orchestrator.job import run_job
 from rlvram.protocols.errors import InputError
-from rlvram.results.store.campaign import HEADER, ensure_campaign
+from rlvram.results.store.campaign import HEADER, campaign_folder, ensure_campaign
 from rlvram.results.store.files import Store
-from rlvram.slurm.placement import campaign_folder
 from rlvram.slurm.site import Site
 
 BEFORE = 'export PATH=$PATH:/more RUN="$(date +%N)" SIZE=${SIZE:-1} HF_TOKEN=${HF_TOKEN:-}'
@@ -69,7 +68,9 @@ class Project:
         return plan, self.allocate()
 
     def submit(self, plan):
-        self.campaign = ensure_campaign(campaign_folder(plan, self.site, None, False), plan, False)
+        self.campaign = ensure_campaign(
+            campaign_folder(plan, self.site.campaigns_folder, None, False), plan, False
+        )
         inputs = trainer_for(plan, self.site).look_at_inputs(in_allocation=False)
         record_launch(self.campaign, self.site, inputs)
 

@@ -19,8 +19,7 @@ from rlvram.monitors.process_tree import JobProcesses
 from rlvram.orchestrator.nodes.session import open_node_session
 from rlvram.protocols.planning.load import load_plan
 from rlvram.results.store.campaign import ensure_campaign
-from rlvram.slurm.scratch import scratch_root
-from rlvram.slurm.site import Site
+from rlvram.slurm.site import Site, scratch_root
 
 on_two_nodes = pytest.mark.xdist_group("two-nodes")
 # Stands for Debian's /etc/hosts, in which a machine's own name is 127.0.1.1.

@@ -10,7 +10,7 @@ from support.study import FITS, unresolved
 from rlvram.orchestrator.preflight import try_request
 from rlvram.protocols.planning.load import load_plan
 from rlvram.slurm.job_environment import overriding_variables
-from rlvram.slurm.request import allocation_request
+from rlvram.slurm.request import plan_request
 from rlvram.slurm.site import Site
 
 ON_SLURM = [pytest.mark.slurm, pytest.mark.xdist_group("slurm-4")]
@@ -25,7 +25,7 @@ def on_slurm(test):
     [("mem", {"mem": "384G"}), ("mem-per-cpu", {"mem-per-cpu": "6G"}), ("none", {})],
 )
 def test_host_memory_is_asked_for_in_the_sites_way(way, options):
-    request = allocation_request(load_plan("host_capacity").protocol, Site(memory_request=way))
+    request = plan_request(load_plan("host_capacity"), Site(memory_request=way))
     assert {name: value for name, value in request.items() if "mem" in name} == options
 
 
@@ -113,7 +113,7 @@ def test_fewer_cpus_than_the_protocols_cost_no_claim(study, slurm):
     ],
 )
 def test_only_variables_that_change_the_request_count(monkeypatch, name, value, site, overrides):
-    request = allocation_request(load_plan("host_capacity").protocol, Site(**site))
+    request = plan_request(load_plan("host_capacity"), Site(**site))
     monkeypatch.setenv(name, value)
     assert overriding_variables(request) == []  # set later, by the set-up lines
     monkeypatch.setenv("RLVRAM_SBATCH_VARIABLES", name)

@@ -15,8 +15,7 @@ from rlvram.orchestrator.preflight import script_warnings, try_request
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
 from rlvram.shell.sbatch_header import parse_header
-from rlvram.slurm.placement import with_script_cluster
-from rlvram.slurm.request import header_lines, plan_request, slurm_choices
+from rlvram.slurm.request import header_lines, plan_request, slurm_choices, with_script_cluster
 from rlvram.slurm.site import Site
 
 HEADER = "-p big -A lab --qos=long\n#SBATCH -C 'ib&fast' --gres=gpu:h100:1"
@@ -123,6 +122,19 @@ def test_what_is_shown_is_what_is_asked_for(tmp_path, monkeypatch):
     monkeypatch.setenv("SBATCH_ACCOUNT", "mine")
     assert slurm_choices(plan, Site())["account"] == "mine"
     assert "account" not in plan_request(plan, Site())
+
+
+@pytest.mark.parametrize(
+    ("header", "is_named"),
+    [("-p big", True), ("--gres=gpu:1", True), ("--job-name=mine", False), ("-t 10", False)],
+)
+def test_a_refusal_names_the_scripts_lines_only_if_they_set_a_site_key(
+    tmp_path, monkeypatch, header, is_named
+):
+    monkeypatch.setattr("shutil.which", lambda name, **_: name)
+    monkeypatch.setattr("rlvram.orchestrator.preflight.refusal", lambda _: "invalid account")
+    problems, _ = try_request(plan_of(tmp_path, header), Site())
+    assert ("#SBATCH" in problems[-1].fix) is is_named
 
 
 def test_text_stays_text_in_our_own_header(tmp_path):

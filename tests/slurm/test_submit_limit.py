@@ -8,8 +8,7 @@ from support.campaigns import wait_for
 from support.slurm import FAR, LIMITED_QOS, NODE
 from support.study import FITS, unresolved
 
-from rlvram.orchestrator.job_arrays import new_submission
-from rlvram.orchestrator.job_chain import queue_next_array
+from rlvram.orchestrator.job_arrays import new_submission, queue_next_array
 from rlvram.protocols.planning.load import load_plan
 from rlvram.results.store import two_part
 from rlvram.results.store.campaign import ensure_campaign
@@ -123,6 +122,6 @@ def test_a_job_queues_the_next_array_once_unless_the_campaign_is_over(
     if obstacle == "stop":
         record_stop(campaign, "stop", "enough")
     elif obstacle:
-        monkeypatch.setattr("rlvram.orchestrator.job_chain.budget_seconds", lambda *_: 100)
+        monkeypatch.setattr("rlvram.orchestrator.job_arrays.budget_seconds", lambda *_: 100)
     assert [queue_next_array(campaign, 1, Site(), None) for _ in range(2)] == ["", ""]
     assert slurm.run("squeue", "-hro%n").split() == [NODE] * (1 if obstacle else 3)

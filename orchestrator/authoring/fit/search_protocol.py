@@ -21,8 +21,8 @@ from ....protocols.planning.pins import OWN_PREFIX, Pins
 from ....protocols.planning.plan import Plan
 from ....protocols.planning.write import plan_from_document
 from ....protocols.search.candidates import MAX_RUNS, SPEED
+from ....results.store.campaign import campaign_folder
 from ....shell.sbatch_header import Header
-from ....slurm.placement import campaign_folder
 from ....slurm.site import Site
 from ...inputs.held import changed_inputs, unseen_config_problems
 from ...upgrade import upgrade_problems
@@ -101,7 +101,7 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
         if not path.exists():
             break
         earlier = load_plan(path)
-        folder = campaign_folder(earlier, site, out, rehearse=False)
+        folder = campaign_folder(earlier, site.campaigns_folder, out, rehearse=False)
         pins = Pins(earlier, site.data_folder).files  # a change in rlvram starts no new search
         changed = [n for n in pins if not n.startswith(OWN_PREFIX) and not still_holds(pins[n])]
         changed = changed or changed_inputs(earlier, site, folder, inputs)
@@ -118,13 +118,13 @@ def _earlier_releases_problems(draft: Plan, site: Site, out: Path | None) -> lis
     """Refuse to start again if an earlier release began this search, as it has paid for runs."""
     if out:
         return upgrade_problems(
-            campaign_folder(draft, site, out, rehearse=False), "give a new --out"
+            campaign_folder(draft, site.campaigns_folder, out, rehearse=False), "give a new --out"
         )
     problems = []
     for path in draft.path.parent.glob(f"{draft.path.stem.rpartition('-')[0]}-*.json"):
         with suppress(InputError):  # the file is not a protocol
             if (earlier := load_plan(path)).protocol.script == draft.protocol.script:
-                folder = campaign_folder(earlier, site, None, rehearse=False)
+                folder = campaign_folder(earlier, site.campaigns_folder, None, rehearse=False)
                 problems += upgrade_problems(folder, f"remove {path.name}, and run `fit` again")
     return problems
 

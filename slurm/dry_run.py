@@ -1,16 +1,17 @@
-"""Whether a request only has to wait for nodes that are drained or down, from sinfo.
-
-`sbatch --test-only` refuses such a request in the same words as one that no node could ever serve.
-"""
+"""Find out what Slurm would do with a request, from `sbatch --test-only` and sinfo."""
 
 import os
 import re
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from .cli_calls import SlurmError, slurm
-from .request import Options
+from .job_environment import submission_environment
+from .request import Options, header_lines
 from .squeue import parse_duration
 
+# As in QOSMaxSubmitJobPerUserLimit, AssocGrpSubmitJobsLimit and MaxSubmitJobsPerAccount.
+_SUBMIT_LIMIT = re.compile("(Max|Grp)SubmitJob")
 _NOT_AVAILABLE = re.compile(r"(node|partition)( configuration)?( is)? not available(?! \(inactive)")
 _IN_SERVICE = re.compile(r"(idle|alloc|mix|comp|plnd)[~#%!+-]?")
 
@@ -29,30 +30,75 @@ class _Node:
     features: str
 
 
+def refusal(request: Options) -> str:
+    """Why sbatch would refuse the request; empty if it would not."""
+    script = "\n".join(["#!/bin/bash", *header_lines(request), "true", ""])
+    try:
+        with submission_environment(request):
+            slurm("sbatch", "--test-only", script=script)
+    except SlurmError as error:
+        return str(error)
+    return ""
+
+
+def is_submit_limit(refusal: str) -> bool:
+    """Whether Slurm refused because the user has too many jobs in the queue."""
+    return bool(_SUBMIT_LIMIT.search(refusal))
+
+
+def room_for_jobs(request: Options, wanted: int) -> int:
+    """How many of the tasks that are wanted in one array the submit limit allows now."""
+
+    def too_many(tasks: int) -> bool:
+        return is_submit_limit(refusal(request | {"array": f"0-{tasks - 1}"}))
+
+    if wanted < 1 or not too_many(wanted):
+        return max(0, wanted)
+    return bisect_left(range(1, wanted), True, key=too_many)
+
+
+def job_limit(request: Options, jobs: int, max_array_size: int, stated: int | None) -> int | None:
+    """How many jobs may be in the queue, if that is fewer than `jobs`.
+
+    `stated` is the site file's limit. `max_array_size` must be Slurm's own, as trying a smaller
+    array might not reach Slurm's limit.
+    """
+    allowed = jobs if stated is None else max(0, min(jobs, stated))
+    tried = min(allowed, max_array_size)
+    if (room := room_for_jobs(request, tried)) < tried:
+        return room
+    return allowed if allowed < jobs else None
+
+
+def array_size_under(limit: int) -> int:
+    """The size of a chain's arrays. Each queues the next when it starts, so two must fit."""
+    return limit // 2
+
+
 def waits_for_nodes(request: Options, refusal: str) -> bool:
-    """True if enough nodes could serve the request, and too few of those are in service."""
+    """Whether enough nodes could serve the request, but too few of those are in service.
+
+    sbatch refuses such a request in the same words as one that no node could ever serve.
+    """
     if not _NOT_AVAILABLE.search(refusal):
         return False
+    options = ["--all", "--Node", "--noheader", "--format=%P|%a|%l|%t|%c|%m|%G|%f"]
+    options += [f"--nodes={request['nodelist']}"] if "nodelist" in request else []
     try:
-        suitable = [node for node in _nodes(request) if _could_serve(node, request)]
+        listing = slurm("sinfo", *options, cluster=_option(request, "clusters") or None)
     except SlurmError:
         return False
+    rows = (row.split("|") for row in listing.split("\n"))
+    nodes = [_Node(*row) for row in rows if len(row) == 8]
+    if partitions := _option(request, "partition"):
+        nodes = [node for node in nodes if node.partition.rstrip("*") in partitions.split(",")]
+    else:
+        nodes = [node for node in nodes if node.partition.endswith("*")]
+    suitable = [node for node in nodes if _could_serve(node, request)]
     in_service = [
         n for n in suitable if n.partition_state == "up" and _IN_SERVICE.fullmatch(n.state)
     ]
     return len(in_service) < int(request.get("nodes", 1)) <= len(suitable)
-
-
-def _nodes(request: Options) -> list[_Node]:
-    """The nodes of the request's partitions, or else of the default partition."""
-    partitions, cluster = _option(request, "partition"), _option(request, "clusters")
-    options = ["--all", "--Node", "--noheader", "--format=%P|%a|%l|%t|%c|%m|%G|%f"]
-    options += [f"--nodes={request['nodelist']}"] if "nodelist" in request else []
-    rows = (row.split("|") for row in slurm("sinfo", *options, cluster=cluster or None).split("\n"))
-    nodes = [_Node(*row) for row in rows if len(row) == 8]
-    if partitions:
-        return [node for node in nodes if node.partition.rstrip("*") in partitions.split(",")]
-    return [node for node in nodes if node.partition.endswith("*")]
 
 
 def _could_serve(node: _Node, request: Options) -> bool:
