@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,13 @@ _ANSWER_PREFIX = "rlvram-answer: "
 _EXTEND_PYTHONPATH = 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"; exec "$@"'
 _TRACEBACK_FRAMES = re.compile(r"^Traceback .*\n(?: .*\n)*", re.MULTILINE)
 _FIND_PROGRAM = f'command -v -- "$0" && found=true || found=false; echo "{_ANSWER_PREFIX}$found"'
+
+_MOST_SCRIPT_BYTES = 2**20
+_FILLS_IN_IF_UNSET = re.compile(
+    rb"\$\{PYTHONPATH:?[-=](?![\"']*\})|-[zn] +\"?\$\{?PYTHONPATH\b|-v +PYTHONPATH\b"
+)
+_ADDS_TO_IT = re.compile(rb"\$\{?PYTHONPATH\b")
+_ADDS_ONLY_IF_SET = re.compile(rb"\$\{PYTHONPATH:?\+")
 
 
 def trainer_python(site: Site) -> str:
@@ -89,6 +97,27 @@ def inherited_environment() -> dict[str, str]:
         if rest := os.pathsep.join(entry for entry in entries if entry != STARTUP):
             environment["PYTHONPATH"] = rest
     return environment
+
+
+def watch_variables(command: Sequence[str]) -> dict[str, str]:
+    """The PYTHONPATH with which `measure` follows verl's stages, in whatever the command starts.
+
+    It goes in front of the user's. Empty if their script needs the variable to be unset.
+    """
+    if inherited_environment().get("PYTHONPATH"):
+        return {"PYTHONPATH": STARTUP}
+    text = b""
+    for word in command:  # a word that names a small file stands for its content
+        content = os.fsencode(word)
+        with suppress(OSError, ValueError):
+            if Path(word).is_file() and Path(word).stat().st_size <= _MOST_SCRIPT_BYTES:
+                content = Path(word).read_bytes()
+        text += content + b"\n"
+    if _FILLS_IN_IF_UNSET.search(text):
+        return {}
+    # `$PYTHONPATH:more` leaves an empty entry then, which Python takes for the current folder.
+    has_empty_entry = _ADDS_TO_IT.search(text) and not _ADDS_ONLY_IF_SET.search(text)
+    return {"PYTHONPATH": STARTUP + os.pathsep if has_empty_entry else STARTUP}
 
 
 def trainer_variables(environment: Mapping[str, str]) -> dict[str, str]:

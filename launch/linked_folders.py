@@ -39,7 +39,13 @@ def folders_to_bind(paths: Iterable[Path], searched: Iterable[Path] = ()) -> lis
     followed = [path for path in [*named, *others] if _exists(path) and not _is_interpreter(path)]
     reached = _folders_reached(followed)
     added = {folder for folder in reached if not _OF_THE_IMAGE.fullmatch(str(folder))}
-    return sorted(_outermost(given | _merged(_outermost(given | added) - given)))
+    added = _outermost(given | added) - given
+    # Replace many sibling folders by their parent, as caches spread files over ab/ or ab/cd/.
+    for levels in (1, 2):
+        above = Counter(f.parents[levels - 1] for f in added if len(f.parents) > levels)
+        crowded = (folder for folder, count in above.items() if count > _MOST_NEIGHBOURS)
+        added = _outermost(added | {f for f in crowded if not _OF_THE_IMAGE.fullmatch(str(f))})
+    return sorted(_outermost(given | added))
 
 
 def _links_in(top: Path) -> Iterator[Path]:
@@ -86,15 +92,6 @@ def _folders_reached(paths: Iterable[Path]) -> set[Path]:
                 names.add(name)
                 waiting.add(name)
     return holders | set(map(_folder_of, names))
-
-
-def _merged(folders: set[Path]) -> set[Path]:
-    """Replace many sibling folders by their parent, as caches spread files over ab/ or ab/cd/."""
-    for levels in (1, 2):
-        above = Counter(f.parents[levels - 1] for f in folders if len(f.parents) > levels)
-        crowded = (folder for folder, count in above.items() if count > _MOST_NEIGHBOURS)
-        folders = _outermost(folders | {f for f in crowded if not _OF_THE_IMAGE.fullmatch(str(f))})
-    return folders
 
 
 def _outermost(folders: set[Path]) -> set[Path]:

@@ -57,26 +57,23 @@ class Model:
     def download(self, weights: bool = True) -> Path:
         """Fetch what is missing, or all but the weights, and return the folder."""
         if self.on_hub and self.missing() and (weights or not _has_tokenizer(self.folder)):
-            self._fetch([*_SMALL_FILES, "*.safetensors"] if weights else list(_SMALL_FILES))
+            from huggingface_hub import snapshot_download
+
+            try:
+                snapshot_download(
+                    self.name,
+                    revision=self.revision,
+                    cache_dir=self.location.parent,
+                    allow_patterns=[*_SMALL_FILES, "*.safetensors"] if weights else [*_SMALL_FILES],
+                    ignore_patterns=["*/*"],  # subfolders hold the same weights in other formats
+                )
+            except Exception as error:  # the hub and its HTTP library share no base class
+                cause = f"could not be downloaded: {first_line(error)}"
+                fix = "check the id, model_revision and the network; a gated model needs HF_TOKEN."
+                raise InputError(Problem(f"model {self.name}", cause, fix)) from None
         if weights or not _has_tokenizer(self.folder):
             refuse(self.missing())
         return self.folder
-
-    def _fetch(self, patterns: list[str]) -> None:
-        from huggingface_hub import snapshot_download
-
-        try:
-            snapshot_download(
-                self.name,
-                revision=self.revision,
-                cache_dir=self.location.parent,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*"],  # subfolders hold the same weights in other formats
-            )
-        except Exception as error:  # the hub's errors share no base class with its HTTP library's
-            cause = f"could not be downloaded: {first_line(error)}"
-            fix = "check the id, model_revision and the network; a gated model needs HF_TOKEN."
-            raise InputError(Problem(f"model {self.name}", cause, fix)) from None
 
 
 def find_model(site: Site, name: str, revision: str | None = None, base: Path = Path()) -> Model:

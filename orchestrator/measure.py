@@ -10,11 +10,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..launch.environment import process_environment
+from ..launch.environment import process_environment, watch_variables
 from ..launch.supervisor.client import Forwarder, catch_interrupts
 from ..launch.supervisor.descendants import Descendants
 from ..launch.trainer import Invocation
-from ..launch.watch_path import watch_variables
 from ..monitors.devices.base import Device, DeviceError, SourceSpec, find_vendor, open_source
 from ..protocols.errors import InputError, Problem, refuse
 from ..protocols.planning.plan import DEFAULT_INTERVAL_MS

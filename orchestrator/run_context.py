@@ -40,6 +40,13 @@ def run_context(
     node: NodePlace,
 ) -> RunContext:
     evidence = folder / node_folder(run_folder(claim.index, position), node.rank)
+    variables = gpu_variables(plan.protocol.vendor, gpus)
+    if node.count > 1:  # Slurm's variables are set as if one srun had started all the nodes
+        for name in ("RLVRAM_NODE_RANK", "SLURM_NODEID", "SLURM_PROCID"):
+            variables[name] = str(node.rank)
+        for name in ("RLVRAM_NODES", "SLURM_NNODES", "SLURM_NTASKS"):
+            variables[name] = str(node.count)
+        variables["RLVRAM_HEAD_ADDRESS"] = node.head_address
     return RunContext(
         configuration=plan.configurations[claim.runs[position].configuration_id],
         seed=claim.seed,
@@ -47,8 +54,7 @@ def run_context(
         work=folder / f"{WORK}/{claim.index:05d}-{position + 1}",
         scratch=scratch,
         variables={
-            **gpu_variables(plan.protocol.vendor, gpus),
-            **_node_variables(node),
+            **variables,
             "RLVRAM_CONFIG": f"{evidence}/{CONFIG}",
             "RLVRAM_SEED": str(claim.seed),
             "RLVRAM_EVENTS": f"{evidence}/{EVENTS}",
@@ -57,13 +63,6 @@ def run_context(
         versions=versions,
         node=node,
     )
-
-
-def _node_variables(node: NodePlace) -> dict[str, str]:
-    """Tell a node its rank. Slurm's variables are set as if one srun had started all the nodes."""
-    ranks = dict.fromkeys(("RLVRAM_NODE_RANK", "SLURM_NODEID", "SLURM_PROCID"), str(node.rank))
-    counts = dict.fromkeys(("RLVRAM_NODES", "SLURM_NNODES", "SLURM_NTASKS"), str(node.count))
-    return {**ranks, **counts, "RLVRAM_HEAD_ADDRESS": node.head_address} if node.count > 1 else {}
 
 
 def planned_claims(

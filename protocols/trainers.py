@@ -91,7 +91,7 @@ class Framework:
     own_columns: tuple[str, ...] = ()  # those that it reads and `Configuration` lacks
     required_columns: tuple[str, ...] = ("gpu_count",)  # in a CSV table
     unused_columns: tuple[str, ...] = ()
-    unused_columns_by_device: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    gpu_only_columns: tuple[str, ...] = ()  # these have no effect on a CPU
     row_problems: Callable[[Any], Iterable[Problem]] = lambda _row: ()
     # The fix for a column that is named after one of the framework's keys. Empty for other names.
     fix_for_key_as_column: Callable[[str], str] = lambda _name: ""
@@ -113,7 +113,7 @@ class Framework:
         return self.is_modelled or self.is_users_command
 
     def unused_columns_on(self, device: str) -> tuple[str, ...]:
-        return *self.unused_columns, *self.unused_columns_by_device.get(device, ())
+        return self.unused_columns + (self.gpu_only_columns if device == "host" else ())
 
 
 OWN_COMMAND = "command"  # how results name `trainer: {command: [...]}`

@@ -88,8 +88,9 @@ SOURCES = {
 def read_examples(source: Source, split: str, local: Path | None) -> list[Example]:
     """The split's rows in their order, without those that lack a question or a final answer."""
     columns = [name for name in (source.question_column, source.answer_column) if name]
-    files = _split_files(source, split, local) if local else None
-    rows = _local_rows(files, columns) if files else _hub_rows(source, split, columns)
+    files = _split_files(source, split, local) if local else []
+    local_rows = (row for path in files for row in _file_rows(path, columns))
+    rows = local_rows if files else _hub_rows(source, split, columns)
     examples = []
     for index, row in enumerate(rows):
         question, *answer = (str(row.get(name) or "").strip() for name in columns)
@@ -116,15 +117,6 @@ def _hub_rows(source: Source, split: str, columns: list[str]) -> Iterator[Mappin
         raise InputError(Problem(source.hub_id, cause, fix)) from None
 
 
-def _local_rows(files: list[Path], columns: list[str]) -> Iterator[Mapping[str, Any]]:
-    for path in files:
-        try:
-            yield from _file_rows(path, columns)
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
-            cause = f"cannot be read as {path.suffix[1:]} rows: {first_line(error)}"
-            raise InputError(Problem(str(path), cause, "download or export it again.")) from None
-
-
 def _split_files(source: Source, split: str, local: Path) -> list[Path]:
     """One file serves for both splits. A folder may be flat, or laid out as on the hub."""
     if local.is_file() and local.suffix.lower() in SUFFIXES:
@@ -142,14 +134,18 @@ def _file_rows(path: Path, columns: list[str]) -> list[dict[str, Any]]:
     suffix = path.suffix.lower()
     if suffix == ".csv":
         return [dict(row.cells) for row in read_table(path, columns, columns).rows]
-    if suffix == ".parquet":
-        from pyarrow.parquet import ParquetFile
+    try:
+        if suffix == ".parquet":
+            from pyarrow.parquet import ParquetFile
 
-        file = ParquetFile(path)
-        present = [name for name in file.schema_arrow.names if plain_key(name) in columns]
-        rows = file.read(columns=present).to_pylist()
-    else:
-        text = decode(path.read_bytes(), str(path)).strip()
-        lines = (json.loads(line) for line in text.split("\n") if line.strip())
-        rows = json.loads(text) if text.startswith("[") else lines
-    return [{plain_key(name): value for name, value in row.items()} for row in rows]
+            file = ParquetFile(path)
+            present = [name for name in file.schema_arrow.names if plain_key(name) in columns]
+            rows = file.read(columns=present).to_pylist()
+        else:
+            text = decode(path.read_bytes(), str(path)).strip()
+            lines = (json.loads(line) for line in text.split("\n") if line.strip())
+            rows = json.loads(text) if text.startswith("[") else lines
+        return [{plain_key(name): value for name, value in row.items()} for row in rows]
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"cannot be read as {path.suffix[1:]} rows: {first_line(error)}"
+        raise InputError(Problem(str(path), cause, "download or export it again.")) from None

@@ -1,6 +1,5 @@
 """The launcher of a registered framework, which those with needs of their own extend."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -49,12 +48,9 @@ class FrameworkTrainer(Trainer):
         )
 
     def plan_problems(self) -> list[Problem]:
-        return list(self._identical_run_problems())
-
-    def _identical_run_problems(self) -> Iterator[Problem]:
         """Name the first two configurations that differ only in columns which have no effect."""
         if not (unused := self.framework.unused_columns_on(self.plan.protocol.device)):
-            return
+            return []
         columns = (*Configuration.model_fields, *self.framework.own_columns)
         used = [name for name in columns if name not in (*unused, *DESCRIPTIONS)]
         first_with: dict[tuple[object, ...], Row] = {}
@@ -65,8 +61,8 @@ class FrameworkTrainer(Trainer):
                 is_never_used = differing[0] in self.framework.unused_columns
                 where = "with this trainer" if is_never_used else "on a CPU"
                 cause = f"would run alike, since {', '.join(differing)} has no effect {where}."
-                yield Problem(place, cause, "give that column one value.")
-                return
+                return [Problem(place, cause, "give that column one value.")]
+        return []
 
     def input_folders(self) -> list[Path]:
         return [folder for model in self.models.values() for folder in (model.root, model.folder)]

@@ -47,12 +47,20 @@ def freeze(
     moved, notes = plan_from_document(document, out), list[str]()
     data, code = _files_to_pin(plan, moved, site, extra_files, pin_data, notes)
     predictions, origin = predictions_for(plan, site, sources, notes)
+    revision = plan.protocol.model_revision
+    if not revision and (models := [m for m in plan_models(plan, site).values() if m.on_hub]):
+        if len(models) == 1 and re.fullmatch("[0-9a-f]{40}", models[0].folder.name):
+            revision = models[0].folder.name  # the commit that was downloaded
+        else:
+            notes.append(
+                "The model's revision is not pinned: set model_revision, or `prepare` first."
+            )
     seal = prediction_seal(predictions, moved.configurations) if predictions else None
     document |= {
         "group": plan.name,
         "specified_at_utc": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "parent_protocol_sha256": plan.protocol_sha256,
-        "model_revision": plan.protocol.model_revision or _fetched_revision(plan, site, notes),
+        "model_revision": revision,
         "configurations_sha256": configurations_sha256(moved.configurations),
         **origin,
         "prediction_seal_sha256": seal,
@@ -135,12 +143,3 @@ def _files_to_pin(
     own = [p for p in own if p.suffix in _CODE and not any(map(p.is_relative_to, _UNPINNED))]
     own.append(Path("estimate/gpus.py"))  # a node's check knows GPUs by this table
     return data, code | {f"{OWN_PREFIX}{path}": PACKAGE / path for path in own}
-
-
-def _fetched_revision(plan: Plan, site: Site, notes: list[str]) -> str | None:
-    models = [model for model in plan_models(plan, site).values() if model.on_hub]
-    if len(models) == 1 and re.fullmatch("[0-9a-f]{40}", models[0].folder.name):
-        return models[0].folder.name
-    if models:
-        notes.append("The model's revision is not pinned: set model_revision, or `prepare` first.")
-    return None

@@ -4,10 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...estimate.benchmark.seal import (
-    predictions_to_seal,
-    script_predictions_to_seal,
-)
+from ...estimate.benchmark.seal import predictions_to_seal, script_predictions_to_seal
 from ...estimate.unmodelled import NotModelledError
 from ...launch.model_files import plan_models
 from ...protocols.errors import InputError, Problem, nearest, refuse

@@ -3,7 +3,7 @@
 import os
 import pkgutil
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from threading import Thread
@@ -42,7 +42,13 @@ def before_the_queue(trainer: Trainer, inputs: Inputs) -> Found:
     """The inputs that every submission must agree on, as the submitting shell sees them."""
     launch = trainer.script_launch()
     if launch:
-        found = _of_launch(launch)
+        # A variable that the script leaves unknown is left out, whatever this shell has for it.
+        variables = {
+            name: value
+            for name, value in (trainer_variables(os.environ) | launch.variables).items()
+            if value and not (LOCATION_VARIABLE.search(name) or is_secret(name, value))
+        }
+        found = {LAUNCH: _of_values([hidden_words(launch.arguments), hidden_data(variables)])}
     else:
         variables = trainer_variables(os.environ) | _allocator_variables(trainer)
         found = {SHELL: _of_values({n: v for n, v in variables.items() if not is_secret(n, v)})}
@@ -147,30 +153,15 @@ def _site_environment(site: Site) -> Found:
         image = Path(site.container.image).stat()
         keys["image"] = [image.st_size, int(image.st_mtime)]
     found = {_SITE: _of_values(hidden_data(keys))}
-    for path in _sourced(site):
-        lines = os.fsdecode(path.read_bytes()).splitlines()
-        settings = [line for line in lines if not any(secrets_in(line))]
-        found[f"{path}, which a set-up line sources"] = _of_values(settings, SETTINGS)
-    return found
-
-
-def _sourced(site: Site) -> Iterator[Path]:
-    """The user's own files that set-up lines source. The system's may differ between nodes."""
     for name in _SOURCED.findall("\n".join(site.setup)):
         path = Path(os.path.expanduser(os.path.expandvars(name)))  # noqa: PTH111 - it never raises
         is_readable = path.is_absolute() and os.access(path, os.R_OK) and path.is_file()
+        # Only the user's own files count, as the system's may differ between nodes.
         if is_readable and path.name not in _LOGIN_FILES and path.stat().st_uid == os.getuid():
-            yield path
-
-
-def _of_launch(launch: ScriptLaunch) -> Found:
-    # A variable whose value the script leaves unknown is left out, whatever this shell has for it.
-    variables = {
-        name: value
-        for name, value in (trainer_variables(os.environ) | launch.variables).items()
-        if value and not (LOCATION_VARIABLE.search(name) or is_secret(name, value))
-    }
-    return {LAUNCH: _of_values([hidden_words(launch.arguments), hidden_data(variables)])}
+            lines = os.fsdecode(path.read_bytes()).splitlines()
+            settings = [line for line in lines if not any(secrets_in(line))]
+            found[f"{path}, which a set-up line sources"] = _of_values(settings, SETTINGS)
+    return found
 
 
 def _allocator_variables(trainer: Trainer) -> dict[str, str]:

@@ -30,7 +30,12 @@ def files_of_command(words: Sequence[str], folder: Path) -> list[Path]:
     files = list(filter(os.path.isfile, files))
     scripts = [os.fsdecode(_content(file)) for file in files if file.suffix in ("", ".sh", ".bash")]
     scripts += [word for before, word in pairwise(words) if before in ("-c", "-lc")]
-    return [*files, *(each for text in scripts for each in _called_by(text, folder))]
+    for script in scripts:  # add the programs that it calls, but for those that it writes itself
+        written = {folder / name.strip("\"';") for name in _REDIRECTION_OR_COMMENT.findall(script)}
+        own_words = re.findall(r"[\w./-]+", _REDIRECTION_OR_COMMENT.sub("", script))
+        called = filter(os.path.isfile, _programs_among(own_words, folder))
+        files += [file for file in called if file not in written]
+    return files
 
 
 def files_of_unknown_use(words: Sequence[str], folder: Path) -> list[Path]:
@@ -79,14 +84,6 @@ def _is_input(option: str, name: str) -> bool:
     if option:
         return bool(_NAMES_AN_INPUT.search(option))
     return not (name.endswith(".parquet") or _NAMES_AN_OUTPUT.search(name))
-
-
-def _called_by(script: str, folder: Path) -> Iterator[Path]:
-    """The programs that a shell script calls, but for those that it writes itself."""
-    written = {folder / name.strip("\"';") for name in _REDIRECTION_OR_COMMENT.findall(script)}
-    words = re.findall(r"[\w./-]+", _REDIRECTION_OR_COMMENT.sub("", script))
-    called = filter(os.path.isfile, _programs_among(words, folder))
-    return (file for file in called if file not in written)
 
 
 def _imported_by(file: Path, roots: Sequence[Path]) -> Iterator[Path]:

@@ -69,7 +69,7 @@ def plan_from_content(content: bytes, path: Path) -> Plan:
         protocol=protocol,
         configurations={row.configuration_id: row for row in rows},
         claims=claims,
-        warnings=[*warnings, *_time_warnings(protocol), *_unused_warnings(protocol, rows)],
+        warnings=[*warnings, *_warnings(protocol, rows)],
     )
     refuse([*problems, *_count_problems(plan)])
     return plan
@@ -251,7 +251,7 @@ def _count_problems(plan: Plan) -> Iterator[Problem]:
         yield Problem("resource_cap.maximum_reserved_gpu_hours", cause, fix)
 
 
-def _time_warnings(protocol: Protocol) -> Iterator[str]:
+def _warnings(protocol: Protocol, rows: list[Row]) -> Iterator[str]:
     cap = protocol.resource_cap
     closing = timing.closing_seconds(cap, on_slurm=True)
     needed = protocol.runs_per_claim * timing.run_seconds(cap) + closing
@@ -260,11 +260,7 @@ def _time_warnings(protocol: Protocol) -> Iterator[str]:
             f"A pair may need {needed / 60:.1f} min, more than the wall limit: after a slow "
             "first run, the second is lost as no_time_left."
         )
-
-
-def _unused_warnings(protocol: Protocol, rows: list[Row]) -> Iterator[str]:
-    """Warn of columns that look like settings, though the trainer never uses them."""
-    if protocol.framework.is_users_command:
+    if protocol.framework.is_users_command:  # it may read any column
         return
     ignored = protocol.framework.unused_columns_on(protocol.device)
     unused = _unknown_columns(protocol, rows)

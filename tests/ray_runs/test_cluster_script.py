@@ -9,7 +9,7 @@ from support.ray_runs import SCRATCH, watched
 from support.scripts import ARGUMENTS
 from support.trials import snapshot, write_stubs
 
-from rlvram.launch.trainers.verl import cpu
+from rlvram.frameworks.verl import cpu
 from rlvram.protocols.planning.load import SHIPPED
 from rlvram.results.run.script_record import composed_config
 

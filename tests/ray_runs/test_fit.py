@@ -8,7 +8,7 @@ from support.campaigns import RLVRAM, outcomes
 from support.ray_runs import LOOPBACK_ONLY, SCRATCH, watched
 from support.scripts import write_script, write_script_protocol
 
-from rlvram.launch.trainers.verl import cpu
+from rlvram.frameworks.verl import cpu
 from rlvram.protocols.planning.load import SHIPPED
 
 pytestmark = [pytest.mark.ray, pytest.mark.verl, pytest.mark.slurm, pytest.mark.slow]

@@ -8,7 +8,7 @@ from support.campaigns import RLVRAM, outcomes, rlvram_json
 from support.ray_runs import SCRATCH, destinations, lines, strace, watched, write_study
 from support.scripts import write_script, write_script_protocol
 
-from rlvram.launch.trainers.verl import cpu
+from rlvram.frameworks.verl import cpu
 from rlvram.orchestrator.authoring.script_protocol import script_protocol
 from rlvram.protocols.planning.load import SHIPPED
 from rlvram.results.run.script_record import composed_config

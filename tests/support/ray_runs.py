@@ -16,8 +16,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from rlvram.frameworks.verl import cpu
 from rlvram.frameworks.verl.overrides import spell
-from rlvram.launch.trainers.verl import cpu
 from rlvram.protocols.planning.load import SHIPPED
 
 from .campaigns import RLVRAM, rlvram_json

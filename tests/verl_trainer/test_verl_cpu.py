@@ -14,8 +14,8 @@ from support import campaigns
 from support.campaigns import outcomes, rlvram, rlvram_json
 from support.verl import NEWEST, make_run, make_trainer, search_path, write_model, write_protocol
 
+from rlvram.frameworks.verl import cpu
 from rlvram.launch.environment import PAYLOAD, process_environment
-from rlvram.launch.trainers.verl import cpu
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import SHIPPED
 
@@ -86,7 +86,7 @@ def test_a_missing_environment_is_refused_with_its_fix(tmp_path, monkeypatch):
 def test_a_machine_that_could_not_finish(tmp_path, monkeypatch, versions, free_mib, cause):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free_mib << 20))
     trainer = make_trainer(tmp_path, **ON_HOST)
-    problems = cpu.machine_problems(trainer.plan, trainer.site, RIGHT | versions)
+    problems = cpu.machine_problems(trainer.plan, "python", RIGHT | versions)
     assert "".join(problem.cause for problem in problems) == cause
 
 

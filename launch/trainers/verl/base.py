@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from ....frameworks.verl import cpu
 from ....frameworks.verl.overrides import Overrides, override_problems
 from ....frameworks.verl.releases import verl_release
 from ....protocols.configuration import Row
@@ -12,9 +13,9 @@ from ....protocols.planning.plan import Plan
 from ....protocols.reading.field_types import release_of
 from ....protocols.schema import Protocol
 from ....slurm.site import Site
+from ...environment import environment_name
 from ...trainer import RunContext
 from ..framework import FrameworkTrainer
-from . import cpu
 from .variables import NOT_FOR_SITES
 
 JOIN_RAY = ["-m", "rlvram_verl.join_ray"]  # Python's arguments on each node but the head
@@ -59,44 +60,42 @@ class VerlBase(FrameworkTrainer):
 
     def __init__(self, plan: Plan, site: Site) -> None:
         self.on_cpu = plan.protocol.device == "host"
-        super().__init__(plan, cpu.with_python(site) if self.on_cpu else site)
+        if self.on_cpu and not (site.python or site.container or site.wrapper):
+            site = site.model_copy(update={"python": str(cpu.PYTHON)})
+        super().__init__(plan, site)
         self.given = Overrides(plan.protocol.verl_overrides)
         self.overrides_place = f"{plan.path}, verl_overrides"
 
     def plan_problems(self) -> list[Problem]:
-        return [
-            *override_problems(self.plan.protocol.verl_overrides, self.overrides_place),
-            *self._replica_problems(),
-            *super().plan_problems(),
-            *self._site_problems(),
-            *(cpu.plan_problems(self.plan) if self.on_cpu else ()),
-        ]
-
-    def _replica_problems(self) -> Iterator[Problem]:
-        """verl gives each copy of vLLM either a part of one node, or whole nodes."""
-        nodes = self.plan.protocol.allocation_nodes
+        protocol = self.plan.protocol
+        problems = list(override_problems(protocol.verl_overrides, self.overrides_place))
+        nodes = protocol.allocation_nodes
         for row in self.plan.configurations.values():
+            # verl gives each copy of vLLM either a part of one node, or whole nodes.
             size, on_a_node = row.rollout_tp_size or 1, row.gpu_count // nodes
             if nodes > 1 and on_a_node % size and size % on_a_node:
                 cause = f"rollout_tp_size {size} does not suit {on_a_node} GPUs on each node."
                 fix = f"use a divisor or a multiple of {on_a_node}."
-                yield Problem(f"configuration {row.configuration_id}", cause, fix)
-
-    def _site_problems(self) -> Iterator[Problem]:
+                problems.append(Problem(f"configuration {row.configuration_id}", cause, fix))
+        problems += super().plan_problems()
         for name in NOT_FOR_SITES:
             if name in self.site.environment:
                 cause = "would break verl's runs or their evidence."
-                yield Problem(f"site file, environment.{name}", cause, "remove it.")
+                problems.append(Problem(f"site file, environment.{name}", cause, "remove it."))
         if len(os.fsencode(self.site.scratch_root or "")) > _LONGEST_SCRATCH_ROOT_BYTES:
+            cause = "is too long for Ray's sockets."
             fix = f"use a folder of at most {_LONGEST_SCRATCH_ROOT_BYTES} characters, such as /tmp."
-            yield Problem("site file, scratch_root", "is too long for Ray's sockets.", fix)
+            problems.append(Problem("site file, scratch_root", cause, fix))
+        if self.on_cpu:
+            problems += cpu.plan_problems(self.plan)
+        return problems
 
     def missing_programs(self) -> list[Problem]:
-        return cpu.unbuilt_problems(self.site) or super().missing_programs()
+        return cpu.unbuilt_problems(self.site.python) or super().missing_programs()
 
     def device_problems(self, versions: Mapping[str, str]) -> Iterator[Problem]:
         """Why packages of these versions cannot run on this machine's kind of device."""
         if self.on_cpu:
-            yield from cpu.machine_problems(self.plan, self.site, versions)
+            yield from cpu.machine_problems(self.plan, environment_name(self.site), versions)
         elif self.plan.protocol.device == "amd":
             yield from amd_stack_problems(versions)

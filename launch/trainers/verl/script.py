@@ -3,10 +3,11 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from ....frameworks.verl import cpu
 from ....frameworks.verl.idle_goal import idle_goal_problems
 from ....frameworks.verl.keys import COLUMN_KEYS
 from ....frameworks.verl.scripts.batches import rows_problems
@@ -24,9 +25,8 @@ from ...environment import probe_packages, wrap
 from ...trainer import Inputs, Invocation, RunContext, ScriptLaunch
 from ...trial.invocation import trial_invocation, trial_python
 from ...trial.orders import TrialOrders
-from . import cpu
 from .base import JOIN_RAY, VerlBase, shared_binds
-from .script_inputs import find_inputs, read_warnings
+from .script_inputs import data_file_names, find_inputs, read_warnings
 from .script_orders import script_orders
 from .variables import fixed_variables, run_variables
 
@@ -107,21 +107,19 @@ class ScriptTrainer(VerlBase):
 
     def plan_problems(self) -> list[Problem]:
         overrides = self.plan.protocol.verl_overrides
-        problems = [*super().plan_problems(), *self._contradictions()]
+        rows, nodes = self.plan.configurations.values(), self.plan.protocol.allocation_nodes
+        problems = super().plan_problems()
+        for name, (key, *_) in COLUMN_KEYS.items():
+            if key in self.given.keys and any(getattr(row, name) is not None for row in rows):
+                cause = f"{key} would contradict the column {name}."
+                fix = "remove the override, or the column."
+                problems.append(Problem("verl_overrides", cause, fix))
         try:
             problems += command_problems(self.script)
             problems += idle_goal_problems(self.plan, self.script)
         except InputError as error:
             return [*problems, *error.problems]
-        rows, nodes = self.plan.configurations.values(), self.plan.protocol.allocation_nodes
         return list(dict.fromkeys([*problems, *rows_problems(rows, self.script, overrides, nodes)]))
-
-    def _contradictions(self) -> Iterator[Problem]:
-        for name, (key, *_) in COLUMN_KEYS.items():
-            rows = self.plan.configurations.values()
-            if key in self.given.keys and any(getattr(row, name) is not None for row in rows):
-                cause = f"{key} would contradict the column {name}."
-                yield Problem("verl_overrides", cause, "remove the override, or the column.")
 
     def code_files(self) -> dict[str, Path]:
         """The files that the script sources or calls, and the code and configs that it names."""
@@ -140,10 +138,7 @@ class ScriptTrainer(VerlBase):
         return skipped_commands(self.script)
 
     def input_files(self) -> dict[str, Path]:
-        keys = "data.train_files", "data.val_files"
-        lists = (script_settings(self.script).text(key) or "" for key in keys)
-        names = (name for text in lists for name in re.split(r"""\s*[][,'"]\s*""", text))
-        return {str(path): path for path in self._existing(names)}
+        return {str(path): path for path in self._existing(data_file_names(self.script))}
 
     def _existing(self, names: Iterable[str]) -> list[Path]:
         folder = self.script.launch_folder or self._folder
@@ -188,7 +183,7 @@ class ScriptTrainer(VerlBase):
 
     def probe(self) -> dict[str, str]:
         """On a GPU no package is required, as the script may activate an environment of its own."""
-        refuse(cpu.unbuilt_problems(self.site))
+        refuse(cpu.unbuilt_problems(self.site.python))
         packages = self.framework.packages
         versions = probe_packages(self.site, packages if self.on_cpu else (), packages)
         refuse(self.device_problems(versions))

@@ -36,7 +36,6 @@ from .script_orders import forced
 
 _UNSEEN_CONFIG = {"the launch's config": FoundInput(kind=UNSEEN, paths=[], fingerprint="")}
 _MODEL = COLUMN_KEYS["model_id"][0]
-_DATA = ("data.train_files", "data.val_files")
 _ON_ONE_NODE = re.compile(r"/(dev/shm|raid|lscratch|(mnt/|scratch[/_-])?(local|nvme)[^/]*)/")
 _LATER = "It is checked in the allocation, before a run starts."
 _FIXES = {
@@ -153,6 +152,13 @@ def _was_a_copy(found: FoundInput, scratch: Path) -> bool:
     return any(any(map(path.is_relative_to, roots)) and not path.exists() for path in paths)
 
 
+def data_file_names(script: Script, *overrides: str) -> list[str]:
+    settings = script_settings(script, *overrides)
+    lists = (settings.text(key) or "" for key in ("data.train_files", "data.val_files"))
+    names = (name for text in lists for name in re.split(r"""\s*[][,'"]\s*""", text))
+    return list(dict.fromkeys(filter(None, names)))
+
+
 def read_warnings(plan: Plan, site: Site, script: Script) -> Iterator[str]:
     """What seems to be missing, from reading alone. A run that is submitted checks it for real."""
     if script.unread or not (folder := script.launch_folder):
@@ -170,9 +176,7 @@ def read_warnings(plan: Plan, site: Site, script: Script) -> Iterator[str]:
     is_hub_id = HUB_ID.fullmatch(model) and is_absent(model.split("/")[0])
     if model and not is_hub_id and is_absent(model):
         yield f"The model {model} was not found."
-    lists = (settings.text(key) or "" for key in _DATA)
-    names = dict.fromkeys(name for text in lists for name in re.split(r"""\s*[][,'"]\s*""", text))
-    if absent := [name for name in names if name and is_absent(name)]:
+    if absent := list(filter(is_absent, data_file_names(script, *plan.protocol.verl_overrides))):
         more = f", nor were {len(absent) - 3} more" if absent[3:] else ""
         yield f"The data in {', '.join(absent[:3])} was not found{more}."
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ....frameworks.verl import cpu
 from ....frameworks.verl.keys import COLUMN_KEYS, RAY_INIT
 from ....frameworks.verl.overrides import Overrides, spell
 from ....frameworks.verl.scripts import trial_settings
@@ -18,7 +19,6 @@ from ....results.store.campaign import HEADER
 from ....results.store.records import METRICS, SETTINGS
 from ...environment import PAYLOAD, STARTUP
 from ...trainer import RunContext
-from . import cpu
 from .base import ray_resources
 from .variables import HOOK, HOOK_VARIABLE
 

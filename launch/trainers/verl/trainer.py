@@ -1,28 +1,43 @@
-"""The verl trainer's checks: of the plan, of the environment, and the slow ones of `doctor`."""
+"""rlvram's own command for verl: the published settings, with what a row's columns change."""
 
 import json
 import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from ....frameworks.verl import limits
+from ....frameworks.verl import cpu, keys, launched, limits
 from ....frameworks.verl.batch_rules import release_problems, rows_needed
 from ....frameworks.verl.idle_goal import idle_goal_problems
-from ....frameworks.verl.keys import COLUMN_KEYS
+from ....frameworks.verl.keys import COLUMN_KEYS, RAY_INIT, RAY_VARIABLES, STACK_KEYS, USE_V1
 from ....frameworks.verl.launched import with_forced_lengths
-from ....frameworks.verl.releases import verl_release
-from ....protocols.configuration import Configuration
+from ....frameworks.verl.overrides import spell
+from ....frameworks.verl.releases import uses_legacy_trainer, verl_release
+from ....protocols.configuration import Configuration, complete
 from ....protocols.errors import Problem, refuse
+from ....protocols.planning.plan import Plan
 from ....protocols.reading.field_types import release_of
-from ...environment import PAYLOAD, ask_payload, environment_name, probe_packages
-from ...trainer import RunContext, SlowCheck
-from . import cpu
-from .command import MAIN_MODULE, VerlCommand
+from ....slurm.site import Site
+from ...data.workload_files import CODE_WORKLOADS, SAFE_REWARDS
+from ...environment import (
+    PAYLOAD,
+    ask_payload,
+    environment_name,
+    probe_packages,
+    trainer_python,
+    wrap,
+)
+from ...trainer import Invocation, RunContext, SlowCheck
+from .base import JOIN_RAY, VerlBase, ray_resources, shared_binds
+from .variables import run_variables, variables_for_workers
 
+MAIN_MODULE = "verl.trainer.main_ppo"
+_ALWAYS_SET = [
+    (key, name) for name in COLUMN_KEYS if name not in keys.LATER_KEYS for key in COLUMN_KEYS[name]
+]
 _OPTIONAL_MODULES = ("transfer_queue", "flash_attn")
 _DATA_COLUMNS = (
     "model_id",
@@ -33,8 +48,116 @@ _DATA_COLUMNS = (
 )
 
 
-class VerlTrainer(VerlCommand):
-    """Refuses, before a claim is taken, what verl would refuse after."""
+@lru_cache(maxsize=1024, typed=True)  # a large plan repeats most overrides thousands of times
+def _override(key: str, value: object) -> str:
+    return f"{key}={spell(value)}"
+
+
+class VerlTrainer(VerlBase):
+    """Builds the command, and refuses before a claim is taken what verl would refuse after."""
+
+    def __init__(self, plan: Plan, site: Site) -> None:
+        super().__init__(plan, site)
+        self._model_folders = {name: model.folder for name, model in self.models.items()}
+        self._settings: dict[str, list[str]] = {}  # each configuration's overrides, by its id
+
+    def invocation(self, run: RunContext) -> Invocation:
+        return self.python_invocation(run, ["-m", MAIN_MODULE, *self.overrides(run)])
+
+    def peer_invocation(self, run: RunContext) -> Invocation:
+        return self.python_invocation(run, JOIN_RAY)
+
+    def python_invocation(self, run: RunContext, arguments: list[str]) -> Invocation:
+        """Python with these arguments, seeing the files and variables that the run would."""
+        variables = run_variables(run, self.site)
+        if self.on_cpu:
+            variables |= cpu.variables(run.configuration, run.node.count)
+            if not run.configuration.lora_rank or self.given.flag(STACK_KEYS["merge_adapters"]):
+                variables["RLVRAM_SYNCS_ALL_WEIGHTS"] = "1"
+        return wrap(
+            self.site,
+            [trainer_python(self.site), *arguments],
+            cwd=run.scratch,  # Hydra writes there, and no folder of the user's shadows a package
+            variables=variables,
+            binds=[run.evidence, *shared_binds(run), *self.input_binds],
+            unset=self.framework.unset_variables,
+        )
+
+    def overrides(self, run: RunContext) -> list[str]:
+        """The run's Hydra overrides; the protocol's own come last."""
+        row = complete(run.configuration)
+        release = verl_release(run.versions.get("verl", row.verl_version))
+        if row.configuration_id not in self._settings:
+            self._settings[row.configuration_id] = self._spelled(self._configuration_settings(row))
+        bucket, folder = {}, self._model_folders[str(row.model_id)]
+        if release.needs_bucket_for_largest_weight:
+            bucket = launched.bucket_settings(row, self.given, folder)
+        of_release = launched.release_settings(row, release)
+        if row.algorithm == "ppo":
+            of_release["critic.model.path"] = folder
+            of_release["critic.data_loader_seed"] = run.seed
+            of_release[f"{release.critic_fsdp_section}.seed"] = run.seed
+            of_release |= cpu.CRITIC_SETTINGS if self.on_cpu else {}
+        return [
+            *self._settings[row.configuration_id],
+            *self._spelled(bucket | of_release),
+            *(f"{key}={run.seed}" for key in (*keys.SEEDS, release.rollout_seed_key)),
+            f"trainer.default_local_dir={spell(str(run.work))}",
+            f"+{RAY_INIT}._temp_dir={spell(str(run.scratch))}",
+            *(
+                f"+{RAY_VARIABLES}.{name}={spell(value)}"
+                for name, value in variables_for_workers(run).items()
+            ),
+            *self.plan.protocol.verl_overrides,
+        ]
+
+    def _spelled(self, settings: Mapping[str, object]) -> list[str]:
+        """Spell the settings as overrides, leaving out those that the protocol replaces."""
+        if self.given.keys:
+            settings = {k: v for k, v in settings.items() if k.lstrip("+") not in self.given.keys}
+        return list(map(_override, settings, settings.values()))
+
+    def _configuration_settings(self, row: Configuration) -> dict[str, object]:
+        nodes = self.plan.protocol.allocation_nodes
+        columns = vars(row) | {"model_id": self._model_folders[str(row.model_id)]}
+        files = self.workloads[row.workload_id]
+        settings = {key: columns[name] for key, name in _ALWAYS_SET if columns[name] is not None}
+        settings |= launched.column_settings(row) | launched.node_settings(row.gpu_count, nodes)
+        settings |= {"data.train_files": files.train.path, "data.val_files": files.test.path}
+        if files.own_reward:
+            settings["reward.custom_reward_function.path"] = files.own_reward.path
+        elif not files.built_in or row.workload_id in CODE_WORKLOADS:
+            settings["reward.custom_reward_function.path"] = SAFE_REWARDS
+            if files.built_in:
+                settings["reward.custom_reward_function.name"] = "score_code"
+        resources = ray_resources(self.plan.protocol, row)
+        settings |= {
+            "trainer.project_name": self.plan.name,
+            "trainer.experiment_name": row.configuration_id,
+            f"{RAY_INIT}.num_cpus": resources["num_cpus"],
+            f"+{RAY_INIT}.address": "local",
+            f"+{RAY_INIT}.include_dashboard": False,
+            f"+{RAY_INIT}.object_store_memory": resources["object_store_memory"],
+        }
+        settings |= launched.safe_settings(row)
+        settings |= cpu.settings(row, nodes) if self.on_cpu else {}
+        return {**keys.FIXED_OVERRIDES, **settings, "trainer.logger": ("console", "file")}
+
+    def modules(self, versions: Mapping[str, str]) -> dict[str, str]:
+        """The modules that runs import beside the required ones, with how to install each."""
+        modules, release = {}, verl_release(versions.get("verl"))
+        is_legacy = all(map(uses_legacy_trainer, self.plan.configurations.values()))
+        if release.has_v1_trainer and USE_V1 not in self.given.keys and not is_legacy:
+            modules["transfer_queue"] = "install verl[vllm], which brings TransferQueue."
+        own_attention = any("attn_implementation" in each.argument for each in self.given.entries)
+        unpads = release.needs_flash_attn_to_unpad and self.given.flag(
+            STACK_KEYS["remove_padding"], True
+        )
+        # verl loads a critic with flash-attn, whatever its configuration says.
+        has_critic = any(row.algorithm == "ppo" for row in self.plan.configurations.values())
+        if not self.on_cpu and (unpads or has_critic or not own_attention):
+            modules["flash_attn"] = "install flash-attn, verl's default attention."
+        return modules
 
     def plan_problems(self) -> list[Problem]:
         protocol, rows = self.plan.protocol, self.plan.complete_rows
@@ -70,7 +193,7 @@ class VerlTrainer(VerlCommand):
                 model.download()
 
     def probe(self) -> dict[str, str]:
-        refuse(cpu.unbuilt_problems(self.site))
+        refuse(cpu.unbuilt_problems(self.site.python))
         versions = probe_packages(self.site, self.framework.packages, _OPTIONAL_MODULES)
         place = environment_name(self.site)
         problems = [
@@ -85,24 +208,19 @@ class VerlTrainer(VerlCommand):
         bad_peft = release.first_incompatible_peft
         if bad_peft and release_of(versions["peft"]) >= bad_peft:
             problems += limits.peft_problems(self.plan.complete_rows, self.given)
-        refuse([*problems, *self._version_problems(versions), *self.device_problems(versions)])
-        return versions
-
-    def _version_problems(self, versions: Mapping[str, str]) -> Iterator[Problem]:
-        """Refuse rows that these releases cannot run, or that name other releases."""
-        release = verl_release(versions["verl"])
         for row in self.plan.complete_rows:
-            yield from release_problems(with_forced_lengths(row, self.given), release)
+            problems += release_problems(with_forced_lengths(row, self.given), release)
             for name, stated in (("verl", row.verl_version), ("vllm", row.vllm_version)):
                 wanted = release_of(stated or "")
                 if release_of(versions[name])[: len(wanted)] != wanted:
                     cause = f"has {name} {versions[name]}, but {name}_version is {stated}."
                     fix = "install that release, or change the column."
-                    yield Problem(environment_name(self.site), cause, fix)
+                    problems.append(Problem(place, cause, fix))
+        refuse([*problems, *self.device_problems(versions)])
+        return versions
 
     def slow_checks(self) -> list[SlowCheck]:
-        config = partial(environment_problems, self)
-        data = partial(data_problems, self)
+        config, data = partial(environment_problems, self), partial(data_problems, self)
         return [
             SlowCheck("verl config", "imports, composes and validates", config),
             SlowCheck("length filter", "enough rows survive it", data, needs_inputs=True),
@@ -111,7 +229,13 @@ class VerlTrainer(VerlCommand):
 
 def environment_problems(trainer: VerlTrainer) -> list[Problem]:
     """Check that verl and its packages import, and that it accepts the runs' overrides."""
-    rows = list(_covering_rows(trainer))
+    # Each row takes a second to check, so a few are chosen that hold every column's values.
+    rows, seen = [], set[tuple[str, Any]]()
+    for row in trainer.plan.complete_rows:
+        values = {(column, getattr(row, column)) for column in (*COLUMN_KEYS, "workload_id")}
+        if not values <= seen:
+            seen |= values
+            rows.append(row)
     versions = trainer.probe()
     modules = [*trainer.framework.packages, *trainer.modules(versions), MAIN_MODULE]
     if "transfer_queue" in modules:
@@ -145,16 +269,6 @@ def data_problems(trainer: VerlTrainer) -> list[Problem]:
             files = trainer.workloads[row.workload_id]
             problems += files.shortages(row, counts["train"], counts["val"])
     return problems
-
-
-def _covering_rows(trainer: VerlTrainer) -> Iterator[Configuration]:
-    """A few rows that hold every column's values between them, as each takes a second to check."""
-    seen: set[tuple[str, Any]] = set()
-    for row in trainer.plan.complete_rows:
-        values = {(column, getattr(row, column)) for column in (*COLUMN_KEYS, "workload_id")}
-        if not values <= seen:
-            seen |= values
-            yield row
 
 
 def _ask(

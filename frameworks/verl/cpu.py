@@ -6,13 +6,11 @@ from pathlib import Path
 
 import psutil
 
-from ....frameworks.verl.keys import ACTOR, MODEL, RAY_INIT, ROLLOUT, STORAGE_UNITS
-from ....frameworks.verl.launched import AGENT_WORKERS, BUCKET_MIB
-from ....protocols.configuration import Row
-from ....protocols.errors import Problem
-from ....protocols.planning.plan import Plan
-from ....slurm.site import Site
-from ...environment import environment_name
+from ...protocols.configuration import Row
+from ...protocols.errors import Problem
+from ...protocols.planning.plan import Plan
+from .keys import ACTOR, MODEL, RAY_INIT, ROLLOUT, STORAGE_UNITS
+from .launched import AGENT_WORKERS, BUCKET_MIB
 
 PYTHON = Path(sys.prefix, "verl-cpu", "bin", "python")  # where `bootstrap` builds the environment
 RELEASES = {"verl": "0.9.1", "vllm": "0.24.0+cpu", "torch": "2.11"}
@@ -70,13 +68,6 @@ def variables(row: Row, nodes: int = 1) -> dict[str, str]:
     }
 
 
-def with_python(site: Site) -> Site:
-    """The site, with bootstrap's environment if it names none of its own."""
-    if site.python or site.container or site.wrapper:
-        return site
-    return site.model_copy(update={"python": str(PYTHON)})
-
-
 def least_mib(plan: Plan) -> int:
     """The least host memory that each node needs."""
     ranks = max(row.gpu_count for row in plan.configurations.values())
@@ -100,18 +91,18 @@ def plan_problems(plan: Plan) -> Iterator[Problem]:
             yield Problem(key, cause, 'raise it, or use trainer "trl", which needs far less.')
 
 
-def unbuilt_problems(site: Site) -> list[Problem]:
-    if site.python == str(PYTHON) and not PYTHON.exists():
+def unbuilt_problems(python: str | None) -> list[Problem]:
+    if python == str(PYTHON) and not PYTHON.exists():
         return [Problem(str(PYTHON.parents[1]), "holds no environment for verl on a CPU.", _BUILD)]
     return []
 
 
-def machine_problems(plan: Plan, site: Site, versions: Mapping[str, str]) -> Iterator[Problem]:
-    """Why this machine, with these packages, could not finish a run."""
+def machine_problems(plan: Plan, place: str, versions: Mapping[str, str]) -> Iterator[Problem]:
+    """Why this machine, with the packages of the environment `place`, could not finish a run."""
     for name, wanted in RELEASES.items():
         if not versions[name].startswith(wanted):
             cause = f"has {name} {versions[name]}, but verl on a CPU needs {wanted}."
-            yield Problem(environment_name(site), cause, _BUILD)
+            yield Problem(place, cause, _BUILD)
     free_mib, least = psutil.virtual_memory().available / 2**20, least_mib(plan)
     if free_mib < least:
         cause = f"has {free_mib:,.0f} MiB of memory free, but verl on a CPU needs {least:,}."
