@@ -4,6 +4,7 @@ psutil parses every process of the machine on each call, which would cost more t
 sampling together. This reads each new process once.
 """
 
+import math
 import os
 import re
 import time
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 _EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40
 _FORK_SECONDS = 0.5  # a process shows in /proc well within this time of getting its pid
+_RELIST_SECONDS = 3  # one that `hidepid` hid shows after its exec, with no new pid
 
 
 class ProcessStatus(NamedTuple):
@@ -65,7 +67,7 @@ class ProcessTree:
         self._seen: set[str] = set()
         self._members: set[int] = set()
         self._last_pid, self._last_pid_at = b"", 0.0  # the kernel's newest, and since when
-        self._has_listed_it = False
+        self._listed_at = -math.inf  # of a listing that surely held the newest pid
 
     def contains(self, pid: int) -> bool | None:
         """Whether the process is in the tree. None if there is no such process."""
@@ -89,12 +91,13 @@ class ProcessTree:
 
     def members(self) -> set[int]:
         # Listing /proc is the costly part, and finds no new process unless a pid was given out.
-        last_pid = read_kernel_file("/proc/sys/kernel/ns_last_pid")
+        last_pid, now = read_kernel_file("/proc/sys/kernel/ns_last_pid"), time.monotonic()
+        is_fresh = now - self._listed_at < _RELIST_SECONDS
         if not last_pid or last_pid != self._last_pid:
-            self._last_pid, self._last_pid_at = last_pid, time.monotonic()
-        elif self._has_listed_it and all(os.access(f"/proc/{p}", os.F_OK) for p in self._members):
+            self._last_pid, self._last_pid_at = last_pid, now
+        elif is_fresh and all(os.access(f"/proc/{pid}", os.F_OK) for pid in self._members):
             return self._members
-        self._has_listed_it = time.monotonic() - self._last_pid_at > _FORK_SECONDS
+        self._listed_at = now if now - self._last_pid_at > _FORK_SECONDS else -math.inf
         names = set(os.listdir("/proc"))  # noqa: PTH208 - several times faster
         if names != self._seen:
             new = {int(name) for name in names - self._seen if name.isdigit()} - {os.getpid()}

@@ -10,7 +10,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from .process_tree import ProcessTree, process_status, read_kernel_file
@@ -43,7 +43,8 @@ class TreeMemory:
         """Surveys are `stable_pause_seconds` apart while nothing changes that can be shared."""
         self._tree = ProcessTree(root_pid)
         self._stable_pause_seconds = stable_pause_seconds
-        self._surveyed_sharing: object = None
+        self._sharing_kib: object = None  # each process's counters at the latest reading
+        self._needs_a_survey = True
         self._survey_pause_seconds = survey_pause_seconds
         self._survey_due = time.monotonic() + survey_pause_seconds
         self._accounts: dict[int, _Account] = {}
@@ -51,21 +52,21 @@ class TreeMemory:
     def read_mib(self, confirm_above_mib: float = math.inf) -> float:
         """The tree's memory. It waits for a survey if shared pages may put it above the limit."""
         accounts = self._updated_accounts()
-        certain, likely = _totals_mib(accounts)
+        certain, likely = _totals_mib(accounts.values())
         if certain <= confirm_above_mib < likely:
             # A share can be too high: the counters miss a mapping that replaces one of its size, a
             # spike inside a survey, and that a page which comes back from swap is a shared one.
             self.survey()
-            return min(likely, _totals_mib(self._updated_accounts())[1])
-        if len(accounts) > 1 and (overdue_seconds := time.monotonic() - self._survey_due) >= 0:
-            sharing = {
-                pid: (a.mapped.file, a.mapped.shared_memory) for pid, a in self._accounts.items()
-            }
-            # Writing to a page that was shared by a fork changes no counter.
-            is_stable = sharing == self._surveyed_sharing and not any(a.forked for a in accounts)
-            if not is_stable or overdue_seconds >= self._stable_pause_seconds:
-                self._surveyed_sharing = sharing
-                self._start_survey()
+            return min(likely, _totals_mib(self._updated_accounts().values())[1])
+        # Every reading is compared, since a mapping may go and come back between two surveys.
+        sharing_kib = {pid: (a.mapped.file, a.mapped.shared_memory) for pid, a in accounts.items()}
+        has_forks = any(a.forked for a in accounts.values())  # copy-on-write moves no counter
+        self._needs_a_survey |= has_forks or sharing_kib != self._sharing_kib
+        self._sharing_kib = sharing_kib
+        wait_seconds = 0 if self._needs_a_survey else self._stable_pause_seconds
+        if len(accounts) > 1 and time.monotonic() >= self._survey_due + wait_seconds:
+            self._needs_a_survey = False
+            self._start_survey()
         return likely
 
     def survey(self) -> None:
@@ -85,7 +86,7 @@ class TreeMemory:
         pause_seconds = max(self._survey_pause_seconds, time.thread_time() / _SURVEY_CORE_SHARE)
         self._survey_due = time.monotonic() + pause_seconds
 
-    def _updated_accounts(self) -> list[_Account]:
+    def _updated_accounts(self) -> dict[int, _Account]:
         accounts = self._accounts  # a survey may put another in its place at any moment
         pids = self._tree.members()
         for pid in accounts.keys() - pids:
@@ -95,10 +96,10 @@ class TreeMemory:
                 accounts[pid] = _carried_forward(pid, accounts[pid])
             elif account := _new_account(pid):
                 accounts[pid] = account
-        return list(accounts.values())
+        return accounts
 
 
-def _totals_mib(accounts: list[_Account]) -> tuple[float, float]:
+def _totals_mib(accounts: Collection[_Account]) -> tuple[float, float]:
     """The memory that the counters alone prove, and the likely total by the last survey."""
     unforked = sum(a.mapped.anonymous for a in accounts if not a.forked)  # none is shared
     certain = _largest(_KiB(anonymous=unforked), *(a.mapped for a in accounts))

@@ -218,12 +218,42 @@ def test_surveys_wait_while_nothing_changes_that_can_be_shared(tree, monkeypatch
     assert is_surveyed_after("pass")  # a fork may copy a page at any time
 
 
+def test_a_mapping_that_went_and_came_back_between_two_surveys_is_surveyed(monkeypatch):
+    memory, surveys, shared_kib = TreeMemory(os.getpid(), 0, stable_pause_seconds=3600), [], 4096
+    monkeypatch.setattr(memory._tree, "members", lambda: {os.getpid(), os.getppid()})
+    monkeypatch.setattr(memory, "_start_survey", lambda: surveys.append(1))
+    monkeypatch.setattr(tree_memory, "_mapped", lambda _: tree_memory._KiB(0, 0, shared_kib))
+    account = tree_memory._Account(False, tree_memory._mapped(0), tree_memory._mapped(0))
+    monkeypatch.setattr(tree_memory, "_new_account", lambda _: account)
+    assert (memory.read_mib(), memory.read_mib(), surveys) == (8, 8, [1])
+    due, memory._survey_due, shared_kib = memory._survey_due, float("inf"), 0
+    assert memory.read_mib() == 0
+    memory._survey_due, shared_kib = due, 4096
+    assert (memory.read_mib(), surveys) == (4, [1, 1])  # only a survey can find the other 4 MiB
+
+
+def test_a_hidden_process_is_found_once_it_shows_though_no_pid_is_given_out(monkeypatch):
+    listdir, read = os.listdir, process_tree.read_kernel_file
+    monkeypatch.setattr(
+        process_tree, "read_kernel_file", lambda path: b"7" if "last" in path else read(path)
+    )
+    monkeypatch.setattr(process_tree, "_FORK_SECONDS", -1)
+    processes = process_tree.ProcessTree(os.getpid())
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        monkeypatch.setattr(os, "listdir", lambda path: set(listdir(path)) - {str(child.pid)})
+        assert child.pid not in processes.members()
+        monkeypatch.setattr(os, "listdir", listdir)
+        monkeypatch.setattr(process_tree, "_RELIST_SECONDS", 0)
+        assert child.pid in processes.members()
+
+
 def test_proc_is_listed_only_if_a_process_may_have_come_or_gone(monkeypatch):
     last_pid, listings, read, listdir = b"7", [], process_tree.read_kernel_file, os.listdir
     monkeypatch.setattr(
         process_tree, "read_kernel_file", lambda path: last_pid if "last" in path else read(path)
     )
     monkeypatch.setattr(os, "listdir", lambda path: listings.append(path) or listdir(path))
+    monkeypatch.setattr(process_tree, "_RELIST_SECONDS", 3600)
     processes = process_tree.ProcessTree(os.getpid())
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as first:
         monkeypatch.setattr(process_tree, "_FORK_SECONDS", 3600)
