@@ -7,6 +7,8 @@ import pytest
 from rlvram.estimate.metadata.families import FAMILIES
 from rlvram.estimate.metadata.from_checkpoint import find_metadata
 
+pytestmark = pytest.mark.lengthy
+
 torch = pytest.importorskip("torch")
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 

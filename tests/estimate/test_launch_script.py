@@ -81,6 +81,7 @@ def test_a_value_that_only_running_would_tell_is_asked_for(read, assignment):
     assert to_predict(arguments, {"gpu_count": 4})[0]["gpu_count"] == 4
 
 
+@pytest.mark.lengthy
 def test_mutated_scripts_are_read_or_refused(read):
     outcomes = outcomes_of_damage(
         lambda text: to_predict(read(text), {}), SCRIPT, tries=1500, most_edits=4

@@ -176,6 +176,7 @@ def test_a_gpus_name_gives_its_capacity(name, capacity_mib):
         }
     ),
 )
+@pytest.mark.lengthy
 def test_a_remedy_does_what_it_says(model, columns):
     [before] = predict(model=model, **columns)
     if before.remedy is None:

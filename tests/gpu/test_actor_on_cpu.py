@@ -5,6 +5,8 @@ import pytest
 from rlvram.estimate.metadata.from_config import describe
 from rlvram.estimate.metadata.model_metadata import ModelMetadata
 
+pytestmark = pytest.mark.lengthy
+
 TINY = {
     "model_type": "qwen2",
     "hidden_size": 32,

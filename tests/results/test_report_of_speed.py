@@ -160,6 +160,7 @@ while not os.path.exists("go"):
 """
 
 
+@pytest.mark.lengthy
 def test_a_running_measurement_shows_each_step_and_when_it_would_pass_the_margin(tmp_path):
     arguments = ("--device", "host", "--out", "job", "--", sys.executable, "-c", GROWING)
     with ThreadPoolExecutor() as pool:

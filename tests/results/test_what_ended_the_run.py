@@ -103,6 +103,7 @@ def test_ending(log, exit_code, kind):
     assert scanned("\n".join(scanner.kept_lines())).diagnosis(exit_code) == found
 
 
+@pytest.mark.lengthy
 def test_any_order_of_events_reads_the_same_from_its_kept_lines():
     draw = random.Random(0)
     events = [OOM, WORKER_OOM, FULL_DISK, BUG, HANDLED, NO_MODULE, CHAINED, BANNER, STEP, STEP * 2]
