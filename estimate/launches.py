@@ -4,7 +4,7 @@ Throughout, `stated` holds columns that the user gave to rlvram. They win over t
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -184,7 +184,11 @@ def checked_case(case: Case, find_model: ModelFinder) -> Case:
                 "--model-metadata can give its sizes."
             )
     case = replace(case, stack=stack, **found).with_columns(model_id=case.model.model_id)
-    if row.verl_trainer == "v1":
-        refuse(release_problems(row, verl_release(row.verl_version)))
-    refuse(refusals(case))
+    refuse(case_problems(case))
     return case
+
+
+def case_problems(case: Case) -> Iterator[Problem]:
+    if case.row.verl_trainer == "v1":
+        yield from release_problems(case.row, verl_release(case.row.verl_version))
+    yield from refusals(case)

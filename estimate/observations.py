@@ -25,8 +25,8 @@ from .calibration.measurements import (
     published_stages,
     read_measurements,
 )
-from .calibration.refusals import HOST_ACCELERATOR, refusals
-from .launches import columns_without_keys, script_case
+from .calibration.refusals import HOST_ACCELERATOR
+from .launches import case_problems, columns_without_keys, script_case
 from .memory.case import Case
 from .memory.moments import Constants
 from .metadata.from_checkpoint import ModelFinder
@@ -110,7 +110,7 @@ def _observations(path: Path, find_model: ModelFinder) -> list[Observation]:
     if not observations:
         cause = "has no resolved configuration to learn from."
         raise InputError(Problem(str(path), cause, "let the campaign finish, or leave it out."))
-    refuse(problem for each in observations for problem in refusals(each.case))
+    refuse(problem for each in observations for problem in case_problems(each.case))
     return observations
 
 

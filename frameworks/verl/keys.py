@@ -304,7 +304,7 @@ def strategy_of(given: Mapping[str, str]) -> str:
     """The name of the training engine. If no key names it, the sections that are used tell."""
     if STRATEGY in given:
         return given[STRATEGY].lower()
-    sections = {key.removeprefix(f"{ACTOR}.").partition(".")[0] for key in given}
+    sections = {key.split(".")[2] for key in given if key.startswith(f"{ACTOR}.")}
     return next((name for name in ENGINES if name in sections), "fsdp")
 
 

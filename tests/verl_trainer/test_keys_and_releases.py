@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support.engines import A, words, write_launch
+from support.scripts import write_script_protocol
 
 from rlvram.estimate.launches import read_script
 from rlvram.estimate.predict import prepare_cases
@@ -27,6 +28,7 @@ from rlvram.frameworks.verl.settings.values import Values
 from rlvram.frameworks.verl.stack import Stack
 from rlvram.protocols.configuration import LATER_COLUMNS, Configuration, complete
 from rlvram.protocols.errors import InputError
+from rlvram.protocols.planning.load import load_plan
 
 UTILIZATION, PARALLEL = "vllm_gpu_memory_utilization", "sequence_parallel_size"
 SHARE, ULYSSES = "A.rollout.gpu_memory_utilization", "ulysses_sequence_parallel_size"
@@ -83,6 +85,26 @@ def test_only_the_predictor_refuses_what_is_not_modelled(overrides):
     assert (settings.columns["gpu_count"], settings.values.problems) == (8, [])
     with pytest.raises(NotModelledError, match="is not modelled"):
         modelled(settings)
+
+
+@pytest.mark.parametrize("version", [None, "0.9.1"])
+@pytest.mark.parametrize(
+    "overrides",
+    [f"+{OFFLOAD}=False", f"model_engine=dp ++{OFFLOAD}=False", "+megatron.size=2"],
+)
+def test_a_key_that_is_added_for_megatron_leaves_a_script_with_fsdp(
+    tmp_path, monkeypatch, overrides, version
+):
+    monkeypatch.chdir(tmp_path)
+    arguments = [*LAUNCH, *words(f"A.actor.fsdp_config.param_offload=True {overrides}")]
+    settings = script_settings(write_launch(tmp_path, arguments, version))
+    assert (settings.strategy, settings.columns["parameter_offload"]) == ("fsdp", True)
+    assert read_script(tmp_path / "run.sh", [], {})[0]["parameter_offload"] == "True"
+
+
+def test_a_printed_config_may_hold_keys_of_an_engine_that_it_does_not_use():
+    config = {A: {"actor": {"strategy": "fsdp", "megatron": {"param_offload": True}}}}
+    assert modelled(read_config(config, {}, LAUNCH))[0]["parameter_offload"] == "false"
 
 
 def test_reading_reports_a_value_that_it_cannot_know():
@@ -144,6 +166,23 @@ def test_predict_refuses_a_trainer_that_the_release_lacks():
         prepare_cases(
             model="Qwen/Qwen2.5-3B-Instruct", gpus=2, verl_version="0.8.0", verl_trainer="v1"
         )
+
+
+def test_a_scripts_plan_refuses_a_trainer_that_the_release_lacks(tmp_path):
+    row = {"gpu_count": 2, "verl_version": "0.8.0", "verl_trainer": "v1"}
+    with pytest.raises(InputError, match=r"verl_trainer v1, which verl before 0\.9 cannot do"):
+        load_plan(write_script_protocol(tmp_path, [row]))
+
+
+def test_calibration_refuses_a_trainer_that_the_release_lacks(tmp_path):
+    model = "Qwen/Qwen2.5-3B-Instruct"
+    row = Configuration(configuration_id="c", model_id=model, gpu_count=2, verl_version="0.8.0")
+    cells = row.model_dump(exclude_none=True)
+    cells |= {"verl_trainer": "v1", "observed_state": "memory_failure"}
+    table = tmp_path / "own.csv"
+    table.write_text(f"{','.join(cells)}\n{','.join(map(str, cells.values()))}\n")
+    with pytest.raises(InputError, match=r"verl_trainer v1, which verl before 0\.9 cannot do"):
+        prepare_cases(model=model, gpus=2, calibrate=[table])
 
 
 def test_a_scripts_changes_dump_like_a_configuration_with_blanks():

@@ -5,6 +5,7 @@ from typing import Any
 
 from ....protocols.configuration import OWN_WORKLOAD, Configuration, Row, ScriptChanges
 from ....protocols.errors import Problem
+from ..batch_rules import release_problems
 from ..keys import (
     ENGINES,
     IGNORED_BY_ROLLOUT,
@@ -17,6 +18,7 @@ from ..keys import (
     Engine,
 )
 from ..launched import node_settings
+from ..releases import verl_release
 
 # These keep a run short, and away from the user's checkpoints. They apply even if not written.
 RUN_COLUMNS = ("total_training_steps", "save_freq", "test_freq", "val_before_train", "resume_mode")
@@ -47,6 +49,7 @@ def script_row_problems(row: Row) -> Iterator[Problem]:
         yield Problem(place, cause, "leave the column out; workload_name can name the data.")
     if row.adaptation == "lora" and row.lora_rank is None:
         yield Problem(place, "has adaptation lora with no rank.", "give lora_rank.")
+    yield from release_problems(row, verl_release(row.verl_version))
 
 
 def given_values(row: Row) -> dict[str, Any]:

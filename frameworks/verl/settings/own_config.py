@@ -17,7 +17,7 @@ from ....protocols.errors import InputError, Problem
 from ....protocols.reading.documents import parse_document
 from ....protocols.reading.encoding import read_bytes
 from ....shell.unknown import MARK, UNKNOWN, shown
-from ..keys import STRATEGY
+from ..keys import STRATEGY, strategy_of
 from ..overrides import Overrides
 from .values import flattened
 
@@ -149,16 +149,23 @@ def own_config(overrides: Overrides, places: Places) -> OwnConfig:
     folders = places.config_folders(path)
     folders += [places.folder / texts[key] for key in ("--config-dir", "-cd") if key in texts]
     reader = _Reader(places, folders, dict(texts))
+    config, existing = reader.config, {}
     is_elsewhere = path and path.startswith("/") and "verl/trainer/config" not in path
     if is_elsewhere and not reader.find(name, also_in_verl=False):
-        reader.config.missing.append(f"{shown(name)}.yaml")
+        config.missing.append(f"{shown(name)}.yaml")
     reader.read(name, "")
     for each in overrides.entries:  # as in +experiment=small
         group, _, package = each.key.partition("@")
-        if each.argument.startswith("+") and reader.find(f"{group}/{each.value}"):
+        if not each.argument.startswith("+"):
+            existing[each.key] = each.value or ""
+        elif reader.find(f"{group}/{each.value}"):
             reader.read(f"{group}/{each.value}", package or group.replace("/", "."), bool(package))
-    reader.config.is_guessed = "--config-name" not in texts and places.is_entry_missing
-    return reader.config
+    config.is_guessed = "--config-name" not in texts and places.is_entry_missing
+    is_fsdp = strategy_of(config.keys | existing) == "fsdp"
+    if is_fsdp and strategy_of(texts) != "fsdp" and not (config.missing or config.is_guessed):
+        # Adding another engine's key with + does not choose that engine.
+        config.keys[STRATEGY] = config.users_keys[STRATEGY] = "fsdp"
+    return config
 
 
 class _Reader:
