@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .paths import ANY_FOLDERS, absolute, belongs_to_the_system, covers, is_here, overlap
+from .paths import ANY_FOLDERS, SYSTEM_FOLDERS, absolute, covers, is_here, overlap
 from .trial.effects import COPIERS, Effect, effect_of
 from .trial.words import program_name
 from .unknown import UNKNOWN, mark_in, skipped_mark
@@ -34,11 +34,18 @@ class Change:
             for each in self.paths
         ):
             return True
-        name = path.rpartition("/")[2]
-        if "." not in name:
+        folder, _, name = path.rpartition("/")
+        stem, dot, suffix = name.rpartition(".")
+        if not dot:
             return False
-        is_spelled = re.search(rf"(?<![\w.-]){re.escape(name)}\b", self.code)
-        return bool(is_spelled) or _may_be_built_by(self.code, path)
+        if re.search(rf"(?<![\w.-]){re.escape(name)}\b", self.code):
+            return True
+        # The code may also name the folder, and build the file's name as in f"{split}.parquet".
+        folder_name = folder.rpartition("/")[2]
+        if not re.search(rf"""[/"']{re.escape(folder_name)}[/"']""", self.code):
+            return False
+        built = rf"""(?:\}}|%s|\+ *["'])([\w-]*)\.{re.escape(suffix)}["']"""
+        return any(map(stem.endswith, re.findall(built, self.code)))
 
     @property
     def deletes_by_name(self) -> bool:
@@ -46,17 +53,6 @@ class Change:
 
     def may_rewrite(self, path: str) -> bool:
         return self.kind in _REWRITING and self.names(path)
-
-
-def _may_be_built_by(code: str, path: str) -> bool:
-    """Whether the code names the file's folder, and builds a name as in f"{split}.parquet"."""
-    folder, _, name = path.rpartition("/")
-    stem, _, suffix = name.rpartition(".")
-    folder_name = folder.rpartition("/")[2]
-    if not re.search(rf"""[/"']{re.escape(folder_name)}[/"']""", code):
-        return False
-    endings = re.findall(rf"""(?:\}}|%s|\+ *["'])([\w-]*)\.{re.escape(suffix)}["']""", code)
-    return any(map(stem.endswith, endings))
 
 
 def change_of(words: Sequence[str], folder: str, mark: str, code: str) -> Change | None:
@@ -94,7 +90,7 @@ def makers(changes: Iterable[Change], path: str) -> list[Change]:
     """List the programs that may make a missing path: those that name it, or else unknown ones."""
     writers = [each for each in changes if each.kind is not Effect.DELETES]
     named = [each for each in writers if each.names(path)]
-    if named or belongs_to_the_system(path) or path.startswith(UNKNOWN):
+    if named or path.startswith((*SYSTEM_FOLDERS, UNKNOWN)):
         return named
     unknown = [each for each in writers if each.kind is Effect.UNKNOWN]
     return [each for each in unknown if not skipped_mark(each.mark)] or unknown

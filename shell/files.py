@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..protocols.errors import InputError, Problem
 from .changes import contents_mark, existence_mark, makers
-from .paths import belongs_to_the_system, covers, is_here, overlap
+from .paths import SYSTEM_FOLDERS, covers, is_here, overlap
 from .script_text import script_text
 from .shell import Shell
 from .trial.effects import Effect
@@ -102,7 +102,7 @@ def test_file(shell: Shell, sign: str, name: str) -> Truth:
     if sign in ("-e", "-d") and is_made and not is_here(path):
         return mark  # a trial has a stand-in for it
     changed = file_mark(shell, name) if sign == "-s" else existence_mark(changes, path)
-    is_seen = sign in _TESTS and UNKNOWN not in path and not belongs_to_the_system(path)
+    is_seen = sign in _TESTS and UNKNOWN not in path and not path.startswith(SYSTEM_FOLDERS)
     if shell.is_walkthrough and is_seen and skipped_mark(changed):
         is_named = any(each.names(path) for each in changes)
         return _TESTS[sign](path) if is_named else mark
@@ -153,9 +153,9 @@ def write_file(shell: Shell, name: str, text: str, appends: bool) -> None:
 
 def _old_text(shell: Shell, name: str) -> str:
     """Give a file's text before an append. A log is not read, since that would pin it."""
-    if not (is_here(shell.path_of(name)) or (not shell.trial and find_file(shell, name))):
-        return file_mark(shell, name, is_surely_a_path=False) or mark_in(name)
     path = shell.path_of(name)
+    if not (is_here(path) or (not shell.trial and find_file(shell, name))):
+        return file_mark(shell, name, is_surely_a_path=False) or mark_in(name)
     changes = [each for each in shell.findings.changes if each.names(path)]
     if shell.trial and changes and all(each.deletes_by_name for each in changes):
         return shell.depends_on(f"whether {shown(name)[-50:]} is deleted")  # a trial tracks that

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from .unknown import LOOSE, MARK, UNKNOWN, plain
 
 ANY_FOLDERS = "**"
-_SYSTEM_FOLDERS = ("/dev/", "/etc/", "/opt/", "/proc/", "/sys/", "/usr/")
+SYSTEM_FOLDERS = ("/dev/", "/etc/", "/opt/", "/proc/", "/sys/", "/usr/")
 
 
 def absolute(folder: str, name: str) -> str:
@@ -26,10 +26,6 @@ def is_here(path: str) -> bool:
     if UNKNOWN in path:
         return False
     return os.path.lexists(path) or next(glob.iglob(path), None) is not None  # noqa: PTH207
-
-
-def belongs_to_the_system(path: str) -> bool:
-    return path.startswith(_SYSTEM_FOLDERS)
 
 
 def covers(outer: str, inner: str) -> bool:

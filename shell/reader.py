@@ -95,12 +95,9 @@ class Interpreter(Shell):
         else:
             with redirected(self, command.redirections):
                 self._compound(command)
-        if command.kind in ("simple", "pipeline", "subshell"):
-            self._stop_at_error()
-
-    def _stop_at_error(self) -> None:
-        """Apply `set -e`: exit after a failure, and otherwise assume that the command succeeded."""
-        if "e" in self.state.options and not self.is_condition:
+        # Apply `set -e`: exit after a failure, and otherwise assume that the command succeeded.
+        stops_at_error = "e" in self.state.options and not self.is_condition
+        if stops_at_error and command.kind in ("simple", "pipeline", "subshell"):
             if self.state.succeeded() is False:
                 self.exit()
             else:
@@ -222,19 +219,15 @@ class Interpreter(Shell):
             if not self.state.is_reached or merged_rounds > _MAX_MERGED_ROUNDS:
                 break
             if mark:
-                self.state = self._widened(start, mark, merged_rounds)
+                state = self.state = self.merged(start, self.state, mark)
+                if merged_rounds == _MAX_MERGED_ROUNDS:
+                    state.forget_all(mark)
+                    state.arguments, state.stdin = [mark_in(mark, *state.arguments) + LOOSE], None
+                    state.write(mark)
                 merged_rounds += 1
                 if self.state == start:
                     break
         self.state = left
-
-    def _widened(self, start: State, mark: str, rounds: int) -> State:
-        state = self.merged(start, self.state, mark)
-        if rounds == _MAX_MERGED_ROUNDS:
-            state.forget_all(mark)
-            state.arguments, state.stdin = [mark_in(mark, *state.arguments) + LOOSE], None
-            state.write(mark)
-        return state
 
     def _for(self, command: Command) -> None:
         name, body = command.words[0], command.parts[0]

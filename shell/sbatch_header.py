@@ -156,7 +156,9 @@ def _options(all_words: Sequence[str]) -> dict[str, str]:
     for word in words:
         if word.startswith("--"):
             given, equals, value = word[2:].partition("=")
-            name, has_value = _long_name(given), bool(equals)
+            # sbatch accepts any unambiguous start of an option's name.
+            names = {given} & _LONG_NAMES or {x for x in _LONG_NAMES if x.startswith(given)}
+            name, has_value = names.pop() if len(names) == 1 else None, bool(equals)
         else:
             name = _SHORT_NAMES.get(word[1:2]) if word.startswith("-") else None
             value, has_value = word[2:].removeprefix("="), bool(word[2:])
@@ -173,11 +175,3 @@ def command_header(words: Sequence[str], folder: Path) -> Header:
                 return read_header(folder / word)
             break
     return Header()
-
-
-def _long_name(given: str) -> str | None:
-    """Complete an option's name, since sbatch accepts any unambiguous start of one."""
-    if given in _LONG_NAMES:
-        return given
-    names = [name for name in _LONG_NAMES if name.startswith(given)]
-    return names[0] if len(names) == 1 else None

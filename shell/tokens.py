@@ -217,10 +217,8 @@ class Scanner:
                 self.position = end_of(text, at)
         if self.position == start:
             raise ShellError("lacks a word")
-        word = text[start : self.position]
-        return re.sub(
-            r"\A([\w=]*)\\\n", r"\1", word
-        )  # join a keyword or name that is split over lines
+        # Join a keyword or name that is split over lines.
+        return re.sub(r"\A([\w=]*)\\\n", r"\1", text[start : self.position])
 
     def _read_document(self, document: Redirection) -> None:
         name = re.sub(r"""['"\\]""", "", document.word)

@@ -161,9 +161,13 @@ def merge_lists(first: Sequence[str], second: Sequence[str], mark: str) -> list[
     head, tail = list(first[:start]), list(first[len(first) - end :])
     left, right = first[start : len(first) - end], second[start : len(second) - end]
     if list(map(_key_part, left)) == list(map(_key_part, right)):
-        pairs = zip(left, right, strict=True)
-        return head + [_merge_word(one, other, mark) for one, other in pairs] + tail
-    before, of_left, of_right = map(_by_key, (head, left, right))
+        for pair in zip(left, right, strict=True):
+            differing = _loose_like(_key_part(pair[0]) + mark_in(mark, *pair), *pair)
+            head.append(pair[0] if pair[0] == pair[1] else differing)
+        return head + tail
+    before, of_left, of_right = (
+        {_key_part(word).lstrip("+~"): word for word in words} for words in (head, left, right)
+    )
     middle = []
     for key, word in (of_left | of_right).items():
         one, other = (side.get(key, before.get(key)) for side in (of_left, of_right))
@@ -176,13 +180,3 @@ def merge_lists(first: Sequence[str], second: Sequence[str], mark: str) -> list[
         if not is_unknown_already or (skipped_mark(word) and not skipped_mark(earlier)):
             middle.append(word.replace(LOOSE, "") + LOOSE)
     return head + middle + tail
-
-
-def _merge_word(first: str, second: str, mark: str) -> str:
-    if first == second:
-        return first
-    return _loose_like(_key_part(first) + mark_in(mark, first, second), first, second)
-
-
-def _by_key(words: Sequence[str]) -> dict[str, str]:
-    return {_key_part(word).lstrip("+~"): word for word in words}

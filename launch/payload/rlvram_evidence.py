@@ -40,37 +40,27 @@ def configuration_error(text: str) -> NoReturn:
     raise SystemExit(2)
 
 
-def cuda_uuids() -> list[str] | None:
-    """List the UUIDs of torch's GPUs without taking memory. None if torch is too old for that."""
-    import torch
-
-    devices = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
-    return [str(d.uuid) for d in devices] if all(hasattr(d, "uuid") for d in devices) else None
-
-
-def check_gpu_uuids(seen: Sequence[str] | None = None) -> None:
-    """End the run unless CUDA shows exactly the GPUs that are being sampled."""
+def check_gpu_uuids() -> None:
+    """End the run unless torch shows exactly the GPUs that are being sampled. Takes no memory."""
     sampled = [uuid for uuid in os.environ.get("RLVRAM_GPU_UUIDS", "").split(",") if uuid]
     if not sampled:
         return
+    import torch
+
+    devices = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
     if all("@" in uuid for uuid in sampled):
-        check_amd_gpus(sampled)
-        return
-    seen = cuda_uuids() if seen is None else seen
-    if seen is None:
+        _check_amd_gpus(sampled, devices)
+    elif not all(hasattr(device, "uuid") for device in devices):
         append_event({"note": "This torch gives no GPU UUIDs, so they were not checked."})
-    elif _bare(seen) != _bare(sampled):
+    elif _bare(seen := [str(device.uuid) for device in devices]) != _bare(sampled):
         configuration_error(
             f"CUDA shows the GPUs [{', '.join(seen)}], but [{', '.join(sampled)}] are sampled. "
             "Check that the container or wrapper passes the GPUs and CUDA_VISIBLE_DEVICES through."
         )
 
 
-def check_amd_gpus(sampled: Sequence[str]) -> None:
+def _check_amd_gpus(sampled: Sequence[str], devices: Sequence[Any]) -> None:
     """Compare AMD GPUs, named ID@ADDRESS, by PCI address: torch spells their ids differently."""
-    import torch
-
-    devices = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
     addresses = [uuid.rpartition("@")[2].partition(".")[0] for uuid in sampled]
     if all(hasattr(d, "pci_bus_id") for d in devices) and all(":" in a for a in addresses):
         seen = [f"{d.pci_domain_id:04x}:{d.pci_bus_id:02x}:{d.pci_device_id:02x}" for d in devices]

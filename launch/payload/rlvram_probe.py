@@ -28,25 +28,17 @@ def version_of(name: str) -> str:
         distribution = metadata.distribution(_DISTRIBUTIONS.get(name, name))
     except metadata.PackageNotFoundError:
         return "unknown"
-    _check_libraries(distribution)
-    _check_torch_pin(distribution)
-    return distribution.version
-
-
-def _check_libraries(distribution: metadata.Distribution) -> None:
-    """Look for missing libraries, as a purge of a scratch file system or a full quota leaves."""
+    # A purge of a scratch file system, or a full quota, leaves libraries missing.
     for file in re.findall(r"^([^,\n]+\.so),", distribution.read_text("RECORD") or "", re.M):
         if not Path(str(distribution.locate_file(file))).exists():
             raise FaultError(f"is damaged: its file {file} is gone")
-
-
-def _check_torch_pin(distribution: metadata.Distribution) -> None:
-    """Check torch's release: a compiled extension loads only with the one it was built for."""
+    # A compiled extension loads only with the release of torch that it was built for.
     for requirement in distribution.requires or []:
         pin = re.fullmatch(r"torch ?\(?==(\d+\.\d+)[^;]*", requirement)
         torch = next(iter(metadata.distributions(name="torch")), None) if pin else None
         if pin and torch and torch.version.split(".")[:2] != pin[1].split("."):
             raise FaultError(f"was built for torch {pin[1]}, but torch is {torch.version}")
+    return distribution.version
 
 
 def main() -> None:

@@ -34,7 +34,11 @@ def parquet_rows(path: str, tokenizer: Any, length: int) -> Iterator[Row]:
 
     batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
     for row in itertools.chain.from_iterable(batch.to_pylist() for batch in batches):
-        prompt = _as_text(tokenizer, row["prompt"])
+        chat = row["prompt"]
+        if tokenizer.chat_template is None:
+            prompt = "\n".join(message["content"] for message in chat)
+        else:
+            prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
         if _tokens(tokenizer, prompt) <= length:
             yield {
                 "prompt": prompt,
@@ -42,12 +46,6 @@ def parquet_rows(path: str, tokenizer: Any, length: int) -> Iterator[Row]:
                 "data_source": row.get("data_source"),
                 "extra_info": row.get("extra_info"),
             }
-
-
-def _as_text(tokenizer: Any, messages: list[dict[str, str]]) -> str:
-    if tokenizer.chat_template is None:
-        return "\n".join(message["content"] for message in messages)
-    return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
 
 
 def answer_reward(completions: list[str], ground_truth: list[str], **_: Any) -> list[float]:

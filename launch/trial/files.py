@@ -18,7 +18,7 @@ from ...shell.trial.rule import LOG_SUFFIXES, allow_fix, allow_words
 from ...shell.trial.words import program_name
 from ...shell.trial.wrappers import innermost
 from .orders import RefusalError, TrialOrders
-from .requests import Request
+from .shells import Request
 from .wrapped import Place
 
 _NO_FILE = re.compile(r"/dev/(null|zero|full|std(in|out|err)|fd/\d+)|/proc/self/fd/\d+")
@@ -37,8 +37,8 @@ class Copies:
         self._for_verl.mkdir()
         self._logged_bytes: dict[Path, int] = {}  # how much of each file's copy the log has seen
         self._incomplete: set[Path] = set()  # too long to copy, so only appended text is there
-        self._deleted: set[Path] = set()
-        self._folders: set[Path] = set()
+        self.deleted: set[Path] = set()  # by skipped commands, so an append starts from nothing
+        self.stand_ins: set[Path] = set()  # the folders that a skipped `mkdir` would have made
 
     def _copy_of(self, path: Path) -> Path:
         return self._tree / path.relative_to("/")
@@ -51,7 +51,7 @@ class Copies:
         """Give the copy to write in place of `path`. An append starts from the file's content."""
         copy = self._copy_of(path)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        if path not in self._logged_bytes and self._deleted & {path, *path.parents}:
+        if path not in self._logged_bytes and self.deleted & {path, *path.parents}:
             keeps_content = False
         if path not in self._logged_bytes and keeps_content and _is_small_file(path):
             shutil.copyfile(path, copy)
@@ -63,31 +63,10 @@ class Copies:
                 self._incomplete.add(path)
         return copy
 
-    def note_deleted(self, path: Path) -> None:
-        """Note a skipped deletion, so that a later append starts from an empty file."""
-        self._deleted.add(path)
-
-    def make_folder(self, path: Path) -> None:
-        """Make a stand-in for a folder that a skipped `mkdir` would have made."""
-        if not os.path.lexists(path):
-            self._copy_of(path).mkdir(parents=True, exist_ok=True)
-            self._folders |= {path, *(each for each in path.parents if not os.path.lexists(each))}
-
-    def make_real(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folders -= {folder, *folder.parents}
-
-    def has(self, path: Path) -> bool:
-        return path in self._logged_bytes or path in self._folders
-
-    def is_stand_in(self, folder: Path) -> bool:
-        return folder in self._folders
-
-    def to_read(self, path: Path) -> Path:
-        return self._copy_of(path) if self.has(path) else path
-
-    def configs(self) -> list[Path]:
-        return [path for path in self._logged_bytes if path.suffix in CONFIG_SUFFIXES]
+    def make_stand_in(self, folder: Path) -> None:
+        if not os.path.lexists(folder):
+            self._copy_of(folder).mkdir(parents=True, exist_ok=True)
+            self.stand_ins |= {folder, *(x for x in folder.parents if not os.path.lexists(x))}
 
     def changed(self) -> list[Path]:
         """List the files whose copies differ from the originals."""
@@ -97,6 +76,15 @@ class Copies:
             if _is_small_file(copy := self._copy_of(path))
             and not (_is_small_file(path) and path.read_bytes() == copy.read_bytes())
         ]
+
+    def has(self, path: Path) -> bool:
+        return path in self._logged_bytes or path in self.stand_ins
+
+    def to_read(self, path: Path) -> Path:
+        return self._copy_of(path) if self.has(path) else path
+
+    def configs(self) -> list[Path]:
+        return [path for path in self._logged_bytes if path.suffix in CONFIG_SUFFIXES]
 
     def for_verl(self, path: Path) -> Path | None:
         """Give verl a path to a file's copy, or to a view of a folder with its copied configs."""
@@ -176,7 +164,7 @@ class Files:
     def to_read(self, request: Request, name: str) -> str:
         with self.lock:
             path = self.path(request, name)
-            is_in_stand_in = self.copies.is_stand_in(self.path(request, ""))
+            is_in_stand_in = self.path(request, "") in self.copies.stand_ins
             if name and (self.copies.has(path) or (is_in_stand_in and os.path.lexists(path))):
                 return str(self.copies.to_read(path))
         return name
@@ -209,13 +197,13 @@ class Files:
             for path in (self.path(request, name) for name in effects.changed_paths(words)):
                 if effects.only_deletes(words):
                     if program != "find":
-                        self.copies.note_deleted(path)
+                        self.copies.deleted.add(path)
                     continue
                 self._skipped_writers.setdefault(path, words)
                 if program == "mkdir":
                     self._flag.touch()
                     with suppress(OSError):
-                        self.copies.make_folder(path)
+                        self.copies.make_stand_in(path)
 
     def require_script(self, request: Request, name: str, is_missing: bool) -> None:
         """Refuse a script that a skipped command would have made or edited."""
@@ -223,20 +211,19 @@ class Files:
         for place in (path, *path.parents) if is_missing else [path]:
             writer = self._skipped_writers.get(place)
             is_needed = writer and (is_missing or effects.edits_files(writer))
-            if writer and is_needed and not self.copies.is_stand_in(place):
+            if writer and is_needed and place not in self.copies.stand_ins:
                 raise RefusalError(f"The script runs {name}, {made_by(writer)}.", fix_for(writer))
 
     def require_config(self, request: Request, name: str) -> None:
         """Refuse a config that a skipped command would have copied or edited."""
-        writer = name.endswith(CONFIG_SUFFIXES) and self._skipped_writers.get(
-            self.path(request, name)
-        )
+        is_config = name.endswith(CONFIG_SUFFIXES)
+        writer = is_config and self._skipped_writers.get(self.path(request, name))
         if writer and effects.edits_files(writer):
             raise RefusalError(f"verl reads {name}, {made_by(writer)}.", fix_for(writer))
 
     def require_real_folder(self, request: Request, what: str) -> None:
         folder = self.path(request, "")
-        if self.copies.is_stand_in(folder):
+        if folder in self.copies.stand_ins:
             writer = self._skipped_writers.get(folder, ["mkdir"])
             raise RefusalError(f"{what} starts in {folder}, {made_by(writer)}.", fix_for(writer))
 
@@ -246,8 +233,10 @@ class Files:
         names += re.findall(r"""['"]([\w./~-]{1,200})['"]""", code)
         with self.lock:
             for path in (self.path(request, name) for name in names):
-                for folder in filter(self.copies.is_stand_in, (path, *path.parents)):
-                    self.copies.make_real(folder)
+                for folder in (path, *path.parents):
+                    if folder in self.copies.stand_ins:
+                        folder.mkdir(parents=True, exist_ok=True)
+                        self.copies.stand_ins -= {folder, *folder.parents}
 
     def stale(self) -> dict[str, str]:
         """Map each file that is not as the script would have left it to the cause and a fix."""

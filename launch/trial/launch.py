@@ -13,8 +13,7 @@ from ...frameworks.verl.launch_signs import CONFIG_FOLDER_OPTIONS, CONFIG_NAME_O
 from ...shell.trial.words import has_option, is_python, python_call
 from .files import Copies
 from .orders import RefusalError
-from .requests import PLACE_VARIABLE
-from .shells import OWN_NAMES
+from .shells import OWN_NAMES, PLACE_VARIABLE
 
 _PATH = re.compile(r"""(?:file://)?([^\s,=:\[\]{}'"]+)""")
 # Only a value that matches one of these is swapped for a copy. Others may just share a file's name.
@@ -109,8 +108,6 @@ class CopySwap:
             return None
         copy = self._copies.for_verl(path)
         if copy:
-            self.swapped += [
-                path,
-                *(each for each in self._copies.configs() if path in each.parents),
-            ]
+            self.swapped.append(path)
+            self.swapped += [each for each in self._copies.configs() if path in each.parents]
         return str(copy) if copy else None

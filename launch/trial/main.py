@@ -23,8 +23,7 @@ from .files import Files, fix_for, quoted
 from .gate import Gate
 from .orders import HOOK_ORDERS, TRIAL_ORDERS, RefusalError, TrialOrders
 from .progress import Progress, write_to_log
-from .requests import serve, stop_serving
-from .shells import HOLD_DESCRIPTOR, LOG_DESCRIPTOR
+from .shells import HOLD_DESCRIPTOR, LOG_DESCRIPTOR, serve, stop_serving
 
 _POLL_SECONDS = 0.02
 _AFTER_VERL_SECONDS = 10  # for the rest of the script, which may wait for a server to end
@@ -64,7 +63,12 @@ def main(command: list[str]) -> int:
     if "RLVRAM_RAY_NODES" in os.environ:  # the other nodes need the script's changes to these
         (folder / "variables.json").write_text(json.dumps(dict(os.environ)))
     _provide_python(orders, folder / "bin")
-    _provide_job_variables(orders)
+    # A script with #SBATCH lines expects Slurm's variables, even on a workstation.
+    if orders.slurm_variables and "SLURM_JOB_ID" not in os.environ:
+        host = os.uname().nodename
+        os.environ.update(dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST"), host))
+        os.environ.update(dict.fromkeys(("SLURM_JOB_ID", "SLURM_PROCID", "SLURM_NODEID"), "0"))
+    os.environ.update(orders.slurm_variables, SLURM_SUBMIT_DIR=str(Path.cwd()))
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     output = ScriptOutput(folder, gate.files)
     serve(folder, gate.answer)
@@ -87,15 +91,6 @@ def _provide_python(orders: TrialOrders, folder: Path) -> None:
         (folder / name).chmod(0o700)
     search_path = [str(folder), str(Path(python).parent), *os.get_exec_path()]
     os.environ["PATH"] = os.pathsep.join(search_path)
-
-
-def _provide_job_variables(orders: TrialOrders) -> None:
-    """Set Slurm's variables, which a script with #SBATCH lines expects even on a workstation."""
-    if orders.slurm_variables and "SLURM_JOB_ID" not in os.environ:
-        host = os.uname().nodename
-        os.environ.update(dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST"), host))
-        os.environ.update(dict.fromkeys(("SLURM_JOB_ID", "SLURM_PROCID", "SLURM_NODEID"), "0"))
-    os.environ.update(orders.slurm_variables, SLURM_SUBMIT_DIR=str(Path.cwd()))
 
 
 def _start(
@@ -130,23 +125,19 @@ def _follow(
                 return progress.launch_status
         elif has_ended and not progress.launch and _is_at_end(all_ended):
             status = shell.returncode if shell.returncode >= 0 else 128 - shell.returncode
-            if progress.may_have_trained():
+            # The hook leaves a record if an allowed command has started verl.
+            if os.path.lexists(progress.orders.refusal_file):
                 return status
-            progress.refuse(_no_launch(progress, status))
+            cause = f"The script ended with exit code {status}, and had not started verl."
+            fix = "see its output for the cause."
+            useful = [x for x in progress.skipped if not (only_deletes(x) or always_succeeds(x))]
+            if useful:
+                last = ([words for words in useful if is_python(innermost(words)[0])] or useful)[-1]
+                fix = f"if it needs the skipped {quoted(last)}, {fix_for(last)}"
+            progress.refuse(RefusalError(cause, fix, is_sure=False))
         time.sleep(_POLL_SECONDS if has_ended or not progress.launch else 10 * _POLL_SECONDS)
     return 2
 
 
 def _is_at_end(pipe: int) -> bool:
     return bool(select.select([pipe], [], [], 0)[0])
-
-
-def _no_launch(progress: Progress, status: int) -> RefusalError:
-    cause = f"The script ended with exit code {status}, and had not started verl."
-    useful = [x for x in progress.skipped if not (only_deletes(x) or always_succeeds(x))]
-    if not useful:
-        return RefusalError(cause, "see its output for the cause.", is_sure=False)
-    last = ([words for words in useful if is_python(innermost(words)[0])] or useful)[-1]
-    return RefusalError(
-        cause, f"if it needs the skipped {quoted(last)}, {fix_for(last)}", is_sure=False
-    )

@@ -13,9 +13,7 @@ class TrialOrders:
     """The gate's options for one trial. verl's settings go to the hook, in separate orders."""
 
     allow: list[str]
-    foreseen: list[
-        str
-    ]  # the first words of skipped commands that the reader found verl not to need
+    foreseen: list[str]  # the first words of skipped commands that verl is known not to need
     copies: str  # the folder for what the script writes; it must not exist yet
     skipped_file: str
     refusal_file: str  # the hook writes its record to the same file

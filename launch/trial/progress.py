@@ -31,7 +31,7 @@ class Progress:
         self.allowed_running = 0
         self.has_met_allowed = self.last_was_allowed = False
         self.last_end_seconds = time.monotonic()  # of verl, or of an allowed command
-        self._orders, self._lock = orders, threading.Lock()
+        self.orders, self._lock = orders, threading.Lock()
         self._recorded: set[str] = set()
 
     def note_skipped(self, words: Sequence[str]) -> int:
@@ -47,10 +47,10 @@ class Progress:
         with self._lock:
             if text not in self._recorded and len(self._recorded) < _MAX_RECORDED_COMMANDS:
                 self._recorded.add(text)
-                _append(self._orders.skipped_file, {"skipped": text})
+                _append(self.orders.skipped_file, {"skipped": text})
 
     def pass_over_allowed(self) -> None:
-        _append(self._orders.skipped_file, {"passed_over": True})
+        _append(self.orders.skipped_file, {"passed_over": True})
 
     @contextmanager
     def allowed_command(self) -> Iterator[None]:
@@ -67,10 +67,6 @@ class Progress:
                 self.allowed_running -= 1
                 self.last_end_seconds = time.monotonic()
 
-    def may_have_trained(self) -> bool:
-        """Whether the hook has left a record, as it does if an allowed command starts verl."""
-        return os.path.lexists(self._orders.refusal_file)
-
     def end_launch(self, reported_status: str) -> None:
         """Record verl's exit status. A shell that was killed reports none."""
         self.launch_status = int(reported_status or 128 + signal.SIGTERM)
@@ -83,7 +79,7 @@ class Progress:
                 return
             cause, fix = hidden(refusal.cause), hidden(refusal.fix)
             line = {"event": "refused", "cause": f"{cause} Fix: {fix}", "problem": [cause, fix]}
-            _append(self._orders.refusal_file, {**line, "is_sure": refusal.is_sure})
+            _append(self.orders.refusal_file, {**line, "is_sure": refusal.is_sure})
             write_to_log(
                 f"rlvram: configuration error: {cause} Fix: {fix}\n".encode(errors="replace")
             )

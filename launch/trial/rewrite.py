@@ -79,10 +79,6 @@ class _Rewriter(Scanner):
             position = end
         return "".join([*parts, self.text[position:]])
 
-    def elements(self) -> str:
-        """Rewrite the text inside an array's parentheses, which may hold comments."""
-        return " ".join(map(self._expanded, self.words()))
-
     def _add(self, start: int) -> _Command:
         self._command = self._command or _Command(start, start)
         self._command.end = self.position
@@ -199,8 +195,8 @@ class _Rewriter(Scanner):
 
     def _expanded(self, text: str, quoted: bool = False) -> str:
         """Rewrite the commands inside a word's substitutions."""
-        if not quoted and (array := _ARRAY.fullmatch(text)):
-            return f"{array[1]}{_Rewriter(array[2], self._file_number).elements()})"
+        if not quoted and (array := _ARRAY.fullmatch(text)):  # its elements may hold comments
+            return f"{array[1]}{' '.join(map(self._expanded, Scanner(array[2]).words()))})"
         parts, position = [], 0
         while position < len(text):
             if not quoted and text.startswith(("<(", ">("), position):

@@ -73,7 +73,15 @@ def walk_through(
         words = protocol.script or []
         own = {**variables, "RLVRAM_SCRATCH": name, "TMPDIR": name}
         SecretNotes(scratch).create()
-        invocation = trial_invocation(site, words, folder, orders, _hook_orders(own), own, binds)
+        hook_orders = {  # these make the hook stop an allowed command from starting verl
+            "walkthrough": True,
+            "record": str(scratch / _HOOK_RECORD),
+            "variables": own,
+            "lists": {"PYTHONPATH": [f"{STARTUP}{os.pathsep}{PAYLOAD}", os.pathsep]},
+            "unset": [],
+            "rivals": [],
+        }
+        invocation = trial_invocation(site, words, folder, orders, hook_orders, own, binds)
         seconds = _WITH_ALLOWED_SECONDS if run_allowed else PROBE_TIMEOUT_SECONDS
         try:
             with (scratch / "log").open("wb") as log:
@@ -92,31 +100,13 @@ def walk_through(
             fault = f"did not reach its launch in {seconds} s."
         except OSError as error:
             fault = f"cannot be started: {error.filename}: {error.strerror}."
-        finally:
-            _end_leftovers(name)
+        finally:  # kill the remaining processes, found by the unique scratch folder
+            for process in psutil.process_iter():
+                with suppress(psutil.Error):
+                    is_shell = any(f"{name}/gate/" in word for word in process.cmdline())
+                    if is_shell or process.environ().get("RLVRAM_SCRATCH") == name:
+                        process.kill()
         return _findings(scratch, fault)
-
-
-def _hook_orders(variables: Mapping[str, str]) -> dict[str, Any]:
-    """Build orders that make the hook stop an allowed command from starting verl."""
-    lists = {"PYTHONPATH": [f"{STARTUP}{os.pathsep}{PAYLOAD}", os.pathsep]}
-    return {
-        "walkthrough": True,
-        "record": f"{variables['RLVRAM_SCRATCH']}/{_HOOK_RECORD}",
-        "variables": dict(variables),
-        "lists": lists,
-        "unset": [],
-        "rivals": [],
-    }
-
-
-def _end_leftovers(scratch: str) -> None:
-    """Kill the walkthrough's remaining processes, found by its unique scratch folder."""
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            is_shell = any(f"{scratch}/gate/" in word for word in process.cmdline())
-            if is_shell or process.environ().get("RLVRAM_SCRATCH") == scratch:
-                process.kill()
 
 
 def _findings(scratch: Path, fault: str) -> Walkthrough:

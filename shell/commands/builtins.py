@@ -221,9 +221,8 @@ def _trap(shell: Shell, words: list[str]) -> None:
 
 
 def _wait(shell: Shell, words: list[str]) -> None:
-    shell.set_truth(
-        blamed(shell.depends_on("a background job"), shell.last_job_mark) if words else True
-    )
+    mark = blamed(shell.depends_on("a background job"), shell.last_job_mark)
+    shell.set_truth(mark if words else True)
 
 
 BUILTINS: dict[str, Callable[[Shell, list[str]], None]] = {

@@ -142,9 +142,14 @@ def end_unknown(shell: Shell, words: list[str]) -> None:
     """Set the output and the status of a program whose work the reader cannot model."""
     state, verdict = shell.state, shell.setting.verdict
     is_skipped = bool(shell.trial and verdict and verdict.action is Action.SKIP)
-    has_stand_in = shell.is_walkthrough and not _waits_for_ray(shell, words)
-    if has_stand_in and (is_skipped or _filters_stand_in(shell, words)):
-        state.status = int(not is_skipped and program_name(words[0]) == "grep")
+    name = program_name(words[0])
+    # A trial ends a loop that polls Ray, as its Ray is ready.
+    polls_ray = shell.loop_depth and re.search(r"\bray\b", " ".join([*words, state.stdin or ""]))
+    is_filter = name in ("grep", "head", "sort", "tail", "uniq")
+    is_inverted = any(re.match(r"-\w*v", word) for word in words)
+    filters_stand_in = is_filter and not is_inverted and state.stdin == _STAND_IN_OUTPUT
+    if shell.is_walkthrough and not polls_ray and (is_skipped or filters_stand_in):
+        state.status = int(not is_skipped and name == "grep")
         count = "0\n" if re.search(r" -\w*c", " ".join(words)) else ""
         state.write(count if state.status else _STAND_IN_OUTPUT)
         return
@@ -154,29 +159,13 @@ def end_unknown(shell: Shell, words: list[str]) -> None:
         state.write(mark_in(*([] if is_skipped else [state.stdin or ""]), own, *causes))
     state.stdin = skipped_mark(state.stdin or "") or None
     state.status = blamed(_program_mark(shell, words, "the success of"), *causes)
-    if is_skipped and _may_be_taken_to_succeed(shell, as_run(shell, words)):
-        state.status = 0
-    elif not is_skipped and _ACTIVATES.match(" ".join(words)) and (mark := skipped_mark(*words)):
+    if is_skipped:  # some skipped commands count as a success, as in `pip install . && cd ..`
+        inner = innermost(as_run(shell, words))
+        prepares = installs(inner) or program_name(inner[0]) == "mkdir"
+        if always_succeeds(inner) or (prepares and shell.is_in_and_list):
+            state.status = 0
+    elif _ACTIVATES.match(" ".join(words)) and (mark := skipped_mark(*words)):
         state.forget_all(mark)
-
-
-def _may_be_taken_to_succeed(shell: Shell, words: list[str]) -> bool:
-    """Whether a skipped command counts as a success, as in `pip install . && cd ..`."""
-    inner = innermost(words)
-    prepares = installs(inner) or program_name(inner[0]) == "mkdir"
-    return always_succeeds(words) or (prepares and shell.is_in_and_list)
-
-
-def _waits_for_ray(shell: Shell, words: list[str]) -> bool:
-    """Whether a command polls Ray in a loop. A trial ends such a loop, as its Ray is ready."""
-    text = " ".join([*words, shell.state.stdin or ""])
-    return shell.loop_depth > 0 and bool(re.search(r"\bray\b", text))
-
-
-def _filters_stand_in(shell: Shell, words: list[str]) -> bool:
-    is_filter = program_name(words[0]) in ("grep", "head", "sort", "tail", "uniq")
-    is_inverted = any(re.match(r"-\w*v", word) for word in words)
-    return is_filter and not is_inverted and shell.state.stdin == _STAND_IN_OUTPUT
 
 
 def _output_causes(shell: Shell, words: list[str]) -> list[str]:

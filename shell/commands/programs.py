@@ -73,7 +73,9 @@ def _follow(shell: Shell, words: list[str]) -> None:
     elif wrapped:
         shell.record(words, starts_another=True)
         shell.child(partial(_run_wrapped, shell, wrapped))
-    elif name.endswith((".sh", ".bash")) or _is_shell_script(shell, words[0]):
+    elif name.endswith((".sh", ".bash")) or (
+        "/" in words[0] and SHELL_SHEBANG.match(start_of_code(shell, words[0]))
+    ):
         _run_file(shell, words, 0)
     elif is_npu_probe(shell, words):
         shell.record(words)
@@ -163,10 +165,6 @@ def _find(shell: Shell, words: list[str]) -> None:
             with shell.wrapped("find"):
                 shell.subshell(partial(shell.run_words, filled, functions=False))
     end_unknown(shell, words)
-
-
-def _is_shell_script(shell: Shell, name: str) -> bool:
-    return "/" in name and bool(SHELL_SHEBANG.match(start_of_code(shell, name)))
 
 
 def _run_shell(shell: Shell, words: list[str]) -> None:

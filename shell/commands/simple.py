@@ -39,7 +39,10 @@ def run_simple(shell: Shell, command: Command) -> None:
     elif re.match(r"\[\[\s", first):
         shell.set_truth(double_brackets(shell, first[2:-2]))
     elif first in DECLARATIONS:
-        operands = [each for word in written[1:] for each in _operands(shell, word)]
+        operands: list[Assignment | str] = []
+        for word in written[1:]:
+            is_assignment = ASSIGNMENT.match(word)
+            operands += [_assignment(shell, word)] if is_assignment else fields(shell, word)
         declare(shell, first, operands)
     elif words := [each for word in written for each in fields(shell, word)]:
         with redirected(shell, command.redirections, lasts=words == ["exec"]):
@@ -56,13 +59,7 @@ def run_simple(shell: Shell, command: Command) -> None:
 
 
 def _assignment(shell: Shell, word: str) -> Assignment:
-    assignment = assignment_of(shell, word)
-    assert assignment
-    return with_assumed_device(shell, assignment, word)
-
-
-def _operands(shell: Shell, word: str) -> list[Assignment | str]:
-    return [_assignment(shell, word)] if ASSIGNMENT.match(word) else [*fields(shell, word)]
+    return with_assumed_device(shell, assignment_of(shell, word), word)
 
 
 def _run_with(shell: Shell, assignments: list[str], words: list[str]) -> None:
@@ -130,7 +127,10 @@ def redirected(
     if main:
         shell.state.output = ""
     yield
-    other = _other_output(shell, calls)
+    other = shell.depends_on("a command's other output")  # all but its standard output
+    verdicts = (call.setting.verdict for call in shell.findings.calls[calls:])
+    first = next((each for each in verdicts if each and each.action is Action.SKIP), None)
+    other = skipped(other, first.allow) if first and shell.trial else other
     present, jumped = shell.state, [state for _, _, state in shell.jumps[jumps:]]
     for state in filter(lambda each: each.is_reached, (present, *jumped)):
         shell.state, text = state, state.output or ""
@@ -147,14 +147,6 @@ def redirected(
     shell.state = present
     if lasts:
         shell.open_files += [name for _, name in targets if not re.match(r">\(|\d*-?\Z", name)]
-
-
-def _other_output(shell: Shell, first_call: int) -> str:
-    """Give a mark for what the latest calls wrote to descriptors other than standard output."""
-    mark = shell.depends_on("a command's other output")
-    verdicts = (call.setting.verdict for call in shell.findings.calls[first_call:])
-    first = next((each for each in verdicts if each and each.action is Action.SKIP), None)
-    return skipped(mark, first.allow) if first and shell.trial else mark
 
 
 def _send(shell: Shell, redirection: Redirection, target: str, folder: str, text: str) -> None:

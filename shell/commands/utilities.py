@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from string import ascii_lowercase, ascii_uppercase
 
 from ..expansion.arithmetic import evaluate
 from ..expansion.variables import Assignment, assign
@@ -16,12 +17,11 @@ from .declarations import options_of
 SILENT_COMMANDS = frozenset([":", "true", "alias", "unalias", "disown"])
 _DIRECTIVE = re.compile(r"(%[-0]?\d{0,3}(?:\.\d{1,2})?.?)", re.DOTALL)
 _INTEGER = re.compile(r"-?(?:0|[1-9]\d{0,17})", re.ASCII)
-_LETTERS = "abcdefghijklmnopqrstuvwxyz"
 _SETS = {
-    "[:lower:]": _LETTERS,
-    "a-z": _LETTERS,
-    "[:upper:]": _LETTERS.upper(),
-    "A-Z": _LETTERS.upper(),
+    "[:lower:]": ascii_lowercase,
+    "a-z": ascii_lowercase,
+    "[:upper:]": ascii_uppercase,
+    "A-Z": ascii_uppercase,
 }
 
 
@@ -101,9 +101,8 @@ def _cat(shell: Shell, names: list[str]) -> str | None:
 
 def _tee(shell: Shell, names: list[str]) -> str | None:
     options, files = all_options(list(map(plain, names)))
-    text = (
-        shell.depends_on("the input of `tee`") if shell.state.stdin is None else shell.state.stdin
-    )
+    stdin = shell.state.stdin
+    text = shell.depends_on("the input of `tee`") if stdin is None else stdin
     for name in files:
         write_file(shell, name, text, has_option(options, "-a --append"))
     return _cat(shell, [])

@@ -18,11 +18,12 @@ from ..unknown import (
     merge_text,
     not_given,
     plain,
+    unset_mark,
     unset_names,
 )
 from . import patterns
 from .arithmetic import integer
-from .variables import Assignment, absent, assign, element, elements
+from .variables import Assignment, assign, element, elements
 
 _PARAMETER = re.compile(
     r"(?P<prefix>[#!](?=[\w@*]))?(?P<name>[A-Za-z_]\w*|\d+|[@*#?$!-])"
@@ -53,8 +54,9 @@ def joined(chunks: list[Chunk]) -> str:
 
 
 def as_pattern(chunks: list[Chunk]) -> str:
-    quoted = (patterns.quote(text) if kind is Kind.QUOTED else text for text, kind in chunks)
-    return plain("".join(quoted))
+    special = re.compile(r"[\\*?\[\]()&]")
+    texts = (special.sub(r"\\\g<0>", x.text) if x.kind is Kind.QUOTED else x.text for x in chunks)
+    return plain("".join(texts))
 
 
 class Parameter:
@@ -123,8 +125,10 @@ class Parameter:
         return self.shell.depends_on_command([f"${{{self.source}}}"], "the expansion")
 
     def _chunks(self, values: list[str]) -> list[Chunk]:
+        if not (self.list_sign or values or self.shell.variable(self.name)):
+            values = [unset_mark(self.name)]  # the user might have set it
         if not self.list_sign:
-            return [Chunk(values[0] if values else absent(self.shell, self.name), self.kind)]
+            return [Chunk(values[0] if values else "", self.kind)]
         separator = " "
         if self.list_sign == "*":
             separators = self.shell.state.text("IFS", " ")

@@ -18,10 +18,6 @@ _CLASSES = {
 _ELEMENT = re.compile(r"\\.|\[[!^]?\]?(?:\[:\w+:\]|\\.|[^\]\\]){0,200}\]|.", re.DOTALL)
 
 
-def quote(text: str) -> str:
-    return re.sub(r"[\\*?\[\]()&]", r"\\\g<0>", text)
-
-
 def with_ranges(text: str) -> str:
     """Replace character classes such as [:digit:] by ranges."""
     return re.sub(r"\[:(\w+):\]", lambda found: _CLASSES.get(found[1], found[0]), text)

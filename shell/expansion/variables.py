@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..shell import Shell
 from ..state import FAILED, Variable
-from ..unknown import LOOSE, blamed, mark_in, plain, unset_mark
+from ..unknown import LOOSE, blamed, mark_in, plain
 from .arithmetic import evaluate, integer
 
 
@@ -71,11 +71,6 @@ def element(shell: Shell, name: str, index: str | None = None) -> str | None:
         if mark := mark_in(str(key), *before):
             return mark_in(mark, *variable.values.values()) + LOOSE
     return variable.values.get(key)
-
-
-def absent(shell: Shell, name: str) -> str:
-    """Expand an unset variable: to nothing, with a mark if the user might have set it."""
-    return "" if shell.variable(name) else unset_mark(name)
 
 
 def assign(shell: Shell, assignment: Assignment) -> None:

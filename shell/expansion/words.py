@@ -37,10 +37,8 @@ def unescaped(text: str, mark: str, quotes: bool = True) -> str:
 def chunks(shell: Shell, word: str, quoted: bool = False) -> list[Chunk]:
     found: list[Chunk] = []
     if not quoted and re.match(r"~(/|\Z)", word):
-        found, word = (
-            [Chunk(shell.state.text("HOME", shell.depends_on("$HOME")), Kind.QUOTED)],
-            word[1:],
-        )
+        found.append(Chunk(shell.state.text("HOME", shell.depends_on("$HOME")), Kind.QUOTED))
+        word = word[1:]
     shell.spend(len(pieces(word, quoted)) / 5)
     for piece in pieces(word, quoted):
         found += _expanded(shell, piece, quoted)
@@ -103,10 +101,9 @@ def document_of(shell: Shell, body: str) -> str:
     return "".join(found)
 
 
-def assignment_of(shell: Shell, word: str) -> Assignment | None:
+def assignment_of(shell: Shell, word: str) -> Assignment:
     found = ASSIGNMENT.fullmatch(word)
-    if not found:
-        return None
+    assert found
     name, index, plus, value = found.groups()
     index = None if index is None else text_of(shell, index)
     if not (value.startswith("(") and value.endswith(")")):

@@ -101,8 +101,12 @@ def changed_paths(words: Sequence[str]) -> list[str]:
     name, *arguments = command
     if _writes_nothing(command):
         return []
-    if name in COPIERS:
-        return _copied_to(name, arguments)
+    if name in COPIERS:  # the target, and the name that each source would get if that is a folder
+        options, sources = all_options(arguments, "-t --target-directory -e -m --exclude --include")
+        folders = [] if name == "rsync" else values_of(options, "-t --target-directory")
+        target = folders[-1] if folders else sources.pop() if sources[1:] else "."
+        inside = [f"{target}/{source.rstrip('/').rpartition('/')[2]}" for source in sources]
+        return [target, *inside, *(sources if name == "mv" else ())]
     if name == "dd":
         return [word[3:] for word in arguments if word.startswith("of=")]
     if name in ("sed", "perl"):
@@ -161,15 +165,6 @@ def found_by(words: Sequence[str]) -> list[str]:
     if not names or {"!", "-not", "-o", "-or"} & {*words}:
         names = ["*"]
     return [f"{root}/**/{names[0]}" for root in roots]
-
-
-def _copied_to(name: str, arguments: Sequence[str]) -> list[str]:
-    """List a copy's target, and the name that each source would get if the target is a folder."""
-    options, sources = all_options(arguments, "-t --target-directory -e -m --exclude --include")
-    folders = [] if name == "rsync" else values_of(options, "-t --target-directory")
-    target = folders[-1] if folders else sources.pop() if sources[1:] else "."
-    inside = [f"{target}/{source.rstrip('/').rpartition('/')[2]}" for source in sources]
-    return [target, *inside, *(sources if name == "mv" else ())]
 
 
 def _unwrapped(words: Sequence[str]) -> list[str]:

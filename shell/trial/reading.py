@@ -199,18 +199,12 @@ def only_computes(code: str) -> bool:
             return False
         if isinstance(node, ast.Attribute) and node.attr not in _ATTRIBUTES.split():
             return False
-        if isinstance(node, ast.Import) and not all(_is_listed(each.name) for each in node.names):
-            return False
-        if isinstance(node, ast.ImportFrom) and not all(
-            _is_listed(f"{node.module}.{each.name}") for each in node.names
-        ):
-            return False
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for module, *attributes in ((package + each.name).split(".") for each in node.names):
+                if module not in _PYTHON_MODULES.split() or {*attributes} - {*_ATTRIBUTES.split()}:
+                    return False
     return True
-
-
-def _is_listed(dotted_name: str) -> bool:
-    module, *attributes = dotted_name.split(".")
-    return module in _PYTHON_MODULES.split() and {*attributes} <= {*_ATTRIBUTES.split()}
 
 
 def _replaces_text(call: ast.Call, modules: set[str]) -> bool:

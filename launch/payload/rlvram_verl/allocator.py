@@ -24,18 +24,13 @@ WORKER_STAGES = {
 }
 
 
-def torch_device() -> Any:
-    """Give torch's module for verl's device. Before 0.4, verl knows only CUDA."""
-    import torch
-
-    devices = sys.modules.get("verl.utils.device")
-    return devices.get_torch_device() if devices else torch.cuda
-
-
 def record_allocator(stage: str, moment: str) -> None:
     # A reading explains a peak; it must not end the run.
     with suppress(RuntimeError, OSError, AttributeError):
-        device = torch_device()
+        import torch
+
+        devices = sys.modules.get("verl.utils.device")  # before 0.4, verl knows only CUDA
+        device = devices.get_torch_device() if devices else torch.cuda
         if not device.is_initialized():
             return
         if os.environ.get("RLVRAM_ALLOCATOR_SYNC") == "1" and moment != "failed":

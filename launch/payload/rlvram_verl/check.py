@@ -14,11 +14,6 @@ if __name__ == "__main__":  # this folder's modules would hide the user's of the
 from rlvram_evidence import answer
 
 
-def describe(error: BaseException) -> str:
-    lines = [line for line in str(error).splitlines() if line.strip()]
-    return f"{type(error).__name__}: {' '.join(lines[:2])}"[:400]
-
-
 def compose(overrides: list[str]) -> Any:
     import hydra
     import verl
@@ -90,7 +85,8 @@ def main() -> None:
         try:
             outcomes.append({"value": checks[check](argument)})
         except (Exception, SystemExit) as error:
-            outcomes.append({"error": describe(error)})
+            lines = [line for line in str(error).splitlines() if line.strip()]
+            outcomes.append({"error": f"{type(error).__name__}: {' '.join(lines[:2])}"[:400]})
     answer(outcomes)
 
 

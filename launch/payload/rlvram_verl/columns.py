@@ -8,6 +8,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from .script_settings import ABSENT, select
+
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _GPUS_PER_NODE, _NODES = "trainer.n_gpus_per_node", "trainer.nnodes"
 
@@ -22,12 +24,8 @@ class _Config:
 
     def written(self, key: str) -> list[Any]:
         """Give [the key's unresolved value], or [] if the config has no such key."""
-        node: Any = self._tree
-        for name in key.split("."):
-            if not isinstance(node, dict) or name not in node:
-                return []
-            node = node[name]
-        return [node]
+        value = select(self._tree, key)
+        return [] if value is ABSENT else [value]
 
     def value(self, key: str) -> Any:
         from omegaconf import OmegaConf

@@ -19,14 +19,7 @@ if __name__ == "__main__":  # this folder's modules would hide the user's of the
 from rlvram_evidence import answer
 from rlvram_fingerprints import PACKAGES, fingerprint, modules_in
 
-from rlvram_verl.launch_config import (
-    EntryPoint,
-    MissingConfigError,
-    RejectedOverrideError,
-    compose,
-    find_module,
-    module_file,
-)
+from rlvram_verl.launch_config import ConfigError, EntryPoint, compose, find_module, module_file
 from rlvram_verl.model_keys import MODEL, Settings
 
 _ENTRY = "the entry point"
@@ -88,7 +81,12 @@ class Report:
         elif os.path.isfile(cached / "refs" / "main"):  # noqa: PTH113
             self.add(key, "hub model", [cached])
         elif _HUB_ID.fullmatch(name) and not os.path.lexists(name.split("/")[0]):
-            self._add_download(key, name, cached)
+            is_offline = _is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+            if is_offline and not _is_on("VERL_USE_MODELSCOPE"):
+                fault = f"is no folder, is not in the cache {cached.parent}"
+                self.add_missing("hub model", key, name, f"{fault}, and the hub is set offline")
+            else:
+                self.to_download[key] = {"kind": "hub model", "paths": [str(cached)], "id": name}
         elif "://" not in name:
             self.add_missing("model", key, str(folder))
 
@@ -100,13 +98,6 @@ class Report:
             kind = "model" if os.path.isfile(path / "config.json") else "other"  # noqa: PTH113
             if digest := fingerprint(kind, [str(path)]):
                 self.found[key] = {"kind": kind, "paths": [str(path)], "fingerprint": digest}
-
-    def _add_download(self, key: str, name: str, cached: Path) -> None:
-        if _is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") and not _is_on("VERL_USE_MODELSCOPE"):
-            fault = f"is no folder, is not in the cache {cached.parent}, and the hub is set offline"
-            self.add_missing("hub model", key, name, fault)
-        else:
-            self.to_download[key] = {"kind": "hub model", "paths": [str(cached)], "id": name}
 
 
 def _path(name: str) -> Path:
@@ -166,7 +157,7 @@ def _places(name: str) -> list[Path]:
 def _add_imported(report: Report, file: Path, seen: set[str]) -> None:
     """The project's own modules and packages that the file imports."""
     roots = Path.cwd(), Path(sys.path[0])
-    for imported in EntryPoint(file, module_file).imports.values():
+    for imported in EntryPoint(file).imports.values():
         name = imported.partition(".")[0]
         places = [] if name in seen else _places(name)
         seen.add(name)
@@ -190,11 +181,8 @@ def _add_config(report: Report, entry: EntryPoint, arguments: Sequence[str], is_
     read: list[str] = []
     try:
         config = compose(entry, arguments, read, is_sure)
-    except MissingConfigError as error:
-        report.add_missing("config", "config", str(error), "is not found by Hydra")
-        return None
-    except RejectedOverrideError as error:
-        report.add_missing("override", "an override", "Hydra", f"rejects it: {error}")
+    except ConfigError as error:
+        report.add_missing(*error.args)
         return None
     report.has_unseen_config = config is None and _ENTRY in report.found
     libraries = {file.parent for file in map(module_file, ("verl", "hydra")) if file}
@@ -256,7 +244,7 @@ def main() -> None:
     arguments = [*words[2 if words[0] == "-m" else 1 :], *protocol.get("overrides", ())]
     config, is_sure, skip = None, False, protocol.get("skip", ())
     if file := _add_software(report, words):
-        entry = EntryPoint(file, module_file)
+        entry = EntryPoint(file)
         is_sure = _composes_plainly(report, entry)
         config = _add_config(report, entry, arguments, is_sure)
         is_sure &= config is not None or _ENTRY not in report.found

@@ -8,7 +8,6 @@ import functools
 import json
 import os
 import sys
-from types import ModuleType
 from typing import Any
 
 from rlvram_evidence import check_gpu_uuids
@@ -22,12 +21,9 @@ from rlvram_verl.script import apply_to_script
 from rlvram_verl.stages import add_to_metrics, enter_stage, follow_stages
 
 
-def check_gpus_before_ray_starts(ray: ModuleType) -> None:
-    def start(*_: Any, **__: Any) -> None:
-        enter_stage("initializing")
-        check_gpu_uuids()
-
-    call_first(ray, "init", start)
+def before_ray_starts(*_: Any, **__: Any) -> None:
+    enter_stage("initializing")
+    check_gpu_uuids()
 
 
 def ignore_trl(monkey_patch: Any) -> None:
@@ -42,7 +38,8 @@ def install() -> Patches:
     keep_private(patches)
     if "RLVRAM_RAY_NODES" in os.environ:  # first, so that it sees the options that Ray gets
         patches.add("ray", lead_nodes, "no other node can join")
-    patches.add("ray", check_gpus_before_ray_starts, "the GPUs' identities are not checked")
+    loss = "the GPUs' identities are not checked"
+    patches.add("ray", lambda ray: call_first(ray, "init", before_ray_starts), loss)
     let_servers_choose_gpus(patches)
     if "RLVRAM_SCRIPT" in os.environ:
         apply_to_script(patches, json.loads(os.environ["RLVRAM_SCRIPT"]))

@@ -6,7 +6,7 @@ import ast
 import os
 import pathlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import util
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -27,10 +27,10 @@ class UnreadableError(Exception):
 
 
 class EntryPoint:
-    """A Python file, parsed but never run. `find_file` gives the file of a module, or None."""
+    """A Python file, parsed but never run."""
 
-    def __init__(self, path: Path, find_file: Callable[[str], Path | None]) -> None:
-        self.path, self.source, self._find_file = path, path.read_bytes(), find_file
+    def __init__(self, path: Path) -> None:
+        self.path, self.source = path, path.read_bytes()
         try:
             self._nodes = list(ast.walk(ast.parse(self.source)))
         except (SyntaxError, ValueError):
@@ -52,8 +52,8 @@ class EntryPoint:
         """Find the module whose `main` this file calls, as a thin wrapper of verl's does."""
         for node in self._nodes:
             name = self._full_name(node.func) if isinstance(node, ast.Call) else ""
-            if name.endswith(".main") and (file := self._find_file(name.rpartition(".")[0])):
-                return EntryPoint(file, self._find_file)
+            if name.endswith(".main") and (file := module_file(name.rpartition(".")[0])):
+                return EntryPoint(file)
         return None
 
     def hydra_argument(self, name: str) -> str | None:
@@ -77,7 +77,7 @@ class EntryPoint:
         if isinstance(node, ast.Name):
             return self._named(node.id)
         if isinstance(node, ast.Attribute) and node.attr == "__file__":
-            return os.fspath(self._find_file(self._full_name(node.value)))  # type: ignore[arg-type]
+            return os.fspath(module_file(self._full_name(node.value)))  # type: ignore[arg-type]
         if isinstance(node, ast.Attribute):
             return _member(self._value(node.value), node.attr)
         if isinstance(node, ast.Call) and not node.keywords:
@@ -114,12 +114,8 @@ def _member(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-class MissingConfigError(Exception):
-    """Names a config file that Hydra did not find."""
-
-
-class RejectedOverrideError(Exception):
-    """Holds what Hydra says of the override."""
+class ConfigError(Exception):
+    """A config or an override that Hydra refuses. Its arguments are for `Report.add_missing`."""
 
 
 def module_file(name: str) -> Path | None:
@@ -183,11 +179,14 @@ def compose(entry: EntryPoint, arguments: Sequence[str], read: list[str], is_sur
         hydra = Hydra.create_main_hydra2(task_name="app", config_search_path=search_path)
         return hydra.compose_config(name, [*options.overrides, *others], RunMode.RUN)
     except (HydraException, MissingConfigException, OmegaConfBaseException) as error:
-        if is_sure and isinstance(error, MissingConfigException):
-            raise MissingConfigError(error.missing_cfg_file or f"{folder}/{name}") from None
+        if not is_sure:
+            return None
+        if isinstance(error, MissingConfigException):
+            missing = str(error.missing_cfg_file or f"{folder}/{name}")
+            raise ConfigError("config", "config", missing, "is not found by Hydra") from None
         said = str(error).strip().partition("\n")[0].rstrip(".")
-        if is_sure and isinstance(error, OverrideParseException):
-            raise RejectedOverrideError(f"{error.override}: {said}") from None
-        if is_sure and said.startswith(_OVERRIDE_ERRORS):
-            raise RejectedOverrideError(said) from None
-        return None
+        if isinstance(error, OverrideParseException):
+            said = f"{error.override}: {said}"
+        elif not said.startswith(_OVERRIDE_ERRORS):
+            return None
+        raise ConfigError("override", "an override", "Hydra", f"rejects it: {said}") from None

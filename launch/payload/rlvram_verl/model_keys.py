@@ -54,8 +54,12 @@ class Settings:
         roles = self._roles()
         yield MODEL, self._reads_weights(_ACTOR)
         yield "actor_rollout_ref.model.lora_adapter_path", True
-        if roles[_REF] and self._loads_ref_model(verl):
-            yield REF_MODEL, self._reads_weights(_REF)
+        is_fsdp = self.get(f"{_ACTOR}.strategy") in (None, "fsdp", "fsdp2")
+        if roles[_REF] and verl and is_fsdp and not self._has_lora():
+            # Only some releases load a separate reference model.
+            workers = verl / "workers" / "fsdp_workers.py"
+            if workers.is_file() and b'ref.get("model"' in workers.read_bytes():
+                yield REF_MODEL, self._reads_weights(_REF)
         if roles["critic"]:
             yield "critic.model.path", self._reads_weights("critic")
         if roles["reward_model"]:
@@ -106,14 +110,6 @@ class Settings:
         """Whether LoRA is on. The actor without its adapter is then the reference policy."""
         keys = ("lora_rank", "lora.rank", "lora_adapter_path")
         return any(self.get(f"actor_rollout_ref.model.{key}") not in (None, 0) for key in keys)
-
-    def _loads_ref_model(self, verl: Path | None) -> bool:
-        """Whether verl loads a separate reference model. Only some releases do, with FSDP."""
-        is_fsdp = self.get(f"{_ACTOR}.strategy") in (None, "fsdp", "fsdp2")
-        if not (verl and is_fsdp) or self._has_lora():
-            return False
-        workers = verl / "workers" / "fsdp_workers.py"
-        return workers.is_file() and b'ref.get("model"' in workers.read_bytes()
 
 
 def _parsed(text: str) -> Any:

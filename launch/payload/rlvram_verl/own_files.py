@@ -88,16 +88,12 @@ class _OpenCopies:
             # An append would make the file newer than the campaign, and so end its protection.
             if "w" in mode or "a" in mode or copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                if "w" not in mode:
-                    self._fill(copy, path)
+                if "w" not in mode:  # start with the file's content, unless another process has
+                    with suppress(FileExistsError), self._original(path, "rb") as source:  # noqa: SIM117
+                        with self._original(copy, "xb") as target:
+                            shutil.copyfileobj(source, target)
                 file = copy
         return self._original(file, mode, *args, **options)
-
-    def _fill(self, copy: Path, path: Path) -> None:
-        """Start the copy with the file's content, unless another process already has."""
-        with suppress(FileExistsError), self._original(path, "rb") as source:  # noqa: SIM117 - 3.9
-            with self._original(copy, "xb") as target:
-                shutil.copyfileobj(source, target)
 
     def __reduce__(self) -> str:
         """Pickle it as the builtin `open`, since Ray and datasets pickle functions that use it."""

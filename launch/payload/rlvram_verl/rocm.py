@@ -16,17 +16,13 @@ _OTHER = {_HIP: _CUDA, _CUDA: _HIP}
 
 
 def let_servers_choose_gpus(patches: Patches) -> None:
-    if _HIP in os.environ:
-        _write_both_lists()
-        patches.add("ray", _start_ray_with_one_list, "verl's workers may refuse their GPUs")
-
-
-def _write_both_lists() -> None:
     """From now on, setting one list also sets the other, if the process has it.
 
     The servers differ in each engine and release, and Ray sends some of them to its workers by
     value, past any patch of their modules. All of them set their share through os.environ.
     """
+    if _HIP not in os.environ:
+        return
     environ = type(os.environ)
     original = environ.__setitem__
 
@@ -36,16 +32,14 @@ def _write_both_lists() -> None:
             original(self, _OTHER[name], value)
 
     environ.__setitem__ = set_variable  # type: ignore[method-assign]
+    loss = "verl's workers may refuse their GPUs"
+    patches.add("ray", lambda ray: call_first(ray, "init", _drop_copy), loss)
 
 
-def _start_ray_with_one_list(ray: Any) -> None:
+def _drop_copy(*_: Any, **__: Any) -> None:
     """Drop CUDA's list before Ray starts. With LoRA, the driver's vLLM has copied HIP's to it.
 
     Workers would inherit the copy, and Ray narrows HIP's list before they load this hook.
     """
-
-    def drop_copy(*_: Any, **__: Any) -> None:
-        if _HIP in os.environ:
-            os.environ.pop(_CUDA, None)
-
-    call_first(ray, "init", drop_copy)
+    if _HIP in os.environ:
+        os.environ.pop(_CUDA, None)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
@@ -85,7 +84,10 @@ class Launch:
         wanted = compose([*script_overrides, *asked]) if asked else own
         places = script_settings.hydra_outputs(OmegaConf.to_container(wanted.hydra), outputs)
         places |= script_settings.kept_inputs(wanted, protections | settings)
-        _make_output_folders(protections | places, outputs)
+        for key, value in (protections | places).items():
+            if value == f"{outputs}/{key}":
+                folder = value if key.endswith(("dir", "folder")) else outputs
+                Path(folder).mkdir(parents=True, exist_ok=True)
         ours = [*_forced(protections | settings), *asked, *_forced(places)]
         self.record.add(
             "started",
@@ -123,22 +125,38 @@ class Launch:
 
         return run_task
 
-    def follow_ray(self, ray: ModuleType) -> None:
-        def before_start() -> None:
-            self.record.refuse_in_walkthrough()
-            restore_variables(self.orders)
+    def follow_ray(self, ray: Any) -> None:
+        """Make ray.init start the run's own Ray."""
+        original, orders, record = ray.init, self.orders, self.record
+
+        def init(address: Any = None, **options: Any) -> Any:
+            if ray.is_initialized():
+                return original(address, **options)
+            record.refuse_in_walkthrough()
+            restore_variables(orders)
             os.environ[_LAUNCHED] = "1"
             if self.config is not None:  # the entry point may have changed it
                 self.guard.admit(self.config)
+            given = {name: value for name, value in options.items() if value is not None}
+            given["runtime_env"] = _for_workers(given.get("runtime_env", {}), orders, record)
+            if job := json.loads(os.environ.get(_JOB_CONFIG, "{}")):
+                job["runtime_env"] = _for_workers(job.get("runtime_env") or {}, orders, record)
+                os.environ[_JOB_CONFIG] = json.dumps(job)
+            options = orders["ray_defaults"] | given | orders["ray"]
+            if "verl" not in sys.modules and "hydra" not in sys.modules:
+                # This process is not verl, so the other nodes must go on waiting for the launch.
+                return ray._private.worker.init(**options)
+            context = original(**options)
+            # Ray's workers must load the hook, since the trainer runs in one of them.
+            has_hook = ray.remote(num_cpus=0)(lambda: "rlvram_verl.install" in sys.modules)
+            if not ray.get(has_hook.remote()):
+                record.refuse(
+                    "Ray's workers start without rlvram's hook. Remove any sitecustomize.py from "
+                    "the working_dir and py_modules of Ray's runtime environment."
+                )
+            return context
 
-        keep_ray_private(ray, self.orders, self.record, before_start)
-
-
-def _make_output_folders(protections: dict[str, Any], outputs: str) -> None:
-    for key, value in protections.items():
-        if value == f"{outputs}/{key}":
-            folder = value if key.endswith(("dir", "folder")) else outputs
-            Path(folder).mkdir(parents=True, exist_ok=True)
+        ray.init = init
 
 
 def _forced(values: dict[str, Any]) -> list[str]:
@@ -201,32 +219,6 @@ def _ours_first(ours: str, entries: str, separator: str) -> str:
     return ours + separator + entries if entries else ours
 
 
-def keep_ray_private(
-    ray: Any, orders: dict[str, Any], record: Record, before: Callable[[], None]
-) -> None:
-    """Make ray.init start the run's own Ray, and call `before` ahead of each start."""
-    original = ray.init
-
-    def init(address: Any = None, **options: Any) -> Any:
-        if ray.is_initialized():
-            return original(address, **options)
-        before()
-        given = {name: value for name, value in options.items() if value is not None}
-        given["runtime_env"] = _for_workers(given.get("runtime_env", {}), orders, record)
-        if job := json.loads(os.environ.get(_JOB_CONFIG, "{}")):
-            job["runtime_env"] = _for_workers(job.get("runtime_env") or {}, orders, record)
-            os.environ[_JOB_CONFIG] = json.dumps(job)
-        options = orders["ray_defaults"] | given | orders["ray"]
-        if "verl" not in sys.modules and "hydra" not in sys.modules:
-            # This process is not verl, so the other nodes must go on waiting for the launch.
-            return ray._private.worker.init(**options)
-        context = original(**options)
-        _check_workers(ray, record)
-        return context
-
-    ray.init = init
-
-
 def _for_workers(runtime: Any, orders: dict[str, Any], record: Record) -> dict[str, Any]:
     """Remove from a runtime environment whatever installs, or replaces the run's variables."""
     runtime = dict(runtime)
@@ -248,13 +240,3 @@ def _for_workers(runtime: Any, orders: dict[str, Any], record: Record) -> dict[s
         if name in variables:
             variables[name] = _ours_first(ours, variables[name], separator)
     return {**runtime, "env_vars": variables}
-
-
-def _check_workers(ray: Any, record: Record) -> None:
-    """Check that Ray's workers load the hook, since the trainer runs in one of them."""
-    has_hook = ray.remote(num_cpus=0)(lambda: "rlvram_verl.install" in sys.modules)
-    if not ray.get(has_hook.remote()):
-        record.refuse(
-            "Ray's workers start without rlvram's hook. Remove any sitecustomize.py from the "
-            "working_dir and py_modules of Ray's runtime environment."
-        )

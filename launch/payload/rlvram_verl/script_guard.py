@@ -108,7 +108,11 @@ class Guard:
             backends = [name for name in asked if name != "file"] if is_chosen else ["console"]
             call.arguments["default_backend"] = backends
             construct(*call.args, **call.kwargs)
-            self._check_logged(plain_config(call.arguments.get("config")))
+            config = plain_config(call.arguments.get("config"))
+            if self.started and "trainer" in config:
+                if not self.has_admitted:
+                    self.record.add_config(config)
+                self.check_again(config)
 
         @functools.wraps(log)
         def log_and_record(logger: Any, data: Any, step: Any, *args: Any, **options: Any) -> None:
@@ -119,12 +123,6 @@ class Guard:
 
         tracking.Tracking.__init__ = construct_without_trackers
         tracking.Tracking.log = log_and_record
-
-    def _check_logged(self, config: dict[str, Any]) -> None:
-        if self.started and "trainer" in config:
-            if not self.has_admitted:
-                self.record.add_config(config)
-            self.check_again(config)
 
     def is_stop(self, error: Exception) -> bool:
         """Whether this is the error by which the logger ends a trainer. Ray may have wrapped it."""

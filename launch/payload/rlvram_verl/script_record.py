@@ -83,7 +83,10 @@ class Steps:
 
     def add(self, data: Any, step: int) -> bool:
         """Record what verl logs. Returns True if the trainer would go on past its last step."""
-        metrics = _numbers(data)
+        metrics = {}  # those that are numbers, including numpy's and torch's
+        for name, value in data.items():
+            with suppress(TypeError, ValueError, RuntimeError):
+                metrics[str(name)] = float(value)
         is_training = not _TRAINING_TIMES.isdisjoint(metrics)
         if is_training and self.old_loop:
             metrics = _speed_of_old_loop(metrics, self.record) | metrics
@@ -93,15 +96,6 @@ class Steps:
         if number <= self.last:
             append_line(self.path, {"step": number, "data": metrics})
         return is_training and (number > self.last or (self.old_loop and number == self.last))
-
-
-def _numbers(data: Any) -> dict[str, float]:
-    """Keep the metrics that are numbers, including numpy's and torch's."""
-    numbers = {}
-    for name, value in data.items():
-        with suppress(TypeError, ValueError, RuntimeError):
-            numbers[str(name)] = float(value)
-    return numbers
 
 
 def _speed_of_old_loop(metrics: dict[str, float], record: Record) -> dict[str, float]:

@@ -10,11 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-STEPS, SAVE_FREQ, TEST_FREQ = (
-    "trainer.total_training_steps",
-    "trainer.save_freq",
-    "trainer.test_freq",
-)
+STEPS = "trainer.total_training_steps"
+SAVE_FREQ = "trainer.save_freq"
+TEST_FREQ = "trainer.test_freq"
 _ROLLOUT = "actor_rollout_ref.rollout"
 # Every release has these. A trainer without one of them saves or reports by unknown keys.
 _NEEDED = (
