@@ -77,17 +77,12 @@ class ProcessTree:
                 last = status.parent
             if status:
                 return status.parent == self._root_pid
-            if (inside := self._contains_hidden(last)) is not None or last == pid:
-                return inside
+            # Judge by its session a setuid process, such as Apptainer's, that `hidepid` hides.
+            with suppress(OSError):
+                return not {last, os.getsid(last)}.isdisjoint(children_of(self._root_pid))
+            if last == pid:
+                return None
         return False
-
-    def _contains_hidden(self, pid: int) -> bool | None:
-        """Judge by its session a setuid process, such as Apptainer's, that `hidepid` hides."""
-        try:
-            leader = os.getsid(pid)
-        except OSError:
-            return None
-        return not {pid, leader}.isdisjoint(children_of(self._root_pid))
 
     def members(self) -> set[int]:
         # Listing /proc is the costly part, and finds no new process unless a pid was given out.

@@ -91,7 +91,17 @@ def measure_command(
     device = find_vendor() if device is None else device
     source, folder = SourceSpec(kind=device), out and out.expanduser().absolute()
     numbers = {"--limit-mib": limit_mib, "--interval-ms": interval_ms, "--timeout": timeout_seconds}
-    problems = _argument_problems(command, folder, numbers)
+    problems = [
+        Problem(name, f"is {value:g}.", "give a number above 0.")
+        for name, value in numbers.items()
+        if value is not None and not 0 < value < math.inf
+    ]
+    if not command or isinstance(command, str):
+        problems.append(Problem("COMMAND", "is missing.", "give a program and its arguments."))
+    elif not shutil.which(command[0]):
+        problems.append(Problem(command[0], "is no program here.", "check its name and the PATH."))
+    if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        problems.append(Problem(str(folder), "is not an empty folder.", "give a new one to --out."))
     devices, hidden, versions = _visible_devices(source, problems)
     vendor = VENDORS[device]
     on_all_nodes = vendor.is_gpu and not this_node and spans_nodes()
@@ -149,23 +159,6 @@ def _temporary_folder(for_all_nodes: bool) -> "tempfile.TemporaryDirectory[str]"
                 "", ".rlvram-", Path.cwd(), ignore_cleanup_errors=True
             )
     return tempfile.TemporaryDirectory(prefix="rlvram-")
-
-
-def _argument_problems(
-    command: Sequence[str], folder: Path | None, numbers: dict[str, float | None]
-) -> list[Problem]:
-    problems = [
-        Problem(name, f"is {value:g}.", "give a number above 0.")
-        for name, value in numbers.items()
-        if value is not None and not 0 < value < math.inf
-    ]
-    if not command or isinstance(command, str):
-        problems.append(Problem("COMMAND", "is missing.", "give a program and its arguments."))
-    elif not shutil.which(command[0]):
-        problems.append(Problem(command[0], "is no program here.", "check its name and the PATH."))
-    if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        problems.append(Problem(str(folder), "is not an empty folder.", "give a new one to --out."))
-    return problems
 
 
 def _visible_devices(

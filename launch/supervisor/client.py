@@ -109,10 +109,18 @@ def supervise(
         interrupts.lifeline = ours
         interrupts.pass_on()
         deadline = time.monotonic() + (job["timeout_seconds"] or math.inf)
-        output = _read_until_exit(ours, deadline + _OVERDUE_SECONDS, process)
+        output = b""  # the supervisor's messages, until it ends or is overdue
+        with suppress(ConnectionResetError):
+            while (left_seconds := deadline + _OVERDUE_SECONDS - time.monotonic()) > 0:
+                if select.select([ours], [], [], min(left_seconds, 3600))[0]:
+                    if not (chunk := ours.recv(4096)):
+                        break
+                    output += chunk
+            else:
+                process.kill()
         interrupts.lifeline = None
     exit_code = process.wait()
-    error = interrupts.after_supervisor(output, deadline)
+    error = interrupts.after_supervisor(output.decode(), deadline)
     folder = Path(job["root"], job["run"])
     was_lost = not (folder / EXIT).exists()
     may_end = interrupts.may_end_the_run or not was_lost
@@ -120,21 +128,6 @@ def supervise(
     if was_lost:
         remove_secrets(folder)  # nothing else writes the log
     return Supervision(exit_code, error, survivors)
-
-
-def _read_until_exit(
-    lifeline: socket.socket, deadline: float, process: "subprocess.Popen[bytes]"
-) -> str:
-    """Read the supervisor's messages until it ends. It is killed at the deadline."""
-    output = b""
-    with suppress(ConnectionResetError):
-        while (left_seconds := deadline - time.monotonic()) > 0:
-            if select.select([lifeline], [], [], min(left_seconds, 3600))[0]:
-                if not (chunk := lifeline.recv(4096)):
-                    return output.decode()
-                output += chunk
-        process.kill()
-    return output.decode()
 
 
 class Forwarder(Interrupts):

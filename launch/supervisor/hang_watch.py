@@ -96,17 +96,12 @@ class HangWatch:
             return False
         stalled_seconds = now - self._stalled_since
         lived_seconds = self._stalled_since - self._started
-        pause_seconds = min(_longest_pause_seconds(self._head or self._folder), lived_seconds)
-        if stalled_seconds < _PAUSE_FACTOR * pause_seconds:
+        stated = (each.get("time") for _, each in json_lines((self._head or self._folder) / EVENTS))
+        times = (at for at in stated if isinstance(at, float) and math.isfinite(at))
+        pause_seconds = max((later - earlier for earlier, later in pairwise(times)), default=0)
+        if stalled_seconds < _PAUSE_FACTOR * min(pause_seconds, lived_seconds):
             return False
         steady_seconds = now - max(self._stalled_since, self._varied_at)
         is_spinning = steady_seconds >= _SPINNING_FACTOR * self._timeout_seconds
         is_last_check = now >= self._last_check and stalled_seconds > lived_seconds
         return is_spinning or is_last_check or work.was_idle()
-
-
-def _longest_pause_seconds(folder: Path) -> float:
-    """The longest that the trainer has taken from one of its events to the next."""
-    stated = (event.get("time") for _, event in json_lines(folder / EVENTS))
-    times = (at for at in stated if isinstance(at, float) and math.isfinite(at))
-    return max((later - earlier for earlier, later in pairwise(times)), default=0)

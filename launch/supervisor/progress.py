@@ -102,7 +102,7 @@ class WorkWatch:
 
     def __init__(self, folder: Path) -> None:
         self._trace = folder / TRACE_FILE
-        self._trace_bytes = self._trace_size()
+        self._trace_bytes = _size(self._trace)
         self._started, self._efforts = self._latest = time.monotonic(), _efforts()
 
     def memory_moved(self) -> bool:
@@ -114,7 +114,7 @@ class WorkWatch:
         return self.memory_moved() or any(spread >= _MOVED_PERCENT for spread in spreads)
 
     def was_idle(self) -> bool:
-        if 0 < self._trace_bytes == self._trace_size():
+        if 0 < self._trace_bytes == _size(self._trace):
             return False  # no sample has been written since, so it is not known
         on_a_gpu = any(max(percents) > 0 for percents in self._readings("percent"))
         return not on_a_gpu and max(self.core_shares().values(), default=0) <= _BUSY_CORE_SHARE
@@ -133,11 +133,8 @@ class WorkWatch:
 
     def restart(self) -> None:
         """Begin a new period at the last call of `core_shares`."""
-        self._trace_bytes = self._trace_size()
+        self._trace_bytes = _size(self._trace)
         self._started, self._efforts = self._latest
-
-    def _trace_size(self) -> int:
-        return self._trace.stat().st_size if self._trace.is_file() else 0
 
     def _readings(self, quantity: str) -> list[set[float]]:
         """Each device's new values of one quantity. `parse_trace` would import numpy."""

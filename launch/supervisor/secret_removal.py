@@ -78,7 +78,9 @@ def remember_scripts(words: Sequence[str], cwd: Path) -> None:
                 command = words[named[0] :] if named else []
                 remember(text, _with_arguments(text, command))
                 for rest in _SOURCED.findall(text):
-                    name = os.path.expanduser(_first_file(rest))  # noqa: PTH111 - it never raises
+                    # A folder that is a variable is taken to be the script's own.
+                    word = _FOLDER_VARIABLE.sub("", rest.replace("$HOME", "~")).partition(" ")[0]
+                    name = os.path.expanduser(word.strip("\"'"))  # noqa: PTH111 - it never raises
                     paths += [cwd / name, path.parent / name]
 
 
@@ -97,11 +99,6 @@ def _with_arguments(text: str, command: Sequence[str]) -> str:
     """The script with its arguments filled in, so that `API_KEY=$1` reveals a secret."""
     arguments = {str(number): word for number, word in enumerate(command)}
     return _POSITIONAL.sub(lambda found: arguments.get(found[1] or found[2], found[0]), text)
-
-
-def _first_file(arguments: str) -> str:
-    """The file that a `source` line names. A variable folder is taken to be the script's own."""
-    return _FOLDER_VARIABLE.sub("", arguments.replace("$HOME", "~")).partition(" ")[0].strip("\"'")
 
 
 def _clean_records(path: Path) -> None:

@@ -40,7 +40,6 @@ class Watcher(Supervisor):
         self._stop_signal = 0
         self._stopped_groups: set[int] = set()
         self._warning = ""
-        self._has_named_awaited = False
         self._job_ending = JobEnding()
         super().__init__(job, lifeline)
 
@@ -89,9 +88,11 @@ class Watcher(Supervisor):
     def _wait_for_the_job(self, pid: int, sampler: SamplerProcess) -> tuple[str, str]:
         limit_seconds = self._job["timeout_seconds"]
         deadline = time.monotonic() + (limit_seconds or math.inf)
+        to_name = self._job["echo"]  # whether the programs that we wait for are still to be named
         while END_NOW not in self._orders:
             awaited = self._follower.awaited  # read first, so that their exit codes are known
-            if self._has_exited(pid) and (awaited == [] or not self._has_leftovers()):
+            has_exited = self._has_exited(pid)
+            if has_exited and (awaited == [] or {*children_of(os.getpid())} <= self._own_pids()):
                 if self._asked_to_stop:
                     break
                 return "exit", self._warning
@@ -100,8 +101,12 @@ class Watcher(Supervisor):
                     break
                 return "timeout", f"It passed its time limit of {limit_seconds:g} s."
             self._pass_orders_on(pid, awaited or [])
-            if awaited:
-                self._say_what_is_awaited(awaited)
+            # A program that has just been forked still has its shell's name.
+            if awaited and to_name and any(p.last_seen - p.started > 1 for p in awaited):
+                to_name, names = False, ", ".join(p.name for p in awaited[:MOST_NAMED])
+                message = f"rlvram: the script has ended; waiting for {names}.\n"
+                with suppress(OSError):
+                    os.write(2, os.fsencode(message))
             self._sleep(sampler, min(_POLL_SECONDS, deadline - time.monotonic()))
             if sampler.gpu_pids:
                 self._follower.note_gpu_pids(sampler.gpu_pids)
@@ -117,20 +122,8 @@ class Watcher(Supervisor):
             self._follower.note_exits(exit_codes, includes_script=pid in exit_codes)
         return pid in exit_codes
 
-    def _has_leftovers(self) -> bool:
-        return bool(set(children_of(os.getpid())) - self._own_pids())
-
     def _own_pids(self) -> set[int]:
         return {self._sampler.pid, *self._helper_pids}
-
-    def _say_what_is_awaited(self, awaited: list[Program]) -> None:
-        # A program that has just been forked still has its shell's name.
-        is_named = any(program.last_seen - program.started > 1 for program in awaited)
-        if self._job["echo"] and is_named and not self._has_named_awaited:
-            self._has_named_awaited = True
-            names = ", ".join(program.name for program in awaited[:MOST_NAMED])
-            with suppress(OSError):
-                os.write(2, os.fsencode(f"rlvram: the script has ended; waiting for {names}.\n"))
 
     def _pass_orders_on(self, pid: int, awaited: list[Program]) -> None:
         """Forward pending signals. After the script's end, they go to the programs that it left."""

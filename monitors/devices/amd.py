@@ -61,13 +61,6 @@ def read_number(path: Path) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def all_cards(root: Path) -> list[Card]:
-    """Every card on the machine, whichever job has it, in the order of the bus."""
-    entries = _numbered(root / "class/drm", "card").values()
-    cards = [_card(entry) for entry in entries if (entry / "device/mem_info_vram_total").exists()]
-    return sorted(cards, key=lambda card: card.address if ":" in card.address else "")
-
-
 def rocm_order(root: Path, cards: list[Card]) -> list[Card | None]:
     """The devices in ROCm's order, before any variable applies. None stands for a partition."""
     nodes = _numbered(root / "class/kfd/kfd/topology/nodes", "")
@@ -80,7 +73,10 @@ def rocm_order(root: Path, cards: list[Card]) -> list[Card | None]:
         pairs = re.findall(r"^(\w+) (\d+)$", read_value(node / "properties"), re.MULTILINE)
         properties = {name: int(value) for name, value in pairs}
         if kfd_id and _can_open(root, properties.get("drm_render_minor")):
-            card = _card_of_node(properties, cards)
+            bus, slot = divmod(properties.get("location_id", 0), 256)
+            address = f"{properties.get('domain', 0):04x}:{bus:02x}:{slot >> 3:02x}.{slot & 7}"
+            minor = properties.get("drm_render_minor", -1)
+            card = next((c for c in cards if c.render_minor == minor or c.address == address), None)
             ordered.append(card and replace(card, kfd_id=kfd_id))
     return ordered
 
@@ -103,13 +99,6 @@ def _card(entry: Path) -> Card:
     )
 
 
-def _card_of_node(properties: dict[str, int], cards: list[Card]) -> Card | None:
-    bus, slot = divmod(properties.get("location_id", 0), 256)
-    address = f"{properties.get('domain', 0):04x}:{bus:02x}:{slot >> 3:02x}.{slot & 7}"
-    minor = properties.get("drm_render_minor", -1)
-    return next((c for c in cards if c.render_minor == minor or c.address == address), None)
-
-
 def _can_open(root: Path, render_minor: int | None) -> bool:
     """Whether the job's device cgroup allows a card. sysfs also lists other jobs' cards."""
     folder = root.parent / "dev/dri"
@@ -130,8 +119,11 @@ class AmdSource(Source):
 
     def __init__(self) -> None:
         self._root = sysfs_root()
-        if not (cards := all_cards(self._root)):
+        entries = _numbered(self._root / "class/drm", "card").values()  # other jobs' too
+        cards = [_card(each) for each in entries if (each / "device/mem_info_vram_total").exists()]
+        if not cards:
             raise DeviceError(f"no AMD GPU is listed in {self._root}/class/drm.")
+        cards.sort(key=lambda card: card.address if ":" in card.address else "")  # by the bus
         self._reachable = rocm_order(self._root, cards)
         self._cards = {card.uuid: card for card in self._reachable if card}
 
@@ -252,23 +244,18 @@ def _is_partitioned(card: Card) -> bool:
 
 
 def _describe(card: Card, index: int) -> Device:
+    name = read_value(card.folder / "product_name")
+    model = _MODELS.get(read_value(card.folder / "device"))
+    if model and not re.fullmatch(r"AMD Instinct MI\w+", name):
+        name = f"Instinct {model}"
     return Device(
         uuid=card.uuid,
-        name=_name(card),
+        name=f"AMD {name.removeprefix('AMD ') or 'GPU'}",  # `predict` reads the vendor from it
         index=index,
         capacity_mib=_mib(card, "mem_info_vram_total"),
         reserved_mib=None,
         mig=_is_partitioned(card),
     )
-
-
-def _name(card: Card) -> str:
-    """The GPU's name. It always starts with AMD, from which `predict` learns a row's vendor."""
-    stated = read_value(card.folder / "product_name")
-    model = _MODELS.get(read_value(card.folder / "device"))
-    if model and not re.fullmatch(r"AMD Instinct MI\w+", stated):
-        return f"AMD Instinct {model}"
-    return f"AMD {stated.removeprefix('AMD ') or 'GPU'}"
 
 
 def _mib(card: Card, file: str) -> float:

@@ -136,11 +136,6 @@ class VisibilityWatch:
             entries = os.fsdecode(read_kernel_file(f"/proc/{pid}/environ")).split("\0")
             variables = dict(entry.partition("=")[::2] for entry in entries)
             # Only the job's processes have this, unless they wrote a title over their variables.
-            if "RLVRAM_EVENTS" in variables and self._shows_more(variables):
-                self.was_widened = True
-
-    def _shows_more(self, variables: Mapping[str, str]) -> bool:
-        return any(
-            name not in variables or not {*variables[name].split(",")} <= {*given.split(","), ""}
-            for name, given in self._lists.items()
-        )
+            for name, given in self._lists.items() if "RLVRAM_EVENTS" in variables else ():
+                if name not in variables or {*variables[name].split(",")} - {*given.split(","), ""}:
+                    self.was_widened = True

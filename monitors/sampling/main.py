@@ -70,9 +70,13 @@ class Sampler:
         self._writer = TraceWriter(
             Path(job["folder"]), len(uuids), job["events_path"], job["origin"]
         )
-        self._foreign = ForeignWatch(self._source, _own_processes(job), job["resident_limit_mib"])
-        gpu_lists = job["gpu_lists"]
-        visibility = None if gpu_lists is None else VisibilityWatch(root_pid, gpu_lists)
+        own, visibility = ProcessTree(root_pid), None
+        if job["gpu_lists"] is not None:  # a measured script may use srun, even on one node
+            own = InheritingProcesses(root_pid, "RLVRAM_EVENTS", job["events_path"])
+            visibility = VisibilityWatch(root_pid, job["gpu_lists"])
+        if job["job_id"]:
+            own = JobProcesses(root_pid, job["job_id"])
+        self._foreign = ForeignWatch(self._source, own, job["resident_limit_mib"])
         self._spares = SpareWatch(self._source, job["spare_uuids"], self._foreign, visibility)
         self._interval = job["interval_ms"] / 1000
         self._tick_seconds = min(self._interval, _SLOW_POLL_SECONDS)
@@ -201,14 +205,6 @@ class Sampler:
                 self._activity_read_at[index] = self._sampled_seconds
                 self._activity[index] = activity
             time.sleep(_SLOW_POLL_SECONDS)
-
-
-def _own_processes(job: SamplerJob) -> ProcessTree:
-    if job_id := job["job_id"]:
-        return JobProcesses(job["root_pid"], job_id)
-    if job["gpu_lists"] is not None:  # a measured script may use srun, even on one node
-        return InheritingProcesses(job["root_pid"], "RLVRAM_EVENTS", job["events_path"])
-    return ProcessTree(job["root_pid"])
 
 
 def main() -> None:

@@ -26,28 +26,19 @@ _PUBLISHED_COLUMNS = """
     distinct_seeds above_margin_processes memory_failure_processes mean_completed_run_peak_mib
     documented_completed_attempts excluded_attempts label_scope used_in_transfer_tasks
 """
-_OWN_COLUMNS = (
-    "partial_peak_mib",
-    "planned_seeds",
-    "trainer",
-    "model_revision",
-    "verl_overrides",
-    "protocol_sha256",
-    "follows_protocol_sha256",
-    "script",
-)
+_OWN_COLUMNS = """
+    partial_peak_mib planned_seeds trainer model_revision verl_overrides protocol_sha256
+    follows_protocol_sha256 script
+"""
 _SPEED_COLUMNS = ("tokens_per_second", "step_seconds")
 
 
 def configuration_columns(audited: AuditedFolder) -> list[str]:
     rows = audited.summary.plan.configurations.values() if audited.summary else ()
     users = [_users_column(name) for row in rows for name in row.model_extra or {}]
-    columns = [*_PUBLISHED_COLUMNS.split(), *Configuration.model_fields, *users, *_OWN_COLUMNS]
-    return list(dict.fromkeys([*columns, *_SPEED_COLUMNS, *_node_count_column(audited)]))
-
-
-def _node_count_column(audited: AuditedFolder) -> dict[str, int]:
-    return {"allocation_nodes": audited.node_count} if audited.node_count > 1 else {}
+    columns = [*_PUBLISHED_COLUMNS.split(), *Configuration.model_fields, *users]
+    nodes = ["allocation_nodes"] if audited.node_count > 1 else []
+    return list(dict.fromkeys([*columns, *_OWN_COLUMNS.split(), *_SPEED_COLUMNS, *nodes]))
 
 
 def _users_column(name: str) -> str:
@@ -61,22 +52,31 @@ def configuration_rows(audited: AuditedFolder) -> Iterator[dict[str, object]]:
     plan, slots = audited.summary.plan, audited.summary.slots_of
     overrides = plan.protocol.verl_overrides
     script = plan.protocol.script
+    # What was measured goes in published columns, as a join may drop the others.
+    scope = "eligible_resource_outcomes"
+    how = f"maximum externally sampled {'host' if audited.on_host else 'per-device'} memory"
+    if audited.simulated:
+        scope, how = "simulated_rehearsal", "simulated, not measured"
     for labelled in audited.summary.configurations:
         row = as_run(plan.configurations[labelled.configuration_id], plan.protocol)
         own_slots = slots[labelled.configuration_id]
         named = None if row.accelerator == plan.protocol.vendor.generic_name else row.accelerator
+        if not named and not audited.simulated:  # name the GPUs that the runs were on
+            launches = (launch for slot in own_slots for launch in audited.node_launches(slot))
+            named = " / ".join(sorted({d["name"] for each in launches for d in each["devices"]}))
         adaptation = "LoRA" if row.lora_rank else "full"
         yield {
             **{_users_column(name): value for name, value in row.model_dump().items()},
             **_results(labelled, own_slots),
-            **_scope(audited),
-            **_node_count_column(audited),
+            **({"allocation_nodes": audited.node_count} if audited.node_count > 1 else {}),
+            "label_scope": scope,
+            "peak_measurement": how,
             "model_name": row.model_name or (row.model_id or "").rstrip("/").rpartition("/")[2],
             "workload_name": row.workload_name or row.workload_id,
             "study": row.study or plan.name,
             "algorithm": row.algorithm and row.algorithm.upper(),  # a script's row may leave it out
             "adaptation": None if script and row.lora_rank is None else adaptation,
-            "accelerator": named or _accelerator(audited, own_slots) or row.accelerator,
+            "accelerator": named or row.accelerator,
             "used_in_transfer_tasks": 0,
             "trainer": plan.protocol.trainer_name,
             "model_revision": plan.protocol.model_revision,
@@ -115,22 +115,3 @@ def _results(labelled: LabelledConfiguration, slots: list[Slot]) -> dict[str, ob
         "tokens_per_second": labelled.tokens_per_second,
         "step_seconds": labelled.step_seconds,
     }
-
-
-def _scope(audited: AuditedFolder) -> dict[str, str]:
-    """Say what was measured. It goes in published columns, as a join may drop the others."""
-    if audited.simulated:
-        return {"label_scope": "simulated_rehearsal", "peak_measurement": "simulated, not measured"}
-    memory = "host" if audited.on_host else "per-device"
-    return {
-        "label_scope": "eligible_resource_outcomes",
-        "peak_measurement": f"maximum externally sampled {memory} memory",
-    }
-
-
-def _accelerator(audited: AuditedFolder, slots: list[Slot]) -> str | None:
-    """The names of the GPUs that the runs were on."""
-    if audited.simulated:
-        return None
-    launches = (launch for slot in slots for launch in audited.node_launches(slot))
-    return " / ".join(sorted({d["name"] for launch in launches for d in launch["devices"]})) or None

@@ -54,27 +54,18 @@ class Failure:
 def group_failures(audited: AuditedFolder) -> list[Failure]:
     groups = defaultdict(list)
     for slot in sorted(audited.slots, key=lambda slot: (slot.configuration_id, slot.seed)):
-        if slot.reason not in (Reason.COMPLETED, Reason.NOT_NEEDED) and not is_pending(slot):
-            advice = _diagnosed(slot, "advice") or _ADVICE.get(slot.reason, "")
-            groups[slot.state, slot.reason, _stage(audited, slot), advice].append(slot)
+        if slot.reason in (Reason.COMPLETED, Reason.NOT_NEEDED) or is_pending(slot):
+            continue
+        # The log's diagnosis counts only if it is the slot's reason.
+        found = slot.diagnosis if slot.diagnosis and slot.diagnosis["kind"] == slot.reason else {}
+        stage = peak_stage(slot) if slot.reason == Reason.OVER_CAPACITY else found.get("stage")
+        failed = slot.reason == Reason.TIMEOUT or (found and slot.reason != Reason.OVER_CAPACITY)
+        if not stage and failed and (evidence := audited.evidence(slot)):
+            stage = evidence.events.last_stage
+        advice = found.get("advice") or _ADVICE.get(slot.reason, "")
+        groups[slot.state, slot.reason, stage, advice].append(slot)
     failures = []
     for key, slots in groups.items():
         lines = [slots[0].detail, *(slots[0].diagnosis["evidence"] if slots[0].diagnosis else [])]
         failures.append(Failure(*key, slots, [line for line in dict.fromkeys(lines) if line]))
     return sorted(failures, key=lambda each: (label_rank(each.state), -len(each.slots)))
-
-
-def _diagnosed(slot: Slot, key: str) -> str | None:
-    """A field of the log's diagnosis, if that diagnosis is the slot's reason."""
-    return slot.diagnosis[key] if slot.diagnosis and slot.diagnosis["kind"] == slot.reason else None
-
-
-def _stage(audited: AuditedFolder, slot: Slot) -> str | None:
-    """The stage that the log blames, or else the last stage that a failed run reached."""
-    if slot.reason == Reason.OVER_CAPACITY:
-        return peak_stage(slot)
-    if stage := _diagnosed(slot, "stage"):
-        return stage
-    failed = slot.reason == Reason.TIMEOUT or _diagnosed(slot, "kind")
-    evidence = audited.evidence(slot) if failed else None
-    return evidence.events.last_stage if evidence else None

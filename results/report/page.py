@@ -25,7 +25,7 @@ from .figures.growth import draw_growth, measure_content, measure_growth
 from .figures.headroom import best_first, draw_headroom, draw_speed
 from .figures.timeline import draw_traces
 from .provenance import provenance, utc
-from .side_by_side import conditions, match_configurations, parent_numbers
+from .side_by_side import conditions, match_configurations
 
 _SIGNATURE = b'<meta name="generator" content="rlvram">'
 
@@ -91,13 +91,15 @@ def _column_content(gallery: Gallery, folders: Sequence[AuditedFolder]) -> dict[
         figures = [draw_headroom(gallery, summary), draw_speed(gallery, summary)]
     else:
         figures = [run.figure for run in draw_traces(gallery, 1)[0]]
+    follows = summary and summary.plan.protocol.follows_protocol_sha256
+    hashes = (other.summary and other.summary.plan.protocol_sha256 for other in folders)
     return {
         "audited": audited,
         "headline": wording.headline(audited),
         "memory": wording.memory(audited),
         "pending": sum(map(wording.is_pending, audited.slots)),
-        "follows": summary and summary.plan.protocol.follows_protocol_sha256,
-        "parents": parent_numbers(audited, folders),
+        "follows": follows,
+        "parents": [number for number, each in enumerate(hashes, 1) if each and each == follows],
         "conditions": conditions(audited),
         "figures": list(filter(None, figures)),
     }

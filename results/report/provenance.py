@@ -9,7 +9,6 @@ from itertools import chain
 from ...protocols.counts import counted
 from ...protocols.secrets import hidden_words
 from ..audit.audited_folder import AuditedFolder
-from ..audit.summary import Summary
 from ..store.records import Launch
 
 _PROTOCOL_KEYS = (
@@ -21,7 +20,20 @@ _PROTOCOL_KEYS = (
 
 def provenance(audited: AuditedFolder) -> dict[str, str]:
     runs = list(filter(None, map(audited.node_launches, audited.slots)))
-    facts = _protocol_facts(audited.summary) if audited.summary else {}
+    facts: dict[str, str] = {}
+    if summary := audited.summary:
+        protocol, header = summary.plan.protocol, summary.campaign.header
+        stated = {
+            "protocol_sha256": header["protocol_sha256"],
+            **{key: getattr(protocol, key) for key in _PROTOCOL_KEYS},
+            "trainer": ("a stand-in for " if summary.rehearsal else "") + protocol.trainer_name,
+            "script": shlex.join(hidden_words(protocol.script or ())),
+            "verl_overrides": shlex.join(hidden_words(protocol.verl_overrides)),
+            "evaluation_seeds": ", ".join(map(str, protocol.evaluation_seeds)),
+            **{f"sha256 of {name}": digest for name, digest in protocol.data_sha256.items()},
+            "campaign": f"{header['campaign_id']}, begun {utc(header['created_at'])}",
+        }
+        facts = {name: value for name, value in stated.items() if value}
     facts |= _launch_facts(runs, audited.on_host) if runs else {}
     return facts | {
         "folder": str(audited.store.root.resolve()),
@@ -31,21 +43,6 @@ def provenance(audited: AuditedFolder) -> dict[str, str]:
 
 def utc(unix_seconds: float) -> str:
     return datetime.fromtimestamp(unix_seconds, timezone.utc).strftime("%Y-%m-%d %H:%M UTC")
-
-
-def _protocol_facts(summary: Summary) -> dict[str, str]:
-    protocol, header = summary.plan.protocol, summary.campaign.header
-    facts = {
-        "protocol_sha256": header["protocol_sha256"],
-        **{key: getattr(protocol, key) for key in _PROTOCOL_KEYS},
-        "trainer": ("a stand-in for " if summary.rehearsal else "") + protocol.trainer_name,
-        "script": shlex.join(hidden_words(protocol.script or ())),
-        "verl_overrides": shlex.join(hidden_words(protocol.verl_overrides)),
-        "evaluation_seeds": ", ".join(map(str, protocol.evaluation_seeds)),
-        **{f"sha256 of {name}": digest for name, digest in protocol.data_sha256.items()},
-        "campaign": f"{header['campaign_id']}, begun {utc(header['created_at'])}",
-    }
-    return {name: value for name, value in facts.items() if value}
 
 
 def _launch_facts(runs: list[list[Launch]], on_host: bool) -> dict[str, str]:

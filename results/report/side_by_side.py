@@ -46,16 +46,6 @@ def match_configurations(folders: Sequence[AuditedFolder]) -> list[Match]:
     return sorted(matches, key=lambda match: len(match.cells) == 1)
 
 
-def parent_numbers(audited: AuditedFolder, folders: Sequence[AuditedFolder]) -> list[int]:
-    """The numbers of the campaigns whose protocol this one follows."""
-    follows = audited.summary and audited.summary.plan.protocol.follows_protocol_sha256
-    return [
-        number
-        for number, other in enumerate(folders, 1)
-        if other.summary and other.summary.plan.protocol_sha256 == follows
-    ]
-
-
 def conditions(audited: AuditedFolder) -> dict[str, str]:
     """What can differ between two campaigns though their configurations match."""
     facts = {"folder": str(audited.store.root)}

@@ -11,8 +11,7 @@ import numpy as np
 
 from ...monitors.idle import IdleCheck
 from ...monitors.trace.format import OBSERVATIONS_FILE, TRACE_FILE, Finding
-from ...monitors.trace.read import Trace, largest
-from ...monitors.trace.stream import last_sample_seconds, read_trace
+from ...monitors.trace.read import Trace, largest, last_sample_seconds, read_trace
 from ...protocols.noted_secrets import remember_noted
 from ...protocols.secrets import remember
 from ...protocols.vocabulary import Reason

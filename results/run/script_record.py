@@ -46,14 +46,6 @@ def applied_columns(folder: Path) -> dict[str, dict[str, Any]] | None:
     return next((columns for columns in found if isinstance(columns, dict)), None)
 
 
-def imported_verl(folder: Path) -> dict[str, Any] | None:
-    """The `path` and `version` of the verl that the run's trainer imported. Either may be None."""
-    lines = [line for _, line in json_lines(folder / SETTINGS) if "verl_version" in line]
-    if not lines:
-        return None
-    return {"path": lines[-1].get("verl_path"), "version": lines[-1]["verl_version"]}
-
-
 def _fault(lines: list[dict[str, Any]], wanted: Mapping[str, Any]) -> str:
     if causes := [line["cause"] for line in lines if "cause" in line]:
         return str(causes[0])[:500]

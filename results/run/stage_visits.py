@@ -33,7 +33,10 @@ def own_peaks_mib(trace: Trace, visits_seconds: Floats, continues: Sequence[bool
     `continues` marks the visits that follow one of the same stage, and so inherit nothing.
     """
     lows, highs = _part_ranges_mib(trace, part_bounds(visits_seconds))
-    before = _latest_before(highs)
+    # For each part, find each device's highest reading in the nearest earlier part that has one.
+    shifted = np.vstack([np.full(highs.shape[1], np.nan), highs[:-1]])
+    known_rows = np.where(np.isnan(shifted), 0, np.arange(len(shifted))[:, None])
+    before = np.take_along_axis(shifted, np.maximum.accumulate(known_rows), axis=0)
     by_part = -1, len(_PART_STARTS), trace.used_mib.shape[1]
     lows, highs, before = (values.reshape(by_part) for values in (lows, highs, before))
     inherited, is_sampled = before[:, :1], ~np.isnan(highs)
@@ -58,10 +61,3 @@ def _part_ranges_mib(trace: Trace, bounds_seconds: Floats) -> tuple[Floats, Floa
     is_empty = np.diff(firsts) == 0
     lows[is_empty] = highs[is_empty] = np.nan
     return lows, highs
-
-
-def _latest_before(readings: Floats) -> Floats:
-    """For each row, each device's reading in the nearest earlier row that has one."""
-    shifted = np.vstack([np.full(readings.shape[1], np.nan), readings[:-1]])
-    known_rows = np.where(np.isnan(shifted), 0, np.arange(len(shifted))[:, None])
-    return np.take_along_axis(shifted, np.maximum.accumulate(known_rows), axis=0)

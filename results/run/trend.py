@@ -87,7 +87,11 @@ def fit_growth(
         return 0.0, passed_in  # the stage no longer occurs
     line = _without_a_jump(_present_line(whole))
     recent = line.latest(max(LEAST_STEPS, len(line.steps) // 2))
-    slope = float(f"{line.slope:.4g}") if _is_trend(line, recent) else 0.0
+    # It is a trend if noise cannot explain the slope, and a rise goes on in the recent half.
+    low, high = line.interval(_GROWS_Z)
+    least = _EVEN_SHARE * abs(line.slope) if len(line.steps) <= _FEW_STEPS else 0
+    is_trend = high < -least or (low > least and recent.interval(_STILL_GROWS_Z)[0] > 0)
+    slope = float(f"{line.slope:.4g}") if is_trend else 0.0
     if passed_in is not None or slope <= 0:
         return slope, passed_in
     # It is the highest steps that pass the limit first, so the line goes through those.
@@ -102,8 +106,19 @@ def fit_growth(
 def _present_line(whole: _Line) -> _Line:
     line, noise_mib = whole, _deviation(np.diff(whole.mib)) / math.sqrt(2)
     for count in _stretches(len(whole.steps)):
-        shorter = whole.latest(count)
-        if _is_faster(shorter, line, whole, noise_mib) or _is_slower(shorter, line, noise_mib):
+        shorter, slope = whole.latest(count), max(0, line.slope)
+        # A cache that is emptied now and then climbs only to where it has been before.
+        usual_top_mib = np.quantile(whole.mib[:-count], 0.98, method="lower")
+        is_faster = (
+            shorter.interval(_GROWS_Z)[0] > slope
+            and shorter.slope - slope > _CHANGED_Z * shorter.slope_error(noise_mib)
+            and shorter.mib[-1] > usual_top_mib
+        )
+        # A leak that takes its memory in blocks pauses between them, so a short pause shows little.
+        pause_mib = _deviation(line.levels_mib()) if count < 0.4 * len(line.steps) else 0
+        least_fall = _CHANGED_Z * shorter.slope_error(max(noise_mib, pause_mib))
+        has_fallen = line.slope - shorter.slope > least_fall
+        if is_faster or (has_fallen and shorter.interval(_STILL_GROWS_Z)[1] < line.slope):
             line = shorter
     return line
 
@@ -113,25 +128,6 @@ def _stretches(count: int) -> Iterator[int]:
     while count > LEAST_STEPS:
         count = max(LEAST_STEPS, int(count * _SHORTER))
         yield count
-
-
-def _is_faster(shorter: _Line, line: _Line, whole: _Line, noise_mib: float) -> bool:
-    slope = max(0, line.slope)
-    # A cache that is emptied now and then climbs only to where it has been before.
-    usual_top_mib = np.quantile(whole.mib[: -len(shorter.mib)], 0.98, method="lower")
-    return (
-        shorter.interval(_GROWS_Z)[0] > slope
-        and shorter.slope - slope > _CHANGED_Z * shorter.slope_error(noise_mib)
-        and shorter.mib[-1] > usual_top_mib
-    )
-
-
-def _is_slower(shorter: _Line, line: _Line, noise_mib: float) -> bool:
-    # A leak that takes its memory in blocks pauses between them, so a short pause shows little.
-    if len(shorter.steps) < 0.4 * len(line.steps):
-        noise_mib = max(noise_mib, _deviation(line.levels_mib()))
-    is_clear = line.slope - shorter.slope > _CHANGED_Z * shorter.slope_error(noise_mib)
-    return is_clear and shorter.interval(_STILL_GROWS_Z)[1] < line.slope
 
 
 def _without_a_jump(line: _Line) -> _Line:
@@ -145,13 +141,6 @@ def _without_a_jump(line: _Line) -> _Line:
     before, after = mib[max(0, at - 3) : at], mib[at : at + 3]
     raised = mib[:at] + np.median(after) - np.median(before)
     return _Line.through(line.steps, np.append(raised, mib[at:]))
-
-
-def _is_trend(line: _Line, recent: _Line) -> bool:
-    """Whether noise cannot explain the slope, and a rise goes on in its `recent` half."""
-    low, high = line.interval(_GROWS_Z)
-    least = _EVEN_SHARE * abs(line.slope) if len(line.steps) <= _FEW_STEPS else 0
-    return high < -least or (low > least and recent.interval(_STILL_GROWS_Z)[0] > 0)
 
 
 def _growth_left_mib(whole: _Line) -> float:

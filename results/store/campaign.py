@@ -159,7 +159,11 @@ def folder_problems(folder: Path, plan: Plan, rehearsal: bool) -> list[Problem]:
 def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
     """Create the campaign or join it. Any number of tasks may race here."""
     refuse(folder_problems(folder, plan, rehearsal))
-    protocol_file, protocol_copy = _protocol_copy(plan)
+    protocol_file = "protocol.json" if plan.path.suffix.lower() == ".json" else "protocol.yaml"
+    protocol_copy, protocol = plan.content, parse_protocol(plan.content, plan.path)
+    written = protocol.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    if (safe := concealed(written, plan.path.parent)) != written:  # it holds a secret
+        protocol_file, protocol_copy = "protocol.json", f"{json.dumps(safe, indent=2)}\n".encode()
     configurations = _one_per_line([stated(row) for row in plan.configurations.values()]).encode()
     claims = _one_per_line([asdict(claim) for claim in plan.claims])
     predictions = json.dumps(dump_predictions(preregistered_predictions(plan)))
@@ -190,15 +194,6 @@ def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
             create_file(folder / name, content)
     refuse(folder_problems(folder, plan, rehearsal))  # another protocol may have won the race
     return campaign
-
-
-def _protocol_copy(plan: Plan) -> tuple[str, bytes]:
-    """The name and content of the campaign's copy: exact, unless the protocol holds a secret."""
-    protocol = parse_protocol(plan.content, plan.path)
-    written = protocol.model_dump(mode="json", by_alias=True, exclude_unset=True)
-    if (document := concealed(written, plan.path.parent)) != written:
-        return "protocol.json", f"{json.dumps(document, indent=2)}\n".encode()
-    return "protocol.json" if plan.path.suffix.lower() == ".json" else "protocol.yaml", plan.content
 
 
 def _defining_files(header: Header) -> list[tuple[str, str]]:

@@ -101,8 +101,12 @@ class History:
                 news[job_key(job["job_id"], submission)] = job
             for key, task in news.items():
                 array_key, _, number = key.partition("_")
-                if number and (bare := accounts.get(array_key)) and _is_same_job(bare, task):
-                    del accounts[array_key]
+                # sacct can list an array's last task by the bare id, which is then the same job.
+                bare = accounts.get(array_key) if number else None
+                if bare and bare["started_at"] == task["started_at"]:
+                    same_length = bare["elapsed_seconds"] == task["elapsed_seconds"]
+                    if same_length or bare["state"] in UNFINISHED_JOB_STATES:
+                        del accounts[array_key]
             accounts |= news
         return accounts
 
@@ -170,14 +174,6 @@ class History:
         numbers = self.store.numbers(folder)
         found = {number: self.read(name(folder, number)) for number in numbers}
         return {number: record for number, record in found.items() if record}
-
-
-def _is_same_job(bare: records.JobAccount, task: records.JobAccount) -> bool:
-    """Whether two accounts are one job: sacct can list an array's last task by the bare id."""
-    same_length = bare["elapsed_seconds"] == task["elapsed_seconds"]
-    return bare["started_at"] == task["started_at"] and (
-        same_length or bare["state"] in UNFINISHED_JOB_STATES
-    )
 
 
 def record_stop(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.composed import Script, compose_campaign
 
-from rlvram.monitors.trace import stream
+from rlvram.monitors.trace import read
 from rlvram.monitors.trace.format import row_format, trace_header
 from rlvram.monitors.trace.read import largest, parse_trace
 from rlvram.results.run.evidence import read_evidence
@@ -15,7 +15,7 @@ from rlvram.results.store.campaign import open_campaign
 
 def condense_everything(monkeypatch):
     for name, value in {"WHOLE_BYTES": 0, "BLOCK_BYTES": 3000, "SPANS": 7}.items():
-        monkeypatch.setattr(stream, name, value)
+        monkeypatch.setattr(read, name, value)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -30,7 +30,7 @@ def test_gaps_failed_readings_and_damage_count_as_in_the_whole(tmp_path, monkeyp
     path = tmp_path / "trace.csv"
     path.write_text(trace_header(2) + "".join(rows) + "999,1,999999")
     run, cuts = tuple(times[[0, -1]] + random.uniform(-1, 1, 2)), np.sort(random.choice(times, 9))
-    whole, short = parse_trace(path.read_bytes(), 2), stream.read_trace(path, 2, run, cuts)
+    whole, short = parse_trace(path.read_bytes(), 2), read.read_trace(path, 2, run, cuts)
     assert len(short.seconds) < len(whole.seconds) / 4
     assert short.coverage(*run) == whole.coverage(*run)
     assert short.rises_mib() == whole.rises_mib()

@@ -12,7 +12,7 @@ from support.composed import Script, compose_campaign
 from support.reports import page_of, words
 
 from rlvram.cli.measure import _growth_words
-from rlvram.monitors.trace import stream
+from rlvram.monitors.trace import read
 from rlvram.monitors.trace.format import row_format, trace_header
 from rlvram.monitors.trace.read import Trace
 from rlvram.results.report.figures.growth import _growing, outlook
@@ -252,9 +252,9 @@ def test_a_long_trace_gives_the_same_growth(evidence, step, tmp_path, monkeypatc
     )
     path.write_text(trace_header(count) + "".join(rows))
     for name, value in {"WHOLE_BYTES": 0, "BLOCK_BYTES": 4096, "SPANS": 3}.items():
-        monkeypatch.setattr(stream, name, value)
+        monkeypatch.setattr(read, name, value)
     cuts = _cuts(evidence.events, ended)
-    short = stream.read_trace(path, count, (0.05, ended["end_seconds"]), cuts)
+    short = read.read_trace(path, count, (0.05, ended["end_seconds"]), cuts)
     assert len(short.seconds) < len(trace.seconds) / 4
     growth = run_growth(replace(evidence, trace=short))
     assert (growth, growth.limit.step) == (run_growth(evidence), step)

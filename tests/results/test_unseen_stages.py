@@ -3,7 +3,7 @@
 import pytest
 from support.composed import Script, compose_campaign
 
-from rlvram.monitors.trace import stream
+from rlvram.monitors.trace import read
 from rlvram.monitors.trace.format import TRACE_FILE
 from rlvram.results.run.evidence import read_evidence
 from rlvram.results.run.result import run_result
@@ -46,7 +46,7 @@ def test_each_stage_must_be_seen_in_some_step(
 ):
     if in_blocks:
         for name, value in {"WHOLE_BYTES": 0, "BLOCK_BYTES": 300, "SPANS": 2}.items():
-            monkeypatch.setattr(stream, name, value)
+            monkeypatch.setattr(read, name, value)
     result = result_with_gaps(tmp_path, gaps, reports_stages)
     if hidden:
         assert (result["state"], result["reason"]) == ("unresolved", "invalid_trace")

@@ -126,3 +126,10 @@ def run_entry(folder, *overrides, orders=None, command=(sys.executable,), **vari
         notes=[event["note"] for event in events if "note" in event],
         trained=(folder / "trained").exists(),
     )
+
+
+def imported_verl(folder):
+    """The `path` and `version` of the verl that the hook recorded last in a run's folder."""
+    lines = map(json.loads, (folder / "settings.jsonl").read_text().splitlines())
+    last = [line for line in lines if "verl_version" in line][-1]
+    return {"path": last["verl_path"], "version": last["verl_version"]}

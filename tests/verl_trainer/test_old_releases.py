@@ -12,11 +12,9 @@ from support import fake_gpu
 from support.campaigns import outcomes, rlvram_json
 from support.old_verl import calls, write_project
 from support.ray_runs import LOOPBACK_ONLY, SCRATCH, kill_own_processes
-from support.script_hook import run_entry, trial_orders
+from support.script_hook import imported_verl, run_entry, trial_orders
 from support.scripts import write_script_protocol
 from support.verl import OLD_VERSIONS
-
-from rlvram.results.run.script_record import imported_verl
 
 pytestmark = pytest.mark.verl
 

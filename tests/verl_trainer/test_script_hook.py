@@ -5,10 +5,17 @@ import shutil
 import subprocess
 
 import pytest
-from support.script_hook import REAL_JOB, run_entry, trial_orders, write_entry, write_light_copy
+from support.script_hook import (
+    REAL_JOB,
+    imported_verl,
+    run_entry,
+    trial_orders,
+    write_entry,
+    write_light_copy,
+)
 from support.verl import NEWEST, OLD_VERSIONS, VERSIONS
 
-from rlvram.results.run.script_record import applied_columns, imported_verl
+from rlvram.results.run.script_record import applied_columns
 
 pytestmark = pytest.mark.verl
 

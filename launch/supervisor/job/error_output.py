@@ -42,10 +42,18 @@ class ErrorOutput:
             for _ in range(5):
                 link = f"/proc/{pid}/fd/{descriptor}"
                 target = os.stat(link)  # noqa: PTH116
-                if _identity(target) == self._own_pipe:
+                if (identity := _identity(target)) == self._own_pipe:
                     return True
                 if stat.S_ISREG(target.st_mode):
-                    return self._file(pid, descriptor, target)
+                    file = self._files.setdefault(identity, OutputFile(identity, [], offset=-1))
+                    file.paths = [os.readlink(link), link]  # noqa: PTH115
+                    if file.offset < 0:
+                        # What a file held before it was opened with >> is of earlier runs.
+                        info = read_kernel_file(f"/proc/{pid}/fdinfo/{descriptor}")
+                        flags = re.search(rb"flags:\s*(\d+)", info)
+                        appends = not flags or int(flags[1], 8) & os.O_APPEND
+                        file.offset = target.st_size if appends else 0
+                    return file
                 if not stat.S_ISFIFO(target.st_mode) or not (reader := _reader(target, others)):
                     break
                 pid, descriptor = reader, 1
@@ -76,17 +84,6 @@ class ErrorOutput:
                 self._to_log(lines)
                 if not lines or file.offset >= size:
                     return
-
-    def _file(self, pid: int, descriptor: int, target: os.stat_result) -> OutputFile:
-        link, identity = f"/proc/{pid}/fd/{descriptor}", _identity(target)
-        file = self._files.setdefault(identity, OutputFile(identity, [], offset=-1))
-        file.paths = [os.readlink(link), link]  # noqa: PTH115
-        if file.offset < 0:
-            # What a file held before it was opened with >> is of earlier runs.
-            info = read_kernel_file(f"/proc/{pid}/fdinfo/{descriptor}")
-            flags = re.search(rb"flags:\s*(\d+)", info)
-            file.offset = target.st_size if not flags or int(flags[1], 8) & os.O_APPEND else 0
-        return file
 
 
 def _reader(pipe: os.stat_result, others: Mapping[int, Sequence[str]]) -> int | None:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ....results.store.records import JobEnding, TrainerFailure
 from ..log_capture import RelayedLog
-from ..progress import output_sizes
 from .error_output import OutputFile
 from .kinds import Kind
 from .leftovers import Leftovers
@@ -35,6 +34,7 @@ class JobFollower:
     ) -> None:
         self._folder, self._log, self._own_pids, self._on_change = folder, log, own_pids, on_change
         self._programs = Programs(log, on_host)
+        self.reports_path = self._programs.reports.path
         self._leftovers: Leftovers | None = None
         self._gpu_pids: deque[Collection[int]] = deque()
         self._exit_codes: deque[dict[int, int]] = deque()
@@ -43,10 +43,6 @@ class JobFollower:
         self.awaited: list[Program] | None = None  # None until a poll after the script's exit
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
-
-    @property
-    def reports_path(self) -> str:
-        return self._programs.reports.path
 
     def note_gpu_pids(self, pids: Collection[int]) -> None:
         self._gpu_pids.append(pids)
@@ -84,13 +80,11 @@ class JobFollower:
             is_last = self._closing
             changed = self._poll()
             pause = _FIRST_PAUSE_SECONDS if changed else pause * _PAUSE_GROWTH
-            pause = min(pause, _CALM_PAUSE_SECONDS if self._is_calm() else _LONGEST_PAUSE_SECONDS)
-
-    def _is_calm(self) -> bool:
-        live = self._programs.live
-        watched = {p.is_watched for p in live if p.is_trainer and p.kind is not Kind.SHELL}
-        follows_a_file = any(isinstance(program.output, OutputFile) for program in live)
-        return watched == {True} and not follows_a_file and not self._leftovers
+            live = self._programs.live
+            watched = {p.is_watched for p in live if p.is_trainer and p.kind is not Kind.SHELL}
+            follows_a_file = any(isinstance(program.output, OutputFile) for program in live)
+            is_calm = watched == {True} and not follows_a_file and not self._leftovers
+            pause = min(pause, _CALM_PAUSE_SECONDS if is_calm else _LONGEST_PAUSE_SECONDS)
 
     def _poll(self) -> bool:
         has_exited = self._script_has_exited  # read first, so that we see all that it started
@@ -100,18 +94,10 @@ class JobFollower:
             exit_codes |= self._exit_codes.popleft()
         changed = self._programs.update(self._own_pids(), on_gpus, exit_codes)
         if has_exited and (self._leftovers or self._programs.live):
-            self._leftovers = self._leftovers or self._start_waiting()
+            self._leftovers = self._leftovers or Leftovers(self._programs, self._folder, self._log)
             awaited = self._leftovers.awaited()
             if awaited or not changed:  # a poll can miss a daemon that is just forking
                 self.awaited = awaited
                 self._on_change()
             changed |= self.awaited is None
         return changed
-
-    def _start_waiting(self) -> Leftovers:
-        printed = self._log.count_printed_steps()
-        return Leftovers(
-            self._programs,
-            self._folder,
-            lambda: (output_sizes(self._folder), printed.printed_steps),
-        )

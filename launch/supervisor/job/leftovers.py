@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-from ..progress import WorkWatch
+from ..log_capture import RelayedLog
+from ..progress import WorkWatch, output_sizes
 from .kinds import WORKING_KINDS, Kind, is_ray_actor, kind_of, program_name
 from .program import Program, seconds_since_boot
 from .programs import Programs
@@ -23,11 +24,12 @@ _BUSY_COMPANION_SHARE = 0.3  # a monitor that calls nvidia-smi takes less
 class Leftovers:
     """Follows the programs that are still running after the job's script has exited."""
 
-    def __init__(self, programs: Programs, folder: Path, progress: Callable[[], object]) -> None:
-        """`progress` returns a different value after each step that the job reports or prints."""
-        self._programs, self._progress = programs, progress
+    def __init__(self, programs: Programs, folder: Path, log: RelayedLog) -> None:
+        self._programs, printed = programs, log.count_printed_steps()
+        # This returns a different value after each step that the job reports or prints.
+        self._progress: Callable[[], object] = lambda: (output_sizes(folder), printed.printed_steps)
         self._worked_at = self._window_at = seconds_since_boot()
-        self._window, self._progress_before = WorkWatch(folder), progress()
+        self._window, self._progress_before = WorkWatch(folder), self._progress()
 
     def awaited(self) -> list[Program]:
         """The programs that are still worth waiting for."""
@@ -59,19 +61,15 @@ class Leftovers:
             return 0
         if not (trainers := self._trainers_beside(program)):
             return math.inf if program.kind is Kind.REMOTE else UNKNOWN_SECONDS
-        if is_script:
-            return self._wait_seconds_for_shell(program, max(each.last_seen for each in trainers))
+        if is_script:  # it may be a loop that logs GPU use, or about to start another trainer
+            below = (p for p in self._programs.ended + self._programs.live if _root(p) is program)
+            sleeps = [p for p in below if program_name(p.words) == "sleep"]
+            trainer_seen = max(each.last_seen for each in trainers)
+            if sum(sleep.started > trainer_seen for sleep in sleeps) >= _SLEEPS_OF_A_LOOP:
+                return 0
+            return UNKNOWN_SECONDS if any(p.ended is None for p in sleeps) else SERVER_SECONDS
         began_first = any(program.start_ticks < each.start_ticks for each in trainers)
         return SERVER_SECONDS if began_first and not program.is_trainer else COMPANION_SECONDS
-
-    def _wait_seconds_for_shell(self, shell: Program, trainer_seen: float) -> float:
-        """A shell may be a loop that logs GPU use, or may be about to start another trainer."""
-        programs = (*self._programs.ended, *self._programs.live)
-        sleeps = [p for p in programs if program_name(p.words) == "sleep" and _root(p) is shell]
-        if sum(sleep.started > trainer_seen for sleep in sleeps) >= _SLEEPS_OF_A_LOOP:
-            return 0
-        is_asleep = any(sleep.ended is None for sleep in sleeps)
-        return UNKNOWN_SECONDS if is_asleep else SERVER_SECONDS
 
     def _trainers_beside(self, program: Program) -> list[Program]:
         """The trainers that ended after the program began. With none, it is the job's next part."""

@@ -100,7 +100,12 @@ class Programs:
     def update(self, ours: Collection[int], on_gpus: set[int], exit_codes: dict[int, int]) -> bool:
         """Poll the job, and return whether a program came or went. `exit_codes` is by child pid."""
         before, looked_at = set(self._live), seconds_since_boot()
-        self._processes = {p.key[0]: p for p in _processes(self._tree.members() - set(ours))}
+        self._processes = {}
+        for pid in self._tree.members() - set(ours):
+            if (status := process_status(pid)) and status.running:
+                line = os.fsdecode(read_kernel_file(f"/proc/{pid}/cmdline")).strip("\0")
+                key, words = (pid, status.start_ticks), line.split("\0") if line else []
+                self._processes[pid] = _Process(key, status.parent, words, status.forked)
         self._owners = self._find_owners(on_gpus)
         by_pid = {pid: program for (pid, _), program in self._owners.items()}
         # A GPU process that has just ended is not in the tree, but must not count as outside it.
@@ -120,21 +125,17 @@ class Programs:
             if program.kind in WORKING_KINDS and not program.is_watched:
                 last_lines = self._log.last_lines()
                 program.ended_on_an_error = _cause_in(last_lines) != Reason.NONE
-                was_reported = bool(_TERMINATED.search(last_lines))
-                program.may_have_been_killed = was_reported or self._follows_a_sleep(program)
+                # Its shell says so, or has just slept beside it: `train & sleep 1h; kill $!`.
+                program.may_have_been_killed = bool(_TERMINATED.search(last_lines)) or any(
+                    program_name(other.words) == "sleep"
+                    and other.parent is program.parent
+                    and other.last_seen > max(program.started, program.last_seen - _DYING_SECONDS)
+                    for other in self._ended_others
+                )
         for program in self.ended:
             if looked_at - program.last_seen < _PID_REUSE_SECONDS:
                 program.exit_code = exit_codes.get(program.pid, program.exit_code)
         return before != self._live.keys()
-
-    def _follows_a_sleep(self, program: Program) -> bool:
-        """Whether its shell has just slept beside it, as in `train & sleep 1h; kill $!`."""
-        return any(
-            program_name(other.words) == "sleep"
-            and other.parent is program.parent
-            and other.last_seen > max(program.started, program.last_seen - _DYING_SECONDS)
-            for other in self._ended_others
-        )
 
     def _find_owners(self, on_gpus: set[int]) -> dict[ProcessKey, Program]:
         owners: dict[ProcessKey, Program] = {}
@@ -152,7 +153,9 @@ class Programs:
             elif (
                 process.key[0] in on_gpus
                 and above.kind in WORKING_KINDS
-                and _is_own_command(process)
+                and kind_of(process.words) in WORKING_KINDS
+                # A worker that its parent forked or spawned is no command of its own.
+                and not (process.forked or "--multiprocessing-fork" in process.words)
             ):
                 owners[process.key] = self._program(process, above)
                 owners[process.key].is_part = True
@@ -212,20 +215,6 @@ class Programs:
         if program:
             program.is_watched = report.what != "unwatched"
             program.exit_code = report.exit_code if report.what == "exit" else None
-
-
-def _processes(pids: set[int]) -> Iterator[_Process]:
-    for pid in pids:
-        if (status := process_status(pid)) and status.running:
-            line = os.fsdecode(read_kernel_file(f"/proc/{pid}/cmdline")).strip("\0")
-            words = line.split("\0") if line else []
-            yield _Process((pid, status.start_ticks), status.parent, words, status.forked)
-
-
-def _is_own_command(process: _Process) -> bool:
-    """Whether it is a command of its own, and not a worker that its parent forked or spawned."""
-    is_worker = process.forked or "--multiprocessing-fork" in process.words
-    return not is_worker and kind_of(process.words) in WORKING_KINDS
 
 
 def _cause_in(lines: bytes) -> Reason:

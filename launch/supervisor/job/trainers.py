@@ -49,15 +49,10 @@ class TrainerFinder:
         if works_elsewhere and all(p.kind is not Kind.KNOWN_TRAINER for p in (*working, *ended)):
             now = seconds_since_boot()
             found |= {program for program in working if now - program.started > _DRIVER_SECONDS}
-        for program in found & working:
-            if not queues_a_ray_job(program.words):
-                _mark_with_those_above(program)
-
-
-def _mark_with_those_above(program: Program) -> None:
-    program.is_trainer = True
-    if (above := program.parent) and above.ended is None and above.kind is not Kind.RAY:
-        _mark_with_those_above(above)
+        for program in (p for p in found & working if not queues_a_ray_job(p.words)):
+            program.is_trainer = True
+            while (above := program.parent) and above.ended is None and above.kind is not Kind.RAY:
+                above.is_trainer, program = True, above
 
 
 def _largest_on_host(owners: Mapping[int, Program], programs: Sequence[Program]) -> set[Program]:
@@ -99,7 +94,10 @@ def trainers_ending(programs: Sequence[Program]) -> tuple[JobEnding, bytes]:
     parts = [p for p in programs if p.is_part and not is_inline_python(p.words)]
     servers = [each for each in trainers if any(_served(each, client) for client in good)]
     failed = [trainer for trainer in trainers if trainer not in (*good, *servers)]
-    failed += [part for part in parts if _part_failed(part, parts)]
+    for part in (p for p in parts if p.ended is not None and not p.ended_well):
+        had_a_client = (part.parent and part.parent.holds_a_gpu) or any(p.ended_well for p in parts)
+        if part.exit_code not in _STOPPED or not had_a_client:  # a part that served may be killed
+            failed.append(part)
     # The next trainer may fail before it reaches a GPU.
     last_seen = max((trainer.last_seen for trainer in good), default=math.inf)
     failed += [
@@ -111,14 +109,6 @@ def trainers_ending(programs: Sequence[Program]) -> tuple[JobEnding, bytes]:
     lived_on = any((each.ended or 0) > last_seen + _CLEANUP_SECONDS for each in servers)
     exited_with_0 = {each.exit_code for each in (*good, *parts)} == {0}
     return JobEnding(trainers_exited_with_0=exited_with_0 and not lived_on), b""
-
-
-def _part_failed(part: Program, parts: Sequence[Program]) -> bool:
-    """Whether a launched process failed. Being killed is fine if it served a trainer."""
-    if part.ended is None or part.ended_well:
-        return False
-    had_a_client = (part.parent and part.parent.holds_a_gpu) or any(p.ended_well for p in parts)
-    return part.exit_code not in _STOPPED or not had_a_client
 
 
 def _served(server: Program, client: Program) -> bool:

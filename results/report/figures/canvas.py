@@ -49,6 +49,7 @@ _STYLE: dict[str, Any] = {
     "svg.fonttype": "none",
 }
 SIGNATURE = b"Drawn by rlvram"  # a later report replaces only files that have it
+_DECIMALS = re.compile(r"(\.\d\d)\d+")  # a path's coordinates keep only two
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
@@ -159,11 +160,6 @@ def _inline(svg: str, description: str) -> Markup:
     """Make an SVG file an element of the page. Users' `<` are escaped, so only tags match."""
     box, body = re.split(r'<svg [^>]*viewBox="([^"]*)"[^>]*>', svg, maxsplit=1)[1:]
     body = re.sub(r'<g id="[^"]*"', "<g", body)  # each figure numbers its groups from 1
-    body = re.sub(r"<path [^>]*>", lambda tag: _compact(tag[0]), body)
+    body = re.sub(r"<path [^>]*>", lambda t: _DECIMALS.sub(r"\1", t[0]).replace(" \n", ""), body)
     opening = Markup('<svg viewBox="{}" role="img" aria-label="{}">')
     return opening.format(box, printable(description)) + Markup(re.sub(r">\s+<", "><", body))
-
-
-def _compact(tag: str) -> str:
-    """Shorten a path's tag, by cutting its coordinates to two decimals."""
-    return re.sub(r"(\.\d\d)\d+", r"\1", tag).replace(" \n", "")

@@ -50,23 +50,18 @@ def lay_out(configurations: Mapping[str, Row]) -> Layout:
     down = [name for name in varied if name not in across]
     ys, xs = ({key: n for n, key in enumerate(_keys(rows, names))} for names in (down, across))
     cells = {r["configuration_id"]: (ys[_key(r, down)], xs[_key(r, across)]) for r in rows}
-    return _folded(Layout(down, across, list(ys), list(xs), cells))
-
-
-def _folded(layout: Layout) -> Layout:
-    """Fold a tall, narrow map like text, with several of its rows on each line."""
-    width = len(layout.columns)
-    per_line = min(MAX_COLUMNS // width, len(layout.rows) // _TALL_ROWS)
-    if len(layout.rows) <= _FOLDED_ROWS or per_line < 2:
-        return layout
-    names = [" · ".join(key) for key in layout.rows]
+    per_line = min(MAX_COLUMNS // len(xs), len(ys) // _TALL_ROWS)
+    if len(ys) <= _FOLDED_ROWS or per_line < 2:
+        return Layout(down, across, list(ys), list(xs), cells)
+    # Fold a tall, narrow map like text, with several of its rows on each line.
+    names = [" · ".join(key) for key in ys]
     lines = (names[start : start + per_line] for start in range(0, len(names), per_line))
     return Layout(
-        layout.row_settings,
-        ["place in the line", *layout.column_settings],
+        down,
+        ["place in the line", *across],
         [(f"{line[0]} to {line[-1]}",) for line in lines],
-        [(str(place + 1), *key) for place in range(per_line) for key in layout.columns],
-        {n: (y // per_line, y % per_line * width + x) for n, (y, x) in layout.cells.items()},
+        [(str(place + 1), *key) for place in range(per_line) for key in xs],
+        {n: (y // per_line, y % per_line * len(xs) + x) for n, (y, x) in cells.items()},
     )
 
 
@@ -85,7 +80,11 @@ def draw_feasibility(
     top = 0.3 + (canvas.room_for(headings) if upright else 0.2)
     top = max(top, 0.15 + 0.16 * len(corner))
     height = len(names) * (0.56 if has_words else 0.2)
-    subtitle = _subtitle(layout, has_words)
+    subtitle = "Room to the margin limit, in MiB." if has_words else "One mark a configuration."
+    if len(layout.cells) < len(layout.rows) * len(layout.columns):
+        subtitle += " A blank was not planned."
+    if len(layout.rows) > MAX_ROWS:
+        subtitle += f" The first {MAX_ROWS} of {len(layout.rows):,} rows."
     figure = gallery.figure("What fits, by setting", subtitle, top + height + 0.45)
     axes = canvas.place(figure, left, top, canvas.WIDTH - left - width, height)
     canvas.name_rows(axes, names)
@@ -115,15 +114,6 @@ def draw_feasibility(
         axes.text(x, y + 0.22, text, ha="center", va="center", size=8.5)
     canvas.label_legend(figure, (row.label for row in shown))
     return gallery.finish(figure, "feasibility", f"Feasibility map. {subtitle}")
-
-
-def _subtitle(layout: Layout, has_words: bool) -> str:
-    parts = ["Room to the margin limit, in MiB." if has_words else "One mark a configuration."]
-    if len(layout.cells) < len(layout.rows) * len(layout.columns):
-        parts.append("A blank was not planned.")
-    if len(layout.rows) > MAX_ROWS:
-        parts.append(f"The first {MAX_ROWS} of {len(layout.rows):,} rows.")
-    return " ".join(parts)
 
 
 def _key(row: Mapping[str, Any], names: list[str]) -> Key:

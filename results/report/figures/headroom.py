@@ -153,27 +153,22 @@ def draw_speed(gallery: Gallery, summary: Summary) -> Markup | None:
     for label in wording.LOOKS:
         own = [point for point in points if point.label == label]
         axes.plot([p.room_mib for p in own], [p.speed for p in own], **canvas.marks(label, 8))
-    _scale_speed(axes, points, gallery.audited.capacity_mib)
-    axes.set_xlabel(f"headroom: MiB of {wording.memory(gallery.audited)} below the margin limit")
-    axes.set_ylabel("tokens per second" if in_tokens else "seconds per step")
-    _name_points(axes, points)
-    canvas.label_legend(figure, (point.label for point in points))
-    return gallery.finish(figure, "speed", f"Speed against headroom. {subtitle}")
-
-
-def _scale_speed(axes: Axes, points: list[Point], capacity_mib: float) -> None:
-    """Set the axes. Speed starts at zero, so that noise does not look like a difference."""
     rooms = [0, *(point.room_mib for point in points)]
-    span = max(max(rooms) - min(rooms), 0.02 * capacity_mib)
+    span = max(max(rooms) - min(rooms), 0.02 * gallery.audited.capacity_mib)
     left = min(rooms) - 0.08 * span
     axes.set_xlim(left, max(rooms) + 0.2 * span)
-    axes.set_ylim(0, 1.12 * max(point.speed for point in points))
+    axes.set_ylim(0, 1.12 * max(p.speed for p in points))  # from 0, so noise does not stand out
     axes.axvspan(left, 0, color="#f3f4f5", linewidth=0, zorder=0)
     axes.axvline(0, **canvas.LIMIT_LINE)
     axes.text(0, 1.02, "margin limit", ha="center", transform=axes.get_xaxis_transform())
     axes.grid(axis="y")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(canvas.THOUSANDS)
+    axes.set_xlabel(f"headroom: MiB of {wording.memory(gallery.audited)} below the margin limit")
+    axes.set_ylabel("tokens per second" if in_tokens else "seconds per step")
+    _name_points(axes, points)
+    canvas.label_legend(figure, (point.label for point in points))
+    return gallery.finish(figure, "speed", f"Speed against headroom. {subtitle}")
 
 
 def _name_points(axes: Axes, points: list[Point]) -> None:

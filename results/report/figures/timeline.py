@@ -113,13 +113,20 @@ def draw_timeline(gallery: Gallery, slot: Slot, evidence: Evidence) -> Markup:
         legend_rows = ceil(named_nodes / _NODE_LEGEND_COLUMNS)
     top, lanes = 0.12 + 0.2 * legend_rows, _LANE_HEIGHT * len(spans) + 0.04
     title = f"{slot.configuration_id}, seed {slot.seed}" if audited.summary else audited.name
-    subtitle = _outcome(audited, slot)
+    words = wording.LOOKS[slot.state].words.capitalize()
+    subtitle = f"{words} ({slot.reason}). This is partial evidence: the run has no completed peak."
+    if slot.peak_mib is not None:
+        left = wording.room(audited.limit_mib - slot.peak_mib)
+        subtitle = f"{words}: a peak of {wording.number(slot.peak_mib)} MiB, {left}."
     figure = gallery.figure(title, subtitle, top + _PLOT_HEIGHT + lanes + 0.6)
     axes = lowest = canvas.place(figure, _LEFT, top, _RIGHT, _PLOT_HEIGHT)
-    if evidence.peers:
-        _draw_nodes(axes, evidence, unit_seconds)
-    else:
-        _draw_devices(axes, audited, evidence, unit_seconds)
+    width = 1.1 if len(evidence.events.stage_changes) < 100 else 0.4  # many steps would be a blot
+    draw_lines = _draw_nodes if evidence.peers else _draw_devices
+    draw_lines(axes, evidence, unit_seconds, width)
+    if evidence.peers or not audited.on_host:
+        across = _NODE_LEGEND_COLUMNS if evidence.peers else _LEGEND_COLUMNS
+        spacing = None if evidence.peers else 1.2
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1.05), ncols=across, columnspacing=spacing)
     axes.set_ylabel(f"{wording.memory(audited)}, MiB", labelpad=8)
     axes.locator_params(axis="y", nbins=5)
     axes.yaxis.set_major_formatter(canvas.THOUSANDS)
@@ -147,14 +154,6 @@ def draw_timeline(gallery: Gallery, slot: Slot, evidence: Evidence) -> Markup:
     return gallery.finish(figure, name, f"Memory over time of {title}. {subtitle}")
 
 
-def _outcome(audited: AuditedFolder, slot: Slot) -> str:
-    words = wording.LOOKS[slot.state].words.capitalize()
-    if slot.peak_mib is not None:
-        left = wording.room(audited.limit_mib - slot.peak_mib)
-        return f"{words}: a peak of {wording.number(slot.peak_mib)} MiB, {left}."
-    return f"{words} ({slot.reason}). This is partial evidence: the run has no completed peak."
-
-
 def _stage_spans(evidence: Evidence, slot: Slot) -> dict[str, list[tuple[float, float]]]:
     """Each stage's spans of time, in order of appearance. Only the fullest stages are kept."""
     spans = defaultdict(list)
@@ -165,11 +164,9 @@ def _stage_spans(evidence: Evidence, slot: Slot) -> dict[str, list[tuple[float, 
     return {stage: spans[stage] for stage in spans if stage in kept and len(spans) > 1}
 
 
-def _draw_devices(
-    axes: Axes, audited: AuditedFolder, evidence: Evidence, unit_seconds: int
-) -> None:
+def _draw_devices(axes: Axes, evidence: Evidence, unit_seconds: int, width: float) -> None:
     lines = _lines(evidence, evidence.ended["start_seconds"], unit_seconds)
-    peaks, width = evidence.trace.device_peaks_mib(), _line_width(evidence)
+    peaks = evidence.trace.device_peaks_mib()
     fullest = max(range(len(peaks)), key=lambda n: peaks[n] or 0)
     styles = zip(cycle(_DASHES), cycle(_LINE_COLOURS))
     for n, (device, (x, y)) in enumerate(zip(evidence.launch["devices"], lines, strict=True)):
@@ -179,13 +176,9 @@ def _draw_devices(
         axes.plot(x, y, ls=dashes, c=colour, lw=width, label=label, zorder=in_front)
         dots = isolated(y) + ([int(np.nanargmax(y))] if n == fullest and peaks[n] else [])
         axes.plot(x[dots], y[dots], "o", color=colour, markersize=3.5, clip_on=False)
-    if not audited.on_host:
-        axes.legend(
-            loc="lower left", bbox_to_anchor=(0, 1.05), ncols=_LEGEND_COLUMNS, columnspacing=1.2
-        )
 
 
-def _draw_nodes(axes: Axes, evidence: Evidence, unit_seconds: int) -> None:
+def _draw_nodes(axes: Axes, evidence: Evidence, unit_seconds: int, width: float) -> None:
     """Draw every node's GPUs on the head's time axis, in one style for each node."""
     nodes = sorted(evidence.nodes(), key=lambda each: -_peak_mib(each[0]))
     styles = chain([("-", canvas.INK)], zip(cycle(_DASHES), cycle(_NODE_COLOURS)))
@@ -199,11 +192,10 @@ def _draw_nodes(axes: Axes, evidence: Evidence, unit_seconds: int) -> None:
         start_seconds = evidence.ended["start_seconds"] - shift_seconds
         for n, (x, y) in enumerate(_lines(node, start_seconds, unit_seconds)):
             named = label if n == fullest and place < _MOST_NAMED_NODES else None
-            axes.plot(x, y, ls=dashes, lw=_line_width(evidence), label=named, **style)
+            axes.plot(x, y, ls=dashes, lw=width, label=named, **style)
             is_peak = place == 0 and n == fullest and peaks[n]
             dots = isolated(y) + ([int(np.nanargmax(y))] if is_peak else [])
             axes.plot(x[dots], y[dots], "o", markersize=3.5, **style)
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.05), ncols=_NODE_LEGEND_COLUMNS)
 
 
 def _lines(
@@ -218,10 +210,6 @@ def _lines(
     for n in range(len(launch["devices"])):
         x, y = downsample(*break_at_gaps(seconds, trace.used_mib[order, n], longest_gap))
         yield x / unit_seconds, y
-
-
-def _line_width(evidence: Evidence) -> float:
-    return 1.1 if len(evidence.events.stage_changes) < 100 else 0.4  # many steps would be a blot
 
 
 def _peak_mib(node: Evidence) -> float:
