@@ -4,7 +4,7 @@ Throughout, `stated` holds columns that the user gave to rlvram. They win over t
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,14 @@ from ..frameworks.verl.batch_rules import release_problems
 from ..frameworks.verl.keys import COLUMN_KEYS, VERL_DEFAULTS
 from ..frameworks.verl.overrides import Overrides
 from ..frameworks.verl.releases import verl_release
-from ..frameworks.verl.scripts.launch import Launch
-from ..frameworks.verl.scripts.paste import row_overrides
-from ..frameworks.verl.scripts.reading import read_command
+from ..frameworks.verl.scripts.paste import overrides_to_paste
+from ..frameworks.verl.scripts.reading import Launch, read_command
 from ..frameworks.verl.scripts.settings import script_settings
 from ..frameworks.verl.settings.own_config import OwnConfig, Places, own_config
 from ..frameworks.verl.settings.reading import read_config, read_launch
 from ..frameworks.verl.settings.values import Values
-from ..protocols.configuration import OWN_WORKLOAD, Row
+from ..frameworks.verl.stack import Stack
+from ..protocols.configuration import OWN_WORKLOAD, Configuration, Row
 from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.planning.configuration_rows import build_configurations
 from ..protocols.planning.plan import Plan
@@ -30,7 +30,7 @@ from .metadata.from_checkpoint import ModelFinder
 from .past_runs import PastRun
 from .unmodelled import Modelled, modelled, refuse_unmodelled
 
-NO_MODEL = Problem("model", "is missing.", "give --model, or model_id.")
+_NO_MODEL = Problem("model", "is missing.", "give --model, or model_id.")
 LENGTH_CAPS = {
     "mean_prompt_tokens": "max_prompt_length",
     "mean_response_tokens": "max_response_length",
@@ -111,17 +111,17 @@ def script_cases(
     words, added = protocol.script or [], [*protocol.verl_overrides, *overrides]
     script = read_command(words, plan.path.parent, environment, protocol.script_allow)
     refuse(script.unread)
-    own = script_settings(script, *added)
-    scripts_values, last = _values(own.config, script.overrides), Overrides(added)
+    config = script_settings(script, *added).config
+    scripts_values, last = _values(config, script.overrides), Overrides(added)
     refuse_unmodelled(scripts_values.overridden_by(last))
 
     def case_of(row: Row) -> Case:
         # Keep the older keys that a trial sets to null, since they tell the release of verl.
-        pasted = row_overrides(row, own, protocol.allocation_nodes)
+        pasted = overrides_to_paste(row, script, protocol.allocation_nodes, added)
         changes = Overrides(each for each in pasted if not each.endswith("=null"))
         values = scripts_values.overridden_by(changes).overridden_by(last)
         given = columns_without_keys(row) | {"total_training_steps": row.total_training_steps}
-        settings = _read(values, given | dict(stated or {}), own.config, script.launch)
+        settings = _read(values, given | dict(stated or {}), config, script.launch)
         return script_case(plan, settings, find_model)
 
     return map_or_refuse(case_of, plan.configurations.values())
@@ -149,7 +149,7 @@ def launch_case(
     named = {"configuration_id": "launch", "workload_id": OWN_WORKLOAD} | columns
     [row] = build_configurations([(place, named)])
     if row.model_id is None:
-        raise InputError(NO_MODEL)
+        raise InputError(_NO_MODEL)
     try:
         model = find_model(row.model_id, revision)
     except InputError as error:
@@ -161,10 +161,26 @@ def launch_case(
             row = row.model_copy(update={"max_model_len": context})
         else:
             stack = stack.differing("max_model_len left to the model's whole context")
-    return checked_case(Case(row, model, stack), find_model)
+    return _checked_case(Case(row, model, stack), find_model)
 
 
-def checked_case(case: Case, find_model: ModelFinder) -> Case:
+def cases_of(
+    rows: Iterable[Configuration],
+    stack: Stack,
+    find_model: ModelFinder,
+    revision: str | None = None,
+) -> list[Case]:
+    """Find each row's model, and refuse all that the memory model does not cover."""
+
+    def case_of(row: Configuration) -> Case:
+        if row.model_id is None:
+            raise InputError(_NO_MODEL)
+        return _checked_case(Case(row, find_model(row.model_id, revision), stack), find_model)
+
+    return map_or_refuse(case_of, rows)
+
+
+def _checked_case(case: Case, find_model: ModelFinder) -> Case:
     """Add the sizes of the critic and the reward model, and refuse what cannot be predicted."""
     row, stack = case.row, case.stack
     critic_id = (
@@ -189,6 +205,7 @@ def checked_case(case: Case, find_model: ModelFinder) -> Case:
 
 
 def case_problems(case: Case) -> Iterator[Problem]:
+    """Why the case can neither be predicted nor learnt from."""
     if case.row.verl_trainer == "v1":
         yield from release_problems(case.row, verl_release(case.row.verl_version))
     yield from refusals(case)

@@ -58,8 +58,6 @@ PUBLISHED_CALIBRATION = (
 _MEASURED_STACK = Stack()
 _ONLY_REAL = "calibrate on verl campaigns that ran on real GPUs."
 
-_OwnRow = tuple[Measurement, Stack, str | None]  # the last is the model's revision
-
 
 @cache
 def benchmark_observations() -> tuple[Observation, ...]:
@@ -97,16 +95,12 @@ def own_observations(paths: Iterable[str | Path], find_model: ModelFinder) -> li
 
 
 def _observations(path: Path, find_model: ModelFinder) -> list[Observation]:
-    audit = _usable_audit(path) if path.is_dir() else None
-    if audit and audit.plan.protocol.script:
-        observations, rows = list(_script_observations(audit, find_model)), []
+    if path.is_dir():
+        audit = _usable_audit(path)
+        read = _script_observations if audit.plan.protocol.script else _campaign_observations
+        observations = list(read(audit, find_model))
     else:
-        observations, rows = [], _campaign_rows(audit) if audit else _table_rows(path)
-    for each, stack, revision in rows:
-        if each.state != Label.UNRESOLVED:
-            model = find_model(str(each.configuration.model_id), revision)
-            case = Case(each.configuration, model, stack)
-            observations.append(Observation(case, each.state, each.peak_mib))
+        observations = list(_table_observations(path, find_model))
     if not observations:
         cause = "has no resolved configuration to learn from."
         raise InputError(Problem(str(path), cause, "let the campaign finish, or leave it out."))
@@ -135,46 +129,37 @@ def _usable_audit(folder: Path) -> "Summary":
 
 def _script_observations(audit: "Summary", find_model: ModelFinder) -> Iterator[Observation]:
     """Read each row from the config that verl composed, as the script may have changed since."""
+    from ..results.run.evidence import read_evidence
+    from ..results.run.forced_lengths import responses_below_cap
     from ..results.run.script_record import composed_config
 
     for each in audit.configurations:
-        slot = audit.slots_of[each.configuration_id][0]
-        config = composed_config(audit.campaign.folder / (slot.folder or ""))
+        slots = audit.slots_of[each.configuration_id]
+        config = composed_config(audit.campaign.folder / (slots[0].folder or ""))
         if config and each.label != Label.UNRESOLVED:
             given = columns_without_keys(audit.plan.configurations[each.configuration_id])
             case = script_case(audit.plan, modelled(read_config(config, given)), find_model)
-            if case.row.force_response_length and not _reached_the_cap(
-                audit, each.configuration_id
-            ):
-                case = case.with_columns(force_response_length=False)
+            if case.row.force_response_length:  # some engines and releases ignore ignore_eos
+                runs = (read_evidence(audit.campaign.store, x.folder) for x in slots if x.folder)
+                if any(responses_below_cap(run) for run in runs if run):
+                    case = case.with_columns(force_response_length=False)
             yield Observation(case, Label(each.label), each.peak_mib)
 
 
-def _reached_the_cap(audit: "Summary", configuration_id: str) -> bool:
-    """Whether the responses had full length. Some engines and releases ignore ignore_eos."""
-    from ..results.run.evidence import read_evidence
-    from ..results.run.forced_lengths import responses_below_cap
-
-    folders = (slot.folder for slot in audit.slots_of[configuration_id] if slot.folder)
-    runs = (read_evidence(audit.campaign.store, folder) for folder in folders)
-    return not any(responses_below_cap(run) for run in runs if run)
-
-
-def _campaign_rows(audit: "Summary") -> list[_OwnRow]:
+def _campaign_observations(audit: "Summary", find_model: ModelFinder) -> Iterator[Observation]:
     protocol = audit.plan.protocol
     given = Overrides(protocol.verl_overrides)
     rows = {row.configuration_id: as_launched(row, given) for row in audit.plan.complete_rows}
-    measurements = [
-        Measurement(rows[each.configuration_id], Label(each.label), each.peak_mib)
-        for each in audit.configurations
-    ]
     overrides = stack_overrides(protocol.verl_overrides, protocol.allocation_nodes)
     _, stack = modelled(read_changes(overrides))
-    return [(each, stack, protocol.model_revision) for each in measurements]
+    for each in audit.configurations:
+        if each.label != Label.UNRESOLVED:
+            row = rows[each.configuration_id]
+            case = Case(row, find_model(str(row.model_id), protocol.model_revision), stack)
+            yield Observation(case, Label(each.label), each.peak_mib)
 
 
-def _table_rows(path: Path) -> list[_OwnRow]:
-    own = []
+def _table_observations(path: Path, find_model: ModelFinder) -> Iterator[Observation]:
     for each in read_measurements(path):
         row = each.configuration.model_dump(exclude_none=True)
         refuse(Problem(str(path), cause, _ONLY_REAL) for cause in _not_measured(row))
@@ -183,10 +168,11 @@ def _table_rows(path: Path) -> list[_OwnRow]:
         except (ValueError, TypeError):
             place = f"{path}, verl_overrides"
             raise InputError(Problem(place, "is no JSON list.", "export it again.")) from None
-        revision = str(row.get("model_revision", "")) or None
         overrides = stack_overrides(overrides, exported_nodes(each.configuration, str(path)))
-        own.append((each, modelled(read_changes(overrides))[1], revision))
-    return own
+        _, stack = modelled(read_changes(overrides))
+        if each.state != Label.UNRESOLVED:
+            model = find_model(str(row["model_id"]), str(row.get("model_revision", "")) or None)
+            yield Observation(Case(each.configuration, model, stack), each.state, each.peak_mib)
 
 
 def _not_measured(row: Mapping[str, object]) -> Iterator[str]:

@@ -134,6 +134,12 @@ class Configuration(_Columns):
         prompt = _count(row, "max_prompt_length", shape.max_prompt_length)
         response = _count(row, "max_response_length", shape.max_response_length)
         batch = _count(row, "train_batch_size", shape.train_batch_size)
+        implied: dict[str, Any] = {}  # `adaptation: full` and `lora_rank: 0` each imply the other
+        if "lora_rank" in row:
+            with suppress(ValueError):  # the field's validator reports a bad value
+                implied = {} if parse_integer(row["lora_rank"]) else {"adaptation": "full"}
+        elif str(row.get("adaptation")).strip().lower() == "full":
+            implied = {"lora_rank": 0}
         return {
             "rollout_logprob_micro_batch": shape.logprob_micro_batch,
             "ref_logprob_micro_batch": shape.logprob_micro_batch,
@@ -144,7 +150,7 @@ class Configuration(_Columns):
             "train_batch_size": batch,
             "train_max_samples": batch * _count(row, "total_training_steps", 1),
             "val_max_samples": batch,
-            **_adaptation(row),
+            **implied,
             **row,
         }
 
@@ -191,14 +197,6 @@ def complete(row: Row) -> Configuration:
     if not isinstance(row, Configuration):
         raise TypeError(f"{row.configuration_id} holds only the changes to a script")
     return row
-
-
-def _adaptation(row: Mapping[str, Any]) -> dict[str, Any]:
-    """`adaptation: full` and `lora_rank: 0` each imply the other."""
-    if "lora_rank" in row:
-        with suppress(ValueError):  # the field's validator reports a bad value
-            return {} if parse_integer(row["lora_rank"]) else {"adaptation": "full"}
-    return {"lora_rank": 0} if str(row.get("adaptation")).strip().lower() == "full" else {}
 
 
 def _count(row: Mapping[str, Any], key: str, default: int) -> int:

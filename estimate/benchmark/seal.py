@@ -9,8 +9,7 @@ from ...frameworks.verl.settings.reading import read_changes
 from ...protocols.configuration import Configuration
 from ...protocols.planning.plan import Plan
 from ...protocols.schema import Protocol, SealedPrediction
-from ..inputs import cases_of
-from ..launches import script_cases
+from ..launches import cases_of, script_cases
 from ..memory.case import Case
 from ..metadata.from_checkpoint import ModelFinder
 from ..observations import benchmark_observations, calibrated_estimator, own_observations

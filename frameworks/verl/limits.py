@@ -8,13 +8,16 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...protocols.batch_rules import divisors
 from ...protocols.configuration import Configuration
 from ...protocols.errors import Problem
+from ...protocols.planning.plan import Plan
 from .keys import (
     ACTOR,
     LATER_KEYS,
+    MICRO_BATCHES,
     RAY_INIT,
     REF,
     ROLLOUT,
@@ -39,6 +42,9 @@ from .launched import (
     with_columns,
 )
 from .overrides import Overrides
+
+if TYPE_CHECKING:
+    from .scripts.reading import Script
 
 BATCHED_TOKENS = STACK_KEYS["max_num_batched_tokens"]
 DYNAMIC_BATCH = LATER_KEYS["use_dynamic_bsz"]
@@ -121,6 +127,29 @@ def peft_problems(rows: _Rows, given: Overrides) -> Iterator[Problem]:
     fix = f"install peft 0.20 or older, or set {LAYERED_SUMMON}=False in verl_overrides."
     affected = [row for row in rows if is_layered(row, given) and not given.flag(_MERGES_ADAPTERS)]
     return _row_problems(affected, lambda _: [(cause, fix)])
+
+
+def idle_goal_problems(plan: Plan, script: "Script | None" = None) -> Iterator[Problem]:
+    """Refuse a search that maximizes a column which verl ignores, since any value would fit."""
+    if plan.protocol.search is None:
+        return
+    # These load the bash reader, which most plans do without.
+    from .scripts.batches import Batches, why_idle
+    from .scripts.settings import script_settings
+
+    goal, rows = plan.protocol.search.maximize, plan.configurations.values()
+    if script is None:
+        idle = {True: MICRO_BATCHES, False: ("max_tokens_per_gpu",)}
+        switches = (bool(row.use_dynamic_bsz) for row in rows)
+        reasons = (f"with use_dynamic_bsz {on}" if goal in idle[on] else None for on in switches)
+    else:
+        settings = script_settings(script, *plan.protocol.verl_overrides)
+        if settings.is_partial:
+            return  # a config that could not be read may set the switch
+        reasons = (why_idle(Batches(settings, vars(row)), goal) for row in rows)
+    if why := next(filter(None, reasons), None):
+        cause = f"names {goal}, which has no effect {why}."
+        yield Problem("search.maximize", cause, "name another column, or change that setting.")
 
 
 def _row_problems(rows: _Rows, rule: Callable[[Configuration], _Findings]) -> Iterator[Problem]:

@@ -69,9 +69,7 @@ class Stack(UserModel):
     scales_logits: bool = False  # the temperature is not 1
     has_older_keys: bool = False  # some key exists only before verl 0.8
     critic: Critic | None = None  # a user's own; None: the one that rlvram launches
-    critic_changes: tuple[
-        tuple[str, Any], ...
-    ] = ()  # field values for the one that rlvram launches
+    critic_changes: tuple[tuple[str, Any], ...] = ()  # fields of the one that rlvram launches
     reward_model: RewardModel | None = None
     differences: tuple[str, ...] = ()  # what is not modelled and widens the bound, in words
     notes: tuple[str, ...] = ()  # what was assumed, as sentences for the user

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ...estimate.advice.suggest import Suggestion, suggest
-from ...estimate.inputs import is_script
 from ...estimate.memory.case import Case
 from ...estimate.memory.host import host_request_mib
-from ...estimate.predict import prepare_cases
+from ...estimate.predict import is_script, prepare_cases
 from ...protocols.configuration import MEMORY_SETTINGS
 from ...protocols.errors import InputError, Problem
 from ...protocols.planning.plan import Plan

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from support.damage import outcomes_of_damage
-from support.launches import read_script
+from support.launches import read_script, wrappers_of
 
 from rlvram.protocols.errors import InputError
 from rlvram.shell.unknown import UNKNOWN, shown, unknown_source
@@ -58,7 +58,7 @@ def words(launch):
 
 
 @pytest.mark.parametrize("saved", [BRANCHING, "\ufeff" + BRANCHING.replace("\n", "\r\n")])
-def test_a_script_that_probes_for_its_device_takes_the_gpu_branch(launch, saved):
+def test_a_script_that_probes_for_its_device_takes_the_gpu_branch(launch, saved, tmp_path):
     found = launch(saved, "more=1", HOME="/h", GPUS="4")
     assert list(map(shown, found.arguments)) == [
         "data.max_prompt_length=2048",
@@ -69,7 +69,8 @@ def test_a_script_that_probes_for_its_device_takes_the_gpu_branch(launch, saved)
         "trainer.gpus=4",
         "more=1",
     ]
-    assert (found.entry, found.wrappers) == ("verl.trainer.main_ppo", ["uv run"])
+    wrappers = wrappers_of(tmp_path / "run.sh", {"HOME": "/h", "GPUS": "4"})
+    assert (found.entry, wrappers) == ("verl.trainer.main_ppo", ["uv run"])
     assert found.assumptions == [
         "The probe at line 4 of run.sh is taken to find a GPU, not an NPU."
     ]
@@ -186,10 +187,10 @@ def test_only_the_overrides_that_differ_between_paths_are_unknown(launch, text):
         ("uv run MODULE", ["uv run"]),
     ],
 )
-def test_the_launch_is_found_inside_wrappers(launch, command, wrappers):
+def test_the_launch_is_found_inside_wrappers(launch, tmp_path, command, wrappers):
     text = command.replace("RUN", "python3 MODULE")
     found = launch(text.replace("MODULE", "-m verl.trainer.main_ppo a=1 b=2"))
-    assert (found.arguments, found.wrappers) == (["a=1", "b=2"], wrappers)
+    assert (found.arguments, wrappers_of(tmp_path / "run.sh", {})) == (["a=1", "b=2"], wrappers)
 
 
 @pytest.mark.parametrize(
@@ -333,5 +334,5 @@ def test_damaged_scripts_are_read_or_refused(launch):
 
 
 def test_the_grammar_is_loaded_only_for_a_script():
-    code = "import sys, rlvram.frameworks.verl.scripts.launch; print('tree_sitter' in sys.modules)"
+    code = "import sys, rlvram.frameworks.verl.scripts.reading; print('tree_sitter' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -84,7 +84,8 @@ def test_it_is_taken_unedited(tmp_path, text, skipped, files):
         (tmp_path / name).write_text(content)
     script = read_command(["bash", "run.sh"], tmp_path, {"HOME": str(tmp_path)})
     assert [*script.unread, *command_problems(script)] == []
-    assert (script.text("data.train_batch_size"), script.launch_folder) == ("64", tmp_path)
+    batch_size = script.overrides.texts["data.train_batch_size"]
+    assert (batch_size, script.launch_folder) == ("64", tmp_path)
     listed = "\n".join(skipped_commands(script))
     assert skipped in listed
     assert not any(word in listed for word in ("main_", "module ", "conda", "ulimit", "scontrol"))

@@ -16,9 +16,9 @@ from support.campaigns import RLVRAM, rlvram_json, wait_for, write_protocol
 from support.nvml import RESERVED_MIB
 from support.reports import page_of, words
 
-from rlvram.estimate.inputs import read_cases
 from rlvram.estimate.metadata.model_metadata import known_models
 from rlvram.estimate.observations import own_observations
+from rlvram.estimate.predict import read_cases
 from rlvram.monitors.process_tree import JobProcesses, read_kernel_file
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan

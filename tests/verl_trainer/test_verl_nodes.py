@@ -14,8 +14,8 @@ from support.campaigns import rlvram, rlvram_json
 from support.scripts import write_script, write_script_protocol
 from support.verl import make_run, make_trainer, write_protocol
 
-from rlvram.estimate.inputs import read_cases
 from rlvram.estimate.metadata.from_checkpoint import ModelFinder
+from rlvram.estimate.predict import read_cases
 from rlvram.frameworks.verl.overrides import Overrides
 from rlvram.frameworks.verl.scripts.paste import overrides_to_paste
 from rlvram.launch.environment import PAYLOAD

@@ -51,15 +51,13 @@ class Batches:
         # Every micro batch is a multiple of this.
         self.unit = (self.responses or 1) if settings.release.has_only_global_batches else 1
         for column in MICRO_BATCHES:
-            self.columns[column] = row.get(column) or self._own_micro_batch(column)
-
-    def _own_micro_batch(self, column: str) -> int | None:
-        key = winning_key(column, self.settings.values)
-        size = self.settings.count(key)
-        if key.endswith("_per_gpu") or not size:
-            return size
-        replicas = self.replicas(column)
-        return max(1, size // replicas) * self.unit if replicas else None
+            if not row.get(column):
+                key = winning_key(column, settings.values)
+                size = settings.count(key)
+                if size and not key.endswith("_per_gpu"):  # it counts all the GPUs together
+                    replicas = self.replicas(column)
+                    size = max(1, size // replicas) * self.unit if replicas else None
+                self.columns[column] = size
 
     def gpus_of_a_replica(self, column: str = UPDATE) -> int | None:
         """How many GPUs share each sequence, in the pass that has this micro batch."""

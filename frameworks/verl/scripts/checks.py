@@ -7,8 +7,7 @@ from ....protocols.secrets import hidden_words
 from ....shell.trial.rule import Action, allow_fix
 from ....shell.trial.words import is_python
 from ....shell.unknown import shown
-from .launch import Start, own_action
-from .reading import Script
+from .reading import Script, Start, own_action
 from .skipped import dependency_problems
 
 _DIRECTLY = "start python3 directly: rlvram asks Slurm for the nodes, and joins them."

@@ -46,14 +46,12 @@ def _is_held(key: str, value: Any) -> bool:
         return False
     if _REMOTE_INPUT.match(f"{key}={text}"):  # its content cannot be compared
         return True
-    return not (_LABEL_KEY.search(key) or _is_label(text))
-
-
-def _is_label(text: str) -> bool:
-    """Whether the value only names a place, a time or this job."""
-    if len(text) > _LONGEST_LABEL or (_NUMBER.fullmatch(text) and text.count(".") < 2):
+    if _LABEL_KEY.search(key):
         return False
+    if len(text) > _LONGEST_LABEL or (_NUMBER.fullmatch(text) and text.count(".") < 2):
+        return True
+    # Leave out a value that only names a place, a time or this job.
     host = socket.gethostname().partition(".")[0]
     own = filter(None, [host, os.environ.get("SLURM_JOB_ID")])
     names_this_job = any(re.search(rf"(?<![^\W_]){re.escape(x)}(?![^\W_])", text) for x in own)
-    return names_this_job or bool(_LABEL_TEXT.search(text))
+    return not (names_this_job or _LABEL_TEXT.search(text))

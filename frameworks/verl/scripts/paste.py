@@ -1,6 +1,6 @@
 """The overrides that a user can paste after a script's arguments, to apply a row."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ....protocols.configuration import Row
@@ -27,12 +27,11 @@ def proven_overrides(applied: Mapping[str, Mapping[str, Any]], script: Script) -
     ]
 
 
-def overrides_to_paste(row: Row, script: Script, nodes: int = 1) -> list[str]:
-    """The overrides for a row that has not run, as far as reading the script tells."""
-    return row_overrides(row, script_settings(script), nodes)
-
-
-def row_overrides(row: Row, settings: ScriptSettings, nodes: int) -> list[str]:
+def overrides_to_paste(
+    row: Row, script: Script, nodes: int = 1, added: Sequence[str] = ()
+) -> list[str]:
+    """The overrides for a row that has not run, as far as the script and those `added` tell."""
+    settings = script_settings(script, *added)
     values: dict[str, object] = {}
     for column, value in given_values(row).items():
         keys = settings.engine.keys(column)

@@ -1,4 +1,4 @@
-"""The commands that a trial leaves out of a script, and whether verl would miss them."""
+"""The commands that a trial skips or allows in a script, and how they bear on verl's inputs."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from ....protocols.secrets import hidden_words
 from ....shell.changes import makers
 from ....shell.paths import absolute, covers, is_here
 from ....shell.shell import Call, Trial, Verdict
-from ....shell.trial.effects import Effect, looks_like_server
+from ....shell.trial.effects import Effect, looks_like_server, may_write_files
 from ....shell.trial.rule import LOCAL_ADDRESS, LOG_SUFFIXES, Action, allow_fix, is_allowed
 from ....shell.trial.words import program_name
 from ....shell.trial.wrappers import innermost
@@ -29,8 +29,7 @@ from ....shell.unknown import (
 )
 from ..launch_signs import CONFIG_FOLDER_OPTIONS
 from ..overrides import Overrides
-from .launch import Reading, Start, own_action
-from .reading import Script
+from .reading import Reading, Script, Start, own_action
 
 _MAX_SHOWN_CHARACTERS = 500
 _MAX_WALKTHROUGHS = 12
@@ -51,6 +50,7 @@ _INPUT_KEY = re.compile(r"(_files|[._]path|_paths|config|_file)\Z")
 _NOT_A_SERVER = re.compile(r"(?i)proxy|\Aray_|ray_init|master_|(ssh|slurm|pmix?|dashboard)_|head")
 _PORT = re.compile(r"(?i)(\A|[._])(port|url|endpoint|api_base)\Z")
 _MAX_CONFIG_CHARACTERS = 2**16
+_PROGRAM_SUFFIXES = (".py", ".sh", ".bash")
 
 
 def skipped_commands(script: Script) -> list[str]:
@@ -76,6 +76,30 @@ def allowed_before_launch(script: Script) -> list[list[str]]:
     return list(map(list, dict.fromkeys(tuple(map(shown, each.words)) for each in verdicts)))
 
 
+def is_named_by_allowed(script: Script, path: Path) -> bool:
+    """Whether an allowed command has the file's name in its arguments, or in its program's text."""
+    name = re.compile(rb"(?<![\w.-])%b(?![\w.-])" % re.escape(os.fsencode(path.name)))
+    # In a program's text, a folder's name such as `model` is mostly just a word.
+    in_text = re.compile(b"/" + name.pattern) if os.path.isdir(path) else name  # noqa: PTH112
+    for words in writing_commands(script):
+        is_interpreted = re.match(r"python|bash|sh$", program_name(words[0]))
+        files = (word for word in words if word.endswith(_PROGRAM_SUFFIXES))
+        program = next(files, "") if is_interpreted else words[0]
+        if any(name.search(os.fsencode(word)) for word in words if word != program):
+            return True
+        file = script.folder / program
+        is_text = program.endswith(_PROGRAM_SUFFIXES) and os.path.isfile(file)  # noqa: PTH113
+        if is_text and file.name != path.name and in_text.search(file.read_bytes()):
+            return True
+    return False
+
+
+def writing_commands(script: Script) -> list[list[str]]:
+    """The allowed commands before the launch that may write files."""
+    commands = allowed_before_launch(script) if script.allow else []
+    return list(filter(may_write_files, commands))
+
+
 def possible_writers(script: Script, path: Path) -> list[str]:
     """The values of --allow for the skipped commands that may make a missing file or folder."""
     reading = script.trial
@@ -90,7 +114,7 @@ def possible_writers(script: Script, path: Path) -> list[str]:
 def dependency_problems(script: Script) -> Iterator[Problem]:
     """Refuse each skipped command without which verl would get other inputs, or not start."""
     reading, seen = script.trial, set()
-    for allow, cause in (*_missed_by_starts(script), *_missed_on_the_way(script, reading)):
+    for allow, cause in (*_missed_by_starts(script), *_missed_on_the_way(script)):
         if allow and allow not in seen:
             fix = allow_fix(allow, _also_allowed(reading, allow))
             yield Problem("script", f"{cause}, and a trial skips that command.", fix)
@@ -147,8 +171,15 @@ def _missed_by_starts(script: Script) -> Iterator[tuple[str, str]]:
         yield from _missed_in_files(reading, start, inherited)
         yield from _missed_servers(reading, start, inherited)
     for one, other in combinations(reading.starts[:200], 2):
-        mark = reading.findings.parting(one.call.route, other.call.route)
-        if mark and _may_differ(one, other):
+        if not (mark := reading.findings.parting(one.call.route, other.call.route)):
+            continue
+        first, second = (
+            (each.entry, each.call.folder, _settings_of(each), each.call.written)
+            for each in (one, other)
+        )
+        # In two places, equal marks may stand for different values.
+        is_unknown = one.call.place != other.call.place and UNKNOWN in "".join(one.arguments)
+        if is_unknown or first != second:
             yield from _blame("The choice between its starts of verl", mark)
 
 
@@ -209,19 +240,9 @@ def _missed_servers(
             yield verdict.allow, f"verl may need the server `{text}` ({call.place})"
 
 
-def _may_differ(one: Start, other: Start) -> bool:
-    first, second = (
-        [each.entry, each.call.folder, *sorted(map("=".join, _settings_of(each).items()))]
-        for each in (one, other)
-    )
-    if one.call.place != other.call.place and UNKNOWN in "".join(one.arguments):
-        return True  # equal marks may stand for different values
-    return first != second or one.call.written != other.call.written
-
-
-def _missed_on_the_way(script: Script, reading: Reading) -> Iterator[tuple[str, str]]:
+def _missed_on_the_way(script: Script) -> Iterator[tuple[str, str]]:
     """The skipped commands without which the script would stop, or wait for ever, before verl."""
-    findings = reading.findings
+    reading, findings = script.trial, script.trial.findings
     marks = skipped_marks("".join([*findings.forks, *findings.obstacles]))
     if not reading.starts:
         programs = (mark_in(call.words[0]) for call in findings.calls)
@@ -292,19 +313,15 @@ def _inputs_of(start: Start, inherited: dict[str, str]) -> list[str]:
     ]
     for folder in folders:
         written = (path for path in call.written if covers(folder, path))
-        found += [*_configs_in(folder), *(path for path in written if path.endswith(".yaml"))]
+        if UNKNOWN not in folder:
+            with suppress(OSError):
+                found += sorted(map(str, Path(folder).glob("*.yaml")))[:200]
+        found += (path for path in written if path.endswith(".yaml"))
     for root in (".", *plain(call.variables.get("PYTHONPATH", "")).split(":")):
         package = absolute(call.folder, f"{root or '.'}/verl")
         if UNKNOWN not in package and os.path.isfile(f"{package}/__init__.py"):  # noqa: PTH113
             found += [package, f"{package}/trainer/main_ppo.py"]  # a glob may match only the file
     return list(dict.fromkeys([*found, entry]))
-
-
-def _configs_in(folder: str) -> list[str]:
-    try:
-        return [] if UNKNOWN in folder else sorted(map(str, Path(folder).glob("*.yaml")))[:200]
-    except OSError:
-        return []
 
 
 def _names_a_server(start: Start, inherited: dict[str, str]) -> bool:

@@ -35,6 +35,7 @@ _OF_VERL = re.compile(
 )
 _PACKAGE_HEADER = re.compile(rb"\A(?:\s*#.*\n)*?\s*#\s*@package\s+(\S+)")
 _PARENTS_SEARCHED = 4
+_parse_once = lru_cache(maxsize=256)(parse_document)
 # The configs of verl's other entry points, for when verl itself is not found.
 _VERLS_DEFAULTS = {
     "verl.experimental.fully_async_policy.fully_async_main": "fully_async_ppo_trainer",
@@ -76,12 +77,6 @@ class Places:
     def is_entry_missing(self) -> bool:
         is_verls = re.search(r"(^|/)verl[./]trainer[./]main_ppo", self.entry)
         return not (self._entry_file or is_verls or self.entry in ("", *_VERLS_DEFAULTS))
-
-    def is_users(self, path: Path) -> bool:
-        """False for a file that the script writes, and for one of a verl that pip installed."""
-        if self.verl and path.is_relative_to(self.verl):
-            return not any(self.verl.parent.glob("verl-*.dist-info"))
-        return self.written_text(path) is None
 
     def config_of_entry(self) -> tuple[str | None, str | None]:
         """The config's folder and name, from the entry point's call of `hydra.main`."""
@@ -198,7 +193,7 @@ class _Reader:
             self._note_missing(name, package)
             return
         path, content = found
-        document = dict(_parsed(content, path))
+        document = dict(_parse_once(content, path, allow_empty=True))
         if not is_placed and (header := _PACKAGE_HEADER.match(content)):
             package = _joined("", header[1].decode().replace("_group_", package))
         listed = document.pop("defaults", None)
@@ -208,7 +203,11 @@ class _Reader:
         if self._count == 1:
             search = self._choices.get("hydra.searchpath", own.get("hydra.searchpath", ""))
             self._folders += self._places.searched_folders(search)
-        if self._places.is_users(path):
+        verl = self._places.verl
+        if verl and path.is_relative_to(verl):
+            if not any(verl.parent.glob("verl-*.dist-info")):  # pip did not install it
+                self.config.files.append(path)
+        elif self._places.written_text(path) is None:
             self.config.files.append(path)
         group = name.rpartition("/")[0] if self._count > 1 else ""
         entries = list(_entries(defaults))
@@ -232,13 +231,12 @@ class _Reader:
             option = self._choices.setdefault(_choice_key(key, group, package), option)
         inner = _joined(package, place if is_placed else target.strip("/").replace("/", "."))
         folder = os.path.normpath(Path("/", group, target)).lstrip("/")
-        for each in re.findall(r"""[^][,\s'"]+""", self._resolved(str(option))):
+        option = str(option)
+        option = re.sub(r"\$\{([\w/@.]+)\}", lambda m: str(self._choices.get(m[1], m[0])), option)
+        for each in re.findall(r"""[^][,\s'"]+""", option):
             name = f"{folder}/{each}".lstrip("/").removesuffix(".yaml")
             if each != "null" and (self.find(name) or not is_optional):
                 self.read(name, inner, bool(is_placed))
-
-    def _resolved(self, option: str) -> str:
-        return re.sub(r"\$\{([\w/@.]+)\}", lambda m: str(self._choices.get(m[1], m[0])), option)
 
     def _add(self, keys: dict[str, str], path: Path) -> None:
         # A value, such as `${...}`, replaces a whole section of an earlier file.
@@ -267,11 +265,6 @@ class _Reader:
         engine = self._choices.get("model_engine") or (named and named[0])
         if engine and engine != "dp" and STRATEGY.startswith(package):
             config.keys[STRATEGY] = config.users_keys["model_engine"] = engine
-
-
-@lru_cache(maxsize=256)
-def _parsed(content: bytes, path: Path) -> dict[str, Any]:
-    return parse_document(content, path, allow_empty=True)
 
 
 def _entries(defaults: list[Any]) -> Iterator[tuple[list[str], str, Any]]:

@@ -7,14 +7,18 @@ whether the settings can be predicted.
 import math
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ....protocols.reading.field_types import parse_integer, parse_number
+from ....protocols.errors import Problem
+from ....protocols.reading.field_types import parse_flag, parse_integer, parse_number, release_of
 from ..keys import (
     ADVANTAGE,
     FIXED_OVERRIDES,
     GPUS_PER_NODE,
+    MICRO_BATCHES,
     MINI_BATCH,
+    MODEL,
     NODES,
     REF,
     ROLLOUT,
@@ -26,9 +30,9 @@ from ..keys import (
     winning_key,
 )
 from ..overrides import Overrides
+from ..releases import KEYS_BEFORE_0_8, Release, verl_release
 from ..stack import CRITIC_TOKEN_CAP, Critic, RewardModel, Stack, element_bytes
-from .columns import Columns, changed_columns, launch_columns
-from .values import KEY, Values, flattened
+from .values import KEY, Values, flattened, parse_count
 
 _MEASURED_VALUES = VERL_DEFAULTS | {key: str(v).lower() for key, v in FIXED_OVERRIDES.items()}
 # Nearly every whole launch sets these keys, while a change to a launch sets few of them.
@@ -37,6 +41,8 @@ _KEYS_OF_A_LAUNCH = {
     *(KEY["train_batch_size"], KEY["max_prompt_length"]),
 }
 _USUAL_GPUS_PER_NODE = 8
+_MANY_STEPS = 100  # without total_training_steps, verl trains for whole epochs
+_ASSUMED_ADAPTER_RANK = 64
 # By default each of these keys copies another. A printed config shows only the copied value, so
 # the link has to be restored before an override changes the other key.
 _FOLLOWERS = {
@@ -60,6 +66,71 @@ class LaunchSettings(NamedTuple):
     values: Values  # its `problems` name each value that is unknown or invalid
 
 
+class Columns:
+    """Reads each column into `row` when it is first needed. `stated` columns win over the keys."""
+
+    def __init__(self, values: Values, stated: Mapping[str, Any]) -> None:
+        self.values, self.row = values, dict(stated)
+
+    def text(self, column: str) -> str:
+        if column not in self.row:
+            self.row[column] = self.values.text(winning_key(column, self.values)) or None
+        return "" if self.row[column] is None else str(self.row[column])
+
+    def count(self, column: str, fallback: int = 1) -> int:
+        with suppress(ValueError):  # Configuration reports a bad value later
+            return parse_count(self.text(column))
+        return fallback
+
+    def flag(self, column: str) -> bool:
+        with suppress(ValueError):
+            return parse_flag(self.text(column))
+        return False
+
+    @property
+    def longest_sequence_tokens(self) -> int:
+        return self.count("max_prompt_length") + self.count("max_response_length")
+
+    @property
+    def is_lora(self) -> bool:
+        if "adaptation" in self.row and "lora_rank" not in self.row:
+            return str(self.row["adaptation"]).strip().lower() == "lora"
+        return self.count("lora_rank", 0) > 0
+
+    @property
+    def release(self) -> Release:
+        return verl_release(str(self.row.get("verl_version")), self.older_key is not None)
+
+    @property
+    def older_key(self) -> str | None:
+        """One of the launch's keys that only releases before 0.8 accept, if it has any."""
+        older = [key for key in self.values.given if key.startswith(KEYS_BEFORE_0_8)]
+        if self.values.peek(KEY["use_dynamic_bsz"]) in ("False", "false"):
+            older += [SETTINGS[column].key_for_all_gpus for column in MICRO_BATCHES[:2]]
+        return next((key for key in older if key in self.values), None)
+
+    def micro_batch(self, name: str) -> int:
+        """The sequences on each GPU, for a column or a per-GPU key. 0 if it is not set."""
+        key = winning_key(name, self.values)
+        size = self.values.count(key)
+        if key.endswith("_per_gpu") or not size:
+            return size
+        if "gpu_count" not in self.row:
+            fix = f"give --gpus, or use {key}_per_gpu."
+            self.values.problems.append(Problem(key, "counts the sequences of all GPUs.", fix))
+            return size
+        replicas = max(1, self.count("gpu_count") // self.count("sequence_parallel_size"))
+        return max(1, size // replicas)
+
+    def uses_token_cap(self, worker: str) -> bool:
+        """Whether `worker`, ROLLOUT or REF, computes log-probabilities in dynamic batches."""
+        return self.values.flag(f"{worker}.log_prob_use_dynamic_bsz", self.flag("use_dynamic_bsz"))
+
+    @property
+    def has_reference(self) -> bool:
+        return self.flag("use_kl_loss") or self.values.flag(STACK_KEYS["kl_in_reward"])
+
+
 def is_whole_launch(arguments: Iterable[str]) -> bool:
     """Whether the arguments describe a whole launch, and not a few changes to the measured one."""
     keys = Overrides(arguments).keys
@@ -71,7 +142,7 @@ def read_changes(
 ) -> LaunchSettings:
     """The changed columns, and the stack, of the measured launch with a few overrides added."""
     values = Values({}, _MEASURED_VALUES).overridden_by(Overrides(arguments))
-    row = changed_columns(values, stated or {})
+    row = _changed_columns(values, stated or {})
     # The stack serves rows of any kind, so the keys of LoRA and of FSDP2 are read too.
     columns = Columns(values, {"strategy": "fsdp2", **row, "lora_rank": 1})
     sizes = dict.fromkeys(
@@ -90,12 +161,17 @@ def read_changes(
 
 def read_launch(values: Values, stated: Mapping[str, Any]) -> LaunchSettings:
     """The columns and the stack of a user's own launch. `stated` columns win over its keys."""
-    columns = launch_columns(values, stated)
+    columns = _launch_columns(values, stated)
     mini_batch = values.count(MINI_BATCH, int(VERL_DEFAULTS[MINI_BATCH]))
+    # The row's gpu_count may have replaced the launch's own, so the nodes are counted anew.
+    per_node = re.fullmatch(r"[1-9]\d{0,8}", values.peek(GPUS_PER_NODE) or "")
+    node_size = int(per_node[0]) if per_node else _USUAL_GPUS_PER_NODE
+    if values.peek(NODES) == "1":
+        node_size = max(node_size, _USUAL_GPUS_PER_NODE)
     has_critic = str(columns.row["algorithm"]).strip().lower() == "ppo"
     stack = _read_stack(
         columns,
-        nodes=_node_count(columns),
+        nodes=math.ceil(columns.count("gpu_count") / node_size),
         mini_batch_size=mini_batch if mini_batch < columns.count("train_batch_size") else None,
         critic=_read_critic(columns) if has_critic else None,
     )
@@ -125,13 +201,101 @@ def read_config(
     return read_launch(values, stated or {})
 
 
-def _node_count(columns: Columns) -> int:
-    """The nodes that hold the row's gpu_count, which may have replaced the launch's own."""
-    per_node = re.fullmatch(r"[1-9]\d{0,8}", columns.values.peek(GPUS_PER_NODE) or "")
-    node_size = int(per_node[0]) if per_node else _USUAL_GPUS_PER_NODE
-    if columns.values.peek(NODES) == "1":
-        node_size = max(node_size, _USUAL_GPUS_PER_NODE)
-    return math.ceil(columns.count("gpu_count") / node_size)
+def _changed_columns(values: Values, stated: Mapping[str, Any]) -> dict[str, Any]:
+    """The columns that a few overrides change, apart from those that are `stated`."""
+    columns = Columns(values, stated)
+    if GPUS_PER_NODE in values and "gpu_count" not in stated:
+        columns.row["gpu_count"] = values.count(GPUS_PER_NODE, 1) * values.count(NODES, 1)
+    for column in MICRO_BATCHES:
+        if column not in stated and (size := columns.micro_batch(column)):
+            columns.row[column] = size
+    changed = [column for column in KEY if winning_key(column, values) in values.given]
+    row: dict[str, Any] = {c: columns.text(c) or None for c in changed if c not in stated}
+    if ADVANTAGE in values or "critic.enable" in values:
+        row["algorithm"] = _algorithm(values)
+    if USE_V1 in values:
+        row["verl_trainer"] = "v1" if values.flag(USE_V1) else "legacy"
+    return row
+
+
+def _launch_columns(values: Values, stated: Mapping[str, Any]) -> Columns:
+    """All the columns of a user's own launch. A key that has no effect in it is not read."""
+    columns = Columns(values, stated)
+    row, release = columns.row, columns.release
+    values.defaults = {**values.defaults, **release.defaults}
+    if "gpu_count" not in row:
+        row["gpu_count"] = values.count(GPUS_PER_NODE, 1) * values.count(NODES, 1)
+    if "algorithm" not in row:
+        row["algorithm"] = _algorithm(values)
+    steps = values.peek(KEY["total_training_steps"]) or ""
+    row.setdefault("total_training_steps", steps if steps.strip("0").isdecimal() else _MANY_STEPS)
+    row.setdefault("train_max_samples", -1)
+    if not release_of(str(row.get("verl_version"))) and (key := columns.older_key):
+        values.notes.append(f"{key} belongs to verl before 0.8, so such a release is assumed.")
+        values.differences.append("verl before 0.8")
+    if "verl_trainer" not in row and (USE_V1 in values or not release.has_v1_trainer):
+        row["verl_trainer"] = "v1" if release.has_v1_trainer and values.flag(USE_V1) else "legacy"
+    _read_lora_rank(columns)
+    _read_micro_batches(columns)
+    is_unused = {
+        "lora_rank": "adaptation" in row,
+        "layered_summon": not columns.is_lora,
+        "max_tokens_per_gpu": not columns.flag("use_dynamic_bsz"),
+    }
+    for column in KEY:
+        if not is_unused.get(column):
+            columns.text(column)
+    if release.max_model_len_follows_lengths and not row["max_model_len"]:
+        row["max_model_len"] = columns.longest_sequence_tokens
+    return columns
+
+
+def _algorithm(values: Values) -> str:
+    """For memory, every algorithm with a critic counts as PPO, and every other as GRPO."""
+    if "critic.enable" in values:
+        return "ppo" if values.flag("critic.enable") else "grpo"
+    return "ppo" if values.text(ADVANTAGE).lower() == "gae" else "grpo"
+
+
+def _read_lora_rank(columns: Columns) -> None:
+    values, key = columns.values, winning_key("lora_rank", columns.values)
+    if columns.row.keys() & {"lora_rank", "adaptation"}:
+        if "lora_rank" not in columns.row and columns.is_lora and values.peek(key) != "0":
+            columns.text("lora_rank")
+        return
+    columns.row["lora_rank"] = values.typed(key, parse_integer, 0)
+    if columns.row["lora_rank"]:
+        return
+    if values.text(f"{MODEL}.lora_adapter_path"):
+        columns.row["lora_rank"] = _ASSUMED_ADAPTER_RANK
+        note = f"The adapter's rank is taken as {_ASSUMED_ADAPTER_RANK}; set {key} to say."
+        values.notes.append(note)
+    elif values.peek(f"{MODEL}.lora.rank") not in ("", "0"):
+        values.notes.append(
+            f"FSDP ignores {MODEL}.lora.rank, so all weights are trained; for LoRA, set {key}."
+        )
+
+
+def _read_micro_batches(columns: Columns) -> None:
+    """A log-probability micro batch that is not set is taken to equal the one before it."""
+    values, row = columns.values, columns.row
+    actor, logprob, reference = MICRO_BATCHES
+    is_unused = {
+        actor: columns.flag("use_dynamic_bsz"),
+        logprob: columns.uses_token_cap(ROLLOUT),
+        reference: not columns.has_reference or columns.uses_token_cap(REF),
+    }
+    for column, previous in ((actor, ""), (logprob, actor), (reference, logprob)):
+        if column in row:
+            continue
+        key = KEY[column]
+        size = 1 if is_unused[column] else columns.micro_batch(column)
+        if not size and previous:
+            size = columns.count(previous)
+            values.notes.append(f"{key} is not set, and is taken as {size}.")
+        elif not size and not values.problems:  # an unknown value may be the real cause
+            values.problems.append(Problem(key, "is not set.", f"add {key}=4, or another size."))
+        row[column] = size or 1
 
 
 def _read_stack(columns: Columns, **fields: Any) -> Stack:
@@ -158,8 +322,8 @@ def _read_stack(columns: Columns, **fields: Any) -> Stack:
         "has_older_keys": columns.older_key is not None,
         # An unknown temperature counts as one that differs from 1, which costs more.
         "scales_logits": _TEMPERATURE in values and values[_TEMPERATURE] not in ("1", "1.0"),
-        "entropy_coeff": values.number(key["entropy_coeff"]),
-        "fsdp_size": max(0, values.typed(key["fsdp_size"], parse_integer, 0)) or None,
+        "entropy_coeff": values.typed(key["entropy_coeff"], parse_number, 0.0),
+        "fsdp_size": values.size(key["fsdp_size"]) or None,
         "bucket_mib": values.count(key["bucket_mib"]) or None,
         "max_num_batched_tokens": values.count(key["max_num_batched_tokens"]) or None,
         "logprob_token_cap": _token_cap(columns, ROLLOUT),
@@ -194,18 +358,15 @@ def _critic_changes(columns: Columns) -> dict[str, Any]:
         keys = f"critic.fsdp.{leaf}", f"critic.model.fsdp_config.{leaf}"
         return next((k for k in reversed(values.given) if k in keys and k in values), keys[0])
 
-    def integer(key: str) -> int:
-        return values.typed(key, parse_integer, 0)
-
     parallel = f"{columns.release.critic_parallel_section}.ulysses_sequence_parallel_size"
     readers: dict[str, tuple[str, Any]] = {
         "model_id": ("critic.model.path", lambda key: _other_model(values, key, "critic")),
-        "lora_rank": ("critic.model.lora_rank", lambda key: max(0, integer(key))),
+        "lora_rank": ("critic.model.lora_rank", values.size),
         "parameter_offload": (fsdp("param_offload"), values.flag),
         "optimizer_offload": (fsdp("optimizer_offload"), values.flag),
         "gradient_checkpointing": ("critic.model.enable_gradient_checkpointing", values.flag),
         "sequence_parallel_size": (parallel, lambda key: values.count(key, 1)),
-        "fsdp_size": (fsdp("fsdp_size"), lambda key: max(0, integer(key)) or -1),
+        "fsdp_size": (fsdp("fsdp_size"), lambda key: values.size(key) or -1),
         "element_bytes": (fsdp("model_dtype"), lambda key: element_bytes(values.text(key))),
     }
     return {name: read(key) for name, (key, read) in readers.items() if key in values}

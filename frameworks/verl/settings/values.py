@@ -4,7 +4,8 @@ Both readers of settings use this: settings/reading.py for predictions, and scri
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import yaml
 
 from ....protocols.configuration import MEMORY_SETTINGS
 from ....protocols.errors import Problem, nearest
-from ....protocols.reading.field_types import parse_flag, parse_integer, parse_number
+from ....protocols.reading.field_types import parse_flag, parse_integer
 from ....shell.unknown import UNKNOWN, shown, unknown_source
 from ..keys import COLUMN_KEYS, VERL_DEFAULTS
 from ..overrides import Override, Overrides
@@ -44,7 +45,14 @@ class Values(Mapping[str, str]):
         values = Values(self.given, self.defaults)
         values.problems = [*self.problems, *filter(None, map(_spelling_problem, overrides.entries))]
         for _, key, value, removes in overrides.entries:
-            for leaf, text in _leaves(key, "null" if removes else value or ""):
+            text = "null" if removes else value or ""
+            leaves = {key: text}
+            # An override may set a section, as rollout={n:4} does. A YAML alias could form a loop.
+            if text.startswith("{") and len(text) < 2000 and "*" not in text:
+                with suppress(yaml.YAMLError, RecursionError):
+                    section = yaml.load(shown(text).replace(":", ": "), yaml.BaseLoader)
+                    leaves = flattened(section, f"{key}.") if isinstance(section, dict) else leaves
+            for leaf, text in leaves.items():
                 values.given.pop(leaf, None)
                 values.given[leaf] = text
         values.given.pop("", None)
@@ -98,8 +106,9 @@ class Values(Mapping[str, str]):
     def count(self, key: str, fallback: int = 0) -> int:
         return self.typed(key, parse_count, fallback)
 
-    def number(self, key: str) -> float:
-        return self.typed(key, parse_number, 0.0)
+    def size(self, key: str) -> int:
+        """An integer for which 0, a negative one and null all mean "none", and give 0."""
+        return max(0, self.typed(key, parse_integer, 0))
 
     def _resolved(self, key: str) -> str:
         text = self.given.get(key, self.defaults.get(key, "null"))
@@ -148,18 +157,6 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
         else:
             texts[f"{prefix}{key}"] = _text(value)
     return texts
-
-
-def _leaves(key: str, text: str) -> Iterable[tuple[str, str]]:
-    """The keys and values that an override sets. It may set a section, as rollout={n:4} does."""
-    if text.startswith("{") and len(text) < 2000:
-        try:
-            section = yaml.load(shown(text).replace(":", ": "), yaml.BaseLoader)
-        except (yaml.YAMLError, RecursionError):
-            section = None
-        if isinstance(section, dict) and "*" not in text:  # a YAML alias could form a loop
-            return flattened(section, f"{key}.").items()
-    return [(key, text)]
 
 
 def _text(value: object) -> str:

@@ -8,14 +8,19 @@ from functools import cached_property
 from pathlib import Path
 
 from ....frameworks.verl import cpu
-from ....frameworks.verl.idle_goal import idle_goal_problems
 from ....frameworks.verl.keys import COLUMN_KEYS
+from ....frameworks.verl.limits import idle_goal_problems
 from ....frameworks.verl.scripts.batches import rows_problems
 from ....frameworks.verl.scripts.checks import command_problems
 from ....frameworks.verl.scripts.reading import Script, read_command
-from ....frameworks.verl.scripts.rewritten import is_named_by_allowed, writing_commands
 from ....frameworks.verl.scripts.settings import script_settings
-from ....frameworks.verl.scripts.skipped import foreseen_commands, has_launch, skipped_commands
+from ....frameworks.verl.scripts.skipped import (
+    foreseen_commands,
+    has_launch,
+    is_named_by_allowed,
+    skipped_commands,
+    writing_commands,
+)
 from ....protocols.errors import InputError, Problem, refuse
 from ....protocols.planning.plan import Plan
 from ....results.store.records import SETTINGS, SKIPPED

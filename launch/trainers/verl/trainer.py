@@ -11,7 +11,6 @@ from typing import Any
 
 from ....frameworks.verl import cpu, keys, launched, limits
 from ....frameworks.verl.batch_rules import release_problems, rows_needed
-from ....frameworks.verl.idle_goal import idle_goal_problems
 from ....frameworks.verl.keys import COLUMN_KEYS, RAY_INIT, RAY_VARIABLES, STACK_KEYS, USE_V1
 from ....frameworks.verl.launched import with_forced_lengths
 from ....frameworks.verl.overrides import spell
@@ -166,7 +165,7 @@ class VerlTrainer(VerlBase):
             *limits.limit_problems(
                 rows, self.given, self.overrides_place, protocol.device, protocol.allocation_nodes
             ),
-            *idle_goal_problems(self.plan),
+            *limits.idle_goal_problems(self.plan),
             *limits.model_problems(rows, self.given, self._model_folders),
             *self._path_problems(),
         ]

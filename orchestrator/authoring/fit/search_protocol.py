@@ -11,7 +11,7 @@ from pathlib import Path
 from ....estimate.gpus import find_gpu, unknown_gpu_problem
 from ....estimate.memory.case import MEASURED_GPU
 from ....frameworks.verl.scripts.reading import Script
-from ....frameworks.verl.scripts.rewritten import is_named_by_allowed
+from ....frameworks.verl.scripts.skipped import is_named_by_allowed
 from ....launch.trainer import trainer_for
 from ....monitors.devices.base import Device, DeviceError, SourceSpec, find_vendor, open_source
 from ....protocols.errors import InputError, Problem, refuse
@@ -26,9 +26,8 @@ from ....shell.sbatch_header import Header
 from ....slurm.site import Site
 from ...inputs.held import changed_inputs, unseen_config_problems
 from ...upgrade import upgrade_problems
-from ..budget import resource_cap
 from ..script_protocol import AS_WRITTEN, Resources, read_user_script, requested_gpu
-from .candidates import BASELINE, FitRequest, search_rows
+from .candidates import BASELINE, FitRequest, search_rows, suggested_rows
 
 _SCREENING_RUNS = 8  # the default; the runs that confirm the answer come on top
 
@@ -73,7 +72,7 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
         "configurations": rows,
         "design": "search",
         "search": search | ({"baseline": BASELINE} if request.maximize == SPEED else {}),
-        "resource_cap": resource_cap(runs, gpus, cap["payload_timeout_seconds"]),
+        "resource_cap": cap | {"maximum_reserved_gpu_hours": runs * hours},
     }
     files = [path for path in script.launch.files if not is_named_by_allowed(script, path)]
     digest = sha256_of_json([document, list(map(sha256_of_file, files))])
@@ -81,6 +80,9 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
     name = f"fit-{stem}-{digest[:8]}.json"
     plan = plan_from_document(document, folder / name)
     refuse(trainer_for(plan, site).plan_problems())
+    # The name leaves these out, so that a search is found again when the predictions change.
+    if suggested := suggested_rows(plan, rows, request, script, site):
+        plan = plan_from_document(document | {"configurations": rows + suggested}, plan.path)
     plan = replace(plan, warnings=[*plan.warnings, *notes])
     return Draft(**vars(plan), script=script, guesses=guesses)
 
