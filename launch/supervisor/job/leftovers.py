@@ -1,7 +1,6 @@
 """Decide how long to wait for what a script leaves running: for its trainer, not its servers."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 from ..log_capture import RelayedLog
@@ -25,9 +24,7 @@ class Leftovers:
     """Follows the programs that are still running after the job's script has exited."""
 
     def __init__(self, programs: Programs, folder: Path, log: RelayedLog) -> None:
-        self._programs, printed = programs, log.count_printed_steps()
-        # This returns a different value after each step that the job reports or prints.
-        self._progress: Callable[[], object] = lambda: (output_sizes(folder), printed.printed_steps)
+        self._programs, self._folder, self._printed = programs, folder, log.count_printed_steps()
         self._worked_at = self._window_at = seconds_since_boot()
         self._window, self._progress_before = WorkWatch(folder), self._progress()
 
@@ -81,6 +78,10 @@ class Leftovers:
         if not any(each.is_trainer for each in programs):  # it may have failed as it started
             trainers = [p for p in self._programs.ended if p.kind in WORKING_KINDS and p.exit_code]
         return [trainer for trainer in trainers if root.started < trainer.last_seen]
+
+    def _progress(self) -> object:
+        """A value that changes with each step that the job reports or prints."""
+        return output_sizes(self._folder), self._printed.printed_steps
 
     def _look_for_work(self) -> None:
         if seconds_since_boot() - self._window_at < _WINDOW_SECONDS:

@@ -56,13 +56,17 @@ def measure_growth(audited: AuditedFolder) -> list[GrowthLine]:
         if len(known) >= 2:
             baseline = known[1 if len(known) > 2 else 0]  # the first step holds the start-up
             line = _line(growth.step_peaks_mib)
-            growing = growth.growing_stages() or ({"whole steps": growth} if growth.gpu else {})
-            fitted = {  # each with the peaks that its rate was fitted to
-                each.with_gpu(name): replace(each, step_peaks_mib=(each.gpu or each).step_peaks_mib)
-                for name, each in growing.items()
-            }
-            found.append(GrowthLine(slot, *line, *baseline, fitted))
+            found.append(GrowthLine(slot, *line, *baseline, _growing(growth)))
     return sorted(found, key=lambda growth: (-growth.change_mib, audited.run_name(growth.slot)))
+
+
+def _growing(growth: Growth) -> dict[str, StageGrowth]:
+    """The growing stages, each with the peaks that its rate was fitted to."""
+    growing = growth.growing_stages() or ({"whole steps": growth} if growth.gpu else {})
+    return {
+        each.with_gpu(name): replace(each, step_peaks_mib=(each.gpu or each).step_peaks_mib)
+        for name, each in growing.items()
+    }
 
 
 def _line(peaks_mib: dict[int, float]) -> tuple[Floats, Floats]:
