@@ -7,13 +7,14 @@ import sys
 
 import pytest
 from support.campaigns import rlvram, rlvram_json
-from support.engines import A, choose, composed, search, values_of, words, write_launch
+from support.engines import A, composed, search, values_of, words, write_launch
 from support.scripts import write_script, write_stand_in
 from support.verl import NEWEST, search_path, verl_folder
 
 from rlvram.frameworks.verl.overrides import spell
 from rlvram.frameworks.verl.scripts.columns import column_orders, script_changes
 from rlvram.frameworks.verl.scripts.paste import proven_overrides
+from rlvram.launch.payload.rlvram_verl.columns import choose
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan

@@ -1,13 +1,11 @@
 """Scripts for each of verl's engines, their searches, and what real Hydra composes of them."""
 
 import os
-import runpy
 import shlex
 
 import pytest
 
 from rlvram.frameworks.verl.scripts.reading import read_command
-from rlvram.launch.environment import PAYLOAD
 from rlvram.orchestrator.authoring.fit.candidates import FitRequest
 from rlvram.orchestrator.authoring.fit.search_protocol import draft_search
 from rlvram.slurm.site import Site
@@ -15,7 +13,6 @@ from rlvram.slurm.site import Site
 from .verl import verl_folder
 
 A = "actor_rollout_ref"
-choose = runpy.run_path(str(PAYLOAD / "rlvram_verl" / "columns.py"))["choose"]
 
 
 def words(text):
