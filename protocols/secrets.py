@@ -127,6 +127,8 @@ def _hidden_words(words: list[str]) -> list[str]:
 def hidden_data(data: Any, name: str = "") -> Any:
     """Hide the secrets in a JSON value. `name` is the key that holds it."""
     if isinstance(data, str):
+        if data.startswith('{"'):  # in JSON, digits tell keys and escapes apart
+            return _hidden_value(name, data)
         alike = data.translate(_DIGITS_TO_1)
         is_clean = _hidden_value(name, alike) == alike and not _holds_known_secret(data)
         return data if is_clean else _hidden_value(name, data)

@@ -212,3 +212,8 @@ def test_a_clean_command_does_not_clear_one_that_differs_only_in_digits():
     assert hidden_words([clean]) == [clean]
     assert hidden_words([f"wandb_v2_{VALUE[::-1]}"]) != ["***"]
     assert hidden_words([f"wandb_v1_{VALUE[::-1]}"]) == ["***"]
+
+
+def test_json_in_a_text_may_have_keys_that_differ_only_in_digits():
+    text = json.dumps({"token1": "Zx8kQ2mPw9Lr4T", "token2": ""})
+    assert json.loads(hidden_data(text)) == {"token1": "***", "token2": ""}
