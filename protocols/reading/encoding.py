@@ -2,11 +2,18 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 from ..errors import InputError, Problem
 
 MAX_FILE_BYTES = 16 * 2**20
+# Signs that a file which reads only as Windows-1252 is damaged Unicode: a byte order mark, or
+# UTF-8 for a Latin letter, for a symbol, or for two characters in a row.
+_UNICODE = re.compile(
+    rb"\A(?:\xff\xfe|\xfe\xff)|[\xc2-\xc5][\x80-\xbf]|[\xe2\xef\xf0][\x80-\xbf]{2}"
+    rb"|(?:[\xc2-\xef][\x80-\xbf]{1,2}){2}"
+)
 
 
 def expand_home(path: str | Path) -> Path:
@@ -34,12 +41,18 @@ def decode(content: bytes, place: str) -> str:
     encodings = [json.detect_encoding(content).removesuffix("-sig"), "cp1252"]
     # With chunk_size=0, valid Unicode always wins. Otherwise the library scores how natural each
     # reading looks, and takes some short UTF-8 files for Windows-1252.
-    matches = from_bytes(
+    match = from_bytes(
         content, steps=1, chunk_size=0, cp_isolation=encodings, preemptive_behaviour=False
-    )
-    if not matches or "\0" in (text := str(matches.best())):
+    ).best()
+    text = str(match)
+    # Almost any bytes pass as UTF-16 without a byte order mark, but our formats have ASCII in them.
+    is_noise = encodings[0].endswith(("-le", "-be")) and not re.search("[\t-~]{2}", text)
+    if match is None or is_noise or "\0" in text:
         cause = "is a workbook, or otherwise not text in a known encoding."
         raise InputError(Problem(place, cause, "save it as UTF-8 text or CSV."))
+    if match.encoding == "cp1252" and _UNICODE.search(content):
+        cause = "is damaged, or mixes Unicode with another encoding."
+        raise InputError(Problem(place, cause, "check its accents, and save it as UTF-8."))
     text = text.lstrip("\ufeff").rstrip("\x1a")  # DOS tools end a file with Ctrl-Z
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

@@ -60,6 +60,22 @@ def test_what_is_not_surely_text_is_refused(content):
     assert "save it as UTF-8" in refusal(decode, content, "a.yaml")
 
 
+@pytest.mark.parametrize("word", ["José", "Čech", "a – b", "Привет", "日本", "😀", "\ufeff"])
+@pytest.mark.parametrize("bad_byte", [b"\xe9", b"\xc3", b"\xff"])
+def test_utf_8_with_a_bad_byte_is_not_read_as_windows_1252(word, bad_byte):
+    assert "save it as UTF-8" in refusal(decode, f"{word}: x".encode() + bad_byte, "a.yaml")
+
+
+@pytest.mark.parametrize("content", ["日本語".encode("utf-16") + b"x", b"a\0bcdefg", b"\0abcdefg"])
+def test_damaged_text_is_not_read_as_other_letters(content):
+    assert "save it as UTF-8" in refusal(decode, content, "a.yaml")
+
+
+@pytest.mark.parametrize("text", ["„groß“", "«\xa0café\xa0»", "“CAFÉ”"])
+def test_windows_1252_that_is_partly_valid_utf_8_still_reads(text):
+    assert decode(text.encode("cp1252"), "a.csv") == text
+
+
 def test_keys_and_values_may_be_typed_loosely(tmp_path):
     text = """
         Model: " Qwen/Qwen2.5-3B-Instruct "
