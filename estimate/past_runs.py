@@ -61,7 +61,7 @@ def read_log(path: Path) -> PastRun | None:
     if tokens is None and path.suffix.lower() not in _LOG_SUFFIXES:
         return None
     cause = "shows verl's settings only in part."
-    cause = cause if logged.shows_config else "shows no settings of verl's."
+    cause = cause if logged.config_lines else "shows no settings of verl's."
     fix = "give the whole log with its standard output, Hydra's output folder, or the script."
     raise InputError(Problem(str(path), cause, fix))
 
@@ -83,7 +83,7 @@ def _scan(path: Path) -> tuple[LoggedSettings, dict[str, float] | None]:
             figures = re.findall(rf" {metric}:(?:np\.\w+\()?(\d{{1,9}}(?:\.\d+)?)", steps)
             if most := round(max([tokens.get(column, 0), *map(float, figures)]), 1):
                 tokens[column] = most
-        is_verls = is_verls or bool(steps) or logged.shows_config or logged.shows_command
+        is_verls = is_verls or bool(steps) or logged.shows_settings
         if seen_bytes > MAX_BYTES_BEFORE_VERL and not is_verls:
             break
     return logged, tokens if is_verls else None

@@ -53,7 +53,8 @@ class LogFormat:
     words: Mapping[str, str] = field(default_factory=dict)  # where they differ from GENERAL_WORDS
     step_line: str = ""  # a pattern for the start of the line; its group is the step's number
     finish_line: str = ""  # a pattern for the start of the line that says that training is over
-    # For speed, a line is tried against those two only if it holds this text, in lower case.
+    # For speed, a line is tried against those two only if it holds this text, with digits as 0.
+    # Write both in lower case. The step's cue must also be printed in lower case.
     step_cue: bytes = b""
     finish_cue: bytes = b""
     host_memory_metric: str = ""  # what stands before the gigabytes of RAM in a step's line

@@ -2,17 +2,13 @@
 
 from ..log_format import LogFormat, Sign
 
+_MICRO_BATCH = "--max-tokens-per-gpu (--micro-batch-size without --use-dynamic-batch-size)"
 _WORDS = {
-    "actor_micro_batch": "--max-tokens-per-gpu (--micro-batch-size without "
-    "--use-dynamic-batch-size)",
-    "rollout_logprob_micro_batch": "--max-tokens-per-gpu (--micro-batch-size without "
-    "--use-dynamic-batch-size)",
-    "ref_logprob_micro_batch": "--max-tokens-per-gpu (--micro-batch-size without "
-    "--use-dynamic-batch-size)",
-    "critic_micro_batch": "--max-tokens-per-gpu (--micro-batch-size without "
-    "--use-dynamic-batch-size)",
-    "critic_forward_micro_batch": "--max-tokens-per-gpu (--micro-batch-size without "
-    "--use-dynamic-batch-size)",
+    "actor_micro_batch": _MICRO_BATCH,
+    "rollout_logprob_micro_batch": _MICRO_BATCH,
+    "ref_logprob_micro_batch": _MICRO_BATCH,
+    "critic_micro_batch": _MICRO_BATCH,
+    "critic_forward_micro_batch": _MICRO_BATCH,
     "evaluation_batch": "",
     "generation_batch": "",
     "train_batch_size": "--rollout-batch-size",

@@ -65,7 +65,7 @@ class LoggedSettings:
         self._values: dict[str, str] | None = None
         self._empty_keys: list[str] = []
         self._banner = self._trace = ""  # the arguments in the last of each, as printed
-        self._config_lines: list[str] = []
+        self.config_lines: list[str] = []
         self._sections: list[str] = []  # those of the config that are still open
         self._process, self._column = "", 0  # who prints the config, and after how long a prefix
         self._lines_left = self._characters_left = 0
@@ -74,23 +74,19 @@ class LoggedSettings:
         if not (self._sections or cues_in(distinct, _CUES)):
             return
         lines, previous = block.split(b"\n"), b""
-        cued = {raw for raw in set(lines) if _may_hold_settings(raw) or b"main_ppo" in raw}
+        cued = {raw for raw in set(lines) if any(cue in raw for cue in _CUES)}
         for raw in lines:
             if self._sections or (raw in cued and raw != previous):
                 self._read_line(raw)
                 previous = b"" if self._sections else raw
 
     @property
-    def shows_config(self) -> bool:
-        return bool(self._config_lines)
-
-    @property
-    def shows_command(self) -> bool:
-        return bool(self._banner or self._trace)
+    def shows_settings(self) -> bool:
+        return bool(self.config_lines or self._banner or self._trace)
 
     def config(self) -> dict[str, Any] | None:
         with suppress(*_NO_LITERAL):
-            tree = ast.parse("\n".join(self._config_lines), mode="eval")
+            tree = ast.parse("\n".join(self.config_lines), mode="eval")
             return dict(ast.literal_eval(_NamesAsText().visit(tree)))
         return None
 
@@ -112,7 +108,7 @@ class LoggedSettings:
     def _read_line(self, raw: bytes) -> None:
         line = _DECORATION.sub("", both_ends(raw, self._line_end_bytes).decode(errors="ignore"))
         if (start := line.find(CONFIG_START)) >= 0:
-            self._banner, self._trace, self._config_lines, self._sections = "", "", [], []
+            self._banner, self._trace, self.config_lines, self._sections = "", "", [], []
             self._process, self._column = "".join(PROCESS_MARK.findall(line, 0, start)[:1]), start
             self._lines_left, self._characters_left = _MAX_CONFIG_LINES, _MAX_CONFIG_CHARACTERS
             self._read_config(line[start:])
@@ -121,7 +117,7 @@ class LoggedSettings:
             self._banner = banner[1]
         elif trace := _TRACE.match(line):
             self._trace = trace[1]
-        if _may_hold_settings(raw) and _COMMAND.search(line):
+        if (b"actor_rollout_ref" in raw or b"overrides:" in raw) and _COMMAND.search(line):
             self._read_command(line)
         if self._sections:
             self._lines_left -= 1
@@ -141,7 +137,7 @@ class LoggedSettings:
         return found[1] if found else ""
 
     def _read_config(self, text: str) -> None:
-        self._config_lines.append(text)
+        self.config_lines.append(text)
         self._characters_left -= len(text)
         for token in _CONFIG_TOKEN.finditer(text):
             if token["value"]:
@@ -170,10 +166,6 @@ class LoggedSettings:
             values.pop(key, None)  # which key wins can depend on the order
             if len(values) < _MAX_OVERRIDES:
                 values[key] = value
-
-
-def _may_hold_settings(text: bytes) -> bool:
-    return b"actor_rollout_ref" in text or b"overrides:" in text
 
 
 class _NamesAsText(ast.NodeTransformer):

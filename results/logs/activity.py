@@ -17,7 +17,8 @@ _READING = re.compile(
 _TABLE_HEAD = b"MEM(GB)"  # of Ray's "Top 10 memory users"
 _TABLE_ROW = re.compile(rb"\d[ \t]+(\d{1,5}\.\d\d)[ \t]+(ray::[\w.]{1,100}|pt_data_worker)")
 # The line may have any prefix, but no word may run into it. A colour's escape code ends with m.
-_STEP = re.compile(f"(?<![/_a-ln-z]){step_line_pattern()}".encode())
+# A script's own `step 3: {` shows that start-up is over, though not that an error was survived.
+_STEP = re.compile(rf"(?<![/_a-ln-z])(?:{step_line_pattern()}|step (\d{{1,9}}): \{{)".encode())
 STEP_CUES = [each.step_cue for each in _FORMATS if each.step_cue]
 _SAVING = [b"Saving checkpoint to", b"saving checkpoint at iter", b"[Torch] Saving "]
 _SAVING += [cue for each in _FORMATS for cue in each.saving_cues]
@@ -85,12 +86,8 @@ class Activity:
     def _read_host_memory(self, block: bytes) -> None:
         readings = self.host_gb
         for line in block.split(b"\n"):
-            reading = _READING.search(line)
-            if (
-                reading
-                and (step := _STEP.search(line))
-                and (number := step_number(step)) is not None
-            ):
+            step = (reading := _READING.search(line)) and _STEP.search(line)
+            if reading and step and (number := step_number(step)) is not None:
                 while readings and readings[-1][0] >= number:  # the training began again
                     readings.pop()
                 if len(readings) >= _MAX_READINGS:

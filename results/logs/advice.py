@@ -116,7 +116,7 @@ def _disk(situation: Situation) -> str:
 # A text names a setting in braces, as in {gpu_count}, and gets the framework's words for it.
 ADVICE: dict[str, str | Callable[[Situation], str]] = {
     # Where a rule knows no more than the kind of failure, the kind is the code.
-    "gpu_memory": gpu_memory.by_stage,
+    "gpu_memory": gpu_memory.failed_allocation,
     "host_memory": host_memory.by_cause,
     "timeout": _timeout,
     "disk": _disk,

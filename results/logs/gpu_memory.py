@@ -18,11 +18,6 @@ _GPU_TOOL = "nvidia-smi (rocm-smi on AMD)"
 _CHECK_GPU = f"Check with {_GPU_TOOL} that no other job, or what is left of a run, holds the GPU."
 
 
-def by_stage(situation: Situation) -> str:
-    """Advice for a message that says only that an allocation failed."""
-    return _by_work(situation) or _in_stage(situation)
-
-
 def cache_too_small(situation: Situation) -> str:
     s = situation.settings
     changes = choices(
@@ -71,8 +66,8 @@ def wake_up(situation: Situation) -> str:
     return f"The rollout engine could not take its memory back from the actor. {changes}"
 
 
-def _by_work(situation: Situation) -> str:
-    """Advice for what the traceback shows was being allocated, or "" if that is not known."""
+def failed_allocation(situation: Situation) -> str:
+    """Advice by what the traceback shows was being allocated, or else by the stage."""
     s, work = situation.settings, situation.work
     if work is Work.GRAPH_CAPTURE:
         return graph_capture(situation)
@@ -119,7 +114,7 @@ def _by_work(situation: Situation) -> str:
     if work is Work.REWARD_MODEL:
         changes = choices(s.smaller_batch("reward_micro_batch"), s["more_gpus"])
         return f"The reward model's pass did not fit. {changes}"
-    return ""
+    return _in_stage(situation)
 
 
 def _in_stage(situation: Situation) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...frameworks.log_format import Sign, both_ends, cues_in, log_formats
+from ...frameworks.log_format import LogFormat, Sign, both_ends, cues_in, log_formats
 from ...frameworks.log_settings import Settings, option_name
 
 _USUAL_FRAMEWORK = "verl"  # advice uses its words where a log shows no framework
@@ -84,9 +84,8 @@ class LoggedFramework:
         shown = [found for each in self._readers if (found := each.overrides()) is not None]
         overrides = {key: each[key] for each in shown for key in each} if shown else None
         name = _USUAL_FRAMEWORK if self.name is None else self.name
-        if known := _FORMATS.get(name):
-            return known.settings(name, known.words, columns, self._options, overrides)
-        return Settings(name, {}, columns, self._options, overrides)
+        known = _FORMATS.get(name, LogFormat(signs={}))
+        return known.settings(name, known.words, columns, self._options, overrides)
 
     def kept_lines(self) -> list[str]:
         lines = [line for reader in self._readers for line in reader.kept_lines()]

@@ -162,10 +162,8 @@ def _without_a_cause(story: Story, exit_code: int | None, run: Situation) -> Dia
     doubtful = [f for f in story.in_sample if f.rule.fatal]
     if doubtful and exit_code == 0 and not story.finished:
         # The error may be generated text or real, so neither success nor failure is proven.
-        what_to_do = f"{advice.worded(Reason.UNKNOWN, run)} {advice.HIDDEN_EXIT_CODE}"
-        return Diagnosis(
-            Reason.UNKNOWN, run.stage, _evidence(doubtful[0], []), what_to_do, "unknown"
-        )
+        text = f"{advice.worded(Reason.UNKNOWN, run)} {advice.HIDDEN_EXIT_CODE}"
+        return Diagnosis(Reason.UNKNOWN, run.stage, _evidence(doubtful[0], []), text, "unknown")
     for finding in (*story.before_last_step, *story.survived):
         if finding.rule.fatal and finding.rule.weight is Weight.CAUSE:
             return Diagnosis(Reason.NONE, None, _evidence(finding, []), advice.SURVIVED, "survived")
@@ -245,13 +243,9 @@ def _later_cause(findings: Sequence[Finding], story: Story) -> Finding | None:
         since_step = [f for f in later if f in story.latest and f.rule.kind != Reason.TIMEOUT]
         if other := _most_telling([f for f in since_step if f.rule.weight is not Weight.ECHO]):
             return other
-    for finding in later:
-        if (
-            finding.rule.weight is Weight.CAUSE
-            and finding.rule.fatal
-            and finding.rule.kind in _UNRELATED
-        ):
-            return finding
+    causes = (f for f in later if f.rule.weight is Weight.CAUSE and f.rule.fatal)
+    if unrelated := next((f for f in causes if f.rule.kind in _UNRELATED), None):
+        return unrelated
     last = _most_telling([f for f in later if f.rule.weight is Weight.EXCEPTION])
     if not last or not (last is drivers_error or (story.is_uncaught(last) and not last.aside)):
         return None

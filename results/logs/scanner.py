@@ -25,9 +25,8 @@ from .log_rule import Finding, Situation, Weight
 from .logged_framework import LoggedFramework
 from .root_cause import Diagnosis, judge, judge_timeout
 from .rules import CUES, OTHER_EXCEPTION
-from .survival import Story, StoryBuilder
+from .survival import Story, StoryBuilder, Waiting
 from .tracebacks import Traceback, detail_of
-from .waiting import Waiting
 
 BLOCK_BYTES = 256 * 1024
 WENT_ON = WENT_ON_LINE.encode()
@@ -228,7 +227,8 @@ def diagnose_file(log: Path | str | BinaryIO, exit_code: int | None = None) -> D
     """Diagnose a user's log, which may be compressed or in UTF-16."""
     from .decoding import log_chunks  # a run's supervisor does without its libraries
 
-    return scan(log_chunks(log)).diagnosis(exit_code)
+    # An empty log does not show that a run went well, but an exit code may say how it failed.
+    return scan(log_chunks(log, may_be_empty=bool(exit_code))).diagnosis(exit_code)
 
 
 def _last_line(block: bytes) -> str:

@@ -67,15 +67,11 @@ class Traceback:
             self.origin = line.partition(ORIGIN)[2].strip() if self.aside else ""
             return self
         if meaning.mark is Mark.TRACEBACK:
-            notice = Traceback() if self.begun else self
             header = "" if _LOG_LEVEL.search(line) else line
-            return Traceback(
-                header=header,
-                aside=notice.aside,
-                origin=notice.origin,
-                ignored=notice.ignored,
-                begun=True,
-            )
+            new = Traceback(header=header, begun=True)
+            if not self.begun:  # Python's notice above the header belongs to this traceback
+                new.aside, new.origin, new.ignored = self.aside, self.origin, self.ignored
+            return new
         self.last_frame, self.last_frame_line = meaning.mark, line
         if 'File "' in line:
             self.raised_at = line
@@ -210,20 +206,13 @@ def describe_root(cause: Finding, findings: Sequence[Finding]) -> str:
     """A sentence that quotes a failure's root exception, or "" if the log shows none."""
     if cause.rule.by_scheduler:
         return ""
-    if cause.rule.weight in (Weight.DEATH, Weight.ECHO):
-        raised = [f for f in findings if f.rule.weight is Weight.EXCEPTION]
-        if raised:
-            return f"The log's last exception is {_with_origin(raised[-1])}."
-    if cause.rule.weight is not Weight.EXCEPTION and not (
-        cause.raised_at and is_exception(cause.line)
-    ):
+    only_reports = cause.rule.weight in (Weight.DEATH, Weight.ECHO)
+    if only_reports and (raised := [f for f in findings if f.rule.weight is Weight.EXCEPTION]):
+        root, opening = raised[-1], "The log's last exception is"
+    elif cause.rule.weight is Weight.EXCEPTION or (cause.raised_at and is_exception(cause.line)):
+        is_root = cause.origin or not only_reports
+        root, opening = cause, "The root exception is" if is_root else "It was reported as"
+    else:
         return ""
-    if cause.origin or cause.rule.weight not in (Weight.DEATH, Weight.ECHO):
-        return f"The root exception is {_with_origin(cause)}."
-    return f"It was reported as {_quoted(cause)}."
-
-
-def _with_origin(finding: Finding) -> str:
-    if not finding.origin:
-        return _quoted(finding)
-    return f"{hidden(finding.origin)}. It led to {_quoted(finding)}"
+    origin = f"{hidden(root.origin)}. It led to " if root.origin else ""
+    return f"{opening} {origin}{_quoted(root)}."

@@ -91,10 +91,7 @@ def _is_clean_beyond_doubt(evidence: Evidence) -> bool:
 def _unmarked_step(evidence: Evidence, lag_seconds: float) -> bool:
     """Whether a step followed the last fatal line, in a run too old to mark that in its log."""
     fatal = evidence.ended["last_fatal_seconds"]
-    has_marks = (
-        "changed_pins" in evidence.ended
-    )  # this key and the marks both came with rule version 2
-    if fatal is None or has_marks:
+    if fatal is None or "changed_pins" in evidence.ended:  # that key came with the marks
         return False
     ends = (step.seconds or 0 for _, step, _ in evidence.sampled_steps())
     return max(ends, default=0) > fatal + lag_seconds

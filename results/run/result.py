@@ -21,9 +21,8 @@ from .script_record import ScriptRecord, read_script_record
 from .speed import Speed, run_speed
 from .unseen_stages import unseen_stage
 
-# An exit record's code for a node that was ended because the run's other nodes had ended, and the
-# sentence that release 5871471 stored in its place.
-_RELEASED = (RELEASED, "It was ended along with the run's other nodes.")
+_RELEASED_IN_WORDS = "It was ended along with the run's other nodes."
+_RELEASED = (RELEASED, _RELEASED_IN_WORDS)  # release 5871471 stored the sentence, and not the code
 _HIDDEN_GPU = (
     "A variable such as CUDA_VISIBLE_DEVICES hid that GPU from `measure`, so it was not sampled. "
     "Unset the variable, or set it for `measure` as the script does."
@@ -143,11 +142,9 @@ def _result(reading: _Reading) -> RunResult:
         )
     if flaw and state != Label.UNRESOLVED:
         notes.append(f"{flaw} The true peak may be higher.")
-    steps = evidence.events.steps
+    steps, names = evidence.events.steps, known_metrics().longest_response
     speed = run_speed(steps) if reason == Reason.COMPLETED else Speed()
-    responses = (
-        first_reported(s.metrics, known_metrics().longest_response) for s in steps.values()
-    )
+    responses = (first_reported(step.metrics, names) for step in steps.values())
     return RunResult(
         rule_version=RULE_VERSION,
         state=str(state),
@@ -157,7 +154,7 @@ def _result(reading: _Reading) -> RunResult:
         partial_peak_mib=None if reason == Reason.COMPLETED else peak,
         exit_code=ended["exit_code"],
         seconds=round(ended["end_seconds"] - ended["start_seconds"], 3),
-        steps_done=sum(number > 0 for number in evidence.events.steps),
+        steps_done=sum(number > 0 for number in steps),
         longest_gap_ms=reading.coverage.longest_gap_ms,
         devices=[
             DevicePeak(uuid=device["uuid"], peak_mib=device_peak)
@@ -223,5 +220,5 @@ def _detail(reading: _Reading, reason: Reason) -> str:
     failure = ended.get("trainer_failure")
     how = failure["detail"] if failure else f"The exit code was {ended['exit_code']}."
     if ended["detail"] in _RELEASED:
-        return ended["write_error"] or "It was ended along with the run's other nodes."
+        return ended["write_error"] or _RELEASED_IN_WORDS
     return ended["write_error"] or ended["detail"] or how

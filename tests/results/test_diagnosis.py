@@ -336,6 +336,12 @@ def test_command_reads_a_file_or_standard_input_in_any_encoding(content, tmp_pat
 UNREADABLE = {
     "utf-16-le": (OOM.decode().encode("utf-16-le"), "without a byte order mark.*iconv"),
     "utf-16-be": (OOM.decode().encode("utf-16-be"), "without a byte order mark.*iconv"),
+    "utf-16-banner": (f"✨ █ {OOM.decode()}".encode("utf-16-le"), "without a byte order mark"),
+    "utf-32": (OOM.decode().encode("utf-32"), "UTF-32.*iconv"),
+    "utf-32-be": (f"\ufeff{OOM.decode()}".encode("utf-32-be"), "UTF-32.*iconv"),
+    "gzipped-twice": (gzip.compress(gzip.compress(ORDINARY + OOM, mtime=0)), "not text.*unpack"),
+    "empty": (b"", "is empty"),
+    "empty-gzip": (gzip.compress(b""), "is empty"),
     "false-bom": (b"\xff\xfe\x00junk\n" + OOM, "does not look like a log in UTF-16.*tail"),
     "torn-gzip": (gzip.compress(OOM + random.Random(0).randbytes(200))[:-30], "cut off.*zcat"),
 }
@@ -350,14 +356,22 @@ def test_command_refuses_what_it_would_misread(content, says, tmp_path):
         assert re.search(says, " ".join(refused.stderr.split()))
 
 
+def test_a_scripts_own_step_line_ends_start_up_but_proves_no_recovery():
+    step, wait = b"step 3: {'reward': 1}\n", b"No available node types can fulfill the request\n"
+    assert scanned(wait).diagnosis(1).kind == "configuration"
+    assert scanned(step + wait).diagnosis(1).kind == "unknown"
+    assert scanned(OOM + step + step).diagnosis(0).kind == "gpu_memory"
+
+
 def test_command_explains_in_words():
     shown = CliRunner().invoke(rlvram, ["diagnose", "-", "--exit-code", "-9"], input=b"")
     assert shown.exit_code == 0
     assert shown.stdout.startswith("kind:   unknown\nadvice: The run was ended by SIGKILL")
 
 
-@pytest.mark.parametrize("name", ["absent", ".", "damaged.gz"])
+@pytest.mark.parametrize("name", ["absent", ".", "damaged.gz", "plain.gz"])
 def test_command_refuses_what_it_cannot_read(name, tmp_path):
+    (tmp_path / "plain.gz").write_bytes(OOM)
     (tmp_path / "damaged.gz").write_bytes(gzip.compress(OOM)[:10] + b"\xff" * 40)
     refused = CliRunner().invoke(rlvram, ["diagnose", str(tmp_path / name)])
     assert refused.exit_code == 2
