@@ -3,7 +3,6 @@
 import shlex
 import sys
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -126,19 +125,27 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
       rlvram fit run_grpo.sh --accelerator H100 --executor slurm --max-gpu-hours 60
     """
     from ..frameworks.verl.scripts.reading import one_reading
+    from ..orchestrator.authoring.fit.candidates import FitRequest
     from ..orchestrator.authoring.fit.recommendation import Recommendation, recommendation
     from ..orchestrator.authoring.fit.search_protocol import (
         checked_search,
         draft_search,
         frozen_search,
     )
+    from ..orchestrator.authoring.script_protocol import Resources
     from ..orchestrator.preflight import script_warnings
     from ..slurm.site import load_site
 
     where = {name: options.pop(name) for name in ("out", "executor", "site_file", "no_wait")}
     site = load_site(where["site_file"])
+    options["is_local"] = where["executor"] == "local"
+    minutes = options.pop("run_minutes")
+    chosen = {name: options.pop(name) for name in vars(Resources()) if name in options}
+    resources = Resources(**chosen, payload_seconds=minutes and minutes * 60)
+    if options.pop("force_response_length"):
+        options["fixed"]["force_response_length"] = True
     readings = click.get_current_context().with_resource(one_reading())
-    draft = draft_search(_request(is_local=where["executor"] == "local", **options), site)
+    draft = draft_search(FitRequest(resources=resources, **options), site)
     _print_cost(draft, stderr=as_json or not dry_run)
     outlook = script_outlook(draft, site, show=True, stderr=as_json or not dry_run)
     print_warnings(draft.warnings)
@@ -170,19 +177,6 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
     if has_waited:
         sys.exit(exit_code_of(summary) or int(found.overrides is None))
     say("Run this command again for the answer.", stderr=True)
-
-
-def _request(
-    script: Path, run_minutes: int | None, force_response_length: bool, **options: Any
-) -> Any:
-    from ..orchestrator.authoring.fit.candidates import FitRequest
-    from ..orchestrator.authoring.script_protocol import Resources
-
-    chosen = {name: options.pop(name) for name in vars(Resources()) if name in options}
-    resources = Resources(**chosen, payload_seconds=run_minutes and run_minutes * 60)
-    if force_response_length:
-        options["fixed"]["force_response_length"] = True
-    return FitRequest(script, resources=resources, **options)
 
 
 def _print_cost(plan: "Plan", stderr: bool) -> None:

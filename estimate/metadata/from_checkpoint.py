@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...protocols.errors import InputError, Problem, first_line
 from ...protocols.hashing import sha256_of_bytes
-from ...protocols.reading.documents import parse_document
+from ...protocols.reading.documents import parse_document, read_document
 from ...protocols.reading.encoding import expand_home, read_bytes
 from ...protocols.reading.field_types import HUB_ID
 from ...protocols.reading.validation import validate
@@ -114,7 +114,7 @@ def _from_hub(model_id: str, revision: str | None) -> ModelMetadata:
 
 
 def _indexed_shards(index: Path) -> list[str]:
-    weight_map = parse_document(read_bytes(index), index).get("weight_map")
+    weight_map = read_document(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise InputError(Problem(str(index), "has no weight_map.", "download the model again."))
     return sorted(set(map(str, weight_map.values())))

@@ -106,19 +106,15 @@ def _totals(tensors: Mapping[str, Tensor], config: Architecture, place: str) -> 
     }
 
 
-def _expert_adapters(config: Architecture) -> dict[str, int]:
-    """Count the experts' LoRA parameters. peft adapts gate and up together, at twice the rank."""
-    layers = sum(map(config.has_experts_in, range(config.num_hidden_layers)))
-    if not layers or (config.family and not config.family.adapted_experts):
-        return {}
-    hidden, count, width = config.hidden_size, config.num_experts, config.expert_width
-    per_rank = dict.fromkeys(("gate_proj", "up_proj"), count * (hidden + 2 * width))
-    per_rank |= {"down_proj": count * (hidden + width), "gate": count + hidden}
-    return {name: METADATA_LORA_RANK * layers * size for name, size in per_rank.items()}
-
-
 def _adapters(tensors: Mapping[str, Tensor], config: Architecture) -> dict[str, Any]:
-    by_module = Counter(_expert_adapters(config))
+    by_module: Counter[str] = Counter()
+    layers = sum(map(config.has_experts_in, range(config.num_hidden_layers)))
+    if layers and (not config.family or config.family.adapted_experts):
+        # peft adapts the experts' gate and up together, at twice the rank.
+        hidden, count, width = config.hidden_size, config.num_experts, config.expert_width
+        per_rank = dict.fromkeys(("gate_proj", "up_proj"), count * (hidden + 2 * width))
+        per_rank |= {"down_proj": count * (hidden + width), "gate": count + hidden}
+        by_module.update({name: METADATA_LORA_RANK * layers * n for name, n in per_rank.items()})
     for name, (shape, _) in tensors.items():
         is_adaptable = _LAYER.match(name) or _ENCODER.search(name)
         if is_adaptable and len(shape) == 2 and not _NOT_LINEAR.search(name):

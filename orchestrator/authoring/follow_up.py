@@ -12,10 +12,10 @@ from ...protocols.errors import InputError, Problem, refuse
 from ...protocols.hashing import PinnedFile, still_holds
 from ...protocols.kept_secrets import concealed
 from ...protocols.planning.format_1 import stated
+from ...protocols.planning.load import plan_from_document
 from ...protocols.planning.pins import OWN_PREFIX, pinned_code_path
 from ...protocols.planning.plan import Plan
 from ...protocols.planning.seals import configurations_sha256, dump_predictions, prediction_seal
-from ...protocols.planning.write import plan_from_document
 from ...protocols.schema import WHOLE_PLAN_KEYS
 from ...protocols.vocabulary import Label, Reason
 from ...results.audit.output_files import destination_problems

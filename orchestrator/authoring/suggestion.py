@@ -11,8 +11,8 @@ from ...estimate.memory.host import host_request_mib
 from ...estimate.predict import is_script, prepare_cases
 from ...protocols.configuration import MEMORY_SETTINGS
 from ...protocols.errors import InputError, Problem
+from ...protocols.planning.load import plan_from_document
 from ...protocols.planning.plan import Plan
-from ...protocols.planning.write import plan_from_document
 from ...protocols.workloads import WORKLOADS
 from ...shell.sbatch_header import read_header
 from .budget import CPUS_PER_GPU, resource_cap

@@ -1,7 +1,8 @@
 """Load a protocol from its file or its shipped name, check it, and return its plan."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,14 @@ def load_plan(protocol: str | Path) -> Plan:
         fix = f"give a JSON or YAML file, or one of {', '.join(shipped)}."
         raise InputError(Problem(str(protocol), "is no file and no shipped protocol.", fix))
     return plan_from_content(read_bytes(path), path)
+
+
+def plan_from_document(document: Mapping[str, Any], path: Path) -> Plan:
+    """Check a protocol that is to be stored at `path`. The plan's `content` is the file's JSON."""
+    given = {key: value for key, value in document.items() if value not in (None, {})}
+    text = json.dumps(given, indent=2, ensure_ascii=False) + "\n"
+    # A file name that is not UTF-8 holds surrogates, which this writes as JSON's own escapes.
+    return plan_from_content(text.encode(errors="backslashreplace"), path)
 
 
 def plan_from_content(content: bytes, path: Path) -> Plan:

@@ -50,12 +50,10 @@ class Pins:
                 "That keeps the sealed predictions, and starts a new campaign.",
             )
         for name, path in changed.items():
-            if name not in own and path.is_file():
-                cause = f"has changed: {path} no longer has its pinned hash."
-                yield Problem(name, cause, self._fix)
-            elif name not in own:
-                cause = f"is pinned by the protocol, but {path} is missing."
-                yield Problem(name, cause, self._fix)
+            if name not in own:
+                differs = f"has changed: {path} no longer has its pinned hash."
+                is_gone = f"is pinned by the protocol, but {path} is missing."
+                yield Problem(name, differs if path.is_file() else is_gone, self._fix)
 
     def problems(self) -> Iterator[Problem]:
         """Check the files, and also the protocol's secrets and its configurations."""

@@ -55,7 +55,3 @@ def decode(content: bytes, place: str) -> str:
         raise InputError(Problem(place, cause, "check its accents, and save it as UTF-8."))
     text = text.lstrip("\ufeff").rstrip("\x1a")  # DOS tools end a file with Ctrl-Z
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_text(path: Path) -> str:
-    return decode(read_bytes(path), str(path))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError, Problem, nearest, refuse
-from .encoding import read_text
+from .encoding import decode, read_bytes
 from .field_types import plain_key
 
 MAX_ROWS = 100_000
@@ -34,7 +34,8 @@ class Table(NamedTuple):
 
 def read_table(path: Path, known: Collection[str], required: Collection[str] = ()) -> Table:
     """Read a table whose header is the row that names the most `known` columns."""
-    text = read_text(path).replace("\u200b", "").replace("\ufeff", "")  # both are invisible
+    text = decode(read_bytes(path), str(path))
+    text = text.replace("\u200b", "").replace("\ufeff", "")  # both are invisible
     too_long = Problem(str(path), f"has more than the limit of {MAX_ROWS:,} rows.", "split it.")
     if text.count("\n") > 20 * MAX_ROWS:  # a spreadsheet may save a million empty rows
         raise InputError(too_long)

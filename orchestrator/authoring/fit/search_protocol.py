@@ -16,10 +16,9 @@ from ....launch.trainer import trainer_for
 from ....monitors.devices.base import Device, DeviceError, SourceSpec, find_vendor, open_source
 from ....protocols.errors import InputError, Problem, refuse
 from ....protocols.hashing import sha256_of_file, sha256_of_json, still_holds
-from ....protocols.planning.load import load_plan, plan_from_content
+from ....protocols.planning.load import load_plan, plan_from_content, plan_from_document
 from ....protocols.planning.pins import OWN_PREFIX, Pins
 from ....protocols.planning.plan import Plan
-from ....protocols.planning.write import plan_from_document
 from ....protocols.search.candidates import MAX_RUNS, SPEED
 from ....results.store.campaign import campaign_folder
 from ....shell.sbatch_header import Header
