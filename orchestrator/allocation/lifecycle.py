@@ -159,7 +159,7 @@ class _Allocation:
         from ..inputs.held import AllocationInputs
         from . import earlier_runs
 
-        self._inputs = AllocationInputs(self._campaign, self._site)
+        self._inputs = AllocationInputs(self._campaign, self._site, self._require_uninterrupted)
         self._gpu_locks = wait_for_earlier_allocations(
             self._campaign, self._number, self._own, self._require_claim_open
         )
