@@ -8,8 +8,6 @@ from dataclasses import KW_ONLY, dataclass
 from enum import IntEnum
 from typing import Any
 
-from .vocabulary import Stage
-
 
 class Memory(IntEnum):
     """What the peak does when a setting is raised or turned on."""
@@ -27,13 +25,13 @@ class Tunable:
 
     name: str  # a column, or the framework's own name for a setting that has none
     memory: Memory
-    stages: tuple[Stage, ...] = ()  # those whose peak it moves; empty if they are not known
     _: KW_ONLY
-    # Given the present value, this returns the values worth trying, in rising order.
+    # Given the present value, this returns the values worth predicting, in rising order.
     values: Callable[[Any], Sequence[Any]] | None = None
+    # `fit` varies it without being asked, over these few values around the present one.
+    near_values: Callable[[Any], Sequence[Any]] | None = None
     least: float = 1  # no advice goes below this
     most: float = float("inf")
-    is_searched: bool = False  # `fit` varies it without being asked
     changes_training: bool = False  # another value gives other gradients
     # The peak never moves against `memory`, so a search may skip a candidate on the strength of
     # another. Changing this for a released setting breaks the replay of stored searches.

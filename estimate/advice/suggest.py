@@ -4,9 +4,10 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
-from ...frameworks.verl.batch_rules import mini_batch_problems
-from ...frameworks.verl.search_axes import UTILIZATION, OwnSettings
+from ...frameworks.verl.batch_rules import least_token_budget, mini_batch_problems
+from ...frameworks.verl.search_axes import UTILIZATION
 from ...frameworks.verl.tunables import TUNABLE
 from ...protocols.errors import InputError, refuse
 from ...protocols.vocabulary import Label
@@ -70,6 +71,16 @@ class Suggestion:
 
 def suggest(base: Case, estimator: Estimator, fixed: Collection[str] = ()) -> Suggestion:
     """Rank the settings around `base`. The columns in `fixed` keep the values that they have."""
+    options, fitting, doubtful = ranked_options(base, estimator, fixed)
+    to_run = [a for a in doubtful if not any(b is not a and b.covers(a) for b in doubtful)]
+    advice = [] if fitting else list(_advice(base, options, estimator, fixed))
+    return Suggestion(fitting, doubtful, to_run or fitting[:1], advice)
+
+
+def ranked_options(
+    base: Case, estimator: Estimator, fixed: Collection[str]
+) -> tuple[list[Option], list[Option], list[Option]]:
+    """All options, and among them a suggestion's `fitting` and `doubtful` ones."""
     options = _search(base, estimator, fixed)
     largest: dict[object, Option] = {}
     for option in options:
@@ -81,19 +92,26 @@ def suggest(base: Case, estimator: Estimator, fixed: Collection[str] = ()) -> Su
         for option in options
         if _is_promising(option) and (not fitting or option.merit > fitting[0].merit)
     ]
-    to_run = [a for a in doubtful if not any(b is not a and b.covers(a) for b in doubtful)]
-    advice = [] if fitting else list(_advice(base, options, estimator, fixed))
-    return Suggestion(fitting, doubtful, to_run or fitting[:1], advice)
+    return options, fitting, doubtful
 
 
 def _size_column(case: Case) -> str:
     return "max_tokens_per_gpu" if case.row.use_dynamic_bsz else "actor_micro_batch"
 
 
-def _searched_columns(case: Case) -> tuple[str, ...]:
-    if case.stack.offload_policy and case.row.strategy == "fsdp2":  # it ignores parameter_offload
-        return _size_column(case), UTILIZATION
-    return "parameter_offload", _size_column(case), UTILIZATION
+def _axes(case: Case) -> dict[str, list[Any]]:
+    """The values to predict for each searched column."""
+    row, size = case.row, _size_column(case)
+    columns = ("parameter_offload", size, UTILIZATION)
+    axes = {name: TUNABLE[name].values_around(getattr(row, name)) for name in columns}
+    if case.stack.offload_policy and row.strategy == "fsdp2":  # it ignores parameter_offload
+        del axes["parameter_offload"]
+    # The sizes start from one sequence, so that they do not depend on how good the given one is.
+    axes[size] = TUNABLE[size].values_around(1)
+    if row.use_dynamic_bsz:
+        budgets = (sequences * least_token_budget(row) for sequences in axes[size])
+        axes[size] = sorted({row.max_tokens_per_gpu, *budgets})
+    return axes
 
 
 def _is_promising(option: Option) -> bool:
@@ -112,15 +130,14 @@ def _search(base: Case, estimator: Estimator, fixed: Collection[str]) -> list[Op
     batch = base.row.train_batch_size
     samples = batch * base.row.total_training_steps
     base = base.with_columns(train_max_samples=samples, val_max_samples=batch)
-    if "actor_micro_batch" in fixed and not row.use_dynamic_bsz:
-        sizes = {name: math.gcd(row.actor_micro_batch, getattr(row, name)) for name in _LOGPROBS}
-        base = base.with_columns(**{name: sizes[name] for name in sizes if name not in fixed})
-    own = OwnSettings.of_row(base.row, base.stack)
-    axes = [own.speed_axis(column) for column in _searched_columns(base) if column not in fixed]
+    axes = {column: values for column, values in _axes(base).items() if column not in fixed}
     cases = []
-    for entries in product(*axes):
-        columns = {name: value for entry in entries for name, value in entry.items()}
-        case = base.with_columns(**{name: columns[name] for name in columns if name not in fixed})
+    for values in product(*axes.values()):
+        columns = dict(zip(axes, values, strict=True))
+        if not row.use_dynamic_bsz:  # the log-probability passes take no more than the update
+            actor = columns.get("actor_micro_batch", row.actor_micro_batch)
+            columns |= {n: math.gcd(actor, getattr(row, n)) for n in _LOGPROBS if n not in fixed}
+        case = base.with_columns(**columns)
         size = f"{'tokens' if row.use_dynamic_bsz else 'mb'}{getattr(case.row, _size_column(case))}"
         placement = "offload" if case.row.parameter_offload else "resident"
         name = f"{placement}-{size}-util{case.row.vllm_gpu_memory_utilization:g}"
@@ -172,13 +189,8 @@ def _best_option(case: Case, estimator: Estimator, fixed: Collection[str]) -> Op
 def _changes(base: Case, fixed: Collection[str]) -> Iterator[list[_Change]]:
     """For each other way to save memory, list the changes to try, the smallest first."""
     row = base.row
-    if pinned := [name for name in _searched_columns(base) if name in fixed]:
+    if pinned := [name for name in _axes(base) if name in fixed]:
         yield [(f"Leave {' and '.join(pinned)} open", base, set(fixed) - set(pinned))]
-    if max(getattr(row, name) for name in _LOGPROBS) > row.actor_micro_batch:
-        smaller = base.with_columns(**dict.fromkeys(_LOGPROBS, row.actor_micro_batch))
-        yield [
-            (f"Set the log-probability micro batches to {row.actor_micro_batch}", smaller, fixed)
-        ]
     more_gpus = [count for count in (2, 4, _LARGEST_NODE_GPUS) if count > row.gpu_count]
     yield [(f"Use {count} GPUs", base.with_columns(gpu_count=count), fixed) for count in more_gpus]
     split: list[_Change] = []

@@ -42,17 +42,15 @@ class Corrections:
         """Return the shift of each moment, in the order of `Moments`."""
         return [self._shift(case, _MECHANISM.get(moment, moment)) for moment in Moments._fields]
 
-    def _published_shifts(self, model_id: str) -> dict[object, Shift]:
+    def _shift(self, case: Case, mechanism: str) -> Shift:
+        model_id = case.model.model_id
+        same_model = (_kind(case), model_id, mechanism)
+        if own := self._own.get(same_model):
+            return own
         if model_id not in self._by_model:
             rows = [each for each in self._published if each.case.model.model_id == model_id]
             self._by_model[model_id] = _shifts(self._constants, rows, from_own=False)
-        return self._by_model[model_id]
-
-    def _shift(self, case: Case, mechanism: str) -> Shift:
-        same_model = (_kind(case), case.model.model_id, mechanism)
-        if own := self._own.get(same_model):
-            return own
-        usual = self._published_shifts(case.model.model_id).get(same_model, Shift())
+        usual = self._by_model[model_id].get(same_model, Shift())
         if other := self._own.get((_kind(case), None, mechanism)):
             # Another model's rows may raise the bound, but are too weak a reason to lower it.
             return Shift(other.estimate_mib, max(usual.upper_mib, other.upper_mib), from_own=True)

@@ -1,18 +1,31 @@
 """Build the rows among which the search over a script chooses."""
 
 import math
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+from ....estimate.advice.suggest import ranked_options
+from ....estimate.launches import script_cases
+from ....estimate.metadata.from_checkpoint import ModelFinder
+from ....estimate.metadata.model_metadata import ModelMetadata, known_models
+from ....estimate.observations import calibrated_estimator
 from ....frameworks.verl.keys import COLUMN_KEYS
 from ....frameworks.verl.scripts.batches import Batches, column_problems, row_problems, why_idle
 from ....frameworks.verl.scripts.columns import given_values, script_changes
 from ....frameworks.verl.scripts.reading import Script
 from ....frameworks.verl.scripts.settings import script_settings
-from ....frameworks.verl.search_axes import Axis, Columns, OwnSettings, searched_columns
+from ....frameworks.verl.search_axes import (
+    Axis,
+    Columns,
+    maximized_axis,
+    searched_columns,
+    speed_axis,
+)
 from ....protocols.configuration import Row
 from ....protocols.errors import InputError, Problem, nearest, refuse
 from ....protocols.planning.configuration_rows import (
@@ -20,12 +33,13 @@ from ....protocols.planning.configuration_rows import (
     name_part,
     unknown_settings,
 )
+from ....protocols.planning.plan import Plan
 from ....protocols.search.candidates import MAX_CANDIDATES, SPEED
+from ....slurm.site import Site
 from ..script_protocol import Resources
 
 BASELINE = "own"  # the candidate with the script's own settings
 _MOST_COMBINATIONS = 4 * MAX_CANDIDATES  # before those that verl would refuse are left out
-_NEAR_STEPS = 2  # values on each side of the script's own, where the limit leaves no room for all
 
 
 @dataclass(frozen=True)
@@ -90,18 +104,62 @@ def search_rows(
     return [{"configuration_id": row["configuration_id"], **fixed, **row} for row in kept]
 
 
+class _LocalModels(ModelFinder):
+    """Finds a hub's model only if it is known or downloaded, as drafting uses no network."""
+
+    def __call__(self, name: str, revision: str | None = None) -> ModelMetadata:
+        known = {model.model_id.lower() for model in known_models().values()}
+        if name.lower() in known or os.path.exists(name):  # noqa: PTH110, as it may be too long
+            return super().__call__(name)
+        from huggingface_hub import try_to_load_from_cache
+
+        with suppress(ValueError):  # the name is no hub id
+            if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+                return super().__call__(str(Path(config).parent))
+        raise InputError(Problem(f"model {name}", "is not on this machine."))
+
+
+def suggested_rows(
+    plan: Plan, rows: list[Columns], request: FitRequest, script: Script, site: Site
+) -> list[Columns]:
+    """The settings that `suggest` ranks and that are not among the plan's `rows`.
+
+    Only a prediction can lead a search to them, so there are none where nothing can be predicted.
+    """
+    if request.maximize != SPEED or request.varied or request.resources.device == "host":
+        return []
+    varied = set(rows[0]) - {"configuration_id", "total_training_steps", *request.fixed}
+    baseline = replace(plan, configurations={BASELINE: plan.configurations[BASELINE]})
+    try:
+        [base] = script_cases(baseline, _LocalModels({}), site_variables=site.environment)
+        held = set(vars(base.row)) - varied
+        _, fitting, doubtful = ranked_options(base, calibrated_estimator([]), held)
+    except InputError:
+        return []
+    settings, nodes = script_settings(script), plan.protocol.allocation_nodes
+    known = {tuple(row[column] for column in varied) for row in rows}
+    added = []
+    for option in (*fitting, *doubtful):
+        values = {column: getattr(option.case.row, column) for column in varied}
+        row = rows[0] | values | {"configuration_id": option.case.row.configuration_id}
+        parsed = _parsed("suggest", {"gpu_count": plan.protocol.allocation_gpus, **row})
+        if tuple(values.values()) not in known and not row_problems(parsed, settings, nodes):
+            added.append(row)
+    return added
+
+
 def _usual_axes(
     request: FitRequest, own: Batches, fixed: Collection[str], notes: list[str]
 ) -> list[Axis]:
     """The axes that `fit` adds by itself. Columns given with --vary or --set get none."""
-    goal, given, start = request.maximize, {*request.varied, *fixed}, OwnSettings.of_script(own)
+    goal, given = request.maximize, {*request.varied, *fixed}
     if goal != SPEED and goal in given:
         return []
     if goal != SPEED:
         if why := why_idle(own, goal):
             cause = f"names {goal}, which has no effect {why}."
             raise InputError(Problem("--maximize", cause, "name another, or change that setting."))
-        if axis := start.maximized_axis(goal):
+        if axis := maximized_axis(own, goal):
             return [axis]
         known = nearest(goal, [SPEED, *COLUMN_KEYS])
         fix = f"give its values with --vary; or did you mean {known!r}?"
@@ -113,14 +171,10 @@ def _usual_axes(
             f"The script's own {', '.join(unread)} cannot be read, so the search leaves that "
             "as it is. --vary COLUMN=A,B gives values to try."
         )
-    axes = {column: start.speed_axis(column) for column in columns if column not in unread}
-    if math.prod(map(len, [*axes.values(), *request.varied.values()])) > MAX_CANDIDATES:
-        for column, axis in axes.items():
-            at = [entry[column] for entry in axis].index(own.columns[column])
-            axes[column] = axis[max(0, at - _NEAR_STEPS) : at + _NEAR_STEPS + 1]
+    axes = [speed_axis(own, column) for column in columns if column not in unread]
     return [
         [{name: value for name, value in entry.items() if name not in fixed} for entry in axis]
-        for axis in axes.values()
+        for axis in axes
     ]
 
 
