@@ -59,4 +59,5 @@ def test_a_kept_reading_is_dropped_when_a_sourced_file_changes(tmp_path):
         first = read_command(["bash", "run.sh"], tmp_path, {})
         assert read_command(["bash", "run.sh"], tmp_path, {}) is first
         (tmp_path / "own.sh").write_text("N=8")
-        assert read_command(["bash", "run.sh"], tmp_path, {}).text(f"{A}.rollout.n") == "8"
+        again = read_command(["bash", "run.sh"], tmp_path, {})
+        assert again.overrides.texts[f"{A}.rollout.n"] == "8"
