@@ -32,16 +32,16 @@ _PUBLISHED: dict[str, dict[str, tuple[int | None, ...]]] = {
 
 def _ours_on_transfer(sources: Sequence[Observation], cases: Sequence[Case]) -> baselines.Answers:
     [model_id] = {case.model.model_id for case in cases}
-    return baselines.answers_of(Estimator(published_without(model_id), own=sources), cases)
+    return answers_of(Estimator(published_without(model_id), own=sources), cases)
 
 
 def _ours_on_holdout(sources: Sequence[Observation], cases: Sequence[Case]) -> baselines.Answers:
-    return baselines.answers_of(Estimator(sources), cases)
+    return answers_of(Estimator(sources), cases)
 
 
 def _ours_uncalibrated(sources: Sequence[Observation], cases: Sequence[Case]) -> baselines.Answers:
     """Use the formulas alone. Their score shows how much the choice of formulas contributes."""
-    return baselines.answers_of(Estimator(sources, calibration=(Constants(), Allowances())), cases)
+    return answers_of(Estimator(sources, calibration=(Constants(), Allowances())), cases)
 
 
 METHODS: dict[str, dict[str, baselines.Method]] = {

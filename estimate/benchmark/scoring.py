@@ -39,23 +39,20 @@ def score_tasks(tasks: Sequence[Task], answers: Mapping[str, SealedPrediction]) 
 def score_pairs(pairs: Sequence[tuple[SealedPrediction, Observation]]) -> dict[str, Any]:
     """Score predictions against measurements. An approval is a prediction of within_margin."""
     approved = Counter(o.state for p, o in pairs if p.predicted_state == Label.WITHIN_MARGIN)
+    useful = approved[Label.WITHIN_MARGIN]
     usable = sum(o.state == Label.WITHIN_MARGIN for _, o in pairs)
     errors = [abs(p.peak_mib - o.peak_mib) for p, o in pairs if p.peak_mib and o.peak_mib]
     return {
         "correct": sum(p.predicted_state == o.state for p, o in pairs),
         "total": len(pairs),
-        "approved_useful": approved[Label.WITHIN_MARGIN],
+        "approved_useful": useful,
         "approved_failures": approved[Label.MEMORY_FAILURE],
         "approved_above_margin": approved[Label.ABOVE_MARGIN],
-        "precision": _ratio(approved[Label.WITHIN_MARGIN], approved.total()),
-        "recall": _ratio(approved[Label.WITHIN_MARGIN], usable),
+        "precision": round(useful / approved.total(), 4) if approved else None,
+        "recall": round(useful / usable, 4) if usable else None,
         "mae_mib": round(fmean(errors), 1) if errors else None,
         "peaks_scored": len(errors),
     }
-
-
-def _ratio(part: int, whole: int) -> float | None:
-    return round(part / whole, 4) if whole else None
 
 
 def score_file(path: Path, method: str) -> dict[str, Any]:

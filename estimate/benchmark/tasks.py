@@ -34,7 +34,12 @@ class Task:
 
 
 def all_tasks() -> dict[str, list[Task]]:
-    return {"transfer": list(_transfer_tasks()), "holdout": list(_holdout_tasks())}
+    grid, holdout = _select(benchmark_observations(), study=("boundary", "four_gpu")), []
+    for family in _values(grid, "model_family"):
+        targets = _select(grid, model_family=family)
+        sources = [each for each in grid if each not in targets]
+        holdout.append(Task(f"holdout.{family}", family, sources, targets))
+    return {"transfer": list(_transfer_tasks(grid)), "holdout": holdout}
 
 
 def _select(rows: Sequence[Observation], **wanted: object) -> list[Observation]:
@@ -49,7 +54,7 @@ def _values(rows: Sequence[Observation], column: str) -> list[str]:
     return sorted({getattr(each.case.row, column) for each in rows})
 
 
-def _transfer_tasks() -> Iterator[Task]:
+def _transfer_tasks(main_grid: Sequence[Observation]) -> Iterator[Task]:
     published = benchmark_observations()
     boundary = _select(published, study="boundary")
     families, workloads = _values(boundary, "model_family"), _values(boundary, "workload_id")
@@ -62,7 +67,7 @@ def _transfer_tasks() -> Iterator[Task]:
         sources = _select(rows, workload_id=workload)
         targets = [each for each in rows if each not in sources]
         yield Task(f"workload.{family}.{workload}", "workload", sources, targets)
-    grid = _select(_main_grid(), configuration_level=_GPU_TRACK_LEVELS)
+    grid = _select(main_grid, configuration_level=_GPU_TRACK_LEVELS)
     for family, workload, counts in product(families, _GPU_TRACK_WORKLOADS, ((2, 4), (4, 2))):
         rows = _select(grid, model_family=family, workload_id=workload)
         sides = _select(rows, gpu_count=counts[0]), _select(rows, gpu_count=counts[1])
@@ -72,17 +77,6 @@ def _transfer_tasks() -> Iterator[Task]:
         if rows := _select(horizon, model_family=family, workload_id=workload):
             sides = _select(rows, condition="source"), _select(rows, condition="long")
             yield Task(f"horizon.{family}.{workload}", "horizon", *sides)
-
-
-def _main_grid() -> list[Observation]:
-    return _select(benchmark_observations(), study=("boundary", "four_gpu"))
-
-
-def _holdout_tasks() -> Iterator[Task]:
-    grid = _main_grid()
-    for family in _values(grid, "model_family"):
-        targets = _select(grid, model_family=family)
-        yield Task(f"holdout.{family}", family, [o for o in grid if o not in targets], targets)
 
 
 def export_tasks(folder: Path) -> list[Path]:

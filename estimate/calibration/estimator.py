@@ -10,6 +10,7 @@ from typing import Any, Literal
 from ...frameworks.verl.batch_rules import verl_problems
 from ...frameworks.verl.releases import uses_legacy_trainer
 from ...protocols.configuration import MEMORY_SETTINGS
+from ...protocols.notes import MeasuredNote
 from ...protocols.vocabulary import Label, Stage
 from ..memory.case import Case, Outlook, defers_reduction
 from ..memory.host import host_memory_mib, host_request_mib
@@ -216,7 +217,7 @@ def _evidence_notes(
         yield f"Outside what was measured, so the bound is wider: {outside}."
     if measured:
         results = (o.state + (f" at {o.peak_mib:,.0f} MiB" if o.peak_mib else "") for o in measured)
-        yield f"These settings were measured: {', '.join(dict.fromkeys(results))}."
+        yield MeasuredNote(f"These settings were measured: {', '.join(dict.fromkeys(results))}.")
     if own := [shift.estimate_mib for shift in shifts if shift.from_own]:
         yield f"Your measurements moved its stages by up to {max(own, key=abs):+,.0f} MiB."
 

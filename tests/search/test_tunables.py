@@ -2,11 +2,15 @@
 
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 from support.engines import search, values_of, words, write_launch
 
+from rlvram.estimate.metadata import from_checkpoint
 from rlvram.frameworks.verl.tunables import TUNABLE, TUNABLES
+from rlvram.orchestrator.authoring.budget import reserved_gpu_hours
+from rlvram.orchestrator.authoring.fit import candidates as fit_candidates
 from rlvram.orchestrator.authoring.script_protocol import Resources
 from rlvram.orchestrator.authoring.suggestion import suggestion_with_plan
 from rlvram.protocols.configuration import Configuration
@@ -51,7 +55,7 @@ def test_the_search_rule_keeps_its_released_directions(trainer):
 
 
 def test_fit_varies_only_columns_that_leave_the_training_alone():
-    searched = [each for each in TUNABLES if each.is_searched]
+    searched = [each for each in TUNABLES if each.near_values]
     assert searched
     assert all(each.name in Configuration.model_fields for each in searched)
     assert not any(each.changes_training for each in searched)
@@ -97,20 +101,44 @@ def test_what_suggest_ranks_is_among_the_candidates_of_fit(tmp_path, own):
     assert {c for c in columns if len({getattr(row, c) for row in rows}) > 1} <= set(varied)
 
 
-def test_the_log_probability_batches_do_not_grow_beyond_the_actors(tmp_path):
+def test_without_predictions_fit_keeps_near_the_script_and_keeps_its_name(tmp_path, monkeypatch):
     write_launch(tmp_path, words(f"{GRPO} {micro_batches(2, 8)}"))
-    rows = search(tmp_path).configurations.values()
+    guided = search(tmp_path)
+    monkeypatch.setattr(from_checkpoint, "known_models", dict)
+    monkeypatch.setattr(fit_candidates, "known_models", dict)
+    monkeypatch.setattr(from_checkpoint, "_from_hub", lambda *_: pytest.fail("It asked the hub."))
+    plain = search(tmp_path)
+    assert plain.path == guided.path
+    assert set(plain.configurations) < set(guided.configurations)
+    rows = plain.configurations.values()
     sizes = {row.actor_micro_batch: row.ref_logprob_micro_batch for row in rows}
-    assert sizes == {1: 4, 2: 8, 4: 8, 8: 8, 16: 16, 32: 32}
+    assert sizes == {1: 4, 2: 8, 4: 16, 8: 32, 16: 64}
+    assert values_of(plain, "vllm_gpu_memory_utilization") == {0.3, 0.4, 0.5, 0.6, 0.7}
 
 
-def test_suggest_names_the_log_probability_batches_if_only_they_do_not_fit(tmp_path):
-    write_launch(tmp_path, words(f"{GRPO} {micro_batches(1, 640)}"))
-    assert "log-probability micro batches to 1: " in suggested(tmp_path).advice[1]
+def test_what_suggest_adds_to_fit_keeps_the_held_columns(tmp_path):
+    write_launch(tmp_path, words(f"{GRPO} {micro_batches(2, 8)}"))
+    plan = search(tmp_path, fixed={"parameter_offload": True, "ref_logprob_micro_batch": 4})
+    assert any(name.startswith("offload-") for name in plan.configurations)
+    assert values_of(plan, "parameter_offload") == {True}
+    assert values_of(plan, "ref_logprob_micro_batch") == {4}
 
 
-def test_fit_keeps_near_the_script_where_vary_leaves_no_room_for_all_its_values(tmp_path):
+def test_suggest_lowers_the_log_probability_batches_and_steps_by_a_twentieth(tmp_path):
+    write_launch(tmp_path, words(f"{GRPO} {QWEN_7B} {micro_batches(1, 640)}"))
+    rows = [option.case.row for option in suggested(tmp_path).fitting]
+    assert all(row.ref_logprob_micro_batch <= row.actor_micro_batch for row in rows)
+    assert any(round(100 * row.vllm_gpu_memory_utilization) % 10 == 5 for row in rows)
+
+
+def test_fit_keeps_near_the_script_with_vary(tmp_path):
     write_launch(tmp_path, words(f"{GRPO} {micro_batches(8, 8)}"))
-    plan = search(tmp_path, varied={"max_num_seqs": [8, 16, 32, 64, 128, 256]})
-    assert values_of(plan, "actor_micro_batch") == {2, 4, 8, 16, 32}
+    plan = search(tmp_path, varied={"max_num_seqs": [8, 16]})
+    assert values_of(plan, "actor_micro_batch") == {2, 4, 8, 16, 32, 40}
     assert values_of(plan, "vllm_gpu_memory_utilization") == {0.3, 0.4, 0.5, 0.6, 0.7}
+
+
+def test_rounded_gpu_hours_cover_their_own_plan():
+    for claims, gpus, minutes in product((1, 3, 7, 9999), (1, 3, 8, 1024), range(1, 200)):
+        exact = claims * gpus * minutes / 60
+        assert exact <= reserved_gpu_hours(claims, gpus, minutes) < exact + 0.01

@@ -129,9 +129,10 @@ def suggested_rows(
     if request.maximize != SPEED or request.varied or request.resources.device == "host":
         return []
     varied = set(rows[0]) - {"configuration_id", "total_training_steps", *request.fixed}
+    gpu = {"accelerator": request.resources.accelerator}  # the protocol leaves a short name out
     baseline = replace(plan, configurations={BASELINE: plan.configurations[BASELINE]})
     try:
-        [base] = script_cases(baseline, _LocalModels({}), site_variables=site.environment)
+        [base] = script_cases(baseline, _LocalModels({}), (), gpu, site.environment)
         held = set(vars(base.row)) - varied
         _, fitting, doubtful = ranked_options(base, calibrated_estimator([]), held)
     except InputError:

@@ -45,8 +45,10 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
     environment = os.environ | site.environment
     source = read_user_script(request.script, folder, environment, request.arguments, request.allow)
     script, size = source.script, source.size
-    own_gpus = _own_gpus(request.resources) if request.is_local else []
-    resources = request.resources
+    resources, own_gpus = request.resources, list[Device]()
+    if request.is_local and resources.device != "host":
+        with suppress(DeviceError):
+            own_gpus = open_source(SourceSpec(kind=resources.device or find_vendor())).devices()
     if not (resources.accelerator or resources.capacity_mib or resources.device == "host"):
         resources = _with_gpu(resources, source.header, site, own_gpus, notes, guesses)
     if size.unread and not resources.gpus:
@@ -80,7 +82,7 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
     plan = plan_from_document(document, folder / name)
     refuse(trainer_for(plan, site).plan_problems())
     # The name leaves these out, so that a search is found again when the predictions change.
-    if suggested := suggested_rows(plan, rows, request, script, site):
+    if suggested := suggested_rows(plan, rows, replace(request, resources=resources), script, site):
         plan = plan_from_document(document | {"configurations": rows + suggested}, plan.path)
     plan = replace(plan, warnings=[*plan.warnings, *notes])
     return Draft(**vars(plan), script=script, guesses=guesses)
@@ -144,13 +146,6 @@ def frozen_search(draft: Plan, site: Site) -> Plan:
         first = error.problems[0]
         note = f"The search has no prediction to guide it. {first.place}: {first.cause}"
         return replace(plan, warnings=[*plan.warnings, note])
-
-
-def _own_gpus(resources: Resources) -> list[Device]:
-    if resources.device != "host":
-        with suppress(DeviceError):
-            return open_source(SourceSpec(kind=resources.device or find_vendor())).devices()
-    return []
 
 
 def _with_gpu(
