@@ -23,9 +23,6 @@ class Allowances(NamedTuple):
     nvidia_mib: float = 800
     amd_mib: float = 2400  # the growth from step 1 to step 40 on the MI250X
 
-    def of(self, case: Case) -> float:
-        return self.amd_mib if case.is_amd else self.nvidia_mib
-
 
 def high_moments(case: Case, constants: Constants) -> Moments:
     """Demand with the worst value for everything that is uncertain."""

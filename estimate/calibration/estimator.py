@@ -105,7 +105,8 @@ class Estimator:
         seen = self._measured.get(_experiment(case), [])
         measured = [each for each in seen if expected_lengths(each.case.row) == lengths]
         departures = self._coverage.departures(case)
-        widening, allowance = sum(each.widening for each in departures), self.allowances.of(case)
+        widening = sum(each.widening for each in departures)
+        allowance = self.allowances.amd_mib if case.is_amd else self.allowances.nvidia_mib
         # Unmeasured settings widen the bound, but less so for the engine's budget, which is known.
         errors = [
             widening * (mib - engine.budget / 2 if name in _WITH_BUDGET else mib)
@@ -124,11 +125,8 @@ class Estimator:
         binding = failing[0] if failing else max(stages, key=stages.__getitem__)
         excess = max(0, stages[binding] - case.margin_limit_mib)
         if kv_spare_mib < 0:
-            state, binding, excess = (
-                Label.MEMORY_FAILURE,
-                Stage.INITIALIZING,
-                math.ceil(-kv_spare_mib),
-            )
+            state, binding = Label.MEMORY_FAILURE, Stage.INITIALIZING
+            excess = math.ceil(-kv_spare_mib)
         verdict: Verdict = "measure"
         if lower > case.margin_limit_mib or kv_spare_mib < -kv_error_mib:
             verdict = "no"
@@ -136,7 +134,14 @@ class Estimator:
             verdict = "fits"
         # A measurement is labelled by this case's margin limit, which may differ from its own.
         labels = {case.label_at(o.peak_mib) if o.peak_mib else o.state for o in measured}
-        state, verdict = _reconciled(state, verdict, labels)
+        # Measurements of the same settings overrule the model, but never make it say `fits`.
+        if labels == {Label.WITHIN_MARGIN}:
+            state, verdict = Label.WITHIN_MARGIN, "measure" if verdict == "no" else verdict
+        elif Label.WITHIN_MARGIN in labels:
+            verdict = "measure"
+        elif labels:
+            state = Label.MEMORY_FAILURE if Label.MEMORY_FAILURE in labels else Label.ABOVE_MARGIN
+            verdict = "no"
         return Prediction(
             configuration_id=case.row.configuration_id,
             model_id=case.model.model_id,
@@ -161,18 +166,6 @@ class Estimator:
             excess_mib=excess,
             host_request_mib=round(host_request_mib(case)),
         )
-
-
-def _reconciled(state: Label, verdict: Verdict, labels: set[Label]) -> tuple[Label, Verdict]:
-    """Let measurements of the same settings overrule the model. They never make it say `fits`."""
-    if not labels:
-        return state, verdict
-    if Label.WITHIN_MARGIN not in labels:
-        worst = Label.MEMORY_FAILURE if Label.MEMORY_FAILURE in labels else Label.ABOVE_MARGIN
-        return worst, "no"
-    if len(labels) > 1:
-        return state, "measure"
-    return Label.WITHIN_MARGIN, "measure" if verdict == "no" else verdict
 
 
 def _experiment(case: Case) -> object:

@@ -1,7 +1,7 @@
 """The host memory that a run needs on each node, in MiB."""
 
 from .case import MIB, Case
-from .roles import BF16, FsdpModel, actor_role, critic_role, reference_role, scorer_role
+from .roles import BF16, actor_role, critic_role, reference_role, scorer_role
 
 # The next two values were chosen to match the only published figures: a 3B model on two GPUs, and
 # a 7B model on four. No other measurement has checked them.
@@ -24,19 +24,17 @@ def host_request_mib(case: Case) -> float:
     """What to ask Slurm for. Offloaded tensors are pinned, and count on top of the rest."""
     row, actor = case.row, actor_role(case)
     roles = actor, reference_role(case, actor), critic_role(case, actor), scorer_role(case, actor)
-    pinned = sum(_offloaded_bytes(role) for role in roles if role)
+    pinned = 0.0
+    for role in filter(None, roles):
+        elements = role.elements if role.stays_on_host or role.parameter_offload else 0
+        if role.stays_on_host or role.optimizer_offload:
+            # Adam has two moments, and a role that stays on the host also has its gradients there.
+            elements += (3 if role.stays_on_host else 2) * role.trained_elements
+        pinned += elements * role.element_bytes / role.shard_count
     if row.free_cache_engine and row.lora_rank and not case.stack.merge_adapters:
         pinned += case.model.parameter_count * BF16 / row.rollout_tp_size  # else vLLM drops them
     pinned_mib = _PINNED_FACTOR * _gpus_on_a_node(case) * pinned / MIB
     return _HEADROOM * (host_memory_mib(case) + pinned_mib)
-
-
-def _offloaded_bytes(role: FsdpModel) -> float:
-    parameters = role.elements if role.stays_on_host or role.parameter_offload else 0
-    states = 2 if role.optimizer_offload else 0  # Adam's two moments
-    if role.stays_on_host:
-        states = 3  # and the gradients
-    return (parameters + states * role.trained_elements) * role.element_bytes / role.shard_count
 
 
 def _gpus_on_a_node(case: Case) -> float:

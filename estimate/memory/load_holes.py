@@ -40,7 +40,12 @@ class _CachingAllocator:
     def load_unit(self, tensor_bytes: list[int], gpu_count: int) -> None:
         held = [(self.allocate(size), size) for size in tensor_bytes]
         in_flight: deque[tuple[_Segment, int]] = deque()
-        for bucket in _buckets(tensor_bytes):
+        buckets: list[list[int]] = [[]]
+        for size in tensor_bytes:
+            if sum(buckets[-1]) >= _BROADCAST_BUCKET_BYTES:
+                buckets.append([])
+            buckets[-1].append(size)
+        for bucket in buckets:
             if len(in_flight) == _BUCKETS_IN_FLIGHT:
                 _free(in_flight.popleft())
             copied = sum(bucket) if len(bucket) > 1 else 0  # a lone tensor is sent in place
@@ -56,15 +61,6 @@ class _CachingAllocator:
 def _free(*blocks: tuple[_Segment, int]) -> None:
     for segment, size in blocks:
         segment.free_bytes += size
-
-
-def _buckets(tensor_bytes: list[int]) -> list[list[int]]:
-    buckets: list[list[int]] = [[]]
-    for size in tensor_bytes:
-        if sum(buckets[-1]) >= _BROADCAST_BUCKET_BYTES:
-            buckets.append([])
-        buckets[-1].append(size)
-    return buckets
 
 
 def load_holes_mib(model: ModelMetadata, gpu_count: int, element_bytes: int) -> float:

@@ -43,9 +43,7 @@ class EngineVolumes:
 
     budget: float  # its share of the GPU
     weights: float  # with the LoRA slots
-    spare_head: (
-        float  # an unused output head outside the budget, which sleeps and wakes with the weights
-    )
+    spare_head: float  # an unused head outside the budget; it sleeps and wakes with the weights
     kv_cache: float  # what the budget leaves; negative if the weights alone exceed it
     kv_needed: float  # for one sequence of max_model_len
     prefill: float
