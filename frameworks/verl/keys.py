@@ -326,8 +326,13 @@ def winning_key(name: str, given: Mapping[str, str]) -> str:
             return stronger
     if follower and follower in given and given[follower] != given.get(key):
         # verl copies a sequence parallel size above 1 over the follower's own value.
-        is_replaced = name == SEQUENCE_PARALLEL and given.get(key, "1") != "1"
-        return key if is_replaced else follower
+        if name == SEQUENCE_PARALLEL and given.get(key, "1") != "1":
+            return key
+        # Older releases do not cut prompts to the rollout's length, so the larger limit counts.
+        limits = given.get(key, str(setting.default)), given[follower]
+        if name == "max_prompt_length" and all(map(str.isdecimal, limits)):
+            return key if int(limits[0]) > int(limits[1]) else follower
+        return follower
     if (older := setting.key_for_all_gpus) and older in given:
         # verl refuses the two together, so the later one is taken to replace the earlier one.
         return [each for each in given if each in (key, older)][-1] if key in given else older

@@ -45,7 +45,8 @@ WITH_FSDP = [
     (UTILIZATION, f"+{VLLM_SHARE}=null {SHARE}=0.3", SHARE, 0.3),
     (UTILIZATION, f"A.rollout.name=sglang +{VLLM_SHARE}=0.8 {SHARE}=0.3", SHARE, 0.3),
     (UTILIZATION, f"A.rollout.name=sglang +{SGLANG_SHARE}=0.7", SGLANG_SHARE, 0.7),
-    ("max_prompt_length", "A.rollout.prompt_length=99", "A.rollout.prompt_length", 99),
+    ("max_prompt_length", "A.rollout.prompt_length=999", "A.rollout.prompt_length", 999),
+    ("max_prompt_length", "A.rollout.prompt_length=99", "data.max_prompt_length", 512),
     (
         "max_response_length",
         "data.max_response_length=64 A.rollout.response_length=64",
