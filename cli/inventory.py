@@ -4,6 +4,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from ..protocols.counts import counted
+from ..protocols.notes import ReplayNote
 from ..protocols.vocabulary import Label
 from .output import (
     figure,
@@ -25,7 +26,6 @@ REHEARSAL = "REHEARSAL on simulated GPUs: nothing here is a measurement."
 MAX_ROWS = 200
 MAX_ALIKE = 10  # the most notes shown, and the most causes shown for one reason
 _MOST_NAMES = 8
-_REPLAYED = "Simulated: replays"  # starts a note that adds nothing to the line REHEARSAL
 
 
 def print_audit(summary: "Summary") -> None:
@@ -40,7 +40,8 @@ def print_audit(summary: "Summary") -> None:
         _print_predictions(summary)
     notes = Counter(note for slot in summary.slots for note in slot.notes)
     for note, count in notes.most_common(MAX_ALIKE):
-        if not (summary.rehearsal and note.startswith(_REPLAYED)) or show_or_hint("each run"):
+        is_implied = summary.rehearsal and note in list(ReplayNote)  # by the line REHEARSAL
+        if not is_implied or show_or_hint("each run"):
             print_warnings([f"{count} × {note}"])
     print_warnings(summary.notes)
     print_problems(summary.problems)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..protocols.notes import MeasuredNote
 from .options import PATH, json_option, verbose_option
 from .output import (
     STYLES,
@@ -75,7 +76,6 @@ _OPTIONS = (
 )
 _OVERRIDE = re.compile(r"[+~]*[\w.@/]+=|~\w+\.")
 _BAR_WIDTH = 40
-_MEASURED = "These settings were measured"
 _MEANING = {
     "fits": "even the upper bound is within the margin",
     "measure": "only a run can tell whether it fits",
@@ -181,11 +181,8 @@ def print_notes(predictions: "list[Prediction]") -> None:
         for note in prediction.notes:
             rows_of.setdefault(note, []).append(prediction.configuration_id)
     for note, rows in rows_of.items():
-        if (
-            len(predictions) > 1
-            and note.startswith(_MEASURED)
-            and not show_or_hint("measured results")
-        ):
+        is_detail = len(predictions) > 1 and isinstance(note, MeasuredNote)
+        if is_detail and not show_or_hint("measured results"):
             continue
         others = f" and {len(rows) - 1} more" if len(rows) > 1 else ""
         about = "" if len(rows) == len(predictions) else f"{rows[0]}{others}: "
