@@ -1,5 +1,6 @@
 """The `rlvram` command. Each subcommand's module imports its heavy parts only when it runs."""
 
+import atexit
 import gc
 import importlib
 import sys
@@ -82,4 +83,5 @@ def rlvram() -> None:
 
 def main() -> None:
     gc.set_threshold(100_000)  # collect rarely: large plans make many objects, but no cycles
+    atexit.register(gc.freeze)  # or Python searches all objects for cycles once more as it ends
     rlvram(prog_name="rlvram")

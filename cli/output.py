@@ -85,7 +85,8 @@ def print_json(value: Any, exact: Sequence[str] = ()) -> None:
     shown = hidden_data(value)
     for key in exact:
         shown[key] = value[key]
-    print(json.dumps(shown, allow_nan=False, indent=2 if sys.stdout.isatty() else None), flush=True)
+    indent = 2 if sys.stdout.isatty() else None
+    print(json.dumps(shown, allow_nan=False, check_circular=False, indent=indent), flush=True)
 
 
 def print_table(rows: Iterable[Mapping[str, str | float | None]]) -> None:

@@ -10,6 +10,7 @@ import pytest
 from support.verl import NEWEST, VERSIONS, compose_config, make_run, make_trainer, verl_folder
 
 from rlvram.frameworks.verl import launched, limits
+from rlvram.launch.trainer import RunContext
 from rlvram.protocols.planning.load import SHIPPED
 
 ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
@@ -232,3 +233,14 @@ def test_real_verl_runs_the_safe_settings_and_fails_on_the_refused(tmp_path, ver
     assert done.returncode == 0, done.stderr
     answers = json.loads(done.stdout.splitlines()[-1])
     assert answers == {label: answer for label, (_, answer) in cases.items()}
+
+
+def test_rows_that_differ_only_in_utilization_keep_their_own_commands_and_problems(tmp_path):
+    shares = {"low": 0.5, "whole": 1.0, "high": 0.7}
+    rows = [{"configuration_id": k, "vllm_gpu_memory_utilization": v} for k, v in shares.items()]
+    trainer = make_trainer(tmp_path, rows)
+    assert [problem.place for problem in trainer.plan_problems()] == ["configuration whole"]
+    for name, row in trainer.plan.configurations.items():
+        overrides = trainer.overrides(RunContext(row, 1, tmp_path, tmp_path, tmp_path))
+        assert f"{ROLLOUT}.gpu_memory_utilization={shares[name]}" in overrides
+        assert f"trainer.experiment_name={name}" in overrides
