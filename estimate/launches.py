@@ -7,15 +7,12 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..frameworks.verl.batch_rules import release_problems
 from ..frameworks.verl.keys import COLUMN_KEYS, VERL_DEFAULTS
 from ..frameworks.verl.overrides import Overrides
 from ..frameworks.verl.releases import verl_release
-from ..frameworks.verl.scripts.paste import overrides_to_paste
-from ..frameworks.verl.scripts.reading import Launch, read_command
-from ..frameworks.verl.scripts.settings import script_settings
 from ..frameworks.verl.settings.own_config import OwnConfig, Places, own_config
 from ..frameworks.verl.settings.reading import read_config, read_launch
 from ..frameworks.verl.settings.values import Values
@@ -27,8 +24,11 @@ from ..protocols.planning.plan import Plan
 from .calibration.refusals import refusals
 from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder
-from .past_runs import PastRun
 from .unmodelled import Modelled, modelled, refuse_unmodelled
+
+if TYPE_CHECKING:  # the readers of scripts and logs load slowly, so they are imported where used
+    from ..frameworks.verl.scripts.reading import Launch
+    from .past_runs import PastRun
 
 _NO_MODEL = Problem("model", "is missing.", "give --model, or model_id.")
 LENGTH_CAPS = {
@@ -39,6 +39,9 @@ _VERLS_ENTRIES = ("verl.trainer.main_ppo", "verl/trainer/main_ppo.py")
 
 
 def read_script(path: Path, overrides: Sequence[str], stated: Mapping[str, Any]) -> Modelled:
+    from ..frameworks.verl.scripts.reading import read_command
+    from ..frameworks.verl.scripts.settings import script_settings
+
     script = read_command(["bash", str(path.absolute())], Path.cwd(), os.environ)
     refuse(replace(problem, place=str(path)) for problem in script.unread)
     config = script_settings(script, *overrides).config
@@ -52,7 +55,7 @@ def read_arguments(words: Sequence[str], stated: Mapping[str, Any]) -> Modelled:
     return _read(_values(config, arguments), stated, config)
 
 
-def read_run(run: PastRun, overrides: Sequence[str], stated: Mapping[str, Any]) -> Modelled:
+def read_run(run: "PastRun", overrides: Sequence[str], stated: Mapping[str, Any]) -> Modelled:
     """The settings of a past run, with its real lengths as far as they still apply."""
 
     def read(arguments: Sequence[str], given: Mapping[str, Any]) -> Modelled:
@@ -80,7 +83,7 @@ def _values(config: OwnConfig, arguments: Overrides) -> Values:
 
 
 def _read(
-    values: Values, stated: Mapping[str, Any], config: OwnConfig, launch: Launch | None = None
+    values: Values, stated: Mapping[str, Any], config: OwnConfig, launch: "Launch | None" = None
 ) -> Modelled:
     """Read a launch, and note what had to be assumed about its configs and its script."""
     columns, stack = modelled(read_launch(values, stated))
@@ -107,6 +110,10 @@ def script_cases(
     site_variables: Mapping[str, str] | None = None,
 ) -> list[Case]:
     """A case for each row of a protocol with a `script`: the row's changes on top of the script."""
+    from ..frameworks.verl.scripts.paste import overrides_to_paste
+    from ..frameworks.verl.scripts.reading import read_command
+    from ..frameworks.verl.scripts.settings import script_settings
+
     protocol, environment = plan.protocol, {**os.environ, **(site_variables or {})}
     words, added = protocol.script or [], [*protocol.verl_overrides, *overrides]
     script = read_command(words, plan.path.parent, environment, protocol.script_allow)

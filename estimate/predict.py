@@ -26,7 +26,6 @@ from ..protocols.reading.encoding import read_bytes
 from ..protocols.reading.field_types import parse_number
 from ..protocols.reading.tables import read_table
 from ..protocols.workloads import WORKLOADS
-from ..results.logs.decoding import log_chunks
 from .advice.remedy import with_remedy
 from .calibration.estimator import Estimator, Prediction
 from .calibration.measurements import exported_nodes
@@ -45,7 +44,6 @@ from .metadata.from_checkpoint import ModelFinder
 from .metadata.model_metadata import read_metadata
 from .metadata.token_counts import count_prompt_tokens
 from .observations import calibrated_estimator, own_observations
-from .past_runs import read_hydra_folder, read_log
 from .unmodelled import Modelled, modelled
 
 _MOST_REMEDIES = 50  # each is a search of up to a few hundred predictions
@@ -145,6 +143,9 @@ def _read_own_launch(
     suffix = source.suffix.lower()
     if suffix in _SCRIPT_SUFFIXES:
         return read_script(source, overrides, settings)
+    from ..results.logs.decoding import log_chunks  # these load slowly
+    from .past_runs import read_hydra_folder, read_log
+
     if os.path.isdir(source):  # noqa: PTH112, as Path.is_dir raises for a name that is too long
         return read_run(read_hydra_folder(source), overrides, settings)
     if suffix in (".csv", ".tsv") or not os.path.isfile(source):  # noqa: PTH113

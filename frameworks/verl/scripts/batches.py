@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ....protocols.batch_rules import divisors
 from ....protocols.configuration import Row
@@ -26,8 +26,10 @@ from ..launched import with_forced_lengths
 from ..overrides import Overrides
 from ..releases import verl_release
 from .columns import given_values, is_off
-from .reading import Script
 from .settings import ScriptSettings, script_settings
+
+if TYPE_CHECKING:
+    from .reading import Script
 
 UPDATE, LOGPROB, REFERENCE = MICRO_BATCHES
 TOKEN_BUDGET = "max_tokens_per_gpu"
@@ -112,7 +114,7 @@ def why_idle(batches: Batches, column: str) -> str | None:
 
 
 def rows_problems(
-    rows: Iterable[Row], script: Script, overrides: Sequence[str] = (), nodes: int = 1
+    rows: Iterable[Row], script: "Script", overrides: Sequence[str] = (), nodes: int = 1
 ) -> list[Problem]:
     """What verl would refuse or ignore in each row, on top of the script and the overrides."""
     settings = script_settings(script, *overrides)

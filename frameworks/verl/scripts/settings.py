@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -29,7 +29,9 @@ from ..overrides import Overrides
 from ..releases import release_with_keys, verl_release
 from ..settings.own_config import Places, own_config
 from ..settings.values import Values
-from .reading import Script
+
+if TYPE_CHECKING:  # `predict` with options does without the bash reader
+    from .reading import Script
 
 T = TypeVar("T")
 _LEGACY_WORKERS = "trainer.use_legacy_worker_impl"
@@ -57,7 +59,7 @@ class Pool(NamedTuple):
 class ScriptSettings:
     """A script's arguments, on top of its YAML files and verl's defaults. See `script_settings`."""
 
-    def __init__(self, script: Script, arguments: Overrides) -> None:
+    def __init__(self, script: "Script", arguments: Overrides) -> None:
         files, folder = script.launch.files, script.folder.absolute()
         places = Places(
             folder=(script.launch_folder or folder).absolute(),
@@ -157,7 +159,7 @@ class ScriptSettings:
 
 
 @lru_cache(maxsize=16)
-def script_settings(script: Script, *overrides: str) -> ScriptSettings:
+def script_settings(script: "Script", *overrides: str) -> ScriptSettings:
     """The script's settings with these overrides on top. They are read once for each `Script`."""
     return ScriptSettings(script, Overrides([*script.launch.arguments, *overrides]))
 
