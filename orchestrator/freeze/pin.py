@@ -13,11 +13,10 @@ from ...launch.trainer import trainer_for
 from ...protocols.errors import Problem, refuse
 from ...protocols.hashing import sha256_of_file
 from ...protocols.kept_secrets import concealed
-from ...protocols.planning.load import SHIPPED
+from ...protocols.planning.load import SHIPPED, plan_from_document
 from ...protocols.planning.pins import OWN_PREFIX, PACKAGE, data_path, pinned_code_path
 from ...protocols.planning.plan import Plan
 from ...protocols.planning.seals import configurations_sha256, dump_predictions, prediction_seal
-from ...protocols.planning.write import plan_from_document
 from ...results.store.files import create_file
 from ...slurm.site import Site
 from .predictions import PredictionSources, predictions_for
