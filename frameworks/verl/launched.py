@@ -7,10 +7,9 @@ import json
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from operator import attrgetter
 from pathlib import Path
 
-from ...protocols.configuration import DESCRIPTIONS, Configuration, Row
+from ...protocols.configuration import Configuration, Row
 from ...protocols.reading.field_types import parse_flag, parse_integer
 from .keys import (
     ADVANTAGE,
@@ -30,9 +29,6 @@ LAYERED_SUMMON = LATER_KEYS["layered_summon"]
 BUCKET_MIB = STACK_KEYS["bucket_mib"]
 AGENT_WORKERS, DEFAULT_AGENT_WORKERS = f"{ROLLOUT}.agent.num_workers", 8
 COLUMN_DEFAULTS = {name: field.default for name, field in Configuration.model_fields.items()}
-UTILIZATION = "vllm_gpu_memory_utilization"
-# The utilization is the one continuous setting, so many rows of a large plan share all others.
-discrete_settings = attrgetter(*COLUMN_DEFAULTS.keys() - {*DESCRIPTIONS, UTILIZATION})
 
 
 def column_settings(row: Configuration) -> dict[str, object]:

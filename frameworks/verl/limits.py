@@ -35,7 +35,6 @@ from .launched import (
     COLUMN_DEFAULTS,
     DEFAULT_AGENT_WORKERS,
     LAYERED_SUMMON,
-    discrete_settings,
     has_dummy_weights,
     is_layered,
     model_shape,
@@ -97,23 +96,16 @@ def limit_problems(
         if {getattr(row, column) for row in rows} not in ({value}, {COLUMN_DEFAULTS[column]}):
             cause = f"makes {column} {value} in every run, against the configurations."
             yield Problem(place, cause, "remove the override, or the column.")
-    combined: list[tuple[str, str]] = []
-    checked: dict[object, _Findings] = {}
+    whole = {row.configuration_id: with_columns(given, row) for row in rows}
+    combined = (x for row in rows for x in _combinations(row, whole[row.configuration_id], device))
+    yield from (Problem(place, *found) for found in dict.fromkeys(combined))
 
     def findings(row: Configuration) -> _Findings:
-        # Rows that are alike are checked once. The rules only ask whether the utilization is 1.
-        settings = discrete_settings(row), row.vllm_gpu_memory_utilization == 1
-        if settings not in checked:
-            whole = with_columns(given, row)
-            combined.extend(_combinations(row, whole, device))
-            rules = _weight_sync, _parallel_sizes, _batches, _token_budgets, _vllm
-            found = [each for rule in rules for each in rule(row, whole)]
-            checked[settings] = [*found, *_ray_resources(row.gpu_count // nodes, whole)]
-        return checked[settings]
+        for rule in (_weight_sync, _parallel_sizes, _batches, _token_budgets, _vllm):
+            yield from rule(row, whole[row.configuration_id])
+        yield from _ray_resources(row.gpu_count // nodes, whole[row.configuration_id])
 
-    of_rows = list(_row_problems(rows, findings))
-    yield from (Problem(place, *found) for found in dict.fromkeys(combined))
-    yield from of_rows
+    yield from _row_problems(rows, findings)
 
 
 def model_problems(rows: _Rows, given: Overrides, folders: Mapping[str, Path]) -> Iterator[Problem]:

@@ -5,14 +5,14 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from ....frameworks.verl import cpu, keys, launched, limits
 from ....frameworks.verl.batch_rules import release_problems, rows_needed
 from ....frameworks.verl.keys import COLUMN_KEYS, RAY_INIT, RAY_VARIABLES, STACK_KEYS, USE_V1
-from ....frameworks.verl.launched import UTILIZATION, with_forced_lengths
+from ....frameworks.verl.launched import with_forced_lengths
 from ....frameworks.verl.overrides import spell
 from ....frameworks.verl.releases import uses_legacy_trainer, verl_release
 from ....protocols.configuration import Configuration, complete
@@ -47,6 +47,11 @@ _DATA_COLUMNS = (
 )
 
 
+@lru_cache(maxsize=1024, typed=True)  # a large plan repeats most overrides thousands of times
+def _override(key: str, value: object) -> str:
+    return f"{key}={spell(value)}"
+
+
 class VerlTrainer(VerlBase):
     """Builds the command, and refuses before a claim is taken what verl would refuse after."""
 
@@ -54,7 +59,6 @@ class VerlTrainer(VerlBase):
         super().__init__(plan, site)
         self._model_folders = {name: model.folder for name, model in self.models.items()}
         self._settings: dict[str, list[str]] = {}  # each configuration's overrides, by its id
-        self._shared: dict[object, dict[str, str]] = {}  # the same, by `discrete_settings`
 
     def invocation(self, run: RunContext) -> Invocation:
         return self.python_invocation(run, ["-m", MAIN_MODULE, *self.overrides(run)])
@@ -83,12 +87,7 @@ class VerlTrainer(VerlBase):
         row = complete(run.configuration)
         release = verl_release(run.versions.get("verl", row.verl_version))
         if row.configuration_id not in self._settings:
-            if (alike := launched.discrete_settings(row)) not in self._shared:
-                self._shared[alike] = self._spelled(self._configuration_settings(row))
-            own = dict.fromkeys(COLUMN_KEYS[UTILIZATION], vars(row)[UTILIZATION])
-            own["trainer.experiment_name"] = row.configuration_id
-            spelled = self._shared[alike] | self._spelled(own)
-            self._settings[row.configuration_id] = list(spelled.values())
+            self._settings[row.configuration_id] = self._spelled(self._configuration_settings(row))
         bucket, folder = {}, self._model_folders[str(row.model_id)]
         if release.needs_bucket_for_largest_weight:
             bucket = launched.bucket_settings(row, self.given, folder)
@@ -100,7 +99,7 @@ class VerlTrainer(VerlBase):
             of_release |= cpu.CRITIC_SETTINGS if self.on_cpu else {}
         return [
             *self._settings[row.configuration_id],
-            *self._spelled(bucket | of_release).values(),
+            *self._spelled(bucket | of_release),
             *(f"{key}={run.seed}" for key in (*keys.SEEDS, release.rollout_seed_key)),
             f"trainer.default_local_dir={spell(str(run.work))}",
             f"+{RAY_INIT}._temp_dir={spell(str(run.scratch))}",
@@ -111,13 +110,11 @@ class VerlTrainer(VerlBase):
             *self.plan.protocol.verl_overrides,
         ]
 
-    def _spelled(self, settings: Mapping[str, object]) -> dict[str, str]:
+    def _spelled(self, settings: Mapping[str, object]) -> list[str]:
         """Spell the settings as overrides, leaving out those that the protocol replaces."""
-        return {
-            key: f"{key}={spell(value)}"
-            for key, value in settings.items()
-            if key.lstrip("+") not in self.given.keys
-        }
+        if self.given.keys:
+            settings = {k: v for k, v in settings.items() if k.lstrip("+") not in self.given.keys}
+        return list(map(_override, settings, settings.values()))
 
     def _configuration_settings(self, row: Configuration) -> dict[str, object]:
         nodes = self.plan.protocol.allocation_nodes
