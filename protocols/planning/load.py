@@ -32,8 +32,8 @@ def shipped_protocols() -> dict[str, Path]:
     return {path.stem: path for path in paths if path.suffix in (".json", ".yaml")}
 
 
-def parse_protocol(content: bytes, path: Path) -> Protocol:
-    return validate(Protocol, parse_document(content, path), str(path))
+def parse_protocol(content: bytes, path: Path, is_stored: bool = False) -> Protocol:
+    return validate(Protocol, parse_document(content, path, is_stored=is_stored), str(path))
 
 
 def load_plan(protocol: str | Path) -> Plan:

@@ -35,9 +35,11 @@ def read_document(path: Path, allow_empty: bool = False) -> dict[str, Any]:
     return parse_document(read_bytes(path), path, allow_empty)
 
 
-def parse_document(content: bytes, path: Path, allow_empty: bool = False) -> dict[str, Any]:
+def parse_document(
+    content: bytes, path: Path, allow_empty: bool = False, is_stored: bool = False
+) -> dict[str, Any]:
     place = str(path)
-    text = decode(content, place)
+    text = decode(content, place, is_stored)
     if not text.strip() and not allow_empty:
         raise InputError(Problem(place, "is empty.", "check that it is the right file."))
     try:

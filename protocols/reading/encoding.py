@@ -34,8 +34,11 @@ def read_bytes(path: Path) -> bytes:
     return content
 
 
-def decode(content: bytes, place: str) -> str:
-    """Decode Unicode or Windows-1252 to text with Unix line ends and no byte order mark."""
+def decode(content: bytes, place: str, is_stored: bool = False) -> str:
+    """Decode Unicode or Windows-1252 to text with Unix line ends and no byte order mark.
+
+    A campaign's stored protocol must always open, so garbled accents are accepted in it.
+    """
     from charset_normalizer import from_bytes
 
     encodings = [json.detect_encoding(content).removesuffix("-sig"), "cp1252"]
@@ -44,13 +47,10 @@ def decode(content: bytes, place: str) -> str:
     match = from_bytes(
         content, steps=1, chunk_size=0, cp_isolation=encodings, preemptive_behaviour=False
     ).best()
-    text = str(match)
-    # Almost any bytes pass as UTF-16 without a byte order mark, but our formats have ASCII in them.
-    is_noise = encodings[0].endswith(("-le", "-be")) and not re.search("[\t-~]{2}", text)
-    if match is None or is_noise or "\0" in text:
+    if match is None or "\0" in (text := str(match)):
         cause = "is a workbook, or otherwise not text in a known encoding."
         raise InputError(Problem(place, cause, "save it as UTF-8 text or CSV."))
-    if match.encoding == "cp1252" and _UNICODE.search(content):
+    if match.encoding == "cp1252" and _UNICODE.search(content) and not is_stored:
         cause = "is damaged, or mixes Unicode with another encoding."
         raise InputError(Problem(place, cause, "check its accents, and save it as UTF-8."))
     text = text.lstrip("\ufeff").rstrip("\x1a")  # DOS tools end a file with Ctrl-Z

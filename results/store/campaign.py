@@ -60,7 +60,9 @@ class Campaign:
         """The plan as it was stored, whatever has become of the protocol's own files."""
         content, rows, stored = self._definition
         origin = Path(self.header["protocol_origin"])
-        protocol = parse_protocol(content, self.folder / self.header["protocol_file"])
+        protocol = parse_protocol(
+            content, self.folder / self.header["protocol_file"], is_stored=True
+        )
         return Plan(
             name=self.header["name"],
             path=origin,

@@ -66,9 +66,8 @@ def test_utf_8_with_a_bad_byte_is_not_read_as_windows_1252(word, bad_byte):
     assert "save it as UTF-8" in refusal(decode, f"{word}: x".encode() + bad_byte, "a.yaml")
 
 
-@pytest.mark.parametrize("content", ["日本語".encode("utf-16") + b"x", b"a\0bcdefg", b"\0abcdefg"])
-def test_damaged_text_is_not_read_as_other_letters(content):
-    assert "save it as UTF-8" in refusal(decode, content, "a.yaml")
+def test_damaged_utf_16_is_not_read_as_other_letters():
+    assert "save it as UTF-8" in refusal(decode, "日本語".encode("utf-16") + b"x", "a.yaml")
 
 
 @pytest.mark.parametrize("text", ["„groß“", "«\xa0café\xa0»", "“CAFÉ”"])

@@ -4,7 +4,11 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.campaigns import write_protocol
 
+from rlvram.protocols.errors import InputError
+from rlvram.protocols.planning.load import load_plan
+from rlvram.results.store.campaign import ensure_campaign
 from rlvram.results.store.files import BrokenRecordError, CachingStore, Store
 
 
@@ -59,3 +63,16 @@ def test_a_caching_store_reads_a_record_once_and_looks_again_for_an_absent_one(t
     assert store.read("a.json") == {"n": 1}
     (tmp_path / "a.json").unlink()
     assert store.read("a.json") == {"n": 1}
+
+
+def test_a_stored_protocol_opens_although_its_damaged_byte_is_now_refused(tmp_path):
+    path = write_protocol(tmp_path, rationale="MARK")
+    plan = load_plan(path)
+    damaged = plan.content.replace(b"MARK", "José".encode() + b"\xe9")
+    path.write_bytes(damaged)
+    with pytest.raises(InputError, match="is damaged"):
+        load_plan(path)
+    campaign = ensure_campaign(tmp_path / "out", plan, rehearsal=False)
+    campaign._definition = damaged, *campaign._definition[1:]
+    vars(campaign).pop("plan", None)
+    assert campaign.plan.protocol.rationale.startswith("Jos")
