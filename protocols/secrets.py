@@ -87,6 +87,7 @@ _QUOTES = ("'", '"', '\\"')
 # The texts of a large plan differ mostly in their digits, and no rule but `wandb_v1` tells digits
 # apart. So a text is first searched with 1 for each digit, which a cache can usually answer.
 _DIGITS_TO_1 = str.maketrans("0123456789", "1" * 10)
+_NOT_TEXT = frozenset((int, float, bool, type(None)))  # only their name can make these a secret
 _CACHED = 4096  # a large plan repeats a few texts many times
 
 _Span = tuple[int, int]
@@ -127,18 +128,31 @@ def _hidden_words(words: list[str]) -> list[str]:
 def hidden_data(data: Any, name: str = "") -> Any:
     """Hide the secrets in a JSON value. `name` is the key that holds it."""
     if isinstance(data, str):
-        if data.startswith('{"'):  # in JSON, digits tell keys and escapes apart
-            return _hidden_value(name, data)
-        alike = data.translate(_DIGITS_TO_1)
-        is_clean = _hidden_value(name, alike) == alike and not _holds_known_secret(data)
-        return data if is_clean else _hidden_value(name, data)
+        return _hidden_text(name, data)
     if isinstance(data, dict):
-        return {key: hidden_data(value, _inner_name(name, key)) for key, value in data.items()}
+        if _kind_of_name(name) == "secret":  # under `secrets:`, every value is one
+            return {key: hidden_data(value, name) for key, value in data.items()}
+        shown = dict(data)
+        for key, value in data.items():
+            if isinstance(value, str):
+                shown[key] = _hidden_text(str(key), value)
+            elif type(value) not in _NOT_TEXT or _kind_of_name(str(key)):
+                shown[key] = hidden_data(value, str(key))
+        return shown
     if not isinstance(data, (list, tuple)):
         return HIDDEN if _kind_of_name(name) and is_secret(name, str(data)) else data
     if name in _WORD_LISTS and set(map(type, data)) == {str}:
         return hidden_words(data)
     return [hidden_data(item, name) for item in data]
+
+
+@lru_cache(maxsize=_CACHED, typed=True)
+def _hidden_text(name: str, text: str) -> str:
+    if text.startswith('{"'):  # in JSON, digits tell keys and escapes apart
+        return _hidden_value(name, text)
+    alike = text.translate(_DIGITS_TO_1)
+    is_clean = _hidden_value(name, alike) == alike and not _holds_known_secret(text)
+    return text if is_clean else _hidden_value(name, text)
 
 
 def may_be_equal(one: Any, other: Any) -> bool:
@@ -164,6 +178,7 @@ def remember_values(values: Iterable[str]) -> None:
         _known.update(value.replace("'", quote) for quote in ("'\"'\"'", r"'\''"))
         _hidden_word.cache_clear()
         _hidden_value.cache_clear()
+        _hidden_text.cache_clear()
 
 
 def known_secrets() -> list[str]:

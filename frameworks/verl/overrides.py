@@ -59,6 +59,7 @@ _RESERVED = {
     ),
     f"{ROLLOUT}.name": ("would replace vLLM, which the columns set", "remove it"),
 }
+_FLAGS = {"true": True, "false": False}
 
 
 @lru_cache(maxsize=1024, typed=True)  # a plan repeats most values thousands of times
@@ -112,7 +113,7 @@ class Overrides:
         self.texts = {each.key: each.value or "" for each in self.entries if not each.removes}
 
     def flag(self, key: str, default: bool = False) -> bool:
-        return {"true": True, "false": False}.get(self.texts.get(key, "").lower(), default)
+        return _FLAGS.get(self.texts[key].lower(), default) if key in self.texts else default
 
     def number(self, key: str, default: float = math.nan) -> float:
         """The key's number. Null or an interpolation gives NaN, so every comparison is false."""

@@ -62,10 +62,11 @@ def table_rows(path: Path, required: Collection[str] = ()) -> list[RawRow]:
         if (similar := nearest(column, set(known) - set(table.columns), cutoff=0.85))
     )
     result_columns = set(table.columns) & set(RESULT_COLUMNS)
-    blank = dict.fromkeys(required, "")  # so that an empty required cell is refused, not defaulted
     rows: list[RawRow] = []
     for place, cells in table.rows:
-        settings: dict[str, Any] = blank | cells
+        settings: dict[str, Any] = cells
+        for column in itertools.filterfalse(cells.__contains__, required):
+            settings[column] = ""  # so that an empty required cell is refused, not defaulted
         for column in result_columns:
             settings.pop(column, None)
         for column in own_columns & cells.keys():

@@ -1,10 +1,10 @@
 """Read CSV as spreadsheets save it: with any delimiter, title rows, empty rows, stray spaces."""
 
 import csv
+import functools
 import io
 import itertools
 import re
-import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -83,9 +83,10 @@ def _records(
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
     )
+    strip = functools.cache(str.strip)
     try:
         for cells in reader:
-            yield reader.line_num, list(map(sys.intern, map(str.strip, cells)))
+            yield reader.line_num, list(map(strip, cells))
     except csv.Error as error:
         place = f"{path}, line {reader.line_num}"
         raise InputError(Problem(place, f"is not CSV ({error}).", "check its quotes.")) from None
