@@ -7,6 +7,8 @@ import pytest
 from rlvram.estimate.benchmark.run import METHODS, run_benchmark
 from rlvram.estimate.benchmark.tasks import all_tasks
 
+pytestmark = pytest.mark.lengthy
+
 pytestmark = pytest.mark.xdist_group("benchmark")  # one worker, so that it is computed once
 
 
@@ -20,7 +22,6 @@ def counts(score):
     return tuple(score[key] for key in keys)
 
 
-@pytest.mark.lengthy
 def test_source_copy_has_its_published_scores(results):
     score = results["transfer"]["source_copy"]
     assert len(all_tasks()["transfer"]) == 52
@@ -97,7 +98,6 @@ def test_fits_is_said_of_most_usable_rows(results):
     assert score["fits_usable"] >= 0.75 * score["usable"]
 
 
-@pytest.mark.lengthy
 def test_the_text_calls_our_scores_retrospective_and_shows_the_unfitted_row(cli):
     text = cli("benchmark", text=True)
     assert "retrospective" in text

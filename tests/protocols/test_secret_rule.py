@@ -105,6 +105,7 @@ def _nothing_known(monkeypatch):
     monkeypatch.setattr(secrets, "_known", set())
     secrets._hidden_word.cache_clear()
     secrets._hidden_value.cache_clear()
+    secrets._hidden_text.cache_clear()
 
 
 @pytest.mark.parametrize("line", [*COMMANDS, *TEXTS])

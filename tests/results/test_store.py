@@ -73,6 +73,6 @@ def test_a_stored_protocol_opens_although_its_damaged_byte_is_now_refused(tmp_pa
     with pytest.raises(InputError, match="is damaged"):
         load_plan(path)
     campaign = ensure_campaign(tmp_path / "out", plan, rehearsal=False)
-    campaign._definition = damaged, *campaign._definition[1:]
+    vars(campaign)["_definition"] = damaged, *campaign._definition[1:]
     vars(campaign).pop("plan", None)
     assert campaign.plan.protocol.rationale.startswith("Jos")
