@@ -18,6 +18,7 @@ from rlvram.orchestrator.authoring.fit.search_protocol import (
     draft_search,
     frozen_search,
 )
+from rlvram.orchestrator.authoring.script_protocol import Resources
 from rlvram.orchestrator.inputs import held
 from rlvram.orchestrator.inputs.held import AllocationInputs, record_launch
 from rlvram.orchestrator.job import run_job
@@ -133,6 +134,16 @@ def test_each_change_starts_a_new_search_and_undoing_it_finds_the_old(project, m
 
 
 @pytest.mark.verl
+def test_another_gpu_of_the_same_size_gets_a_search_of_its_own(project):
+    def draft(gpu):
+        request = FitRequest(Path("run.sh"), resources=Resources(accelerator=gpu))
+        return draft_search(request, project.site)
+
+    first, respelled, other = map(draft, ("A40", "a40", "L40S"))
+    assert first.protocol.device_capacity_mib == other.protocol.device_capacity_mib
+    assert first.path == respelled.path != other.path
+
+
 def test_settings_that_only_running_the_script_shows_are_compared(project, monkeypatch):
     main = "import hydra\n@hydra.main(config_name='own')\ndef main(config): pass"
     project.write("verl/trainer/main_ppo.py", main)

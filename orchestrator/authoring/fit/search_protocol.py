@@ -76,7 +76,10 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
         "resource_cap": cap | {"maximum_reserved_gpu_hours": runs * hours},
     }
     files = [path for path in script.launch.files if not is_named_by_allowed(script, path)]
-    digest = sha256_of_json([document, list(map(sha256_of_file, files))])
+    # The protocol holds only the capacity of a GPU with a short name, and an A40's is an L40S's.
+    gpu = find_gpu(resources.accelerator or "")
+    gpu_name = gpu.name if gpu else resources.accelerator
+    digest = sha256_of_json([document, gpu_name, list(map(sha256_of_file, files))])
     stem = re.sub(r"\W+", "_", request.script.stem, flags=re.ASCII)[:40]
     name = f"fit-{stem}-{digest[:8]}.json"
     plan = plan_from_document(document, folder / name)
