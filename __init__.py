@@ -39,9 +39,13 @@ def predict(source: str | Path | None = None, **options: Any) -> "list[Predictio
     The options are `model`, `gpus`, `revision`, `model_metadata`, `overrides`, `data`,
     `calibrate`, `verl_version`, `vllm_version`, and any column of a configuration.
     """
+    from dataclasses import replace
+
     from .estimate.predict import predict as predict_peaks
 
-    return predict_peaks(source, **options)
+    predictions = predict_peaks(source, **options)
+    # Some notes have a class of their own, which a caller's serializer may refuse.
+    return [replace(each, notes=list(map(str, each.notes))) for each in predictions]
 
 
 def measure(

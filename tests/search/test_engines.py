@@ -195,7 +195,7 @@ def test_verl_0_1_gets_micro_batches_for_all_its_gpus(tmp_path):
     plan = search(tmp_path)
     own = plan.configurations["own"]
     assert (own.actor_micro_batch, own.ref_logprob_micro_batch) == (8, 16)  # from its own YAML
-    assert values_of(plan, "actor_micro_batch") == {1, 2, 4, 8, 16, 32}
+    assert values_of(plan, "actor_micro_batch") == {2, 4, 8, 16, 32}
     _, tree = composed(configs_of("0.1"), "ppo_trainer", arguments)
     chosen = chosen_for(own, tree)
     keys, _ = composed(configs_of("0.1"), "ppo_trainer", [*arguments, *plain_overrides(chosen)])
