@@ -7,7 +7,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from ...results.store.files import PRIVATE
@@ -130,10 +130,16 @@ def write_all(descriptor: int, content: bytes) -> None:
         content = content[os.write(descriptor, content) :]
 
 
-def read_until_closed(pipe: int, closed: int) -> Iterator[bytes]:
-    """Read until `closed` is readable. A process outside the run may hold the pipe open."""
+def read_until_closed(
+    pipe: int, closed: int, busy: AbstractContextManager[object] | None = None
+) -> Iterator[bytes]:
+    """Read until `closed` is readable. A process outside the run may hold the pipe open.
+
+    `busy` is held from before a chunk is read until the caller asks for the next.
+    """
     while closed not in select.select([pipe, closed], [], [])[0]:
-        yield os.read(pipe, _CHUNK_BYTES)
+        with busy or nullcontext():
+            yield os.read(pipe, _CHUNK_BYTES)
     os.set_blocking(pipe, False)
     with suppress(BlockingIOError):
         yield os.read(pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
@@ -150,6 +156,8 @@ class RelayedLog(LogCapture):
         super().__init__(path, False, on_fatal)
         self._offering, self._last_offered = threading.Lock(), b"\n"
         self._echoes = echo
+        self._relaying = threading.Lock()
+        self.closing_lines = b""  # for the log, after all of the command's output
         self._to_log, self._log_is_stalled = self.write_end, False
         os.set_blocking(self._to_log, False)
         with suppress(OSError):
@@ -169,6 +177,7 @@ class RelayedLog(LogCapture):
     def close(self) -> None:
         os.close(self._relay_closer)
         self._relay.join()
+        self.add_lines(self.closing_lines)
         super().close()
 
     def add_lines(self, lines: bytes) -> None:
@@ -178,14 +187,15 @@ class RelayedLog(LogCapture):
                 before = b"" if self._last_offered.endswith(b"\n") else b"\n"
                 self._offer_to_log(before + lines.removesuffix(b"\n") + b"\n")
 
-    def last_lines(self) -> bytes:
-        """The command's latest lines, including any that it has written and we have not read."""
+    def last_lines(self) -> bytes | None:
+        """The command's latest lines. None if a stalled terminal keeps us from reading them."""
         deadline = time.monotonic() + _STALL_SECONDS
-        while True:
+        while time.monotonic() < deadline:
+            time.sleep(0.01)  # for a `tee` before us
             was_read = not select.select([self._from_command], [], [], 0)[0]
-            time.sleep(0.01)  # for the relay to pass it on, and for a `tee` before us
-            if was_read or time.monotonic() > deadline:
+            if was_read and not self._relaying.locked():
                 return b"".join(self._last_offered.splitlines(keepends=True)[-_LAST_LINES:])
+        return None
 
     def events_bytes(self) -> int:
         return output_sizes(self._folder)[0]
@@ -200,7 +210,7 @@ class RelayedLog(LogCapture):
             self._printed.note_output(chunk)
 
     def _relay_output(self) -> None:
-        for chunk in read_until_closed(self._from_command, self._relay_closed):
+        for chunk in read_until_closed(self._from_command, self._relay_closed, self._relaying):
             if self._echoes:
                 with suppress(OSError):
                     write_all(1, chunk)

@@ -117,6 +117,35 @@ def test_steps_that_a_pipe_held_back_show_no_recovery(nvml, tmp_path, pipe, line
 
 
 @pytest.mark.parametrize(
+    ("options", "ending", "pipe", "expected"),
+    [
+        ("", "sys.exit(OUT_OF_MEMORY)", "| grep step | tee log", OUT_OF_MEMORY),
+        ("-I", "import os; os.kill(os.getpid(), 15)", "; true", unresolved("unknown")),
+    ],
+    ids=["held_back_steps", "killed_unwatched"],
+)
+def test_a_terminal_that_falls_behind_hides_no_failure(
+    nvml, tmp_path, options, ending, pipe, expected
+):
+    trainer = f"""
+        hold(20000)
+        print("more than the terminal's pipe holds\\n" * 2200, file=sys.stderr, flush=True)
+        for number in 1, 2, 3:
+            time.sleep(0.3)
+            print(f"step:{{number}} - loss:1")
+        {ending}
+    """
+    command = write_trainer(tmp_path, trainer).replace(" train.py", f" {options} train.py")
+    argv = [*RLVRAM, "measure", "--json", "--", "sh", "-c", f"{command} {pipe}; : > ended"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(argv, cwd=tmp_path, **pipes) as process:
+        wait_for((tmp_path / "ended").exists)
+        time.sleep(3)  # nothing reads the terminal while rlvram finds how the job ended
+        found = json.loads(process.communicate()[0])
+    assert (found["state"], found["reason"]) == expected
+
+
+@pytest.mark.parametrize(
     ("steps", "exit_code", "expected"),
     [
         (4, 0, FITS),

@@ -67,7 +67,7 @@ class JobFollower:
         live = sorted(self._programs.live, key=lambda program: program.started)
         ending, error = trainers_ending([*self._programs.ended, *live])
         if error and exit_code == 0:  # log it again, or steps printed after it would clear it
-            self._log.add_lines(b"[rlvram: the trainer ended with this error:]\n" + error)
+            self._log.closing_lines = b"[rlvram: the trainer ended with this error:]\n" + error
         named = (p for p in live if p.is_orphan or p.kind not in (Kind.SHELL, Kind.TOOL))
         ending["leftovers"] = [program.name for program in named][:MOST_NAMED]
         return ending, [p.name for p in self._leftovers.cut_short()] if self._leftovers else []

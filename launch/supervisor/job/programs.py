@@ -123,7 +123,9 @@ class Programs:
         self._read_reports()
         for program in gone:
             if program.kind in WORKING_KINDS and not program.is_watched:
-                last_lines = self._log.last_lines()
+                if (last_lines := self._log.last_lines()) is None:
+                    program.may_have_been_killed = True
+                    continue
                 program.ended_on_an_error = _cause_in(last_lines) != Reason.NONE
                 # Its shell says so, or has just slept beside it: `train & sleep 1h; kill $!`.
                 program.may_have_been_killed = bool(_TERMINATED.search(last_lines)) or any(
