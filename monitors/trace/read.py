@@ -1,6 +1,7 @@
 """Read a trace of any length in bounded memory, with the same peaks and gaps as if read whole."""
 
 import io
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -56,8 +57,8 @@ class Trace:
 
 def largest(values: Floats) -> float | None:
     """The largest value that is not NaN, or None if there is none."""
-    known = values[~np.isnan(values)]
-    return float(known.max()) if known.size else None
+    highest = float(np.fmax.reduce(values, axis=None, initial=np.nan))
+    return None if math.isnan(highest) else highest
 
 
 def parse_trace(content: bytes, device_count: int, memory_only: bool = False) -> Trace:
@@ -67,7 +68,8 @@ def parse_trace(content: bytes, device_count: int, memory_only: bool = False) ->
     used_columns = [2 + device * len(DEVICE_COLUMNS) for device in range(device_count)]
     power_columns = [] if memory_only else [column + 1 for column in used_columns]
     table = _read_columns(body, [0, 1, *used_columns], power_columns)
-    table = table[np.isfinite(table[:, 0])]
+    # Stored by column: with so few columns, numpy is several times slower on rows.
+    table = np.asfortranarray(table[np.isfinite(table[:, 0])])
     table[np.isinf(table)] = np.nan
     used_mib, power_watts = table[:, 2 : 2 + device_count], table[:, 2 + device_count :]
     return Trace(table[:, 0], table[:, 1], used_mib, None if memory_only else power_watts)

@@ -56,8 +56,8 @@ def gpu_notes(evidence: Evidence) -> Iterator[str]:
         yield f"{finding} A brief foreign process could have gone unseen."
     if finding := evidence.findings.get(Finding.RESIDENT):
         yield f"{finding} The peak includes its memory."
-    unused, is_planned = unused_gpus(evidence), evidence.launch["configuration_id"] is not None
-    if is_planned and 0 < len(unused) < len(evidence.launch["devices"]):
+    is_planned = evidence.launch["configuration_id"] is not None
+    if is_planned and 0 < len(unused := unused_gpus(evidence)) < len(evidence.launch["devices"]):
         yield f"The run showed no use of {', '.join(unused)}."
     if (after := evidence.idle_after) and not after["idle"]:
         yield f"The GPUs were not idle after the run: {after['obstacle']}"

@@ -43,8 +43,10 @@ class _Line:
     @classmethod
     def through(cls, steps: Floats, mib: Floats) -> "_Line":
         count = min(len(steps), _MOST_FITTED_STEPS)
-        chosen = np.linspace(0, len(steps) - 1, count).round().astype(int)
-        earlier, later = (chosen[side] for side in np.triu_indices(count, 1))
+        later, earlier = np.tri(count, k=-1, dtype=bool).nonzero()
+        if count < len(steps):
+            chosen = np.linspace(0, len(steps) - 1, count).round().astype(int)
+            later, earlier = chosen[later], chosen[earlier]
         slopes = (mib[later] - mib[earlier]) / (steps[later] - steps[earlier])
         return cls(steps, mib, np.sort(slopes))
 
@@ -53,8 +55,7 @@ class _Line:
 
     @property
     def slope(self) -> float:
-        middle = len(self.pair_slopes) // 2
-        return float(self.pair_slopes[middle] + self.pair_slopes[-1 - middle]) / 2
+        return _middle(self.pair_slopes)
 
     def interval(self, z: float) -> tuple[float, float]:
         """Sen's interval of the slope. It rests on ranks, so one jump or spike cannot move it."""
@@ -161,7 +162,13 @@ def _growth_left_mib(whole: _Line) -> float:
 
 def _deviation(values: Floats) -> float:
     """The standard deviation, estimated so that a few far values do not move it."""
-    return _MAD_TO_DEVIATION * float(np.median(np.abs(values - np.median(values))))
+    return _MAD_TO_DEVIATION * _middle(np.sort(np.abs(values - _middle(np.sort(values)))))
+
+
+def _middle(rising: Floats) -> float:
+    """The median of sorted values. np.median takes ten times as long on a few."""
+    middle = len(rising) // 2
+    return float(rising[middle] + rising[-1 - middle]) / 2
 
 
 @dataclass(frozen=True)
@@ -210,12 +217,14 @@ def _rising_columns(peaks: GpuPeaks, limit_mib: float) -> list[int]:
     steps, mib = peaks.steps[1:], peaks.mib[1:]  # the first step holds the start-up
     if len(steps) < LEAST_STEPS or mib.shape[1] == 1:
         return []
+    latest_rows = len(mib) - 1 - np.isnan(mib[::-1]).argmin(axis=0)
+    room_mib = np.maximum(0, limit_mib - mib[latest_rows, np.arange(mib.shape[1])])
+    if not (np.fmax.reduce(mib) - np.fmin.reduce(mib) > 2 * _LEAST_RISE_OF_ROOM * room_mib).any():
+        return []  # most stages are too level for the three rises that are asked for below
     changes = np.diff(mib, axis=0)
     noise_mib = _medians(np.abs(changes - _medians(changes))) * _MAD_TO_DEVIATION / math.sqrt(2)
     # Over a few steps, one GPU of many looks quiet by chance.
     noise_mib = np.fmax(noise_mib, _medians(noise_mib[:, None]))
-    latest_rows = len(mib) - 1 - np.isnan(mib[::-1]).argmin(axis=0)
-    room_mib = np.maximum(0, limit_mib - mib[latest_rows, np.arange(mib.shape[1])])
     least_mib = np.fmax(_LEAST_RISE_IN_NOISES * noise_mib, _LEAST_RISE_OF_ROOM * room_mib)
 
     slopes = np.zeros(mib.shape[1])
