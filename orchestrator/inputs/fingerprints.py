@@ -18,7 +18,7 @@ from ...launch.environment import (
 )
 from ...launch.model_files import plan_models
 from ...launch.trainer import SETTINGS, UNSEEN, Inputs, ScriptLaunch, Trainer
-from ...protocols.errors import InputError, Problem
+from ...protocols.errors import InputError, Problem, refuse
 from ...protocols.hashing import sha256_of_json
 from ...protocols.schema import OwnCommand
 from ...protocols.secrets import hidden_data, hidden_words, is_secret, secrets_in
@@ -91,10 +91,14 @@ def fingerprinted(inputs: Found, check_interrupts: Callable[[], None] | None = N
     fingerprint = pkgutil.resolve_name("rlvram.launch.payload.rlvram_fingerprints:fingerprint")
     files = {name: each for name, each in inputs.items() if each["paths"]}
     digests: dict[str, str] = {}
+    problems: list[Problem] = []
 
     def read() -> None:
         for name, each in files.items():
-            digests[name] = fingerprint(each["kind"], each["paths"])
+            try:
+                digests[name] = fingerprint(each["kind"], each["paths"])
+            except Exception as error:  # a thread's own error would pass for a timeout
+                problems.append(Problem(name, f"could not be read ({error}).", "check its path."))
 
     reader = Thread(target=read, daemon=True)
     reader.start()
@@ -104,6 +108,7 @@ def fingerprinted(inputs: Found, check_interrupts: Callable[[], None] | None = N
             break
         if check_interrupts:
             check_interrupts()
+    refuse(problems)
     if unread := [name for name in files if name not in digests]:
         cause = f"could not be read within {PROBE_TIMEOUT_SECONDS} s."
         raise InputError(Problem(unread[0], cause, "check that its file system answers."))

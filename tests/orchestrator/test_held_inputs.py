@@ -212,3 +212,9 @@ def test_a_hung_file_system_holds_an_allocation_until_a_signal_or_the_timeout(
             running.require_the_same_files()
     finally:
         answers.set()
+
+
+def test_a_path_that_cannot_be_fingerprinted_is_not_called_a_timeout():
+    found = {"the data": {"kind": "data", "paths": ["a\0b"], "fingerprint": ""}}
+    with pytest.raises(InputError, match=r"the data: could not be read \(.*null"):
+        fingerprints.fingerprinted(found)
