@@ -144,7 +144,7 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
     resources = Resources(**chosen, payload_seconds=minutes and minutes * 60)
     if options.pop("force_response_length"):
         options["fixed"]["force_response_length"] = True
-    readings = click.get_current_context().with_resource(one_reading())
+    click.get_current_context().with_resource(one_reading())
     draft = draft_search(FitRequest(resources=resources, **options), site)
     _print_cost(draft, stderr=as_json or not dry_run)
     outlook = script_outlook(draft, site, show=True, stderr=as_json or not dry_run)
@@ -162,10 +162,13 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
             }
             print_json(described | asdict(Recommendation()) | outlook)
         return
-    draft = checked_search(draft, site, where["out"])
+    shown, draft = draft.configurations, checked_search(draft, site, where["out"])
+    print_warnings(draft.warnings)
+    if draft.configurations != shown:  # the predictions, which suggest some, may have changed
+        say(f"{draft.path.name} goes on with the candidates that it began with.", stderr=True)
+        _print_cost(draft, stderr=True)
     if not yes and not draft.path.exists() and sys.stdin.isatty():
         click.confirm("Start it?", abort=True, err=True)
-        readings.clear()  # the script may have been edited while the question waited
     summary, has_waited = run_plan(frozen_search(draft, site), rehearse=False, **where)
     found = recommendation(summary, draft.script)
     if as_json:

@@ -7,11 +7,14 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import click
 import pytest
 from support.campaigns import rlvram, rlvram_json
 from support.scripts import write_script
 
+from rlvram.cli import fit
 from rlvram.launch.trainer import trainer_for
+from rlvram.orchestrator.authoring.fit import search_protocol
 from rlvram.orchestrator.authoring.fit.candidates import FitRequest
 from rlvram.orchestrator.authoring.fit.search_protocol import (
     checked_search,
@@ -131,6 +134,48 @@ def test_each_change_starts_a_new_search_and_undoing_it_finds_the_old(project, m
         weights.seek(WEIGHTS_BYTES // 2)
         weights.write(b"trained" * 2**19)
     assert_new("model.path")
+
+
+def question_of_fit(monkeypatch, capsys):
+    """What `fit` says on a terminal before it asks or submits. It then ends."""
+
+    def end(*_, **__):
+        raise click.Abort
+
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    monkeypatch.setattr(click, "confirm", end)
+    monkeypatch.setattr(fit, "run_plan", end)
+    Path("site.json").write_text(json.dumps({"python": sys.executable}))
+    options = ["run.sh", "--vary", "actor_micro_batch=1", "--site", "site.json"]
+    with pytest.raises(click.Abort):
+        fit.fit_command([*options, "--executor", "slurm"], standalone_mode=False)
+    return " ".join(capsys.readouterr().err.split())
+
+
+def test_it_says_why_it_pays_for_a_new_search(project, monkeypatch, capsys):
+    first, _ = project.begin()
+    assert "new search" not in question_of_fit(monkeypatch, capsys)
+    project.write("score.py", "# edited")
+    said = question_of_fit(monkeypatch, capsys)
+    assert re.search(rf"new search\. Since {first.path.name}, these changed: .*score\.py", said)
+
+
+def test_a_resumed_search_shows_its_own_candidates(project, monkeypatch, capsys):
+    with monkeypatch.context() as earlier:
+        other = {"configuration_id": "suggested", "actor_micro_batch": 2}
+        earlier.setattr(search_protocol, "suggested_rows", lambda _, rows, *__: [rows[0] | other])
+        first, _ = project.begin()
+    said = question_of_fit(monkeypatch, capsys).partition("the candidates that it began with")[2]
+    assert f"among {len(first.configurations)} candidates" in said
+
+
+@pytest.mark.parametrize("name", ["own.yaml", "run.sh", "common.sh"])
+def test_candidates_from_a_file_that_has_since_changed_are_not_frozen(project, name):
+    search = project.search()
+    project.write(name, f"{Path(name).read_text()}\n# edited")
+    with pytest.raises(InputError, match=rf"{name}: changed after the candidates"):
+        frozen_search(search, project.site)
+    assert not search.path.exists()
 
 
 @pytest.mark.verl

@@ -121,15 +121,11 @@ _kept: ContextVar[_Readings | None] = ContextVar("kept", default=None)
 
 
 @contextmanager
-def one_reading() -> Iterator[_Readings]:
-    """Inside the block, read a script again only if it or a file that it sources has changed.
-
-    Clear the dict where anything else that it uses, such as a config, may have changed.
-    """
-    kept: _Readings = {}
-    token = _kept.set(kept)
+def one_reading() -> Iterator[None]:
+    """Inside the block, read a script again only if it or a file that it sources has changed."""
+    token = _kept.set({})
     try:
-        yield kept
+        yield
     finally:
         _kept.reset(token)
 

@@ -11,11 +11,12 @@ from pathlib import Path
 from ....estimate.gpus import find_gpu, unknown_gpu_problem
 from ....estimate.memory.case import MEASURED_GPU
 from ....frameworks.verl.scripts.reading import Script
+from ....frameworks.verl.scripts.settings import script_settings
 from ....frameworks.verl.scripts.skipped import is_named_by_allowed
 from ....launch.trainer import trainer_for
 from ....monitors.devices.base import Device, DeviceError, SourceSpec, find_vendor, open_source
 from ....protocols.errors import InputError, Problem, refuse
-from ....protocols.hashing import sha256_of_file, sha256_of_json, still_holds
+from ....protocols.hashing import PinnedFile, sha256_of_file, sha256_of_json, still_holds
 from ....protocols.planning.load import load_plan, plan_from_content, plan_from_document
 from ....protocols.planning.pins import OWN_PREFIX, Pins
 from ....protocols.planning.plan import Plan
@@ -36,6 +37,7 @@ class Draft(Plan):
     """A search that was planned from reading the script, and is not yet written to a file."""
 
     script: Script
+    sources: dict[Path, str]  # the hash of each script and config that the candidates came from
     guesses: Sequence[Problem] = ()  # a dry run warns of these, and a real search is refused
 
 
@@ -64,6 +66,8 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
             "cpus_per_task": resources.cpus or 1,
             "host_memory_mib": resources.host_memory_mib,
         }
+    read = [*script.launch.files, *script_settings(script).config.files]
+    sources = {p: sha256_of_file(p) for p in read if not is_named_by_allowed(script, p)}
     rows = search_rows(request, script, document, notes)
     cap, gpus = document["resource_cap"], document["allocation_gpus"]
     hours = gpus * cap["wall_minutes_per_allocation"] / 60
@@ -75,11 +79,11 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
         "search": search | ({"baseline": BASELINE} if request.maximize == SPEED else {}),
         "resource_cap": cap | {"maximum_reserved_gpu_hours": runs * hours},
     }
-    files = [path for path in script.launch.files if not is_named_by_allowed(script, path)]
     # The protocol holds only the capacity of a GPU with a short name, and an A40's is an L40S's.
     gpu = find_gpu(resources.accelerator or "")
     gpu_name = gpu.name if gpu else resources.accelerator
-    digest = sha256_of_json([document, gpu_name, list(map(sha256_of_file, files))])
+    scripts = [sources[path] for path in script.launch.files if path in sources]
+    digest = sha256_of_json([document, gpu_name, scripts])
     stem = re.sub(r"\W+", "_", request.script.stem, flags=re.ASCII)[:40]
     name = f"fit-{stem}-{digest[:8]}.json"
     plan = plan_from_document(document, folder / name)
@@ -88,7 +92,7 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
     if suggested := suggested_rows(plan, rows, replace(request, resources=resources), script, site):
         plan = plan_from_document(document | {"configurations": rows + suggested}, plan.path)
     plan = replace(plan, warnings=[*plan.warnings, *notes])
-    return Draft(**vars(plan), script=script, guesses=guesses)
+    return Draft(**vars(plan), script=script, sources=sources, guesses=guesses)
 
 
 def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
@@ -116,8 +120,9 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
             notes = []
             break
         notes = [f"This is a new search. Since {path.name}, these changed: {', '.join(changed)}."]
-    plan = plan_from_content(draft.content, path)
-    return Draft(**vars(replace(plan, warnings=[*notes, *inputs.notes])), script=draft.script)
+    plan = load_plan(path) if path.exists() else plan_from_content(draft.content, path)
+    plan = replace(plan, warnings=[*notes, *inputs.notes])
+    return Draft(**vars(plan), script=draft.script, sources=draft.sources)
 
 
 def _earlier_releases_problems(draft: Plan, site: Site, out: Path | None) -> list[Problem]:
@@ -135,10 +140,15 @@ def _earlier_releases_problems(draft: Plan, site: Site, out: Path | None) -> lis
     return problems
 
 
-def frozen_search(draft: Plan, site: Site) -> Plan:
+def frozen_search(draft: Draft, site: Site) -> Plan:
     """Freeze the draft, or load the protocol that the same request froze before."""
     if draft.path.exists():
         return load_plan(draft.path)
+    refuse(
+        Problem(str(path), "changed after the candidates were chosen.", "run `fit` again.")
+        for path, sha256 in draft.sources.items()
+        if not still_holds(PinnedFile(path=str(path), sha256=sha256, stamp=""))
+    )
     from ...freeze.pin import freeze  # here, as its predictions import scipy, which is slow
     from ...freeze.predictions import PredictionSources
 
