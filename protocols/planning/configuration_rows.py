@@ -112,15 +112,12 @@ def unknown_settings(rows: Iterable[RawRow], own_columns: Iterable[str] = ()) ->
     ]
 
 
-def build_configurations(
-    rows: Iterable[RawRow], defaults: Mapping[str, Any] | None = None
-) -> list[Configuration]:
+def build_configurations(rows: Iterable[RawRow]) -> list[Configuration]:
     """Validate every row, and report the problems of all of them at once."""
     configurations: list[Configuration] = []
     problems: list[Problem] = []
     last_valid: dict[str, Any] = {}
-    for place, given in rows:
-        row = {**(defaults or {}), **given}
+    for place, row in rows:
         try:
             copy = _changed_copy(configurations[-1], last_valid, row) if configurations else None
             configurations.append(copy or validate(Configuration, row, place))

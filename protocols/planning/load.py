@@ -113,9 +113,11 @@ def _configurations(protocol: Protocol, path: Path, depth: int = 0) -> list[Row]
         fix = "add a CSV path, a list of rows or a grid; `rlvram init` writes an example."
         raise InputError(Problem(f"{path}, configurations", "is missing.", fix))
     check_size(len(rows))
-    defaults = {"gpu_count": protocol.allocation_gpus, "model_id": protocol.model}
-    written = (defaults | row for _, row in rows)
-    configurations = list(map(framework.planned_row, build_configurations(rows, defaults), written))
+    for _, row in rows:
+        row.setdefault("gpu_count", protocol.allocation_gpus)
+        row.setdefault("model_id", protocol.model)
+    written = (row for _, row in rows)
+    configurations = list(map(framework.planned_row, build_configurations(rows), written))
     if not (origins := protocol.prediction_origins):
         return configurations
     by_id = {row.configuration_id: row for row in configurations}

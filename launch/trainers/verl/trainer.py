@@ -118,9 +118,9 @@ class VerlTrainer(VerlBase):
 
     def _configuration_settings(self, row: Configuration) -> dict[str, object]:
         nodes = self.plan.protocol.allocation_nodes
-        columns = vars(row) | {"model_id": self._model_folders[str(row.model_id)]}
-        files = self.workloads[row.workload_id]
+        columns, files = vars(row), self.workloads[row.workload_id]
         settings = {key: columns[name] for key, name in _ALWAYS_SET if columns[name] is not None}
+        settings |= dict.fromkeys(COLUMN_KEYS["model_id"], self._model_folders[str(row.model_id)])
         settings |= launched.column_settings(row) | launched.node_settings(row.gpu_count, nodes)
         settings |= {"data.train_files": files.train.path, "data.val_files": files.test.path}
         if files.own_reward:
