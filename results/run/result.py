@@ -185,6 +185,8 @@ def _with_trainers_exit_code(evidence: Evidence, script: ScriptRecord) -> Eviden
 
 def _detail(reading: _Reading, reason: Reason) -> str:
     """A sentence or a line of the log that says why the run has this reason."""
+    if reason == Reason.COMPLETED:
+        return ""
     evidence, diagnosis = reading.unpiped, reading.diagnosis
     flaw, script = reading.flaw, reading.script
     ended, rule = evidence.ended, evidence.launch["rule"]
@@ -197,7 +199,6 @@ def _detail(reading: _Reading, reason: Reason) -> str:
     stray = evidence.findings.get(Finding.STRAY, "")
     is_measure = evidence.launch["configuration_id"] is None
     details = {
-        Reason.COMPLETED: "",
         Reason.CONTAMINATED: contamination(evidence),
         Reason.INVALID_TRACE: f"{flaw} {sampler_error}".strip(),
         Reason.GPU_UNUSED: lack_of_use(evidence),
