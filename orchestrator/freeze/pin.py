@@ -11,7 +11,7 @@ from typing import Any
 from ...launch.model_files import plan_models
 from ...launch.trainer import trainer_for
 from ...protocols.errors import Problem, refuse
-from ...protocols.hashing import sha256_of_file
+from ...protocols.hashing import PinnedFile, sha256_of_file, still_holds
 from ...protocols.kept_secrets import concealed
 from ...protocols.planning.load import SHIPPED, plan_from_document
 from ...protocols.planning.pins import OWN_PREFIX, PACKAGE, data_path, pinned_code_path
@@ -39,8 +39,12 @@ def freeze(
     sources: PredictionSources,
     extra_files: Sequence[Path] = (),
     pin_data: bool = True,
+    planned_from: Sequence[PinnedFile] = (),
 ) -> Plan:
-    """Write the frozen protocol to a new file. The plan's warnings say what is not pinned."""
+    """Write the frozen protocol to a new file. The plan's warnings say what is not pinned.
+
+    `planned_from` are files that the plan was worked out from, and that must still be the same.
+    """
     refuse([*_destination_problems(plan, out), *trainer_for(plan, site).plan_problems()])
     document = moved_document(plan, out.parent)
     moved, notes = plan_from_document(document, out), list[str]()
@@ -68,6 +72,11 @@ def freeze(
         "implementation_sha256": {name: sha256_of_file(path) for name, path in code.items()},
     }
     frozen = plan_from_document(concealed(document, out.parent), out)
+    refuse(
+        Problem(pin["path"], "changed after it was read.", "run this command again.")
+        for pin in planned_from
+        if not still_holds(pin)
+    )
     if not create_file(out, frozen.content):
         refuse(_destination_problems(plan, out))
     return replace(frozen, warnings=frozen.warnings + notes)

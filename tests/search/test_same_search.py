@@ -173,7 +173,7 @@ def test_a_resumed_search_shows_its_own_candidates(project, monkeypatch, capsys)
 def test_candidates_from_a_file_that_has_since_changed_are_not_frozen(project, name):
     search = project.search()
     project.write(name, f"{Path(name).read_text()}\n# edited")
-    with pytest.raises(InputError, match=rf"{name}: changed after the candidates"):
+    with pytest.raises(InputError, match=rf"{name}: changed after it was read"):
         frozen_search(search, project.site)
     assert not search.path.exists()
 

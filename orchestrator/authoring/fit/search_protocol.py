@@ -144,18 +144,14 @@ def frozen_search(draft: Draft, site: Site) -> Plan:
     """Freeze the draft, or load the protocol that the same request froze before."""
     if draft.path.exists():
         return load_plan(draft.path)
-    refuse(
-        Problem(str(path), "changed after the candidates were chosen.", "run `fit` again.")
-        for path, sha256 in draft.sources.items()
-        if not still_holds(PinnedFile(path=str(path), sha256=sha256, stamp=""))
-    )
     from ...freeze.pin import freeze  # here, as its predictions import scipy, which is slow
     from ...freeze.predictions import PredictionSources
 
+    read = [PinnedFile(path=str(p), sha256=sha256, stamp="") for p, sha256 in draft.sources.items()]
     try:
-        return freeze(draft, site, draft.path, PredictionSources())
+        return freeze(draft, site, draft.path, PredictionSources(), planned_from=read)
     except InputError as error:
-        plan = freeze(draft, site, draft.path, PredictionSources(built_in=False))
+        plan = freeze(draft, site, draft.path, PredictionSources(built_in=False), planned_from=read)
         first = error.problems[0]
         note = f"The search has no prediction to guide it. {first.place}: {first.cause}"
         return replace(plan, warnings=[*plan.warnings, note])
