@@ -1,9 +1,9 @@
 """Keep a trainer's output. Of a huge one, only the start, the errors and the end are kept."""
 
 import fcntl
+import math
 import os
 import select
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,12 +16,8 @@ from .progress import Progress, output_sizes
 HEAD_BYTES = 32 * 2**20
 TAIL_BYTES = 4 * 2**20
 _CHUNK_BYTES = 2**16
-_BUFFER_BYTES = 2**20
-_STALL_SECONDS = 2
-_LAST_BYTES, _LAST_LINES = 2**14, 40
-# This shell waits for our end, and then reads the command's pipe, which it holds as its standard
-# error. With no reader left, the command's next write would end it by SIGPIPE.
-_STANDBY = "trap '' TERM INT HUP USR1 USR2; read -r _; cat <&2; exec cat <&2 >/dev/null"
+_LAG_SECONDS = 0.5  # output that is held up for longer may be read after later steps
+_CATCH_UP_SECONDS = 2
 
 
 class LogCapture:
@@ -44,6 +40,8 @@ class LogCapture:
         self._scanner, self._survival_line = LogScanner(), WENT_ON + b"\n"
         self._seen_bytes = 0
         self._tail = bytearray()
+        self._held_up = -math.inf, -math.inf  # the latest span of slow writes, on a monotonic clock
+        self.error_lag_seconds = 0.0  # how long the last fatal error may have waited to be read
         self.error: OSError | None = None
         self._read_end, self.write_end = os.pipe()
         self._closed, self._closer = os.pipe()
@@ -90,7 +88,7 @@ class LogCapture:
         error_at = time.time()
         if self._echo:
             with suppress(OSError):
-                write_all(1, chunk)
+                self._write_all(1, chunk)
         cut = 0 if self._at_line_start else chunk.find(b"\n") + 1
         self._keep(chunk[:cut])
         if self._at_line_start and self.fatal_count == before:
@@ -98,6 +96,7 @@ class LogCapture:
         self._keep(chunk[cut:])
         if self.fatal_count > before:
             self._at_error = Progress(self._folder, sizes, error_at)
+            self.error_lag_seconds = self._lag_seconds()
             self._on_fatal()
         elif self._at_error:
             self._at_error.note_output(chunk[cut:])
@@ -120,14 +119,22 @@ class LogCapture:
 
     def _write(self, content: bytes) -> None:
         try:
-            write_all(self._file.fileno(), content)
+            self._write_all(self._file.fileno(), content)
         except OSError as error:
             self.error = error  # go on reading, or the trainer would block
 
+    def _write_all(self, descriptor: int, content: bytes) -> None:
+        """Write to the log or the terminal, and note if that holds the reading of output up."""
+        start, lag_seconds = time.monotonic(), self._lag_seconds()
+        while content:
+            content = content[os.write(descriptor, content) :]
+        if (end := time.monotonic()) - start > _LAG_SECONDS:
+            self._held_up = start - lag_seconds, end
 
-def write_all(descriptor: int, content: bytes) -> None:
-    while content:
-        content = content[os.write(descriptor, content) :]
+    def _lag_seconds(self) -> float:
+        """How far the reading may be behind the output. It soon catches up after a slow write."""
+        (start, end), now = self._held_up, time.monotonic()
+        return now - start if now - end < _CATCH_UP_SECONDS else 0
 
 
 def read_until_closed(
@@ -143,87 +150,3 @@ def read_until_closed(
     os.set_blocking(pipe, False)
     with suppress(BlockingIOError):
         yield os.read(pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
-
-
-class RelayedLog(LogCapture):
-    """The log of `measure`, whose command's output flows even if the disk stalls or we die.
-
-    It echoes the output first, and logs as much as it can without holding the command up.
-    """
-
-    def __init__(self, path: Path, echo: bool, on_fatal: Callable[[], object]) -> None:
-        self._printed: Progress | None = None
-        super().__init__(path, False, on_fatal)
-        self._offering, self._last_offered = threading.Lock(), b"\n"
-        self._echoes = echo
-        self._relaying = threading.Lock()
-        self.closing_lines = b""  # for the log, after all of the command's output
-        self._to_log, self._log_is_stalled = self.write_end, False
-        os.set_blocking(self._to_log, False)
-        with suppress(OSError):
-            fcntl.fcntl(self._to_log, fcntl.F_SETPIPE_SZ, _BUFFER_BYTES)
-        self._from_command, self.write_end = os.pipe()
-        self._relay_closed, self._relay_closer = os.pipe()
-        self.standby = subprocess.Popen(
-            ["/bin/sh", "-c", _STANDBY],
-            stdin=subprocess.PIPE,
-            stdout=None if echo else subprocess.DEVNULL,
-            stderr=self._from_command,
-            start_new_session=True,
-        )
-        self._relay = threading.Thread(target=self._relay_output, daemon=True)
-        self._relay.start()
-
-    def close(self) -> None:
-        os.close(self._relay_closer)
-        self._relay.join()
-        self.add_lines(self.closing_lines)
-        super().close()
-
-    def add_lines(self, lines: bytes) -> None:
-        """Put output that the command sent elsewhere into the log, but not on the terminal."""
-        with self._offering:
-            if lines:
-                before = b"" if self._last_offered.endswith(b"\n") else b"\n"
-                self._offer_to_log(before + lines.removesuffix(b"\n") + b"\n")
-
-    def last_lines(self) -> bytes | None:
-        """The command's latest lines. None if a stalled terminal keeps us from reading them."""
-        deadline = time.monotonic() + _STALL_SECONDS
-        while time.monotonic() < deadline:
-            time.sleep(0.01)  # for a `tee` before us
-            was_read = not select.select([self._from_command], [], [], 0)[0]
-            if was_read and not self._relaying.locked():
-                return b"".join(self._last_offered.splitlines(keepends=True)[-_LAST_LINES:])
-        return None
-
-    def events_bytes(self) -> int:
-        return output_sizes(self._folder)[0]
-
-    def count_printed_steps(self) -> Progress:
-        self._printed = Progress(self._folder, output_sizes(self._folder), time.time())
-        return self._printed
-
-    def _take(self, chunk: bytes) -> None:
-        super()._take(chunk)
-        if self._printed:
-            self._printed.note_output(chunk)
-
-    def _relay_output(self) -> None:
-        for chunk in read_until_closed(self._from_command, self._relay_closed, self._relaying):
-            if self._echoes:
-                with suppress(OSError):
-                    write_all(1, chunk)
-            with self._offering:
-                self._offer_to_log(chunk)
-
-    def _offer_to_log(self, chunk: bytes) -> None:
-        self._last_offered = (self._last_offered + chunk)[-_LAST_BYTES:]
-        while chunk:
-            wait_seconds = 0 if self._log_is_stalled else _STALL_SECONDS
-            self._log_is_stalled = not select.select([], [self._to_log], [], wait_seconds)[1]
-            if self._log_is_stalled:
-                self.error = OSError("The log could not be written in time, and lacks some output.")
-                return
-            with suppress(BlockingIOError):
-                chunk = chunk[os.write(self._to_log, chunk) :]

@@ -125,6 +125,7 @@ class Supervisor:
             write_error=str(log.error or trace_error),
             changed_pins=[name for name, pin in self._job["pins"].items() if was_written(pin)],
             steps_printed_after_error=log.steps_printed_after_error,
+            error_lag_seconds=round(log.error_lag_seconds, 3),
             files=self._sealed_files(),
         )
 

@@ -21,8 +21,9 @@ from .client import COMMAND_PREFIX, END_NOW, STOP_SIGNALS, send_to_command
 from .job.follower import MOST_NAMED, JobFollower
 from .job.leftovers import UNKNOWN_SECONDS
 from .job.program import Program
-from .log_capture import LogCapture, RelayedLog
+from .log_capture import LogCapture
 from .main import Supervisor, SupervisorJob, main, signal_sentence
+from .relayed_log import RelayedLog
 from .sampler_client import RestartedSampler, SamplerProcess
 
 _POLL_SECONDS = 3.0  # the sampler's heartbeat normally wakes us sooner

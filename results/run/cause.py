@@ -61,7 +61,7 @@ def checked_against_head(
     # step proves that it survived.
     if head.launch["rule"]["required_steps"] in seen and node.ended["exit_code"] == 0:
         return None
-    return _in_doubt(found) if seen else found
+    return _in_doubt(found) if seen or _stepped_while_unread(node, head, shift_seconds) else found
 
 
 def _in_doubt(found: Diagnosis) -> Diagnosis:
@@ -75,7 +75,18 @@ def _may_have_recovered(evidence: Evidence, exit_code: int) -> bool:
     if exit_code == 0 and (printed or exited_late):
         return True
     # Ray can forward one step's line late.
-    return printed > 1 or _unmarked_step(evidence, _STEP_LAG_SECONDS)
+    if printed > 1 or _unmarked_step(evidence, _STEP_LAG_SECONDS):
+        return True
+    return _stepped_while_unread(evidence, evidence, shift_seconds=0)
+
+
+def _stepped_while_unread(node: Evidence, head: Evidence, shift_seconds: float) -> bool:
+    """Whether the head ended a step while the node's error may have been waiting to be read."""
+    fatal, lag_seconds = node.ended["last_fatal_seconds"], node.ended.get("error_lag_seconds")
+    if fatal is None or not lag_seconds:
+        return False
+    earliest = fatal - lag_seconds + shift_seconds
+    return any((step.seconds or 0) > earliest for _, step, _ in head.sampled_steps())
 
 
 def _is_clean_beyond_doubt(evidence: Evidence) -> bool:

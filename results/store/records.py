@@ -233,6 +233,7 @@ class Exit(JobEnding):
     files: dict[str, str]  # name to SHA-256
     changed_pins: NotRequired[list[str]]  # pinned files that were written to during the run
     steps_printed_after_error: NotRequired[int]  # if too few to show that the run survived it
+    error_lag_seconds: NotRequired[float]  # how long a slow disk or terminal held that error back
 
 
 class DevicePeak(TypedDict):

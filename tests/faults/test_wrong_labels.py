@@ -40,6 +40,8 @@ for number in 1, 2, 3:
     step(number)
 time.sleep(0.3)
 """
+TERMINATE = "import os; os.kill(os.getpid(), 15)"
+RECOVER = "import fake_gpu; print(OUT_OF_MEMORY); time.sleep(0.3); fake_gpu.step(1)"
 NCCL = "'[E ProcessGroupNCCL.cpp:563] [Rank 0] Watchdog caught collective operation timeout: x'"
 ON_ONE_OF_TWO = {
     "allocation_gpus": 2,
@@ -116,15 +118,23 @@ def test_steps_that_a_pipe_held_back_show_no_recovery(nvml, tmp_path, pipe, line
     assert (found["state"], found["reason"]) in (OUT_OF_MEMORY, unresolved("unknown"))
 
 
+def test_later_output_does_not_hide_that_an_unwatched_trainer_was_killed(nvml, tmp_path):
+    trainer = write_trainer(tmp_path, f"hold(20000); time.sleep(1); {TERMINATE}")
+    found = measure(f"{trainer.replace(' train.py', ' -I train.py')}; seq 5000", tmp_path)
+    assert (found["state"], found["reason"]) == unresolved("unknown")
+    assert "may have been killed" in found["detail"]
+
+
 @pytest.mark.parametrize(
     ("options", "ending", "pipe", "expected"),
     [
         ("", "sys.exit(OUT_OF_MEMORY)", "| grep step | tee log", OUT_OF_MEMORY),
-        ("-I", "import os; os.kill(os.getpid(), 15)", "; true", unresolved("unknown")),
+        ("-I", TERMINATE, "; true", unresolved("unknown")),
+        ("", RECOVER, "", unresolved("unknown")),
     ],
-    ids=["held_back_steps", "killed_unwatched"],
+    ids=["held_back_steps", "killed_unwatched", "recovered"],
 )
-def test_a_terminal_that_falls_behind_hides_no_failure(
+def test_a_terminal_that_falls_behind_gives_no_wrong_label(
     nvml, tmp_path, options, ending, pipe, expected
 ):
     trainer = f"""

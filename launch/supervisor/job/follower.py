@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ....results.store.records import JobEnding, TrainerFailure
-from ..log_capture import RelayedLog
+from ..relayed_log import RelayedLog
 from .error_output import OutputFile
 from .kinds import Kind
 from .leftovers import Leftovers

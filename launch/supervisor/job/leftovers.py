@@ -3,8 +3,8 @@
 import math
 from pathlib import Path
 
-from ..log_capture import RelayedLog
 from ..progress import WorkWatch, output_sizes
+from ..relayed_log import RelayedLog
 from .kinds import WORKING_KINDS, Kind, is_ray_actor, kind_of, program_name
 from .program import Program, seconds_since_boot
 from .programs import Programs

@@ -36,6 +36,7 @@ class Program:
     error: bytes = b""  # the error that ended a trainer, as the trainer reported it
     ended_on_an_error: bool = False  # judged by the last lines of the log
     may_have_been_killed: bool = False
+    has_unread_output: bool = False  # so neither of those two is known
 
     @property
     def started(self) -> float:
@@ -62,7 +63,8 @@ class Program:
         if self.ended is None or self.exit_code is not None:
             return self.exit_code == 0
         was_killed = self.is_watched or self.may_have_been_killed or self.met_its_time_limit
-        return self.output is not False and not was_killed and not self.ended_on_an_error
+        was_read = self.output is not False and not self.has_unread_output
+        return was_read and not was_killed and not self.ended_on_an_error
 
 
 def seconds_since_boot() -> float:

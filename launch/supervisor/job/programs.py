@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ....monitors.process_tree import ProcessTree, is_running, process_status, read_kernel_file
 from ....protocols.vocabulary import Reason
 from ....results.logs.scanner import LogScanner
-from ..log_capture import RelayedLog
+from ..relayed_log import RelayedLog
 from .error_output import ErrorOutput, OutputFile
 from .kinds import WORKING_KINDS, Kind, is_ray_job, kind_of, program_name, queues_a_ray_job
 from .program import Program, seconds_since_boot
@@ -80,6 +80,7 @@ class Programs:
         self._owners: dict[ProcessKey, Program] = {}
         self._watched: set[ProcessKey] = set()
         self._errors: dict[ProcessKey, bytes] = {}  # each counts unless exit code 0 follows
+        self._output_bytes = 0  # of the log, as the latest poll began
         self.queued_ray_jobs = 0  # by `ray job submit --no-wait`, and not yet seen to start
 
     @property
@@ -100,6 +101,7 @@ class Programs:
     def update(self, ours: Collection[int], on_gpus: set[int], exit_codes: dict[int, int]) -> bool:
         """Poll the job, and return whether a program came or went. `exit_codes` is by child pid."""
         before, looked_at = set(self._live), seconds_since_boot()
+        output_bytes, self._output_bytes = self._output_bytes, self._log.offered_bytes
         self._processes = {}
         for pid in self._tree.members() - set(ours):
             if (status := process_status(pid)) and status.running:
@@ -123,8 +125,8 @@ class Programs:
         self._read_reports()
         for program in gone:
             if program.kind in WORKING_KINDS and not program.is_watched:
-                if (last_lines := self._log.last_lines()) is None:
-                    program.may_have_been_killed = True
+                if (last_lines := self._log.lines_since(output_bytes)) is None:
+                    program.has_unread_output = True
                     continue
                 program.ended_on_an_error = _cause_in(last_lines) != Reason.NONE
                 # Its shell says so, or has just slept beside it: `train & sleep 1h; kill $!`.

@@ -135,6 +135,11 @@ def _sentence(trainer: Program) -> str:
         return f"The trainer {trainer.name} ended right after an error."
     if trainer.may_have_been_killed:
         return f"The trainer {trainer.name} may have been killed, and gave no exit code."
+    if trainer.has_unread_output:
+        return (
+            f"How the trainer {trainer.name} ended is not known: it gave no exit code, and its "
+            "last output could not be read in time. Send the output of `measure` to a file."
+        )
     if trainer.is_watched:
         return f"The trainer {trainer.name} did not exit by itself: a signal ended it."
     return (
