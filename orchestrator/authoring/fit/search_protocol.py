@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
 
@@ -37,7 +38,7 @@ class Draft(Plan):
     """A search that was planned from reading the script, and is not yet written to a file."""
 
     script: Script
-    sources: dict[Path, str]  # the hash of each script and config that the candidates came from
+    sources: list[PinnedFile]  # the scripts and configs that the candidates came from
     guesses: Sequence[Problem] = ()  # a dry run warns of these, and a real search is refused
 
 
@@ -67,7 +68,7 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
             "host_memory_mib": resources.host_memory_mib,
         }
     read = [*script.launch.files, *script_settings(script).config.files]
-    sources = {p: sha256_of_file(p) for p in read if not is_named_by_allowed(script, p)}
+    hashes = {p: sha256_of_file(p) for p in read if not is_named_by_allowed(script, p)}
     rows = search_rows(request, script, document, notes)
     cap, gpus = document["resource_cap"], document["allocation_gpus"]
     hours = gpus * cap["wall_minutes_per_allocation"] / 60
@@ -82,7 +83,7 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
     # The protocol holds only the capacity of a GPU with a short name, and an A40's is an L40S's.
     gpu = find_gpu(resources.accelerator or "")
     gpu_name = gpu.name if gpu else resources.accelerator
-    scripts = [sources[path] for path in script.launch.files if path in sources]
+    scripts = [hashes[path] for path in script.launch.files if path in hashes]
     digest = sha256_of_json([document, gpu_name, scripts])
     stem = re.sub(r"\W+", "_", request.script.stem, flags=re.ASCII)[:40]
     name = f"fit-{stem}-{digest[:8]}.json"
@@ -92,6 +93,7 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
     if suggested := suggested_rows(plan, rows, replace(request, resources=resources), script, site):
         plan = plan_from_document(document | {"configurations": rows + suggested}, plan.path)
     plan = replace(plan, warnings=[*plan.warnings, *notes])
+    sources = [PinnedFile(path=str(p), sha256=sha256, stamp="") for p, sha256 in hashes.items()]
     return Draft(**vars(plan), script=script, sources=sources, guesses=guesses)
 
 
@@ -109,6 +111,7 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
     notes: list[str] = []
     for path in chain([draft.path], numbered):
         if not path.exists():
+            plan = plan_from_content(draft.content, path)
             break
         earlier = load_plan(path)
         folder = campaign_folder(earlier, site.campaigns_folder, out, rehearse=False)
@@ -117,10 +120,9 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
         changed = changed or changed_inputs(earlier, site, folder, inputs)
         if not changed:
             refuse(unseen_config_problems(earlier, folder))
-            notes = []
+            plan, notes = earlier, []
             break
         notes = [f"This is a new search. Since {path.name}, these changed: {', '.join(changed)}."]
-    plan = load_plan(path) if path.exists() else plan_from_content(draft.content, path)
     plan = replace(plan, warnings=[*notes, *inputs.notes])
     return Draft(**vars(plan), script=draft.script, sources=draft.sources)
 
@@ -147,11 +149,11 @@ def frozen_search(draft: Draft, site: Site) -> Plan:
     from ...freeze.pin import freeze  # here, as its predictions import scipy, which is slow
     from ...freeze.predictions import PredictionSources
 
-    read = [PinnedFile(path=str(p), sha256=sha256, stamp="") for p, sha256 in draft.sources.items()]
+    frozen_with = partial(freeze, draft, site, draft.path, planned_from=draft.sources)
     try:
-        return freeze(draft, site, draft.path, PredictionSources(), planned_from=read)
+        return frozen_with(PredictionSources())
     except InputError as error:
-        plan = freeze(draft, site, draft.path, PredictionSources(built_in=False), planned_from=read)
+        plan = frozen_with(PredictionSources(built_in=False))
         first = error.problems[0]
         note = f"The search has no prediction to guide it. {first.place}: {first.cause}"
         return replace(plan, warnings=[*plan.warnings, note])
