@@ -77,7 +77,7 @@ class Leftovers:
         trainers = ended_trainers(programs)
         if not any(each.is_trainer for each in programs):  # it may have failed as it started
             trainers = [p for p in self._programs.ended if p.kind in WORKING_KINDS and p.exit_code]
-        return [trainer for trainer in trainers if root.started < trainer.last_seen]
+        return [trainer for trainer in trainers if root.began_before(trainer.last_seen)]
 
     def _progress(self) -> object:
         """A value that changes with each step that the job reports or prints."""

@@ -22,8 +22,8 @@ class Program:
     is_orphan: bool = False  # it is our own child
     is_ray_job: bool = False
     is_part: bool = False  # it holds a GPU, and a launcher such as torchrun started it
-    last_seen: float = 0
-    ended: float | None = None  # when it was first missed
+    last_seen: float = 0  # it surely ran until then
+    ended: float | None = None  # it had surely ended by then
     events_bytes: int = 0  # the size of the job's events file when this program ended
     is_trainer: bool = False  # also true if a trainer has run below it
     holds_a_gpu: bool = False  # itself, or through a worker that it forked or spawned
@@ -41,6 +41,10 @@ class Program:
     @property
     def started(self) -> float:
         return self.start_ticks / _TICKS_PER_SECOND
+
+    def began_before(self, moment: float) -> bool:
+        """Whether it surely did. The kernel rounds a start down to a tick."""
+        return (self.start_ticks + 1) / _TICKS_PER_SECOND <= moment
 
     @property
     def name(self) -> str:

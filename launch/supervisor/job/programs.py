@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ....monitors.process_tree import ProcessTree, is_running, process_status, read_kernel_file
 from ....protocols.vocabulary import Reason
 from ....results.logs.scanner import LogScanner
+from ....shell.trial.words import is_python
 from ..relayed_log import RelayedLog
 from .error_output import ErrorOutput, OutputFile
 from .kinds import WORKING_KINDS, Kind, is_ray_job, kind_of, program_name, queues_a_ray_job
@@ -23,7 +24,7 @@ _RECORD = re.compile(rb"(start|unwatched|error|exit) (\d+) (\d+) ((?:[\da-f]{2})
 _TERMINATED = re.compile(rb"(^|line \d+: +\d+ )Terminated\b", re.MULTILINE)  # a shell's message
 _DYING_SECONDS = 30
 _PID_REUSE_SECONDS = 300  # until then, an exit code under its pid is the program's own
-_MOST_ENDED_KEPT = 200  # trainers are always kept
+_MOST_ENDED_KEPT = 200  # trainers and the last crash are always kept
 
 ProcessKey = tuple[int, int]  # pid and start ticks
 
@@ -76,10 +77,12 @@ class Programs:
         self._live: dict[ProcessKey, Program] = {}
         self._ended_trainers: list[Program] = []
         self._ended_others: deque[Program] = deque(maxlen=_MOST_ENDED_KEPT)
+        self._last_crash: Program | None = None  # of those that crashed, the one that began last
         self._processes: dict[int, _Process] = {}
         self._owners: dict[ProcessKey, Program] = {}
         self._watched: set[ProcessKey] = set()
         self._errors: dict[ProcessKey, bytes] = {}  # each counts unless exit code 0 follows
+        self._dying: set[ProcessKey] = set()  # each has reported an error, but no exit code yet
         self._output_bytes = 0  # of the log, as the latest poll began
         self.queued_ray_jobs = 0  # by `ray job submit --no-wait`, and not yet seen to start
 
@@ -89,7 +92,8 @@ class Programs:
 
     @property
     def ended(self) -> list[Program]:
-        return [*self._ended_trainers, *self._ended_others]
+        kept, crash = [*self._ended_trainers, *self._ended_others], self._last_crash
+        return [*kept, crash] if crash and crash.ended is not None and crash not in kept else kept
 
     def words_of(self, pid: int) -> list[str]:
         return self._processes[pid].words
@@ -115,8 +119,9 @@ class Programs:
         gone = [self._live.pop(key) for key in self._live.keys() - self._owners.keys()]
         for program in self.live:
             program.last_seen = looked_at
+        missed_at = seconds_since_boot()  # a program may have ended while we looked
         for program in gone:
-            program.ended, program.events_bytes = looked_at, self._log.events_bytes()
+            program.ended, program.events_bytes = missed_at, self._log.events_bytes()
             (self._ended_trainers if program.is_trainer else self._ended_others).append(program)
         for program in (*self.live, *gone):
             file = program.output
@@ -202,6 +207,7 @@ class Programs:
         key = report.pid, report.start_ticks
         if report.what == "error":
             self._errors[key] = report.text
+            self._dying.add(key)
             return
         if report.what == "start":
             self._watched.add(key)
@@ -209,16 +215,27 @@ class Programs:
             self._watched.discard(key)
         if report.what == "exit" and report.exit_code == 0:
             self._errors.pop(key, None)
-        if key in self._errors and report.text.endswith(b".py"):
-            if program is None and key not in self._owners:  # it came and went between two polls
-                words, now = ["python", os.fsdecode(report.text)], seconds_since_boot()
-                program = Program(*key, words, kind_of(words), ended=now)
-                self._ended_others.append(program)
-            if program:
-                program.crashed = True
+        elif key in self._dying and report.text.endswith(b".py"):
+            program = self._note_crash(report, program)
+        self._dying.discard(key)
         if program:
             program.is_watched = report.what != "unwatched"
             program.exit_code = report.exit_code if report.what == "exit" else None
+
+    def _note_crash(self, report: Report, program: Program | None) -> Program:
+        """Record that an exception ended a Python script, whatever the polls saw of it."""
+        if program is None:
+            program = Program(report.pid, report.start_ticks, ended=seconds_since_boot())
+            self._ended_others.append(program)
+        was_seen_as_python = any(map(is_python, program.words[:1]))
+        if program.kind in (Kind.SHELL, Kind.OTHER) and not was_seen_as_python:
+            program.words = ["python", os.fsdecode(report.text)]
+            program.kind = kind_of(program.words)
+        program.crashed = program.kind in WORKING_KINDS
+        last = self._last_crash
+        if program.crashed and (not last or last.start_ticks <= program.start_ticks):
+            self._last_crash = program
+        return program
 
 
 def _cause_in(lines: bytes) -> Reason:

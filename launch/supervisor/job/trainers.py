@@ -100,9 +100,7 @@ def trainers_ending(programs: Sequence[Program]) -> tuple[JobEnding, bytes]:
             failed.append(part)
     # The next trainer may fail before it reaches a GPU.
     last_seen = max((trainer.last_seen for trainer in good), default=math.inf)
-    failed += [
-        p for p in programs if p.crashed and p.kind in WORKING_KINDS and p.started > last_seen
-    ]
+    failed += [p for p in programs if p.crashed and not p.began_before(last_seen)]
     if first := min(failed, key=lambda trainer: trainer.started, default=None):
         failure = TrainerFailure(exit_code=first.exit_code, detail=_sentence(first))
         return JobEnding(trainer_failure=failure), first.error
@@ -122,7 +120,7 @@ def _served(server: Program, client: Program) -> bool:
     # If one poll saw both end, the server is the one that began first.
     outlived = (server.ended, -server.started) > (client.ended, -client.started)
     was_silent = server.events_bytes == client.events_bytes
-    return outlived and was_silent and server.started < client.last_seen
+    return outlived and was_silent and server.began_before(client.last_seen)
 
 
 def _sentence(trainer: Program) -> str:
