@@ -32,6 +32,12 @@ class PinnedFile(TypedDict):
     stamp: str  # its size and times when it last had that hash
 
 
+def pinned_file(path: Path, sha256: str | None = None) -> PinnedFile:
+    """Pin a file to a hash, by default the one that it has now. Its first check stamps it."""
+    digest = sha256_of_file(path) if sha256 is None else sha256
+    return PinnedFile(path=str(path), sha256=digest, stamp="")
+
+
 def still_holds(pin: PinnedFile) -> bool:
     """Whether the file has its pinned hash. Only a touched file is hashed, and stamped anew."""
     path = Path(pin["path"])

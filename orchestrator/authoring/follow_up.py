@@ -9,7 +9,7 @@ from typing import Any
 
 from ...protocols.configuration import Row
 from ...protocols.errors import InputError, Problem, refuse
-from ...protocols.hashing import PinnedFile, still_holds
+from ...protocols.hashing import pinned_file, still_holds
 from ...protocols.kept_secrets import concealed
 from ...protocols.planning.format_1 import stated
 from ...protocols.planning.load import plan_from_document
@@ -195,9 +195,7 @@ def _pins(parent: Plan, folder: Path, notes: list[str]) -> dict[str, dict[str, s
     lost = {
         name
         for name, digest in (checked | code).items()
-        if not still_holds(
-            PinnedFile(path=str(pinned_code_path(name, parent)), sha256=digest, stamp="")
-        )
+        if not still_holds(pinned_file(pinned_code_path(name, parent), digest))
     }
     notes += [
         f"{name} has changed or is missing, so it is no longer pinned."

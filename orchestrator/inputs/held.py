@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...launch.trainer import SETTINGS, UNSEEN, Inputs, trainer_for
 from ...protocols.errors import InputError, Problem, refuse
-from ...protocols.hashing import PinnedFile, sha256_of_file, still_holds
+from ...protocols.hashing import PinnedFile, pinned_file, still_holds
 from ...protocols.planning.plan import Plan
 from ...protocols.vocabulary import Label
 from ...results.audit.slots import list_slots
@@ -116,8 +116,7 @@ class AllocationInputs:
         for name, each in self._fixed.items():
             if each["kind"] == FILE and (path := each["paths"][0]).endswith(CODE_SUFFIXES):
                 with suppress(OSError):  # it has just gone, so the run cannot load it
-                    digest = sha256_of_file(Path(path))
-                    self.pins[name] = PinnedFile(path=path, sha256=digest, stamp="")
+                    self.pins[name] = pinned_file(Path(path))
 
     def _agree_with_the_record(self, found: Found, is_complete: bool) -> bool:
         """Compare with the record, and add what is new. False if another allocation wrote first."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import Problem
-from ..hashing import PinnedFile, still_holds
+from ..hashing import pinned_file, still_holds
 from ..kept_secrets import missing_secrets
 from .plan import Plan
 from .seals import configurations_sha256
@@ -34,9 +34,7 @@ class Pins:
         data, code = plan.protocol.data_sha256, plan.protocol.implementation_sha256
         pins = [(name, data_path(name, plan, data_folder), data[name]) for name in data]
         pins += [(name, pinned_code_path(name, plan), code[name]) for name in code]
-        self.files = {
-            name: PinnedFile(path=str(path), sha256=digest, stamp="") for name, path, digest in pins
-        }
+        self.files = {name: pinned_file(path, digest) for name, path, digest in pins}
 
     def file_problems(self) -> Iterator[Problem]:
         plan, code = self._plan, self._plan.protocol.implementation_sha256

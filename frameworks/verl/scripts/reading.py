@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ....protocols.errors import InputError, Problem
-from ....protocols.hashing import PinnedFile, sha256_of_file, still_holds
+from ....protocols.hashing import PinnedFile, pinned_file, still_holds
 from ....protocols.secrets import remember
 from ....shell.commands.programs import program_of
 from ....shell.paths import absolute
@@ -157,8 +157,7 @@ def read_command(
     launch = replace(launch, files=files, slurm_variables=reading.findings.slurm_variables)
     script = Script(folder, launch, unread, tuple(allow), tuple(words), environment)
     if kept is not None:
-        pins = [PinnedFile(path=str(each), sha256=sha256_of_file(each), stamp="") for each in files]
-        kept[key] = script, pins
+        kept[key] = script, [pinned_file(each) for each in files]
     return script
 
 

@@ -17,7 +17,7 @@ from ....frameworks.verl.scripts.skipped import is_named_by_allowed
 from ....launch.trainer import trainer_for
 from ....monitors.devices.base import Device, DeviceError, SourceSpec, find_vendor, open_source
 from ....protocols.errors import InputError, Problem, refuse
-from ....protocols.hashing import PinnedFile, sha256_of_file, sha256_of_json, still_holds
+from ....protocols.hashing import PinnedFile, pinned_file, sha256_of_json, still_holds
 from ....protocols.planning.load import load_plan, plan_from_content, plan_from_document
 from ....protocols.planning.pins import OWN_PREFIX, Pins
 from ....protocols.planning.plan import Plan
@@ -68,7 +68,7 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
             "host_memory_mib": resources.host_memory_mib,
         }
     read = [*script.launch.files, *script_settings(script).config.files]
-    hashes = {p: sha256_of_file(p) for p in read if not is_named_by_allowed(script, p)}
+    sources = {p: pinned_file(p) for p in read if not is_named_by_allowed(script, p)}
     rows = search_rows(request, script, document, notes)
     cap, gpus = document["resource_cap"], document["allocation_gpus"]
     hours = gpus * cap["wall_minutes_per_allocation"] / 60
@@ -83,7 +83,7 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
     # The protocol holds only the capacity of a GPU with a short name, and an A40's is an L40S's.
     gpu = find_gpu(resources.accelerator or "")
     gpu_name = gpu.name if gpu else resources.accelerator
-    scripts = [hashes[path] for path in script.launch.files if path in hashes]
+    scripts = [sources[path]["sha256"] for path in script.launch.files if path in sources]
     digest = sha256_of_json([document, gpu_name, scripts])
     stem = re.sub(r"\W+", "_", request.script.stem, flags=re.ASCII)[:40]
     name = f"fit-{stem}-{digest[:8]}.json"
@@ -93,8 +93,7 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
     if suggested := suggested_rows(plan, rows, replace(request, resources=resources), script, site):
         plan = plan_from_document(document | {"configurations": rows + suggested}, plan.path)
     plan = replace(plan, warnings=[*plan.warnings, *notes])
-    sources = [PinnedFile(path=str(p), sha256=sha256, stamp="") for p, sha256 in hashes.items()]
-    return Draft(**vars(plan), script=script, sources=sources, guesses=guesses)
+    return Draft(**vars(plan), script=script, sources=[*sources.values()], guesses=guesses)
 
 
 def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
