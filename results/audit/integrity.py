@@ -91,7 +91,7 @@ def campaign_problems(history: History, allocations: list[AllocationCost]) -> It
     if (most := most_at_once(history)) > cap.max_concurrent_allocations:
         cause = f"is {cap.max_concurrent_allocations}, but {most} allocations ran at once."
         yield Problem("resource_cap.max_concurrent_allocations", cause)
-    if (hours := least_gpu_seconds(allocations) / 3600) > cap.maximum_reserved_gpu_hours:
+    if (hours := least_gpu_seconds(allocations) / 3600) > cap.maximum_reserved_gpu_hours + 1e-9:
         cause = f"is {cap.maximum_reserved_gpu_hours:g}, but the allocations used {hours:.4g}."
         yield Problem("resource_cap.maximum_reserved_gpu_hours", cause)
     yield from map(edited, sorted(history.broken))

@@ -1,6 +1,7 @@
 """The campaign in tests/data must open in every later version. Never write it anew."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -238,6 +239,14 @@ def test_promises_are_checked_even_where_the_hashes_agree(folder, name, key, old
     (folder / name).write_text((folder / name).read_text().replace(old, new))
     forge(folder, "campaign.json", **{key: sha256_of_file(folder / name)})
     assert place in named(folder)
+
+
+def test_a_cap_that_is_used_to_the_second_is_kept_however_it_was_rounded(folder):
+    hours = math.nextafter(audit_campaign(folder).costs.allocation_gpu_seconds / 3600, 0)
+    protocol = folder / "protocol.json"
+    protocol.write_text(protocol.read_text().replace('gpu_hours": 1.0', f'gpu_hours": {hours}'))
+    forge(folder, "campaign.json", protocol_sha256=sha256_of_file(protocol))
+    assert "resource_cap.maximum_reserved_gpu_hours" not in named(folder)
 
 
 def test_a_claim_that_was_run_twice_gives_no_label(folder):
