@@ -70,14 +70,14 @@ class HangWatch:
             if self._is_stuck(settled.work, now):
                 return True
             if now + self._timeout_seconds <= self._last_check:
-                self._settled = settled._replace(work=WorkWatch(self._folder))
+                self._settled = settled._replace(work=self._watch_work())
                 self.next_check = now + self._timeout_seconds
             elif now < self._last_check:
                 self.next_check = self._last_check
         elif settled is None or settled.fatal_count < fatal_count:
             if settled:
                 self._stalled_since = now
-            self._settled = _Settled(sizes, fatal_count, WorkWatch(self._folder))
+            self._settled = _Settled(sizes, fatal_count, self._watch_work())
             self.next_check = now + (1 - _UNWINDING_SHARE) * self._timeout_seconds
         return False
 
@@ -89,6 +89,10 @@ class HangWatch:
         if self.next_check == math.inf:
             self._settled, self._stalled_since = None, now
             self.next_check = now + _UNWINDING_SHARE * self._timeout_seconds
+
+    def _watch_work(self) -> WorkWatch:
+        # A pool of workers may outnumber the cores so far that none gets much of one.
+        return WorkWatch(self._folder, counts_waiting=True)
 
     def _is_stuck(self, work: WorkWatch, now: float) -> bool:
         if work.load_varied():

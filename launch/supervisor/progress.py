@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...frameworks.log_format import step_line_pattern, step_number
-from ...monitors.process_tree import ProcessTree
+from ...monitors.process_tree import ProcessTree, read_kernel_file
 from ...monitors.trace.format import TRACE_FILE
 from ...results.store.records import EVENTS, METRICS
 
@@ -93,6 +93,7 @@ def _size(path: Path) -> int:
 
 class _Effort(NamedTuple):
     cpu_seconds: float = 0
+    waited_seconds: float = 0  # for a core
     written_bytes: int = 0
     waits_for_disk: bool = False
 
@@ -100,10 +101,12 @@ class _Effort(NamedTuple):
 class WorkWatch:
     """Tracks what the run's processes and devices do from the moment that it is created."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, counts_waiting: bool = False) -> None:
+        """With `counts_waiting`, time spent waiting for a core counts as time on one."""
+        self._counts_waiting = counts_waiting
         self._trace = folder / TRACE_FILE
         self._trace_bytes = _size(self._trace)
-        self._started, self._efforts = self._latest = time.monotonic(), _efforts()
+        self._started, self._efforts = self._latest = time.monotonic(), _efforts(counts_waiting)
 
     def memory_moved(self) -> bool:
         return any(max(mib) - min(mib) >= _MOVED_MIB for mib in self._readings("used_mib"))
@@ -121,11 +124,12 @@ class WorkWatch:
 
     def core_shares(self) -> dict[int, float]:
         """The share of a core that each process used. Much disk work counts as infinite."""
-        self._latest = time.monotonic(), _efforts()
+        self._latest = time.monotonic(), _efforts(self._counts_waiting)
         elapsed_seconds, shares = max(self._latest[0] - self._started, 1e-9), {}
         for pid, now in self._latest[1].items():
             before = self._efforts.get(pid, _Effort())
-            shares[pid] = (now.cpu_seconds - before.cpu_seconds) / elapsed_seconds
+            waited_seconds = max(0, now.waited_seconds - before.waited_seconds)  # threads may end
+            shares[pid] = (now.cpu_seconds - before.cpu_seconds + waited_seconds) / elapsed_seconds
             wrote = now.written_bytes - before.written_bytes >= _BUSY_WRITTEN_BYTES
             if wrote or now.waits_for_disk:
                 shares[pid] = math.inf
@@ -150,7 +154,7 @@ class WorkWatch:
         return list(found.values())
 
 
-def _efforts() -> dict[int, _Effort]:
+def _efforts(counts_waiting: bool) -> dict[int, _Effort]:
     """The work of each of the run's processes so far, including that of its ended children."""
     import psutil  # most runs never need it
 
@@ -161,8 +165,18 @@ def _efforts() -> dict[int, _Effort]:
             spent = process.cpu_times()
             efforts[pid] = _Effort(
                 cpu_seconds=spent.user + spent.system + spent.children_user + spent.children_system,
+                waited_seconds=_waited_seconds(pid) if counts_waiting else 0,
                 waits_for_disk=process.status() == psutil.STATUS_DISK_SLEEP,
             )
             # This is read last, because a setuid process refuses it.
             efforts[pid] = efforts[pid]._replace(written_bytes=process.io_counters().write_chars)
     return efforts
+
+
+def _waited_seconds(pid: int) -> float:
+    """How long a process's threads have been ready to run, but had no core. 0 if unknown."""
+    threads = []
+    with suppress(OSError):
+        threads = list(Path(f"/proc/{pid}/task").iterdir())
+    counters = (read_kernel_file(f"{thread}/schedstat").split() for thread in threads)
+    return sum(int(each[1]) for each in counters if each) / 1e9

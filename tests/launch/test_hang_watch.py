@@ -1,9 +1,14 @@
 """When a run counts as hung, second by second, with a patience of 60 s."""
 
 import json
+import os
+import subprocess
+from contextlib import ExitStack
 from types import SimpleNamespace
 
+import psutil
 import pytest
+from support.campaigns import wait_for
 
 from rlvram.launch.supervisor import hang_watch, progress
 from rlvram.monitors.trace.format import TRACE_FILE, row_format, trace_header
@@ -16,6 +21,12 @@ LINES = {
     "head's stage": (f"head/{EVENTS}", {"stage": "rollout"}),
     "head's step": (f"head/{EVENTS}", {"step": 1, "time": 2e9}),
 }
+
+
+@pytest.fixture
+def no_processes(monkeypatch):
+    """Other tests leave Slurm's daemons below this process, and their work is not the run's."""
+    monkeypatch.setattr(progress, "_efforts", lambda *_: {})
 
 
 @pytest.mark.parametrize(
@@ -37,6 +48,7 @@ LINES = {
         ({10: "error", 30: "head's stage"}, None),
     ],
 )
+@pytest.mark.usefixtures("no_processes")
 def test_a_run_hangs_only_if_nothing_follows_its_error(tmp_path, monkeypatch, happenings, hung_at):
     clock = SimpleNamespace(monotonic=lambda: now, time=lambda: now)
     monkeypatch.setattr(hang_watch, "time", clock)
@@ -72,6 +84,7 @@ def test_a_run_hangs_only_if_nothing_follows_its_error(tmp_path, monkeypatch, ha
         (600, 120, [5, 105, 250], lambda _: (20000, 0), None),
     ],
 )
+@pytest.mark.usefixtures("no_processes")
 def test_a_long_step_is_no_hang(tmp_path, monkeypatch, limit, error_at, stages_at, load, hung_at):
     """`load` gives the second GPU's memory and utilisation."""
     now, clock = 0, SimpleNamespace(monotonic=lambda: now, time=lambda: now)
@@ -89,3 +102,24 @@ def test_a_long_step_is_no_hang(tmp_path, monkeypatch, limit, error_at, stages_a
                 ended_at = now
                 break
     assert ended_at == hung_at
+
+
+def test_workers_that_crowd_each_other_off_a_core_are_not_idle(tmp_path, monkeypatch):
+    now, core = 0, min(os.sched_getaffinity(0))
+    monkeypatch.setattr(hang_watch, "time", SimpleNamespace(monotonic=lambda: now, time=lambda: 0))
+    with ExitStack() as stack:
+        workers = []
+        for _ in range(12):
+            argv = ["sh", "-c", "read line; while :; do :; done"]
+            workers.append(stack.enter_context(subprocess.Popen(argv, stdin=subprocess.PIPE)))
+            stack.callback(workers[-1].kill)
+            os.sched_setaffinity(workers[-1].pid, [core])
+        watch = hang_watch.HangWatch(tmp_path, 60)
+        for now in range(100):
+            assert not watch.hung(1)
+            if now == 30:  # each gets a twelfth of the core at most
+                for worker in workers:
+                    worker.stdin.close()
+                wait_for(
+                    lambda: all(psutil.Process(w.pid).cpu_times().user > 0.02 for w in workers)
+                )
