@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 import time
 
 import pytest
@@ -45,7 +46,10 @@ def test_the_warning_signal_ends_the_run_and_requeues_nothing(study, slurm, rout
 
 def test_the_time_limit(study, slurm):
     job = paused_in_second_run(study, slurm, "run")
-    slurm.run("scontrol", "update", f"JobId={job}", "EndTime=now+1")
+    # Were the end still ahead at Slurm's next look, its warning signal alone would end the job.
+    # Slurm refuses `now` if that second is over when the request arrives.
+    end_now = ["scontrol", "update", f"JobId={job}", "EndTime=now"]
+    wait_for(lambda: subprocess.call(end_now) == 0)
     slurm.wait_until_empty()
     assert slurm.accounts(job, "State") == [["TIMEOUT"]]
     study.check(FITS, unresolved("timeout"))
