@@ -256,11 +256,15 @@ def configure(folder, accounting, nodes_conf=ONE_NODE_CONF, **changes):
 
 def _free_ports(*names):
     """Below the ephemeral range, so that no client socket takes one before its daemon does."""
-    ports = set()
+    ports = []
     while len(ports) < len(names):
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", 12000 + secrets.randbelow(20000)))
-            ports.add(probe.getsockname()[1])
+        port = 12000 + secrets.randbelow(20000)
+        with socket.socket() as probe, socket.socket(socket.AF_UNIX) as lock, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            # Other workers choose ports before our daemons have bound these.
+            lock.bind(f"\0rlvram-test-port-{port}")
+            lock.detach()  # it stays open until this process ends
+            ports.append(port)
     return dict(zip(names, ports, strict=True))
 
 
