@@ -38,6 +38,7 @@ print(*sys.argv, os.environ["SITE_TOKEN"], os.environ["SETUP_TOKEN"])
 json.dump([*sys.argv[1:], os.environ["SITE_TOKEN"], os.environ["SETUP_TOKEN"]], open("got", "w"))
 hold(20000)
 time.sleep(0.5)
+until_sampled()
 if config["configuration_id"] == "fails":
     raise ValueError(sys.argv[2])
 step(1)
@@ -115,9 +116,12 @@ export $(echo B_API_KEY)=$(cat key)exported
 
 
 def test_a_killed_supervisor_leaves_no_secret_in_a_campaign(tmp_path, nvml):
-    trainer = (
-        "print(os.environ['OWN_TOKEN'], flush=True)\ntime.sleep(0.5)\nos.kill(os.getppid(), 9)"
-    )
+    trainer = """
+        print(os.environ["OWN_TOKEN"], flush=True)
+        while not open("out/claims/00000/run-1/log.txt").read().endswith("\\n"):
+            time.sleep(0.05)
+        os.kill(os.getppid(), 9)
+    """
     protocol, own = write_protocol(tmp_path, trainer), {"OWN_TOKEN": f"{PLANTED}own"}
     quiet("claim", protocol, 0, "--out=out", cwd=tmp_path, env=os.environ | own, exit_code=None)
     run = tmp_path / "out/claims/00000/run-1"

@@ -49,7 +49,16 @@ def test_a_memory_failure_does_not_block_the_second_run(study):
 
 
 def test_a_hang_after_a_fatal_error_is_ended_and_labelled(study):
-    study.write("print(OUT_OF_MEMORY); stage('weight_sync'); pause()", hang_timeout_seconds=1)
+    # The stage is part of the error's unwinding only if it follows within a tenth of the timeout.
+    # The supervisor is held still meanwhile, so that it cannot find the two further apart.
+    code = """
+        os.kill(os.getppid(), signal.SIGSTOP)
+        print(OUT_OF_MEMORY)
+        stage("weight_sync")
+        os.kill(os.getppid(), signal.SIGCONT)
+        pause()
+    """
+    study.write(code, hang_timeout_seconds=1)
     study.claim()
     study.check(OUT_OF_MEMORY)
     assert study.record("claims/00000/run-1/exit.json")["ended_by"] == "hang"

@@ -35,6 +35,7 @@ FIVE_STEPS = [{"configuration_id": "only", "total_training_steps": 5}]
 FULL_DISK = "open('/dev/full', 'w', buffering=1).write('x\\n')"
 SURVIVE = """
 print("Traceback (most recent call last):\\n" + {error})
+until(lambda: {error} in (evidence / "log.txt").read_text())
 for number in 1, 2, 3:
     time.sleep(0.3)
     step(number)
@@ -220,6 +221,7 @@ def test_a_run_must_use_its_own_gpus_and_no_other(nvml, tmp_path, own, other, li
             if {own} if uuid == given else {other}:
                 hold(20000, [uuid])
         time.sleep(0.8)
+        until_sampled()
         step(1)
     """
     protocol = write_protocol(tmp_path, trainer, **ON_ONE_OF_TWO)
@@ -228,7 +230,7 @@ def test_a_run_must_use_its_own_gpus_and_no_other(nvml, tmp_path, own, other, li
 
 
 def test_a_run_on_two_gpus_that_uses_one_has_no_label_for_two(nvml, tmp_path):
-    trainer = f"hold(20000, {nvml.uuids[:1]}); time.sleep(0.8); step(1)"
+    trainer = f"hold(20000, {nvml.uuids[:1]}); time.sleep(0.8); until_sampled(); step(1)"
     rows = [{"configuration_id": "a", "gpu_count": 2}]
     protocol = write_protocol(tmp_path, trainer, allocation_gpus=2, configurations=rows)
     audit = rlvram_json("run", protocol, "--out", tmp_path / "out")
@@ -256,9 +258,12 @@ def test_a_measured_command_that_shows_no_use_proves_nothing(nvml):
 def test_a_display_that_grows_is_not_the_runs_use(nvml, tmp_path):
     nvml.hold(os.getpid(), 100, listed_as="graphics")
     with ThreadPoolExecutor() as pool:
-        found = pool.submit(measure, "touch began; sleep 2", tmp_path)
+        found = pool.submit(
+            measure, "touch began; until sleep 1; [ -e grown ]; do :; done", tmp_path
+        )
         wait_for((tmp_path / "began").exists)
         nvml.hold(os.getpid(), 200, listed_as="graphics")
+        (tmp_path / "grown").touch()
     assert (found.result()["reason"], found.result()["devices"][0]["peak_mib"]) == (
         "gpu_unused",
         690,

@@ -144,7 +144,7 @@ def test_a_container_gets_rocm_and_no_wrapper_brings_a_rival_variable_back(amd, 
 def test_a_scripts_own_lists_of_gpus_do_not_reach_verl(amd, tmp_path):
     write_script(tmp_path, "export ROCR_VISIBLE_DEVICES=0 CUDA_VISIBLE_DEVICES=0", entry="entry")
     (tmp_path / "site.json").write_text(json.dumps(write_stand_in(tmp_path)))
-    (tmp_path / "fake_gpu.py").write_text("def hold(mib): pass")
+    (tmp_path / "fake_gpu.py").write_text("hold = until_sampled = lambda *_: None")
     protocol = write_script_protocol(tmp_path, **ON_AMD)
     options = "--executor", "local", "--site", tmp_path / "site.json", "--out", tmp_path / "out"
     rlvram("run", protocol, *options, exit_code=None)

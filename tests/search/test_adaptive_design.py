@@ -23,6 +23,7 @@ DESIGNS = {"climb": Climb(), '''
 TRAINER = """
 hold(1000)
 time.sleep(0.3)
+until_sampled()
 if config["size"] > 1:
     sys.exit(OUT_OF_MEMORY)
 step(1)

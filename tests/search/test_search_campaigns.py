@@ -22,6 +22,7 @@ if config["size"] > 12:
     sys.exit(OUT_OF_MEMORY)
 for number in 1, 2:
     time.sleep(0.2)
+    until_sampled()
     step(number, tokens=1000 if config["size"] == 6 else 100)
 """
 

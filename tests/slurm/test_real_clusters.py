@@ -43,6 +43,7 @@ else:
         time.sleep(0.05)
     socket.create_connection(head)
 time.sleep(0.5)
+until_sampled()
 step(1)
 """
 GPUS_OF_OUR_STEP = """

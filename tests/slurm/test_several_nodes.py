@@ -37,6 +37,7 @@ if config.get("oom") or config.get("waits"):
     time.sleep(600)
 if second:
     time.sleep(0.5)
+    until_sampled()
     hold(5000)
     open(f"done-{config['configuration_id']}", "w")
     time.sleep(0.5)
@@ -44,9 +45,12 @@ else:
     stage("rollout")
     while not os.path.exists(f"done-{config['configuration_id']}"):
         time.sleep(0.05)
-    time.sleep(0.2)
+    # The node's clock is an hour ahead. Its samples look later by the time that its report took.
+    launch = json.load(open(os.environ["RLVRAM_EVENTS"].replace("events.jsonl", "launch.json")))
+    time.sleep(0.2 + abs(3600 - launch["peers"][0]["clock_offset_seconds"]))
     stage("actor_update")
-    time.sleep(0.3)
+    hold(9000)
+    until_sampled()
     step(1)
 """
 # What the second node does with an error, beside what becomes of the head's two steps.
@@ -181,6 +185,7 @@ def test_a_claims_second_run_starts_only_if_every_node_is_idle(
         while not os.path.exists("go"):
             time.sleep(0.05)
         time.sleep(0.5)
+        until_sampled()
         step(1)
     """
     rows = [{"configuration_id": f"on-{n}", "gpu_count": n} for n in (2, 4)]

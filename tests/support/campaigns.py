@@ -11,7 +11,7 @@ RLVRAM = [sys.executable, "-m", "rlvram"]
 TRAINER_PRELUDE = f"""\
 import json, os, signal, subprocess, sys, time
 sys.path.insert(0, {str(Path(__file__).parent)!r})
-from fake_gpu import OUT_OF_MEMORY, hold, stage, step
+from fake_gpu import OUT_OF_MEMORY, hold, stage, step, until_sampled
 config = json.load(open(os.environ["RLVRAM_CONFIG"]))
 seed = int(os.environ["RLVRAM_SEED"])
 with open("launches.txt", "a") as launches:
@@ -21,6 +21,7 @@ GOOD_TRAINER = """
 stage("rollout")
 hold(config.get("mib", 20000))
 time.sleep(0.5)
+until_sampled()
 if config.get("oom"):
     sys.exit(OUT_OF_MEMORY)
 step(1)

@@ -21,6 +21,8 @@ LISTS = ("compute", "graphics", "mps_client")
 TEXT = ctypes.c_char * 96
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 
+_reads_at_hold = {}  # by GPU: how often its memory had been read at this process's last `hold`
+
 
 def _integers(*names):
     return [(name, ctypes.c_int64) for name in names]
@@ -33,7 +35,7 @@ class Gpu(ctypes.Structure):
         *_integers("capacity_mib", "reserved_mib", "base_mib", "utilization_percent"),
         *_integers("power_milliwatts", "mig", "memory_error", "power_error"),
         *_integers("utilization_error", "processes_error", "blocked_until_ns"),
-        *_integers("memory_delay_ms", "power_delay_ms", "processes_delay_ms"),
+        *_integers("memory_delay_ms", "power_delay_ms", "processes_delay_ms", "memory_reads"),
     )
 
 
@@ -73,9 +75,20 @@ def set_hold(path, pid, indices, mib, listed_as="compute"):
 def hold(mib, uuids=None):
     """From now on this process holds `mib` on each GPU of the run. None gives them up."""
     path = os.environ[STATE_VARIABLE]
-    known = [gpu.uuid.decode() for gpu in mapped_state(path).gpus]
+    gpus = mapped_state(path).gpus
+    known = [gpu.uuid.decode() for gpu in gpus]
     uuids = uuids or os.environ["RLVRAM_GPU_UUIDS"].split(",")
-    set_hold(path, os.getpid(), map(known.index, uuids), mib)
+    indices = list(map(known.index, uuids))
+    set_hold(path, os.getpid(), indices, mib)
+    _reads_at_hold.update({index: gpus[index].memory_reads for index in indices})
+
+
+def until_sampled():
+    """Wait until the sampler has seen what this process holds. A sleep alone only hopes so."""
+    gpus = mapped_state(os.environ[STATE_VARIABLE]).gpus
+    # A reading is counted as it begins, so the second shows that the first is done and dated.
+    while any(gpus[index].memory_reads < reads + 2 for index, reads in _reads_at_hold.items()):
+        time.sleep(0.01)
 
 
 def stage(name):

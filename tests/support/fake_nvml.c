@@ -26,7 +26,7 @@ typedef struct {
     char uuid[TEXT], name[TEXT];
     int64_t capacity_mib, reserved_mib, base_mib, utilization_percent, power_milliwatts, mig;
     int64_t memory_error, power_error, utilization_error, processes_error, blocked_until_ns;
-    int64_t memory_delay_ms, power_delay_ms, processes_delay_ms;
+    int64_t memory_delay_ms, power_delay_ms, processes_delay_ms, memory_reads;
 } Gpu;
 typedef struct { int64_t pid, gpu, mib, list; } Hold;
 typedef struct {
@@ -88,6 +88,7 @@ static void wait_for(volatile Gpu *gpu, volatile int64_t *delay_ms) {
 static int read_memory(Handle handle, Memory *memory) {
     DEVICE(handle);
     wait_for(gpu, &gpu->memory_delay_ms);
+    __atomic_add_fetch(&gpu->memory_reads, 1, __ATOMIC_SEQ_CST);
     if (gpu->memory_error) return gpu->memory_error;
     int64_t used = gpu->reserved_mib + gpu->base_mib;
     for (int i = 0; i < MAX_HOLDS; i++)
@@ -104,9 +105,10 @@ static int copy_text(char *to, unsigned size, const char *from) {
 int nvmlInitWithFlags(unsigned flags) {
     (void)flags;
     const char *path = getenv("FAKE_NVML_STATE");
-    int file = path ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    int file = path ? open(path, O_RDWR | O_CLOEXEC) : -1;
     if (file < 0) return DRIVER_NOT_LOADED;
-    State *mapped = mmap(state, sizeof(State), PROT_READ, MAP_SHARED | (state ? MAP_FIXED : 0), file, 0);
+    int placement = MAP_SHARED | (state ? MAP_FIXED : 0);
+    State *mapped = mmap(state, sizeof(State), PROT_READ | PROT_WRITE, placement, file, 0);
     close(file);
     if (mapped == MAP_FAILED) return DRIVER_NOT_LOADED;
     state = mapped;

@@ -36,7 +36,9 @@ def train(config, **_):
     fault, trainer = os.environ.get("FAULT"), config.trainer
     if fault == "memory":
         raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
-    runpy.run_path("fake_gpu.py")["hold"](20_000)
+    gpu = runpy.run_path("fake_gpu.py")
+    gpu["hold"](20_000)
+    gpu["until_sampled"]()
     logger = Tracking(trainer.project_name, trainer.experiment_name, list(trainer.logger))
     for step in range(1, trainer.total_training_steps + 1):
         logger.log({"timing_s/step": 1.0}, step=step)

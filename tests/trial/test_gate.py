@@ -107,7 +107,7 @@ def test_skipped_commands_are_listed_and_allowed_ones_run(tmp_path):
 def test_an_allowed_server_gets_its_time_and_keeps_nobody_waiting(tmp_path):
     files = {"server.py": "import time\ntime.sleep(1)\nopen('up', 'w').write('1')\ntime.sleep(600)"}
     script = (
-        f"python3 server.py &\nuntil [ -f up ]; do sleep 0.2; done\n{LAUNCH} f=up\nkill $!; wait"
+        f"python3 server.py &\nuntil [ -s up ]; do sleep 0.2; done\n{LAUNCH} f=up\nkill $!; wait"
     )
     trial = Project(tmp_path, script, files).trial(["python3 server.py"])
     assert (trial.exit_code, trial.verl.texts) == (0, {"up": "1"})

@@ -87,7 +87,8 @@ def test_a_campaign_labels_a_script_that_carries_verl_0_2(tmp_path, nvml):
     overrides, before = write_project(tmp_path, "0.2"), checkpoints(tmp_path)
     shutil.copy(fake_gpu.__file__, tmp_path)
     entry = tmp_path / "entry.py"
-    entry.write_text(f"import fake_gpu\nfake_gpu.hold(20_000)\n{entry.read_text()}")
+    holding = "import fake_gpu\nfake_gpu.hold(20_000)\nfake_gpu.until_sampled()"
+    entry.write_text(f"{holding}\n{entry.read_text()}")
     (tmp_path / "run.sh").write_text(
         f"export PYTHONPATH=.\npython3 -m entry {shlex.join(overrides)} 2>&1 | tee train.log\n"
     )

@@ -32,6 +32,16 @@ def step_metrics():
     return compute_data_metrics(DataProto.from_dict(tensors), use_critic=False)
 
 
+def work():
+    """On a stand-in GPU, a stage lasts until it has a sample."""
+    if "FAKE_NVML_STATE" not in os.environ:
+        time.sleep(0.15)
+        return
+    gpu = runpy.run_path(str(Path(__file__).parents[1] / "support/fake_gpu.py"))
+    gpu["hold"](20_000)
+    gpu["until_sampled"]()
+
+
 def train(config):
     from verl.utils.profiler import marked_timer, simple_timer
     from verl.utils.tracking import Tracking
@@ -43,7 +53,7 @@ def train(config):
         with marked_timer("step", timing):
             for name in TIMERS:
                 with marked_timer(name, timing), simple_timer("generate_sequences", {}):
-                    time.sleep(0.15)
+                    work()
         if "extras" in BEHAVIOUR and step == 2:
             lose_rollouts()
         logger.log(step_metrics() | {f"timing_s/{k}": v for k, v in timing.items()}, step=step)
@@ -111,8 +121,6 @@ def main():
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     from rlvram_verl.check import compose, validate
 
-    if "FAKE_NVML_STATE" in os.environ:
-        runpy.run_path(str(Path(__file__).parents[1] / "support/fake_gpu.py"))["hold"](20_000)
     train(compose(sys.argv[3:]))
     if "extras" in BEHAVIOUR:
         validate(sys.argv[3:])
