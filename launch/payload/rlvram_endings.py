@@ -1,8 +1,8 @@
 """Tell `measure` how this Python ends, since a script may hide both its exit code and its output.
 
-A record is a line, `WHAT PID START_TICKS [TEXT_IN_HEX]`, and then one byte: the exit code, in an
-`exit` record, whose text is the script's name. launch/supervisor/job/programs.py reads them.
-Nothing here may fail the user's job.
+A record is a line, `WHAT PID START_TICKS NANOSECONDS_SINCE_BOOT [TEXT_IN_HEX]`, and then one byte:
+the exit code, in an `exit` record, whose text is the script's name.
+launch/supervisor/job/reports.py reads them. Nothing here may fail the user's job.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
@@ -22,6 +23,8 @@ class _Reporter:
         self._path, self._pid = path, os.getpid()
         with open("/proc/self/stat", "rb") as stat:  # noqa: PTH123 - pathlib is slow to import
             self._start_ticks = int(stat.read().rpartition(b")")[2].split()[19])
+        with open("/proc/self/cmdline", "rb") as command:  # noqa: PTH123
+            self._command = command.read(_MAX_ERROR_CHARACTERS)
         self._real_exit, self._real_exit_now = sys.exit, os._exit
         self._error = ""
 
@@ -66,6 +69,7 @@ class _Reporter:
 
     def _report_error(self, text: str) -> None:
         if text:
+            self._write("command", self._command.hex())
             self._write("error", text[-_MAX_ERROR_CHARACTERS:].encode(errors="replace").hex())
 
     def _write(self, what: str, text: str = "", code: int = 0) -> None:
@@ -79,7 +83,8 @@ class _Reporter:
         return os.open(self._path, os.O_WRONLY | os.O_APPEND)
 
     def _line(self, what: str, text: str = "") -> bytes:
-        return f"{what} {self._pid} {self._start_ticks} {text}\n".encode()
+        now = time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+        return f"{what} {self._pid} {self._start_ticks} {now} {text}\n".encode()
 
 
 def _replace(module: ModuleType, name: str, function: Callable[..., None]) -> None:

@@ -20,7 +20,7 @@ from ...results.store.records import LOG, Exit, JobEnding
 from .client import COMMAND_PREFIX, END_NOW, STOP_SIGNALS, send_to_command
 from .job.follower import MOST_NAMED, JobFollower
 from .job.leftovers import UNKNOWN_SECONDS
-from .job.program import Program
+from .job.program import Program, seconds_since_boot
 from .log_capture import LogCapture
 from .main import Supervisor, SupervisorJob, main, signal_sentence
 from .relayed_log import RelayedLog
@@ -46,6 +46,13 @@ class Watcher(Supervisor):
 
     def _supervise(self) -> Exit:
         ended = super()._supervise()
+        fatal_seconds = ended["last_fatal_seconds"]
+        ended_well = self._job_ending.get("trainers_exited_with_0")
+        if ended_well and fatal_seconds and (error_at := self._follower.added_error_at):
+            # The step that shows that an error was survived may have come before a poll logged it.
+            error_seconds = self._now() - (seconds_since_boot() - error_at)
+            lag_seconds = round(fatal_seconds - error_seconds, 3)
+            ended["error_lag_seconds"] = max(lag_seconds, ended["error_lag_seconds"])
         return {**ended, **self._job_ending}
 
     def _open_log(self) -> LogCapture:

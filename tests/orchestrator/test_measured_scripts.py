@@ -19,6 +19,7 @@ from support.campaigns import RLVRAM, rlvram_json
 from rlvram.launch.supervisor.job import leftovers
 from rlvram.launch.supervisor.job.kinds import Kind, kind_of, time_limit_seconds
 from rlvram.monitors.process_tree import is_running
+from rlvram.results.store.records import LOG
 
 pytestmark = pytest.mark.nvml
 
@@ -51,6 +52,25 @@ if ending == "killed":
     os.kill(os.getpid(), signal.SIGTERM)
 if ending == "hasty":
     os._exit(0)
+"""
+# It holds the supervisor still, so that no poll falls between its error and its last step.
+RECOVERING_TRAINER = """
+import sys, time
+from pathlib import Path
+import fake_gpu, psutil
+
+fake_gpu.hold(1000)
+print("begun", file=sys.stderr)
+while "begun" not in Path(sys.argv[2]).read_text():
+    time.sleep(0.05)
+supervisor = psutil.Process(int(sys.argv[1]))
+supervisor.suspend()
+while supervisor.status() != psutil.STATUS_STOPPED:
+    time.sleep(0.01)
+print(fake_gpu.OUT_OF_MEMORY, file=sys.stderr)
+time.sleep(0.25)
+fake_gpu.step(1)
+supervisor.resume()
 """
 SERVER = """
 import os, sys, time
@@ -106,7 +126,8 @@ def outcome(found):
         "python train.py well 6 > log 2>&1 &\npython train.py well 1",
         "python -c \"import subprocess; subprocess.Popen('python train.py well 6'.split())\"",
         "python train.py well 1 & (while kill -0 $!; do sleep 1; done; python train.py well 6) &",
-        f"{RAY_JOB} 'python train.py well 1; sleep 2; python train.py well 6') &",
+        f"{RAY_JOB} 'touch begun; python train.py well 1; sleep 2; python train.py well 6') &\n"
+        "until [ -e begun ]; do sleep 0.05; done",
     ],
     ids=[
         "background",
@@ -206,6 +227,12 @@ def test_a_failure_that_the_script_hides_is_never_complete(script, text, reason,
 )
 def test_a_trainer_that_ended_well_keeps_its_label(script, text):
     assert outcome(measure(script(f"{text}\necho done"))) == ("within_margin", "completed")
+
+
+def test_an_error_that_a_poll_logs_after_the_step_that_survived_it_gives_no_label(script):
+    Path("recover.py").write_text(RECOVERING_TRAINER)
+    found = measure(script(f"python recover.py $PPID m/run/{LOG} 2> log"), exit_code=1)
+    assert outcome(found) == ("unresolved", "unknown")
 
 
 @pytest.mark.parametrize("unsupported", [(), ["processes"]], ids=["listed", "with no pids"])

@@ -1,14 +1,16 @@
 """Follow a job's programs on a thread, as reading one that is stuck in the driver can block."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from ....monitors.process_tree import is_running
 from ....results.store.records import JobEnding, TrainerFailure
 from ..relayed_log import RelayedLog
 from .error_output import OutputFile
-from .kinds import Kind
+from .kinds import WORKING_KINDS, Kind
 from .leftovers import Leftovers
 from .program import Program
 from .programs import Programs
@@ -39,6 +41,7 @@ class JobFollower:
         self._gpu_pids: deque[Collection[int]] = deque()
         self._exit_codes: deque[dict[int, int]] = deque()
         self._script_has_exited = self._closing = False
+        self._found_none_to_await = False  # at the latest poll
         self._wake = threading.Event()
         self.awaited: list[Program] | None = None  # None until a poll after the script's exit
         self._thread = threading.Thread(target=self._follow, daemon=True)
@@ -72,10 +75,14 @@ class JobFollower:
         ending["leftovers"] = [program.name for program in named][:MOST_NAMED]
         return ending, [p.name for p in self._leftovers.cut_short()] if self._leftovers else []
 
+    @property
+    def added_error_at(self) -> float | None:
+        return self._programs.added_error_at
+
     def _follow(self) -> None:
         pause, is_last = _FIRST_PAUSE_SECONDS, False
         while not is_last:
-            self._wake.wait(pause)
+            self._sleep(pause)
             self._wake.clear()
             is_last = self._closing
             changed = self._poll()
@@ -85,6 +92,17 @@ class JobFollower:
             follows_a_file = any(isinstance(program.output, OutputFile) for program in live)
             is_calm = watched == {True} and not follows_a_file and not self._leftovers
             pause = min(pause, _CALM_PAUSE_SECONDS if is_calm else _LONGEST_PAUSE_SECONDS)
+
+    def _sleep(self, seconds: float) -> None:
+        """Sleep until the next poll is due, or until a trainer ends."""
+        trainers = (p for p in self._programs.live if p.is_trainer and not p.is_part)
+        pids = [trainer.pid for trainer in trainers if trainer.kind in WORKING_KINDS]
+        # Only the order of their ends tells a server from a trainer that was killed.
+        step = _FIRST_PAUSE_SECONDS if len(pids) > 1 else _LONGEST_PAUSE_SECONDS
+        due = time.monotonic() + seconds
+        while not self._wake.wait(min(step, due - time.monotonic())):
+            if time.monotonic() >= due or not all(map(is_running, pids)):
+                return
 
     def _poll(self) -> bool:
         has_exited = self._script_has_exited  # read first, so that we see all that it started
@@ -96,8 +114,9 @@ class JobFollower:
         if has_exited and (self._leftovers or self._programs.live):
             self._leftovers = self._leftovers or Leftovers(self._programs, self._folder, self._log)
             awaited = self._leftovers.awaited()
-            if awaited or not changed:  # a poll can miss a daemon that is just forking
+            if awaited or self._found_none_to_await:  # one poll can miss a daemon that is forking
                 self.awaited = awaited
                 self._on_change()
-            changed |= self.awaited is None
+            self._found_none_to_await = not awaited
+            changed |= self.awaited != awaited
         return changed

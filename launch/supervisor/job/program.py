@@ -33,7 +33,7 @@ class Program:
     crashed: bool = False  # it is a Python script that an exception ended
     # Where its errors go, or whether they come to us. None if it was too brief to tell.
     output: OutputFile | bool | None = None
-    error: bytes = b""  # the error that ended a trainer, as the trainer reported it
+    error: bytes = b""  # the error that ended it, as it reported that itself
     ended_on_an_error: bool = False  # judged by the last lines of the log
     may_have_been_killed: bool = False
     has_unread_output: bool = False  # so neither of those two is known
@@ -67,7 +67,8 @@ class Program:
         if self.ended is None or self.exit_code is not None:
             return self.exit_code == 0
         was_killed = self.is_watched or self.may_have_been_killed or self.met_its_time_limit
-        was_read = self.output is not False and not self.has_unread_output
+        is_hidden = self.output is False or (self.output is None and self.holds_a_gpu)
+        was_read = not is_hidden and not self.has_unread_output
         return was_read and not was_killed and not self.ended_on_an_error
 
 

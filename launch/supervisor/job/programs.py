@@ -1,62 +1,28 @@
 """Keep a list of the programs that a job starts, with how each one ended."""
 
-import atexit
 import os
 import re
-import tempfile
-from collections import deque
-from collections.abc import Collection, Iterator
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ....monitors.process_tree import ProcessTree, is_running, process_status, read_kernel_file
 from ....protocols.vocabulary import Reason
-from ....results.logs.scanner import LogScanner
-from ....shell.trial.words import is_python
+from ....results.logs.scanner import scan
 from ..relayed_log import RelayedLog
 from .error_output import ErrorOutput, OutputFile
 from .kinds import WORKING_KINDS, Kind, is_ray_job, kind_of, program_name, queues_a_ray_job
 from .program import Program, seconds_since_boot
+from .reports import Reports, command_words
 from .trainers import TrainerFinder
 
-_RECORD = re.compile(rb"(start|unwatched|error|exit) (\d+) (\d+) ((?:[\da-f]{2})*)\n(.)", re.DOTALL)
 _TERMINATED = re.compile(rb"(^|line \d+: +\d+ )Terminated\b", re.MULTILINE)  # a shell's message
+_TRACEBACK = b"Traceback (most recent call last)"
 _DYING_SECONDS = 30
+_LAST_WORDS_SECONDS = 1  # a shell or `tee` may print this long after a trainer's end
 _PID_REUSE_SECONDS = 300  # until then, an exit code under its pid is the program's own
 _MOST_ENDED_KEPT = 200  # trainers and the last crash are always kept
 
 ProcessKey = tuple[int, int]  # pid and start ticks
-
-
-class Report(NamedTuple):
-    """One event in the life of a Python process: its start, an error, or its exit."""
-
-    what: str
-    pid: int
-    start_ticks: int
-    text: bytes
-    exit_code: int
-
-
-class Reports:
-    """The file that payload/rlvram_endings.py writes. It is private: it may hold secrets."""
-
-    def __init__(self) -> None:
-        self._descriptor, self.path, self._unread = -1, "", b""
-        with suppress(OSError):  # the job then runs unwatched
-            self._descriptor, self.path = tempfile.mkstemp(prefix="rlvram-")
-            atexit.register(Path(self.path).unlink, missing_ok=True)
-
-    def new(self) -> Iterator[Report]:
-        content, end = self._unread, 0
-        while self.path and (chunk := os.read(self._descriptor, 2**20)):
-            content += chunk
-        for record in _RECORD.finditer(content):
-            what, pid, ticks, text, code = record.groups()
-            end = record.end()
-            yield Report(what.decode(), int(pid), int(ticks), bytes.fromhex(text.decode()), code[0])
-        self._unread = content[end:]
 
 
 class _Process(NamedTuple):
@@ -72,28 +38,26 @@ class Programs:
     def __init__(self, log: RelayedLog, on_host: bool) -> None:
         self._log, self._trainers = log, TrainerFinder(on_host)
         self._tree = ProcessTree(os.getpid())
-        self._output = ErrorOutput(log.write_end, log.add_lines)
+        self._output = ErrorOutput(log.write_end, self._add_copied_lines)
         self.reports = Reports()
         self._live: dict[ProcessKey, Program] = {}
-        self._ended_trainers: list[Program] = []
-        self._ended_others: deque[Program] = deque(maxlen=_MOST_ENDED_KEPT)
-        self._last_crash: Program | None = None  # of those that crashed, the one that began last
+        self.ended: list[Program] = []
         self._processes: dict[int, _Process] = {}
         self._owners: dict[ProcessKey, Program] = {}
-        self._watched: set[ProcessKey] = set()
-        self._errors: dict[ProcessKey, bytes] = {}  # each counts unless exit code 0 follows
-        self._dying: set[ProcessKey] = set()  # each has reported an error, but no exit code yet
+        self._pythons: dict[ProcessKey, Program] = {}  # they have reported, but are no programs
+        # The latest processes to end, by pid, as word that one held a GPU may still come.
+        self._past_processes: dict[int, tuple[_Process, Program]] = {}  # each with its owner
+        self._past_pythons: dict[int, Program] = {}
+        self._just_ended: dict[Program, int] = {}  # where the last output of each begins
         self._output_bytes = 0  # of the log, as the latest poll began
+        self._polled_at = seconds_since_boot()  # when the latest finished poll began
+        # The earliest time of the last fatal error that a poll added to the log.
+        self.added_error_at: float | None = None
         self.queued_ray_jobs = 0  # by `ray job submit --no-wait`, and not yet seen to start
 
     @property
     def live(self) -> list[Program]:
         return list(self._live.values())
-
-    @property
-    def ended(self) -> list[Program]:
-        kept, crash = [*self._ended_trainers, *self._ended_others], self._last_crash
-        return [*kept, crash] if crash and crash.ended is not None and crash not in kept else kept
 
     def words_of(self, pid: int) -> list[str]:
         return self._processes[pid].words
@@ -106,45 +70,41 @@ class Programs:
         """Poll the job, and return whether a program came or went. `exit_codes` is by child pid."""
         before, looked_at = set(self._live), seconds_since_boot()
         output_bytes, self._output_bytes = self._output_bytes, self._log.offered_bytes
-        self._processes = {}
-        for pid in self._tree.members() - set(ours):
-            if (status := process_status(pid)) and status.running:
-                line = os.fsdecode(read_kernel_file(f"/proc/{pid}/cmdline")).strip("\0")
-                key, words = (pid, status.start_ticks), line.split("\0") if line else []
-                self._processes[pid] = _Process(key, status.parent, words, status.forked)
-        self._owners = self._find_owners(on_gpus)
-        by_pid = {pid: program for (pid, _), program in self._owners.items()}
-        # A GPU process that has just ended is not in the tree, but must not count as outside it.
-        self._trainers.mark(by_pid, self.ended, set(filter(is_running, on_gpus)))
+        self._read_processes(ours, on_gpus)
         gone = [self._live.pop(key) for key in self._live.keys() - self._owners.keys()]
+        self.ended += gone
         for program in self.live:
             program.last_seen = looked_at
-        missed_at = seconds_since_boot()  # a program may have ended while we looked
-        for program in gone:
-            program.ended, program.events_bytes = missed_at, self._log.events_bytes()
-            (self._ended_trainers if program.is_trainer else self._ended_others).append(program)
-        for program in (*self.live, *gone):
-            file = program.output
-            if isinstance(file, OutputFile) and not self._output.copy(file, program in gone):
-                program.output = False
-        self._read_reports()
-        for program in gone:
+        pythons = self._read_reports()
+        missed_at, events_bytes = seconds_since_boot(), self._log.events_bytes()
+        for program in (*gone, *pythons):  # each may have ended while we looked
+            program.ended, program.events_bytes = missed_at, events_bytes
+        self.ended += [p for p in pythons if p.crashed or p.kind is Kind.KNOWN_TRAINER]
+        self._mark_trainers(on_gpus)
+        self._add_errors_to_the_log([*gone, *pythons])
+        self._just_ended |= dict.fromkeys(gone, output_bytes)
+        for program, start_bytes in list(self._just_ended.items()):
             if program.kind in WORKING_KINDS and not program.is_watched:
-                if (last_lines := self._log.lines_since(output_bytes)) is None:
-                    program.has_unread_output = True
-                    continue
-                program.ended_on_an_error = _cause_in(last_lines) != Reason.NONE
-                # Its shell says so, or has just slept beside it: `train & sleep 1h; kill $!`.
-                program.may_have_been_killed = bool(_TERMINATED.search(last_lines)) or any(
-                    program_name(other.words) == "sleep"
-                    and other.parent is program.parent
-                    and other.last_seen > max(program.started, program.last_seen - _DYING_SECONDS)
-                    for other in self._ended_others
-                )
+                self._judge_by_output(program, start_bytes)
+            if not program.is_trainer or looked_at > (program.ended or 0) + _LAST_WORDS_SECONDS:
+                del self._just_ended[program]
         for program in self.ended:
             if looked_at - program.last_seen < _PID_REUSE_SECONDS:
                 program.exit_code = exit_codes.get(program.pid, program.exit_code)
+        self._forget_the_oldest()
+        self._polled_at = looked_at
         return before != self._live.keys()
+
+    def _read_processes(self, ours: Collection[int], on_gpus: set[int]) -> None:
+        before, self._processes = self._processes, {}
+        for pid in self._tree.members() - set(ours):
+            if (status := process_status(pid)) and status.running:
+                words = command_words(read_kernel_file(f"/proc/{pid}/cmdline"))
+                key = pid, status.start_ticks
+                self._processes[pid] = _Process(key, status.parent, words, status.forked)
+        for pid in before.keys() - self._processes.keys():
+            self._past_processes[pid] = before[pid], self._owners[before[pid].key]
+        self._owners = self._find_owners(on_gpus)
 
     def _find_owners(self, on_gpus: set[int]) -> dict[ProcessKey, Program]:
         owners: dict[ProcessKey, Program] = {}
@@ -159,13 +119,7 @@ class Programs:
                 self.queued_ray_jobs = max(0, self.queued_ray_jobs - 1)
                 owners[process.key] = self._program(process, above)
                 owners[process.key].is_ray_job = True
-            elif (
-                process.key[0] in on_gpus
-                and above.kind in WORKING_KINDS
-                and kind_of(process.words) in WORKING_KINDS
-                # A worker that its parent forked or spawned is no command of its own.
-                and not (process.forked or "--multiprocessing-fork" in process.words)
-            ):
+            elif process.key[0] in on_gpus and _may_be_a_part(process, above):
                 owners[process.key] = self._program(process, above)
                 owners[process.key].is_part = True
             else:
@@ -173,72 +127,117 @@ class Programs:
         return owners
 
     def _program(self, process: _Process, shell: Program | None) -> Program:
-        pid, start_ticks = process.key
         if process.key not in self._live:
-            parent = shell or self._owners.get(process.key)
-            self._live[process.key] = Program(pid, start_ticks, parent=parent)
+            new = self._pythons.pop(process.key, None) or Program(*process.key)
+            new.parent, self._live[process.key] = shell or self._owners.get(process.key), new
         program = self._live[process.key]
         program.is_orphan = process.parent == os.getpid()
-        if process.words and process.words != program.words:  # an ending process shows none
+        is_new_command = process.words not in ([], program.words)  # an ending process shows none
+        if is_new_command:
             program.words, program.kind = process.words, kind_of(process.words)
-            program.is_watched = process.key in self._watched
             if queues_a_ray_job(process.words):
                 self.queued_ray_jobs += 1
-        if program.kind in WORKING_KINDS and not program.output:
+        if program.kind in WORKING_KINDS and (is_new_command or not program.output):
             others = {other: each.words for other, each in self._processes.items()}
-            if (output := self._output.find(pid, others)) is not None:
+            if (output := self._output.find(program.pid, others)) is not None:
                 program.output = output
         return program
 
-    def _read_reports(self) -> None:
+    def _read_reports(self) -> list[Program]:
+        """Apply the new reports. Returns the Pythons that have ended without being programs."""
+        self._apply_new_reports()
+        ended = [key for key in self._pythons if key not in self._owners and not _is_alive(key)]
+        self._apply_new_reports()  # one may have reported and ended in between
+        pythons = [self._pythons.pop(key) for key in ended]
+        self._past_pythons |= {python.pid: python for python in pythons}
+        return pythons
+
+    def _apply_new_reports(self) -> None:
         programs = {(p.pid, p.start_ticks): p for p in (*self.ended, *self.live)}
         for report in self.reports.new():
-            self._apply_report(report, programs.get((report.pid, report.start_ticks)))
-        for key in self._errors.keys() - self._owners.keys():
-            error, program = self._errors.pop(key), programs.get(key)
-            is_in_log = program and program.output
-            is_trainer = program and program.is_trainer
-            if program and is_trainer:
-                program.error = error
-            if not is_in_log and (is_trainer or _cause_in(error) == Reason.GPU_MEMORY):
-                self._log.add_lines(error)
+            key = report.key
+            report.apply_to(programs.get(key) or self._pythons.setdefault(key, Program(*key)))
 
-    def _apply_report(self, report: Report, program: Program | None) -> None:
-        key = report.pid, report.start_ticks
-        if report.what == "error":
-            self._errors[key] = report.text
-            self._dying.add(key)
-            return
-        if report.what == "start":
-            self._watched.add(key)
-        else:
-            self._watched.discard(key)
-        if report.what == "exit" and report.exit_code == 0:
-            self._errors.pop(key, None)
-        elif key in self._dying and report.text.endswith(b".py"):
-            program = self._note_crash(report, program)
-        self._dying.discard(key)
-        if program:
-            program.is_watched = report.what != "unwatched"
-            program.exit_code = report.exit_code if report.what == "exit" else None
+    def _mark_trainers(self, on_gpus: set[int]) -> None:
+        owners = {pid: program for (pid, _), program in self._owners.items()}
+        # A GPU process that has just ended is not in the tree, but must not count as outside it.
+        over = {pid for pid in on_gpus - owners.keys() if not is_running(pid)}
+        holders = {program for pid in over if (program := self._past_gpu_holder(pid))}
+        self.ended += [p for p in holders if p.ended is not None and p not in self.ended]
+        self._trainers.mark(owners, self.ended, on_gpus - over, holders)
 
-    def _note_crash(self, report: Report, program: Program | None) -> Program:
-        """Record that an exception ended a Python script, whatever the polls saw of it."""
-        if program is None:
-            program = Program(report.pid, report.start_ticks, ended=seconds_since_boot())
-            self._ended_others.append(program)
-        was_seen_as_python = any(map(is_python, program.words[:1]))
-        if program.kind in (Kind.SHELL, Kind.OTHER) and not was_seen_as_python:
-            program.words = ["python", os.fsdecode(report.text)]
-            program.kind = kind_of(program.words)
-        program.crashed = program.kind in WORKING_KINDS
-        last = self._last_crash
-        if program.crashed and (not last or last.start_ticks <= program.start_ticks):
-            self._last_crash = program
+    def _past_gpu_holder(self, pid: int) -> Program | None:
+        """The program of a process that ended before we heard that it held a GPU."""
+        program = self._past_pythons.get(pid)
+        if pid not in self._past_processes:
+            return program
+        process, owner = self._past_processes[pid]
+        if owner.pid == pid and owner.kind is Kind.SHELL:  # it was last seen before its exec
+            owner.words, owner.kind = [], Kind.OTHER
+        if program and process.forked:  # likewise, as a mere fork does not report
+            process = process._replace(words=program.words, forked=False)
+        if owner.pid == pid or not _may_be_a_part(process, owner):
+            return owner
+        program = program or Program(*process.key, ended=owner.ended or seconds_since_boot())
+        program.words, program.kind = process.words, kind_of(process.words)
+        program.parent, program.is_part = owner, True
         return program
 
+    def _add_errors_to_the_log(self, ended: list[Program]) -> None:
+        """Copy the files that take errors, and add the reported errors that the log lacks."""
+        for program in (*self.live, *ended):
+            file = program.output
+            if isinstance(file, OutputFile) and not self._output.copy(file, program in ended):
+                program.output = False
+        for program in (p for p in ended if p.error and not p.output):
+            if program.is_trainer or scan([program.error]).diagnosis().kind == Reason.GPU_MEMORY:
+                self._log.add_lines(program.error)
+                self.added_error_at = program.last_seen
 
-def _cause_in(lines: bytes) -> Reason:
-    scanner = LogScanner()
-    scanner.feed(lines)
-    return scanner.diagnosis().kind
+    def _add_copied_lines(self, lines: bytes) -> None:
+        self._log.add_lines(lines)
+        if scan([lines, b"\n"]).fatal_count:
+            self.added_error_at = self._polled_at
+
+    def _judge_by_output(self, program: Program, start_bytes: int) -> None:
+        """Look in the log for how a program ended, as it has not said so itself."""
+        last_lines = self._log.lines_since(start_bytes)
+        program.has_unread_output = last_lines is None
+        if last_lines is None:
+            return
+        scanner = scan([last_lines])
+        program.ended_on_an_error |= scanner.diagnosis().kind != Reason.NONE
+        others = {p for p in (*self.live, *self._just_ended) if not p.is_part} - {program}
+        if not program.is_part and any(p.is_trainer and p.kind in WORKING_KINDS for p in others):
+            # Steps after an error may be another trainer's, so they do not show that it went on.
+            program.ended_on_an_error |= scanner.fatal_count > 0 or _TRACEBACK in last_lines
+        # Its shell says so, or has just slept beside it: `train & sleep 1h; kill $!`.
+        program.may_have_been_killed |= bool(_TERMINATED.search(last_lines)) or any(
+            program_name(other.words) == "sleep"
+            and other.parent is program.parent
+            and program.began_before(other.last_seen)
+            and (other.ended or 0) <= (program.ended or 0)
+            and other.last_seen > program.last_seen - _DYING_SECONDS
+            for other in self.ended
+        )
+
+    def _forget_the_oldest(self) -> None:
+        crashes = (program for program in self.ended if program.crashed)
+        last_crash = max(crashes, key=lambda program: program.start_ticks, default=None)
+        old, latest = self.ended[:-_MOST_ENDED_KEPT], self.ended[-_MOST_ENDED_KEPT:]
+        self.ended = [p for p in old if p.is_trainer or p is last_crash] + latest
+        for past in (self._past_processes, self._past_pythons):
+            for pid in list(past)[:-_MOST_ENDED_KEPT]:
+                del past[pid]
+
+
+def _may_be_a_part(process: _Process, above: Program) -> bool:
+    """Whether a process below a program is judged on its own if it holds a GPU."""
+    # A worker that its parent forked or spawned is no command of its own.
+    is_worker = process.forked or "--multiprocessing-fork" in process.words
+    return above.kind in WORKING_KINDS and kind_of(process.words) in WORKING_KINDS and not is_worker
+
+
+def _is_alive(key: ProcessKey) -> bool:
+    status = process_status(key[0])
+    return status is not None and status.running and status.start_ticks == key[1]

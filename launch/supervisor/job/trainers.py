@@ -9,7 +9,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from ....monitors.process_tree import read_kernel_file
+from ....monitors.process_tree import is_running, read_kernel_file
 from ....results.store.records import JobEnding, TrainerFailure
 from .kinds import WORKING_KINDS, Kind, is_inline_python, queues_a_ray_job
 from .program import Program, seconds_since_boot
@@ -28,31 +28,50 @@ class TrainerFinder:
     def __init__(self, on_host: bool) -> None:
         self._on_host = on_host
         self._driver_lists_ours = False
+        self._outside: set[int] = set()  # the job's GPU processes outside our tree, as srun's are
 
     def mark(
-        self, owners: Mapping[int, Program], ended: Sequence[Program], on_gpus: set[int]
+        self,
+        owners: Mapping[int, Program],
+        ended: Sequence[Program],
+        on_gpus: set[int],
+        past_holders: set[Program],
     ) -> None:
-        """Mark the trainers. `owners` has the program of each live process, by pid."""
-        self._driver_lists_ours |= bool(on_gpus)
+        """Mark the trainers.
+
+        `owners` has the program of each live process, by pid. `on_gpus` are the live processes
+        that have come onto a GPU since the last poll, and `past_holders` the programs of the rest.
+        """
+        self._driver_lists_ours |= bool(on_gpus or past_holders)
+        self._outside = set(filter(is_running, (self._outside | on_gpus) - owners.keys()))
         live = set(owners.values())
         working = {program for program in live if program.kind in WORKING_KINDS}
-        found = {owners[pid] for pid in on_gpus & owners.keys()}
+        found = {owners[pid] for pid in on_gpus & owners.keys()} | past_holders
         for program in found:
             program.holds_a_gpu = True
-        found |= {program for program in working if program.kind is Kind.KNOWN_TRAINER}
+        known = {program for program in (*working, *ended) if program.kind is Kind.KNOWN_TRAINER}
+        found |= known
         if self._on_host:
             found |= _largest_on_host(owners, [*working, *ended])
         elif not self._driver_lists_ours:  # as in a container, where it lists other pids
             unsure = (pid for pid, p in owners.items() if p in working and not p.is_trainer)
             found |= {owners[pid] for pid in unsure if _computes_on_a_gpu(pid)}
-        works_elsewhere = on_gpus - owners.keys() or any(p.kind is Kind.RAY for p in live)
-        if works_elsewhere and all(p.kind is not Kind.KNOWN_TRAINER for p in (*working, *ended)):
+        works_elsewhere = self._outside or any(p.kind is Kind.RAY for p in live)
+        if works_elsewhere and not known:
             now = seconds_since_boot()
             found |= {program for program in working if now - program.started > _DRIVER_SECONDS}
-        for program in (p for p in found & working if not queues_a_ray_job(p.words)):
-            program.is_trainer = True
-            while (above := program.parent) and above.ended is None and above.kind is not Kind.RAY:
-                above.is_trainer, program = True, above
+        for program in found:
+            if program.kind in WORKING_KINDS and not queues_a_ray_job(program.words):
+                _mark_with_those_above(program)
+
+
+def _mark_with_those_above(trainer: Program) -> None:
+    """Mark a trainer, and each shell or launcher above it that has not ended before it."""
+    trainer.is_trainer, above = True, trainer.parent
+    while above and above.kind is not Kind.RAY:
+        if above.ended is not None and (trainer.ended is None or above.ended < trainer.ended):
+            return
+        above.is_trainer, above = True, above.parent
 
 
 def _largest_on_host(owners: Mapping[int, Program], programs: Sequence[Program]) -> set[Program]:
@@ -103,7 +122,7 @@ def trainers_ending(programs: Sequence[Program]) -> tuple[JobEnding, bytes]:
     failed += [p for p in programs if p.crashed and not p.began_before(last_seen)]
     if first := min(failed, key=lambda trainer: trainer.started, default=None):
         failure = TrainerFailure(exit_code=first.exit_code, detail=_sentence(first))
-        return JobEnding(trainer_failure=failure), first.error
+        return JobEnding(trainer_failure=failure), first.error if first.is_trainer else b""
     lived_on = any((each.ended or 0) > last_seen + _CLEANUP_SECONDS for each in servers)
     exited_with_0 = {each.exit_code for each in (*good, *parts)} == {0}
     return JobEnding(trainers_exited_with_0=exited_with_0 and not lived_on), b""
@@ -117,9 +136,11 @@ def _served(server: Program, client: Program) -> bool:
         or server.met_its_time_limit
     ):
         return False
-    # If one poll saw both end, the server is the one that began first.
-    outlived = (server.ended, -server.started) > (client.ended, -client.started)
-    was_silent = server.events_bytes == client.events_bytes
+    ended = server.ended or 0
+    # If it is not known which of them ended first, the server is the one that began first.
+    may_have_outlived = ended > client.last_seen and server.started < client.started
+    outlived = ended > (client.ended or 0) or may_have_outlived
+    was_silent = server.events_bytes <= client.events_bytes
     return outlived and was_silent and server.began_before(client.last_seen)
 
 
