@@ -25,6 +25,7 @@ _SHORTER = 0.7  # each stretch has this share of the steps of the one before
 _GROWS_Z, _CHANGED_Z, _STILL_GROWS_Z = 3, 4, 1
 _FEW_STEPS = 6  # this few can rise in a row by chance, so they must also rise evenly
 _EVEN_SHARE = 0.4  # an even rise: the least slope is at least this share of the median
+_LEAST_NOISE_OF_SLOPE = 0.4
 _MAD_TO_DEVIATION = 1.4826
 _MOST_FITTED_GPUS = 4
 # Each quarter of a stretch of steps must lie above the one before by both of these.
@@ -106,6 +107,8 @@ def fit_growth(
 
 def _present_line(whole: _Line) -> _Line:
     line, noise_mib = whole, _deviation(np.diff(whole.mib)) / math.sqrt(2)
+    # Memory taken near a step's end counts in that step or the next, which few steps may show.
+    noise_mib = max(noise_mib, _LEAST_NOISE_OF_SLOPE * whole.slope)
     for count in _stretches(len(whole.steps)):
         shorter, slope = whole.latest(count), max(0, line.slope)
         # A cache that is emptied now and then climbs only to where it has been before.
