@@ -331,7 +331,7 @@ def test_a_trainers_end_does_not_wait_for_the_next_poll(job, follower, monkeypat
     follower.note_gpu_pids([])
     until(lambda: 600 in pauses)
     first.kill()
-    until(lambda: job.programs.ended)
+    until(lambda: any(program.ended for program in job.programs.ended))
     second.communicate(b"\n")
     assert "a signal ended it" in follower.close(0)[0]["trainer_failure"]["detail"]
 
