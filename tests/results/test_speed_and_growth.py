@@ -100,8 +100,8 @@ def test_a_leak_in_blocks_is_seen_between_its_blocks(steps):
 
 def test_a_leak_is_seen_whichever_step_its_memory_is_counted_in():
     random = np.random.default_rng(0)
-    for _ in range(100):
-        blocks = np.arange(40) + (random.random(40) < 0.25)
+    for steps in range(35, 135):
+        blocks = np.arange(steps) + (random.random(steps) < 0.25)
         peaks_mib = dict(enumerate((13.328125 + blocks * 257 / 256).round(7).tolist(), 1))
         assert fit_growth(peaks_mib, 5000)[0] == pytest.approx(1, abs=0.1)
 
