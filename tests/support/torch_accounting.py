@@ -9,6 +9,7 @@ copies of activation offload, and the other ranks.
 import bisect
 import contextlib
 import functools
+import gc
 import json
 import sys
 from pathlib import Path
@@ -38,8 +39,10 @@ DIVIDE = transformer_impl._scale_logits_by_temperature
 
 def peak_bytes(work):
     """The most that torch's allocator held during `work`, above what it held before."""
+    gc.disable()  # or an earlier pass's tensors may be freed now, and be taken off this one's peak
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
+    gc.enable()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     starts, ends = [0], [0]
     for event in events:
