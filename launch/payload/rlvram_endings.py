@@ -16,6 +16,7 @@ from contextlib import suppress
 from types import ModuleType
 
 _MAX_ERROR_CHARACTERS = 2**15
+_CLOCK_BOOTTIME = 7  # conda's older builds of Python lack time.CLOCK_BOOTTIME
 
 
 class _Reporter:
@@ -83,7 +84,7 @@ class _Reporter:
         return os.open(self._path, os.O_WRONLY | os.O_APPEND)
 
     def _line(self, what: str, text: str = "") -> bytes:
-        now = time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+        now = time.clock_gettime_ns(_CLOCK_BOOTTIME)
         return f"{what} {self._pid} {self._start_ticks} {now} {text}\n".encode()
 
 

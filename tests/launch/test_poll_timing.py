@@ -93,6 +93,19 @@ def test_a_crash_counts_after_the_trainer_and_not_before(job):
     assert "crash.py" in job.failure()
 
 
+def test_a_python_that_lacks_the_name_of_the_boot_clock_still_reports(job):
+    """conda-forge's Python 3.10.12 is one."""
+    job.train()
+    payload = Path(startup.__path__[0]).parent
+    (job.folder / "old.py").write_text(
+        f"import os, sys, time\ndel time.CLOCK_BOOTTIME\nsys.path.append({str(payload)!r})\n"
+        "import rlvram_endings\nrlvram_endings.install(os.environ['RLVRAM_ENDINGS'])\n"
+        "raise KeyError\n"
+    )
+    job.start("python -E old.py").wait()
+    assert "old.py" in job.failure()
+
+
 def test_a_crash_counts_if_its_process_was_last_seen_as_a_shell(job):
     job.train()
     shell = job.start(f"{SHELL_PAUSE}; exec python crash.py")
@@ -216,6 +229,19 @@ def test_a_trainer_counts_if_it_ends_before_its_gpu_is_heard_of(job, text, polls
     assert "The trainer fail.py" in job.failure()
 
 
+def test_a_killed_trainer_is_no_server_of_its_own_helper_that_no_poll_saw(job):
+    (job.folder / "helped.py").write_text(f"{PAUSE}import launch\n{PAUSE}")
+    trainer = job.start("python helped.py train.py")
+    job.poll(on_gpu=[trainer.pid])
+    go_to_the_next_pause(trainer)
+    (helper,) = psutil.Process(trainer.pid).children()
+    go_to_the_next_pause(trainer)
+    job.poll(on_gpu=[helper.pid])
+    trainer.kill()
+    trainer.wait()
+    assert "a signal ended it" in job.failure()
+
+
 def test_errors_are_looked_for_again_after_an_exec(job):
     wrapper = job.start(f"exec -a env bash -c '{SHELL_PAUSE}; exec python -E fail.py 2> /dev/null'")
     job.poll()
@@ -246,6 +272,16 @@ def test_another_trainers_steps_do_not_hide_an_error(job):
     failing.communicate(b"\n")
     os.write(job.log.write_end, b"step:5 - actor/lr:0.1\nstep:6 - actor/lr:0.1\n")
     assert "right after an error" in job.failure()
+
+
+def test_an_error_that_python_ignores_at_exit_fails_no_trainer_beside_another(job):
+    untidy = "class Untidy:\n    def __del__(self): raise KeyError\nleft = Untidy()\n"
+    (job.folder / "untidy.py").write_text(untidy + PAUSE)
+    trainer, other = job.start("python -E untidy.py"), job.start("python train.py")
+    job.poll(on_gpu=[trainer.pid, other.pid])
+    trainer.communicate(b"\n")
+    assert not job.failure()
+    assert b"Exception ignored" in job.log.lines_since(0)
 
 
 def test_a_sleep_that_ended_in_the_trainers_first_tick_did_not_kill_it(job):

@@ -17,6 +17,7 @@ from .trainers import TrainerFinder
 
 _TERMINATED = re.compile(rb"(^|line \d+: +\d+ )Terminated\b", re.MULTILINE)  # a shell's message
 _TRACEBACK = b"Traceback (most recent call last)"
+_IGNORED_TRACEBACK = re.compile(rb"(Exception ignored|Logging error ---).*\n.*Traceback")
 _DYING_SECONDS = 30
 _LAST_WORDS_SECONDS = 1  # a shell or `tee` may print this long after a trainer's end
 _PID_REUSE_SECONDS = 300  # until then, an exit code under its pid is the program's own
@@ -170,7 +171,8 @@ class Programs:
         """The program of a process that ended before we heard that it held a GPU."""
         program = self._past_pythons.get(pid)
         if pid not in self._past_processes:
-            return program
+            # No poll saw its parent. It may be a trainer's helper, whose good end excuses nothing.
+            return program if program and program.exit_code != 0 else None
         process, owner = self._past_processes[pid]
         if owner.pid == pid and owner.kind is Kind.SHELL:  # it was last seen before its exec
             owner.words, owner.kind = [], Kind.OTHER
@@ -210,7 +212,8 @@ class Programs:
         others = {p for p in (*self.live, *self._just_ended) if not p.is_part} - {program}
         if not program.is_part and any(p.is_trainer and p.kind in WORKING_KINDS for p in others):
             # Steps after an error may be another trainer's, so they do not show that it went on.
-            program.ended_on_an_error |= scanner.fatal_count > 0 or _TRACEBACK in last_lines
+            has_traceback = _TRACEBACK in _IGNORED_TRACEBACK.sub(b"", last_lines)
+            program.ended_on_an_error |= scanner.fatal_count > 0 or has_traceback
         # Its shell says so, or has just slept beside it: `train & sleep 1h; kill $!`.
         program.may_have_been_killed |= bool(_TERMINATED.search(last_lines)) or any(
             program_name(other.words) == "sleep"
