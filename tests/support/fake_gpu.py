@@ -86,8 +86,10 @@ def hold(mib, uuids=None):
 def until_sampled():
     """Wait until the sampler has seen what this process holds. A sleep alone only hopes so."""
     gpus = mapped_state(os.environ[STATE_VARIABLE]).gpus
+    deadline = time.monotonic() + 60
     # A reading is counted as it begins, so the second shows that the first is done and dated.
     while any(gpus[index].memory_reads < reads + 2 for index, reads in _reads_at_hold.items()):
+        assert time.monotonic() < deadline, "nothing samples the GPU"
         time.sleep(0.01)
 
 
