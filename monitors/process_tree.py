@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40
+_CLOCK_BOOTTIME = 7  # conda's older builds of Python lack time.CLOCK_BOOTTIME
 _FORK_SECONDS = 0.5  # a process shows in /proc well within this time of getting its pid
 _RELIST_SECONDS = 3  # one that `hidepid` hid shows after its exec, with no new pid
 
@@ -47,6 +48,11 @@ def process_status(pid: int) -> ProcessStatus | None:
         return None
     forked, exiting = (bool(int(fields[6]) & flag) for flag in (_FORKED_WITHOUT_EXEC, _EXITING))
     return ProcessStatus(fields[0] not in b"ZX", int(fields[1]), forked, int(fields[19]), exiting)
+
+
+def seconds_since_boot() -> float:
+    """The clock that a process's start is given in."""
+    return time.clock_gettime(_CLOCK_BOOTTIME)
 
 
 def is_running(pid: int) -> bool:

@@ -16,6 +16,7 @@ from .progress import Progress, output_sizes
 HEAD_BYTES = 32 * 2**20
 TAIL_BYTES = 4 * 2**20
 _CHUNK_BYTES = 2**16
+_F_GETPIPE_SZ = 1032  # conda's older builds of Python lack this name in fcntl
 _LAG_SECONDS = 0.5  # output that is held up for longer may be read after later steps
 _CATCH_UP_SECONDS = 2
 
@@ -149,4 +150,4 @@ def read_until_closed(
             yield os.read(pipe, _CHUNK_BYTES)
     os.set_blocking(pipe, False)
     with suppress(BlockingIOError):
-        yield os.read(pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
+        yield os.read(pipe, fcntl.fcntl(pipe, _F_GETPIPE_SZ))

@@ -14,6 +14,7 @@ from .log_capture import LogCapture, read_until_closed
 from .progress import Progress, output_sizes
 
 _BUFFER_BYTES = 2**20
+_F_SETPIPE_SZ = 1031  # conda's older builds of Python lack this name in fcntl
 _KEPT_BYTES = 4 * 2**20  # more than a script prints between two polls of its programs
 _STALL_SECONDS = 2
 _EARLIER_BYTES, _EARLIER_LINES = 2**14, 40
@@ -39,7 +40,7 @@ class RelayedLog(LogCapture):
         self._to_log, self._log_is_stalled = self.write_end, False
         os.set_blocking(self._to_log, False)
         with suppress(OSError):
-            fcntl.fcntl(self._to_log, fcntl.F_SETPIPE_SZ, _BUFFER_BYTES)
+            fcntl.fcntl(self._to_log, _F_SETPIPE_SZ, _BUFFER_BYTES)
         self._from_command, self.write_end = os.pipe()
         self._relay_closed, self._relay_closer = os.pipe()
         self.standby = subprocess.Popen(

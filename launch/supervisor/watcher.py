@@ -12,7 +12,7 @@ from pathlib import Path
 from types import FrameType
 
 from ...monitors.devices.base import is_host
-from ...monitors.process_tree import children_of
+from ...monitors.process_tree import children_of, seconds_since_boot
 from ...results.run.unfinished import STARTED, Started
 from ...results.store.files import Store
 from ...results.store.liveness import identify
@@ -20,7 +20,7 @@ from ...results.store.records import LOG, Exit, JobEnding
 from .client import COMMAND_PREFIX, END_NOW, STOP_SIGNALS, send_to_command
 from .job.follower import MOST_NAMED, JobFollower
 from .job.leftovers import UNKNOWN_SECONDS
-from .job.program import Program, seconds_since_boot
+from .job.program import Program
 from .log_capture import LogCapture
 from .main import Supervisor, SupervisorJob, main, signal_sentence
 from .relayed_log import RelayedLog

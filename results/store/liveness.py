@@ -1,9 +1,8 @@
 """Name a process so that others can tell later whether it still runs."""
 
 import os
-import time
 
-from ...monitors.process_tree import process_status, read_kernel_file
+from ...monitors.process_tree import process_status, read_kernel_file, seconds_since_boot
 from .records import ProcessId
 
 
@@ -32,4 +31,4 @@ def _start_ticks(pid: int) -> int:
 def age_seconds() -> float:
     """How long this process has existed, its interpreter's start-up included."""
     born = _start_ticks(os.getpid()) / os.sysconf("SC_CLK_TCK")
-    return max(0, time.clock_gettime(time.CLOCK_BOOTTIME) - born)
+    return max(0, seconds_since_boot() - born)

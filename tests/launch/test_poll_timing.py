@@ -15,10 +15,10 @@ from rlvram.launch.supervisor.job import follower as follower_module
 from rlvram.launch.supervisor.job import programs as programs_module
 from rlvram.launch.supervisor.job import trainers as trainers_module
 from rlvram.launch.supervisor.job.leftovers import Leftovers
-from rlvram.launch.supervisor.job.program import seconds_since_boot
 from rlvram.launch.supervisor.job.programs import Programs
 from rlvram.launch.supervisor.job.trainers import trainers_ending
 from rlvram.launch.supervisor.relayed_log import RelayedLog
+from rlvram.monitors.process_tree import seconds_since_boot
 
 PAUSE = "print(flush=True); input()\n"
 SHELL_PAUSE = "echo; read -r"

@@ -280,6 +280,18 @@ def test_in_a_slurm_job_the_allocation_lasts_as_long_as_the_trainer(script, slur
     assert found["background"]["steps_done"] == found["step"]["steps_done"] == 6
 
 
+def test_it_runs_on_a_python_that_was_built_with_old_headers(script, tmp_path, monkeypatch):
+    """conda-forge's Python 3.10.12 lacks these names."""
+    old = tmp_path / "patch/sitecustomize.py"
+    old.parent.mkdir()
+    old.write_text(
+        "import fcntl, time\ndel time.CLOCK_BOOTTIME, fcntl.F_GETPIPE_SZ, fcntl.F_SETPIPE_SZ\n"
+    )
+    search_path = os.pathsep.join(filter(None, [str(old.parent), os.getenv("PYTHONPATH")]))
+    monkeypatch.setenv("PYTHONPATH", search_path)
+    assert outcome(measure(script("python train.py well"))) == ("within_margin", "completed")
+
+
 def test_the_watch_changes_nothing_that_a_program_can_tell(script):
     Path("exits.py").write_text(
         "import os, pickle, sys\nprint(pickle.dumps((sys.exit, os._exit)).hex())\n"

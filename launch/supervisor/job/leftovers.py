@@ -3,10 +3,11 @@
 import math
 from pathlib import Path
 
+from ....monitors.process_tree import seconds_since_boot
 from ..progress import WorkWatch, output_sizes
 from ..relayed_log import RelayedLog
 from .kinds import WORKING_KINDS, Kind, is_ray_actor, kind_of, program_name
-from .program import Program, seconds_since_boot
+from .program import Program
 from .programs import Programs
 from .trainers import ended_trainers
 

@@ -1,7 +1,6 @@
 """One program of a job, and what is known of its end."""
 
 import os
-import time
 from dataclasses import dataclass, field
 
 from .error_output import OutputFile
@@ -70,7 +69,3 @@ class Program:
         is_hidden = self.output is False or (self.output is None and self.holds_a_gpu)
         was_read = not is_hidden and not self.has_unread_output
         return was_read and not was_killed and not self.ended_on_an_error
-
-
-def seconds_since_boot() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -5,13 +5,19 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ....monitors.process_tree import ProcessTree, is_running, process_status, read_kernel_file
+from ....monitors.process_tree import (
+    ProcessTree,
+    is_running,
+    process_status,
+    read_kernel_file,
+    seconds_since_boot,
+)
 from ....protocols.vocabulary import Reason
 from ....results.logs.scanner import scan
 from ..relayed_log import RelayedLog
 from .error_output import ErrorOutput, OutputFile
 from .kinds import WORKING_KINDS, Kind, is_ray_job, kind_of, program_name, queues_a_ray_job
-from .program import Program, seconds_since_boot
+from .program import Program
 from .reports import Reports, command_words
 from .trainers import TrainerFinder
 

@@ -9,10 +9,10 @@ import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from ....monitors.process_tree import is_running, read_kernel_file
+from ....monitors.process_tree import is_running, read_kernel_file, seconds_since_boot
 from ....results.store.records import JobEnding, TrainerFailure
 from .kinds import WORKING_KINDS, Kind, is_inline_python, queues_a_ray_job
-from .program import Program, seconds_since_boot
+from .program import Program
 
 _GPU_FILES = ("/dev/nvidia-uvm", "/dev/kfd")  # open in a process that computes; NVML needs neither
 _DRIVER_SECONDS = 10  # a program that ends sooner is not the one that Ray or srun works for
