@@ -1,8 +1,10 @@
 """A new framework, vendor or design is one new folder or module, and one registration."""
 
 import json
+import shutil
 import subprocess
 import sys
+import zipfile
 from dataclasses import asdict
 
 import pytest
@@ -235,11 +237,20 @@ print(json.dumps(sorted(starts.union(*map(graph.find_upstream_modules, starts)))
     assert "rlvram/launch/trial/gate.sh" in pinned
 
 
-def test_the_wheel_lists_every_folder():
-    listed = (PACKAGE / "pyproject.toml").read_text()
-    for layer in PACKAGE.glob("*/__init__.py"):
-        for path in layer.parent.rglob("__init__.py"):
-            assert f'"rlvram.{".".join(path.parent.relative_to(PACKAGE).parts)}",' in listed
+def test_the_wheel_holds_every_file_of_the_source(tmp_path):
+    """The other tests use the checkout, so they would not miss a file that an install lacks."""
+    changed_copy(tmp_path)
+    copy = tmp_path / "copy/rlvram"
+    files = (p for p in copy.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
+    source = {str(path.relative_to(copy.parent)) for path in files}
+    for name in ("pyproject.toml", "README.md", "LICENSE", "NOTICE", "py.typed"):
+        shutil.copy(PACKAGE / name, copy)
+    build = "from setuptools import build_meta; build_meta.build_wheel('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=copy, check=True, capture_output=True)
+    (wheel,) = copy.parent.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        packed = {name for name in archive.namelist() if name.startswith("rlvram/")}
+    assert packed == source | {"rlvram/py.typed"}
 
 
 def test_the_payload_and_the_manual_use_the_cores_words():
