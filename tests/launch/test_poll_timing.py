@@ -41,10 +41,21 @@ class Job:
     def __init__(self, folder, stack):
         self.folder, self._stack = folder, stack
         self.log = RelayedLog(folder / "log.txt", False, lambda: None)
-        stack.callback(self.log.standby.wait)
+        # A supervisor leaves these to its exit. Here they would pile up past select's limit.
+        for end in (
+            "write_end",
+            "_from_command",
+            "_to_log",
+            "_read_end",
+            "_closed",
+            "_relay_closed",
+        ):
+            stack.callback(os.close, getattr(self.log, end))
+        stack.enter_context(self.log.standby)
         stack.callback(self.log.standby.kill)
         stack.callback(self.log.close)
         self.programs = Programs(self.log, on_host=False)
+        stack.callback(os.close, self.programs.reports._descriptor)
         self.strangers = {child.pid for child in psutil.Process().children(recursive=True)}
 
     def start(self, text):
