@@ -102,6 +102,19 @@ class OwnWorkload(UserModel):
     """A Python file with compute_score, for data sources that verl has no reward for."""
 
 
+class Probing(UserModel):
+    """What a search may try inside its trainer, around the baseline's settings."""
+
+    starts: Annotated[list[dict[Name, Any]], Field(min_length=1)]
+    """Columns with which to start the trainer for probing. Each needs less memory than the last."""
+    held: list[Name] = Field(default_factory=list)
+    """Columns that must keep the baseline's value."""
+    values: dict[Name, list[Any]] = Field(default_factory=dict)
+    """By column, the only values to try. A loss that depends on the split does not hold these."""
+    restarts: dict[Name, list[Any]] = Field(default_factory=dict)
+    """By column, the values that the trainer would accept in another start-up."""
+
+
 class Search(UserModel):
     """What a search looks for, and how long."""
 
@@ -111,6 +124,16 @@ class Search(UserModel):
     """The most runs; by default as many as the GPU-hour cap allows."""
     baseline: Name | None = None
     """With tokens_per_second: a configuration to time first, as the one to compare with."""
+    one_allocation: Flag = False
+    """Each submission is one allocation, and the search plans to end within its time limit."""
+    least_seeds: Count | None = None
+    """The seeds that an answer must pass; by default all. Near the limit, it runs the others too."""
+    spare_runs: Annotated[Integer, Field(ge=0, le=2)] = 2
+    """How many slots may follow faults that are not a candidate's. They count in max_runs."""
+    worst_case: Flag = False
+    """With a script: runs also pass the worst-case batch, and a proof validates and saves."""
+    probes: Probing | None = None
+    """With a script: try settings inside one start-up. The configurations are the fallback."""
 
 
 class SealedPrediction(UserModel):

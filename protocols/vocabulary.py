@@ -39,6 +39,7 @@ class Reason(Word):
     UNKNOWN = "unknown"
     NONE = "none"
     # The run took place, but proves nothing.
+    PROBED = "probed"
     INTERRUPTED = "interrupted"
     NO_STEP_EVIDENCE = "no_step_evidence"
     FAILED_ROLLOUTS = "failed_rollouts"

@@ -17,6 +17,8 @@ LAUNCH, EXIT, IDLE_AFTER, RESULT = "launch.json", "exit.json", "idle-after.json"
 CONFIG, LOG, EVENTS, METRICS = "config.json", "log.txt", "events.jsonl", "metrics.jsonl"
 SETTINGS = "settings.jsonl"  # in a run with a `script`: the settings that were composed
 SKIPPED = "skipped.jsonl"  # in such a run: the commands that it left out
+PROBE_ORDERS, PROBES = "probe-orders.json", "probes.jsonl"  # in a start-up that probes
+PROOF = "proof.jsonl"  # in a run that is to pass the worst case: what it ran beside its steps
 SCRIPT_ORDERS = "RLVRAM_SCRIPT"  # the variable that tells the hook what such a run changes
 
 RELEASED = "released"  # an exit's detail: the node was ended because the other nodes had ended

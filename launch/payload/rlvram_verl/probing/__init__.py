@@ -1,0 +1,1 @@
+"""Run single stages inside a running verl: the probes of a search, and its proof."""
