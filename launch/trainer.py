@@ -1,5 +1,6 @@
 """The interface of a trainer, which turns one configuration and seed into a command."""
 
+import json
 import os
 import pkgutil
 from abc import ABC, abstractmethod
@@ -12,7 +13,10 @@ from typing import NamedTuple
 from ..protocols.configuration import Row
 from ..protocols.errors import Problem
 from ..protocols.planning.plan import Plan
-from ..results.store.records import FoundInput
+from ..protocols.probing.records import ProbeOrders
+from ..protocols.search.runs import Purpose
+from ..results.store.files import create_file
+from ..results.store.records import PROBE_ORDERS, FoundInput
 from ..slurm.site import Site
 from .linked_folders import folders_to_bind
 
@@ -41,6 +45,13 @@ class RunContext:
     variables: Mapping[str, str] = field(default_factory=dict)  # the vendor's, and RLVRAM_*
     versions: Mapping[str, str] = field(default_factory=dict)  # from Trainer.probe; empty in `plan`
     node: NodePlace = field(default_factory=NodePlace)  # only `work` is the same on all nodes
+    purpose: str = "measure"  # in a search, the Purpose of its choice
+    probe_orders: ProbeOrders | None = None  # only of a start-up that probes
+
+    def write_probe_orders(self) -> None:
+        """Put the orders in the head's folder. They can be too long for a variable."""
+        if self.probe_orders and not self.node.rank:
+            create_file(self.evidence / PROBE_ORDERS, f"{json.dumps(self.probe_orders)}\n".encode())
 
     @property
     def shared_secrets(self) -> Path:
@@ -54,7 +65,8 @@ class RunContext:
 
     def checkpoint_binds(self) -> list[Path]:
         """What a container must see for the run to write in `work`, if it saves checkpoints."""
-        return [self.campaign_folder] if self.configuration.save_freq > 0 else []
+        may_save = self.configuration.save_freq > 0 or self.purpose == Purpose.PROOF
+        return [self.campaign_folder] if may_save else []
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ def trial_orders(folder, row=None, scratch=None, **keys):
     for made in (evidence, scratch):
         made.mkdir(parents=True)
     run = RunContext(plan.configurations["c0"], 7, evidence, work, scratch, {}, {})
-    return json.loads(json.dumps(script_orders(plan.protocol, run, None, fixed_variables(run))))
+    return json.loads(json.dumps(script_orders(plan, run, None, fixed_variables(run))))
 
 
 def run_entry(folder, *overrides, orders=None, command=(sys.executable,), **variables):

@@ -32,7 +32,7 @@ from ...trial.invocation import trial_invocation, trial_python
 from ...trial.orders import TrialOrders
 from .base import JOIN_RAY, VerlBase, shared_binds
 from .script_inputs import data_file_names, find_inputs, read_warnings
-from .script_orders import script_orders
+from .script_orders import PROBING_RULE, script_orders
 from .variables import fixed_variables, run_variables
 
 _CODE_SUFFIXES = (".py", ".sh", ".bash", ".yaml", ".yml", ".jinja", ".j2")
@@ -66,7 +66,7 @@ class ScriptTrainer(VerlBase):
     def invocation(self, run: RunContext) -> Invocation:
         fixed, variables = self._fixed_variables(run), self._variables(run)
         model = self.models.get(run.configuration.model_id or "")
-        hook_orders = script_orders(self.plan.protocol, run, model.folder if model else None, fixed)
+        hook_orders = script_orders(self.plan, run, model.folder if model else None, fixed)
         for name in hook_orders["lists"]:  # the script sees its own, and the launch gets ours too
             del variables[name]
         orders = TrialOrders(
@@ -79,7 +79,7 @@ class ScriptTrainer(VerlBase):
             has_launch=has_launch(self.script),
             nodes=run.node.count,
             gpus=self.plan.protocol.allocation_gpus,
-            binds=[str(path) for path in (run.evidence, *shared_binds(run))],
+            binds=[str(path) for path in (run.evidence, PROBING_RULE, *shared_binds(run))],
             defaults={name: value for name, value in variables.items() if name not in fixed},
             slurm_variables=self.script.launch.slurm_variables,
         )
@@ -94,7 +94,7 @@ class ScriptTrainer(VerlBase):
             [trial_python(self.site), *JOIN_RAY],
             cwd=self._folder,
             variables=self._variables(run),
-            binds=[run.evidence, run.scratch, *shared_binds(run), *self.input_binds],
+            binds=[run.evidence, run.scratch, PROBING_RULE, *shared_binds(run), *self.input_binds],
             unset=self.framework.unset_variables,
         )
 

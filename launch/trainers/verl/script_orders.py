@@ -4,7 +4,7 @@ launch/payload/rlvram_verl/script.py obeys it, and chooses among the keys by the
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +13,25 @@ from ....frameworks.verl.keys import COLUMN_KEYS, RAY_INIT
 from ....frameworks.verl.overrides import Overrides, spell
 from ....frameworks.verl.scripts import trial_settings
 from ....frameworks.verl.scripts.columns import RUN_COLUMNS, column_orders
-from ....protocols.schema import Protocol
+from ....protocols.planning.pins import PACKAGE
+from ....protocols.planning.plan import Plan
+from ....protocols.search.runs import Purpose
 from ....protocols.vendors import rivals_of
 from ....results.store.campaign import HEADER
-from ....results.store.records import METRICS, SETTINGS
+from ....results.store.records import LAUNCH, METRICS, PROBE_ORDERS, PROBES, PROOF, SETTINGS
 from ...environment import PAYLOAD, STARTUP
 from ...trainer import RunContext
 from .base import ray_resources
 from .variables import HOOK, HOOK_VARIABLE
 
+PROBING_RULE = PACKAGE / "protocols" / "probing"  # the hook loads it by its path
+
 
 def script_orders(
-    protocol: Protocol, run: RunContext, model: Path | None, variables: Mapping[str, str]
+    plan: Plan, run: RunContext, model: Path | None, variables: Mapping[str, str]
 ) -> dict[str, Any]:
     """The hook's orders for one run. `variables` are those that the script may not change."""
+    protocol = plan.protocol
     row, nodes = run.configuration, protocol.allocation_nodes
     # These keep a trial short and private. Every release accepts their keys.
     settings: dict[str, object] = {
@@ -71,7 +76,31 @@ def script_orders(
         "rivals": rivals_of(variables),
         "record": str(run.evidence / SETTINGS),
         "metrics": str(run.evidence / METRICS),
+        **_search_orders(plan, run, replaced),
     }
+
+
+def _search_orders(plan: Plan, run: RunContext, replaced: Collection[str]) -> dict[str, Any]:
+    """What a search's run does beside its steps: `probe`, or `proof`, or neither."""
+    search = plan.protocol.search
+    if search and run.probe_orders:
+        baseline = plan.configurations[search.baseline] if search.baseline else run.configuration
+        probe = {
+            "orders": str(run.evidence / PROBE_ORDERS),
+            "log": str(run.evidence / PROBES),
+            "launch": str(run.evidence / LAUNCH),
+            "rule": str(PROBING_RULE),
+            "baseline": column_orders(baseline, plan.protocol.allocation_nodes, replaced),
+        }
+        return {"probe": probe}
+    if search and search.worst_case:
+        proof = {
+            "log": str(run.evidence / PROOF),
+            "rule": str(PROBING_RULE),
+            "validates_and_saves": run.purpose == Purpose.PROOF,
+        }
+        return {"proof": proof}
+    return {}
 
 
 def forced(override: str) -> str:
