@@ -42,6 +42,10 @@ RESTARTS = {
     "use_fused_kernels": [False, True],
 }
 SAME_VALUE = ["use_dynamic_bsz", "rollout_logprob_dynamic_bsz"]
+FOLLOWERS = {
+    "use_dynamic_bsz": [SPLIT_COLUMNS[stage].dynamic for stage in STAGES[:2]],
+    "max_tokens_per_gpu": [SPLIT_COLUMNS[stage].token_budget for stage in STAGES[:2]],
+}
 FIRST_STEP_FACTOR, START_UP_OFFSET = 1.31, 0.015
 _CONTEXT_MIB = 2500
 
@@ -266,10 +270,7 @@ class StartUp:
             stages=list(STAGES),
             switchable=[name for name in columns if name not in RESTARTS],
             same_value=[SAME_VALUE],
-            followers={
-                "use_dynamic_bsz": [SPLIT_COLUMNS[stage].dynamic for stage in STAGES[:2]],
-                "max_tokens_per_gpu": [SPLIT_COLUMNS[stage].token_budget for stage in STAGES[:2]],
-            },
+            followers=FOLLOWERS,
             max_prompt_tokens=PROMPT_CAP,
             max_response_tokens=RESPONSE_CAP,
             context_tokens=32768,
