@@ -43,6 +43,7 @@ class Metrics:
     learning_rate: tuple[str, ...] = ()
     epoch: tuple[str, ...] = ()
     global_step: tuple[str, ...] = ()
+    stage_seconds: tuple[tuple[str, str], ...] = ()  # each stage, with the name of its time
 
 
 @dataclass(frozen=True)

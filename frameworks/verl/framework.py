@@ -58,6 +58,15 @@ _OWN_COMMAND = Framework(
     is_modelled=True,
     metrics=Metrics(
         step_seconds=("timing_s/step",),  # it leaves out validation
+        stage_seconds=(
+            *(("rollout", "timing_s/gen"), ("reward", "timing_s/reward")),
+            *(("actor_logprob", "timing_s/old_log_prob"), ("reference_logprob", "timing_s/ref")),
+            *(("critic_values", "timing_s/values"), ("advantage", "timing_s/adv")),
+            ("critic_update", "timing_s/update_critic"),
+            ("actor_update", "timing_s/update_actor"),
+            ("weight_sync", "timing_s/update_weights"),
+            *(("checkpoint", "timing_s/save_checkpoint"), ("validation", "timing_s/testing")),
+        ),
         step_tokens=("perf/total_num_tokens",),
         # clip_ratio cannot serve here: verl 0.9 compares with the batch's longest response.
         shortest_response=("response_length/min", "response_length/mean"),

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ...monitors.trace.read import Floats
+from ..store.records import PROOF
 from .events import Step
 from .evidence import Evidence
 from .speed import run_speed
@@ -74,6 +75,8 @@ def run_growth(evidence: Evidence) -> Growth:
         if step.seconds is not None and step.seconds > latest_seconds:  # a restart may go back
             ends[number] = latest_seconds = step.seconds
     by_stage, unfinished_mib = _stage_peaks(evidence, ends)
+    if (evidence.folder / PROOF).exists():  # made-up sequences followed the last step
+        unfinished_mib = {}
     limit_mib, latest_step = evidence.launch["rule"]["limit_mib"], max(ends, default=0)
     # Use the clock, because a trainer's own step time may leave out validation and checkpoints.
     pace_seconds = run_speed({n: Step(step.seconds) for n, step in steps.items()}).step_seconds

@@ -60,9 +60,19 @@ def combined_result(nodes: Sequence[NodeResult], missing: Sequence[str]) -> RunR
     combined["host_peak_mib"] = _largest([each["host_peak_mib"] for each in results])
     peers_notes = [f"{node.name}: {note}" for node in nodes[1:] for note in node.result["notes"]]
     combined["notes"] = [*head.result["notes"], *peers_notes]
-    if not completed:
-        combined.update({"tokens_per_second": None, "step_seconds": None})
-    return combined
+    if completed:
+        return combined
+    failed = (n.result.get("failed_stage") for n in sorted(nodes, key=lambda n: n.name != name))
+    combined["failed_stage"] = next(filter(None, failed), None)
+    return without_speed(combined)
+
+
+def without_speed(result: RunResult) -> RunResult:
+    """The result of a run that did not complete, whose steps are no measure of its speed."""
+    bare = result.copy()
+    bare["tokens_per_second"] = bare["step_seconds"] = None
+    bare["step_speeds"] = bare["stage_seconds"] = None
+    return bare
 
 
 def _deciding(nodes: Sequence[NodeResult]) -> tuple[str, Judgement]:

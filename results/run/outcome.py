@@ -30,6 +30,7 @@ class RunFacts:
     trainer_in_doubt: bool = False  # its script exited with 0, but the trainer may not have
     required_steps: int = 1
     missing_steps: int = 0
+    proof_cut_off: bool = False  # it ended in the stages that follow its steps
     failed_rollouts: bool = False
     valid_trace: bool = True
     damaged_trace: bool = False  # worse than a gap: even its samples are in doubt
@@ -51,7 +52,7 @@ class RunFacts:
             return self
         of_steps = replace(self, missing_steps=0, failed_rollouts=False, wrong_settings=False)
         exited = replace(of_steps, ended_by="exit", exit_code=0, trainer_in_doubt=False)
-        return replace(exited, diagnosis=Reason.NONE)
+        return replace(exited, diagnosis=Reason.NONE, proof_cut_off=False)
 
     def out_of_gpu_memory(self) -> "RunFacts":
         """These facts as if GPU memory had run out, to judge whether that label would hold."""
@@ -109,8 +110,10 @@ def _ending(run: RunFacts) -> Reason:
             return Reason.UNKNOWN
         if run.missing_steps:
             return Reason.INTERRUPTED if run.signalled else Reason.NO_STEP_EVIDENCE
+        if run.proof_cut_off:
+            return Reason.INTERRUPTED if run.signalled else Reason.UNCLEAN_EXIT
         return Reason.FAILED_ROLLOUTS if run.failed_rollouts else Reason.COMPLETED
-    if run.required_steps and not run.missing_steps:
+    if run.required_steps and not run.missing_steps and not run.proof_cut_off:
         return Reason.UNCLEAN_EXIT
     if run.host_memory_kill:
         return Reason.HOST_MEMORY

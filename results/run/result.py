@@ -7,6 +7,7 @@ from ...monitors.devices.base import is_host
 from ...monitors.trace.coverage import Coverage
 from ...monitors.trace.format import Finding
 from ...monitors.trace.read import largest
+from ...protocols.search.runs import Purpose
 from ...protocols.trainers import first_reported, known_metrics
 from ...protocols.vocabulary import Label, Reason
 from ..logs.root_cause import Diagnosis
@@ -15,14 +16,16 @@ from .cause import checked_against_head, diagnose_run
 from .evidence import Evidence
 from .forced_lengths import unforced_responses
 from .gpu_use import contamination, gpu_notes, lack_of_use
-from .nodes import Judgement, NodeResult, combined_result
+from .nodes import Judgement, NodeResult, combined_result, without_speed
 from .outcome import RULE_VERSION, RunFacts, run_outcome
+from .proof import ProofRecord, read_proof_record
 from .script_record import ScriptRecord, read_script_record
-from .speed import Speed, run_speed
+from .speed import run_speed, stage_seconds, step_speeds
 from .unseen_stages import unseen_stage
 
 _RELEASED_IN_WORDS = "It was ended along with the run's other nodes."
 _RELEASED = (RELEASED, _RELEASED_IN_WORDS)  # release 5871471 stored the sentence, and not the code
+_PROBED = "It tried settings inside one start-up, which gives no label."
 _HIDDEN_GPU = (
     "A variable such as CUDA_VISIBLE_DEVICES hid that GPU from `measure`, so it was not sampled. "
     "Unset the variable, or set it for `measure` as the script does."
@@ -40,12 +43,27 @@ class _Reading:
     coverage: Coverage
     flaw: str  # what is wrong with the trace, if anything
     script: ScriptRecord
+    proof: ProofRecord
 
 
 def run_result(evidence: Evidence) -> RunResult:
+    if evidence.launch.get("purpose") != Purpose.PROBE:
+        return _judged(evidence, is_probing=False)
+    # A start-up that probes needs no steps. It tries many settings, so it shows nothing of one.
+    launch = evidence.launch.copy()
+    launch["rule"] = {**launch["rule"], "required_steps": 0}
+    result = _judged(replace(evidence, launch=launch), is_probing=True)
+    result["state"] = Label.UNRESOLVED.value
+    if result["reason"] == Reason.COMPLETED:
+        result["reason"], result["detail"] = Reason.PROBED.value, _PROBED
+        result["peak_mib"], result["partial_peak_mib"] = None, result["peak_mib"]
+    return without_speed(result)
+
+
+def _judged(evidence: Evidence, is_probing: bool) -> RunResult:
     if not evidence.peers:
-        return _result(_read(evidence))
-    readings = [(_read(node), shift) for node, shift in evidence.nodes()]
+        return _result(_read(evidence, is_probing))
+    readings = [(_read(node, is_probing), shift) for node, shift in evidence.nodes()]
     is_measure = evidence.launch["configuration_id"] is None  # a planned run must use every GPU
     any_used = is_measure and any(reading.facts.used_its_gpus for reading, _ in readings)
     nodes = [_node_result(evidence, reading, shift, any_used) for reading, shift in readings]
@@ -71,6 +89,7 @@ def _node_result(
             diagnosis=diagnosis.kind if diagnosis else Reason.NONE,
             required_steps=required,
             missing_steps=head.events.missing_steps(required),
+            proof_cut_off=read_proof_record(head.folder, head.launch).was_cut_off,
         )
     was_released = node.ended["detail"] in _RELEASED
     if was_released and (facts.diagnosis == Reason.GPU_MEMORY or facts.host_memory_kill):
@@ -94,18 +113,21 @@ def _node_result(
     )
 
 
-def _read(evidence: Evidence) -> _Reading:
+def _read(evidence: Evidence, is_probing: bool) -> _Reading:
     launch, ended, trace = evidence.launch, evidence.ended, evidence.trace
     rule = launch["rule"]
     coverage = trace.coverage(ended["start_seconds"], ended["end_seconds"])
     flaw = coverage.flaw(launch["interval_ms"], rule["max_gap_ms"])
     flaw = flaw or unseen_stage(evidence, coverage)
+    if is_probing and not coverage.damage:  # the workers measure each probe, so a gap loses nothing
+        flaw = ""
+    proof, peak_mib = read_proof_record(evidence.folder, launch), largest(trace.used_mib)
     script = read_script_record(evidence.folder, launch)
     script = replace(script, fault=script.fault or unforced_responses(evidence))
     unpiped = _with_trainers_exit_code(evidence, script)
     diagnosis = diagnose_run(unpiped)
     facts = RunFacts(
-        peak_mib=largest(trace.used_mib),
+        peak_mib=None if peak_mib is None else max([peak_mib, *proof.peaks_mib.values()]),
         limit_mib=rule["limit_mib"],
         ended_by=ended["ended_by"],
         exit_code=unpiped.ended["exit_code"],
@@ -114,6 +136,7 @@ def _read(evidence: Evidence) -> _Reading:
         trainer_in_doubt="trainer_failure" in ended,
         required_steps=rule["required_steps"],
         missing_steps=evidence.events.missing_steps(rule["required_steps"]),
+        proof_cut_off=proof.was_cut_off,
         failed_rollouts=evidence.events.has_failed_rollouts(),
         valid_trace=not flaw,
         damaged_trace=bool(coverage.damage),
@@ -128,7 +151,7 @@ def _read(evidence: Evidence) -> _Reading:
         on_gpus=not is_host(launch["source"]),
         enforced_capacity_mib=rule["enforced_capacity_mib"],
     )
-    return _Reading(evidence, unpiped, facts, diagnosis, coverage, flaw, script)
+    return _Reading(evidence, unpiped, facts, diagnosis, coverage, flaw, script, proof)
 
 
 def _result(reading: _Reading) -> RunResult:
@@ -143,9 +166,12 @@ def _result(reading: _Reading) -> RunResult:
     if flaw and state != Label.UNRESOLVED:
         notes.append(f"{flaw} The true peak may be higher.")
     steps, names = evidence.events.steps, known_metrics().longest_response
-    speed = run_speed(steps) if reason == Reason.COMPLETED else Speed()
+    # Earlier releases' searches, which stored no purpose, chose by speeds that included a save.
+    speed = run_speed(steps, training_only="purpose" in launch)
+    stages = evidence.stage_peaks_mib()
+    stages |= {name: max(mib, stages.get(name, 0)) for name, mib in reading.proof.peaks_mib.items()}
     responses = (first_reported(step.metrics, names) for step in steps.values())
-    return RunResult(
+    result = RunResult(
         rule_version=RULE_VERSION,
         state=str(state),
         reason=str(reason),
@@ -160,14 +186,28 @@ def _result(reading: _Reading) -> RunResult:
             DevicePeak(uuid=device["uuid"], peak_mib=device_peak)
             for device, device_peak in zip(launch["devices"], trace.device_peaks_mib(), strict=True)
         ],
-        stages=evidence.stage_peaks_mib(),
+        stages=stages,
         host_peak_mib=peak if is_host(launch["source"]) else largest(trace.host_mib),
         diagnosis=json.loads(json.dumps(asdict(diagnosis))) if diagnosis else None,
         notes=notes,
         tokens_per_second=speed.tokens_per_second,
         step_seconds=speed.step_seconds,
         longest_response_tokens=max(filter(None, responses), default=None),
+        step_speeds=step_speeds(steps),
+        stage_seconds=stage_seconds(steps),
+        coverage=reading.proof.coverage(did_all_steps=not reading.facts.missing_steps),
+        failed_stage=_failed_stage(evidence, reason, stages),
     )
+    return result if reason == Reason.COMPLETED else without_speed(result)
+
+
+def _failed_stage(evidence: Evidence, reason: Reason, peaks_mib: dict[str, float]) -> str | None:
+    """The stage that the run did not get through. None if it completed, or reported no stages."""
+    if reason == Reason.COMPLETED or evidence.events.last_stage is None:
+        return None
+    if reason == Reason.OVER_CAPACITY and peaks_mib:  # the run may have gone on a little
+        return max(peaks_mib, key=peaks_mib.__getitem__)
+    return evidence.events.last_stage
 
 
 def _with_trainers_exit_code(evidence: Evidence, script: ScriptRecord) -> Evidence:
@@ -211,6 +251,8 @@ def _detail(reading: _Reading, reason: Reason) -> str:
         Reason.UNCLEAN_EXIT: f"Every step was done, but {unclean}",
         Reason.OVER_CAPACITY: f"It passed the capacity of {capacity_mib:,} MiB.",
     }
+    if reading.facts.proof_cut_off:
+        details[Reason.UNCLEAN_EXIT] = "Every step was done, but not the stages after them."
     if ended["detail"] in _RELEASED and ended["host_memory_kills"]:
         details[Reason.HOST_MEMORY] = "The kernel killed a process for lack of host memory."
     if reason in details:

@@ -87,6 +87,17 @@ def run_settings(
     return {key: value for key, value in settings.items() if key not in orders["replaced"]}
 
 
+def own_duties(config: dict[str, Any]) -> dict[str, bool]:
+    """Whether the script's own config validates and saves, which a trial's settings then hide."""
+
+    def is_on(key: str) -> bool:
+        value = select(config, key)
+        return isinstance(value, (int, float)) and value > 0
+
+    before_training = select(config, "trainer.val_before_train")  # verl's default is to do it
+    return {"validates": is_on(TEST_FREQ) or bool(before_training), "saves": is_on(SAVE_FREQ)}
+
+
 def protections(orders: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     """Choose the changes that keep this config from the user's files, and from skipping work."""
     ours = (orders["settings"]["trainer.default_local_dir"], orders["outputs"])
