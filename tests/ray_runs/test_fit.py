@@ -1,44 +1,57 @@
-"""`fit` on real Slurm, with real verl, Ray and vLLM on a CPU."""
-
-import json
-import subprocess
+"""`fit` probes and proves inside real verl, with Ray and vLLM on a CPU."""
 
 import pytest
-from support.campaigns import RLVRAM, outcomes
-from support.ray_runs import LOOPBACK_ONLY, SCRATCH, watched
-from support.scripts import write_script, write_script_protocol
+from support.campaigns import outcomes
+from support.ray_runs import watched
+from support.real_fit import ACTOR, RESPONSE_CAP, RealJob, write_wide_model
 
-from rlvram.frameworks.verl import cpu
-from rlvram.protocols.planning.load import SHIPPED
-
-pytestmark = [pytest.mark.ray, pytest.mark.verl, pytest.mark.slurm, pytest.mark.slow]
+pytestmark = [pytest.mark.ray, pytest.mark.verl, pytest.mark.slow]
 
 
-def test_the_overrides_that_fit_gives_run_within_the_margin(tmp_path, tiny_model, slurm):
-    values = {"MODEL": tiny_model, "DATA": SHIPPED / "sums.parquet"}
-    site = {"scratch_root": str(SCRATCH), "wrapper": LOOPBACK_ONLY, "python": str(cpu.PYTHON)}
-    (tmp_path / "site.json").write_text(json.dumps(site))
+@pytest.fixture(scope="module")
+def model(tmp_path_factory, tiny_model):
+    return write_wide_model(tmp_path_factory.mktemp("wide") / "model")
 
-    def on_slurm(*arguments):
-        command = [*RLVRAM, *map(str, arguments), "--executor=slurm", "--site=site.json", "--json"]
-        with watched(cancel=slurm.cancel_all):
-            said = subprocess.check_output(command, cwd=tmp_path, timeout=3000)
-            slurm.wait_until_empty(60)
-        return json.loads(said)
 
-    write_script(tmp_path, **values)
-    options = "--device=host", "--seeds=1", "--max-runs=2", "--run-minutes=15"
-    found = on_slurm("fit", "run.sh", *options, "--host-memory-mib=16000")
-    print({key: value for key, value in found.items() if "token" in key or key == "overrides"})
-    assert (found["ok"], found["answer"]["runs"]) == (True, 2)
-    assert found["tokens_per_second"] >= found["own_tokens_per_second"] > 0
-    assert found["longest_response_tokens"] <= found["response_cap_tokens"] == 4
+def assert_proven(found, *stages):
+    assert (found["exit_code"], found["ok"], found["allocations"]) == (0, True, 1)
+    assert found["proof"]["worst_case"]
+    usual = {"actor_logprob", "actor_update", "weight_sync", "validation", "checkpoint"}
+    assert usual | set(stages) <= set(found["proof"]["stages"])
+    assert found["headroom_mib"] >= 0
 
-    write_script(tmp_path, more=" ".join(found["overrides"]), **values)
-    limits = {
-        key: found[key] for key in ("device", "device_capacity_mib", "memory_margin_limit_mib")
-    }
-    pasted = write_script_protocol(
-        tmp_path, [{"total_training_steps": 2}], host_memory_mib=16000, **limits
-    )
-    assert outcomes(on_slurm("run", pasted)) == [("within_margin", "completed")]
+
+@pytest.mark.slurm
+def test_settings_that_do_not_fit_end_in_some_that_do(tmp_path, model, slurm):
+    too_large = f"{ACTOR}.ppo_micro_batch_size_per_gpu=32"
+    job = RealJob(tmp_path, model, too_large, executor="slurm")
+    with watched(cancel=slurm.cancel_all):
+        found = job.fit("--limit-mib=9000", "--host-memory-mib=16000")
+        slurm.wait_until_empty(60)
+    assert_proven(found)
+    assert found["answer"]["baseline_fits"] is False
+    assert found["answer"]["holds_to_response_tokens"] < RESPONSE_CAP
+    assert found["overrides"]
+    with watched(cancel=slurm.cancel_all):
+        pasted = job.run_pasted(found, host_memory_mib=16000)
+        slurm.wait_until_empty(60)
+    assert outcomes(pasted) == [("within_margin", "completed")]
+
+
+def test_the_legacy_trainer_is_probed_with_its_critic(tmp_path, model):
+    critic = f"critic.model.path={model}", "critic.ppo_micro_batch_size_per_gpu=1"
+    critic += "critic.ppo_max_token_len_per_gpu=128", "algorithm.adv_estimator=gae"
+    with watched():
+        found = RealJob(tmp_path, model, "trainer.use_v1=False", *critic).fit()
+    assert_proven(found, "critic_values", "critic_update")
+    probed = {(probe["stage"], probe["batch"]) for probe in found["probes"]}
+    for stage in ("actor_logprob", "critic_values", "critic_update", "actor_update"):
+        assert {(stage, "real"), (stage, "worst_case")} <= probed
+
+
+def test_one_of_two_workers_runs_out_of_memory_in_a_probe(tmp_path, model):
+    job = RealJob(tmp_path, model, "trainer.n_gpus_per_node=2", fault="last_rank_is_limited")
+    with watched():  # it fails if any process is left
+        found = job.fit("--capacity-mib=18000")
+    assert_proven(found)
+    assert "out_of_memory" in {probe["outcome"] for probe in found["answer"]["probes"]}

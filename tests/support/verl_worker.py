@@ -17,6 +17,7 @@ FAULTS = {
     "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
 }
 CUDA_MESSAGE = fake_gpu.OUT_OF_MEMORY.partition(": ")[2]
+ROOM_UNDER_LIMIT_MIB = 700
 updates = 0
 
 
@@ -37,13 +38,23 @@ def fail_second_update(*_):
         FAULTS[os.environ["TEST_FAULT"]]()
 
 
+def limit_this_worker(*_):
+    """From its first forward pass on, the worker gets only so much more memory."""
+    limit_hook.remove()
+    most = psutil.Process().memory_info().data + ROOM_UNDER_LIMIT_MIB * 2**20
+    resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+
+
 def show_memory_on_gpu(uuid):
     while True:
         fake_gpu.hold(psutil.Process().memory_info().rss >> 20, [uuid])
         time.sleep(0.2)
 
 
-if "RANK" in os.environ and "TEST_FAULT" in os.environ:
+if os.environ.get("TEST_FAULT") == "last_rank_is_limited":
+    if "RANK" in os.environ and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+        limit_hook = torch.nn.modules.module.register_module_forward_pre_hook(limit_this_worker)
+elif "RANK" in os.environ and "TEST_FAULT" in os.environ:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     register_optimizer_step_pre_hook(fail_second_update)
