@@ -15,7 +15,7 @@ from ...monitors.process_tree import ProcessTree
 from ...protocols.noted_secrets import NOTED, SecretNotes, remember_noted
 from ...protocols.secrets import HIDDEN, hidden_data, known_secrets, remember
 from ...results.store.files import PRIVATE, read_whole, replace_file
-from ...results.store.records import LOG, SETTINGS, SKIPPED
+from ...results.store.records import LOG, PROBES, PROOF, SETTINGS, SKIPPED
 
 _MAX_SCRIPTS, _MAX_SCRIPT_BYTES = 20, 2**18
 _SCRIPT_SUFFIXES = ("", ".sh", ".bash", ".sbatch", ".slurm", ".env", ".yaml", ".yml")
@@ -87,7 +87,9 @@ def remember_scripts(words: Sequence[str], cwd: Path) -> None:
 def remove_secrets(folder: Path) -> None:
     """Clean a run's log and records. A file that cannot be rewritten stays as it is."""
     remember_noted(folder)
-    for name, clean in (SETTINGS, _clean_records), (SKIPPED, _clean_records), (LOG, _clean_log):
+    cleaners = {SETTINGS: _clean_records, SKIPPED: _clean_records, LOG: _clean_log}
+    cleaners |= {PROBES: _clean_quoted_errors, PROOF: _clean_quoted_errors}
+    for name, clean in cleaners.items():
         with suppress(OSError):
             if (folder / name).is_file():
                 clean(folder / name)
@@ -117,6 +119,24 @@ def _clean_record(line: bytes) -> bytes:
     remember(record)
     cleaned = hidden_data(record)
     return line if cleaned == record else f"{json.dumps(cleaned)}\n".encode()
+
+
+def _clean_quoted_errors(path: Path) -> None:
+    """Hide the secrets in the errors that a record quotes. Its figures must stay as they are."""
+
+    def clean(line: bytes) -> bytes:
+        with suppress(ValueError, TypeError):  # torn by a kill
+            record = json.loads(line)
+            quoted = {
+                key: hidden_data(record[key]) for key in ("reason", "detail") if key in record
+            }
+            if (cleaned := record | quoted) != record:
+                return f"{json.dumps(cleaned)}\n".encode()
+        return line
+
+    lines = path.read_bytes().splitlines(keepends=True)
+    if (cleaned_lines := list(map(clean, lines))) != lines:
+        replace_file(path, b"".join(cleaned_lines), PRIVATE)
 
 
 def _clean_log(path: Path) -> None:

@@ -9,7 +9,7 @@ from ...monitors.trace.format import Finding
 from ...monitors.trace.read import largest
 from ...protocols.search.runs import Purpose
 from ...protocols.trainers import first_reported, known_metrics
-from ...protocols.vocabulary import Label, Reason
+from ...protocols.vocabulary import Label, Reason, Stage
 from ..logs.root_cause import Diagnosis
 from ..store.records import RELEASED, DevicePeak, RunResult
 from .cause import checked_against_head, diagnose_run
@@ -126,6 +126,9 @@ def _read(evidence: Evidence, is_probing: bool) -> _Reading:
     script = replace(script, fault=script.fault or unforced_responses(evidence))
     unpiped = _with_trainers_exit_code(evidence, script)
     diagnosis = diagnose_run(unpiped)
+    # verl's validation outlives an engine that runs out of memory, and only logs the error.
+    lost_engine = diagnosis is not None and diagnosis.kind == Reason.GPU_MEMORY
+    lost_engine &= proof.has_begun and evidence.events.last_stage == Stage.VALIDATION
     facts = RunFacts(
         peak_mib=None if peak_mib is None else max([peak_mib, *proof.peaks_mib.values()]),
         limit_mib=rule["limit_mib"],
@@ -136,7 +139,7 @@ def _read(evidence: Evidence, is_probing: bool) -> _Reading:
         trainer_in_doubt="trainer_failure" in ended,
         required_steps=rule["required_steps"],
         missing_steps=evidence.events.missing_steps(rule["required_steps"]),
-        proof_cut_off=proof.was_cut_off,
+        proof_cut_off=proof.was_cut_off or lost_engine,
         failed_rollouts=evidence.events.has_failed_rollouts(),
         valid_trace=not flaw,
         damaged_trace=bool(coverage.damage),

@@ -4,7 +4,7 @@ launch/payload/rlvram_verl/script.py obeys it, and chooses among the keys by the
 """
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ....frameworks.verl.scripts import trial_settings
 from ....frameworks.verl.scripts.columns import RUN_COLUMNS, column_orders
 from ....protocols.planning.pins import PACKAGE
 from ....protocols.planning.plan import Plan
+from ....protocols.schema import Search
 from ....protocols.search.runs import Purpose
 from ....protocols.vendors import rivals_of
 from ....results.store.campaign import HEADER
@@ -54,9 +55,11 @@ def script_orders(
     fixed = {name: value for name, value in variables.items() if name != HOOK_VARIABLE}
     unset = [n for n in protocol.framework.unset_variables if "*" not in n and n not in variables]
     header = run.work.parents[1] / HEADER  # in `plan`, there is no campaign yet
+    search = protocol.search
+    baseline = plan.configurations.get(search.baseline or "") if search else None
     return {
         "campaign_started_at": header.stat().st_mtime if header.exists() else None,
-        "columns": column_orders(row, nodes, replaced),
+        "columns": column_orders(row, nodes, replaced, baseline if run.probe_orders else None),
         "settings": settings,
         "seed": run.seed,
         "seeds": trial_settings.SEED_KEYS,
@@ -76,21 +79,18 @@ def script_orders(
         "rivals": rivals_of(variables),
         "record": str(run.evidence / SETTINGS),
         "metrics": str(run.evidence / METRICS),
-        **_search_orders(plan, run, replaced),
+        **_search_orders(search, run),
     }
 
 
-def _search_orders(plan: Plan, run: RunContext, replaced: Collection[str]) -> dict[str, Any]:
+def _search_orders(search: Search | None, run: RunContext) -> dict[str, Any]:
     """What a search's run does beside its steps: `probe`, or `proof`, or neither."""
-    search = plan.protocol.search
-    if search and run.probe_orders:
-        baseline = plan.configurations[search.baseline] if search.baseline else run.configuration
+    if run.probe_orders:
         probe = {
             "orders": str(run.evidence / PROBE_ORDERS),
             "log": str(run.evidence / PROBES),
             "launch": str(run.evidence / LAUNCH),
             "rule": str(PROBING_RULE),
-            "baseline": column_orders(baseline, plan.protocol.allocation_nodes, replaced),
         }
         return {"probe": probe}
     if search and search.worst_case:
