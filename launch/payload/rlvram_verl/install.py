@@ -41,12 +41,17 @@ def install() -> Patches:
     loss = "the GPUs' identities are not checked"
     patches.add("ray", lambda ray: call_first(ray, "init", before_ray_starts), loss)
     let_servers_choose_gpus(patches)
-    if "RLVRAM_SCRIPT" in os.environ:
-        apply_to_script(patches, json.loads(os.environ["RLVRAM_SCRIPT"]))
+    orders = json.loads(os.environ.get("RLVRAM_SCRIPT", "{}"))
+    if orders:
+        apply_to_script(patches, orders)
     follow_stages(patches)
     add_to_metrics(patches)  # after the script's patches, which then record the additions
     patches.add("verl.models.transformers.monkey_patch", ignore_trl, "a newer trl may break verl")
     if os.environ.get("RLVRAM_ALLOCATOR_TRACE"):
         for module_name in ("verl.workers.engine_workers", "verl.workers.fsdp_workers"):
             patches.add(module_name, trace_allocator, "there is no allocator trace")
+    if "proof" in orders:  # last, so that a step is recorded before the proof follows it
+        from rlvram_verl.probing.proof import prove_after_steps
+
+        prove_after_steps(patches, orders)
     return patches

@@ -16,8 +16,10 @@ from typing import Any
 from rlvram_evidence import append_event
 from rlvram_patches import Function, Patch, Patches
 
-from rlvram_verl import columns, script_settings
+from rlvram_verl import columns, job_columns, script_settings
+from rlvram_verl.changed_keys import changed_keys
 from rlvram_verl.own_files import protect_own_files, refuse_stale_files
+from rlvram_verl.probing import loop, seam
 from rlvram_verl.script_guard import TRAINER_MODULES, Guard
 from rlvram_verl.script_record import Record, plain_config
 from rlvram_verl.script_settings import ABSENT, select
@@ -34,6 +36,7 @@ class Launch:
     def __init__(self, orders: dict[str, Any], record: Record, guard: Guard) -> None:
         self.orders, self.record, self.guard = orders, record, guard
         self.config: Any = None
+        self.why_no_probes = ""
 
     def follow_hydra(self, hydra: ModuleType) -> None:
         original = hydra.Hydra.run
@@ -75,6 +78,7 @@ class Launch:
         try:
             for_run = script_settings.run_settings(self.orders, config, release)
             for_columns = columns.choose(self.orders["columns"], written, release)
+            for_probes = self._for_probes(config, written, release)
         except ValueError as error:
             self.record.refuse(str(error))
         settings = for_columns | for_run
@@ -89,19 +93,35 @@ class Launch:
                 folder = value if key.endswith(("dir", "folder")) else outputs
                 Path(folder).mkdir(parents=True, exist_ok=True)
         ours = [*_forced(protections | settings), *asked, *_forced(places)]
+        changed = changed_keys(written, for_columns)
         self.record.add(
             "started",
             script_overrides=script_overrides,
             overrides=ours,
             settings=settings,
             columns={
-                key: {"value": value, "existed": select(config, key) is not ABSENT}
+                key: {
+                    "value": value,
+                    "existed": select(config, key) is not ABSENT,
+                    "changed": key in changed,
+                }
                 for key, value in for_columns.items()
             },
             old_loop=script_settings.has_old_loop(release),
+            **script_settings.own_duties(config),
+            **for_probes,
         )
         os.environ[_LAUNCHED] = "1"
         return ours
+
+    def _for_probes(self, config: dict[str, Any], written: Any, release: Any) -> dict[str, Any]:
+        """Note for a probing start-up what only the config shows, before verl resolves it."""
+        if "probe" not in self.orders:
+            return {}
+        self.why_no_probes = seam.why_no_seam(config, release)
+        if self.why_no_probes:
+            return {}
+        return {"job": job_columns.job_facts(self.orders["columns"], written, release)}
 
     def watched(self, task: Function) -> Function:
         """Wrap Hydra's task to record how it ends, since a pipe may hide the exit code."""
@@ -110,7 +130,12 @@ class Launch:
             self.config, failed, result = config, True, None
             self.record.add_config(plain_config(config))
             try:
-                result = task(config)
+                if self.why_no_probes:  # so Ray need not even start
+                    loop.write(
+                        self.orders["probe"]["log"], "unavailable", {"reason": self.why_no_probes}
+                    )
+                else:
+                    result = task(config)
                 failed = False
             except SystemExit as ending:
                 failed = bool(ending.code)
@@ -197,6 +222,8 @@ def apply_to_script(patches: Patches, orders: dict[str, Any]) -> None:
         require(module_name, guard.guard_trainers)
     require("verl.utils.tracking", guard.guard_logger)
     require("verl.single_controller.ray.base", guard.guard_workers)
+    if "probe" in orders:
+        loop.probe_in_first_step(patches, orders, guard.stop)
     if _LAUNCHED not in os.environ:
         launch = Launch(orders, record, guard)
         require("hydra._internal.hydra", launch.follow_hydra)

@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from rlvram_patches import call_first
 
@@ -24,7 +24,7 @@ TRAINER_MODULES = (
     "verl.trainer.ray_trainer",  # EasyR1's
 )
 _USE_CHECKPOINTS = ("fit", "_load_checkpoint", "_save_checkpoint")
-_STOP = "rlvram ends the trial here, since its last step is done."
+_STOP = "rlvram ends the trial here, since its work is done."
 
 
 class Guard:
@@ -118,14 +118,18 @@ class Guard:
         def log_and_record(logger: Any, data: Any, step: Any, *args: Any, **options: Any) -> None:
             log(logger, data, step, *args, **options)
             if self.steps.add(data, int(step)):
-                self.record.add("stopped")
-                raise RuntimeError(_STOP)
+                self.stop()
 
         tracking.Tracking.__init__ = construct_without_trackers
         tracking.Tracking.log = log_and_record
 
+    def stop(self) -> NoReturn:
+        """End the trainer from inside, so that the run still exits with 0."""
+        self.record.add("stopped")
+        raise RuntimeError(_STOP)
+
     def is_stop(self, error: Exception) -> bool:
-        """Whether this is the error by which the logger ends a trainer. Ray may have wrapped it."""
+        """Whether this is the error by which `stop` ends a trainer. Ray may have wrapped it."""
         return _STOP in str(error) and self.record.first("stopped") is not None
 
     def guard_workers(self, base: ModuleType) -> None:
