@@ -46,8 +46,8 @@ def run_claim(
     if expected_sha256 not in (None, plan.protocol_sha256):
         fix = "restore it, or write a new script with `rlvram sbatch`."
         raise InputError(Problem(protocol, "has changed since the script was written.", fix))
-    if not 0 <= index < len(plan.claims):
-        raise InputError(Problem("INDEX", f"is {index}.", f"give 0 to {len(plan.claims) - 1}."))
+    if not 0 <= index < (turns := max(len(plan.claims), plan.most_allocations)):
+        raise InputError(Problem("INDEX", f"is {index}.", f"give 0 to {turns - 1}."))
     restart_after_setup(site)
     folder = campaign_folder(plan, site.campaigns_folder, out, rehearse)
     refuse(upgrade_problems(folder))

@@ -2,14 +2,26 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..launch.trainer import NodePlace, RunContext, Trainer, trainer_for
 from ..monitors.devices.base import Device
-from ..protocols.planning.plan import Claim, Plan
+from ..protocols.planning.plan import Plan
+from ..protocols.probing.records import ProbeOrders
 from ..protocols.vendors import Vendor
-from ..results.store.records import CONFIG, EVENTS, WORK, node_folder, run_folder
+from ..results.store.records import CONFIG, EVENTS, node_folder, run_folder, work_folder
 from ..slurm.site import Site, scratch_root
+
+
+class RunOrders(NamedTuple):
+    """Which run to do, and what a search adds to it. Every node of the run gets these."""
+
+    claim: int
+    position: int = 0
+    purpose: str | None = None  # that of the search's choice
+    probe_orders: ProbeOrders | None = None
+    timeout_seconds: float | None = None  # if a deadline leaves less than the protocol's limit
+    deadline: str | None = None  # in that case, the reason of a run that it cuts off
 
 
 def campaign_trainer(plan: Plan, site: Site, simulated_in: Path | None) -> Trainer:
@@ -31,14 +43,14 @@ def gpu_variables(vendor: Vendor, gpus: Sequence[Device]) -> dict[str, str]:
 
 def run_context(
     plan: Plan,
-    claim: Claim,
-    position: int,
+    orders: RunOrders,
     folder: Path,
     scratch: Path,
     gpus: Sequence[Device],
     versions: Mapping[str, str],
     node: NodePlace,
 ) -> RunContext:
+    claim, position = plan.claims[orders.claim], orders.position
     evidence = folder / node_folder(run_folder(claim.index, position), node.rank)
     variables = gpu_variables(plan.protocol.vendor, gpus)
     if node.count > 1:  # Slurm's variables are set as if one srun had started all the nodes
@@ -51,7 +63,7 @@ def run_context(
         configuration=plan.configurations[claim.runs[position].configuration_id],
         seed=claim.seed,
         evidence=evidence,
-        work=folder / f"{WORK}/{claim.index:05d}-{position + 1}",
+        work=folder / work_folder(claim.index, position),
         scratch=scratch,
         variables={
             **variables,
@@ -62,6 +74,8 @@ def run_context(
         },
         versions=versions,
         node=node,
+        purpose=orders.purpose or "measure",
+        probe_orders=orders.probe_orders,
     )
 
 
@@ -81,6 +95,7 @@ def planned_claims(
         runs = []
         for position, run in enumerate(claim.runs):
             own = [] if on_host else [gpus[n] for n in run.ordinals if n < len(gpus)]
-            context = run_context(plan, claim, position, folder, scratch, own, {}, head)
+            orders = RunOrders(claim.index, position)
+            context = run_context(plan, orders, folder, scratch, own, {}, head)
             runs.append(vars(run) | {"command": trainer.invocation(context).argv})
         yield vars(claim) | {"runs": runs}

@@ -127,7 +127,7 @@ class Search(UserModel):
     one_allocation: Flag = False
     """Each submission is one allocation, and the search plans to end within its time limit."""
     least_seeds: Count | None = None
-    """The seeds that an answer must pass; by default all. Near the limit, it runs the others too."""
+    """How many seeds an answer must pass; by default all. Near the limit, the others run too."""
     spare_runs: Annotated[Integer, Field(ge=0, le=2)] = 2
     """How many slots may follow faults that are not a candidate's. They count in max_runs."""
     worst_case: Flag = False
@@ -299,6 +299,10 @@ class Protocol(UserModel):
     @property
     def gpus_per_node(self) -> int:
         return self.allocation_gpus // self.allocation_nodes
+
+    @property
+    def one_allocation(self) -> bool:
+        return self.search is not None and self.search.one_allocation
 
     @property
     def runs_per_claim(self) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...protocols import timing
 from ...protocols.vocabulary import Reason
-from ...results.audit.costs import allocation_costs
+from ...results.audit.costs import charged_seconds
 from ...results.store.campaign import Campaign
 from ...results.store.files import numbered
 from ...results.store.history import History, job_key_of
@@ -70,7 +70,9 @@ def wait_for_earlier_allocations(
         rivals = [
             other
             for other in ahead
-            if other["claim"] == own["claim"] or set(other["gpu_uuids"]) & set(own["gpu_uuids"])
+            if campaign.sealed_plan.design.is_adaptive  # the other may go on to any claim
+            or other["claim"] == own["claim"]
+            or set(other["gpu_uuids"]) & set(own["gpu_uuids"])
         ]
         require_open()
         has_room = len(ahead) < cap.max_concurrent_allocations
@@ -106,10 +108,10 @@ def lock_gpus(uuids: Iterable[str]) -> ExitStack | None:
 
 def budget_seconds(campaign: Campaign, number: int | None = None) -> float:
     """How long allocation `number`, or a new one, may last under the GPU-hour cap."""
-    protocol = campaign.plan.protocol
+    protocol = campaign.sealed_plan.protocol
     wall = timing.wall_seconds(protocol.resource_cap)
     total = protocol.resource_cap.maximum_reserved_gpu_hours * 3600 / protocol.allocation_gpus
-    if number and number * wall <= total + 1e-6:
+    if number and number * wall <= total + 1e-6 and not protocol.one_allocation:
         return wall  # the cap holds even if every earlier allocation used its whole wall time
     history = History(campaign)
     own = history.allocations.get(number or 0)
@@ -120,8 +122,4 @@ def budget_seconds(campaign: Campaign, number: int | None = None) -> float:
         for n, allocation in history.allocations.items()
         if (not number or n < number) and job_key_of(allocation) != own_job
     }
-    for cost in allocation_costs(history):
-        # An allocation that may still be running, or whose end is unknown, is charged in full.
-        measured = cost.state != "running" and (cost.seconds is not None or cost.least_seconds)
-        total -= cost.least_seconds if measured else wall
-    return total
+    return total - charged_seconds(history)

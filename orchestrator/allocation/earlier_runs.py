@@ -4,7 +4,6 @@ It must have the packages and the GPU model that the first result was measured w
 keep failing for one cause, that would spoil the remaining claims too.
 """
 
-import math
 import os
 import re
 import signal
@@ -14,6 +13,7 @@ from typing import NamedTuple
 from ...estimate.gpus import find_gpu
 from ...monitors.devices.base import Device
 from ...protocols.errors import InputError, Problem
+from ...protocols.search.runs import Purpose
 from ...protocols.timing import MINUTES_AROUND_RUNS
 from ...protocols.vocabulary import Label, Reason
 from ...results.logs.classify import meaning_of, printable
@@ -23,7 +23,9 @@ from ...results.store import records
 from ...results.store.campaign import Campaign
 from ...results.store.history import History
 from ...results.store.records import Launch, RunResult, TakenClaim
+from ..nodes.run import Run
 from ..nodes.session import AllocationEndsError
+from .time_advice import minutes_to_allow
 
 # These may differ, because a site upgrades them node by node, and its users cannot go back.
 _NOT_HELD = ("driver", "cuda_driver", "python")
@@ -43,8 +45,6 @@ _IN_A_ROW = 3
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 _VARYING = re.compile(r"(?<!\w)/\S+|\b[\da-fx]*\d[\da-f]*\b|\d+")  # paths, ids, pids and times
 _TAIL_BYTES = 4096
-# The advised time limit is this many times what a run is estimated to need, or needs at least.
-_OVER_AN_ESTIMATE, _OVER_A_LOWER_BOUND = 1.25, 2
 
 
 class _Run(NamedTuple):
@@ -69,7 +69,7 @@ class _TakenRun(NamedTuple):
 def _taken_runs(history: History) -> Iterator[_TakenRun]:
     """The runs of the campaign's taken claims, in the plan's order. Each is read on demand."""
     taken = set(history.store.numbers(records.CLAIMS))
-    for claim in history.campaign.plan.claims:
+    for claim in history.plan.claims:
         for position, planned in enumerate(claim.runs if claim.index in taken else ()):
             run = records.run_folder(claim.index, position)
             result = history.read(f"{run}/{records.RESULT}")  # first, as it is written last
@@ -128,16 +128,24 @@ def _runs_that_count(campaign: Campaign) -> Iterator[_TakenRun]:
             yield run
 
 
+def set_up_failure(campaign: Campaign, run: Run, result: RunResult) -> str:
+    """The reason to stop the campaign, if every run would be refused as this one was; else empty.
+
+    Settings that a search added may themselves be the cause, and its rule then tries others.
+    """
+    is_as_sealed = run.configuration_id in campaign.sealed_plan.configurations
+    is_refused = result["reason"] in (Reason.CONFIGURATION, Reason.WRONG_SETTINGS)
+    if is_refused and is_as_sealed and run.purpose != Purpose.PROBE:
+        return f"{run.configuration_id} failed on set-up: {result['detail']}"
+    return ""
+
+
 def repeated_failure(campaign: Campaign, run: str, result: RunResult) -> str:
     """The reason to stop the campaign, if other runs have failed as this one did; else empty."""
     if result["state"] != Label.UNRESOLVED or result["reason"] in _ENDED_ON_PURPOSE:
         return ""
     history = History(campaign)
-    runs = sorted(
-        _Run(each.launch["launched_at"], each.folder, each.configuration_id, each.result)
-        for each in _taken_runs(history)
-        if each.launch and each.result
-    )
+    runs = sorted(_telling_runs(history))
     any_completed = any(each.result["reason"] == Reason.COMPLETED for each in runs)
     # Whoever lifted a stop has dealt with the runs before it.
     lifted_at = max((s["at"] for s in history.stops.values() if s["action"] == "lift"), default=0)
@@ -149,15 +157,39 @@ def repeated_failure(campaign: Campaign, run: str, result: RunResult) -> str:
         return "" if any_completed else _all_time_out(campaign, runs)
     if cause := _failed_early_alike(campaign, latest, runs):
         return cause
-    claims_are_left = len(history.store.numbers(records.CLAIMS)) < campaign.plan.most_allocations
+    plan = campaign.sealed_plan
+    claims_are_left = len(history.claims) * plan.protocol.runs_per_claim < plan.most_runs
     return _failed_in_a_row(campaign, latest, runs, any_completed) if claims_are_left else ""
+
+
+def _telling_runs(history: History) -> Iterator[_Run]:
+    """The runs whose ending tells how the next would end.
+
+    That leaves out a search's probing, whose failure leads to whole runs, and the runs that a
+    deadline cut off, and faults that passed when a spare slot ran the same again.
+    """
+    ended = [(run, run.launch, run.result) for run in _taken_runs(history)]
+    labelled_at = {
+        (run.configuration_id, launch["seed"]): launch["launched_at"]
+        for run, launch, result in ended
+        if launch and result and result["state"] != Label.UNRESOLVED
+    }
+    for run, launch, result in ended:
+        if not (launch and result) or launch.get("purpose") == Purpose.PROBE:
+            continue
+        was_cut_off = result["reason"] == Reason.TIMEOUT and "deadline" in launch
+        has_passed = result["state"] == Label.UNRESOLVED and launch[
+            "launched_at"
+        ] < labelled_at.get((run.configuration_id, launch["seed"]), 0)
+        if not (was_cut_off or has_passed):
+            yield _Run(launch["launched_at"], run.folder, run.configuration_id, result)
 
 
 def _all_time_out(campaign: Campaign, runs: list[_Run]) -> str:
     """The reason to stop if two configurations have timed out, or the only one has twice."""
     late = [run for run in runs if run.result["reason"] == Reason.TIMEOUT]
     names = {run.configuration_id for run in late}
-    if len(late) < 2 or len(names) < min(2, len(campaign.plan.configurations)):
+    if len(late) < 2 or len(names) < min(2, len(campaign.sealed_plan.configurations)):
         return ""
     protocol = campaign.plan.protocol
     limit_seconds = protocol.resource_cap.payload_timeout_seconds
@@ -168,13 +200,12 @@ def _all_time_out(campaign: Campaign, runs: list[_Run]) -> str:
     if not needs:
         return f"{cause} Raise payload_timeout_seconds."
     need = max([each for each in needs if each.is_estimate] or needs)
-    allowance = _OVER_AN_ESTIMATE if need.is_estimate else _OVER_A_LOWER_BOUND
-    minutes = math.ceil(allowance * max(need.seconds, limit_seconds) / 60)
+    minutes = minutes_to_allow(max(need.seconds, limit_seconds), need.is_estimate)
     wall_minutes = protocol.runs_per_claim * minutes + MINUTES_AROUND_RUNS
     fix = f"set payload_timeout_seconds to {minutes * 60}"
     if wall_minutes > protocol.resource_cap.wall_minutes_per_allocation:
         fix += f" and wall_minutes_per_allocation to {wall_minutes}"
-    if protocol.script and campaign.plan.design.is_adaptive:
+    if protocol.one_allocation or (protocol.script and protocol.search):
         fix = f"give `fit` --run-minutes {minutes}, or {fix}"
     return (
         f"{cause} One {need.progress}. A run needs {'about' if need.is_estimate else 'more than'} "

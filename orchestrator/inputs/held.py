@@ -63,8 +63,9 @@ def unseen_config_problems(plan: Plan, folder: Path) -> list[Problem]:
 
 def record_launch(campaign: Campaign, site: Site, inputs: Inputs) -> None:
     """Record the inputs as a submission sees them, free of the variables that each job adds."""
-    is_over = len(History(campaign).claims) == len(campaign.plan.claims)
-    is_outdated = campaign.plan.protocol.script and not campaign.header.get("skips_commands")
+    plan = campaign.sealed_plan
+    is_over = len(History(campaign).claims) == plan.most_runs // plan.protocol.runs_per_claim
+    is_outdated = plan.protocol.script and not campaign.header.get("skips_commands")
     if campaign.rehearsal or is_over or is_outdated:  # no run will follow
         return
     found, changed = _look_before_the_queue(campaign, site, inputs)
@@ -88,7 +89,7 @@ class AllocationInputs:
 
     def require_the_same(self) -> None:
         """Raises InputError if an input is missing, or is not that of the campaign's other runs."""
-        campaign, plan = self._campaign, self._campaign.plan
+        campaign, plan = self._campaign, self._campaign.sealed_plan
         if campaign.rehearsal:
             return
         trainer = trainer_for(plan, self._site)
@@ -130,7 +131,7 @@ class AllocationInputs:
         }
         if changed := _differences(comparable, found, is_complete):
             if _is_bound(campaign):
-                refuse(_problems(campaign.plan, campaign.folder, changed))
+                refuse(_problems(campaign.sealed_plan, campaign.folder, changed))
             shell = {SHELL: recorded[SHELL]} if SHELL in recorded else {}  # the jobs still have it
             return campaign.store.create(name, _FreshStart(found=found | shell, starts_anew=True))
         new = {key: each for key, each in found.items() if key not in recorded}
@@ -140,7 +141,7 @@ class AllocationInputs:
         """Check the files again just before a run, as much time may have passed."""
         now = fingerprinted(self._fixed, self._check_interrupts)
         changed = _differences(self._fixed, now, is_complete=False)
-        refuse(_problems(self._campaign.plan, self._campaign.folder, changed))
+        refuse(_problems(self._campaign.sealed_plan, self._campaign.folder, changed))
         for pin in self.pins.values():
             still_holds(pin)  # which notes the file's times
 
@@ -160,7 +161,7 @@ def _is_fit(plan: Plan) -> bool:
 
 def _is_bound(campaign: Campaign) -> bool:
     """Whether a result rests on the recorded inputs, or soon may."""
-    if _is_fit(campaign.plan):  # `fit` starts a new search when its inputs change
+    if _is_fit(campaign.sealed_plan):  # `fit` starts a new search when its inputs change
         return True
     history = History(campaign)
     takers = {claim["allocation"] for claim in history.claims.values() if claim}
@@ -181,7 +182,7 @@ def _look_before_the_queue(
     campaign: Campaign, site: Site, inputs: Inputs
 ) -> tuple[Found, list[str]]:
     """What a submission records, and the names of the inputs that differ from the record."""
-    trainer = trainer_for(campaign.plan, site)
+    trainer = trainer_for(campaign.sealed_plan, site)
     submitted = fingerprints.before_the_queue(trainer, inputs)
     if not (recorded := _recorded(campaign)):
         return submitted, []

@@ -19,6 +19,7 @@ from ...results.store.records import RELEASED, Peer
 from ...slurm import job_nodes
 from ...slurm.cli_calls import SlurmError
 from ...slurm.site import Site
+from ..run_context import RunOrders
 from .run import Run
 from .session import AllocationEndsError, NodeSession
 from .task import REPORT_PREFIX, Orders, Report
@@ -38,10 +39,11 @@ class Peers:
         self._campaign, self._site, self._protocol = campaign, site, campaign.plan.protocol
         count = self._protocol.allocation_nodes
         try:
-            self._names = job_nodes.node_names()
+            self._names = job_nodes.node_names()[:count]  # the user's own job may have more
             addresses = list(map(job_nodes.node_address, self._names))
             has_others = len(self._names) > 1
             gpus = job_nodes.gpus_by_node() if has_others and self._protocol.vendor.is_gpu else {}
+            cpus = job_nodes.cpus_by_node() if has_others else {}
         except SlurmError as error:
             detail = f"Slurm does not list the nodes: {error}."
             raise AllocationEndsError(Reason.WRONG_NODE, detail) from None
@@ -53,11 +55,13 @@ class Peers:
         except OSError as error:
             detail = f"It has no route to {self._names[1]} at {addresses[1]} ({error.strerror})."
             raise AllocationEndsError(Reason.WRONG_NODE, detail) from None
-        cpus, others = self._protocol.cpus_per_task, self._names[1:]
+
+        def srun_on(name: str) -> list[str]:
+            own_cpus = cpus.get(name) or self._protocol.cpus_per_task
+            return job_nodes.srun_on(name, own_cpus, gpus.get(name, 0))
+
         with ThreadPoolExecutor(count) as pool:
-            self._sruns = list(
-                pool.map(lambda n: job_nodes.srun_on(n, cpus, gpus.get(n, 0)), others)
-            )
+            self._sruns = list(pool.map(srun_on, self._names[1:]))
         self.places = [NodePlace(n, count, own, addresses[0]) for n, own in enumerate(addresses)]
         self._reports: list[Report] = []
         self._offsets_seconds: list[float] = []
@@ -77,12 +81,12 @@ class Peers:
         return [*head.devices, *(each for report in self._reports for each in report["devices"])]
 
     def execute(
-        self, run: Run, slot: tuple[int, int], interrupts: Interrupts, descendants: Descendants
+        self, run: Run, orders: RunOrders, interrupts: Interrupts, descendants: Descendants
     ) -> Supervision:
         """Do a run on all the nodes, and return when it has ended on each."""
         offsets = zip(self._names[1:], self._offsets_seconds, strict=True)
         peers = [Peer(name=name, clock_offset_seconds=offset) for name, offset in offsets]
-        tasks = [self._start(place, slot) for place in self.places[1:]]
+        tasks = [self._start(place, orders) for place in self.places[1:]]
         limit_seconds = (run.timeout_seconds or 0) + _CHECK_SECONDS
         head = replace(run, node=self._names[0], peers=peers)
         keeper = _Keeper(tasks, interrupts, time.monotonic() + limit_seconds)
@@ -111,15 +115,15 @@ class Peers:
         detail = f"rlvram did not start there ({cause}). Install it where every node can see it."
         return Report(reason=Reason.WRONG_NODE, detail=detail, devices=[], versions={}, at=0), 0
 
-    def _start(self, place: NodePlace, slot: tuple[int, int] | None) -> job_nodes.Task:
-        task = job_nodes.start_task([*self._sruns[place.rank - 1], *_TASK], answers=slot is None)
+    def _start(self, place: NodePlace, run: RunOrders | None) -> job_nodes.Task:
+        task = job_nodes.start_task([*self._sruns[place.rank - 1], *_TASK], answers=run is None)
         orders = Orders(
             folder=str(self._campaign.folder),
             campaign_id=self._campaign.header["campaign_id"],
             site=self._site.model_dump_json(exclude_unset=True),
             place=vars(place),
-            run=slot,
-            versions=self._reports[place.rank - 1]["versions"] if slot else {},
+            run=run._asdict() if run else None,
+            versions=self._reports[place.rank - 1]["versions"] if run else {},
         )
         job_nodes.tell_task(task, json.dumps(orders))
         return task

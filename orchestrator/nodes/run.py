@@ -43,6 +43,8 @@ class Run:
     hang_timeout_seconds: float
     configuration_id: str | None = None
     seed: int | None = None
+    purpose: str | None = None
+    deadline: str | None = None  # what shortened its time limit
     idle_before: IdleCheck | None = None
     idle_mib: float = DEFAULT_IDLE_MIB
     spare_uuids: list[str] = field(default_factory=list)  # the allocation's other GPUs
@@ -74,6 +76,10 @@ class Run:
         )
         if self.node:
             launch.update({"node": self.node, "peers": self.peers, "only_serves": self.only_serves})
+        if self.purpose:
+            launch["purpose"] = self.purpose
+        if self.deadline:
+            launch["deadline"] = self.deadline
         if self.job_id:
             launch["job_id"] = self.job_id
         if not self.store.create(f"{self.folder}/{LAUNCH}", launch):

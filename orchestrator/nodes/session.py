@@ -1,6 +1,8 @@
 """What an allocation works with on its node: scratch folder, devices and trainer."""
 
+import itertools
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,13 +15,13 @@ from ...monitors.devices.timeouts import SourceWithTimeout
 from ...monitors.idle import IdleCheck, IdleWatch
 from ...protocols.errors import Problem, refuse
 from ...protocols.planning.pins import Pins
-from ...protocols.planning.plan import DEFAULT_INTERVAL_MS, Claim
+from ...protocols.planning.plan import DEFAULT_INTERVAL_MS
 from ...results.store.campaign import Campaign
 from ...results.store.files import create_file
 from ...results.store.records import CONFIG, RunLimits, node_folder, run_folder
 from ...slurm.site import Site, scratch_root
 from ..node_checks import node_problems, scratch_problems, source_spec
-from ..run_context import campaign_trainer, run_context
+from ..run_context import RunOrders, campaign_trainer, run_context
 from .run import Run
 
 _LEAST_DEVICE_TIMEOUT_SECONDS = 5
@@ -39,7 +41,7 @@ class NodeSession:
     def __init__(self, campaign: Campaign, site: Site, scratch: Path, place: NodePlace) -> None:
         self.place = place
         self._campaign, self._site, self._scratch = campaign, site, scratch
-        self._plan, protocol = campaign.plan, campaign.plan.protocol
+        self._plan, protocol = campaign.sealed_plan, campaign.sealed_plan.protocol
         simulated_in = scratch if campaign.rehearsal else None
         self._on_host = protocol.device == "host" and not campaign.rehearsal
         self._trainer = campaign_trainer(self._plan, site, simulated_in)
@@ -74,21 +76,24 @@ class NodeSession:
         return IdleWatch(self._source, self.devices, *limits)
 
     @contextmanager
-    def prepared_run(self, claim: Claim, position: int, idle: IdleCheck) -> Iterator[Run]:
+    def prepared_run(self, orders: RunOrders, idle: IdleCheck) -> Iterator[Run]:
         """The run, with a scratch folder that lasts as long as the block."""
-        scratch = self._scratch / str(position + 1)
+        # An earlier run's folder is still there if it held files that could not be removed.
+        names = (self._scratch / str(number) for number in itertools.count(orders.position + 1))
+        scratch = next(path for path in names if not os.path.lexists(path))
         scratch.mkdir()
+        plan = self._campaign.plan  # a search may have just chosen this claim
+        claim, position = plan.claims[orders.claim], orders.position
         protocol, folder = self._plan.protocol, self._campaign.folder
         first, rank = self.place.rank * protocol.gpus_per_node, self.place.rank
         ordinals = [] if self._on_host else claim.runs[position].ordinals
         gpus = [device for n, device in enumerate(self.devices, first) if n in ordinals]
         devices = gpus or self.devices  # on the host, all ranks share its one memory
-        context = run_context(
-            self._plan, claim, position, folder, scratch, gpus, self.versions, self.place
-        )
+        context = run_context(plan, orders, folder, scratch, gpus, self.versions, self.place)
         configuration = context.configuration
         row = json.dumps(configuration.model_dump(exclude_none=bool(protocol.script)), indent=1)
         create_file(context.evidence / CONFIG, f"{row}\n".encode())
+        context.write_probe_orders()
         invocation = (self._trainer.peer_invocation if rank else self._trainer.invocation)(context)
         run = Run(
             store=self._campaign.store,
@@ -105,10 +110,12 @@ class NodeSession:
                 max_gap_ms=self._campaign.max_gap_ms,
                 enforced_capacity_mib=protocol.device_capacity_mib if self._on_host else None,
             ),
-            timeout_seconds=protocol.resource_cap.payload_timeout_seconds,
+            timeout_seconds=orders.timeout_seconds or protocol.resource_cap.payload_timeout_seconds,
             hang_timeout_seconds=protocol.hang_timeout_seconds,
             configuration_id=configuration.configuration_id,
             seed=claim.seed,
+            purpose=orders.purpose,
+            deadline=orders.deadline,
             idle_before=idle,
             idle_mib=protocol.idle_memory_mib,
             spare_uuids=[device["uuid"] for device in self.devices if device not in devices],

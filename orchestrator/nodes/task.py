@@ -21,6 +21,7 @@ from ...results.store.campaign import Campaign, open_campaign
 from ...results.store.records import IDLE_AFTER
 from ...slurm.job_nodes import own_address, own_node
 from ...slurm.site import Site
+from ..run_context import RunOrders
 from .session import NodeSession, open_node_session
 
 REPORT_PREFIX = "rlvram-node: "  # a site's prolog may print too
@@ -34,7 +35,7 @@ class Orders(TypedDict):
     campaign_id: str
     site: str
     place: dict[str, Any]  # a NodePlace
-    run: tuple[int, int] | None  # its claim and position; None asks for the checks
+    run: dict[str, Any] | None  # its RunOrders; None asks for the checks
     versions: dict[str, str]
 
 
@@ -66,7 +67,7 @@ def main() -> None:
                     reason = "" if idle["idle"] else Reason.NOT_IDLE
                     return _report(reason, idle["obstacle"], node.devices, node.versions)
                 node.versions = orders["versions"]
-                sys.exit(not _do_run(campaign, node, *orders["run"], interrupts))
+                sys.exit(not _do_run(campaign, node, RunOrders(**orders["run"]), interrupts))
         except (InputError, DeviceError, OSError) as error:
             _report(Reason.WRONG_NODE, str(error), [], {})
             sys.exit(f"error: {own_node()}: {error}")
@@ -91,7 +92,7 @@ def _report(reason: str, detail: str, devices: list[Device], versions: dict[str,
 
 
 def _do_run(
-    campaign: Campaign, node: NodeSession, claim: int, position: int, interrupts: Interrupts
+    campaign: Campaign, node: NodeSession, orders: RunOrders, interrupts: Interrupts
 ) -> bool:
     """Do this node's part of a run. Returns whether the other nodes may go on without it."""
     threading.Thread(target=_obey_the_head, args=(interrupts,), daemon=True).start()
@@ -100,7 +101,7 @@ def _do_run(
     node.require_pins()
     if not (idle := watch.wait(timeout_seconds, interrupts.arrived))["idle"]:
         raise DeviceError(idle["obstacle"])
-    with node.prepared_run(campaign.plan.claims[claim], position, idle) as run:
+    with node.prepared_run(orders, idle) as run:
         replace(run, node=own_node()).execute(interrupts, Descendants())
         watch = node.watch_idle()
     is_clean = run.ended_cleanly() and not run.only_serves

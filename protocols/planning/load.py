@@ -21,7 +21,7 @@ from ..trainers import FRAMEWORKS, framework_named
 from ..workloads import WORKLOADS
 from .configuration_rows import build_configurations, inline_rows, table_rows, unknown_settings
 from .format_1 import stated
-from .plan import DEFAULT_INTERVAL_MS, Plan, check_claim_limit, plan_claims
+from .plan import DEFAULT_INTERVAL_MS, Plan, check_claim_limit, count_open_slots, plan_claims
 from .search_space import search_problems
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
@@ -78,6 +78,7 @@ def plan_from_content(content: bytes, path: Path) -> Plan:
         protocol=protocol,
         configurations={row.configuration_id: row for row in rows},
         claims=claims,
+        open_slots=count_open_slots(protocol, len(rows)),
         warnings=[*warnings, *_warnings(protocol, rows)],
     )
     refuse([*problems, *_count_problems(plan)])
@@ -172,7 +173,7 @@ def _protocol_problems(protocol: Protocol) -> Iterator[Problem]:
     if protocol.memory_margin_limit_mib > protocol.device_capacity_mib:
         cause = f"is above device_capacity_mib ({protocol.device_capacity_mib})."
         yield Problem("memory_margin_limit_mib", cause, "lower it; 95% of the capacity is usual.")
-    needed = timing.run_seconds(cap) + timing.warning_seconds(cap)
+    needed = timing.least_run_seconds(protocol) + timing.warning_seconds(cap)
     if needed >= timing.wall_seconds(cap):
         cause = f"leaves no time for a run: payload, cleanup and warning need {needed:g} s."
         fix = "raise it, or lower payload_timeout_seconds."

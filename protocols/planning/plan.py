@@ -27,7 +27,7 @@ class PlannedRun:
 
 @dataclass(frozen=True)
 class Claim:
-    """The work of one allocation: one seed of one configuration, or of a pair."""
+    """What an allocation takes at once: one seed of one configuration, or of a pair."""
 
     index: int
     seed: int
@@ -47,6 +47,7 @@ class Plan:
     configurations: dict[str, Row]
     claims: list[Claim]
     warnings: list[str]
+    open_slots: int = 0  # a search may add this many claims, whose settings its choices give
 
     @property
     def complete_rows(self) -> list[Configuration]:
@@ -66,11 +67,18 @@ class Plan:
         return len(self.claims) if self.protocol.runs_per_claim == 2 else 0
 
     @property
+    def one_allocation(self) -> bool:
+        return self.protocol.one_allocation
+
+    @property
+    def most_runs(self) -> int:
+        """How many runs may take place. An adaptive design runs only some of its slots."""
+        return self.open_slots if self.design.is_adaptive else self.run_count
+
+    @property
     def most_allocations(self) -> int:
-        """How many claims may be taken. An adaptive design takes only some of them."""
-        if self.design.is_adaptive:
-            return most_runs(self.protocol, len(self.configurations))
-        return len(self.claims)
+        """How many jobs a submission queues at most."""
+        return 1 if self.one_allocation else self.most_runs // self.protocol.runs_per_claim
 
     @property
     def most_at_once(self) -> int:
@@ -80,8 +88,17 @@ class Plan:
 
     @property
     def max_reserved_gpu_hours(self) -> float:
-        minutes = self.protocol.resource_cap.wall_minutes_per_allocation
-        return self.most_allocations * self.protocol.allocation_gpus * minutes / 60
+        cap = self.protocol.resource_cap
+        minutes = self.most_allocations * cap.wall_minutes_per_allocation
+        hours = self.protocol.allocation_gpus * minutes / 60
+        # A search with a deadline ends its job when it reaches the cap.
+        return min(hours, cap.maximum_reserved_gpu_hours) if self.one_allocation else hours
+
+
+def count_open_slots(protocol: Protocol, configuration_count: int) -> int:
+    """Any run of a search may need an open slot, so it has one for each."""
+    is_adaptive = DESIGNS[protocol.design].is_adaptive
+    return most_runs(protocol, configuration_count) if is_adaptive else 0
 
 
 def check_claim_limit(protocol: Protocol, configuration_count: int) -> None:
@@ -102,18 +119,23 @@ def plan_claims(protocol: Protocol, configurations: Iterable[Row]) -> list[Claim
     units = [(seed, group) for group in groups for seed in _seeds_of(group[0], protocol)]
     strata = [(group[0].workload_id, group[0].configuration_id) for _, group in units]
     smaller_first = balanced_orders(strata, protocol.order_seed)
-    nodes, per_node = protocol.allocation_nodes, protocol.gpus_per_node
-    sizes = [row.gpu_count // nodes for _, group in units for row in group]
-    subsets = (  # a run gets the same GPU positions on every node
-        tuple(node * per_node + ordinal for node in range(nodes) for ordinal in subset)
-        for subset in balanced_subsets(sizes, per_node, protocol.subset_seed)
-    )
+    subsets = iter(draw_ordinals(protocol, [row.gpu_count for _, group in units for row in group]))
     arranged = []
     for (seed, group), ascending in zip(units, smaller_first, strict=True):
         runs = tuple(PlannedRun(r.configuration_id, r.gpu_count, next(subsets)) for r in group)
         arranged.append((seed, group[0].workload_id, runs if ascending else runs[::-1]))
     order = shuffled(range(len(units)), protocol.acquisition_seed, "acquisition")
     return [Claim(index, *arranged[position]) for index, position in enumerate(order)]
+
+
+def draw_ordinals(protocol: Protocol, gpu_counts: Iterable[int]) -> list[tuple[int, ...]]:
+    """Draw the GPUs of runs of these sizes. A run gets the same GPU positions on every node."""
+    nodes, per_node = protocol.allocation_nodes, protocol.gpus_per_node
+    sizes = [count // nodes for count in gpu_counts]
+    return [
+        tuple(node * per_node + ordinal for node in range(nodes) for ordinal in subset)
+        for subset in balanced_subsets(sizes, per_node, protocol.subset_seed)
+    ]
 
 
 def _seeds_of(row: Row, protocol: Protocol) -> list[int]:

@@ -19,10 +19,8 @@ from ..store.records import LAUNCH, MEASURED_RUN, Launch, node_folder
 from .integrity import changed_files, edited
 from .kept_evidence import KeptEvidence
 from .recompute import audit_campaign
-from .slots import Slot
+from .slots import DISTRUSTED, Slot
 from .summary import Summary
-
-_DISTRUSTED = (Reason.EVIDENCE_CHANGED, Reason.RAN_TWICE)
 
 
 @dataclass(frozen=True)
@@ -119,7 +117,7 @@ def open_audited(
 
 def has_evidence(slot: Slot) -> bool:
     """Whether the run has trusted evidence. A campaign's run has none until it ends."""
-    return slot.seconds is not None and slot.reason not in _DISTRUSTED
+    return slot.seconds is not None and slot.reason not in DISTRUSTED
 
 
 def seen_peak_mib(slot: Slot) -> float | None:

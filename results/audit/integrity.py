@@ -60,12 +60,13 @@ def claim_problems(history: History) -> Iterator[tuple[int, Reason, Problem]]:
     store, takers = history.store, defaultdict(set)
     # List the folder once: looking up each untaken claim would list it again at every miss.
     unrecorded = set(store.numbers(records.CLAIMS)) - history.claims.keys()
-    for number, end in history.ends.items():
-        if end["took_claim"] and number in history.allocations:
-            takers[history.allocations[number]["claim"]].add(number)
-    for claim in history.campaign.plan.claims:
+    for number in history.ends:
+        for index in history.claims_at_end(number):
+            takers[index].add(number)
+    followed = {choice["claim"] for choice in list(history.choices.values())[:-1]}
+    for claim in history.plan.claims:
         index, name = claim.index, claim_record(claim.index)
-        has_run = index in unrecorded and store.names(run_folder(index, 0))
+        has_run = index in followed or (index in unrecorded and store.names(run_folder(index, 0)))
         if taken := history.claims.get(index):
             takers[index].add(taken["allocation"])
         elif index in history.claims:
@@ -81,7 +82,7 @@ def claim_problems(history: History) -> Iterator[tuple[int, Reason, Problem]]:
 
 
 def campaign_problems(history: History, allocations: list[AllocationCost]) -> Iterator[Problem]:
-    plan = history.campaign.plan
+    plan = history.campaign.sealed_plan
     yield from _layout_problems(history)
     yield from _reference_problems(history)
     yield from seal_problems(plan)
@@ -105,7 +106,8 @@ def unrelated_files(history: History) -> list[str]:
 
 def most_at_once(history: History) -> int:
     """The most allocations that held a claim at one time."""
-    taken = {c["allocation"]: c["after_seconds"] for c in history.claims.values() if c}
+    firsts = (history.claims[indices[0]] for indices in history.claims_by_allocation.values())
+    taken = {claim["allocation"]: claim["after_seconds"] for claim in firsts if claim}
     ended = taken.keys() & history.allocations.keys() & history.ends.keys()
     one_clock = len({history.allocations[number]["process"]["boot"] for number in ended}) == 1
     changes = []
@@ -118,7 +120,9 @@ def most_at_once(history: History) -> int:
 
 
 def _layout_problems(history: History) -> Iterator[Problem]:
-    store, claims = history.store, history.campaign.plan.claims
+    # The folders are listed first, as a search may choose and begin an open slot at any time.
+    store, claim_names = history.store, history.store.names(records.CLAIMS)
+    claims = history.campaign.plan.claims
 
     def extras(folder: str, names: list[str], known: set[str]) -> Iterator[Problem]:
         paths = (f"{folder}/{name}" for name in names if not is_litter(name))
@@ -134,12 +138,12 @@ def _layout_problems(history: History) -> Iterator[Problem]:
         absent = set(range(1, len(numbers) + 1)) - set(numbers)
         yield from (missing(numbered(folder, number)) for number in sorted(absent))
     planned = {claim_folder(claim.index) for claim in claims}
-    yield from extras(records.CLAIMS, store.names(records.CLAIMS), planned)
+    yield from extras(records.CLAIMS, claim_names, planned)
     begun = set(store.numbers(records.CLAIMS))
     for claim in (claim for claim in claims if claim.index in begun):
         folder = claim_folder(claim.index)
         runs = {run_folder(claim.index, position) for position in range(len(claim.runs))}
-        ranks = range(history.campaign.plan.protocol.allocation_nodes)
+        ranks = range(history.plan.protocol.allocation_nodes)
         runs = {records.node_folder(run, rank) for run in runs for rank in ranks}
         yield from extras(folder, store.names(folder), {claim_record(claim.index), *runs})
 

@@ -10,6 +10,7 @@ from ...protocols.planning.seals import UNAVAILABLE_NOTE, predictions_unavailabl
 from ...protocols.vocabulary import Reason
 from ..run.evidence import read_evidence
 from ..run.result import run_result
+from ..search.replay import replay_problems, wrong_run_problems
 from ..store.campaign import open_campaign
 from ..store.files import BrokenRecordError
 from ..store.history import History
@@ -29,7 +30,10 @@ def audit_campaign(
     notes: list[str] = []
     corrected: dict[str, str] = {}  # the stored state, by run
     changed: dict[str, Problem] = {}  # the first problem with its evidence, by run
-    ranks, own_version = range(history.campaign.plan.protocol.allocation_nodes), version("rlvram")
+    ranks, own_version = (
+        range(history.campaign.sealed_plan.protocol.allocation_nodes),
+        version("rlvram"),
+    )
 
     def recompute(run: str) -> RunResult | None:
         """Derive one run's result anew, and note what is wrong with its files."""
@@ -64,7 +68,7 @@ def audit_campaign(
         return result
 
     slots = list_slots(history, recompute)
-    of_claims = list(claim_problems(history))
+    of_claims = [*wrong_run_problems(history), *claim_problems(history)]
     by_claim = {index: (reason, problem) for index, reason, problem in of_claims}
     for slot in slots:
         run = run_folder(slot.claim, slot.position)
@@ -77,7 +81,7 @@ def audit_campaign(
     problems += [problem for _, _, problem in of_claims]
     problems += campaign_problems(history, summary.allocations)
     if summary.search:
-        problems += summary.search.replay_problems({s.claim for s in slots if s.stored_state})
+        problems += replay_problems(summary.search, {s.claim for s in slots if s.stored_state})
     summary.problems = list(dict.fromkeys(problems))
     summary.notes = notes + [f"{name} is no record." for name in unrelated_files(history)]
     if predictions_unavailable(summary.plan):

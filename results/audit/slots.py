@@ -6,6 +6,7 @@ from typing import Any
 
 from ...protocols.designs import SlotRecord
 from ...protocols.errors import Problem
+from ...protocols.search.runs import Coverage
 from ...protocols.vocabulary import Label, Reason
 from ..run.outcome import cache_was_too_small, configuration_label
 from ..run.speed import mean_speed
@@ -14,6 +15,7 @@ from ..store.records import LAUNCH, AllocationEnd, RunResult, run_folder
 
 # If an allocation leaves a claim untaken for one of these reasons, the claim's slots show it.
 REFUSED_TO_START = (Reason.NOT_IDLE, Reason.NO_TIME_LEFT, Reason.OVER_CAP)
+DISTRUSTED = (Reason.EVIDENCE_CHANGED, Reason.RAN_TWICE)
 _JOB_ENDINGS = {
     "TIMEOUT": Reason.TIMEOUT,
     "DEADLINE": Reason.TIMEOUT,
@@ -21,6 +23,7 @@ _JOB_ENDINGS = {
     "NODE_FAIL": Reason.NODE_FAILURE,
     "OUT_OF_MEMORY": Reason.HOST_MEMORY,
 }
+_SUPERVISOR_LOST = "The run's supervisor ended without a record."
 
 
 @dataclass
@@ -52,10 +55,18 @@ class Slot:
     notes: list[str] = field(default_factory=list)
     rule_version: int | None = None  # of the rule that judged its run
     stored_state: str | None = None  # the label by an earlier rule, if today's rule gives another
+    step_speeds: list[float] | None = None  # these four are as in SlotResult
+    stage_seconds: dict[str, float] | None = None
+    coverage: Coverage | None = None
+    failed_stage: str | None = None
+    purpose: str | None = None  # why a search chose it
+    replaced_by: int | None = None  # the number of the choice whose spare slot followed it
+    counts: bool = True  # in its configuration's label
 
     def unresolve(self, reason: str, detail: str) -> None:
         self.state, self.reason, self.detail = Label.UNRESOLVED.value, str(reason), detail
         self.peak_mib = self.partial_peak_mib = self.tokens_per_second = self.step_seconds = None
+        self.step_speeds = self.stage_seconds = None
 
     def distrust(self, reason: Reason, problem: Problem) -> None:
         self.unresolve(reason, f"{problem.place} {problem.cause}")
@@ -82,11 +93,15 @@ def list_slots(history: History, result_of: Callable[[str], RunResult | None]) -
     # In a live campaign, reading the later records first means that none refers to an unread one.
     ends, claims, allocations = history.ends, history.claims, history.allocations
     _ = history.running_allocations  # read before the results, as an allocation may end in between
-    last_ends = {allocations[n]["claim"]: end for n, end in ends.items() if n in allocations}
+    last_ends = {
+        end.get("last_wanted", allocations[number]["claim"]): end
+        for number, end in ends.items()
+        if number in allocations
+    }
     stop = history.stop
     slots = [
         Slot(run.configuration_id, claim.seed, claim.index, position, run.gpu_count)
-        for claim in history.campaign.plan.claims
+        for claim in history.plan.claims
         for position, run in enumerate(claim.runs)
     ]
     for slot in slots:
@@ -99,11 +114,23 @@ def list_slots(history: History, result_of: Callable[[str], RunResult | None]) -
         elif end := last_ends.get(slot.claim):
             reason = end["reason"] if end["reason"] in REFUSED_TO_START else Reason.NOT_STARTED
             slot.unresolve(reason, end["detail"])
+    if history.plan.design.is_adaptive:
+        _note_choices(history, slots)
     return slots
 
 
+def _note_choices(history: History, slots: list[Slot]) -> None:
+    by_claim = {slot.claim: slot for slot in slots}
+    for number, choice in history.choices.items():
+        if slot := by_claim.get(choice["claim"]):
+            slot.purpose = choice["purpose"]
+        replaced = history.choices.get(choice.get("replaces") or 0)
+        if replaced and (slot := by_claim.get(replaced["claim"])):
+            slot.replaced_by = number
+
+
 def slot_records(history: History, slots: list[Slot]) -> list[SlotRecord]:
-    """The slots as a design sees them."""
+    """The slots as a fixed design sees them."""
     taken = history.claims.keys() | history.spent_claims()
     return [
         SlotRecord(
@@ -122,20 +149,31 @@ def slot_records(history: History, slots: list[Slot]) -> list[SlotRecord]:
 
 def _fill_in(slot: Slot, result: RunResult | None, history: History, number: int) -> None:
     """Give a slot its result, or the reason why it has none. Allocation `number` took it."""
-    folder, running = run_folder(slot.claim, slot.position), number in history.running_allocations
+    folder = run_folder(slot.claim, slot.position)
+    # How an allocation stands or ended says nothing of a claim from which it has moved on.
+    is_latest = history.claims_by_allocation.get(number, [slot.claim])[-1] == slot.claim
+    running = is_latest and number in history.running_allocations
     if result:
         vars(slot).update(result, folder=folder)
     else:
         launched = history.store.exists(f"{folder}/{LAUNCH}")
         slot.folder = folder if launched else None
-        slot.unresolve(*_why_no_result(history.ends.get(number), running, launched))
+        if is_latest:
+            slot.unresolve(*_why_no_result(history.ends.get(number), running, launched))
+        else:
+            slot.unresolve(Reason.INTERRUPTED, _SUPERVISOR_LOST)
+    launch = history.read(f"{folder}/{LAUNCH}") if slot.reason == Reason.TIMEOUT else None
+    if launch and "deadline" in launch:  # the time that ran out was not the run's own limit
+        slot.reason, slot.detail = launch["deadline"], "The search's deadline cut the run off."
     if slot.reason in (Reason.CONTAMINATED, Reason.MISSING_NODE) and running:
         slot.seconds = None  # the last idle check, or another node's evidence, may still change it
         slot.unresolve(Reason.RUNNING, "")
-    if slot.reason == Reason.INTERRUPTED and number in history.allocations:
+    if slot.reason == Reason.INTERRUPTED and is_latest and number in history.allocations:
         account = history.accounts.get(history.allocations[number]["job_id"] or "")
         if account and account["state"] in _JOB_ENDINGS:
             slot.reason = _JOB_ENDINGS[account["state"]].value
+            if slot.reason == Reason.TIMEOUT and history.plan.one_allocation:
+                slot.reason = Reason.NO_TIME_LEFT.value
             slot.detail = f"Slurm ended job {account['job_id']} as {account['state']}."
             return
         started_at, end = history.allocations[number]["started_at"], history.ends.get(number)
@@ -147,6 +185,7 @@ def _fill_in(slot: Slot, result: RunResult | None, history: History, number: int
 
 
 def label_configuration(name: str, slots: list[Slot], limit_mib: float) -> LabelledConfiguration:
+    slots = [slot for slot in slots if slot.counts]
     completed = [slot for slot in slots if slot.peak_mib is not None]
     peaks = [slot.peak_mib for slot in slots if slot.peak_mib is not None]
     peak = max(peaks) if peaks and len(peaks) == len(slots) else None
@@ -170,6 +209,6 @@ def _why_no_result(end: AllocationEnd | None, running: bool, launched: bool) -> 
     if end is None:
         return Reason.INTERRUPTED, "The allocation ended without a record."
     if launched and end["reason"] not in (Reason.DISK, Reason.INTERRUPTED):
-        return Reason.INTERRUPTED, "The run's supervisor ended without a record."
+        return Reason.INTERRUPTED, _SUPERVISOR_LOST
     reason = Reason.INTERRUPTED if end["reason"] == Reason.COMPLETED else end["reason"]
     return reason, end["detail"]

@@ -6,14 +6,15 @@ from typing import Any
 
 from ...protocols.designs import AdaptiveDesign
 from ...protocols.errors import Problem
-from ...protocols.vocabulary import Reason
 from ..run.events import json_lines
-from ..search.state import Answer, SearchState
+from ..search.answer import Answer
+from ..search.state import SearchState
 from ..store.history import History
 from ..store.records import SKIPPED
 from .comparisons import paired_differences, score_method
 from .costs import allocation_costs, total_costs
-from .slots import Slot, label_configuration, slot_records
+from .search_slots import mark_slots, search_answer, search_of
+from .slots import Slot, label_configuration
 
 
 class Summary:
@@ -21,11 +22,20 @@ class Summary:
 
     def __init__(self, history: History, slots: list[Slot]) -> None:
         self.campaign = history.campaign
-        self.plan = plan = self.campaign.plan
+        self.plan = plan = history.plan
         self.rehearsal = self.campaign.rehearsal
         self.slots = slots
+        self.untaken_claims = [c.index for c in plan.claims if c.index not in history.claims]
+        self.search: SearchState | None = None
+        self.answer: Answer | None = None
+        if isinstance(plan.design, AdaptiveDesign):
+            self.search = search_of(plan.design, history, slots)
+            self.answer = search_answer(self.search, slots)
+            mark_slots(self.search, self.answer, slots)
+            wanted = self.search.wanted_claim
+            self.untaken_claims = [] if wanted is None else [wanted]
         self.slots_of: dict[str, list[Slot]] = {name: [] for name in plan.configurations}
-        for slot in slots:
+        for slot in sorted(slots, key=lambda slot: not slot.counts):
             self.slots_of[slot.configuration_id].append(slot)
         limit = plan.protocol.memory_margin_limit_mib
         self.configurations = [label_configuration(*each, limit) for each in self.slots_of.items()]
@@ -38,18 +48,6 @@ class Summary:
         self.paired_differences = paired_differences(slots)
         self.stops = list(history.stops.values())
         self.stopped = history.stop is not None
-        self.untaken_claims = [c.index for c in plan.claims if c.index not in history.claims]
-        self.search: SearchState | None = None
-        self.answer: Answer | None = None
-        if isinstance(plan.design, AdaptiveDesign):
-            self.search = SearchState(plan.design, history, slot_records(history, slots))
-            self.answer = self.search.answer()
-            choice = self.search.next_choice
-            wanted = choice["claim"] if choice else self.search.pending_claim
-            self.untaken_claims = [] if wanted is None else [wanted]
-            for slot in slots:
-                if self.answer.finished and slot.claim not in self.search.taken_claims:
-                    slot.unresolve(Reason.NOT_NEEDED, "")
         self.problems: list[Problem] = []
         self.notes: list[str] = []
 
@@ -79,7 +77,7 @@ class Summary:
             "device": protocol.device,
             "device_capacity_mib": protocol.device_capacity_mib,
             "memory_margin_limit_mib": protocol.memory_margin_limit_mib,
-            "answer": asdict(self.answer) if self.answer else None,
+            "answer": self.answer.as_json() if self.answer else None,
             "configurations": [vars(row) | simulated for row in self.configurations],
             "slots": [vars(slot) | simulated for slot in self.slots],
             "costs": vars(self.costs),

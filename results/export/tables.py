@@ -16,6 +16,7 @@ from ..audit.output_files import destination_problems, file_problems, replacing
 from ..audit.recompute import audit_campaign
 from ..audit.summary import Summary
 from .configurations import configuration_columns, configuration_rows
+from .probes import PROBE_COLUMNS, probe_rows
 from .steps import run_steps, step_columns, step_rows
 
 Row = Mapping[str, object]
@@ -29,6 +30,7 @@ ATTEMPT_COLUMNS = (
     *("tokens_per_second", "step_seconds"),
 )
 _NODE_COLUMNS = ("allocation_nodes", "gpu_nodes", "peak_node", "peak_gpu")  # on several nodes
+_SEARCH_COLUMNS = ("purpose", "replaced_by", "counts")
 ALLOCATION_COLUMNS = (*(field.name for field in fields(AllocationCost)), "gpu_seconds")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -40,12 +42,17 @@ def export_tables(
     """Audit `source`, and write its tables into `folder`. Also returns each table's row count."""
     audited = open_audited(source, audit, KeptEvidence(run_steps, memory_only=False))
     node_columns = _NODE_COLUMNS if audited.node_count > 1 else ()
+    search_columns = _SEARCH_COLUMNS if audited.summary and audited.summary.answer else ()
+    attempt_columns = (*ATTEMPT_COLUMNS, *node_columns, *search_columns)
     tables = {
         "configurations.csv": (configuration_columns(audited), configuration_rows(audited)),
-        "attempts.csv": ((*ATTEMPT_COLUMNS, *node_columns), _attempt_rows(audited)),
+        "attempts.csv": (attempt_columns, _attempt_rows(audited)),
         "allocations.csv": (ALLOCATION_COLUMNS, _allocation_rows(audited)),
         "steps.csv": (step_columns(audited), step_rows(audited)),
     }
+    search = audited.summary.plan.protocol.search if audited.summary else None
+    if search and search.probes:
+        tables["probes.csv"] = PROBE_COLUMNS, probe_rows(audited)
     refuse(destination_problems(folder))
     signature = ",".join(MARK_COLUMNS).encode()
     refuse(problem for name in tables for problem in file_problems(folder / name, signature))

@@ -14,7 +14,7 @@ from ...protocols.secrets import hidden
 from ..audit.audited_folder import AuditedFolder, has_evidence, peak_stage, seen_peak_mib
 from ..audit.output_files import destination_problems, file_problems, replacing
 from ..audit.summary import Summary
-from ..search.state import Answer
+from ..search.answer import Answer
 from . import wording
 from .failures import group_failures
 from .figures import canvas

@@ -10,7 +10,7 @@ from ...protocols.search.candidates import SPEED
 from ...protocols.vocabulary import Label, Reason
 from ..audit.audited_folder import AuditedFolder
 from ..audit.slots import REFUSED_TO_START, LabelledConfiguration, Slot
-from ..search.state import Answer
+from ..search.answer import Answer
 
 
 class Look(NamedTuple):

@@ -17,10 +17,13 @@ _ONLY_OF_A_TRIAL = (SAMPLES_KEY, *COLUMN_KEYS["force_response_length"])
 
 
 def answer_folder(summary: "Summary") -> Path | None:
-    """Find the folder of a run in which the search's answer passed. None if there is no answer."""
-    name = summary.answer.configuration_id if summary.answer else None
-    passed = (s.folder for s in summary.slots_of[name] if s.peak_mib is not None) if name else ()
-    folder = next(filter(None, passed), None)
+    """Find the folder of the run that proves the search's answer. None if there is no answer."""
+    if not (answer := summary.answer) or not answer.configuration_id:
+        return None
+    slots = summary.slots_of[answer.configuration_id]
+    if answer.proof_choice:
+        slots = [summary.slots[answer.choices[answer.proof_choice - 1]["claim"]]]
+    folder = next((slot.folder for slot in slots if slot.peak_mib is not None), None)
     return summary.campaign.folder / folder if folder else None
 
 

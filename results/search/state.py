@@ -1,59 +1,52 @@
-"""Where a search stands, what it has proven, and whether its choices follow its design's rule."""
+"""Where a search stands, and which slot it wants next."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
-from ...protocols.designs import AdaptiveDesign, SlotRecord
-from ...protocols.errors import Problem
+from ...protocols.designs import AdaptiveDesign
+from ...protocols.planning.open_slots import claim_for
 from ...protocols.planning.search_space import search_space
-from ...protocols.search.rule import SlotResult, Standings
-from ...protocols.vocabulary import Label
-from ..store.files import numbered
+from ...protocols.probing.records import ProbeOrders
+from ...protocols.search.findings import Conclusion, Ending
+from ...protocols.search.runs import NextSlot, Run, SlotResult
 from ..store.history import History
-from ..store.records import CHOICES, Choice, claim_folder
+from ..store.records import CHOICES, Choice
 
 _GUIDING_METHOD = "rlvram"  # a search follows the sealed predictions of this method
-_NEW_SEARCH = "the labels still hold; for a search that kept to its rule, use a new campaign."
-
-
-@dataclass(frozen=True)
-class Answer:
-    """The best candidate that is within the margin on every seed, and those that may be better."""
-
-    configuration_id: str | None  # None if nothing is proven
-    runs: int
-    maximize: str
-    value: float | None  # of what is maximized
-    finished: bool
-    max_runs: int
-    undecided: list[str]  # these may be better, and no run has ruled them out
-    never_timed: list[str]  # only where speed is maximized
-    choices: list[Choice]
+FIRST_RESULT_FIELDS = SlotResult._fields[: SlotResult._fields.index("reason")]  # of rule version 1
 
 
 class SearchState:
     """A snapshot of a campaign whose design is adaptive.
 
-    `slots` must be listed from `history` before this is made. A choice is written before its claim
-    is taken, so reading the choices last finds one for every taken claim.
+    The rule is always asked with the results that the choices recorded, so that its choices can be
+    replayed. The conclusion rests on today's results, which an audit may have corrected.
     """
 
-    def __init__(self, design: AdaptiveDesign, history: History, slots: list[SlotRecord]) -> None:
-        plan = history.campaign.plan
+    def __init__(
+        self, design: AdaptiveDesign, history: History, results: Mapping[int, SlotResult]
+    ) -> None:
+        """`results` holds today's result of each chosen claim, by its index."""
+        self.design, self.history = design, history
+        self._sealed = sealed = history.campaign.sealed_plan
         predictions = history.campaign.predictions.get(_GUIDING_METHOD, {})
-        self.space = search_space(plan.protocol, plan.configurations, predictions)
-        self._design, self._history = design.within(self.space), history
-        self.slots = slots  # each claim has one, so they are in the order of the claims' indices
+        self.space = search_space(sealed.protocol, sealed.configurations, predictions)
         self.choices = list(history.choices.values())
-        self.taken_claims = history.claims.keys() | history.spent_claims()
-        self._unchosen_claims = self.taken_claims - {each["claim"] for each in self.choices}
-        self._unsound = [n for n, each in history.choices.items() if not self._is_sound(n, each)]
+        self.runs = [
+            _run(each, results.get(each["claim"]) or SlotResult(*_slot_of(each)))
+            for each in self.choices
+        ]
+        chosen = [each["claim"] for each in self.choices]
+        self.taken_claims = {*history.claims, *history.spent_claims(), *chosen[:-1]}
+        self.unchosen_claims = self.taken_claims.difference(chosen)
+        self.unsound = [n for n, each in history.choices.items() if not self._is_sound(n, each)]
         # The rule cannot be followed past a choice that is lost or damaged. The audit names it.
         has_gap = list(history.choices) != list(range(1, len(self.choices) + 1))
         is_damaged = any(name.startswith(CHOICES) for name in history.broken)
-        self.is_intact = not (has_gap or is_damaged or self._unchosen_claims or self._unsound)
+        self.is_intact = not (has_gap or is_damaged or self.unchosen_claims or self.unsound)
 
     @property
     def pending_claim(self) -> int | None:
@@ -63,125 +56,112 @@ class SearchState:
 
     @property
     def is_running(self) -> bool:
-        taken = self._history.claims.get(self.choices[-1]["claim"]) if self.choices else None
-        return taken is not None and taken["allocation"] in self._history.running_allocations
+        taken = self.history.claims.get(self.choices[-1]["claim"]) if self.choices else None
+        return taken is not None and taken["allocation"] in self.history.running_allocations
 
-    @property
+    @cached_property
     def is_over(self) -> bool:
-        return self._may_choose and self.next_choice is None
+        if not self._may_choose:
+            return False
+        if len(self.choices) >= self.space.max_runs:
+            return True
+        return self.design.conclude(self.space, self._runs_so_far).finished
+
+    @cached_property
+    def wanted_claim(self) -> int | None:
+        """The claim that would run next if time were no object. None while a run goes on."""
+        choice = self.next_choice(None)
+        return choice["claim"] if choice else self.pending_claim
+
+    def next_choice(self, seconds_left: float | None) -> Choice | None:
+        """The choice to record now. None until the latest has had its run, or if time is short."""
+        if not self._may_choose or self.is_over:
+            return None
+        return self.choice_after(self._runs_so_far, seconds_left)
+
+    def choice_after(self, runs: Sequence[Run], seconds_left: float | None) -> Choice | None:
+        """What the design chooses when it knows only these runs of the first choices."""
+        if len(runs) >= self.space.max_runs:
+            return None
+        if (wanted := self.design.next_slot(self.space, runs, seconds_left)) is None:
+            return None
+        earlier = [each["claim"] for each in self.choices[: len(runs)]]
+        choice = {
+            "rule_version": self.design.rule_version,
+            "claim": claim_for(self._sealed, earlier, wanted),
+            **wanted._replace(seconds_left=seconds_left)._asdict(),
+            "previous": runs[-1].result._asdict() if runs else None,
+        }
+        return cast(Choice, as_stored(choice))
+
+    def runs_before(self, number: int) -> list[Run]:
+        """The runs before choice `number`, with their results as the choices recorded them."""
+        pairs = zip(self.choices, self.choices[1:number], strict=False)
+        return [_run(choice, SlotResult(**after["previous"] or {})) for choice, after in pairs]
+
+    def probe_orders(self, number: int, seconds_left: float | None) -> ProbeOrders | None:
+        """The orders of choice `number`, for a run that starts with this much time left.
+
+        A choice may have been left by an allocation that died, and had another deadline.
+        """
+        choice = self.choices[number - 1]
+        orders, then = choice.get("probe_orders"), choice.get("seconds_left")
+        if not orders or seconds_left is None or then is None or seconds_left == then:
+            return orders
+        now = self.choice_after(self.runs_before(number), seconds_left)
+        if now and now.get("settings") == choice.get("settings") and (new := now["probe_orders"]):
+            return {**orders, "seconds": new["seconds"]}
+        # What was to be left for the later runs must still be left.
+        return {**orders, "seconds": max(0, orders["seconds"] - max(0, then - seconds_left))}
+
+    def conclusion(self) -> Conclusion:
+        """What the runs that have ended show. Broken records of the choices show nothing."""
+        ended = self.runs if self.is_intact else []
+        if ended and not self._may_choose and ended[-1].result.seconds is None:
+            ended = ended[:-1]
+        found = self.design.conclude(self.space, ended)
+        if found.finished == self.is_over:
+            return found
+        ending = Ending.ANSWERED if found.configuration_id else Ending.UNRESOLVED
+        if self.is_over:
+            return replace(found, ending=ending, wanted="", seconds_needed=None)
+        return replace(found, ending=Ending.UNFINISHED)
 
     @property
     def _may_choose(self) -> bool:
         return self.is_intact and self.pending_claim is None and not self.is_running
 
-    @cached_property
-    def next_choice(self) -> Choice | None:
-        """The choice to record now. None until the latest one has had its run, and at the end."""
-        if not self._may_choose:
-            return None
-        latest = [self.slots[choice["claim"]].result for choice in self.choices[-1:]]
-        slot = self._ask_design([*self._results_seen(len(self.choices)), *latest])
-        if slot is None:
-            return None
-        return Choice(
-            rule_version=self._design.rule_version,
-            claim=slot.claim,
-            configuration_id=slot.configuration_id,
-            seed=slot.seed,
-            purpose=slot.purpose,
-            previous=latest[0]._asdict() if latest else None,
-        )
-
-    def answer(self) -> Answer:
-        """The answer by today's labels, which may differ from those that the rule saw."""
-        known = Standings(self.space, [slot.result for slot in self.slots if slot.spent])
-        best, search = known.answer, self._history.campaign.plan.protocol.search
-        value = known.merit(best) if best else None
-        undecided, never_timed = [], []
-        for each in self.space.candidates:
-            if (merit := known.merit(each)) is None:
-                never_timed.append(each.configuration_id)
-            may_be_better = value is None or merit is None or merit > value
-            if may_be_better and not (known.is_too_large(each) or known.is_excluded(each)):
-                undecided.append(each.configuration_id)
-        return Answer(
-            configuration_id=best.configuration_id if best else None,
-            runs=len(self.taken_claims),
-            maximize=search.maximize if search else "",
-            value=value and round(value, 6),
-            finished=self.is_over,
-            max_runs=self.space.max_runs,
-            undecided=undecided,
-            never_timed=never_timed,
-            choices=self.choices,
-        )
-
-    def replay_problems(self, corrected_claims: Collection[int]) -> Iterator[Problem]:
-        """Check each choice. The audit has given `corrected_claims` a label by a newer rule."""
-        for claim in sorted(self._unchosen_claims):
-            yield Problem(claim_folder(claim), "was run, but no choice names it.", _NEW_SEARCH)
-        for number in self._unsound:
-            cause = "does not match its claim or the choice before it, or has no known rule."
-            yield Problem(numbered(CHOICES, number), cause, _NEW_SEARCH)
-        for number in range(1, len(self.choices) + 1) if self.is_intact else ():
-            if cause := self._why_wrong(number, corrected_claims):
-                yield Problem(numbered(CHOICES, number), cause, _NEW_SEARCH)
-
-    def _ask_design(self, results: Sequence[SlotResult]) -> SlotRecord | None:
-        """The slot that the design picks when it knows only these results of the first choices."""
-        if len(results) >= self.space.max_runs:
-            return None
-        records = {
-            choice["claim"]: SlotRecord(choice["claim"], True, *result, choice["purpose"])
-            for choice, result in zip(self.choices, results, strict=False)
-        }
-        for slot in self.slots:
-            if slot.claim not in records:
-                records[slot.claim] = SlotRecord(
-                    slot.claim, False, slot.configuration_id, slot.seed
-                )
-        wanted = self._design.next_slots(list(records.values()))
-        return next((slot for slot in wanted if not slot.spent), None)
-
-    def _results_seen(self, number: int) -> list[SlotResult]:
-        """The results before choice `number`, as they were then. A label can still change later."""
-        return [SlotResult(**each["previous"] or {}) for each in self.choices[1:number]]
+    @property
+    def _runs_so_far(self) -> list[Run]:
+        return [*self.runs_before(len(self.choices)), *self.runs[-1:]]
 
     def _is_sound(self, number: int, choice: Choice) -> bool:
         """Whether a choice meets the conditions that hold under every version of the rule."""
-        before, previous = self._history.choices.get(number - 1), choice["previous"] or {}
+        choices, previous = self.history.choices, choice["previous"] or {}
         if number == 1:
             follows = not previous
         else:
-            has_result = previous.keys() == set(SlotResult._fields)
+            has_result = {*FIRST_RESULT_FIELDS} <= previous.keys() <= {*SlotResult._fields}
+            before = choices.get(number - 1)
             follows = has_result and (not before or _slot_of(previous) == _slot_of(before))
-        slots = self.slots[choice["claim"] : choice["claim"] + 1]
-        is_its_claim = [_slot_of(slot._asdict()) for slot in slots] == [_slot_of(choice)]
-        return follows and is_its_claim and 1 <= choice["rule_version"] <= self._design.rule_version
+        claims = self.history.plan.claims[choice["claim"] : choice["claim"] + 1]
+        is_its_claim = [(c.runs[0].configuration_id, c.seed) for c in claims] == [_slot_of(choice)]
+        is_new = all(
+            other["claim"] != choice["claim"] for n, other in choices.items() if n < number
+        )
+        has_rule = 1 <= choice["rule_version"] <= self.design.rule_version
+        return follows and is_its_claim and is_new and has_rule
 
-    def _why_wrong(self, number: int, corrected_claims: Collection[int]) -> str:
-        """How a choice departs from the evidence or from the rule. Empty if it does not."""
-        choice, results = self.choices[number - 1], self._results_seen(number)
-        if results:
-            seen, slot = results[-1], self.slots[self.choices[number - 2]["claim"]]
-            may_differ = Label.UNRESOLVED in (seen.label, slot.label)
-            if seen != slot.result and not may_differ and slot.claim not in corrected_claims:
-                said = f"{seen.label} at {seen.peak_mib} MiB for {_named(slot._asdict())}"
-                return f"rests on {said}, but that run's evidence gives another result."
-        if choice["rule_version"] != self._design.rule_version:
-            return ""
-        right = self._ask_design(results)
-        if right and (right.claim, right.purpose) == (choice["claim"], choice["purpose"]):
-            return ""
-        made, instead = f"{_named(choice)} to {choice['purpose']}", "ended the search"
-        if right:
-            instead = f"chosen {_named(right._asdict())} to {right.purpose}"
-        return f"chose {made}, but the rule would have {instead}."
+
+def as_stored(value: Any) -> Any:
+    """The value as it reads back from a record, with lists for tuples and text for enums."""
+    return json.loads(json.dumps(value))
+
+
+def _run(choice: Mapping[str, Any], result: SlotResult) -> Run:
+    chosen = NextSlot(**{key: choice[key] for key in NextSlot._fields if key in choice})
+    return Run(chosen, result, choice["rule_version"])
 
 
 def _slot_of(record: Mapping[str, Any]) -> tuple[str, int]:
     return record["configuration_id"], record["seed"]
-
-
-def _named(record: Mapping[str, Any]) -> str:
-    return f"{record['configuration_id']} with seed {record['seed']}"

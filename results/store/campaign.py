@@ -3,9 +3,12 @@
 import json
 import os
 import time
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import version
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +18,14 @@ from ...protocols.hashing import sha256_of_bytes
 from ...protocols.kept_secrets import concealed, revealed
 from ...protocols.planning.format_1 import stated
 from ...protocols.planning.load import parse_protocol
-from ...protocols.planning.plan import Claim, Plan, PlannedRun
+from ...protocols.planning.open_slots import with_chosen_slots
+from ...protocols.planning.plan import Claim, Plan, PlannedRun, count_open_slots
 from ...protocols.planning.seals import Predictions, dump_predictions, preregistered_predictions
 from ...protocols.schema import SealedPrediction
 from ...protocols.vendors import DEFAULT_MAX_GAP_MS
-from .files import DRAFT_PREFIX, BrokenRecordError, Store, create_file
+from .files import DRAFT_PREFIX, BrokenRecordError, CachingStore, Store, create_file, numbered
 from .lookups import exists
-from .records import FORMAT_VERSION, LAUNCH, LOGS, MEASURED_RUN, Header
+from .records import CHOICES, FORMAT_VERSION, LAUNCH, LOGS, MEASURED_RUN, Choice, Header
 
 HEADER, CONFIGURATIONS, PLAN = "campaign.json", "configurations.json", "plan.json"
 RESTORE = "restore it from a copy of the campaign."
@@ -50,13 +54,36 @@ class Campaign:
     @property
     def max_gap_ms(self) -> int:
         """The limit on gaps in a trace. A campaign keeps the default that it began with."""
-        protocol = self.plan.protocol
+        protocol = self.sealed_plan.protocol
         if "max_trace_gap_ms" in protocol.model_fields_set:
             return protocol.max_trace_gap_ms
         return self.header.get("default_max_gap_ms", _FIRST_DEFAULT_MAX_GAP_MS)
 
-    @cached_property
+    @property
     def plan(self) -> Plan:
+        """The plan as of now, with the open slots that a search has chosen so far.
+
+        It grows while a search runs. `History.plan` stays in step with the other records.
+        """
+        if not self.sealed_plan.open_slots:
+            return self.sealed_plan
+        choices = {}
+        with suppress(BrokenRecordError):  # the audit names it
+            for number in self.store.numbers(CHOICES):
+                choices[number] = self._choices.read(numbered(CHOICES, number))
+        return self.plan_after(choices)
+
+    def plan_after(self, choices: Mapping[int, Choice]) -> Plan:
+        """The plan with the open slots of these choices, up to the first that is missing."""
+        in_order = takewhile(bool, map(choices.get, count(1)))
+        return with_chosen_slots(self.sealed_plan, filter(None, in_order))
+
+    @cached_property
+    def _choices(self) -> Store:
+        return CachingStore(self.folder, self.header["campaign_id"])
+
+    @cached_property
+    def sealed_plan(self) -> Plan:
         """The plan as it was stored, whatever has become of the protocol's own files."""
         content, rows, stored = self._definition
         origin = Path(self.header["protocol_origin"])
@@ -74,6 +101,8 @@ class Campaign:
             },
             claims=[_claim(**claim) for claim in stored["claims"]],
             warnings=[],
+            # The plans of earlier releases do not state what follows from the protocol.
+            open_slots=stored.get("open_slots", count_open_slots(protocol, len(rows))),
         )
 
     @cached_property
@@ -169,7 +198,8 @@ def ensure_campaign(folder: Path, plan: Plan, rehearsal: bool) -> Campaign:
     configurations = _one_per_line([stated(row) for row in plan.configurations.values()]).encode()
     claims = _one_per_line([asdict(claim) for claim in plan.claims])
     predictions = json.dumps(dump_predictions(preregistered_predictions(plan)))
-    stored_plan = f'{{"predictions": {predictions},\n"claims": {claims}}}\n'.encode()
+    open_slots = f'"open_slots": {plan.open_slots},\n' if plan.open_slots else ""
+    stored_plan = f'{{"predictions": {predictions},\n{open_slots}"claims": {claims}}}\n'.encode()
     Store(folder).create(
         HEADER,
         Header(

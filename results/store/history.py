@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ...protocols import timing
+from ...protocols.planning.plan import Plan
 from . import records
 from .campaign import Campaign
 from .files import BrokenRecordError, CachingStore, numbered
@@ -76,12 +77,36 @@ class History:
 
     def spent_claims(self) -> set[int]:
         """Claims that an ended allocation took, even if their folders have been removed since."""
-        takers = (number for number, end in self.ends.items() if end["took_claim"])
-        return {taker["claim"] for number in takers if (taker := self.allocations.get(number))}
+        return {index for number in self.ends for index in self.claims_at_end(number)}
+
+    def claims_at_end(self, number: int) -> list[int]:
+        """The claims that an allocation's end record says it took."""
+        end, allocation = self.ends[number], self.allocations.get(number)
+        return end.get("claims", [allocation["claim"]] if allocation and end["took_claim"] else [])
+
+    @cached_property
+    def claims_by_allocation(self) -> dict[int, list[int]]:
+        """The claims of each allocation that took any, in the order in which it took them."""
+        found: dict[int, list[int]] = {}
+        taken = ((c["after_seconds"], i, c["allocation"]) for i, c in self.claims.items() if c)
+        for _, index, number in sorted(taken):
+            found.setdefault(number, []).append(index)
+        return found
+
+    def current_claim(self, number: int) -> int:
+        """The claim that an allocation took last, or else the one that it came for."""
+        return self.claims_by_allocation.get(number, [self.allocations[number]["claim"]])[-1]
 
     @cached_property
     def choices(self) -> dict[int, records.Choice]:
+        _ = self.claims  # a choice is written first, so reading it last finds one for every claim
         return self._series(records.CHOICES)
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The plan, with the open slots of this snapshot's choices."""
+        sealed = self.campaign.sealed_plan
+        return self.campaign.plan_after(self.choices) if sealed.open_slots else sealed
 
     @cached_property
     def stops(self) -> dict[int, Stop]:
@@ -156,8 +181,13 @@ class History:
         account = self.accounts_by_key.get(job_key_of(allocation)) if job_id else None
         if account and account["state"] not in UNFINISHED_JOB_STATES:
             return False
-        wall = timing.wall_seconds(self.campaign.plan.protocol.resource_cap)
+        wall = self.wall_seconds(allocation)
         return time.time() < allocation["started_at"] + wall + _OVERRUN_SECONDS
+
+    def wall_seconds(self, allocation: Allocation) -> float:
+        """An allocation's time limit."""
+        cap = self.campaign.sealed_plan.protocol.resource_cap
+        return allocation.get("wall_seconds", timing.wall_seconds(cap))
 
     @cached_property
     def _first_submissions(self) -> dict[str, int | None]:

@@ -10,6 +10,9 @@ from ...monitors.idle import IdleCheck
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
+    from ...protocols.probing.records import ProbeOrders
+    from ...protocols.search.runs import Coverage
+
 FORMAT_VERSION = 1
 
 # In a run's folder.
@@ -42,6 +45,16 @@ def claim_record(index: int) -> str:
 def run_folder(index: int, position: int) -> str:
     """`position` counts from 0, the folders from 1."""
     return f"{claim_folder(index)}/run-{position + 1}"
+
+
+def work_folder(index: int, position: int) -> str:
+    """Where a run may write checkpoints. It is no evidence."""
+    return f"{WORK}/{index:05d}-{position + 1}"
+
+
+def finish_order(submission: int) -> str:
+    """An empty file that tells a submission's search to start no more runs."""
+    return f"{LOGS}/finish-{submission}"
 
 
 def node_folder(run: str, rank: int) -> str:
@@ -94,6 +107,8 @@ class Submission(TypedDict):
     chain: int | None  # if each array queues the next, the submission that began the chain
     follows: int | None  # the submission whose job made this one
     wrong_request: str  # how the user's environment changed the script's request, and the fix
+    wall_minutes: NotRequired[int]  # its allocation's time limit, in place of the protocol's
+    inside_job: NotRequired[str]  # the user's own Slurm job, in which a local submission runs
 
 
 class SubmittedJobs(TypedDict):
@@ -108,7 +123,7 @@ class SubmittedJobs(TypedDict):
 class Allocation(TypedDict):
     """The start of an allocation, written before it tries to take its claim."""
 
-    claim: int
+    claim: int  # in a search, the one that was wanted when it began; it may go on to others
     submission: int | None
     job_id: str | None  # Slurm's, if Slurm made this allocation
     cluster: str | None  # that job's; absent in earlier releases
@@ -116,16 +131,21 @@ class Allocation(TypedDict):
     gpu_uuids: list[str]
     started_at: float
     started_monotonic: float  # comparable between allocations of one boot
+    wall_seconds: NotRequired[float]  # its time limit, if not the protocol's
 
 
 class AllocationEnd(TypedDict):
     """What an allocation did, and why it ended."""
 
     took_claim: bool
-    records: list[str]  # what it wrote for its claim
+    records: list[str]  # what it wrote for its claims
     reason: str  # why it ran nothing, or nothing more; `completed` if it ran every run
     detail: str
     seconds: float
+    # The rest are only in a search.
+    claims: NotRequired[list[int]]  # those that it took, in order
+    last_wanted: NotRequired[int]  # the claim that it took last, or was about to take
+    time_note: NotRequired[str]  # how long a run needed that lacked time, and what to raise
 
 
 class TakenClaim(TypedDict):
@@ -135,6 +155,7 @@ class TakenClaim(TypedDict):
     devices: list[Device]
     host_memory_mib: float
     after_seconds: float  # since the allocation started
+    seconds_left: NotRequired[float]  # in a search with a deadline, for its run
 
 
 class Choice(TypedDict):
@@ -144,8 +165,13 @@ class Choice(TypedDict):
     claim: int
     configuration_id: str
     seed: int
-    purpose: str  # baseline, screen or confirm
-    previous: dict[str, Any] | None  # the outcome of the choice before it
+    purpose: str
+    previous: dict[str, Any] | None  # the SlotResult of the choice before it
+    # Choices of rule version 1 have none of the rest. They are as in NextSlot.
+    settings: NotRequired[dict[str, Any] | None]
+    probe_orders: NotRequired[ProbeOrders | None]
+    replaces: NotRequired[int | None]
+    seconds_left: NotRequired[float | None]
 
 
 class FoundInput(TypedDict):
@@ -194,6 +220,8 @@ class Launch(TypedDict):
     rule: RunLimits
     idle_before: IdleCheck | None
     launched_at: float
+    purpose: NotRequired[str]  # in a search, that of its choice
+    deadline: NotRequired[str]  # no_time_left or over_cap, if that shortened its time limit
     # The rest are only in a run on several nodes.
     node: NotRequired[str]
     peers: NotRequired[list[Peer]]  # only on the head, by rank
@@ -267,6 +295,10 @@ class RunResult(TypedDict):
     tokens_per_second: NotRequired[float | None]  # only of a completed run
     step_seconds: NotRequired[float | None]  # likewise
     longest_response_tokens: NotRequired[float | None]
+    step_speeds: NotRequired[list[float] | None]  # these four are as in SlotResult
+    stage_seconds: NotRequired[dict[str, float] | None]
+    coverage: NotRequired[Coverage | None]
+    failed_stage: NotRequired[str | None]
 
 
 class Stop(TypedDict):

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from rlvram.monitors.trace.format import TRACE_FILE, row_format, trace_header
-from rlvram.orchestrator.turns import ask
+from rlvram.orchestrator.turns import choose, search_state
 from rlvram.protocols.planning.load import load_plan
 from rlvram.results.run.evidence import read_evidence
 from rlvram.results.run.result import run_result
@@ -49,14 +49,20 @@ def compose_records(protocol, folder, script, taken=None, rehearsal=False):
     plan = load_plan(protocol)
     campaign = ensure_campaign(folder, plan, rehearsal)
     store, clock = campaign.store, 0.0
-    chosen = (plan.claims[index] for index in iter(lambda: ask(campaign, 0), None))
-    claims = chosen if plan.design.is_adaptive else plan.claims
-    for number, claim in enumerate(islice(claims, taken), 1):
+    choices = iter(lambda: choose(search_state(campaign), None), None)
+    if not plan.design.is_adaptive:
+        choices = ({"claim": claim.index} for claim in plan.claims)
+    for number, choice in enumerate(islice(choices, taken), 1):
+        plan = campaign.plan
+        claim = plan.claims[choice["claim"]]
+        purpose = {"purpose": choice["purpose"]} if "purpose" in choice else {}
         seconds = 2.0
         for position, run in enumerate(claim.runs):
             row = plan.configurations[run.configuration_id]
             name, does = records.run_folder(claim.index, position), script(vars(row), claim.seed)
-            store.create(f"{name}/{records.LAUNCH}", _launch(plan, row, run, claim.seed))
+            store.create(f"{name}/{records.LAUNCH}", _launch(plan, row, run, claim.seed) | purpose)
+            if orders := choice.get("probe_orders"):
+                (store.root / name / records.PROBE_ORDERS).write_text(json.dumps(orders))
             seconds += write_run(store, name, does, run.gpu_count)
         process = {"host": "node-1", "boot": "composed", "pid": 1, "start_ticks": 0}
         allocation = {"claim": claim.index, "submission": None, "job_id": None, "process": process}
