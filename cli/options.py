@@ -27,6 +27,22 @@ def _allowed_commands(_: click.Context, __: click.Parameter, given: tuple[str, .
         raise click.BadParameter(str(error)) from None
 
 
+def _minutes(_: click.Context, __: click.Parameter, given: str | None) -> int | None:
+    from ..protocols.durations import whole_minutes
+
+    try:
+        return None if given is None else whole_minutes(given)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+within_option = click.option(
+    "--within",
+    "within_minutes",
+    callback=_minutes,
+    metavar="DURATION",
+    help="Time limit, such as 90m. [default: 2h, or what is left of this allocation]",
+)
 allow_option = click.option(
     "--allow",
     multiple=True,

@@ -71,7 +71,7 @@ def plan_command(
         "folder": str(folder),
         "pairs": plan.pair_count,
         "runs": plan.run_count,
-        "max_runs": plan.most_allocations * plan.protocol.runs_per_claim,
+        "max_runs": plan.most_runs,
         "configurations": list(plan.configurations),
         "max_reserved_gpu_hours": plan.max_reserved_gpu_hours,
         "gpu_hour_cap": cap.maximum_reserved_gpu_hours,

@@ -3,6 +3,7 @@
 import shlex
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from .plan import plan_command
 from .progress import show_progress
 
 if TYPE_CHECKING:
+    from ..orchestrator.campaign.placement import Placement
     from ..protocols.planning.plan import Plan
     from ..results.audit.summary import Summary
     from ..results.store.campaign import Campaign
@@ -54,9 +56,18 @@ def run_command(
         shared = {"site_file": site_file, "out": out, "rehearse": rehearse, "as_json": as_json}
         click.get_current_context().invoke(plan_command, protocol=protocol, **shared)
         return
+    from ..orchestrator.campaign.placement import Placement, place_search, within_slurm_limit
     from ..protocols.planning.load import load_plan
+    from ..slurm.site import load_site
 
-    summary, has_waited = run_plan(load_plan(protocol), out, executor, site_file, rehearse, no_wait)
+    plan, placed = load_plan(protocol), Placement(executor)
+    if plan.one_allocation:
+        minutes = plan.protocol.resource_cap.wall_minutes_per_allocation
+        site = load_site(site_file)
+        placed = place_search(plan, site, executor, minutes, not no_wait, rehearse)
+        placed = within_slurm_limit(plan, site, replace(placed, is_stated=False))
+        print_warnings(placed.notes)
+    summary, has_waited = run_plan(plan, out, placed, site_file, rehearse, no_wait)
     if as_json:
         print_json(summary.as_json())
     elif has_waited:
@@ -68,7 +79,7 @@ def run_command(
 def run_plan(
     plan: "Plan",
     out: Path | None,
-    executor: str,
+    placed: "Placement",
     site_file: Path | None,
     rehearse: bool,
     no_wait: bool,
@@ -78,14 +89,15 @@ def run_plan(
     from ..orchestrator.campaign.submit import start_campaign
 
     print_warnings(plan.warnings)
-    campaign, submitted = start_campaign(plan, out, executor, site_file, rehearse)
+    campaign, submitted = start_campaign(plan, out, placed, site_file, rehearse)
     what = f"{len(submitted)} of {counted(len(plan.claims), 'claim')}"
     if plan.protocol.search:
-        runs = counted(len(submitted), "run")
-        what = f"a search of at most {runs}" if submitted else "no more runs"
+        what = "a search" if submitted else "no more runs"
+        if submitted and placed.job:
+            what += f" to this allocation (Slurm job {placed.job.job_id})"
     mark = " (simulated GPUs)" if rehearse else ""
     say(f"Submitted {what}{mark}: {campaign.folder}", stderr=True)
-    if no_wait or not _wait(campaign, attached=bool(submitted) and executor == "local"):
+    if no_wait or not _wait(campaign, attached=bool(submitted) and placed.executor == "local"):
         folder = shlex.quote(str(campaign.folder))
         say(f"The campaign goes on. Follow it with: rlvram status {folder}", stderr=True)
         return audit_with_scheduler(campaign.folder), False

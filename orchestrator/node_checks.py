@@ -40,14 +40,17 @@ def granted_host_mib() -> float:
     return granted_memory_mib() or available_mib()
 
 
-def node_problems(plan: Plan, devices: list[Device]) -> Iterator[Problem]:
-    protocol, node = plan.protocol, os.uname().nodename
+def node_problems(
+    plan: Plan, devices: list[Device], node: str = "", host_mib: float | None = None
+) -> Iterator[Problem]:
+    """Compare a node with the protocol. Its name and host memory are by default this machine's."""
+    protocol, node = plan.protocol, node or os.uname().nodename
     if protocol.vendor.is_gpu:
         yield from dict.fromkeys(_gpu_problems(plan, node, devices))
     needed = protocol.host_memory_mib or 0
     if protocol.device == "host":
         needed = max(needed, protocol.device_capacity_mib)
-    if (granted := granted_host_mib()) < needed * (1 - _HOST_TOLERANCE):
+    if (granted := host_mib or granted_host_mib()) < needed * (1 - _HOST_TOLERANCE):
         cause = f"has {granted:,.0f} MiB of host memory for us, but the protocol needs {needed:,}."
         fix = "use a larger node, check the site's memory_request, or state less in the protocol."
         yield Problem(node, cause, fix)

@@ -30,11 +30,12 @@ from ..slurm.request import (
     with_script_cluster,
 )
 from ..slurm.site import Site, with_default_cluster
+from .campaign.placement import LEAST_SLURM_MINUTES, Placement, with_time_limit
 from .node_checks import node_problems, source_spec
 
 
 def check_before_submitting(
-    plan: Plan, site: Site, folder: Path, executor: str, rehearse: bool
+    plan: Plan, site: Site, folder: Path, placed: Placement, rehearse: bool
 ) -> Inputs:
     """Check all that can be known here, and raise every problem at once. May download a model."""
     # These load numpy and the readers of results, which `plan` does without.
@@ -49,9 +50,9 @@ def check_before_submitting(
         *frozen_problems(plan, site),
         *trainer.plan_problems(),
     ]
-    if executor == "slurm":
-        problems += try_request(plan, site)[0]
-    elif not rehearse or plan.protocol.allocation_nodes > 1:
+    if placed.executor == "slurm":
+        problems += try_request(with_time_limit(plan, placed.minutes), site)[0]
+    elif not placed.job and (not rehearse or plan.protocol.allocation_nodes > 1):
         problems += local_problems(plan)
     if not rehearse:
         if not problems:
@@ -157,6 +158,14 @@ def submit_limit_note(limit: int) -> str:
 
 def slurm_time_problems(plan: Plan) -> Iterator[Problem]:
     cap = plan.protocol.resource_cap
+    if plan.one_allocation:  # its runs get whatever time is left
+        if cap.wall_minutes_per_allocation < LEAST_SLURM_MINUTES:
+            cause = (
+                "of one minute leaves no time for a run on Slurm, which may warn a minute early."
+            )
+            fix = "raise --within, --max-gpu-hours or resource_cap.wall_minutes_per_allocation."
+            yield Problem("A time limit", cause, fix)
+        return
     needed = timing.run_seconds(cap) + timing.closing_seconds(cap, on_slurm=True)
     if needed >= timing.wall_seconds(cap):
         cause = (

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..results.store.campaign import Campaign
 from ..results.store.history import CLOCK_SKEW_SECONDS, History, job_key, job_key_of
 from ..results.store.liveness import is_alive
-from ..results.store.records import LOGS, ProcessId, Submission
+from ..results.store.records import LOGS, Allocation, ProcessId, Submission
 from ..shell.sbatch_header import parse_header
 from ..slurm.cli_calls import SlurmError, UnknownClusterError
 from ..slurm.squeue import QueuedJob, cancel_arrays, queued_jobs
@@ -40,9 +40,11 @@ def current_activity(campaign: Campaign, ask_slurm: bool = False) -> Activity:
     # Processes first: a submitter that ends now has its jobs in the queue by the time we ask.
     _add_processes(activity, history)
     on_slurm = [s for s in history.submissions.values() if s["executor"] != "local"]
-    if not on_slurm and not ask_slurm:
-        return activity
     allocations = [a for a in history.open_allocations().values() if a["job_id"]]
+    # Only Slurm knows whether the user's own job, in which a search ran on another node, has ended.
+    unseen = any(_inside_job(history, a) and is_alive(a["process"]) is None for a in allocations)
+    if not (on_slurm or ask_slurm or unseen):
+        return activity
     clusters = {s.get("cluster") for s in on_slurm} | set(map(history.cluster_of, allocations))
     queue: list[QueuedJob] = []
     for cluster in clusters:
@@ -104,6 +106,12 @@ def name_as_submitted(job: QueuedJob, campaign: Campaign) -> str:
     return job.name
 
 
+def _inside_job(history: History, allocation: Allocation) -> bool:
+    """Whether the allocation was part of a job of the user's, such as that of salloc."""
+    submission = history.submissions.get(allocation["submission"] or 0)
+    return bool(submission and submission.get("inside_job"))
+
+
 def _add_processes(activity: Activity, history: History) -> None:
     for number, submission in history.submissions.items():
         if process := at_work_on(history, number, submission):
@@ -156,6 +164,9 @@ def _running_jobs(history: History, queue: list[QueuedJob]) -> set[str]:
     keys = set()
     for allocation in history.open_allocations().values():
         number = allocation["submission"] or 0
+        jobs = history.submitted_jobs.get(number) if _inside_job(history, allocation) else None
+        if jobs and jobs["dispatcher"] and is_alive(jobs["dispatcher"]) is False:
+            continue  # the user's job goes on, but the search's step ended with its srun
         parts = history.submissions.get(number), history.submitted_jobs.get(number)
         has_time = any(part and part.get("submitted_at") for part in parts)
         at = submitted_at.get((history.cluster_of(allocation), allocation["job_id"] or ""))

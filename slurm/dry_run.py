@@ -30,12 +30,17 @@ class _Node:
     features: str
 
 
+def trial_submission(request: Options) -> str:
+    """When and where sbatch would start the job. Raises SlurmError if it would refuse it."""
+    script = "\n".join(["#!/bin/bash", *header_lines(request), "true", ""])
+    with submission_environment(request):
+        return slurm("sbatch", "--test-only", script=script)
+
+
 def refusal(request: Options) -> str:
     """Why sbatch would refuse the request; empty if it would not."""
-    script = "\n".join(["#!/bin/bash", *header_lines(request), "true", ""])
     try:
-        with submission_environment(request):
-            slurm("sbatch", "--test-only", script=script)
+        trial_submission(request)
     except SlurmError as error:
         return str(error)
     return ""

@@ -36,9 +36,19 @@ def node_names() -> list[str]:
 
 def gpus_by_node() -> dict[str, int]:
     """How many GPUs the job has on each node, however it asked for them. Raises SlurmError."""
-    details, counts = _own_job(), dict[str, int]()
+    details, counts = own_job_details(), dict[str, int]()
     for nodes, gres in re.findall(r"^\s+Nodes=(\S+) .*\bGRES=(\S+)", details, re.MULTILINE):
         count = sum(map(int, re.findall(r"\bgpu(?::[^:,]+)?:(\d+)\(", gres)))
+        counts |= dict.fromkeys(slurm("scontrol", "show", "hostnames", nodes).split(), count)
+    return counts
+
+
+def cpus_by_node() -> dict[str, int]:
+    """How many CPUs the job has on each node. Raises SlurmError."""
+    details, counts = own_job_details(), dict[str, int]()
+    for nodes, ids in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=(\S+)", details, re.MULTILINE):
+        spans = re.findall(r"(\d+)(?:-(\d+))?", ids)
+        count = sum(int(last or first) - int(first) + 1 for first, last in spans)
         counts |= dict.fromkeys(slurm("scontrol", "show", "hostnames", nodes).split(), count)
     return counts
 
@@ -73,12 +83,12 @@ def own_placement() -> dict[str, str | bool]:
     options = {name: os.environ.get(f"SLURM_JOB_{name.upper()}") for name in names}
     fields = {"constraint": "Features", "nodelist": "ReqNodeList", "exclude": "ExcNodeList"}
     with suppress(SlurmError):
-        given = dict(re.findall(r"\s(\w+)=(?!\(null\))(\S+)", _own_job()))
+        given = dict(re.findall(r"\s(\w+)=(?!\(null\))(\S+)", own_job_details()))
         options |= {name: given.get(field) for name, field in fields.items()}
     return {name: value for name, value in options.items() if value}
 
 
-def _own_job() -> str:
+def own_job_details() -> str:
     """What `scontrol` says of this job. Raises SlurmError."""
     job_id = os.environ.get("SLURM_JOB_ID", "")
     # The id of an array's last task is also the array's, and then every task is shown.

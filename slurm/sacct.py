@@ -11,7 +11,7 @@ from ..results.store.history import (
     job_key,
     job_key_of,
 )
-from ..results.store.records import ACCOUNTING, JobAccount
+from ..results.store.records import ACCOUNTING, Allocation, JobAccount
 from .cli_calls import SlurmError, slurm
 
 _OPTIONS = ("--allocations", "--duplicates", "--noheader", "--parsable2")
@@ -23,15 +23,15 @@ _SUBMITTING_SECONDS = 600  # from a submission's record to its last array
 def save_accounting(history: History, patience_seconds: float = 0) -> None:
     """Save what sacct has to add, where it answers and the folder is writable."""
     arrays: dict[str | None, set[str]] = {}
-    for allocation in history.allocations.values():
-        if job_id := allocation["job_id"]:
-            arrays.setdefault(history.cluster_of(allocation), set()).add(job_id.partition("_")[0])
+    for allocation in _billed(history):
+        array_id = (allocation["job_id"] or "").partition("_")[0]
+        arrays.setdefault(history.cluster_of(allocation), set()).add(array_id)
     for number, jobs in history.submitted_jobs.items():
         if jobs["job_ids"] and (submission := history.submissions.get(number)):
             arrays.setdefault(submission.get("cluster"), set()).update(jobs["job_ids"])
     if not arrays:
         return
-    ran = {job_key_of(a) for a in history.allocations.values() if a["job_id"]}
+    ran = set(map(job_key_of, _billed(history)))
     known, deadline = history.accounts_by_key, time.monotonic() + patience_seconds
     while True:
         found: dict[str, JobAccount] = {}
@@ -55,6 +55,13 @@ def save_accounting(history: History, patience_seconds: float = 0) -> None:
             history.store.append(ACCOUNTING, {"saved_at": time.time(), "jobs": news})
 
 
+def _billed(history: History) -> list[Allocation]:
+    """The allocations that were Slurm jobs of their own, and not part of a job of the user's."""
+    inside = {number for number, each in history.submissions.items() if each.get("inside_job")}
+    allocations = history.allocations.values()
+    return [each for each in allocations if each["job_id"] and each["submission"] not in inside]
+
+
 def _started_jobs(history: History, cluster: str | None, arrays: set[str]) -> dict[str, JobAccount]:
     """Our jobs with these ids, by `job_key`. Slurm reuses ids, so some rows may be others'."""
     options = [*_OPTIONS, f"--format={_FIELDS}", f"--jobs={','.join(sorted(arrays))}"]
@@ -68,7 +75,7 @@ def _started_jobs(history: History, cluster: str | None, arrays: set[str]) -> di
         row["submission"] = ours[_array_of(row)]
     # sacct can list an array's last task under the array's bare id. Give it back its number.
     listed = {job_key(row["job_id"], row["submission"]) for row in rows}
-    unlisted = {job_key_of(a) for a in history.allocations.values() if a["job_id"]} - listed
+    unlisted = set(map(job_key_of, _billed(history))) - listed
     for row in rows:
         prefix = job_key(f"{row['job_id']}_", row["submission"])
         if len(tasks := [key for key in unlisted if key.startswith(prefix)]) == 1:
@@ -123,7 +130,7 @@ def _arrays_that_ran(
     for row in rows:
         by_id.setdefault(row["job_id"], []).append(row)
     arrays: dict[_Array, int | None] = {}
-    for allocation in history.allocations.values():
+    for allocation in _billed(history):
         if history.cluster_of(allocation) == cluster and allocation["job_id"] in by_id:
             began = allocation["started_at"]
             nearest = min(by_id[allocation["job_id"]], key=lambda r: _seconds_outside(r, began))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from .cli_calls import SlurmError, slurm
-from .job_environment import own_cluster
+from .job_environment import number_in, own_cluster
 
 _SEPARATOR = "\x1f"  # names and paths may hold anything printable
 _FORMAT = _SEPARATOR.join(["%i", "%V", "%T", "%r", "%j", "%o"])
@@ -78,6 +78,8 @@ def job_times(job_id: str) -> tuple[int | None, float | None]:
         if found := re.search(r"(?m)^(\d+)\|(.*)", listing):
             left = parse_duration(found[2])
             return int(found[1]), None if left is None else time.monotonic() + left
+    if ends_at := number_in("SLURM_JOB_END_TIME"):  # as it was at the job's start
+        return None, time.monotonic() + ends_at - time.time()
     return None, None
 
 

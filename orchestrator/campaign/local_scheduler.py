@@ -2,7 +2,8 @@
 
 submitit's local executor starts every job at once, so this one holds the concurrency cap. It
 also waits for GPUs that another campaign has, outside any allocation's time limit.
-SIGUSR1 lets the running claims finish and starts no more; SIGTERM ends them.
+In a job of the user's, such as that of salloc, it runs on the job's first node.
+SIGUSR1 lets the running claims finish and starts no more; SIGTERM or SIGUSR2 ends them.
 """
 
 import os
@@ -10,7 +11,7 @@ import signal
 import sys
 import time
 from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import FrameType
 
 import submitit
@@ -22,13 +23,14 @@ from ...protocols.timing import CLEANUP_RESERVE_SECONDS
 from ...results.store.campaign import Campaign, open_campaign
 from ...results.store.history import History
 from ...results.store.liveness import is_alive
-from ...results.store.records import LOGS, claim_record
+from ...results.store.records import LOGS, claim_record, finish_order
 from ...slurm.site import load_site
 from ...slurm.submitit_executors import local_executor
 from ..allocation.admission import lock_gpus
 from ..job import run_job
 from ..node_checks import source_spec
-from ..turns import ask
+from ..turns import wanted_claim
+from .placement import with_time_limit
 
 _POLL_SECONDS = 0.05
 
@@ -36,7 +38,7 @@ _POLL_SECONDS = 0.05
 def gpu_shares(campaign: Campaign) -> list[list[Device]]:
     """The GPUs of each allocation that can run at the same time."""
     protocol = campaign.plan.protocol
-    most, size = campaign.plan.most_at_once, protocol.allocation_gpus
+    most, size = campaign.plan.most_at_once, protocol.gpus_per_node
     if campaign.rehearsal:
         return [[] for _ in range(most)]
     if protocol.device == "host":
@@ -52,14 +54,15 @@ class LocalScheduler:
     def __init__(self, campaign: Campaign, submission: int, site_file: str | None) -> None:
         self._campaign, self._submission, self._site_file = campaign, submission, site_file
         self._site = load_site(site_file)
-        self._waiting = deque(History(campaign).submissions[submission]["claims"])
+        self._record = History(campaign).submissions[submission]
+        self._waiting = deque(self._record["claims"])
         self._free = gpu_shares(campaign)
         self._running: dict[int, tuple[submitit.Job[None], list[Device], ExitStack]] = {}
-        self._descendants = Descendants()
+        self._descendants, self._claims_before = Descendants(), 0
         self._draining = self._ending = self._has_waited = False
 
     def run(self) -> None:
-        for number in (signal.SIGUSR1, signal.SIGTERM):
+        for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
             signal.signal(number, self._note_signal)
         # A scheduler that was killed leaves its claims running, on GPUs that this one needs.
         while not self._draining and any(
@@ -74,13 +77,13 @@ class LocalScheduler:
             elif not self._running:
                 break
             time.sleep(_POLL_SECONDS)
-            for index, (job, gpus, locks) in list(self._running.items()):
+            for turn, (job, gpus, locks) in list(self._running.items()):
                 if job.done():
-                    del self._running[index]
+                    del self._running[turn]
                     self._end_strays()
                     locks.close()
                     # GPUs that one allocation could not use would fail the next one too.
-                    if self._campaign.store.exists(claim_record(index)):
+                    if self._took_claim(turn):
                         self._free.append(gpus)
         self._running.clear()
         self._end_strays()
@@ -96,21 +99,31 @@ class LocalScheduler:
             self._has_waited = True
             time.sleep(10 * _POLL_SECONDS)
             return
-        # The job asks again and gets the same claim. Asking here saves starting one for nothing.
-        if (index := ask(self._campaign, self._waiting.popleft())) is None:
+        # The job asks again. Asking here saves starting one for nothing.
+        if wanted_claim(self._campaign, turn := self._waiting.popleft()) is None:
             self._waiting.clear()
             locks.close()
             return
         self._free.remove(share)
+        if self._campaign.plan.design.is_adaptive:  # its jobs run one at a time
+            self._claims_before = len(History(self._campaign).claims)
         gpus = [gpu["index"] for gpu in share]
         folder, protocol = self._campaign.folder, self._campaign.plan.protocol
         if gpus:  # submitit sets only CUDA's variable
             os.environ[protocol.vendor.visibility_variable] = ",".join(map(str, gpus))
             for name in protocol.vendor.rival_variables:
                 os.environ.pop(name, None)
-        executor = local_executor(folder / LOGS, self._site, protocol.resource_cap, gpus)
-        job = executor.submit(run_job, index, str(folder), self._site_file, self._submission, False)
-        self._running[index] = job, share, locks
+        timed = with_time_limit(self._campaign.plan, self._record.get("wall_minutes"))
+        executor = local_executor(folder / LOGS, self._site, timed.protocol.resource_cap, gpus)
+        in_job = bool(self._record.get("inside_job"))
+        job = executor.submit(run_job, turn, str(folder), self._site_file, self._submission, in_job)
+        self._running[turn] = job, share, locks
+
+    def _took_claim(self, turn: int) -> bool:
+        """Whether the job of this turn, which has ended, took a claim."""
+        if not self._campaign.plan.design.is_adaptive:
+            return self._campaign.store.exists(claim_record(turn))
+        return len(History(self._campaign).claims) > self._claims_before
 
     def _end_strays(self) -> None:
         """End every process below this one, except those of the running jobs."""
@@ -119,7 +132,9 @@ class LocalScheduler:
 
     def _note_signal(self, number: int, _: FrameType | None) -> None:
         self._draining = True
-        self._ending = self._ending or number == signal.SIGTERM
+        self._ending = self._ending or number != signal.SIGUSR1
+        with suppress(OSError):  # a search's job looks for this file between its runs
+            (self._campaign.folder / finish_order(self._submission)).touch()
 
 
 def main(folder: str, submission: str, site_file: str) -> None:

@@ -21,11 +21,16 @@ def stop_campaign(campaign: Campaign, reason: str, end_runs: bool) -> list[str]:
         notes.append(f"Queued jobs were not cancelled ({error}). They will take no claim.")
     if end_runs:
         cancelled = {job_key(j.job_id, n) for n, jobs in activity.jobs.items() for j in jobs}
-        for allocation in History(campaign).open_allocations().values():
+        history = History(campaign)
+        for allocation in history.open_allocations().values():
             process = allocation["process"]
             if job_key_of(allocation) not in cancelled:
                 _signal_process(process, signal.SIGTERM)
-                if is_alive(process) is None:
+                jobs = history.submitted_jobs.get(allocation["submission"] or 0)
+                srun = jobs["dispatcher"] if jobs else None
+                if is_alive(process) is None and srun and is_alive(srun):
+                    _signal_process(srun, signal.SIGUSR2)
+                elif is_alive(process) is None:
                     notes.append(f"Claim {allocation['claim']} may go on, on {process['host']}.")
     return notes
 
@@ -37,9 +42,14 @@ def lift_stop(campaign: Campaign, reason: str) -> None:
 
 
 def signal_dispatchers(campaign: Campaign, number: signal.Signals) -> None:
-    for jobs in History(campaign).submitted_jobs.values():
+    """Ask the local schedulers to start no more runs (SIGUSR1), or to end theirs (SIGTERM)."""
+    history = History(campaign)
+    for submission, jobs in history.submitted_jobs.items():
+        found = history.submissions.get(submission)
+        # That one may be srun, which passes SIGUSR2 on, but on SIGTERM kills its task at once.
+        ends_step = number == signal.SIGTERM and found and found.get("inside_job")
         if jobs["dispatcher"]:
-            _signal_process(jobs["dispatcher"], number)
+            _signal_process(jobs["dispatcher"], signal.SIGUSR2 if ends_step else number)
 
 
 def _signal_process(process: ProcessId, number: signal.Signals) -> None:

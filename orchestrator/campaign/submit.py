@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...protocols import timing
 from ...protocols.counts import counted
+from ...protocols.durations import LEAST_MINUTES
 from ...protocols.errors import InputError, Problem
 from ...protocols.planning.plan import Plan
 from ...results.store import two_part
@@ -28,25 +29,31 @@ from ..job_arrays import new_submission, submit_function
 from ..preflight import check_before_submitting, no_room_problem
 from ..queue_state import Activity, cancel_jobs, current_activity
 from ..turns import turns_to_submit
+from .placement import (
+    LEAST_SLURM_MINUTES,
+    Placement,
+    with_time_limit,
+)
 
 
 def start_campaign(
-    plan: Plan, out: Path | None, executor: str, site_file: Path | None, rehearse: bool
+    plan: Plan, out: Path | None, placed: Placement, site_file: Path | None, rehearse: bool
 ) -> tuple[Campaign, list[int]]:
     """Check, make or join the campaign, and submit. Also returns the claims submitted."""
     site = load_site(site_file)
-    if executor == "slurm":
+    if placed.executor == "slurm":
         site = with_default_cluster(with_script_cluster(plan, site))
     folder = campaign_folder(plan, site.campaigns_folder, out, rehearse)
-    inputs = check_before_submitting(plan, site, folder, executor, rehearse)
+    inputs = check_before_submitting(plan, site, folder, placed, rehearse)
     campaign = ensure_campaign(folder, plan, rehearse)
     record_launch(campaign, site, inputs)
     path = site_path(site_file)
-    return campaign, _submit(campaign, executor, site, str(path) if path else None)
+    return campaign, _submit(campaign, placed, site, str(path) if path else None)
 
 
-def _submit(campaign: Campaign, executor: str, site: Site, site_file: str | None) -> list[int]:
+def _submit(campaign: Campaign, placed: Placement, site: Site, site_file: str | None) -> list[int]:
     request: Options = {}
+    executor = placed.executor
     while True:
         number = campaign.store.next_number(SUBMISSIONS)
         activity = current_activity(campaign)
@@ -57,9 +64,15 @@ def _submit(campaign: Campaign, executor: str, site: Site, site_file: str | None
         if not claims:
             return []
         submission = new_submission(campaign, number, executor, claims)
+        if placed.minutes:
+            affordable = int(budget_seconds(campaign) / 60 + 1e-9)
+            submission["wall_minutes"] = min(placed.minutes, affordable)
+        if placed.job:
+            submission["inside_job"], submission["cluster"] = placed.job.job_id, placed.job.cluster
         if executor != "local":
+            timed = with_time_limit(campaign.plan, submission.get("wall_minutes"))
             settings, queued = cluster_settings(site.cluster), len(activity.all_jobs)
-            request = plan_request(campaign.plan, site, settings.kills_step_on_oom)
+            request = plan_request(timed, site, settings.kills_step_on_oom)
             size = site.max_array_size or settings.max_array_size
             stated = site.max_submitted_jobs - queued if site.max_submitted_jobs else None
             limit = job_limit(request, len(claims), settings.max_array_size, stated)
@@ -76,7 +89,7 @@ def _submit(campaign: Campaign, executor: str, site: Site, site_file: str | None
     with suppress(OSError):  # the jobs' scripts and output may show the site's secrets
         (campaign.folder / LOGS).chmod(0o700)
     if executor == "local":
-        _start_dispatcher(campaign, number, site_file)
+        _start_dispatcher(campaign, number, site_file, placed.job.prefix() if placed.job else [])
         return claims
     after = sorted({job.array_id for job in activity.all_jobs})
     job = job_function(str(campaign.folder), site_file, number)
@@ -107,6 +120,8 @@ def _submittable_claims(
         raise InputError(Problem(str(campaign.folder), f"is stopped: {stop['reason']}", fix))
     save_accounting(History(campaign))  # or a job with no end record is charged in full
     cap = campaign.plan.protocol.resource_cap
+    if campaign.plan.one_allocation:
+        return _one_turn(campaign, executor, activity)
     affordable = int(budget_seconds(campaign) // timing.run_seconds(cap))
     if affordable < 1 and not activity.jobs:
         cause = f"is spent, with {counted(len(claims), 'claim')} untaken."
@@ -115,8 +130,23 @@ def _submittable_claims(
     return claims[: max(0, affordable)]
 
 
-def _start_dispatcher(campaign: Campaign, number: int, site_file: str | None) -> None:
-    module = [sys.executable, "-m", "rlvram.orchestrator.campaign.local_scheduler"]
+def _one_turn(campaign: Campaign, executor: str, activity: Activity) -> list[int]:
+    """The one job of a search in one allocation, unless it has one already."""
+    if any(job.state != "COMPLETING" for job in activity.all_jobs):
+        return []
+    least_minutes = LEAST_MINUTES if executor == "local" else LEAST_SLURM_MINUTES
+    if budget_seconds(campaign) + 1e-6 < least_minutes * 60:
+        hours = campaign.plan.protocol.resource_cap.maximum_reserved_gpu_hours
+        cause = f"has spent its {hours:.4g} GPU-hours before it could finish."
+        fix = "a higher --max-gpu-hours or maximum_reserved_gpu_hours starts a new search."
+        raise InputError(Problem(f"The search in {campaign.folder}", cause, fix))
+    return [0]
+
+
+def _start_dispatcher(
+    campaign: Campaign, number: int, site_file: str | None, prefix: list[str]
+) -> None:
+    module = [*prefix, sys.executable, "-m", "rlvram.orchestrator.campaign.local_scheduler"]
     logs = campaign.folder / LOGS
     # The dispatcher waits until this pipe closes, and then exits unless it has been recorded.
     gate, opener = os.pipe()

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...launch.model_files import plan_models
 from ...launch.trainer import trainer_for
-from ...protocols.errors import Problem, refuse
+from ...protocols.errors import InputError, Problem, refuse
 from ...protocols.hashing import PinnedFile, sha256_of_file, still_holds
 from ...protocols.kept_secrets import concealed
 from ...protocols.planning.load import SHIPPED, plan_from_document
@@ -40,16 +40,25 @@ def freeze(
     extra_files: Sequence[Path] = (),
     pin_data: bool = True,
     planned_from: Sequence[PinnedFile] = (),
+    needs_predictions: bool = True,
 ) -> Plan:
     """Write the frozen protocol to a new file. The plan's warnings say what is not pinned.
 
     `planned_from` are files that the plan was worked out from, and that must still be the same.
+    Without `needs_predictions`, a plan that cannot be predicted is frozen with a note.
     """
     refuse([*_destination_problems(plan, out), *trainer_for(plan, site).plan_problems()])
     document = moved_document(plan, out.parent)
     moved, notes = plan_from_document(document, out), list[str]()
     data, code = _files_to_pin(plan, moved, site, extra_files, pin_data, notes)
-    predictions, origin = predictions_for(plan, site, sources, notes)
+    try:
+        predictions, origin = predictions_for(plan, site, sources, notes)
+    except InputError as error:
+        if needs_predictions:
+            raise
+        predictions, origin = predictions_for(plan, site, replace(sources, built_in=False), notes)
+        first = error.problems[0]
+        notes.append(f"The search has no prediction to guide it. {first.place}: {first.cause}")
     revision = plan.protocol.model_revision
     if not revision and (models := [m for m in plan_models(plan, site).values() if m.on_hub]):
         if len(models) == 1 and re.fullmatch("[0-9a-f]{40}", models[0].folder.name):

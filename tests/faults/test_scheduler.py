@@ -9,6 +9,7 @@ import pytest
 from support.campaigns import pair, wait_for
 from support.study import FITS, unresolved
 
+from rlvram.orchestrator.campaign.placement import Placement
 from rlvram.orchestrator.campaign.submit import start_campaign
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
@@ -127,7 +128,9 @@ def test_sbatch_that_never_answers_after_the_job_was_accepted(study, slurm, monk
     )  # our time limit is up
     monkeypatch.setenv("PATH", study.variables["PATH"])
     with pytest.raises(InputError, match="sbatch gave no answer"):
-        start_campaign(load_plan(study.protocol), study.out, "slurm", None, rehearse=False)
+        start_campaign(
+            load_plan(study.protocol), study.out, Placement("slurm"), None, rehearse=False
+        )
     assert slurm.jobs() == {}
     study.check(unresolved("not_started"))
 

@@ -1,30 +1,17 @@
 """The overrides that a user can paste after a script's arguments, to apply a row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ....protocols.configuration import Row
 from ..keys import COLUMN_KEYS, GPUS_PER_NODE, NODES
 from ..launched import node_settings
 from ..overrides import spell
-from .columns import SAMPLES_KEY, given_values, rival_keys
+from ..stage_keys import CRITIC_SECTION, OLDER_WORKERS, STAGE_COLUMNS, UNLISTED_KEYS
+from .batches import Batches
+from .columns import given_values, rival_keys, row_columns
 from .reading import Script
 from .settings import ScriptSettings, script_settings
-
-# These only make a trial short, or prove its worst case. In training they would do harm.
-_ONLY_OF_A_TRIAL = (SAMPLES_KEY, *COLUMN_KEYS["force_response_length"])
-
-
-def proven_overrides(applied: Mapping[str, Mapping[str, Any]], script: Script) -> list[str]:
-    """The overrides that a finished run really applied for its columns.
-
-    `applied` is from the run's record: each key's `value`, and whether the key `existed`.
-    """
-    values = {key: each["value"] for key, each in applied.items() if key not in _ONLY_OF_A_TRIAL}
-    return [
-        f"{'' if applied[key]['existed'] else '++'}{key}={spell(value)}"
-        for key, value in _without_own_gpus(values, script_settings(script)).items()
-    ]
 
 
 def overrides_to_paste(
@@ -34,14 +21,40 @@ def overrides_to_paste(
     settings = script_settings(script, *added)
     values: dict[str, object] = {}
     for column, value in given_values(row).items():
-        keys = settings.engine.keys(column)
+        keys = settings.keys(column) if column in STAGE_COLUMNS else settings.engine.keys(column)
         values |= dict.fromkeys(keys, value)
         for key, replacement in rival_keys(column, value).items():
             if keys and settings.is_set_apart(key, keys[0]):
                 values[key] = replacement
     if not settings.other_pools:
         values |= node_settings(row.gpu_count, nodes)
-    return [f"{key}={spell(value)}" for key, value in _without_own_gpus(values, settings).items()]
+    if row.use_dynamic_bsz is not None and settings.runner != OLDER_WORKERS:
+        values = _demanded_by_a_switch(Batches(settings, row_columns(row))) | values
+    unlisted = {key.replace(CRITIC_SECTION, settings.critic_section) for key in UNLISTED_KEYS}
+    return [
+        f"{'++' if key in unlisted else ''}{key}={spell(value)}"
+        for key, value in _without_own_gpus(values, settings).items()
+    ]
+
+
+def _demanded_by_a_switch(batches: Batches) -> dict[str, object]:
+    """What verl's validation demands beside a new use_dynamic_bsz. The hook adds the same."""
+    settings, own = batches.settings, batches.columns
+    values: dict[str, object] = {}
+    if own["rollout_logprob_dynamic_bsz"] != own["use_dynamic_bsz"]:
+        values = dict.fromkeys(settings.keys("rollout_logprob_dynamic_bsz"), own["use_dynamic_bsz"])
+    if own["use_dynamic_bsz"]:
+        return values
+    unread = []  # micro batches that must be set, although their pass has dynamic batches
+    if batches.has_reference and own["ref_logprob_dynamic_bsz"]:
+        unread.append(COLUMN_KEYS["ref_logprob_micro_batch"][0])
+    is_apart = settings.is_set_apart("critic.use_dynamic_bsz", COLUMN_KEYS["use_dynamic_bsz"][0])
+    if batches.has_critic and not (is_apart and settings.flag("critic.use_dynamic_bsz")):
+        unread.append("critic.ppo_micro_batch_size_per_gpu")
+    for key in unread:
+        if settings.is_null(key) and settings.is_null(key.removesuffix("_per_gpu")):
+            values[key] = 1
+    return values
 
 
 def _without_own_gpus(values: dict[str, Any], settings: ScriptSettings) -> dict[str, Any]:

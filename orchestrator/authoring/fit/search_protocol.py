@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
 from ....estimate.gpus import find_gpu, unknown_gpu_problem
 from ....estimate.memory.case import MEASURED_GPU
@@ -15,7 +15,9 @@ from ....frameworks.verl.scripts.reading import Script
 from ....frameworks.verl.scripts.settings import script_settings
 from ....frameworks.verl.scripts.skipped import is_named_by_allowed
 from ....launch.trainer import trainer_for
-from ....monitors.devices.base import Device, DeviceError, SourceSpec, find_vendor, open_source
+from ....monitors.devices.base import Device
+from ....protocols.counts import counted
+from ....protocols.durations import LEAST_MINUTES, MOST_MINUTES
 from ....protocols.errors import InputError, Problem, refuse
 from ....protocols.hashing import PinnedFile, pinned_file, sha256_of_json, still_holds
 from ....protocols.planning.load import load_plan, plan_from_content, plan_from_document
@@ -24,13 +26,26 @@ from ....protocols.planning.plan import Plan
 from ....protocols.search.candidates import MAX_RUNS, SPEED
 from ....results.store.campaign import campaign_folder
 from ....shell.sbatch_header import Header
+from ....slurm.enclosing_job import enclosing_job
 from ....slurm.site import Site
+from ...campaign.placement import (
+    DEFAULT_MINUTES,
+    LEAST_SLURM_MINUTES,
+    Placement,
+    new_allocation,
+    node_report,
+    place_search,
+    within_slurm_limit,
+)
 from ...inputs.held import changed_inputs, unseen_config_problems
 from ...upgrade import upgrade_problems
 from ..script_protocol import AS_WRITTEN, Resources, read_user_script, requested_gpu
 from .candidates import BASELINE, FitRequest, search_rows, suggested_rows
+from .probe_space import probe_space
 
-_SCREENING_RUNS = 8  # the default; the runs that confirm the answer come on top
+_USUAL_RUNS, _RUNS_BEFORE_PROOF = 10, 7
+_USUAL_RUN_SECONDS = 3600
+_SEALED_SEEDS = 3  # at the least, since an answer near the limit must pass more than were asked for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,19 +54,25 @@ class Draft(Plan):
 
     script: Script
     sources: list[PinnedFile]  # the scripts and configs that the candidates came from
+    placed: Placement
     guesses: Sequence[Problem] = ()  # a dry run warns of these, and a real search is refused
+    is_frozen: bool = False  # it is an earlier search, loaded from its file
 
 
-def draft_search(request: FitRequest, site: Site) -> Draft:
-    """Plan the search from reading the script. `checked_search` then gives it its final path."""
+def draft_search(
+    request: FitRequest, site: Site, within_minutes: int | None = None, waits: bool = True
+) -> Draft:
+    """Plan the search from reading the script. `checked_search` then gives it its final path.
+
+    The time limit and whether the command waits are no part of what the search is.
+    """
     folder, notes, guesses = Path.cwd(), list[str](), list[Problem]()
     environment = os.environ | site.environment
     source = read_user_script(request.script, folder, environment, request.arguments, request.allow)
     script, size = source.script, source.size
     resources, own_gpus = request.resources, list[Device]()
     if request.is_local and resources.device != "host":
-        with suppress(DeviceError):
-            own_gpus = open_source(SourceSpec(kind=resources.device or find_vendor())).devices()
+        own_gpus = node_report(enclosing_job(), resources.device)["devices"]
     if not (resources.accelerator or resources.capacity_mib or resources.device == "host"):
         resources = _with_gpu(resources, source.header, site, own_gpus, notes, guesses)
     if size.unread and not resources.gpus:
@@ -61,7 +82,9 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
         )
         guesses.append(size.unread)
         resources = replace(resources, gpus=gpus, nodes=size.nodes)
-    document = source.protocol(resources, AS_WRITTEN, range(1, request.seeds + 1))
+    request = replace(request, resources=resources)
+    seeds = range(1, max(_SEALED_SEEDS, request.seeds) + 1)
+    document = source.protocol(resources, AS_WRITTEN, seeds)
     if request.is_local:  # a workstation may have less than what Slurm is usually asked for
         document |= {
             "cpus_per_task": resources.cpus or 1,
@@ -70,15 +93,12 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
     read = [*script.launch.files, *script_settings(script).config.files]
     sources = {p: pinned_file(p) for p in read if not is_named_by_allowed(script, p)}
     rows = search_rows(request, script, document, notes)
-    cap, gpus = document["resource_cap"], document["allocation_gpus"]
-    hours = gpus * cap["wall_minutes_per_allocation"] / 60
-    runs = min(_most_runs(request, hours), len(rows) * request.seeds)
-    search = {"maximize": request.maximize, "max_runs": runs}
+    gpus, probes = document["allocation_gpus"], probe_space(request, script, document, notes)
     document |= {
         "configurations": rows,
         "design": "search",
-        "search": search | ({"baseline": BASELINE} if request.maximize == SPEED else {}),
-        "resource_cap": cap | {"maximum_reserved_gpu_hours": runs * hours},
+        "search": _search_keys(request, gpus, probes),
+        "resource_cap": _resource_cap(request, gpus, DEFAULT_MINUTES),
     }
     # The protocol holds only the capacity of a GPU with a short name, and an A40's is an L40S's.
     gpu = find_gpu(resources.accelerator or "")
@@ -89,11 +109,24 @@ def draft_search(request: FitRequest, site: Site) -> Draft:
     name = f"fit-{stem}-{digest[:8]}.json"
     plan = plan_from_document(document, folder / name)
     refuse(trainer_for(plan, site).plan_problems())
-    # The name leaves these out, so that a search is found again when the predictions change.
-    if suggested := suggested_rows(plan, rows, replace(request, resources=resources), script, site):
-        plan = plan_from_document(document | {"configurations": rows + suggested}, plan.path)
-    plan = replace(plan, warnings=[*plan.warnings, *notes])
-    return Draft(**vars(plan), script=script, sources=[*sources.values()], guesses=guesses)
+    executor = "local" if request.is_local else "slurm"
+    try:
+        placed = place_search(plan, site, executor, within_minutes, waits)
+    except InputError as error:
+        placed = new_allocation(plan, executor, within_minutes)
+        notes += [f"{problem.place} {problem.cause}" for problem in error.problems]
+        guesses += error.problems
+    # The name leaves these out, so that a search is found again when the predictions change, and
+    # whatever time it is given.
+    later = {
+        "configurations": rows + suggested_rows(plan, rows, request, script, site),
+        "resource_cap": _resource_cap(request, gpus, placed.minutes or DEFAULT_MINUTES),
+    }
+    if document | later != document:
+        plan = plan_from_document(document | later, plan.path)
+    plan = replace(plan, warnings=[*plan.warnings, *notes, *placed.notes])
+    sealed = [*sources.values()]
+    return Draft(**vars(plan), script=script, sources=sealed, placed=placed, guesses=guesses)
 
 
 def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
@@ -107,7 +140,7 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
     inputs = trainer_for(draft, site).look_at_inputs(in_allocation=False)
     refuse(inputs.problems)
     numbered = (draft.path.with_stem(f"{draft.path.stem}-{number}") for number in count(2))
-    notes: list[str] = []
+    notes, is_frozen = list[str](), False
     for path in chain([draft.path], numbered):
         if not path.exists():
             plan = plan_from_content(draft.content, path)
@@ -119,11 +152,12 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
         changed = changed or changed_inputs(earlier, site, folder, inputs)
         if not changed:
             refuse(unseen_config_problems(earlier, folder))
-            plan, notes = earlier, []
+            plan, notes, is_frozen = earlier, [], True
             break
         notes = [f"This is a new search. Since {path.name}, these changed: {', '.join(changed)}."]
-    plan = replace(plan, warnings=[*notes, *inputs.notes])
-    return Draft(**vars(plan), script=draft.script, sources=draft.sources)
+    placed = within_slurm_limit(plan, site, draft.placed)
+    plan = replace(plan, warnings=[*notes, *inputs.notes, *placed.notes[len(draft.placed.notes) :]])
+    return replace(draft, **vars(plan), placed=placed, is_frozen=is_frozen)
 
 
 def _earlier_releases_problems(draft: Plan, site: Site, out: Path | None) -> list[Problem]:
@@ -143,19 +177,21 @@ def _earlier_releases_problems(draft: Plan, site: Site, out: Path | None) -> lis
 
 def frozen_search(draft: Draft, site: Site) -> Plan:
     """Freeze the draft, or load the protocol that the same request froze before."""
-    if draft.path.exists():
+    if draft.is_frozen:
+        return replace(draft, warnings=[])
+    if draft.path.exists():  # the same command has just frozen it, in another shell
         return load_plan(draft.path)
     from ...freeze.pin import freeze  # here, as its predictions import scipy, which is slow
     from ...freeze.predictions import PredictionSources
 
-    frozen_with = partial(freeze, draft, site, draft.path, planned_from=draft.sources)
-    try:
-        return frozen_with(PredictionSources())
-    except InputError as error:
-        plan = frozen_with(PredictionSources(built_in=False))
-        first = error.problems[0]
-        note = f"The search has no prediction to guide it. {first.place}: {first.cause}"
-        return replace(plan, warnings=[*plan.warnings, note])
+    return freeze(
+        draft,
+        site,
+        draft.path,
+        PredictionSources(),
+        planned_from=draft.sources,
+        needs_predictions=False,
+    )
 
 
 def _with_gpu(
@@ -182,15 +218,37 @@ def _with_gpu(
     return replace(resources, accelerator=MEASURED_GPU.removeprefix("NVIDIA "))
 
 
-def _most_runs(request: FitRequest, hours_per_run: float) -> int:
-    if request.max_gpu_hours is None:
-        return request.max_runs or _SCREENING_RUNS + request.seeds - 1
-    affordable = int(min(request.max_gpu_hours / hours_per_run + 1e-9, MAX_RUNS))
-    if affordable < request.seeds:
-        cause = (
-            f"is too little: a run reserves {hours_per_run:.3g} GPU-hours, and proving an answer "
-            f"takes {request.seeds}."
-        )
-        fix = "raise it, or lower --run-minutes or --seeds."
+def _resource_cap(request: FitRequest, gpus: int, placed_minutes: int) -> dict[str, Any]:
+    """Limit the search only as the user did, so that a later command may give it more time."""
+    hours = gpus * MOST_MINUTES / 60 if request.max_gpu_hours is None else request.max_gpu_hours
+    least_minutes = LEAST_MINUTES if request.is_local else LEAST_SLURM_MINUTES
+    if (affordable_minutes := int(hours * 60 / gpus + 1e-9)) < least_minutes:
+        cause = f"is too little: it pays for under {least_minutes} min on {counted(gpus, 'GPU')}."
+        fix = f"raise it. An allocation of two hours reserves {gpus * 2}."
         raise InputError(Problem("--max-gpu-hours", cause, fix))
-    return min(affordable, request.max_runs or affordable)
+    return {
+        "payload_timeout_seconds": request.resources.payload_seconds or MOST_MINUTES * 60,
+        "wall_minutes_per_allocation": min(placed_minutes, affordable_minutes),
+        "maximum_reserved_gpu_hours": hours,
+    }
+
+
+def _search_keys(request: FitRequest, gpus: int, probes: dict[str, Any] | None) -> dict[str, Any]:
+    """Write the protocol's `search`, but for what depends on its rows."""
+    runs = max(_USUAL_RUNS, _RUNS_BEFORE_PROOF + request.seeds)
+    if request.max_gpu_hours:  # hours that pay for more runs at their longest allow more
+        run_hours = gpus * (request.resources.payload_seconds or _USUAL_RUN_SECONDS) / 3600
+        runs = max(runs, int(min(request.max_gpu_hours / run_hours, MAX_RUNS)))
+    if request.max_runs and request.max_runs < request.seeds:
+        cause = f"is {request.max_runs}, but passing {request.seeds} seeds takes as many runs."
+        raise InputError(Problem("--max-runs", cause, "raise it, or lower --seeds."))
+    keys = {
+        "maximize": request.maximize,
+        "max_runs": request.max_runs or runs,
+        "baseline": BASELINE if probes or request.maximize == SPEED else None,
+        "one_allocation": True,
+        "least_seeds": request.seeds,
+        "worst_case": True,
+        "probes": probes,
+    }
+    return {key: value for key, value in keys.items() if value is not None}
