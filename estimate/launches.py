@@ -17,6 +17,7 @@ from ..frameworks.verl.settings.own_config import OwnConfig, Places, own_config
 from ..frameworks.verl.settings.reading import read_config, read_launch
 from ..frameworks.verl.settings.values import Values
 from ..frameworks.verl.stack import Stack
+from ..frameworks.verl.stage_keys import STAGE_COLUMNS
 from ..protocols.configuration import OWN_WORKLOAD, Configuration, Row
 from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.planning.configuration_rows import build_configurations
@@ -27,7 +28,7 @@ from .metadata.from_checkpoint import ModelFinder
 from .unmodelled import Modelled, modelled, refuse_unmodelled
 
 if TYPE_CHECKING:  # the readers of scripts and logs load slowly, so they are imported where used
-    from ..frameworks.verl.scripts.reading import Launch
+    from ..frameworks.verl.scripts.reading import Launch, Script
     from .past_runs import PastRun
 
 _NO_MODEL = Problem("model", "is missing.", "give --model, or model_id.")
@@ -87,6 +88,7 @@ def _read(
 ) -> Modelled:
     """Read a launch, and note what had to be assumed about its configs and its script."""
     columns, stack = modelled(read_launch(values, stated))
+    stack = stack.model_copy(update={"found_version": config.verl_version})
     if unread := ", ".join(config.missing):
         stack = stack.differing("a config that was not read").noting(
             f"The config {unread} was not found, so verl's usual defaults are taken. "
@@ -108,15 +110,19 @@ def script_cases(
     overrides: Sequence[str] = (),
     stated: Mapping[str, Any] | None = None,
     site_variables: Mapping[str, str] | None = None,
+    script: "Script | None" = None,
 ) -> list[Case]:
-    """A case for each row of a protocol with a `script`: the row's changes on top of the script."""
+    """A case for each row of a protocol with a `script`: the row's changes on top of the script.
+
+    Give `script` if it has been read already.
+    """
     from ..frameworks.verl.scripts.paste import overrides_to_paste
     from ..frameworks.verl.scripts.reading import read_command
     from ..frameworks.verl.scripts.settings import script_settings
 
     protocol, environment = plan.protocol, {**os.environ, **(site_variables or {})}
     words, added = protocol.script or [], [*protocol.verl_overrides, *overrides]
-    script = read_command(words, plan.path.parent, environment, protocol.script_allow)
+    script = script or read_command(words, plan.path.parent, environment, protocol.script_allow)
     refuse(script.unread)
     config = script_settings(script, *added).config
     scripts_values, last = _values(config, script.overrides), Overrides(added)
@@ -136,7 +142,7 @@ def script_cases(
 
 def columns_without_keys(row: Row) -> dict[str, Any]:
     """The columns of a script's row that verl has no key for: its name, device and real lengths."""
-    return row.model_dump(exclude={*COLUMN_KEYS, "adaptation"}, exclude_none=True)
+    return row.model_dump(exclude={*COLUMN_KEYS, *STAGE_COLUMNS, "adaptation"}, exclude_none=True)
 
 
 def script_case(plan: Plan, settings: Modelled, find_model: ModelFinder) -> Case:

@@ -1,23 +1,38 @@
-"""Find the smallest change that makes a configuration fit, without changing its training."""
+"""Find the smallest change that makes a configuration fit.
 
+A split of the batch that changes the loss is changed only if nothing else fits.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import product
 from typing import Any
 
 from ...frameworks.verl.batch_rules import least_token_budget, verl_problems
 from ...frameworks.verl.keys import (
     COLUMN_KEYS,
-    CRITIC,
     GPUS_PER_NODE,
     MICRO_BATCHES,
     NODES,
     REF,
     ROLLOUT,
 )
+from ...frameworks.verl.releases import uses_legacy_trainer
 from ...frameworks.verl.search_axes import UTILIZATION
+from ...frameworks.verl.split_loss import UPDATE_COLUMNS
 from ...frameworks.verl.stack import token_caps
+from ...frameworks.verl.stage_keys import (
+    LEGACY_TRAINER,
+    OLDER_WORKERS,
+    STAGE_COLUMNS,
+    V1_TRAINER,
+    is_unlisted,
+    stage_keys,
+)
 from ...frameworks.verl.tunables import TUNABLE, TUNABLES
+from ...protocols.probing.stages import ACTOR_UPDATE, CRITIC_UPDATE, UPDATES
 from ..calibration.estimator import Estimator, Prediction, Remedy
 from ..calibration.refusals import refusals
 from ..memory.case import Case
@@ -35,6 +50,7 @@ class Change:
     columns: dict[str, Any] = field(default_factory=dict)
     stack: dict[str, Any] = field(default_factory=dict)
     keys: dict[str, Any] = field(default_factory=dict)  # verl's keys, if not the columns' own
+    splits: str = ""  # the update whose batch it splits differently
 
     def applied_to(self, case: Case) -> Case:
         updates = dict(self.stack)
@@ -72,6 +88,8 @@ def _setting_ladders(case: Case) -> Iterator[list[Change]]:
                 yield [Change({name: True}, {"load_format": "safetensors"}, keys)]
         elif name == "critic_micro_batch":
             yield from _critic_ladders(case)
+        elif name in STAGE_COLUMNS:
+            continue  # the two ladders above have these
         elif name in (_BUDGET, _REFERENCE) or (name == _UPDATE and row.use_dynamic_bsz):
             continue  # this run does not use it, or it changes with the other log-probability pass
         elif own is not None and not tunable.changes_training:
@@ -91,7 +109,7 @@ def _more_gpus(case: Case) -> list[Change]:
 
 
 def _ladder(column: str, values: list[Any]) -> list[Change]:
-    return [Change({column: value}) for value in values]
+    return [Change({column: value}, splits=UPDATE_COLUMNS.get(column, "")) for value in values]
 
 
 def _smaller(column: str, size: int, least: int = 1) -> list[int]:
@@ -120,36 +138,68 @@ def _critic_ladders(case: Case) -> Iterator[list[Change]]:
     if (critic := case.stack.critic) is None or case.row.algorithm != "ppo":
         return
 
-    def change(name: str, key: str, value: object) -> Change:
-        return Change(stack={"critic": {name: value}}, keys={f"{CRITIC}.{key}": value})
+    runner = LEGACY_TRAINER if uses_legacy_trainer(case.row) else V1_TRAINER
+    runner = runner if case.release.has_engine_workers else OLDER_WORKERS
+
+    def change(columns: dict[str, str], value: object, splits: str = "") -> Change:
+        """`columns` has the column of each field of the critic that changes."""
+        section = case.release.critic_fsdp_section
+        keys = [key for column in columns.values() for key in stage_keys(column, runner, section)]
+        forced = {("++" if is_unlisted(key, section) else "") + key: value for key in keys}
+        return Change({}, {"critic": dict.fromkeys(columns, value)}, forced, splits)
 
     if critic.token_cap:
-        budgets = _smaller(_BUDGET, critic.token_cap, least_token_budget(case.row))
-        yield [change("token_cap", "ppo_max_token_len_per_gpu", budget) for budget in budgets]
+        least = case.row.max_prompt_length + case.row.max_response_length
+        least = math.ceil(least / critic.sequence_parallel_size)
+        update = {"token_cap": "critic_max_tokens"}
+        forward = {"forward_token_cap": "critic_forward_max_tokens"}
+        if runner != V1_TRAINER:  # that has one budget for both passes
+            budgets = _smaller(_BUDGET, critic.forward_token_cap or critic.token_cap, least)
+            yield [change(forward, budget) for budget in budgets]
+        budgets = _smaller(_BUDGET, critic.token_cap, least)
+        yield [change(update | forward, budget, CRITIC_UPDATE) for budget in budgets]
     else:
         sizes = _smaller("critic_micro_batch", critic.micro_batch)
-        yield [change("micro_batch", "ppo_micro_batch_size_per_gpu", size) for size in sizes]
-    if not critic.optimizer_offload:
-        yield [change("optimizer_offload", "fsdp.optimizer_offload", True)]
-    if not critic.parameter_offload:
-        yield [change("parameter_offload", "fsdp.param_offload", True)]
+        yield [change({"micro_batch": "critic_micro_batch"}, size, CRITIC_UPDATE) for size in sizes]
+    for name in ("optimizer_offload", "parameter_offload"):
+        if not getattr(critic, name):
+            yield [change({name: f"critic_{name}"}, True)]
 
 
 def with_remedy(case: Case, prediction: Prediction, estimator: Estimator) -> Prediction:
-    """Add a remedy. Other settings are preferred to more GPUs, and a sure fit to a likely one."""
+    """Add a remedy. Other settings are preferred to more GPUs, and a sure fit to a likely one.
+
+    On each number of GPUs, the splits that change the loss are held for as long as anything fits.
+    """
+    has_own_critic = case.row.algorithm == "ppo" and case.stack.critic
+    found = {stage: case.split_effect(stage) for stage in UPDATES}
+    if case.row.algorithm == "ppo" and not has_own_critic:  # it follows the actor's columns
+        found[ACTOR_UPDATE] = found[ACTOR_UPDATE] or found[CRITIC_UPDATE]
+    effects = {
+        s: each for s, each in found.items() if each and (s == ACTOR_UPDATE or has_own_critic)
+    }
     for start in ([], *([change] for change in _more_gpus(case))):
-        for sure in (True, False):
-            search = _Search(case, estimator, sure)
+        for held, sure in product([set(effects), set()] if effects else [set()], (True, False)):
+            search = _Search(case, estimator, sure, held)
             if changes := search.changes_after(start):
-                return replace(prediction, remedy=search.remedy(changes))
+                changed = {change.splits for change in changes}
+                notes = [
+                    f"This changes the training, as nothing else fits. {effect.sentences()}"
+                    if stage in changed
+                    else f"The split is left alone. {effect.sentences()}"
+                    for stage, effect in effects.items()
+                    if stage in changed or prediction.binding_stage == stage
+                ]
+                return replace(prediction, remedy=replace(search.remedy(changes), notes=notes))
     return prediction
 
 
 class _Search:
     """A greedy search: add the most helpful change until the case fits, then drop needless ones."""
 
-    def __init__(self, case: Case, estimator: Estimator, sure: bool) -> None:
+    def __init__(self, case: Case, estimator: Estimator, sure: bool, held: set[str]) -> None:
         self._case, self._estimator, self._sure = case, estimator, sure
+        self._held = held  # the updates whose split must stay
         self._known_problems = len(list(verl_problems(case.row)))
 
     def changes_after(self, start: list[Change]) -> list[Change]:
@@ -178,7 +228,7 @@ class _Search:
         best, least = changes, float("inf")
         for ladder in _setting_ladders(self._changed(changes)):
             before = float("inf")
-            for change in ladder:
+            for change in (each for each in ladder if each.splits not in self._held):
                 lacking = self._lacking_mib([*changes, change])
                 if lacking < least:
                     best, least = [*changes, change], lacking

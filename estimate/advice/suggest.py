@@ -10,6 +10,7 @@ from ...frameworks.verl.batch_rules import least_token_budget, mini_batch_proble
 from ...frameworks.verl.search_axes import UTILIZATION
 from ...frameworks.verl.tunables import TUNABLE
 from ...protocols.errors import InputError, refuse
+from ...protocols.probing.stages import ACTOR_UPDATE
 from ...protocols.vocabulary import Label
 from ..calibration.estimator import Estimator, Prediction
 from ..calibration.refusals import refusals
@@ -69,12 +70,26 @@ class Suggestion:
     advice: list[str]
 
 
-def suggest(base: Case, estimator: Estimator, fixed: Collection[str] = ()) -> Suggestion:
-    """Rank the settings around `base`. The columns in `fixed` keep the values that they have."""
-    options, fitting, doubtful = ranked_options(base, estimator, fixed)
+def suggest(
+    base: Case, estimator: Estimator, fixed: Collection[str] = (), keeps_loss: bool = False
+) -> Suggestion:
+    """Rank the settings around `base`. The columns in `fixed` keep the values that they have.
+
+    With `keeps_loss`, a size that changes the loss is searched only if nothing else may fit.
+    """
+    size, notes = _size_column(base), []
+    effect = base.split_effect(ACTOR_UPDATE) if keeps_loss and size not in fixed else None
+    options, fitting, doubtful = ranked_options(
+        base, estimator, [*fixed, size] if effect else fixed
+    )
+    if effect and (fitting or doubtful):
+        notes = [f"{size} is left alone. {effect.sentences()}"]
+    elif effect:
+        options, fitting, doubtful = ranked_options(base, estimator, fixed)
+        notes = [f"Nothing fits with the script's {size}. {effect.sentences()}"]
     to_run = [a for a in doubtful if not any(b is not a and b.covers(a) for b in doubtful)]
     advice = [] if fitting else list(_advice(base, options, estimator, fixed))
-    return Suggestion(fitting, doubtful, to_run or fitting[:1], advice)
+    return Suggestion(fitting, doubtful, to_run or fitting[:1], [*notes, *advice])
 
 
 def ranked_options(

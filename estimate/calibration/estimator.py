@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -37,6 +37,7 @@ class Remedy:
     overrides: list[str]  # the same, for verl
     verdict: Verdict  # `measure` if it is expected to fit, and no change makes that sure
     peak_mib: int
+    notes: list[str] = field(default_factory=list)  # where a split of the batch changes the loss
 
 
 @dataclass(frozen=True)

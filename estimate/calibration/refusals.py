@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ...frameworks.verl.stage_keys import STAGE_COLUMNS
 from ...protocols.counts import counted
 from ...protocols.errors import Problem
 from ..gpus import unknown_gpu_problem
@@ -35,6 +36,9 @@ def refusals(case: Case) -> Iterator[Problem]:
         if mean and mean > cap:
             cause = f"has {kind}s of {mean:,.0f} tokens on average, above their cap of {cap:,}."
             yield Problem(place, cause, f"raise max_{kind}_length.")
+    for column in (name for name in row.model_extra or () if name in STAGE_COLUMNS):
+        cause = f"has {column}, which only a protocol with a script can set."
+        yield Problem(place, cause, "give verl's key as an override, or rename the column.")
     heads = case.model.num_attention_heads
     for column in ("rollout_tp_size", "sequence_parallel_size"):
         size = getattr(row, column)

@@ -5,7 +5,9 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
+from ...frameworks.verl.keys import USE_V1
 from ...frameworks.verl.releases import Release, verl_release
+from ...frameworks.verl.split_loss import Effect, split_effect
 from ...frameworks.verl.stack import Stack
 from ...protocols.configuration import Configuration
 from ...protocols.vocabulary import Label
@@ -49,6 +51,13 @@ class Case:
     @property
     def release(self) -> Release:
         return verl_release(self.row.verl_version, self.stack.has_older_keys)
+
+    def split_effect(self, stage: str) -> Effect | None:
+        """Why another split of this stage's batch may change the loss. None if it does not."""
+        settings = dict(self.stack.loss_settings)
+        if self.row.verl_trainer:
+            settings[USE_V1] = str(self.row.verl_trainer == "v1")
+        return split_effect(stage, settings, self.row.verl_version or self.stack.found_version)
 
     @property
     def is_amd(self) -> bool:

@@ -111,10 +111,11 @@ def critic_role(case: Case, actor: FsdpModel) -> FsdpModel | None:
         gradient_checkpointing=critic.gradient_checkpointing,
         value_head=True,
     )
+    forward_cap = critic.forward_token_cap or critic.token_cap
     return FsdpModel(
         model=model,
         options=options,
-        inference=_whole_batch(case, training, critic.forward_micro_batch, critic.token_cap),
+        inference=_whole_batch(case, training, critic.forward_micro_batch, forward_cap),
         training=training,
         shard_count=_shard_count(case, critic.fsdp_size),
         element_bytes=critic.element_bytes,

@@ -10,6 +10,7 @@ from .keys import COLUMN_ALIASES, COLUMN_KEYS, ROLLOUT, STACK_KEYS, VERL_DEFAULT
 from .launched import as_launched, overridden_columns
 from .overrides import Overrides
 from .scripts.columns import script_changes, script_row_problems
+from .stage_keys import STAGE_COLUMNS
 from .tunables import TUNABLES
 
 _SECTIONS = ("actor_rollout_ref", "algorithm", "critic", "data", "reward_model", "trainer")
@@ -104,6 +105,7 @@ _SCRIPT = replace(
     needs_model=False,
     needs_data=False,
     required_columns=(),
+    own_columns=STAGE_COLUMNS,
     row_problems=script_row_problems,
     apply_overrides=_apply_overrides_to_script,
     planned_row=script_changes,

@@ -6,6 +6,8 @@ A run's supervisor reads this module for its advice, so it must not import pydan
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from .stage_keys import CRITIC_SECTIONS, STAGE_COLUMNS, V1_TRAINER, stage_keys
+
 MODEL = "actor_rollout_ref.model"
 ACTOR = "actor_rollout_ref.actor"
 ROLLOUT = "actor_rollout_ref.rollout"
@@ -175,6 +177,7 @@ LATER_KEYS = {name: each.key for name, each in _LATER_COLUMNS.items()}
 STACK_KEYS = {name: each.key for name, each in _STACK_FIELDS.items()}
 # A script's row can also change two columns whose values verl spells differently.
 SCRIPT_COLUMN_KEYS = COLUMN_KEYS | {"algorithm": [ADVANTAGE], "verl_trainer": [USE_V1]}
+SCRIPT_COLUMN_KEYS |= {c: stage_keys(c, V1_TRAINER, CRITIC_SECTIONS[0]) for c in STAGE_COLUMNS}
 VERL_DEFAULTS = {
     **{s.key: str(s.default).lower() for s in SETTINGS.values() if s.default is not None},
     ADVANTAGE: "gae",

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ...protocols.configuration import Configuration, Row
 from ...protocols.reading.field_types import parse_flag, parse_integer
@@ -110,14 +111,19 @@ def has_dummy_weights(given: Overrides) -> bool:
     return "dummy" in given.texts.get(STACK_KEYS["load_format"], "")
 
 
-def model_shape(folder: Path) -> dict[str, int]:
-    """The sizes in config.json. A file that cannot be read rules nothing out."""
+def model_config(folder: Path) -> dict[str, Any]:
+    """The values in config.json, with those of its text model. Empty if it cannot be read."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
-        merged = {**(config.get("text_config") or {}), **config}
+        return {**(config.get("text_config") or {}), **config}
     except (OSError, ValueError, AttributeError, TypeError):
         return {}
-    return {key: size for key, size in merged.items() if isinstance(size, int) and size > 0}
+
+
+def model_shape(folder: Path) -> dict[str, int]:
+    """The sizes in config.json. A file that cannot be read rules nothing out."""
+    values = model_config(folder).items()
+    return {key: size for key, size in values if isinstance(size, int) and size > 0}
 
 
 def with_columns(given: Overrides, row: Configuration) -> Overrides:

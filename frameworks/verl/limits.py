@@ -135,6 +135,7 @@ def idle_goal_problems(plan: Plan, script: "Script | None" = None) -> Iterator[P
         return
     # These load the bash reader, which most plans do without.
     from .scripts.batches import Batches, why_idle
+    from .scripts.columns import row_columns
     from .scripts.settings import script_settings
 
     goal, rows = plan.protocol.search.maximize, plan.configurations.values()
@@ -146,7 +147,7 @@ def idle_goal_problems(plan: Plan, script: "Script | None" = None) -> Iterator[P
         settings = script_settings(script, *plan.protocol.verl_overrides)
         if settings.is_partial:
             return  # a config that could not be read may set the switch
-        reasons = (why_idle(Batches(settings, vars(row)), goal) for row in rows)
+        reasons = (why_idle(Batches(settings, row_columns(row)), goal) for row in rows)
     if why := next(filter(None, reasons), None):
         cause = f"names {goal}, which has no effect {why}."
         yield Problem("search.maximize", cause, "name another column, or change that setting.")

@@ -9,6 +9,7 @@ from itertools import product
 from typing import Any
 
 from ...protocols.configuration import Configuration
+from ...protocols.probing.stages import SPLIT_COLUMNS
 from .keys import MICRO_BATCHES
 from .scripts.batches import LOGPROB, REFERENCE, TOKEN_BUDGET, UPDATE, Batches, why_idle
 from .tunables import TUNABLE, TUNABLES, scaled_sizes
@@ -17,6 +18,7 @@ Columns = dict[str, Any]
 Axis = list[Columns]  # an entry has one value of a setting, and then the columns that follow it
 
 UTILIZATION = "vllm_gpu_memory_utilization"
+TOKEN_BUDGETS = tuple(split.token_budget for split in SPLIT_COLUMNS.values())
 _BATCH_SIZES = (*MICRO_BATCHES, TOKEN_BUDGET)
 
 
@@ -46,6 +48,26 @@ def speed_axis(batches: Batches, column: str) -> Axis:
     return axis
 
 
+def held_split_axes(batches: Batches, column: str) -> tuple[Axis, Axis]:
+    """Replace `speed_axis` for an update whose split changes the loss.
+
+    The first axis keeps the update's size and varies the forward-only passes, which have no loss.
+    The second has the smaller sizes of the update, for when nothing else fits.
+    """
+    own, axis = batches.columns, speed_axis(batches, column)
+    if column == TOKEN_BUDGET:
+        for entry, name in product(axis, TOKEN_BUDGETS[:2]):
+            if batches.is_used(name) and batches.settings.keys(name) and own[name]:
+                least = min(own[name], batches.least_token_budget(name) or own[name])
+                entry[name] = max(least, own[name] * entry[column] // own[column])
+    held: Axis = []
+    for entry in axis:
+        forward = {name: size for name, size in entry.items() if name != column}
+        if (kept := forward | {column: own[column]}) not in held:
+            held.append(kept)
+    return held, [entry for entry in axis if entry[column] < own[column]]
+
+
 def maximized_axis(batches: Batches, column: str) -> Axis:
     """The values to try in a search for this column's largest value. Empty if none is usual."""
     own = batches.columns.get(column)
@@ -60,20 +82,11 @@ def _near_values(batches: Batches, column: str) -> list[Any]:
     if column in MICRO_BATCHES:
         values = [_micro_batch_up_to(batches, column, int(size)) for size in values]
     elif type(own) is int and column != UTILIZATION:
-        least = min(own, _least_token_budget(batches)) if column == TOKEN_BUDGET else 1
+        least = 1
+        if column in TOKEN_BUDGETS:  # where the lengths are unknown, no smaller one is safe
+            least = min(own, batches.least_token_budget(column) or own)
         values = [max(least, round(size)) for size in values]
     return sorted({own, *values})
-
-
-def _least_token_budget(batches: Batches) -> int:
-    """verl refuses a budget that cannot hold the longest sequence."""
-    own = batches.columns
-    if not (own["max_prompt_length"] and own["max_response_length"]):
-        return int(own[TOKEN_BUDGET])  # the lengths are unknown, so no smaller one is safe
-    longest: int = own["max_prompt_length"] + own["max_response_length"]
-    # TorchTitan does not spread the budget over its context-parallel GPUs.
-    gpus: int = 1 if batches.settings.strategy == "torchtitan" else own["sequence_parallel_size"]
-    return math.ceil(longest / (gpus or 1))
 
 
 def _micro_batch_up_to(batches: Batches, column: str, most: int) -> int:

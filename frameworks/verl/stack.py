@@ -17,6 +17,7 @@ class Critic(UserModel):
     micro_batch: int  # sequences on each GPU, in its update
     forward_micro_batch: int  # likewise, while it computes values
     token_cap: int | None = None  # with dynamic batches, this replaces both
+    forward_token_cap: int | None = None  # None: the same as in its update
     parameter_offload: bool = False
     optimizer_offload: bool = False
     gradient_checkpointing: bool = True
@@ -74,6 +75,10 @@ class Stack(UserModel):
     differences: tuple[str, ...] = ()  # what is not modelled and widens the bound, in words
     notes: tuple[str, ...] = ()  # what was assumed, as sentences for the user
 
+    # These decide no memory, but whether advice may change how a batch is split.
+    loss_settings: tuple[tuple[str, str], ...] = ()  # by key; see split_loss.py
+    found_version: str | None = None  # of the verl that lies beside a script
+
     @property
     def actor_element_bytes(self) -> int:
         return element_bytes(self.model_dtype)
@@ -81,7 +86,8 @@ class Stack(UserModel):
     @property
     def memory_key(self) -> tuple[object, ...]:
         """Equal for two stacks that a prediction cannot tell apart."""
-        return tuple(value for name, value in vars(self).items() if name != "notes")
+        others = ("notes", "loss_settings", "found_version")
+        return tuple(value for name, value in vars(self).items() if name not in others)
 
     def differing(self, *differences: str) -> "Stack":
         return self.model_copy(update={"differences": (*self.differences, *differences)})

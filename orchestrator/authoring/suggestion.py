@@ -37,7 +37,8 @@ def suggestion_with_plan(
             options["accelerator"] = requested_gpu(read_header(script))
         fixed.add("train_batch_size")  # another batch would change the script's training
     [base], estimator = prepare_cases(script, **options)
-    suggestion = suggest(base, estimator, fixed)
+    # Without a script there is no training to keep: a size that the user gave is fixed anyway.
+    suggestion = suggest(base, estimator, fixed, keeps_loss=script is not None)
     if not (cases := [option.case for option in suggestion.to_run]):
         return suggestion, None
     if script:

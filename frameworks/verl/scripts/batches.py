@@ -7,16 +7,14 @@ from typing import TYPE_CHECKING, Any
 from ....protocols.batch_rules import divisors
 from ....protocols.configuration import Row
 from ....protocols.errors import Problem
+from ....protocols.probing.stages import ACTOR_UPDATE, SPLIT_COLUMNS
 from ..batch_rules import Breach, release_problems, rollout_breaches
 from ..keys import (
     GPUS_PER_NODE,
     IGNORED_BY_ROLLOUT,
-    LATER_KEYS,
     MICRO_BATCHES,
     MINI_BATCH,
     NODES,
-    REF,
-    ROLLOUT,
     SEQUENCE_PARALLEL,
     SETTINGS,
     STACK_KEYS,
@@ -25,7 +23,8 @@ from ..keys import (
 from ..launched import with_forced_lengths
 from ..overrides import Overrides
 from ..releases import verl_release
-from .columns import given_values, is_off
+from ..stage_keys import LEADERS, OLDER_WORKERS, OLDER_WORKERS_LEADERS, STAGE_COLUMNS, V1_TRAINER
+from .columns import given_values, is_off, row_columns
 from .settings import ScriptSettings, script_settings
 
 if TYPE_CHECKING:
@@ -33,6 +32,9 @@ if TYPE_CHECKING:
 
 UPDATE, LOGPROB, REFERENCE = MICRO_BATCHES
 TOKEN_BUDGET = "max_tokens_per_gpu"
+CRITIC_MICRO_BATCH, CRITIC_FORWARD_MICRO_BATCH = "critic_micro_batch", "critic_forward_micro_batch"
+# The columns of the pass to which a micro batch or a token budget belongs.
+_PASS_OF = {column: each for each in SPLIT_COLUMNS.values() for column in each[1:]}
 
 
 class Batches:
@@ -42,6 +44,19 @@ class Batches:
         self.settings = settings
         changes = {name: value for name, value in row.items() if value is not None}
         self.columns = settings.columns | changes
+        leaders = OLDER_WORKERS_LEADERS if settings.runner == OLDER_WORKERS else LEADERS
+        self.leaders = {  # of the columns that copy another's value in this launch
+            column: leader
+            for column, leader in leaders.items()
+            if column not in changes and _follows(settings, column, leader)
+        }
+        if settings.runner == V1_TRAINER:  # the critic's two token budgets are one key
+            budgets = "critic_max_tokens", "critic_forward_max_tokens"
+            for column, leader in (budgets, budgets[::-1]):
+                if leader in changes and column not in changes:
+                    self.leaders[column] = leader
+        self.columns |= {column: self.columns[leader] for column, leader in self.leaders.items()}
+        self.changes = changes
         self.all_gpus: int = row["gpu_count"]
         self.gpus: int | None = self.all_gpus  # the trainer's share of them
         if settings.other_pools:
@@ -80,33 +95,79 @@ class Batches:
     def prompts(self, column: str) -> int | None:
         """The prompts in one pass: a mini batch for the update, and otherwise the whole batch."""
         batch: int | None = self.columns["train_batch_size"]  # None in fully asynchronous training
-        if column == UPDATE and self.mini_batch:
-            return min(self.mini_batch, batch or self.mini_batch)
-        return None if column == UPDATE else batch
+        if column not in (UPDATE, CRITIC_MICRO_BATCH):
+            return batch
+        mini_batch = self.mini_batch
+        is_apart = self.settings.is_set_apart("critic.ppo_mini_batch_size", MINI_BATCH)
+        if column != UPDATE and (is_apart or "critic_mini_batch_size" in self.changes):
+            mini_batch = self.columns["critic_mini_batch_size"]
+        return min(mini_batch, batch or mini_batch) if mini_batch else None
 
     def sequences_on_a_gpu(self, column: str) -> int | None:
         sequences, replicas = _product(self.prompts(column), self.responses), self.replicas(column)
         return max(1, sequences // replicas) if sequences and replicas else None
 
-    def is_used(self, column: str) -> bool:
-        """Whether its pass runs, and is limited by this micro batch and not by a token budget."""
-        settings, is_dynamic = self.settings, bool(self.columns["use_dynamic_bsz"])
-        own_switch = f"{REF if column == REFERENCE else ROLLOUT}.log_prob_use_dynamic_bsz"
-        if column != UPDATE and settings.is_set_apart(own_switch, LATER_KEYS["use_dynamic_bsz"]):
-            is_dynamic = settings.flag(own_switch)
-        if column != REFERENCE or is_dynamic:
-            return not is_dynamic
+    @property
+    def has_critic(self) -> bool:
+        if algorithm := self.changes.get("algorithm"):
+            return bool(algorithm == "ppo")
+        return bool(self.settings.has_critic)
+
+    @property
+    def may_have_critic(self) -> bool:
+        is_unread = self.settings.has_critic is None and "algorithm" not in self.changes
+        return self.has_critic or is_unread
+
+    @property
+    def has_reference(self) -> bool:
+        settings = self.settings
         has_kl_term = self.columns["use_kl_loss"] or settings.flag(STACK_KEYS["kl_in_reward"])
         return bool(has_kl_term or settings.release.always_has_reference)
+
+    def is_used(self, column: str) -> bool:
+        """Whether the pass of this micro batch or token budget runs, and is limited by it."""
+        split = _PASS_OF[column]
+        if column.startswith("critic_") and not self.has_critic:
+            return False
+        if split.micro_batch == REFERENCE and not self.has_reference:
+            return False
+        return bool(self.columns[split.dynamic]) == (column == split.token_budget)
+
+    def least_token_budget(self, column: str, response_tokens: int | None = None) -> int | None:
+        """verl refuses a budget that cannot hold the longest sequence. None if that is unknown."""
+        own, settings = self.columns, self.settings
+        if not (own["max_prompt_length"] and own["max_response_length"]):
+            return None
+        gpus, references = own[SEQUENCE_PARALLEL], settings.engine.reference_parallel
+        if settings.strategy == "torchtitan" or column.startswith("critic_"):
+            gpus = 1  # TorchTitan does not spread a budget, and a critic has its own parallel size
+        elif column == "ref_logprob_max_tokens" and settings.keys(SEQUENCE_PARALLEL):
+            is_apart = settings.is_set_apart(references, settings.keys(SEQUENCE_PARALLEL)[0])
+            gpus = settings.count(references) if is_apart else gpus
+        longest: int = own["max_prompt_length"] + (response_tokens or own["max_response_length"])
+        return math.ceil(longest / int(gpus or 1))
+
+
+def _follows(settings: ScriptSettings, column: str, leader: str) -> bool:
+    """Whether the script leaves the column to copy its leader, as verl's defaults have it."""
+    keys, leaders = settings.keys(column), settings.keys(leader)
+    # A key may name a leader in its own section by the last part alone.
+    return bool(keys and leaders) and not settings.is_set_apart(
+        keys[0], leaders[0].removeprefix("critic")
+    )
 
 
 def why_idle(batches: Batches, column: str) -> str | None:
     """Why verl ignores this column in this launch, as the end of a message. None if it does not."""
-    is_dynamic = not batches.is_used(UPDATE)
-    if column == (UPDATE if is_dynamic else TOKEN_BUDGET):
-        return f"with use_dynamic_bsz {is_dynamic}"
-    if column in MICRO_BATCHES and not batches.is_used(column):
-        return "with dynamic batches" + (", or with no KL term" if column == REFERENCE else "")
+    if column.startswith("critic_") and not batches.has_critic:
+        return None if batches.may_have_critic else "without a critic"
+    if column in _PASS_OF and not batches.is_used(column):
+        split = _PASS_OF[column]
+        if split == SPLIT_COLUMNS[ACTOR_UPDATE] or column not in MICRO_BATCHES:
+            reason = f"with {split.dynamic} {column == split.micro_batch}"
+        else:
+            reason = "with dynamic batches"
+        return reason + (", or with no KL term" if split.micro_batch == REFERENCE else "")
     switch = batches.settings.engine.offloads_itself
     if column in ("parameter_offload", "optimizer_offload") and batches.settings.flag(switch):
         return f"with {switch}"
@@ -120,7 +181,15 @@ def rows_problems(
     settings = script_settings(script, *overrides)
     given = Overrides(overrides)
     launched = (with_forced_lengths(row, given) for row in rows)
-    return [problem for row in launched for problem in row_problems(row, settings, nodes)]
+    problems = []
+    for row in launched:
+        problems += row_problems(row, settings, nodes)
+        for column in filter(given_values(row).__contains__, STAGE_COLUMNS):
+            for key in given.keys.intersection(settings.keys(column)):
+                cause = f"{key} would contradict the column {column}."
+                fix = "remove the override, or the column."
+                problems.append(Problem("verl_overrides", cause, fix))
+    return problems
 
 
 def row_problems(row: Row, settings: ScriptSettings, nodes: int) -> list[Problem]:
@@ -131,7 +200,7 @@ def row_problems(row: Row, settings: ScriptSettings, nodes: int) -> list[Problem
     place = f"configuration {row.configuration_id}"
     problems = list(column_problems(place, given_values(row), settings))
     problems += release_problems(row, verl_release(row.verl_version))
-    batches = Batches(settings, vars(row))
+    batches = Batches(settings, row_columns(row))
     problems += _pool_problems(place, batches, nodes)
     breaches = list(_breaches(batches))
     own = list(_breaches(Batches(settings, {"gpu_count": row.gpu_count}))) if breaches else []
@@ -178,6 +247,7 @@ def _breaches(batches: Batches) -> Iterator[Breach]:
         yield uneven
     else:
         yield from _micro_batch_breaches(batches)
+    yield from _stage_breaches(batches)
     settings, gpus = batches.settings, batches.gpus
     for pool in settings.other_pools:
         if pool.role == "rollout":
@@ -220,6 +290,33 @@ def _micro_batch_breaches(batches: Batches) -> Iterator[Breach]:
         elif size and sequences and sequences % size and must_divide is not False:
             cause = f"{column} {size} does not divide the {sequences} sequences of each GPU."
             yield Breach(cause, f"use one of {divisors(sequences)}.", bool(must_divide))
+
+
+def _stage_breaches(batches: Batches) -> Iterator[Breach]:
+    """What verl refuses of the columns that set one stage apart. Only given ones are checked."""
+    own, given, runner = batches.columns, batches.changes, batches.settings.runner
+    for first, second, applies in (
+        ("rollout_logprob_dynamic_bsz", "use_dynamic_bsz", runner != OLDER_WORKERS),
+        ("critic_max_tokens", "critic_forward_max_tokens", runner == V1_TRAINER),
+    ):
+        if applies and first in given and own[second] not in (None, own[first]):
+            cause = f"{first} differs from {second}, but this verl has one value for both."
+            yield Breach(cause, "give both the same value.")
+    for column in filter(batches.is_used, (name for name in _PASS_OF if name in STAGE_COLUMNS)):
+        size, split = own[column], _PASS_OF[column]
+        if column not in given and split.dynamic not in given:
+            continue
+        if column == split.token_budget:
+            if size and size < (least := batches.least_token_budget(column) or 0):
+                cause = f"{column} {size} cannot hold the longest prompt and response."
+                yield Breach(cause, f"use {least} or more.", is_sure=False)
+        elif not size:
+            yield Breach(f"{column} is not set.", f"give {column}.", is_sure=False)
+        elif runner != OLDER_WORKERS or column == CRITIC_MICRO_BATCH:
+            sequences = batches.sequences_on_a_gpu(column)
+            if sequences and sequences % size:
+                cause = f"{column} {size} does not divide the {sequences} sequences of each GPU."
+                yield Breach(cause, f"use one of {divisors(sequences)}.", is_sure=False)
 
 
 def _product(*sizes: int | None) -> int | None:

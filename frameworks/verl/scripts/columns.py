@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from ....protocols.configuration import OWN_WORKLOAD, Configuration, Row, ScriptChanges
-from ....protocols.errors import Problem
+from ....protocols.errors import InputError, Problem
+from ....protocols.probing.stages import OFFLOAD_COLUMNS, RESTART_COLUMNS, SPLIT_COLUMNS
+from ....protocols.reading.field_types import parse_flag
 from ..batch_rules import release_problems
 from ..keys import (
     ENGINES,
@@ -19,6 +21,9 @@ from ..keys import (
 )
 from ..launched import node_settings
 from ..releases import verl_release
+from ..settings.values import parse_count
+from ..split_loss import LOSS_KEYS
+from ..stage_keys import CRITIC_SECTIONS, STAGE_COLUMNS, STAGE_KEYS, STAGE_SWITCHES, UNLISTED_KEYS
 
 # These keep a run short, and away from the user's checkpoints. They apply even if not written.
 RUN_COLUMNS = ("total_training_steps", "save_freq", "test_freq", "val_before_train", "resume_mode")
@@ -29,6 +34,14 @@ _SAMPLES_OF_A_STEP = (
     MINI_BATCH,
     "async_training.require_batches",
     "async_training.trigger_parameter_sync_step",
+)
+# A start-up that probes tells its rule the values of these.
+_PROBED_COLUMNS = dict.fromkeys(
+    (
+        *(column for columns in SPLIT_COLUMNS.values() for column in columns),
+        *(*OFFLOAD_COLUMNS, *RESTART_COLUMNS),
+        *("max_prompt_length", "max_response_length", "max_model_len"),
+    )
 )
 
 
@@ -52,9 +65,33 @@ def script_row_problems(row: Row) -> Iterator[Problem]:
     yield from release_problems(row, verl_release(row.verl_version))
 
 
+def parse_stage_value(column: str, cell: Any) -> bool | int:
+    """The value of one of STAGE_COLUMNS. Raises ValueError."""
+    return parse_flag(cell) if column in STAGE_SWITCHES else parse_count(cell)
+
+
+def row_columns(row: Row) -> dict[str, Any]:
+    """All of a row's columns. Raises InputError for a bad value in one of STAGE_COLUMNS.
+
+    Those are checked only here, when they are used: a stored table may hold notes under such a
+    name, and it must still load.
+    """
+    columns = dict(vars(row))
+    for column, cell in (row.model_extra or {}).items():
+        if column in STAGE_COLUMNS and cell is not None:
+            try:
+                columns[column] = parse_stage_value(column, cell)
+            except ValueError as error:
+                place = f"configuration {row.configuration_id}, {column}"
+                fix = f"it {error}; if the column is a note, rename it."
+                raise InputError(Problem(place, f"is {str(cell)[:80]!r}.", fix)) from None
+    return columns
+
+
 def given_values(row: Row) -> dict[str, Any]:
     """The columns that the row changes, as verl's values. RUN_COLUMNS and GPUs are apart."""
-    values = {name: getattr(row, name) for name in SCRIPT_COLUMN_KEYS if name not in RUN_COLUMNS}
+    columns = row_columns(row)
+    values = {name: columns.get(name) for name in SCRIPT_COLUMN_KEYS if name not in RUN_COLUMNS}
     values["algorithm"] = "gae" if row.algorithm == "ppo" else row.algorithm
     values["verl_trainer"] = row.verl_trainer and row.verl_trainer == "v1"
     return {k: value for k, value in values.items() if value is not None and k != "gpu_count"}
@@ -74,33 +111,47 @@ def rival_keys(column: str, value: Any) -> dict[str, Any]:
     return dict.fromkeys(setting.overriding_keys, value)
 
 
-def column_orders(row: Row, nodes: int, replaced: Collection[str]) -> dict[str, Any]:
+def column_orders(
+    row: Row, nodes: int, replaced: Collection[str], baseline: Row | None = None
+) -> dict[str, Any]:
     """The orders from which launch/payload/rlvram_verl/columns.py chooses the row's keys.
 
     They cover every engine and release, since only the running script shows which it uses. The
-    hook leaves the keys in `replaced` alone.
+    hook leaves the keys in `replaced` alone. A start-up that probes compares with `baseline`, and
+    by default with the script as it is.
     """
-    values = given_values(row)
+    values, held = given_values(row), given_values(baseline) if baseline else {}
+    named = [name for name in values | held | _PROBED_COLUMNS if name not in STAGE_COLUMNS]
+
+    def of_column(column: str, value: Any) -> dict[str, Any]:
+        return {
+            "value": value,
+            "is_off": is_off(column, value),
+            "rivals": rival_keys(column, value),
+            "global_key": (column in SETTINGS and SETTINGS[column].key_for_all_gpus) or None,
+            "ignored_by": _ignored_by(column),
+        }
 
     def of_engine(engine: Engine) -> dict[str, Any]:
         return {
-            "keys": {column: engine.keys(column) for column in values},
+            "keys": {column: engine.keys(column) for column in named},
             "parallel": [*engine.model_parallel, *engine.keys(SEQUENCE_PARALLEL)],
         }
 
     return {
-        "columns": {
+        "columns": {column: of_column(column, value) for column, value in values.items()},
+        "baseline": {column: of_column(column, value) for column, value in held.items()},
+        "probed": {
             column: {
-                "value": value,
-                "is_off": is_off(column, value),
-                "rivals": rival_keys(column, value),
-                "global_key": (column in SETTINGS and SETTINGS[column].key_for_all_gpus) or None,
-                "ignored_by": [
-                    name for name in IGNORED_BY_ROLLOUT if column in IGNORED_BY_ROLLOUT[name]
-                ],
+                "stronger": SETTINGS[column].overriding_keys if column in SETTINGS else [],
+                "ignored_by": _ignored_by(column),
             }
-            for column, value in values.items()
+            for column in _PROBED_COLUMNS
         },
+        "stage_keys": STAGE_KEYS,
+        "unlisted_keys": UNLISTED_KEYS,
+        "critic_sections": CRITIC_SECTIONS,
+        "loss_keys": LOSS_KEYS,
         "engines": {strategy: of_engine(engine) for strategy, engine in ENGINES.items()},
         "other_engine": of_engine(OTHER_ENGINE),
         "gpus": node_settings(row.gpu_count, nodes),
@@ -110,3 +161,7 @@ def column_orders(row: Row, nodes: int, replaced: Collection[str]) -> dict[str, 
         "samples_of_a_step": _SAMPLES_OF_A_STEP,
         "replaced": sorted(replaced),
     }
+
+
+def _ignored_by(column: str) -> list[str]:
+    return [rollout for rollout, columns in IGNORED_BY_ROLLOUT.items() if column in columns]

@@ -7,7 +7,7 @@ from ....protocols.configuration import Row
 from ..keys import COLUMN_KEYS, GPUS_PER_NODE, NODES
 from ..launched import node_settings
 from ..overrides import spell
-from ..stage_keys import CRITIC_SECTION, OLDER_WORKERS, STAGE_COLUMNS, UNLISTED_KEYS
+from ..stage_keys import OLDER_WORKERS, STAGE_COLUMNS, is_unlisted
 from .batches import Batches
 from .columns import given_values, rival_keys, row_columns
 from .reading import Script
@@ -30,9 +30,8 @@ def overrides_to_paste(
         values |= node_settings(row.gpu_count, nodes)
     if row.use_dynamic_bsz is not None and settings.runner != OLDER_WORKERS:
         values = _demanded_by_a_switch(Batches(settings, row_columns(row))) | values
-    unlisted = {key.replace(CRITIC_SECTION, settings.critic_section) for key in UNLISTED_KEYS}
     return [
-        f"{'++' if key in unlisted else ''}{key}={spell(value)}"
+        f"{'++' if is_unlisted(key, settings.critic_section) else ''}{key}={spell(value)}"
         for key, value in _without_own_gpus(values, settings).items()
     ]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter
@@ -11,6 +11,7 @@ from ....protocols.configuration import Configuration
 from ....protocols.reading.field_types import parse_flag, parse_integer
 from ....shell.unknown import UNKNOWN
 from ..keys import (
+    ADVANTAGE,
     COLUMN_KEYS,
     ENGINES,
     GPUS_PER_NODE,
@@ -21,14 +22,28 @@ from ..keys import (
     ROLLOUT,
     ROLLOUT_NAME,
     SCRIPT_COLUMN_KEYS,
+    SETTINGS,
+    USE_V1,
     VERL_DEFAULTS,
     strategy_of,
     winning_key,
 )
 from ..overrides import Overrides
-from ..releases import release_with_keys, verl_release
+from ..releases import KEYS_BEFORE_0_8, release_with_keys, verl_release
 from ..settings.own_config import Places, own_config
 from ..settings.values import Values
+from ..stack import CRITIC_TOKEN_CAP
+from ..stage_keys import (
+    CRITIC_SECTIONS,
+    LEGACY_TRAINER,
+    OLDER_WORKERS,
+    STAGE_COLUMNS,
+    STAGE_KEYS,
+    UNLISTED_KEYS,
+    V1_TRAINER,
+    stage_keys,
+)
+from .columns import parse_stage_value
 
 if TYPE_CHECKING:  # `predict` with options does without the bash reader
     from .reading import Script
@@ -45,6 +60,10 @@ _DEFAULTS = {
         if COLUMN_KEYS[column][0] in VERL_DEFAULTS
     },
     **VERL_DEFAULTS,
+    **{
+        f"{s}.{state}_offload": "false" for s in CRITIC_SECTIONS for state in ("param", "optimizer")
+    },
+    "critic.ppo_max_token_len_per_gpu": str(CRITIC_TOKEN_CAP),
 }
 
 
@@ -82,6 +101,7 @@ class ScriptSettings:
         self.strategy = None if (name := strategy_of(values)) == UNKNOWN else name
         self.engine = ENGINES.get(name, OTHER_ENGINE)
         self.rollout = self.text(ROLLOUT_NAME) or "vllm"
+        self.entry = script.launch.entry
 
     def text(self, key: str) -> str | None:
         """The value in the arguments or a YAML file. None if it is null, unknown or not set."""
@@ -122,6 +142,37 @@ class ScriptSettings:
         return self.release.has_engine_workers if self.is_complete else None
 
     @cached_property
+    def runner(self) -> str:
+        """What runs the step, as STAGE_KEYS names it. If nothing tells, it is the newest."""
+        has_older_keys = any(key.startswith(KEYS_BEFORE_0_8) for key in self.values.given)
+        if self.has_engine_workers is False or (not self.has_engine_workers and has_older_keys):
+            return OLDER_WORKERS
+        is_v1 = self.flag(USE_V1) if self.has(USE_V1) or self.is_complete else True
+        return V1_TRAINER if is_v1 or "main_ppo_sync" in self.entry else LEGACY_TRAINER
+
+    @cached_property
+    def critic_section(self) -> str:
+        """The section of the config that sets the critic's engine."""
+        for section in CRITIC_SECTIONS:
+            if self.has(f"{section}.param_offload") or self.has(f"{section}.optimizer_offload"):
+                return section
+        if (section := f"critic.{self.strategy}") in CRITIC_SECTIONS[2:]:
+            return section
+        return CRITIC_SECTIONS[1 if self.runner == OLDER_WORKERS else 0]
+
+    @cached_property
+    def has_critic(self) -> bool | None:
+        """None if that cannot be read."""
+        if "critic.enable" in self.values:
+            return self._parsed("critic.enable", parse_flag)
+        advantage = self.values.peek(ADVANTAGE)
+        return advantage.lower() == "gae" if advantage else None
+
+    @property
+    def has_chunked_prefill(self) -> bool:
+        return self.flag(winning_key("chunked_prefill", self.values))
+
+    @cached_property
     def other_pools(self) -> list[Pool]:
         pools = []
         for role, (sections, switches) in POOLS.items():
@@ -139,6 +190,10 @@ class ScriptSettings:
 
     def keys(self, column: str) -> list[str]:
         """The keys that give the column its effect in this launch. Empty if there are none."""
+        if column in STAGE_COLUMNS:
+            keys = stage_keys(column, self.runner, self.critic_section)
+            is_unlisted = STAGE_KEYS[self.runner][column][0] in UNLISTED_KEYS
+            return keys if is_unlisted or not self.is_complete or self.has(keys[0]) else []
         keys = self.engine.keys(column)
         if column in IGNORED_BY_ROLLOUT.get(self.rollout, ()):
             return []
@@ -155,6 +210,13 @@ class ScriptSettings:
             if self.keys(column) and column not in MICRO_BATCHES:
                 key = winning_key(column, self.values)
                 columns[column] = self._parsed(key, _validator(column).validate_python)
+        for column in STAGE_COLUMNS:
+            [key, *_] = stage_keys(column, self.runner, self.critic_section)
+            key = winning_key(column, self.values) if column in SETTINGS else key
+            if self.is_null(key):
+                columns[column] = UNLISTED_KEYS.get(STAGE_KEYS[self.runner][column][0])
+            else:
+                columns[column] = self._parsed(key, partial(parse_stage_value, column))
         return columns
 
 

@@ -68,6 +68,15 @@ class Places:
         return Path(os.path.normpath(configs[0])).parents[1] if configs else None
 
     @cached_property
+    def verl_version(self) -> str | None:
+        """The version that this copy of verl states."""
+        try:
+            text = (self.verl / "version" / "version").read_text().strip() if self.verl else ""
+        except (OSError, ValueError):
+            return None
+        return text if re.fullmatch(r"\d+\.\d[\w.+]{0,40}", text) else None
+
+    @cached_property
     def _entry_file(self) -> Path | None:
         name = self.entry if self.entry.endswith(".py") else f"{self.entry.replace('.', '/')}.py"
         found = _existing(root / name for root in self._roots) if self.entry else []
@@ -133,6 +142,7 @@ class OwnConfig:
     missing: list[str] = field(default_factory=list)
     lacks_verls: bool = False  # it builds on a config of verl's, and verl was not found
     is_guessed: bool = False  # the entry point, which names the config, was not found
+    verl_version: str | None = None  # of the project's own copy of verl, or one on PYTHONPATH
 
 
 def own_config(overrides: Overrides, places: Places) -> OwnConfig:
@@ -156,6 +166,7 @@ def own_config(overrides: Overrides, places: Places) -> OwnConfig:
         elif reader.find(f"{group}/{each.value}"):
             reader.read(f"{group}/{each.value}", package or group.replace("/", "."), bool(package))
     config.is_guessed = "--config-name" not in texts and places.is_entry_missing
+    config.verl_version = places.verl_version
     is_fsdp = strategy_of(config.keys | existing) == "fsdp"
     if is_fsdp and strategy_of(texts) != "fsdp" and not (config.missing or config.is_guessed):
         # Adding another engine's key with + does not choose that engine.

@@ -31,6 +31,7 @@ from ..keys import (
 )
 from ..overrides import Overrides
 from ..releases import KEYS_BEFORE_0_8, Release, verl_release
+from ..split_loss import loss_settings
 from ..stack import CRITIC_TOKEN_CAP, Critic, RewardModel, Stack, element_bytes
 from .values import KEY, Values, flattened, parse_count
 
@@ -51,6 +52,7 @@ _FOLLOWERS = {
     **{f"{x}.log_prob_max_token_len_per_gpu": KEY["max_tokens_per_gpu"] for x in (ROLLOUT, REF)},
     "critic.use_dynamic_bsz": KEY["use_dynamic_bsz"],
     "critic.forward_micro_batch_size_per_gpu": "critic.ppo_micro_batch_size_per_gpu",
+    "critic.forward_max_token_len_per_gpu": "critic.ppo_max_token_len_per_gpu",
 }
 _TEMPERATURE = f"{ROLLOUT}.temperature"
 _DEFERS_REDUCTION = STACK_KEYS["defer_gradient_reduction"]
@@ -329,6 +331,7 @@ def _read_stack(columns: Columns, **fields: Any) -> Stack:
         "logprob_token_cap": _token_cap(columns, ROLLOUT),
         "ref_token_cap": _token_cap(columns, REF) if columns.has_reference else None,
         "reward_model": _read_reward_model(columns),
+        "loss_settings": tuple(sorted(loss_settings(values.peek).items())),
     }
     differences, notes = (tuple(dict.fromkeys(x)) for x in (values.differences, values.notes))
     return Stack(**fields, differences=differences, notes=notes)
@@ -380,7 +383,12 @@ def _read_critic(columns: Columns) -> Critic:
         values.differences.append("a critic that keeps its padding")
     micro_batch = forward = 1
     cap: int | None = None
-    if columns.release.has_engine_workers:
+    forward_cap: int | None = None
+    if columns.release.has_engine_workers and not values.flag("critic.fsdp.use_dynamic_bsz", True):
+        micro_batch = values.count("critic.fsdp.micro_batch_size_per_gpu", 1)
+        forward = values.count("critic.fsdp.infer_micro_batch_size_per_gpu", 1)
+    elif columns.release.has_engine_workers:
+        forward_cap = values.count(_V1_CRITIC_CAP, CRITIC_TOKEN_CAP)
         is_legacy = str(columns.row.get("verl_trainer")).lower() == "legacy"
         cap = values.count(_CRITIC_CAP if is_legacy else _V1_CRITIC_CAP, CRITIC_TOKEN_CAP)
         values.notes.append(
@@ -389,12 +397,15 @@ def _read_critic(columns: Columns) -> Critic:
         )
     elif values.flag("critic.use_dynamic_bsz", columns.flag("use_dynamic_bsz")):
         cap = values.count(_CRITIC_CAP, CRITIC_TOKEN_CAP)
+        forward_cap = values.count("critic.forward_max_token_len_per_gpu", cap)
     else:
         if not (micro_batch := columns.micro_batch(_CRITIC_BATCH)):
             micro_batch = columns.count("actor_micro_batch")
             values.notes.append(f"{_CRITIC_BATCH} is not set, and is taken as {micro_batch}.")
         forward = columns.micro_batch("critic.forward_micro_batch_size_per_gpu") or micro_batch
     changes = _critic_changes(columns)
+    if forward_cap != cap:
+        changes["forward_token_cap"] = forward_cap
     return Critic(micro_batch=micro_batch, forward_micro_batch=forward, token_cap=cap, **changes)
 
 

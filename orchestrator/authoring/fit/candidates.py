@@ -1,76 +1,61 @@
 """Build the rows among which the search over a script chooses."""
 
 import math
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 from ....estimate.advice.suggest import ranked_options
 from ....estimate.launches import script_cases
-from ....estimate.metadata.from_checkpoint import ModelFinder
-from ....estimate.metadata.model_metadata import ModelMetadata, known_models
 from ....estimate.observations import calibrated_estimator
-from ....frameworks.verl.keys import COLUMN_KEYS
+from ....frameworks.verl.keys import COLUMN_KEYS, SCRIPT_COLUMN_KEYS
 from ....frameworks.verl.scripts.batches import Batches, column_problems, row_problems, why_idle
-from ....frameworks.verl.scripts.columns import given_values, script_changes
+from ....frameworks.verl.scripts.columns import given_values, row_columns
 from ....frameworks.verl.scripts.reading import Script
 from ....frameworks.verl.scripts.settings import script_settings
 from ....frameworks.verl.search_axes import (
     Axis,
     Columns,
+    held_split_axes,
     maximized_axis,
     searched_columns,
     speed_axis,
 )
-from ....protocols.configuration import Row
+from ....frameworks.verl.split_loss import UPDATE_COLUMNS
+from ....frameworks.verl.stage_keys import STAGE_COLUMNS
 from ....protocols.errors import InputError, Problem, nearest, refuse
 from ....protocols.planning.configuration_rows import (
-    build_configurations,
     name_part,
     unknown_settings,
 )
 from ....protocols.planning.plan import Plan
+from ....protocols.response_lengths import RESPONSE_LENGTH
 from ....protocols.search.candidates import MAX_CANDIDATES, SPEED
+from ....protocols.tunables import LEFT_ALONE
 from ....slurm.site import Site
-from ..script_protocol import Resources
+from .found import LocalModels, find_model_shape
+from .lengths import length_axis, lengths_to_try
+from .request import BASELINE, FitRequest, held_row, parsed_row
+from .same_training import release_version, split_effects, with_loss_marks
 
-BASELINE = "own"  # the candidate with the script's own settings
+__all__ = ["BASELINE", "FitRequest", "search_rows", "suggested_rows"]
+
 _MOST_COMBINATIONS = 4 * MAX_CANDIDATES  # before those that verl would refuse are left out
-
-
-@dataclass(frozen=True)
-class FitRequest:
-    """The options of one `fit` command. The script runs in the current folder."""
-
-    script: Path
-    arguments: Sequence[str] = ()
-    resources: Resources = field(default_factory=Resources)
-    maximize: str = SPEED
-    varied: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    fixed: Mapping[str, Any] = field(default_factory=dict)  # columns of every candidate
-    allow: Sequence[str] = ()  # the leading words of commands that a trial also runs
-    seeds: int = 3
-    max_runs: int | None = None
-    max_gpu_hours: float | None = None
-    is_local: bool = False
 
 
 def search_rows(
     request: FitRequest, script: Script, document: Mapping[str, Any], notes: list[str]
 ) -> list[Columns]:
     """Return the candidates, the script's own first. Warnings for the user are added to `notes`."""
-    refuse(unknown_settings([("--vary", dict(request.varied)), ("--set", dict(request.fixed))]))
+    asked = [("--vary", dict(request.varied)), ("--set", dict(request.fixed))]
+    refuse(unknown_settings(asked, STAGE_COLUMNS))
     if (count := math.prod(map(len, request.varied.values()))) > MAX_CANDIDATES:
         raise _too_many(f"{count:,} candidates or more")
     refuse(script.unread)
     steps = document["configurations"][0]["total_training_steps"]
-    fixed = {"total_training_steps": steps, **request.fixed}
-    given = {"configuration_id": BASELINE, "gpu_count": document["allocation_gpus"], **fixed}
-    held = _parsed("--set", given)
+    fixed, given = {"total_training_steps": steps, **request.fixed}, held_row(request, document)
+    held = parsed_row("--set", given)
     if held.total_training_steps < steps:
         cause = "is too few: the optimizer's state exists only from the second step."
         raise InputError(Problem("total_training_steps", cause, f"give {steps} or more."))
@@ -83,17 +68,25 @@ def search_rows(
     settings = script_settings(script)
     for name in settings.config.missing:
         notes.append(f"The config {name} was not found, so only the script's arguments are read.")
-    own = Batches(settings, vars(held))
+    own = Batches(settings, row_columns(held))
     refuse(_request_problems(request, given, own))
-    axes = _usual_axes(request, own, fixed, notes)
+    axes, last_resort = _usual_axes(request, script, own, fixed, notes)
     notes += [f"{c} has no effect {why}." for c in request.varied if (why := why_idle(own, c))]
-    axes += [[{column: value} for value in values] for column, values in request.varied.items()]
+    for column, values in request.varied.items():
+        axis = [{column: value} for value in values]
+        if column == RESPONSE_LENGTH == request.maximize and own.columns["max_prompt_length"]:
+            lengths = [getattr(parsed_row("--vary", given | each), column) for each in axis]
+            all_given = {*fixed, *request.varied}
+            axis = length_axis(own, lengths, all_given, release_version(request, own))
+        axes.append(axis)
     baseline, *others = _combinations(axes, own.columns)
+    if last_resort:  # it takes the place of the first axis
+        others += _combinations([last_resort, *axes[1:]], own.columns, names_first=True)[1:]
 
     nodes = document.get("allocation_nodes", 1)
     kept, refusals = [baseline], []
     for row in others:
-        if problems := row_problems(_parsed("--vary", given | row), settings, nodes):
+        if problems := row_problems(parsed_row("--vary", given | row), settings, nodes):
             refusals.append(f"{problems[0].place}: {problems[0].cause}")
         else:
             kept.append(row)
@@ -101,22 +94,8 @@ def search_rows(
         raise _too_many(f"{len(kept):,} candidates with the settings that `fit` varies")
     if refusals:
         notes.append(f"verl would refuse {len(refusals)} more candidates, such as {refusals[0]}")
-    return [{"configuration_id": row["configuration_id"], **fixed, **row} for row in kept]
-
-
-class _LocalModels(ModelFinder):
-    """Finds a hub's model only if it is known or downloaded, as drafting uses no network."""
-
-    def __call__(self, name: str, revision: str | None = None) -> ModelMetadata:
-        known = {model.model_id.lower() for model in known_models().values()}
-        if name.lower() in known or os.path.exists(name):  # noqa: PTH110, as it may be too long
-            return super().__call__(name)
-        from huggingface_hub import try_to_load_from_cache
-
-        with suppress(ValueError):  # the name is no hub id
-            if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
-                return super().__call__(str(Path(config).parent))
-        raise InputError(Problem(f"model {name}", "is not on this machine."))
+    rows = [{"configuration_id": row["configuration_id"], **fixed, **row} for row in kept]
+    return with_loss_marks(request, own, rows)
 
 
 def suggested_rows(
@@ -129,42 +108,42 @@ def suggested_rows(
     if request.maximize != SPEED or request.varied or request.resources.device == "host":
         return []
     varied = set(rows[0]) - {"configuration_id", "total_training_steps", *request.fixed}
+    varied -= {"condition", *STAGE_COLUMNS}  # `suggest` leaves these as the script has them
+    settings, nodes = script_settings(script), plan.protocol.allocation_nodes
+    own = Batches(settings, row_columns(plan.configurations[BASELINE]))
+    effects = split_effects(request, own)
+    left_alone = {column for column, stage in UPDATE_COLUMNS.items() if stage in effects}
     gpu = {"accelerator": request.resources.accelerator}  # the protocol leaves a short name out
     baseline = replace(plan, configurations={BASELINE: plan.configurations[BASELINE]})
     try:
-        [base] = script_cases(baseline, _LocalModels({}), (), gpu, site.environment)
-        held = set(vars(base.row)) - varied
+        [base] = script_cases(baseline, LocalModels({}), (), gpu, site.environment)
+        held = set(vars(base.row)) - (varied - left_alone)
         _, fitting, doubtful = ranked_options(base, calibrated_estimator([]), held)
     except InputError:
         return []
-    settings, nodes = script_settings(script), plan.protocol.allocation_nodes
     known = {tuple(row[column] for column in varied) for row in rows}
     added = []
     for option in (*fitting, *doubtful):
         values = {column: getattr(option.case.row, column) for column in varied}
         row = rows[0] | values | {"configuration_id": option.case.row.configuration_id}
-        parsed = _parsed("suggest", {"gpu_count": plan.protocol.allocation_gpus, **row})
+        if str(row.get("condition")).startswith(LEFT_ALONE):  # only the baseline says so
+            del row["condition"]
+        parsed = parsed_row("suggest", {"gpu_count": plan.protocol.allocation_gpus, **row})
         if tuple(values.values()) not in known and not row_problems(parsed, settings, nodes):
             added.append(row)
     return added
 
 
 def _usual_axes(
-    request: FitRequest, own: Batches, fixed: Collection[str], notes: list[str]
-) -> list[Axis]:
-    """The axes that `fit` adds by itself. Columns given with --vary or --set get none."""
+    request: FitRequest, script: Script, own: Batches, fixed: Collection[str], notes: list[str]
+) -> tuple[list[Axis], Axis]:
+    """The axes that `fit` adds by itself. Columns given with --vary or --set get none.
+
+    Where the first axis holds a split that changes the loss, its smaller sizes are returned apart.
+    """
     goal, given = request.maximize, {*request.varied, *fixed}
-    if goal != SPEED and goal in given:
-        return []
     if goal != SPEED:
-        if why := why_idle(own, goal):
-            cause = f"names {goal}, which has no effect {why}."
-            raise InputError(Problem("--maximize", cause, "name another, or change that setting."))
-        if axis := maximized_axis(own, goal):
-            return [axis]
-        known = nearest(goal, [SPEED, *COLUMN_KEYS])
-        fix = f"give its values with --vary; or did you mean {known!r}?"
-        raise InputError(Problem("--maximize", f"has no usual values to try for {goal}.", fix))
+        return [] if goal in given else [_goal_axis(request, script, own, given, notes)], []
     on_gpus = request.resources.device != "host"
     columns = [column for column in searched_columns(own, on_gpus) if column not in given]
     if unread := [column for column in columns if own.columns[column] is None]:
@@ -172,17 +151,52 @@ def _usual_axes(
             f"The script's own {', '.join(unread)} cannot be read, so the search leaves that "
             "as it is. --vary COLUMN=A,B gives values to try."
         )
-    axes = [speed_axis(own, column) for column in columns if column not in unread]
-    return [
-        [{name: value for name, value in entry.items() if name not in fixed} for entry in axis]
-        for axis in axes
-    ]
+    columns = [column for column in columns if column not in unread]
+    axes, last_resort = [speed_axis(own, column) for column in columns], Axis()
+    if columns and UPDATE_COLUMNS.get(columns[0]) in split_effects(request, own):
+        axes[0], last_resort = held_split_axes(own, columns[0])
+
+    def without_given(axis: Axis) -> Axis:
+        entries = [{k: v for k, v in entry.items() if k not in given} for entry in axis]
+        return [entry for number, entry in enumerate(entries) if entry not in entries[:number]]
+
+    return list(map(without_given, axes)), without_given(last_resort)
 
 
-def _combinations(axes: list[Axis], own: Mapping[str, Any]) -> list[Columns]:
-    """Return a named row for each combination of the axes' entries, the script's own first."""
-    # An axis is named by its first column, since the others follow that.
-    sizes = {next(iter(axis[0])): len(axis) for axis in axes if len(axis) > 1}
+def _goal_axis(
+    request: FitRequest, script: Script, own: Batches, given: Collection[str], notes: list[str]
+) -> Axis:
+    """The values to try for the column that the search maximizes."""
+    if why := why_idle(own, goal := request.maximize):
+        cause = f"names {goal}, which has no effect {why}."
+        raise InputError(Problem("--maximize", cause, "name another, or change that setting."))
+    if goal == RESPONSE_LENGTH:
+        if not own.columns["max_prompt_length"]:
+            cause = f"names {goal}, but the script's max_prompt_length cannot be read."
+            raise InputError(Problem("--maximize", cause, "give it with --set."))
+        context = find_model_shape(script, request.fixed.get("model_id")).context_tokens
+        most = MAX_CANDIDATES // math.prod(map(len, request.varied.values()))
+        lengths = lengths_to_try(own, request.fixed, context, most, notes)
+        return length_axis(own, lengths, given, release_version(request, own))
+    if axis := maximized_axis(own, goal):
+        return axis
+    known = nearest(goal, [SPEED, *SCRIPT_COLUMN_KEYS])
+    fix = f"give its values with --vary; or did you mean {known!r}?"
+    raise InputError(Problem("--maximize", f"has no usual values to try for {goal}.", fix))
+
+
+def _combinations(
+    axes: list[Axis], own: Mapping[str, Any], names_first: bool = False
+) -> list[Columns]:
+    """Return a named row for each combination of the axes' entries, the script's own first.
+
+    A name has the axes with several entries, and with `names_first` the first axis in any case.
+    """
+    sizes = {
+        _naming_column(axis): len(axis)
+        for number, axis in enumerate(axes)
+        if len(axis) > 1 or (names_first and number == 0)
+    }
     if (count := math.prod(sizes.values())) > _MOST_COMBINATIONS:
         factors = " × ".join(f"{size:,} of {column}" for column, size in sizes.items())
         raise _too_many(f"{count:,} candidates ({factors})")
@@ -195,27 +209,28 @@ def _combinations(axes: list[Axis], own: Mapping[str, Any]) -> list[Columns]:
     return [{"configuration_id": name, **row} for name, row in named.items()]
 
 
+def _naming_column(axis: Axis) -> str:
+    """The first of the columns that best tell an axis's entries apart."""
+    return max(axis[0], key=lambda column: len({str(entry[column]) for entry in axis}))
+
+
 def _too_many(how_many: str) -> InputError:
     cause = f"gives {how_many}, over a search's limit of {MAX_CANDIDATES:,}."
     return InputError(Problem("--vary", cause, "give fewer values, or hold a column with --set."))
 
 
-def _parsed(place: str, written: Columns) -> Row:
-    [row] = build_configurations([(place, written)])
-    return script_changes(row, written)
-
-
 def _request_problems(request: FitRequest, given: Columns, own: Batches) -> Iterator[Problem]:
     """Report each column that the user asked for and that this script cannot be searched over."""
     settings, goal = own.settings, request.maximize
-    yield from column_problems("--set", given_values(_parsed("--set", given)), settings)
+    yield from column_problems("--set", given_values(parsed_row("--set", given)), settings)
     for column, values in request.varied.items():
         for value in values:
-            row = _parsed("--vary", given | {column: value})
+            row = parsed_row("--vary", given | {column: value})
             changed = {name: each for name, each in given_values(row).items() if name == column}
             yield from column_problems("--vary", changed, settings)
-    if goal in COLUMN_KEYS and not (keys := settings.keys(goal)):
+    is_column = goal in COLUMN_KEYS or goal in STAGE_COLUMNS
+    if is_column and not (keys := settings.keys(goal)):
         yield from column_problems("--maximize", {goal: math.inf}, settings)
-    elif goal in COLUMN_KEYS and own.columns[goal] is None:
+    elif is_column and not why_idle(own, goal) and own.columns[goal] is None:
         cause = f"names {goal}, whose value in the script is not set or cannot be read."
         yield Problem("--maximize", cause, f"set {keys[0]} in the script or its arguments.")
