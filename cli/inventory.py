@@ -3,9 +3,8 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from ..protocols.counts import counted
 from ..protocols.notes import ReplayNote
-from ..protocols.vocabulary import Label
+from ..protocols.vocabulary import Label, Reason
 from .output import (
     figure,
     print_problems,
@@ -16,25 +15,33 @@ from .output import (
     show_or_hint,
     wrapped,
 )
+from .search_result import print_search
 
 if TYPE_CHECKING:
     from ..results.audit.slots import LabelledConfiguration, Slot
     from ..results.audit.summary import Summary
-    from ..results.search.state import Answer
 
 REHEARSAL = "REHEARSAL on simulated GPUs: nothing here is a measurement."
 MAX_ROWS = 200
 MAX_ALIKE = 10  # the most notes shown, and the most causes shown for one reason
-_MOST_NAMES = 8
 
 
 def print_audit(summary: "Summary") -> None:
+    print_audit_line(summary)
+    print_summary(summary)
+    print_details(summary)
+
+
+def print_audit_line(summary: "Summary") -> None:
     if summary.ok:
         marked = " (rehearsal, simulated)" if summary.rehearsal else ""
         say(f"Audit passed{marked}: every record matches its evidence.", style="green")
     else:
         say(f"Audit FAILED: {len(summary.problems)} problems.", style="red")
-    print_summary(summary)
+
+
+def print_details(summary: "Summary") -> None:
+    """Print what follows the labels: the skipped commands, the notes and the audit's problems."""
     print_skipped("\nThe runs skipped these commands of the script:", summary.skipped)
     if summary.predictions and show_or_hint("the predictions' scores"):
         _print_predictions(summary)
@@ -47,23 +54,44 @@ def print_audit(summary: "Summary") -> None:
     print_problems(summary.problems)
 
 
-def print_summary(summary: "Summary") -> None:
-    """Print the labels and the causes of failure, for both `status` and `audit`."""
-    protocol = summary.plan.protocol
-    memory = "GPU memory" if protocol.vendor.is_gpu else "host memory"
-    limit = f"{protocol.memory_margin_limit_mib:,} of {protocol.device_capacity_mib:,} MiB"
-    say(f"{summary.plan.name}: {memory}, margin limit {limit}", style="bold")
+def print_summary(
+    summary: "Summary", overrides: list[str] | None = None, titled: bool = True
+) -> None:
+    """Print the labels or a search's result, and the causes of failure."""
+    protocol, slots = summary.plan.protocol, summary.slots
+    if titled:
+        memory = "GPU memory" if protocol.vendor.is_gpu else "host memory"
+        limit = f"{protocol.memory_margin_limit_mib:,} of {protocol.device_capacity_mib:,} MiB"
+        say(f"{summary.plan.name}: {memory}, margin limit {limit}", style="bold")
     if summary.rehearsal:
         say(REHEARSAL, style="yellow")
     if summary.stopped and summary.stops:
         say(f"Stopped by {summary.stops[-1]['by']}: {summary.stops[-1]['reason']}", style="red")
-    rows, slots = summary.configurations, summary.slots
-    if summary.answer:  # a search runs only a few of its slots, so show only those
-        _print_answer(summary, summary.answer)
-        chosen = {choice["claim"] for choice in summary.answer.choices}
-        slots = [slot for slot in slots if slot.claim in chosen]
-        tried = {slot.configuration_id for slot in slots}
-        rows = [row for row in rows if row.configuration_id in tried]
+    if summary.answer:
+        from ..results.report.search.runs import search_runs
+
+        print_search(summary, summary.answer, overrides)
+        runs = [run for run in search_runs(summary) if run.has_ended]
+        slots = [run.slot for run in runs]
+        # To a search that found an answer, a run that was too large is no failure to explain.
+        if summary.answer.configuration_id is None or show_or_hint("each run"):
+            _print_causes([slot for slot in slots if slot.reason != Reason.PROBED])
+        _print_causes(_refused(summary))
+    else:
+        _print_labels(summary.configurations)
+        _print_causes(slots)
+    if show_or_hint("each run"):
+        _print_slots(slots)
+    if show_or_hint("the costs"):
+        _print_costs(summary)
+
+
+def _refused(summary: "Summary") -> list["Slot"]:
+    """The slot that a search wants next, if an allocation has said why it did not start it."""
+    return [s for s in summary.slots if s.claim in summary.untaken_claims and s.detail]
+
+
+def _print_labels(rows: list["LabelledConfiguration"]) -> None:
     is_timed = any(row.tokens_per_second for row in rows)
     say()
     print_table(
@@ -78,42 +106,6 @@ def print_summary(summary: "Summary") -> None:
         for row in rows[:MAX_ROWS]
     )
     _print_footnotes(rows)
-    _print_causes(slots)
-    if show_or_hint("each run"):
-        _print_slots(slots)
-    if show_or_hint("the costs"):
-        _print_costs(summary)
-
-
-def _print_answer(summary: "Summary", answer: "Answer") -> None:
-    """Say what a search has proven, and what it has not."""
-    from ..protocols.search.candidates import SPEED
-
-    runs = f"{answer.runs} of {counted(len(summary.slots), 'run')}"
-    state = "" if answer.finished else " so far"
-    if answer.configuration_id is None:
-        nothing = f"Nothing is proven{state}: no candidate is within the margin on every seed"
-        if answer.maximize == SPEED:
-            nothing += ", with a speed"
-        if not any(row.eligible_seeds for row in summary.configurations):
-            nothing = f"Nothing is proven{state}, either way: no run has a label"
-        say(wrapped(f"{nothing} ({runs})."), style="yellow")
-    else:
-        value = f"{answer.value:,.6g}"
-        proven = f"Answer{state}: {answer.configuration_id}, with {answer.maximize} {value}."
-        say(wrapped(f"{proven} It is within the margin on every seed ({runs})."), style="green")
-    completed = [slot for slot in summary.slots if slot.peak_mib]
-    if answer.never_timed and completed and not any(slot.tokens_per_second for slot in completed):
-        say('The runs report no speed. Add "tokens" to each step\'s event.')
-    if answer.finished and answer.never_timed:
-        say(wrapped(f"Never timed: {_listed(answer.never_timed)}."))
-    if answer.finished and (rest := [n for n in answer.undecided if n not in answer.never_timed]):
-        say(wrapped(f"Neither proven nor ruled out: {_listed(rest)}."))
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {figure(more)} more" if more > 0 else "")
 
 
 def _print_causes(slots: list["Slot"]) -> None:
@@ -157,7 +149,7 @@ def _print_slots(slots: list["Slot"]) -> None:
         {
             "configuration": slot.configuration_id,
             "seed": str(slot.seed),
-            "label": f"unresolved: {slot.reason}" if slot.state == Label.UNRESOLVED else slot.state,
+            "label": _label(slot),
             "peak MiB": _peak(slot),
         }
         for slot in ordered[:MAX_ROWS]
@@ -181,6 +173,12 @@ def _print_predictions(summary: "Summary") -> None:
     for method, score in summary.predictions.items():
         if count := len(score.retrospective):
             say(f"{method}: {count} retrospective, for settings already in its calibration data.")
+
+
+def _label(slot: "Slot") -> str:
+    if slot.reason == Reason.PROBED:
+        return slot.reason
+    return f"unresolved: {slot.reason}" if slot.state == Label.UNRESOLVED else slot.state
 
 
 def _peak(row: "Slot | LabelledConfiguration") -> str:

@@ -63,7 +63,7 @@ def console(stderr: bool = False) -> "Console":
 
 def say(text: str = "", *, stderr: bool = False, style: str | None = None) -> None:
     """Print a line whole, so that paths and commands can be copied."""
-    text = _printable(text, sys.stderr.encoding if stderr else sys.stdout.encoding)
+    text = printable(text, sys.stderr.encoding if stderr else sys.stdout.encoding)
     click.secho(text, err=stderr, fg=None if style == "bold" else style, bold=style == "bold")
 
 
@@ -98,7 +98,7 @@ def print_table(rows: Iterable[Mapping[str, str | float | None]]) -> None:
     for row in rows:
         for name, cell in row.items():
             text = cell if isinstance(cell, str) else figure(cell)
-            columns.setdefault(name, []).append(_printable(text, sys.stdout.encoding))
+            columns.setdefault(name, []).append(printable(text, sys.stdout.encoding))
     table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
     for name, cells in columns.items():
         has_words = any(map(str.isalpha, "".join(cells)))
@@ -147,7 +147,7 @@ def can_draw_blocks() -> bool:
     return "utf" in (sys.stdout.encoding or "").lower()
 
 
-def _printable(text: str, encoding: str | None) -> str:
+def printable(text: str, encoding: str | None) -> str:
     """Hide secrets, and replace control characters and what the terminal cannot encode."""
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", hidden(text))
     return text.encode(encoding or "utf-8", "replace").decode(encoding or "utf-8")

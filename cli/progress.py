@@ -5,34 +5,108 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ..protocols.vocabulary import Label
-from .output import console, figure, say, show_or_hint
+from .output import console, figure, printable, say, show_or_hint
 
 if TYPE_CHECKING:
     from ..orchestrator.campaign.status import Status
+    from ..results.report.search.runs import SearchRun
 
 
 def progress_line(status: "Status") -> str:
-    parts = [f"{count} {name}" for name, count in status.claims.items() if count]
+    """Say in one line how far a campaign or a search is."""
     reasons = {job.reason for job in status.activity.all_jobs} - {"None"}  # squeue's "no reason"
-    if parts and reasons and not status.claims["running"]:
-        parts[-1] += f" ({', '.join(sorted(reasons))})"
-    line = f"claims: {', '.join(parts)}"
-    if status.activity.error:
-        line += "; Slurm does not answer"
+    why = f" ({', '.join(sorted(reasons))})" if reasons and not status.claims["running"] else ""
+    silent = "; Slurm does not answer" if status.activity.error else ""
+    if status.summary.answer:
+        return _search_line(status) + why + silent
+    parts = [f"{count} {name}" for name, count in status.claims.items() if count]
+    line = f"claims: {', '.join(parts)}{why if parts else ''}{silent}"
     if (seconds := status.seconds_left) is None:
         return line
     left = f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
     return f"{line}; about {f'{seconds:.0f} s' if seconds < 90 else left} left"
 
 
+def _search_line(status: "Status") -> str:
+    answer, now = status.summary.answer, status.search
+    if now and now.run:
+        return f"{_run_title(status, now.run)}: {now.doing}{_clock(status)}"
+    if answer and answer.finished:
+        return "The search has ended"
+    if now:
+        return f"The search is preparing its next run{_clock(status)}"
+    if status.at_work:
+        return "The search is waiting for its allocation"
+    return "The search is unfinished, and is not running"
+
+
+def _run_title(status: "Status", run: "SearchRun") -> str:
+    most = status.summary.answer.max_runs if status.summary.answer else 0
+    return f"Run {run.number} of at most {most}, {run.aim}"
+
+
+def _clock(status: "Status") -> str:
+    from ..results.report.search.names import span
+
+    now = status.search
+    return f" ({span(now.seconds_used)} used, {span(now.seconds_left)} left)" if now else ""
+
+
+class SearchLog:
+    """Turns the looks at a search into lines that stay: each run, phase and new probe, once."""
+
+    def __init__(self, reported: set[tuple[int, int]]) -> None:
+        self._reported = reported
+        self._said: set[tuple[int, str]] = set()
+        self._waiting = ""
+        self._is_first_look = True
+
+    def news(self, status: "Status") -> list[str]:
+        from ..results.report.search.runs import search_runs
+
+        lines: list[str] = []
+        mark = " (simulated)" if status.summary.rehearsal else ""
+        for run in search_runs(status.summary):
+            place = run.slot.claim, run.slot.position
+            if place in self._reported or not (run.has_ended or run.is_running):
+                continue
+            title = _run_title(status, run)
+            if run.has_ended:
+                self._reported.add(place)
+                if self._is_first_look:  # it ended before this wait began
+                    lines.append(f"{title}: {run.ending()}{mark}")
+                    continue
+            told = [title]
+            told += [f"  {name}: {measured}" for name, measured in run.probe_lines().items()]
+            lines += [line for line in told if self._is_new(run, line)]
+            now = status.search
+            if run.has_ended:
+                lines.append(f"  ended: {run.ending()}{mark}")
+            elif now and now.run and now.doing.is_news and self._is_new(run, now.doing.phase):
+                lines.append(f"  {now.doing.phase}{_clock(status)}")
+        waiting = progress_line(status) if status.at_work and not status.search else ""
+        if waiting and waiting != self._waiting and status.summary.untaken_claims:
+            lines.append(waiting)
+        self._waiting, self._is_first_look = waiting, False
+        return lines
+
+    def _is_new(self, run: "SearchRun", text: str) -> bool:
+        count = len(self._said)
+        self._said.add((run.number, text))
+        return len(self._said) > count
+
+
 def show_progress(statuses: Iterable["Status"], reported: set[tuple[int, int]]) -> None:
     """Show each status as it comes. `reported` collects the claim and position of ended runs."""
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+    from rich.progress import BarColumn, Progress, TextColumn
+    from rich.table import Column
 
-    columns = BarColumn(14), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    text = TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold"))
     on_terminal, last_finished = sys.stderr.isatty(), None
+    search_log = SearchLog(reported)
     with Progress(
-        *columns,
+        BarColumn(14),
+        text,
         console=console(stderr=True),
         transient=True,
         disable=not on_terminal,
@@ -40,18 +114,31 @@ def show_progress(statuses: Iterable["Status"], reported: set[tuple[int, int]]) 
     ) as bar:
         task = bar.add_task("")
         for status in statuses:
-            slots, answer = status.summary.slots, status.summary.answer
-            total = answer.max_runs if answer else len(slots)
-            for slot in slots:
-                if slot.seconds is not None and (slot.claim, slot.position) not in reported:
-                    reported.add((slot.claim, slot.position))
-                    if slot.state == Label.UNRESOLVED or answer or show_or_hint("each run"):
-                        peak = f"{figure(slot.peak_mib)} MiB" if slot.peak_mib else slot.reason
-                        mark = " (simulated)" if status.summary.rehearsal else ""
-                        run = f"{slot.configuration_id} seed {slot.seed}"
-                        say(f"{run}: {slot.state}, {peak}{mark}", stderr=True)
-            line, done = progress_line(status), len(reported)
-            bar.update(task, completed=done, total=total, description=line, refresh=True)
-            if not on_terminal and status.claims["finished"] != last_finished:
-                say(f"[{done}/{total} runs] {line}", stderr=True)
-            last_finished = status.claims["finished"]
+            if status.summary.answer:
+                for line in search_log.news(status):
+                    say(line, stderr=True)
+                now = status.search  # a search's bar is the time of its allocation
+                done, total = (
+                    (now.seconds_used, now.seconds_used + now.seconds_left) if now else (0, 1)
+                )
+                line = f"{now.doing}{_clock(status)}" if now and now.run else progress_line(status)
+            else:
+                _report_runs(status, reported)
+                done, total = len(reported), len(status.summary.slots)
+                line = f"[{done}/{total} runs] {progress_line(status)}"
+                if not on_terminal and status.claims["finished"] != last_finished:
+                    say(line, stderr=True)
+                last_finished = status.claims["finished"]
+            shown = printable(line, sys.stderr.encoding)
+            bar.update(task, completed=done, total=total, description=shown, refresh=True)
+
+
+def _report_runs(status: "Status", reported: set[tuple[int, int]]) -> None:
+    for slot in status.summary.slots:
+        if slot.seconds is not None and (slot.claim, slot.position) not in reported:
+            reported.add((slot.claim, slot.position))
+            if slot.state == Label.UNRESOLVED or show_or_hint("each run"):
+                peak = f"{figure(slot.peak_mib)} MiB" if slot.peak_mib else slot.reason
+                mark = " (simulated)" if status.summary.rehearsal else ""
+                run = f"{slot.configuration_id} seed {slot.seed}"
+                say(f"{run}: {slot.state}, {peak}{mark}", stderr=True)

@@ -8,7 +8,7 @@ from ..protocols.vocabulary import Reason
 from .inventory import print_summary
 from .measure import print_measure_status
 from .options import campaign_argument, json_option, verbose_option
-from .output import print_json, print_warnings, say
+from .output import print_json, print_warnings, say, wrapped
 from .progress import progress_line
 
 
@@ -38,7 +38,8 @@ def status_command(folder: Path, as_json: bool) -> None:
     if as_json:
         print_json(status.as_json())
         return
-    say(progress_line(status))
+    line = progress_line(status)
+    say(wrapped(f"{line}.", 2) if status.summary.answer else line)
     for slot in status.summary.slots:
         if slot.reason == Reason.RUNNING:
             say(f"running: {slot.configuration_id} seed {slot.seed}, in {slot.folder}")

@@ -10,6 +10,7 @@ from typing import Any
 from ...results.audit.slots import list_slots
 from ...results.audit.stored_results import StoredResults
 from ...results.audit.summary import Summary
+from ...results.report.search.runs import Doing, SearchRun, doing_now, search_runs
 from ...results.store.campaign import Campaign
 from ...results.store.files import CachingStore
 from ...results.store.history import History
@@ -21,6 +22,25 @@ _JOB_KEYS = ("job_id", "state", "reason", "name", "cluster")
 
 
 @dataclass(frozen=True)
+class SearchProgress:
+    """What a search is doing in the allocation that it has now."""
+
+    run: SearchRun | None  # None between two runs
+    doing: Doing
+    seconds_used: float
+    seconds_left: float  # until the allocation's time limit; the search may end long before it
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "choice": self.run.number if self.run else None,
+            "purpose": self.run.chosen.purpose if self.run else None,
+            "doing": str(self.doing),
+            "seconds_used": round(self.seconds_used),
+            "seconds_left": round(self.seconds_left),
+        }
+
+
+@dataclass(frozen=True)
 class Status:
     """A campaign's summary, with the jobs and processes that are still working on it."""
 
@@ -29,6 +49,7 @@ class Status:
     claims: dict[str, int]  # how many are in each state
     seconds_left: float | None  # of running, not of waiting in the queue
     at_work: bool
+    search: SearchProgress | None = None  # only while a search has an allocation
 
     def as_json(self) -> dict[str, Any]:
         only_audited = ("ok", "problems", "notes")
@@ -37,6 +58,7 @@ class Status:
             "at_work": self.at_work,
             "claims": self.claims,
             "seconds_left": self.seconds_left,
+            "progress": self.search.as_json() if self.search else None,
             "jobs": [
                 {key: getattr(job, key) for key in _JOB_KEYS} for job in self.activity.all_jobs
             ],
@@ -63,12 +85,12 @@ class StatusReader:
         history = self.snapshot(activity.queue)
         summary = Summary(history, list_slots(history, self.result))
         running = {
-            allocation["claim"]: time.time() - allocation["started_at"]
-            for allocation in history.running_allocations.values()
+            history.current_claim(number): time.time() - allocation["started_at"]
+            for number, allocation in history.running_allocations.items()
         }
         queued = set() if summary.stopped else set(summary.untaken_claims)
-        # Under an adaptive design, any queued job will run the claim that is wanted next.
-        if not (summary.plan.design.is_adaptive and activity.queued_claims):
+        # Under an adaptive design, any job will run the claim that is wanted next.
+        if not (summary.plan.design.is_adaptive and (activity.queued_claims or running)):
             queued &= activity.queued_claims
         state_of = dict.fromkeys(queued, "queued") | dict.fromkeys(history.claims, "finished")
         state_of |= dict.fromkeys(running, "running")
@@ -81,7 +103,20 @@ class StatusReader:
             claims={state: counts[state] for state in _CLAIM_STATES},
             seconds_left=_seconds_left(summary, running, len(ahead)),
             at_work=bool(running or activity.jobs or activity.processes),
+            search=_search_progress(summary, history),
         )
+
+
+def _search_progress(summary: Summary, history: History) -> SearchProgress | None:
+    allocations = list(history.running_allocations.values())
+    if not (summary.answer and allocations):
+        return None
+    run = next((run for run in search_runs(summary) if run.is_running), None)
+    taken = history.claims.get(run.slot.claim) if run else None
+    allocation = history.allocations.get(taken["allocation"] if taken else 0, allocations[-1])
+    used = max(0, time.time() - allocation["started_at"])
+    doing = doing_now(summary, run) if run else Doing("preparing the next run")
+    return SearchProgress(run, doing, used, max(0, history.wall_seconds(allocation) - used))
 
 
 def _seconds_left(summary: Summary, running: dict[int, float], claims_ahead: int) -> float | None:

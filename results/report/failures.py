@@ -7,6 +7,7 @@ from ...protocols.vocabulary import Reason
 from ..audit.audited_folder import AuditedFolder, peak_stage
 from ..audit.slots import Slot
 from ..run.outcome import label_rank
+from .search.runs import search_runs
 from .wording import is_pending
 
 # For the reasons that no log explains.
@@ -53,8 +54,11 @@ class Failure:
 
 def group_failures(audited: AuditedFolder) -> list[Failure]:
     groups = defaultdict(list)
+    runs = search_runs(audited.summary) if audited.summary else []
+    findings = {run.slot.claim for run in runs if run.met_the_limit}
     for slot in sorted(audited.slots, key=lambda slot: (slot.configuration_id, slot.seed)):
-        if slot.reason in (Reason.COMPLETED, Reason.NOT_NEEDED) or is_pending(slot):
+        is_fine = slot.reason in (Reason.COMPLETED, Reason.NOT_NEEDED, Reason.PROBED)
+        if is_fine or slot.claim in findings or is_pending(slot):
             continue
         # The log's diagnosis counts only if it is the slot's reason.
         found = slot.diagnosis if slot.diagnosis and slot.diagnosis["kind"] == slot.reason else {}

@@ -23,8 +23,13 @@ from .figures.contrasts import draw_pairs, draw_predictions, pairings
 from .figures.feasibility import draw_feasibility, lay_out
 from .figures.growth import draw_growth, measure_content, measure_growth
 from .figures.headroom import best_first, draw_headroom, draw_speed
+from .figures.sizes import draw_sizes
 from .figures.timeline import draw_traces
 from .provenance import provenance, utc
+from .search.candidates import STANDINGS, tried_candidates, untried_counts
+from .search.runs import search_runs
+from .search.sizes import size_curves
+from .search.story import tell
 from .side_by_side import conditions, match_configurations
 
 _SIGNATURE = b'<meta name="generator" content="rlvram">'
@@ -97,12 +102,19 @@ def _column_content(gallery: Gallery, folders: Sequence[AuditedFolder]) -> dict[
         "audited": audited,
         "headline": wording.headline(audited),
         "memory": wording.memory(audited),
-        "pending": sum(map(wording.is_pending, audited.slots)),
+        "pending": _pending_count(audited),
         "follows": follows,
         "parents": [number for number, each in enumerate(hashes, 1) if each and each == follows],
         "conditions": conditions(audited),
         "figures": list(filter(None, figures)),
     }
+
+
+def _pending_count(audited: AuditedFolder) -> int:
+    """The runs without a result. Of a search, only the one that it wants next is sure to come."""
+    if audited.summary and audited.summary.answer:
+        return int(not audited.summary.answer.finished)
+    return sum(map(wording.is_pending, audited.slots))
 
 
 def _run_content(gallery: Gallery, most_traces: int) -> dict[str, Any]:
@@ -135,18 +147,14 @@ def _campaign_content(gallery: Gallery, summary: Summary) -> dict[str, Any]:
     rows, pairs = summary.configurations, pairings(summary.paired_differences)
     layout, protocol = lay_out(summary.plan.configurations), summary.plan.protocol
     by_peak = sorted(summary.slots, key=lambda slot: seen_peak_mib(slot) or 0)
-    needed = [r for r in rows if not wording.is_unneeded(summary.slots_of[r.configuration_id])]
     has_speed = any(slot.step_seconds for slot in summary.slots)
     tokens = ["#tokens/s"] if any(slot.tokens_per_second for slot in summary.slots) else []
     has_map = len(rows) > 1 and not summary.answer  # a search leaves most candidates unlabelled
     return {
-        **(_search_content(summary, summary.answer) if summary.answer else {}),
+        **(_search_content(gallery, summary, summary.answer) if summary.answer else {}),
         "configurations": best_first(rows),
-        "label_counts": Counter(row.label for row in needed),
-        "unneeded_count": len(rows) - len(needed),
-        "inventory": sorted(
-            summary.slots, key=lambda s: (wording.is_unneeded([s]), s.configuration_id, s.seed)
-        ),
+        "label_counts": Counter(row.label for row in rows),
+        "inventory": sorted(summary.slots, key=lambda slot: (slot.configuration_id, slot.seed)),
         "speed_headings": [*tokens, "#step, s"] if has_speed else [],
         "speed_figure": draw_speed(gallery, summary),
         "peak_stages": {s.configuration_id: peak_stage(s) for s in by_peak if has_evidence(s)},
@@ -164,21 +172,15 @@ def _campaign_content(gallery: Gallery, summary: Summary) -> dict[str, Any]:
     }
 
 
-def _search_content(summary: Summary, answer: Answer) -> dict[str, Any]:
-    search, never_timed = summary.plan.protocol.search, set(answer.never_timed)
-    rows = {row.configuration_id: row for row in summary.configurations}
-    slots = {slot.claim: slot for slot in summary.slots}
-    settings = {name: row.settings() for name, row in summary.plan.configurations.items()}
-    chosen = settings[answer.configuration_id] if answer.configuration_id else {}
+def _search_content(gallery: Gallery, summary: Summary, answer: Answer) -> dict[str, Any]:
+    curves = size_curves(summary)
     return {
-        "answer_settings": {  # without those that all the candidates share
-            column: value
-            for column, value in chosen.items()
-            if value is not None and any(other.get(column) != value for other in settings.values())
-        },
-        "baseline": rows.get(search.baseline) if search and search.baseline else None,
-        "still_open": [name for name in answer.undecided if name not in never_timed],
-        "choices": [(each, slots[each["claim"]]) for each in answer.choices],
+        "story": tell(summary, answer),
+        "curves": curves,
+        "size_figures": draw_sizes(gallery, curves),
+        "runs": search_runs(summary),
+        "tried": tried_candidates(summary),
+        "untried": untried_counts(summary),
     }
 
 
@@ -201,5 +203,6 @@ def _templates() -> jinja2.Environment:
         *(wording.rate, wording.speed, wording.room),
     )
     environment.filters |= {function.__name__: function for function in (*filters, utc, peak_stage)}
-    environment.globals |= {"LOOKS": wording.LOOKS, "peak_place": wording.peak_place}
+    environment.globals |= {"LOOKS": wording.LOOKS, "STANDINGS": STANDINGS}
+    environment.globals["peak_place"] = wording.peak_place
     return environment

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...protocols.counts import counted
-from ...protocols.search.candidates import SPEED
 from ...protocols.vocabulary import Label, Reason
 from ..audit.audited_folder import AuditedFolder
 from ..audit.slots import REFUSED_TO_START, LabelledConfiguration, Slot
-from ..search.answer import Answer
+from .search.names import rate as known_rate
+from .search.story import tell
 
 
 class Look(NamedTuple):
@@ -49,8 +49,7 @@ def duration(seconds: float | None) -> str:
 
 
 def rate(value: float | None) -> str:
-    """A number with at least three digits, since a step may take a moment or an hour."""
-    return number(value) if value is None or value >= 100 else f"{value:.3g}"
+    return UNKNOWN if value is None else known_rate(value)
 
 
 def speed(row: Slot | LabelledConfiguration) -> str:
@@ -88,17 +87,12 @@ def is_pending(slot: Slot) -> bool:
     return slot.reason == Reason.RUNNING or (slot.folder is None and slot.reason in _NOT_BEGUN)
 
 
-def is_unneeded(slots: list[Slot]) -> bool:
-    """Whether a search ended without needing any of these slots."""
-    return all(slot.reason == Reason.NOT_NEEDED for slot in slots)
-
-
 def headline(audited: AuditedFolder) -> str:
     if audited.summary is None:
         return _measure_headline(audited)
     rows = audited.summary.configurations
     if audited.summary.answer:
-        return _search_headline(audited.summary.answer, rows)
+        return tell(audited.summary, audited.summary.answer).sentence
     labels = Counter(row.label for row in rows)
     fit, unresolved = labels[Label.WITHIN_MARGIN], labels[Label.UNRESOLVED]
     if unresolved == len(rows):
@@ -119,17 +113,6 @@ def headline(audited: AuditedFolder) -> str:
 
 def side_by_side_headline(folders: Sequence[AuditedFolder]) -> str:
     return f"{counted(len(folders), 'campaign')}, side by side."
-
-
-def _search_headline(answer: Answer, rows: list[LabelledConfiguration]) -> str:
-    so_far = "" if answer.finished else " so far"
-    row = next((row for row in rows if row.configuration_id == answer.configuration_id), None)
-    if row is None or row.room_mib is None:
-        timed = " and has a speed" if answer.maximize == SPEED else ""
-        return f"Nothing is proven{so_far}: no candidate fits on every seed{timed}."
-    value = rate(answer.value) if answer.maximize == SPEED else f"{answer.value:,.10g}"
-    found = f"{row.configuration_id}, with {answer.maximize} {value} and {room(row.room_mib)}"
-    return f"The answer{so_far} is {found}."
 
 
 def _measure_headline(audited: AuditedFolder) -> str:

@@ -62,9 +62,9 @@ class Gallery:
     prefix: str = ""  # of the figures' names, where a page shows several campaigns
     files: dict[str, bytes] = field(default_factory=dict)
 
-    def figure(self, title: str, subtitle: str, height: float) -> Figure:
+    def figure(self, title: str, subtitle: str, height: float, width: float = WIDTH) -> Figure:
         """A new figure with its titles and warnings. `height` is the room below the title."""
-        figure = Figure(figsize=(WIDTH, TITLE_HEIGHT + height))
+        figure = Figure(figsize=(width, TITLE_HEIGHT + height))
         inches, top = figure.dpi_scale_trans, TITLE_HEIGHT + height
         common: dict[str, Any] = {"transform": inches, "va": "baseline"}
         figure.text(EDGE, top - 0.2, plain(title, 66), size=10.5, weight="bold", **common)
@@ -73,7 +73,8 @@ class Gallery:
         flags["AUDIT FAILED"] = bool(self.audited.problems)
         if warning := ", ".join(text for text, applies in flags.items() if applies):
             look: dict[str, Any] = {"ha": "right", "weight": "bold", "color": "#5b3fa3"}
-            figure.text(WIDTH - EDGE, top - 0.2, warning, **look, **common)
+            below_top = 0.2 if width == WIDTH else 0.41  # a narrow figure's title fills its line
+            figure.text(width - EDGE, top - below_top, warning, **look, **common)
         return figure
 
     def finish(self, figure: Figure, name: str, description: str) -> Markup:
@@ -98,9 +99,9 @@ def house_style() -> Iterator[None]:
 
 def place(figure: Figure, left: float, top: float, right: float, height: float) -> Axes:
     """Axes at `top` below the title, with `left` and `right` free beside them."""
-    whole = figure.get_figheight()
+    width, whole = figure.get_figwidth(), figure.get_figheight()
     bottom = whole - TITLE_HEIGHT - top - height
-    box = (left / WIDTH, bottom / whole, 1 - (left + right) / WIDTH, height / whole)
+    box = (left / width, bottom / whole, 1 - (left + right) / width, height / whole)
     return figure.add_axes(box)
 
 

@@ -14,6 +14,7 @@ from ...audit.slots import LabelledConfiguration
 from ...audit.summary import Summary
 from ...run.outcome import label_rank
 from .. import wording
+from ..search.candidates import shown_rows
 from . import canvas
 from .canvas import Gallery
 
@@ -41,18 +42,17 @@ def closest_first(rows: list[LabelledConfiguration]) -> list[LabelledConfigurati
     )
 
 
-def draw_headroom(gallery: Gallery, summary: Summary) -> Markup:
-    audited, rows = gallery.audited, summary.configurations
-    if summary.answer:
-        rows = [row for row in rows if row.eligible_seeds] or rows
+def draw_headroom(gallery: Gallery, summary: Summary) -> Markup | None:
+    audited, rows = gallery.audited, shown_rows(summary)
+    if not rows:  # a search before its first whole run
+        return None
     if len(rows) > MAX_ROWS:
-        labelled = [row for row in rows if row.label != Label.UNRESOLVED or summary.answer]
+        labelled = [row for row in rows if row.label != Label.UNRESOLVED]
         rows = closest_first(labelled or rows)[:MAX_ROWS]
     rows = best_first(rows)
     subtitle = "The mark is the highest peak of a configuration's seeds; ticks are its other seeds."
-    if len(rows) < len(summary.configurations):
-        which = "that the search measured" if summary.answer else "nearest the limit"
-        subtitle = f"{len(rows)} of {len(summary.configurations):,}, {which}. {subtitle}"
+    if len(rows) < (count := len(shown_rows(summary))):
+        subtitle = f"{len(rows)} of {count:,}, nearest the limit. {subtitle}"
     height = _ROW_HEIGHT * len(rows) + 0.1
     title = f"Peak {wording.memory(audited)} against the margin limit"
     figure = gallery.figure(title, subtitle, height + 1.25)
@@ -72,7 +72,7 @@ def draw_headroom(gallery: Gallery, summary: Summary) -> Markup:
             axes.plot([row.peak_mib, audited.limit_mib], [y, y], color=colour, alpha=0.3, lw=3)
             axes.plot([row.peak_mib], [y], **canvas.marks(row.label, 9))
         axes.plot([verdict_x], [y], transform=beside, scalex=False, **canvas.marks(row.label))
-        verdict = _verdict(row, summary)
+        verdict = _verdict(row)
         axes.text(verdict_x + 0.14, y, verdict, c=colour, va="center", transform=beside)
     canvas.label_legend(figure, (row.label for row in rows))
     return gallery.finish(figure, "headroom", f"{title}. {wording.headline(audited)}")
@@ -99,17 +99,11 @@ def _scale(axes: Axes, audited: AuditedFolder, peaks: list[float]) -> None:
         )
 
 
-def _verdict(row: LabelledConfiguration, summary: Summary) -> str:
+def _verdict(row: LabelledConfiguration) -> str:
     if row.room_mib is not None:
         return wording.room(row.room_mib)
     if row.label == Label.MEMORY_FAILURE:
         return "ran out of memory"
-    if summary.answer and row.eligible_seeds:  # a search leaves most seeds unrun, by design
-        seeds = counted(row.eligible_seeds, "seed")
-        if row.partial_peak_mib is None or row.completed_seeds < row.eligible_seeds:
-            return f"{seeds}: out of memory"
-        room = wording.room(summary.plan.protocol.memory_margin_limit_mib - row.partial_peak_mib)
-        return f"{seeds}: {room.replace(' MiB', '').replace(' to ', ' ')}"
     return f"{row.eligible_seeds} of {counted(row.seeds, 'seed')} usable"
 
 
@@ -124,7 +118,7 @@ class Point:
 
 
 def _counts_tokens(summary: Summary) -> bool:
-    return any(row.tokens_per_second for row in summary.configurations)
+    return any(row.tokens_per_second for row in shown_rows(summary))
 
 
 def speed_points(summary: Summary) -> list[Point]:
@@ -132,7 +126,7 @@ def speed_points(summary: Summary) -> list[Point]:
     in_tokens, limit_mib = _counts_tokens(summary), summary.plan.protocol.memory_margin_limit_mib
     failed = {slot.configuration_id for slot in summary.slots if slot.state == Label.MEMORY_FAILURE}
     points = []
-    for row in summary.configurations:
+    for row in shown_rows(summary):
         speed = row.tokens_per_second if in_tokens else row.step_seconds
         peak_mib = row.partial_peak_mib if row.peak_mib is None else row.peak_mib
         if speed and peak_mib is not None and row.configuration_id not in failed:

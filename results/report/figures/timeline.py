@@ -12,7 +12,7 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 
 from ....monitors.trace.read import Floats, largest
-from ....protocols.vocabulary import Label, Stage
+from ....protocols.vocabulary import Label, Reason, Stage
 from ...audit.audited_folder import AuditedFolder, has_evidence, seen_peak_mib
 from ...audit.slots import Slot
 from ...run.events import json_lines
@@ -115,7 +115,9 @@ def draw_timeline(gallery: Gallery, slot: Slot, evidence: Evidence) -> Markup:
     title = f"{slot.configuration_id}, seed {slot.seed}" if audited.summary else audited.name
     words = wording.LOOKS[slot.state].words.capitalize()
     subtitle = f"{words} ({slot.reason}). This is partial evidence: the run has no completed peak."
-    if slot.peak_mib is not None:
+    if slot.reason == Reason.PROBED:
+        subtitle = "A start-up that probed. Its peaks are those of its probes, and give no label."
+    elif slot.peak_mib is not None:
         left = wording.room(audited.limit_mib - slot.peak_mib)
         subtitle = f"{words}: a peak of {wording.number(slot.peak_mib)} MiB, {left}."
     figure = gallery.figure(title, subtitle, top + _PLOT_HEIGHT + lanes + 0.6)
