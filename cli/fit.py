@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from ..protocols.vendors import VENDORS
+from .fit_answer import print_fit_answer
 from .fit_outlook import outlook_keys, print_outlook
 from .options import (
     PATH,
@@ -147,7 +148,6 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
     from ..orchestrator.authoring.script_protocol import Resources
     from ..orchestrator.preflight import script_warnings
     from ..slurm.site import load_site
-    from .fit_answer import print_fit_answer
 
     where = {name: options.pop(name) for name in ("out", "site_file", "no_wait")}
     site = load_site(where["site_file"])
@@ -160,9 +160,11 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
     click.get_current_context().with_resource(one_reading())
     request = FitRequest(resources=resources, **options)
     draft = draft_search(request, site, within_minutes, waits=not where["no_wait"])
+    if not dry_run:
+        draft = checked_search(draft, site, where["out"])
     print_outlook(draft, stderr=as_json or not dry_run)
     outlook = script_outlook(draft, site, show=True, stderr=as_json or not dry_run)
-    print_warnings(notes := draft.warnings)
+    print_warnings(draft.warnings)
     if dry_run:
         print_warnings(missing := script_warnings(draft, site))
         if as_json:
@@ -170,16 +172,10 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
                 "ok": True,
                 "dry_run": True,
                 "protocol": draft.protocol.model_dump(mode="json", exclude_unset=True),
-                "notes": [*notes, *missing],
+                "notes": [*draft.warnings, *missing],
             }
             print_json(described | outlook_keys(draft) | asdict(Recommendation()) | outlook)
         return
-    shown, draft = draft, checked_search(draft, site, where["out"])
-    print_warnings(draft.warnings)
-    if draft.configurations != shown.configurations:  # the predictions suggest some, and may change
-        say(f"{draft.path.name} goes on with the candidates that it began with.", stderr=True)
-    if (draft.configurations, draft.placed) != (shown.configurations, shown.placed):
-        print_outlook(draft, stderr=True)
     if not yes and not draft.is_frozen and sys.stdin.isatty():
         click.confirm("Start it?", abort=True, err=True)
     plan = frozen_search(draft, site)
@@ -190,7 +186,7 @@ def fit_command(dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None
         own = {
             "protocol": str(draft.path),
             "skipped": summary.skipped or outlook["skipped"],
-            "notes": list(dict.fromkeys([*audited["notes"], *notes, *draft.warnings])),
+            "notes": list(dict.fromkeys([*audited["notes"], *draft.warnings])),
             "allocation_costs": audited["allocations"],  # here `allocations` is their number
         }
         described = audited | outlook_keys(draft) | asdict(found) | outlook | own

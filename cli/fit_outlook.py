@@ -26,6 +26,8 @@ def outlook_keys(draft: "Draft") -> dict[str, Any]:
 
 def print_outlook(draft: "Draft", stderr: bool) -> None:
     protocol, keys = draft.protocol, outlook_keys(draft)
+    if draft.is_frozen:
+        say(f"It goes on with {draft.path.name}.", stderr=stderr)
     minutes, job_id = keys["within_minutes"], keys["inside_job"]
     allocation = f"one allocation of {minutes} min"
     if job_id:
@@ -47,8 +49,7 @@ def _method(draft: "Draft") -> Iterator[str]:
         yield from _probed(probes)
         yield f"If probing fails, it goes on with whole runs among {candidates}:"
     else:
-        yield f"It does not probe, since {draft.why_whole_runs}."
-        yield f"It chooses among {candidates} with whole runs, {most}:"
+        yield f"It does not probe: it chooses among {candidates} with whole runs, {most}:"
     own, *others = (row.settings() for row in draft.configurations.values())
     for column, value in own.items():
         values = {value, *(row.get(column) for row in others)} - {None}

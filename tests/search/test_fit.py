@@ -36,9 +36,12 @@ def varied(plan):
 
 
 def test_a_dry_run_shows_the_cost_and_writes_nothing(tmp_path):
-    plan = dry_run(tmp_path, "--max-gpu-hours", 5)
-    assert (plan["max_runs"], plan["overrides"]) == (4, None)
-    assert plan["max_reserved_gpu_hours"] <= 5
+    plan = dry_run(tmp_path, "--max-gpu-hours", 5, "--within", "1h30m")
+    assert (plan["max_runs"], plan["max_reserved_gpu_hours"]) == (10, 1.5)
+    assert plan["protocol"]["search"]["probes"]
+    empty = {"overrides": None, "speedup": None, "probes": [], "startups": 0, "allocations": 0}
+    assert empty.items() <= plan.items()
+    assert plan["proof"] == {"worst_case": False, "stages": [], "not_covered": []}
     assert varied(plan) == HARMLESS - {"max_tokens_per_gpu"}
     rows = plan["protocol"]["configurations"]
     assert {row["actor_micro_batch"] for row in rows} == {1, 2, 4}  # they divide the mini batch
@@ -68,7 +71,8 @@ def test_it_says_which_candidates_verl_would_refuse(tmp_path):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        (("--max-gpu-hours", 1), "proving an answer takes 3"),
+        (("--max-gpu-hours", 0.01), "pays for under 1 min"),
+        (("--within", "soon"), "write it as 90m"),
         (("--vary", "actor_mikro_batch=1,2"), "did you mean 'actor_micro_batch'"),
         (("--vary", "actor_micro_batch"), "should be COLUMN=A,B"),
         (("--vary", "actor_micro_batch=many"), "actor_micro_batch"),

@@ -165,7 +165,7 @@ def test_a_resumed_search_shows_its_own_candidates(project, monkeypatch, capsys)
         other = {"configuration_id": "suggested", "actor_micro_batch": 2}
         earlier.setattr(search_protocol, "suggested_rows", lambda _, rows, *__: [rows[0] | other])
         first, _ = project.begin()
-    said = question_of_fit(monkeypatch, capsys).partition("the candidates that it began with")[2]
+    said = question_of_fit(monkeypatch, capsys).partition(f"goes on with {first.path.name}")[2]
     assert f"among {len(first.configurations)} candidates" in said
 
 

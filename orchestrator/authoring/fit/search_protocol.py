@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, count
@@ -11,6 +11,7 @@ from typing import Any
 
 from ....estimate.gpus import find_gpu, unknown_gpu_problem
 from ....estimate.memory.case import MEASURED_GPU
+from ....frameworks.verl.scripts.batches import Batches
 from ....frameworks.verl.scripts.reading import Script
 from ....frameworks.verl.scripts.settings import script_settings
 from ....frameworks.verl.scripts.skipped import is_named_by_allowed
@@ -41,6 +42,7 @@ from ...inputs.held import changed_inputs, unseen_config_problems
 from ...upgrade import upgrade_problems
 from ..script_protocol import AS_WRITTEN, Resources, read_user_script, requested_gpu
 from .candidates import BASELINE, FitRequest, search_rows, suggested_rows
+from .found import find_verl_version
 from .probe_space import probe_space
 
 _USUAL_RUNS, _RUNS_BEFORE_PROOF = 10, 7
@@ -55,6 +57,8 @@ class Draft(Plan):
     script: Script
     sources: list[PinnedFile]  # the scripts and configs that the candidates came from
     placed: Placement
+    verl_version: str | None  # as far as reading the files showed it
+    for_release: Callable[[str], "Draft"]  # drafts it again, for the verl that really runs
     guesses: Sequence[Problem] = ()  # a dry run warns of these, and a real search is refused
     is_frozen: bool = False  # it is an earlier search, loaded from its file
 
@@ -82,7 +86,8 @@ def draft_search(
         )
         guesses.append(size.unread)
         resources = replace(resources, gpus=gpus, nodes=size.nodes)
-    request = replace(request, resources=resources)
+    asked, version = request, request.verl_version or find_verl_version(script, site)
+    request = replace(request, resources=resources, verl_version=version)
     seeds = range(1, max(_SEALED_SEEDS, request.seeds) + 1)
     document = source.protocol(resources, AS_WRITTEN, seeds)
     if request.is_local:  # a workstation may have less than what Slurm is usually asked for
@@ -104,7 +109,7 @@ def draft_search(
     gpu = find_gpu(resources.accelerator or "")
     gpu_name = gpu.name if gpu else resources.accelerator
     scripts = [sources[path]["sha256"] for path in script.launch.files if path in sources]
-    digest = sha256_of_json([document, gpu_name, scripts])
+    digest = sha256_of_json([_identity(request, script, document), gpu_name, scripts])
     stem = re.sub(r"\W+", "_", request.script.stem, flags=re.ASCII)[:40]
     name = f"fit-{stem}-{digest[:8]}.json"
     plan = plan_from_document(document, folder / name)
@@ -116,8 +121,7 @@ def draft_search(
         placed = new_allocation(plan, executor, within_minutes)
         notes += [f"{problem.place} {problem.cause}" for problem in error.problems]
         guesses += error.problems
-    # The name leaves these out, so that a search is found again when the predictions change, and
-    # whatever time it is given.
+    # The name leaves the time limit out too, so that a later command may give more time.
     later = {
         "configurations": rows + suggested_rows(plan, rows, request, script, site),
         "resource_cap": _resource_cap(request, gpus, placed.minutes or DEFAULT_MINUTES),
@@ -125,8 +129,29 @@ def draft_search(
     if document | later != document:
         plan = plan_from_document(document | later, plan.path)
     plan = replace(plan, warnings=[*plan.warnings, *notes, *placed.notes])
-    sealed = [*sources.values()]
-    return Draft(**vars(plan), script=script, sources=sealed, placed=placed, guesses=guesses)
+    return Draft(
+        **vars(plan),
+        script=script,
+        sources=[*sources.values()],
+        placed=placed,
+        verl_version=version,
+        for_release=lambda found: draft_search(
+            replace(asked, verl_version=found), site, within_minutes, waits
+        ),
+        guesses=guesses,
+    )
+
+
+def _identity(request: FitRequest, script: Script, document: dict[str, Any]) -> list[Any]:
+    """What makes a search the same one, beside its files.
+
+    The candidates and the probes are left out, since they also depend on what this machine knows
+    of the model and of verl, and on the predictions.
+    """
+    search = {k: v for k, v in document["search"].items() if k not in ("probes", "baseline")}
+    own = Batches(script_settings(script), {"gpu_count": document["allocation_gpus"]}).columns
+    stated = document | {"search": search, "configurations": own}
+    return [stated, dict(request.varied), dict(request.fixed), request.whole_runs]
 
 
 def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
@@ -139,6 +164,8 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
     refuse(_earlier_releases_problems(draft, site, out))
     inputs = trainer_for(draft, site).look_at_inputs(in_allocation=False)
     refuse(inputs.problems)
+    if inputs.framework_version and inputs.framework_version != draft.verl_version:
+        draft = draft.for_release(inputs.framework_version)
     numbered = (draft.path.with_stem(f"{draft.path.stem}-{number}") for number in count(2))
     notes, is_frozen = list[str](), False
     for path in chain([draft.path], numbered):
@@ -156,7 +183,8 @@ def checked_search(draft: Draft, site: Site, out: Path | None) -> Draft:
             break
         notes = [f"This is a new search. Since {path.name}, these changed: {', '.join(changed)}."]
     placed = within_slurm_limit(plan, site, draft.placed)
-    plan = replace(plan, warnings=[*notes, *inputs.notes, *placed.notes[len(draft.placed.notes) :]])
+    warnings = dict.fromkeys([*notes, *draft.warnings, *inputs.notes, *placed.notes])
+    plan = replace(plan, warnings=list(warnings))
     return replace(draft, **vars(plan), placed=placed, is_frozen=is_frozen)
 
 
