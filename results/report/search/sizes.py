@@ -168,7 +168,7 @@ def _probes_of(stage: str, runs: list[SearchRun]) -> Iterator[_Seen]:
                 yield _Seen(settings, None, None, is_out_of_memory=True)
             elif result["outcome"] == records.OK and result["batch"] == records.WORST_CASE:
                 yield _Seen(settings, result["peak_mib"], None)
-            elif any(result is each for each in real[result is results[0] :]):  # not the warm-up
+            elif any(result is each for each in real[1:]):  # not the warm-up
                 yield _Seen(settings, None, _step_seconds(result, job))
 
 

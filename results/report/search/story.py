@@ -14,7 +14,7 @@ from ....protocols.counts import counted
 from ....protocols.probing.stages import SPLIT_COLUMNS
 from ....protocols.search.candidates import SPEED
 from ....protocols.search.findings import Basis, Ending, Speedup, Standing
-from ....protocols.vocabulary import Stage
+from ....protocols.vocabulary import Reason, Stage
 from ...audit.summary import Summary
 from ...search.answer import Answer
 from ...search.overrides import answer_overrides
@@ -53,10 +53,10 @@ def tell(summary: Summary, answer: Answer, overrides: list[str] | None = None) -
     chosen = tried.get(answer.configuration_id or "")
     closing = [
         *_own_settings(summary, answer),
-        *_splits(answer),
+        *split_facts(answer),
         *(Fact("Note", note) for note in answer.notes),
         *_left_open(summary, answer),
-        *_unresolved(answer),
+        *_unresolved(summary, answer),
         _cost(summary, answer),
     ]
     if chosen is None:
@@ -66,6 +66,8 @@ def tell(summary: Summary, answer: Answer, overrides: list[str] | None = None) -
     lead = [*_gain(summary, answer, tried), _headroom(summary, answer)]
     if not answer.finished:
         lead.append(Fact("Unfinished", _going_on(summary, answer), is_warning=True))
+    elif answer.time_note:
+        closing.insert(0, Fact("Note", answer.time_note))
     facts = [*_settings(summary, answer, overrides), *_proof(summary, answer, chosen), *closing]
     sentence, headline = _sentence(summary, answer, overrides), _headline(answer, overrides)
     return Story(sentence, headline, overrides or [], lead, facts)
@@ -138,7 +140,7 @@ def _gain(summary: Summary, answer: Answer, tried: dict[str, Tried]) -> Iterator
         return
     own_speed = tried[baseline].tokens_per_second if baseline in tried else None
     if name == baseline:
-        text = f"None: no change was shown to be faster than {own}."
+        text = f"No change was shown to be faster than {own}."
         measured = f" They ran at {rate(speed)} tokens/s." if speed else ""
     elif gain := answer.speedup:
         text = f"A whole step is {_times(gain)} as with {own}."
@@ -215,7 +217,7 @@ def _own_settings(summary: Summary, answer: Answer) -> Iterator[Fact]:
     yield Fact("Too large", text, is_warning=True)
 
 
-def _splits(answer: Answer) -> Iterator[Fact]:
+def split_facts(answer: Answer) -> Iterator[Fact]:
     """Say which splits were left alone for the sake of the loss, and which were changed anyway."""
     if answer.changes_loss:
         yield Fact("Changes training", answer.changes_loss, is_warning=True)
@@ -245,16 +247,21 @@ def _left_open(summary: Summary, answer: Answer) -> Iterator[Fact]:
         yield Fact("Left open", f"{listed(rest)} may be{better}. No run decided that.")
 
 
-def _unresolved(answer: Answer) -> Iterator[Fact]:
-    for run in answer.unresolved_runs:
-        name = f"Run {run['choice']} ({run['configuration_id']}, seed {run['seed']})"
-        detail = " ".join(run["detail"].split())[:300]
-        text = f"{name}: {run['reason']}." + (f" {detail.removesuffix('.')}." if detail else "")
-        if run["replaced_by"]:
-            text += f" Run {run['replaced_by']} took its place."
-        elif run["folder"]:
-            text += f" See {run['folder']}."
-        yield Fact("Unresolved", text, is_warning=not run["replaced_by"])
+def _unresolved(summary: Summary, answer: Answer) -> Iterator[Fact]:
+    """List the runs that gave no label, with each start-up that failed before it had probed."""
+    lost = {run["choice"] for run in answer.unresolved_runs}
+    for run in search_runs(summary):
+        slot = run.slot
+        has_failed = run.is_probing and run.has_ended and slot.reason != Reason.PROBED
+        if run.number not in lost and (not has_failed or run.met_the_limit):
+            continue
+        detail = " ".join(slot.detail.split())[:300].removesuffix(".")
+        text = f"Run {run.number} ({run.aim}): {slot.reason}." + (f" {detail}." if detail else "")
+        if slot.replaced_by:
+            text += f" Run {slot.replaced_by} took its place."
+        elif slot.folder:
+            text += f" Its evidence is in {slot.folder}."
+        yield Fact("Unresolved", text, is_warning=not slot.replaced_by)
 
 
 def _cost(summary: Summary, answer: Answer) -> Fact:
@@ -270,11 +277,14 @@ def _going_on(summary: Summary, answer: Answer) -> str:
     """Say what an unfinished search still needs."""
     if summary.search and summary.search.is_running:
         return "The search is still running."
+    wanted = (
+        f"The search still wants {answer.wanted}." if answer.wanted and not answer.time_note else ""
+    )
+    again = "Unless it is in the queue, run the same command again: it goes on from its records."
     if summary.stopped:
-        return "The search was stopped. Lift that with `rlvram stop --lift`, and run it again."
-    wanted = f"The search still wants {answer.wanted}. " if answer.wanted else ""
-    again = "If it is not in the queue, run the same command again: it goes on from its records."
-    return f"{wanted}{answer.time_note} {again}" if answer.time_note else wanted + again
+        wanted = "The search was stopped."
+        again = "Once the cause is gone, use `rlvram stop --lift`, and run the same command again."
+    return " ".join(filter(None, (wanted, answer.time_note, again)))
 
 
 def _no_answer(summary: Summary, answer: Answer) -> tuple[str, str]:
