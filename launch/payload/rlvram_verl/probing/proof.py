@@ -20,6 +20,7 @@ from rlvram_evidence import append_line
 from rlvram_patches import Patches
 
 from rlvram_verl.probing import proof_limits, proof_save, rollout, seam
+from rlvram_verl.probing.training import InvalidProbe
 from rlvram_verl.script_record import Record, plain_config
 from rlvram_verl.script_settings import SAVE_FREQ, STEPS, TEST_FREQ, own_duties, select
 from rlvram_verl.stages import enter_stage
@@ -78,7 +79,7 @@ class Proof:
         if not runner:
             self._not_covered.append(f"The worst-case batch was not run. {self._no_seam}")
         saves, validation_prompts = self._plan_save(), self._plan_validation()
-        self._not_covered += proof_limits.of_job(trainer, self._config) if runner else []
+        self._not_covered += proof_limits.of_job(self._config, runner.has_images) if runner else []
         worst_case = [*stages, rollout.WEIGHT_SYNC] if runner else []
         self._record("planned", worst_case=worst_case, not_covered=self._not_covered)
 
@@ -141,6 +142,7 @@ class Proof:
             return "this run only screened its settings"
         trainer = self._trainer
         is_async = inspect.iscoroutinefunction(inspect.unwrap(trainer.fit))
+        is_async |= select(self._config, "actor_rollout_ref.hybrid_engine") is False
         if is_async or getattr(trainer, "trainer_mode", "sync") != "sync":
             return "an asynchronous trainer goes on generating after its last step"
         code = getattr(inspect.unwrap(getattr(trainer, method, print)), "__code__", None)
@@ -167,7 +169,7 @@ class Proof:
         except Exception as error:
             if may_be_memory(error):
                 raise
-            self._has_failed = True
+            self._has_failed = not isinstance(error, InvalidProbe)
             cause = _error_lines(error)[-1][:300]
             self._record("skipped", stage=stage, reason=f"{name}: it failed with {cause}")
         else:

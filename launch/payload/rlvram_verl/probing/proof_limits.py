@@ -12,9 +12,9 @@ _ROLLOUT = "actor_rollout_ref.rollout"
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
-def of_job(trainer: Any, config: dict[str, Any]) -> Iterator[str]:
+def of_job(config: dict[str, Any], has_images: bool) -> Iterator[str]:
     """Yield what made-up tokens leave out of the job's model, data and rollout."""
-    if getattr(trainer, "processor", None) is not None:
+    if has_images:
         yield "Images, video and audio: the worst-case batch holds only text."
     if _has_experts(config):
         yield "Skewed routing among experts: made-up tokens may spread more evenly than real ones."

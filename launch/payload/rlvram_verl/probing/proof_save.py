@@ -19,7 +19,7 @@ _TRACKER = "latest_checkpointed_iteration.txt"
 
 def obstacle(config: dict[str, Any], folder: Path, has_critic: bool) -> str:
     """Say why no checkpoint may be saved in `folder`. Empty if one may."""
-    if select(config, "trainer.default_hdfs_dir"):
+    if select(config, "trainer.default_hdfs_dir") not in (ABSENT, None):
         return "it would also go to HDFS"
     lora_keys = ("actor_rollout_ref.model.lora_rank", "actor_rollout_ref.model.lora.rank")
     has_lora = any(select(config, key) not in (ABSENT, None, 0) for key in lora_keys)
