@@ -1,4 +1,4 @@
-"""`fit` with real verl on a CPU, on a job whose memory depends on its settings as a real one's does.
+"""`fit` with real verl on a CPU, on a job whose memory depends on its settings.
 
 The model's logits are large, and its responses are far shorter than their cap. So two real steps
 say little of the worst case.
