@@ -1,16 +1,23 @@
 """Replay the published six-level ladders: the runs that a search takes, beside bisection.
 
-    python benchmarks/search.py
+    python benchmarks/search.py [--speed]
 
 Each ladder is one model and workload, with three seeds. The search is guided by predictions that
 know nothing of that model. The tables give each level's worst peak and how many seeds ended how,
 but not which, so a level's passing seeds run first: that is the order that costs a search most.
+
+`--speed` instead counts how often whole runs advise rightly on a SIMULATED noisy trainer.
 """
 
+import argparse
 import csv
 import sys
 from collections import defaultdict
+from itertools import product
 from statistics import fmean
+
+import common  # noqa: F401, as it puts tests/ on the path
+from support.played_searches import SPEED, like_fit, noisy_search
 
 from rlvram.estimate.benchmark.baselines import answers_of
 from rlvram.estimate.calibration.estimator import Estimator
@@ -18,7 +25,9 @@ from rlvram.estimate.calibration.measurements import DATA
 from rlvram.estimate.observations import benchmark_observations, published_without
 from rlvram.protocols.planning.search_space import search_space
 from rlvram.protocols.schema import Protocol
-from rlvram.protocols.search.rule import SlotResult, Standings, next_slot
+from rlvram.protocols.search.conclusion import conclude
+from rlvram.protocols.search.rule import next_slot
+from rlvram.protocols.search.runs import Run, SlotResult
 
 TARGET_RUNS = 5
 SEEDS = (0, 1, 2)
@@ -70,9 +79,8 @@ def search(cases, predictions, truth):
     rows = {case.row.configuration_id: case.row for case in cases}
     space, runs = search_space(PROTOCOL, rows, dict(zip(rows, predictions, strict=False))), []
     while slot := next_slot(space, runs):
-        runs.append(truth[slot.configuration_id][slot.seed])
-    answer = Standings(space, runs).answer
-    return answer and answer.configuration_id, len(runs)
+        runs.append(Run(slot, truth[slot.configuration_id][slot.seed]))
+    return conclude(space, runs).configuration_id, len(runs)
 
 
 def bisection(names, truth):
@@ -91,7 +99,27 @@ def bisection(names, truth):
     return names[low] if low >= 0 else None, len(ran)
 
 
+def print_speed_advice():
+    space = like_fit(24, SPEED, 10, baseline="s4")
+    seeds = range(2000, 3000)  # the rule was developed on lower ones
+    print(f"SIMULATED: {len(seeds)} searches for each figure")
+    for steps, noises in product((1, 3), ((0.04, 0.10), (0.10, 0.10))):
+        kept, found = (
+            fmean(noisy_search(space, seed, gain, steps, noises).basis == right for seed in seeds)
+            for gain, right in ((1, "no_clear_gain"), (1.3, "faster"))
+        )
+        print(
+            f"{steps} timed steps, noise {noises[0]:.0%} to {noises[1]:.0%}: no change where none "
+            f"helps {kept:.1%}; a gain of 30% found {found:.1%}"
+        )
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--speed", action="store_true")
+    if parser.parse_args().speed:
+        print_speed_advice()
+        return
     truth, results = published_runs(), defaultdict(list)
     for (model_id, _), cases in ladders().items():
         names = [case.row.configuration_id for case in cases]

@@ -1,6 +1,5 @@
 """Designs decide which runs share a claim, and which slots to run next."""
 
-import copy
 import json
 import operator
 from collections import defaultdict
@@ -10,7 +9,10 @@ from typing import NamedTuple
 from .configuration import DESCRIPTIONS, Configuration, Row
 from .errors import Problem, refuse
 from .search.candidates import SearchSpace
-from .search.rule import SEARCH_RULE_VERSION, SlotResult, next_slot
+from .search.conclusion import conclude, conclude_whole_runs
+from .search.findings import Conclusion
+from .search.rule import next_slot
+from .search.runs import SEARCH_RULE_VERSION, NextSlot, Run
 from .vocabulary import Label
 
 _shared_by_a_pair = operator.attrgetter(
@@ -29,11 +31,6 @@ class SlotRecord(NamedTuple):
     peak_mib: float | None = None
     tokens_per_second: float | None = None
     cache_too_small: bool = False
-    purpose: str = "measure"  # an adaptive design may say here why it picked the slot
-
-    @property
-    def result(self) -> SlotResult:
-        return SlotResult(*(getattr(self, name) for name in SlotResult._fields))
 
 
 class Design:
@@ -52,36 +49,40 @@ class Design:
 
 
 class AdaptiveDesign(Design):
-    """A design that picks one slot at a time, from the results so far.
+    """A design that picks one slot at a time, from the runs so far.
 
-    Its protocols give a goal and a budget under `search`. `next_slots` gets the spent slots first,
-    in the order of their runs. The first slot that it returns is recorded as a choice and then
-    run, and an empty list ends the campaign. The audit replays the choices of `rule_version`.
+    Its protocols give a goal and a budget under `search`. Each slot that it picks is recorded as a
+    choice and then run. The audit replays the choices of `rule_version`.
     """
 
     is_adaptive = True
-    rule_version = 1
-    space: SearchSpace
+    rule_version = SEARCH_RULE_VERSION
 
-    def within(self, space: SearchSpace) -> "AdaptiveDesign":
-        """A copy of the design that chooses among one campaign's candidates."""
-        design = copy.copy(self)
-        design.space = space
-        return design
+    def next_slot(
+        self, space: SearchSpace, runs: Sequence[Run], seconds_left: float | None
+    ) -> NextSlot | None:
+        """The slot to run next, or None for none now. The same arguments must give the same slot.
+
+        `seconds_left` is None where there is no deadline, and a None for that ends the campaign.
+        """
+        raise NotImplementedError
+
+    def conclude(self, space: SearchSpace, runs: Sequence[Run]) -> Conclusion:
+        """The answer after these runs: by default, the best candidate that they confirm."""
+        is_over = len(runs) >= space.max_runs or self.next_slot(space, runs, None) is None
+        return conclude_whole_runs(space, runs, is_over)
 
 
 class SearchDesign(AdaptiveDesign):
-    """Screen candidates on one seed, and confirm the best one on the other seeds."""
+    """Find the best settings by probes or by screening candidates, and then confirm them."""
 
-    rule_version = SEARCH_RULE_VERSION
+    def next_slot(
+        self, space: SearchSpace, runs: Sequence[Run], seconds_left: float | None
+    ) -> NextSlot | None:
+        return next_slot(space, runs, seconds_left)
 
-    def next_slots(self, records: Sequence[SlotRecord]) -> list[SlotRecord]:
-        wanted = next_slot(self.space, [record.result for record in records if record.spent])
-        return [
-            record._replace(purpose=wanted.purpose)
-            for record in records
-            if wanted and (record.configuration_id, record.seed) == wanted[:2]
-        ]
+    def conclude(self, space: SearchSpace, runs: Sequence[Run]) -> Conclusion:
+        return conclude(space, runs)
 
 
 class Paired(Design):

@@ -1,18 +1,21 @@
 """Check a protocol's `search` key, and turn its configurations into a search's candidates."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..configuration import Row
 from ..designs import DESIGNS
 from ..errors import Problem, nearest
+from ..probing.history import RESPONSE_LENGTH, ProbeSpace
 from ..reading.field_types import parse_number
 from ..schema import Protocol, SealedPrediction, Search
 from ..search.candidates import MAX_RUNS, SPEED, Candidate, SearchSpace
-from ..tunables import memory_directions
+from ..tunables import CHANGES_LOSS, LAST_RESORT, LEFT_ALONE, memory_directions
 from ..vocabulary import Label
 
 _Settings = Mapping[str, Any]
+_REPEATED_TIMINGS = 8  # the runs that a search for speed may add, to tell a gain from noise
 
 
 def search_space(
@@ -40,6 +43,8 @@ def search_space(
             unordered.append(key)
     if not all(name in predictions and predictions[name].peak_mib for name in names):
         predictions = {}
+    own = configurations[search.baseline].settings() if search.baseline else None
+    remarks = {name: configurations[name].condition or "" for name in names}
     candidates = []
     for name, row, value in zip(names, rows, values, strict=True):
         loads = [directions[key] * (_level(row[key]) or 0) for key in ordered]
@@ -52,7 +57,14 @@ def search_space(
             if prediction.predicted_state == Label.MEMORY_FAILURE:
                 # An engine whose KV cache is too small fails at a low peak.
                 predicted_mib = max(predicted_mib or 0, protocol.device_capacity_mib)
-        candidates.append(Candidate(name, value, tuple(loads), kind, predicted_mib, is_ruled_out))
+        candidates.append(
+            Candidate(
+                *(name, value, tuple(loads), kind, predicted_mib, is_ruled_out),
+                change=_change(row, own, varying) if own else (0, 0),
+                is_last_resort=remarks[name].startswith(LAST_RESORT),
+            )
+        )
+    held = remarks.get(search.baseline or "", "")
     return SearchSpace(
         candidates=sorted(candidates, key=lambda each: (each.value, each.loads)),
         seeds=sorted(protocol.evaluation_seeds),
@@ -60,16 +72,59 @@ def search_space(
         max_runs=most_runs(protocol, len(names)),
         for_speed=for_speed,
         baseline=search.baseline,
+        least_seeds=search.least_seeds or len(protocol.evaluation_seeds),
+        spare_runs=search.spare_runs,
+        worst_case=search.worst_case,
+        timeout_seconds=protocol.resource_cap.payload_timeout_seconds,
+        probes=_probe_space(protocol, search),
+        loss_changes={
+            name: _sentence(remark.removeprefix(mark))
+            for name, remark in remarks.items()
+            for mark in (LAST_RESORT, CHANGES_LOSS)
+            if remark.startswith(mark)
+        },
+        left_alone=_sentence(held.removeprefix(LEFT_ALONE)) if held.startswith(LEFT_ALONE) else "",
     )
 
 
+def _probe_space(protocol: Protocol, search: Search) -> ProbeSpace | None:
+    if search.probes is None:
+        return None
+    return ProbeSpace(
+        goal=search.maximize,
+        limit_mib=protocol.memory_margin_limit_mib,
+        capacity_mib=protocol.device_capacity_mib,
+        on_gpus=protocol.device != "host",
+        **search.probes.model_dump(),
+    )
+
+
+def _sentence(text: str) -> str:
+    return text if text.endswith(".") else f"{text}."
+
+
 def most_runs(protocol: Protocol, candidate_count: int) -> int:
-    """The search's budget: `max_runs`, or else as many runs as the GPU-hour cap pays for."""
+    """The search's budget: `max_runs`, or else as many runs as the GPU-hour cap pays for.
+
+    Runs beyond one for each candidate and seed are added only as far as the cap pays for them.
+    """
+    search = protocol.search or Search(maximize=SPEED)
+    if search.one_allocation and search.max_runs:
+        return search.max_runs  # the cap ends the allocation, however many runs it has had
     cap, seeds = protocol.resource_cap, len(protocol.evaluation_seeds)
-    gpu_minutes = cap.wall_minutes_per_allocation * protocol.allocation_gpus
-    affordable = int(cap.maximum_reserved_gpu_hours * 60 / gpu_minutes + 1e-9)
-    stated = protocol.search.max_runs if protocol.search else None
-    return min(candidate_count * seeds, stated or max(seeds, min(affordable, MAX_RUNS)))
+    minutes: float = cap.wall_minutes_per_allocation
+    if search.one_allocation:
+        minutes = cap.payload_timeout_seconds / 60
+    gpu_minutes = minutes * protocol.allocation_gpus
+    affordable = min(int(cap.maximum_reserved_gpu_hours * 60 / gpu_minutes + 1e-9), MAX_RUNS)
+    sealed = candidate_count * seeds
+    useful = sealed + search.spare_runs + search.worst_case
+    if search.maximize == SPEED and search.baseline and candidate_count > 1:
+        useful += _REPEATED_TIMINGS
+    if search.probes:
+        useful = MAX_RUNS
+    allowed = search.max_runs or max(search.least_seeds or seeds, affordable)
+    return min(allowed, max(sealed, min(useful, affordable)))
 
 
 def search_problems(protocol: Protocol, rows: Sequence[Row]) -> Iterator[Problem]:
@@ -82,6 +137,10 @@ def search_problems(protocol: Protocol, rows: Sequence[Row]) -> Iterator[Problem
     if not is_adaptive:
         cause = f"has no effect on design {protocol.design}."
         yield Problem("search", cause, "set design: search.")
+    if (search.least_seeds or 0) > seeds:
+        cause = f"is {search.least_seeds}, but there are only {seeds} evaluation_seeds."
+        yield Problem("search.least_seeds", cause, "lower it, or give more seeds.")
+    seeds = min(seeds, search.least_seeds or seeds)
     if not seeds <= (runs := most_runs(protocol, len(rows))) <= MAX_RUNS:
         cause = f"is {runs}, but proving an answer takes {seeds} runs, and {MAX_RUNS} is the limit."
         yield Problem("search.max_runs", cause, "give a number between them.")
@@ -89,6 +148,12 @@ def search_problems(protocol: Protocol, rows: Sequence[Row]) -> Iterator[Problem
     if search.baseline not in (None, *names):
         fix = f"did you mean {nearest(str(search.baseline), names)!r}?"
         yield Problem("search.baseline", "is no configuration.", fix)
+    if search.probes and search.baseline is None:
+        cause = "is missing, but probes look for changes to a baseline."
+        yield Problem("search.baseline", cause, "name the configuration with your own settings.")
+    if search.probes and search.maximize not in (SPEED, RESPONSE_LENGTH):
+        cause = f"can maximize only {SPEED} or {RESPONSE_LENGTH}, not {search.maximize}."
+        yield Problem("search.probes", cause, "remove it, and whole runs will find the answer.")
     if search.maximize == SPEED:
         if any(row.total_training_steps < 2 for row in rows):
             cause = "needs two steps or more, as the first is not timed."
@@ -115,6 +180,14 @@ def _number(cell: object) -> float | None:
 def _level(cell: object) -> float | None:
     """A tunable setting as a number. A switch counts as 0 or 1."""
     return {"false": 0.0, "true": 1.0}.get(str(cell).lower(), _number(cell))
+
+
+def _change(row: _Settings, own: _Settings, varying: Sequence[str]) -> tuple[int, float]:
+    """In how many columns a row leaves the baseline, and by how many doublings in all."""
+    changed = [key for key in varying if str(row.get(key)) != str(own.get(key))]
+    pairs = [(_number(row.get(key)) or 0, _number(own.get(key)) or 0) for key in changed]
+    doublings = (abs(math.log2(new / old)) if new * old > 0 else 1 for new, old in pairs)
+    return len(changed), round(sum(doublings), 6)
 
 
 def _is_tied_to_goal(rows: Sequence[_Settings], values: Sequence[float], key: str) -> bool:

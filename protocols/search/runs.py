@@ -5,6 +5,9 @@ from typing import NamedTuple, TypedDict
 from ..probing.records import ProbeLog, ProbeOrders, Settings
 from ..vocabulary import Label, Word
 
+# Raise it with any change to what is chosen: an audit replays only choices of its own version.
+SEARCH_RULE_VERSION = 2
+
 
 class Purpose(Word):
     """Why a search ran a slot."""
@@ -53,6 +56,7 @@ class NextSlot(NamedTuple):
     settings: Settings | None = None  # of a new configuration: its columns beyond the baseline's
     probe_orders: ProbeOrders | None = None
     replaces: int | None = None  # of a spare slot: the number of the choice whose run had a fault
+    seconds_left: float | None = None  # what the rule was told when it chose this
 
 
 class Run(NamedTuple):
@@ -60,3 +64,4 @@ class Run(NamedTuple):
 
     chosen: NextSlot
     result: SlotResult
+    rule_version: int = SEARCH_RULE_VERSION  # of the choice

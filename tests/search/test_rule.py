@@ -1,69 +1,30 @@
 """The rule of a search, played against made-up peaks."""
 
-import json
-from functools import cache
-from pathlib import Path
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.played_searches import LIMIT, SEEDS, plan_of, played, sizes, space_of
 
 from rlvram.protocols.errors import InputError
-from rlvram.protocols.planning.load import plan_from_content
-from rlvram.protocols.planning.search_space import search_space
 from rlvram.protocols.schema import SealedPrediction
-from rlvram.protocols.search.rule import SlotResult, Standings, next_slot
+from rlvram.protocols.search.conclusion import conclude
+from rlvram.protocols.search.rule import next_slot
+from rlvram.protocols.search.runs import NextSlot, Run, SlotResult
 
-LIMIT, CAPACITY, SEEDS = 38912, 40960, (1, 2, 3)
 SIZES = range(1, 33)
-
-
-def plan_of(configurations, maximize="size", hours=1000, keys=(), **search):
-    protocol = {
-        "trainer": {"command": ["true"]},
-        "design": "search",
-        "search": {"maximize": maximize, **search},
-        "configurations": configurations,
-        "evaluation_seeds": SEEDS,
-        "device_capacity_mib": CAPACITY,
-        "memory_margin_limit_mib": LIMIT,
-        "resource_cap": {
-            "wall_minutes_per_allocation": 60,
-            "payload_timeout_seconds": 60,
-            "maximum_reserved_gpu_hours": hours,
-        },
-        **dict(keys),
-    }
-    return plan_from_content(json.dumps(protocol).encode(), Path("/study.json"))
-
-
-def space_of(plan, predictions=()):
-    return search_space(plan.protocol, plan.configurations, dict(predictions))
-
-
-@cache
-def sizes(count=32, maximize="size", max_runs=None):
-    rows = [
-        {"configuration_id": f"s{size}", "size": size, "total_training_steps": 2}
-        for size in range(1, count + 1)
-    ]
-    return plan_of(rows, maximize, max_runs=max_runs)
 
 
 def play(plan, peak_of, speed_of=lambda row: None, predictions=()):
     """`peak_of` gives a row's and a seed's peak, or None for an unresolved run."""
-    space, runs = space_of(plan, predictions), []
-    while slot := next_slot(space, runs):
+
+    def trainer(slot):
         row = plan.configurations[slot.configuration_id]
         peak = peak_of(row, slot.seed)
-        if peak is None or peak > CAPACITY:
-            runs.append(SlotResult(*slot[:2], "memory_failure" if peak else "unresolved"))
-        else:
-            label = "within_margin" if peak <= LIMIT else "above_margin"
-            runs.append(SlotResult(*slot[:2], label, peak, speed_of(row)))
-        assert len(runs) <= space.max_runs
-    answer = Standings(space, runs).answer
-    return answer and answer.configuration_id, runs
+        return {"peak_mib": peak, "tokens_per_second": speed_of(row)} if peak else {}
+
+    found, runs = played(space_of(plan, predictions), trainer)
+    assert found.finished
+    return found.configuration_id, [run.result for run in runs]
 
 
 def curve(shape, largest):
@@ -163,8 +124,10 @@ def test_too_small_a_cache_does_not_rule_out_larger_shares():
     space = space_of(plan)
     _, middle, largest = space.candidates
     failure = SlotResult(middle.configuration_id, 1, "memory_failure")
-    assert Standings(space, [failure]).is_excluded(largest)
-    assert not Standings(space, [failure._replace(cache_too_small=True)]).is_excluded(largest)
+    for cache_too_small, standing in ((False, "ruled_out"), (True, "not_tried")):
+        result = failure._replace(cache_too_small=cache_too_small)
+        found = conclude(space, [Run(NextSlot(*failure[:2], "screen"), result)])
+        assert found.standings[largest.configuration_id] == standing
 
 
 def test_the_fastest_need_not_be_the_largest():
@@ -201,7 +164,7 @@ def test_a_failure_says_nothing_of_another_kind():
 
 def test_without_max_runs_the_cap_decides():
     plan = plan_of({"size": list(SIZES)}, hours=10.5)
-    assert (plan.most_allocations, plan.max_reserved_gpu_hours) == (10, 10)
+    assert (plan.most_runs, plan.max_reserved_gpu_hours) == (10, 10)
 
 
 @pytest.mark.parametrize(
@@ -213,6 +176,9 @@ def test_without_max_runs_the_cap_decides():
         ({"max_runs": 2}, "takes 3 runs"),
         ({"max_runs": 6, "hours": 5}, "6 claims"),
         ({"baseline": "nobody"}, "no configuration"),
+        ({"least_seeds": 4}, "only 3 evaluation_seeds"),
+        ({"probes": {"starts": [{}]}}, "changes to a baseline"),
+        ({"probes": {"starts": [{}]}, "baseline": "size1"}, "can maximize only"),
         ({"keys": {"design": "single"}}, "set design: search"),
         ({"keys": {"search": None}}, "search: {maximize"),
     ],

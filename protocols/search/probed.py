@@ -1,0 +1,109 @@
+"""Pick the slots of a search that probes: its start-ups, and then the proofs of their advice."""
+
+from itertools import count
+from typing import NamedTuple
+
+from ..probing.advice import advise
+from ..probing.history import RESPONSE_LENGTH, Advice, ProbeSpace
+from ..probing.records import Settings
+from ..probing.startups import failure, next_startup
+from .durations import affordable_runs, planned_seconds
+from .evidence import TOO_LARGE, Evidence
+from .runs import NextSlot, Purpose
+from .standings import Standings
+from .startups import advised_changes, is_flake, seen_proofs, seen_startups
+
+_TIMEOUT_SHARE = 0.8  # of a run's time limit: the last probe and the shutdown need the rest
+_MOST_FAILED_LENGTHS = 2  # after these, bisection narrows down faster than the probes' line
+
+
+class Advised(NamedTuple):
+    """The configuration that the probes advise now."""
+
+    configuration_id: str
+    settings: Settings | None  # None for a sealed candidate
+    advice: Advice
+
+
+def next_probing(
+    evidence: Evidence, probes: ProbeSpace, seconds_left: float | None
+) -> NextSlot | None:
+    """The next start-up to probe in. It gets only the time and runs that the proof can spare."""
+    space, number = evidence.space, len(evidence.runs)
+    after_flake = bool(number) and is_flake(evidence, number)
+    if evidence.by_name or (after_flake and not evidence.has_spare):
+        return None
+    startups = seen_startups(evidence)
+    to_keep = space.least_seeds
+    if startups and not failure(probes, startups):
+        # There is advice, so more probing comes after the other seeds and a run for a flake. On
+        # GPUs the engine's share is solved for the limit, which brings the peak near it.
+        to_keep = (len(space.seeds) if probes.on_gpus else to_keep) + evidence.runs_in_hand
+    if evidence.runs_left <= to_keep:
+        return None
+    if seconds_left is not None:
+        each = planned_seconds(evidence) or seconds_left / (1 + to_keep)
+        if (seconds_left := seconds_left - to_keep * each) <= 0:
+            return None
+    wanted = next_startup(probes, startups, seconds_left, evidence.runs_left - to_keep)
+    if wanted is None:
+        return None
+    orders = wanted.orders.copy()
+    orders["seconds"] = min(orders["seconds"], _TIMEOUT_SHARE * space.timeout_seconds)
+    return NextSlot(
+        configuration_id=_new_name(evidence, "probe"),
+        seed=space.seeds[0],
+        purpose=Purpose.PROBE.value,
+        settings=wanted.settings,
+        probe_orders=orders,
+        replaces=number if after_flake else None,
+    )
+
+
+def advised(known: Standings, probes: ProbeSpace) -> Advised | str:
+    """What the probes advise after the proofs so far; or why whole runs must decide instead."""
+    evidence, space = known.evidence, known.space
+    if not (startups := seen_startups(evidence)):
+        if any(run.chosen.purpose == Purpose.PROBE for run in evidence.runs):
+            return "Faults ended each start-up before it could probe."
+        return "There were too few runs or too little time to probe."
+    if why := failure(probes, startups):
+        return why
+    advice = advise(probes, startups, seen_proofs(evidence))
+    if advice is None:
+        return "The probes found no further settings that should fit."
+    if not space.for_speed:
+        return _advised_length(known, advice)
+    name, settings = space.baseline or "", advice.changes or None
+    if settings:
+        runs = (run for run in evidence.runs if advised_changes(evidence, run) == settings)
+        name = next((run.chosen.configuration_id for run in runs), _new_name(evidence, "advice"))
+    has_turned_away = any(run.chosen.configuration_id != space.baseline for run in known.runs)
+    if has_turned_away or not evidence.is_open(name):
+        return "The settings that the probes advised could not be confirmed."
+    return Advised(name, settings, advice)
+
+
+def next_proof(evidence: Evidence, target: Advised, seconds_left: float | None) -> NextSlot | None:
+    """The next run of the advised configuration. None once it has had all that it wants."""
+    name = target.configuration_id
+    affordable = affordable_runs(evidence, seconds_left, evidence.is_confirmed(name), name)
+    # The seed that last failed is the likeliest to fail again, so it goes first.
+    failed = (run.chosen.seed for run in reversed(evidence.runs) if run.result.label in TOO_LARGE)
+    first_seed = next(failed, evidence.space.seeds[0])
+    return evidence.confirm(name, affordable, first_seed, target.settings)
+
+
+def _advised_length(known: Standings, advice: Advice) -> Advised | str:
+    evidence = known.evidence
+    length = advice.changes.get(RESPONSE_LENGTH, known.baseline.value if known.baseline else 0)
+    shorter = [each for each in known.open if each.value <= length]
+    if sum(map(evidence.has_failed, evidence.by_name)) > _MOST_FAILED_LENGTHS or not shorter:
+        return "The length that the probes gave could not be confirmed."
+    longest = max((*shorter[-1:], *filter(known.has_passed, known.open)), key=lambda c: c.value)
+    return Advised(longest.configuration_id, None, advice)
+
+
+def _new_name(evidence: Evidence, stem: str) -> str:
+    taken = {run.chosen.configuration_id for run in evidence.runs} | evidence.space.by_id.keys()
+    return next(name for number in count(1) if (name := f"{stem}{number}") not in taken)
