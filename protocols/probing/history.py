@@ -38,6 +38,7 @@ class Startup(NamedTuple):
     cache_too_small: bool = False
     failed_stage: str | None = None
     seconds: float | None = None
+    interrupted: bool = False  # by a fault that was not its own, so no probe is to blame
 
 
 class Proof(NamedTuple):

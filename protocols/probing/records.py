@@ -62,7 +62,17 @@ class ProbeResult(Probe):
     elapsed_seconds: float  # from the launch until the probe ended
 
 
-class ProbeOrders(TypedDict):
+class Errand(TypedDict, total=False):
+    """What sets one start-up of a search apart. Without these it tunes the training stages."""
+
+    aim_seconds: float  # probes that only look for more speed end within this time of the launch
+    tune: bool  # False: the training stages are known from another start-up
+    compare_rollout: bool  # time the generation well enough to compare it with other start-ups'
+    rollout_prompts: int  # as many as the other start-ups generated for
+    rollout_to_beat_seconds: float  # a generation that is clearly slower needs no more timings
+
+
+class ProbeOrders(Errand):
     """What one start-up is to find out. The trainer reads only `lengths`; the rule reads all."""
 
     goal: str  # the column to maximize, or tokens_per_second

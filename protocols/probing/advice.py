@@ -1,0 +1,192 @@
+"""Turn what the probes found into the changes to prove, and say what they gain."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from . import lengths
+from .evidence import Evidence, probed_startups
+from .gains import gain
+from .history import RESPONSE_LENGTH, SPEED, Advice, LossEffect, ProbeSpace, Proof, Startup
+from .intervals import Interval, mean
+from .memory import Case
+from .plans import Leeway, Plan, Planner, changes_of, lacking, peaks_of, plan_of
+from .records import Settings
+from .stages import ROLLOUT, UPDATES
+
+LEAST_GAIN = 1.015  # a step that is less than this much faster is not worth a change
+_FEWEST_CHANGES = 100.0  # a cost of a changed column that no speed makes up for
+_LEEWAYS = (
+    *(Leeway(), Leeway(tight=True), Leeway(tight=True, small_step=True)),
+    *(Leeway(tight=True, change_loss=True), Leeway(tight=True, small_step=True, change_loss=True)),
+)
+
+
+def advise(
+    space: ProbeSpace, startups: Sequence[Startup], proofs: Sequence[Proof] = ()
+) -> Advice | None:
+    """The changes to prove next, or None if nothing that has not failed should fit."""
+    if not probed_startups(startups):
+        return None
+    evidence = Evidence(space, startups)
+    own_fits = _own_fits(evidence, proofs)
+    if space.goal == RESPONSE_LENGTH:
+        length = _longest_length(evidence, proofs)
+        if not length:
+            return None
+        peak = max(_peaks_at(evidence, {}, length).values())
+        return Advice(_changes_at(evidence, length), own_fits, _known(peak), [])
+    for leeway in _LEEWAYS:
+        if plan := chosen_plan(Planner(evidence, proofs, leeway)):
+            peak = max(peaks_of(evidence, plan).values())
+            effects = _loss_effects(evidence, plan)
+            return Advice(changes_of(evidence, plan), own_fits, _known(peak), effects)
+    return None
+
+
+def chosen_plan(planner: Planner) -> Plan | None:
+    """The best plan that clearly gains on the one with the fewest changes, or else that one."""
+    evidence, plans = planner.evidence, planner.plans()
+    if not plans:
+        return None
+    if evidence.space.goal != SPEED:
+        return plans[0][1]
+    # This is the script's own settings, unless they do not fit.
+    plainest = (planner.plans(_FEWEST_CHANGES) or plans)[0][1]
+    own = plan_of(evidence, {})
+    if _own_fits(evidence, planner.failed) is not False:
+        plainest = own
+    for _, plan in plans:
+        if plan == plainest:
+            break
+        found = gain(evidence, plainest, plan)
+        if found and found.low > 1 and found.estimate >= LEAST_GAIN:
+            if not _has_idle_engine_change(planner, plainest, plan):
+                return plan
+    return plainest
+
+
+def speedup(
+    space: ProbeSpace, startups: Sequence[Startup], changes: Settings, proofs: Sequence[Proof] = ()
+) -> Interval | None:
+    """How many times as fast a whole step is with these changes. None if that was not timed."""
+    if not changes:
+        return Interval(1.0, 1.0, 1.0)
+    if not probed_startups(startups) or RESPONSE_LENGTH in changes:
+        return None
+    evidence = Evidence(space, startups)
+    steps = [p.stage_seconds for p in proofs if p.changes == changes and p.stage_seconds]
+    stages = [stage for stage in (steps[0] if steps else ()) if all(stage in s for s in steps)]
+    real = {stage: mean([step[stage] for step in steps]) for stage in stages}
+    return gain(evidence, plan_of(evidence, {}), plan_of(evidence, changes), real)
+
+
+def holding_length(space: ProbeSpace, startups: Sequence[Startup]) -> int | None:
+    """The response tokens up to which the script's own settings hold, where they do not fit."""
+    if not probed_startups(startups):
+        return None
+    evidence = Evidence(space, startups)
+    choices, memory = evidence.choices, evidence.main.memory
+    if evidence.awake_fits(evidence.own_engine, choices.own_offload) is False:
+        return 0  # the cache is allocated beforehand, whatever the length
+    shorter, found = lengths.shorter_lengths(choices), []
+    for stage, own in choices.own.items():
+        if memory.fits(Case(stage, own, choices.own_offload)) is False:
+            passed = lengths.longest_passed(memory, stage, shorter)
+            shortest = lengths.case_at(choices, stage, min(shorter, default=1))
+            if not passed and memory.fits(shortest) is not False:
+                return None
+            found.append(passed)
+    return min(found, default=None)
+
+
+def peak_at_length(
+    space: ProbeSpace, startups: Sequence[Startup], changes: Settings, response_tokens: int
+) -> float | None:
+    """The expected worst-case peak of the changed settings, with responses of this length."""
+    if not probed_startups(startups):
+        return None
+    return _known(max(_peaks_at(Evidence(space, startups), changes, response_tokens).values()))
+
+
+def _own_fits(evidence: Evidence, proofs: Sequence[Proof]) -> bool | None:
+    if any(not proof.fits and not proof.changes for proof in proofs):
+        return False
+    choices = evidence.choices
+    cases = [Case(stage, split, choices.own_offload) for stage, split in choices.own.items()]
+    found = [evidence.main.memory.fits(case) for case in cases]
+    found.append(evidence.awake_fits(evidence.own_engine, choices.own_offload))
+    return False if False in found else (None if None in found else True)
+
+
+def _has_idle_engine_change(planner: Planner, plainest: Plan, plan: Plan) -> bool:
+    """Whether another engine would only ride on the training's gain, with none of its own."""
+    measured = planner.evidence.speeds.measured
+    if plan.engine == plainest.engine or plainest.engine not in planner.engines(plan.offload):
+        return False
+    old, new = measured[plainest.engine], measured[plan.engine]
+    return math.log(old.seconds / new.seconds) < math.hypot(old.error, new.error)
+
+
+def _loss_effects(evidence: Evidence, plan: Plan) -> list[LossEffect]:
+    gradients, job, effects = evidence.main.gradients, evidence.choices.job, []
+    for stage in UPDATES:
+        split = plan.splits.get(stage)
+        if split is None:
+            continue
+        changed = not gradients.is_same(stage, split)
+        difference = gradients.largest(stage) if gradients.depends_on_split(stage) else None
+        if changed and (gradients.differences[stage].get(split) or 0) > 0:
+            difference = gradients.differences[stage][split]
+        is_own = split == evidence.choices.own[stage]
+        if changed or (is_own and gradients.is_closed(stage)):
+            effects.append(LossEffect(stage, difference, changed, job["loss_settings"]))
+    return effects
+
+
+def _longest_length(evidence: Evidence, proofs: Sequence[Proof]) -> int:
+    space, choices = evidence.space, evidence.choices
+    if evidence.awake_fits(evidence.own_engine, choices.own_offload) is False:
+        return 0
+    allowed = lengths.goal_lengths(choices, space.values.get(RESPONSE_LENGTH))
+    cap = choices.job["max_response_tokens"]
+    for stage in choices.stages:
+        passed = lengths.longest_passed(evidence.main.memory, stage, allowed)
+        allowed = [length for length in allowed if length <= passed]
+    for proof in (each for each in proofs if not each.fits):
+        failed = proof.changes.get(RESPONSE_LENGTH, cap)
+        allowed = [length for length in allowed if length < failed]
+        expected = _peaks_at(evidence, {}, failed)
+        lacks = lacking(space.limit_mib, space.capacity_mib, proof, expected)
+        lighter = []
+        if ROLLOUT not in lacks and not proof.cache_too_small:
+            for length in allowed:
+                peaks = _peaks_at(evidence, {}, length)
+                if all(expected[stage] - peaks[stage] >= mib for stage, mib in lacks.items()):
+                    lighter.append(length)
+        # Where the probes do not show what a shorter length saves, halve what is left.
+        halfway = (failed + cap) // 2 if failed > cap else failed // 2
+        allowed = lighter or [length for length in allowed if length <= halfway] or allowed[:1]
+    return max(allowed, default=0)
+
+
+def _changes_at(evidence: Evidence, length: int) -> Settings:
+    choices = evidence.choices
+    splits = {stage: lengths.split_at(choices, stage, length) for stage in choices.stages}
+    more = {} if length == choices.job["max_response_tokens"] else {RESPONSE_LENGTH: length}
+    return choices.changes(splits, choices.own_offload, more)
+
+
+def _peaks_at(evidence: Evidence, changes: Settings, length: int) -> dict[str, float]:
+    plan, choices = plan_of(evidence, changes), evidence.choices
+    memory = evidence.studies.get(plan.fused, evidence.main).memory
+    peaks = {}
+    for stage, split in plan.splits.items():
+        case = lengths.case_at(choices, stage, length, split)
+        peaks[stage] = memory.peak(case._replace(offload=plan.offload))
+    return {**peaks, ROLLOUT: evidence.awake_peak(plan.engine, plan.offload)}
+
+
+def _known(peak_mib: float) -> float | None:
+    return round(peak_mib, 1) if math.isfinite(peak_mib) else None

@@ -1,0 +1,55 @@
+"""Decide whether another split of an update leaves its gradient, and so the training, the same."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .choices import Choices, Split
+from .memory import case_of
+from .records import OK, UNEVEN, ProbeResult
+from .stages import UPDATES
+
+TOLERANCE = 0.05  # the largest difference between two gradients, as a share of the norm
+
+
+class Gradients:
+    """The comparisons of each split's gradient with that of the script's own."""
+
+    def __init__(self, choices: Choices, results: Sequence[ProbeResult]) -> None:
+        self._choices = choices
+        # None where the comparison failed.
+        self.differences: dict[str, dict[Split, float | None]] = {stage: {} for stage in UPDATES}
+        for result in results:
+            split, difference = case_of(choices, result).split, result["gradient_difference"]
+            if result["batch"] == UNEVEN and split and result["stage"] in UPDATES:
+                is_number = result["outcome"] == OK and difference is not None and difference >= 0
+                self.differences[result["stage"]][split] = difference if is_number else None
+
+    def largest(self, stage: str) -> float | None:
+        found = self.differences.get(stage, {}).values()
+        return max((each for each in found if each is not None), default=None)
+
+    def depends_on_split(self, stage: str) -> bool:
+        """One split that differs shows that the loss is affected, whatever the others gave."""
+        return (self.largest(stage) or 0) > TOLERANCE
+
+    def has_failed(self, stage: str) -> bool:
+        return None in self.differences.get(stage, {}).values()
+
+    def is_same(self, stage: str, split: Split) -> bool:
+        """Whether the split was shown to train as the script's own does."""
+        if stage not in UPDATES or split == self._choices.own[stage]:
+            return True
+        return self.differences[stage].get(split) is not None and not self.depends_on_split(stage)
+
+    def is_allowed(self, stage: str, split: Split) -> bool:
+        return self.is_same(stage, split) or self._choices.is_varied(stage)
+
+    def is_closed(self, stage: str) -> bool:
+        """Whether no further split of this stage can come to be allowed."""
+        is_lost = self.depends_on_split(stage) or self.has_failed(stage)
+        return is_lost and not self._choices.is_varied(stage)
+
+    def wants_check(self, stage: str, split: Split) -> bool:
+        is_other = stage in UPDATES and split != self._choices.own[stage]
+        return is_other and split not in self.differences[stage] and not self.has_failed(stage)

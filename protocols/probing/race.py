@@ -1,0 +1,83 @@
+"""Choose which split to time next, so that time goes where it could change the advice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+from .choices import Split
+from .timings import Estimate, Timings
+
+_MATTERS = 0.005  # of a step: two splits that cannot differ by more need no telling apart
+_MOST_CALLS = 24
+# Standard errors: to tell two splits apart, and to show a gain on the script's own, which has to
+# survive the correction for having picked the best.
+_APART, _CLEAR = 2.0, 3.5
+
+Entrants = Mapping[str, list[Split]]  # by stage
+
+
+def opening(
+    timings: Timings, entrants: Entrants, own: Mapping[str, Split]
+) -> Iterator[tuple[str, Split]]:
+    """The timings without which no gain can be shown: own and the largest of its kind, twice."""
+    for stage, splits in entrants.items():
+        alike = [split for split in splits if split.dynamic == own[stage].dynamic] or splits
+        pair = [split for split in splits if split in (own[stage], alike[-1])]
+        for calls in (1, 2):
+            for split in pair if calls == 1 else reversed(pair):  # so that a drift cancels
+                if timings.calls[stage].get(split, 0) < calls:
+                    yield stage, split
+
+
+def untimed(timings: Timings, entrants: Entrants) -> Iterator[tuple[str, Split]]:
+    """Splits without a timing, from the largest down, until smaller ones are clearly slower."""
+    for stage, splits in entrants.items():
+        timed = _timed(timings, stage, splits)
+        for dynamic in (False, True):
+            alike = [split for split in reversed(splits) if split.dynamic == dynamic]
+            best = None
+            for split in alike:
+                if split not in timed:
+                    yield stage, split
+                    break
+                if best and _lead(best, timed[split]) > _APART * _error(best, timed[split]):
+                    break
+                best = min(best or timed[split], timed[split])
+
+
+def close_calls(
+    timings: Timings, entrants: Entrants, own: Mapping[str, Split]
+) -> list[tuple[str, Split]]:
+    """Splits to time again, with the most seconds of a step at stake first."""
+    step_seconds, found = timings.step_seconds(), []
+    for stage, splits in entrants.items():
+        timed, calls = _timed(timings, stage, splits), timings.calls[stage]
+        # verl may tie the kind of batch to another stage's, so each kind keeps a leader.
+        kinds = ([each for each in timed if each.dynamic == dynamic] for dynamic in (False, True))
+        leaders = [min(kind, key=timed.__getitem__) for kind in kinds if kind]
+        for leader in leaders:
+            for rival in timed:
+                is_rival = rival.dynamic == leader.dynamic or rival in (*leaders, own[stage])
+                if rival == leader or not is_rival:
+                    continue
+                is_a_gain = rival == own[stage] and timed[leader] < timed[rival]
+                doubt = (_CLEAR if is_a_gain else _APART) * _error(timed[leader], timed[rival])
+                doubt -= abs(_lead(timed[leader], timed[rival]))
+                at_stake = doubt * timed[leader].seconds / step_seconds
+                split = min(rival, leader, key=calls.__getitem__)
+                if at_stake > _MATTERS and calls[split] < _MOST_CALLS:
+                    found.append((-at_stake / calls[split], stage, split))
+    return [(stage, split) for _, stage, split in sorted(found)]
+
+
+def _timed(timings: Timings, stage: str, splits: list[Split]) -> dict[Split, Estimate]:
+    return {split: found for split in splits if (found := timings.working(stage, split))}
+
+
+def _lead(leader: Estimate, rival: Estimate) -> float:
+    return math.log(rival.seconds / leader.seconds)
+
+
+def _error(one: Estimate, other: Estimate) -> float:
+    return math.hypot(one.error, other.error)
