@@ -35,18 +35,41 @@ class Sample(NamedTuple):
         return prompt, len(row["input_ids"]) - prompt
 
     def replayed(self, count: int) -> list[Fields]:
-        return [self.rows[index % len(self.rows)] for index in range(count)]
+        """Repeat the real rows. A part is spread over all of them, as the short ones come first."""
+        cycles, rest = divmod(count, len(self.rows))
+        spread = [(2 * index + 1) * len(self.rows) // (2 * rest) for index in range(rest)]
+        return self.rows * cycles + [self.rows[index] for index in spread]
 
-    def made_up(self, lengths: Sequence[Row], vocabulary: int, seed: int = 0) -> list[Fields]:
-        """Make rows of random tokens, without images. Equal arguments give equal rows."""
+    def random(self, lengths: Sequence[Row], vocabulary: int, seed: int) -> list[Fields]:
+        """Make rows of random tokens, without images."""
+        random = torch.Generator().manual_seed(seed)
+        # The ends of a vocabulary hold the special tokens, such as an image's placeholder.
+        texts = [
+            torch.randint(vocabulary // 8, vocabulary // 2, (sum(row),), generator=random)
+            for row in lengths
+        ]
+        return self._made_up(texts, lengths, seed)
+
+    def shortened(self, lengths: Sequence[Row], seed: int) -> list[Fields]:
+        """Make rows of the real rows' first tokens, without images.
+
+        On random tokens, bf16's rounding alone changes a trained model's gradient by over a quarter.
+        """
+        texts = []
+        for real, (prompt, response) in zip(self.replayed(len(lengths)), lengths):
+            text = real["input_ids"]
+            if real.get(IMAGES):  # the rest of its prompt is mostly placeholders
+                text = torch.cat([text[:prompt], text[self.lengths(real)[0] :]])
+            texts.append(_cycled(text, prompt + response))
+        return self._made_up(texts, lengths, seed)
+
+    def _made_up(self, texts: list[Any], lengths: Sequence[Row], seed: int) -> list[Fields]:
         random = torch.Generator().manual_seed(seed)
         widths = max(prompt for prompt, _ in lengths), max(response for _, response in lengths)
-        return [self._made_up_row(row, widths, vocabulary, random) for row in lengths]
+        return [self._row(text, row, widths, random) for text, row in zip(texts, lengths)]
 
-    def _made_up_row(self, row: Row, widths: Row, vocabulary: int, random: Any) -> Fields:
+    def _row(self, tokens: Any, row: Row, widths: Row, random: Any) -> Fields:
         real, (prompt, response) = self.rows[0], row
-        # The ends of a vocabulary hold the special tokens, such as an image's placeholder.
-        tokens = torch.randint(vocabulary // 8, vocabulary // 2, (sum(row),), generator=random)
         before, after = widths[0] - prompt, widths[1] - response
 
         def padded(key: str, values: Any, left: int, right: int) -> Any:

@@ -10,13 +10,13 @@ import gc
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 MIB = 2**20
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.05
 _RUN_VARIABLE = b"RLVRAM_EVENTS="  # every process of a run inherits it, or descends from one
 
 
@@ -49,11 +49,14 @@ class Meter:
     def __init__(self, memory: GpuMemory | HostMemory) -> None:
         self.memory = memory
         self._others_peak_mib = 0.0
+        self._has_collected = False
         self._stopping = threading.Event()
         self._poller: threading.Thread | None = None
 
     def start(self, polls_others: bool = False) -> None:
         """Forget all earlier work. Poll only while another process works, as it costs time."""
+        if not self._has_collected:  # after that, each `stop` has done it
+            self._collect()
         self.memory.release()
         self._others_peak_mib = self.memory.others_mib()
         self.memory.reset_peak()
@@ -61,6 +64,8 @@ class Meter:
             self._stopping.clear()
             self._poller = threading.Thread(target=self._poll, daemon=True)
             self._poller.start()
+        elif isinstance(self.memory, HostMemory):
+            gc.freeze()  # a full collection would take longer than a small model's stage
 
     def stop(self) -> Reading:
         if self._poller:
@@ -70,9 +75,15 @@ class Meter:
         memory = self.memory
         peak_mib = memory.own_peak_mib()
         others_peak_mib = max(self._others_peak_mib, memory.others_mib())
+        self._collect()
         memory.release()
         growth_mib = max(0, others_peak_mib - memory.others_mib())
         return Reading(memory.name, peak_mib, memory.own_mib(), memory.device_mib(), growth_mib)
+
+    def _collect(self) -> None:
+        gc.collect()
+        gc.unfreeze()
+        self._has_collected = True
 
     def _poll(self) -> None:
         while not self._stopping.wait(_POLL_SECONDS):
@@ -90,7 +101,6 @@ class GpuMemory:
 
     def release(self) -> None:
         self.module.synchronize()
-        gc.collect()
         self.module.empty_cache()
 
     def reset_peak(self) -> None:
@@ -132,9 +142,10 @@ class HostMemory:
         """`worker_pids` are those on this node. Only the first of them reads the tree."""
         self.name, self.worker_pids = name, list(worker_pids) or [os.getpid()]
         self.tree: set[int] = set()
+        self._surveyed: set[int] = set()
+        self._beside_counters_mib = 0.0
 
     def release(self) -> None:
-        gc.collect()
         with suppress(AttributeError):  # only glibc has it
             ctypes.CDLL(None).malloc_trim(0)
         if self.worker_pids[0] == os.getpid():
@@ -150,22 +161,33 @@ class HostMemory:
         return _counters_mib(os.getpid(), "status")["VmRSS"]
 
     def others_mib(self) -> float:
-        others = self.tree.difference(self.worker_pids)
-        return sum(_counters_mib(pid, "status").get("RssAnon", 0) for pid in others)
+        return _anonymous_mib(self.tree.difference(self.worker_pids))
 
     def device_mib(self) -> float:
-        """Count each page once, but no less of a kind than one process maps, as TreeMemory does."""
-        shares = [_counters_mib(pid, "smaps_rollup") for pid in self.tree]
-        if not any("Pss_Anon" in share for share in shares):  # older kernels give only the sum
-            return sum(share.get("Pss", 0) for share in shares)
-        mapped = [_counters_mib(pid, "status") for pid in self.tree]
-        return sum(
-            max(
-                sum(share.get(f"Pss_{kind}", 0) for share in shares),
-                *(counters.get(f"Rss{kind}", 0) for counters in mapped),
-            )
-            for kind in ("Anon", "File", "Shmem")
+        """Give the tree's memory. A survey is slow, so the counters carry the last one forward."""
+        if self.tree != self._surveyed:
+            self._surveyed = self.tree
+            self._beside_counters_mib = _survey_mib(self.tree) - _anonymous_mib(self.tree)
+        return self._beside_counters_mib + _anonymous_mib(self.tree)
+
+
+def _anonymous_mib(pids: Iterable[int]) -> float:
+    return sum(_counters_mib(pid, "status").get("RssAnon", 0) for pid in pids)
+
+
+def _survey_mib(pids: Collection[int]) -> float:
+    """Count each page once, but no less of a kind than one process maps, as TreeMemory does."""
+    shares = [_counters_mib(pid, "smaps_rollup") for pid in pids]
+    if not any("Pss_Anon" in share for share in shares):  # older kernels give only the sum
+        return sum(share.get("Pss", 0) for share in shares)
+    mapped = [_counters_mib(pid, "status") for pid in pids]
+    return sum(
+        max(
+            sum(share.get(f"Pss_{kind}", 0) for share in shares),
+            *(counters.get(f"Rss{kind}", 0) for counters in mapped),
         )
+        for kind in ("Anon", "File", "Shmem")
+    )
 
 
 def _run_processes() -> set[int]:

@@ -100,10 +100,14 @@ class Prober:
         """Run random rows. `other_tokens` are those of the real batch's other micro batches."""
         if stage not in self.recording.samples:
             return 0.0, 0.0
+        sample, engine = self.recording.samples[stage], self._trainer(stage).engine
+        vocabulary = engine.model_config.hf_config.get_text_config().vocab_size
+        # Ranks that share a micro batch need equal rows.
+        rows = sample.random(shape.rows, vocabulary, seed=engine.get_data_parallel_rank())
         # verl keeps every micro batch's outputs on the device until the last one is done.
-        outputs = 2 if self.recording.samples[stage].options.get("calculate_entropy") else 1
+        outputs = 2 if sample.options.get("calculate_entropy") else 1
         kept = torch.ones(other_tokens * outputs, dtype=torch.float32, device=get_device_id())
-        seconds = self._timed(stage, self._made_up(stage, shape), shape.split, len(shape.rows))
+        seconds = self._timed(stage, rows, shape.split, len(rows))
         del kept
         return seconds
 
@@ -124,6 +128,8 @@ class Prober:
         """Give the sketch of an update's gradient, and the lengths in each of its micro batches."""
         trainer = self._trainer(stage)
         modules, loss = engines.modules(trainer.engine), trainer.loss_fn
+        seed = trainer.engine.get_data_parallel_rank()
+        rows = self.recording.samples[stage].shortened(shape.rows, seed)
         sketches, parts = [], []
 
         def on_policy_loss(*args: Any, **given: Any) -> Any:
@@ -141,14 +147,8 @@ class Prober:
             stack.enter_context(gradients.without_dropout(modules))
             stack.enter_context(replaced(trainer, "loss_fn", on_policy_loss))
             stack.enter_context(replaced(trainer.engine, "optimizer_step", sketch_instead))
-            self._timed(stage, self._made_up(stage, shape), shape.split, len(shape.rows))
+            self._timed(stage, rows, shape.split, len(rows))
         return sketches[0], sorted(parts)
-
-    def _made_up(self, stage: str, shape: Shape) -> list[Fields]:
-        engine = self._trainer(stage).engine
-        vocabulary = engine.model_config.hf_config.get_text_config().vocab_size
-        seed = engine.get_data_parallel_rank()  # ranks that share a micro batch need equal rows
-        return self.recording.samples[stage].made_up(shape.rows, vocabulary, seed)
 
     def _timed(
         self, stage: str, rows: list[Fields], split: Split, per_step: int
@@ -170,7 +170,7 @@ class Prober:
             start = time.perf_counter()
             self._method(stage)(batch)
             get_torch_device().synchronize()
-            return time.perf_counter() - start, sum(moves)
+            return time.perf_counter() - start, sum(moves, 0.0)
 
     def _trainer(self, stage: str) -> Any:
         return self.trainers[self.recording.roles[stage]]
