@@ -1,14 +1,17 @@
 """SIGKILL random processes of running campaigns, beside campaigns left alone.
 
     python benchmarks/kills.py [--kills 2000] [--seed 0] [--at-once 3]
+    python benchmarks/kills.py --only probing --kills 1000 --at-once 8
 
 The campaigns run on the local executor, through pynvml on the stand-in NVML. The seed decides the
 pauses and the victims; where a kill lands also depends on the machine. After a kill, `rlvram run`
-is repeated until every claim is taken, as a user would. Every other campaign is a search.
+is repeated until every claim is taken, as a user would. Campaigns of pairs, searches by whole runs
+and searches that probe take turns. kills_in_probing.py describes the last kind.
 """
 
 import argparse
 import json
+import os
 import random
 import sys
 import tempfile
@@ -21,7 +24,8 @@ from pathlib import Path
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.campaigns import launches, wait_for
+import kills_in_probing
+from support.campaigns import wait_for
 from support.nvml import RESERVED_MIB, FakeNvml, build_library
 from support.study import Study
 
@@ -29,8 +33,8 @@ from rlvram.protocols.errors import InputError
 from rlvram.results.audit.recompute import audit_campaign
 
 VICTIMS = ("trainer", "sampler", "supervisor", "claim", "dispatcher", "submitter")
+KINDS = PAIRS, SEARCH, PROBING = "pairs", "search", "probing"
 MEAN_PAUSE_SECONDS = 0.7
-BASELINE_CAMPAIGNS = 2
 # What the trainer holds for each true state, in MiB.
 TRUTHS = {"within_margin": 30000, "above_margin": 39000, "memory_failure": 40000}
 TRAINER = """
@@ -47,14 +51,8 @@ FAULTS = (
     "leftover processes",
     "audit problems",
     "wrong answers of searches",
+    *kills_in_probing.FAULTS,
 )
-
-
-def new_study(folder, nvml, is_search):
-    study = Study(folder)
-    study.variables |= nvml.variables | {"TMPDIR": str(folder.parent)}
-    (write_search if is_search else write_pairs)(study)
-    return study
 
 
 def write_search(study):
@@ -127,12 +125,12 @@ def run_campaign(study, kills_left, draw, counts):
 
 def count_results(study, hit_pids, counts):
     audit = audit_campaign(study.out)
-    starts = Counter((name, seed) for name, seed, _ in launches(study.protocol))
-    counts["double runs"] += sum(starts.values()) - len(starts)
+    counts["double runs"] += kills_in_probing.double_runs(study, audit)
     counts["audit problems"] += len(audit.problems)
     if answer := audit.answer:
         counts.update(["searches", *["  with an answer"] * bool(answer.configuration_id)])
-        states = {slot.state for slot in audit.slots_of.get(answer.configuration_id, ())}
+        own = audit.slots_of.get(answer.configuration_id, ())
+        states = {slot.state for slot in own if slot.replaced_by is None}
         is_sound = answer.finished and answer.runs <= answer.max_runs
         counts["wrong answers of searches"] += not is_sound or not states <= {"within_margin"}
     for slot in (slot for slot in audit.slots if slot.reason != "not_needed"):
@@ -149,15 +147,22 @@ def count_results(study, hit_pids, counts):
             counts["wrong labels or peaks"] += (slot.state, slot.peak_mib) != (truth, peak)
 
 
-def campaigns(folder, library, seed, kills, turn):
+def campaigns(folder, library, seed, kills, kinds):
     """One after another on GPUs of their own, until `kills` are sent; with none, just one."""
     folder.mkdir()
     draw, counts, nvml = random.Random(seed), Counter(), FakeNvml(library, folder)
+    for index in range(len(nvml.uuids)):  # or the campaigns would wait for each other's GPUs
+        nvml.set([index], uuid=f"GPU-{os.getpid():08x}-0000-4000-8000-{index:012x}")
     while not counts["campaigns"] or counts["kills"] < kills:
-        is_search = (counts["campaigns"] + turn) % 2
-        study = new_study(folder / str(counts["campaigns"]), nvml, is_search)
+        kind = kinds[counts["campaigns"] % len(kinds)]
+        study = Study(folder / str(counts["campaigns"]))
+        study.variables |= nvml.variables | {"TMPDIR": str(folder)}
         try:
-            run_campaign(study, kills - counts["kills"], draw, counts)
+            if kind == PROBING:
+                kills_in_probing.run_search(study, nvml, kills - counts["kills"], draw, counts)
+            else:
+                (write_search if kind == SEARCH else write_pairs)(study)
+                run_campaign(study, kills - counts["kills"], draw, counts)
         finally:
             study.end_processes()
         counts["campaigns"] += 1
@@ -174,7 +179,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--at-once", type=int, default=3, help="campaigns side by side")
     parser.add_argument("--keep", type=Path, help="an empty folder to keep the campaigns in")
+    parser.add_argument("--only", choices=KINDS, help="one kind of campaign")
     options = parser.parse_args()
+    kinds = [options.only] if options.only else list(KINDS)
     shares = [len(range(n, options.kills, options.at_once)) for n in range(options.at_once)]
     with (
         tempfile.TemporaryDirectory(prefix="kills") as scratch,
@@ -183,21 +190,27 @@ def main():
         root = (options.keep or Path(scratch)).absolute()
         library = build_library(root)
         jobs = [
-            pool.submit(campaigns, root / str(n), library, f"{options.seed}-{n}", kills, n)
-            for n, kills in enumerate([0] * BASELINE_CAMPAIGNS + shares)
+            pool.submit(campaigns, root / str(n), library, f"{options.seed}-{n}", kills, turns)
+            for n, kills in enumerate([0] * len(kinds) + shares)
+            for turns in [kinds[n % len(kinds) :] + kinds[: n % len(kinds)]]
         ]
         counts = [job.result() for job in jobs]
-    calm = sum(counts[:BASELINE_CAMPAIGNS], Counter())
-    killed = sum(counts[BASELINE_CAMPAIGNS:], Counter())
+    calm = sum(counts[: len(kinds)], Counter())
+    killed = sum(counts[len(kinds) :], Counter())
     names = sorted({*calm, *killed})
     rows = [
         "campaigns",
         "searches",
         "  with an answer",
         "kills",
-        *(name for name in names if name.startswith("  of")),
+        *(name for name in names if name.startswith(("  of", "  during"))),
+        "probes",
     ]
-    rows += ["slots", *(n for n in names if n.startswith(("  labelled", "  unresolved"))), *FAULTS]
+    rows += [
+        "slots",
+        *(n for n in names if n.startswith(("  labelled", "  probed", "  unresolved"))),
+        *FAULTS,
+    ]
     print(f"{'simulated GPUs':42}{'left alone':>12}{'killed':>8}")
     for name in rows:
         print(f"{name:42}{calm[name]:12}{killed[name]:8}")

@@ -6,12 +6,14 @@ with `one_allocation` has one turn. Any other queues a turn for each run, and th
 time, so that it outlives any one of them.
 """
 
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from ..protocols.designs import AdaptiveDesign
 from ..protocols.errors import InputError, Problem
+from ..protocols.search.runs import Purpose
 from ..protocols.vocabulary import Reason
 from ..results.audit.search_slots import search_of
 from ..results.audit.slots import list_slots, slot_records
@@ -20,7 +22,7 @@ from ..results.search.state import SearchState
 from ..results.store.campaign import RESTORE, Campaign
 from ..results.store.files import numbered
 from ..results.store.history import History
-from ..results.store.records import CHOICES, AllocationEnd, Choice, claim_record
+from ..results.store.records import CHOICES, AllocationEnd, Choice, claim_record, work_folder
 from ..slurm.cli_calls import SlurmError
 from ..slurm.squeue import cancel_arrays
 from .queue_state import Activity, current_activity
@@ -51,6 +53,7 @@ def wanted_claim(campaign: Campaign, turn: int) -> int | None:
     deadline = time.monotonic() + campaign.plan.protocol.resource_cap.idle_timeout_seconds
     while state := search_state(campaign):
         if not state.is_running or time.monotonic() >= deadline:
+            remove_saves(state)
             return state.wanted_claim if state.is_intact else None
         time.sleep(_POLL_SECONDS)
     return turn
@@ -71,6 +74,18 @@ def choose(state: SearchState, seconds_left: float | None) -> Choice | None:
     return choice
 
 
+def remove_saves(state: SearchState) -> None:
+    """Delete the checkpoints of proofs that have ended. A trainer does so, unless it is killed."""
+    has_ended = state.pending_claim is None and not state.is_running
+    for choice in state.choices if has_ended else state.choices[:-1]:
+        remove_save(state.history.campaign, choice)
+
+
+def remove_save(campaign: Campaign, choice: Choice) -> None:
+    if choice["purpose"] == Purpose.PROOF:
+        shutil.rmtree(campaign.folder / work_folder(choice["claim"], 0), ignore_errors=True)
+
+
 def _cancel_needless_turns(campaign: Campaign) -> None:
     with suppress(SlurmError, OSError):  # a turn that does start finds nothing to do, and leaves
         if (state := search_state(campaign)) and (state.is_over or History(campaign).stop):
@@ -83,6 +98,7 @@ def turns_to_submit(campaign: Campaign, activity: Activity) -> list[int]:
         if not state.is_intact:
             cause = "has lost a record of its choices, or has a damaged one, so the search "
             raise InputError(Problem(str(campaign.folder), cause + "cannot go on.", RESTORE))
+        remove_saves(state)  # no job may follow that would
         if state.is_over or any(job.state == "PENDING" for job in activity.all_jobs):
             return []
         if campaign.sealed_plan.one_allocation:

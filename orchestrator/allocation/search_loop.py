@@ -4,12 +4,10 @@ The design is told through the records alone. So the loop holds nothing that a k
 another allocation goes on exactly where this one ended.
 """
 
-import shutil
 from functools import partial
 
 from ...protocols import timing
 from ...protocols.errors import InputError, Problem
-from ...protocols.search.runs import Purpose
 from ...protocols.vocabulary import Label, Reason
 from ...results.search.state import SearchState
 from ...results.store import records
@@ -17,7 +15,7 @@ from ...results.store.campaign import RESTORE
 from ..nodes.run import Run
 from ..nodes.session import AllocationEndsError, NodeSession
 from ..run_context import RunOrders
-from ..turns import choose, search_state
+from ..turns import choose, remove_save, remove_saves, search_state
 from .steps import TAKEN, AllocationSteps
 
 
@@ -25,25 +23,24 @@ def run_search(steps: AllocationSteps, node: NodeSession) -> None:
     """Run slots until the search is over. Raises AllocationEndsError if the job must end first."""
     while True:
         ready = steps.check_readiness(node)
-        orders, seconds_left = _ask(steps)
+        choice, orders, seconds_left = _ask(steps)
         steps.take(orders.claim, ready.devices, seconds_left)
         try:
             steps.do_run(node, orders, ready.idle, partial(_judge, steps))
         finally:
-            _remove_save(steps, orders.claim, orders.purpose)
+            remove_save(steps.campaign, choice)
         if not _goes_on(steps):
             return
 
 
-def _ask(steps: AllocationSteps) -> tuple[RunOrders, float | None]:
-    """Record the next choice. Returns its run's orders, and the time left if the search has one."""
+def _ask(steps: AllocationSteps) -> tuple[records.Choice, RunOrders, float | None]:
+    """Record the next choice. Returns it, its run's orders, and any deadline's seconds left."""
     protocol, state = steps.campaign.sealed_plan.protocol, _state(steps)
     if state.is_over:
         raise AllocationEndsError(Reason.NOT_NEEDED, "The search has ended.")
     if state.is_running:
         raise AllocationEndsError(Reason.ALREADY_TAKEN, TAKEN)
-    for earlier in state.choices:  # an allocation may have been killed during a proof
-        _remove_save(steps, earlier["claim"], earlier["purpose"])
+    remove_saves(state)  # a killed allocation's trainer is gone by now, as the GPUs are idle
     seconds_left, deadline = _time_left(steps, state)
     try:
         choice = choose(state, seconds_left)
@@ -57,7 +54,7 @@ def _ask(steps: AllocationSteps) -> tuple[RunOrders, float | None]:
     orders = RunOrders(choice["claim"], purpose=choice["purpose"], probe_orders=probe_orders)
     if seconds_left is not None and seconds_left < protocol.resource_cap.payload_timeout_seconds:
         orders = orders._replace(timeout_seconds=seconds_left, deadline=deadline)
-    return orders, seconds_left
+    return choice, orders, seconds_left
 
 
 def _judge(steps: AllocationSteps, run: Run, result: records.RunResult) -> None:
@@ -128,9 +125,3 @@ def _state(steps: AllocationSteps) -> SearchState:
         cause = "has lost a record of its choices, or has a damaged one."
         raise InputError(Problem(str(steps.campaign.folder), cause, RESTORE))
     return state
-
-
-def _remove_save(steps: AllocationSteps, index: int, purpose: str | None) -> None:
-    """Delete the checkpoint of a proof. Its trainer does so itself, unless it is killed."""
-    if purpose == Purpose.PROOF:
-        shutil.rmtree(steps.campaign.folder / records.work_folder(index, 0), ignore_errors=True)

@@ -2,6 +2,7 @@
 
 from ...protocols.designs import AdaptiveDesign
 from ...protocols.probing.records import ProbeLog
+from ...protocols.search.faults import is_outside_fault
 from ...protocols.search.runs import Purpose, SlotResult
 from ...protocols.secrets import hidden
 from ...protocols.vocabulary import Label, Reason
@@ -33,7 +34,11 @@ def search_answer(search: SearchState, slots: list[Slot]) -> Answer:
             continue
         slot = slots[index]
         goes_on = number == len(search.choices) and search.is_running and slot.seconds is None
-        if slot.state == Label.UNRESOLVED and slot.reason != Reason.PROBED and not goes_on:
+        # Probing gives no label in any case, and may well run out of memory.
+        is_lost = slot.purpose != Purpose.PROBE or (
+            slot.replaced_by or is_outside_fault(run.result, search.space.timeout_seconds)
+        )
+        if slot.state == Label.UNRESOLVED and is_lost and not goes_on:
             unresolved.append(_unresolved_run(number, slot))
     last_end = history.ends.get(max(history.claims_by_allocation.keys() | history.ends, default=0))
     return Answer(

@@ -9,7 +9,7 @@ from ..store.records import Choice
 
 
 class UnresolvedRun(TypedDict):
-    """A run that has ended without a label. A start-up that probed to its end is none."""
+    """A run that has ended without a label. Of probing, only one that a fault cut off."""
 
     choice: int  # its number, from 1
     claim: int

@@ -110,9 +110,11 @@ class SearchState:
             return orders
         now = self.choice_after(self.runs_before(number), seconds_left)
         if now and now.get("settings") == choice.get("settings") and (new := now["probe_orders"]):
-            return {**orders, "seconds": new["seconds"]}
+            return new
         # What was to be left for the later runs must still be left.
-        return {**orders, "seconds": max(0, orders["seconds"] - max(0, then - seconds_left))}
+        seconds = max(0, orders["seconds"] - max(0, then - seconds_left))
+        aim_seconds = min(orders.get("aim_seconds", seconds), seconds)
+        return {**orders, "seconds": seconds, "aim_seconds": aim_seconds}
 
     def conclusion(self) -> Conclusion:
         """What the runs that have ended show. Broken records of the choices show nothing."""

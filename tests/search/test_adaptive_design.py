@@ -8,16 +8,17 @@ from support.changed_copy import changed_copy
 from support.composed import Script, compose_campaign
 
 from rlvram.protocols.designs import DESIGNS, AdaptiveDesign
+from rlvram.protocols.search.runs import NextSlot
 from rlvram.results.audit.recompute import audit_campaign
 
 CLIMB = '''
 class Climb(AdaptiveDesign):
     """Try each size in turn, until one does not fit."""
 
-    def next_slots(self, records):
-        if any(record.spent and record.label != "within_margin" for record in records):
-            return []
-        return sorted(super().next_slots(records), key=lambda record: record.configuration_id)
+    def next_slot(self, space, runs, seconds_left):
+        if any(run.result.label != "within_margin" for run in runs):
+            return None
+        return NextSlot(space.candidates[len(runs)].configuration_id, 1, "screen")
 
 DESIGNS = {"climb": Climb(), '''
 TRAINER = """
@@ -54,12 +55,14 @@ def test_a_toy_design_gets_choices_an_answer_and_a_replay(tmp_path, nvml):
 
 def test_no_design_can_pass_the_budget_or_run_a_slot_twice(tmp_path, monkeypatch):
     class Greedy(AdaptiveDesign):
-        def next_slots(self, records):
-            return list(records)
+        def next_slot(self, space, runs, seconds_left):
+            return NextSlot("s1", 1, "screen")
 
     monkeypatch.setitem(DESIGNS, "search", Greedy())
     keys = {"design": "search", "search": {"maximize": "size", "max_runs": 3}}
     folder = compose_campaign(tmp_path, lambda *_: Script(), configurations=SIZES, **keys)
     answer = audit_campaign(folder).answer
-    assert [choice["claim"] for choice in answer.choices] == [0, 1, 2]
+    sealed, *open_slots = [choice["claim"] for choice in answer.choices]
+    assert sealed < len(SIZES)
+    assert open_slots == [len(SIZES), len(SIZES) + 1]
     assert answer.finished

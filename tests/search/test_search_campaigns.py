@@ -38,7 +38,10 @@ def assert_each_ran_once(protocol, audit):
     ran = [launch[:2] for launch in launches(protocol)]
     chosen = [(each["configuration_id"], each["seed"]) for each in audit["answer"]["choices"]]
     assert ran == chosen
-    assert len(set(ran)) == len(ran) == audit["answer"]["runs"]
+    claims = {each["claim"] for each in audit["answer"]["choices"]}
+    assert len(claims) == len(ran) == audit["answer"]["runs"]
+    spares = [each for each in audit["answer"]["choices"] if each["replaces"]]
+    assert len(set(ran)) == len(ran) - len(spares)
 
 
 def test_a_search_proves_the_largest_size_and_its_audit_replays_it(tmp_path, nvml):
@@ -46,6 +49,8 @@ def test_a_search_proves_the_largest_size_and_its_audit_replays_it(tmp_path, nvm
     audit = rlvram_json("run", protocol, "--out", out)
     assert (audit["answer"]["configuration_id"], audit["answer"]["undecided"]) == ("s11", [])
     assert_each_ran_once(protocol, audit)
+    [allocation] = audit["allocations"]
+    assert allocation["claims"] == [each["claim"] for each in audit["answer"]["choices"]]
     unneeded = [slot for slot in audit["slots"] if slot["reason"] == "not_needed"]
     assert len(unneeded) == 32 - audit["answer"]["runs"]
     assert "Answer: s11" in rlvram("run", protocol, "--out", out).stdout
@@ -77,7 +82,7 @@ def test_a_search_for_speed_says_what_it_never_timed(tmp_path, nvml):
 
 def test_a_search_that_proves_nothing_says_so(tmp_path, nvml):
     done = rlvram("run", write_search(tmp_path, [13, 14, 15]), "--out", tmp_path / "out")
-    assert "Nothing is proven" in done.stdout
+    assert "No answer" in done.stdout
 
 
 def test_a_search_goes_on_after_its_scheduler_and_its_run_are_killed(tmp_path, nvml):
@@ -92,7 +97,9 @@ def test_a_search_goes_on_after_its_scheduler_and_its_run_are_killed(tmp_path, n
     assert not rlvram_json("status", out)["answer"]["finished"]
     (tmp_path / "wait").unlink()
     audit = rlvram_json("run", protocol, "--out", out)
-    assert audit["answer"]["configuration_id"] == "s11" != lost
+    assert (audit["answer"]["configuration_id"], audit["answer"]["allocations"]) == ("s11", 2)
+    [run] = audit["answer"]["unresolved_runs"]
+    assert (run["configuration_id"], run["reason"], run["replaced_by"]) == (lost, "interrupted", 2)
     assert_each_ran_once(protocol, audit)
 
 
@@ -114,7 +121,9 @@ def test_on_slurm_a_search_goes_on_by_itself_past_a_cancelled_job(tmp_path, slur
     (tmp_path / "wait").unlink()
     wait_for(lambda: not rlvram_json("status", out)["at_work"], 200)
     audit = rlvram_json("audit", out)
-    assert (lost, audit["answer"]["configuration_id"]) == ("s11", "s10")
-    assert (audit["answer"]["finished"], audit["answer"]["undecided"]) == (True, ["s11"])
+    assert (lost, audit["answer"]["configuration_id"]) == ("s11", "s11")
+    assert (audit["answer"]["finished"], audit["answer"]["undecided"]) == (True, [])
     assert_each_ran_once(protocol, audit)
-    assert len(list((out / "allocations").glob("?????.json"))) == audit["answer"]["runs"]
+    assert len(list((out / "allocations").glob("?????.json"))) == 2 < audit["answer"]["runs"]
+    labels = {row["configuration_id"]: row["label"] for row in audit["configurations"]}
+    assert labels["s11"] == "within_margin"
