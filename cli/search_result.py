@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ..results.report.search.story import Fact
     from ..results.search.answer import Answer
 
-_BAR_WIDTH = 10
+_NAME_WIDTH, _BAR_WIDTH = 9, 10
 _MOST_CANDIDATES = 20
 
 
@@ -28,7 +28,11 @@ def print_search(summary: "Summary", answer: "Answer", overrides: list[str] | No
     _print_facts(story.lead)
     say()
     _print_facts(story.facts)
-    if curves := [curve for curve in size_curves(summary) if curve.stage]:
+    curves = [curve for curve in size_curves(summary) if curve.stage]
+    marked = [curve for curve in curves if any(size.role for size in curve.sizes)]
+    if marked and marked != curves and not show_or_hint("more sizes"):
+        curves = marked
+    if curves:
         _print_curves(curves, summary.plan.protocol.memory_margin_limit_mib)
     if not answer.used_probes or show_or_hint("each run"):
         _print_candidates(summary)
@@ -70,13 +74,13 @@ def _print_curves(curves: list["Curve"], limit_mib: float) -> None:
     from ..results.report.search.names import rate
 
     heading = f"peak MiB, to {figure(limit_mib)}"
-    say(f"\n{'':22} {heading:{_BAR_WIDTH + 10}} seconds")
+    say(f"\n{'':{_NAME_WIDTH + 2}} {heading:{_BAR_WIDTH + 10}} seconds")
     for curve in curves:
         say(curve.title, style="bold")
         timed = (each for each in curves if each.stage == curve.stage)
         slowest = max((size.seconds or 0 for each in timed for size in each.sizes), default=0)
         for size in curve.sizes:
-            memory = time = ""
+            memory, time = "" if size.seconds else "not measured", ""
             if size.is_out_of_memory:
                 memory = "out of memory"
             elif size.peak_mib is not None:
@@ -85,11 +89,12 @@ def _print_curves(curves: list["Curve"], limit_mib: float) -> None:
             if size.seconds:
                 time = f"{_bar(size.seconds / slowest)} {rate(size.seconds):>6}"
             name = size.name
-            if len(name) > 20:
+            if len(name) > _NAME_WIDTH:
                 say(wrapped(f"  {name}", 2))
                 name = ""
             cells = f"{memory:{_BAR_WIDTH + 10}} {time:{_BAR_WIDTH + 7}}"
-            say(f"  {name:20} {cells}  {size.role}".rstrip())
+            remarks = filter(None, (size.role, curve.remark(size)))
+            say(f"  {name:{_NAME_WIDTH}} {cells}  {'; '.join(remarks)}".rstrip())
 
 
 def _bar(share: float) -> str:

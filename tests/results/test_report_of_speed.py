@@ -59,21 +59,21 @@ def test_a_search_gives_its_answer_first_and_its_choices_in_order(tmp_path):
     page, answer = page_of(campaign, tmp_path, traces=0), open_audited(campaign).summary.answer
     assert "<h1>The answer is s9, with actor_micro_batch 9 and 2,912 MiB to spare.</h1>" in page
     assert re.findall('<section id="(.*?)"', page)[0] == "search"
-    shown = re.findall(r"\d+ (s\d+) (\d) (?:screen|confirm)", words(page, "search"))
+    shown = re.findall(r"\d+ (?:trying|confirming) (s\d+), seed (\d)", words(page, "choices"))
     assert shown == [(each["configuration_id"], str(each["seed"])) for each in answer.choices]
     assert words(page, "inventory").count("not needed") == 32 - answer.runs
     assert "not_needed" not in words(page)
     assert "Unfinished" not in page
 
 
-def test_a_search_names_what_it_never_timed_and_says_when_nothing_is_proven(tmp_path):
+def test_a_search_names_what_it_never_timed_and_says_when_it_has_no_answer(tmp_path):
     campaign = search(tmp_path / "fast", maximize="tokens_per_second", max_runs=4, baseline="s2")
     text = words(page_of(campaign, tmp_path, traces=0), "search")
     never_timed = open_audited(campaign).summary.answer.never_timed
-    assert f"Never timed: {', '.join(never_timed)}." in text
-    assert "The baseline, s2: 200 tokens/s, 1.2 s a step." in text
+    assert f"Never timed {', '.join(never_timed[:-1])} and {never_timed[-1]}." in text
+    assert re.search(r"A whole step is 4.50 times as fast \(.*\) as with .* baseline s2", text)
     text = words(page_of(search(tmp_path / "begun", taken=1), tmp_path, traces=0))
-    assert re.search("has taken 1 of at most 9 runs.*Nothing is proven so far", text)
+    assert re.search("has taken 1 of at most 9 runs.*No answer yet", text)
 
 
 def test_a_search_is_followed_up_only_where_a_lost_run_left_it_open(tmp_path):

@@ -136,7 +136,8 @@ def speed_points(summary: Summary) -> list[Point]:
 
 
 def draw_speed(gallery: Gallery, summary: Summary) -> Markup | None:
-    if not (points := speed_points(summary)):
+    points = speed_points(summary)
+    if len(points) < (2 if summary.answer else 1):  # a search may have run only its answer
         return None
     in_tokens = _counts_tokens(summary)
     subtitle = f"{'Higher' if in_tokens else 'Lower'} is faster. The first step is left out."

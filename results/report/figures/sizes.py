@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from ....protocols.probing.stages import ROLLOUT
 from ....protocols.vocabulary import Label
 from .. import wording
-from ..search.names import capitalized, stage_name
+from ..search.names import capitalized, listed, stage_name
 from ..search.sizes import ADVISED, OWN, Curve, Size
 from . import canvas
 from .canvas import Gallery
@@ -23,19 +23,21 @@ _TIME_COLOUR = "#2a62a8"
 
 
 def draw_sizes(gallery: Gallery, curves: Sequence[Curve]) -> list[Markup]:
-    return [_draw(gallery, curve, curves, number) for number, curve in enumerate(curves, 1)]
+    """Generation comes last, so that a stage's micro batches and budgets stand side by side."""
+    ordered = sorted(curves, key=lambda curve: curve.stage in (ROLLOUT, ""))
+    return [_draw(gallery, curve, curves, number) for number, curve in enumerate(ordered, 1)]
 
 
 def _draw(gallery: Gallery, curve: Curve, curves: Sequence[Curve], number: int) -> Markup:
     sizes, limit_mib = curve.sizes, gallery.audited.limit_mib
     is_named = sizes[0].value is None
-    key = _key_lines(sizes) if is_named else []
+    key = _key_lines(curve)
     plots = 2 if any(size.seconds for size in sizes) else 1
     bottom = 0.15 + plots * (_PLOT_HEIGHT + _GAP) + 0.35
-    title = capitalized(stage_name(curve.stage) or "the whole run")
+    title = capitalized(stage_name(curve.stage) or "the whole run") + f", by {curve.unit}"
     subtitle = "From probes." if curve.from_probes else "From whole runs."
-    height = bottom + _LINE_HEIGHT * len(key) + 0.3
-    figure = gallery.figure(canvas.plain(title, 28), subtitle, height, _WIDTH)
+    height = bottom + _LINE_HEIGHT * len(key) + 0.45
+    figure = gallery.figure(canvas.plain(title, 46), subtitle, height, _WIDTH)
     panels = [
         canvas.place(figure, _LEFT, 0.15 + n * (_PLOT_HEIGHT + _GAP), _RIGHT, _PLOT_HEIGHT)
         for n in range(plots)
@@ -72,13 +74,15 @@ def _draw_memory(axes: Axes, sizes: list[Size], limit_mib: float, joined: bool) 
     peaks = {x: size.peak_mib for x, size in enumerate(sizes) if size.peak_mib is not None}
     top = 1.16 * max([limit_mib, *peaks.values()])
     if joined:
-        axes.plot(list(peaks), list(peaks.values()), color=canvas.MUTED, linewidth=0.8)
+        for unlike in sorted(
+            {size.unlike for size in sizes}
+        ):  # a line joins only what can be compared
+            alike = {x: peak for x, peak in peaks.items() if sizes[x].unlike == unlike}
+            axes.plot(list(alike), list(alike.values()), color=canvas.MUTED, linewidth=0.8)
     for x, size in enumerate(sizes):
         if label := _label(size, limit_mib):  # what ran out of memory has no peak: it is on top
             axes.plot([x], [peaks.get(x, 0.97 * top)], **canvas.marks(label, 7))
     axes.axhline(limit_mib, **canvas.LIMIT_LINE)
-    text, across = f"margin limit {wording.number(limit_mib)}", axes.get_yaxis_transform()
-    axes.text(0.01, limit_mib + 0.01 * top, text, size=8, va="bottom", transform=across)
     axes.set_ylim(0, top)
 
 
@@ -119,9 +123,18 @@ def _name_role(axes: Axes, x: int, role: str, sizes: list[Size]) -> None:
     axes.text(x, 1.04, role, ha=side, size=8.5, weight="bold", transform=axes.get_xaxis_transform())
 
 
-def _key_lines(sizes: list[Size]) -> list[str]:
-    """Say which settings each number on the axis stands for."""
-    named = (f"{n}: {canvas.plain(size.name, 180)}" for n, size in enumerate(sizes, 1))
+def _key_lines(curve: Curve) -> list[str]:
+    """Say which settings each number on the axis stands for, and which differ from the advice."""
+    named, unlike = [], dict[str, list[str]]()
+    for n, size in enumerate(curve.sizes, 1):
+        if size.value is None:
+            named.append(f"{n}: {canvas.plain(size.name, 180)}")
+        for way in size.unlike:
+            unlike.setdefault(way, []).append(str(n) if size.value is None else size.name)
+    for way, names in unlike.items():
+        named.append(
+            f"Measured with {way}" + ("." if way in curve.unlike else f": {listed(names)}.")
+        )
     wrapper = textwrap.TextWrapper(_KEY_CHARACTERS, subsequent_indent="    ")
     return [line for name in named for line in wrapper.wrap(name)]
 
@@ -132,9 +145,10 @@ def _legend(figure: Figure, sizes: list[Size], limit_mib: float) -> None:
     if Label.MEMORY_FAILURE in words:
         words[Label.MEMORY_FAILURE] = "out of memory"
     keys = [Line2D([], [], label=text, **canvas.marks(name)) for name, text in words.items()]
-    if keys:
-        corner = (canvas.EDGE / _WIDTH, canvas.EDGE / figure.get_figheight())
-        figure.legend(handles=keys, loc=corner, ncols=len(keys), handlelength=1, fontsize=8.5)
+    limit = f"margin limit {wording.number(limit_mib)}"
+    keys.insert(0, Line2D([], [], label=limit, **canvas.LIMIT_LINE))
+    corner = (canvas.EDGE / _WIDTH, canvas.EDGE / figure.get_figheight())
+    figure.legend(handles=keys, loc=corner, ncols=2, handlelength=1.6, fontsize=8.5)
 
 
 def _in_words(size: Size) -> str:
@@ -144,4 +158,6 @@ def _in_words(size: Size) -> str:
         parts.append(f"{wording.number(size.peak_mib)} MiB")
     if size.seconds:
         parts.append(f"{wording.rate(size.seconds)} s")
-    return f"{size.name}{f' ({size.role})' if size.role else ''}: {', '.join(parts)}"
+    return (
+        f"{size.name}{f' ({size.role})' if size.role else ''}: {', '.join(parts) or 'not measured'}"
+    )

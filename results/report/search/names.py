@@ -28,7 +28,6 @@ _BATCHES = {
     records.WORST_CASE: "worst case",
     records.UNEVEN: "gradient check",
 }
-_MOST_NAMES = 8
 
 
 def stage_name(stage: str) -> str:
@@ -40,10 +39,10 @@ def capitalized(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def listed(items: Sequence[str]) -> str:
+def listed(items: Sequence[str], most: int = 8) -> str:
     """Join names as a sentence does. Only the first few of a long list are named."""
-    if len(items) > _MOST_NAMES:
-        items = [*items[:_MOST_NAMES], f"{len(items) - _MOST_NAMES:,} more"]
+    if len(items) > most:
+        items = [*items[:most], f"{len(items) - most:,} more"]
     return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)
 
 

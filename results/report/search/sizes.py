@@ -18,12 +18,13 @@ from ....protocols.probing.stages import (
 )
 from ....protocols.vocabulary import Label, Stage
 from ...audit.summary import Summary
-from .names import amount, capitalized, settings_text, split_of, stage_name
+from .names import amount, capitalized, listed, settings_text, split_of, stage_name
 from .runs import SearchRun, search_runs
 
 OWN, ADVISED = "yours", "advised"
 _LENGTH, _FUSED = "max_response_length", "use_fused_kernels"
 _AWAKE = (Stage.INITIALIZING, ROLLOUT, WEIGHT_SYNC)  # the engine's settings decide their memory
+_ENGINE_COLUMNS = tuple(column for column in RESTART_COLUMNS if column != _FUSED)
 _MOST_STAGES = 6
 
 # Where a measurement lies: the unit of its size, and the size. None if it has no place.
@@ -40,6 +41,7 @@ class Size:
     seconds: float | None
     is_out_of_memory: bool
     role: str  # OWN, ADVISED, both, or neither
+    unlike: tuple[str, ...]  # how its offload or kernels differed from the advice's
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,19 @@ class Curve:
     from_probes: bool
 
     @property
+    def unlike(self) -> tuple[str, ...]:
+        """How all of its sizes differed from the advice."""
+        ways = [size.unlike for size in self.sizes if size.peak_mib is not None]
+        return tuple(way for way in ways[0] if all(way in each for each in ways)) if ways else ()
+
+    def remark(self, size: Size) -> str:
+        """How one size differed from the advice, beyond what all of them share."""
+        return ", ".join(way for way in size.unlike if way not in self.unlike)
+
+    @property
     def title(self) -> str:
-        return f"{capitalized(stage_name(self.stage) or 'the whole run')}, by {self.unit}"
+        title = f"{capitalized(stage_name(self.stage) or 'the whole run')}, by {self.unit}"
+        return f"{title} (measured with {listed(self.unlike)})" if self.unlike else title
 
 
 class _Seen(NamedTuple):
@@ -76,21 +89,21 @@ class _Sizes:
     def add(self, stage: str, seen: list[_Seen], place: Callable[[Settings], Place]) -> None:
         groups: dict[str, dict[Any, list[_Seen]]] = {}
         for each in seen:
-            if found := place(each.settings):
+            has_figure = each.peak_mib is not None or each.seconds or each.is_out_of_memory
+            if has_figure and (found := place(each.settings)):
                 groups.setdefault(found[0], {}).setdefault(found[1], []).append(each)
-        for unit, by_size in groups.items():
+        roles: dict[Place, list[str]] = {}
+        for role, settings in self.roles.items() if groups else ():
+            roles.setdefault(found := place(settings), []).append(role)
+            if found:  # a size that was too large to try still has its place
+                groups.setdefault(found[0], {}).setdefault(found[1], [])
+        for unit, by_size in sorted(groups.items()):
             is_numeric = not any(isinstance(value, str) for value in by_size)
             sizes = [
-                self._size(
-                    value,
-                    by_size[value],
-                    [r for r, s in self.roles.items() if place(s) == (unit, value)],
-                )
+                self._size(value, by_size[value], roles.get((unit, value), []))
                 for value in (sorted(by_size) if is_numeric else by_size)
             ]
-            sizes = [s for s in sizes if s.peak_mib is not None or s.seconds or s.is_out_of_memory]
-            if sizes:
-                self.curves.append(Curve(stage, unit, sizes, self.from_probes))
+            self.curves.append(Curve(stage, unit, sizes, self.from_probes))
 
     def _size(self, value: Any, seen: list[_Seen], roles: list[str]) -> Size:
         """A size may be measured under several settings. Those nearest the advice stand for it."""
@@ -110,7 +123,20 @@ class _Sizes:
             seconds=median(timed) if timed else None,
             is_out_of_memory=failed,
             role=", ".join(roles),
+            unlike=self._unlike(memory[0].settings) if memory else (),
         )
+
+    def _unlike(self, settings: Settings) -> tuple[str, ...]:
+        usual = self.roles.get(ADVISED) or self.roles.get(OWN, {})
+        more = sum(
+            bool(settings[column]) - bool(usual.get(column))
+            for column in OFFLOAD_COLUMNS
+            if column in settings
+        )
+        ways = ["more offload" if more > 0 else "less offload"] if more else []
+        if _FUSED in settings and bool(settings[_FUSED]) != bool(usual.get(_FUSED)):
+            ways.append("fused kernels" if settings[_FUSED] else "no fused kernels")
+        return tuple(ways)
 
 
 def size_curves(summary: Summary) -> list[Curve]:
@@ -133,7 +159,11 @@ def _from_probes(summary: Summary, runs: list[SearchRun], job: Job) -> list[Curv
         }
         roles[ADVISED] = own | copies | changes
     sizes = _Sizes(roles, from_probes=True)
-    sizes.add(ROLLOUT, list(_start_ups(runs, own)), lambda s: ("start-up", _engine_name(s, own)))
+    sizes.add(
+        ROLLOUT,
+        [*_start_ups(runs, own), *_proofs(summary, runs, roles)],
+        lambda s: ("start-up", _engine_name(s, own)),
+    )
     for stage in job["stages"]:
         seen = list(_probes_of(stage, runs))
         at_cap = [each for each in seen if each.settings[_LENGTH] == own[_LENGTH]]
@@ -195,17 +225,32 @@ def _start_ups(runs: list[SearchRun], own: Settings) -> Iterator[_Seen]:
     for run, log in logs:
         launched = log["job"]["launched"] if log and log["job"] else run.chosen.settings or {}
         if run.met_the_limit and run.slot.failed_stage in _AWAKE:
-            yield _Seen(own | launched, None, None, is_out_of_memory=True)
+            yield _Seen(_of_engine(own | launched), None, None, is_out_of_memory=True)
         for each in log["results"] if log else ():
             if each["stage"] in _AWAKE and each["outcome"] == records.OK:
                 is_timed = each["stage"] == ROLLOUT and each["sequences"] == compared
                 seconds = each["seconds"] if is_timed else None
-                yield _Seen(own | launched | each["settings"], each["peak_mib"], seconds)
+                yield _Seen(
+                    _of_engine(own | launched | each["settings"]), each["peak_mib"], seconds
+                )
+
+
+def _proofs(summary: Summary, runs: list[SearchRun], roles: dict[str, Settings]) -> Iterator[_Seen]:
+    """The advice may combine what several start-ups found. Then only its proof has its peak."""
+    name = summary.answer.configuration_id if summary.answer else None
+    for slot in (run.slot for run in runs if run.slot.configuration_id == name):
+        peaks = [slot.stages[stage] for stage in (ROLLOUT, WEIGHT_SYNC) if stage in slot.stages]
+        if peaks and slot.peak_mib is not None:
+            yield _Seen(_of_engine(roles[ADVISED]), max(peaks), None)
+
+
+def _of_engine(settings: Settings) -> Settings:
+    return {c: settings[c] for c in (*_ENGINE_COLUMNS, *OFFLOAD_COLUMNS) if c in settings}
 
 
 def _engine_name(settings: Settings, own: Settings) -> str:
-    changed = {c: settings[c] for c in RESTART_COLUMNS if settings.get(c, own.get(c)) != own.get(c)}
-    return settings_text(changed).replace(UTILIZATION, "utilization") or "as in your script"
+    changed = {c: settings[c] for c in _ENGINE_COLUMNS if settings.get(c) != own.get(c)}
+    return settings_text(changed).replace(UTILIZATION, "utilization") or "unchanged"
 
 
 def _from_whole_runs(summary: Summary, runs: list[SearchRun]) -> list[Curve]:

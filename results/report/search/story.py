@@ -47,7 +47,9 @@ class Story:
         return " \\\n".join(f"    {shlex.quote(each)}" for each in self.overrides)
 
 
-def tell(summary: Summary, answer: Answer, overrides: list[str] | None = None) -> Story:
+def tell(
+    summary: Summary, answer: Answer, overrides: list[str] | None = None, most_names: int = 8
+) -> Story:
     """Tell a search's result. The overrides are those of its records, unless they are given."""
     tried = {each.configuration_id: each for each in tried_candidates(summary)}
     chosen = tried.get(answer.configuration_id or "")
@@ -55,7 +57,7 @@ def tell(summary: Summary, answer: Answer, overrides: list[str] | None = None) -
         *_own_settings(summary, answer),
         *split_facts(answer),
         *(Fact("Note", note) for note in answer.notes),
-        *_left_open(summary, answer),
+        *_left_open(answer, most_names),
         *_unresolved(summary, answer),
         _cost(summary, answer),
     ]
@@ -97,8 +99,8 @@ def _room(summary: Summary, answer: Answer) -> str:
 
 def _times(gain: Speedup) -> str:
     """A gain with its interval, rounded outwards. One that is clear of 1 gets digits to show it."""
-    is_close = 1 < gain["low"] < 1.01 or 0.99 < gain["high"] < 1
-    digits = 4 if is_close else 2
+    distance = max(gain["low"] - 1, 1 - gain["high"])
+    digits = 4 if 0 < distance < 0.001 else 3 if 0 < distance < 0.01 else 2
     scale = 10**digits
     low, high = floor(round(gain["low"] * scale, 6)), ceil(round(gain["high"] * scale, 6))
     interval = f"{low / scale:.{digits}f} to {high / scale:.{digits}f}"
@@ -115,7 +117,7 @@ def _sentence(summary: Summary, answer: Answer, overrides: list[str] | None) -> 
         return f"The largest that fits{so_far} is {_value(answer)}, with {spare}."
     if not overrides:
         return f"Keep your settings{so_far}: they fit, with {spare}."
-    if answer.basis == Basis.FASTER and answer.speedup:
+    if answer.speedup and answer.speedup["low"] > 1:
         return f"With {changes}{so_far}, a step is {_times(answer.speedup)}, and has {spare}."
     return f"With {changes}{so_far}, your script fits, and has {spare}."
 
@@ -144,7 +146,7 @@ def _gain(summary: Summary, answer: Answer, tried: dict[str, Tried]) -> Iterator
         measured = f" They ran at {rate(speed)} tokens/s." if speed else ""
     elif gain := answer.speedup:
         text = f"A whole step is {_times(gain)} as with {own}."
-        if answer.basis == Basis.BASELINE_TOO_LARGE:
+        if answer.basis == Basis.BASELINE_TOO_LARGE and gain["low"] <= 1:
             text += " The change is for memory."
         elif gain["low"] <= 1 <= gain["high"]:
             text += " That is within the noise of the timings."
@@ -180,11 +182,10 @@ def _settings(summary: Summary, answer: Answer, overrides: list[str] | None) -> 
 
 
 def _proof(summary: Summary, answer: Answer, chosen: Tried) -> Iterator[Fact]:
-    steps = summary.plan.configurations[chosen.configuration_id].total_training_steps
-    proof = answer.proof
+    row, proof = summary.plan.configurations[chosen.configuration_id], answer.proof
     stages = proof["stages"] if proof else []
     is_proven = bool(proof and proof["worst_case"])
-    passed = [counted(steps, "real step")]
+    passed = [counted(row.total_training_steps, "real step")]
     if is_proven:
         passed.append("the worst-case batch in every training stage")
     for stage in dict.fromkeys(stage for stage in stages if stage not in SPLIT_COLUMNS):
@@ -201,7 +202,8 @@ def _proof(summary: Summary, answer: Answer, chosen: Tried) -> Iterator[Fact]:
         seen = f": the longest here had {longest:,.0f} tokens" if longest else ""
         if not any("worst" in gap for gap in gaps):
             gaps.insert(0, "The worst-case batch.")
-        gaps.append(f"Longer responses need more memory{seen}.")
+        if not row.force_response_length:
+            gaps.append(f"Longer responses need more memory{seen}.")
     if gaps:
         yield Fact("Not covered", " ".join(gaps), is_warning=not is_proven)
 
@@ -233,18 +235,19 @@ def split_facts(answer: Answer) -> Iterator[Fact]:
             yield Fact("Left alone", f"The split of {stage} stays as it is. {why}")
 
 
-def _left_open(summary: Summary, answer: Answer) -> Iterator[Fact]:
+def _left_open(answer: Answer, most_names: int) -> Iterator[Fact]:
     """Name the candidates that may be better. Probes stand in for their runs."""
     if answer.used_probes or not answer.finished:
         return
     if answer.not_told_apart:
-        yield Fact("As fast", f"{listed(answer.not_told_apart)}, within the noise of the timings.")
+        names = listed(answer.not_told_apart, most_names)
+        yield Fact("As fast", f"{names}, within the noise of the timings.")
     if answer.never_timed:
-        yield Fact("Never timed", f"{listed(answer.never_timed)}.")
+        yield Fact("Never timed", f"{listed(answer.never_timed, most_names)}.")
     named = {*answer.never_timed, *answer.not_told_apart}
     if rest := [name for name in answer.undecided if name not in named]:
         better = " better" if answer.configuration_id else " small enough"
-        yield Fact("Left open", f"{listed(rest)} may be{better}. No run decided that.")
+        yield Fact("Left open", f"{listed(rest, most_names)} may be{better}. No run decided that.")
 
 
 def _unresolved(summary: Summary, answer: Answer) -> Iterator[Fact]:
