@@ -4,6 +4,7 @@ import pytest
 
 from rlvram.estimate.metadata.from_config import describe
 from rlvram.estimate.metadata.model_metadata import ModelMetadata
+from rlvram.protocols.probing.loss import TOLERANCE
 
 pytestmark = pytest.mark.lengthy
 
@@ -46,3 +47,23 @@ def test_log_probabilities_have_the_gradient_of_cross_entropy(torch):
     found = LogProbabilities.apply(logits.clone(), labels)
     gradients = [torch.autograd.grad(each.exp().sum(), logits) for each in (found, expected)]
     torch.testing.assert_close((found, gradients[0]), (expected, gradients[1]))
+
+
+@pytest.mark.usefixtures("torch")
+def test_a_sketch_tells_dr_grpo_from_bf16s_noise_as_the_whole_gradient_does():
+    from gpu.probed_actor import ProbedActor
+
+    probed = ProbedActor("cpu", TINY)
+    same, dr_grpo = probed.differences(as_dr_grpo=False), probed.differences(as_dr_grpo=True)
+    assert 0 < same[0] < TOLERANCE < dr_grpo[0]
+    assert [same[0], dr_grpo[0]] == pytest.approx([same[1], dr_grpo[1]], rel=0.05)
+
+
+@pytest.mark.usefixtures("torch")
+def test_a_small_probe_after_a_large_one_has_its_own_peak():
+    from gpu.probed_actor import ProbedActor
+
+    probed = ProbedActor("cpu", TINY | {"vocab_size": 40_000})
+    large, small = (probed.worst_case(size, 64) for size in (16, 1))
+    logits_mib = 16 * 64 * 40_000 * 2 / 2**20
+    assert large["worker_peak_mib"] - small["worker_peak_mib"] > logits_mib / 2

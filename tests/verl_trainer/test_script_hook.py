@@ -69,7 +69,7 @@ def test_settings_arrive_and_steps_are_recorded_in_a_copy_beside_the_script(tmp_
     off |= {"val_before_train": False, "default_local_dir": str(tmp_path / "run/work")}
     assert found.config["trainer"].items() >= off.items()
     assert found.config["data"]["seed"] == 7
-    column = {"value": 0.35, "existed": True}
+    column = {"value": 0.35, "existed": True, "changed": True}
     assert applied_columns(found.evidence)[f"{A}.rollout.gpu_memory_utilization"] == column
     assert found.config[A]["rollout"]["gpu_memory_utilization"] == 0.35
     assert imported_verl(found.evidence) == {"path": str(tmp_path / "verl"), "version": version}

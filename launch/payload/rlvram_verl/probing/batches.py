@@ -53,7 +53,7 @@ class Sample(NamedTuple):
     def shortened(self, lengths: Sequence[Row], seed: int) -> list[Fields]:
         """Make rows of the real rows' first tokens, without images.
 
-        On random tokens, bf16's rounding alone changes a trained model's gradient by over a quarter.
+        On random tokens, bf16's rounding alone can change a trained model's gradient by a quarter.
         """
         texts = []
         for real, (prompt, response) in zip(self.replayed(len(lengths)), lengths):

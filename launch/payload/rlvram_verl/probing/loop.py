@@ -93,6 +93,7 @@ class Loop:
             "divisible_sequences": {stage: runner.divisible_sequences(stage) for stage in stages},
             "micro_batch_unit": 1,
             "budget_gpus": {stage: runner.facts[stage].layout.budget_gpus for stage in stages},
+            "padded_stages": [s for s in stages if not runner.facts[s].layout.removes_padding],
             "step_prompts": runner.batch["prompts"],
             "lengths": runner.lengths(),
             "seconds_to_start": self._elapsed_seconds(),

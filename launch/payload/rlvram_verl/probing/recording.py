@@ -35,6 +35,7 @@ class Recording:
         self.roles: dict[str, str] = {}
         self.lengths: dict[str, list[tuple[str, int, int]]] = {}  # each row's prompt, and tokens
         self.has_images = False
+        self.error: Exception | None = None  # why a batch could not be kept
         self._is_without_adapter = False
 
     @contextmanager
@@ -43,7 +44,11 @@ class Recording:
             original = getattr(engine, name)
 
             def call(data: Any, *args: Any, **options: Any) -> Any:
-                sample = self._keep(role, stage, data)
+                try:
+                    sample = self._keep(role, stage, data)
+                except Exception as error:  # the real step must go on, for it may give a label
+                    self.error = self.error or error
+                    return original(data, *args, **options)
                 output = original(data, *args, **options)
                 sample.options["sp_size"] = tensordict_utils.get(data, "sp_size", 1)
                 return output
@@ -70,7 +75,11 @@ class Recording:
             stage, new.options["no_lora_adapter"] = "reference_logprob", True
             self._is_without_adapter = False
         sample = self.samples.setdefault(stage, new._replace(rows=[]))
-        sample.rows.extend(new.rows if self.keeps_all_rows else new.rows[: 1 - len(sample.rows)])
+        if self.keeps_all_rows:
+            sample.rows.extend(new.rows)
+        elif not sample.rows:  # a copy, since a view would keep the whole batch alive
+            first = new.rows[0].items()
+            sample.rows.append({k: v.clone() if torch.is_tensor(v) else v for k, v in first})
         self.roles[stage] = role
         self.has_images |= any(row.get(IMAGES) for row in new.rows)
         self.lengths.setdefault(stage, []).extend(

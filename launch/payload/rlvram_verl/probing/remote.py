@@ -17,7 +17,8 @@ _LOST_PEER_SECONDS = 2
 
 
 def is_out_of_memory(text: str) -> bool:
-    return bool(_OUT_OF_MEMORY.search(text))
+    """Whether an error's text says so. The source lines in a traceback do not count."""
+    return any(_OUT_OF_MEMORY.search(line) for line in text.splitlines() if line[:1] != " ")
 
 
 class WorkerFailure(RuntimeError):

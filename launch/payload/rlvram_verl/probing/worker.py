@@ -53,6 +53,8 @@ class Prober:
     def stop_recording(self, processes: Sequence[tuple[str, int]]) -> dict[str, StageFacts]:
         """Describe the stages that this process ran. `processes` are those of all workers."""
         self._watching.close()
+        if self.recording.error:
+            raise self.recording.error
         if get_device_name() == "cpu":
             neighbours = [pid for node, pid in processes if node == _node()]
             self.meter = Meter(HostMemory(_node(), neighbours))
