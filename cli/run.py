@@ -106,7 +106,10 @@ def run_plan(
 
 def exit_code_of(summary: "Summary") -> int:
     """Return 1 for a failed audit or for untaken claims. For those, also print how to go on."""
-    folder = shlex.quote(str(summary.campaign.folder))
+    folder, answer = shlex.quote(str(summary.campaign.folder)), summary.answer
+    if answer and answer.time_note and not answer.finished and not summary.stopped:
+        # The deadline ended the search, as it may. The answer says how to go on.
+        return 0 if summary.ok and answer.configuration_id else 1
     if untaken := len(summary.untaken_claims):
         lift = f"rlvram stop {folder} --lift --reason TEXT, and " if summary.stopped else ""
         say(f"Untaken claims: {untaken}. See the jobs' output in {folder}/logs.", stderr=True)

@@ -27,7 +27,8 @@ MEMORY_AND_SPEED = {
 
 def dry_run(folder, *options, more=""):
     write_script(folder, more=more)
-    return rlvram_json("fit", "run.sh", "--dry-run", *options, cwd=folder)
+    release = "--set=verl_version=0.9.1"  # without one, the update's split might change the loss
+    return rlvram_json("fit", "run.sh", "--dry-run", release, *options, cwd=folder)
 
 
 def varied(plan):
@@ -64,8 +65,8 @@ def test_it_varies_the_mathematics_only_when_told(tmp_path):
 
 def test_it_says_which_candidates_verl_would_refuse(tmp_path):
     write_script(tmp_path)
-    options = "--maximize", "max_response_length", "--vary", "mean_prompt_tokens=2,3", "--dry-run"
-    assert "verl would refuse 6 more" in rlvram("fit", "run.sh", *options, cwd=tmp_path).stderr
+    options = "--maximize", "actor_micro_batch", "--vary", "actor_micro_batch=1,2,3,5", "--dry-run"
+    assert "verl would refuse 2 more" in rlvram("fit", "run.sh", *options, cwd=tmp_path).stderr
 
 
 @pytest.mark.parametrize(
@@ -89,31 +90,66 @@ def test_bad_options_are_refused(tmp_path, options, expected):
     assert expected in rlvram("fit", "run.sh", *options, cwd=tmp_path, exit_code=2).stderr
 
 
+def write_job(folder, **changes):
+    """A script whose workers cannot be probed. Returns `fit`'s arguments for three candidates."""
+    write_script(folder, entry="entry")
+    (folder / "site.json").write_text(json.dumps(write_stand_in(folder)))
+    entry = (folder / "entry.py").read_text()
+    for old, new in (MEMORY_AND_SPEED | changes).items():
+        entry = entry.replace(old, new)
+    (folder / "entry.py").write_text(entry)
+    held = "vllm_gpu_memory_utilization=0.4", "parameter_offload=false", "optimizer_offload=false"
+    settings = (f"--set={column}" for column in (*held, "total_training_steps=4"))
+    return ["run.sh", "--site", "site.json", *settings]
+
+
 @pytest.mark.verl
 @pytest.mark.nvml
 def test_it_ends_with_the_overrides_to_paste_and_goes_on_with_the_same_search(tmp_path, nvml):
-    write_script(tmp_path, entry="entry")
-    (tmp_path / "site.json").write_text(json.dumps(write_stand_in(tmp_path)))
-    entry = (tmp_path / "entry.py").read_text()
-    for old, new in MEMORY_AND_SPEED.items():
-        entry = entry.replace(old, new)
-    (tmp_path / "entry.py").write_text(entry)
-    held = "vllm_gpu_memory_utilization=0.4", "parameter_offload=false", "optimizer_offload=false"
-    options = ["run.sh", "--site", "site.json", "--seeds", 1, "--force-response-length"]
-    options += [word for column in held for word in ("--set", column)]
-
+    options = *write_job(tmp_path), "--force-response-length", "--max-runs", 5
     found = rlvram_json("fit", *options, cwd=tmp_path)
-    assert "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2" in found["overrides"]
-    assert not any("ignore_eos" in override for override in found["overrides"])
+    assert set(found["overrides"]) == {
+        "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
+        "actor_rollout_ref.actor.ppo_micro_batch_size=null",
+        "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=2",
+        "actor_rollout_ref.rollout.gpu_memory_utilization=0.4",
+    }
     assert (found["tokens_per_second"], found["own_tokens_per_second"]) == (200, 100)
+    assert 1 < found["speedup"]["low"] <= found["speedup"]["estimate"] == pytest.approx(2)
     assert 0 < found["headroom_mib"] < 9000
     assert {"force_response_length", "vllm_gpu_memory_utilization"} <= set(found["held"])
     assert found["predictions"]["rlvram"]
+    assert (found["allocations"], found["startups"]) == (1, found["answer"]["runs"])
+    assert (found["probes"], found["proof"]["worst_case"]) == ([], False)
+    assert found["proof"]["not_covered"]
 
-    again = rlvram("fit", *options, cwd=tmp_path)
+    again = rlvram("fit", *options, "--within", "3h", cwd=tmp_path)
     assert "no more runs" in again.stderr
-    assert "2.00 × your script's own" in " ".join(again.stdout.split())
-    assert "had 4 tokens, of a cap of 4" in again.stdout
+    said = " ".join(again.stdout.split())
+    assert all(override in said for override in found["overrides"])
+    assert "whole runs" in said
+    assert "proven" not in said.lower()
+
+
+@pytest.mark.slow
+@pytest.mark.verl
+@pytest.mark.nvml
+def test_a_search_that_is_cut_off_goes_on_with_more_time(tmp_path, nvml):
+    waits = "    while os.path.exists('wait'): __import__('time').sleep(0.1)\n    logger = "
+    arguments = write_job(tmp_path, **{"    logger = ": waits})
+    options = [word for word in arguments if "utilization" not in word]
+    options += ["--set=vllm_gpu_memory_utilization=0.5", "--vary=actor_micro_batch=1"]
+    options += ["--set=rollout_logprob_micro_batch=1", "--whole-runs"]
+    (tmp_path / "wait").touch()
+    cut = rlvram_json("fit", *options, "--within=1m", cwd=tmp_path, exit_code=1)
+    assert cut["overrides"] is None
+    assert "--within" in cut["answer"]["time_note"]
+    (tmp_path / "wait").unlink()
+    found = rlvram_json("fit", *options, "--within=10m", cwd=tmp_path)
+    assert (found["protocol"], found["within_minutes"]) == (cut["protocol"], 10)
+    assert found["startups"] == cut["startups"] + 1
+    assert found["answer"]["configuration_id"] == "own"
+    assert not any("utilization" in each or "offload" in each for each in found["overrides"])
 
 
 @pytest.mark.slow
@@ -126,7 +162,15 @@ def test_runs_that_time_out_end_it_with_the_minutes_to_give(tmp_path, nvml):
     entry.write_text(
         entry.read_text().replace(logs, f"        __import__('time').sleep(5)\n{logs}")
     )
-    options = "--site", "site.json", "--run-minutes", 1, "--set", "total_training_steps=100"
+    options = (
+        "--site",
+        "site.json",
+        "--run-minutes",
+        1,
+        "--whole-runs",
+        "--set",
+        "total_training_steps=100",
+    )
     said = " ".join(rlvram("fit", "run.sh", *options, cwd=tmp_path, exit_code=1).stdout.split())
     assert "2 runs reached the time limit of 60 s" in said
     assert 9 <= int(re.search(r"--run-minutes (\d+)", said)[1]) <= 15

@@ -121,7 +121,7 @@ def test_all_runs_share_one_job(slurm, nvml, tmp_path, way):
         if way == "batch job":
             command = shlex.join(map(str, run_words(protocol)))
             script = f"#!/bin/bash\n#SBATCH --gpus=1\n#SBATCH --time=10\n{command}\n"
-        slurm.run("sbatch", "--wait", input=script, cwd=tmp_path)
+        slurm.run("sbatch", input=script, cwd=tmp_path)
     slurm.wait_until_empty()
     found = rlvram_json("audit", out)
     assert (found["answer"]["configuration_id"], len(launches(protocol))) == ("s1", 2)
@@ -139,7 +139,7 @@ def test_stopping_it_inside_salloc_ends_its_run_and_spares_the_allocation(slurm,
         rlvram("stop", tmp_path / "out", "--now", "--reason", "test")
     assert (tmp_path / "state").read_text().strip() == "RUNNING"
     [run] = rlvram_json("audit", tmp_path / "out")["answer"]["unresolved_runs"]
-    assert run["reason"] == "interrupted"
+    assert run["reason"] == "stopped"
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from ....protocols.search.findings import Speedup
 from ....protocols.search.runs import Coverage
 from ....protocols.timing import MINUTES_AROUND_RUNS
 from ....results.audit.summary import Summary
+from ....results.report.search.story import split_facts
 from ....results.run.script_record import composed_config
 from ....results.search.answer import Answer
 from ....results.search.overrides import answer_folder, answer_overrides
@@ -75,7 +76,7 @@ def recommendation(summary: Summary, script: Script | None = None) -> Recommenda
         allocations=answer.allocations,
         unresolved_runs=[dict(run) for run in answer.unresolved_runs],
         own_holds_up_to_response_tokens=answer.holds_to_response_tokens,
-        splits=_split_sentences(answer),
+        splits=_split_sentences(summary, answer),
         needs_minutes=None if answer.finished else _needed_minutes(answer),
     )
     if not (name := answer.configuration_id) or not (folder := answer_folder(summary)):
@@ -105,6 +106,8 @@ def _needed_minutes(answer: Answer) -> int | None:
     return math.ceil(answer.seconds_needed / 60) + MINUTES_AROUND_RUNS
 
 
-def _split_sentences(answer: Answer) -> list[str]:
+def _split_sentences(summary: Summary, answer: Answer) -> list[str]:
     """Say which splits were left alone because they change the loss, and which were changed."""
-    return [answer.changes_loss] if answer.changes_loss else []
+    sentences = [fact.text for fact in split_facts(answer)]
+    held = summary.search.space.left_alone if summary.search else ""
+    return [*sentences, held] if held in answer.notes else sentences
