@@ -39,7 +39,11 @@ def conclude(space: SearchSpace, runs: Sequence[Run]) -> Conclusion:
     else:
         found = _after_probing_failed(known, space.probes, target)
     if wanted is None:
-        return _completed(known, found, is_over=True)
+        found = _completed(known, found, is_over=True)
+        if found.configuration_id and not found.used_probes and _was_short_of_time(space, runs):
+            note = "The time ran out before the runs did. A longer search may find more."
+            found = replace(found, notes=[*found.notes, note])
+        return found
     # Name the run that an answer cannot do without: the one that is chosen when time is short.
     needed = (wanted_slot(known, 0) if runs and not must_probe else None) or wanted
     name = needed.configuration_id
@@ -55,6 +59,13 @@ def conclude_whole_runs(space: SearchSpace, runs: Sequence[Run], is_over: bool) 
     """The answer among the sealed candidates, whichever rule picked the runs."""
     known = Standings(Evidence(space, runs))
     return _completed(known, _of_whole_runs(known), is_over)
+
+
+def _was_short_of_time(space: SearchSpace, runs: Sequence[Run]) -> bool:
+    """Whether a search that is over would have gone on if its last run had had no deadline."""
+    *earlier, last = runs
+    unhurried = last._replace(chosen=last.chosen._replace(seconds_left=None))
+    return wanted_slot(Standings(Evidence(space, [*earlier, unhurried])), None) is not None
 
 
 def _of_whole_runs(known: Standings) -> Conclusion:

@@ -1,5 +1,7 @@
 """Estimate how long a search's next runs take, from those that it has seen."""
 
+import math
+
 from ..probing.startups import proof_seconds
 from ..vocabulary import Label, Reason
 from .evidence import Evidence
@@ -28,7 +30,8 @@ def expected_seconds(evidence: Evidence, name: str | None = None) -> float | Non
         is_cut_off = run.result.reason in (Reason.NO_TIME_LEFT, Reason.OVER_CAP, Reason.TIMEOUT)
         if run.result.seconds and not _has_completed(run) and run.result.seconds >= seconds:
             seconds = run.result.seconds * (_CUT_OFF_FACTOR if is_cut_off else 1)
-    return min(seconds, evidence.space.timeout_seconds) or None
+    # Whole seconds keep a replay exact on a Python that rounds its sums in another way.
+    return math.ceil(min(seconds, evidence.space.timeout_seconds)) or None
 
 
 def seconds_to_start(evidence: Evidence, name: str) -> float:

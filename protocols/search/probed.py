@@ -3,7 +3,7 @@
 from itertools import count
 from typing import NamedTuple
 
-from ..probing.advice import advise
+from ..probing.advice import advise, speedup
 from ..probing.history import RESPONSE_LENGTH, Advice, ProbeSpace
 from ..probing.records import Settings
 from ..probing.startups import failure, next_startup
@@ -69,12 +69,20 @@ def advised(known: Standings, probes: ProbeSpace) -> Advised | str:
         return "There were too few runs or too little time to probe."
     if why := failure(probes, startups):
         return why
-    advice = advise(probes, startups, seen_proofs(evidence))
+    proofs = seen_proofs(evidence)
+    advice = advise(probes, startups, proofs)
     if advice is None:
         return "The probes found no further settings that should fit."
     if not space.for_speed:
         return _advised_length(known, advice)
-    name, settings = space.baseline or "", advice.changes or None
+    name = space.baseline or ""
+    is_timed = any(proof.changes == advice.changes for proof in proofs)
+    if advice.changes and is_timed and advice.own_fits is not False and evidence.is_open(name):
+        # A proof shows each stage's real share of a step, and that can undo a gain.
+        gain = speedup(probes, startups, advice.changes, proofs)
+        if gain and gain.low <= 1:
+            advice = advice._replace(changes={})
+    settings = advice.changes or None
     if settings:
         runs = (run for run in evidence.runs if advised_changes(evidence, run) == settings)
         name = next((run.chosen.configuration_id for run in runs), _new_name(evidence, "advice"))

@@ -38,13 +38,10 @@ def seen_startups(evidence: Evidence) -> list[Startup]:
     for number, (chosen, result, _) in enumerate(evidence.runs, 1):
         if chosen.purpose != Purpose.PROBE:
             continue
-        log = result.probes
-        if is_flake(evidence, number):
-            # Another process on the GPUs falsifies both peaks and times.
-            if not (log and log["job"]) or result.reason == Reason.CONTAMINATED:
-                continue
-            log = log.copy()
-            log["unfinished"] = None  # the probe that was running is not to blame
+        log, has_flaked = result.probes, is_flake(evidence, number)
+        # Another process on the GPUs falsifies both peaks and times.
+        if has_flaked and (not (log and log["job"]) or result.reason == Reason.CONTAMINATED):
+            continue
         startups.append(
             Startup(
                 settings=chosen.settings or {},
@@ -53,6 +50,7 @@ def seen_startups(evidence: Evidence) -> list[Startup]:
                 cache_too_small=result.cache_too_small,
                 failed_stage=result.failed_stage,
                 seconds=result.seconds,
+                interrupted=has_flaked,
             )
         )
     return startups

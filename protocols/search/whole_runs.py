@@ -41,7 +41,8 @@ def _towards_largest(known: Standings, affordable: int) -> NextSlot | None:
         above = [each for each in higher if each.value > candidate.value]
         is_last = not any(map(known.may_fit, above))
         return _screen(known, candidate, Purpose.SCREEN, is_last or affordable <= 2)
-    return _confirm(known, fallback or next(iter(higher), None), affordable)
+    last_chance = known.baseline if known.baseline in higher else next(iter(higher), None)
+    return _confirm(known, fallback or last_chance, affordable)
 
 
 def _towards_fastest(known: Standings, affordable: int) -> NextSlot | None:
@@ -55,7 +56,7 @@ def _towards_fastest(known: Standings, affordable: int) -> NextSlot | None:
         untimed = likely
     untimed = _worth_starting(known, untimed, affordable, best)
     to_keep = _runs_to_keep(known, best)
-    if baseline in untimed and baseline and affordable > to_keep:
+    if baseline and baseline in untimed and affordable > to_keep:
         # It is the answer unless a gain is clear, so its proof puts an answer in hand.
         return _screen(known, baseline, Purpose.BASELINE, is_last=True)
     rival = unsettled_rival(known, best)
@@ -87,9 +88,8 @@ def _runs_to_keep(known: Standings, best: Candidate | None) -> int:
     evidence = known.evidence
     if best is None:
         return known.space.least_seeds
-    return evidence.wanted_runs(best.configuration_id) + (
-        0 if known.answer else evidence.runs_in_hand
-    )
+    in_hand = 0 if known.answer else evidence.runs_in_hand
+    return evidence.wanted_runs(best.configuration_id) + in_hand
 
 
 def _worth_starting(
@@ -163,7 +163,7 @@ def _bisect(known: Standings, rising: list[Candidate]) -> Candidate:
 
 
 def _screen(known: Standings, candidate: Candidate, purpose: Purpose, is_last: bool) -> NextSlot:
-    """Try a candidate. The run is also its proof if it is likely its last, or proofs have failed."""
+    """Try a candidate, as a proof if the run is likely its last or a proof has been too large."""
     name = candidate.configuration_id
     proofs = (run for run in known.runs if run.chosen.purpose == Purpose.PROOF)
     needs_proofs = any(

@@ -113,9 +113,10 @@ def test_short_of_time_it_confirms_its_best_and_stays_finished(goal, least_seeds
     space = space_of(sizes(32, max_runs=20, least_seeds=least_seeds, worst_case=True, **goal))
     for seconds in range(450, 1500, 37):
         found, runs = played(space, cliff(30), seconds)
-        assert found.configuration_id and found.finished, seconds
+        assert found.ending == "answered", seconds
         assert "no_time_left" not in {run.result.reason for run in runs}
         assert next_slot(space, runs, 100_000) is None
+        assert seconds > 600 or "time ran out" in found.notes[-1]
 
 
 def test_a_search_with_no_time_for_its_answer_says_what_it_needs_and_goes_on():
@@ -158,6 +159,7 @@ FACTS = st.one_of(
 )
 
 
+@pytest.mark.lengthy
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.data(), st.sampled_from(GOALS), st.integers(1, 12), st.sampled_from([None, 300, 900]))
 def test_whatever_happens_an_answer_has_earned_it(data, goal, max_runs, seconds):

@@ -26,6 +26,7 @@ def exact(speed_of, peak_of=lambda size: 9000):
     }
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("least_seeds", [1, 3])
 def test_noise_is_not_advised_and_a_real_gain_is(least_seeds):
     space = space_of(sizes(24, SPEED, 10, baseline="s4", least_seeds=least_seeds))
@@ -45,7 +46,8 @@ def test_more_timed_steps_find_a_gain_in_fewer_runs():
         steps: sum(noisy_search(space, seed, 1.3, steps).basis == "faster" for seed in range(40))
         for steps in (1, 6)
     }
-    assert found[1] < 20 and found[6] >= 38
+    assert found[1] < 20
+    assert found[6] >= 38
 
 
 @pytest.mark.parametrize(("gain", "max_runs"), [(2, 2), (1.1, 4)])

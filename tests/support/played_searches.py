@@ -71,7 +71,7 @@ def result_of(slot, facts):
 
 
 def played(space, trainer, seconds=None, earlier=()):
-    """Run one allocation. `trainer` gives the fields of a slot's result. Returns all the runs too."""
+    """Give the conclusion and all runs after one allocation. `trainer` gives a result's fields."""
     runs = list(earlier)
     while slot := next_slot(space, runs, seconds):
         result = result_of(slot, trainer(slot))
