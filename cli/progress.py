@@ -66,9 +66,11 @@ class SearchLog:
 
         lines: list[str] = []
         mark = " (simulated)" if status.summary.rehearsal else ""
-        for run in search_runs(status.summary):
+        now = status.search
+        ended = [run for run in search_runs(status.summary) if run.has_ended]
+        for run in [*ended, now.run] if now and now.run else ended:
             place = run.slot.claim, run.slot.position
-            if place in self._reported or not (run.has_ended or run.is_running):
+            if place in self._reported:
                 continue
             title = _run_title(status, run)
             if run.has_ended:
@@ -79,10 +81,9 @@ class SearchLog:
             told = [title]
             told += [f"  {name}: {measured}" for name, measured in run.probe_lines().items()]
             lines += [line for line in told if self._is_new(run, line)]
-            now = status.search
             if run.has_ended:
                 lines.append(f"  ended: {run.ending()}{mark}")
-            elif now and now.run and now.doing.is_news and self._is_new(run, now.doing.phase):
+            elif now and now.doing.is_news and self._is_new(run, now.doing.phase):
                 lines.append(f"  {now.doing.phase}{_clock(status)}")
         waiting = progress_line(status) if status.at_work and not status.search else ""
         if waiting and waiting != self._waiting and status.summary.untaken_claims:

@@ -3,14 +3,16 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from ...results.audit.slots import list_slots
+from ...protocols.vocabulary import Reason
+from ...results.audit.slots import Slot, list_slots
 from ...results.audit.stored_results import StoredResults
 from ...results.audit.summary import Summary
 from ...results.report.search.runs import Doing, SearchRun, doing_now, search_runs
+from ...results.run.probes import read_probe_log
 from ...results.store.campaign import Campaign
 from ...results.store.files import CachingStore
 from ...results.store.history import History
@@ -80,10 +82,18 @@ class StatusReader:
         history.store = self._records
         return history
 
-    def read(self, activity: Activity | None = None) -> Status:
+    def read(self, activity: Activity | None = None, last: Status | None = None) -> Status:
+        """Look at the campaign. Given the `last` look, a search keeps its summary during a run.
+
+        Working out a search's advice is costly, and would take a CPU from the probes being timed.
+        """
         activity = activity or current_activity(self._campaign)
         history = self.snapshot(activity.queue)
-        summary = Summary(history, list_slots(history, self.result))
+        slots = list_slots(history, self.result)
+        if last and _is_in_same_run(last, history, slots):
+            summary = last.summary
+        else:
+            summary = Summary(history, slots)
         running = {
             history.current_claim(number): time.time() - allocation["started_at"]
             for number, allocation in history.running_allocations.items()
@@ -107,11 +117,19 @@ class StatusReader:
         )
 
 
+def _is_in_same_run(last: Status, history: History, slots: list[Slot]) -> bool:
+    run = last.search.run if last.search else None
+    is_running = run is not None and slots[run.slot.claim].reason == Reason.RUNNING
+    return is_running and len(history.stops) == len(last.summary.stops)
+
+
 def _search_progress(summary: Summary, history: History) -> SearchProgress | None:
     allocations = list(history.running_allocations.values())
     if not (summary.answer and allocations):
         return None
     run = next((run for run in search_runs(summary) if run.is_running), None)
+    if run and run.is_probing:
+        run = replace(run, probes=read_probe_log(summary.campaign.folder / str(run.slot.folder)))
     taken = history.claims.get(run.slot.claim) if run else None
     allocation = history.allocations.get(taken["allocation"] if taken else 0, allocations[-1])
     used = max(0, time.time() - allocation["started_at"])
@@ -137,13 +155,14 @@ def follow(campaign: Campaign) -> Iterator[Status]:
     """Yield the status at intervals, until nothing is working on the campaign any more."""
     reader, began = StatusReader(campaign), time.monotonic()
     activity, next_query = current_activity(campaign), 0.0
+    status = None
     while True:
         before = time.monotonic()
         if (activity.queue is None and not activity.error) or before >= next_query:
             activity = current_activity(campaign)
             # The scheduler is shared: ask less often the longer the campaign lasts.
             next_query = before + min(1 + (before - began) / 30, _LONGEST_QUEUE_POLL_SECONDS)
-        status = reader.read(activity)
+        status = reader.read(activity, status)
         yield status
         in_doubt = activity.error and status.summary.untaken_claims and not status.summary.stopped
         if not status.at_work and not in_doubt:

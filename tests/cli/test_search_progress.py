@@ -32,6 +32,7 @@ class RunningSearch:
         store.create(name, allocation)
         later = [path for path in self.run.iterdir() if path.name != records.LAUNCH]
         later.append(store.root / name.replace(".json", ".end.json"))
+        self.last = None
         self.later = {path: path.read_bytes() for path in later}
         for path in later:
             path.unlink()
@@ -45,12 +46,15 @@ class RunningSearch:
             path.write_bytes(content)
 
     def status(self):
-        return StatusReader(self.campaign).read(Activity())
+        self.last = StatusReader(self.campaign).read(Activity(), self.last)
+        return self.last
 
 
 def test_a_log_gets_each_kind_of_probe_once_however_often_it_is_timed(tmp_path, capsys):
     search = RunningSearch(tmp_path, 1)
     probes = list(map(json.loads, search.later[search.run / records.PROBES].splitlines()))
+
+    earlier = []
 
     def looks():
         yield from (search.status(), search.status())
@@ -63,12 +67,16 @@ def test_a_log_gets_each_kind_of_probe_once_however_often_it_is_timed(tmp_path, 
         )
         for line in probes[2:30]:
             search.append(records.PROBES, **line)
+        summary = search.last.summary
         yield from (search.status(), search.status())
+        assert search.last.summary is summary  # it is not worked out again during a run
+        earlier.append(capsys.readouterr().err)
+        assert "the actor's update" in earlier[0]
         search.end()
         yield from (search.status(), search.status())
 
     show_progress(looks(), set())
-    lines = capsys.readouterr().err.splitlines()
+    lines = (earlier[0] + capsys.readouterr().err).splitlines()
     assert lines[0] == "Run 1 of at most 2, a start-up that probes"
     assert re.fullmatch(r"  starting the trainer \(1\d min used, 1 h \d\d min left\)", lines[1])
     assert lines[2].startswith("  generating a real batch (")
