@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...protocols.search.runs import Coverage
-from ..store.records import PROOF, SCRIPT_ORDERS, Launch, RunResult
+from ..store.records import PROOF, SCRIPT_ORDERS, Launch
 from .events import json_lines
 
 _NEVER_BEGAN = (
@@ -68,12 +68,6 @@ def read_proof_record(folder: Path, launch: Launch) -> ProofRecord:
         elif event == "ended":
             record.has_ended = True
     return record
-
-
-def ran_beyond_steps(result: RunResult) -> bool:
-    """Whether the run's peak may be that of made-up sequences, and not of its own steps."""
-    coverage = result.get("coverage")
-    return coverage is not None and bool(coverage["stages"] or result.get("failed_stage"))
 
 
 def _is_ordered(launch: Launch) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ...protocols.counts import counted
 from ...protocols.vocabulary import Stage
 from .evidence import Evidence
+from .proof import read_proof_record
 
 _STALL_FACTOR = 2  # a step that lasts this many times the usual one may have hung
 _BEFORE_STEPS = (Stage.INITIALIZING, Stage.WEIGHT_SYNC, Stage.VALIDATION)
@@ -28,6 +29,8 @@ def time_needed(evidence: Evidence) -> TimeNeeded:
     progress = f"did {required - left} of {counted(required, 'step')}"
     if start_up is not None:
         progress = f"took {duration(start_up)} to start and {progress}"
+    if read_proof_record(evidence.folder, evidence.launch).was_cut_off:
+        return TimeNeeded(ran, False, f"{progress}, but not the stages after them")
     if not left:
         return TimeNeeded(ran, False, f"{progress}, but did not exit")
     if not ends:

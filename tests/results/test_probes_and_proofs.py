@@ -13,9 +13,9 @@ from rlvram.results.run.events import Step
 from rlvram.results.run.evidence import read_evidence
 from rlvram.results.run.growth import run_growth
 from rlvram.results.run.probes import read_probe_log
-from rlvram.results.run.proof import ran_beyond_steps
 from rlvram.results.run.result import run_result
 from rlvram.results.run.speed import stage_seconds, step_speeds
+from rlvram.results.run.time_needed import time_needed
 from rlvram.results.store.campaign import open_campaign
 from rlvram.results.store.records import LOG, PROBES, PROOF, SCRIPT_ORDERS
 
@@ -55,16 +55,13 @@ def outcome(result):
 
 
 def test_a_run_that_passed_every_stage_covers_the_worst_case(evidence):
-    assert (run_result(evidence)["coverage"], ran_beyond_steps(run_result(evidence))) == (
-        None,
-        False,
-    )
+    assert run_result(evidence)["coverage"] is None
     stages = ["actor_update", "checkpoint", "weight_sync"]
     write_lines(evidence.folder / PROOF, [PLANNED, *map(done, stages), ENDED])
     result = run_result(evidence)
     assert (outcome(result), result["peak_mib"]) == (("within_margin", "completed"), 20000)
     assert result["coverage"] == {"worst_case": True, "stages": stages, "not_covered": ["x"]}
-    assert (result["failed_stage"], ran_beyond_steps(result)) == (None, True)
+    assert result["failed_stage"] is None
 
 
 def test_a_peak_that_fell_between_two_samples_counts(evidence):
@@ -98,6 +95,11 @@ def test_a_run_is_not_over_until_its_proof_is(evidence, lines, log, exit_code, e
     result = run_result(failing(evidence, log, exit_code))
     assert (outcome(result), result["coverage"]["worst_case"]) == (expected, False)
     assert (result["failed_stage"], result["step_speeds"]) == ("weight_sync", None)
+
+
+def test_a_proof_that_ran_out_of_time_is_not_said_to_hang_at_its_exit(evidence):
+    write_lines(evidence.folder / PROOF, [PLANNED])
+    assert time_needed(evidence).progress.endswith("1 of 1 step, but not the stages after them")
 
 
 def test_an_engine_that_ran_out_of_memory_in_validation_fails_the_proof(evidence):
