@@ -157,6 +157,8 @@ def _print_answer(prediction: "Prediction") -> None:
         say(f"With this change it {outcome}, at {remedy.peak_mib:,} MiB:")
         for override in remedy.overrides:
             say(f"  {override}")
+        for note in remedy.notes:
+            say(wrapped(note))
     elif verdict == "no":
         say("No change of settings helps, even on eight times the GPUs. Use larger GPUs.")
 

@@ -40,6 +40,7 @@ _VERLS_ENTRIES = ("verl.trainer.main_ppo", "verl/trainer/main_ppo.py")
 
 
 def read_script(path: Path, overrides: Sequence[str], stated: Mapping[str, Any]) -> Modelled:
+    from ..frameworks.verl.scripts.installed import installed_version
     from ..frameworks.verl.scripts.reading import read_command
     from ..frameworks.verl.scripts.settings import script_settings
 
@@ -47,7 +48,8 @@ def read_script(path: Path, overrides: Sequence[str], stated: Mapping[str, Any])
     refuse(replace(problem, place=str(path)) for problem in script.unread)
     config = script_settings(script, *overrides).config
     values = _values(config, script.overrides).overridden_by(Overrides(overrides))
-    return _read(values, stated, config, script.launch)
+    columns, stack = _read(values, stated, config, script.launch)
+    return columns, stack.model_copy(update={"found_version": installed_version(script)})
 
 
 def read_arguments(words: Sequence[str], stated: Mapping[str, Any]) -> Modelled:

@@ -103,7 +103,8 @@ def _observations(path: Path, find_model: ModelFinder) -> list[Observation]:
         observations = list(_table_observations(path, find_model))
     if not observations:
         cause = "has no resolved configuration to learn from."
-        raise InputError(Problem(str(path), cause, "let the campaign finish, or leave it out."))
+        fix = "let the campaign finish, or leave it out. Runs with a worst-case batch do not count."
+        raise InputError(Problem(str(path), cause, fix))
     refuse(problem for each in observations for problem in case_problems(each.case))
     return observations
 
@@ -136,7 +137,9 @@ def _script_observations(audit: "Summary", find_model: ModelFinder) -> Iterator[
     for each in audit.configurations:
         slots = audit.slots_of[each.configuration_id]
         config = composed_config(audit.campaign.folder / (slots[0].folder or ""))
-        if config and each.label != Label.UNRESOLVED:
+        # After its steps, a search's run passes made-up sequences, which no case describes.
+        ran_on = any(x.coverage and (x.coverage["stages"] or x.failed_stage) for x in slots)
+        if config and each.label != Label.UNRESOLVED and not ran_on:
             given = columns_without_keys(audit.plan.configurations[each.configuration_id])
             case = script_case(audit.plan, modelled(read_config(config, given)), find_model)
             if case.row.force_response_length:  # some engines and releases ignore ignore_eos

@@ -159,6 +159,10 @@ class Settings:
     def smaller_batch(self, micro_batch: str) -> str:
         return self.lower(micro_batch)
 
+    def loss_warning(self, micro_batch: str) -> str:
+        """Sentences on how a smaller batch may change the training, or "" if it does not."""
+        return ""
+
     def split_sequences(self) -> str:
         return self.raise_to("sequence_parallel_size", self.number("gpu_count"))
 

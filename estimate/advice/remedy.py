@@ -21,18 +21,17 @@ from ...frameworks.verl.keys import (
 )
 from ...frameworks.verl.releases import uses_legacy_trainer
 from ...frameworks.verl.search_axes import UTILIZATION
-from ...frameworks.verl.split_loss import UPDATE_COLUMNS
-from ...frameworks.verl.stack import token_caps
+from ...frameworks.verl.split_loss import UPDATE_COLUMNS, Effect
+from ...frameworks.verl.stack import critic_of, token_caps
 from ...frameworks.verl.stage_keys import (
     LEGACY_TRAINER,
     OLDER_WORKERS,
-    STAGE_COLUMNS,
     V1_TRAINER,
     is_unlisted,
     stage_keys,
 )
 from ...frameworks.verl.tunables import TUNABLE, TUNABLES
-from ...protocols.probing.stages import ACTOR_UPDATE, CRITIC_UPDATE, UPDATES
+from ...protocols.probing.stages import ACTOR_UPDATE, CRITIC_UPDATE
 from ..calibration.estimator import Estimator, Prediction, Remedy
 from ..calibration.refusals import refusals
 from ..memory.case import Case
@@ -88,8 +87,6 @@ def _setting_ladders(case: Case) -> Iterator[list[Change]]:
                 yield [Change({name: True}, {"load_format": "safetensors"}, keys)]
         elif name == "critic_micro_batch":
             yield from _critic_ladders(case)
-        elif name in STAGE_COLUMNS:
-            continue  # the two ladders above have these
         elif name in (_BUDGET, _REFERENCE) or (name == _UPDATE and row.use_dynamic_bsz):
             continue  # this run does not use it, or it changes with the other log-probability pass
         elif own is not None and not tunable.changes_training:
@@ -171,13 +168,7 @@ def with_remedy(case: Case, prediction: Prediction, estimator: Estimator) -> Pre
 
     On each number of GPUs, the splits that change the loss are held for as long as anything fits.
     """
-    has_own_critic = case.row.algorithm == "ppo" and case.stack.critic
-    found = {stage: case.split_effect(stage) for stage in UPDATES}
-    if case.row.algorithm == "ppo" and not has_own_critic:  # it follows the actor's columns
-        found[ACTOR_UPDATE] = found[ACTOR_UPDATE] or found[CRITIC_UPDATE]
-    effects = {
-        s: each for s, each in found.items() if each and (s == ACTOR_UPDATE or has_own_critic)
-    }
+    effects = _split_effects(case)
     for start in ([], *([change] for change in _more_gpus(case))):
         for held, sure in product([set(effects), set()] if effects else [set()], (True, False)):
             search = _Search(case, estimator, sure, held)
@@ -192,6 +183,17 @@ def with_remedy(case: Case, prediction: Prediction, estimator: Estimator) -> Pre
                 ]
                 return replace(prediction, remedy=replace(search.remedy(changes), notes=notes))
     return prediction
+
+
+def _split_effects(case: Case) -> dict[str, Effect]:
+    """By update, why a change to its columns may change the loss."""
+    actor = case.split_effect(ACTOR_UPDATE)
+    critic = case.split_effect(CRITIC_UPDATE) if case.row.algorithm == "ppo" else None
+    launched = critic_of(case.row, case.stack) if not case.stack.critic else None
+    if launched:  # rlvram's own critic takes the actor's size, unless it has a budget and that not
+        follows = case.row.use_dynamic_bsz or not launched.token_cap
+        actor, critic = actor or (critic if follows else None), None
+    return {stage: each for stage, each in ((ACTOR_UPDATE, actor), (CRITIC_UPDATE, critic)) if each}
 
 
 class _Search:

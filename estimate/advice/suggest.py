@@ -79,14 +79,15 @@ def suggest(
     """
     size, notes = _size_column(base), []
     effect = base.split_effect(ACTOR_UPDATE) if keeps_loss and size not in fixed else None
-    options, fitting, doubtful = ranked_options(
-        base, estimator, [*fixed, size] if effect else fixed
-    )
+    held = [*fixed, size] if effect else fixed
+    options, fitting, doubtful = ranked_options(base, estimator, held)
     if effect and (fitting or doubtful):
-        notes = [f"{size} is left alone. {effect.sentences()}"]
+        notes, fixed = [f"{size} is left alone. {effect.sentences()}"], held
     elif effect:
         options, fitting, doubtful = ranked_options(base, estimator, fixed)
         notes = [f"Nothing fits with the script's {size}. {effect.sentences()}"]
+    if effect and not (effect.is_sure or base.row.verl_version):
+        notes.append("--verl-version names your release.")
     to_run = [a for a in doubtful if not any(b is not a and b.covers(a) for b in doubtful)]
     advice = [] if fitting else list(_advice(base, options, estimator, fixed))
     return Suggestion(fitting, doubtful, to_run or fitting[:1], [*notes, *advice])

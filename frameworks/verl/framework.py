@@ -11,7 +11,7 @@ from .launched import as_launched, overridden_columns
 from .overrides import Overrides
 from .scripts.columns import script_changes, script_row_problems
 from .stage_keys import STAGE_COLUMNS
-from .tunables import TUNABLES
+from .tunables import STAGE_TUNABLES, TUNABLES
 
 _SECTIONS = ("actor_rollout_ref", "algorithm", "critic", "data", "reward_model", "trainer")
 
@@ -106,6 +106,7 @@ _SCRIPT = replace(
     needs_data=False,
     required_columns=(),
     own_columns=STAGE_COLUMNS,
+    tunables=(*TUNABLES, *STAGE_TUNABLES),
     row_problems=script_row_problems,
     apply_overrides=_apply_overrides_to_script,
     planned_row=script_changes,

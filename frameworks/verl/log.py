@@ -1,5 +1,6 @@
 """What verl prints, and how advice names and changes its settings."""
 
+import re
 from functools import cached_property
 
 from ..log_format import LogFormat, Sign
@@ -7,6 +8,8 @@ from ..log_settings import Settings
 from . import keys
 from .keys import ACTOR, REF, ROLLOUT
 from .log_reader import STEP_LINE, LoggedSettings
+from .split_loss import UPDATE_COLUMNS, loss_settings, split_effect
+from .stage_keys import LEGACY_TRAINER, V1_TRAINER, is_unlisted, stage_keys
 
 # Advice names any other setting by its key.
 _WORDS = {
@@ -88,6 +91,14 @@ class VerlSettings(Settings):
     def smaller_batch(self, micro_batch: str) -> str:
         """With dynamic batches, a token budget takes the place of the micro batch."""
         section, prefix = _DYNAMIC_BATCHES[micro_batch]
+        if section == "critic." and self._has_dynamic_critic:
+            column = micro_batch.replace("micro_batch", "max_tokens")
+            is_v1 = self._given.get(keys.USE_V1, self.columns.get("verl_trainer")) in ("true", "v1")
+            [key, *_] = stage_keys(column, V1_TRAINER if is_v1 else LEGACY_TRAINER, "")
+            if self.number(key) <= self.sequence_tokens:
+                return ""
+            spelt = f"++{key}" if is_unlisted(key, "") else key
+            return f"lower {spelt} (it must still hold one prompt and response)"
         if (self.text(f"{section}use_dynamic_bsz") or self.text("use_dynamic_bsz")) != "true":
             is_per_gpu = self._key(micro_batch).endswith("_per_gpu")
             return self.lower(micro_batch, least=1 if is_per_gpu else self._all_gpus)
@@ -97,6 +108,11 @@ class VerlSettings(Settings):
         if tokens * max(1, self.number("sequence_parallel_size")) <= self.sequence_tokens:
             return ""  # verl refuses a budget that is less than one sequence
         return f"lower {budget} (it must still hold one prompt and response)"
+
+    def loss_warning(self, micro_batch: str) -> str:
+        settings = loss_settings(lambda key: self._given.get(key, ""))
+        effect = split_effect(UPDATE_COLUMNS.get(micro_batch, ""), settings, self._version)
+        return effect.sentences() if effect else ""
 
     def split_sequences(self) -> str:
         change = super().split_sequences()
@@ -119,6 +135,21 @@ class VerlSettings(Settings):
     def batches_below_gpu_count(self) -> list[str]:
         for_all_gpus = (_usual_key(name).removesuffix("_per_gpu") for name in _DYNAMIC_BATCHES)
         return [key for key in for_all_gpus if self.number(key) < self._all_gpus]
+
+    @property
+    def _version(self) -> str | None:
+        """A log does not name its release, but a key may exist in only some."""
+        if stated := self.columns.get("verl_version"):
+            return str(stated)
+        if keys.USE_V1 in self._given:
+            return "0.9"
+        return "0.8" if "critic.fsdp.offload_policy" in self._given else None
+
+    @property
+    def _has_dynamic_critic(self) -> bool:
+        """From 0.8, verl ignores the critic's micro batch."""
+        numbers = re.findall(r"\d+", self._version or "")[:2]
+        return tuple(map(int, numbers)) >= (0, 8)
 
     @property
     def _all_gpus(self) -> float:

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..log_format import LINE_END_BYTES, PROCESS_MARK, both_ends, cues_in
 from .keys import ROLLOUT_NAME, SETTINGS
+from .split_loss import LOSS_KEYS
 
 STEP_LINE = r"step:(\d{1,9}) - "
 CONFIG_START = "{'actor_rollout_ref': {"
@@ -51,6 +52,7 @@ _BEARS_ON_ADVICE = re.compile(
     r"|dataloader_num_workers)"
 )
 _DECIDING_KEYS = {ROLLOUT_NAME, *(key for s in SETTINGS.values() for key in s.overriding_keys)}
+_DECIDING_KEYS |= set(LOSS_KEYS)
 
 
 class LoggedSettings:

@@ -118,13 +118,13 @@ def _effect(stage: str, settings: Mapping[str, Any], losses: _Losses) -> Effect 
     mode, policy = setting(_AGGREGATION) or _TOKEN_MEAN, settings.get(POLICY_LOSS) or "vanilla"
     counts_all = losses.actor_counts_all if stage == ACTOR_UPDATE else losses.critic_counts_all
     if not counts_all and not losses.weighs_by_rows:
-        return Effect("verl adds up the critic's mean loss of each micro batch", "verl 0.9")
+        return Effect("the critic adds up the mean loss of each micro batch", "verl 0.9")
     if stage == ACTOR_UPDATE:
         if policy in _PICKS_TOKENS:
             cause = f"the loss {policy} picks its tokens within each micro batch"
             return Effect(cause, f"another {POLICY_LOSS}")
         if policy == "geo_mean" and counts_all:
-            cause = "verl adds up the mean of geo_mean over each micro batch"
+            cause = "geo_mean adds up the mean loss of each micro batch"
             return Effect(cause, f"another {POLICY_LOSS}")
         if policy not in (*_PLAIN_LOSSES, *_BY_SEQUENCE, "geo_mean"):
             return Effect(f"rlvram does not know the policy loss {policy}", is_sure=False)

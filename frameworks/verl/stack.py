@@ -77,7 +77,7 @@ class Stack(UserModel):
 
     # These decide no memory, but whether advice may change how a batch is split.
     loss_settings: tuple[tuple[str, str], ...] = ()  # by key; see split_loss.py
-    found_version: str | None = None  # of the verl that lies beside a script
+    found_version: str | None = None  # of the verl that a script would import
 
     @property
     def actor_element_bytes(self) -> int:

@@ -55,13 +55,6 @@ TUNABLES = (
     Tunable("activation_offload", FALLS, values=off_and_on),
     Tunable("strategy", FALLS, values=lambda _: ("fsdp", "fsdp2"), is_monotonic=False),
     # These have no values to try: they are advised in words, or varied when the user asks.
-    Tunable("rollout_logprob_max_tokens", RISES),
-    Tunable("ref_logprob_max_tokens", RISES),
-    Tunable("critic_max_tokens", RISES),
-    Tunable("critic_forward_max_tokens", RISES),
-    Tunable("critic_forward_micro_batch", RISES),
-    Tunable("critic_optimizer_offload", FALLS),
-    Tunable("critic_parameter_offload", FALLS),
     Tunable("max_num_seqs", RISES),
     Tunable("max_num_batched_tokens", RISES, is_monotonic=False),
     Tunable("enforce_eager", FALLS, is_monotonic=False),
@@ -74,5 +67,15 @@ TUNABLES = (
     Tunable("rollout_n", RISES, changes_training=True),
     Tunable("train_batch_size", RISES, changes_training=True),
     Tunable("lora_rank", RISES, changes_training=True, is_monotonic=False),
+)
+# Only a row of a script has these columns.
+STAGE_TUNABLES = (
+    Tunable("rollout_logprob_max_tokens", RISES),
+    Tunable("ref_logprob_max_tokens", RISES),
+    Tunable("critic_max_tokens", RISES),
+    Tunable("critic_forward_max_tokens", RISES),
+    Tunable("critic_forward_micro_batch", RISES),
+    Tunable("critic_optimizer_offload", FALLS),
+    Tunable("critic_parameter_offload", FALLS),
 )
 TUNABLE = {each.name: each for each in TUNABLES}

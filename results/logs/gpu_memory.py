@@ -147,20 +147,33 @@ def _in_stage(situation: Situation) -> str:
         )
         return f"A checkpoint needs room for the gathered weights, whatever the batch. {changes}"
     actor_batch = s.smaller_batch("actor_micro_batch")
+    actor_batch = actor_batch and f"{actor_batch} if it was in the actor update"
+    last_resort = _as_last_resort(s, "actor_micro_batch", actor_batch)
     changes = choices(
-        actor_batch and f"{actor_batch} if it was in the actor update",
+        "" if last_resort else actor_batch,
         _save(s, _UTILIZATION)
         and f"{_save(s, _UTILIZATION)} if it was in the rollout or the weight sync",
         _free_engine(s),
         s["more_gpus"],
     )
-    return f"A GPU ran out of memory. {changes}"
+    return f"A GPU ran out of memory. {changes}{last_resort}"
+
+
+def _as_last_resort(s: Settings, micro_batch: str, change: str) -> str:
+    """Put a smaller batch after all other advice if it may change the loss, and else give ""."""
+    warning = change and s.loss_warning(micro_batch)
+    return warning and f" If that is not enough, {change}. {warning}"
 
 
 def _smaller_pass(s: Settings, micro_batch: str, *more: str) -> str:
     """Advice for a forward or backward pass that works through this micro batch."""
     usual = [_free_engine(s), *more, s.turn_back_on("remove_padding"), s.change("sleep_engine")]
-    if batch := s.smaller_batch(micro_batch):
+    batch = s.smaller_batch(micro_batch)
+    if last_resort := _as_last_resort(s, micro_batch, batch):
+        is_actor = micro_batch == "actor_micro_batch"
+        lean = [_save(s, n) for n in ("use_fused_kernels", "activation_offload") if is_actor]
+        return choices(*usual, *lean, s["more_gpus"]) + last_resort
+    if batch:
         return choices(batch, *usual, s["more_gpus"])
     shorter = _save(s, "max_response_length"), s.split_sequences(), _save(s, "use_fused_kernels")
     return f"Even one sequence at a time did not fit. {choices(*usual, *shorter, s['more_gpus'])}"

@@ -32,7 +32,6 @@ from ....protocols.planning.configuration_rows import (
 from ....protocols.planning.plan import Plan
 from ....protocols.response_lengths import RESPONSE_LENGTH
 from ....protocols.search.candidates import MAX_CANDIDATES, SPEED
-from ....protocols.tunables import LEFT_ALONE
 from ....slurm.site import Site
 from .found import LocalModels, find_model_shape
 from .lengths import length_axis, lengths_to_try
@@ -117,8 +116,11 @@ def suggested_rows(
     baseline = replace(plan, configurations={BASELINE: plan.configurations[BASELINE]})
     try:
         [base] = script_cases(baseline, LocalModels({}), (), gpu, site.environment)
-        held = set(vars(base.row)) - (varied - left_alone)
-        _, fitting, doubtful = ranked_options(base, calibrated_estimator([]), held)
+        held, estimator = set(vars(base.row)) - varied, calibrated_estimator([])
+        _, fitting, doubtful = ranked_options(base, estimator, held | left_alone)
+        if varied & left_alone and not fitting:  # these are marked as a last resort
+            _, fitting, others = ranked_options(base, estimator, held)
+            doubtful += [each for each in others if each not in doubtful]
     except InputError:
         return []
     known = {tuple(row[column] for column in varied) for row in rows}
@@ -126,12 +128,11 @@ def suggested_rows(
     for option in (*fitting, *doubtful):
         values = {column: getattr(option.case.row, column) for column in varied}
         row = rows[0] | values | {"configuration_id": option.case.row.configuration_id}
-        if str(row.get("condition")).startswith(LEFT_ALONE):  # only the baseline says so
-            del row["condition"]
+        row.pop("condition", None)  # it describes the baseline
         parsed = parsed_row("suggest", {"gpu_count": plan.protocol.allocation_gpus, **row})
         if tuple(values.values()) not in known and not row_problems(parsed, settings, nodes):
             added.append(row)
-    return added
+    return with_loss_marks(request, own, [rows[0], *added])[1:]
 
 
 def _usual_axes(

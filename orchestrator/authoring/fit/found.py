@@ -1,8 +1,6 @@
 """Find on this machine the release of verl and the model that a script will use."""
 
 import os
-import re
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +9,7 @@ from ....estimate.metadata.from_checkpoint import ModelFinder
 from ....estimate.metadata.model_metadata import ModelMetadata, known_models
 from ....frameworks.verl.keys import COLUMN_KEYS, MODEL
 from ....frameworks.verl.launched import model_config
+from ....frameworks.verl.scripts.installed import installed_version
 from ....frameworks.verl.scripts.reading import Script
 from ....frameworks.verl.scripts.settings import script_settings
 from ....protocols.errors import InputError, Problem
@@ -65,25 +64,10 @@ def find_model_shape(script: Script, model_id: str | None = None) -> ModelShape:
 
 
 def find_verl_version(script: Script, site: Site) -> str | None:
-    """Read the version of the verl that the script would import, without running anything.
-
-    That is the project's own copy, or else the one that is installed for its Python.
-    """
-    if version := script_settings(script).config.verl_version:
-        return version
-    if site.container or site.wrapper or site.setup:
-        return None
-    words = [word for command in script.launch.commands for word in command]
-    if any(word in ("conda", "mamba", "micromamba", "module", "uv") for word in words):
-        return None  # the script chooses an environment that only running it would show
-    named = [word for word in words if re.search(r"/bin/(python[\d.]*|activate)$", word)]
-    search_path = script.launch.variables.get("PATH") or script.environment.get("PATH")
-    python = named[-1] if named else site.python or shutil.which("python3", path=search_path)
-    environment = ((script.launch_folder or script.folder) / (python or "")).parent.parent
-    with suppress(OSError):
-        for each in environment.glob("lib/python3*/*-packages/verl-*.dist-info") if python else ():
-            return each.name.removeprefix("verl-").removesuffix(".dist-info")
-    return None
+    """Read the version of the verl that the script would import at this site, if files tell it."""
+    if site.container or site.wrapper or site.setup:  # these bring an environment of their own
+        return script_settings(script).config.verl_version
+    return installed_version(script, site.python)
 
 
 def _known_model(name: str) -> ModelMetadata | None:
