@@ -28,7 +28,7 @@ model = transformers.LlamaForCausalLM(transformers.LlamaConfig(
 with torch.no_grad():  # one constant feature makes about every eighth token the last
     model.model.embed_tokens.weight[:, 0] = 0.5
     model.lm_head.weight[:, 0] = 0
-    model.lm_head.weight[1, 0] = 0.82
+    model.lm_head.weight[1, 0] = 1.48
 model.save_pretrained(sys.argv[1])
 """
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
