@@ -49,16 +49,18 @@ def run_search(study, nvml, kills_left, draw, counts):
         study.folder, TRAINER, job.seed, job.kind, cap, max_runs=8
     )
     most_hit = draw.choice([SPARES, MOST_ALLOCATIONS])
+    spared = draw.randrange(3)  # runs that end before the kills begin, so that later ones are hit
     finished, hit = {}, set()
     for _ in range(MOST_ALLOCATIONS):
         allocation = multiprocessing.get_context("fork").Process(
             target=_allocate, args=[study, nvml]
         )
         allocation.start()
-        while allocation.join(draw.expovariate(1 / MEAN_PAUSE_SECONDS)) or allocation.is_alive():
+        while _lasts_until_a_kill(study, allocation, draw):
             finished |= _stored_results(study)
             role = draw.choice(VICTIMS)
-            if kills_left and len(hit) < most_hit and _kill(allocation.pid, role):
+            may_kill = kills_left and len(finished) >= spared and len(hit) < most_hit
+            if may_kill and _kill(allocation.pid, role):
                 kills_left -= 1
                 purpose = _note_hit(study, hit)
                 counts.update(["kills", f"  of the {role}", f"  during {purpose}"])
@@ -89,6 +91,18 @@ def _allocate(study, nvml):
         end = run_claim(protocol, 0, study.out, None, False, None, lambda t: print(t, file=log))
         print(end["reason"], end["detail"], file=log)
     sys.exit(end["reason"] not in ("completed", "not_needed"))
+
+
+def _lasts_until_a_kill(study, allocation, draw):
+    """Wait for a random moment. Most of the time goes to idle checks, so half aim at a run."""
+    pause_seconds = draw.expovariate(1 / MEAN_PAUSE_SECONDS)
+    if draw.random() < 0.5:
+        before = len(launches(study.protocol))
+        while allocation.is_alive() and len(launches(study.protocol)) == before:
+            allocation.join(0.05)
+        pause_seconds /= 3
+    allocation.join(pause_seconds)
+    return allocation.is_alive()
 
 
 def _kill(pid, role):

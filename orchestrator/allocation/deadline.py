@@ -49,11 +49,19 @@ class Deadline:
 
     def left_for_a_run(self) -> tuple[float, str]:
         """The seconds in which a run that starts now must end, and the limit that says so."""
-        seconds, reason = min((left, reason) for reason, left in self._seconds_left().items())
-        return round(seconds - timing.CLEANUP_RESERVE_SECONDS, 1), reason
+        left = self._seconds_left()
+        # This run may well last to the cap, and closing the allocation is charged too.
+        by_cap, by_wall = left[Reason.OVER_CAP] - self._closing_seconds, left[Reason.NO_TIME_LEFT]
+        # A submission shortens its wall limit to the whole minutes that the cap leaves.
+        reason = Reason.OVER_CAP if by_cap < by_wall + 60 else Reason.NO_TIME_LEFT
+        return round(min(by_cap, by_wall) - timing.CLEANUP_RESERVE_SECONDS, 1), reason.value
+
+    @property
+    def _closing_seconds(self) -> int:
+        return timing.closing_seconds(self.cap, on_slurm=own_job_id() is not None)
 
     def _seconds_left(self) -> dict[str, float]:
-        closing = timing.closing_seconds(self.cap, on_slurm=own_job_id() is not None)
+        closing = self._closing_seconds
         # The budget is worked out each time, as allocations that end early leave more of it.
         deadlines = {
             Reason.NO_TIME_LEFT: wall_ends(self.cap, self.started_monotonic) - closing,

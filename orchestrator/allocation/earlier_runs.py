@@ -115,7 +115,7 @@ def require_same_gpu(campaign: Campaign, devices: Sequence[Device]) -> None:
 
 
 def _runs_that_count(campaign: Campaign) -> Iterator[_TakenRun]:
-    """The runs that have a label, or may still get one. A set-up that only failed may be mended."""
+    """The runs that probed, have a label, or may get one. A set-up that failed may be mended."""
     history = History(campaign)
     for run in _taken_runs(history):
         if not run.claim:
@@ -124,7 +124,7 @@ def _runs_that_count(campaign: Campaign) -> Iterator[_TakenRun]:
             counts = run.result["state"] != Label.UNRESOLVED
         else:
             counts = run.claim["allocation"] in history.running_allocations
-        if counts:
+        if counts or history.store.exists(f"{run.folder}/{records.PROBES}"):
             yield run
 
 

@@ -77,13 +77,15 @@ def write_follow_up(folder: Path, out: Path) -> FollowUp:
 
 def unresolved_slots(summary: Summary) -> list[Slot]:
     """List the slots to run again: in a search, those of candidates whose run was unresolved."""
-    unresolved = [slot for slot in summary.slots if slot.state == Label.UNRESOLVED]
+    unresolved = [slot for slot in summary.slots if slot.state == Label.UNRESOLVED and slot.counts]
     if summary.answer is None:
         return unresolved
     taken = {choice["claim"] for choice in summary.answer.choices} - set(summary.untaken_claims)
     lost = {slot.configuration_id for slot in unresolved if slot.claim in taken}
     undecided = lost.intersection(summary.answer.undecided)
-    return [slot for slot in unresolved if slot.configuration_id in undecided]
+    wanted = (slot for slot in unresolved if slot.configuration_id in undecided)
+    # A search may have run one seed several times, and a follow-up has one slot for it.
+    return list({(slot.configuration_id, slot.seed): slot for slot in wanted}.values())
 
 
 def _refuse_while_at_work(campaign: Campaign) -> None:
@@ -172,7 +174,8 @@ def _row_columns(row: Row, parent: Plan) -> dict[str, Any]:
         if columns.get(column) == value:
             left_out.add(column)
     if not protocol.framework.is_users_command:
-        left_out |= own.keys()  # a table's further columns, which its trainer never saw
+        # A table's further columns, which its trainer never saw.
+        left_out |= own.keys() - set(protocol.framework.own_columns)
     if (model := row.model_id) and model != protocol.model and _is_beside(model, parent):
         columns["model_id"] = str((parent.path.parent / model).resolve())
     return {key: value for key, value in columns.items() if key not in left_out}

@@ -186,6 +186,7 @@ def _fill_in(slot: Slot, result: RunResult | None, history: History, number: int
 
 def label_configuration(name: str, slots: list[Slot], limit_mib: float) -> LabelledConfiguration:
     slots = [slot for slot in slots if slot.counts]
+    seeds = {slot.seed for slot in slots}  # a search may run one of them several times
     completed = [slot for slot in slots if slot.peak_mib is not None]
     peaks = [slot.peak_mib for slot in slots if slot.peak_mib is not None]
     peak = max(peaks) if peaks and len(peaks) == len(slots) else None
@@ -195,9 +196,9 @@ def label_configuration(name: str, slots: list[Slot], limit_mib: float) -> Label
         peak_mib=peak,
         partial_peak_mib=max(peaks, default=None) if peak is None else None,
         room_mib=None if peak is None else limit_mib - peak,
-        seeds=len(slots),
-        eligible_seeds=sum(slot.state != Label.UNRESOLVED for slot in slots),
-        completed_seeds=len(peaks),
+        seeds=len(seeds),
+        eligible_seeds=len(seeds - {slot.seed for slot in slots if slot.state == Label.UNRESOLVED}),
+        completed_seeds=len(seeds - {slot.seed for slot in slots if slot.peak_mib is None}),
         tokens_per_second=mean_speed([slot.tokens_per_second for slot in completed]),
         step_seconds=mean_speed([slot.step_seconds for slot in completed]),
     )

@@ -30,7 +30,9 @@ def replay_problems(search: SearchState, corrected_claims: Collection[int]) -> I
     for number, choice in enumerate(search.choices if search.is_intact else (), 1):
         has_this_rule = choice["rule_version"] == search.design.rule_version
         cause = _false_premise(search, number, corrected_claims)
-        if cause := cause or (has_this_rule and _wrong_choice(search, number)):
+        if has_this_rule and not cause:
+            cause = _wrong_choice(search, number)
+        if cause:
             yield Problem(numbered(CHOICES, number), cause, _NEW_SEARCH)
         elif has_this_rule:
             yield from _probing_problems(search, number)

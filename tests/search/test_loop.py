@@ -33,10 +33,10 @@ step(1)
 """
 
 
-def write_sizes(folder, trainer=SIZED, cap=(), row=(), **keys):
+def write_sizes(folder, trainer=SIZED, cap=(), row=(), max_runs=4, **keys):
     """Size 1 fits, and size 2 does not."""
     rows = [{"configuration_id": f"s{size}", "size": size, **dict(row)} for size in (1, 2)]
-    search = {"maximize": "size", "max_runs": 4, "one_allocation": True}
+    search = {"maximize": "size", "max_runs": max_runs, "one_allocation": True}
     keys |= {"design": "search", "search": search, "configurations": rows}
     return write_protocol(folder, trainer, cap, **keys)
 
@@ -135,7 +135,7 @@ def test_on_two_nodes_both_run_each_slot_and_an_open_one_too(tmp_path, two_nodes
         sys.exit("torch.distributed.DistNetworkError: Connection reset by peer")
     step(1)
     """
-    protocol = write_sizes(tmp_path, trainer, allocation_nodes=2, allocation_gpus=2)
+    protocol = write_sizes(tmp_path, trainer, max_runs=2, allocation_nodes=2, allocation_gpus=2)
     out = tmp_path / "out"
     two_nodes.run(*RLVRAM, "run", protocol, "--out", out, "--executor", "slurm", "--no-wait")
     wait_for((out / "allocations/00001.end.json").exists, 200)
@@ -143,5 +143,5 @@ def test_on_two_nodes_both_run_each_slot_and_an_open_one_too(tmp_path, two_nodes
     audit = audit_campaign(out)
     assert (audit.problems, audit.answer.allocations) == ([], 1)
     assert [run["replaced_by"] for run in audit.answer.unresolved_runs] == [2]
-    assert [row.label for row in audit.configurations] == ["within_margin", "above_margin"]
-    assert len(launches(protocol)) == 2 * audit.answer.startups == 6
+    assert (audit.slots[-1].peak_mib, audit.configurations[0].label) == (20490, "within_margin")
+    assert len(launches(protocol)) == 2 * audit.answer.startups == 4
