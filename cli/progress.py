@@ -1,14 +1,14 @@
 """Show a campaign's progress on standard error: a bar on a terminal, plain lines elsewhere."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from ..protocols.vocabulary import Label
-from .output import console, figure, printable, say, show_or_hint
+from .output import console, figure, printable, show_or_hint
 
 if TYPE_CHECKING:
-    from ..orchestrator.campaign.status import Status
+    from ..orchestrator.campaign.status import SearchProgress, Status
     from ..results.report.search.runs import SearchRun
 
 
@@ -30,11 +30,11 @@ def progress_line(status: "Status") -> str:
 def _search_line(status: "Status") -> str:
     answer, now = status.summary.answer, status.search
     if now and now.run:
-        return f"{_run_title(status, now.run)}: {now.doing}{_clock(status)}"
+        return f"{_run_title(status, now.run)}: {now.doing} ({_clock(now)})"
     if answer and answer.finished:
         return "The search has ended"
     if now:
-        return f"The search is preparing its next run{_clock(status)}"
+        return f"The search is preparing its next run ({_clock(now)})"
     if status.at_work:
         return "The search is waiting for its allocation"
     return "The search is unfinished, and is not running"
@@ -45,11 +45,10 @@ def _run_title(status: "Status", run: "SearchRun") -> str:
     return f"Run {run.number} of at most {most}, {run.aim}"
 
 
-def _clock(status: "Status") -> str:
+def _clock(now: "SearchProgress") -> str:
     from ..results.report.search.names import span
 
-    now = status.search
-    return f" ({span(now.seconds_used)} used, {span(now.seconds_left)} left)" if now else ""
+    return f"{span(now.seconds_used)} used, {span(now.seconds_left)} left"
 
 
 class SearchLog:
@@ -84,9 +83,9 @@ class SearchLog:
             if run.has_ended:
                 lines.append(f"  ended: {run.ending()}{mark}")
             elif now and now.doing.is_news and self._is_new(run, now.doing.phase):
-                lines.append(f"  {now.doing.phase}{_clock(status)}")
-        waiting = progress_line(status) if status.at_work and not status.search else ""
-        if waiting and waiting != self._waiting and status.summary.untaken_claims:
+                lines.append(f"  {now.doing.phase} ({_clock(now)})")
+        waiting = progress_line(status) if status.activity.jobs and not now else ""
+        if waiting and waiting != self._waiting and status.claims["queued"]:
             lines.append(waiting)
         self._waiting, self._is_first_look = waiting, False
         return lines
@@ -102,39 +101,40 @@ def show_progress(statuses: Iterable["Status"], reported: set[tuple[int, int]]) 
     from rich.progress import BarColumn, Progress, TextColumn
     from rich.table import Column
 
-    text = TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold"))
+    one_line = Column(no_wrap=True, overflow="ellipsis", ratio=1)
     on_terminal, last_finished = sys.stderr.isatty(), None
     search_log = SearchLog(reported)
     with Progress(
-        BarColumn(14),
-        text,
+        BarColumn(10),
+        TextColumn("{task.description}", markup=False, table_column=one_line),
         console=console(stderr=True),
         transient=True,
         disable=not on_terminal,
         auto_refresh=False,
+        expand=True,
     ) as bar:
         task = bar.add_task("")
         for status in statuses:
+            line = progress_line(status)
             if status.summary.answer:
-                for line in search_log.news(status):
-                    say(line, stderr=True)
-                now = status.search  # a search's bar is the time of its allocation
-                done, total = (
-                    (now.seconds_used, now.seconds_used + now.seconds_left) if now else (0, 1)
-                )
-                line = f"{now.doing}{_clock(status)}" if now and now.run else progress_line(status)
+                news, done, total = search_log.news(status), 0.0, 1.0
+                if now := status.search:  # a search's bar is the time of its allocation
+                    done, total = now.seconds_used, now.seconds_used + now.seconds_left
+                    line = f"{_clock(now)}; {now.doing}"
             else:
-                _report_runs(status, reported)
+                news = list(_ended_runs(status, reported))
                 done, total = len(reported), len(status.summary.slots)
-                line = f"[{done}/{total} runs] {progress_line(status)}"
+                line = f"[{done}/{total} runs] {line}"
                 if not on_terminal and status.claims["finished"] != last_finished:
-                    say(line, stderr=True)
+                    news.append(line)
                 last_finished = status.claims["finished"]
-            shown = printable(line, sys.stderr.encoding)
+            for text in news:  # through the bar's console, which keeps the bar below them
+                bar.console.print(printable(text, bar.console.encoding), soft_wrap=True)
+            shown = printable(line, bar.console.encoding)
             bar.update(task, completed=done, total=total, description=shown, refresh=True)
 
 
-def _report_runs(status: "Status", reported: set[tuple[int, int]]) -> None:
+def _ended_runs(status: "Status", reported: set[tuple[int, int]]) -> Iterator[str]:
     for slot in status.summary.slots:
         if slot.seconds is not None and (slot.claim, slot.position) not in reported:
             reported.add((slot.claim, slot.position))
@@ -142,4 +142,4 @@ def _report_runs(status: "Status", reported: set[tuple[int, int]]) -> None:
                 peak = f"{figure(slot.peak_mib)} MiB" if slot.peak_mib else slot.reason
                 mark = " (simulated)" if status.summary.rehearsal else ""
                 run = f"{slot.configuration_id} seed {slot.seed}"
-                say(f"{run}: {slot.state}, {peak}{mark}", stderr=True)
+                yield f"{run}: {slot.state}, {peak}{mark}"

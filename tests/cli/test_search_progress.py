@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import time
 
 import pytest
@@ -120,3 +121,19 @@ def test_status_follows_a_proof_through_its_stages(tmp_path):
     search.end()
     assert search.status().as_json()["progress"] is None
     assert progress_line(search.status()) == "The search has ended"
+
+
+def test_on_a_terminal_the_bar_is_wiped_before_a_line_is_added(tmp_path, capsys, monkeypatch):
+    search = RunningSearch(tmp_path, 1)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+
+    def looks():
+        yield search.status()
+        search.append(records.EVENTS, stage="rollout")
+        yield search.status()
+
+    show_progress(looks(), set())
+    shown = capsys.readouterr().err
+    assert "left; starting the trainer" in shown
+    assert "\r\x1b[2K  generating a real batch (" in shown
