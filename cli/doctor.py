@@ -80,10 +80,10 @@ def doctor_command(
 def _smoke(plan: "Plan", campaign_folder: Path, executor: str, site_file: Path | None) -> "Check":
     """Run one short step of the plan as a campaign of its own, and wait for it."""
     from ..orchestrator.campaign.audit import audit_with_scheduler
-    from ..orchestrator.campaign.placement import Placement
     from ..orchestrator.campaign.status import follow
     from ..orchestrator.campaign.submit import start_campaign
     from ..orchestrator.doctor.smoke import smoke_check, smoke_plan
+    from ..orchestrator.placement import Placement
 
     short = smoke_plan(plan)
     folder = campaign_folder.parent / f"{short.name}-{time.strftime('%Y%m%d-%H%M%S')}"

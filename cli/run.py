@@ -17,7 +17,7 @@ from .plan import plan_command
 from .progress import show_progress
 
 if TYPE_CHECKING:
-    from ..orchestrator.campaign.placement import Placement
+    from ..orchestrator.placement import Placement
     from ..protocols.planning.plan import Plan
     from ..results.audit.summary import Summary
     from ..results.store.campaign import Campaign
@@ -56,7 +56,7 @@ def run_command(
         shared = {"site_file": site_file, "out": out, "rehearse": rehearse, "as_json": as_json}
         click.get_current_context().invoke(plan_command, protocol=protocol, **shared)
         return
-    from ..orchestrator.campaign.placement import Placement, place_search, within_slurm_limit
+    from ..orchestrator.placement import Placement, place_search, within_slurm_limit
     from ..protocols.planning.load import load_plan
     from ..slurm.site import load_site
 

@@ -30,8 +30,8 @@ from ..slurm.request import (
     with_script_cluster,
 )
 from ..slurm.site import Site, with_default_cluster
-from .campaign.placement import LEAST_SLURM_MINUTES, Placement, with_time_limit
 from .node_checks import node_problems, source_spec
+from .placement import LEAST_SLURM_MINUTES, Placement, with_time_limit
 
 
 def check_before_submitting(

@@ -29,8 +29,8 @@ from ...slurm.submitit_executors import local_executor
 from ..allocation.admission import lock_gpus
 from ..job import run_job
 from ..node_checks import source_spec
+from ..placement import with_time_limit
 from ..turns import wanted_claim
-from .placement import with_time_limit
 
 _POLL_SECONDS = 0.05
 

@@ -26,14 +26,14 @@ from ..allocation.admission import budget_seconds
 from ..inputs.held import record_launch
 from ..job import job_function
 from ..job_arrays import new_submission, submit_function
-from ..preflight import check_before_submitting, no_room_problem
-from ..queue_state import Activity, cancel_jobs, current_activity
-from ..turns import turns_to_submit
-from .placement import (
+from ..placement import (
     LEAST_SLURM_MINUTES,
     Placement,
     with_time_limit,
 )
+from ..preflight import check_before_submitting, no_room_problem
+from ..queue_state import Activity, cancel_jobs, current_activity
+from ..turns import turns_to_submit
 
 
 def start_campaign(

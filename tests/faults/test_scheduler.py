@@ -9,8 +9,8 @@ import pytest
 from support.campaigns import pair, wait_for
 from support.study import FITS, unresolved
 
-from rlvram.orchestrator.campaign.placement import Placement
 from rlvram.orchestrator.campaign.submit import start_campaign
+from rlvram.orchestrator.placement import Placement
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
 

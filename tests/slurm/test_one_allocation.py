@@ -9,7 +9,7 @@ from support.campaigns import RLVRAM, launches, rlvram, rlvram_json, wait_for, w
 from support.scripts import write_script
 from support.slurm import FAR
 
-from rlvram.orchestrator.campaign.placement import Placement, within_slurm_limit
+from rlvram.orchestrator.placement import Placement, within_slurm_limit
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
 from rlvram.results.store.campaign import open_campaign

@@ -13,11 +13,11 @@ from ....protocols.planning.plan import Plan
 from ....protocols.search.findings import Speedup
 from ....protocols.search.runs import Coverage
 from ....protocols.timing import MINUTES_AROUND_RUNS
+from ....results.audit.overrides import answer_folder, answer_overrides
 from ....results.audit.summary import Summary
 from ....results.report.search.story import split_facts
 from ....results.run.script_record import composed_config
 from ....results.search.answer import Answer
-from ....results.search.overrides import answer_folder, answer_overrides
 from .candidates import BASELINE
 
 

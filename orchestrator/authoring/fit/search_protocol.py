@@ -29,7 +29,8 @@ from ....results.store.campaign import campaign_folder
 from ....shell.sbatch_header import Header
 from ....slurm.enclosing_job import enclosing_job
 from ....slurm.site import Site
-from ...campaign.placement import (
+from ...inputs.held import changed_inputs, unseen_config_problems
+from ...placement import (
     DEFAULT_MINUTES,
     LEAST_SLURM_MINUTES,
     Placement,
@@ -38,7 +39,6 @@ from ...campaign.placement import (
     place_search,
     within_slurm_limit,
 )
-from ...inputs.held import changed_inputs, unseen_config_problems
 from ...upgrade import upgrade_problems
 from ..script_protocol import AS_WRITTEN, Resources, read_user_script, requested_gpu
 from .candidates import BASELINE, FitRequest, search_rows, suggested_rows

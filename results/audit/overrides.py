@@ -2,21 +2,19 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...frameworks.verl.keys import COLUMN_KEYS
 from ...frameworks.verl.overrides import spell
 from ...frameworks.verl.scripts.columns import SAMPLES_KEY
 from ..run.script_record import applied_columns
-
-if TYPE_CHECKING:
-    from ..audit.summary import Summary
+from .summary import Summary
 
 # These only make a trial short, or force its lengths. In training they would do harm.
 _ONLY_OF_A_TRIAL = (SAMPLES_KEY, *COLUMN_KEYS["force_response_length"])
 
 
-def answer_folder(summary: "Summary") -> Path | None:
+def answer_folder(summary: Summary) -> Path | None:
     """Find the folder of the run that proves the search's answer. None if there is no answer."""
     if not (answer := summary.answer) or not answer.configuration_id:
         return None
@@ -27,7 +25,7 @@ def answer_folder(summary: "Summary") -> Path | None:
     return summary.campaign.folder / folder if folder else None
 
 
-def answer_overrides(summary: "Summary") -> list[str] | None:
+def answer_overrides(summary: Summary) -> list[str] | None:
     """List what to paste after the script's arguments. It is empty if they need no change.
 
     None if there is no answer, the search had no script, or its records do not name the keys.

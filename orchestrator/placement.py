@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TypedDict
 
-from ...monitors.devices.base import Device, DeviceError, SourceSpec, find_vendor, open_source
-from ...protocols.counts import counted
-from ...protocols.durations import LEAST_MINUTES, MOST_MINUTES
-from ...protocols.errors import InputError, Problem, refuse
-from ...protocols.planning.plan import Plan
-from ...slurm.cli_calls import SlurmError, slurm
-from ...slurm.enclosing_job import EnclosingJob, enclosing_job
-from ...slurm.request import plan_request, with_script_cluster
-from ...slurm.site import Site, with_default_cluster
-from ...slurm.time_limit import longest_minutes
-from ..node_checks import granted_host_mib, node_problems
+from ..monitors.devices.base import Device, DeviceError, SourceSpec, find_vendor, open_source
+from ..protocols.counts import counted
+from ..protocols.durations import LEAST_MINUTES, MOST_MINUTES
+from ..protocols.errors import InputError, Problem, refuse
+from ..protocols.planning.plan import Plan
+from ..slurm.cli_calls import SlurmError, slurm
+from ..slurm.enclosing_job import EnclosingJob, enclosing_job
+from ..slurm.request import plan_request, with_script_cluster
+from ..slurm.site import Site, with_default_cluster
+from ..slurm.time_limit import longest_minutes
+from .node_checks import granted_host_mib, node_problems
 
 DEFAULT_MINUTES = 120
 LEAST_SLURM_MINUTES = 2  # Slurm's warning of the time limit may come a whole minute early
