@@ -15,7 +15,7 @@ from ....protocols.search.runs import Coverage
 from ....protocols.timing import MINUTES_AROUND_RUNS
 from ....results.audit.overrides import answer_folder, answer_overrides
 from ....results.audit.summary import Summary
-from ....results.report.search.story import split_facts
+from ....results.report.search.facts import split_facts
 from ....results.run.script_record import composed_config
 from ....results.search.answer import Answer
 from .candidates import BASELINE

@@ -18,7 +18,7 @@ from ....protocols.probing.stages import (
 )
 from ....protocols.vocabulary import Label, Stage
 from ...audit.summary import Summary
-from .names import amount, capitalized, listed, settings_text, split_of, stage_name
+from .names import TOKEN_BUDGET, amount, capitalized, listed, settings_text, split_of, stage_name
 from .runs import SearchRun, search_runs
 
 OWN, ADVISED = "yours", "advised"
@@ -168,10 +168,19 @@ def _from_probes(summary: Summary, runs: list[SearchRun], job: Job) -> list[Curv
         seen = list(_probes_of(stage, runs))
         at_cap = [each for each in seen if each.settings[_LENGTH] == own[_LENGTH]]
         if answer and answer.maximize == _LENGTH:
-            sizes.add(stage, seen, lambda s: ("response tokens", s[_LENGTH]))
+            alike = [each for each in seen if _has_same_batches(stage, each.settings, own)]
+            sizes.add(stage, alike, lambda s: ("response tokens", s[_LENGTH]))
         else:
             sizes.add(stage, at_cap, _by_split(stage))
     return sizes.curves
+
+
+def _has_same_batches(stage: str, settings: Settings, own: Settings) -> bool:
+    """Whether a probe split as the script does. A token budget may have grown with the length."""
+    split, own_split = split_of(stage, settings), split_of(stage, own)
+    if split and own_split and split[0] == own_split[0] == TOKEN_BUDGET:
+        return split[1] >= own_split[1]
+    return split == own_split
 
 
 def _by_split(stage: str) -> Callable[[Settings], Place]:

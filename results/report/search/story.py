@@ -7,28 +7,16 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil, floor
-from typing import NamedTuple
 
-from ....frameworks.verl.split_loss import explain
 from ....protocols.counts import counted
-from ....protocols.probing.stages import SPLIT_COLUMNS
 from ....protocols.search.candidates import SPEED
 from ....protocols.search.findings import Basis, Ending, Speedup, Standing
-from ....protocols.vocabulary import Reason, Stage
+from ...audit.overrides import answer_overrides
 from ...audit.summary import Summary
 from ...search.answer import Answer
-from ...search.overrides import answer_overrides
 from .candidates import Tried, tried_candidates
-from .names import amount, capitalized, listed, mib, rate, settings_text, span, stage_name
-from .runs import search_runs
-
-
-class Fact(NamedTuple):
-    """A few sentences under a heading of a word or two."""
-
-    heading: str
-    text: str
-    is_warning: bool = False
+from .facts import Fact, answer_facts, baseline_of, own_words, search_facts
+from .names import amount, capitalized, mib, rate
 
 
 @dataclass(frozen=True)
@@ -53,14 +41,7 @@ def tell(
     """Tell a search's result. The overrides are those of its records, unless they are given."""
     tried = {each.configuration_id: each for each in tried_candidates(summary)}
     chosen = tried.get(answer.configuration_id or "")
-    closing = [
-        *_own_settings(summary, answer),
-        *split_facts(answer),
-        *(Fact("Note", note) for note in answer.notes),
-        *_left_open(answer, most_names),
-        *_unresolved(summary, answer),
-        _cost(summary, answer),
-    ]
+    closing = search_facts(summary, answer, most_names)
     if chosen is None:
         why, what_to_do = _no_answer(summary, answer)
         return Story(why, why, [], [Fact("What to do", what_to_do)], closing)
@@ -70,21 +51,9 @@ def tell(
         lead.append(Fact("Unfinished", _going_on(summary, answer), is_warning=True))
     elif answer.time_note:
         closing.insert(0, Fact("Note", answer.time_note))
-    facts = [*_settings(summary, answer, overrides), *_proof(summary, answer, chosen), *closing]
+    facts = [*answer_facts(summary, answer, chosen, overrides), *closing]
     sentence, headline = _sentence(summary, answer, overrides), _headline(answer, overrides)
     return Story(sentence, headline, overrides or [], lead, facts)
-
-
-def _baseline(summary: Summary) -> str | None:
-    search = summary.plan.protocol.search
-    return search.baseline if search else None
-
-
-def _own(summary: Summary) -> str:
-    """What to call the baseline in a sentence, where it is a plural."""
-    if summary.plan.protocol.script:
-        return "your own settings"
-    return f"the settings of the baseline {_baseline(summary)}"
 
 
 def _value(answer: Answer) -> str:
@@ -114,12 +83,12 @@ def _sentence(summary: Summary, answer: Answer, overrides: list[str] | None) -> 
         return f"The answer{so_far} is {found}."
     changes = counted(len(overrides), "override")
     if answer.maximize != SPEED:
-        return f"The largest that fits{so_far} is {_value(answer)}, with {spare}."
+        return f"The largest that passed{so_far} is {_value(answer)}, with {spare}."
     if not overrides:
-        return f"Keep your settings{so_far}: they fit, with {spare}."
+        return f"Keep your settings{so_far}: they passed, with {spare}."
     if answer.speedup and answer.speedup["low"] > 1:
         return f"With {changes}{so_far}, a step is {_times(answer.speedup)}, and has {spare}."
-    return f"With {changes}{so_far}, your script fits, and has {spare}."
+    return f"With {changes}{so_far}, your script passed, and had {spare}."
 
 
 def _headline(answer: Answer, overrides: list[str] | None) -> str:
@@ -128,12 +97,12 @@ def _headline(answer: Answer, overrides: list[str] | None) -> str:
         return f"Answer{so_far}: {answer.configuration_id}, with {found}."
     todo = "add these after your script's own settings:" if overrides else "keep your settings."
     if answer.maximize != SPEED:
-        return f"The largest that fits{so_far} is {found}. {capitalized(todo)}"
+        return f"The largest that passed{so_far} is {found}. {capitalized(todo)}"
     return capitalized(todo) if answer.finished else f"The best so far: {todo}"
 
 
 def _gain(summary: Summary, answer: Answer, tried: dict[str, Tried]) -> Iterator[Fact]:
-    name, baseline, own = str(answer.configuration_id), _baseline(summary), _own(summary)
+    name, baseline, own = str(answer.configuration_id), baseline_of(summary), own_words(summary)
     speed = tried[name].tokens_per_second
     measured = f" The answer ran at {rate(speed)} tokens/s." if speed else ""
     if answer.maximize != SPEED or baseline is None:
@@ -165,115 +134,6 @@ def _headroom(summary: Summary, answer: Answer) -> Fact:
     when = " at the worst case" if answer.proof and answer.proof["worst_case"] else ""
     room = f"{_room(summary, answer)} below the margin limit of {limit_mib:,}"
     return Fact("Headroom", f"{room}. The highest peak{when} was {peak_mib:,.0f}.")
-
-
-def _settings(summary: Summary, answer: Answer, overrides: list[str] | None) -> Iterator[Fact]:
-    """Where there is nothing to paste, give the answer's columns that not all candidates share."""
-    if overrides is not None:
-        return
-    rows = {name: row.settings() for name, row in summary.plan.configurations.items()}
-    differing = answer.settings or {
-        column: value
-        for column, value in rows[str(answer.configuration_id)].items()
-        if value is not None and any(other.get(column) != value for other in rows.values())
-    }
-    if differing.keys() - {answer.maximize}:
-        yield Fact("Settings", settings_text(differing))
-
-
-def _proof(summary: Summary, answer: Answer, chosen: Tried) -> Iterator[Fact]:
-    row, proof = summary.plan.configurations[chosen.configuration_id], answer.proof
-    stages = proof["stages"] if proof else []
-    is_proven = bool(proof and proof["worst_case"])
-    passed = [counted(row.total_training_steps, "real step")]
-    if is_proven:
-        passed.append("the worst-case batch in every training stage")
-    for stage in dict.fromkeys(stage for stage in stages if stage not in SPLIT_COLUMNS):
-        after = " after an update" if stage == Stage.WEIGHT_SYNC else ""
-        passed.append(stage_name(stage) + after)
-    seeds = counted(len(answer.seeds), "seed")
-    text = f"These settings passed {listed(passed)}, within the margin on {seeds}."
-    yield Fact("Proven" if is_proven else "Checked", text)
-    gaps = (
-        [f"{capitalized(gap).removesuffix('.')}." for gap in proof["not_covered"]] if proof else []
-    )
-    if not is_proven and summary.plan.protocol.script:
-        longest = max(run.slot.longest_response_tokens or 0 for run in chosen.runs)
-        seen = f": the longest here had {longest:,.0f} tokens" if longest else ""
-        if not any("worst" in gap for gap in gaps):
-            gaps.insert(0, "The worst-case batch.")
-        if not row.force_response_length:
-            gaps.append(f"Longer responses need more memory{seen}.")
-    if gaps:
-        yield Fact("Not covered", " ".join(gaps), is_warning=not is_proven)
-
-
-def _own_settings(summary: Summary, answer: Answer) -> Iterator[Fact]:
-    if answer.baseline_fits is not False:
-        return
-    text = f"{capitalized(_own(summary))} do not fit within the margin."
-    if tokens := answer.holds_to_response_tokens:
-        text += f" They would hold for responses of up to about {tokens:,} tokens."
-    elif tokens == 0:
-        text += " Shorter responses would not help."
-    yield Fact("Too large", text, is_warning=True)
-
-
-def split_facts(answer: Answer) -> Iterator[Fact]:
-    """Say which splits were left alone for the sake of the loss, and which were changed anyway."""
-    if answer.changes_loss:
-        yield Fact("Changes training", answer.changes_loss, is_warning=True)
-    for effect in answer.loss_effects:
-        stage, difference = stage_name(effect.stage), effect.gradient_difference
-        why = "No probe could show that another split keeps the gradient."
-        if difference is not None:
-            why = explain(effect.stage, effect.loss_settings)
-            why = f"In a probe, the gradient differed by {difference:.0%} of its norm. {why}"
-        if effect.changed:
-            yield Fact("Changes training", f"The split of {stage} is changed. {why}", True)
-        else:
-            yield Fact("Left alone", f"The split of {stage} stays as it is. {why}")
-
-
-def _left_open(answer: Answer, most_names: int) -> Iterator[Fact]:
-    """Name the candidates that may be better. Probes stand in for their runs."""
-    if answer.used_probes or not answer.finished:
-        return
-    if answer.not_told_apart:
-        names = listed(answer.not_told_apart, most_names)
-        yield Fact("As fast", f"{names}, within the noise of the timings.")
-    if answer.never_timed:
-        yield Fact("Never timed", f"{listed(answer.never_timed, most_names)}.")
-    named = {*answer.never_timed, *answer.not_told_apart}
-    if rest := [name for name in answer.undecided if name not in named]:
-        better = " better" if answer.configuration_id else " small enough"
-        yield Fact("Left open", f"{listed(rest, most_names)} may be{better}. No run decided that.")
-
-
-def _unresolved(summary: Summary, answer: Answer) -> Iterator[Fact]:
-    """List the runs that gave no label, with each start-up that failed before it had probed."""
-    lost = {run["choice"] for run in answer.unresolved_runs}
-    for run in search_runs(summary):
-        slot = run.slot
-        has_failed = run.is_probing and run.has_ended and slot.reason != Reason.PROBED
-        if run.number not in lost and (not has_failed or run.met_the_limit):
-            continue
-        detail = " ".join(slot.detail.split())[:300].removesuffix(".")
-        text = f"Run {run.number} ({run.aim}): {slot.reason}." + (f" {detail}." if detail else "")
-        if slot.replaced_by:
-            text += f" Run {slot.replaced_by} took its place."
-        elif slot.folder:
-            text += f" Its evidence is in {slot.folder}."
-        yield Fact("Unresolved", text, is_warning=not slot.replaced_by)
-
-
-def _cost(summary: Summary, answer: Answer) -> Fact:
-    counts = [counted(answer.startups, "start-up"), counted(answer.allocations, "allocation")]
-    if answer.probes:
-        counts.insert(1, counted(len(answer.probes), "probe"))
-    seconds = sum(run.slot.seconds or 0 for run in search_runs(summary))
-    runs = f"{answer.runs:,} of at most {counted(answer.max_runs, 'run')}"
-    return Fact("Took", f"{runs}, in {span(seconds)}: {listed(counts)}.")
 
 
 def _going_on(summary: Summary, answer: Answer) -> str:
