@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..probing.advice import holding_length, speedup
 from ..probing.history import ProbeSpace
 from ..probing.intervals import Interval
-from ..probing.startups import failure
+from ..probing.startups import failure, next_startup
 from ..vocabulary import Label
 from .candidates import SearchSpace
 from .durations import planned_seconds
@@ -124,6 +124,8 @@ def _of_probes(known: Standings, probes: ProbeSpace, target: Advised) -> Conclus
         return replace(found, value=space.by_id[name].value, basis=Basis.LARGEST)
     gain = speedup(probes, startups, advice.changes, seen_proofs(evidence))
     basis = _speed_basis(name == space.baseline, fits, gain)
+    if basis == Basis.NO_CLEAR_GAIN and next_startup(probes, startups, None, 1):
+        found = replace(found, notes=["The probes had more to try than the time and runs allowed."])
     return replace(found, value=mean_speed(evidence, name), basis=basis, speedup=_rounded(gain))
 
 

@@ -4,7 +4,7 @@ from itertools import count
 from typing import NamedTuple
 
 from ..probing.advice import advise, speedup
-from ..probing.history import RESPONSE_LENGTH, Advice, ProbeSpace
+from ..probing.history import RESPONSE_LENGTH, Advice, ProbeSpace, Startup
 from ..probing.records import Settings
 from ..probing.startups import failure, next_startup
 from .durations import affordable_runs, planned_seconds
@@ -34,16 +34,12 @@ def next_probing(
     if evidence.by_name or (after_flake and not evidence.has_spare):
         return None
     startups = seen_startups(evidence)
-    to_keep = space.least_seeds
-    if startups and not failure(probes, startups):
-        # There is advice, so more probing comes after the other seeds and a run for a flake. On
-        # GPUs the engine's share is solved for the limit, which brings the peak near it.
-        to_keep = (len(space.seeds) if probes.on_gpus else to_keep) + evidence.runs_in_hand
+    to_keep, to_keep_time_for = _runs_to_keep(evidence, probes, startups)
     if evidence.runs_left <= to_keep:
         return None
     if seconds_left is not None:
-        each = planned_seconds(evidence) or seconds_left / (1 + to_keep)
-        if (seconds_left := seconds_left - to_keep * each) <= 0:
+        each = planned_seconds(evidence) or seconds_left / (1 + to_keep_time_for)
+        if (seconds_left := seconds_left - to_keep_time_for * each) <= 0:
             return None
     wanted = next_startup(probes, startups, seconds_left, evidence.runs_left - to_keep)
     if wanted is None:
@@ -100,6 +96,21 @@ def next_proof(evidence: Evidence, target: Advised, seconds_left: float | None) 
     failed = (run.chosen.seed for run in reversed(evidence.runs) if run.result.label in TOO_LARGE)
     first_seed = next(failed, evidence.space.seeds[0])
     return evidence.confirm(name, affordable, first_seed, target.settings)
+
+
+def _runs_to_keep(
+    evidence: Evidence, probes: ProbeSpace, startups: list[Startup]
+) -> tuple[int, int]:
+    """The runs that probing must leave to the proofs, and for how many it must leave the time."""
+    least, seeds = evidence.space.least_seeds, len(evidence.space.seeds)
+    advice = advise(probes, startups) if startups and not failure(probes, startups) else None
+    if advice is None:
+        return least, least
+    # There is something to prove, so the other seeds and a run for a flake come before more probes.
+    usual = least + evidence.runs_in_hand
+    if evidence.is_near_limit(advice.peak_mib or 0):
+        return seeds + evidence.runs_in_hand, max(seeds, usual)
+    return max(seeds, usual), usual  # another start-up may still bring the peak near the limit
 
 
 def _advised_length(known: Standings, advice: Advice) -> Advised | str:

@@ -67,6 +67,19 @@ def test_probing_leaves_time_for_the_proof_and_ends_within_its_own_limit():
     assert next_slot(space, [], None).probe_orders["seconds"] < space.timeout_seconds
 
 
+def test_further_start_ups_leave_the_runs_and_time_of_the_proof():
+    space, _ = simulated.space_of(JOB, False, 120, 10)
+    runs = after(space, [])
+    proof_seconds = conclude(space, runs).seconds_needed
+    again = next_slot(space, runs, 6000)
+    assert again.purpose == "probe"
+    assert again.probe_orders["seconds"] <= 6000 - 2 * proof_seconds + 1
+    assert next_slot(space, runs, 2 * proof_seconds).purpose == "proof"
+    assert next_slot(replace(space, max_runs=4), runs, 6000).purpose == "proof"
+    proven = after(space, runs, FITS, 2 * proof_seconds)
+    assert next_slot(space, proven, 100_000) is None
+
+
 def test_one_run_goes_to_the_proof_of_the_baseline():
     space = space_without_restarts(1)
     runs = after(space, [], FITS)
