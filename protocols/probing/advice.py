@@ -10,6 +10,7 @@ from .evidence import Evidence, probed_startups
 from .gains import gain
 from .history import RESPONSE_LENGTH, SPEED, Advice, LossEffect, ProbeSpace, Proof, Startup
 from .intervals import Interval, mean
+from .loss import TOLERANCE
 from .memory import Case
 from .plans import Leeway, Plan, Planner, changes_of, lacking, peaks_of, plan_of
 from .records import Settings
@@ -54,15 +55,17 @@ def chosen_plan(planner: Planner) -> Plan | None:
         return plans[0][1]
     # This is the script's own settings, unless they do not fit.
     plainest = (planner.plans(_FEWEST_CHANGES) or plans)[0][1]
-    own = plan_of(evidence, {})
-    if _own_fits(evidence, planner.failed) is not False:
-        plainest = own
+    must_change = _own_fits(evidence, planner.failed) is False
+    if not must_change:
+        plainest = plan_of(evidence, {})
     for _, plan in plans:
         if plan == plainest:
             break
         found = gain(evidence, plainest, plan)
-        if found and found.low > 1 and found.estimate >= LEAST_GAIN:
-            if not _has_idle_engine_change(planner, plainest, plan):
+        if found and found.estimate >= LEAST_GAIN:
+            # Where something must change anyway, a gain need only be likely: half the interval.
+            is_clear = found.low * (found.estimate if must_change else 1) > 1
+            if is_clear and not _has_idle_engine_change(planner, plainest, plan):
                 return plan
     return plainest
 
@@ -79,6 +82,8 @@ def speedup(
     steps = [p.stage_seconds for p in proofs if p.changes == changes and p.stage_seconds]
     stages = [stage for stage in (steps[0] if steps else ()) if all(stage in s for s in steps)]
     real = {stage: mean([step[stage] for step in steps]) for stage in stages}
+    if "step" not in real and not evidence.main.timings.rollouts:
+        return None  # the training stages' share of a step is unknown
     return gain(evidence, plan_of(evidence, {}), plan_of(evidence, changes), real)
 
 
@@ -122,11 +127,15 @@ def _own_fits(evidence: Evidence, proofs: Sequence[Proof]) -> bool | None:
 
 def _has_idle_engine_change(planner: Planner, plainest: Plan, plan: Plan) -> bool:
     """Whether another engine would only ride on the training's gain, with none of its own."""
-    measured = planner.evidence.speeds.measured
+    speeds = planner.evidence.speeds
     if plan.engine == plainest.engine or plainest.engine not in planner.engines(plan.offload):
         return False
-    old, new = measured[plainest.engine], measured[plan.engine]
-    return math.log(old.seconds / new.seconds) < math.hypot(old.error, new.error)
+    old, new = plainest.engine, plan.engine
+    lead = math.log(speeds.expected_seconds(old) / speeds.expected_seconds(new))
+    return (
+        speeds.measured[old].seconds < speeds.measured[new].seconds
+        or lead < speeds.doubt(old, new) / 2
+    )
 
 
 def _loss_effects(evidence: Evidence, plan: Plan) -> list[LossEffect]:
@@ -136,9 +145,9 @@ def _loss_effects(evidence: Evidence, plan: Plan) -> list[LossEffect]:
         if split is None:
             continue
         changed = not gradients.is_same(stage, split)
-        difference = gradients.largest(stage) if gradients.depends_on_split(stage) else None
-        if changed and (gradients.differences[stage].get(split) or 0) > 0:
-            difference = gradients.differences[stage][split]
+        # A difference within the tolerance is rounding, and would understate the effect.
+        found = (gradients.differences[stage].get(split), gradients.largest(stage))
+        difference = next((each for each in found if each and each > TOLERANCE), None)
         is_own = split == evidence.choices.own[stage]
         if changed or (is_own and gradients.is_closed(stage)):
             effects.append(LossEffect(stage, difference, changed, job["loss_settings"]))

@@ -40,21 +40,23 @@ class Choices:
         self, job: Job, goal: str, held: Sequence[str], values: Mapping[str, list[Any]]
     ) -> None:
         self.job, self.goal, self._held, self._values = job, goal, set(held), values
+        self._equals: dict[str, list[str]] = {}
+        for group in job["same_value"]:  # groups may overlap
+            joined = sorted({name for column in group for name in self.equals(column)})
+            self._equals.update(dict.fromkeys(joined, joined))
         self.stages = [stage for stage in reversed(SPLIT_COLUMNS) if stage in job["stages"]]
         self.own = {stage: split_in(stage, job["own"]) for stage in self.stages}
         self.launched = {stage: split_in(stage, job["launched"]) for stage in self.stages}
         self.own_offload, self.launched_offload = map(offload_in, (job["own"], job["launched"]))
         lengths = [prompt + each for prompt, responses in job["lengths"] for each in responses]
         self.mean_tokens = max(1.0, sum(lengths) / max(1, len(lengths)))
+        self._shortest_tokens = 1 + min((prompt for prompt, _ in job["lengths"]), default=1)
         self.splits = {stage: self._splits(stage) for stage in self.stages}
         self.offloads = self._offloads()
 
     def equals(self, column: str) -> list[str]:
         """The column and all that verl requires to have its value, in a fixed order."""
-        found = {column}
-        for _ in self.job["same_value"]:  # groups may overlap
-            found = found.union(*(each for each in self.job["same_value"] if found & set(each)))
-        return sorted(found)
+        return self._equals.get(column, [column])
 
     def allows(self, column: str, value: Any) -> bool:
         """Whether advice may give the column this value."""
@@ -76,10 +78,16 @@ class Choices:
 
     def tokens(self, stage: str, split: Split, response_tokens: int | None = None) -> int:
         """The tokens of the fullest micro batch, which is what a stage's peak grows with."""
-        if split.dynamic:
-            return split.size * self.job["budget_gpus"].get(stage, 1)
-        response_tokens = response_tokens or self.job["max_response_tokens"]
-        return split.size * (self.job["max_prompt_tokens"] + response_tokens)
+        job = self.job
+        longest = job["max_prompt_tokens"] + (response_tokens or job["max_response_tokens"])
+        if not split.dynamic:
+            return split.size * longest
+        budget = split.size * job["budget_gpus"].get(stage, 1)
+        if stage not in job.get("padded_stages", ()):
+            return min(budget, job["step_sequences"][stage] * longest)
+        # One longest row and as many of the shortest as the budget holds, all padded alike.
+        rows = 1 + max(0, budget - longest) // self._shortest_tokens
+        return min(rows, job["divisible_sequences"][stage]) * longest
 
     def least_budget(self, stage: str, response_tokens: int | None = None) -> int:
         """The smallest token budget that holds one sequence."""

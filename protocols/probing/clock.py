@@ -42,6 +42,10 @@ class Clock:
             return True
         return self.now + seconds <= self.start + share * (self.aim - self.start)
 
+    def share_of(self, seconds: float) -> float:
+        """So many seconds, or as many as starting took if that is more, as a share of the aim."""
+        return max(seconds, self.start) / max(1e-6, self.aim - self.start)
+
     def seconds_of(self, probe: Probe) -> float:
         """The last probe that is most like this one, scaled to its work."""
         same_stage = [each for each in self._done if each["stage"] == probe["stage"]]

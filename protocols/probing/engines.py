@@ -17,10 +17,13 @@ ENGINE_COLUMNS, FUSED_KERNELS = RESTART_COLUMNS[:4], RESTART_COLUMNS[4]
 _USUAL_OFFSET, _OFFSET_DEGREES = 0.02, 6
 
 # What is believed before any timing, of the logarithm of the generation's time: its slope along
-# each feature, the doubt in that slope, and the distance over which the curve may bend. These only
+# each feature (the cache, tensor parallelism, eager mode, the sequences served at once), the doubt in that slope, and the distance over which the curve may bend. These only
 # choose what to try and rank what was timed. No interval uses them.
-_BELIEFS = ((-0.15, 0.25, 0.4), (0.05, 0.12, 1.0), (0.2, 0.2, 1.0), (-0.15, 0.25, 1.0))
-_BEND = 0.05
+_BELIEFS = ((-0.2, 0.2, 0.5), (0.08, 0.1, 1.5), (0.2, 0.2, 2.0), (-0.2, 0.2, 1.5))
+_BEND = 0.04
+# The KV cache is what the engine's share leaves beside the weights (as of a 7B model on 80 GB) and
+# the few copies of a row of logits that it keeps free for each sequence.
+_WEIGHTS_SHARE, _SAMPLER_MIB = 0.17, 4.0
 
 
 class Engine(NamedTuple):
@@ -58,9 +61,14 @@ def engine_in(settings: Settings) -> Engine:
 class Speeds:
     """The generation's time by engine, from start-ups that generated the same prompts and lengths."""
 
-    def __init__(self, timed: Sequence[tuple[Engine, list[float]]], sequences_per_gpu: int) -> None:
+    def __init__(
+        self,
+        timed: Sequence[tuple[Engine, list[float]]],
+        sequences_per_gpu: int,
+        capacity_mib: float,
+    ) -> None:
         """Each start-up gives its engine, and the logarithms of its timings."""
-        self._sequences_per_gpu = sequences_per_gpu
+        self._sequences_per_gpu, self._capacity_mib = sequences_per_gpu, capacity_mib
         squares, self._degrees = scatter(logs for _, logs in timed)
         self.noise = USUAL_NOISE
         if self._degrees:
@@ -111,10 +119,11 @@ class Speeds:
         parallel = engine.tensor_parallel or 1
         # max_num_seqs holds generation back only while an engine has more sequences than that.
         served = min(1, (engine.sequences or math.inf) / (self._sequences_per_gpu * parallel))
-        return (
-            *(math.log(engine.utilization or 1), math.log2(parallel)),
-            *(float(bool(engine.eager)), math.log(served)),
+        taken = (
+            _WEIGHTS_SHARE / parallel + (engine.sequences or 0) * _SAMPLER_MIB / self._capacity_mib
         )
+        cache = max((engine.utilization or 1) - taken, (engine.utilization or 1) / 4)
+        return math.log(cache), math.log2(parallel), float(bool(engine.eager)), math.log(served)
 
     def _fit(self) -> None:
         """Regress the times on the features, as a Gaussian process."""

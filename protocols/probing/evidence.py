@@ -66,6 +66,8 @@ class Evidence:
 
     def __init__(self, space: ProbeSpace, startups: Sequence[Startup]) -> None:
         self.space, self.probed = space, probed_startups(startups)
+        # A CPU's generation is slow, and says nothing of a GPU's. Only the proof runs it again.
+        self._awake = AWAKE if space.on_gpus else (WEIGHT_SYNC,)
         self.own = self.probed[0].job["own"]
         self.own_engine, self.own_fused = engine_in(self.own), self.own.get(FUSED_KERNELS)
         self.studies = {
@@ -83,6 +85,11 @@ class Evidence:
             if not (each.log and each.log["job"])
         ]
         self.prompts, self.speeds = self._speeds()
+        timings, stages = self.main.timings, (*self.choices.stages, WEIGHT_SYNC)
+        self.moving_seconds = {
+            offload: math.fsum(timings.moving_seconds(s, offload, self.main.memory) for s in stages)
+            for offload in self.choices.offloads
+        }
 
     def values(self, column: str) -> list[Any]:
         """The values that another start-up may give a column, the script's own among them."""
@@ -129,7 +136,7 @@ class Evidence:
         if self.is_ruled_out(engine):
             return False
         if engine in self.engines:
-            found = [self.engines[engine].fits(Case(stage, None, offload)) for stage in AWAKE]
+            found = [self.engines[engine].fits(Case(stage, None, offload)) for stage in self._awake]
             return False if False in found else (None if None in found else True)
         return False if self.awake_peak(engine, offload, True) > limit_mib * (1 + DOUBT) else None
 
@@ -152,7 +159,7 @@ class Evidence:
         )
 
     def _awake_peak(self, engine: Engine, offload: Offload, hopeful: bool = False) -> float:
-        return max(self.engines[engine].peak(Case(s, None, offload), hopeful) for s in AWAKE)
+        return max(self.engines[engine].peak(Case(s, None, offload), hopeful) for s in self._awake)
 
     def _feared_mib(self, tried: Engine, engine: Engine) -> float:
         share = _GRAPHS if tried.eager and not engine.eager else 0
@@ -183,9 +190,8 @@ class Evidence:
 
     def _engine_memory(self, engine: Engine) -> Memory:
         results = [r for each in self.probed if each.engine == engine for r in each.results]
-        memory = Memory(self.choices, results, self.space.limit_mib, self.space.capacity_mib)
-        memory.state_mib.update(self.main.memory.state_mib)
-        return memory
+        space, state_mib = self.space, self.main.memory.state_mib
+        return Memory(self.choices, results, space.limit_mib, space.capacity_mib, state_mib)
 
     def _speeds(self) -> tuple[int, Speeds]:
         """How many prompts the start-ups are compared on, and their times for those."""
@@ -197,4 +203,5 @@ class Evidence:
             logs = [math.log(seconds) for n, seconds in rollouts.rollouts[1:] if n == prompts]
             if logs:
                 timed.append((each.engine, logs))
-        return prompts, Speeds(timed, min(self.choices.job["step_sequences"].values(), default=1))
+        per_gpu = min(self.choices.job["step_sequences"].values(), default=1)
+        return prompts, Speeds(timed, per_gpu, self.space.capacity_mib)

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from .evidence import Evidence
 from .intervals import Interval, expected_best, joint_degrees, t_quantile
 from .plans import Plan
 from .stages import ROLLOUT, WEIGHT_SYNC
-from .timings import Estimate
 
 _CONFIDENCE = 0.95
-_CONTENDS = 2.5  # standard errors: a rival that is this near to a winner could have won by luck
 
 
 class _Part(NamedTuple):
@@ -63,10 +61,11 @@ def _training(evidence: Evidence, stage: str, before: Plan, after: Plan) -> _Par
         return _Part(stage, old.seconds, old.seconds) if old else _Part(stage, 0, 0)
     if not old or not new:
         return None
-    others = (split for split in second.timings.logs[stage] if split != before.splits[stage])
-    part = _compared(
-        stage, old, new, filter(None, (second.timings.working(stage, s) for s in others))
-    )
+    # Each stage is picked apart, and changes where the script's own split was unlucky too. So the
+    # luck is that of the difference, and keeping the split is one more rival.
+    error = math.hypot(old.error, new.error)
+    luck = expected_best(len(second.timings.logs[stage])) * error
+    part = _Part(stage, old.seconds, new.seconds, error, min(old.degrees, new.degrees), luck)
     if first is second:
         return part
     # Two processes and two batches. At worst one offset runs through all of a process's stages.
@@ -83,8 +82,9 @@ def _rollout(evidence: Evidence, before: Plan, after: Plan) -> _Part | None:
     if before.engine not in measured or after.engine not in measured:
         return None
     old, new = measured[before.engine], measured[after.engine]
-    part = _compared(ROLLOUT, old, new, (e for k, e in measured.items() if k != before.engine))
-    return part._replace(before_seconds=old.seconds * scale, after_seconds=new.seconds * scale)
+    luck = expected_best(len(measured) - 1) * new.error
+    error = math.hypot(old.error, new.error)
+    return _Part(ROLLOUT, old.seconds * scale, new.seconds * scale, error, old.degrees, luck)
 
 
 def _moving(evidence: Evidence, stage: str, before: Plan, after: Plan) -> _Part:
@@ -94,17 +94,6 @@ def _moving(evidence: Evidence, stage: str, before: Plan, after: Plan) -> _Part:
         return _Part(stage, old, new)
     noise, degrees = timings.noise(stage)
     return _Part(stage, old, new, 2 * noise, degrees)
-
-
-def _compared(stage: str, old: Estimate, new: Estimate, field: Iterable[Estimate]) -> _Part:
-    contenders = sum(
-        math.log(each.seconds / new.seconds) < _CONTENDS * math.hypot(each.error, new.error)
-        for each in field
-    )
-    error, degrees = math.hypot(old.error, new.error), min(old.degrees, new.degrees)
-    return _Part(
-        stage, old.seconds, new.seconds, error, degrees, expected_best(contenders) * new.error
-    )
 
 
 def _rescaled(parts: list[_Part], real: Mapping[str, float]) -> list[_Part]:

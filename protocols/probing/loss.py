@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .choices import Choices, Split
-from .memory import case_of
+from .choices import Choices, Split, split_in
 from .records import OK, UNEVEN, ProbeResult
-from .stages import UPDATES
+from .stages import ACTOR_UPDATE, UPDATES
 
-TOLERANCE = 0.05  # the largest difference between two gradients, as a share of the norm
+# The largest difference between two gradients, as a share of the norm. Rounding in bf16 makes up to
+# 0.05, and a loss that depends on the split 0.5 or more.
+TOLERANCE = 0.1
+# These act on a few tokens of each micro batch, which moves a gradient less than rounding does.
+_HIDDEN_LOSS_MODES = ("clip_cov", "kl_cov")
 
 
 class Gradients:
@@ -20,8 +23,9 @@ class Gradients:
         # None where the comparison failed.
         self.differences: dict[str, dict[Split, float | None]] = {stage: {} for stage in UPDATES}
         for result in results:
-            split, difference = case_of(choices, result).split, result["gradient_difference"]
-            if result["batch"] == UNEVEN and split and result["stage"] in UPDATES:
+            if result["batch"] == UNEVEN and result["stage"] in UPDATES:
+                split = split_in(result["stage"], {**choices.job["launched"], **result["settings"]})
+                difference = result["gradient_difference"]
                 is_number = result["outcome"] == OK and difference is not None and difference >= 0
                 self.differences[result["stage"]][split] = difference if is_number else None
 
@@ -31,7 +35,10 @@ class Gradients:
 
     def depends_on_split(self, stage: str) -> bool:
         """One split that differs shows that the loss is affected, whatever the others gave."""
-        return (self.largest(stage) or 0) > TOLERANCE
+        settings = self._choices.job["loss_settings"]
+        modes = [value for key, value in settings.items() if key.endswith("policy_loss.loss_mode")]
+        is_hidden = stage == ACTOR_UPDATE and any(mode in _HIDDEN_LOSS_MODES for mode in modes)
+        return is_hidden or (self.largest(stage) or 0) > TOLERANCE
 
     def has_failed(self, stage: str) -> bool:
         return None in self.differences.get(stage, {}).values()

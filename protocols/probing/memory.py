@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from . import stages
 from .choices import Choices, Offload, Split, offload_in, split_in
-from .records import OK, OUT_OF_MEMORY, UNEVEN, WORST_CASE, Probe, ProbeResult
+from .records import OK, OUT_OF_MEMORY, REAL, UNEVEN, WORST_CASE, Probe, ProbeResult
 from .stages import OFFLOAD_COLUMNS, SPLIT_COLUMNS
 
 # The state that a stage brings onto the device itself, so that offloading it saves nothing there.
@@ -20,6 +20,7 @@ LOADS = {
 }
 # With LoRA the reference is the actor. A weight sync may take the weights whole, or by the layer.
 MAY_LOAD = dict.fromkeys((stages.REFERENCE_LOGPROB, stages.WEIGHT_SYNC), OFFLOAD_COLUMNS[:1])
+_NOISE_MIB = 100  # by how much the same probe's peak may differ
 DOUBT = 0.01  # a peak that was not measured may be wrong by this share of the limit
 
 
@@ -47,14 +48,23 @@ class Memory:
         results: Sequence[ProbeResult],
         limit_mib: float,
         capacity_mib: float,
+        state_mib: Mapping[str, float] | None = None,  # if it is known from other results
     ) -> None:
         self.choices, self.limit_mib, self.capacity_mib = choices, limit_mib, capacity_mib
         self.measured: dict[Case, float] = {}
         self.resting_mib: dict[Offload, float] = {}
         self.state_mib: dict[str, float] = {}  # what each offload column takes off the device
         self.failures: list[tuple[Case, bool]] = []  # and whether it was for memory
+        self._verdicts: dict[Case, bool | None] = {}
+        self._curves: dict[tuple[Case, bool], list[tuple[int, float]]] = {}
         for result in results:
-            self._add(case_of(choices, result), result)
+            if (
+                result["batch"] != REAL
+                or result["outcome"] != OK
+                or result["stage"] not in SPLIT_COLUMNS
+            ):
+                self._add(case_of(choices, result), result)
+        self.state_mib.update(state_mib or {})
 
     def _add(self, case: Case, result: ProbeResult) -> None:
         peak, resting = result["peak_mib"], result["resting_mib"]
@@ -119,10 +129,18 @@ class Memory:
         slopes = [_slope(*pair) for pair in zip(curve[-3:], curve[-3:][1:])]
         steeper = min(0.5, 2.5 * (slopes[-1] / slopes[0] - 1)) if slopes[0] > 0 else 0.5
         feared = peak + max(0.1, steeper) * self.growth(case)
+        # A line through near points magnifies their noise.
+        reach = max(0, self.tokens(case) - curve[-1][0]) / (curve[-1][0] - curve[0][0])
+        feared += reach * _NOISE_MIB
         return peak <= self.limit_mib and feared <= self.capacity_mib
 
     def fits(self, case: Case) -> bool | None:
         """Whether it stays within the margin at the worst case. None if the probes leave it open."""
+        if case not in self._verdicts:
+            self._verdicts[case] = self._verdict(case)
+        return self._verdicts[case]
+
+    def _verdict(self, case: Case) -> bool | None:
         if self.is_barred(case, for_memory=True):
             return False
         if self.is_barred(case):
@@ -131,7 +149,7 @@ class Memory:
             return self.measured[case] <= self.limit_mib
         if self.peak(case, hopeful=True) > self.limit_mib * (1 + DOUBT):
             return False
-        was_run = any(case._replace(offload=each.offload) == each for each in self.measured)
+        was_run = any(each[:2] == case[:2] and each[3] == case[3] for each in self.measured)
         return True if was_run and self.peak(case) <= self.limit_mib else None
 
     def is_barred(self, case: Case, for_memory: bool = False) -> bool:
@@ -164,6 +182,11 @@ class Memory:
         return total
 
     def _curve(self, case: Case, hopeful: bool) -> list[tuple[int, float]]:
+        if (case, hopeful) not in self._curves:
+            self._curves[case, hopeful] = self._points(case, hopeful)
+        return self._curves[case, hopeful]
+
+    def _points(self, case: Case, hopeful: bool) -> list[tuple[int, float]]:
         """Rising (tokens, peak) points, from the probes that are most like this case."""
         same_stage = [each for each in self.measured if each.stage == case.stage]
         same_kind = [each for each in same_stage if _kind(each) == _kind(case)]

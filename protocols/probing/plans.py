@@ -13,7 +13,7 @@ from .evidence import AWAKE, Evidence, Study
 from .history import SPEED, Proof
 from .memory import DOUBT, Case
 from .records import Settings
-from .stages import ROLLOUT, SPLIT_COLUMNS, UTILIZATION, WEIGHT_SYNC
+from .stages import ROLLOUT, SPLIT_COLUMNS, UTILIZATION
 
 # What speed is traded for, as shares of a step: a changed column, and a stage's whole headroom.
 CHANGE_COST, _HEADROOM_COST = 0.003, 0.002
@@ -122,9 +122,9 @@ class Planner:
             + evidence.rollout_seconds(engine)
             + changed * change_cost * self.step_seconds
         )
-        for stage in (*study.choices.stages, WEIGHT_SYNC):
-            cost += evidence.main.timings.moving_seconds(stage, offload, evidence.main.memory)
-        return cost, Plan(fused, engine, offload, training.splits)
+        return cost + evidence.moving_seconds[offload], Plan(
+            fused, engine, offload, training.splits
+        )
 
     def solved(self, engine: Engine, offload: Offload) -> Engine | None:
         """This engine with the largest utilization that should fit."""
@@ -226,9 +226,9 @@ class Planner:
                 noise = math.hypot(fastest.error, timed[split].error) * fastest.seconds
                 floor = fastest.seconds + min(noise, _EQUAL * self.step_seconds)
                 found[split] = max(timed[split].seconds, floor)
-                if study is not main:  # another process and batch: it must lead by their offset
+                if study is not main:  # another process and batch: a small lead may be their offset
                     found[split] *= main.choices.mean_tokens / choices.mean_tokens
-                    found[split] *= 1 + self.evidence.speeds.offset
+                    found[split] *= 1 + self.evidence.speeds.offset / 2
             elif split == own and study is main:
                 found[split] = 0  # no gain on it can be shown
             else:  # a last resort, and then the nearest to the script's own

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from .choices import Split
 from .timings import Estimate, Timings
 
-_MATTERS = 0.005  # of a step: two splits that cannot differ by more need no telling apart
+_MATTERS = 0.007  # of a step: two splits that cannot differ by more need no telling apart
 _MOST_CALLS = 24
 # Standard errors: to tell two splits apart, and to show a gain on the script's own, which has to
 # survive the correction for having picked the best.
-_APART, _CLEAR = 2.0, 3.5
+_APART, _CLEAR = 2.0, 5.0
 
 Entrants = Mapping[str, list[Split]]  # by stage
 
@@ -22,8 +22,9 @@ def opening(
 ) -> Iterator[tuple[str, Split]]:
     """The timings without which no gain can be shown: own and the largest of its kind, twice."""
     for stage, splits in entrants.items():
-        alike = [split for split in splits if split.dynamic == own[stage].dynamic] or splits
-        pair = [split for split in splits if split in (own[stage], alike[-1])]
+        mine = own.get(stage)
+        alike = [split for split in splits if mine and split.dynamic == mine.dynamic] or splits
+        pair = [split for split in splits if split in (mine, alike[-1])]
         for calls in (1, 2):
             for split in pair if calls == 1 else reversed(pair):  # so that a drift cancels
                 if timings.calls[stage].get(split, 0) < calls:
@@ -58,10 +59,10 @@ def close_calls(
         leaders = [min(kind, key=timed.__getitem__) for kind in kinds if kind]
         for leader in leaders:
             for rival in timed:
-                is_rival = rival.dynamic == leader.dynamic or rival in (*leaders, own[stage])
+                is_rival = rival.dynamic == leader.dynamic or rival in (*leaders, own.get(stage))
                 if rival == leader or not is_rival:
                     continue
-                is_a_gain = rival == own[stage] and timed[leader] < timed[rival]
+                is_a_gain = rival == own.get(stage) and timed[leader] < timed[rival]
                 doubt = (_CLEAR if is_a_gain else _APART) * _error(timed[leader], timed[rival])
                 doubt -= abs(_lead(timed[leader], timed[rival]))
                 at_stake = doubt * timed[leader].seconds / step_seconds

@@ -16,7 +16,11 @@ UNEVEN = "uneven"  # a small batch of uneven lengths, on which two splits' gradi
 OK, OUT_OF_MEMORY, FAILED = "ok", "out_of_memory", "failed"
 
 
-class Job(TypedDict):
+class _Padding(TypedDict, total=False):
+    padded_stages: list[str]  # their micro batch costs its rows times its longest; by default none
+
+
+class Job(_Padding):
     """What the running trainer shows of the user's job, at the script's own batch size."""
 
     own: Settings  # the script's values, with the columns that every run holds

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from itertools import product
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ def best_restart(evidence: Evidence) -> Restart | None:
     """The most promising engine to time, for the first time or again."""
     planner, own = Planner(evidence), evidence.own_engine
     plans, failed = planner.plans(), [engine for engine, _ in evidence.unstarted]
-    trials = [each for each in _trials(planner) if each[1].engine not in failed]
+    trials = [each for each in _trials(planner, bool(plans)) if each[1].engine not in failed]
     if not plans:  # nothing that was tried fits, so speed comes second
         untried = [each for each in trials if each[1].engine not in evidence.engines]
         return Restart(math.inf, min(untried, key=_cost)[1].engine) if untried else None
@@ -57,14 +58,24 @@ def other_kernels(evidence: Evidence, tried: list[Any]) -> Any:
     return next((each for each in evidence.values(FUSED_KERNELS) if each not in tried), None)
 
 
-def _trials(planner: Planner) -> list[tuple[float, Plan]]:
+def _variants(evidence: Evidence, for_speed: bool) -> Iterator[Engine]:
+    """Engines at the script's utilization. Eager mode and too few sequences only save memory."""
+    own, per_gpu = evidence.own_engine, min(evidence.choices.job["step_sequences"].values())
+    sizes, modes, counts = map(evidence.values, ENGINE_COLUMNS[1:])
+    for size, eager, count in product(sizes, modes, counts):
+        enough = next((n for n in counts if n and n >= per_gpu * (size or 1)), counts[-1])
+        is_slower = (eager and not own.eager) or count not in (own.sequences, enough)
+        if not (for_speed and is_slower):
+            yield Engine(own.utilization, size, eager, count)
+
+
+def _trials(planner: Planner, for_speed: bool) -> list[tuple[float, Plan]]:
     """Each engine that should fit beside some offload, at its own and its largest utilization."""
     evidence, found = planner.evidence, []
-    own, fused = evidence.own_engine, evidence.main.source.fused
+    fused = evidence.main.source.fused
     for offload in evidence.choices.offloads:
         engines: list[Engine | None] = list(evidence.engines)
-        for rest in product(*map(evidence.values, ENGINE_COLUMNS[1:])):
-            engine = Engine(own.utilization, *rest)
+        for engine in _variants(evidence, for_speed):
             engines += [engine, planner.solved(engine, offload)]
         for each in dict.fromkeys(engines):
             if each and planner.has_room(each, offload):

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from . import climb, lengths, race
 from .choices import Choices, Split
-from .clock import Clock
+from .clock import LEAST_PROBES, Clock
+from .engines import FUSED_KERNELS
 from .history import RESPONSE_LENGTH, SPEED
 from .intervals import mean, scatter
 from .loss import Gradients
@@ -19,6 +20,7 @@ from .timings import USUAL_NOISE, Timings, rollout_growth
 # By when each kind of probe ends, as a share of the time aimed at.
 _CLIMBING, _TUNING_BEFORE_ROLLOUTS = 0.35, 0.55
 _ROLLOUT_ERROR = 0.018  # finer than this, the offset between two start-ups hides a difference
+_TUNING_STEPS = 10  # close calls between splits are given up after the time of so many steps
 _MOST_PROBES = 400
 
 Wish = tuple["Probe | None", "float | None"]  # a probe, and its share; None if advice needs it
@@ -68,7 +70,7 @@ class _Agenda:
         sync = Case(WEIGHT_SYNC, None, choices.launched_offload)
         if sync not in memory.measured and not memory.is_barred(sync):
             yield self._probe(sync), None
-        if not self.timings.rollouts:
+        if self.orders["on_gpus"] and not self.timings.rollouts:
             yield self._rollout(max(1, len(self.job["lengths"]))), None
         for offload in (choices.own_offload, choices.offloads[0]):
             case = sync._replace(offload=offload)
@@ -119,7 +121,11 @@ class _Agenda:
                 for dynamic in (False, True):
                     yield self._probe(climb.towards(memory, stage, dynamic, None, False)), None
                 yield from ((self._check(c), None) for c in climb.fitted(memory, stage).values())
-            elif is_for_speed and self.gradients.largest(stage) is None:
+            elif (
+                is_for_speed
+                and self.gradients.largest(stage) is None
+                and not self.gradients.is_closed(stage)
+            ):
                 # An early comparison saves the whole climb where the split changes the loss.
                 for case in climb.fitted(memory, stage).values():
                     yield self._check(case), 1.0
@@ -135,7 +141,13 @@ class _Agenda:
             yield from ((self._probe(case), _CLIMBING) for case in climb.skipped(memory, stage))
 
     def _timings(self) -> Iterator[Wish]:
-        choices, own = self.choices, self.choices.own
+        choices, job = self.choices, self.job
+        # With other kernels than the script's, its own splits are entrants like any other.
+        own = (
+            choices.own
+            if job["launched"].get(FUSED_KERNELS) == job["own"].get(FUSED_KERNELS)
+            else {}
+        )
         passed = {stage: climb.fitted(self.memory, stage) for stage in choices.stages}
         counts = {stage: self._sequences(stage, list(passed[stage])) for stage in choices.stages}
         entrants = {
@@ -153,10 +165,16 @@ class _Agenda:
             yield timing(stage, split), None if self.orders["on_gpus"] else 1.0
         if self.orders["goal"] == SPEED:
             share = _TUNING_BEFORE_ROLLOUTS if self._compares_rollout() else 1.0
+            share = min(share, self.clock.share_of(_TUNING_STEPS * self.timings.step_seconds()))
             yield from ((timing(*each), 1.0) for each in race.untimed(self.timings, entrants))
             yield from (
                 (timing(*each), share) for each in race.close_calls(self.timings, entrants, own)
             )
+
+        if len(self.results) < LEAST_PROBES:  # so few are cheap, and they narrow the interval
+            each = [(stage, split) for stage in entrants for split in entrants[stage]]
+            each.sort(key=lambda pair: self.timings.calls[pair[0]].get(pair[1], 0))
+            yield from ((timing(*pair), 1.0) for pair in each)
 
     def _is_entrant(self, stage: str, split: Split, sequences: int) -> bool:
         if split not in self.choices.splits[stage] or (
@@ -171,7 +189,8 @@ class _Agenda:
             return self.timings.sequences[stage]
         whole, choices = self.job["divisible_sequences"][stage], self.choices
         sizes = [split.size for split in splits if not split.dynamic]
-        budgets = [choices.tokens(stage, split) for split in splits if split.dynamic]
+        gpus = self.job["budget_gpus"].get(stage, 1)
+        budgets = [split.size * gpus for split in splits if split.dynamic]
         least = max(2 * max(sizes, default=1), 4 * max(budgets, default=0) / choices.mean_tokens)
         unit = math.lcm(self.job["micro_batch_unit"], *sizes)
         return min(whole, unit * math.ceil(least / unit))
@@ -184,7 +203,7 @@ class _Agenda:
         return self.clock.end - self.clock.aim > another
 
     def _rollouts(self) -> Iterator[Wish]:
-        if not self.orders["on_gpus"] or not self.timings.rollouts:
+        if not self.timings.rollouts:
             return
         (warm_up_prompts, warm_up_seconds), *timed = self.timings.rollouts
         prompts = timed[0][0] if timed else self.orders.get("rollout_prompts")

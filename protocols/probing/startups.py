@@ -16,9 +16,10 @@ from .restarts import best_restart, other_kernels
 from .stages import SPLIT_COLUMNS, UTILIZATION
 
 _MOST_DEATHS = 3  # start-ups that a probe may end before the search makes do with what it has
-_FIRST_SHARE = 0.3  # of the time, for the first start-up, if others may follow
+_FIRST_SHARE = 0.45  # of the time, for the first start-up, if others may follow
 _UNLIMITED_SECONDS, _UNLIMITED_AIM_SECONDS = 7 * 86400.0, 7200.0  # for a search with no deadline
 _LEAST_ROLLOUTS, _USUAL_ROLLOUTS = 3, 5  # in the time of a restart, with its warm-up
+_SAVE_SECONDS = 30
 _SIZE_COLUMNS = [column for columns in SPLIT_COLUMNS.values() for column in columns[1:]]
 
 
@@ -97,7 +98,7 @@ def failure(space: ProbeSpace, startups: Sequence[Startup]) -> str:
 
 
 def proof_seconds(startups: Sequence[Startup]) -> float | None:
-    """How long a proof should take: the start, two steps and the worst case."""
+    """How long a proof should take: the start, two steps, the worst case, validation and a save."""
     probed = probed_startups(startups)
     if not any(each.results for each in probed):
         return None
@@ -126,7 +127,9 @@ def proof_seconds(startups: Sequence[Startup]) -> float | None:
                 / (2 * evidence.main.memory.tokens(case_of(choices, slowest)))
             )
     start_seconds = max(each.job["seconds_to_start"] for each in probed)
-    return start_seconds + 2.3 * step_seconds + worst_seconds  # a first step is 30% slower
+    # A first step is 30% slower. The validation is about one more generation.
+    after_seconds = worst_seconds + evidence.rollout_seconds(evidence.own_engine) + _SAVE_SECONDS
+    return start_seconds + 2.3 * step_seconds + after_seconds
 
 
 def _refusal(space: ProbeSpace, startups: Sequence[Startup]) -> str:

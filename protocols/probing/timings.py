@@ -67,7 +67,7 @@ class Timings:
         """The standard deviation of one timing's logarithm, and its degrees of freedom."""
         squares, degrees = self._scatter.get(stage, (0.0, 0))
         if degrees < _ENOUGH_DEGREES:
-            squares = sum(each for each, _ in self._scatter.values())
+            squares = math.fsum(each for each, _ in self._scatter.values())
             degrees = sum(each for _, each in self._scatter.values())
         return max(LEAST_NOISE, math.sqrt(squares / degrees)) if degrees else USUAL_NOISE, degrees
 
@@ -88,15 +88,15 @@ class Timings:
         names = LOADS.get(stage) or MAY_LOAD.get(stage, ())
 
         def moved(on: Offload) -> float:
-            return sum(max(1, memory.state_mib.get(name, 1)) for name in names if name in on)
+            return math.fsum(max(1, memory.state_mib.get(name, 1)) for name in names if name in on)
 
         if stage not in LOADS and len({moved(each) for each, _ in moves}) < 2:
             # What it moves may be no column's, such as a reference model of its own.
             return mean([seconds for _, seconds in moves]) if moves else 0
         fixed = [seconds for each, seconds in moves if not moved(each)]
         base = mean(fixed) if fixed else 0
-        total = sum(moved(each) for each, _ in moves)
-        added = sum(seconds - base for each, seconds in moves if moved(each))
+        total = math.fsum(moved(each) for each, _ in moves)
+        added = math.fsum(seconds - base for each, seconds in moves if moved(each))
         return max(0, base + moved(offload) * added / total) if total else base
 
     def sync_seconds(self) -> float:
@@ -114,7 +114,9 @@ class Timings:
     def step_seconds(self) -> float:
         """About how long a step takes at the fastest splits so far."""
         fastest = (min(map(mean, logs.values())) for logs in self.logs.values() if logs)
-        return max(1e-6, self.rollout_seconds() + self.sync_seconds() + sum(map(math.exp, fastest)))
+        return max(
+            1e-6, self.rollout_seconds() + self.sync_seconds() + math.fsum(map(math.exp, fastest))
+        )
 
 
 def rollout_growth(factor: float) -> float:
