@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from . import lengths
 from .evidence import Evidence, probed_startups
 from .gains import gain
-from .history import RESPONSE_LENGTH, SPEED, Advice, LossEffect, ProbeSpace, Proof, Startup
+from .history import RESPONSE_LENGTH, Advice, LossEffect, ProbeSpace, Proof, Startup
 from .intervals import Interval, mean
 from .loss import TOLERANCE
 from .memory import Case
@@ -49,15 +49,11 @@ def advise(
 def chosen_plan(planner: Planner) -> Plan | None:
     """The best plan that clearly gains on the one with the fewest changes, or else that one."""
     evidence, plans = planner.evidence, planner.plans()
-    if not plans:
-        return None
-    if evidence.space.goal != SPEED:
-        return plans[0][1]
-    # This is the script's own settings, unless they do not fit.
-    plainest = (planner.plans(_FEWEST_CHANGES) or plans)[0][1]
-    must_change = _own_fits(evidence, planner.failed) is False
-    if not must_change:
-        plainest = plan_of(evidence, {})
+    must_change, plainest = _own_fits(evidence, planner.failed) is False, plan_of(evidence, {})
+    if must_change:
+        if not plans:
+            return None
+        plainest = (planner.plans(_FEWEST_CHANGES) or plans)[0][1]
     for _, plan in plans:
         if plan == plainest:
             break
@@ -117,6 +113,8 @@ def peak_at_length(
 
 def _own_fits(evidence: Evidence, proofs: Sequence[Proof]) -> bool | None:
     if any(not proof.fits and not proof.changes for proof in proofs):
+        return False
+    if evidence.shorter_context():
         return False
     choices = evidence.choices
     cases = [Case(stage, split, choices.own_offload) for stage, split in choices.own.items()]

@@ -36,10 +36,8 @@ def offload_in(settings: Settings) -> Offload:
 class Choices:
     """What may be tried on one job, given what verl requires and what the user holds or varies."""
 
-    def __init__(
-        self, job: Job, goal: str, held: Sequence[str], values: Mapping[str, list[Any]]
-    ) -> None:
-        self.job, self.goal, self._held, self._values = job, goal, set(held), values
+    def __init__(self, job: Job, held: Sequence[str], values: Mapping[str, list[Any]]) -> None:
+        self.job, self._held, self._values = job, set(held), values
         self._equals: dict[str, list[str]] = {}
         for group in job["same_value"]:  # groups may overlap
             joined = sorted({name for column in group for name in self.equals(column)})
@@ -74,7 +72,7 @@ class Choices:
 
     def is_varied(self, stage: str) -> bool:
         """Whether the user asked for other splits of this stage."""
-        return any(name in self._values or name == self.goal for name in SPLIT_COLUMNS[stage])
+        return any(name in self._values for name in SPLIT_COLUMNS[stage])
 
     def tokens(self, stage: str, split: Split, response_tokens: int | None = None) -> int:
         """The tokens of the fullest micro batch, which is what a stage's peak grows with."""
@@ -148,10 +146,10 @@ class Choices:
         """The other kind of batch would make a size that the user holds or varies count no more."""
         dynamic = self.own[stage].dynamic
         asked = (SPLIT_COLUMNS[stage].dynamic, size_column(stage, not dynamic))
-        if any(name in self._values or name == self.goal for name in asked):
+        if any(name in self._values for name in asked):
             return True
         return not any(
-            name in self._held or name in self._values or name == self.goal
+            name in self._held or name in self._values
             for name in self.equals(size_column(stage, dynamic))
         )
 
@@ -165,18 +163,15 @@ class Choices:
     def _ladder(self, stage: str, dynamic: bool) -> list[int]:
         """Sizes about a doubling apart, up to the one that holds a whole batch."""
         sequences, own = self.job["divisible_sequences"][stage], self.own[stage]
-        is_goal = size_column(stage, dynamic) == self.goal
         if not dynamic:
             sizes: list[int] = []
             for size in range(1, sequences + 1):
-                is_a_step = is_goal or not sizes or size >= 1.5 * sizes[-1]
+                is_a_step = not sizes or size >= 1.5 * sizes[-1]
                 if is_a_step and self._is_valid(stage, Split(False, size)):
                     sizes.append(size)
             return sizes
         sizes = [self.least_budget(stage)]
         whole = sequences * self.mean_tokens / self.job["budget_gpus"].get(stage, 1)
-        if is_goal:
-            whole = sequences * sizes[0]
         while sizes[-1] < whole or (own.dynamic and 2 * sizes[-1] < own.size):
             sizes.append(2 * sizes[-1])
         return sizes

@@ -14,6 +14,8 @@ from .timings import rollout_growth
 
 LEAST_PROBES = 12  # so many are run before any share of the time counts
 _CPU_SHARE = 0.42  # of the time that starting took. A CPU's speed says little, so it gets no more
+# A stage's first probe is taken to last this share of the start, which held a small step.
+_UNSEEN_SHARE, _UNSEEN_ROLLOUT_SHARE = 0.05, 0.25
 _OVERRUN = 1.25  # a probe starts only if it would end in time even when this much slower
 
 
@@ -52,7 +54,8 @@ class Clock:
         alike = [each for each in same_stage if each["batch"] == probe["batch"]]
         alike = alike or [each for each in same_stage if each["batch"] == WORST_CASE]
         if not alike:
-            return self._between_seconds
+            share = _UNSEEN_ROLLOUT_SHARE if probe["stage"] == ROLLOUT else _UNSEEN_SHARE
+            return self._between_seconds + share * self.start
         split = case_of(self._choices, probe).split
         same = (each for each in reversed(alike) if case_of(self._choices, each).split == split)
         last = next(same, alike[-1])

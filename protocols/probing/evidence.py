@@ -11,7 +11,7 @@ from .engines import FUSED_KERNELS, Engine, Speeds, engine_in
 from .history import ProbeSpace, Startup
 from .loss import Gradients
 from .memory import DOUBT, Case, Memory
-from .records import FAILED, OK, OUT_OF_MEMORY, REAL, UNEVEN, Job, ProbeResult
+from .records import FAILED, OK, OUT_OF_MEMORY, REAL, UNEVEN, Job, ProbeResult, Settings
 from .stages import ROLLOUT, SPLIT_COLUMNS, WEIGHT_SYNC
 from .timings import Timings, rollout_growth
 
@@ -97,6 +97,14 @@ class Evidence:
         listed = space.values.get(column) or space.restarts.get(column, [])
         return [own] if own is None or column in space.held else sorted({*listed, own})
 
+    def shorter_context(self) -> Settings:
+        """The max_model_len without which the engine's KV cache was too small, if there is one."""
+        launch = self.main.source.startup.settings
+        was_too_small = any(each.cache_too_small for _, each in self.unstarted)
+        return {
+            name: launch[name] for name in ["max_model_len"] if name in launch and was_too_small
+        }
+
     def is_ruled_out(self, engine: Engine) -> bool:
         """Whether this engine, or one that needs no more, has failed for memory."""
         for failed, startup in self.unstarted:
@@ -174,7 +182,7 @@ class Evidence:
 
         space, family = self.space, [each for each in self.probed if each.fused == fused]
         source = max(reversed(family), key=timed_then_probed)
-        choices = Choices(source.job, space.goal, space.held, space.values)
+        choices = Choices(source.job, space.held, space.values)
         results = [
             result
             for each in self.probed

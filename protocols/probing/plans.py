@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from . import climb
-from .choices import Offload, Split, offload_in, size_column, split_in
+from .choices import Offload, Split, offload_in, split_in
 from .engines import FUSED_KERNELS, Engine, engine_in
 from .evidence import AWAKE, Evidence, Study
-from .history import SPEED, Proof
+from .history import Proof
 from .memory import DOUBT, Case
 from .records import Settings
 from .stages import ROLLOUT, SPLIT_COLUMNS, UTILIZATION
@@ -60,10 +60,7 @@ def plan_of(evidence: Evidence, changes: Settings) -> Plan:
 
 
 def changes_of(evidence: Evidence, plan: Plan) -> Settings:
-    more = {**plan.engine.columns(), FUSED_KERNELS: plan.fused}
-    launch = evidence.main.source.startup.settings
-    if "max_model_len" in launch:  # the engine started only with a shorter context
-        more["max_model_len"] = launch["max_model_len"]
+    more = {**plan.engine.columns(), FUSED_KERNELS: plan.fused, **evidence.shorter_context()}
     return evidence.choices.changes(plan.splits, plan.offload, more)
 
 
@@ -83,7 +80,7 @@ class Planner:
 
     def __init__(
         self, evidence: Evidence, proofs: Sequence[Proof] = (), leeway: Leeway = Leeway()
-    ) -> None:  # noqa: B008
+    ) -> None:
         self.evidence, self.leeway = evidence, leeway
         self.step_seconds = evidence.main.timings.step_seconds()
         self.room_mib = evidence.space.limit_mib * (1 if leeway.tight else 1 - DOUBT)
@@ -206,8 +203,6 @@ class Planner:
             columns = choices.columns(stage, split)
             changed = (split != own) + (split.dynamic != own.dynamic)
             share = changed * change_cost + _HEADROOM_COST * peak / memory.limit_mib
-            if size_column(stage, split.dynamic) == choices.goal:
-                share -= 1000 * math.log1p(split.size)
             options.append(
                 _Option(seconds[split] + share * self.step_seconds, columns, {stage: split})
             )
@@ -219,8 +214,6 @@ class Planner:
         own, found = choices.own[stage], {}
         timed = {split: each for split in splits if (each := study.timings.working(stage, split))}
         fastest = min(timed.values(), default=None)
-        if choices.goal != SPEED:
-            timed = {}
         for split in splits:
             if split in timed and fastest:
                 noise = math.hypot(fastest.error, timed[split].error) * fastest.seconds

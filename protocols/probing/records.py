@@ -79,7 +79,7 @@ class Errand(TypedDict, total=False):
 class ProbeOrders(Errand):
     """What one start-up is to find out. The trainer reads only `lengths`; the rule reads all."""
 
-    goal: str  # the column to maximize, or tokens_per_second
+    goal: str  # tokens_per_second or max_response_length
     limit_mib: float
     capacity_mib: float
     on_gpus: bool

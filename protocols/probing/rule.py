@@ -9,7 +9,7 @@ from . import climb, lengths, race
 from .choices import Choices, Split
 from .clock import LEAST_PROBES, Clock
 from .engines import FUSED_KERNELS
-from .history import RESPONSE_LENGTH, SPEED
+from .history import RESPONSE_LENGTH
 from .intervals import mean, scatter
 from .loss import Gradients
 from .memory import Case, Memory
@@ -42,7 +42,7 @@ class _Agenda:
 
     def __init__(self, orders: ProbeOrders, job: Job, results: Sequence[ProbeResult]) -> None:
         self.orders, self.job, self.results = orders, job, results
-        self.choices = choices = Choices(job, orders["goal"], orders["held"], orders["values"])
+        self.choices = choices = Choices(job, orders["held"], orders["values"])
         known = [*orders["earlier"], *results]
         self.memory = Memory(choices, known, orders["limit_mib"], orders["capacity_mib"])
         self.gradients = Gradients(choices, known)
@@ -115,22 +115,11 @@ class _Agenda:
         yield self._probe(lengths.next_length(memory, too_large, shorter)), None
 
     def _larger_splits(self) -> Iterator[Wish]:
-        choices, memory, is_for_speed = self.choices, self.memory, self.orders["goal"] == SPEED
+        choices, memory, gradients = self.choices, self.memory, self.gradients
         for stage in choices.stages:
-            if not is_for_speed and choices.is_varied(stage):
-                for dynamic in (False, True):
-                    yield self._probe(climb.towards(memory, stage, dynamic, None, False)), None
-                yield from ((self._check(c), None) for c in climb.fitted(memory, stage).values())
-            elif (
-                is_for_speed
-                and self.gradients.largest(stage) is None
-                and not self.gradients.is_closed(stage)
-            ):
-                # An early comparison saves the whole climb where the split changes the loss.
-                for case in climb.fitted(memory, stage).values():
-                    yield self._check(case), 1.0
-        if not is_for_speed:
-            return
+            # An early comparison saves the whole climb where the split changes the loss.
+            if gradients.largest(stage) is None and not gradients.is_closed(stage):
+                yield from ((self._check(c), 1.0) for c in climb.fitted(memory, stage).values())
         stages = [stage for stage in choices.stages if not self.gradients.is_closed(stage)]
         for switch in (False, True):
             kinds = ((stage, choices.own[stage].dynamic != switch) for stage in stages)
@@ -143,11 +132,8 @@ class _Agenda:
     def _timings(self) -> Iterator[Wish]:
         choices, job = self.choices, self.job
         # With other kernels than the script's, its own splits are entrants like any other.
-        own = (
-            choices.own
-            if job["launched"].get(FUSED_KERNELS) == job["own"].get(FUSED_KERNELS)
-            else {}
-        )
+        is_own_kernel = job["launched"].get(FUSED_KERNELS) == job["own"].get(FUSED_KERNELS)
+        own = choices.own if is_own_kernel else {}
         passed = {stage: climb.fitted(self.memory, stage) for stage in choices.stages}
         counts = {stage: self._sequences(stage, list(passed[stage])) for stage in choices.stages}
         entrants = {
@@ -163,14 +149,11 @@ class _Agenda:
 
         for stage, split in race.opening(self.timings, entrants, own):
             yield timing(stage, split), None if self.orders["on_gpus"] else 1.0
-        if self.orders["goal"] == SPEED:
-            share = _TUNING_BEFORE_ROLLOUTS if self._compares_rollout() else 1.0
-            share = min(share, self.clock.share_of(_TUNING_STEPS * self.timings.step_seconds()))
-            yield from ((timing(*each), 1.0) for each in race.untimed(self.timings, entrants))
-            yield from (
-                (timing(*each), share) for each in race.close_calls(self.timings, entrants, own)
-            )
-
+        yield from ((timing(*each), 1.0) for each in race.untimed(self.timings, entrants))
+        share = _TUNING_BEFORE_ROLLOUTS if self._compares_rollout() else 1.0
+        share = min(share, self.clock.share_of(_TUNING_STEPS * self.timings.step_seconds()))
+        for stage, split in race.close_calls(self.timings, entrants, own):
+            yield timing(stage, split), share
         if len(self.results) < LEAST_PROBES:  # so few are cheap, and they narrow the interval
             each = [(stage, split) for stage in entrants for split in entrants[stage]]
             each.sort(key=lambda pair: self.timings.calls[pair[0]].get(pair[1], 0))

@@ -19,8 +19,6 @@ _MOST_DEATHS = 3  # start-ups that a probe may end before the search makes do wi
 _FIRST_SHARE = 0.45  # of the time, for the first start-up, if others may follow
 _UNLIMITED_SECONDS, _UNLIMITED_AIM_SECONDS = 7 * 86400.0, 7200.0  # for a search with no deadline
 _LEAST_ROLLOUTS, _USUAL_ROLLOUTS = 3, 5  # in the time of a restart, with its warm-up
-_SAVE_SECONDS = 30
-_SIZE_COLUMNS = [column for columns in SPLIT_COLUMNS.values() for column in columns[1:]]
 
 
 def next_startup(
@@ -98,42 +96,39 @@ def failure(space: ProbeSpace, startups: Sequence[Startup]) -> str:
 
 
 def proof_seconds(startups: Sequence[Startup]) -> float | None:
-    """How long a proof should take: the start, two steps, the worst case, validation and a save."""
+    """How long a proof of the fastest settings should take to start, step twice and pass the worst case."""
     probed = probed_startups(startups)
     if not any(each.results for each in probed):
         return None
     evidence = Evidence(ProbeSpace(SPEED, 1, 1, False, [], [], {}, {}), startups)
-    choices, timings = evidence.choices, evidence.main.timings
-    step_seconds = evidence.rollout_seconds(evidence.own_engine) + timings.sync_seconds()
-    worst_seconds = timings.sync_seconds()
-    for stage, own in choices.own.items():
-        worst = [
-            r for r in evidence.main.results if r["stage"] == stage and r["batch"] == WORST_CASE
-        ]
+    study, job = evidence.main, evidence.choices.job
+    worst_seconds = study.timings.sync_seconds()
+    step_seconds = worst_seconds + min(
+        map(evidence.rollout_seconds, evidence.speeds.measured or evidence.engines)
+    )
+    for stage in study.choices.stages:
+        worst = [r for r in study.results if r["stage"] == stage and r["batch"] == WORST_CASE]
         slowest = max(worst, key=lambda each: each["seconds"] or 0, default=None)
-        if not slowest:
+        if not slowest or not slowest["seconds"]:
             continue
-        worst_seconds += slowest["seconds"] or 0
-        timed = [timings.working(stage, split) for split in (own, *timings.logs[stage])]
-        if first := next(filter(None, timed), None):
-            step_seconds += first.seconds + timings.moving_seconds(
-                stage, choices.own_offload, evidence.main.memory
-            )
+        worst_seconds += slowest["seconds"]
+        timed = [study.timings.working(stage, split) for split in study.timings.logs[stage]]
+        if fastest := min(filter(None, timed), default=None):
+            step_seconds += fastest.seconds + slowest["moving_seconds"]
         else:  # the worst case was two full micro batches
-            tokens = choices.job["step_sequences"][stage] * choices.mean_tokens
+            tokens = 2 * study.memory.tokens(case_of(study.choices, slowest))
             step_seconds += (
-                (slowest["seconds"] or 0)
-                * tokens
-                / (2 * evidence.main.memory.tokens(case_of(choices, slowest)))
+                slowest["seconds"]
+                * job["step_sequences"][stage]
+                * study.choices.mean_tokens
+                / tokens
             )
     start_seconds = max(each.job["seconds_to_start"] for each in probed)
-    # A first step is 30% slower. The validation is about one more generation.
-    after_seconds = worst_seconds + evidence.rollout_seconds(evidence.own_engine) + _SAVE_SECONDS
-    return start_seconds + 2.3 * step_seconds + after_seconds
+    return start_seconds + 2.3 * step_seconds + worst_seconds  # a first step is 30% slower
 
 
 def _refusal(space: ProbeSpace, startups: Sequence[Startup]) -> str:
-    if space.goal not in (SPEED, RESPONSE_LENGTH, *_SIZE_COLUMNS):
+    if space.goal not in (SPEED, RESPONSE_LENGTH):
         return f"Probes cannot look for the largest {space.goal}."
     if probed_startups(startups):
         return ""
