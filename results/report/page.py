@@ -175,7 +175,7 @@ def _campaign_content(gallery: Gallery, summary: Summary) -> dict[str, Any]:
 def _search_content(gallery: Gallery, summary: Summary, answer: Answer) -> dict[str, Any]:
     curves = size_curves(summary)
     return {
-        "story": tell(summary, answer, most_names=200),
+        "story": tell(summary, answer, most_names=20),
         "curves": curves,
         "size_figures": draw_sizes(gallery, curves),
         "runs": search_runs(summary),

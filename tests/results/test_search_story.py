@@ -239,3 +239,16 @@ def test_a_search_of_an_earlier_release_is_told_in_the_same_way(tmp_path):
     assert re.search("3 of at most 5 runs.*s2 ● the answer.*s3 ✖ out of memory", text)
     assert not CALLED_UNRESOLVED.search(text)
     assert not re.search(r"proven\b", text, re.I)
+
+
+def test_a_search_for_the_longest_response_is_pictured_by_length(tmp_path):
+    lengths = {"own": jobs.RESPONSE_CAP, "longer": 3072}
+    rows = [{"configuration_id": n, **JOB.own, "max_response_length": lengths[n]} for n in lengths]
+    folder = compose_fit(tmp_path, JOB, rows=rows, maximize="max_response_length", **SHORT)
+    summary = audit_campaign(folder)
+    [curve] = [each for each in size_curves(summary) if each.stage == ACTOR_UPDATE]
+    roles = {size.role: size.value for size in curve.sizes if size.role}
+    assert (curve.unit, roles) == (
+        "response tokens",
+        {"yours": jobs.RESPONSE_CAP, "advised": summary.answer.value},
+    )

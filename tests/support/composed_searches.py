@@ -16,9 +16,9 @@ from .composed import Script, compose_records
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory.\n"
 
 
-def compose_fit(folder, job, taken=None, change=lambda script, number: script, **search):
+def compose_fit(folder, job, taken=None, change=lambda script, number: script, rows=(), **search):
     """`change` may alter what each run does. `search` replaces keys of the protocol's search."""
-    rows = [row | {"total_training_steps": 2} for row in searches.candidates(job)]
+    rows = [row | {"total_training_steps": 2} for row in rows or searches.candidates(job)]
     document = {
         "script": ["bash", "run.sh"],
         "design": "search",

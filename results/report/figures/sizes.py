@@ -11,8 +11,8 @@ from matplotlib.lines import Line2D
 from ....protocols.probing.stages import ROLLOUT
 from ....protocols.vocabulary import Label
 from .. import wording
+from ..search.curves import ADVISED, OWN, Curve, Size
 from ..search.names import capitalized, listed, stage_name
-from ..search.sizes import ADVISED, OWN, Curve, Size
 from . import canvas
 from .canvas import Gallery
 

@@ -10,7 +10,7 @@ from ....protocols.vocabulary import Stage
 
 MICRO_BATCH, TOKEN_BUDGET = "micro batch", "token budget"
 _STAGES: dict[str, str] = {
-    Stage.INITIALIZING: "the start",
+    Stage.INITIALIZING: "the trainer's start",
     Stage.ROLLOUT: "generation",
     Stage.REWARD: "the reward",
     Stage.ACTOR_LOGPROB: "the old log-probs",
