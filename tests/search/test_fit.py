@@ -91,7 +91,7 @@ def test_bad_options_are_refused(tmp_path, options, expected):
 
 
 def write_job(folder, **changes):
-    """A script whose workers cannot be probed. Returns `fit`'s arguments for three candidates."""
+    """A script whose workers cannot be probed. Returns `fit`'s arguments."""
     write_script(folder, entry="entry")
     (folder / "site.json").write_text(json.dumps(write_stand_in(folder)))
     entry = (folder / "entry.py").read_text()
@@ -106,12 +106,11 @@ def write_job(folder, **changes):
 @pytest.mark.verl
 @pytest.mark.nvml
 def test_it_ends_with_the_overrides_to_paste_and_goes_on_with_the_same_search(tmp_path, nvml):
-    options = *write_job(tmp_path), "--force-response-length", "--max-runs", 5
+    options = *write_job(tmp_path), "--force-response-length", "--vary=actor_micro_batch=1,2"
     found = rlvram_json("fit", *options, cwd=tmp_path)
     assert set(found["overrides"]) == {
         "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
         "actor_rollout_ref.actor.ppo_micro_batch_size=null",
-        "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=2",
         "actor_rollout_ref.rollout.gpu_memory_utilization=0.4",
     }
     assert (found["tokens_per_second"], found["own_tokens_per_second"]) == (200, 100)
