@@ -24,9 +24,9 @@ def fitted(memory: Memory, stage: str) -> dict[Split, Case]:
     """The splits whose worst case was within the margin, each with the least offload that was."""
     found: dict[Split, Case] = {}
     for case in memory.measured:
-        if case.stage == stage and case.split and not case.response_tokens and memory.fits(case):
-            if case.split not in found or len(case.offload) < len(found[case.split].offload):
-                found[case.split] = case
+        split, is_at_cap = case.split, case.stage == stage and not case.response_tokens
+        if split and is_at_cap and memory.fits(case):
+            found[split] = min(found.get(split, case), case, key=lambda each: len(each.offload))
     return dict(sorted(found.items()))
 
 

@@ -16,11 +16,12 @@ ENGINE_COLUMNS, FUSED_KERNELS = RESTART_COLUMNS[:4], RESTART_COLUMNS[4]
 # with the weight of so many repeated start-ups, and more if repeated ones show more.
 _USUAL_OFFSET, _OFFSET_DEGREES = 0.02, 6
 
-# What is believed before any timing, of the logarithm of the generation's time: its slope along
-# each feature (the cache, tensor parallelism, eager mode, the sequences served at once), the doubt in that slope, and the distance over which the curve may bend. These only
-# choose what to try and rank what was timed. No interval uses them.
+# What is believed before any timing, of the logarithm of the generation's time. For each feature
+# (the cache, tensor parallelism, eager mode, the sequences served at once): its slope, the doubt in
+# that slope, and the distance over which the curve may bend. These only choose what to try and
+# rank what was timed. No interval uses them.
 _BELIEFS = ((-0.2, 0.2, 0.5), (0.08, 0.1, 1.5), (0.2, 0.2, 2.0), (-0.2, 0.2, 1.5))
-_BEND = 0.04
+_BEND = 0.05
 # The KV cache is what the engine's share leaves beside the weights (as of a 7B model on 80 GB) and
 # the few copies of a row of logits that it keeps free for each sequence.
 _WEIGHTS_SHARE, _SAMPLER_MIB = 0.17, 4.0
@@ -59,7 +60,7 @@ def engine_in(settings: Settings) -> Engine:
 
 
 class Speeds:
-    """The generation's time by engine, from start-ups that generated the same prompts and lengths."""
+    """The generation's time by engine, from start-ups with the same prompts and lengths."""
 
     def __init__(
         self,

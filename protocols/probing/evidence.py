@@ -108,12 +108,11 @@ class Evidence:
     def is_ruled_out(self, engine: Engine) -> bool:
         """Whether this engine, or one that needs no more, has failed for memory."""
         for failed, startup in self.unstarted:
+            is_as_bad = startup.out_of_memory and engine.needs_as_much_as(failed)
             if startup.cache_too_small:
-                if engine not in self.engines and engine.has_no_more_cache_than(failed):
-                    return True
-            elif startup.out_of_memory and engine not in self.engines:
-                if engine.needs_as_much_as(failed):
-                    return True
+                is_as_bad = engine.has_no_more_cache_than(failed)
+            if is_as_bad and engine not in self.engines:
+                return True
         launched = [Case(stage, None, self.choices.launched_offload) for stage in AWAKE]
         return any(
             tried != engine and engine.needs_as_much_as(tried) and memory.is_barred(case, True)

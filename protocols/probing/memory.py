@@ -135,7 +135,7 @@ class Memory:
         return peak <= self.limit_mib and feared <= self.capacity_mib
 
     def fits(self, case: Case) -> bool | None:
-        """Whether it stays within the margin at the worst case. None if the probes leave it open."""
+        """Whether its worst case is within the margin. None if the probes leave it open."""
         if case not in self._verdicts:
             self._verdicts[case] = self._verdict(case)
         return self._verdicts[case]

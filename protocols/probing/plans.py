@@ -38,6 +38,9 @@ class Leeway(NamedTuple):
     change_loss: bool = False
 
 
+_NO_LEEWAY = Leeway()
+
+
 class _Ceiling(NamedTuple):
     """What a failed proof showed of one stage."""
 
@@ -65,7 +68,7 @@ def changes_of(evidence: Evidence, plan: Plan) -> Settings:
 
 
 def peaks_of(evidence: Evidence, plan: Plan) -> dict[str, float]:
-    """The expected worst-case peak of each training stage, and under ROLLOUT of the awake engine."""
+    """Each training stage's expected worst-case peak, and under ROLLOUT the awake engine's."""
     study = evidence.studies.get(plan.fused, evidence.main)
     asleep_mib = evidence.asleep_mib(plan.engine, study)
     peaks = {
@@ -79,7 +82,7 @@ class Planner:
     """Ranks plans by a step's seconds, with a small cost for each change and for less headroom."""
 
     def __init__(
-        self, evidence: Evidence, proofs: Sequence[Proof] = (), leeway: Leeway = Leeway()
+        self, evidence: Evidence, proofs: Sequence[Proof] = (), leeway: Leeway = _NO_LEEWAY
     ) -> None:
         self.evidence, self.leeway = evidence, leeway
         self.step_seconds = evidence.main.timings.step_seconds()
@@ -89,7 +92,7 @@ class Planner:
         self._trainings: dict[Any, _Option | None] = {}
 
     def plans(self, change_cost: float = CHANGE_COST) -> list[tuple[float, Plan]]:
-        """For each engine, offload and kind of kernel, the best splits. The cheapest comes first."""
+        """The best splits for each engine, offload and kind of kernel, the cheapest first."""
         evidence, found = self.evidence, []
         for offload in evidence.choices.offloads:
             for engine in self.engines(offload):

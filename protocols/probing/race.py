@@ -72,6 +72,17 @@ def close_calls(
     return [(stage, split) for _, stage, split in sorted(found)]
 
 
+def blurred_leaders(timings: Timings, entrants: Entrants) -> Iterator[tuple[str, Split]]:
+    """The fastest splits, until their times are sharp enough to compare with other kernels'."""
+    step_seconds = timings.step_seconds()
+    for stage, splits in entrants.items():
+        timed = _timed(timings, stage, splits)
+        if leader := min(timed, key=timed.__getitem__, default=None):
+            blur = timed[leader].error * timed[leader].seconds / step_seconds
+            if blur > _MATTERS / 2 and timings.calls[stage][leader] < _MOST_CALLS:
+                yield stage, leader
+
+
 def _timed(timings: Timings, stage: str, splits: list[Split]) -> dict[Split, Estimate]:
     return {split: found for split in splits if (found := timings.working(stage, split))}
 

@@ -72,6 +72,7 @@ class Errand(TypedDict, total=False):
     aim_seconds: float  # probes that only look for more speed end within this time of the launch
     tune: bool  # False: the training stages are known from another start-up
     compare_rollout: bool  # time the generation well enough to compare it with other start-ups'
+    compare_kernels: bool  # and the training stages, with those under the other kernels
     rollout_prompts: int  # as many as the other start-ups generated for
     rollout_to_beat_seconds: float  # a generation that is clearly slower needs no more timings
 

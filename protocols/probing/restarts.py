@@ -13,7 +13,7 @@ from .engines import ENGINE_COLUMNS, FUSED_KERNELS, Engine
 from .evidence import Evidence
 from .plans import Plan, Planner
 
-_WORTH_A_STARTUP = 0.002  # of a step: the least expected gain to restart for
+_WORTH_A_STARTUP = 0.001  # of a step: the least expected gain to restart for
 _USUAL_TIMINGS = 6
 
 
@@ -34,9 +34,9 @@ def best_restart(evidence: Evidence) -> Restart | None:
         return Restart(math.inf, min(untried, key=_cost)[1].engine) if untried else None
     if not evidence.speeds.measured:
         return None
-    if own not in evidence.engines and own not in failed:
-        if planner.has_room(own, evidence.choices.launched_offload):
-            return Restart(math.inf, own)  # every gain is measured from it
+    is_untried = own not in evidence.engines and own not in failed
+    if is_untried and planner.has_room(own, evidence.choices.launched_offload):
+        return Restart(math.inf, own)  # every gain is measured from it
     best_cost, best = plans[0]
     found = [_explored(planner, best_cost, best, *each) for each in trials]
     chosen = chosen_plan(planner)

@@ -89,7 +89,7 @@ class _Agenda:
         yield self._probe(lengths.next_length(self.memory, self.choices.stages, wanted)), None
 
     def _own_settings(self) -> Iterator[Wish]:
-        """See whether they fit. Where they do not, find what does, and up to which length they do."""
+        """See whether they fit. If not, find what does, and the length up to which they do."""
         choices, memory = self.choices, self.memory
         for stage, own in choices.own.items():
             yield self._probe(climb.towards(memory, stage, own.dynamic, own.size, True)), None
@@ -154,6 +154,9 @@ class _Agenda:
         share = min(share, self.clock.share_of(_TUNING_STEPS * self.timings.step_seconds()))
         for stage, split in race.close_calls(self.timings, entrants, own):
             yield timing(stage, split), share
+        if self.orders.get("compare_kernels"):
+            for stage, split in race.blurred_leaders(self.timings, entrants):
+                yield timing(stage, split), share
         if len(self.results) < LEAST_PROBES:  # so few are cheap, and they narrow the interval
             each = [(stage, split) for stage in entrants for split in entrants[stage]]
             each.sort(key=lambda pair: self.timings.calls[pair[0]].get(pair[1], 0))
@@ -197,7 +200,9 @@ class _Agenda:
             ):
                 prompts //= 2
         logs = [math.log(seconds) for _, seconds in timed]
-        if len(logs) < (2 if self._compares_rollout() else 1):
+        # A start-up that is only for other kernels has an engine that another has timed.
+        is_known = self.orders.get("tune") and not self.orders.get("compare_rollout")
+        if len(logs) < (2 if self._compares_rollout() else 0 if is_known else 1):
             yield self._rollout(prompts), None
         elif self._compares_rollout():
             squares, degrees = scatter([logs])

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .advice import advise
 from .engines import ENGINE_COLUMNS, FUSED_KERNELS, Engine
 from .evidence import AWAKE, Evidence, probed_startups
 from .history import RESPONSE_LENGTH, SPEED, NextStartup, ProbeSpace, Startup
@@ -16,7 +15,7 @@ from .restarts import best_restart, other_kernels
 from .stages import SPLIT_COLUMNS, UTILIZATION
 
 _MOST_DEATHS = 3  # start-ups that a probe may end before the search makes do with what it has
-_FIRST_SHARE = 0.45  # of the time, for the first start-up, if others may follow
+_FIRST_SHARE = 0.4  # of the time, for the first start-up, if others may follow
 _UNLIMITED_SECONDS, _UNLIMITED_AIM_SECONDS = 7 * 86400.0, 7200.0  # for a search with no deadline
 _LEAST_ROLLOUTS, _USUAL_ROLLOUTS = 3, 5  # in the time of a restart, with its warm-up
 
@@ -44,12 +43,12 @@ def next_startup(
     )
     aim_seconds = _UNLIMITED_AIM_SECONDS if seconds_left is None else seconds_left
     may_restart = space.on_gpus and space.goal == SPEED
-    orders["compare_rollout"] = (
-        may_restart
-        and runs_left > 1
-        and bool(space.restarts or space.values.keys() & {*ENGINE_COLUMNS})
-    )
-    orders["aim_seconds"] = aim_seconds * (_FIRST_SHARE if orders["compare_rollout"] else 1)
+    listed = {**space.restarts, **space.values} if may_restart and runs_left > 1 else {}
+    varied = {name for name, each in listed.items() if name not in space.held and each}
+    orders["compare_rollout"] = not varied.isdisjoint(ENGINE_COLUMNS)
+    orders["compare_kernels"] = FUSED_KERNELS in varied
+    is_shared = orders["compare_rollout"] or orders["compare_kernels"]
+    orders["aim_seconds"] = round(aim_seconds * (_FIRST_SHARE if is_shared else 1), 1)
     if not probed_startups(startups):
         settings = _next_on_the_ladder(space, startups)
         return None if settings is None else NextStartup(settings, orders)
@@ -58,18 +57,18 @@ def next_startup(
     if orders["seconds"] < 1.25 * max(each.job["seconds_to_start"] for each in evidence.probed):
         return None
     orders["lengths"] = evidence.probed[0].job["lengths"]
-    if not any(each.startup.log and each.startup.log["ended"] for each in evidence.probed):
-        if going_on := _after_a_death(evidence, startups, orders):
-            return going_on
-    if may_restart and not failure(space, startups):
-        if restart := _restart(evidence, startups, orders, aim_seconds, runs_left):
-            return restart
-    if not failure(space, startups) and advise(space, startups) is None:
-        offloads = evidence.choices.offloads
-        if all(evidence.awake_fits(e, o) is False for e in evidence.engines for o in offloads):
-            settings = _leaner_start(space, startups)
-            return None if settings is None else NextStartup(settings, orders)
-    return None
+    has_ended = any(each.startup.log and each.startup.log["ended"] for each in evidence.probed)
+    if not has_ended and (going_on := _after_a_death(evidence, startups, orders)):
+        return going_on
+    if failure(space, startups):
+        return None
+    if may_restart and (restart := _restart(evidence, startups, orders, aim_seconds, runs_left)):
+        return restart
+    offloads = evidence.choices.offloads
+    if any(evidence.awake_fits(e, o) is not False for e in evidence.engines for o in offloads):
+        return None
+    settings = _leaner_start(space, startups)  # the engine started, but is above the margin
+    return None if settings is None else NextStartup(settings, orders)
 
 
 def failure(space: ProbeSpace, startups: Sequence[Startup]) -> str:
@@ -96,7 +95,7 @@ def failure(space: ProbeSpace, startups: Sequence[Startup]) -> str:
 
 
 def proof_seconds(startups: Sequence[Startup]) -> float | None:
-    """How long a proof of the fastest settings should take to start, step twice and pass the worst case."""
+    """How long a proof of the fastest settings takes for its start, steps and worst case."""
     probed = probed_startups(startups)
     if not any(each.results for each in probed):
         return None
@@ -210,25 +209,24 @@ def _restart(
     start_seconds = max(each.job["seconds_to_start"] for each in evidence.probed)
     if restart and plans and seconds < start_seconds + _LEAST_ROLLOUTS * rollout_seconds:
         restart = None
-    count = max(
-        1, min(runs_left, int(seconds / (start_seconds + _USUAL_ROLLOUTS * rollout_seconds)))
-    )
+    usual_seconds = start_seconds + _USUAL_ROLLOUTS * rollout_seconds
+    count = max(1, min(runs_left, int(seconds / usual_seconds)))
 
     # Other kernels leave the generation alone, so one start-up can try them beside an engine.
     tried = [each.settings.get(FUSED_KERNELS, source.fused) for each in startups]
     tuning_seconds = _tuning_seconds(source.results, source.job["seconds_to_start"])
     fused = other_kernels(evidence, tried)
     is_next = not restart or len(evidence.engines) > 1 or runs_left == 1
-    if not is_next or seconds < start_seconds + tuning_seconds + (
-        seconds / count if restart and count > 1 else 0
-    ):
+    timing_seconds = _LEAST_ROLLOUTS * rollout_seconds if restart else 0
+    if not is_next or seconds < start_seconds + tuning_seconds + timing_seconds:
         fused = None
     if not restart and fused is None:
         return None
 
     engine = restart.engine if restart else source.engine
     orders["tune"], orders["compare_rollout"] = fused is not None, bool(restart)
-    orders["aim_seconds"] = start_seconds + tuning_seconds
+    orders["compare_kernels"] = fused is not None
+    orders["aim_seconds"] = start_seconds + 2 * tuning_seconds
     if restart:
         extra_seconds = 0 if fused is None else tuning_seconds
         orders["aim_seconds"] = (seconds - extra_seconds) / count + extra_seconds
@@ -248,7 +246,7 @@ def _restart(
 
 
 def _tuning_seconds(results: Sequence[ProbeResult], start_seconds: float) -> float:
-    """The time for the training stages a second time: half of what they first took, but for the climb."""
+    """The time to tune the training stages again: the climb, and half of the timings."""
     ends = [start_seconds, *(each["elapsed_seconds"] for each in results)]
     return sum(
         max(0, end - begin) * (1 if result["batch"] == WORST_CASE else 0.5)
