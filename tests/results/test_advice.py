@@ -88,7 +88,32 @@ SOURCES = {
 @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
 def test_a_micro_batch_is_lowered_only_above_1(source):
     assert "micro_batch" not in advised(source(1) + failure("update_actor"))
-    assert "Lower actor_micro_batch" in advised(source(2) + failure("update_actor"))
+    assert "lower actor_micro_batch" in advised(source(2) + failure("update_actor"))
+
+
+@pytest.mark.parametrize(
+    ("more", "warning"),
+    [
+        ("trainer.use_v1=True", ""),
+        (f"{ACTOR}.loss_agg_mode=seq-mean-token-mean", ""),
+        ("", "may change its loss: the release of verl is not known"),
+        (f"trainer.use_v1=True {ACTOR}.loss_agg_mode=seq-mean-token-sum-norm", "loss_scale_factor"),
+    ],
+)
+def test_a_micro_batch_that_changes_the_loss_is_the_last_resort(more, warning):
+    settings = banner(f"{MICRO_BATCH}=4", *more.split())
+    update = advised(settings + failure("update_actor"))
+    assert update.startswith("Lower actor_micro_batch") == (not warning)
+    assert ("If that is not enough, lower actor_micro_batch" in update) == bool(warning)
+    assert warning in update
+    assert "loss" not in advised(settings + failure("compute_log_prob"))
+
+
+def test_from_0_8_a_critic_has_a_token_budget_whatever_its_micro_batch():
+    settings = banner("trainer.use_v1=True", "critic.ppo_micro_batch_size_per_gpu=4")
+    text = advised(settings + failure("update_critic"))
+    assert "Lower ++critic.ppo_infer_max_token_len_per_gpu" in text
+    assert "micro_batch" not in text
 
 
 def test_a_hint_in_the_log_is_not_a_setting():
@@ -97,7 +122,7 @@ def test_a_hint_in_the_log_is_not_a_setting():
 
 def test_the_campaigns_settings_beat_the_logs_and_its_stage_only_fills_in():
     log = scan([(banner(f"{MICRO_BATCH}=1") + failure("f")).encode()])
-    row = Configuration(configuration_id="a", gpu_count=1, actor_micro_batch=4)
+    row = Configuration(configuration_id="a", gpu_count=1, actor_micro_batch=4, verl_version="0.9")
     found = log.diagnosis(1, settings=row.settings(), stage="actor_update")
     assert found.stage == "actor_update"
     assert found.advice.startswith("Lower actor_micro_batch")
@@ -118,7 +143,7 @@ def test_dynamic_batches_lower_their_budget_while_it_holds_more_than_a_sequence(
     dynamic = (f"{ACTOR}.use_dynamic_bsz=True", "data.max_response_length=1536")
     roomy = advised(banner(*dynamic, f"{budget}=4096") + failure(function))
     tight = advised(banner(*dynamic, f"{budget}=2048") + failure(function))
-    assert f"Lower {budget}" in roomy
+    assert f"lower {budget}" in roomy.lower()
     assert budget not in tight
     assert "sequence_parallel_size) and divide each max_token_len_per_gpu" in tight
     assert "micro_batch" not in roomy + tight
@@ -186,7 +211,7 @@ def test_advice_gives_verls_key_for_every_setting():
         (failure("update_critic", "backward"), r"critic\.ppo_micro", "actor_micro"),
         (
             banner(f"{ROLLOUT}.free_cache_engine=False") + failure("update_actor"),
-            "turn on free_cache_engine",
+            "Turn on free_cache_engine",
             "gradient",
         ),
         (

@@ -263,7 +263,7 @@ def test_only_finished_fatal_lines_are_counted():
 @pytest.mark.parametrize(
     ("name", "stage", "advice"),
     [
-        ("torch_oom_actor_update", "actor_update", "Lower actor_micro_batch (actor_rollout_ref."),
+        ("torch_oom_actor_update", "actor_update", "lower actor_micro_batch (actor_rollout_ref."),
         ("torch_oom_weight_sync", "weight_sync", "Lower vllm_gpu_memory_utilization"),
         ("cumem_wake_up", "weight_sync", "Lower vllm_gpu_memory_utilization"),
         ("vllm_startup_free_memory", "initializing", "Lower vllm_gpu_memory_utilization"),

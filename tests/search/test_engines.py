@@ -13,11 +13,12 @@ from support.verl import NEWEST, search_path, verl_folder
 
 from rlvram.frameworks.verl.overrides import spell
 from rlvram.frameworks.verl.scripts.columns import column_orders, script_changes
-from rlvram.frameworks.verl.scripts.paste import proven_overrides
+from rlvram.launch.payload.rlvram_verl.changed_keys import changed_keys
 from rlvram.launch.payload.rlvram_verl.columns import choose
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
+from rlvram.results.audit.overrides import applied_overrides
 
 # A mini batch has 32 sequences, and a step 128.
 BATCHES = words(
@@ -81,8 +82,14 @@ def test_candidates_reach_the_engines_own_keys(
     arguments = [*BATCHES, *MICRO, *own]
     write_launch(tmp_path / "seen", [f"--config-name={name}", *arguments], version)
     write_launch(tmp_path / "unseen", [f"--config-name={name}", *arguments])
-    plan, without_verl = search(tmp_path / "seen"), search(tmp_path / "unseen")
+    plan, without_verl = (
+        search(tmp_path / "seen"),
+        search(tmp_path / "unseen", verl_version=version),
+    )
     assert plan.configurations.keys() == without_verl.configurations.keys()
+    if version != NEWEST:  # there the split changes the loss, so it grows only if that is asked for
+        assert values_of(plan, "actor_micro_batch") == {1, 2, 4}
+        plan = search(tmp_path / "seen", varied={"actor_micro_batch": [1, 2, 4, 8, 16, 32]})
     assert values_of(plan, "actor_micro_batch") == {n for n in (1, 2, 4, 8, 16) if n <= sequences}
     _, tree = composed(configs_of(version), name, arguments)
     rows = list(plan.configurations.values())
@@ -195,7 +202,8 @@ def test_verl_0_1_gets_micro_batches_for_all_its_gpus(tmp_path):
     plan = search(tmp_path)
     own = plan.configurations["own"]
     assert (own.actor_micro_batch, own.ref_logprob_micro_batch) == (8, 16)  # from its own YAML
-    assert values_of(plan, "actor_micro_batch") == {2, 4, 8, 16, 32}
+    largest = search(tmp_path, maximize="actor_micro_batch")
+    assert values_of(largest, "actor_micro_batch") == {2, 4, 8, 16, 32}
     _, tree = composed(configs_of("0.1"), "ppo_trainer", arguments)
     chosen = chosen_for(own, tree)
     keys, _ = composed(configs_of("0.1"), "ppo_trainer", [*arguments, *plain_overrides(chosen)])
@@ -216,15 +224,20 @@ def test_pasted_overrides_compose_to_the_runs_settings_whatever_the_yaml_spells(
         "  rollout:\n    log_prob_micro_batch_size: 16\n"
         "    engine_kwargs: {vllm: {gpu_memory_utilization: 0.8}}\n"
     )
-    script = write_launch(tmp_path, [f"--config-path={tmp_path}", "-cn", "mine", *BATCHES])
+    write_launch(tmp_path, [f"--config-path={tmp_path}", "-cn", "mine", *BATCHES])
     rows = search(tmp_path).configurations
     own = rows["own"]
     assert (own.actor_micro_batch, own.vllm_gpu_memory_utilization) == (1, 0.8)
     before, tree = composed(tmp_path, "mine", BATCHES)
     chosen = chosen_for(rows["mb2-util0.6-offload1-optimizer_offload0"], tree)
-    applied = {key: {"value": value, "existed": key in before} for key, value in chosen.items()}
+    changed = changed_keys(tree, chosen)
+    assert changed < chosen.keys()
+    applied = {
+        key: {"value": value, "existed": key in before, "changed": key in changed}
+        for key, value in chosen.items()
+    }
     as_run = [f"++{each}" for each in plain_overrides(chosen)]
-    pasted, _ = composed(tmp_path, "mine", [*BATCHES, *proven_overrides(applied, script)])
+    pasted, _ = composed(tmp_path, "mine", [*BATCHES, *applied_overrides(applied)])
     assert pasted == composed(tmp_path, "mine", [*BATCHES, *as_run])[0]
     assert pasted[f"{A}.rollout.engine_kwargs.vllm.gpu_memory_utilization"] == 0.6
     assert pasted[f"{A}.actor.ppo_micro_batch_size"] is None
@@ -239,7 +252,7 @@ def test_an_asynchronous_trainer_keeps_its_own_gpus_and_stops_after_its_steps(tm
     )
     arguments += MICRO
     entry = "verl.experimental.fully_async_policy.fully_async_main"
-    script = write_launch(tmp_path, arguments, entry=entry)
+    write_launch(tmp_path, arguments, entry=entry)
     plan = search(tmp_path)
     assert values_of(plan, "gpu_count") == {8}
     assert values_of(plan, "actor_micro_batch") == {1, 2, 4, 8}
@@ -250,7 +263,7 @@ def test_an_asynchronous_trainer_keeps_its_own_gpus_and_stops_after_its_steps(tm
     assert not any(key.startswith("trainer.") for key in chosen)
     assert chosen["rollout.total_rollout_steps"] == 2 * 6 * 4  # four updates to a step
     applied = {key: {"value": value, "existed": True} for key, value in chosen.items()}
-    assert not any("total_rollout" in each for each in proven_overrides(applied, script))
+    assert not any("total_rollout" in each for each in applied_overrides(applied))
 
 
 @pytest.mark.parametrize(

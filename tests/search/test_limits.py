@@ -22,7 +22,7 @@ def values(count, scale=1):
     ],
 )
 def test_fit_counts_its_own_axes_too(tmp_path, varied, expected):
-    write_script(tmp_path)
+    write_script(tmp_path, more="trainer.use_v1=True")  # so the split does not change the loss
     options = [f"--vary={column}={values(count)}" for column, count in varied.items()]
     done = rlvram("fit", "run.sh", "--dry-run", *options, cwd=tmp_path, exit_code=2)
     assert expected in " ".join(done.stderr.split())

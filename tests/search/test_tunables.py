@@ -10,7 +10,7 @@ from support.engines import search, values_of, words, write_launch
 from rlvram.estimate.metadata import from_checkpoint
 from rlvram.frameworks.verl.tunables import TUNABLE, TUNABLES
 from rlvram.orchestrator.authoring.budget import reserved_gpu_hours
-from rlvram.orchestrator.authoring.fit import candidates as fit_candidates
+from rlvram.orchestrator.authoring.fit import found
 from rlvram.orchestrator.authoring.script_protocol import Resources
 from rlvram.orchestrator.authoring.suggestion import suggestion_with_plan
 from rlvram.protocols.configuration import Configuration
@@ -31,7 +31,7 @@ GRPO = (
     "algorithm.adv_estimator=grpo A.rollout.name=vllm A.model.path=Qwen/Qwen2.5-3B-Instruct "
     "data.train_batch_size=1024 data.max_prompt_length=512 data.max_response_length=1024 "
     "A.actor.ppo_mini_batch_size=256 A.rollout.n=5 A.actor.use_kl_loss=True "
-    "trainer.n_gpus_per_node=8"
+    "trainer.n_gpus_per_node=8 trainer.use_v1=True"  # so the split does not change the loss
 )
 QWEN_7B = "A.model.path=Qwen/Qwen2.5-7B-Instruct"
 
@@ -105,7 +105,7 @@ def test_without_predictions_fit_keeps_near_the_script_and_keeps_its_name(tmp_pa
     write_launch(tmp_path, words(f"{GRPO} {micro_batches(2, 8)}"))
     guided = search(tmp_path)
     monkeypatch.setattr(from_checkpoint, "known_models", dict)
-    monkeypatch.setattr(fit_candidates, "known_models", dict)
+    monkeypatch.setattr(found, "known_models", dict)
     monkeypatch.setattr(from_checkpoint, "_from_hub", lambda *_: pytest.fail("It asked the hub."))
     plain = search(tmp_path)
     assert plain.path == guided.path

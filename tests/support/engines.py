@@ -10,7 +10,7 @@ from rlvram.orchestrator.authoring.fit.candidates import FitRequest
 from rlvram.orchestrator.authoring.fit.search_protocol import draft_search
 from rlvram.slurm.site import Site
 
-from .verl import verl_folder
+from .verl import NEWEST, verl_folder
 
 A = "actor_rollout_ref"
 
@@ -30,7 +30,9 @@ def write_launch(folder, arguments, version=None, entry="verl.trainer.main_ppo",
 
 
 def search(folder, **options):
-    """The plan of `fit run.sh` in the folder."""
+    """The plan of `fit run.sh` in the folder. Without its own verl, it has the newest."""
+    if not (folder / "verl").exists():
+        options.setdefault("verl_version", NEWEST)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         return draft_search(FitRequest(folder / "run.sh", **options), Site())

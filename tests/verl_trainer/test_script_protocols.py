@@ -140,7 +140,8 @@ def test_init_gives_only_the_columns_that_were_asked_for(tmp_path):
 def test_suggest_varies_the_size_that_the_script_uses(tmp_path, dynamic):
     script = write_script(tmp_path, more=f"actor_rollout_ref.actor.use_dynamic_bsz={dynamic}")
     out = tmp_path / "check.json"
-    answer = rlvram_json("suggest", script, "--accelerator", "H100", "--out", out)
+    options = ["--accelerator", "H100", "--verl-version", "0.9.1"]
+    answer = rlvram_json("suggest", script, *options, "--out", out)
     size = "max_tokens_per_gpu" if dynamic else "actor_micro_batch"
     assert len({each["settings"][size] for each in answer["fitting"]}) > 2
     plan = load_plan(out)

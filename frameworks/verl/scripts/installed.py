@@ -7,7 +7,9 @@ from contextlib import suppress
 from .reading import Script
 from .settings import script_settings
 
-_CHOOSE_AN_ENVIRONMENT = ("conda", "mamba", "micromamba", "module", "uv")
+_ACTIVATES = re.compile(r"""(?:^|\s)(?:source|\.) +["']?([\w./-]+/bin/activate)\b""")
+# Only running the script would show which environment one of these chooses.
+_CHOOSES = re.compile(r"\b(activate|(module|spack) load|(conda|mamba|uv|poetry|pixi) run)\b")
 
 
 def installed_version(script: Script, python: str | None = None) -> str | None:
@@ -17,10 +19,17 @@ def installed_version(script: Script, python: str | None = None) -> str | None:
     """
     if version := script_settings(script).config.verl_version:
         return version
-    words = [word for command in script.launch.commands for word in command]
-    if any(word in _CHOOSE_AN_ENVIRONMENT for word in words):
-        return None  # only running the script would show which
-    named = [word for word in words if re.search(r"/bin/(python[\d.]*|activate)$", word)]
+    named = []
+    for path in script.launch.files:
+        try:
+            text = re.sub(r"(?m)^\s*#.*", "", path.read_text(errors="replace"))
+        except OSError:
+            return None
+        if _CHOOSES.search(_ACTIVATES.sub("", text)):
+            return None
+        named += _ACTIVATES.findall(text)
+    words = (word for command in script.launch.commands for word in command)
+    named += [word for word in words if re.search(r"/bin/python[\d.]*$", word)]
     search_path = script.launch.variables.get("PATH") or script.environment.get("PATH")
     python = named[-1] if named else python or shutil.which("python3", path=search_path)
     if not python:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ....estimate.calibration.estimator import Prediction
 from ....estimate.launches import script_cases
 from ....estimate.observations import calibrated_estimator
 from ....frameworks.verl.keys import ACTOR, ROLLOUT
@@ -23,6 +24,7 @@ from ....protocols.probing.stages import (
     UTILIZATION,
 )
 from ....protocols.search.candidates import SPEED
+from ....protocols.vocabulary import Label
 from .found import LocalModels, ModelShape
 from .request import FitRequest, parsed_row
 
@@ -229,20 +231,18 @@ class StartUps:
         return start
 
     def _predicted_to_fit(self, first: Columns) -> Columns:
-        """Keep the script's rollout settings, unless a prediction rules them out and not others."""
+        """Keep the script's rollout settings, unless they are predicted to fail and others not."""
         try:
-            [verdict] = self._verdicts([first])
-            options = list(self._other_rollouts(first)) if verdict == "no" else []
-            verdicts = self._verdicts(options) if options else []
+            if not _is_expected_to_fail(*self._predictions([first])):
+                return first
+            starts = list(self._other_rollouts(first))
+            predicted = zip(starts, self._predictions(starts), strict=True)
         except InputError:  # nothing can be predicted
             return first
-        ranked = (
-            o
-            for wanted in ("fits", "likely")
-            for o, v in zip(options, verdicts, strict=True)
-            if v == wanted
-        )
-        return next(ranked, first)
+        hopeful = [(start, each) for start, each in predicted if not _is_expected_to_fail(each)]
+        likely = (start for start, each in hopeful if each.predicted_state == Label.WITHIN_MARGIN)
+        leanest = min(hopeful, key=lambda pair: pair[1].peak_mib)[0] if hopeful else first
+        return next(likely, leanest)
 
     def _other_rollouts(self, first: Columns) -> Iterator[Columns]:
         """Yield starts with other rollout settings, the smallest changes first."""
@@ -258,8 +258,8 @@ class StartUps:
             for share in sorted(shares, key=lambda each: abs(each - own)):
                 yield start | {UTILIZATION: share}
 
-    def _verdicts(self, starts: list[Columns]) -> list[str]:
-        """Predict each start as `fits`, `likely`, `unlikely` or `no`, over the proof's steps."""
+    def _predictions(self, starts: list[Columns]) -> list[Prediction]:
+        """Predict each start over the proof's steps, since probes also meet the optimizer."""
         steps = {"total_training_steps": self.baseline["total_training_steps"]}
         rows = [
             self.baseline | start | steps | {"configuration_id": f"start{number}"}
@@ -270,8 +270,8 @@ class StartUps:
         plan = plan_from_document(document, self.script.folder / "starts.json")
         gpu = {"accelerator": self.request.resources.accelerator}
         cases = script_cases(plan, LocalModels({}), stated=gpu, script=self.script)
-        verdicts = []
-        for each in map(calibrated_estimator([]).predict, cases):
-            guess = "likely" if each.predicted_state == "within_margin" else "unlikely"
-            verdicts.append(guess if each.verdict == "measure" else each.verdict)
-        return verdicts
+        return list(map(calibrated_estimator([]).predict, cases))
+
+
+def _is_expected_to_fail(prediction: Prediction) -> bool:
+    return prediction.verdict == "no" or prediction.predicted_state == Label.MEMORY_FAILURE
