@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import psutil
 import torch
 import transformers
+from rlvram_verl.probing.engines import can_switch_offload
 from rlvram_verl.probing.remote import WorkerFailure
 from rlvram_verl.probing.training import InvalidProbe
 from support.local_workers import build_config, build_workers, legacy_step, probe, v1_step
@@ -91,8 +92,9 @@ def of_v1_with_lora(model):
         probe(runner, "actor_update", "real", 1, **each)["moving_seconds"]
         for each in ({"parameter_offload": True, "optimizer_offload": True}, {})
     ]
+    # glibc maps a block of over 32 MiB by itself, so these logits leave no holes in the heap.
     found["peaks"] = [
-        probe(runner, "actor_logprob", "worst_case", None, 120, rollout_logprob_micro_batch=size)
+        probe(runner, "actor_logprob", "worst_case", None, 152, rollout_logprob_micro_batch=size)
         for size in (16, 32, 16)
     ]
     found["is_unchanged"] = state_of(actor.engine) == before
@@ -123,10 +125,28 @@ def of_legacy_with_critic(model):
     return found
 
 
+def of_fsdp2_without_padding(model):
+    more = [f"{ACTOR}.strategy=fsdp2", "actor_rollout_ref.model.use_remove_padding=True"]
+    more += [f"{ACTOR}.fsdp_config.use_no_sync_for_gradient_accumulation=True"]
+    more += [f"{ACTOR}.use_kl_loss=False"]
+    config = build_config(model, [*OVERRIDES, *more])
+    workers = build_workers(config)
+    runner, actor = v1_step(config, workers), workers["actor"].actor
+    runner.batch |= SCRIPTS_BATCH
+    with inputs_of(actor.engine) as shapes:
+        probe(runner, "actor_update", "worst_case", **DYNAMIC | {"max_tokens_per_gpu": 75})
+    dr_grpo = difference(runner, actor, "seq-mean-token-sum-norm", actor_micro_batch=2)
+    policy = f"{ACTOR}.fsdp_config.offload_policy=True"
+    with_policy = build_workers(build_config(model, [*OVERRIDES, *more, policy]))["actor"].actor
+    switchable = [can_switch_offload(each.engine) for each in (actor, with_policy)]
+    return {"shapes": shapes, "dr_grpo": dr_grpo, "can_switch_offload": switchable}
+
+
 def of_everything(model):
     write_weights(model)
     (v1, runner), legacy = of_v1_with_lora(model), of_legacy_with_critic(model)
+    fsdp2 = of_fsdp2_without_padding(model)
     most = psutil.Process().memory_info().data + 100 * 2**20
     resource.setrlimit(resource.RLIMIT_DATA, (most, most))
     too_large = error_of(runner, "actor_update", "worst_case", None, 1000, actor_micro_batch=16)
-    return {"v1": v1, "legacy": legacy, "too_large": too_large}
+    return {"v1": v1, "legacy": legacy, "fsdp2": fsdp2, "too_large": too_large}

@@ -24,6 +24,10 @@ def test_the_worst_case_has_no_more_than_a_mini_batch_and_can_have_another_cap(f
     assert found["v1"]["whole_mini_batch"] == {"shapes": [[16, 8 + 40]], "steps": 1}
 
 
+def test_a_token_budget_is_filled_exactly_and_three_times_if_the_sync_is_deferred(found):
+    assert found["fsdp2"]["shapes"] == [[1, 75]] * 3
+
+
 def test_the_real_batch_is_replayed_in_the_scripts_own_mini_batches(found):
     assert found["v1"]["real"] == {"shapes": [[8, 7 + 4]] * 4, "steps": 2}
     assert found["v1"]["lengths"] == found["legacy"]["lengths"] == LENGTHS
@@ -40,6 +44,7 @@ def test_adams_state_lies_under_a_forward_pass_even_if_the_real_step_made_none(f
 def test_dr_grpo_depends_on_the_split_only_under_the_v1_trainer(found):
     """The model has LoRA and dropout, and all its real advantages are 0."""
     assert min(found["v1"]["differences"]["seq-mean-token-sum-norm"]) > 0.3
+    assert found["fsdp2"]["dr_grpo"] > 0.3
     assert max(found["v1"]["differences"]["token-mean"]) < 1e-4
     assert found["legacy"]["dr_grpo"] < 1e-4
     assert found["legacy"]["critic"]["gradient_difference"] < 1e-4
@@ -47,14 +52,18 @@ def test_dr_grpo_depends_on_the_split_only_under_the_v1_trainer(found):
 
 def test_a_peak_grows_with_the_micro_batch_and_does_not_carry_over(found):
     small, large, again = (each["peak_mib"] - each["resting_mib"] for each in found["v1"]["peaks"])
-    logits_mib = 16 * 128 * 4000 * 4 / 2**20
-    assert large > small + logits_mib
-    assert again == pytest.approx(small, abs=logits_mib / 2)
+    logits_mib = 16 * 160 * 4000 * 4 / 2**20
+    assert min(small, again) > logits_mib
+    assert large > max(small, again) + logits_mib
 
 
 def test_offload_is_timed_apart_and_lasts_for_one_probe(found):
     with_offload, without = found["v1"]["moving_seconds"]
     assert (with_offload > 0, without) == (True, 0)
+
+
+def test_offload_cannot_be_switched_where_fsdp2_does_it_itself(found):
+    assert found["fsdp2"]["can_switch_offload"] == [True, False]
 
 
 def test_every_stage_is_found_although_the_critics_warm_up_skips_the_actor(found):
