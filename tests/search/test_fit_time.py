@@ -72,8 +72,9 @@ def test_the_hours_shorten_the_allocation_and_the_other_limits_hold(draft):
     cap = plan.protocol.resource_cap
     assert (plan.placed.minutes, cap.maximum_reserved_gpu_hours) == (45, 3)
     assert (plan.most_runs, cap.payload_timeout_seconds) == (4, 600)
-    with pytest.raises(InputError, match="under 2 min on 4 GPUs"):
-        draft(max_gpu_hours=0.1)
+    for hours in 0, 0.1, float("nan"):
+        with pytest.raises(InputError, match="under 2 min on 4 GPUs"):
+            draft(max_gpu_hours=hours)
 
 
 def test_it_asks_for_one_seed_and_seals_three(draft):

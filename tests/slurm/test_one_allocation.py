@@ -1,7 +1,9 @@
 """A search in one allocation on a real Slurm: in a job of its own, or in the user's."""
 
 import json
+import os
 import shlex
+import signal
 import subprocess
 
 import pytest
@@ -14,6 +16,7 @@ from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
 from rlvram.results.store.campaign import open_campaign
 from rlvram.results.store.history import History
+from rlvram.results.store.records import finish_order
 from rlvram.slurm.site import Site
 
 pytestmark = [pytest.mark.slurm, pytest.mark.nvml]
@@ -140,6 +143,23 @@ def test_stopping_it_inside_salloc_ends_its_run_and_spares_the_allocation(slurm,
     assert (tmp_path / "state").read_text().strip() == "RUNNING"
     [run] = rlvram_json("audit", tmp_path / "out")["answer"]["unresolved_runs"]
     assert run["reason"] == "stopped"
+
+
+@pytest.mark.slow
+def test_ctrl_c_inside_salloc_lets_the_run_finish_and_starts_no_other(slurm, nvml, tmp_path):
+    protocol = write_search(tmp_path)
+    (tmp_path / "wait").touch()
+    script = f"echo $$ >pid; exec {shlex.join(map(str, run_words(protocol)))}"
+    salloc = ["salloc", "--gpus=1", "--time=10", "bash", "-c", script]
+    with subprocess.Popen(salloc, cwd=tmp_path, stdout=subprocess.DEVNULL):
+        try:
+            wait_for((tmp_path / "jobs.txt").exists)
+            os.kill(int((tmp_path / "pid").read_text()), signal.SIGINT)
+            wait_for((tmp_path / "out" / finish_order(1)).exists)
+        finally:
+            (tmp_path / "wait").unlink()
+    answer = rlvram_json("audit", tmp_path / "out")["answer"]
+    assert (answer["startups"], answer["unresolved_runs"], answer["finished"]) == (1, [], False)
 
 
 @pytest.mark.slow

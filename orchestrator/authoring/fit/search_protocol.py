@@ -102,8 +102,8 @@ def draft_search(
     document |= {
         "configurations": rows,
         "design": "search",
-        "search": _search_keys(request, gpus, probes),
         "resource_cap": _resource_cap(request, gpus, DEFAULT_MINUTES),
+        "search": _search_keys(request, gpus, probes),
     }
     # The protocol holds only the capacity of a GPU with a short name, and an A40's is an L40S's.
     gpu = find_gpu(resources.accelerator or "")
@@ -250,13 +250,13 @@ def _resource_cap(request: FitRequest, gpus: int, placed_minutes: int) -> dict[s
     """Limit the search only as the user did, so that a later command may give it more time."""
     hours = gpus * MOST_MINUTES / 60 if request.max_gpu_hours is None else request.max_gpu_hours
     least_minutes = LEAST_MINUTES if request.is_local else LEAST_SLURM_MINUTES
-    if (affordable_minutes := int(hours * 60 / gpus + 1e-9)) < least_minutes:
+    if not (affordable_minutes := hours * 60 / gpus + 1e-9) >= least_minutes:  # or it is NaN
         cause = f"is too little: it pays for under {least_minutes} min on {counted(gpus, 'GPU')}."
         fix = f"raise it. An allocation of two hours reserves {gpus * 2}."
         raise InputError(Problem("--max-gpu-hours", cause, fix))
     return {
         "payload_timeout_seconds": request.resources.payload_seconds or MOST_MINUTES * 60,
-        "wall_minutes_per_allocation": min(placed_minutes, affordable_minutes),
+        "wall_minutes_per_allocation": min(placed_minutes, int(affordable_minutes)),
         "maximum_reserved_gpu_hours": hours,
     }
 
