@@ -49,7 +49,7 @@ def run_search(study, nvml, kills_left, draw, counts):
         study.folder, TRAINER, job.seed, job.kind, cap, max_runs=8
     )
     most_hit = draw.choice([SPARES, MOST_ALLOCATIONS])
-    spared = draw.randrange(3)  # runs that end before the kills begin, so that later ones are hit
+    spared = draw.randrange(2)  # runs that end before the kills begin, so that proofs are hit too
     finished, hit = {}, set()
     for _ in range(MOST_ALLOCATIONS):
         allocation = multiprocessing.get_context("fork").Process(
@@ -94,9 +94,9 @@ def _allocate(study, nvml):
 
 
 def _lasts_until_a_kill(study, allocation, draw):
-    """Wait for a random moment. Most of the time goes to idle checks, so half aim at a run."""
+    """Wait for a random moment. Most of the time goes to idle checks, so a third aim at a run."""
     pause_seconds = draw.expovariate(1 / MEAN_PAUSE_SECONDS)
-    if draw.random() < 0.5:
+    if draw.random() < 1 / 3:
         before = len(launches(study.protocol))
         while allocation.is_alive() and len(launches(study.protocol)) == before:
             allocation.join(0.05)

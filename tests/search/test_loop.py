@@ -6,7 +6,9 @@ import pytest
 from support.campaigns import RLVRAM, launches, rlvram_json, wait_for, write_protocol
 from support.probing_searches import probes_done, write_probing_search
 
+from rlvram.orchestrator.job_arrays import new_submission
 from rlvram.results.audit.recompute import audit_campaign
+from rlvram.results.store.campaign import open_campaign
 
 pytestmark = pytest.mark.nvml
 
@@ -69,17 +71,20 @@ def test_a_search_killed_in_its_probing_and_its_proof_loses_nothing(study):
     assert not list(study.out.glob("work/*"))
 
 
-def test_probing_that_is_refused_leads_to_whole_runs_and_stops_nothing(study):
+def test_refused_probing_and_faults_that_spares_cover_stop_nothing(study):
     trainer = """
     if config["configuration_id"].startswith("probe"):
         sys.exit("hydra.errors.ConfigCompositionException: Could not override 'data.batch'.")
+    if sum(not line.startswith("probe") for line in open("launches.txt")) <= 2:
+        sys.exit("torch.distributed.DistNetworkError: Connection reset by peer")
     train(config)
     """
-    study.protocol = write_probing_search(study.folder, trainer, max_runs=3)
+    study.protocol = write_probing_search(study.folder, trainer, max_runs=5)
     assert study.claim()["reason"] == "completed"
     audit = audit_campaign(study.out)
     assert audit.search.runs[0].result.reason == "configuration"
-    assert (audit.problems, audit.stopped, audit.answer.unresolved_runs) == ([], False, [])
+    assert (audit.problems, audit.stopped) == ([], False)
+    assert [run["reason"] for run in audit.answer.unresolved_runs] == ["communication"] * 2
     assert audit.answer.configuration_id in ("own", "lean")
 
 
@@ -104,7 +109,11 @@ def test_a_run_is_cut_off_at_the_deadline_and_the_next_allocation_goes_on(study)
     assert "needs more than" in answer.time_note
     assert "--within" in answer.time_note
     (study.folder / "quick").touch()
-    study.claim()
+    assert study.claim(exit_code=1)["claims"] == []  # as short again, so it spends no spare
+    campaign = open_campaign(study.out)
+    longer = new_submission(campaign, 1, "local", [0]) | {"wall_minutes": 10, "submitter": None}
+    campaign.store.create("submissions/00001.json", longer)
+    study.claim(env=study.env | {"RLVRAM_SUBMISSION": "1"})
     audit = audit_campaign(study.out)
     assert (audit.problems, audit.answer.configuration_id, audit.answer.time_note) == ([], "s1", "")
 
