@@ -29,7 +29,7 @@ def time_needed(evidence: Evidence) -> TimeNeeded:
     progress = f"did {required - left} of {counted(required, 'step')}"
     if start_up is not None:
         progress = f"took {duration(start_up)} to start and {progress}"
-    if read_proof_record(evidence.folder, evidence.launch).was_cut_off:
+    if not left and read_proof_record(evidence.folder, evidence.launch).was_cut_off:
         return TimeNeeded(ran, False, f"{progress}, but not the stages after them")
     if not left:
         return TimeNeeded(ran, False, f"{progress}, but did not exit")

@@ -40,7 +40,7 @@ def test_the_time_that_a_run_needs(start_up, step_ends, required, expected):
     ]
     events = Events(stages, {n: Step(seconds) for n, seconds in enumerate(step_ends, 1)})
     launch, ended = (
-        {"rule": {"required_steps": required}},
+        {"rule": {"required_steps": required}, "configuration_id": "a", "variables": {}},
         {"start_seconds": 0, "end_seconds": 3600},
     )
     trace = parse_trace(b"", 1)
