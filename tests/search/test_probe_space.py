@@ -110,12 +110,12 @@ def test_restarts_risk_nothing_that_the_model_may_refuse(tmp_path, shape):
     assert "use_fused_kernels" not in restarts
 
 
-@pytest.mark.parametrize(("own", "is_kept"), [(0.6, True), (0.99, False), (0.1, False)])
+@pytest.mark.parametrize(("own", "is_kept"), [(0.6, True), (0.99, False), (0.03, False)])
 def test_the_first_start_changes_only_a_rollout_that_is_predicted_to_fail(tmp_path, own, is_kept):
-    more = f"{FIXED} A.model.path=Qwen/Qwen2.5-14B-Instruct A.rollout.gpu_memory_utilization={own}"
+    more = f"{FIXED} A.model.path=Qwen/Qwen2.5-7B-Instruct A.rollout.gpu_memory_utilization={own}"
     first = probes_of(tmp_path, more, resources=Resources(accelerator="H100")).starts[0]
     assert (UTILIZATION not in first) == is_kept
-    assert 0.1 < first.get(UTILIZATION, own) < 0.95
+    assert 0.03 < first.get(UTILIZATION, own) < 0.95
 
 
 @pytest.mark.parametrize(
