@@ -17,6 +17,7 @@ from .records import Settings
 from .stages import ROLLOUT, UPDATES
 
 LEAST_GAIN = 1.015  # a step that is less than this much faster is not worth a change
+_CLEAR = 1.003  # the least low end: the proof's own shares of a step still move it a little
 _FEWEST_CHANGES = 100.0  # a cost of a changed column that no speed makes up for
 _LEEWAYS = (
     *(Leeway(), Leeway(tight=True), Leeway(tight=True, small_step=True)),
@@ -60,7 +61,7 @@ def chosen_plan(planner: Planner) -> Plan | None:
         found = gain(evidence, plainest, plan)
         if found and found.estimate >= LEAST_GAIN:
             # Where something must change anyway, a gain need only be likely: half the interval.
-            is_clear = found.low * (found.estimate if must_change else 1) > 1
+            is_clear = found.low * (found.estimate if must_change else 1) > _CLEAR
             if is_clear and not _has_idle_engine_change(planner, plainest, plan):
                 return plan
     return plainest

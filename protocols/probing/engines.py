@@ -124,7 +124,13 @@ class Speeds:
             _WEIGHTS_SHARE / parallel + (engine.sequences or 0) * _SAMPLER_MIB / self._capacity_mib
         )
         cache = max((engine.utilization or 1) - taken, (engine.utilization or 1) / 4)
-        return math.log(cache), math.log2(parallel), float(bool(engine.eager)), math.log(served)
+        # Requests run in as many waves as the cache demands, so more of it helps less and less.
+        return (
+            -math.sqrt(1.6 / cache),
+            math.log2(parallel),
+            float(bool(engine.eager)),
+            math.log(served),
+        )
 
     def _fit(self) -> None:
         """Regress the times on the features, as a Gaussian process."""

@@ -49,10 +49,10 @@ def probed_startups(startups: Sequence[Startup]) -> list[Probed]:
             continue
         results, unfinished = list(startup.log["results"]), startup.log["unfinished"]
         if unfinished and not startup.interrupted:
-            ended: Any = dict.fromkeys(ProbeResult.__annotations__)
-            ended.update(unfinished, detail="The start-up ended in this probe.")
+            ended: Any = {**dict.fromkeys(ProbeResult.__annotations__), **unfinished}
             ended.update(outcome=OUT_OF_MEMORY if startup.out_of_memory else FAILED)
-            results.append({**ended, "moving_seconds": 0.0, "elapsed_seconds": 0.0})
+            ended.update(detail="The start-up ended in it.", moving_seconds=0, elapsed_seconds=0)
+            results.append(ended)
         launched = job["launched"]
         results = [{**each, "settings": {**launched, **each["settings"]}} for each in results]
         found.append(

@@ -221,7 +221,8 @@ class Planner:
             if split in timed and fastest:
                 noise = math.hypot(fastest.error, timed[split].error) * fastest.seconds
                 floor = fastest.seconds + min(noise, _EQUAL * self.step_seconds)
-                found[split] = max(timed[split].seconds, floor)
+                # Of many that were each timed a few times, the fastest was probably lucky.
+                found[split] = max(timed[split].seconds * (1 + timed[split].error / 2), floor)
                 if study is not main:  # another process and batch: a small lead may be their offset
                     found[split] *= main.choices.mean_tokens / choices.mean_tokens
                     found[split] *= 1 + self.evidence.speeds.offset / 2

@@ -56,7 +56,10 @@ class _Agenda:
         elif self.orders.get("tune", True):
             yield from self._own_settings()
             yield from self._larger_splits()
-            yield from self._timings()
+            if self._compares_rollout():
+                yield from self._timings(_TUNING_BEFORE_ROLLOUTS)
+                yield from self._rollouts()
+            yield from self._timings(1.0)
         yield from self._rollouts()
 
     def _groundwork(self) -> Iterator[Wish]:
@@ -129,7 +132,8 @@ class _Agenda:
         for stage in stages:
             yield from ((self._probe(case), _CLIMBING) for case in climb.skipped(memory, stage))
 
-    def _timings(self) -> Iterator[Wish]:
+    def _timings(self, share: float) -> Iterator[Wish]:
+        """Time each split once, and within this share of the time also the close calls."""
         choices, job = self.choices, self.job
         # With other kernels than the script's, its own splits are entrants like any other.
         is_own_kernel = job["launched"].get(FUSED_KERNELS) == job["own"].get(FUSED_KERNELS)
@@ -150,7 +154,6 @@ class _Agenda:
         for stage, split in race.opening(self.timings, entrants, own):
             yield timing(stage, split), None if self.orders["on_gpus"] else 1.0
         yield from ((timing(*each), 1.0) for each in race.untimed(self.timings, entrants))
-        share = _TUNING_BEFORE_ROLLOUTS if self._compares_rollout() else 1.0
         share = min(share, self.clock.share_of(_TUNING_STEPS * self.timings.step_seconds()))
         for stage, split in race.close_calls(self.timings, entrants, own):
             yield timing(stage, split), share
