@@ -98,7 +98,7 @@ def _of_whole_runs(known: Standings) -> Conclusion:
     if basis == Basis.FASTEST and known.baseline:
         notes.append(f"{space.baseline} gave no result, so the answer is not compared with it.")
     if basis == Basis.NO_CLEAR_GAIN and not any(ratios.values()) and others:
-        notes.append("No other settings were timed, so there may be faster ones.")
+        notes.append("No other settings that fit were timed, so there may be faster ones.")
     for other in found.undecided:
         if (lead := known.speeds.ratio(other, name)) and lead.low > 1:
             notes.append(

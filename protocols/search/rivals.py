@@ -33,11 +33,11 @@ def runs_to_compare(
 ) -> int:
     """The runs to keep for telling a gain from noise, which a screening cannot do."""
     speeds, baseline = known.speeds, known.space.baseline
-    if not (known.must_beat_baseline and baseline):
+    if rival is None:  # there is nothing to time again, so the runs go to finding a rival
         return 0
     total = len(known.runs) + affordable
     timings = max(_timings_wanted(known, best, total), known.space.least_seeds)
-    of_rival = speeds.count(rival.configuration_id) if rival else 1
+    of_rival = speeds.count(rival.configuration_id)
     wanted = max(0, timings - speeds.count(baseline)) + max(0, timings - of_rival)
     return min(wanted, int(_TIMING_SHARE * total), total - (3 if has_safe_gain(known, best) else 2))
 

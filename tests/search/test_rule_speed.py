@@ -14,6 +14,7 @@ from support.played_searches import (
     space_of,
 )
 
+from rlvram.protocols.schema import SealedPrediction
 from rlvram.protocols.search.conclusion import conclude
 from rlvram.protocols.search.runs import NextSlot, Run, SlotResult
 from rlvram.protocols.tunables import CHANGES_LOSS, LAST_RESORT, LEFT_ALONE
@@ -67,6 +68,16 @@ def test_without_a_gain_the_baseline_is_the_answer_and_has_its_proof():
     )
     assert found.speedup == {"low": 1, "estimate": 1, "high": 1}
     assert runs[found.proof_choice - 1].chosen[:3] == ("s3", 1, "proof")
+
+
+@pytest.mark.parametrize("max_runs", [3, 4, 5])
+def test_runs_are_not_kept_for_a_comparison_that_has_no_rival(max_runs):
+    trainer = exact({1: 100, 2: 200, 3: 300}.get, {1: 9000, 2: 9000, 3: 39000}.get)
+    plan = sizes(3, SPEED, max_runs, baseline="s1", least_seeds=1)
+    fits = SealedPrediction(predicted_state="within_margin", peak_mib=9000, verdict="fits")
+    found, runs = played(space_of(plan, dict.fromkeys(plan.configurations, fits)), trainer)
+    assert [run.chosen.configuration_id for run in runs[:3]] == ["s1", "s3", "s2"]
+    assert found.configuration_id == "s2"
 
 
 def test_a_baseline_that_does_not_fit_gives_way_to_slower_settings():
