@@ -9,7 +9,7 @@ from .output import can_draw_blocks, figure, print_table, say, show_or_hint, wra
 if TYPE_CHECKING:
     from ..results.audit.summary import Summary
     from ..results.report.search.curves import Curve
-    from ..results.report.search.story import Fact
+    from ..results.report.search.facts import Fact
     from ..results.search.answer import Answer
 
 _NAME_WIDTH, _BAR_WIDTH = 9, 10
