@@ -114,7 +114,9 @@ def check_claim_limit(protocol: Protocol, configuration_count: int) -> None:
 def plan_claims(protocol: Protocol, configurations: Iterable[Row]) -> list[Claim]:
     # The rows are sorted, so that their order in the protocol has no effect on the plan.
     rows = sorted(configurations, key=lambda row: row.configuration_id)
-    groups = DESIGNS[protocol.design].groups(rows, protocol.framework.is_users_command)
+    framework, extra = protocol.framework, {name for row in rows for name in row.model_extra or ()}
+    has_own_settings = framework.is_users_command or not extra.isdisjoint(framework.own_columns)
+    groups = DESIGNS[protocol.design].groups(rows, has_own_settings)
     refuse(_skipping_problems(protocol, groups))
     units = [(seed, group) for group in groups for seed in _seeds_of(group[0], protocol)]
     strata = [(group[0].workload_id, group[0].configuration_id) for _, group in units]
