@@ -59,7 +59,12 @@ class LocalScheduler:
         self._free = gpu_shares(campaign)
         self._running: dict[int, tuple[submitit.Job[None], list[Device], ExitStack]] = {}
         self._descendants, self._claims_before = Descendants(), 0
-        self._draining = self._ending = self._has_waited = False
+        self._finish_order = campaign.folder / finish_order(submission)
+        self._is_signalled = self._ending = self._has_waited = False
+
+    @property
+    def _draining(self) -> bool:
+        return self._is_signalled or self._finish_order.exists()
 
     def run(self) -> None:
         for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
@@ -131,10 +136,10 @@ class LocalScheduler:
         self._descendants.end(spare, grace_seconds=2 * CLEANUP_RESERVE_SECONDS)
 
     def _note_signal(self, number: int, _: FrameType | None) -> None:
-        self._draining = True
+        self._is_signalled = True
         self._ending = self._ending or number != signal.SIGUSR1
         with suppress(OSError):  # a search's job looks for this file between its runs
-            (self._campaign.folder / finish_order(self._submission)).touch()
+            self._finish_order.touch()
 
 
 def main(folder: str, submission: str, site_file: str) -> None:

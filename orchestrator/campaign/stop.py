@@ -8,7 +8,7 @@ from ...protocols.errors import InputError, Problem
 from ...results.store.campaign import Campaign
 from ...results.store.history import History, job_key, job_key_of, record_stop
 from ...results.store.liveness import is_alive
-from ...results.store.records import ProcessId
+from ...results.store.records import ProcessId, finish_order
 from ..queue_state import cancel_jobs, current_activity
 
 
@@ -46,10 +46,15 @@ def signal_dispatchers(campaign: Campaign, number: signal.Signals) -> None:
     history = History(campaign)
     for submission, jobs in history.submitted_jobs.items():
         found = history.submissions.get(submission)
-        # That one may be srun, which passes SIGUSR2 on, but on SIGTERM kills its task at once.
-        ends_step = number == signal.SIGTERM and found and found.get("inside_job")
-        if jobs["dispatcher"]:
-            _signal_process(jobs["dispatcher"], signal.SIGUSR2 if ends_step else number)
+        if not jobs["dispatcher"]:
+            continue
+        if not (found and found.get("inside_job")):
+            _signal_process(jobs["dispatcher"], number)
+        elif number == signal.SIGTERM:  # that one may be srun, which would kill its step at once
+            _signal_process(jobs["dispatcher"], signal.SIGUSR2)
+        else:  # and which passes any other signal on to the run too
+            with suppress(OSError):
+                (campaign.folder / finish_order(submission)).touch()
 
 
 def _signal_process(process: ProcessId, number: signal.Signals) -> None:
