@@ -39,10 +39,6 @@ def call(module, function, *arguments):
         return json.load(answer)
 
 
-def growth_mib(model, overrides, probe):
-    """How far a Probe of an actor's stage lifts the memory of a process that ran no other.
-
-    Compare it with a probe's `peak_mib` less its `resting_mib`, which leaves out Ray and vLLM.
-    """
-    found = call("support.local_workers", "one_probe", model, overrides, probe)
-    return found["peak_mib"] - found["resting_mib"]
+def one_probe(model, overrides, probe):
+    """Measure a Probe of an actor's stage in a process that ran no other, nor Ray or vLLM."""
+    return call("support.local_workers", "one_probe", model, overrides, probe)

@@ -5,11 +5,13 @@ say little of the worst case.
 """
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
 
 from rlvram.frameworks.verl import cpu
+from rlvram.frameworks.verl.scripts.reading import read_command
 from rlvram.protocols.planning.load import SHIPPED
 
 from .campaigns import RLVRAM
@@ -69,7 +71,11 @@ class RealJob:
         (folder / "site.json").write_text(json.dumps(site))
 
     def fit(self, *options):
-        return self._rlvram("fit", "run.sh", "--device=host", *options)
+        return self._rlvram("fit", "run.sh", "--device=host", "--out=search", *options)
+
+    def overrides(self):
+        """The script's own arguments to verl."""
+        return read_command(["bash", "run.sh"], self.folder, os.environ).launch.arguments
 
     def run_pasted(self, found, **keys):
         """Run the script with `fit`'s overrides pasted in, and every response at its cap."""
@@ -77,7 +83,9 @@ class RealJob:
         limits = ("device", "device_capacity_mib", "memory_margin_limit_mib")
         row = {"total_training_steps": 2, "force_response_length": True}
         keys |= {key: found[key] for key in limits}
-        return self._rlvram("run", write_script_protocol(self.folder, [row], **keys))
+        return self._rlvram(
+            "run", write_script_protocol(self.folder, [row], **keys), "--out=pasted"
+        )
 
     def _rlvram(self, *arguments):
         options = f"--executor={self.executor}", "--site=site.json", "--json"
