@@ -58,7 +58,7 @@ def chosen_plan(planner: Planner) -> Plan | None:
     for _, plan in plans:
         if plan == plainest:
             break
-        found = gain(evidence, plainest, plan)
+        found = gain(evidence, _timed(evidence, plainest, plan) if must_change else plainest, plan)
         if found and found.estimate >= LEAST_GAIN:
             # Where something must change anyway, a gain need only be likely: half the interval.
             is_clear = found.low * (found.estimate if must_change else 1) > _CLEAR
@@ -122,6 +122,15 @@ def _own_fits(evidence: Evidence, proofs: Sequence[Proof]) -> bool | None:
     found = [evidence.main.memory.fits(case) for case in cases]
     found.append(evidence.awake_fits(evidence.own_engine, choices.own_offload))
     return False if False in found else (None if None in found else True)
+
+
+def _timed(evidence: Evidence, plainest: Plan, plan: Plan) -> Plan:
+    """The plainest plan, with the other's splits where its own have no timing to compare."""
+    timings = evidence.studies[plainest.fused].timings
+    untimed = [
+        stage for stage, split in plainest.splits.items() if not timings.working(stage, split)
+    ]
+    return plainest._replace(splits={**plainest.splits, **{s: plan.splits[s] for s in untimed}})
 
 
 def _has_idle_engine_change(planner: Planner, plainest: Plan, plan: Plan) -> bool:

@@ -16,6 +16,8 @@ LEAST_PROBES = 12  # so many are run before any share of the time counts
 _CPU_SHARE = 0.42  # of the time that starting took. A CPU's speed says little, so it gets no more
 # A stage's first probe is taken to last this share of the start, which held a small step.
 _UNSEEN_SHARE, _UNSEEN_ROLLOUT_SHARE = 0.05, 0.25
+PROOF_STEPS = 2.3  # a proof has two, and the first is 30% slower
+_PROOF_MARGIN = 1.4  # for its worst case, its validation and its save
 _OVERRUN = 1.25  # a probe starts only if it would end in time even when this much slower
 
 
@@ -43,6 +45,12 @@ class Clock:
         if share is None or self._count < LEAST_PROBES:
             return True
         return self.now + seconds <= self.start + share * (self.aim - self.start)
+
+    def keep_for_proof(self, seconds_with_proof: float, step_seconds: float) -> None:
+        """End earlier if the steps prove so long that the proof needs more than was kept for it."""
+        proof_seconds = _PROOF_MARGIN * (self.start + PROOF_STEPS * step_seconds)
+        self.end = min(self.end, seconds_with_proof - proof_seconds)
+        self.aim = min(self.aim, self.end)
 
     def share_of(self, seconds: float) -> float:
         """So many seconds, or as many as starting took if that is more, as a share of the aim."""

@@ -70,6 +70,7 @@ class Errand(TypedDict, total=False):
     """What sets one start-up of a search apart. Without these it tunes the training stages."""
 
     aim_seconds: float  # probes that only look for more speed end within this time of the launch
+    seconds_with_proof: float  # all that is left, where the proof's length was not yet known
     tune: bool  # False: the training stages are known from another start-up
     compare_rollout: bool  # time the generation well enough to compare it with other start-ups'
     compare_kernels: bool  # and the training stages, with those under the other kernels

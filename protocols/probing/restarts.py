@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from .advice import chosen_plan
 from .engines import ENGINE_COLUMNS, FUSED_KERNELS, Engine
 from .evidence import Evidence
-from .plans import Plan, Planner
+from .plans import Leeway, Plan, Planner
 
 _WORTH_A_STARTUP = 0.001  # of a step: the least expected gain to restart for
 _USUAL_TIMINGS = 6
@@ -27,6 +27,10 @@ class Restart(NamedTuple):
 def best_restart(evidence: Evidence) -> Restart | None:
     """The most promising engine to time, for the first time or again."""
     planner, own = Planner(evidence), evidence.own_engine
+    if not any(
+        planner.plan(fused, own, o) for fused in evidence.studies for o in evidence.choices.offloads
+    ):
+        planner = Planner(evidence, leeway=Leeway(change_loss=True))  # as the advice will have to
     plans, failed = planner.plans(), [engine for engine, _ in evidence.unstarted]
     trials = [each for each in _trials(planner, bool(plans)) if each[1].engine not in failed]
     if not plans:  # nothing that was tried fits, so speed comes second
@@ -72,15 +76,15 @@ def _variants(evidence: Evidence, for_speed: bool) -> Iterator[Engine]:
 def _trials(planner: Planner, for_speed: bool) -> list[tuple[float, Plan]]:
     """Each engine that should fit beside some offload, at its own and its largest utilization."""
     evidence, found = planner.evidence, []
-    fused = evidence.main.source.fused
     for offload in evidence.choices.offloads:
         engines: list[Engine | None] = list(evidence.engines)
         for engine in _variants(evidence, for_speed):
             engines += [engine, planner.solved(engine, offload)]
         for each in dict.fromkeys(engines):
             if each and planner.has_room(each, offload):
-                found.append(planner.plan(fused, each, offload))
-    return [each for each in found if each]
+                costed = (planner.plan(fused, each, offload) for fused in evidence.studies)
+                found += sorted(filter(None, costed), key=_cost)[:1]
+    return found
 
 
 def _explored(planner: Planner, best_cost: float, best: Plan, cost: float, plan: Plan) -> Restart:
@@ -88,8 +92,7 @@ def _explored(planner: Planner, best_cost: float, best: Plan, cost: float, plan:
     evidence = planner.evidence
     if plan.engine == best.engine:
         return Restart(0, plan.engine)
-    same_kernels = planner.plan(plan.fused, best.engine, best.offload)
-    lead = (same_kernels[0] if same_kernels else best_cost) - cost
+    lead = best_cost - cost
     doubt = evidence.speeds.doubt(plan.engine, best.engine)
     # Only a part of the doubt is removed by one more start-up.
     learned = doubt**2 / math.hypot(doubt, evidence.speeds.startup_error(_USUAL_TIMINGS))

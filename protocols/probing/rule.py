@@ -55,6 +55,8 @@ class _Agenda:
             yield from self._longest_responses()
         elif self.orders.get("tune", True):
             yield from self._own_settings()
+            if seconds := self.orders.get("seconds_with_proof"):
+                self.clock.keep_for_proof(seconds, self.timings.step_seconds())
             yield from self._larger_splits()
             if self._compares_rollout():
                 yield from self._timings(_TUNING_BEFORE_ROLLOUTS)

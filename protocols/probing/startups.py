@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from .clock import PROOF_STEPS
 from .engines import ENGINE_COLUMNS, FUSED_KERNELS, Engine
 from .evidence import AWAKE, Evidence, probed_startups
 from .history import RESPONSE_LENGTH, SPEED, NextStartup, ProbeSpace, Startup
@@ -123,7 +124,7 @@ def proof_seconds(startups: Sequence[Startup]) -> float | None:
                 / tokens
             )
     start_seconds = max(each.job["seconds_to_start"] for each in probed)
-    return start_seconds + 2.3 * step_seconds + worst_seconds  # a first step is 30% slower
+    return start_seconds + PROOF_STEPS * step_seconds + worst_seconds
 
 
 def _refusal(space: ProbeSpace, startups: Sequence[Startup]) -> str:

@@ -37,8 +37,9 @@ def next_probing(
     to_keep, to_keep_time_for = _runs_to_keep(evidence, probes, startups)
     if evidence.runs_left <= to_keep:
         return None
+    all_seconds, planned = seconds_left, planned_seconds(evidence)
     if seconds_left is not None:
-        each = planned_seconds(evidence) or seconds_left / (1 + to_keep_time_for)
+        each = planned or seconds_left / (1 + to_keep_time_for)
         if (seconds_left := seconds_left - to_keep_time_for * each) <= 0:
             return None
     wanted = next_startup(probes, startups, seconds_left, evidence.runs_left - to_keep)
@@ -46,6 +47,8 @@ def next_probing(
         return None
     orders = wanted.orders.copy()
     orders["seconds"] = min(orders["seconds"], _TIMEOUT_SHARE * space.timeout_seconds)
+    if all_seconds is not None and not planned:  # only the probes can show how long a proof takes
+        orders["seconds_with_proof"] = all_seconds
     return NextSlot(
         configuration_id=_new_name(evidence, "probe"),
         seed=space.seeds[0],

@@ -186,3 +186,8 @@ def test_the_longest_response_is_found_to_256_tokens(dynamic, mib_per_token):
 def test_the_longest_response_stays_within_the_context():
     found = Toy(update_mib_per_token=0.1, job={"context_tokens": 4000}).search(goal=RESPONSE_LENGTH)
     assert advise(*found).changes == {RESPONSE_LENGTH: 3584}
+
+
+def test_the_engine_is_still_tuned_where_the_loss_has_to_change():
+    toy = Toy({"actor_micro_batch": 16}, gradient_difference=0.7, cache_gain=0.8)
+    assert advise(*toy.search(on_gpus=True, runs=2, restarts=RESTARTS)).changes[UTILIZATION] > 0.7

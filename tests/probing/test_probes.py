@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.toy_probes import CAPACITY_MIB, LIMIT_MIB, Toy, results_of
+from support.toy_probes import CAPACITY_MIB, LIMIT_MIB, START, Toy, results_of
 
 from rlvram.protocols import probing
 from rlvram.protocols.probing.advice import advise
@@ -129,3 +129,14 @@ def test_an_unfinished_probe_is_blamed_unless_the_run_was_interrupted(interrupte
     log = whole.log | {"results": results[:count], "unfinished": unfinished, "ended": False}
     wanted = next_startup(space, [whole._replace(log=log, interrupted=interrupted)], 7200, 5)
     assert (4 in sizes([toy.start_up(*wanted)], "actor_micro_batch")) == interrupted
+
+
+def test_long_steps_end_probing_early_enough_for_the_proof():
+    toy = Toy()
+    toy.search(on_gpus=True)
+    ends = [
+        results_of([toy.start_up(START, toy.orders[0] | more)])[-1]["elapsed_seconds"]
+        for more in ({}, {"seconds_with_proof": 350})
+    ]
+    proof_seconds = 100 + 2.3 * toy.step_seconds({})["step"]
+    assert ends[1] + 1.3 * proof_seconds < 350 < ends[0] + 1.3 * proof_seconds
