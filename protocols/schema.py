@@ -134,6 +134,12 @@ class Search(UserModel):
     """With a script: runs also pass the worst-case batch, and a proof validates and saves."""
     probes: Probing | None = None
     """With a script: try settings inside one start-up. The configurations are the fallback."""
+    loss_changes: dict[Name, Line] = Field(default_factory=dict)
+    """By configuration, how it changes the training, in words. An answer states its own."""
+    last_resorts: list[Name] = Field(default_factory=list)
+    """Configurations that run only if all the others are too large."""
+    left_alone: Line | None = None
+    """Which setting the other configurations hold because it changes the loss, in words."""
 
 
 class SealedPrediction(UserModel):

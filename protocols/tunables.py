@@ -8,11 +8,6 @@ from dataclasses import KW_ONLY, dataclass
 from enum import IntEnum
 from typing import Any
 
-# How a candidate's `condition` begins if a split of the batch changes the loss. Words follow.
-LEFT_ALONE = "left alone: "  # of the baseline: the search holds that split
-LAST_RESORT = "last resort: "  # it changes the split, so it runs only if nothing else fits
-CHANGES_LOSS = "changes the loss: "  # it changes the split, as the user asked
-
 
 class Memory(IntEnum):
     """What the peak does when a setting is raised or turned on."""

@@ -11,7 +11,7 @@ from ..probing.history import RESPONSE_LENGTH, ProbeSpace
 from ..reading.field_types import parse_number
 from ..schema import Protocol, SealedPrediction, Search
 from ..search.candidates import MAX_RUNS, SPEED, Candidate, SearchSpace
-from ..tunables import CHANGES_LOSS, LAST_RESORT, LEFT_ALONE, memory_directions
+from ..tunables import memory_directions
 from ..vocabulary import Label
 
 _Settings = Mapping[str, Any]
@@ -44,7 +44,6 @@ def search_space(
     if not all(name in predictions and predictions[name].peak_mib for name in names):
         predictions = {}
     own = configurations[search.baseline].settings() if search.baseline else None
-    remarks = {name: configurations[name].condition or "" for name in names}
     candidates = []
     for name, row, value in zip(names, rows, values, strict=True):
         loads = [directions[key] * (_level(row[key]) or 0) for key in ordered]
@@ -61,10 +60,9 @@ def search_space(
             Candidate(
                 *(name, value, tuple(loads), kind, predicted_mib, is_ruled_out),
                 change=_change(row, own, varying) if own else (0, 0),
-                is_last_resort=remarks[name].startswith(LAST_RESORT),
+                is_last_resort=name in search.last_resorts,
             )
         )
-    held = remarks.get(search.baseline or "", "")
     return SearchSpace(
         candidates=sorted(candidates, key=lambda each: (each.value, each.loads)),
         seeds=sorted(protocol.evaluation_seeds),
@@ -77,13 +75,8 @@ def search_space(
         worst_case=search.worst_case,
         timeout_seconds=protocol.resource_cap.payload_timeout_seconds,
         probes=_probe_space(protocol, search),
-        loss_changes={
-            name: _sentence(remark.removeprefix(mark))
-            for name, remark in remarks.items()
-            for mark in (LAST_RESORT, CHANGES_LOSS)
-            if remark.startswith(mark)
-        },
-        left_alone=_sentence(held.removeprefix(LEFT_ALONE)) if held.startswith(LEFT_ALONE) else "",
+        loss_changes=search.loss_changes,
+        left_alone=search.left_alone or "",
     )
 
 
@@ -97,10 +90,6 @@ def _probe_space(protocol: Protocol, search: Search) -> ProbeSpace | None:
         on_gpus=protocol.device != "host",
         **search.probes.model_dump(),
     )
-
-
-def _sentence(text: str) -> str:
-    return text if text.endswith(".") else f"{text}."
 
 
 def most_runs(protocol: Protocol, candidate_count: int) -> int:
@@ -145,9 +134,17 @@ def search_problems(protocol: Protocol, rows: Sequence[Row]) -> Iterator[Problem
         cause = f"is {runs}, but proving an answer takes {seeds} runs, and {MAX_RUNS} is the limit."
         yield Problem("search.max_runs", cause, "give a number between them.")
     names = [row.configuration_id for row in rows]
-    if search.baseline not in (None, *names):
-        fix = f"did you mean {nearest(str(search.baseline), names)!r}?"
-        yield Problem("search.baseline", "is no configuration.", fix)
+    named = {
+        "baseline": [search.baseline] if search.baseline else [],
+        "loss_changes": search.loss_changes,
+        "last_resorts": search.last_resorts,
+    }
+    for key, given in named.items():
+        for name in sorted({*given}.difference(names)):
+            cause = (
+                "is no configuration." if key == "baseline" else f"names {name!r}, but no row does."
+            )
+            yield Problem(f"search.{key}", cause, f"did you mean {nearest(name, names)!r}?")
     if search.probes and search.baseline is None:
         cause = "is missing, but probes look for changes to a baseline."
         yield Problem("search.baseline", cause, "name the configuration with your own settings.")

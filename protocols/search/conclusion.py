@@ -173,6 +173,7 @@ def _completed(known: Standings, found: Conclusion, is_over: bool) -> Conclusion
         return replace(found, standings=standings, ending=ending)
     passed = evidence.passed(name)
     proof = max(passed, key=_how_much_it_shows)
+    sealed = name if name in space.by_id else space.baseline  # advice adds to the baseline
     uncovered = Coverage(worst_case=False, stages=[], not_covered=["the worst-case batch"])
     return replace(
         found,
@@ -182,7 +183,7 @@ def _completed(known: Standings, found: Conclusion, is_over: bool) -> Conclusion
         proof_choice=next(n for n, run in enumerate(evidence.runs, 1) if run is proof),
         seeds=evidence.passed_seeds(name),
         peak_mib=evidence.peak_mib(name) or None,
-        changes_loss=space.loss_changes.get(name, ""),
+        changes_loss=space.loss_changes.get(sealed or "", ""),
         notes=[*found.notes, *_caveats(evidence, name, is_over)],
     )
 

@@ -31,6 +31,11 @@ class Standings:
         """Whether it needs at least as much memory as a candidate that was too large."""
         return any(candidate.needs_at_least(ceiling) for ceiling in self._ceilings)
 
+    def _is_out(self, candidate: Candidate) -> bool:
+        """Whether it is excluded, and has not disproved that by passing every seed."""
+        lacks_seeds = bool(self.evidence.missing_seeds(candidate.configuration_id))
+        return lacks_seeds and self.is_excluded(candidate)
+
     def merit(self, candidate: Candidate) -> float | None:
         """The figure that the search maximizes. None for a speed that has not been measured."""
         if not self.space.for_speed:
@@ -44,10 +49,12 @@ class Standings:
         possible = [
             each
             for each in self.space.candidates
-            if not evidence.has_failed(each.configuration_id)
-            and not (evidence.missing_seeds(each.configuration_id) and self.is_excluded(each))
+            if not (evidence.has_failed(each.configuration_id) or self._is_out(each))
         ]
-        possible = [each for each in possible if not each.is_last_resort] or possible
+        # A fault does not show that the others do not fit, so it lets no last resort run.
+        usual = (each for each in self.space.candidates if not each.is_last_resort)
+        if not all(evidence.is_too_large(c.configuration_id) or self._is_out(c) for c in usual):
+            possible = [each for each in possible if not each.is_last_resort]
         return [each for each in possible if evidence.is_open(each.configuration_id)]
 
     @cached_property

@@ -158,7 +158,7 @@ def test_older_releases_and_a_critic_need_more_to_follow(tmp_path):
     longest = rows[3584]
     assert (longest["max_num_batched_tokens"], longest["critic_max_tokens"]) == (4096, 4096)
     assert longest["max_tokens_per_gpu"] is None  # two GPUs share each sequence
-    assert plan.configurations[f"{LENGTH}3584"].condition.startswith("changes the loss: ")
+    assert "changes the training" in plan.protocol.search.loss_changes[f"{LENGTH}3584"]
 
 
 @pytest.mark.parametrize(

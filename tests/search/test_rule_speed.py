@@ -14,10 +14,10 @@ from support.played_searches import (
     space_of,
 )
 
+from rlvram.protocols.errors import InputError
 from rlvram.protocols.schema import SealedPrediction
 from rlvram.protocols.search.conclusion import conclude
 from rlvram.protocols.search.runs import NextSlot, Run, SlotResult
-from rlvram.protocols.tunables import CHANGES_LOSS, LAST_RESORT, LEFT_ALONE
 
 
 def exact(speed_of, peak_of=lambda size: 9000):
@@ -100,18 +100,31 @@ def test_without_a_baseline_the_fastest_comes_with_those_that_it_is_not_told_fro
     assert found.not_told_apart == ["s3"]
 
 
-@pytest.mark.parametrize(
-    ("mark", "own_peak", "answer"),
-    [(LAST_RESORT, 9000, "s2"), (LAST_RESORT, 50000, "s1"), (CHANGES_LOSS, 9000, "s1")],
-)
-def test_settings_that_change_the_loss_need_a_reason_and_are_stated(mark, own_peak, answer):
+def with_a_loss_change(last_resorts):
     rows = [
-        {"configuration_id": "s1", "size": 1, "condition": mark + "The gradient doubles."},
-        {"configuration_id": "s2", "size": 2, "condition": LEFT_ALONE + "The split is held."},
+        {"configuration_id": f"s{size}", "size": size, "total_training_steps": 2} for size in (1, 2)
     ]
-    rows = [row | {"total_training_steps": 2} for row in rows]
+    keys = {"loss_changes": {"s1": "The gradient doubles."}, "left_alone": "The split is held."}
+    return space_of(plan_of(rows, SPEED, baseline="s2", last_resorts=last_resorts, **keys))
+
+
+def test_a_fault_of_the_usual_settings_is_no_reason_to_change_the_loss():
+    found, runs = played(with_a_loss_change(["s1"]), lambda _: {"reason": "host_memory"})
+    assert (found.ending, [run.chosen.configuration_id for run in runs]) == ("unresolved", ["s2"])
+
+
+def test_a_last_resort_must_be_a_configuration():
+    with pytest.raises(InputError, match="names 's3', but no row does"):
+        with_a_loss_change(["s3"])
+
+
+@pytest.mark.parametrize(
+    ("last_resorts", "own_peak", "answer"),
+    [(["s1"], 9000, "s2"), (["s1"], 50000, "s1"), ([], 9000, "s1")],
+)
+def test_settings_that_change_the_loss_need_a_reason_and_are_stated(last_resorts, own_peak, answer):
     trainer = exact({1: 300, 2: 100}.get, {1: 9000, 2: own_peak}.get)
-    found, runs = played(space_of(plan_of(rows, SPEED, baseline="s2")), trainer)
+    found, runs = played(with_a_loss_change(last_resorts), trainer)
     assert found.configuration_id == answer
     assert found.changes_loss == ("The gradient doubles." if answer == "s1" else "")
     assert ("The split is held." in found.notes) == (answer == "s2")

@@ -17,7 +17,6 @@ from rlvram.frameworks.verl.scripts.installed import installed_version
 from rlvram.frameworks.verl.split_loss import POLICY_LOSS, explain, split_effect
 from rlvram.orchestrator.authoring.suggestion import suggestion_with_plan
 from rlvram.protocols.probing.stages import ACTOR_LOGPROB, ACTOR_UPDATE, CRITIC_UPDATE
-from rlvram.protocols.tunables import CHANGES_LOSS, LAST_RESORT, LEFT_ALONE
 
 MODE, SCALE = f"{A}.actor.loss_agg_mode", f"{A}.actor.loss_scale_factor"
 NORMED = "seq-mean-token-sum-norm"
@@ -113,20 +112,20 @@ def test_a_probes_finding_is_explained_with_the_setting_that_frees_the_split():
 )
 def test_whole_runs_leave_dr_grpo_alone_but_for_a_last_resort(tmp_path, more, size, own, forward):
     write_launch(tmp_path, words(f"{DR_GRPO} {more}"))
-    rows = search(tmp_path, whole_runs=True).configurations
-    baseline = rows.pop("own")
-    assert baseline.condition.startswith(f"{LEFT_ALONE}The search keeps {size}.")
-    assert SCALE in baseline.condition
-    usual = [row.settings() for row in rows.values() if not row.condition]
+    plan = search(tmp_path, whole_runs=True)
+    rows, keys = plan.configurations, plan.protocol.search
+    assert keys.left_alone.startswith(f"The search keeps {size}.")
+    assert SCALE in keys.left_alone
+    usual = [row.settings() for name, row in rows.items() if name not in keys.loss_changes]
     assert {row[size] for row in usual} == {own}
     assert len({row[forward] for row in usual}) == 6
-    marked = [row for row in rows.values() if row.condition]
-    assert {getattr(row, size) for row in marked} == {own // 4, own // 2}
-    assert all(row.condition.startswith(LAST_RESORT) for row in marked)
+    assert {getattr(rows[name], size) for name in keys.loss_changes} == {own // 4, own // 2}
+    assert keys.last_resorts == list(keys.loss_changes)
 
     write_launch(tmp_path, words(f"{DR_GRPO} {more} {SCALE}=1024"))
     freed = search(tmp_path, whole_runs=True)
-    assert (values_of(freed, "condition"), max(values_of(freed, size))) == ({None}, 8 * own)
+    keys = freed.protocol.search
+    assert (keys.loss_changes, keys.left_alone, max(values_of(freed, size))) == ({}, None, 8 * own)
 
 
 @pytest.mark.parametrize(
@@ -139,11 +138,11 @@ def test_whole_runs_leave_dr_grpo_alone_but_for_a_last_resort(tmp_path, more, si
 )
 def test_a_split_that_the_user_asks_for_is_tried_and_its_effect_is_stated(tmp_path, options):
     write_launch(tmp_path, words(f"{DR_GRPO} {QWEN}"))
-    rows = search(tmp_path, whole_runs=True, **options).configurations.values()
-    assert any(row.actor_micro_batch == 8 for row in rows)
-    for row in rows:
-        is_marked = (row.condition or "").startswith(CHANGES_LOSS)
-        assert is_marked == (row.actor_micro_batch != 4)
+    plan = search(tmp_path, whole_runs=True, **options)
+    rows, keys = plan.configurations, plan.protocol.search
+    assert any(row.actor_micro_batch == 8 for row in rows.values())
+    assert {*keys.loss_changes} == {n for n, row in rows.items() if row.actor_micro_batch != 4}
+    assert keys.last_resorts == []
 
 
 def test_the_release_is_that_of_the_environment_which_the_script_uses(tmp_path):

@@ -36,7 +36,7 @@ from ....slurm.site import Site
 from .found import LocalModels, find_model_shape
 from .lengths import length_axis, lengths_to_try
 from .request import BASELINE, FitRequest, held_row, parsed_row
-from .same_training import release_version, split_effects, with_loss_marks
+from .same_training import release_version, split_effects
 
 __all__ = ["BASELINE", "FitRequest", "search_rows", "suggested_rows"]
 
@@ -93,8 +93,7 @@ def search_rows(
         raise _too_many(f"{len(kept):,} candidates with the settings that `fit` varies")
     if refusals:
         notes.append(f"verl would refuse {len(refusals)} more candidates, such as {refusals[0]}")
-    rows = [{"configuration_id": row["configuration_id"], **fixed, **row} for row in kept]
-    return with_loss_marks(request, own, rows)
+    return [{"configuration_id": row["configuration_id"], **fixed, **row} for row in kept]
 
 
 def suggested_rows(
@@ -107,7 +106,7 @@ def suggested_rows(
     if request.maximize != SPEED or request.varied or request.resources.device == "host":
         return []
     varied = set(rows[0]) - {"configuration_id", "total_training_steps", *request.fixed}
-    varied -= {"condition", *STAGE_COLUMNS}  # `suggest` leaves these as the script has them
+    varied -= {*STAGE_COLUMNS}  # `suggest` leaves these as the script has them
     settings, nodes = script_settings(script), plan.protocol.allocation_nodes
     own = Batches(settings, row_columns(plan.configurations[BASELINE]))
     effects = split_effects(request, own)
@@ -128,11 +127,10 @@ def suggested_rows(
     for option in (*fitting, *doubtful):
         values = {column: getattr(option.case.row, column) for column in varied}
         row = rows[0] | values | {"configuration_id": option.case.row.configuration_id}
-        row.pop("condition", None)  # it describes the baseline
         parsed = parsed_row("suggest", {"gpu_count": plan.protocol.allocation_gpus, **row})
         if tuple(values.values()) not in known and not row_problems(parsed, settings, nodes):
             added.append(row)
-    return with_loss_marks(request, own, [rows[0], *added])[1:]
+    return added
 
 
 def _usual_axes(

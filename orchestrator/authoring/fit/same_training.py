@@ -1,16 +1,18 @@
 """Keep a search of whole runs from changing the training, and say where a candidate does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ....frameworks.verl.keys import USE_V1
 from ....frameworks.verl.scripts.batches import Batches
 from ....frameworks.verl.scripts.columns import row_columns
+from ....frameworks.verl.scripts.reading import Script
+from ....frameworks.verl.scripts.settings import script_settings
 from ....frameworks.verl.search_axes import Columns
 from ....frameworks.verl.split_loss import Effect, loss_settings, split_effect
 from ....protocols.probing.stages import ACTOR_UPDATE, CRITIC_UPDATE, SPLIT_COLUMNS, UPDATES
 from ....protocols.search.candidates import SPEED
-from ....protocols.tunables import CHANGES_LOSS, LAST_RESORT, LEFT_ALONE
-from .request import FitRequest, parsed_row
+from .request import BASELINE, FitRequest, held_row, parsed_row
 
 
 def split_effects(request: FitRequest, own: Batches) -> dict[str, Effect]:
@@ -31,12 +33,16 @@ def release_version(request: FitRequest, own: Batches) -> str | None:
     return request.verl_version or own.settings.config.verl_version or stated
 
 
-def with_loss_marks(request: FitRequest, own: Batches, rows: Sequence[Columns]) -> list[Columns]:
-    """Say in each row's `condition` what it does to the loss. The first row is the baseline."""
+def loss_keys(
+    request: FitRequest, script: Script, document: Mapping[str, Any], rows: Sequence[Columns]
+) -> dict[str, Any]:
+    """The keys of the protocol's `search` that say what these rows do to the loss."""
+    settings = script_settings(script)
+    own = Batches(settings, row_columns(parsed_row("--set", held_row(request, document))))
     if not (effects := split_effects(request, own)):
-        return list(rows)
-    settings, size = own.settings, {"gpu_count": own.all_gpus}
-    as_written, marked = Batches(settings, size), []
+        return {}
+    size = {"gpu_count": own.all_gpus}
+    as_written, changes, last_resorts, left_alone = Batches(settings, size), {}, [], ""
     unasked = [stage for stage in effects if _is_left_alone(request, stage)]
     for row in rows:
         batches = Batches(settings, row_columns(parsed_row("--vary", size | row)))
@@ -46,14 +52,15 @@ def with_loss_marks(request: FitRequest, own: Batches, rows: Sequence[Columns]) 
             for stage, words in changed.items()
             if words
         )
-        is_last_resort = any(_changed_split(own, batches, stage) for stage in unasked)
-        mark = LAST_RESORT if is_last_resort else CHANGES_LOSS
-        marked.append(row | {"condition": mark + text} if text else row)
+        if text:
+            changes[row["configuration_id"]] = text
+            if any(_changed_split(own, batches, stage) for stage in unasked):
+                last_resorts.append(row["configuration_id"])
     column = _size_column(own, ACTOR_UPDATE)  # whole runs vary no other update by themselves
-    if ACTOR_UPDATE in unasked and column not in request.fixed and "condition" not in marked[0]:
-        text = f"The search keeps {column}. {effects[ACTOR_UPDATE].sentences()}"
-        marked[0] = marked[0] | {"condition": LEFT_ALONE + text}
-    return marked
+    if ACTOR_UPDATE in unasked and column not in request.fixed and BASELINE not in changes:
+        left_alone = f"The search keeps {column}. {effects[ACTOR_UPDATE].sentences()}"
+    keys = {"loss_changes": changes, "last_resorts": last_resorts, "left_alone": left_alone}
+    return {key: value for key, value in keys.items() if value}
 
 
 def _is_left_alone(request: FitRequest, stage: str) -> bool:

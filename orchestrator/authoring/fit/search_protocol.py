@@ -44,6 +44,7 @@ from ..script_protocol import AS_WRITTEN, Resources, read_user_script, requested
 from .candidates import BASELINE, FitRequest, search_rows, suggested_rows
 from .found import find_verl_version
 from .probe_space import probe_space
+from .same_training import loss_keys
 
 _USUAL_RUNS, _RUNS_BEFORE_PROOF = 10, 7
 _USUAL_RUN_SECONDS = 3600
@@ -122,8 +123,10 @@ def draft_search(
         notes += [f"{problem.place} {problem.cause}" for problem in error.problems]
         guesses += error.problems
     # The name leaves the time limit out too, so that a later command may give more time.
+    rows = rows + suggested_rows(plan, rows, request, script, site)
     later = {
-        "configurations": rows + suggested_rows(plan, rows, request, script, site),
+        "configurations": rows,
+        "search": document["search"] | loss_keys(request, script, document, rows),
         "resource_cap": _resource_cap(request, gpus, placed.minutes or DEFAULT_MINUTES),
     }
     if document | later != document:
