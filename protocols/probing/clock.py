@@ -29,6 +29,7 @@ class Clock:
     ) -> None:
         self._choices, self._count = choices, len(results)
         self._done = [each for each in (*orders["earlier"], *results) if each["outcome"] == OK]
+        self._known_rollout_seconds = orders.get("rollout_to_beat_seconds")
         self.start, self.end = choices.job["seconds_to_start"], orders["seconds"]
         self.now = results[-1]["elapsed_seconds"] if results else self.start
         aim = max(orders.get("aim_seconds", self.end), 1.5 * self.start)
@@ -69,6 +70,8 @@ class Clock:
         last = next(same, alike[-1])
         factor, moving = self._work(probe) / self._work(last), last["moving_seconds"]
         if probe["stage"] == ROLLOUT:
+            if factor != 1 and self._known_rollout_seconds:  # better than a guess from the warm-up
+                return self._between_seconds + self._known_rollout_seconds
             factor = rollout_growth(factor)
         return self._between_seconds + moving + max(0, (last["seconds"] or 0) - moving) * factor
 

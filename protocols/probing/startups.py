@@ -18,7 +18,7 @@ from .stages import SPLIT_COLUMNS, UTILIZATION
 _MOST_DEATHS = 3  # start-ups that a probe may end before the search makes do with what it has
 _FIRST_SHARE = 0.4  # of the time, for the first start-up, if others may follow
 _UNLIMITED_SECONDS, _UNLIMITED_AIM_SECONDS = 7 * 86400.0, 7200.0  # for a search with no deadline
-_LEAST_ROLLOUTS, _USUAL_ROLLOUTS = 3, 5  # in the time of a restart, with its warm-up
+_LEAST_ROLLOUTS, _USUAL_ROLLOUTS = 4, 5  # in the time of a restart, with its warm-up
 
 
 def next_startup(
