@@ -15,7 +15,7 @@ from .evidence import NEAR_LIMIT_SHARE, Evidence
 from .faults import is_doubtful_fault
 from .findings import Basis, Conclusion, Ending, Speedup, Standing
 from .probed import Advised, advised
-from .rule import wanted_slot
+from .rule import as_begun, wanted_slot
 from .runs import Coverage, Purpose, Run
 from .standings import Standings, mean_speed
 from .startups import seen_proofs, seen_startups
@@ -24,10 +24,7 @@ from .whole_runs import reports_no_speed
 
 def conclude(space: SearchSpace, runs: Sequence[Run]) -> Conclusion:
     """The answer of a search after these runs, or what it still needs for one."""
-    if any(run.rule_version == 1 for run in runs):
-        # That rule took the fastest as it was measured, and ran no slot but the sealed ones.
-        most = min(space.max_runs, len(space.candidates) * len(space.seeds))
-        space = replace(space, max_runs=most, baseline=None, spare_runs=0)
+    space = as_begun(space, runs)
     known = Standings(Evidence(space, runs))
     wanted = wanted_slot(known, None)
     target = advised(known, space.probes) if space.probes else ""
@@ -168,6 +165,7 @@ def _completed(known: Standings, found: Conclusion, is_over: bool) -> Conclusion
     """Add what does not depend on how the answer was found."""
     space, evidence, name = known.space, known.evidence, found.configuration_id
     standings = {each: _standing(known, each) for each in (*space.by_id, *evidence.by_name)}
+    found = replace(found, notes=[*found.notes, *_lacks_of_memory(evidence)])
     if name is None:
         ending = _why_no_answer(known, standings) if is_over else Ending.UNFINISHED
         return replace(found, standings=standings, ending=ending)
@@ -186,6 +184,14 @@ def _completed(known: Standings, found: Conclusion, is_over: bool) -> Conclusion
         changes_loss=space.loss_changes.get(sealed or "", ""),
         notes=[*found.notes, *_caveats(evidence, name, is_over)],
     )
+
+
+def _lacks_of_memory(evidence: Evidence) -> Iterator[str]:
+    for result in (run.result for run in evidence.runs if run.result.lacked_memory):
+        yield (
+            f"A run of {result.configuration_id} gave no label ({result.reason}), but it had gone "
+            "above the margin or run out of memory. So those settings cannot be the answer."
+        )
 
 
 def _how_much_it_shows(run: Run) -> tuple[bool, bool]:

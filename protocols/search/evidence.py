@@ -9,7 +9,6 @@ from .candidates import SearchSpace
 from .faults import is_doubtful_fault, is_outside_fault
 from .runs import NextSlot, Purpose, Run, SlotResult
 
-TOO_LARGE = (Label.ABOVE_MARGIN, Label.MEMORY_FAILURE)
 NEAR_LIMIT_SHARE = 0.07  # the peak of one published setting moved this much between seeds
 
 
@@ -59,7 +58,7 @@ class Evidence:
         return peak_mib >= (1 - NEAR_LIMIT_SHARE) * self.space.limit_mib
 
     def is_too_large(self, name: str) -> bool:
-        return any(result.label in TOO_LARGE for result in self.results(name))
+        return any(result.is_too_large for result in self.results(name))
 
     def has_failed(self, name: str) -> bool:
         """Whether it was too large, or had a fault that is likely its own."""

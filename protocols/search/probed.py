@@ -8,7 +8,7 @@ from ..probing.history import RESPONSE_LENGTH, Advice, ProbeSpace, Startup
 from ..probing.records import Settings
 from ..probing.startups import failure, next_startup
 from .durations import affordable_runs, planned_seconds
-from .evidence import TOO_LARGE, Evidence
+from .evidence import Evidence
 from .runs import NextSlot, Purpose
 from .standings import Standings
 from .startups import advised_changes, is_flake, seen_proofs, seen_startups
@@ -96,7 +96,7 @@ def next_proof(evidence: Evidence, target: Advised, seconds_left: float | None) 
     name = target.configuration_id
     affordable = affordable_runs(evidence, seconds_left, evidence.is_confirmed(name), name)
     # The seed that last failed is the likeliest to fail again, so it goes first.
-    failed = (run.chosen.seed for run in reversed(evidence.runs) if run.result.label in TOO_LARGE)
+    failed = (run.chosen.seed for run in reversed(evidence.runs) if run.result.is_too_large)
     first_seed = next(failed, evidence.space.seeds[0])
     return evidence.confirm(name, affordable, first_seed, target.settings)
 

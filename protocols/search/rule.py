@@ -1,6 +1,7 @@
 """Pick a search's next slot, as a pure function of its protocol, its runs and the time left."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from .candidates import SearchSpace
 from .durations import seconds_to_start
@@ -18,7 +19,7 @@ def next_slot(
 
     `seconds_left` is None where there is no deadline.
     """
-    evidence = Evidence(space, runs)
+    evidence = Evidence(as_begun(space, runs), runs)
     slot = wanted_slot(Standings(evidence), seconds_left)
     if slot is None:
         return None
@@ -27,6 +28,17 @@ def next_slot(
     ):
         return None
     return slot._replace(seconds_left=seconds_left)
+
+
+def as_begun(space: SearchSpace, runs: Sequence[Run]) -> SearchSpace:
+    """The space on the terms of the rule that began the search.
+
+    Version 1 took the fastest as it was measured, and ran no slot but the sealed ones.
+    """
+    if not any(run.rule_version == 1 for run in runs):
+        return space
+    most = min(space.max_runs, len(space.candidates) * len(space.seeds))
+    return replace(space, max_runs=most, baseline=None, spare_runs=0)
 
 
 def wanted_slot(known: Standings, seconds_left: float | None) -> NextSlot | None:

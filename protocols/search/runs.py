@@ -7,6 +7,7 @@ from ..vocabulary import Label, Word
 
 # Raise it with any change to what is chosen: an audit replays only choices of its own version.
 SEARCH_RULE_VERSION = 2
+TOO_LARGE = (Label.ABOVE_MARGIN, Label.MEMORY_FAILURE)
 
 
 class Purpose(Word):
@@ -45,6 +46,11 @@ class SlotResult(NamedTuple):
     stage_peaks_mib: dict[str, float] | None = None
     coverage: Coverage | None = None
     probes: ProbeLog | None = None  # only of a start-up that probes
+    lacked_memory: bool = False  # it has no label, but went above the margin or ran out of memory
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.lacked_memory or self.label in TOO_LARGE
 
 
 class NextSlot(NamedTuple):

@@ -6,8 +6,8 @@ from statistics import fmean
 
 from ..vocabulary import Label
 from .candidates import Candidate
-from .evidence import TOO_LARGE, Evidence
-from .runs import Purpose
+from .evidence import Evidence
+from .runs import TOO_LARGE, Purpose
 from .speeds import Speeds
 
 _EQUALLY_FAST_SHARE = 0.98
@@ -109,7 +109,7 @@ class Standings:
         It is the first seed, until one fails where another had passed, and so peaks higher.
         """
         for run in reversed(self.results):
-            if run.label in TOO_LARGE and self.evidence.passed(run.configuration_id):
+            if run.is_too_large and self.evidence.passed(run.configuration_id):
                 return run.seed
         return self.space.seeds[0]
 

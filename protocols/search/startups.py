@@ -5,7 +5,7 @@ from ..probing.records import Settings
 from ..vocabulary import Label, Reason
 from .evidence import Evidence
 from .faults import is_doubtful_fault, is_outside_fault
-from .runs import Purpose, Run
+from .runs import Purpose, Run, SlotResult
 
 
 def is_flake(evidence: Evidence, number: int) -> bool:
@@ -63,15 +63,21 @@ def seen_proofs(evidence: Evidence) -> list[Proof]:
             changes=changes,
             fits=run.result.label == Label.WITHIN_MARGIN,
             peak_mib=run.result.peak_mib,
-            failed_stage=run.result.failed_stage,
+            failed_stage=_stage_out_of_memory(run.result, evidence.space.limit_mib),
             stage_peaks_mib=run.result.stage_peaks_mib,
             stage_seconds=run.result.stage_seconds,
             cache_too_small=run.result.cache_too_small,
         )
         for run in evidence.runs
-        if run.result.label != Label.UNRESOLVED
+        if (run.result.label != Label.UNRESOLVED or run.result.lacked_memory)
         and (changes := advised_changes(evidence, run)) is not None
     ]
+
+
+def _stage_out_of_memory(result: SlotResult, limit_mib: float) -> str | None:
+    """The stage to blame. A fault may have ended the run after another had passed the margin."""
+    has_shown_where = max((result.stage_peaks_mib or {}).values(), default=0) > limit_mib
+    return None if result.lacked_memory and has_shown_where else result.failed_stage
 
 
 def advised_changes(evidence: Evidence, run: Run) -> Settings | None:

@@ -5,7 +5,6 @@ import math
 from ..vocabulary import Label
 from .candidates import Candidate
 from .durations import affordable_runs
-from .evidence import TOO_LARGE
 from .rivals import has_safe_gain, runs_to_compare, to_time_again, unsettled_rival
 from .runs import NextSlot, Purpose
 from .standings import Standings
@@ -167,7 +166,7 @@ def _screen(known: Standings, candidate: Candidate, purpose: Purpose, is_last: b
     name = candidate.configuration_id
     proofs = (run for run in known.runs if run.chosen.purpose == Purpose.PROOF)
     needs_proofs = any(
-        run.result.label in TOO_LARGE and known.evidence.passed(run.result.configuration_id)
+        run.result.is_too_large and known.evidence.passed(run.result.configuration_id)
         for run in proofs
     )
     is_last = is_last and known.space.least_seeds == 1

@@ -3,7 +3,7 @@
 from ...protocols.designs import AdaptiveDesign
 from ...protocols.probing.records import ProbeLog
 from ...protocols.search.faults import is_outside_fault
-from ...protocols.search.runs import Purpose, SlotResult
+from ...protocols.search.runs import TOO_LARGE, Purpose, SlotResult
 from ...protocols.secrets import hidden
 from ...protocols.vocabulary import Label, Reason
 from ..run.outcome import cache_was_too_small
@@ -13,7 +13,11 @@ from ..search.state import SearchState
 from ..store.history import History
 from .slots import DISTRUSTED, Slot
 
-_TOO_LARGE = (Label.ABOVE_MARGIN, Label.MEMORY_FAILURE)
+# With these, the memory may not have been the run's own, or the run not of its settings.
+_MISLEADING = (
+    *(Reason.CONTAMINATED, Reason.WRONG_GPU, Reason.WRONG_SETTINGS, Reason.PIN_CHANGED),
+    *(Reason.RUNNING, *DISTRUSTED),
+)
 
 
 def search_of(design: AdaptiveDesign, history: History, slots: list[Slot]) -> SearchState:
@@ -61,7 +65,7 @@ def mark_slots(search: SearchState, answer: Answer, slots: list[Slot]) -> None:
     # Unless the protocol asks for every seed, these configurations need no further ones.
     settled: set[str | None] = set()
     if goal and goal.least_seeds:
-        settled = {slot.configuration_id for slot in slots if slot.state in _TOO_LARGE}
+        settled = {slot.configuration_id for slot in slots if slot.state in TOO_LARGE}
         settled |= {answer.configuration_id} if answer.finished else set()
     for slot in slots:
         is_taken = slot.claim in search.taken_claims
@@ -89,7 +93,16 @@ def _slot_result(history: History, slot: Slot) -> SlotResult:
         stage_peaks_mib=slot.stages or None,
         coverage=slot.coverage,
         probes=_probes(history, slot) if slot.purpose == Purpose.PROBE and is_trusted else None,
+        lacked_memory=_lacked_memory(slot, history.plan.protocol.memory_margin_limit_mib),
     )
+
+
+def _lacked_memory(slot: Slot, limit_mib: float) -> bool:
+    """Whether a run had shown that it does not fit when a fault cost it its label."""
+    if slot.state != Label.UNRESOLVED or slot.purpose == Purpose.PROBE:
+        return False
+    ran_out = bool(slot.diagnosis and slot.diagnosis["kind"] == Reason.GPU_MEMORY)
+    return slot.reason not in _MISLEADING and (ran_out or (slot.partial_peak_mib or 0) > limit_mib)
 
 
 def _probes(history: History, slot: Slot) -> ProbeLog | None:

@@ -72,7 +72,7 @@ def _false_premise(search: SearchState, number: int, corrected_claims: Collectio
         return ""
     has_this_rule = search.choices[number - 1]["rule_version"] == search.design.rule_version
     keys, today = SlotResult._fields if has_this_rule else FIRST_RESULT_FIELDS, now._asdict()
-    is_same = all(recorded.get(key) == as_stored(today[key]) for key in keys)
+    is_same = all(getattr(seen, key) == as_stored(today[key]) for key in keys)
     if is_same or search.choices[number - 2]["claim"] in corrected_claims:
         return ""
     said = f"{seen.label} at {seen.peak_mib} MiB for {_named(recorded)}"
@@ -82,6 +82,8 @@ def _false_premise(search: SearchState, number: int, corrected_claims: Collectio
 def _begins_with(log: ProbeLog, seen: ProbeLog | None) -> bool:
     """Whether `seen` is this log as it once was. A killed run's trainer may have added to it."""
     if not seen or seen["job"] not in (None, log["job"]):
+        return False
+    if (seen["ended"] and not log["ended"]) or (seen["unavailable"] and not log["unavailable"]):
         return False
     # An error's text is left out, as secrets may have been removed from it since.
     then, now = ([{**each, "detail": ""} for each in one["results"]] for one in (seen, log))

@@ -6,6 +6,7 @@ import json
 import pytest
 from support import simulated_jobs
 from support.composed import Script, compose_campaign, compose_records
+from support.fake_gpu import OUT_OF_MEMORY
 from support.probing_searches import write_probing_search
 
 from rlvram.orchestrator.allocation.admission import budget_seconds
@@ -67,6 +68,25 @@ def test_a_third_fault_gets_no_spare_and_no_label(tmp_path):
     audit = flaky_search(tmp_path, flakes=3)
     assert [run["replaced_by"] for run in audit.answer.unresolved_runs] == [2, 3, None]
     assert (audit.answer.configuration_id, audit.configurations[0].label) == (None, "unresolved")
+
+
+@pytest.mark.parametrize(
+    ("first", "ended_by"),
+    [
+        (Script(peak_mib=40000, exit_code=1, log=LOST_CONNECTION), "exit"),
+        (Script(exit_code=1, log=OUT_OF_MEMORY), "interrupt"),
+    ],
+)
+def test_no_spare_hides_that_a_run_lacked_memory(tmp_path, first, ended_by):
+    search = {"maximize": "size", "max_runs": 4, "least_seeds": 1}
+    keys = {"design": "search", "search": search, "configurations": SIZES[:1], "taken": 1}
+    campaign = open_campaign(compose_campaign(tmp_path, lambda *_: first, **keys))
+    [run] = [slot.folder for slot in audit_campaign(campaign.folder).slots if slot.folder]
+    (campaign.folder / run / "result.json").unlink()
+    rewrite(campaign, f"{run}/exit.json", ended_by=ended_by)
+    answer = audit_campaign(campaign.folder).answer
+    assert (answer.ending, answer.standings) == ("unresolved", {"s1": "unresolved"})
+    assert "cannot be the answer" in answer.notes[0]
 
 
 def test_seeds_that_were_not_needed_do_not_spoil_a_label(tmp_path):

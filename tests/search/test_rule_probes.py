@@ -97,6 +97,13 @@ def test_a_proof_that_is_too_large_steps_down():
     assert (found.standings["advice1"], found.used_probes) == ("memory_failure", True)
 
 
+def test_a_proof_that_lacked_memory_before_a_fault_steps_down_too():
+    space = space_without_restarts()
+    cut_off = {"reason": "interrupted", "lacked_memory": True, "failed_stage": "actor_update"}
+    slot = next_slot(space, after(space, probed(), cut_off), 7000)
+    assert (slot.configuration_id, slot.replaces) == ("advice2", None)
+
+
 def test_a_proof_near_the_limit_is_repeated_on_the_other_seeds():
     space, runs = space_without_restarts(), probed()
     for _ in space.seeds:

@@ -145,3 +145,13 @@ def test_a_search_of_the_first_rule_keeps_its_answer_however_small_the_gain():
     assert not conclude(space, runs[:3]).finished
     today = conclude(space, [run._replace(rule_version=2) for run in runs])
     assert (today.configuration_id, today.finished) == (None, False)
+
+
+def test_a_search_that_the_first_rule_began_ends_with_the_fastest():
+    space = space_of(sizes(2, SPEED, 6, baseline="s1"))
+    begun = [
+        Run(NextSlot(name, 1, "screen"), SlotResult(name, 1, "within_margin", 9000, speed), 1)
+        for name, speed in (("s1", 100), ("s2", 101))
+    ]
+    found, runs = played(space, exact({1: 100, 2: 101}.get), earlier=begun)
+    assert (found.configuration_id, found.finished, len(runs)) == ("s2", True, 4)
