@@ -101,6 +101,12 @@ def test_a_result_has_the_fullest_device_and_the_slowest_rank(run_loop):
     assert log["results"][1].items() >= (wanted | {"seconds": 3, "moving_seconds": 0.25}).items()
 
 
+def test_the_worst_case_has_the_rollouts_own_lengths(probing):
+    config = OmegaConf.create(CONFIG)
+    config.actor_rollout_ref.rollout.update(prompt_length=16, response_length=48)
+    assert probing("training").Runner(SimpleNamespace(config=config), None, []).cap == (16, 48)
+
+
 def test_workers_on_one_host_add_up(probing):
     peaks = probing("peaks")
     readings = [peaks.Reading("host", 900, 100, 5000, 0), peaks.Reading("host", 700, 200, 0, 0)]

@@ -11,6 +11,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from omegaconf import OmegaConf
@@ -104,6 +105,7 @@ def test_a_proof_goes_in_the_order_of_a_step_and_leaves_no_checkpoint(job):
     assert job.calls == ["sleep", *STAGES, "save", "sync", "validate [4]"]
     assert coverage["stages"] == [*STAGES, "checkpoint", "weight_sync", "validation"]
     assert (coverage["worst_case"], list(job.work.iterdir())) == (True, [])
+    assert job.runner.is_proof
     assert job.record().peaks_mib == {"actor_logprob": 102, "actor_update": 103}
     resuming, validation = coverage["not_covered"]
     assert ("Resuming" in resuming, "4 of its 50 prompts" in validation) == (True, True)
@@ -186,8 +188,20 @@ def test_a_rollout_probe_has_the_same_prompts_each_time_and_checks_its_lengths(p
     trainer = SimpleNamespace(config=config, llm_server_manager=servers)
     rollout.generate(trainer, requests)  # the context leaves no more
     config.actor_rollout_ref.rollout.max_model_len = 100
-    with pytest.raises(ValueError, match="8 tokens where 9"):
+    with pytest.raises(probing("training").InvalidProbe, match="8 tokens where 9"):
         rollout.generate(trainer, requests)
+
+
+@pytest.mark.parametrize("engine_lives", [True, False])
+def test_a_failed_generation_puts_only_a_living_engine_to_sleep(job, probing, engine_lives):
+    invalid = probing("training").InvalidProbe
+    error = invalid("too few tokens") if engine_lives else RuntimeError(OUT_OF_MEMORY)
+    job.runner.trainer, job.runner.measure = job.trainer, Mock(side_effect=[None, error])
+    job.trainer.tokenizer = SimpleNamespace(vocab_size=6, all_special_ids=[])
+    probe = {"stage": "rollout", "settings": {}, "sequences": 1}
+    with pytest.raises(type(error)):
+        probing("rollout").run(job.runner, probe, [(5, [3])])
+    assert job.calls == ["sleep"] * engine_lives
 
 
 @pytest.mark.verl

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 MIB = 2**20
 _POLL_SECONDS = 0.05
+_MOST_READINGS = 5
 _RUN_VARIABLE = b"RLVRAM_EVENTS="  # every process of a run inherits it, or descends from one
 
 
@@ -27,7 +28,7 @@ class Reading(NamedTuple):
     own_peak_mib: float
     own_resting_mib: float
     device_resting_mib: float  # 0 from the workers that leave the reading to another
-    others_growth_mib: float  # how much more the rest of the device held during the work
+    others_growth_mib: float  # how much more the rest of the device held at the peak than after it
 
 
 def fullest(readings: Sequence[Reading]) -> dict[str, float]:
@@ -43,22 +44,33 @@ def fullest(readings: Sequence[Reading]) -> dict[str, float]:
     }
 
 
+def empties_cache_before_waking(sync_source: str) -> bool:
+    """Whether a worker's `update_weights` does. verl 0.8 wakes the engine beside torch's cache."""
+    before, wakes, _ = sync_source.partition(".resume(")
+    return bool(wakes) and "empty_cache(" in before
+
+
 class Meter:
     """Measures from `start` to `stop`. A worker's own peak is exact; other processes are polled."""
 
     def __init__(self, memory: GpuMemory | HostMemory) -> None:
         self.memory = memory
-        self._others_peak_mib = 0.0
-        self._has_collected = False
+        self._own_peak_mib = self._joint_peak_mib = self._others_mib = 0.0
+        self._has_collected = self._keeps_cache = False
         self._stopping = threading.Event()
         self._poller: threading.Thread | None = None
 
-    def start(self, polls_others: bool = False) -> None:
-        """Forget all earlier work. Poll only while another process works, as it costs time."""
+    def start(self, polls_others: bool = False, keeps_cache: bool = False) -> None:
+        """Forget all earlier work, but with `keeps_cache` not what torch still holds of it.
+
+        Poll only while another process works, as it costs time.
+        """
         if not self._has_collected:  # after that, each `stop` has done it
             self._collect()
-        self.memory.release()
-        self._others_peak_mib = self.memory.others_mib()
+        self._keeps_cache = keeps_cache
+        self.memory.release(keeps_cache)
+        self._own_peak_mib = self._joint_peak_mib = 0.0
+        self._others_mib = self.memory.others_mib()
         self.memory.reset_peak()
         if polls_others:
             self._stopping.clear()
@@ -68,17 +80,20 @@ class Meter:
             gc.freeze()  # a full collection would take longer than a small model's stage
 
     def stop(self) -> Reading:
+        memory = self.memory
         if self._poller:
             self._stopping.set()
             self._poller.join()
             self._poller = None
-        memory = self.memory
-        peak_mib = memory.own_peak_mib()
-        others_peak_mib = max(self._others_peak_mib, memory.others_mib())
+            self._end_interval()
+        else:
+            self._own_peak_mib = memory.own_peak_mib()
+            self._joint_peak_mib = self._own_peak_mib + max(self._others_mib, memory.others_mib())
         self._collect()
-        memory.release()
-        growth_mib = max(0, others_peak_mib - memory.others_mib())
-        return Reading(memory.name, peak_mib, memory.own_mib(), memory.device_mib(), growth_mib)
+        memory.release(self._keeps_cache)
+        growth_mib = self._joint_peak_mib - self._own_peak_mib - memory.others_mib()
+        own_mib, device_mib = memory.own_mib(), memory.device_mib()
+        return Reading(memory.name, self._own_peak_mib, own_mib, device_mib, growth_mib)
 
     def _collect(self) -> None:
         gc.collect()
@@ -87,7 +102,19 @@ class Meter:
 
     def _poll(self) -> None:
         while not self._stopping.wait(_POLL_SECONDS):
-            self._others_peak_mib = max(self._others_peak_mib, self.memory.others_mib())
+            self._end_interval()
+
+    def _end_interval(self) -> None:
+        """Add up only what was held at once: a weight sync ends before the KV cache wakes."""
+        peak_mib = self.memory.own_peak_mib()
+        self.memory.reset_peak()
+        before_mib, self._others_mib = self._others_mib, self.memory.others_mib()
+        self._own_peak_mib = max(self._own_peak_mib, peak_mib)
+        self._joint_peak_mib = max(
+            self._joint_peak_mib,
+            peak_mib + min(before_mib, self._others_mib),
+            self.memory.own_mib() + self._others_mib,
+        )
 
 
 class GpuMemory:
@@ -99,9 +126,10 @@ class GpuMemory:
         self.index = module.current_device()  # a new thread would start on the first GPU
         self.total_bytes = _nvml_total_bytes(module, self.index)
 
-    def release(self) -> None:
+    def release(self, keeps_cache: bool) -> None:
         self.module.synchronize()
-        self.module.empty_cache()
+        if not keeps_cache:
+            self.module.empty_cache()
 
     def reset_peak(self) -> None:
         self.module.reset_peak_memory_stats(self.index)
@@ -118,7 +146,10 @@ class GpuMemory:
 
     def others_mib(self) -> float:
         # Torch may grow or shrink between the readings, which must not count as another's memory.
-        before, device_mib, after = self.own_mib(), self.device_mib(), self.own_mib()
+        for _ in range(_MOST_READINGS):
+            before, device_mib, after = self.own_mib(), self.device_mib(), self.own_mib()
+            if before == after:
+                break
         return device_mib - max(before, after)
 
 
@@ -145,7 +176,7 @@ class HostMemory:
         self._surveyed: set[int] = set()
         self._beside_counters_mib = 0.0
 
-    def release(self) -> None:
+    def release(self, _keeps_cache: bool) -> None:  # torch has no cache on a CPU
         with suppress(AttributeError):  # only glibc has it
             ctypes.CDLL(None).malloc_trim(0)
         if self.worker_pids[0] == os.getpid():

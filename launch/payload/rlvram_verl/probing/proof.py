@@ -76,7 +76,9 @@ class Proof:
     def run(self) -> None:
         trainer, runner = self._trainer, self._runner
         stages = list(runner.stages) if runner else []
-        if not runner:
+        if runner:
+            runner.is_proof = True
+        else:
             self._not_covered.append(f"The worst-case batch was not run. {self._no_seam}")
         saves, validation_prompts = self._plan_save(), self._plan_validation()
         self._not_covered += proof_limits.of_job(self._config, runner.has_images) if runner else []

@@ -8,6 +8,7 @@ from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import uuid4
 
+from rlvram_verl.probing.training import InvalidProbe
 from rlvram_verl.stages import enter_stage
 
 if TYPE_CHECKING:
@@ -31,7 +32,6 @@ def run(runner: Runner, probe: Mapping[str, Any], lengths: Sequence[Any]) -> Any
     trainer, settings = runner.trainer, probe["settings"]
     if probe["stage"] == WEIGHT_SYNC:
         measured = runner.measure(lambda: sync_weights(trainer), settings)
-        sleep(trainer)
     else:
         requests = seeded_requests(trainer.tokenizer, lengths, probe["sequences"] or len(lengths))
         # The sync runs under the probe's offload too, which may be what leaves the engine room.
@@ -39,8 +39,10 @@ def run(runner: Runner, probe: Mapping[str, Any], lengths: Sequence[Any]) -> Any
         try:
             enter_stage(ROLLOUT)
             measured = runner.measure(lambda: generate(trainer, requests), settings)
-        finally:
+        except InvalidProbe:  # after any other error the engine may be dead, and would hide it
             sleep(trainer)
+            raise
+    sleep(trainer)
     return measured
 
 
@@ -56,7 +58,7 @@ def seeded_requests(tokenizer: Any, lengths: Sequence[Any], prompts: int) -> lis
 
 
 def generate(trainer: Any, requests: Sequence[Request]) -> None:
-    """Send all requests at once, as a step does. Raises ValueError if a length is not met."""
+    """Send all requests at once, as a step does. Raises InvalidProbe if a length is not met."""
     config, client = (
         trainer.config.actor_rollout_ref.rollout,
         trainer.llm_server_manager.get_client(),
@@ -80,7 +82,7 @@ def generate(trainer: Any, requests: Sequence[Request]) -> None:
         tokens, context = generated[position], config.max_model_len
         fills_context = context and len(prompt) + tokens + _ENGINES_OWN_TOKENS >= context
         if tokens != wanted and not (tokens < wanted and fills_context):
-            raise ValueError(
+            raise InvalidProbe(
                 f"The engine gave {tokens:,} tokens where {wanted:,} were asked for, so its time "
                 "cannot be compared."
             )

@@ -57,7 +57,12 @@ class Runner:
         self.stages = [stage for stage in STAGES if stage in self.facts]
         self.has_images = any(facts.has_images for each in seen for facts in each.values())
         config = trainer.config
-        self.cap = int(config.data.max_prompt_length), int(config.data.max_response_length)
+        rollout = config.actor_rollout_ref.rollout  # its lengths only default to the data's
+        self.cap = (
+            int(rollout.get("prompt_length") or config.data.max_prompt_length),
+            int(rollout.get("response_length") or config.data.max_response_length),
+        )
+        self.is_proof = False  # its stages follow each other as in a step, and probes stand alone
         self._sections = {"actor": config.actor_rollout_ref.actor, "critic": config.get("critic")}
         self.batch = {"prompts": config.data.train_batch_size} | {
             f"{role}_mini_batch": section.ppo_mini_batch_size
@@ -131,7 +136,7 @@ class Runner:
     ) -> Measurement:
         self._make_optimizer_state()
         self._set_offload(settings)
-        self.workers.call("start_meter", polls)
+        self.workers.call("start_meter", polls, self.is_proof)
         start = time.perf_counter()
         action()
         found = unmeasured()

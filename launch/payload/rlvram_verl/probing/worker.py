@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import ray
@@ -16,7 +17,7 @@ from verl.workers.utils.padding import no_padding_2_padding
 from . import engines, gradients
 from .batches import Fields
 from .engines import replaced
-from .peaks import GpuMemory, HostMemory, Meter, Reading
+from .peaks import GpuMemory, HostMemory, Meter, Reading, empties_cache_before_waking
 from .recording import Recording, put_together
 from .shapes import Shape, Split, StageFacts
 
@@ -92,8 +93,13 @@ class Prober:
                 first, second = (launched if on is None else bool(on) for on, launched in pairs)
                 engines.set_offload(trainer.engine, (first, second))
 
-    def start_meter(self, polls_others: bool) -> None:
-        self.meter.start(polls_others)
+    def start_meter(self, polls_others: bool, is_proof: bool) -> None:
+        """Torch frees its cache for itself, but not for the engine. So a proof may keep it."""
+        source = ""
+        if is_proof:
+            with suppress(KeyError, OSError, TypeError):
+                source = inspect.getsource(self.workers["actor"].update_weights)
+        self.meter.start(polls_others, is_proof and not empties_cache_before_waking(source))
 
     def stop_meter(self) -> Reading:
         return self.meter.stop()
