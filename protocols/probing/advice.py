@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import product
 
 from . import lengths
 from .evidence import Evidence, probed_startups
@@ -19,10 +20,15 @@ from .stages import ROLLOUT, UPDATES
 LEAST_GAIN = 1.015  # a step that is less than this much faster is not worth a change
 _CLEAR = 1.003  # the least low end: the proof's own shares of a step still move it a little
 _FEWEST_CHANGES = 100.0  # a cost of a changed column that no speed makes up for
-_LEEWAYS = (
-    *(Leeway(), Leeway(tight=True), Leeway(tight=True, small_step=True)),
-    *(Leeway(tight=True, change_loss=True), Leeway(tight=True, small_step=True, change_loss=True)),
-)
+_LEEWAYS = [  # the least first
+    Leeway(),
+    *(
+        Leeway(
+            tight=True, small_step=small_step, change_loss=change_loss, blame_update=blame_update
+        )
+        for change_loss, blame_update, small_step in product((False, True), repeat=3)
+    ),
+]
 
 
 def advise(

@@ -13,7 +13,7 @@ from .evidence import AWAKE, Evidence, Study
 from .history import Proof
 from .memory import DOUBT, Case
 from .records import Settings
-from .stages import ROLLOUT, SPLIT_COLUMNS, UTILIZATION
+from .stages import ACTOR_UPDATE, ROLLOUT, SPLIT_COLUMNS, UTILIZATION, WEIGHT_SYNC
 
 # What speed is traded for, as shares of a step: a changed column, and a stage's whole headroom.
 CHANGE_COST, _HEADROOM_COST = 0.003, 0.002
@@ -36,6 +36,7 @@ class Leeway(NamedTuple):
     tight: bool = False  # use all of the margin, and a utilization that was not tried
     small_step: bool = False  # after a failed proof, be only lighter, and not by all it lacked
     change_loss: bool = False
+    blame_update: bool = False  # for a failed weight sync, and leave the engine as it is
 
 
 _NO_LEEWAY = Leeway()
@@ -88,7 +89,7 @@ class Planner:
         self.step_seconds = evidence.main.timings.step_seconds()
         self.room_mib = evidence.space.limit_mib * (1 if leeway.tight else 1 - DOUBT)
         self.failed = [proof for proof in proofs if not proof.fits]
-        self._ceilings = [each for proof in self.failed for each in _ceilings(evidence, proof)]
+        self._ceilings = list(_ceilings(evidence, self.failed, leeway))
         self._trainings: dict[Any, _Option | None] = {}
 
     def plans(self, change_cost: float = CHANGE_COST) -> list[tuple[float, Plan]]:
@@ -247,16 +248,25 @@ class Planner:
         return True
 
 
-def _ceilings(evidence: Evidence, proof: Proof) -> Iterator[_Ceiling]:
-    if proof.cache_too_small:
-        return
-    plan = plan_of(evidence, proof.changes)
-    peaks = peaks_of(evidence, plan)
-    for stage, lacking_mib in lacking(
-        evidence.space.limit_mib, evidence.space.capacity_mib, proof, peaks
-    ).items():
-        tokens = evidence.choices.tokens(stage, plan.splits[stage]) if stage in plan.splits else 0
-        yield _Ceiling(stage, tokens, peaks[stage], lacking_mib)
+def _ceilings(evidence: Evidence, failed: list[Proof], leeway: Leeway) -> Iterator[_Ceiling]:
+    space, failed_syncs = evidence.space, 0
+    for proof in (each for each in failed if not each.cache_too_small):
+        plan = plan_of(evidence, proof.changes)
+        peaks = peaks_of(evidence, plan)
+        lacks = lacking(space.limit_mib, space.capacity_mib, proof, peaks)
+        sync_mib = (proof.stage_peaks_mib or {}).get(WEIGHT_SYNC, 0)
+        if proof.failed_stage == WEIGHT_SYNC or sync_mib > space.limit_mib:
+            # verl 0.8 wakes the engine while torch still caches what the update used.
+            failed_syncs += 1
+            if ACTOR_UPDATE in plan.splits and (failed_syncs > 1 or leeway.blame_update):
+                lacks.setdefault(ACTOR_UPDATE, lacks[ROLLOUT])
+                if leeway.blame_update:
+                    del lacks[ROLLOUT]
+        for stage, lacking_mib in lacks.items():
+            tokens = (
+                evidence.choices.tokens(stage, plan.splits[stage]) if stage in plan.splits else 0
+            )
+            yield _Ceiling(stage, tokens, peaks[stage], lacking_mib)
 
 
 def lacking(

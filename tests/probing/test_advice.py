@@ -5,7 +5,7 @@ from support.toy_probes import CAPACITY_MIB, LIMIT_MIB, PROMPT, START, STATE_MIB
 
 from rlvram.protocols.probing.advice import advise, holding_length, peak_at_length, speedup
 from rlvram.protocols.probing.history import RESPONSE_LENGTH, Proof, Startup
-from rlvram.protocols.probing.stages import ACTOR_UPDATE, ROLLOUT, UTILIZATION
+from rlvram.protocols.probing.stages import ACTOR_UPDATE, ROLLOUT, UTILIZATION, WEIGHT_SYNC
 from rlvram.protocols.probing.startups import failure, next_startup, proof_seconds
 
 FIXED = ["use_dynamic_bsz"]  # held, so that only micro batches change
@@ -191,3 +191,14 @@ def test_the_longest_response_stays_within_the_context():
 def test_the_engine_is_still_tuned_where_the_loss_has_to_change():
     toy = Toy({"actor_micro_batch": 16}, gradient_difference=0.7, cache_gain=0.8)
     assert advise(*toy.search(on_gpus=True, runs=2, restarts=RESTARTS)).changes[UTILIZATION] > 0.7
+
+
+@pytest.mark.parametrize(("held", "sizes"), [([], [8, 4]), ([UTILIZATION, *STATE_MIB], [4, 2])])
+def test_a_weight_sync_that_the_engine_does_not_mend_gets_a_smaller_update(held, sizes):
+    toy = Toy({"actor_micro_batch": 16})
+    space, startups = toy.search(runs=1, on_gpus=True, held=FIXED + held, restarts=RESTARTS)
+    changes, proofs = advise(space, startups).changes, []
+    for size in sizes:
+        proofs.append(Proof(changes, False, failed_stage=WEIGHT_SYNC))
+        changes = advise(space, startups, proofs).changes
+        assert changes["actor_micro_batch"] == size
