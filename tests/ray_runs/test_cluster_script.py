@@ -1,4 +1,7 @@
-"""`fit` on two Slurm nodes, with real verl on a CPU, from a job file that builds its own Ray."""
+"""`fit` on two Slurm nodes, with real verl on a CPU, from a job file that builds its own Ray.
+
+The job has Dr. GRPO's loss, which depends on the update's micro batch.
+"""
 
 import json
 import shutil
@@ -11,6 +14,7 @@ from support.trials import snapshot, write_stubs
 
 from rlvram.frameworks.verl import cpu
 from rlvram.protocols.planning.load import SHIPPED
+from rlvram.protocols.probing.loss import TOLERANCE
 from rlvram.results.run.script_record import composed_config
 
 pytestmark = [pytest.mark.ray, pytest.mark.verl, pytest.mark.slurm]
@@ -35,7 +39,9 @@ done
 sleep 600
 
 ray job submit --no-wait --runtime-env-json='{{"env_vars": {{"OWN_SETTING": "7"}}}}' -- \\
-    python3 -m verl.trainer.main_ppo {arguments} trainer.nnodes="$SLURM_NNODES" > train.log 2>&1 &
+    python3 -m verl.trainer.main_ppo {arguments} trainer.nnodes="$SLURM_NNODES" \\
+    data.max_response_length=32 actor_rollout_ref.rollout.max_model_len=64 \\
+    actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-sum-norm > train.log 2>&1 &
 wait
 pkill -f vllm
 find "$out" -name 'optim*.pt' -delete
@@ -43,7 +49,7 @@ hf upload me/model "$out"
 """
 
 
-def test_it_trains_and_touches_nothing_of_the_users(tmp_path, tiny_model, two_nodes):
+def test_it_probes_and_proves_and_touches_nothing_of_the_users(tmp_path, tiny_model, two_nodes):
     user = tmp_path / "user"
     started = write_stubs(tmp_path / "stubs", ["ray", "srun", "pkill", "hf", "rm", "sleep"])
     for name in ("checkpoints/global_step_9/optim.pt", "logs/old.txt", "train.log"):
@@ -60,20 +66,30 @@ def test_it_trains_and_touches_nothing_of_the_users(tmp_path, tiny_model, two_no
 
     command = ["env", "-C", user, *RLVRAM, "fit", "job.sbatch", "--executor=slurm", "--json"]
     command += ["--site", tmp_path / "site.json", "--out", tmp_path / "campaign", "--device=host"]
-    command += ["--seeds=1", "--max-runs=1", "--run-minutes=20", "--capacity-mib=16000"]
+    command += ["--within=30m", "--capacity-mib=16000"]
     with watched(cancel=two_nodes.cancel_all) as seen:
         two_nodes.run(*command, "--no-wait")
-        two_nodes.wait_until_empty(1500)
+        two_nodes.wait_until_empty(1900)
     found = json.loads(two_nodes.run(*command))
 
-    [slot] = [slot for slot in found["slots"] if slot["folder"]]
+    ran = {slot["purpose"]: slot for slot in found["slots"] if slot["folder"]}
+    assert (ran["probe"]["reason"], found["allocations"]) == ("probed", 1), ran
+    slot = ran["proof"]
     assert (slot["state"], slot["steps_done"], found["ok"]) == ("within_margin", 2, True), slot
-    assert found["overrides"] is not None
-    trainer = composed_config(tmp_path / "campaign" / slot["folder"])["trainer"]
-    assert (trainer["nnodes"], trainer["n_gpus_per_node"]) == (2, 1)
-    raylets = sorted(seen.raylets.values(), key=lambda each: each["SLURMD_NODENAME"])
-    assert [each["VLLM_HOST_IP"] for each in raylets] == list(two_nodes.addresses)
-    assert [each["OWN_SETTING"] for each in raylets] == ["7", "7"]
+    assert found["proof"]["worst_case"]
+    stages = {"actor_logprob", "actor_update", "weight_sync", "validation", "checkpoint"}
+    assert set(found["proof"]["stages"]) == stages
+    assert list((tmp_path / "campaign").glob("work/*/*")) == []
+    [effect] = found["answer"]["loss_effects"]
+    assert (effect["stage"], effect["changed"]) == ("actor_update", False)
+    assert effect["gradient_difference"] > TOLERANCE
+    assert "loss_scale_factor" in " ".join(found["splits"])
+    config = composed_config(tmp_path / "campaign" / slot["folder"])
+    assert (config["trainer"]["nnodes"], config["trainer"]["n_gpus_per_node"]) == (2, 1)
+    actor = config["actor_rollout_ref"]["actor"]
+    assert (actor["ppo_micro_batch_size_per_gpu"], actor["use_dynamic_bsz"]) == (1, False)
+    raylets = {(each["VLLM_HOST_IP"], each["OWN_SETTING"]) for each in seen.raylets.values()}
+    assert raylets == {(address, "7") for address in two_nodes.addresses}
 
     after = snapshot(user)
     assert {name: after.get(name) for name in before} == before
