@@ -82,7 +82,10 @@ def unresolved_slots(summary: Summary) -> list[Slot]:
         return unresolved
     taken = {choice["claim"] for choice in summary.answer.choices} - set(summary.untaken_claims)
     lost = {slot.configuration_id for slot in unresolved if slot.claim in taken}
-    undecided = lost.intersection(summary.answer.undecided)
+    advised = lost - summary.campaign.sealed_plan.configurations.keys()  # by probes
+    undecided = lost.intersection(summary.answer.undecided) | advised - {
+        summary.answer.configuration_id
+    }
     wanted = (slot for slot in unresolved if slot.configuration_id in undecided)
     # A search may have run one seed several times, and a follow-up has one slot for it.
     return list({(slot.configuration_id, slot.seed): slot for slot in wanted}.values())

@@ -48,7 +48,7 @@ def charged_seconds(history: History) -> float:
             total += cost.least_seconds
         elif number is None:
             total += timing.wall_seconds(history.campaign.sealed_plan.protocol.resource_cap)
-        elif cost.state == "unknown" and history.campaign.sealed_plan.one_allocation:
+        elif history.campaign.sealed_plan.one_allocation:
             total += _longest_life_seconds(history, number)
         else:
             total += history.wall_seconds(history.allocations[number])
@@ -56,9 +56,10 @@ def charged_seconds(history: History) -> float:
 
 
 def _longest_life_seconds(history: History, number: int) -> float:
-    """How long a search's allocation that died can have lasted.
+    """How long a search's allocation with no end record can have lasted.
 
-    Its whole time limit may be the whole cap, and the search must be able to go on.
+    Its whole time limit may be the whole cap, and the search must be able to go on. One that died
+    on another node may seem to run, and if it does run, no other starts a run beside it.
     """
     allocation, campaign = history.allocations[number], history.campaign
     last_sign_at = allocation["started_at"]

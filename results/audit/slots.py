@@ -184,19 +184,24 @@ def _fill_in(slot: Slot, result: RunResult | None, history: History, number: int
                 return
 
 
-def label_configuration(name: str, slots: list[Slot], limit_mib: float) -> LabelledConfiguration:
+def label_configuration(
+    name: str, slots: list[Slot], limit_mib: float, least_seeds: int = 0
+) -> LabelledConfiguration:
+    """Settings that probes found have no slots for their further seeds, so give `least_seeds`."""
     slots = [slot for slot in slots if slot.counts]
     seeds = {slot.seed for slot in slots}  # a search may run one of them several times
+    label = configuration_label(slot.state for slot in slots)
+    lacks_seeds = label == Label.WITHIN_MARGIN and len(seeds) < least_seeds
     completed = [slot for slot in slots if slot.peak_mib is not None]
     peaks = [slot.peak_mib for slot in slots if slot.peak_mib is not None]
-    peak = max(peaks) if peaks and len(peaks) == len(slots) else None
+    peak = max(peaks) if peaks and len(peaks) == len(slots) and not lacks_seeds else None
     return LabelledConfiguration(
         configuration_id=name,
-        label=configuration_label(slot.state for slot in slots).value,
+        label=(Label.UNRESOLVED if lacks_seeds else label).value,
         peak_mib=peak,
         partial_peak_mib=max(peaks, default=None) if peak is None else None,
         room_mib=None if peak is None else limit_mib - peak,
-        seeds=len(seeds),
+        seeds=least_seeds if lacks_seeds else len(seeds),
         eligible_seeds=len(seeds - {slot.seed for slot in slots if slot.state == Label.UNRESOLVED}),
         completed_seeds=len(seeds - {slot.seed for slot in slots if slot.peak_mib is None}),
         tokens_per_second=mean_speed([slot.tokens_per_second for slot in completed]),

@@ -38,7 +38,10 @@ class Summary:
         for slot in sorted(slots, key=lambda slot: not slot.counts):
             self.slots_of[slot.configuration_id].append(slot)
         limit = plan.protocol.memory_margin_limit_mib
-        self.configurations = [label_configuration(*each, limit) for each in self.slots_of.items()]
+        least_seeds = self.search.space.least_seeds if self.search else 0
+        self.configurations = [
+            label_configuration(*each, limit, least_seeds) for each in self.slots_of.items()
+        ]
         self.allocations = allocation_costs(history)
         self.costs = total_costs(history, slots, self.allocations)
         self.predictions = {

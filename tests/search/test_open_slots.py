@@ -6,10 +6,13 @@ import json
 import pytest
 from support import simulated_jobs
 from support.composed import Script, compose_campaign, compose_records
+from support.composed_searches import compose_fit
 from support.fake_gpu import OUT_OF_MEMORY
 from support.probing_searches import write_probing_search
+from support.simulated_searches import candidates, starts
 
 from rlvram.orchestrator.allocation.admission import budget_seconds
+from rlvram.orchestrator.authoring.follow_up import write_follow_up
 from rlvram.orchestrator.turns import choose, search_state
 from rlvram.protocols.planning.load import load_plan
 from rlvram.protocols.probing.rule import next_probe
@@ -143,6 +146,28 @@ def test_a_probing_slot_is_open_gives_no_label_and_exports_its_probes(probed, tm
     assert [row["stage"] for row in rows] == [probe["stage"] for probe in answer.probes] != []
 
 
+def after_its_first_proof(folder, proof, **search):
+    job = simulated_jobs.Job(3, simulated_jobs.CAUTIOUS)
+    job.noise, job.half_speed_tokens = 0.01, dict.fromkeys(simulated_jobs.STAGES, 6000)
+    search |= {"probes": {"starts": starts(job)}, "rows": candidates(job)[:2]}
+    return compose_fit(folder, job, 2, lambda does, n: proof(does) if n == 2 else does, **search)
+
+
+def test_advice_has_no_label_until_it_has_passed_the_seeds_that_were_asked_for(tmp_path):
+    audit = audit_campaign(after_its_first_proof(tmp_path, lambda does: does, least_seeds=2))
+    row = audit.configurations[-1]
+    assert (row.configuration_id, row.label, row.peak_mib) == ("advice1", "unresolved", None)
+    assert (row.seeds, row.completed_seeds) == (2, 1)
+
+
+def test_a_follow_up_runs_advice_whose_proof_was_lost(tmp_path):
+    lost = Script(exit_code=1, log=LOST_CONNECTION)
+    folder = after_its_first_proof(tmp_path, lambda _: lost, spare_runs=0)
+    follow_up = write_follow_up(folder, tmp_path / "again.json")
+    [row], advice = follow_up.plan.configurations.values(), follow_up.parent.answer.choices[1]
+    assert advice["settings"].items() <= row.settings().items()
+
+
 def test_a_reader_that_opened_the_campaign_earlier_sees_later_choices(probed):
     campaign, _ = probed
     reader = open_campaign(campaign.folder)
@@ -201,12 +226,13 @@ def test_a_choice_left_by_a_dead_allocation_gets_the_time_of_the_next(tmp_path):
         assert search_state(campaign).probe_orders(1, left) == choice["probe_orders"]
 
 
-def test_a_killed_search_is_not_charged_its_whole_time_limit(probed, monkeypatch):
+@pytest.mark.parametrize("seconds_later", [1000, 86400])  # at first it may seem to run
+def test_a_killed_search_is_not_charged_its_whole_time_limit(probed, monkeypatch, seconds_later):
     campaign, run = probed
     (campaign.folder / "allocations/00001.end.json").unlink()
     written_at = max(path.stat().st_mtime for path in (campaign.folder / run).parent.rglob("*"))
     rewrite(campaign, "allocations/00001.json", started_at=written_at - 600)
-    monkeypatch.setattr("time.time", lambda: written_at + 86400)
+    monkeypatch.setattr("time.time", lambda: written_at + seconds_later)
     assert 1000 * 3600 - budget_seconds(campaign) == pytest.approx(600 + 2 * 180 + 20, abs=1)
 
 
