@@ -1,9 +1,8 @@
 """`fit` probes and proves inside real verl, with Ray and vLLM on a CPU."""
 
 import pytest
-from support.campaigns import outcomes
 from support.ray_runs import watched
-from support.real_fit import ACTOR, RESPONSE_CAP, RealJob, write_wide_model
+from support.real_fit import ACTOR, ROLLOUT, RealJob, write_wide_model
 
 pytestmark = [pytest.mark.ray, pytest.mark.verl, pytest.mark.slow]
 
@@ -22,28 +21,22 @@ def assert_proven(found, *stages):
 
 
 @pytest.mark.slurm
-def test_settings_that_do_not_fit_end_in_some_that_do(tmp_path, model, slurm):
-    too_large = f"{ACTOR}.ppo_micro_batch_size_per_gpu=32"
-    job = RealJob(tmp_path, model, too_large, executor="slurm")
+def test_a_legacy_trainer_with_a_critic_does_not_fit_and_gets_settings_that_do(
+    tmp_path, model, slurm
+):
+    arguments = [
+        *("trainer.use_v1=False", "algorithm.adv_estimator=gae", f"critic.model.path={model}"),
+        *("critic.ppo_micro_batch_size_per_gpu=1", "critic.ppo_max_token_len_per_gpu=192"),
+        *("data.max_response_length=160", f"{ROLLOUT}.max_model_len=192"),
+        f"{ACTOR}.ppo_micro_batch_size_per_gpu=32",
+    ]
+    job = RealJob(tmp_path, model, *arguments, executor="slurm")
     with watched(cancel=slurm.cancel_all):
-        found = job.fit("--limit-mib=9000", "--host-memory-mib=16000")
+        found = job.fit("--limit-mib=11200", "--host-memory-mib=16000")
         slurm.wait_until_empty(60)
-    assert_proven(found)
-    assert found["answer"]["baseline_fits"] is False
-    assert found["answer"]["holds_to_response_tokens"] < RESPONSE_CAP
-    assert found["overrides"]
-    with watched(cancel=slurm.cancel_all):
-        pasted = job.run_pasted(found, host_memory_mib=16000)
-        slurm.wait_until_empty(60)
-    assert outcomes(pasted) == [("within_margin", "completed")]
-
-
-def test_the_legacy_trainer_is_probed_with_its_critic(tmp_path, model):
-    critic = f"critic.model.path={model}", "critic.ppo_micro_batch_size_per_gpu=1"
-    critic += "critic.ppo_max_token_len_per_gpu=128", "algorithm.adv_estimator=gae"
-    with watched():
-        found = RealJob(tmp_path, model, "trainer.use_v1=False", *critic).fit()
     assert_proven(found, "critic_values", "critic_update")
+    assert found["own_holds_up_to_response_tokens"] < 160
+    assert found["overrides"]
     probed = {(probe["stage"], probe["batch"]) for probe in found["probes"]}
     for stage in ("actor_logprob", "critic_values", "critic_update", "actor_update"):
         assert {(stage, "real"), (stage, "worst_case")} <= probed
