@@ -316,3 +316,20 @@ def lasting_settings(tree):
         for name, value in tree.items()
         if not name.endswith(("seed", "save_path"))
     }
+
+
+@pytest.mark.verl
+@pytest.mark.parametrize(
+    ("version", "size", "is_changed"), [("0.4.1", 4, False), ("0.4.1", 2, True), (NEWEST, 4, True)]
+)
+def test_a_value_that_verl_reads_from_another_key_is_not_set_again(version, size, is_changed):
+    own = "A.actor.ppo_micro_batch_size=32 A.rollout.log_prob_micro_batch_size=64 "
+    own += "A.rollout.name=vllm +A.rollout.engine_kwargs.vllm.gpu_memory_utilization=0.7"
+    _, tree = composed(configs_of(version), "ppo_trainer", words(own))
+    row = row_of(
+        actor_micro_batch=size, rollout_logprob_micro_batch=8, vllm_gpu_memory_utilization=0.7
+    )
+    sizes = {f"{A}.actor.ppo_micro_batch_size": size, f"{A}.rollout.log_prob_micro_batch_size": 8}
+    changes = dict.fromkeys(sizes) | {f"{key}_per_gpu": value for key, value in sizes.items()}
+    chosen = {key: value for key, value in chosen_for(row, tree).items() if key.startswith(A)}
+    assert chosen == (changes if is_changed else {})

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import re
 import sys
+from itertools import starmap
 from typing import Any
 
 from .script_settings import ABSENT, select
@@ -117,16 +118,20 @@ def choose(
     strategy = config.value(f"{_ACTOR}.strategy")
     engine = orders["engines"].get(strategy, orders["other_engine"])
     chosen = {} if _has_other_pools(config, orders["pools"]) else dict(orders["gpus"])
-    global_batches = {}
+    global_batches, older_spelling = {}, {}
     for name, column in orders["columns"].items():
         if name not in engine["keys"]:
             continue  # it sets one stage apart, and its keys depend on the other columns
         keys, value = engine["keys"][name], column["value"]
         if config.value(f"{_ROLLOUT}.name") in column["ignored_by"]:
             keys = []
+        if keys and _has_engine_argument(config, column):
+            continue
         # verl 0.1 has only the global key, and ignores one per GPU that a script adds.
         has_global = column["global_key"] and native.written(column["global_key"])
         if keys and all(map((native if has_global else config).written, keys)):
+            if has_global and config.value(column["global_key"]) is not None:
+                older_spelling[column["global_key"]] = keys[0]
             chosen.update(dict.fromkeys(keys, value))
             for key, replacement in column["rivals"].items():
                 if config.value(key) is not None and keys[0] not in str(config.written(key)):
@@ -145,27 +150,51 @@ def choose(
     if {"use_dynamic_bsz", "rollout_logprob_dynamic_bsz"} & orders["columns"].keys():
         chosen.update(_demanded_by_a_switch(config.changed(chosen), orders["columns"]))
 
+    def final(key: str) -> int:
+        return int(chosen.get(key, config.value(key)) or 1)
+
+    def replicas() -> int:
+        gpus = final(_GPUS_PER_NODE) * final(_NODES)
+        return max(1, gpus // math.prod(map(final, engine["parallel"])))
+
+    def has_already(older: str, key: str) -> bool:
+        size = config.changed({k: v for k, v in chosen.items() if v is not None}).value(older)
+        return type(size) is int and size // replicas() == chosen[key] and not config.value(key)
+
+    # The older workers share a global size among the replicas, so the script may have these sizes
+    # already. It is all of them or none, since Megatron's converts them only together.
+    if config.runner == OLDER_WORKERS and all(starmap(has_already, older_spelling.items())):
+        for older, key in older_spelling.items():
+            del chosen[key]
+            chosen.pop(older, None)
+
     for key in [key for key, value in chosen.items() if value is None]:
         for follower in config.followers(key):  # it would lose its size along with the older key
             chosen.setdefault(follower, config.value(follower))
 
-    def final(key: str) -> int:
-        return int(chosen.get(key, config.value(key)) or 1)
-
     for key, size in global_batches.items():
         # verl 0.1 divides these among the replicas, and then multiplies them by rollout.n.
-        gpus, responses = final(_GPUS_PER_NODE) * final(_NODES), final(f"{_ROLLOUT}.n")
+        responses = final(f"{_ROLLOUT}.n")
         if size % responses:
             raise ValueError(
                 f"This verl's {key} counts prompts of {responses} responses each, so it cannot "
                 f"give a GPU {size} sequences. Use a multiple of {responses}."
             )
-        chosen[key] = size // responses * (gpus // math.prod(map(final, engine["parallel"])))
+        chosen[key] = size // responses * replicas()
     if config.written(orders["samples_key"]):  # the fully asynchronous trainer counts no steps
         chosen[orders["samples_key"]] = orders["steps"] * math.prod(
             map(final, orders["samples_of_a_step"])
         )
     return {key: value for key, value in chosen.items() if key not in orders["replaced"]}
+
+
+def _has_engine_argument(config: Config, column: dict[str, Any]) -> bool:
+    """Whether the rollout engine's own argument, which wins, has the column's value already."""
+    section = f"{_ROLLOUT}.engine_kwargs.{config.value(f'{_ROLLOUT}.name')}."
+    return any(
+        key.startswith(section) and config.written(key) == [column["value"]]
+        for key in column["rivals"]
+    )
 
 
 def _stage_values(
