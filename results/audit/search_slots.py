@@ -1,7 +1,7 @@
 """Tell a search what came of its slots, and mark the slots with what the search made of them."""
 
 from ...protocols.designs import AdaptiveDesign
-from ...protocols.probing.records import ProbeLog
+from ...protocols.probing.records import OUT_OF_MEMORY, ProbeLog
 from ...protocols.search.faults import is_outside_fault
 from ...protocols.search.runs import TOO_LARGE, Purpose, SlotResult
 from ...protocols.secrets import hidden
@@ -39,9 +39,9 @@ def search_answer(search: SearchState, slots: list[Slot]) -> Answer:
         slot = slots[index]
         goes_on = number == len(search.choices) and search.is_running and slot.seconds is None
         # Probing gives no label in any case, and may well run out of memory.
-        is_lost = slot.purpose != Purpose.PROBE or (
-            slot.replaced_by or is_outside_fault(run.result, search.space.timeout_seconds)
-        )
+        has_probed = slot.reason == Reason.PROBED or met_the_limit(slot, log)
+        is_cut_off = slot.replaced_by or is_outside_fault(run.result, search.space.timeout_seconds)
+        is_lost = slot.purpose != Purpose.PROBE or is_cut_off or not has_probed
         if slot.state == Label.UNRESOLVED and is_lost and not goes_on:
             unresolved.append(_unresolved_run(number, slot))
     last_end = history.ends.get(max(history.claims_by_allocation.keys() | history.ends, default=0))
@@ -56,6 +56,14 @@ def search_answer(search: SearchState, slots: list[Slot]) -> Answer:
         unresolved_runs=unresolved,
         probes=probes,
         time_note=last_end.get("time_note", "") if last_end else "",
+    )
+
+
+def met_the_limit(slot: Slot, log: ProbeLog | None) -> bool:
+    """Whether a start-up that probes ended for lack of memory, which is a finding."""
+    last = log["results"][-1:] if log else []
+    return slot.reason in (Reason.GPU_MEMORY, Reason.OVER_CAPACITY) or any(
+        each["outcome"] == OUT_OF_MEMORY for each in last
     )
 
 

@@ -9,7 +9,7 @@ from ..store.records import Choice
 
 
 class UnresolvedRun(TypedDict):
-    """A run that has ended without a label. Of probing, only one that a fault cut off."""
+    """A run that has ended without a label. Of probing, only one that failed or was cut off."""
 
     choice: int  # its number, from 1
     claim: int

@@ -85,7 +85,8 @@ def test_a_log_gets_each_kind_of_probe_once_however_often_it_is_timed(tmp_path, 
         f"worst case: {probes[2]['peak_mib']:,} MiB, {probes[2]['seconds']:.3g} s"
     )
     done = [line for line in probes if line["event"] == "done"]
-    assert lines[-1].startswith(f"  ended: {len(done)} probes, after ")
+    checks = sum(line["batch"] == "uneven" for line in done)
+    assert lines[-1].startswith(f"  ended: {len(done) - checks} probes, {checks} gradient check")
     assert lines[-1].endswith("(simulated)")
     kinds = {json.dumps([each[key] for key in ("stage", "settings", "batch")]) for each in done}
     assert len(set(lines)) == len(lines) <= len(kinds) + 4 < len(done)

@@ -161,6 +161,21 @@ def test_a_probe_that_runs_out_of_memory_is_drawn_and_is_no_failure(tmp_path):
     assert "run the same command again" in facts["What to do"]
 
 
+def test_a_start_up_that_crashes_before_its_probes_is_unresolved_in_the_json_too(tmp_path):
+    crash = Script(exit_code=1, log="ModuleNotFoundError: No module named 'flash_attn'\n")
+    summary = audit_campaign(compose_fit(tmp_path, JOB, 1, lambda *_: crash))
+    assert [run["purpose"] for run in recommendation(summary).unresolved_runs] == ["probe"]
+    assert told(summary)[1]["Unresolved"].startswith("Run 1 (a start-up that probes)")
+
+
+def test_the_json_has_gradient_checks_apart_from_probes_and_the_story_counts_alike(fitted):
+    found = recommendation(fitted)
+    assert {probe["batch"] for probe in found.probes} == {"real", "worst_case"}
+    assert {check["batch"] for check in found.gradient_checks} == {"uneven"}
+    counts = f"{len(found.probes)} probes, {len(found.gradient_checks)} gradient check"
+    assert counts in told(fitted)[1]["Took"]
+
+
 def test_the_story_names_what_does_not_fit_and_what_changes_the_training(fitted):
     loss = {"actor_rollout_ref.actor.loss_agg_mode": "seq-mean-token-sum-norm"}
     _, facts = told(fitted, loss_effects=[LossEffect(ACTOR_UPDATE, 0.8, False, loss)])

@@ -6,10 +6,12 @@ from typing import Any
 
 from ....frameworks.verl.keys import COLUMN_KEYS, GPUS_PER_NODE, NODES
 from ....frameworks.verl.scripts.batches import Batches
-from ....frameworks.verl.scripts.columns import given_values
+from ....frameworks.verl.scripts.columns import given_values, row_columns
 from ....frameworks.verl.scripts.reading import Script
 from ....frameworks.verl.scripts.settings import script_settings
+from ....frameworks.verl.stage_keys import STAGE_COLUMNS
 from ....protocols.planning.plan import Plan
+from ....protocols.probing.records import UNEVEN
 from ....protocols.search.findings import Speedup
 from ....protocols.search.runs import Coverage
 from ....protocols.timing import MINUTES_AROUND_RUNS
@@ -40,6 +42,7 @@ class Recommendation:
     held: tuple[str, ...] = ()  # columns that the options set in every run, the baseline too
     # The rest are there without an answer too.
     probes: list[dict[str, Any]] = field(default_factory=list)
+    gradient_checks: list[dict[str, Any]] = field(default_factory=list)
     startups: int = 0
     allocations: int = 0
     unresolved_runs: list[dict[str, Any]] = field(default_factory=list)
@@ -56,9 +59,9 @@ def _held_columns(plan: Plan, script: Script) -> tuple[str, ...]:
     held = [
         name
         for name, value in given_values(own).items()
-        if name in COLUMN_KEYS
+        if (name in COLUMN_KEYS or name in STAGE_COLUMNS)
         and value != as_written[name]
-        and all(getattr(row, name) == value for row in others)
+        and all(row_columns(row).get(name) == value for row in others)
     ]
     sizes = {NODES: nodes, GPUS_PER_NODE: own.gpu_count // nodes}
     if not settings.other_pools and any(settings.count(k) not in (None, sizes[k]) for k in sizes):
@@ -71,7 +74,8 @@ def recommendation(summary: Summary, script: Script | None = None) -> Recommenda
     if not (answer := summary.answer):
         return Recommendation()
     searched = Recommendation(
-        probes=[dict(probe) for probe in answer.probes],
+        probes=[dict(probe) for probe in answer.probes if probe["batch"] != UNEVEN],
+        gradient_checks=[dict(probe) for probe in answer.probes if probe["batch"] == UNEVEN],
         startups=answer.startups,
         allocations=answer.allocations,
         unresolved_runs=[dict(run) for run in answer.unresolved_runs],

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from ....frameworks.verl.split_loss import explain
 from ....protocols.counts import counted
 from ....protocols.probing.stages import SPLIT_COLUMNS
-from ....protocols.vocabulary import Reason, Stage
+from ....protocols.vocabulary import Stage
 from ...audit.summary import Summary
 from ...search.answer import Answer
 from .candidates import Tried
 from .names import capitalized, listed, settings_text, span, stage_name
-from .runs import search_runs
+from .runs import counted_probes, search_runs
 
 
 class Fact(NamedTuple):
@@ -137,13 +137,11 @@ def _left_open(answer: Answer, most_names: int) -> Iterator[Fact]:
 
 
 def _unresolved(summary: Summary, answer: Answer) -> Iterator[Fact]:
-    """List the runs that gave no label, with each start-up that failed before it had probed."""
     lost = {run["choice"] for run in answer.unresolved_runs}
     for run in search_runs(summary):
-        slot = run.slot
-        has_failed = run.is_probing and run.has_ended and slot.reason != Reason.PROBED
-        if run.number not in lost and (not has_failed or run.met_the_limit):
+        if run.number not in lost:
             continue
+        slot = run.slot
         detail = " ".join(slot.detail.split())[:300].removesuffix(".")
         text = f"Run {run.number} ({run.aim}): {slot.reason}." + (f" {detail}." if detail else "")
         if slot.replaced_by:
@@ -156,7 +154,7 @@ def _unresolved(summary: Summary, answer: Answer) -> Iterator[Fact]:
 def _cost(summary: Summary, answer: Answer) -> Fact:
     counts = [counted(answer.startups, "start-up"), counted(answer.allocations, "allocation")]
     if answer.probes:
-        counts.insert(1, counted(len(answer.probes), "probe"))
+        counts.insert(1, counted_probes(answer.probes))
     seconds = sum(run.slot.seconds or 0 for run in search_runs(summary))
     runs = f"{answer.runs:,} of at most {counted(answer.max_runs, 'run')}"
     return Fact("Took", f"{runs}, in {span(seconds)}: {listed(counts)}.")

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from ....protocols.probing.records import ProbeLog, ProbeResult
 from ....protocols.probing.stages import SPLIT_COLUMNS
 from ....protocols.search.runs import NextSlot, Purpose
 from ....protocols.vocabulary import Label, Reason, Stage
+from ...audit.search_slots import met_the_limit
 from ...audit.slots import Slot
 from ...audit.summary import Summary
 from ...store.records import EVENTS, METRICS, PROOF
@@ -79,10 +80,10 @@ class SearchRun:
         if self.probes and self.probes["unavailable"]:
             return "the workers cannot be probed"
         if slot.reason == Reason.PROBED:
-            return counted(len(results), "probe")
+            return counted_probes(results)
         where = f" in {stage_name(slot.failed_stage)}" if slot.failed_stage else ""
         if self.met_the_limit:
-            return f"{counted(len(results), 'probe')}, then out of memory{where}"
+            return f"{counted_probes(results)}, then out of memory{where}"
         if slot.state == Label.MEMORY_FAILURE:
             return f"out of memory{where}"
         if slot.state == Label.UNRESOLVED:
@@ -91,12 +92,7 @@ class SearchRun:
 
     @property
     def met_the_limit(self) -> bool:
-        """Whether a start-up that probes ended for lack of memory, which is a finding."""
-        results = self.probes["results"] if self.probes else []
-        return self.is_probing and (
-            self.slot.reason in (Reason.GPU_MEMORY, Reason.OVER_CAPACITY)
-            or any(each["outcome"] == records.OUT_OF_MEMORY for each in results[-1:])
-        )
+        return self.is_probing and met_the_limit(self.slot, self.probes)
 
     def ending(self) -> str:
         """The outcome of a run that has ended, with its peak, speed and time."""
@@ -118,6 +114,13 @@ class SearchRun:
                 if name not in lines or result["outcome"] != records.OK:
                     lines[name] = _measured(result)
         return lines
+
+
+def counted_probes(results: Sequence[ProbeResult]) -> str:
+    """Count the comparisons of gradients apart, as `fit`'s JSON lists them apart."""
+    checks = sum(each["batch"] == records.UNEVEN for each in results)
+    probes = counted(len(results) - checks, "probe")
+    return f"{probes}, {counted(checks, 'gradient check')}" if checks else probes
 
 
 def search_runs(summary: Summary) -> list[SearchRun]:
