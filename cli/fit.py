@@ -36,7 +36,10 @@ def _columns(_: click.Context, option: click.Parameter, given: tuple[str, ...]) 
         if not values.strip(", "):
             raise click.BadParameter(f"{text!r} should be {option.metavar}")
         several = [guess_type(value) for value in values.replace(",", " ").split()]
-        columns[column.strip()] = several if option.name == "varied" else guess_type(values.strip())
+        if option.name == "varied":  # a column that is named twice has the values of both
+            columns.setdefault(column.strip(), []).extend(several)
+        else:
+            columns[column.strip()] = guess_type(values.strip())
     return columns
 
 

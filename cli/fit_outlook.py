@@ -41,12 +41,18 @@ def print_outlook(draft: "Draft", stderr: bool) -> None:
 
 
 def _method(draft: "Draft") -> Iterator[str]:
-    probes = draft.protocol.search.probes if draft.protocol.search else None
+    from ..protocols.search.candidates import SPEED
+
+    search = draft.protocol.search
+    probes, goal = (search.probes, search.maximize) if search else (None, SPEED)
     candidates = counted(len(draft.configurations), "candidate")
     most = f"in at most {counted(draft.most_runs, 'start-up')}"
     if probes:
         yield f"It probes inside verl, and then proves its answer, {most}."
-        yield from _probed(probes)
+        if goal == SPEED:
+            yield from _probed(probes)
+        else:
+            yield f"  for each stage: the largest {goal} that your own batches hold"
         yield f"If probing fails, it goes on with whole runs among {candidates}:"
     else:
         yield f"It does not probe: it chooses among {candidates} with whole runs, {most}:"

@@ -58,7 +58,11 @@ def test_with_dynamic_batches_it_varies_the_token_budget(tmp_path):
 
 def test_it_varies_the_mathematics_only_when_told(tmp_path):
     assert varied(dry_run(tmp_path, "--maximize", "rollout_n")) == {"rollout_n"}
-    columns = varied(dry_run(tmp_path, "--vary", "lora_rank=8,16", "--set", "parameter_offload=1"))
+    plan = dry_run(
+        tmp_path, "--vary=lora_rank=4", "--vary=lora_rank=16", "--set=parameter_offload=1"
+    )
+    assert {row["lora_rank"] for row in plan["protocol"]["configurations"]} == {4, 8, 16}
+    columns = varied(plan)
     assert columns - HARMLESS == {"lora_rank"}
     assert "parameter_offload" not in columns
 
@@ -74,6 +78,7 @@ def test_it_says_which_candidates_verl_would_refuse(tmp_path):
     [
         (("--max-gpu-hours", 0.01), "pays for under 1 min"),
         (("--within", "soon"), "write it as 90m"),
+        (("--max-runs", 201), "--max-runs: is 201"),
         (("--vary", "actor_mikro_batch=1,2"), "did you mean 'actor_micro_batch'"),
         (("--vary", "actor_micro_batch"), "should be COLUMN=A,B"),
         (("--vary", "actor_micro_batch=many"), "actor_micro_batch"),
@@ -107,16 +112,19 @@ def write_job(folder, **changes):
 @pytest.mark.nvml
 def test_it_ends_with_the_overrides_to_paste_and_goes_on_with_the_same_search(tmp_path, nvml):
     options = *write_job(tmp_path), "--force-response-length", "--vary=actor_micro_batch=1,2"
+    options += "--max-runs=3", "--set=rollout_logprob_max_tokens=64"
     found = rlvram_json("fit", *options, cwd=tmp_path)
     assert set(found["overrides"]) == {
         "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
         "actor_rollout_ref.actor.ppo_micro_batch_size=null",
         "actor_rollout_ref.rollout.gpu_memory_utilization=0.4",
+        "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu=64",
     }
     assert (found["tokens_per_second"], found["own_tokens_per_second"]) == (200, 100)
     assert 1 < found["speedup"]["low"] <= found["speedup"]["estimate"] == pytest.approx(2)
     assert 0 < found["headroom_mib"] < 9000
-    assert {"force_response_length", "vllm_gpu_memory_utilization"} <= set(found["held"])
+    held = {"force_response_length", "vllm_gpu_memory_utilization", "rollout_logprob_max_tokens"}
+    assert set(found["held"]) == held
     assert found["predictions"]["rlvram"]
     assert (found["allocations"], found["startups"]) == (1, found["answer"]["runs"])
     assert (found["probes"], found["proof"]["worst_case"]) == ([], False)

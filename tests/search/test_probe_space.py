@@ -101,6 +101,14 @@ def test_starts_keep_what_is_set_and_restarts_try_only_what_is_varied(tmp_path):
     assert not probes.restarts.keys() & fixed.keys()
 
 
+def test_no_start_up_is_spent_on_a_varied_value_that_verl_would_refuse(tmp_path):
+    assert probes_of(tmp_path, varied={"rollout_tp_size": [3, 4, 8]}).values == {
+        "rollout_tp_size": [4]
+    }
+    probes = probes_of(tmp_path, varied={"rollout_tp_size": [3]})
+    assert (probes.values, probes.held) == ({}, ["rollout_tp_size"])
+
+
 @pytest.mark.parametrize(
     "shape", [None, SHAPE | {"model_type": "gemma2", "num_attention_heads": 2}]
 )
@@ -124,6 +132,7 @@ def test_the_first_start_changes_only_a_rollout_that_is_predicted_to_fail(tmp_pa
         ({"verl_version": "0.7.1"}, "need verl 0.8 or later, and the script's is 0.7.1"),
         ({"maximize": "actor_micro_batch"}, "cannot maximize actor_micro_batch"),
         ({"varied": {"lora_rank": [8]}}, "cannot vary lora_rank"),
+        ({"max_runs": 3, "seeds": 3}, "leaves no start-up for probes"),
         ({"whole_runs": True}, ""),
     ],
 )
@@ -178,7 +187,8 @@ def test_the_range_of_lengths_is_bounded(tmp_path, context, fixed, longest, coun
 
 
 def test_lengths_that_the_user_names_have_their_budget_too(tmp_path):
-    _, rows = lengths_of(tmp_path, varied={LENGTH: [3000]})
+    plan, rows = lengths_of(tmp_path, varied={LENGTH: [3000]})
+    assert plan.protocol.search.probes.values == {LENGTH: [3000]}  # no step of 256 meets it
     assert {length: row["max_tokens_per_gpu"] for length, row in rows.items()} == {
         1000: 2048,
         3000: 3512,

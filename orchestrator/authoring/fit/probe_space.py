@@ -43,17 +43,20 @@ def probe_space(
     values = {
         column: [row_columns(parsed_row("--vary", baseline | {column: v}))[column] for v in given]
         for column, given in request.varied.items()
-        if column in _PROBED
     }
+    if request.maximize in request.fixed:  # the answer can only be one of the candidates
+        values.setdefault(RESPONSE_LENGTH, [own.columns[RESPONSE_LENGTH]])
     held = {column for column in request.fixed if column in _PROBED and column not in values}
     if held & _CRITIC_BUDGETS and own.settings.runner == V1_TRAINER:  # they are one key
         held |= _CRITIC_BUDGETS
     shape = find_model_shape(script, request.fixed.get("model_id"))
     space = StartUps(request, script, document, baseline, own, shape, held, values)
+    # A start-up is too dear to spend on a value that verl would refuse.
+    held = held | {c for c in values if c in RESTART_COLUMNS and c not in space.restarts}
     return {
         "starts": space.starts(),
         "held": sorted(held),
-        "values": values,
+        "values": {c: space.restarts.get(c, each) for c, each in values.items() if c not in held},
         "restarts": space.restarts,
     }
 
@@ -64,6 +67,8 @@ def _why_not_probed(request: FitRequest, own: Batches) -> str:
         return f"probes need verl 0.8 or later, and the script's is {version}"
     if not version and own.settings.runner == OLDER_WORKERS:
         return "probes need verl 0.8 or later, and the script's settings are those of an older one"
+    if request.max_runs == request.seeds:
+        return "--max-runs leaves no start-up for probes beside the proof"
     if request.maximize not in (SPEED, RESPONSE_LENGTH):
         return f"probes cannot maximize {request.maximize}"
     can_vary = _PROBED if request.maximize == SPEED else (RESPONSE_LENGTH,)

@@ -273,6 +273,9 @@ def _search_keys(request: FitRequest, gpus: int, probes: dict[str, Any] | None) 
     if request.max_runs and request.max_runs < request.seeds:
         cause = f"is {request.max_runs}, but passing {request.seeds} seeds takes as many runs."
         raise InputError(Problem("--max-runs", cause, "raise it, or lower --seeds."))
+    if request.max_runs and request.max_runs > MAX_RUNS:
+        cause = f"is {request.max_runs}, but a search has at most {MAX_RUNS} runs."
+        raise InputError(Problem("--max-runs", cause, "lower it."))
     keys = {
         "maximize": request.maximize,
         "max_runs": request.max_runs or runs,
