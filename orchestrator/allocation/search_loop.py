@@ -64,7 +64,7 @@ def _judge(steps: AllocationSteps, run: Run, result: records.RunResult) -> None:
     if result["reason"] == Reason.TIMEOUT and steps.campaign.sealed_plan.one_allocation:
         steps.time_note = time_advice.after_timeout(run)
         steps.say(f"  {steps.time_note}")
-    if result["state"] != Label.UNRESOLVED:
+    if result["state"] != Label.UNRESOLVED or _follows_a_sound_run(steps, run):
         return
     cause = earlier_runs.set_up_failure(steps.campaign, run, result)
     if not cause and (cause := earlier_runs.repeated_failure(steps.campaign, run.folder, result)):
@@ -73,6 +73,13 @@ def _judge(steps: AllocationSteps, run: Run, result: records.RunResult) -> None:
             return  # a spare slot will show whether the fault lasts
     if cause:
         steps.stop_campaign(cause)
+
+
+def _follows_a_sound_run(steps: AllocationSteps, run: Run) -> bool:
+    """Whether a new candidate failed just after another completed, so that the set-up works."""
+    earlier = [each.result for each in _state(steps).runs[:-1]]
+    is_new = all(each.configuration_id != run.configuration_id for each in earlier)
+    return is_new and bool(earlier) and earlier[-1].reason == Reason.COMPLETED
 
 
 def _goes_on(steps: AllocationSteps) -> bool:

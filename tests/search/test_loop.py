@@ -1,6 +1,7 @@
 """A whole search inside one allocation, with real processes on the stand-in GPU."""
 
 import json
+import textwrap
 
 import pytest
 from support.campaigns import RLVRAM, launches, rlvram_json, wait_for, write_protocol
@@ -84,8 +85,22 @@ def test_refused_probing_and_faults_that_spares_cover_stop_nothing(study):
     audit = audit_campaign(study.out)
     assert audit.search.runs[0].result.reason == "configuration"
     assert (audit.problems, audit.stopped) == ([], False)
-    assert [run["reason"] for run in audit.answer.unresolved_runs] == ["communication"] * 2
+    reasons = [run["reason"] for run in audit.answer.unresolved_runs]
+    assert reasons == ["configuration", "communication", "communication"]
     assert audit.answer.configuration_id in ("own", "lean")
+
+
+def test_one_candidate_that_the_trainer_refuses_does_not_cost_the_answer(study):
+    refusal = """
+    if config["size"] == 2:
+        sys.exit("hydra.errors.ConfigCompositionException: Could not override 'data.batch'.")
+    """
+    trainer = textwrap.dedent(refusal) + SIZED
+    study.protocol = write_sizes(study.folder, trainer, max_runs=5, evaluation_seeds=[1, 2])
+    assert study.claim()["reason"] == "completed"
+    audit = audit_campaign(study.out)
+    assert [run["reason"] for run in audit.answer.unresolved_runs] == ["configuration"]
+    assert (audit.stopped, audit.answer.configuration_id) == (False, "s1")
 
 
 def test_a_search_without_time_says_which_limit_to_raise(study):
