@@ -101,7 +101,7 @@ class Speeds:
         variance = _covariance(first, first) + _covariance(second, second)
         variance -= 2 * _covariance(first, second)
         pulls = [_covariance(first, each) - _covariance(second, each) for each in self._features]
-        return math.sqrt(max(0, variance - sum(x * x for x in _forward(self._factor, pulls))))
+        return math.sqrt(max(0, variance - math.fsum(x * x for x in _forward(self._factor, pulls))))
 
     def _offset(self) -> float:
         squares, degrees = _OFFSET_DEGREES * _USUAL_OFFSET**2, _OFFSET_DEGREES
@@ -113,8 +113,8 @@ class Speeds:
 
     def _measured(self, engine: Engine) -> Estimate:
         weights = [self.startup_error(count) ** -2 for _, count in self._startups[engine]]
-        centre = _dot(weights, [each for each, _ in self._startups[engine]]) / sum(weights)
-        return Estimate(math.exp(centre), sum(weights) ** -0.5, self._degrees)
+        centre = _dot(weights, [each for each, _ in self._startups[engine]]) / math.fsum(weights)
+        return Estimate(math.exp(centre), math.fsum(weights) ** -0.5, self._degrees)
 
     def _features_of(self, engine: Engine) -> tuple[float, ...]:
         parallel = engine.tensor_parallel or 1
@@ -145,7 +145,9 @@ class Speeds:
             self._factor.append([*row, math.sqrt(rest)])
         self._weights = _forward(self._factor, [miss - self._centre for miss in misses])
         for n in reversed(range(len(found))):
-            later = sum(self._factor[m][n] * self._weights[m] for m in range(n + 1, len(found)))
+            later = math.fsum(
+                self._factor[m][n] * self._weights[m] for m in range(n + 1, len(found))
+            )
             self._weights[n] = (self._weights[n] - later) / self._factor[n][n]
 
 
@@ -162,7 +164,7 @@ def _covariance(one: Sequence[float], other: Sequence[float]) -> float:
 
 
 def _dot(one: Sequence[float], other: Sequence[float]) -> float:
-    return sum(first * second for first, second in zip(one, other))
+    return math.fsum(first * second for first, second in zip(one, other))
 
 
 def _forward(factor: Sequence[Sequence[float]], values: Sequence[float]) -> list[float]:
