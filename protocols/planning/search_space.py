@@ -13,6 +13,7 @@ from ..schema import Protocol, SealedPrediction, Search
 from ..search.candidates import MAX_RUNS, SPEED, Candidate, SearchSpace
 from ..tunables import memory_directions
 from ..vocabulary import Label
+from .probing_problems import probing_problems
 
 _Settings = Mapping[str, Any]
 _REPEATED_TIMINGS = 8  # the runs that a search for speed may add, to tell a gain from noise
@@ -145,6 +146,8 @@ def search_problems(protocol: Protocol, rows: Sequence[Row]) -> Iterator[Problem
                 "is no configuration." if key == "baseline" else f"names {name!r}, but no row does."
             )
             yield Problem(f"search.{key}", cause, f"did you mean {nearest(name, names)!r}?")
+    if search.probes:
+        yield from probing_problems(search.probes)
     if search.probes and search.baseline is None:
         cause = "is missing, but probes look for changes to a baseline."
         yield Problem("search.baseline", cause, "name the configuration with your own settings.")

@@ -4,8 +4,11 @@ import json
 
 import pytest
 from support.engines import search, words, write_launch
+from support.scripts import write_script_protocol
 
 from rlvram.orchestrator.authoring.script_protocol import Resources
+from rlvram.protocols.errors import InputError
+from rlvram.protocols.planning.load import load_plan
 from rlvram.protocols.response_lengths import candidate_up_to
 
 UTILIZATION, LENGTH = "vllm_gpu_memory_utilization", "max_response_length"
@@ -193,3 +196,21 @@ def test_lengths_that_the_user_names_have_their_budget_too(tmp_path):
         1000: 2048,
         3000: 3512,
     }
+
+
+@pytest.mark.parametrize(
+    ("probes", "expected"),
+    [
+        ({"held": ["optimiser_offload"]}, "did you mean 'optimizer_offload'"),
+        ({"starts": [{"actor_mikro_batch": 1}]}, "did you mean 'actor_micro_batch'"),
+        ({"starts": [{"parameter_offload": "false"}]}, "give true or false"),
+        ({"values": {"actor_micro_batch": [2, "4"]}}, "has '4'"),
+        ({"restarts": {UTILIZATION: [0.4, 50]}}, "has 50"),
+        ({"restarts": {"actor_micro_batch": [2]}}, "cannot take"),
+    ],
+)
+def test_a_mistake_in_a_protocols_probes_is_refused(tmp_path, probes, expected):
+    keys = {"maximize": "tokens_per_second", "baseline": "c0", "probes": {"starts": [{}]} | probes}
+    rows = [{"total_training_steps": 2}]
+    with pytest.raises(InputError, match=expected):
+        load_plan(write_script_protocol(tmp_path, rows, design="search", search=keys))

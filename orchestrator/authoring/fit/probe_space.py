@@ -9,11 +9,8 @@ from ....frameworks.verl.scripts.columns import row_columns
 from ....frameworks.verl.scripts.reading import Script
 from ....frameworks.verl.scripts.settings import script_settings
 from ....frameworks.verl.stage_keys import OLDER_WORKERS, V1_TRAINER
-from ....protocols.probing.stages import (
-    OFFLOAD_COLUMNS,
-    RESTART_COLUMNS,
-    SPLIT_COLUMNS,
-)
+from ....protocols.planning.probing_problems import PROBED_COLUMNS
+from ....protocols.probing.stages import RESTART_COLUMNS
 from ....protocols.response_lengths import RESPONSE_LENGTH
 from ....protocols.search.candidates import SPEED
 from .found import find_model_shape
@@ -21,8 +18,6 @@ from .request import FitRequest, held_row, parsed_row
 from .same_training import release_version
 from .start_ups import StartUps
 
-_PROBED = (*(c for split in SPLIT_COLUMNS.values() for c in split), *OFFLOAD_COLUMNS)
-_PROBED += RESTART_COLUMNS
 _CRITIC_BUDGETS = {"critic_max_tokens", "critic_forward_max_tokens"}
 
 
@@ -46,7 +41,7 @@ def probe_space(
     }
     if request.maximize in request.fixed:  # the answer can only be one of the candidates
         values.setdefault(RESPONSE_LENGTH, [own.columns[RESPONSE_LENGTH]])
-    held = {column for column in request.fixed if column in _PROBED and column not in values}
+    held = {column for column in request.fixed if column in PROBED_COLUMNS and column not in values}
     if held & _CRITIC_BUDGETS and own.settings.runner == V1_TRAINER:  # they are one key
         held |= _CRITIC_BUDGETS
     shape = find_model_shape(script, request.fixed.get("model_id"))
@@ -71,7 +66,7 @@ def _why_not_probed(request: FitRequest, own: Batches) -> str:
         return "--max-runs leaves no start-up for probes beside the proof"
     if request.maximize not in (SPEED, RESPONSE_LENGTH):
         return f"probes cannot maximize {request.maximize}"
-    can_vary = _PROBED if request.maximize == SPEED else (RESPONSE_LENGTH,)
+    can_vary = PROBED_COLUMNS if request.maximize == SPEED else (RESPONSE_LENGTH,)
     if others := [column for column in request.varied if column not in can_vary]:
         goal = "" if request.maximize == SPEED else f" while they maximize {request.maximize}"
         return f"probes cannot vary {others[0]}{goal}"

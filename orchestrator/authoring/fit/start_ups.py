@@ -63,7 +63,7 @@ class StartUps:
         """The ladder of start-ups. The last may be one for a KV cache that is too small."""
         first = {"total_training_steps": 1, **self._lean_training()}
         first |= self._cut_batch(first)
-        for column in RESTART_COLUMNS:  # a value that the user excludes is of no use
+        for column in self.restarts:  # a value that the user excludes is of no use
             if column in self.values and self.own.columns[column] not in self.values[column]:
                 first[column] = self._leaner(column, None)[-1]
         ladder = [first]
