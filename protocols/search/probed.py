@@ -69,7 +69,7 @@ def advised(known: Standings, probes: ProbeSpace) -> Advised | str:
     if why := failure(probes, startups):
         return why
     proofs = seen_proofs(evidence)
-    advice = advise(probes, startups, proofs)
+    advice = _with_proven_changes(evidence, advise(probes, startups, proofs))
     if advice is None:
         return "The probes found no further settings that should fit."
     if not space.for_speed:
@@ -89,6 +89,23 @@ def advised(known: Standings, probes: ProbeSpace) -> Advised | str:
     if has_turned_away or not evidence.is_open(name):
         return "The settings that the probes advised could not be confirmed."
     return Advised(name, settings, advice)
+
+
+def _with_proven_changes(evidence: Evidence, advice: Advice | None) -> Advice | None:
+    """Keep to advice that has passed its proof, even if a later release would advise otherwise."""
+    chosen, changes = evidence.runs[-1].chosen, advised_changes(evidence, evidence.runs[-1])
+    purposes = {run.chosen.purpose for run in evidence.runs}
+    only_proved = purposes.isdisjoint((Purpose.BASELINE, Purpose.SCREEN)) and all(
+        evidence.is_confirmed(name) or evidence.is_too_large(name) for name in evidence.by_name
+    )
+    if changes is None or not only_proved or not evidence.is_confirmed(chosen.configuration_id):
+        return advice
+    if advice is None:
+        return Advice(changes, None, None, []) if chosen.settings else None
+    if changes == advice.changes:
+        return advice
+    left_alone = [effect for effect in advice.loss_effects if not effect.changed]
+    return Advice(changes, advice.own_fits, None, left_alone)
 
 
 def next_proof(evidence: Evidence, target: Advised, seconds_left: float | None) -> NextSlot | None:

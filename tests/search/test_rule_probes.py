@@ -8,6 +8,7 @@ from support import simulated_jobs as jobs
 from support import simulated_searches as simulated
 from support.played_searches import plan_of, space_of
 
+from rlvram.protocols.probing.history import Advice
 from rlvram.protocols.probing.records import ProbeLog
 from rlvram.protocols.probing.stages import SPLIT_COLUMNS
 from rlvram.protocols.search.conclusion import conclude
@@ -59,6 +60,20 @@ def test_one_start_up_and_one_proof_give_the_answer(max_runs):
     assert found.settings == runs[1].chosen.settings
     assert JOB.step_seconds(JOB.own | found.settings) < JOB.step_seconds(JOB.own)
     assert "probe1" not in found.standings
+
+
+@pytest.mark.parametrize("later_advice", [None, Advice({"actor_micro_batch": 1}, True, 9000, [])])
+def test_a_proven_answer_outlasts_a_change_in_the_rule_of_probing(monkeypatch, later_advice):
+    space = space_without_restarts()
+    runs = after(space, probed(), FITS)
+    before = conclude(space, runs)
+    monkeypatch.setattr("rlvram.protocols.search.probed.advise", lambda *_: later_advice)
+    found = conclude(space, runs)
+    assert (found.settings, found.speedup, found.ending) == (
+        before.settings,
+        before.speedup,
+        "answered",
+    )
 
 
 def test_probing_leaves_time_for_the_proof_and_ends_within_its_own_limit():
