@@ -12,7 +12,6 @@ from .gains import gain
 from .history import RESPONSE_LENGTH, Advice, LossEffect, ProbeSpace, Proof, Startup
 from .intervals import Interval, mean
 from .loss import TOLERANCE
-from .memory import Case
 from .plans import Leeway, Plan, Planner, changes_of, lacking, peaks_of, plan_of
 from .records import Settings
 from .stages import ROLLOUT, UPDATES
@@ -98,15 +97,17 @@ def holding_length(space: ProbeSpace, startups: Sequence[Startup]) -> int | None
     choices, memory = evidence.choices, evidence.main.memory
     if evidence.awake_fits(evidence.own_engine, choices.own_offload) is False:
         return 0  # the cache is allocated beforehand, whatever the length
-    shorter, found = lengths.shorter_lengths(choices), []
-    for stage, own in choices.own.items():
-        if memory.fits(Case(stage, own, choices.own_offload)) is False:
-            passed = lengths.longest_passed(memory, stage, shorter)
-            shortest = lengths.case_at(choices, stage, min(shorter, default=1))
-            if not passed and memory.fits(shortest) is not False:
-                return None
-            found.append(passed)
-    return min(found, default=None)
+    if not (too_large := memory.too_large()):
+        return None
+    shorter = lengths.shorter_lengths(choices)
+    length = min(lengths.longest_passed(memory, stage, shorter) for stage in too_large)
+    if not length:
+        shortest = [lengths.case_at(choices, stage, n) for stage in too_large for n in shorter[:1]]
+        return 0 if not shorter or False in map(memory.fits, shortest) else None
+    # A stage that the probes left open at the cap must at least be expected to hold this much.
+    left_open = [stage for stage in choices.stages if memory.own_fits(stage) is None]
+    peaks = [memory.peak(lengths.case_at(choices, stage, length)) for stage in left_open]
+    return length if max(peaks, default=0) <= memory.limit_mib else None
 
 
 def peak_at_length(
@@ -124,8 +125,7 @@ def _own_fits(evidence: Evidence, proofs: Sequence[Proof]) -> bool | None:
     if evidence.shorter_context():
         return False
     choices = evidence.choices
-    cases = [Case(stage, split, choices.own_offload) for stage, split in choices.own.items()]
-    found = [evidence.main.memory.fits(case) for case in cases]
+    found = [evidence.main.memory.own_fits(stage) for stage in choices.stages]
     found.append(evidence.awake_fits(evidence.own_engine, choices.own_offload))
     return False if False in found else (None if None in found else True)
 

@@ -70,9 +70,12 @@ class Choices:
     def is_held(self, column: str) -> bool:
         return not self._held.isdisjoint(self.equals(column))
 
-    def is_varied(self, stage: str) -> bool:
-        """Whether the user asked for other splits of this stage."""
-        return any(name in self._values for name in SPLIT_COLUMNS[stage])
+    def is_asked_for(self, stage: str, split: Split) -> bool:
+        """Whether the user varies this split's size, or the switch that leads to it."""
+        is_switched = split.dynamic != self.own[stage].dynamic
+        if is_switched and SPLIT_COLUMNS[stage].dynamic in self._values:
+            return True
+        return size_column(stage, split.dynamic) in self._values
 
     def tokens(self, stage: str, split: Split, response_tokens: int | None = None) -> int:
         """The tokens of the fullest micro batch, which is what a stage's peak grows with."""
@@ -80,17 +83,22 @@ class Choices:
         longest = job["max_prompt_tokens"] + (response_tokens or job["max_response_tokens"])
         if not split.dynamic:
             return split.size * longest
-        budget = split.size * job["budget_gpus"].get(stage, 1)
-        if stage not in job.get("padded_stages", ()):
-            return min(budget, job["step_sequences"][stage] * longest)
-        # One longest row and as many of the shortest as the budget holds, all padded alike.
-        rows = 1 + max(0, budget - longest) // self._shortest_tokens
-        return min(rows, job["divisible_sequences"][stage]) * longest
+        tokens = split.size * job["budget_gpus"].get(stage, 1)
+        if stage in job.get("padded_stages", ()):
+            # One longest row and as many of the shortest as the budget holds, all padded alike.
+            tokens = longest * (1 + max(0, tokens - longest) // self._shortest_tokens)
+        return min(tokens, job["divisible_sequences"][stage] * longest)
 
     def least_budget(self, stage: str, response_tokens: int | None = None) -> int:
         """The smallest token budget that holds one sequence."""
         longest = self.tokens(stage, Split(False, 1), response_tokens)
         return -(-longest // self.job["budget_gpus"].get(stage, 1))
+
+    def holds_a_sequence(
+        self, stage: str, split: Split, response_tokens: int | None = None
+    ) -> bool:
+        """Whether the longest sequence has room. verl stops at one that passes a token budget."""
+        return not split.dynamic or split.size >= self.least_budget(stage, response_tokens)
 
     def columns(self, stage: str, split: Split) -> Settings:
         """The columns that give a stage this split, with those that must equal them."""
@@ -155,7 +163,7 @@ class Choices:
 
     def _is_valid(self, stage: str, split: Split) -> bool:
         if split.dynamic:
-            return split.size >= self.least_budget(stage)
+            return self.holds_a_sequence(stage, split)
         if split.size < 1 or split.size % self.job["micro_batch_unit"]:
             return False
         return self.job["divisible_sequences"][stage] % split.size == 0

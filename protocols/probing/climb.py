@@ -16,6 +16,7 @@ def rungs(memory: Memory, stage: str, dynamic: bool) -> list[Split]:
         split
         for split in sorted({*choices.splits[stage], choices.launched[stage]})
         if split.dynamic == dynamic
+        and choices.holds_a_sequence(stage, split)
         and choices.probe_settings(stage, split, choices.launched_offload) is not None
     ]
 
@@ -32,7 +33,8 @@ def fitted(memory: Memory, stage: str) -> dict[Split, Case]:
 
 def lightest(memory: Memory, stage: str) -> Case | None:
     """The first probe of a stage. After a failure it has more offload, then short responses."""
-    split = rungs(memory, stage, memory.choices.launched[stage].dynamic)[0]
+    launched = memory.choices.launched[stage]
+    split = min(rungs(memory, stage, launched.dynamic), default=launched)
     cases = [Case(stage, split, offload) for offload in _offloads(memory)]
     cases.append(_shortened(memory, cases[0]))
     return next((case for case in cases if not memory.is_barred(case)), None)
@@ -94,17 +96,21 @@ def second_point(memory: Memory, stage: str) -> Case | None:
     if len({memory.tokens(case) for case in seen}) != 1:
         return None
     case = _shortened(memory, seen[0])
-    return None if case in memory.measured or memory.is_barred(case) else case
+    is_lighter = memory.tokens(case) < memory.tokens(seen[0])
+    return case if is_lighter and not memory.is_barred(case) else None
 
 
 def _shortened(memory: Memory, case: Case) -> Case:
-    choices, split = memory.choices, case.split
+    """A lighter case, with short responses. A budget shrinks too, or more rows would fill it."""
+    choices, (stage, split, offload, _) = memory.choices, case
     length = max(1, choices.job["max_response_tokens"] // 4)
     if split and split.dynamic:
-        smaller = Split(True, max(choices.least_budget(case.stage, length), split.size // 2))
-        if choices.probe_settings(case.stage, smaller, case.offload) is not None:
+        least = choices.least_budget(stage, length)
+        is_padded = stage in choices.job.get("padded_stages", ())
+        smaller = Split(True, least if is_padded else max(least, split.size // 2))
+        if choices.probe_settings(stage, smaller, offload) is not None:
             split = smaller
-    return Case(case.stage, split, case.offload, length)
+    return Case(stage, split, offload, length)
 
 
 def _placed(memory: Memory, stage: str, split: Split) -> Case | None:

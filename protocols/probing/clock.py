@@ -8,16 +8,16 @@ from statistics import median
 
 from .choices import Choices
 from .memory import case_of
+from .proof_time import proof_length
 from .records import OK, REAL, UNEVEN, WORST_CASE, Probe, ProbeOrders, ProbeResult
 from .stages import ROLLOUT, SPLIT_COLUMNS
-from .timings import rollout_growth
+from .timings import Timings, rollout_growth
 
 LEAST_PROBES = 12  # so many are run before any share of the time counts
 _CPU_SHARE = 0.42  # of the time that starting took. A CPU's speed says little, so it gets no more
 # A stage's first probe is taken to last this share of the start, which held a small step.
 _UNSEEN_SHARE, _UNSEEN_ROLLOUT_SHARE = 0.05, 0.25
-PROOF_STEPS = 2.3  # a proof has two, and the first is 30% slower
-_PROOF_MARGIN = 1.4  # for its worst case, its validation and its save
+_PROOF_MARGIN = 1.3  # for its validation, its save, and settings that are not the fastest
 _OVERRUN = 1.25  # a probe starts only if it would end in time even when this much slower
 
 
@@ -47,10 +47,12 @@ class Clock:
             return True
         return self.now + seconds <= self.start + share * (self.aim - self.start)
 
-    def keep_for_proof(self, seconds_with_proof: float, step_seconds: float) -> None:
+    def keep_for_proof(self, seconds_with_proof: float, timings: Timings) -> None:
         """End earlier if the steps prove so long that the proof needs more than was kept for it."""
-        proof_seconds = _PROOF_MARGIN * (self.start + PROOF_STEPS * step_seconds)
-        self.end = min(self.end, seconds_with_proof - proof_seconds)
+        facts = self._choices, self._done, timings
+        if self.now + proof_length(*facts, hopeful=True) > seconds_with_proof:
+            return  # it needs another allocation anyway
+        self.end = min(self.end, seconds_with_proof - _PROOF_MARGIN * proof_length(*facts))
         self.aim = min(self.aim, self.end)
 
     def share_of(self, seconds: float) -> float:

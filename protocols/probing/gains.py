@@ -37,8 +37,8 @@ def gain(
     if len(parts) < len(found):
         return None
     parts = _rescaled([*parts, _Part(WEIGHT_SYNC, sync_seconds, sync_seconds)], stage_seconds or {})
-    old = sum(part.before_seconds for part in parts)
-    new = sum(part.after_seconds for part in parts)
+    old = math.fsum(part.before_seconds for part in parts)
+    new = math.fsum(part.after_seconds for part in parts)
     if not (old and new):
         return None
     shares = [(part.before_seconds / old + part.after_seconds / new) / 2 for part in parts]
@@ -46,8 +46,8 @@ def gain(
     # Stages with few timings share one estimate of the noise, so their degrees do not add up.
     most = max((degrees for variance, degrees in variances if variance), default=math.inf)
     reach = t_quantile((1 + _CONFIDENCE) / 2, min(most, joint_degrees(variances)))
-    reach *= math.sqrt(sum(variance for variance, _ in variances))
-    luck = sum(share * part.luck for share, part in zip(shares, parts))
+    reach *= math.sqrt(math.fsum(variance for variance, _ in variances))
+    luck = math.fsum(share * part.luck for share, part in zip(shares, parts))
     return Interval(old / new / math.exp(reach + luck), old / new, old / new * math.exp(reach))
 
 
@@ -61,6 +61,12 @@ def _training(evidence: Evidence, stage: str, before: Plan, after: Plan) -> _Par
         return _Part(stage, old.seconds, old.seconds) if old else _Part(stage, 0, 0)
     if not old or not new:
         return None
+    if first is second:
+        pair = first.timings.in_turns(stage, before.splits[stage], after.splits[stage])
+        # Only a gain on the script's own split is reported. Others just rank what must change.
+        if not pair and before.splits[stage] == first.choices.own[stage]:
+            return None
+        old, new = pair or (old, new)
     # Each stage is picked apart, and changes where the script's own split was unlucky too. So the
     # luck is that of the difference, and keeping the split is one more rival.
     error = math.hypot(old.error, new.error)
@@ -100,9 +106,9 @@ def _rescaled(parts: list[_Part], real: Mapping[str, float]) -> list[_Part]:
     """Give each stage the time that it took in a real step, and add the rest of that step."""
     scaled = []
     for part in parts:
-        probed = sum(each.after_seconds for each in parts if each.stage == part.stage)
+        probed = math.fsum(each.after_seconds for each in parts if each.stage == part.stage)
         factor = real[part.stage] / probed if probed and real.get(part.stage) else 1
         before_seconds, after_seconds = part.before_seconds * factor, part.after_seconds * factor
         scaled.append(part._replace(before_seconds=before_seconds, after_seconds=after_seconds))
-    rest = max(0, real.get("step", 0) - sum(part.after_seconds for part in scaled))
+    rest = max(0, real.get("step", 0) - math.fsum(part.after_seconds for part in scaled))
     return [*scaled, _Part("", rest, rest)]

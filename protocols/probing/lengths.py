@@ -26,7 +26,11 @@ def shorter_lengths(choices: Choices) -> list[int]:
     """The lengths below the script's cap at which to see whether its own settings would hold."""
     cap = choices.job["max_response_tokens"]
     step = max(1, min(STEP_TOKENS, cap // 16))
-    return list(range(step, cap, step))
+    return [
+        length
+        for length in range(step, cap, step)
+        if all(choices.holds_a_sequence(*own, length) for own in choices.own.items())
+    ]
 
 
 def split_at(choices: Choices, stage: str, length: int, split: Split | None = None) -> Split:

@@ -50,12 +50,19 @@ class Gradients:
         return self.differences[stage].get(split) is not None and not self.depends_on_split(stage)
 
     def is_allowed(self, stage: str, split: Split) -> bool:
-        return self.is_same(stage, split) or self._choices.is_varied(stage)
+        return self.is_same(stage, split) or self._choices.is_asked_for(stage, split)
+
+    def may_be_allowed(self, stage: str, split: Split) -> bool:
+        """Whether the split is allowed, or a comparison could still allow it."""
+        return self.is_allowed(stage, split) or not self._is_in_doubt(stage)
 
     def is_closed(self, stage: str) -> bool:
         """Whether no further split of this stage can come to be allowed."""
-        is_lost = self.depends_on_split(stage) or self.has_failed(stage)
-        return is_lost and not self._choices.is_varied(stage)
+        is_varied = any(self._choices.is_asked_for(stage, s) for s in self._choices.splits[stage])
+        return self._is_in_doubt(stage) and not is_varied
+
+    def _is_in_doubt(self, stage: str) -> bool:
+        return self.depends_on_split(stage) or self.has_failed(stage)
 
     def wants_check(self, stage: str, split: Split) -> bool:
         is_other = stage in UPDATES and split != self._choices.own[stage]

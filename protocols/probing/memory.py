@@ -140,6 +140,13 @@ class Memory:
             self._verdicts[case] = self._verdict(case)
         return self._verdicts[case]
 
+    def own_fits(self, stage: str) -> bool | None:
+        return self.fits(Case(stage, self.choices.own[stage], self.choices.own_offload))
+
+    def too_large(self) -> list[str]:
+        """The stages in which the script's own settings do not fit."""
+        return [stage for stage in self.choices.stages if self.own_fits(stage) is False]
+
     def _verdict(self, case: Case) -> bool | None:
         if self.is_barred(case, for_memory=True):
             return False
@@ -153,7 +160,10 @@ class Memory:
         return True if was_run and self.peak(case) <= self.limit_mib else None
 
     def is_barred(self, case: Case, for_memory: bool = False) -> bool:
-        """Whether this, or something no heavier, has failed."""
+        """Whether it cannot run, or it or something no heavier has failed."""
+        stage, split, _, response_tokens = case
+        if split and not self.choices.holds_a_sequence(stage, split, response_tokens):
+            return True
         for failed, was_memory in self.failures:
             launched = failed._replace(offload=self.choices.launched_offload)
             added = failed.offload - launched.offload

@@ -17,6 +17,7 @@ from .stages import ACTOR_UPDATE, ROLLOUT, SPLIT_COLUMNS, UTILIZATION, WEIGHT_SY
 
 # What speed is traded for, as shares of a step: a changed column, and a stage's whole headroom.
 CHANGE_COST, _HEADROOM_COST = 0.003, 0.002
+_LOSS_COST = 1e4  # an update that trains differently: more than all other changes together
 _EQUAL = 0.005  # of a step: the most that noise may hide between splits that count as equally fast
 _AWAKE_TOO = (*AWAKE, "validation", "initializing")
 
@@ -188,35 +189,48 @@ class Planner:
     def _options(
         self, study: Study, stage: str, offload: Offload, asleep_mib: float, change_cost: float
     ) -> list[_Option]:
+        """The splits that a stage may have, each with its cost."""
         choices, memory, own = study.choices, study.memory, study.choices.own[stage]
-        passed, peaks = climb.fitted(memory, stage), {}
-        for split in choices.splits[stage]:
-            case = Case(stage, split, offload)
-            if split not in passed and split != own:
-                continue
-            peak = memory.peak(case) + asleep_mib
-            is_as_own = split == own and offload >= choices.own_offload
-            is_as_own &= study is self.evidence.main and asleep_mib <= DOUBT * memory.limit_mib
-            is_as_own &= memory.fits(case._replace(offload=choices.own_offload)) is not False
-            fits = is_as_own or (memory.fits(case) and peak <= self.room_mib)
-            is_allowed = self.leeway.change_loss or study.gradients.is_allowed(stage, split)
-            if fits and is_allowed and self._is_lighter(stage, memory.tokens(case), peak):
-                peaks[split] = min(peak, memory.limit_mib)
+        peaks = self._fitting(study, stage, offload, asleep_mib)
         seconds, options = self._seconds(study, stage, list(peaks)), []
         for split, peak in peaks.items():
             columns = choices.columns(stage, split)
             changed = (split != own) + (split.dynamic != own.dynamic)
             share = changed * change_cost + _HEADROOM_COST * peak / memory.limit_mib
-            options.append(
-                _Option(seconds[split] + share * self.step_seconds, columns, {stage: split})
-            )
+            share += 0 if study.gradients.is_allowed(stage, split) else _LOSS_COST
+            cost = seconds[split] + share * self.step_seconds
+            options.append(_Option(cost, columns, {stage: split}))
         return options
+
+    def _fitting(
+        self, study: Study, stage: str, offload: Offload, asleep_mib: float
+    ) -> dict[Split, float]:
+        """The allowed splits that should fit, each with its expected peak."""
+        choices, memory, own = study.choices, study.memory, study.choices.own[stage]
+        # What needs no more than the script's own is as safe as that, unless that is known to fail.
+        own_is_safe = (
+            study is self.evidence.main
+            and offload >= choices.own_offload
+            and asleep_mib <= DOUBT * memory.limit_mib
+            and memory.own_fits(stage) is not False
+        )
+        passed, peaks = climb.fitted(memory, stage), {}
+        for split in (each for each in choices.splits[stage] if each in passed or each == own):
+            case = Case(stage, split, offload)
+            peak = memory.peak(case) + asleep_mib
+            fits = (split == own and own_is_safe) or (memory.fits(case) and peak <= self.room_mib)
+            is_allowed = self.leeway.change_loss or study.gradients.is_allowed(stage, split)
+            if fits and is_allowed and self._is_lighter(stage, memory.tokens(case), peak):
+                peaks[split] = min(peak, memory.limit_mib)
+        return peaks
 
     def _seconds(self, study: Study, stage: str, splits: list[Split]) -> dict[Split, float]:
         """Each split's time. Those within the noise of the fastest are all given the same."""
         choices, main = study.choices, self.evidence.main
         own, found = choices.own[stage], {}
         timed = {split: each for split in splits if (each := study.timings.working(stage, split))}
+        if own in timed and study is main:  # the others' lead may be a drift of the machine
+            timed = {s: timed[s] for s in timed if s == own or main.timings.in_turns(stage, own, s)}
         fastest = min(timed.values(), default=None)
         for split in splits:
             if split in timed and fastest:

@@ -31,8 +31,13 @@ def opening(
                     yield stage, split
 
 
-def untimed(timings: Timings, entrants: Entrants) -> Iterator[tuple[str, Split]]:
-    """Splits without a timing, from the largest down, until smaller ones are clearly slower."""
+def untimed(
+    timings: Timings, entrants: Entrants, own: Mapping[str, Split]
+) -> Iterator[tuple[str, Split]]:
+    """Splits without a timing, from the largest down, until smaller ones are clearly slower.
+
+    Then the script's own again, which shows whether the machine has become faster meanwhile.
+    """
     for stage, splits in entrants.items():
         timed = _timed(timings, stage, splits)
         for dynamic in (False, True):
@@ -45,6 +50,10 @@ def untimed(timings: Timings, entrants: Entrants) -> Iterator[tuple[str, Split]]
                 if best and _lead(best, timed[split]) > _APART * _error(best, timed[split]):
                     break
                 best = min(best or timed[split], timed[split])
+        if (mine := own.get(stage)) and mine in timed:
+            for split in timed:
+                if timed[split] < timed[mine] and not timings.in_turns(stage, mine, split):
+                    yield stage, timings.whose_turn(stage, mine, split)
 
 
 def close_calls(
@@ -62,11 +71,14 @@ def close_calls(
                 is_rival = rival.dynamic == leader.dynamic or rival in (*leaders, own.get(stage))
                 if rival == leader or not is_rival:
                     continue
-                is_a_gain = rival == own.get(stage) and timed[leader] < timed[rival]
-                doubt = (_CLEAR if is_a_gain else _APART) * _error(timed[leader], timed[rival])
-                doubt -= abs(_lead(timed[leader], timed[rival]))
+                both = timed[leader], timed[rival]
+                if rival == own.get(stage) and timed[leader] < timed[rival]:
+                    split = timings.whose_turn(stage, rival, leader)
+                    doubt = _doubt(*(timings.in_turns(stage, leader, rival) or both), _CLEAR)
+                else:
+                    split = min(rival, leader, key=calls.__getitem__)
+                    doubt = _doubt(*both, _APART)
                 at_stake = doubt * timed[leader].seconds / step_seconds
-                split = min(rival, leader, key=calls.__getitem__)
                 if at_stake > _MATTERS and calls[split] < _MOST_CALLS:
                     found.append((-at_stake / calls[split], stage, split))
     return [(stage, split) for _, stage, split in sorted(found)]
@@ -85,6 +97,11 @@ def blurred_leaders(timings: Timings, entrants: Entrants) -> Iterator[tuple[str,
 
 def _timed(timings: Timings, stage: str, splits: list[Split]) -> dict[Split, Estimate]:
     return {split: found for split in splits if (found := timings.working(stage, split))}
+
+
+def _doubt(one: Estimate, other: Estimate, errors: float) -> float:
+    """What the gap between two times lacks of so many standard errors."""
+    return errors * _error(one, other) - abs(_lead(one, other))
 
 
 def _lead(leader: Estimate, rival: Estimate) -> float:

@@ -56,7 +56,8 @@ class _Agenda:
         elif self.orders.get("tune", True):
             yield from self._own_settings()
             if seconds := self.orders.get("seconds_with_proof"):
-                self.clock.keep_for_proof(seconds, self.timings.step_seconds())
+                self.clock.keep_for_proof(seconds, self.timings)
+            yield from self._holding_length()
             yield from self._larger_splits()
             if self._compares_rollout():
                 yield from self._timings(_TUNING_BEFORE_ROLLOUTS)
@@ -94,18 +95,15 @@ class _Agenda:
         yield self._probe(lengths.next_length(self.memory, self.choices.stages, wanted)), None
 
     def _own_settings(self) -> Iterator[Wish]:
-        """See whether they fit. If not, find what does, and the length up to which they do."""
+        """See whether they fit. If not, find what does."""
         choices, memory = self.choices, self.memory
         for stage, own in choices.own.items():
             yield self._probe(climb.towards(memory, stage, own.dynamic, own.size, True)), None
-        too_large = []
         for stage, own in choices.own.items():
             case = Case(stage, own, choices.own_offload)
             if memory.fits(case) is None and case not in memory.measured and memory.may_try(case):
                 yield self._probe(case), None
-            if memory.fits(case) is False:
-                too_large.append(stage)
-        for stage in too_large:
+        for stage in memory.too_large():
             yield from ((self._probe(case), None) for case in climb.offload_trials(memory))
             own, passed = choices.own[stage], climb.fitted(memory, stage)
             if not passed:
@@ -116,8 +114,10 @@ class _Agenda:
                     yield self._probe(case), None
             for split in nearest[-1:]:
                 yield self._check(passed[split]), None
-        shorter = lengths.shorter_lengths(choices)
-        yield self._probe(lengths.next_length(memory, too_large, shorter)), None
+
+    def _holding_length(self) -> Iterator[Wish]:
+        memory, shorter = self.memory, lengths.shorter_lengths(self.choices)
+        yield self._probe(lengths.next_length(memory, memory.too_large(), shorter)), None
 
     def _larger_splits(self) -> Iterator[Wish]:
         choices, memory, gradients = self.choices, self.memory, self.gradients
@@ -155,7 +155,7 @@ class _Agenda:
 
         for stage, split in race.opening(self.timings, entrants, own):
             yield timing(stage, split), None if self.orders["on_gpus"] else 1.0
-        yield from ((timing(*each), 1.0) for each in race.untimed(self.timings, entrants))
+        yield from ((timing(*each), 1.0) for each in race.untimed(self.timings, entrants, own))
         share = min(share, self.clock.share_of(_TUNING_STEPS * self.timings.step_seconds()))
         for stage, split in race.close_calls(self.timings, entrants, own):
             yield timing(stage, split), share
@@ -168,11 +168,9 @@ class _Agenda:
             yield from ((timing(*pair), 1.0) for pair in each)
 
     def _is_entrant(self, stage: str, split: Split, sequences: int) -> bool:
-        if split not in self.choices.splits[stage] or (
-            not split.dynamic and sequences % split.size
-        ):
-            return False
-        return not self.gradients.is_closed(stage) or self.gradients.is_allowed(stage, split)
+        divides = split.dynamic or sequences % split.size == 0
+        is_choice = split in self.choices.splits[stage]
+        return is_choice and divides and self.gradients.may_be_allowed(stage, split)
 
     def _sequences(self, stage: str, splits: list[Split]) -> int:
         """The fewest sequences to replay that give each split a few full micro batches."""

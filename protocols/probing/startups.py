@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from .clock import PROOF_STEPS
 from .engines import ENGINE_COLUMNS, FUSED_KERNELS, Engine
 from .evidence import AWAKE, Evidence, probed_startups
 from .history import RESPONSE_LENGTH, SPEED, NextStartup, ProbeSpace, Startup
-from .memory import Case, case_of
+from .memory import Case
 from .plans import Planner
+from .proof_time import proof_length
 from .records import OK, WORST_CASE, ProbeOrders, ProbeResult, Settings
 from .restarts import best_restart, other_kernels
 from .stages import SPLIT_COLUMNS, UTILIZATION
@@ -95,36 +96,12 @@ def failure(space: ProbeSpace, startups: Sequence[Startup]) -> str:
     return ""
 
 
-def proof_seconds(startups: Sequence[Startup]) -> float | None:
-    """How long a proof of the fastest settings takes for its start, steps and worst case."""
-    probed = probed_startups(startups)
-    if not any(each.results for each in probed):
+def proof_seconds(startups: Sequence[Startup], hopeful: bool = False) -> float | None:
+    """How long the proof should take, or with `hopeful` the least that it is likely to."""
+    if not any(each.results for each in probed_startups(startups)):
         return None
-    evidence = Evidence(ProbeSpace(SPEED, 1, 1, False, [], [], {}, {}), startups)
-    study, job = evidence.main, evidence.choices.job
-    worst_seconds = study.timings.sync_seconds()
-    step_seconds = worst_seconds + min(
-        map(evidence.rollout_seconds, evidence.speeds.measured or evidence.engines)
-    )
-    for stage in study.choices.stages:
-        worst = [r for r in study.results if r["stage"] == stage and r["batch"] == WORST_CASE]
-        slowest = max(worst, key=lambda each: each["seconds"] or 0, default=None)
-        if not slowest or not slowest["seconds"]:
-            continue
-        worst_seconds += slowest["seconds"]
-        timed = [study.timings.working(stage, split) for split in study.timings.logs[stage]]
-        if fastest := min(filter(None, timed), default=None):
-            step_seconds += fastest.seconds + slowest["moving_seconds"]
-        else:  # the worst case was two full micro batches
-            tokens = 2 * study.memory.tokens(case_of(study.choices, slowest))
-            step_seconds += (
-                slowest["seconds"]
-                * job["step_sequences"][stage]
-                * study.choices.mean_tokens
-                / tokens
-            )
-    start_seconds = max(each.job["seconds_to_start"] for each in probed)
-    return start_seconds + PROOF_STEPS * step_seconds + worst_seconds
+    study = Evidence(ProbeSpace(SPEED, 1, 1, False, [], [], {}, {}), startups).main
+    return proof_length(study.choices, study.results, study.timings, hopeful)
 
 
 def _refusal(space: ProbeSpace, startups: Sequence[Startup]) -> str:
@@ -234,9 +211,8 @@ def _restart(
         if evidence.prompts:
             orders["rollout_prompts"] = evidence.prompts
         if speeds.measured and engine != evidence.own_engine:
-            orders["rollout_to_beat_seconds"] = round(
-                min(map(speeds.expected_seconds, speeds.measured)), 3
-            )
+            fastest = min(map(speeds.expected_seconds, speeds.measured))
+            orders["rollout_to_beat_seconds"] = max(0.001, round(fastest, 3))
     orders["aim_seconds"] = round(orders["aim_seconds"], 1)
     orders["earlier"] = _earlier(evidence, source.fused if fused is None else fused, engine)
     settings = dict(source.startup.settings)
@@ -249,7 +225,7 @@ def _restart(
 def _tuning_seconds(results: Sequence[ProbeResult], start_seconds: float) -> float:
     """The time to tune the training stages again: the climb, and half of the timings."""
     ends = [start_seconds, *(each["elapsed_seconds"] for each in results)]
-    return sum(
+    return math.fsum(  # `sum` rounds in another way from Python 3.12, and this is replayed
         max(0, end - begin) * (1 if result["batch"] == WORST_CASE else 0.5)
         for begin, end, result in zip(ends, ends[1:], results)
         if result["stage"] in SPLIT_COLUMNS

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,15 +35,17 @@ class Timings:
         self.calls: dict[str, dict[Split, int]] = {stage: {} for stage in choices.stages}
         self.logs: dict[str, dict[Split, list[float]]] = {stage: {} for stage in choices.stages}
         self.rollouts: list[tuple[int, float]] = []  # prompts and seconds; the first is a warm-up
+        # The place of each of `logs` among its stage's timings.
+        self._turns: dict[str, dict[Split, list[int]]] = {stage: {} for stage in choices.stages}
         self._syncs: list[float] = []
         self._moves: dict[str, list[tuple[Offload, float]]] = {}
         for result in results:
             if result["outcome"] == OK and result["seconds"]:
                 self._add(result, max(1e-6, result["seconds"] - result["moving_seconds"]))
-        for logs in self.logs.values():
+        for stage, logs in self.logs.items():
             for split, each in logs.items():
                 if len(each) > 1 and each[0] > max(each[1:]) + _COMPILING:
-                    logs[split] = each[1:]
+                    del each[0], self._turns[stage][split][0]
         self._scatter = {stage: scatter(logs.values()) for stage, logs in self.logs.items()}
 
     def _add(self, result: ProbeResult, working: float) -> None:
@@ -61,6 +64,7 @@ class Timings:
                 self.sequences[stage] = sequences
             elif sequences == self.sequences[stage]:
                 self.logs[stage].setdefault(split, []).append(math.log(working * whole / sequences))
+                self._turns[stage].setdefault(split, []).append(sum(self.calls[stage].values()))
                 self.calls[stage][split] = self.calls[stage].get(split, 0) + 1
 
     def noise(self, stage: str) -> tuple[float, int]:
@@ -74,8 +78,26 @@ class Timings:
     def working(self, stage: str, split: Split) -> Estimate | None:
         """A training stage of a whole step, without the time that offload takes."""
         logs = self.logs[stage].get(split)
-        if not logs:
+        return self._estimate(stage, logs) if logs else None
+
+    def in_turns(self, stage: str, one: Split, other: Split) -> tuple[Estimate, Estimate] | None:
+        """Two splits' times while both were being timed, so that a drift is not taken for a gain.
+
+        None if all the timings of one came before the other's.
+        """
+        ones, others = (self._turns[stage].get(split) for split in (one, other))
+        if not (ones and others and ones[0] < others[-1] and others[0] < ones[-1]):
             return None
+        return (
+            self._estimate(stage, self.logs[stage][one][_around(ones, others)]),
+            self._estimate(stage, self.logs[stage][other][_around(others, ones)]),
+        )
+
+    def whose_turn(self, stage: str, *splits: Split) -> Split:
+        """The one of these timed splits whose last timing is the oldest."""
+        return min(splits, key=lambda split: self._turns[stage][split][-1])
+
+    def _estimate(self, stage: str, logs: list[float]) -> Estimate:
         noise, degrees = self.noise(stage)
         return Estimate(math.exp(mean(logs)), noise / math.sqrt(len(logs)), degrees)
 
@@ -117,6 +139,11 @@ class Timings:
         return max(
             1e-6, self.rollout_seconds() + self.sync_seconds() + math.fsum(map(math.exp, fastest))
         )
+
+
+def _around(turns: list[int], others: list[int]) -> slice:
+    """The turns from the last before the others' first to the first after their last."""
+    return slice(max(0, bisect(turns, others[0]) - 1), bisect(turns, others[-1]) + 1)
 
 
 def rollout_growth(factor: float) -> float:

@@ -39,6 +39,9 @@ def seconds_to_start(evidence: Evidence, name: str) -> float:
     seconds = expected_seconds(evidence, name)
     if seconds is None:
         return min(_LEAST_SECONDS, evidence.space.timeout_seconds)
+    # Probes only guess at the first proof's length, and the time that is left has no other use.
+    if not evidence.by_name and (hopeful := proof_seconds(seen_startups(evidence), hopeful=True)):
+        return min(math.ceil(hopeful), seconds)
     return min(seconds * _START_MARGIN, evidence.space.timeout_seconds)
 
 

@@ -88,7 +88,7 @@ def test_further_start_ups_leave_the_runs_and_time_of_the_proof():
     proof_seconds = conclude(space, runs).seconds_needed
     again = next_slot(space, runs, 6000)
     assert again.purpose == "probe"
-    assert again.probe_orders["seconds"] <= 6000 - 2 * proof_seconds + 1
+    assert again.probe_orders["seconds"] <= 6000 - 2 * (proof_seconds - 1)  # it is rounded up
     assert next_slot(space, runs, 2 * proof_seconds).purpose == "proof"
     assert next_slot(replace(space, max_runs=4), runs, 6000).purpose == "proof"
     proven = after(space, runs, FITS, 2 * proof_seconds)

@@ -54,7 +54,7 @@ class Toy:
     def tokens(self, stage, settings, length):
         dynamic, micro_batch, budget = (settings[name] for name in SPLIT_COLUMNS[stage])
         if dynamic and stage in self.job.get("padded_stages", ()):
-            return length * min(SEQUENCES, 1 + (budget - length) // 101)
+            return length * min(SEQUENCES, 1 + max(0, budget - length) // 101)
         return budget if dynamic else micro_batch * length
 
     def resting_mib(self, settings):
