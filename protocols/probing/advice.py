@@ -104,10 +104,7 @@ def holding_length(space: ProbeSpace, startups: Sequence[Startup]) -> int | None
     if not length:
         shortest = [lengths.case_at(choices, stage, n) for stage in too_large for n in shorter[:1]]
         return 0 if not shorter or False in map(memory.fits, shortest) else None
-    # A stage that the probes left open at the cap must at least be expected to hold this much.
-    left_open = [stage for stage in choices.stages if memory.own_fits(stage) is None]
-    peaks = [memory.peak(lengths.case_at(choices, stage, length)) for stage in left_open]
-    return length if max(peaks, default=0) <= memory.limit_mib else None
+    return length if lengths.should_hold(memory, length) else None
 
 
 def peak_at_length(
@@ -191,7 +188,7 @@ def _longest_length(evidence: Evidence, proofs: Sequence[Proof]) -> int:
         # Where the probes do not show what a shorter length saves, halve what is left.
         halfway = (failed + cap) // 2 if failed > cap else failed // 2
         allowed = lighter or [length for length in allowed if length <= halfway] or allowed[:1]
-    return max(allowed, default=0)
+    return next((n for n in reversed(allowed) if lengths.should_hold(evidence.main.memory, n)), 0)
 
 
 def _changes_at(evidence: Evidence, length: int) -> Settings:

@@ -56,6 +56,15 @@ def longest_passed(memory: Memory, stage: str, lengths: Sequence[int]) -> int:
     return 0
 
 
+def should_hold(memory: Memory, length: int) -> bool:
+    """Whether every stage is expected to fit at this length.
+
+    Passing a longer one does not show it: shorter rows leave a padded budget room for more rows.
+    """
+    cases = (case_at(memory.choices, stage, length) for stage in memory.choices.stages)
+    return all(memory.peak(case) <= memory.limit_mib for case in cases)
+
+
 def next_length(memory: Memory, stages: Sequence[str], lengths: Sequence[int]) -> Case | None:
     """The next worst case on the way to the longest length that all these stages pass."""
     for stage in stages:

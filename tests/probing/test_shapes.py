@@ -15,7 +15,7 @@ DYNAMIC = {"use_dynamic_bsz": True, "rollout_logprob_dynamic_bsz": True}
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize("seed", [7, 17, 23, 27, 38, 48, 49, 58, 131, 132])
+@pytest.mark.parametrize("seed", [7, 17, 23, 27, 38, 48, 49, 58, 131, 132, 392])
 def test_advice_for_any_shape_runs_and_says_where_it_changes_the_loss(seed):
     job = Shaped(seed)
     startups, space = job.search(), job.space
@@ -57,6 +57,12 @@ def test_the_second_point_of_a_padded_budget_is_lighter_than_the_first():
     assert {each["outcome"] for each in results} == {OK}
     (short, *_) = (r for r in results if r["stage"] == ACTOR_UPDATE and r["response_tokens"])
     assert short["settings"]["max_tokens_per_gpu"] == PROMPT + short["response_tokens"]
+
+
+def test_no_length_is_advised_at_which_a_padded_budget_holds_too_many_rows():
+    job = Shaped(493)
+    assert not job.proof({}, 256).fits
+    assert advise(job.space, job.search()) is None
 
 
 def test_varying_one_size_lets_no_other_change_the_loss():
