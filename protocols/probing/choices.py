@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -85,8 +86,11 @@ class Choices:
             return split.size * longest
         tokens = split.size * job["budget_gpus"].get(stage, 1)
         if stage in job.get("padded_stages", ()):
-            # One longest row and as many of the shortest as the budget holds, all padded alike.
-            tokens = longest * (1 + max(0, tokens - longest) // self._shortest_tokens)
+            # As in the worst-case batch: one long row, and many short ones that are padded to it.
+            tokens, shortest = max(tokens, longest), self._shortest_tokens
+            long_row = min(longest, (tokens + shortest) / 2)
+            rows = long_row * (shortest + tokens - long_row) / (shortest * longest)
+            tokens = longest * math.ceil(rows)
         return min(tokens, job["divisible_sequences"][stage] * longest)
 
     def least_budget(self, stage: str, response_tokens: int | None = None) -> int:

@@ -35,6 +35,8 @@ def lightest(memory: Memory, stage: str) -> Case | None:
     """The first probe of a stage. After a failure it has more offload, then short responses."""
     launched = memory.choices.launched[stage]
     split = min(rungs(memory, stage, launched.dynamic), default=launched)
+    if stage in memory.choices.job.get("padded_stages", ()):  # the least budget holds many rows
+        split = min(rungs(memory, stage, dynamic=False), default=split)
     cases = [Case(stage, split, offload) for offload in _offloads(memory)]
     cases.append(_shortened(memory, cases[0]))
     return next((case for case in cases if not memory.is_barred(case)), None)

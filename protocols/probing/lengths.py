@@ -57,10 +57,7 @@ def longest_passed(memory: Memory, stage: str, lengths: Sequence[int]) -> int:
 
 
 def should_hold(memory: Memory, length: int) -> bool:
-    """Whether every stage is expected to fit at this length.
-
-    Passing a longer one does not show it: shorter rows leave a padded budget room for more rows.
-    """
+    """Whether every stage is expected to fit at this length."""
     cases = (case_at(memory.choices, stage, length) for stage in memory.choices.stages)
     return all(memory.peak(case) <= memory.limit_mib for case in cases)
 

@@ -10,12 +10,13 @@ from rlvram.protocols.probing.choices import split_in
 from rlvram.protocols.probing.history import SPEED
 from rlvram.protocols.probing.records import FAILED, OK, UNEVEN
 from rlvram.protocols.probing.stages import ACTOR_LOGPROB, ACTOR_UPDATE, CRITIC_UPDATE, UPDATES
+from rlvram.protocols.probing.startups import failure
 
 DYNAMIC = {"use_dynamic_bsz": True, "rollout_logprob_dynamic_bsz": True}
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize("seed", [7, 17, 23, 27, 38, 48, 49, 58, 131, 132, 392])
+@pytest.mark.parametrize("seed", [7, 17, 23, 38, 48, 49, 131, 132])
 def test_advice_for_any_shape_runs_and_says_where_it_changes_the_loss(seed):
     job = Shaped(seed)
     startups, space = job.search(), job.space
@@ -35,6 +36,13 @@ def test_advice_for_any_shape_runs_and_says_where_it_changes_the_loss(seed):
         assert stated == {stage for stage in moved if job.gradient[stage] != 0.01}
 
 
+@pytest.mark.parametrize("seed", [27, 58, 392])
+def test_no_advice_where_even_the_least_padded_budget_does_not_fit(seed):
+    job = Shaped(seed)
+    assert not job.proof(job.space.starts[0] | dict.fromkeys(job.offloads, True)).fits
+    assert failure(job.space, job.search()).endswith("(out_of_memory).")
+
+
 def test_a_budget_that_holds_no_whole_sequence_does_not_fit():
     space, startups = Toy(DYNAMIC | {"max_tokens_per_gpu": 800}).search()
     advice = advise(space, startups)
@@ -51,9 +59,8 @@ def test_a_budget_above_the_mini_batch_costs_only_the_mini_batch():
 
 
 def test_the_second_point_of_a_padded_budget_is_lighter_than_the_first():
-    toy = Toy(DYNAMIC, {"padded_stages": [ACTOR_LOGPROB, ACTOR_UPDATE]}, update_mib_per_token=28)
-    toy.job["lengths"] = [[20, [300, 500]]]
-    results = results_of(toy.search()[1])
+    toy = Toy(DYNAMIC, {"padded_stages": [ACTOR_LOGPROB, ACTOR_UPDATE]}, update_mib_per_token=7)
+    results = results_of(toy.search(held=["use_dynamic_bsz"])[1])
     assert {each["outcome"] for each in results} == {OK}
     (short, *_) = (r for r in results if r["stage"] == ACTOR_UPDATE and r["response_tokens"])
     assert short["settings"]["max_tokens_per_gpu"] == PROMPT + short["response_tokens"]

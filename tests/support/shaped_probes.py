@@ -1,6 +1,7 @@
 """Made-up trainers of random shapes, which refuse and fail as verl's workers do."""
 
 import json
+import math
 import random
 
 from rlvram.protocols.probing import records
@@ -28,6 +29,12 @@ ACTORS = [SPLIT_COLUMNS[stage] for stage in (ACTOR_UPDATE, ACTOR_LOGPROB, REFERE
 CRITICS = [SPLIT_COLUMNS[stage] for stage in (CRITIC_UPDATE, CRITIC_VALUES)]
 RESTARTS = {UTILIZATION: [0.3, 0.5, 0.7, 0.8], "use_fused_kernels": [False, True]}
 SHORTEST_PROMPT = 20
+
+
+def padded_tokens(budget, longest, shortest):
+    """The most that a micro batch within the budget holds once it is padded, by trying all."""
+    counts = range(1, budget // shortest + 1)
+    return max(rows * min(longest, budget - (rows - 1) * shortest) for rows in counts)
 
 
 class Shaped:
@@ -112,7 +119,8 @@ class Shaped:
             return self._resting_mib(settings) + settings[UTILIZATION] * CAPACITY_MIB
         (dynamic, rows), longest = split_in(stage, settings), self.prompt + response
         if dynamic and self.is_padded:
-            rows = 1 + (rows * self.gpus - longest) // (SHORTEST_PROMPT + 1)
+            rows = padded_tokens(rows * self.gpus, longest, SHORTEST_PROMPT + 1) / longest
+            rows = math.ceil(rows)
         elif dynamic:
             rows = rows * self.gpus / longest
         share = min(rows, self._rows(stage)) * longest / (self.prompt + self.response)

@@ -1,6 +1,7 @@
 """A made-up trainer with straight lines for its peaks, which answers the real rule of probing."""
 
 import json
+import math
 import random
 from dataclasses import dataclass, field
 
@@ -16,6 +17,8 @@ from rlvram.protocols.probing.stages import (
     WEIGHT_SYNC,
 )
 from rlvram.protocols.probing.startups import next_startup
+
+from .shaped_probes import padded_tokens
 
 CAPACITY_MIB, LIMIT_MIB = 42_000, 40_000
 PROMPT, RESPONSE, MEAN_TOKENS, SEQUENCES = 256, 768, 500, 16
@@ -54,7 +57,7 @@ class Toy:
     def tokens(self, stage, settings, length):
         dynamic, micro_batch, budget = (settings[name] for name in SPLIT_COLUMNS[stage])
         if dynamic and stage in self.job.get("padded_stages", ()):
-            return length * min(SEQUENCES, 1 + max(0, budget - length) // 101)
+            return length * min(SEQUENCES, math.ceil(padded_tokens(budget, length, 101) / length))
         return budget if dynamic else micro_batch * length
 
     def resting_mib(self, settings):

@@ -6,6 +6,7 @@ import math
 import random
 
 import pytest
+from support.shaped_probes import padded_tokens
 from support.verl import verl_folder
 
 from rlvram.launch.payload.rlvram_verl.probing.shapes import (
@@ -62,7 +63,15 @@ def test_a_budget_above_the_whole_mini_batch_costs_only_the_mini_batch():
 
 def test_with_padding_one_long_row_makes_every_short_row_cost_as_much():
     shape = worst_case(budget(1500), Layout(removes_padding=False), CAP, 64, shortest_prompt=49)
-    assert micro_batch(shape) == [CAP] * 11
+    assert micro_batch(shape) == [CAP] * 13
+
+
+@pytest.mark.parametrize("tokens", [1000, 1024, 1500, 1999, 2000, 4100])
+@pytest.mark.parametrize("shortest", [11, 50, 101])
+def test_no_padded_micro_batch_costs_more_than_the_worst_case(tokens, shortest):
+    shape = worst_case(budget(tokens), Layout(removes_padding=False), CAP, 1000, shortest - 1)
+    costliest = padded_tokens(tokens, sum(CAP), shortest)
+    assert costliest <= len(micro_batch(shape)) * sum(CAP) < costliest + 2 * sum(CAP)
 
 
 def test_a_deferred_sync_and_a_pipeline_get_more_micro_batches():

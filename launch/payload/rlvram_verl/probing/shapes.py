@@ -74,10 +74,20 @@ def worst_case(
             if rest:  # a row needs a token of each kind, so one spare token becomes two
                 prompt = max(1, rest - cap[1])
                 rows.append((prompt, max(1, rest - prompt)))
-        else:  # every row is padded to the longest, so the most rows cost the most
-            rows = [cap] * min(sequences, 1 + (tokens - longest) // (shortest_prompt + 1))
+        else:
+            rows = [cap] * min(sequences, _padded_rows(tokens, longest, shortest_prompt + 1))
     count = _round_up(max(1, min(layout.micro_batches, most)), layout.count_unit)
     return Shape(rows * count, Split(dynamic=False, size=len(rows)))
+
+
+def _padded_rows(tokens: int, longest: int, shortest: int) -> int:
+    """Count the rows at the cap that cost as much as any padded micro batch of so many tokens.
+
+    The costliest has one long row, to which all the short rows beside it are padded. That row takes
+    about half of the tokens, if the cap allows.
+    """
+    long_row = min(longest, (tokens + shortest) / 2)
+    return math.ceil(long_row * (shortest + tokens - long_row) / (shortest * longest))
 
 
 def fullest_micro_batch(budget: int, longest: int, sequences: int, is_hard: bool) -> int:
