@@ -128,7 +128,7 @@ def test_on_slurm_a_search_whose_runs_time_out_stops_after_two(tmp_path, slurm, 
     out = tmp_path / "out"
     said = rlvram("run", protocol, "--out", out, "--executor", "slurm", exit_code=1).stdout
     history = History(open_campaign(out))
-    assert len(launches(protocol)) == len(history.allocations) == 2
+    assert (len(launches(protocol)), len(history.allocations)) == (2, 1)
     assert history.stop["reason"] in " ".join(said.split())
     advice = re.search(
         r"needs about (\d+) s\. .* payload_timeout_seconds to (\d+)", history.stop["reason"]

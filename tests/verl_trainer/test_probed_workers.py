@@ -72,7 +72,7 @@ def test_every_stage_is_found_although_the_critics_warm_up_skips_the_actor(found
         ("actor_logprob", twice),
         ("reference_logprob", twice),
         ("critic_values", [[4, CAP]]),  # its default budget holds the whole step
-        ("critic_update", twice),
+        ("critic_update", [[2, CAP]] * 2),  # padding lets a budget of one sequence cost more
         ("actor_update", twice),
     ]
 
