@@ -116,7 +116,7 @@ class Memory:
 
     def may_try(self, case: Case) -> bool:
         """Whether the peaks so far put it inside the margin, and a bad guess would not be fatal."""
-        if self.is_barred(case):
+        if self.is_barred(case) or self._is_near_a_failure(case):
             return False
         peak, curve = self.peak(case), self._curve(case, hopeful=False)
         if len(curve) < 2:
@@ -133,6 +133,19 @@ class Memory:
         reach = max(0, self.tokens(case) - curve[-1][0]) / (curve[-1][0] - curve[0][0])
         feared += reach * _NOISE_MIB
         return peak <= self.limit_mib and feared <= self.capacity_mib
+
+    def _is_near_a_failure(self, case: Case) -> bool:
+        """Whether its peak is nearer to one that ran out of memory than to any that passed.
+
+        Such a failure shows that there is less room than the limit says, and each costs a start-up.
+        """
+        passed = max((peak for each, peak in self.measured.items() if each.split), default=0)
+        return case.split is not None and any(
+            self.peak(case) > max(passed, (passed + self.peak(failed)) / 2)
+            for failed, was_memory in self.failures
+            if was_memory and failed.split
+            if failed.stage != case.stage or self.tokens(case) >= self.tokens(failed)
+        )
 
     def fits(self, case: Case) -> bool | None:
         """Whether its worst case is within the margin. None if the probes leave it open."""

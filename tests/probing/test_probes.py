@@ -101,6 +101,13 @@ def test_held_varied_and_unswitchable_columns_get_no_other_value():
     assert advise(space, startups).changes == {"rollout_logprob_micro_batch": 8}
 
 
+def test_one_death_keeps_the_other_stages_from_the_same_peak():
+    toy = Toy(update_mib_per_token=3, logprob_mib_per_token=1.7, room_mib=30_000)
+    space, startups = toy.search()
+    assert [each.log["ended"] for each in startups] == [False, True]
+    assert advise(space, startups).changes
+
+
 def test_a_restart_goes_on_after_a_death_and_tries_nothing_as_heavy():
     toy = Toy(update_mib_per_token=1, cliff_tokens=8 * 1024)
     space, startups = toy.search(on_gpus=True)

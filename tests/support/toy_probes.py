@@ -42,6 +42,8 @@ class Toy:
     own: dict = field(default_factory=dict)
     job: dict = field(default_factory=dict)  # keys of the Job to replace
     update_mib_per_token: float = 3.0
+    logprob_mib_per_token: float = 1.0
+    room_mib: float = CAPACITY_MIB  # a probe that needs more runs out of memory
     half_speed_tokens: float = 1000  # 0: all splits are equally fast
     gradient_difference: float | None = 0.01  # None: the comparison fails
     cliff_tokens: float = float("inf")  # an update of so many runs out of memory, with no warning
@@ -68,7 +70,8 @@ class Toy:
             return self.resting_mib(settings) + settings[UTILIZATION] * CAPACITY_MIB
         tokens = self.tokens(stage, settings, PROMPT + (response or RESPONSE))
         if stage == ACTOR_LOGPROB:
-            return self.resting_mib(settings | {"parameter_offload": False}) + tokens
+            resting = self.resting_mib(settings | {"parameter_offload": False})
+            return resting + self.logprob_mib_per_token * tokens
         return 9000 + self.update_mib_per_token * tokens + 1e6 * (tokens >= self.cliff_tokens)
 
     def fits(self, changes, response=None):
@@ -144,7 +147,7 @@ class Toy:
             seconds *= 2  # the first call compiles
         moving = self.moving_seconds * sum(settings[name] for name in STATE_MIB)
         moving *= stage == ACTOR_UPDATE
-        outcome = records.OK if peak <= CAPACITY_MIB else records.OUT_OF_MEMORY
+        outcome = records.OK if peak <= self.room_mib else records.OUT_OF_MEMORY
         if batch == records.UNEVEN:
             outcome = records.FAILED if self.gradient_difference is None else records.OK
         is_measured = outcome == records.OK and batch != records.UNEVEN
