@@ -75,6 +75,7 @@ def test_a_run_stays_on_loopback_and_a_workers_error_has_its_stage(tmp_path, tin
     assert not Path(os.environ["HOME"], ".ray").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.slurm
 @pytest.mark.nvml
 def test_sbatch_runs_a_pair_on_one_rank_and_on_two(tmp_path, tiny_model, slurm, nvml):
