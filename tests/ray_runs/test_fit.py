@@ -47,4 +47,4 @@ def test_one_of_two_workers_runs_out_of_memory_in_a_probe(tmp_path, model):
     with watched():  # it fails if any process is left
         found = job.fit("--capacity-mib=18000")
     assert_proven(found)
-    assert "out_of_memory" in {probe["outcome"] for probe in found["answer"]["probes"]}
+    assert "out_of_memory" in {probe["outcome"] for probe in found["probes"]}

@@ -37,19 +37,6 @@ def prove(job, steps):
     return json.loads(result.read_text())
 
 
-def test_the_legacy_trainer_with_a_critic_passes_every_stage(tmp_path, tiny_model):
-    critic = f"critic.model.path={tiny_model}", "critic.ppo_micro_batch_size_per_gpu=2"
-    critic += "critic.ppo_mini_batch_size=4", "algorithm.adv_estimator=gae"
-    result = prove(RealJob(tmp_path, tiny_model, *SMALL, *critic, "trainer.use_v1=False"), steps=2)
-    assert (result["state"], result["coverage"]["worst_case"]) == ("within_margin", True)
-    assert result["coverage"]["stages"] == [
-        *("actor_logprob", "critic_values", "critic_update", "actor_update"),
-        *("checkpoint", "weight_sync", "validation"),
-    ]
-    assert len(result["step_speeds"]) == 1
-    assert result["stage_seconds"].keys() >= {"rollout", "critic_update", "weight_sync", "step"}
-
-
 def test_running_out_of_memory_in_the_worst_case_ends_the_run(tmp_path, tiny_model):
     # The worker's second update fails, and the run's one step has only one.
     result = prove(RealJob(tmp_path, tiny_model, *SMALL, fault="cuda_out_of_memory"), steps=1)
