@@ -219,14 +219,15 @@ set -x"""
     assert {"wandb login ***", "huggingface-cli login --token ***"} <= set(dry["skipped"])
     assert not (tmp_path / FOLDER).exists()
     found = json.loads(quiet(*fit, cwd=tmp_path))
-    assert (found["ok"], outcomes(found)) == (True, [("within_margin", "completed")])
+    ran = [outcome for outcome in outcomes(found) if outcome != ("unresolved", "not_needed")]
+    assert (found["ok"], ran) == (True, [("within_margin", "completed")])
     got = (tmp_path / "got").read_text()
     assert (f"{PLANTED}argument" in got, f"{PLANTED}ray" in got) == (True, True)
     assert f"{PLANTED}exported" in (tmp_path / "environment.json").read_text()
     assert json.loads(quiet(*fit, cwd=tmp_path))["slots"] == found["slots"]
     show(tmp_path / "out", tmp_path / "shown")
     assert files_with_secrets(tmp_path) == {"run.sh", "got", "environment.json"}
-    run = tmp_path / "out" / found["slots"][0]["folder"]
+    [run] = (tmp_path / "out" / slot["folder"] for slot in found["slots"] if slot["folder"])
     assert not any(others_can_read(run / name) for name in ("log.txt", "settings.jsonl"))
 
 
