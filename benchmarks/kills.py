@@ -209,6 +209,7 @@ def main():
     rows += [
         "slots",
         *(n for n in names if n.startswith(("  labelled", "  probed", "  unresolved"))),
+        "searches reopened by a late record",
         *FAULTS,
     ]
     print(f"{'simulated GPUs':42}{'left alone':>12}{'killed':>8}")

@@ -27,7 +27,10 @@ from rlvram.orchestrator.inputs import held  # noqa: F401
 from rlvram.orchestrator.job import run_claim
 from rlvram.results.audit.recompute import audit_campaign
 
-FAULTS = ("probes lost", "no answer although spares were left", "saves left behind")
+FAULTS = (
+    *("probes lost", "no answer although spares were left"),
+    *("searches left unfinished", "saves left behind"),
+)
 # `job` stands for all of the others at once, as when a node fails. That leaves no exit record.
 VICTIMS = ("trainer", "sampler", "supervisor", "claim", "job")
 SPARES, MOST_ALLOCATIONS = 2, 200
@@ -52,6 +55,7 @@ def run_search(study, nvml, kills_left, draw, counts):
     spared = draw.randrange(2)  # runs that end before the kills begin, so that proofs are hit too
     finished, hit = {}, set()
     for _ in range(MOST_ALLOCATIONS):
+        awaited = _runs_without_exit(study)
         allocation = multiprocessing.get_context("fork").Process(
             target=_allocate, args=[study, nvml]
         )
@@ -66,13 +70,22 @@ def run_search(study, nvml, kills_left, draw, counts):
                 counts.update(["kills", f"  of the {role}", f"  during {purpose}"])
                 if role == "job":
                     study.end_processes()  # the scheduler's part, with the trainer's daemon
-        if allocation.exitcode >= 0:
+        if allocation.exitcode < 0:
+            continue
+        assert allocation.exitcode == 0, f"rlvram did not go on; see {study.folder}"
+        with suppress(AssertionError):
+            wait_for(lambda: not study.processes(), 30)
+        # A dead allocation's supervisor may record its run after the next has found nothing to do.
+        if awaited <= _runs_without_exit(study) or audit_campaign(study.out).answer.finished:
             break
-    assert allocation.exitcode == 0, f"rlvram did not go on; see {study.folder}"
-    with suppress(AssertionError):
-        wait_for(lambda: not study.processes(), 30)
+        counts["searches reopened by a late record"] += 1
     counts["leftover processes"] += len(study.processes())
     _count_results(study, job, finished, hit, counts)
+
+
+def _runs_without_exit(study):
+    runs = study.out.glob("claims/*/run-1")
+    return {run for run in runs if not (run / "exit.json").exists()}
 
 
 def double_runs(study, audit):
@@ -168,7 +181,10 @@ def _count_results(study, job, finished, hit, counts):
         name: true_outcome(job, row.settings()) for name, row in audit.plan.configurations.items()
     }
     is_wrong = answer.configuration_id and truths[answer.configuration_id][0] != "within_margin"
-    counts["wrong answers of searches"] += bool(is_wrong) or not answer.finished
+    counts["wrong answers of searches"] += bool(is_wrong)
+    counts["searches left unfinished"] += not answer.finished
+    if is_wrong or not answer.finished:
+        print(answer.wanted, (study.folder / "claims.log").read_text(), file=sys.stderr)
     counts["no answer although spares were left"] += (
         not answer.configuration_id and len(hit) <= SPARES
     )
