@@ -4,7 +4,8 @@
     python benchmarks/probing.py [FOLDER]
 
 It takes about half an hour on two cores. Each run has a network with only loopback. The job is
-that of tests/support/real_fit.py, under a limit that its largest micro batch does not fit.
+that of tests/support/real_fit.py, under the default limit. An answer within 7% of a limit would
+take two more start-ups, for other seeds.
 """
 
 import json
@@ -16,12 +17,11 @@ from common import verdict
 from support import fresh_process
 from support.real_fit import RealJob, write_wide_model
 
-LIMIT = "--limit-mib=9500"
 MOST_STARTUPS, LEAST_PROBES, MOST_TIME_SHARE, PEAK_TOLERANCE = 2, 12, 1 / 3, 0.05
 
 
 def fitted(job, *options):
-    found = job.fit(LIMIT, "--max-runs=10", *options)
+    found = job.fit("--max-runs=10", *options)
     (job.folder / "found.json").write_text(json.dumps(found))
     print(
         f"fit {' '.join(options)}: {found['startups']} start-ups, {len(found['probes'])} probes, "
