@@ -5,7 +5,7 @@
 
 It takes about half an hour on two cores. Each run has a network with only loopback. The job is
 that of tests/support/real_fit.py, under the default limit. An answer within 7% of a limit would
-take two more start-ups, for other seeds.
+take two more start-ups, for other seeds. Given the same FOLDER again, it goes on from its records.
 """
 
 import json
@@ -36,7 +36,7 @@ def seconds_of(found):
 
 
 def peak_errors(job, model, probes):
-    """How far a worker's peak in a probe is from that of the same batch in a fresh process."""
+    """How far a batch's memory in a probe is from its memory in a fresh process, with no Ray."""
     for stage in ("actor_logprob", "actor_update"):
         ran = [p for p in probes if (p["stage"], p["batch"]) == (stage, "worst_case")]
         probe = max((p for p in ran if p["peak_mib"]), key=lambda p: p["peak_mib"])
@@ -48,11 +48,12 @@ def peak_errors(job, model, probes):
             f"{probe['worker_peak_mib']:,.0f} MiB, beside {fresh['worker_peak_mib']:,.0f}",
             flush=True,
         )
-        yield abs(growth - fresh_growth) / probe["worker_peak_mib"]
+        yield abs(growth - fresh_growth) / fresh_growth
 
 
 def main(folder):
-    model = write_wide_model(folder / "model")
+    if not (model := folder / "model").exists():
+        write_wide_model(model)
     job = RealJob(folder / "probes", model)
     probed = fitted(job)
     error = max(peak_errors(job, model, probed["probes"]))

@@ -74,8 +74,9 @@ class RealJob:
         return self._rlvram("fit", "run.sh", "--device=host", "--out=search", *options)
 
     def overrides(self):
-        """The script's own arguments to verl."""
-        return read_command(["bash", "run.sh"], self.folder, os.environ).launch.arguments
+        """The script's own arguments to verl, without the module that injects faults."""
+        launch = read_command(["bash", "run.sh"], self.folder, os.environ).launch
+        return [word for word in launch.arguments if "external_lib" not in word]
 
     def run_pasted(self, found, **keys):
         """Run the script with `fit`'s overrides pasted in, and every response at its cap."""
