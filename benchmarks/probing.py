@@ -3,7 +3,7 @@
     python3 bootstrap prepare quickstart_verl    # once: it builds verl's environment
     python benchmarks/probing.py [FOLDER]
 
-It takes about 20 minutes on two cores. Each run has a network with only loopback. The job is
+It takes about 30 minutes on two cores. Each run has a network with only loopback. The job is
 that of tests/support/real_fit.py, under the default limit. An answer within 7% of a limit would
 take two more start-ups, for other seeds. Given the same FOLDER again, it goes on from its records.
 """
@@ -61,7 +61,6 @@ def main(folder):
     print(f"Pasted, with forced lengths: {pasted['state']} at {pasted['peak_mib']} MiB", flush=True)
     whole = fitted(RealJob(folder / "whole", model), "--whole-runs")
     share = seconds_of(probed) / seconds_of(whole)
-    print(f"Ten such whole runs would make the share {share * whole['startups'] / 10:.2f}")
     targets = {
         f"{probed['startups']} start-ups, of at most 2": probed["startups"] <= MOST_STARTUPS,
         f"{len(probed['probes'])} probes, of at least 12": len(probed["probes"]) >= LEAST_PROBES,
