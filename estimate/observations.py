@@ -14,7 +14,6 @@ from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.reading.field_types import parse_flag
 from ..protocols.trainers import FRAMEWORKS, framework_named
 from ..protocols.vocabulary import Label
-from .calibration.bounds import Allowances
 from .calibration.constants import Observation
 from .calibration.estimator import Estimator
 from .calibration.measurements import (
@@ -26,9 +25,9 @@ from .calibration.measurements import (
     read_measurements,
 )
 from .calibration.refusals import HOST_ACCELERATOR
+from .calibration.stored import PUBLISHED_CALIBRATION
 from .launches import case_problems, columns_without_keys, script_case
 from .memory.case import Case
-from .memory.moments import Constants
 from .metadata.from_checkpoint import ModelFinder
 from .metadata.model_metadata import known_models
 from .unmodelled import modelled
@@ -36,25 +35,6 @@ from .unmodelled import modelled
 if TYPE_CHECKING:
     from ..results.audit.summary import Summary
 
-# The calibration on all published rows is stored, so that `predict` needs no scipy.
-# A test repeats it, and shows the new values if the model or the rows have changed.
-PUBLISHED_CALIBRATION = (
-    Constants(
-        context_mib=2434.39,
-        graph_mib_per_sequence=6.64857,
-        sync_mib=559.848,
-        prefill_share=1.07317,
-        sampler_copies=1.17343,
-        inference_slack=1.15866,
-        training_slack=1.12597,
-        inference_unit_copies=1.46944,
-        training_unit_copies=0.970977,
-        rocm_context_mib=2290.34,
-        lingering_share=0.893758,
-        lingering_mib=526.202,
-    ),
-    Allowances(nvidia_mib=800, amd_mib=2400),
-)
 _MEASURED_STACK = Stack()
 _ONLY_REAL = "calibrate on verl campaigns that ran on real GPUs."
 

@@ -122,6 +122,6 @@ def _features(cases: Sequence[Case]) -> NDArray[np.float64]:
         sizes = volumes(case)
         engine, actor = sizes.engine, sizes.actor
         resident = 0 if case.row.parameter_offload else actor.shard
-        update = actor.gathered + actor.gradients + actor.training
+        update = max(map(sum, actor.update.values()))
         rows.append([1, engine.budget, engine.weights, actor.shard, resident, update])
     return np.array(rows)

@@ -14,7 +14,7 @@ from ..calibration.bounds import Allowances
 from ..calibration.constants import Observation
 from ..calibration.estimator import Estimator
 from ..memory.case import Case
-from ..memory.moments import Constants
+from ..memory.overheads import Constants
 from ..observations import benchmark_observations, published_observations, published_without
 from . import baselines
 from .baselines import answers_of

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ..memory.case import Case, Outlook
 from ..memory.fsdp import RoleVolumes
-from ..memory.moments import Constants, Moments, demand
+from ..memory.moments import Moments, demand
+from ..memory.overheads import Constants
 from ..memory.volumes import volumes
 from .constants import Observation, calibrate_constants
 
@@ -35,7 +36,7 @@ def high_moments(case: Case, constants: Constants) -> Moments:
         rollout=high.rollout + spike,
         wake=high.wake + (_update_error_mib(actor) if sizes.lingers else spike),
         gather=high.gather + (_update_error_mib(actor) if sizes.lingers else 0),
-        logprob=high.logprob + _ACTIVATION_ERROR * (actor.gathered + actor.inference),
+        logprob=high.logprob + _ACTIVATION_ERROR * max(map(sum, actor.forward.values())),
         critic=high.critic + _update_error_mib(sizes.critic),
         update=high.update + _update_error_mib(actor),
     )
@@ -48,7 +49,7 @@ def high_moments(case: Case, constants: Constants) -> Moments:
 
 
 def _update_error_mib(role: RoleVolumes) -> float:
-    return _ACTIVATION_ERROR * (role.gathered + role.training + role.gradients)
+    return _ACTIVATION_ERROR * max(map(sum, role.update.values()), default=0)
 
 
 def low_moments(case: Case, constants: Constants) -> Moments:

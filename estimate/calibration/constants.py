@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...protocols.vocabulary import Label, Stage
 from ..memory.case import Case
-from ..memory.moments import STAGE_OF, Constants, Moments, demand
+from ..memory.moments import STAGE_OF, Moments, demand
+from ..memory.overheads import Constants
 from ..memory.volumes import Volumes, volumes
 
 if TYPE_CHECKING:

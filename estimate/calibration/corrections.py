@@ -7,7 +7,8 @@ from statistics import median
 
 from ...protocols.vocabulary import Label
 from ..memory.case import Case
-from ..memory.moments import Constants, Moments, startup_check_mib
+from ..memory.moments import Moments, startup_check_mib
+from ..memory.overheads import Constants
 from .bounds import high_moments, largest_but_outliers
 from .constants import Observation
 from .coverage import device_of

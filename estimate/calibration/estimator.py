@@ -7,16 +7,18 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal
 
-from ...frameworks.verl.batch_rules import verl_problems
 from ...frameworks.verl.releases import uses_legacy_trainer
 from ...protocols.configuration import MEMORY_SETTINGS
 from ...protocols.notes import MeasuredNote
 from ...protocols.vocabulary import Label, Stage
 from ..memory.case import Case, Outlook, defers_reduction
+from ..memory.engine import EngineVolumes
 from ..memory.host import host_memory_mib, host_request_mib
 from ..memory.lengths import expected_lengths, knows_prompts, knows_responses
-from ..memory.moments import STAGE_OF, Constants, Moments, demand, startup_check_mib
-from ..memory.volumes import EngineVolumes, volumes
+from ..memory.moments import STAGE_OF, Moments, demand, startup_check_mib
+from ..memory.overheads import Constants
+from ..memory.volumes import volumes
+from ..objections import objections
 from .bounds import Allowances, calibrate_allowances, high_moments, low_moments
 from .constants import Observation, calibrate_constants
 from .corrections import Corrections, Shift
@@ -62,7 +64,10 @@ class Prediction:
     notes: list[str]
     excess_mib: int = 0  # of the binding stage over the margin limit, or what the KV cache lacks
     host_request_mib: int = 0
-    remedy: Remedy | None = None  # only where the verdict is `no`
+    remedy: Remedy | None = None  # wherever the run is expected to fail or to pass the margin
+    accelerator: str = ""  # the GPU that this answer is for
+    lower_mib: int = 0  # the least that the run can need
+    fits_up_to_response_tokens: int | None = None  # the largest mean at which the verdict is `fits`
 
 
 class Estimator:
@@ -165,6 +170,8 @@ class Estimator:
                 *_settings_notes(case),
             ],
             excess_mib=excess,
+            accelerator=case.gpu.name,
+            lower_mib=max(0, math.floor(lower)),
             host_request_mib=round(host_request_mib(case)),
         )
 
@@ -235,5 +242,4 @@ def _settings_notes(case: Case) -> Iterator[str]:
             "estimate takes half of a cap and the bound all of it. "
             "Give --prompt-tokens (or --data) and --response-tokens."
         )
-    for problem in verl_problems(case.row):
-        yield f"verl will reject this: {problem.cause} Fix: {problem.fix}"
+    yield from (each.sentences for each in objections(case))

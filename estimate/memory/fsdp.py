@@ -1,12 +1,22 @@
 """What one of a run's models holds on one GPU under FSDP, in MiB. Nothing here is calibrated."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .activations import inference_bytes, training_bytes
 from .case import MIB, Case
 from .lengths import Lengths, micro_batches
 from .load_holes import load_holes_mib
 from .roles import BF16, FP32, FsdpModel
+
+
+class Instant(NamedTuple):
+    """The tensors that are live at one point of a pass, beyond the shard and Adam's moments."""
+
+    state: float = 0  # what follows from the parameter count: gradients, and Adam's temporary copy
+    units: float = 0  # FSDP's gathered parameters, whole gradients and communication buffers
+    activations: float = 0  # what grows with the tokens of the micro batch
 
 
 @dataclass(frozen=True)
@@ -17,11 +27,10 @@ class RoleVolumes:
     load_holes: float = 0  # reserved but unused memory that loading leaves around the shard
     loading: float = 0  # the largest unit, whole, and its flat copy
     optimizer: float = 0
-    gradients: float = 0  # the sharded ones, and the whole ones that wait to be reduced
-    optimizer_step: float = 0  # Adam's temporary copy of its second moments
     gathered: float = 0  # the units that a pass holds unsharded
-    inference: float = 0  # the activations of a pass without gradients
-    training: float = 0  # the activations of an update
+    # The points at which each kind of pass can peak, by name.
+    forward: Mapping[str, Instant] = field(default_factory=dict)  # with no gradients
+    update: Mapping[str, Instant] = field(default_factory=dict)
     left_gathered: float = 0  # a frozen model's root unit, which nothing reshards after a pass
     parameter_offload: bool = False
     optimizer_offload: bool = False
@@ -74,45 +83,21 @@ def role_volumes(case: Case, role: FsdpModel | None, lengths: Lengths, defers: b
     if is_fsdp1 and on_gpu:  # the adapters' small shards go into the holes
         holes = load_holes_mib(model, role.shard_count, role.element_bytes)
         holes = max(0, holes - role.adapter_elements * on_gpu)
+    units = gathered * BF16 / MIB
+    inference = inference_bytes(model, role.options, tokens, with_entropy=is_actor) / MIB
+    update = {
+        "backward": Instant(gradients, units, training),
+        "optimizer": Instant(gradients + role.trained_elements * on_gpu, units),
+    }
     return RoleVolumes(
         shard=role.elements * on_gpu,
         load_holes=holes,
         loading=2 * max(root, layer) * role.element_bytes / MIB,
         optimizer=2 * role.trained_elements * on_gpu,
-        gradients=gradients,
-        optimizer_step=role.trained_elements * on_gpu,
-        gathered=gathered * BF16 / MIB,
-        inference=inference_bytes(model, role.options, tokens, with_entropy=is_actor) / MIB,
-        training=training,
+        gathered=units,
+        forward={"pass": Instant(0, units, inference)},
+        update=update if role.training else {},
         left_gathered=0 if role.training else root * BF16 / MIB,
         parameter_offload=role.parameter_offload,
         optimizer_offload=role.optimizer_offload,
     )
-
-
-def transfer_mib(case: Case, role: FsdpModel, actor: RoleVolumes) -> float:
-    """The most that the actor holds while its weights are collected and sent to the engine."""
-    row, stack, model = case.row, case.stack, role.model
-    element = role.element_bytes / MIB
-    root, layer = role.root_elements * element, model.largest_transformer_layer_elements * element
-    whole, resting = role.elements * element, 0 if actor.parameter_offload else actor.loaded
-    sends_adapters = role.adapter_elements and not stack.merge_adapters
-    # Weights go one whole tensor at a time, which is cast and copied into a bucket.
-    tensor = model.largest_weight_tensor_elements or model.embedding_elements
-    sending = stack.bucket_mib + (0 if sends_adapters else tensor * (element + BF16 / MIB))
-    if row.strategy == "fsdp2":  # its state dict copies nothing
-        staged = actor.loaded if role.adapter_elements else resting
-        return staged + sending + (layer if role.adapter_elements else 0)
-
-    # FSDP1's state dict copies every shard. The copies reuse the blocks of units that were
-    # gathered before, and holes if there are any.
-    copies = (whole - root if sends_adapters else whole) / role.shard_count
-    new_copies = copies - actor.holes
-    if not role.adapter_elements:
-        return max(actor.loaded + new_copies + max(root, layer), resting + new_copies + sending)
-    if stack.merge_adapters:
-        return actor.loaded + max(whole, new_copies + sending)
-    collecting = max(new_copies, root + layer) if row.layered_summon else copies + whole
-    if row.layered_summon and case.release.summons_only_layers:
-        collecting = root + layer
-    return max(actor.loaded + collecting, resting + sending)

@@ -4,28 +4,12 @@ from typing import NamedTuple
 
 from ...protocols.vocabulary import Stage
 from .case import Case
-from .fsdp import RoleVolumes
+from .overheads import Constants
+from .passes import pass_peaks
 from .volumes import Volumes
 
 _IN_USE_AT_CHECK_MIB = 1650  # beside the shard, going by vLLM's errors about free memory
 _REWARD_CONTEXT_MIB = 1000  # a reward model's engine is one more process on each GPU
-
-
-class Constants(NamedTuple):
-    """The constants that are calibrated on measurements. Calibration starts from the defaults."""
-
-    context_mib: float = 2500  # the driver, two CUDA contexts, NCCL and library workspaces
-    graph_mib_per_sequence: float = 4  # CUDA graphs, which never sleep
-    sync_mib: float = 500  # the weight sync's own overhead
-    prefill_share: float = 1  # of the activations of prefilling every prompt at once
-    sampler_copies: float = 4  # of the running sequences' fp32 logits
-    inference_slack: float = 1  # reserved over allocated memory, for a forward pass's activations
-    training_slack: float = 1  # the same ratio for an update's activations
-    inference_unit_copies: float = 1  # each of FSDP's streams keeps blocks of its own
-    training_unit_copies: float = 2  # the same count in an update
-    rocm_context_mib: float = 1500
-    lingering_share: float = 1  # of the update's memory, still held when the engine wakes
-    lingering_mib: float = 1000  # still held then, whatever the update's size
 
 
 class Moments(NamedTuple):
@@ -76,21 +60,9 @@ def demand(case: Case, sizes: Volumes, constants: Constants) -> Moments:
     actor_before, critic_before = actor.resting(is_later_step), critic.resting(is_later_step)
     before, after = actor_before + critic_before, actor.resting(True) + critic.resting(True)
 
-    def passing(role: RoleVolumes) -> float:
-        """What a pass without gradients adds to the role at rest."""
-        fetched = (role.shard if role.parameter_offload else 0) - role.left_gathered
-        units = constants.inference_unit_copies * role.gathered
-        return fetched + units + constants.inference_slack * role.inference
-
-    def updating(role: RoleVolumes) -> float:
-        units = constants.training_unit_copies * role.gathered
-        return role.loaded + role.added_optimizer + units + _working_mib(role, constants)
-
-    logprob = max(passing(actor), passing(reference), passing(critic))
-    scoring = passing(scorer) + (sizes.reward_engine if _reward_engine_sleeps(case) else 0)
-    # The blocks that a frozen model gathered into belong to its own streams, and are not reused.
-    beside_update = training + reference.gathered + scorer.gathered
-    lingering = _lingering_mib(sizes, constants)
+    passes = pass_peaks(case, sizes, constants)
+    scoring = passes.scorer + (sizes.reward_engine if _reward_engine_sleeps(case) else 0)
+    lingering = _lingering_mib(case, sizes, constants)
     reloaded = actor.shard if actor.parameter_offload and sizes.lingers else 0
     others = after - actor.resting(True) + frozen
     idle_optimizer = actor.resting(True) - actor.resting(False)
@@ -105,19 +77,14 @@ def demand(case: Case, sizes: Volumes, constants: Constants) -> Moments:
         gather=base + weights + kept + sending + max(0, lingering - actor.holes),
         rollout=awake + before + (frozen if is_later_step else 0) + workspace,
         reward=training + before + frozen + scoring if has_reward_model else 0,
-        logprob=training + before + frozen + logprob,
-        critic=beside_update + actor_before + updating(critic) if critic.gathered else 0,
-        update=beside_update + critic.resting(True) + updating(actor) + reloaded,
+        logprob=training + before + frozen + passes.logprob,
+        critic=training + actor_before + passes.critic if critic.gathered else 0,
+        update=training + critic.resting(True) + passes.update + reloaded,
         wake=awake + after + frozen + max(0, lingering - actor.holes),
     )
 
 
-def _working_mib(role: RoleVolumes, constants: Constants) -> float:
-    """The gradients and activations of an update. Adam's step reuses the activations' blocks."""
-    return role.gradients + max(constants.training_slack * role.training, role.optimizer_step)
-
-
-def _lingering_mib(sizes: Volumes, constants: Constants) -> float:
+def _lingering_mib(case: Case, sizes: Volumes, constants: Constants) -> float:
     """The memory that the trainer has freed, but that the GPU still counts as in use."""
     if not sizes.lingers:
         return 0
@@ -125,11 +92,7 @@ def _lingering_mib(sizes: Volumes, constants: Constants) -> float:
     offloaded = actor.shard if actor.parameter_offload else 0
     if actor.optimizer_offload:
         offloaded += actor.optimizer
-    working = max(
-        _working_mib(actor, constants),
-        _working_mib(sizes.critic, constants),
-        constants.inference_slack * actor.inference,
-    )
+    working = pass_peaks(case, sizes, constants).working
     return offloaded + constants.lingering_share * working + constants.lingering_mib
 
 

@@ -7,7 +7,8 @@ from rlvram.estimate.benchmark.seal import predictions_to_seal
 from rlvram.estimate.calibration.bounds import calibrate_allowances
 from rlvram.estimate.calibration.constants import calibrate_constants
 from rlvram.estimate.calibration.measurements import DATA
-from rlvram.estimate.observations import PUBLISHED_CALIBRATION, published_observations
+from rlvram.estimate.calibration.stored import PUBLISHED_CALIBRATION
+from rlvram.estimate.observations import published_observations
 from rlvram.estimate.predict import predict
 from rlvram.protocols.configuration import Configuration
 from rlvram.protocols.errors import InputError

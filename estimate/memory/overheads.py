@@ -1,0 +1,20 @@
+"""What a GPU holds beyond the tensors. These are the only figures that are fitted."""
+
+from typing import NamedTuple
+
+
+class Constants(NamedTuple):
+    """The constants that are calibrated on measurements. Calibration starts from the defaults."""
+
+    context_mib: float = 2500  # the driver, two CUDA contexts, NCCL and library workspaces
+    graph_mib_per_sequence: float = 4  # CUDA graphs, which never sleep
+    sync_mib: float = 500  # the weight sync's own overhead
+    prefill_share: float = 1  # of the activations of prefilling every prompt at once
+    sampler_copies: float = 4  # of the running sequences' fp32 logits
+    inference_slack: float = 1  # reserved over allocated memory, for a forward pass's activations
+    training_slack: float = 1  # the same ratio for an update's activations
+    inference_unit_copies: float = 1  # each of FSDP's streams keeps blocks of its own
+    training_unit_copies: float = 2  # the same count in an update
+    rocm_context_mib: float = 1500
+    lingering_share: float = 1  # of the update's memory, still held when the engine wakes
+    lingering_mib: float = 1000  # still held then, whatever the update's size
