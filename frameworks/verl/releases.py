@@ -29,6 +29,7 @@ class Release(NamedTuple):
     has_engine_workers: bool = True  # they need equal micro batches, and a critic's are dynamic
     has_only_global_batches: bool = False  # a micro batch counts the prompts of all GPUs
     always_has_reference: bool = False  # it runs the reference model even with no KL term
+    token_budget_is_a_limit: bool = True  # otherwise a dynamic micro batch can pass the budget
 
     # What it allocates.
     max_model_len_follows_lengths: bool = False  # if unset; otherwise it is the model's context
@@ -45,6 +46,7 @@ class Release(NamedTuple):
 
 # Newest first. Each entry says what is different in all the releases before that version.
 _BEFORE: dict[tuple[int, ...], dict[str, Any]] = {
+    (0, 9, 1): {"token_budget_is_a_limit": False},
     (0, 9): {
         "defaults": {SETTINGS["max_num_seqs"].key: "1024"},
         "has_v1_trainer": False,
@@ -69,9 +71,11 @@ _BEFORE: dict[tuple[int, ...], dict[str, Any]] = {
     (0, 2): {"has_only_global_batches": True},
 }
 # The two builds behind the published measurements.
-_MEASURED = Release(defers_gradient_reduction="always", divides_by_temperature="copy")
+_MEASURED = Release(
+    token_budget_is_a_limit=False, defers_gradient_reduction="always", divides_by_temperature="copy"
+)
 _MEASURED_VERSIONS = ("0.9.0", "0.10.0.dev0")
-_NOT_STATED = _MEASURED._replace(defers_gradient_reduction="unknown")
+_NOT_STATED = _MEASURED._replace(token_budget_is_a_limit=True, defers_gradient_reduction="unknown")
 
 # A launch that sets a key with one of these prefixes is for a release before 0.8.
 KEYS_BEFORE_0_8 = (
