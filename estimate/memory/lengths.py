@@ -5,12 +5,18 @@ from dataclasses import dataclass
 
 from ...protocols.configuration import Configuration
 from ...protocols.workloads import WORKLOADS
+from .case import Outlook
 
 # The lowest and highest published means. Arithmetic gets shorter answers than proofs and programs.
 _ARITHMETIC_RESPONSE_TOKENS, _OTHER_RESPONSE_TOKENS = 290, 390
 _WORDY_MODEL_FACTOR = 1.5
 _LONGEST_MEASURED_RESPONSE_CAP = 2048
-_RESPONSE_DEVIATION = 0.35  # as a share of the mean
+_SHORTEST_MEAN_TOKENS = 32
+# Standard deviations of responses, as shares of their mean: for the estimate and the upper bound.
+_RESPONSE_DEVIATION, _WIDE_RESPONSE_DEVIATION = 0.35, 0.7
+_RUNAWAY_TOKEN_SHARE = 0.1  # of all response tokens, in responses that never end before the cap
+_LONGEST_PROMPT_FACTOR = 3  # times the mean
+_UNEVEN_OVERSHOOT = 1.2  # of a token budget that is no limit, by verl's balancing of uneven lengths
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,7 @@ class Lengths:
 
     prompt_tokens: float
     response_tokens: float
+    outlook: Outlook = Outlook.EXPECTED  # how far the fullest micro batch lies above the means
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,9 @@ class Batching:
     token_cap: int | None  # with dynamic batches, this takes the place of the micro batch
     sequence_parallel_size: int
     padded: bool
+    pads_to_caps: bool = True  # otherwise to the longest sequence of the micro batch
+    budget_is_a_limit: bool = True  # otherwise `token_cap` sets only the count of micro batches
+    sorted_by_length: bool = False  # a GPU's longest sequences share a micro batch
 
 
 def knows_prompts(row: Configuration) -> bool:
@@ -58,40 +68,84 @@ def expected_lengths(row: Configuration) -> Lengths:
 
 
 def pessimistic_lengths(row: Configuration) -> Lengths:
-    """For the upper bound: longer responses, and the caps where nothing better is known."""
+    """For the upper bound: the means that the row gives, and the caps where nothing is known."""
     expected = expected_lengths(row)
     prompt = expected.prompt_tokens if knows_prompts(row) else row.max_prompt_length
     response = float(row.max_response_length)
-    if knows_responses(row):
+    if row.mean_response_tokens is not None:
+        response = expected.response_tokens
+    elif knows_responses(row):  # the workload's mean is that of other models
         response = min(response, expected.response_tokens * _WORDY_MODEL_FACTOR)
-    return Lengths(prompt, response)
+    return Lengths(prompt, response, Outlook.HIGH)
 
 
 def optimistic_lengths(row: Configuration) -> Lengths:
-    """For the lower bound: shorter responses, and far less than the caps where nothing is known."""
+    """For the lower bound: shorter responses, and very short ones where nothing is known."""
     expected = expected_lengths(row)
-    shorter = _WORDY_MODEL_FACTOR if knows_responses(row) else 8
-    return Lengths(
-        expected.prompt_tokens / (1 if knows_prompts(row) else 8),
-        expected.response_tokens / (1 if row.force_response_length else shorter),
-    )
+    prompt, response = expected.prompt_tokens, expected.response_tokens
+    if not knows_prompts(row):
+        prompt = min(prompt, _SHORTEST_MEAN_TOKENS)
+    if not knows_responses(row):
+        response = min(response, _SHORTEST_MEAN_TOKENS)
+    elif not row.force_response_length and row.mean_response_tokens is None:
+        response /= _WORDY_MODEL_FACTOR
+    return Lengths(prompt, response, Outlook.LOW)
 
 
 def micro_batches(row: Configuration, lengths: Lengths, batching: Batching) -> tuple[float, float]:
     """The tokens on one GPU in a run's largest micro batch, and the micro batches of a pass."""
-    split = batching.sequence_parallel_size
+    split, budget = batching.sequence_parallel_size, batching.token_cap
     sequences = max(1, batching.prompts * row.rollout_n * split / row.gpu_count)
-    size = sequences if batching.token_cap else min(batching.micro_batch, sequences)
-    # Estimate the longest of all the run's micro batches. They vary more than independent draws
-    # would, because the responses to one prompt have similar lengths and are batched together.
-    draws = row.total_training_steps * row.train_batch_size * row.rollout_n / size
-    deviation = _RESPONSE_DEVIATION * math.sqrt(size * min(size, row.rollout_n))
-    responses = lengths.response_tokens * (size + deviation * math.sqrt(2 * math.log(1 + draws)))
-    real = size * lengths.prompt_tokens + min(responses, size * row.max_response_length)
-    tokens = real / split
-    if batching.token_cap:
-        count = math.ceil(tokens / batching.token_cap)
-        size, tokens = sequences / count, min(tokens, batching.token_cap)
+    size = sequences if budget else min(batching.micro_batch, sequences)
+    tokens = _fullest_batch_tokens(row, lengths, batching, size) / split
+    if budget:
+        count = math.ceil(tokens / budget)
+        size, tokens = sequences / count, _within_budget(tokens, budget, lengths, batching)
     if batching.padded:
-        tokens = max(1, size) * (row.max_prompt_length + row.max_response_length) / split
+        rows = size
+        if budget and lengths.outlook == Outlook.HIGH:  # the shortest sequences give the most rows
+            rows = min(sequences, budget * split / optimistic_lengths(row).prompt_tokens)
+        padded_to = _fullest_batch_tokens(row, lengths, batching, 1)
+        if batching.pads_to_caps:
+            padded_to = row.max_prompt_length + row.max_response_length
+        tokens = max(1, rows) * padded_to / split
     return tokens, sequences / size
+
+
+def _fullest_batch_tokens(
+    row: Configuration, lengths: Lengths, batching: Batching, size: float
+) -> float:
+    """The real tokens in the fullest of all a run's batches of `size` sequences."""
+    prompt, mean, cap = lengths.prompt_tokens, lengths.response_tokens, row.max_response_length
+    if lengths.outlook == Outlook.LOW:
+        return size * (prompt + mean)
+    # Batches vary more than independent draws would, because the responses to one prompt have
+    # similar lengths and are batched together.
+    step_sequences = row.train_batch_size * row.rollout_n
+    draws = row.total_training_steps * step_sequences / size
+    deviations = math.sqrt(2 * math.log(1 + draws) * min(size, row.rollout_n) / size)
+    if lengths.outlook == Outlook.EXPECTED:
+        return size * (prompt + min(cap, mean * (1 + _RESPONSE_DEVIATION * deviations)))
+
+    response, at_cap = mean * (1 + _WIDE_RESPONSE_DEVIATION * deviations), 1.0
+    if batching.sorted_by_length:
+        on_gpu = max(size, step_sequences * batching.sequence_parallel_size / row.gpu_count)
+        # The mean of the longest few, if lengths are exponentially distributed.
+        response = max(response, mean * (1 + math.log(on_gpu / size)))
+        at_cap = min(size, math.ceil(_RUNAWAY_TOKEN_SHARE * mean * on_gpu / cap))
+    longest_prompt = min(row.max_prompt_length, _LONGEST_PROMPT_FACTOR * prompt)
+    prompts = longest_prompt + (size - 1) * prompt
+    return prompts + at_cap * cap + (size - at_cap) * min(cap, response)
+
+
+def _within_budget(tokens: float, budget: int, lengths: Lengths, batching: Batching) -> float:
+    """The largest micro batch that verl cuts from so many tokens on one GPU."""
+    if tokens <= budget:
+        return tokens
+    if lengths.outlook == Outlook.LOW:  # verl makes the fewest micro batches, and evens them out
+        return budget * (1 - 1 / math.ceil(tokens / budget))
+    if lengths.outlook == Outlook.EXPECTED or batching.budget_is_a_limit:
+        return budget
+    # The budget sets only their count, so one of them can get a whole sequence too many.
+    sequence = (lengths.prompt_tokens + lengths.response_tokens) / batching.sequence_parallel_size
+    return min(tokens, max(_UNEVEN_OVERSHOOT * budget, budget + sequence))
