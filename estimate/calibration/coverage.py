@@ -1,4 +1,4 @@
-"""Where a case lies outside what was measured."""
+"""Where a case lies outside what was measured, and which terms each departure puts in doubt."""
 
 import math
 import re
@@ -10,12 +10,30 @@ from ...protocols.counts import counted
 from ...protocols.reading.field_types import release_of
 from ..gpus import GPUS
 from ..memory.case import Case
+from .doubts import Doubt
 
 MEASURED_STACK = "verl 0.9 and 0.10 with FSDP and vLLM, on A100-40GB and MI250X"
 # The releases that the rows without versions stand for. verl 0.9 syncs weights as they show.
 _MEASURED_RELEASES = {"verl": ((0, 9), (0, 10)), "vLLM": ((0, 18),)}
 _MUCH_LARGER = 1.5
-_USUAL_WIDENING = 0.05
+
+_OTHER_RELEASE = Doubt(context_mib=400, workspace=0.3, transfer=0.1, activations=0.05)
+_OTHER_SYNC = Doubt(transfer=0.15)
+_OTHER_LAYERS = Doubt(context_mib=500, workspace=1, units=0.2, activations=0.3)
+_ANYTHING = Doubt(500, workspace=0.3, transfer=0.2, units=0.2, activations=0.2, state=0.05)
+# What a setting that the model leaves out can touch, by a pattern for its name in
+# `Stack.differences`. One that is not listed can touch anything.
+_NOT_MODELLED = {
+    "multi_turn|max_model_len": Doubt(workspace=0.3),
+    "verl before": Doubt(),  # its release is a departure already
+    "keeps its padding|calculate_entropy|sum_pi|pad_to_length": Doubt(activations=0.5),
+    "forward_prefetch|use_orig_params": Doubt(units=0.3),
+    "multi_stage_wake_up": _OTHER_SYNC,
+    "tiled_mlp|entropy_checkpointing|prefix_grouper": Doubt(activations=0.1, may_save=True),
+    "optimizer=|quantization|freeze_|_parallel_size|not read|would tell|unknown size": (
+        _ANYTHING._replace(may_save=True)
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -23,7 +41,7 @@ class Departure:
     """One way in which a case differs from all that was measured."""
 
     what: str
-    widening: float = _USUAL_WIDENING  # a share of the demand, which is judged and not measured
+    doubt: Doubt
 
 
 def device_of(case: Case) -> tuple[str, int]:
@@ -54,22 +72,25 @@ class Coverage:
         times_larger = case.model.parameter_count / self._most_parameters
         if times_larger > _MUCH_LARGER:
             size = f"a model of {case.model.parameter_count / 1e9:.0f}B parameters"
-            found.append(Departure(size, 0.03 * math.log2(times_larger)))
+            share = 0.03 * math.log2(times_larger)
+            found.append(Departure(size, Doubt(workspace=share, transfer=share, units=share)))
         return found
 
 
 def _traits(case: Case) -> dict[object, Departure]:
     """Map each trait of a case to the departure to report if no measurement shares it."""
     row = case.row
-    gpu = Departure(f"{row.accelerator or 'a GPU'} with {case.capacity_mib:,} MiB")
+    name = f"{row.accelerator or 'a GPU'} with {case.capacity_mib:,} MiB"
+    trainer = "verl's legacy trainer" if uses_legacy_trainer(row) else "verl's V1 trainer"
+    graphs = "vLLM in eager mode" if row.enforce_eager else "vLLM with CUDA graphs"
     # The NVIDIA and AMD runs differ in all of these at once, so each vendor stands alone.
     software = [
-        Departure("verl's legacy trainer" if uses_legacy_trainer(row) else "verl's V1 trainer"),
-        Departure("vLLM in eager mode" if row.enforce_eager else "vLLM with CUDA graphs", 0.02),
-        *map(Departure, other_releases(case)),
+        Departure(trainer, Doubt(transfer=0.05)),
+        Departure(graphs, Doubt(context_mib=300)),
+        *(Departure(release, _OTHER_RELEASE) for release in other_releases(case)),
     ]
     return {
-        device_of(case): gpu,
+        device_of(case): Departure(name, Doubt(context_mib=600)),
         **{each.what: each for each in _settings(case)},
         **{(case.is_amd, each.what): each for each in software},
     }
@@ -77,36 +98,46 @@ def _traits(case: Case) -> dict[object, Departure]:
 
 def _settings(case: Case) -> Iterator[Departure]:
     row, stack = case.row, case.stack
-    yield Departure(f"tensor parallel size {row.rollout_tp_size}", 0.08)
-    yield Departure(counted(row.gpu_count, "GPU"), 0.03)
-    yield Departure(f"optimizer offload {'on' if row.optimizer_offload else 'off'}", 0.01)
-    is_adapted = row.lora_rank > 0
-    for applies, what, widening in (
-        (is_adapted, f"LoRA rank {row.lora_rank}", 0.02),
-        (not is_adapted, "full fine-tuning", 0.08),
-        (stack.engine == "sglang", "SGLang", 0.25),
-        (row.algorithm == "ppo", "a critic", 0.08),
-        (stack.reward_model is not None, "a reward model", 0.08),
-        (stack.nodes > 1, f"{stack.nodes} nodes", 0.03),
-        (row.strategy == "fsdp2", "FSDP2", 0.05),
-        (0 < stack.fsdp_size < row.gpu_count, "partial sharding", 0.03),
-        (not stack.reshard_after_forward, "an actor that stays unsharded", 0.05),
-        (stack.offload_policy and row.strategy == "fsdp2", "FSDP2's offload policy", 0.05),
-        (stack.actor_element_bytes == 2, "an actor in 16 bits", 0.05),
-        (row.use_dynamic_bsz, "dynamic batches", 0.02),
-        (row.sequence_parallel_size > 1, "sequence parallelism", 0.05),
-        (row.use_fused_kernels, "fused kernels", 0.05),
-        (row.activation_offload, "activation offload", 0.05),
-        (not stack.torch_compile, "no torch.compile", 0.02),
-        (stack.use_liger, "Liger kernels", 0.02),
-        (stack.entropy_coeff != 0, "entropy in the loss", 0.05),
-        (not stack.gradient_checkpointing, "no gradient checkpointing", 0.05),
-        (not stack.remove_padding, "padded batches", 0.05),
-        (is_adapted and stack.merge_adapters, "merged adapters", 0.05),
-        (is_adapted and not row.layered_summon, "layered_summon off", 0.05),
-        (is_adapted and "dummy" in stack.load_format, "base weights sent by the actor", 0.05),
+    # NCCL keeps buffers on each GPU for every group of processes, and more for a larger group.
+    tensor_parallel = Doubt(context_mib=600, workspace=0.2)
+    yield Departure(f"tensor parallel size {row.rollout_tp_size}", tensor_parallel)
+    yield Departure(counted(row.gpu_count, "GPU"), Doubt(context_mib=400))
+    offload = f"optimizer offload {'on' if row.optimizer_offload else 'off'}"
+    yield Departure(offload, Doubt(context_mib=100))
+    is_adapted, is_fsdp2 = row.lora_rank > 0, row.strategy == "fsdp2"
+    for applies, what, doubt in (
+        (is_adapted, f"LoRA rank {row.lora_rank}", Doubt(context_mib=100, transfer=0.02)),
+        (not is_adapted, "full fine-tuning", Doubt(transfer=0.1, units=0.2)),
+        (stack.engine == "sglang", "SGLang", Doubt(context_mib=1000, workspace=1, transfer=0.2)),
+        (row.algorithm == "ppo", "a critic", Doubt(context_mib=300, units=0.2)),
+        (stack.reward_model is not None, "a reward model", Doubt(context_mib=1000, units=0.2)),
+        (stack.nodes > 1, f"{stack.nodes} nodes", Doubt(context_mib=600)),
+        (is_fsdp2, "FSDP2", Doubt(transfer=0.2, units=0.2)),
+        (0 < stack.fsdp_size < row.gpu_count, "partial sharding", Doubt(context_mib=400)),
+        (not stack.reshard_after_forward, "an actor that stays unsharded", Doubt(units=0.1)),
+        (stack.offload_policy and is_fsdp2, "FSDP2's offload policy", Doubt(units=0.3)),
+        (stack.actor_element_bytes == 2, "an actor in 16 bits", Doubt(transfer=0.05, units=0.05)),
+        # Shapes that keep changing split the allocator's blocks, so that it reserves new ones.
+        (row.use_dynamic_bsz, "dynamic batches", Doubt(activations=0.1)),
+        (row.sequence_parallel_size > 1, "sequence parallelism", Doubt(400, activations=0.1)),
+        (row.use_fused_kernels, "fused kernels", Doubt(activations=0.2)),
+        (row.activation_offload, "activation offload", Doubt(activations=0.1)),
+        (not stack.torch_compile, "no torch.compile", Doubt(activations=0.05)),
+        (stack.use_liger, "Liger kernels", Doubt(activations=0.1)),
+        (stack.entropy_coeff != 0, "entropy in the loss", Doubt(activations=0.1)),
+        (not stack.gradient_checkpointing, "no gradient checkpointing", Doubt(activations=0.1)),
+        (not stack.remove_padding, "padded batches", Doubt(activations=0.1)),
+        (is_adapted and stack.merge_adapters, "merged adapters", _OTHER_SYNC),
+        (is_adapted and not row.layered_summon, "layered_summon off", _OTHER_SYNC),
+        (is_adapted and "dummy" in stack.load_format, "base weights sent by the actor", _OTHER_SYNC),
     ):
         if applies:
-            yield Departure(what, widening)
-    yield from (Departure(f"a model with {feature}", 0.1) for feature in case.model.approximate)
-    yield from map(Departure, stack.differences)
+            yield Departure(what, doubt)
+    for feature in case.model.approximate:
+        yield Departure(f"a model with {feature}", _OTHER_LAYERS)
+    yield from (Departure(what, _doubt_about(what)) for what in stack.differences)
+
+
+def _doubt_about(difference: str) -> Doubt:
+    matching = (doubt for pattern, doubt in _NOT_MODELLED.items() if re.search(pattern, difference))
+    return next(matching, _ANYTHING)

@@ -111,7 +111,7 @@ class Estimator:
         seen = self._measured.get(_experiment(case), [])
         measured = [each for each in seen if expected_lengths(each.case.row) == lengths]
         departures = self._coverage.departures(case)
-        widening = sum(each.widening for each in departures)
+        widening = 0.03 * len(departures)
         allowance = self.allowances.amd_mib if case.is_amd else self.allowances.nvidia_mib
         # Unmeasured settings widen the bound, but less so for the engine's budget, which is known.
         errors = [
