@@ -18,3 +18,20 @@ class Constants(NamedTuple):
     rocm_context_mib: float = 1500
     lingering_share: float = 1  # of the update's memory, still held when the engine wakes
     lingering_mib: float = 1000  # still held then, whatever the update's size
+
+
+# Under these, demand is the allocated tensors and the least context that any run holds: a floor.
+TENSORS_ONLY = Constants(
+    context_mib=1000,
+    graph_mib_per_sequence=0,
+    sync_mib=0,
+    prefill_share=0,
+    sampler_copies=0,
+    inference_slack=1,
+    training_slack=1,
+    inference_unit_copies=1,
+    training_unit_copies=1,
+    rocm_context_mib=1000,
+    lingering_share=0,
+    lingering_mib=0,
+)
