@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..memory.case import Case, Outlook
-from ..memory.fsdp import RoleVolumes
 from ..memory.moments import Moments, demand
-from ..memory.overheads import Constants
-from ..memory.volumes import volumes
+from ..memory.overheads import TENSORS_ONLY, Constants
+from ..memory.volumes import Volumes, volumes
 from .constants import Observation, calibrate_constants
+from .doubts import Doubt, combined, enlarged, reduced
 
 _SAFETY_FACTOR = 1.5  # a new model may be further off than any of the few that were measured
 _COVERED_SHARE = 0.98
-_ACTIVATION_ERROR = 0.2  # the share by which the modelled activations may be too low
+_ALLOCATOR_DOUBT = Doubt(units=0.2, activations=0.2)  # of its slack, even on the measured stack
+_FORMULA_DOUBT = Doubt(units=0.05, activations=0.05)  # as far as torch's own count differs
+_NO_DOUBT = Doubt()
 _HOLE_ERROR = 0.1
 _MOST_SEQUENCES_WITHOUT_SPIKE = 64
 
@@ -25,38 +28,61 @@ class Allowances(NamedTuple):
     amd_mib: float = 2400  # the growth from step 1 to step 40 on the MI250X
 
 
-def high_moments(case: Case, constants: Constants) -> Moments:
-    """Demand with the worst value for everything that is uncertain."""
-    sizes = volumes(case, Outlook.HIGH)
+class Extreme(NamedTuple):
+    """A run's allocations and its demand, at one end of what is uncertain."""
+
+    sizes: Volumes
+    moments: Moments
+
+    @property
+    def kv_spare_mib(self) -> float:
+        return self.sizes.engine.kv_cache - self.sizes.engine.kv_needed
+
+
+def ceiling(case: Case, constants: Constants, doubt: Doubt = _NO_DOUBT) -> Extreme:
+    """Take the worst value for everything that is uncertain."""
+    sizes = enlarged(volumes(case, Outlook.HIGH), combined([_ALLOCATOR_DOUBT, doubt]))
     high, actor = demand(case, sizes, constants), sizes.actor
     # Some runs still hold a transfer bucket when the KV cache wakes. It was seen only above 64
     # sequences, and in single seeds, so it belongs in the bound and not in the estimate.
-    spike = case.stack.bucket_mib if case.row.max_num_seqs > _MOST_SEQUENCES_WITHOUT_SPIKE else 0
-    high = high._replace(
-        rollout=high.rollout + spike,
-        wake=high.wake + (_update_error_mib(actor) if sizes.lingers else spike),
-        gather=high.gather + (_update_error_mib(actor) if sizes.lingers else 0),
-        logprob=high.logprob + _ACTIVATION_ERROR * max(map(sum, actor.forward.values())),
-        critic=high.critic + _update_error_mib(sizes.critic),
-        update=high.update + _update_error_mib(actor),
+    if case.row.max_num_seqs > _MOST_SEQUENCES_WITHOUT_SPIKE:
+        spike = case.stack.bucket_mib
+        high = high._replace(
+            rollout=high.rollout + spike, wake=high.wake + (0 if sizes.lingers else spike)
+        )
+    error_mib = doubt.context_mib
+    if actor.holes:
+        # Only one measured model is untied. An unsharded root unit left on the GPU would explain
+        # its peaks nearly as well as the holes do, so the bound allows for that too.
+        error_mib += max(_HOLE_ERROR * actor.holes, actor.loading / 2 - actor.holes)
+    return Extreme(sizes, Moments(*(mib + error_mib if mib else 0 for mib in high)))
+
+
+def high_moments(case: Case, constants: Constants) -> Moments:
+    return ceiling(case, constants).moments
+
+
+def calibrated_floor(case: Case, constants: Constants) -> Extreme:
+    """On the measured stack: short sequences, and the allocator's holes only half as large."""
+    sizes = _with_holes(volumes(case, Outlook.LOW), share=0.5)
+    return Extreme(sizes, demand(case, sizes, constants))
+
+
+def arithmetic_floor(case: Case, doubt: Doubt) -> Extreme:
+    """On any other stack: short sequences, and nothing but the tensors that must exist."""
+    sizes = reduced(volumes(case, Outlook.LOW), combined([_FORMULA_DOUBT, doubt]))
+    sizes = _with_holes(sizes, share=0)
+    return Extreme(sizes, demand(case, sizes, TENSORS_ONLY))
+
+
+def _with_holes(sizes: Volumes, share: float) -> Volumes:
+    actor, critic = sizes.actor, sizes.critic
+    return replace(
+        sizes,
+        actor=replace(actor, load_holes=share * actor.load_holes),
+        critic=replace(critic, load_holes=share * critic.load_holes),
+        transfer=sizes.transfer - (1 - share) * actor.holes,
     )
-    if not actor.holes:
-        return high
-    # Only one measured model is untied. An unsharded root unit left on the GPU would explain its
-    # peaks nearly as well as the holes do, so the bound allows for that too.
-    error_mib = max(_HOLE_ERROR * actor.holes, actor.loading / 2 - actor.holes)
-    return Moments(*(each + error_mib for each in high))
-
-
-def _update_error_mib(role: RoleVolumes) -> float:
-    return _ACTIVATION_ERROR * max(map(sum, role.update.values()), default=0)
-
-
-def low_moments(case: Case, constants: Constants) -> Moments:
-    """Demand with short sequences, and with the allocator's holes only half as large."""
-    sizes = volumes(case, Outlook.LOW)
-    error_mib = (sizes.actor.holes + sizes.critic.holes) / 2
-    return Moments(*(each - error_mib for each in demand(case, sizes, constants)))
 
 
 def calibrate_allowances(observations: Sequence[Observation]) -> Allowances:

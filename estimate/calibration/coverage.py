@@ -129,7 +129,11 @@ def _settings(case: Case) -> Iterator[Departure]:
         (not stack.remove_padding, "padded batches", Doubt(activations=0.1)),
         (is_adapted and stack.merge_adapters, "merged adapters", _OTHER_SYNC),
         (is_adapted and not row.layered_summon, "layered_summon off", _OTHER_SYNC),
-        (is_adapted and "dummy" in stack.load_format, "base weights sent by the actor", _OTHER_SYNC),
+        (
+            is_adapted and "dummy" in stack.load_format,
+            "base weights sent by the actor",
+            _OTHER_SYNC,
+        ),
     ):
         if applies:
             yield Departure(what, doubt)

@@ -1,33 +1,34 @@
 """From the memory model and measurements to a prediction, its bound and its verdict."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ...frameworks.verl.releases import uses_legacy_trainer
 from ...protocols.configuration import MEMORY_SETTINGS
-from ...protocols.notes import MeasuredNote
 from ...protocols.vocabulary import Label, Stage
 from ..memory.case import Case, Outlook, defers_reduction
-from ..memory.engine import EngineVolumes
 from ..memory.host import host_memory_mib, host_request_mib
-from ..memory.lengths import expected_lengths, knows_prompts, knows_responses
+from ..memory.lengths import expected_lengths, knows_responses, pessimistic_lengths
 from ..memory.moments import STAGE_OF, Moments, demand, startup_check_mib
 from ..memory.overheads import Constants
 from ..memory.volumes import volumes
 from ..objections import objections
-from .bounds import Allowances, calibrate_allowances, high_moments, low_moments
+from .bounds import Allowances, arithmetic_floor, calibrate_allowances, calibrated_floor, ceiling
 from .constants import Observation, calibrate_constants
 from .corrections import Corrections, Shift
 from .coverage import Coverage, Departure, device_of, other_releases
+from .doubts import combined
+from .notes import engine_notes, evidence_notes, settings_notes
 
-_NOTABLE_HOST_GIB = 64
 Verdict = Literal["fits", "measure", "no"]
 
-_WITH_BUDGET = ("start", "rollout", "wake")  # the moments at which the engine holds its budget
+_SHORTEST_USEFUL_TOKENS = 16  # a mean below this is no answer that anyone could use
+_ENGINE_WORKSPACE_MIB = 1500
 _settings = attrgetter(*(name for name in MEMORY_SETTINGS if name != "verl_trainer"))
 
 
@@ -111,21 +112,12 @@ class Estimator:
         seen = self._measured.get(_experiment(case), [])
         measured = [each for each in seen if expected_lengths(each.case.row) == lengths]
         departures = self._coverage.departures(case)
-        widening = 0.03 * len(departures)
-        allowance = self.allowances.amd_mib if case.is_amd else self.allowances.nvidia_mib
-        # Unmeasured settings widen the bound, but less so for the engine's budget, which is known.
-        errors = [
-            widening * (mib - engine.budget / 2 if name in _WITH_BUDGET else mib)
-            for name, mib in expected._asdict().items()
-        ]
-        high = _shifted(high_moments(case, self.constants), [shift.upper_mib for shift in shifts])
-        reached = peak, *_shifted(high, errors), *(each.peak_mib or 0 for each in measured)
-        upper = math.ceil(max(reached) + allowance)
-        low = _shifted(low_moments(case, self.constants), offsets)
-        lower = max(mib / (1 + widening) for mib in low) - allowance
+        bounds = self._bounds(case, departures, shifts)
+        reached = [each.peak_mib + self._allowance_mib(case) for each in measured if each.peak_mib]
+        upper = math.ceil(max(bounds.upper_mib, peak + self._allowance_mib(case), *reached))
+        lower = math.floor(max(0, min(bounds.lower_mib, peak)))
 
         kv_spare_mib = engine.kv_cache - engine.kv_needed
-        kv_error_mib = self.allowances.nvidia_mib + widening * engine.weights
         state = case.label_at(peak)
         failing = [stage for stage, mib in stages.items() if mib > case.capacity_mib]
         binding = failing[0] if failing else max(stages, key=stages.__getitem__)
@@ -133,10 +125,13 @@ class Estimator:
         if kv_spare_mib < 0:
             state, binding = Label.MEMORY_FAILURE, Stage.INITIALIZING
             excess = math.ceil(-kv_spare_mib)
+        # Where nothing was measured, `no` is kept for what cannot run, unless the limit is given.
+        is_limit_strict = case.row.margin_limit_mib or not departures
+        too_much_mib = case.margin_limit_mib if is_limit_strict else case.capacity_mib
         verdict: Verdict = "measure"
-        if lower > case.margin_limit_mib or kv_spare_mib < -kv_error_mib:
+        if lower > too_much_mib or bounds.most_kv_spare_mib < 0:
             verdict = "no"
-        elif upper <= case.margin_limit_mib and kv_spare_mib >= kv_error_mib:
+        elif upper <= case.margin_limit_mib and min(bounds.least_kv_spare_mib, kv_spare_mib) >= 0:
             verdict = "fits"
         # A measurement is labelled by this case's margin limit, which may differ from its own.
         labels = {case.label_at(o.peak_mib) if o.peak_mib else o.state for o in measured}
@@ -148,6 +143,11 @@ class Estimator:
         elif labels:
             state = Label.MEMORY_FAILURE if Label.MEMORY_FAILURE in labels else Label.ABOVE_MARGIN
             verdict = "no"
+        objected = objections(case)
+        if any(each.is_refusal for each in objected):
+            verdict = "no"
+        elif objected and verdict == "fits":
+            verdict = "measure"
         return Prediction(
             configuration_id=case.row.configuration_id,
             model_id=case.model.model_id,
@@ -165,15 +165,78 @@ class Estimator:
             retrospective=bool(seen),
             outside=[each.what for each in departures],
             notes=[
-                *_engine_notes(case, engine, check_mib, kv_error_mib),
-                *_evidence_notes(departures, measured, shifts),
-                *_settings_notes(case),
+                *(each.sentences for each in objected),
+                *engine_notes(case, engine, check_mib, -bounds.least_kv_spare_mib),
+                *evidence_notes(departures, measured, shifts),
+                *settings_notes(case),
             ],
             excess_mib=excess,
             accelerator=case.gpu.name,
-            lower_mib=max(0, math.floor(lower)),
+            lower_mib=lower,
             host_request_mib=round(host_request_mib(case)),
         )
+
+    def with_longest_fit(self, case: Case, prediction: Prediction) -> Prediction:
+        """Add the largest mean response length at which the case's verdict would be `fits`."""
+        row, fits = case.row, prediction.verdict == "fits"
+        longest = row.max_response_length
+        if row.force_response_length:
+            return replace(prediction, fits_up_to_response_tokens=longest if fits else None)
+        if not fits and knows_responses(row):
+            if prediction.retrospective and prediction.predicted_state != Label.WITHIN_MARGIN:
+                return prediction  # nothing shows that shorter responses would have helped
+            longest = math.ceil(pessimistic_lengths(row).response_tokens) - 1
+
+        def is_unsure(tokens: int) -> bool:
+            return self.predict(case.with_columns(mean_response_tokens=tokens)).verdict != "fits"
+
+        if longest < _SHORTEST_USEFUL_TOKENS < row.max_response_length:
+            return prediction
+        if is_unsure(min(_SHORTEST_USEFUL_TOKENS, row.max_response_length)):
+            return prediction
+        if is_unsure(longest):
+            longest = bisect_left(range(longest), True, _SHORTEST_USEFUL_TOKENS, key=is_unsure) - 1
+        return replace(prediction, fits_up_to_response_tokens=longest)
+
+    def _allowance_mib(self, case: Case) -> float:
+        return self.allowances.amd_mib if case.is_amd else self.allowances.nvidia_mib
+
+    def _bounds(
+        self, case: Case, departures: Sequence[Departure], shifts: Sequence[Shift]
+    ) -> "_Bounds":
+        doubt, allowance = combined(each.doubt for each in departures), self._allowance_mib(case)
+        high = ceiling(case, self.constants, doubt)
+        upper = max(_shifted(high.moments, [shift.upper_mib for shift in shifts])) + allowance
+        if departures:
+            low = arithmetic_floor(case, doubt)
+            lower = max(low.moments)
+        else:
+            low = calibrated_floor(case, self.constants)
+            lower = max(_shifted(low.moments, [shift.estimate_mib for shift in shifts])) - allowance
+
+        # The engine's refusal to start is about the whole device, whatever the margin limit.
+        most_checked = startup_check_mib(case, high.sizes) + doubt.context_mib + allowance
+        least_checked = startup_check_mib(case, low.sizes) - allowance
+        if most_checked > case.capacity_mib:
+            upper = max(upper, most_checked)
+        if least_checked > case.capacity_mib:
+            lower = max(lower, least_checked)
+
+        # The engine takes its own workspace out of the budget before the cache.
+        kv_error_mib = self.allowances.nvidia_mib + doubt.workspace * _ENGINE_WORKSPACE_MIB
+        least_spare, most_spare = sorted(each.kv_spare_mib for each in (low, high))
+        if doubt.may_save:
+            return _Bounds(0, upper, least_spare - kv_error_mib, math.inf)
+        return _Bounds(lower, upper, least_spare - kv_error_mib, most_spare + kv_error_mib)
+
+
+class _Bounds(NamedTuple):
+    """The range of a run's peak, and of what its KV cache has beyond one sequence."""
+
+    lower_mib: float
+    upper_mib: float
+    least_kv_spare_mib: float
+    most_kv_spare_mib: float
 
 
 def _experiment(case: Case) -> object:
@@ -188,58 +251,3 @@ def _shifted(moments: Moments, offsets: Sequence[float]) -> Moments:
     return Moments(
         *(mib + offset if mib else 0 for mib, offset in zip(moments, offsets, strict=True))
     )
-
-
-def _engine_notes(
-    case: Case, engine: EngineVolumes, check_mib: float, kv_error_mib: float
-) -> Iterator[str]:
-    if check_mib > case.capacity_mib:
-        yield (
-            f"vLLM should refuse to start: its budget of {engine.budget:,.0f} MiB is about "
-            f"{check_mib - case.capacity_mib:,.0f} MiB more than is free."
-        )
-    lacking_mib = engine.kv_needed + kv_error_mib - engine.kv_cache
-    if lacking_mib > 0:
-        enough = case.row.vllm_gpu_memory_utilization * (1 + lacking_mib / engine.budget)
-        fix = "Raise rollout_tp_size"
-        if enough < 1:
-            fix = f"Raise vllm_gpu_memory_utilization to {math.ceil(enough * 100) / 100} or more"
-        yield (
-            f"vLLM's budget leaves {max(0, engine.kv_cache):,.0f} MiB for the KV cache, and one "
-            f"sequence needs {engine.kv_needed:,.0f} MiB. {fix}."
-        )
-
-
-def _evidence_notes(
-    departures: Sequence[Departure], measured: Sequence[Observation], shifts: Sequence[Shift]
-) -> Iterator[str]:
-    if departures:
-        outside = "; ".join(each.what for each in departures)
-        yield f"Outside what was measured, so the bound is wider: {outside}."
-    if measured:
-        results = (o.state + (f" at {o.peak_mib:,.0f} MiB" if o.peak_mib else "") for o in measured)
-        yield MeasuredNote(f"These settings were measured: {', '.join(dict.fromkeys(results))}.")
-    if own := [shift.estimate_mib for shift in shifts if shift.from_own]:
-        yield f"Your measurements moved its stages by up to {max(own, key=abs):+,.0f} MiB."
-
-
-def _settings_notes(case: Case) -> Iterator[str]:
-    yield from case.stack.notes
-    if (request_gib := host_request_mib(case) / 1024) > _NOTABLE_HOST_GIB:
-        yield (
-            f"Each node needs about {round(host_memory_mib(case) / 1024, -1):.0f} GiB of host "
-            f"memory. Ask for {math.ceil(request_gib / 10) * 10} GiB, to cover what is offloaded."
-        )
-    depends_on_release = defers_reduction(case, Outlook.LOW) != defers_reduction(case, Outlook.HIGH)
-    if depends_on_release and (case.row.adaptation == "full" or case.row.algorithm == "ppo"):
-        yield (
-            "verl 0.9.0 keeps a whole gradient on each GPU, and 0.9.1 does not. The bounds allow "
-            "for both; give --verl-version to narrow them, or if yours is older."
-        )
-    if not (knows_prompts(case.row) and knows_responses(case.row)):
-        yield (
-            f"For the workload {case.row.workload_id!r}, real token lengths are unknown, so the "
-            "estimate takes half of a cap and the bound all of it. "
-            "Give --prompt-tokens (or --data) and --response-tokens."
-        )
-    yield from (each.sentences for each in objections(case))
