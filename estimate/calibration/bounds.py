@@ -71,7 +71,7 @@ def calibrated_floor(case: Case, constants: Constants) -> Extreme:
 def arithmetic_floor(case: Case, doubt: Doubt) -> Extreme:
     """On any other stack: short sequences, and nothing but the tensors that must exist."""
     sizes = reduced(volumes(case, Outlook.LOW), combined([_FORMULA_DOUBT, doubt]))
-    sizes = _with_holes(sizes, share=0)
+    sizes = replace(_with_holes(sizes, share=0), lingers=False)
     return Extreme(sizes, demand(case, sizes, TENSORS_ONLY))
 
 

@@ -58,9 +58,10 @@ def volumes(case: Case, outlook: Outlook = Outlook.EXPECTED) -> Volumes:
     reward_engine_mib = 0.0
     if reward and reward.in_engine and not reward.own_gpus:
         reward_engine_mib = reward.gpu_memory_utilization * case.usable_mib
-    # Memory that lingers after an update was seen only on AMD GPUs under the legacy trainer. Both
-    # trainers share the weight sync, so the estimate blames the GPU. The bounds allow for either.
-    causes = case.is_amd, uses_legacy_trainer(row)
+    # Memory that lingers after an update was seen only on AMD GPUs under verl 0.9's legacy trainer.
+    # Both trainers share the weight sync, so the estimate blames the GPU, and the bounds either.
+    # Older releases train on NVIDIA's GPUs with budgets that leave no room for it.
+    causes = case.is_amd, uses_legacy_trainer(row) and case.release.has_v1_trainer
     lingers = {Outlook.LOW: all(causes), Outlook.EXPECTED: case.is_amd, Outlook.HIGH: any(causes)}
     return Volumes(
         engine=engine_volumes(case, lengths),
