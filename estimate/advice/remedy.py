@@ -4,163 +4,21 @@ A split of the batch that changes the loss is changed only if nothing else fits.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import reduce
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
 from itertools import product
-from typing import Any
 
-from ...frameworks.verl.batch_rules import least_token_budget, verl_problems
-from ...frameworks.verl.keys import (
-    COLUMN_KEYS,
-    GPUS_PER_NODE,
-    MICRO_BATCHES,
-    NODES,
-    REF,
-    ROLLOUT,
-)
-from ...frameworks.verl.releases import uses_legacy_trainer
-from ...frameworks.verl.search_axes import UTILIZATION
-from ...frameworks.verl.split_loss import UPDATE_COLUMNS, Effect
-from ...frameworks.verl.stack import critic_of, token_caps
-from ...frameworks.verl.stage_keys import (
-    LEGACY_TRAINER,
-    OLDER_WORKERS,
-    V1_TRAINER,
-    is_unlisted,
-    stage_keys,
-)
-from ...frameworks.verl.tunables import TUNABLE, TUNABLES
-from ...protocols.probing.stages import ACTOR_UPDATE, CRITIC_UPDATE
+from ...protocols.vocabulary import Label
 from ..calibration.estimator import Estimator, Prediction, Remedy
 from ..calibration.refusals import refusals
 from ..memory.case import Case
+from ..objections import objections
+from .changes import Change, more_gpus, setting_ladders, split_effects
 
-_NODE_GPUS = 8
-_UPDATE, _LOGPROB, _REFERENCE = MICRO_BATCHES
-_BUDGET = "max_tokens_per_gpu"
 _MOST_CHANGES = 8
 
-
-@dataclass(frozen=True)
-class Change:
-    """New values for one setting."""
-
-    columns: dict[str, Any] = field(default_factory=dict)
-    stack: dict[str, Any] = field(default_factory=dict)
-    keys: dict[str, Any] = field(default_factory=dict)  # verl's keys, if not the columns' own
-    splits: str = ""  # the update whose batch it splits differently
-
-    def applied_to(self, case: Case) -> Case:
-        updates = dict(self.stack)
-        if case.stack.critic and "critic" in updates:
-            updates["critic"] = case.stack.critic.model_copy(update=updates["critic"])
-        stack = case.stack.model_copy(update=updates)
-        return replace(case.with_columns(**self.columns), stack=stack)
-
-    @property
-    def overrides(self) -> list[str]:
-        keys = self.keys or {COLUMN_KEYS[name][0]: value for name, value in self.columns.items()}
-        return [f"{key}={value}" for key, value in keys.items()]
-
-
-def _setting_ladders(case: Case) -> Iterator[list[Change]]:
-    """For each tunable setting, list its changes from the smallest up, in the table's order."""
-    row = case.row
-    for tunable in TUNABLES:
-        name, own = tunable.name, getattr(row, tunable.name, None)
-        if name == UTILIZATION:  # a remedy is the smallest change, so its steps are fine
-            percents = range(round(100 * tunable.least), round(100 * tunable.most), 5)
-            shares = [percent / 100 for percent in percents]
-            yield _ladder(name, [s for s in reversed(shares) if s < getattr(row, name)])
-            yield _ladder(name, [s for s in shares if s > getattr(row, name)])  # more KV cache
-        elif name == "max_model_len":
-            if row.max_model_len > (needed := row.max_prompt_length + row.max_response_length):
-                yield _ladder(name, [needed])
-        elif name == _BUDGET and row.use_dynamic_bsz:
-            yield _ladder(name, _smaller(name, row.max_tokens_per_gpu, least_token_budget(row)))
-        elif name == _LOGPROB:
-            yield _logprob_ladder(case)
-        elif name == "layered_summon":
-            if row.lora_rank and not own:  # it needs the base weights to be in the engine
-                keys = {COLUMN_KEYS[name][0]: True, f"{ROLLOUT}.load_format": "safetensors"}
-                yield [Change({name: True}, {"load_format": "safetensors"}, keys)]
-        elif name == "critic_micro_batch":
-            yield from _critic_ladders(case)
-        elif name in (_BUDGET, _REFERENCE) or (name == _UPDATE and row.use_dynamic_bsz):
-            continue  # this run does not use it, or it changes with the other log-probability pass
-        elif own is not None and not tunable.changes_training:
-            yield _ladder(name, tunable.leaner_values(own))
-
-
-def _more_gpus(case: Case) -> list[Change]:
-    """Use up to eight times as many GPUs: first fill a node, and then add nodes."""
-    row, changes = case.row, []
-    on_a_node = row.gpu_count // case.stack.nodes
-    for count in (row.gpu_count * times for times in (2, 4, 8)):
-        size = on_a_node if case.stack.nodes > 1 else min(count, max(on_a_node, _NODE_GPUS))
-        if count % size == 0:
-            keys = {GPUS_PER_NODE: size, NODES: count // size}
-            changes.append(Change({"gpu_count": count}, {"nodes": count // size}, keys))
-    return changes
-
-
-def _ladder(column: str, values: list[Any]) -> list[Change]:
-    return [Change({column: value}, splits=UPDATE_COLUMNS.get(column, "")) for value in values]
-
-
-def _smaller(column: str, size: int, least: int = 1) -> list[int]:
-    """The table's sizes below this one, which end at `least`."""
-    sizes = [each for each in TUNABLE[column].leaner_values(size) if each > least]
-    return [*sizes, least] if size > least else []
-
-
-def _logprob_ladder(case: Case) -> list[Change]:
-    """The two log-probability passes peak together, so they change together."""
-    row = case.row
-    _, *budgets = token_caps(row, case.stack)
-    if largest := max(filter(None, budgets), default=None):
-        keys = [f"{worker}.log_prob_max_token_len_per_gpu" for worker in (ROLLOUT, REF)]
-        names = ("logprob_token_cap", "ref_token_cap")
-        return [
-            Change(stack=dict.fromkeys(names, budget), keys=dict.fromkeys(keys, budget))
-            for budget in _smaller(_BUDGET, largest, least_token_budget(row))
-        ]
-    sizes = _smaller(_LOGPROB, max(getattr(row, _LOGPROB), getattr(row, _REFERENCE)))
-    return [Change({_LOGPROB: size, _REFERENCE: size}) for size in sizes]
-
-
-def _critic_ladders(case: Case) -> Iterator[list[Change]]:
-    """Change a script's own critic. The one that rlvram launches follows the actor's columns."""
-    if (critic := case.stack.critic) is None or case.row.algorithm != "ppo":
-        return
-
-    runner = LEGACY_TRAINER if uses_legacy_trainer(case.row) else V1_TRAINER
-    runner = runner if case.release.has_engine_workers else OLDER_WORKERS
-
-    def change(columns: dict[str, str], value: object, splits: str = "") -> Change:
-        """`columns` has the column of each field of the critic that changes."""
-        section = case.release.critic_fsdp_section
-        keys = [key for column in columns.values() for key in stage_keys(column, runner, section)]
-        forced = {("++" if is_unlisted(key, section) else "") + key: value for key in keys}
-        return Change({}, {"critic": dict.fromkeys(columns, value)}, forced, splits)
-
-    if critic.token_cap:
-        least = case.row.max_prompt_length + case.row.max_response_length
-        least = math.ceil(least / critic.sequence_parallel_size)
-        update = {"token_cap": "critic_max_tokens"}
-        forward = {"forward_token_cap": "critic_forward_max_tokens"}
-        if runner != V1_TRAINER:  # that has one budget for both passes
-            budgets = _smaller(_BUDGET, critic.forward_token_cap or critic.token_cap, least)
-            yield [change(forward, budget) for budget in budgets]
-        budgets = _smaller(_BUDGET, critic.token_cap, least)
-        yield [change(update | forward, budget, CRITIC_UPDATE) for budget in budgets]
-    else:
-        sizes = _smaller("critic_micro_batch", critic.micro_batch)
-        yield [change({"micro_batch": "critic_micro_batch"}, size, CRITIC_UPDATE) for size in sizes]
-    for name in ("optimizer_offload", "parameter_offload"):
-        if not getattr(critic, name):
-            yield [change({name: f"critic_{name}"}, True)]
+Ladders = Callable[[Case], Iterable[list[Change]]]
 
 
 def with_remedy(case: Case, prediction: Prediction, estimator: Estimator) -> Prediction:
@@ -168,95 +26,97 @@ def with_remedy(case: Case, prediction: Prediction, estimator: Estimator) -> Pre
 
     On each number of GPUs, the splits that change the loss are held for as long as anything fits.
     """
-    effects = _split_effects(case)
-    for start in ([], *([change] for change in _more_gpus(case))):
+    effects = split_effects(case)
+    for start in ([], *([change] for change in more_gpus(case))):
         for held, sure in product([set(effects), set()] if effects else [set()], (True, False)):
-            search = _Search(case, estimator, sure, held)
-            if changes := search.changes_after(start):
-                changed = {change.splits for change in changes}
+            lacking = partial(_lacking_mib, estimator, sure)
+            if changes := search_changes(case, lacking, start=start, held=held):
+                splits = {change.splits for change in changes}
                 notes = [
                     f"This changes the training, as nothing else fits. {effect.sentences()}"
-                    if stage in changed
+                    if stage in splits
                     else f"The split is left alone. {effect.sentences()}"
                     for stage, effect in effects.items()
-                    if stage in changed or prediction.binding_stage == stage
+                    if stage in splits or prediction.binding_stage == stage
                 ]
-                return replace(prediction, remedy=replace(search.remedy(changes), notes=notes))
+                return replace(prediction, remedy=_remedy(case, changes, estimator, notes))
     return prediction
 
 
-def _split_effects(case: Case) -> dict[str, Effect]:
-    """By update, why a change to its columns may change the loss."""
-    actor = case.split_effect(ACTOR_UPDATE)
-    critic = case.split_effect(CRITIC_UPDATE) if case.row.algorithm == "ppo" else None
-    launched = critic_of(case.row, case.stack) if not case.stack.critic else None
-    if launched:  # rlvram's own critic takes the actor's size, unless it has a budget and that not
-        follows = case.row.use_dynamic_bsz or not launched.token_cap
-        actor, critic = actor or (critic if follows else None), None
-    return {stage: each for stage, each in ((ACTOR_UPDATE, actor), (CRITIC_UPDATE, critic)) if each}
+def search_changes(
+    case: Case,
+    lacking_mib: Callable[[Case], float],
+    *,
+    start: Sequence[Change] = (),
+    held: Collection[str] = (),
+    ladders: Ladders = setting_ladders,
+) -> list[Change]:
+    """Extend `start` to changes after which `lacking_mib` is 0. Empty if none are found.
 
+    The search is greedy: it adds the most helpful change until nothing is lacking, and then drops
+    the needless ones. It skips the splits of the `held` updates, and what verl would newly refuse.
+    """
+    known_objections = len(objections(case))
 
-class _Search:
-    """A greedy search: add the most helpful change until the case fits, then drop needless ones."""
+    def lacking_after(changes: Sequence[Change]) -> float:
+        other = changed(case, changes)
+        if any(refusals(other)) or len(objections(other)) > known_objections:
+            return math.inf
+        return lacking_mib(other)
 
-    def __init__(self, case: Case, estimator: Estimator, sure: bool, held: set[str]) -> None:
-        self._case, self._estimator, self._sure = case, estimator, sure
-        self._held = held  # the updates whose split must stay
-        self._known_problems = len(list(verl_problems(case.row)))
-
-    def changes_after(self, start: list[Change]) -> list[Change]:
-        """Extend `start` to a list of changes that fits. It is empty if none is found."""
-        changes, lacking = start, self._lacking_mib(start)
-        while lacking and len(changes) < _MOST_CHANGES:
-            best, least = self._best_addition(changes)
-            if least >= lacking:
-                return []
-            changes, lacking = best, least
-        if lacking:
-            return []
-        for change in list(changes):
-            others = [each for each in changes if each is not change]
-            if others and not self._lacking_mib(others):
-                changes = others
-        return changes
-
-    def remedy(self, changes: Sequence[Change]) -> Remedy:
-        prediction = self._estimator.predict(self._changed(changes))
-        by_key = {text.partition("=")[0]: text for each in changes for text in each.overrides}
-        settings = {name: value for each in changes for name, value in each.columns.items()}
-        return Remedy(settings, list(by_key.values()), prediction.verdict, prediction.peak_mib)
-
-    def _best_addition(self, changes: list[Change]) -> tuple[list[Change], float]:
-        best, least = changes, float("inf")
-        for ladder in _setting_ladders(self._changed(changes)):
-            before = float("inf")
-            for change in (each for each in ladder if each.splits not in self._held):
-                lacking = self._lacking_mib([*changes, change])
+    def best_addition(changes: list[Change]) -> tuple[list[Change], float]:
+        best, least = changes, math.inf
+        for ladder in ladders(changed(case, changes)):
+            before = math.inf
+            for change in (each for each in ladder if each.splits not in held):
+                lacking = lacking_after([*changes, change])
                 if lacking < least:
                     best, least = [*changes, change], lacking
                 if not lacking:
                     return best, least
-                if before <= lacking < float("inf"):
+                if before <= lacking < math.inf:
                     break  # a larger change of this setting saves no more
                 before = min(before, lacking)
         return best, least
 
-    def _changed(self, changes: Sequence[Change]) -> Case:
-        return reduce(lambda case, change: change.applied_to(case), changes, self._case)
+    changes, lacking = list(start), lacking_after(start)
+    while lacking and len(changes) < _MOST_CHANGES:
+        best, least = best_addition(changes)
+        if least >= lacking:
+            return []
+        changes, lacking = best, least
+    if lacking:
+        return []
+    for change in list(changes):
+        others = [each for each in changes if each is not change]
+        if others and not lacking_after(others):
+            changes = others
+    return changes
 
-    def _lacking_mib(self, changes: Sequence[Change]) -> float:
-        """Sum the excess of all stages, so that helping any one counts. It is 0 once all fit."""
-        case = self._changed(changes)
-        if any(refusals(case)) or len(list(verl_problems(case.row))) > self._known_problems:
-            return float("inf")
-        found = self._estimator.predict(case)
-        is_expected = found.predicted_state == "within_margin" and found.verdict != "no"
-        if found.verdict == "fits" or (is_expected and not self._sure):
-            return 0
-        limit = found.margin_limit_mib
-        over = sum(max(0, mib - limit) for mib in found.stages.values())
-        if self._sure:
-            over += max(0, found.upper_mib - limit)
-        if found.kv_cache_mib < found.kv_needed_mib:  # no other saving makes up for this
-            over += found.excess_mib + limit
-        return 1 + over
+
+def changed(case: Case, changes: Iterable[Change]) -> Case:
+    return reduce(lambda each, change: change.applied_to(each), changes, case)
+
+
+def _remedy(
+    case: Case, changes: Sequence[Change], estimator: Estimator, notes: list[str]
+) -> Remedy:
+    found = estimator.predict(changed(case, changes))
+    by_key = {text.partition("=")[0]: text for each in changes for text in each.overrides}
+    settings = {name: value for each in changes for name, value in each.columns.items()}
+    return Remedy(settings, list(by_key.values()), found.verdict, found.peak_mib, notes)
+
+
+def _lacking_mib(estimator: Estimator, sure: bool, case: Case) -> float:
+    """Sum the excess of all stages, so that helping any one counts. It is 0 once all fit."""
+    found = estimator.predict(case)
+    is_expected = found.predicted_state == Label.WITHIN_MARGIN and found.verdict != "no"
+    if found.verdict == "fits" or (is_expected and not sure):
+        return 0
+    limit = found.margin_limit_mib
+    over = sum(max(0, mib - limit) for mib in found.stages.values())
+    if sure:
+        over += max(0, found.upper_mib - limit)
+    if found.kv_cache_mib < found.kv_needed_mib:  # no other saving makes up for this
+        over += found.excess_mib + limit
+    return 1 + over

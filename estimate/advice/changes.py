@@ -1,0 +1,166 @@
+"""The changes of settings among which a remedy is looked for."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ...frameworks.verl.batch_rules import least_token_budget
+from ...frameworks.verl.keys import (
+    COLUMN_KEYS,
+    GPUS_PER_NODE,
+    MICRO_BATCHES,
+    NODES,
+    REF,
+    ROLLOUT,
+)
+from ...frameworks.verl.releases import uses_legacy_trainer
+from ...frameworks.verl.search_axes import UTILIZATION
+from ...frameworks.verl.split_loss import UPDATE_COLUMNS, Effect
+from ...frameworks.verl.stack import critic_of, token_caps
+from ...frameworks.verl.stage_keys import (
+    LEGACY_TRAINER,
+    OLDER_WORKERS,
+    V1_TRAINER,
+    is_unlisted,
+    stage_keys,
+)
+from ...frameworks.verl.tunables import TUNABLE, TUNABLES
+from ...protocols.probing.stages import ACTOR_UPDATE, CRITIC_UPDATE
+from ..memory.case import Case
+
+_NODE_GPUS = 8
+_UPDATE, _LOGPROB, _REFERENCE = MICRO_BATCHES
+_BUDGET = "max_tokens_per_gpu"
+
+
+@dataclass(frozen=True)
+class Change:
+    """New values for one setting."""
+
+    columns: dict[str, Any] = field(default_factory=dict)
+    stack: dict[str, Any] = field(default_factory=dict)
+    keys: dict[str, Any] = field(default_factory=dict)  # verl's keys, if not the columns' own
+    splits: str = ""  # the update whose batch it splits differently
+
+    def applied_to(self, case: Case) -> Case:
+        updates = dict(self.stack)
+        if case.stack.critic and "critic" in updates:
+            updates["critic"] = case.stack.critic.model_copy(update=updates["critic"])
+        stack = case.stack.model_copy(update=updates)
+        return replace(case.with_columns(**self.columns), stack=stack)
+
+    @property
+    def overrides(self) -> list[str]:
+        keys = self.keys or {COLUMN_KEYS[name][0]: value for name, value in self.columns.items()}
+        return [f"{key}={value}" for key, value in keys.items()]
+
+
+def setting_ladders(case: Case) -> Iterator[list[Change]]:
+    """For each tunable setting, list its changes from the smallest up, in the table's order."""
+    row = case.row
+    for tunable in TUNABLES:
+        name, own = tunable.name, getattr(row, tunable.name, None)
+        if name == UTILIZATION:  # a remedy is the smallest change, so its steps are fine
+            percents = range(round(100 * tunable.least), round(100 * tunable.most), 5)
+            shares = [percent / 100 for percent in percents]
+            yield _ladder(name, [s for s in reversed(shares) if s < getattr(row, name)])
+            yield _ladder(name, [s for s in shares if s > getattr(row, name)])  # more KV cache
+        elif name == "max_model_len":
+            if row.max_model_len > (needed := row.max_prompt_length + row.max_response_length):
+                yield _ladder(name, [needed])
+        elif name == _BUDGET and row.use_dynamic_bsz:
+            yield _ladder(name, _smaller(name, row.max_tokens_per_gpu, least_token_budget(row)))
+        elif name == _LOGPROB:
+            yield _logprob_ladder(case)
+        elif name == "layered_summon":
+            if row.lora_rank and not own:  # it needs the base weights to be in the engine
+                keys = {COLUMN_KEYS[name][0]: True, f"{ROLLOUT}.load_format": "safetensors"}
+                yield [Change({name: True}, {"load_format": "safetensors"}, keys)]
+        elif name == "critic_micro_batch":
+            yield from _critic_ladders(case)
+        elif name in (_BUDGET, _REFERENCE) or (name == _UPDATE and row.use_dynamic_bsz):
+            continue  # this run does not use it, or it changes with the other log-probability pass
+        elif own is not None and not tunable.changes_training:
+            yield _ladder(name, tunable.leaner_values(own))
+
+
+def more_gpus(case: Case) -> list[Change]:
+    """Use up to eight times as many GPUs: first fill a node, and then add nodes."""
+    row, changes = case.row, []
+    on_a_node = row.gpu_count // case.stack.nodes
+    for count in (row.gpu_count * times for times in (2, 4, 8)):
+        size = on_a_node if case.stack.nodes > 1 else min(count, max(on_a_node, _NODE_GPUS))
+        if count % size == 0:
+            keys = {GPUS_PER_NODE: size, NODES: count // size}
+            changes.append(Change({"gpu_count": count}, {"nodes": count // size}, keys))
+    return changes
+
+
+def _ladder(column: str, values: list[Any]) -> list[Change]:
+    return [Change({column: value}, splits=UPDATE_COLUMNS.get(column, "")) for value in values]
+
+
+def _smaller(column: str, size: int, least: int = 1) -> list[int]:
+    """The table's sizes below this one, which end at `least`."""
+    sizes = [each for each in TUNABLE[column].leaner_values(size) if each > least]
+    return [*sizes, least] if size > least else []
+
+
+def _logprob_ladder(case: Case) -> list[Change]:
+    """The two log-probability passes peak together, so they change together."""
+    row = case.row
+    _, *budgets = token_caps(row, case.stack)
+    if largest := max(filter(None, budgets), default=None):
+        keys = [f"{worker}.log_prob_max_token_len_per_gpu" for worker in (ROLLOUT, REF)]
+        names = ("logprob_token_cap", "ref_token_cap")
+        return [
+            Change(stack=dict.fromkeys(names, budget), keys=dict.fromkeys(keys, budget))
+            for budget in _smaller(_BUDGET, largest, least_token_budget(row))
+        ]
+    sizes = _smaller(_LOGPROB, max(getattr(row, _LOGPROB), getattr(row, _REFERENCE)))
+    return [Change({_LOGPROB: size, _REFERENCE: size}) for size in sizes]
+
+
+def _critic_ladders(case: Case) -> Iterator[list[Change]]:
+    """Change a script's own critic. The one that rlvram launches follows the actor's columns."""
+    if (critic := case.stack.critic) is None or case.row.algorithm != "ppo":
+        return
+
+    runner = LEGACY_TRAINER if uses_legacy_trainer(case.row) else V1_TRAINER
+    runner = runner if case.release.has_engine_workers else OLDER_WORKERS
+
+    def change(columns: dict[str, str], value: object, splits: str = "") -> Change:
+        """`columns` has the column of each field of the critic that changes."""
+        section = case.release.critic_fsdp_section
+        keys = [key for column in columns.values() for key in stage_keys(column, runner, section)]
+        forced = {("++" if is_unlisted(key, section) else "") + key: value for key in keys}
+        return Change({}, {"critic": dict.fromkeys(columns, value)}, forced, splits)
+
+    if critic.token_cap:
+        least = case.row.max_prompt_length + case.row.max_response_length
+        least = math.ceil(least / critic.sequence_parallel_size)
+        update = {"token_cap": "critic_max_tokens"}
+        forward = {"forward_token_cap": "critic_forward_max_tokens"}
+        if runner != V1_TRAINER:  # that has one budget for both passes
+            budgets = _smaller(_BUDGET, critic.forward_token_cap or critic.token_cap, least)
+            yield [change(forward, budget) for budget in budgets]
+        budgets = _smaller(_BUDGET, critic.token_cap, least)
+        yield [change(update | forward, budget, CRITIC_UPDATE) for budget in budgets]
+    else:
+        sizes = _smaller("critic_micro_batch", critic.micro_batch)
+        yield [change({"micro_batch": "critic_micro_batch"}, size, CRITIC_UPDATE) for size in sizes]
+    for name in ("optimizer_offload", "parameter_offload"):
+        if not getattr(critic, name):
+            yield [change({name: f"critic_{name}"}, True)]
+
+
+def split_effects(case: Case) -> dict[str, Effect]:
+    """By update, why a change to its columns may change the loss."""
+    actor = case.split_effect(ACTOR_UPDATE)
+    critic = case.split_effect(CRITIC_UPDATE) if case.row.algorithm == "ppo" else None
+    launched = critic_of(case.row, case.stack) if not case.stack.critic else None
+    if launched:  # rlvram's own critic takes the actor's size, unless it has a budget and that not
+        follows = case.row.use_dynamic_bsz or not launched.token_cap
+        actor, critic = actor or (critic if follows else None), None
+    return {stage: each for stage, each in ((ACTOR_UPDATE, actor), (CRITIC_UPDATE, critic)) if each}
