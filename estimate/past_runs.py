@@ -8,9 +8,11 @@ from typing import Any
 
 from ..frameworks.log_format import both_ends
 from ..frameworks.verl.log_reader import CONFIG_START, STEP_LINE, LoggedSettings
+from ..frameworks.verl.log_steps import Step
 from ..protocols.errors import InputError, Problem
 from ..protocols.reading.documents import read_document
 from ..results.logs.decoding import log_chunks
+from .metadata.model_metadata import ModelMetadata
 
 MAX_BYTES_BEFORE_VERL = 32 * 2**20  # a file that shows nothing of verl by then is not read further
 _LOG_SUFFIXES = (".log", ".out", ".err", ".gz")
@@ -31,6 +33,13 @@ class PastRun:
     config: Mapping[str, Any] | None = None
     arguments: list[str] = field(default_factory=list)
     tokens: Mapping[str, float] = field(default_factory=dict)  # by column; the most of any step
+    steps: tuple[Step, ...] = ()  # in the order printed
+    models: Mapping[str, ModelMetadata] = field(default_factory=dict)  # by the settings' path
+    gpu_name: str | None = None  # as NVML spells it
+    gpu_total_mib: int | None = None  # CUDA's total, which is a little below NVML's
+    verl_version: str | None = None
+    vllm_version: str | None = None
+    notes: tuple[str, ...] = ()  # what was lost or inferred, as sentences for the user
 
 
 def read_hydra_folder(folder: Path) -> PastRun:

@@ -31,6 +31,10 @@ class ModelFinder:
         self._revision = revision
         self._found: dict[tuple[str, str | None], ModelMetadata | InputError] = {}
 
+    def knowing(self, logged: Mapping[str, ModelMetadata]) -> "ModelFinder":
+        """A finder that also has a log's models. Only the user's own metadata wins over them."""
+        return ModelFinder({**logged, **self._given}, self._revision)
+
     def __call__(self, name: str, revision: str | None = None) -> ModelMetadata:
         key = name, revision or self._revision
         if key not in self._found:
