@@ -69,6 +69,7 @@ class Prediction:
     accelerator: str = ""  # the GPU that this answer is for
     lower_mib: int = 0  # the least that the run can need
     fits_up_to_response_tokens: int | None = None  # the largest mean at which the verdict is `fits`
+    objections: list[str] = field(default_factory=list)  # the notes that rule `fits` out
 
 
 class Estimator:
@@ -173,6 +174,7 @@ class Estimator:
             excess_mib=excess,
             accelerator=case.gpu.name,
             lower_mib=lower,
+            objections=[each.sentences for each in objected],
             host_request_mib=round(host_request_mib(case)),
         )
 

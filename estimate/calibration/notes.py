@@ -63,6 +63,6 @@ def settings_notes(case: Case) -> Iterator[str]:
     if not (knows_prompts(case.row) and knows_responses(case.row)):
         yield (
             f"For the workload {case.row.workload_id!r}, real token lengths are unknown, so the "
-            "estimate takes half of a cap and the bound all of it. "
+            "estimate takes half of a cap, the upper bound all of it and the lower next to none. "
             "Give --prompt-tokens (or --data) and --response-tokens."
         )

@@ -46,7 +46,8 @@ class Case:
             return known
         is_amd = vendor_of(name) == "amd"
         reserved = 0 if is_amd else round((capacity or 0) * _MEASURED_RESERVE)
-        return Gpu(name or "a GPU", capacity or 0, reserved, "amd" if is_amd else "nvidia")
+        name = name or f"GPU of {capacity or 0:,} MiB"
+        return Gpu(name, capacity or 0, reserved, "amd" if is_amd else "nvidia")
 
     @property
     def release(self) -> Release:
