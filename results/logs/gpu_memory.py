@@ -1,17 +1,13 @@
-"""What to change when a GPU ran out of memory, and the sizes in torch's message about it."""
-
-import math
-import re
+"""What to change when a GPU ran out of memory."""
 
 from ...frameworks.log_settings import Settings
 from ...frameworks.verl.tunables import TUNABLE
 from ...protocols.tunables import Memory
 from ...protocols.vocabulary import Stage
 from .log_rule import Situation, Work, choices
+from .memory_figures import capacity_gib, held_by_others_gib
 
 _UTILIZATION = "vllm_gpu_memory_utilization"
-_LARGER_THAN_ANY_GPU_GIB = 1024
-_SIZE = r"(?<![\d.])(\d{1,24}(?:\.\d+)?) ?(bytes|[KMGTPE]i?B)"
 _AMPLE_UTILIZATION = 0.8
 _NOTABLE_SHARE = 0.15  # of a GPU; the contexts of a run's own processes take less
 _GPU_TOOL = "nvidia-smi (rocm-smi on AMD)"
@@ -203,55 +199,23 @@ def _spread_engine(s: Settings) -> str:
     return s.raise_to("rollout_tp_size", s.number("gpu_count")) or both
 
 
-def other_processes(situation: Situation) -> str:
-    """Suggest a check for another job, if other processes held more than the run can explain."""
-    s, whole_gib = situation.settings, _capacity_gib(situation.line)
-    held_gib = _held_by_others_gib(situation.line)
+def has_company(situation: Situation) -> bool:
+    """Whether other processes held more of the GPU than the run can explain."""
+    s, line = situation.settings, situation.line
     asleep = situation.stage in (Stage.ACTOR_LOGPROB, Stage.REFERENCE_LOGPROB, Stage.ACTOR_UPDATE)
     engine_share = (
         0 if asleep and s.text("free_cache_engine") != "false" else s.number(_UTILIZATION)
     )
-    if not held_gib > (max(0, engine_share) + _NOTABLE_SHARE) * whole_gib:
+    return held_by_others_gib(line) > (max(0, engine_share) + _NOTABLE_SHARE) * capacity_gib(line)
+
+
+def other_processes(situation: Situation) -> str:
+    """Suggest a check for another job, if there may be one."""
+    if not has_company(situation):
         return ""
+    held_gib, whole_gib = held_by_others_gib(situation.line), capacity_gib(situation.line)
     return (
         f"Other processes held {held_gib:.1f} of the GPU's {whole_gib:.1f} GiB. They may be "
         f"this run's own rollout engine and workers; check with {_GPU_TOOL} whether one belongs to "
         "another job or an earlier run, and if so, free the GPU."
     )
-
-
-def requested_gib(line: str) -> float:
-    return _gib(line, rf"[Tt]ried to allocate (?:more than )?{_SIZE}")
-
-
-def exceeds_the_device(line: str) -> bool:
-    whole_gib = _capacity_gib(line)
-    return requested_gib(line) > (_LARGER_THAN_ANY_GPU_GIB if math.isnan(whole_gib) else whole_gib)
-
-
-def _held_by_others_gib(line: str) -> float:
-    listed = [_in_gib(*size) for size in re.findall(rf"Process \d+ has {_SIZE}", line)]
-    if "this process has" in line and listed:
-        return sum(listed)
-    # In a container torch lists itself as one of the others, and on AMD it lists nobody.
-    own_gib = _gib(line, rf"this process has {_SIZE}", rf"{_SIZE} reserved in total")
-    if math.isnan(own_gib):
-        spare_gib = max(0, _gib(line, rf"{_SIZE} is reserved by PyTorch"))
-        own_gib = _gib(line, rf"{_SIZE} is allocated by PyTorch") + spare_gib
-    if math.isnan(own_gib):
-        return max(listed) if len(listed) > 1 else 0
-    return _capacity_gib(line) - _gib(line, rf"{_SIZE} (?:is )?free") - own_gib
-
-
-def _capacity_gib(line: str) -> float:
-    return _gib(line, rf"total capaci?ty of {_SIZE}", rf"{_SIZE} total capacity")
-
-
-def _gib(line: str, *patterns: str) -> float:
-    """The first of these sizes in the line, or NaN, so that no comparison with it holds."""
-    found = (re.search(pattern, line) for pattern in patterns)
-    return next((_in_gib(*size.groups()) for size in found if size), math.nan)
-
-
-def _in_gib(figure: str, unit: str) -> float:
-    return float(figure) * 1024.0 ** ("bKMGTPE".index(unit[0]) - 3)

@@ -121,6 +121,18 @@ def _diagnosis(
     return Diagnosis(rule.kind, situation.stage, _evidence(cause, findings), text, rule.code)
 
 
+def situation_of(
+    found: Diagnosis, story: Story, exit_code: int | None, run: Situation
+) -> Situation:
+    """The run as it was at the line that decided a diagnosis."""
+    findings = may_have_ended(story, exit_code)
+    deciding = (f for f in findings if _evidence(f, [])[:1] == found.evidence[:1])
+    if (cause := next(deciding, None)) is None:
+        return replace(run, stage=found.stage, line="".join(found.evidence[:1]))
+    _, work = place_of(parts_of(cause, findings))
+    return replace(run, stage=found.stage, work=work, line=cause.line)
+
+
 def _wait(story: Story, run: Situation) -> Finding | None:
     """What the run was waiting for. A wait at start-up does not count once a step is done."""
     wait = story.waiting

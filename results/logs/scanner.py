@@ -23,7 +23,7 @@ from .classify import (
 )
 from .log_rule import Finding, Situation, Weight
 from .logged_framework import LoggedFramework
-from .root_cause import Diagnosis, judge, judge_timeout
+from .root_cause import Diagnosis, judge, judge_timeout, situation_of
 from .rules import CUES, OTHER_EXCEPTION
 from .survival import Story, StoryBuilder, Waiting
 from .tracebacks import Traceback, detail_of
@@ -96,15 +96,22 @@ class LogScanner:
         time limit ended the run: the kind is `timeout`, and the advice names any hang.
         """
         log = self._finished()
-        story, framework = log._story(), log._framework
-        framework.read_signs(" ".join(command).encode(errors="ignore"))
-        run = Situation(
-            framework.settings(settings or {}),
-            stage,
-            activity=log._activity,
-            framework_is_known=framework.name is not None,
-        )
+        log._framework.read_signs(" ".join(command).encode(errors="ignore"))
+        story, run = log._story(), log._run(settings or {}, stage)
         return judge_timeout(story, run) if timed_out else judge(story, exit_code, run)
+
+    def situation(self, found: Diagnosis, exit_code: int | None = None) -> Situation:
+        """What the run was doing at the line that decided this log's diagnosis."""
+        log = self._finished()
+        return situation_of(found, log._story(), exit_code, log._run({}, None))
+
+    def _run(self, settings: Mapping[str, Any], stage: str | None) -> Situation:
+        return Situation(
+            self._framework.settings(settings),
+            stage,
+            activity=self._activity,
+            framework_is_known=self._framework.name is not None,
+        )
 
     def _story(self) -> Story:
         return self._findings.story(self._in_sample, self._last_line, self._waiting.finding)

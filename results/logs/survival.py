@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from ...protocols.vocabulary import Reason
 from .classify import message_of
-from .gpu_memory import exceeds_the_device
 from .log_rule import Finding, Weight
+from .memory_figures import exceeds_the_device
 from .rules import GARBLED_SIZE, HYDRA_BANNER
 
 TIMEOUT_EXIT_CODE = 124  # of the `timeout` command

@@ -8,8 +8,8 @@ from itertools import pairwise
 from ...protocols.secrets import hidden
 from ...protocols.vocabulary import Reason, Stage
 from .classify import STAGE_FUNCTIONS, Mark, Meaning, is_exception, message_of, printable, source_of
-from .gpu_memory import exceeds_the_device, requested_gib
 from .log_rule import ORIGIN, Finding, LogRule, Weight, Work
+from .memory_figures import exceeds_the_device, requested_gib
 from .rules import (
     ABSURD_SIZE,
     CUDA_CALL,
