@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _NOISE_MIB = 150  # larger residuals count linearly, so that a rare spike has little weight
 _GUESSED_LENGTHS_WEIGHT = 0.1  # of a stage whose token counts were not recorded
 _ROUNDS = 3
+LONG_RUN_STEPS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,15 @@ class Observation:
     state: Label
     peak_mib: float | None
     stages: Mapping[str, float] = field(default_factory=dict)  # their mean peaks, where recorded
+    # Only a user's own measurements set these.
+    failed_stage: str | None = None  # in which it ran out of memory, if that is known
+    is_whole_run: bool = True  # False for a probe, or a run of which something is not known
+    is_floor: bool = False  # the case needs at least its figures, and may need far more
+
+    def vouches_for(self, steps: int) -> bool:
+        """Whether it may narrow the bound of a run of so many steps. A short run's memory grows."""
+        is_long_enough = self.case.row.total_training_steps >= min(steps, LONG_RUN_STEPS)
+        return self.is_whole_run and is_long_enough
 
     @cached_property
     def sizes(self) -> Volumes:
