@@ -1,33 +1,41 @@
 """Shift predictions by what related measurements show."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import median
 
 from ...protocols.vocabulary import Label
+from ..gpus import find_gpu
 from ..memory.case import Case
-from ..memory.moments import Moments, startup_check_mib
+from ..memory.moments import Moments, demand, startup_check_mib
 from ..memory.overheads import Constants
+from ..memory.volumes import volumes
 from .bounds import high_moments, largest_but_outliers
 from .constants import Observation
 from .coverage import device_of
+from .own_errors import Error, Residuals, errors_of
 
 # Moments that hold the same allocations have the same error, so they share a mechanism.
 _MECHANISM = {"start": "engine", "rollout": "engine", "wake": "engine"}
+_PASSES = ("reward", "logprob", "critic", "update")  # their peak depends on the batch that comes
+_SAME_CARD_SHARE = 0.02  # drivers report slightly different totals for one card
 
 
 @dataclass(frozen=True)
 class Shift:
-    """What is added to one moment's estimate and to its upper bound."""
+    """What is added to one moment's estimate, and to its upper and lower bound."""
 
     estimate_mib: float = 0
     upper_mib: float = 0
+    lower_mib: float = 0
     from_own: bool = False  # from the user's own measurements
 
 
 class Corrections:
-    """The errors that calibration leaves, by device, model and mechanism.
+    """The errors that calibration leaves, by device, model and moment.
 
     Those of a user's own measurements also apply to other models.
     """
@@ -36,54 +44,118 @@ class Corrections:
         self, constants: Constants, sources: Sequence[Observation], own: Sequence[Observation]
     ) -> None:
         self._constants, self._published = constants, sources
-        self._own = _shifts(constants, own, from_own=True)
         self._by_model: dict[str, dict[object, Shift]] = {}
+        self._own: dict[object, list[Error]] = defaultdict(list)
+        for each in own:
+            self._own[_kind(each.case)] += errors_of(each, constants)
+        self._evidence: dict[object, _Evidence | None] = {}
 
     def shifts(self, case: Case) -> list[Shift]:
         """Return the shift of each moment, in the order of `Moments`."""
-        return [self._shift(case, _MECHANISM.get(moment, moment)) for moment in Moments._fields]
-
-    def _shift(self, case: Case, mechanism: str) -> Shift:
-        model_id = case.model.model_id
-        same_model = (_kind(case), model_id, mechanism)
-        if own := self._own.get(same_model):
-            return own
+        model_id, kind = case.model.model_id, _kind(case)
         if model_id not in self._by_model:
             rows = [each for each in self._published if each.case.model.model_id == model_id]
-            self._by_model[model_id] = _shifts(self._constants, rows, from_own=False)
-        usual = self._by_model[model_id].get(same_model, Shift())
-        if other := self._own.get((_kind(case), None, mechanism)):
-            # Another model's rows may raise the bound, but are too weak a reason to lower it.
-            return Shift(other.estimate_mib, max(usual.upper_mib, other.upper_mib), from_own=True)
-        return usual
+            self._by_model[model_id] = _published_shifts(self._constants, rows)
+        published = self._by_model[model_id]
+        shifts = [published.get((kind, _mechanism(name)), Shift()) for name in Moments._fields]
+        if kind in self._own:
+            modelled = demand(case, volumes(case), self._constants)
+            for index, (name, mib) in enumerate(modelled._asdict().items()):
+                if mib and (evidence := self._about(kind, case.model.parameter_count, name)):
+                    shifts[index] = evidence.shift(case, mib, shifts[index])
+        return shifts
+
+    def _about(self, kind: object, parameters: int, moment: str) -> "_Evidence | None":
+        """A model is known by its size, since a run may name a folder or a fine-tuned copy."""
+        key = kind, parameters, moment
+        if key not in self._evidence:
+            errors = [x for x in self._own[kind] if _mechanism(x.moment) == _mechanism(moment)]
+            same = [x for x in errors if x.observation.case.model.parameter_count == parameters]
+            self._evidence[key] = _Evidence(moment, errors, same) if errors else None
+        return self._evidence[key]
+
+
+class _Evidence:
+    """What a user's measurements say of one moment of one model."""
+
+    def __init__(self, moment: str, errors: list[Error], of_model: list[Error]) -> None:
+        """`errors` are those of the moment's mechanism, and `of_model` this model's among them."""
+        self._is_a_pass = moment in _PASSES
+        groups = [each for x in (of_model, errors) for each in (_at(moment, x), x)]
+        curves = (Residuals(each, self._is_a_pass) for each in groups)
+        self._residuals = next((each for each in curves if each.at(0) is not None), None)
+        # A run that recorded this very moment says nothing more of it through a related one.
+        recorded = {each.observation for each in _at(moment, errors) if not each.is_floor}
+        measures_model = any(not each.is_floor for each in of_model)
+        bounding = [
+            each
+            for each in (of_model if measures_model else errors)
+            if each.moment == moment or each.observation not in recorded
+        ]
+        self._excess_mib = max(each.excess_mib for each in bounding)
+        runs = {x.observation for x in of_model if not (x.is_floor or self._is_a_pass)}
+        self._runs = [(run, _layout(run.case)) for run in runs if run.is_whole_run]
+
+    def shift(self, case: Case, modelled_mib: float, usual: Shift) -> Shift:
+        residual_mib = self._residuals and self._residuals.at(modelled_mib)
+        estimate_mib = usual.estimate_mib if residual_mib is None else residual_mib
+        upper_mib = max(estimate_mib, self._excess_mib)
+        steps, layout = case.row.total_training_steps, _layout(case)
+        if any(run.vouches_for(steps) and own == layout for run, own in self._runs):
+            return Shift(estimate_mib, upper_mib, estimate_mib, from_own=True)
+        # Anything else may widen the bounds, but is too weak a reason to narrow them.
+        upper_mib, lower_mib = max(upper_mib, usual.upper_mib), min(estimate_mib, usual.lower_mib)
+        has_moved = (estimate_mib, upper_mib) != (usual.estimate_mib, usual.upper_mib)
+        return Shift(estimate_mib, upper_mib, lower_mib, from_own=has_moved)
+
+
+def _at(moment: str, errors: list[Error]) -> list[Error]:
+    return [each for each in errors if each.moment == moment]
+
+
+def _mechanism(moment: str) -> str:
+    return _MECHANISM.get(moment, moment)
 
 
 def _kind(case: Case) -> object:
     """Errors carry over only between runs with the same GPU, adaptation and algorithm."""
-    return device_of(case), case.row.adaptation, case.row.algorithm
+    device = _known_card(case.gpu.name, case.capacity_mib) or device_of(case)
+    return device, case.row.adaptation, case.row.algorithm
 
 
-def _shifts(
-    constants: Constants, observations: Sequence[Observation], from_own: bool
-) -> dict[object, Shift]:
+@cache
+def _known_card(name: str, capacity_mib: int) -> tuple[str, int] | None:
+    known = find_gpu(name)
+    if known and math.isclose(known.capacity_mib, capacity_mib, rel_tol=_SAME_CARD_SHARE):
+        return known.name, known.capacity_mib
+    return None
+
+
+def _layout(case: Case) -> object:
+    """What must be alike before a run that needed less than modelled lowers another's bound."""
+    row, software = case.row, (case.release, case.stack.engine, case.row.strategy)
+    offload = row.parameter_offload, row.optimizer_offload, row.free_cache_engine
+    return software, offload, row.gpu_count, row.rollout_tp_size
+
+
+def _published_shifts(constants: Constants, rows: Sequence[Observation]) -> dict[object, Shift]:
+    """The published rows are many and alike, so each mechanism takes their median residual."""
     residuals: dict[object, list[float]] = defaultdict(list)
     excesses: dict[object, list[float]] = defaultdict(list)
-    for each in observations:
+    for each in rows:
         case, moments = each.case, each.moments(constants)
         reached = each.peak_mib or _unexplained_failure_mib(each, max(moments))
         if reached is None:
             continue
-        moment = Moments._fields[moments.index(max(moments))]
-        for model_id in (case.model.model_id, *([None] if from_own else [])):
-            key = (_kind(case), model_id, _MECHANISM.get(moment, moment))
-            excesses[key].append(reached - max(high_moments(case, constants)))
-            if each.peak_mib:
-                residuals[key].append(each.peak_mib - max(moments))
+        key = _kind(case), _mechanism(Moments._fields[moments.index(max(moments))])
+        excesses[key].append(reached - max(high_moments(case, constants)))
+        if each.peak_mib:
+            residuals[key].append(each.peak_mib - max(moments))
     typical = {key: median(residuals[key] or [0]) for key in excesses}
-    worst = {
-        key: max(mib) if from_own else largest_but_outliers(mib) for key, mib in excesses.items()
+    return {
+        key: Shift(mib, max(mib, largest_but_outliers(excesses[key])), mib)
+        for key, mib in typical.items()
     }
-    return {key: Shift(mib, max(mib, worst[key]), from_own) for key, mib in typical.items()}
 
 
 def _unexplained_failure_mib(observation: Observation, modelled_mib: float) -> float | None:

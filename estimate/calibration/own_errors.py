@@ -1,0 +1,97 @@
+"""How far the model was off at each moment that a user's own measurements are about."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import median
+from typing import NamedTuple
+
+from ...protocols.vocabulary import Label, Stage
+from ..memory.moments import STAGE_OF, Moments, startup_check_mib
+from ..memory.overheads import Constants
+from .bounds import high_moments
+from .constants import Observation
+
+# The model has one moment for all passes without gradients, and validation is a generation.
+_MODELLED_AS: dict[str, str] = {
+    Stage.ACTOR_LOGPROB: Stage.REFERENCE_LOGPROB,
+    Stage.CRITIC_VALUES: Stage.REFERENCE_LOGPROB,
+    **({} if Stage.VALIDATION in STAGE_OF.values() else {Stage.VALIDATION: Stage.ROLLOUT}),
+}
+_SAME_PEAK = 1.01  # figures within this ratio are one peak, which a stage passed on to the next
+
+
+class Error(NamedTuple):
+    """One measured figure, beside the model's for the moment that it is about."""
+
+    observation: Observation
+    moment: str
+    modelled_mib: float
+    residual_mib: float | None  # measured less modelled; None if it is too unsure for an estimate
+    excess_mib: float  # measured less the bound
+    is_floor: bool  # the true residual may be larger
+
+
+def errors_of(observation: Observation, constants: Constants) -> Iterator[Error]:
+    """Each figure counts against the largest of the moments at which it may have been taken."""
+    case, modelled = observation.case, observation.moments(constants)._asdict()
+    high = high_moments(case, constants)._asdict()
+
+    def error(moments: Sequence[str], mib: float, is_floor: bool) -> Error:
+        moment = max(moments, key=modelled.__getitem__)
+        excess_mib = mib - max(high[each] for each in moments)
+        residual_mib = mib - modelled[moment]
+        return Error(observation, moment, modelled[moment], residual_mib, excess_mib, is_floor)
+
+    def moments_in(stage: str | None) -> list[str]:
+        stage = _MODELLED_AS.get(stage or "", stage)
+        return [name for name in Moments._fields if STAGE_OF[name] == stage and modelled[name]]
+
+    peaks: dict[tuple[str, ...], float] = {}
+    for stage, mib in observation.stages.items():
+        if moments := tuple(moments_in(stage)):
+            peaks[moments] = max(mib, peaks.get(moments, 0))
+    yield from (error(moments, mib, observation.is_floor) for moments, mib in peaks.items())
+    if (observation.peak_mib or 0) > _SAME_PEAK * max(peaks.values(), default=0):
+        # If stages were recorded, the peak lay in one that the model lacks, such as a save.
+        yield error(Moments._fields, observation.peak_mib or 0, observation.is_floor or bool(peaks))
+    if observation.state == Label.MEMORY_FAILURE and not _engine_refused(observation):
+        failed = moments_in(observation.failed_stage)
+        found = error(failed or Moments._fields, case.capacity_mib + 1, is_floor=True)
+        yield found if failed else found._replace(residual_mib=None)
+
+
+def _engine_refused(observation: Observation) -> bool:
+    """Whether the model explains a failure by the engine's checks, which come before any peak."""
+    case, engine = observation.case, observation.sizes.engine
+    is_refused = startup_check_mib(case, observation.sizes) > case.capacity_mib
+    at_start = observation.failed_stage in (None, Stage.INITIALIZING)
+    return at_start and (is_refused or engine.kv_cache < engine.kv_needed)
+
+
+class Residuals:
+    """One moment's residual as a function of its modelled size, through the measured ones."""
+
+    def __init__(self, errors: Sequence[Error], is_a_pass: bool) -> None:
+        self._is_a_pass = is_a_pass
+        exact: dict[float, list[float]] = defaultdict(list)
+        floors: dict[float, float] = {}
+        for each in errors:
+            size, mib = round(each.modelled_mib), each.residual_mib
+            if mib is not None and each.is_floor:
+                floors[size] = max(mib, floors.get(size, mib))
+            elif mib is not None:
+                exact[size].append(mib)
+        self._points = {size: median(mib) for size, mib in exact.items()}
+        self._points |= {size: mib for size, mib in floors.items() if mib > (self.at(size) or 0)}
+
+    def at(self, modelled_mib: float) -> float | None:
+        """None if no measurement tells. Above the largest measured size, the residual stays."""
+        if not self._points:
+            return None
+        import numpy as np  # it loads slowly, and most predictions have no measurements
+
+        sizes, residuals = zip(*sorted(self._points.items()), strict=True)
+        # A pass's error grows with its tokens, and no moment can save more than it holds.
+        if self._is_a_pass or residuals[0] < 0:
+            sizes, residuals = (0, *sizes), (0, *residuals)
+        return float(np.interp(modelled_mib, sizes, residuals))
