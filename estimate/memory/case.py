@@ -6,11 +6,19 @@ from functools import cached_property
 from typing import Any
 
 from ...frameworks.verl.keys import USE_V1
-from ...frameworks.verl.releases import Release, verl_release
+from ...frameworks.verl.releases import (
+    MEASURED_VERSION,
+    NEWEST,
+    Release,
+    last_release,
+    verl_release,
+)
 from ...frameworks.verl.split_loss import Effect, split_effect
 from ...frameworks.verl.stack import Stack
+from ...frameworks.verl.which_release import NOTHING_TELLS, ReleaseChoice
 from ...protocols.configuration import Configuration
 from ...protocols.vocabulary import Label
+from ...protocols.workloads import WORKLOADS
 from ..gpus import Gpu, find_gpu, usual_margin_limit_mib, vendor_of
 from ..metadata.model_metadata import ModelMetadata
 
@@ -49,16 +57,45 @@ class Case:
         name = name or f"GPU of {capacity or 0:,} MiB"
         return Gpu(name, capacity or 0, reserved, "amd" if is_amd else "nvidia")
 
+    @cached_property
+    def _release_choice(self) -> ReleaseChoice:
+        row, choice = self.row, self.stack.release_choice
+        if (stated := row.verl_version) and stated != choice.named:  # as in a row of a table
+            why = "" if last_release(stated) == stated else f"{stated} is a development version"
+            return ReleaseChoice(last_release(stated), why, stated)
+        if not stated and row.workload_id in WORKLOADS and self.gpu.name == MEASURED_GPU:
+            # The study's tables name no version for this GPU.
+            if row.study or (row.lora_rank and not choice.version):
+                why = "the study ran that build on this GPU with this workload"
+                return ReleaseChoice(MEASURED_VERSION, why)
+        return choice if choice.version else choice._replace(why=NOTHING_TELLS)
+
     @property
+    def verl_version(self) -> str:
+        """The release that is modelled, whether or not anyone named it."""
+        return self._release_choice.version or NEWEST
+
+    @cached_property
     def release(self) -> Release:
-        return verl_release(self.row.verl_version, self.stack.has_older_keys)
+        return verl_release(self.verl_version, self._release_choice.changes)
+
+    @property
+    def release_note(self) -> str:
+        """Which release is assumed, and why. Empty if the user named it."""
+        if not (why := self._release_choice.why):
+            return ""
+        return f"verl {self.verl_version} is assumed: {why}. --verl-version names another."
+
+    @property
+    def uses_legacy_trainer(self) -> bool:
+        return self.row.verl_trainer == "legacy" or not self.release.has_v1_trainer
 
     def split_effect(self, stage: str) -> Effect | None:
         """Why another split of this stage's batch may change the loss. None if it does not."""
         settings = dict(self.stack.loss_settings)
         if self.row.verl_trainer:
             settings[USE_V1] = str(self.row.verl_trainer == "v1")
-        return split_effect(stage, settings, self.row.verl_version or self.stack.found_version)
+        return split_effect(stage, settings, self._release_choice.named)
 
     @property
     def is_amd(self) -> bool:
@@ -86,11 +123,7 @@ class Case:
         return Label.ABOVE_MARGIN if peak_mib > self.margin_limit_mib else Label.WITHIN_MARGIN
 
 
-def defers_reduction(case: Case, outlook: Outlook) -> bool:
+def defers_reduction(case: Case, outlook: Outlook | None = None) -> bool:
     """Whether whole gradients wait on every GPU until an update's last micro batch."""
-    when, is_asked = case.release.defers_gradient_reduction, case.stack.defer_gradient_reduction
-    if when in ("never", "always"):
-        return when == "always"
-    if when == "unknown" and is_asked is None:
-        return outlook != Outlook.LOW
-    return bool(is_asked)
+    when = case.release.defers_gradient_reduction
+    return when == "always" or (when == "if_asked" and case.stack.defer_gradient_reduction)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ...frameworks.verl.stack import critic_of, token_caps
+from ...frameworks.verl.stack import critic_of, element_bytes, token_caps
 from ..metadata.model_metadata import ModelMetadata
 from .activations import Division, PassOptions
 from .case import Case
@@ -25,6 +25,8 @@ class FsdpModel:
     parameter_offload: bool
     optimizer_offload: bool
     stays_on_host: bool  # its shard and optimizer stay there, and units are fetched as needed
+    reshards_root: bool = False  # if it is frozen, verl frees its root unit after each pass
+    computes_entropy: bool = False  # in its passes without gradients
 
     @property
     def root_elements(self) -> int:
@@ -44,7 +46,9 @@ class FsdpModel:
 
 
 def actor_role(case: Case) -> FsdpModel:
-    row, stack = case.row, case.stack
+    row, stack, release = case.row, case.stack, case.release
+    sorts = case.uses_legacy_trainer and release.legacy_trainer_sorts and stack.balances_batch
+    has_entropy = stack.entropy_coeff != 0 or stack.calculates_entropy
     update_cap, logprob_cap, _ = token_caps(row, stack)
     training = Batching(
         prompts=min(stack.mini_batch_size or row.train_batch_size, row.train_batch_size),
@@ -52,6 +56,9 @@ def actor_role(case: Case) -> FsdpModel:
         token_cap=update_cap,
         sequence_parallel_size=row.sequence_parallel_size,
         padded=not stack.remove_padding,
+        pads_to_caps=release.pads_to_caps,
+        budget_is_a_limit=release.token_budget_is_a_limit,
+        sorted_by_length=sorts,
     )
     options = PassOptions(
         lora=row.lora_rank > 0,
@@ -59,7 +66,7 @@ def actor_role(case: Case) -> FsdpModel:
         activation_offload=row.activation_offload,
         fused_kernels=row.use_fused_kernels,
         liger=stack.use_liger,
-        entropy_in_loss=stack.entropy_coeff != 0,
+        entropy_in_loss=has_entropy or release.always_computes_entropy,
         # verl's padded pass neither chunks nor compiles the entropy.
         entropy_chunking=stack.entropy_chunking and stack.remove_padding,
         compiled_entropy=stack.torch_compile and stack.remove_padding,
@@ -76,11 +83,12 @@ def actor_role(case: Case) -> FsdpModel:
         parameter_offload=row.parameter_offload,
         optimizer_offload=row.optimizer_offload,
         stays_on_host=stack.offload_policy and row.strategy == "fsdp2",
+        computes_entropy=True,
     )
 
 
 def has_reference_pass(case: Case) -> bool:
-    return case.row.use_kl_loss or case.stack.kl_in_reward
+    return case.row.use_kl_loss or case.stack.kl_in_reward or case.release.always_has_reference
 
 
 def reference_batching(case: Case, actor: FsdpModel) -> Batching:
@@ -92,11 +100,15 @@ def reference_role(case: Case, actor: FsdpModel) -> FsdpModel | None:
     """The reference model. With LoRA there is none, as the actor without adapters serves."""
     if case.row.lora_rank or not has_reference_pass(case):
         return None
-    return _frozen(actor, reference_batching(case, actor))
+    return replace(
+        _frozen(case, actor, reference_batching(case, actor), case.stack.ref_offload),
+        element_bytes=element_bytes(case.stack.ref_dtype),
+        computes_entropy=case.release.always_computes_entropy,
+    )
 
 
 def critic_role(case: Case, actor: FsdpModel) -> FsdpModel | None:
-    critic = critic_of(case.row, case.stack)
+    critic = critic_of(case.row, case.stack, case.release)
     if critic is None or actor.training is None:
         return None
     model = case.critic_model or case.model
@@ -105,6 +117,7 @@ def critic_role(case: Case, actor: FsdpModel) -> FsdpModel | None:
         micro_batch=critic.micro_batch,
         token_cap=critic.token_cap,
         sequence_parallel_size=critic.sequence_parallel_size,
+        padded=not critic.remove_padding,
     )
     options = PassOptions(
         lora=critic.lora_rank > 0,
@@ -132,13 +145,28 @@ def scorer_role(case: Case, actor: FsdpModel) -> FsdpModel | None:
     if reward is None or reward.in_engine or reward.own_gpus:
         return None
     batching = _whole_batch(case, actor.inference, reward.micro_batch, actor.inference.token_cap)
-    model, options = case.reward_model or case.model, PassOptions(value_head=True)
-    return replace(_frozen(actor, batching), model=model, options=options, element_bytes=BF16)
+    batching = replace(batching, padded=not reward.remove_padding)
+    return replace(
+        _frozen(case, actor, batching, reward.parameter_offload),
+        model=case.reward_model or case.model,
+        options=PassOptions(value_head=True),
+        element_bytes=BF16,
+    )
 
 
-def _frozen(actor: FsdpModel, batching: Batching) -> FsdpModel:
-    """verl keeps every model that it does not train on the host, whatever param_offload says."""
-    return replace(actor, inference=batching, training=None, adapter_elements=0, stays_on_host=True)
+def _frozen(case: Case, actor: FsdpModel, batching: Batching, is_offloaded: bool) -> FsdpModel:
+    """A model that is not trained. From 0.2, verl keeps it on the host whatever its settings."""
+    release = case.release
+    return replace(
+        actor,
+        inference=batching,
+        training=None,
+        adapter_elements=0,
+        parameter_offload=is_offloaded,
+        stays_on_host=release.keeps_frozen_models_on_host,
+        reshards_root=case.row.strategy in release.reshards_frozen_root and case.row.gpu_count > 1,
+        computes_entropy=False,
+    )
 
 
 def _whole_batch(case: Case, like: Batching, micro_batch: int, token_cap: int | None) -> Batching:

@@ -152,6 +152,11 @@ _STACK_FIELDS = {
     "fsdp_size": Setting(f"{FSDP}.fsdp_size", -1),
     "model_dtype": Setting(f"{FSDP}.model_dtype", "fp32"),
     "ref_offload": Setting(f"{REF}.fsdp_config.param_offload", False),
+    "ref_dtype": Setting(f"{REF}.fsdp_config.model_dtype", "fp32"),
+    "balances_batch": Setting("trainer.balance_batch", True),
+    "calculates_entropy": Setting(f"{ACTOR}.calculate_entropy", False),
+    "multi_stage_wake_up": Setting(f"{ROLLOUT}.multi_stage_wake_up", False),
+    "graph_sizes": Setting(f"{ROLLOUT}.cudagraph_capture_sizes"),
     "kl_in_reward": Setting("algorithm.use_kl_in_reward", False),
     "engine": Setting(ROLLOUT_NAME),
     "max_num_batched_tokens": Setting(

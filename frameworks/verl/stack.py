@@ -4,7 +4,8 @@ from typing import Any
 
 from ...protocols.configuration import Configuration
 from ...protocols.reading.validation import UserModel
-from .releases import verl_release
+from .releases import Release, verl_release
+from .which_release import ReleaseChoice
 
 CRITIC_TOKEN_CAP = 32768
 
@@ -21,6 +22,7 @@ class Critic(UserModel):
     parameter_offload: bool = False
     optimizer_offload: bool = False
     gradient_checkpointing: bool = True
+    remove_padding: bool = True
     sequence_parallel_size: int = 1
     fsdp_size: int = -1
     element_bytes: int = 4
@@ -33,6 +35,7 @@ class RewardModel(UserModel):
     in_engine: bool = True
     own_gpus: bool = False  # it then takes nothing from the actor's GPUs
     micro_batch: int = 1  # under FSDP
+    remove_padding: bool = True  # under FSDP
     parameter_offload: bool = True  # in an engine: it sleeps while the others work
     tensor_parallel_size: int = 2  # in an engine
     gpu_memory_utilization: float = 0.5  # in an engine
@@ -54,30 +57,38 @@ class Stack(UserModel):
     fsdp_size: int = -1  # -1: all the GPUs
     model_dtype: str = "fp32"
     ref_offload: bool = True
+    ref_dtype: str = "fp32"
+    balances_batch: bool = True
+    calculates_entropy: bool = False  # in the update, even if the loss has none
     kl_in_reward: bool = False
     engine: str = "vllm"  # of the rollout
     max_num_batched_tokens: int = 8192
     chunked_prefill: bool = True
     load_format: str = "safetensors"
     bucket_mib: int = 2048
+    multi_stage_wake_up: bool = False
+    graph_sizes: tuple[int, ...] = ()  # the batches that vLLM captures; empty: its own choice
     nodes: int = 1
-    defer_gradient_reduction: bool | None = None  # None: the release decides
+    defer_gradient_reduction: bool = False  # in the releases that have this key
 
     # These follow from several keys.
     mini_batch_size: int | None = None  # prompts in one update; None: the whole batch
     logprob_token_cap: int | None = None  # None: the same as the actor's
     ref_token_cap: int | None = None  # likewise
     scales_logits: bool = False  # the temperature is not 1
-    has_older_keys: bool = False  # some key exists only before verl 0.8
+    validation_sequences: int | None = 0  # in one batch; 0: no validation; None: not known
+    release_choice: ReleaseChoice = ReleaseChoice()  # ask a `Case`, since a row may name another
     critic: Critic | None = None  # a user's own; None: the one that rlvram launches
     critic_changes: tuple[tuple[str, Any], ...] = ()  # fields of the one that rlvram launches
     reward_model: RewardModel | None = None
     differences: tuple[str, ...] = ()  # what is not modelled and widens the bound, in words
+    objections: tuple[str, ...] = ()  # what was not read or may be refused; it rules out `fits`
     notes: tuple[str, ...] = ()  # what was assumed, as sentences for the user
+    may_be_fork: bool = False  # its verl may accept what the release refuses
+    winning_keys: tuple[tuple[str, str], ...] = ()  # by column, where it is not the usual key
 
     # These decide no memory, but whether advice may change how a batch is split.
     loss_settings: tuple[tuple[str, str], ...] = ()  # by key; see split_loss.py
-    found_version: str | None = None  # of the verl that a script would import
 
     @property
     def actor_element_bytes(self) -> int:
@@ -86,8 +97,9 @@ class Stack(UserModel):
     @property
     def memory_key(self) -> tuple[object, ...]:
         """Equal for two stacks that a prediction cannot tell apart."""
-        others = ("notes", "loss_settings", "found_version")
-        return tuple(value for name, value in vars(self).items() if name not in others)
+        others = ("notes", "loss_settings", "release_choice", "may_be_fork", "winning_keys")
+        own = (value for name, value in vars(self).items() if name not in others)
+        return (*own, self.release_choice.changes)
 
     def differing(self, *differences: str) -> "Stack":
         return self.model_copy(update={"differences": (*self.differences, *differences)})
@@ -109,13 +121,13 @@ def token_caps(row: Configuration, stack: Stack) -> tuple[int | None, int | None
     return actor, stack.logprob_token_cap or actor, stack.ref_token_cap or actor
 
 
-def critic_of(row: Configuration, stack: Stack) -> Critic | None:
+def critic_of(row: Configuration, stack: Stack, release: Release | None = None) -> Critic | None:
     """The user's critic, or else the one that rlvram launches: the actor's model, without LoRA."""
     if row.algorithm != "ppo":
         return None
     if stack.critic:
         return stack.critic
-    is_always_dynamic = verl_release(row.verl_version).has_engine_workers
+    is_always_dynamic = (release or verl_release(row.verl_version)).has_engine_workers
     launched = Critic(
         micro_batch=row.actor_micro_batch,
         forward_micro_batch=row.actor_micro_batch,

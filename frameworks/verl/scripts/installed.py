@@ -3,7 +3,9 @@
 import re
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
+from ..which_release import Found
 from .reading import Script
 from .settings import script_settings
 
@@ -19,6 +21,22 @@ def installed_version(script: Script, python: str | None = None) -> str | None:
     """
     if version := script_settings(script).config.verl_version:
         return version
+    return _version_in(_environment(script, python), "verl")
+
+
+def found_for(script: Script, python: str | None = None) -> Found:
+    """What a script's surroundings show of its release: its project's copy, and its Python's."""
+    config, environment = script_settings(script).config, _environment(script, python)
+    return Found(
+        own=config.verl_version,
+        own_config=config.verls_keys,
+        installed=_version_in(environment, "verl"),
+        installed_vllm=_version_in(environment, "vllm"),
+    )
+
+
+def _environment(script: Script, python: str | None) -> Path | None:
+    """The folder of the Python environment that the script uses. None if only a run would tell."""
     named = []
     for path in script.launch.files:
         try:
@@ -34,8 +52,12 @@ def installed_version(script: Script, python: str | None = None) -> str | None:
     python = named[-1] if named else python or shutil.which("python3", path=search_path)
     if not python:
         return None
-    environment = ((script.launch_folder or script.folder) / python).parent.parent
+    return ((script.launch_folder or script.folder) / python).parent.parent
+
+
+def _version_in(environment: Path | None, package: str) -> str | None:
+    pattern = f"lib/python3*/*-packages/{package}-*.dist-info"
     with suppress(OSError, ValueError):
-        for each in environment.glob("lib/python3*/*-packages/verl-*.dist-info"):
-            return each.name.removeprefix("verl-").removesuffix(".dist-info")
+        for each in environment.glob(pattern) if environment else ():
+            return each.name.removeprefix(f"{package}-").removesuffix(".dist-info")
     return None

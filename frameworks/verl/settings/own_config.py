@@ -138,6 +138,7 @@ class OwnConfig:
 
     keys: dict[str, str] = field(default_factory=dict)
     users_keys: dict[str, str] = field(default_factory=dict)  # those set outside the verl package
+    verls_keys: dict[str, str] = field(default_factory=dict)  # those set inside it
     files: list[Path] = field(default_factory=list)  # without those of an installed verl
     missing: list[str] = field(default_factory=list)
     lacks_verls: bool = False  # it builds on a config of verl's, and verl was not found
@@ -259,7 +260,9 @@ class _Reader:
         self.config.keys |= keys
         if not (self._places.verl and path.is_relative_to(self._places.verl)):
             self.config.users_keys |= keys
-        elif keys.get(STRATEGY, "fsdp") in _ENGINE.pattern.split("|"):
+            return
+        self.config.verls_keys |= keys
+        if keys.get(STRATEGY, "fsdp") in _ENGINE.pattern.split("|"):
             self.config.users_keys["model_engine"] = keys[STRATEGY]
 
     def _note_missing(self, name: str, package: str) -> None:

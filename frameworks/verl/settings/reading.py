@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ....protocols.errors import Problem
-from ....protocols.reading.field_types import parse_flag, parse_integer, parse_number, release_of
+from ....protocols.reading.field_types import parse_flag, parse_integer, parse_number
 from ..keys import (
     ADVANTAGE,
     FIXED_OVERRIDES,
@@ -30,9 +30,10 @@ from ..keys import (
     winning_key,
 )
 from ..overrides import Overrides
-from ..releases import KEYS_BEFORE_0_8, Release, verl_release
+from ..releases import NEWEST, verl_release
 from ..split_loss import loss_settings
 from ..stack import CRITIC_TOKEN_CAP, Critic, RewardModel, Stack, element_bytes
+from ..which_release import NOTHING_TELLS, Found, Keys, choose_release
 from .values import KEY, Values, flattened, parse_count
 
 _MEASURED_VALUES = VERL_DEFAULTS | {key: str(v).lower() for key, v in FIXED_OVERRIDES.items()}
@@ -55,7 +56,8 @@ _FOLLOWERS = {
     "critic.forward_max_token_len_per_gpu": "critic.ppo_max_token_len_per_gpu",
 }
 _TEMPERATURE = f"{ROLLOUT}.temperature"
-_DEFERS_REDUCTION = STACK_KEYS["defer_gradient_reduction"]
+_NOTHING_FOUND = Found()
+_ROUGH_RELEASE = "a release that is known only roughly"
 _CRITIC_CAP, _V1_CRITIC_CAP = (f"critic.ppo_{x}max_token_len_per_gpu" for x in ("", "infer_"))
 _CRITIC_BATCH = "critic.ppo_micro_batch_size_per_gpu"
 
@@ -71,8 +73,16 @@ class LaunchSettings(NamedTuple):
 class Columns:
     """Reads each column into `row` when it is first needed. `stated` columns win over the keys."""
 
-    def __init__(self, values: Values, stated: Mapping[str, Any]) -> None:
+    def __init__(
+        self, values: Values, stated: Mapping[str, Any], found: Found, is_config: bool = False
+    ) -> None:
         self.values, self.row = values, dict(stated)
+        given = {key: text for key, text in values.given.items() if key not in values.added}
+        version = str(stated.get("verl_version") or "").strip().removeprefix("v")
+        self.choice = choose_release(version, found, Keys(given, is_config))
+        self.release = verl_release(self.choice.version, self.choice.changes)
+        if self.choice.is_rough:
+            values.differences.append(_ROUGH_RELEASE)
 
     def text(self, column: str) -> str:
         if column not in self.row:
@@ -99,21 +109,11 @@ class Columns:
             return str(self.row["adaptation"]).strip().lower() == "lora"
         return self.count("lora_rank", 0) > 0
 
-    @property
-    def release(self) -> Release:
-        return verl_release(str(self.row.get("verl_version")), self.older_key is not None)
-
-    @property
-    def older_key(self) -> str | None:
-        """One of the launch's keys that only releases before 0.8 accept, if it has any."""
-        older = [key for key in self.values.given if key.startswith(KEYS_BEFORE_0_8)]
-        if self.values.peek(KEY["use_dynamic_bsz"]) in ("False", "false"):
-            older += [SETTINGS[column].key_for_all_gpus for column in MICRO_BATCHES[:2]]
-        return next((key for key in older if key in self.values), None)
-
     def micro_batch(self, name: str) -> int:
         """The sequences on each GPU, for a column or a per-GPU key. 0 if it is not set."""
         key = winning_key(name, self.values)
+        if self.values.peek(key) == "":  # the older key may have a default
+            key = key.removesuffix("_per_gpu")
         size = self.values.count(key)
         if key.endswith("_per_gpu") or not size:
             return size
@@ -122,7 +122,9 @@ class Columns:
             self.values.problems.append(Problem(key, "counts the sequences of all GPUs.", fix))
             return size
         replicas = max(1, self.count("gpu_count") // self.count("sequence_parallel_size"))
-        return max(1, size // replicas)
+        # 0.1 counts prompts, each with all its responses, in the passes of the actor's model.
+        counts_prompts = self.release.has_only_global_batches and key.startswith("actor_")
+        return max(1, size // replicas) * (self.count("rollout_n") if counts_prompts else 1)
 
     def uses_token_cap(self, worker: str) -> bool:
         """Whether `worker`, ROLLOUT or REF, computes log-probabilities in dynamic batches."""
@@ -130,7 +132,8 @@ class Columns:
 
     @property
     def has_reference(self) -> bool:
-        return self.flag("use_kl_loss") or self.values.flag(STACK_KEYS["kl_in_reward"])
+        has_kl_term = self.flag("use_kl_loss") or self.values.flag(STACK_KEYS["kl_in_reward"])
+        return has_kl_term or self.release.always_has_reference
 
 
 def is_whole_launch(arguments: Iterable[str]) -> bool:
@@ -140,13 +143,14 @@ def is_whole_launch(arguments: Iterable[str]) -> bool:
 
 
 def read_changes(
-    arguments: Iterable[str], stated: Mapping[str, Any] | None = None
+    arguments: Iterable[str], stated: Mapping[str, Any] | None = None, found: Found = _NOTHING_FOUND
 ) -> LaunchSettings:
     """The changed columns, and the stack, of the measured launch with a few overrides added."""
     values = Values({}, _MEASURED_VALUES).overridden_by(Overrides(arguments))
-    row = _changed_columns(values, stated or {})
+    row = _changed_columns(Columns(values, stated or {}, found))
     # The stack serves rows of any kind, so the keys of LoRA and of FSDP2 are read too.
-    columns = Columns(values, {"strategy": "fsdp2", **row, "lora_rank": 1})
+    version = {"verl_version": (stated or {}).get("verl_version")}
+    columns = Columns(values, {"strategy": "fsdp2", **row, **version, "lora_rank": 1}, found)
     sizes = dict.fromkeys(
         ("micro_batch", "forward_micro_batch"), columns.micro_batch(_CRITIC_BATCH)
     )
@@ -161,9 +165,20 @@ def read_changes(
     return LaunchSettings(row, stack, values)
 
 
-def read_launch(values: Values, stated: Mapping[str, Any]) -> LaunchSettings:
+def read_launch(
+    values: Values,
+    stated: Mapping[str, Any],
+    found: Found = _NOTHING_FOUND,
+    is_config: bool = False,
+) -> LaunchSettings:
     """The columns and the stack of a user's own launch. `stated` columns win over its keys."""
-    columns = _launch_columns(values, stated)
+    columns = Columns(values, stated, found, is_config)
+    if columns.choice.version is None:
+        columns.choice = columns.choice._replace(version=NEWEST, why=NOTHING_TELLS)
+    values.defaults = {**values.defaults, **columns.release.defaults, **_own_defaults(found)}
+    if found.installed_vllm and (found.own_config or columns.choice.named == found.installed):
+        columns.row.setdefault("vllm_version", found.installed_vllm)
+    _read_launch_columns(columns)
     mini_batch = values.count(MINI_BATCH, int(VERL_DEFAULTS[MINI_BATCH]))
     # The row's gpu_count may have replaced the launch's own, so the nodes are counted anew.
     per_node = re.fullmatch(r"[1-9]\d{0,8}", values.peek(GPUS_PER_NODE) or "")
@@ -176,7 +191,7 @@ def read_launch(values: Values, stated: Mapping[str, Any]) -> LaunchSettings:
         nodes=math.ceil(columns.count("gpu_count") / node_size),
         mini_batch_size=mini_batch if mini_batch < columns.count("train_batch_size") else None,
         critic=_read_critic(columns) if has_critic else None,
-    )
+    ).model_copy(update={"validation_sequences": _validation_sequences(columns)})
     row = {name: value for name, value in columns.row.items() if value is not None}
     return LaunchSettings(row, stack, values)
 
@@ -185,27 +200,32 @@ def read_config(
     config: Mapping[str, Any],
     stated: Mapping[str, Any] | None = None,
     arguments: Iterable[str] = (),
+    found: Found = _NOTHING_FOUND,
 ) -> LaunchSettings:
     """Like `read_launch`, for a whole composed config, as Hydra stores it or verl prints it.
 
     `arguments` win over the config. The keys that the config lacks tell its release.
     """
     keys = flattened(config)
-    implied = [] if USE_V1 in keys else [f"{USE_V1}=False"]
+    implied = [] if USE_V1 in keys else [f"+{USE_V1}=False"]
     implied += [
         f"{key}=null"
         for key, leader in _FOLLOWERS.items()
         if key in keys and (keys[key] == keys.get(leader) or f"{leader}," in keys[key])
     ]
-    if _DEFERS_REDUCTION not in keys:  # of the releases without this key, only 0.9.0 defers
-        implied.append(f"{_DEFERS_REDUCTION}={USE_V1 in keys}")
     values = Values(keys, VERL_DEFAULTS).overridden_by(Overrides([*implied, *arguments]))
-    return read_launch(values, stated or {})
+    return read_launch(values, stated or {}, found, is_config=True)
 
 
-def _changed_columns(values: Values, stated: Mapping[str, Any]) -> dict[str, Any]:
-    """The columns that a few overrides change, apart from those that are `stated`."""
-    columns = Columns(values, stated)
+def _own_defaults(found: Found) -> dict[str, str]:
+    """The defaults of the project's own copy of verl, without its links and placeholders."""
+    defaults = found.own_config.items()
+    return {key: text for key, text in defaults if not re.search(r"\$\{|^~/|^\?\?\?$", text)}
+
+
+def _changed_columns(columns: Columns) -> dict[str, Any]:
+    """The columns that a few overrides change, apart from those that the user stated."""
+    values, stated = columns.values, set(columns.row)
     if GPUS_PER_NODE in values and "gpu_count" not in stated:
         columns.row["gpu_count"] = values.count(GPUS_PER_NODE, 1) * values.count(NODES, 1)
     for column in MICRO_BATCHES:
@@ -220,11 +240,10 @@ def _changed_columns(values: Values, stated: Mapping[str, Any]) -> dict[str, Any
     return row
 
 
-def _launch_columns(values: Values, stated: Mapping[str, Any]) -> Columns:
+def _read_launch_columns(columns: Columns) -> None:
     """All the columns of a user's own launch. A key that has no effect in it is not read."""
-    columns = Columns(values, stated)
-    row, release = columns.row, columns.release
-    values.defaults = {**values.defaults, **release.defaults}
+    values, row, release = columns.values, columns.row, columns.release
+    is_length_stated = "max_model_len" in row
     if "gpu_count" not in row:
         row["gpu_count"] = values.count(GPUS_PER_NODE, 1) * values.count(NODES, 1)
     if "algorithm" not in row:
@@ -232,9 +251,6 @@ def _launch_columns(values: Values, stated: Mapping[str, Any]) -> Columns:
     steps = values.peek(KEY["total_training_steps"]) or ""
     row.setdefault("total_training_steps", steps if steps.strip("0").isdecimal() else _MANY_STEPS)
     row.setdefault("train_max_samples", -1)
-    if not release_of(str(row.get("verl_version"))) and (key := columns.older_key):
-        values.notes.append(f"{key} belongs to verl before 0.8, so such a release is assumed.")
-        values.differences.append("verl before 0.8")
     if "verl_trainer" not in row and (USE_V1 in values or not release.has_v1_trainer):
         row["verl_trainer"] = "v1" if release.has_v1_trainer and values.flag(USE_V1) else "legacy"
     _read_lora_rank(columns)
@@ -247,9 +263,29 @@ def _launch_columns(values: Values, stated: Mapping[str, Any]) -> Columns:
     for column in KEY:
         if not is_unused.get(column):
             columns.text(column)
-    if release.max_model_len_follows_lengths and not row["max_model_len"]:
+    # Only vLLM insists on room in its cache for one sequence of the model's whole context.
+    is_vllm = (values.peek(ROLLOUT_NAME) or "vllm").lower() == "vllm"
+    if release.ignores_max_model_len and is_vllm and not is_length_stated:
+        row["max_model_len"] = None
+    elif not row["max_model_len"] and (release.max_model_len_follows_lengths or not is_vllm):
         row["max_model_len"] = columns.longest_sequence_tokens
-    return columns
+
+
+def _validation_sequences(columns: Columns) -> int | None:
+    """The sequences in one batch of validation. 0 if there is none, and None if it is not known."""
+    values = columns.values
+
+    def positive(key: str) -> int | None:
+        with suppress(ValueError):
+            return parse_count(values.peek(key) or "")
+        return None
+
+    is_periodic = values.peek("trainer.test_freq") is None or positive("trainer.test_freq")
+    if not is_periodic and (values.peek("trainer.val_before_train") or "").lower() == "false":
+        return 0
+    batch = None if columns.release.ignores_val_batch_size else positive("data.val_batch_size")
+    prompts = min(filter(None, [batch, positive("data.val_max_samples")]), default=None)
+    return prompts and prompts * (positive(f"{ROLLOUT}.val_kwargs.n") or 1)
 
 
 def _algorithm(values: Values) -> str:
@@ -302,14 +338,22 @@ def _read_micro_batches(columns: Columns) -> None:
 
 def _read_stack(columns: Columns, **fields: Any) -> Stack:
     """Add the fields that are read alike for every launch. None leaves a field's default."""
-    values = columns.values
+    values, release = columns.values, columns.release
     key = {name: winning_key(name, values) for name in STACK_KEYS}
+    chunking = [each for each in release.entropy_chunking_keys if each in values]
+    key |= {
+        "torch_compile": release.compile_key,
+        "entropy_chunking": chunking[0] if chunking else release.entropy_chunking_keys[-1],
+        "bucket_mib": release.bucket_key,
+    }
     flags = ["gradient_checkpointing", "remove_padding", "use_liger", "entropy_chunking"]
-    flags += ["kl_in_reward", "reshard_after_forward", "torch_compile", "chunked_prefill"]
-    if columns.text("strategy").lower() == "fsdp2":
+    flags += ["kl_in_reward", "torch_compile", "chunked_prefill", "defer_gradient_reduction"]
+    flags += ["balances_batch", "calculates_entropy", "multi_stage_wake_up"]
+    is_fsdp2 = columns.text("strategy").lower() == "fsdp2"
+    if is_fsdp2:
         flags.append("offload_policy")
-    if _DEFERS_REDUCTION in values:
-        flags.append("defer_gradient_reduction")
+    if is_fsdp2 or release.fsdp1_can_stay_unsharded:
+        flags.append("reshard_after_forward")
     if columns.is_lora:
         flags.append("merge_adapters")
         targets = re.findall(r"""[^\s,'"\[\]]+""", values.text(key["target_modules"]))
@@ -318,10 +362,13 @@ def _read_stack(columns: Columns, **fields: Any) -> Stack:
         flags.append("ref_offload")
     for name in flags:
         fields[name] = values.flag(key[name], Stack.model_fields[name].default)
-    for name in ("model_dtype", "engine", "load_format"):
+    for name in ("model_dtype", "ref_dtype", "engine", "load_format"):
         fields[name] = values.text(key[name]).lower() or None
     fields |= {
-        "has_older_keys": columns.older_key is not None,
+        "release_choice": columns.choice,
+        "graph_sizes": tuple(
+            map(int, re.findall(r"\d{1,9}", values.peek(key["graph_sizes"]) or ""))
+        ),
         # An unknown temperature counts as one that differs from 1, which costs more.
         "scales_logits": _TEMPERATURE in values and values[_TEMPERATURE] not in ("1", "1.0"),
         "entropy_coeff": values.typed(key["entropy_coeff"], parse_number, 0.0),
@@ -353,13 +400,14 @@ def _token_cap(columns: Columns, worker: str) -> int | None:
 
 
 def _critic_changes(columns: Columns) -> dict[str, Any]:
-    """The fields of `Critic` whose keys are set, apart from its batch sizes."""
+    """The fields of `Critic` whose keys have a value, apart from its batch sizes."""
     values = columns.values
 
     def fsdp(leaf: str) -> str:
         """Releases keep FSDP's keys in different sections. The key that was set last wins."""
         keys = f"critic.fsdp.{leaf}", f"critic.model.fsdp_config.{leaf}"
-        return next((k for k in reversed(values.given) if k in keys and k in values), keys[0])
+        usual = f"{columns.release.critic_fsdp_section}.{leaf}"
+        return next((k for k in reversed(values.given) if k in keys and k in values), usual)
 
     parallel = f"{columns.release.critic_parallel_section}.ulysses_sequence_parallel_size"
     readers: dict[str, tuple[str, Any]] = {
@@ -368,19 +416,18 @@ def _critic_changes(columns: Columns) -> dict[str, Any]:
         "parameter_offload": (fsdp("param_offload"), values.flag),
         "optimizer_offload": (fsdp("optimizer_offload"), values.flag),
         "gradient_checkpointing": ("critic.model.enable_gradient_checkpointing", values.flag),
+        "remove_padding": ("critic.model.use_remove_padding", values.flag),
         "sequence_parallel_size": (parallel, lambda key: values.count(key, 1)),
         "fsdp_size": (fsdp("fsdp_size"), lambda key: values.size(key) or -1),
         "element_bytes": (fsdp("model_dtype"), lambda key: element_bytes(values.text(key))),
     }
-    return {name: read(key) for name, (key, read) in readers.items() if key in values}
+    return {name: read(key) for name, (key, read) in readers.items() if values.peek(key) != ""}
 
 
 def _read_critic(columns: Columns) -> Critic:
     values = columns.values
     if "critic.model.path" not in values:
         values.notes.append("critic.model.path is not set, so the critic is the actor's model.")
-    if values.peek("critic.model.use_remove_padding") in ("False", "false"):
-        values.differences.append("a critic that keeps its padding")
     micro_batch = forward = 1
     cap: int | None = None
     forward_cap: int | None = None
@@ -432,7 +479,13 @@ def _read_reward_model(columns: Columns) -> RewardModel | None:
         if values.flag("reward_model.use_dynamic_bsz", not size):
             cap = values.count("reward_model.forward_max_token_len_per_gpu", CRITIC_TOKEN_CAP)
             size = math.ceil(cap / columns.longest_sequence_tokens)
-        return RewardModel(model_id=model_id, in_engine=False, micro_batch=size or 1)
+        return RewardModel(
+            model_id=model_id,
+            in_engine=False,
+            micro_batch=size or 1,
+            remove_padding=values.flag("reward_model.model.use_remove_padding"),
+            parameter_offload=values.flag("reward_model.model.fsdp_config.param_offload"),
+        )
     return RewardModel(
         model_id=model_id,
         parameter_offload=values.flag(key("rollout.free_cache_engine"), True),

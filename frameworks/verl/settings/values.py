@@ -35,6 +35,7 @@ class Values(Mapping[str, str]):
     def __init__(self, given: Mapping[str, str], defaults: Mapping[str, str]) -> None:
         self.given = dict(given)  # as written, with nulls, in the order of their last mention
         self.defaults = defaults
+        self.added: set[str] = set()  # the keys that an override with a + brought
         self.problems: list[Problem] = []
         self.notes: list[str] = []  # what the readers assumed, as sentences for the user
         self.differences: list[str] = []  # assumptions that widen a prediction's bounds
@@ -44,7 +45,8 @@ class Values(Mapping[str, str]):
         """A copy with these overrides on top. A word that cannot be read becomes its own key."""
         values = Values(self.given, self.defaults)
         values.problems = [*self.problems, *filter(None, map(_spelling_problem, overrides.entries))]
-        for _, key, value, removes in overrides.entries:
+        values.added = set(self.added)
+        for argument, key, value, removes in overrides.entries:
             text = "null" if removes else value or ""
             leaves = {key: text}
             # An override may set a section, as rollout={n:4} does. A YAML alias could form a loop.
@@ -52,6 +54,8 @@ class Values(Mapping[str, str]):
                 with suppress(yaml.YAMLError, RecursionError):
                     section = yaml.load(shown(text).replace(":", ": "), yaml.BaseLoader)
                     leaves = flattened(section, f"{key}.") if isinstance(section, dict) else leaves
+            if argument.startswith("+"):
+                values.added |= leaves.keys() - values.given.keys()
             for leaf, text in leaves.items():
                 values.given.pop(leaf, None)
                 values.given[leaf] = text
