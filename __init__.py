@@ -34,16 +34,19 @@ def audit(folder: str | Path) -> "Summary":
 
 
 def predict(source: str | Path | None = None, **options: Any) -> "list[Prediction]":
-    """Predict verl's peak GPU memory for a table, a protocol, a launch script or the options.
+    """Predict verl's peak GPU memory for a script, a log, a table, a protocol or the options.
 
     The options are `model`, `gpus`, `revision`, `model_metadata`, `overrides`, `data`,
-    `calibrate`, `verl_version`, `vllm_version`, and any column of a configuration.
+    `calibrate`, `site`, and any column of a configuration, such as `accelerator`. If the GPU is
+    left open, there is an answer for each likely one, smallest first.
     """
     from dataclasses import replace
 
     from .estimate.predict import predict as predict_peaks
+    from .slurm.site_gpu import site_clues
 
-    predictions = predict_peaks(source, **options)
+    clues = site_clues(options.pop("site", None))
+    predictions = predict_peaks(source, site_clues=clues, **options)
     # Some notes have a class of their own, which a caller's serializer may refuse.
     return [replace(each, notes=list(map(str, each.notes))) for each in predictions]
 

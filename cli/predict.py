@@ -1,7 +1,7 @@
 """The `rlvram predict` command."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..protocols.notes import MeasuredNote
-from .options import PATH, json_option, verbose_option
+from ..protocols.vocabulary import Label
+from .options import PATH, json_option, site_option, verbose_option
 from .output import (
     STYLES,
     can_draw_blocks,
@@ -68,19 +69,15 @@ _OPTIONS = (
         "--calibrate",
         type=PATH,
         multiple=True,
-        metavar="DIR",
-        help="Learn from your own campaign, or a table from `export`. Repeatable.",
+        metavar="PATH",
+        help="Learn from your runs: a folder of measure, fit or run, or a table. Repeatable.",
     ),
-    click.option("--verl-version", metavar="V", help="Your verl, if not the one measured."),
+    click.option("--verl-version", metavar="V", help="Your verl. [default: found, or the newest]"),
     click.option("--vllm-version", metavar="V", help="Your vLLM, if not the one measured."),
+    site_option,
 )
 _OVERRIDE = re.compile(r"[+~]*[\w.@/]+=|~\w+\.")
 _BAR_WIDTH = 40
-_MEANING = {
-    "fits": "even the upper bound is within the margin",
-    "measure": "only a run can tell whether it fits",
-    "no": "it will likely fail, or exceed the margin",
-}
 
 
 def estimate_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,8 +87,11 @@ def estimate_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def given_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Drop the options that were not given. --logprob-micro-batch sets two columns."""
+    """The options that were given, for `prepare_cases`. --logprob-micro-batch sets two columns."""
+    from ..slurm.site_gpu import site_clues
+
     both = {"ref_logprob_micro_batch": options["rollout_logprob_micro_batch"], **options}
+    both["site_clues"] = site_clues(both.pop("site_file"))
     return {name: value for name, value in both.items() if value is not None}
 
 
@@ -111,6 +111,10 @@ def predict_command(
     overrides, and overrides over FILE. A script starts from verl's defaults. Options alone start
     from the measured set-up: gsm8k, micro batch 8, utilization 0.6, no offload, LoRA rank 64.
 
+    The GPU comes from --accelerator, the #SBATCH lines, the site file, the log or this machine.
+    If a script or a log leaves it open, each likely GPU gets an answer. Options or a table alone
+    are answered for the A100 40GB.
+
     \b
     Example:
       rlvram predict --model Qwen/Qwen2.5-7B-Instruct --gpus 4 --offload
@@ -129,9 +133,12 @@ def predict_command(
     if as_json:
         print_json([asdict(prediction) for prediction in predictions])
         return
-    if len(predictions) == 1:
-        _print_answer(predictions[0])
+    if len({each.configuration_id for each in predictions}) == 1:
+        for prediction in predictions:
+            _print_answer(prediction, indent="  " if len(predictions) > 1 else "")
     else:
+        gpus = dict.fromkeys(each.accelerator for each in predictions)
+        say(wrapped(f"On the {' and the '.join(gpus)}:"), style="bold")
         print_predictions(predictions)
     if show_stages or show_or_hint("each stage's memory"):
         for prediction in predictions:
@@ -140,33 +147,55 @@ def predict_command(
     say(f"Calibrated on {MEASURED_STACK}.")
 
 
-def _print_answer(prediction: "Prediction") -> None:
-    verdict, stages = prediction.verdict, prediction.stages
-    meaning = f"{_MEANING[verdict]} (expected: {prediction.predicted_state})"
-    say(f"{verdict}: {meaning}.", style=STYLES[verdict])
+def _first_line(prediction: "Prediction") -> str:
+    verdict, state = prediction.verdict, prediction.predicted_state
+    if verdict == "fits":
+        meaning = "even the upper bound is within the margin"
+    elif state == Label.WITHIN_MARGIN and verdict == "no":
+        meaning = "verl will reject these settings, as on any other GPU"
+    elif state == Label.WITHIN_MARGIN and prediction.objections:
+        meaning = "the estimate fits, but some settings are in doubt"
+    elif state == Label.WITHIN_MARGIN:
+        meaning = "it probably fits, but only a run can tell"
+    else:
+        is_sure = verdict == "no" and not prediction.objections
+        failure = "runs out of memory" if state == Label.MEMORY_FAILURE else "exceeds the margin"
+        meaning = f"it {'' if is_sure else 'probably '}{failure}, in {prediction.binding_stage}"
+    return f"{verdict}: on the {prediction.accelerator}, {meaning}."
+
+
+def _print_answer(prediction: "Prediction", indent: str) -> None:
+    say(wrapped(_first_line(prediction), indent=2), style=STYLES[prediction.verdict])
+    for line in _answer_lines(prediction):
+        say(wrapped(indent + line, indent=len(indent)))
+
+
+def _answer_lines(prediction: "Prediction") -> Iterator[str]:
+    stages, stage, excess_mib = prediction.stages, prediction.binding_stage, prediction.excess_mib
     peak = f"Peak {prediction.peak_mib:,} MiB in {max(stages, key=stages.__getitem__)}"
     limit = f"margin limit {prediction.margin_limit_mib:,}"
-    say(f"{peak}, upper bound {prediction.upper_mib:,}; {limit}.")
-    stage, excess_mib = prediction.binding_stage, prediction.excess_mib
+    yield f"{peak}, upper bound {prediction.upper_mib:,}; {limit}."
     if prediction.kv_cache_mib < prediction.kv_needed_mib:
-        say(f"In {stage}, the KV cache is {excess_mib:,} MiB too small.")
+        yield f"In {stage}, the KV cache is {excess_mib:,} MiB too small."
     elif excess_mib:
-        say(f"In {stage} it needs {excess_mib:,} MiB more than the limit.")
+        yield f"In {stage} it needs {excess_mib:,} MiB more than the limit."
+    if tokens := prediction.fits_up_to_response_tokens:
+        yield f"It fits as long as responses average at most {tokens:,} tokens."
     if remedy := prediction.remedy:
         outcome = "fits" if remedy.verdict == "fits" else "should fit, but needs measuring"
-        say(f"With this change it {outcome}, at {remedy.peak_mib:,} MiB:")
-        for override in remedy.overrides:
-            say(f"  {override}")
-        for note in remedy.notes:
-            say(wrapped(note))
-    elif verdict == "no":
-        say("No change of settings helps, even on eight times the GPUs. Use larger GPUs.")
+        yield f"With this change it {outcome}, at {remedy.peak_mib:,} MiB:"
+        yield from (f"  {override}" for override in remedy.overrides)
+        yield from remedy.notes
+    elif prediction.predicted_state != Label.WITHIN_MARGIN:
+        yield "No change of settings was found to help, even on eight times the GPUs."
 
 
 def print_predictions(predictions: "list[Prediction]") -> None:
+    has_several_gpus = len({each.accelerator for each in predictions}) > 1
     print_table(
         {
             "configuration": prediction.configuration_id,
+            **({"GPU": prediction.accelerator} if has_several_gpus else {}),
             "peak MiB": prediction.peak_mib,
             "upper": prediction.upper_mib,
             "binding stage": prediction.binding_stage,
@@ -177,17 +206,22 @@ def print_predictions(predictions: "list[Prediction]") -> None:
 
 
 def print_notes(predictions: "list[Prediction]") -> None:
-    """Print each note once, with the rows that it is about."""
-    rows_of: dict[str, list[str]] = {}
+    """Print each note once, with the rows that it is about, or else with its GPUs."""
+    is_by_gpu = len({each.configuration_id for each in predictions}) == 1
+    subjects_of: dict[str, list[str]] = {}
     for prediction in predictions:
-        for note in prediction.notes:
-            rows_of.setdefault(note, []).append(prediction.configuration_id)
-    for note, rows in rows_of.items():
+        subject = prediction.accelerator if is_by_gpu else prediction.configuration_id
+        for note in dict.fromkeys(prediction.notes):
+            subjects_of.setdefault(note, []).append(subject)
+    for note, subjects in subjects_of.items():
+        is_about_all = len(subjects) == len(predictions)
+        if is_by_gpu and not (is_about_all or show_or_hint("notes on single GPUs")):
+            continue
         is_detail = len(predictions) > 1 and isinstance(note, MeasuredNote)
         if is_detail and not show_or_hint("measured results"):
             continue
-        others = f" and {len(rows) - 1} more" if len(rows) > 1 else ""
-        about = "" if len(rows) == len(predictions) else f"{rows[0]}{others}: "
+        others = f" and {len(subjects) - 1} more" if len(subjects) > 1 else ""
+        about = "" if is_about_all else f"{subjects[0]}{others}: "
         print_warnings([wrapped(about + note, indent=2, width=74)])
 
 
@@ -195,7 +229,8 @@ def _print_stages(prediction: "Prediction") -> None:
     limit = prediction.margin_limit_mib
     scale = _BAR_WIDTH / max(prediction.device_capacity_mib, prediction.upper_mib)
     block = "█" if can_draw_blocks() else "#"
-    say(f"\n{prediction.model_id}, {prediction.configuration_id}", style="bold")
+    names = prediction.model_id, prediction.configuration_id, prediction.accelerator
+    say("\n" + wrapped(", ".join(names)), style="bold")
     for name, mib in (*prediction.stages.items(), ("upper bound", prediction.upper_mib)):
         bar = (block * round(mib * scale)).ljust(_BAR_WIDTH)
         mark = round(limit * scale)

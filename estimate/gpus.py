@@ -1,16 +1,19 @@
 """Common GPUs, by the names that NVML and people give them."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from ..protocols.errors import Problem
 from ..protocols.vendors import vendor_named
 
 MEASURED_CAPACITY_MIB = 40960  # of the A100 behind most measurements, which is the default GPU
-_MAKER_WORDS = "nvidia|tesla|geforce|amd|instinct"
+_MAKER_WORDS = "nvidia|tesla|geforce|quadro|amd|instinct"
 # These say how a GPU is built or mounted, and nothing about the size of its memory.
 _FORM_WORDS = "sxm[2-6]?(ac)?|pcie|oam|hbm[23]e?"
 _SEVERAL_SIZES = "a800|gh200|v100"
+_RARE_SIZES = ("A100 64GB",)  # made for one cluster, so a name with no size does not mean it
 _LONGEST_NAME = 100
 
 
@@ -29,7 +32,7 @@ class Gpu:
 # of _SEVERAL_SIZES. So a plain A100 is the measured one, which is also the smallest.
 _TABLE = (
     (Gpu("A100 40GB", 40960, 492), "a100", "40"),
-    (Gpu("A100 80GB", 81920, 870), "a100", "80"),
+    (Gpu("A100 80GB", 81920, 870), "a100l?", "80"),
     (Gpu("A100 64GB", 65536, 870), "a100", "64"),
     (Gpu("A800 80GB", 81920, 870), "a800", "80"),
     (Gpu("A800 40GB", 40960, 492), "a800", "40"),
@@ -45,6 +48,7 @@ _TABLE = (
     (Gpu("B200", 183359, 730), "b200", "180"),
     (Gpu("GB200", 189471, 1060), "gb200", "186"),
     (Gpu("B300", 275040, 1060), "b300", "270|288"),
+    (Gpu("GB300", 284208, 1060), "gb300", "279|288"),
     (Gpu("L40", 46068, 700), "l40", "48"),
     (Gpu("L40S", 46068, 610), "l40s", "48"),
     (Gpu("L20", 46068, 610), "l20", "48"),
@@ -53,20 +57,31 @@ _TABLE = (
     (Gpu("A10G", 23028, 510), "a10g", "24"),
     (Gpu("A30", 24576, 510), "a30", "24"),
     (Gpu("A40", 46068, 660), "a40", "48"),
+    (Gpu("RTX A4000", 16376, 300), "(rtx)?a4000", "16"),
+    (Gpu("RTX A4500", 20470, 370), "(rtx)?a4500", "20"),
+    (Gpu("RTX A5500", 24564, 430), "(rtx)?a5500", "24"),
     (Gpu("RTX A5000", 24564, 430), "(rtx)?a5000", "24"),
     (Gpu("RTX A6000", 49140, 570), "(rtx)?a6000", "48"),
+    (Gpu("RTX 5000 Ada", 32760, 530), "(rtx)?5000ada(generation)?", "32"),
     (Gpu("RTX 6000 Ada", 49140, 620), "(rtx)?6000ada(generation)?", "48"),
     (
         Gpu("RTX PRO 6000", 97887, 640),
         "(rtx)?pro6000(blackwell)?(maxq)?((server|workstation)(edition)?)?",
         "96",
     ),
-    (Gpu("RTX 3090", 24576, 450), "(rtx)?3090", "24"),
+    (Gpu("RTX 8000", 46080, 680), "rtx8000", "48"),
+    (Gpu("RTX Titan", 24576, 450), "titanrtx|rtxtitan", "24"),
+    (Gpu("RTX 2080 Ti", 11264, 260), "(rtx)?2080ti", "11"),
+    (Gpu("RTX 3090", 24576, 450), "(rtx)?3090(ti)?", "24"),
+    (Gpu("RTX 4080", 16376, 430), "(rtx)?4080(super)?", "16"),
     (Gpu("RTX 4090", 24564, 480), "(rtx)?4090d?", "24"),
-    (Gpu("RTX 5090", 32607, 500), "(rtx)?5090", "32"),
+    (Gpu("RTX 4090 48GB", 49140, 620), "(rtx)?4090d?", "48"),
+    (Gpu("RTX 5080", 16303, 430), "(rtx)?5080", "16"),
+    (Gpu("RTX 5090", 32607, 500), "(rtx)?5090d?", "32"),
     (Gpu("V100 16GB", 16384, 240), "v100", "16"),
-    (Gpu("V100 32GB", 32768, 280), "v100s?", "32"),
+    (Gpu("V100 32GB", 32768, 280), "v100[sl]?", "32"),
     (Gpu("T4", 15360, 440), "t4", "16"),
+    (Gpu("MI100", 32752, 0, "amd"), "mi100", "32"),
     (Gpu("MI210", 65520, 0, "amd"), "mi210", "64"),
     (Gpu("MI250X", 65520, 0, "amd"), "mi250x(mi250)?", "64"),
     (Gpu("MI250", 65520, 0, "amd"), "mi250", "64"),
@@ -80,11 +95,12 @@ _TABLE = (
 GPUS = tuple(gpu for gpu, _, _ in _TABLE)
 
 
+@lru_cache(maxsize=1024)
 def find_gpu(name: str) -> Gpu | None:
     """Look up a GPU. Every word of the name must match, so a MIG slice or laptop part is None."""
     if len(name) > _LONGEST_NAME:
         return None
-    plain = re.sub(r"[\W_]", "", name.casefold())
+    plain = _plain(name)
     if re.fullmatch(f"({_MAKER_WORDS})*({_SEVERAL_SIZES})({_FORM_WORDS})*", plain):
         return None
     for gpu, model, sizes in _TABLE:
@@ -92,6 +108,28 @@ def find_gpu(name: str) -> Gpu | None:
         if re.fullmatch(f"({_MAKER_WORDS})*({model})({details})*", plain):
             return gpu
     return None
+
+
+def sizes_of(name: str) -> list[Gpu]:
+    """The GPUs that a name is likely to mean, smallest first: an A100 has 40 or 80 GB."""
+    words = f"({_MAKER_WORDS})*(?P<model>a100|{_SEVERAL_SIZES})({_FORM_WORDS})*"
+    if not (found := re.fullmatch(words, _plain(name[: _LONGEST_NAME + 1]))):
+        return [gpu] if (gpu := find_gpu(name)) else []
+    family = (gpu for gpu in GPUS if gpu.name.lower().split()[0] == found["model"])
+    return smallest_first(gpu for gpu in family if gpu.name not in _RARE_SIZES)
+
+
+def gpus_with(gigabytes: int) -> list[Gpu]:
+    """The GPUs that are sold as having this much memory."""
+    return [gpu for gpu, _, sizes in _TABLE if str(gigabytes) == sizes.split("|")[0]]
+
+
+def smallest_first(gpus: Iterable[Gpu]) -> list[Gpu]:
+    return sorted(dict.fromkeys(gpus), key=lambda gpu: gpu.capacity_mib)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
 
 
 def boards_like(name: str) -> list[Gpu]:

@@ -22,6 +22,7 @@ from ..protocols.configuration import OWN_WORKLOAD, Configuration, Row
 from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.planning.configuration_rows import build_configurations
 from ..protocols.planning.plan import Plan
+from ..shell.sbatch_header import Header, parse_header, read_header
 from .calibration.refusals import refusals
 from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder
@@ -36,20 +37,34 @@ LENGTH_CAPS = {
     "mean_prompt_tokens": "max_prompt_length",
     "mean_response_tokens": "max_response_length",
 }
+_ASK_FOR_GPUS = ("sbatch", "salloc", "srun")
 _VERLS_ENTRIES = ("verl.trainer.main_ppo", "verl/trainer/main_ppo.py")
 
 
 def read_script(path: Path, overrides: Sequence[str], stated: Mapping[str, Any]) -> Modelled:
     from ..frameworks.verl.scripts.installed import installed_version
-    from ..frameworks.verl.scripts.reading import read_command
     from ..frameworks.verl.scripts.settings import script_settings
 
-    script = read_command(["bash", str(path.absolute())], Path.cwd(), os.environ)
+    script = _script_at(path)
     refuse(replace(problem, place=str(path)) for problem in script.unread)
     config = script_settings(script, *overrides).config
     values = _values(config, script.overrides).overridden_by(Overrides(overrides))
     columns, stack = _read(values, stated, config, script.launch)
     return columns, stack.model_copy(update={"found_version": installed_version(script)})
+
+
+def script_headers(path: Path) -> list[Header]:
+    """What a script asks of Slurm: in its header, in its commands, and in the scripts it starts."""
+    launch = _script_at(path).launch
+    commands = (words for words in launch.commands if Path(words[0]).name in _ASK_FOR_GPUS)
+    given = [parse_header("", words[1:]) for words in commands]
+    return [read_header(path), *given, *map(read_header, launch.files[1:])]
+
+
+def _script_at(path: Path) -> "Script":
+    from ..frameworks.verl.scripts.reading import read_command
+
+    return read_command(["bash", str(path.absolute())], Path.cwd(), os.environ)
 
 
 def read_arguments(words: Sequence[str], stated: Mapping[str, Any]) -> Modelled:
@@ -67,6 +82,7 @@ def read_run(run: "PastRun", overrides: Sequence[str], stated: Mapping[str, Any]
         return read_arguments([*run.arguments, *arguments], given)
 
     columns, stack = read(overrides, stated)
+    stack = stack.noting(*run.notes)
     if not run.tokens:
         return columns, stack
     tokens = dict(run.tokens)

@@ -2,76 +2,64 @@
 
 import codecs
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..frameworks.verl.launched import as_launched, stack_overrides
-from ..frameworks.verl.overrides import Overrides
-from ..frameworks.verl.settings.reading import is_whole_launch, read_changes, read_config
-from ..protocols.configuration import OWN_WORKLOAD, REQUIRED_SETTINGS, Configuration
-from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
+from ..frameworks.verl.settings.reading import is_whole_launch
+from ..protocols.configuration import OWN_WORKLOAD
+from ..protocols.errors import refuse
 from ..protocols.planning.configuration_rows import (
-    RawRow,
-    build_configurations,
-    table_rows,
     unknown_settings,
 )
-from ..protocols.planning.load import load_plan, shipped_protocols
+from ..protocols.planning.load import shipped_protocols
 from ..protocols.reading.documents import read_document
 from ..protocols.reading.encoding import read_bytes
-from ..protocols.reading.field_types import parse_number
-from ..protocols.reading.tables import read_table
-from ..protocols.workloads import WORKLOADS
-from .advice.remedy import with_remedy
+from .advice.remedy import needs_remedy, with_remedy
 from .calibration.estimator import Estimator, Prediction
-from .calibration.measurements import exported_nodes
 from .calibration.refusals import refusals
+from .cards import AS_GIVEN, CARD_COLUMNS, Clue, choose_cards, header_clues, log_clues
 from .launches import (
-    LENGTH_CAPS,
-    cases_of,
     launch_case,
     read_arguments,
     read_run,
     read_script,
-    script_cases,
+    script_headers,
 )
 from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder
 from .metadata.model_metadata import read_metadata
 from .metadata.token_counts import count_prompt_tokens
 from .observations import calibrated_estimator, own_observations
-from .unmodelled import Modelled, modelled
+from .tables import protocol_cases, table_cases, table_columns
+from .unmodelled import Modelled
 
 _MOST_REMEDIES = 50  # each is a search of up to a few hundred predictions
-_SHORTEST_DEFAULT_CAP = min(workload.max_prompt_length for workload in WORKLOADS.values())
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".job")
 _PROTOCOL_SUFFIXES = (".json", ".yaml", ".yml")
-_NEEDED_COLUMNS = (
-    "configuration_id",
-    "model_id",
-    "gpu_count",
-    "actor_micro_batch",
-    "vllm_gpu_memory_utilization",
-)
 
 
 def predict(source: str | Path | None = None, **options: Any) -> list[Prediction]:
     """Predict the peak GPU memory of verl runs. Raises InputError for what is not modelled.
 
-    `source` is a CSV table of configurations, a protocol or a launch script. `options` are those
-    of `prepare_cases`, and any column of a configuration, which then holds for every row:
+    `source` is a CSV table of configurations, a protocol, a launch script or a log. `options` are
+    those of `prepare_cases`, and any column of a configuration, which then holds for every row:
 
         predict(model="Qwen/Qwen2.5-7B-Instruct", gpus=4, parameter_offload=True)
+
+    A row whose GPU is left open has an answer for each likely one, smallest first.
     """
-    cases, estimator = prepare_cases(source, **options)
-    predictions = [estimator.predict(case) for case in cases]
-    failing = [index for index, each in enumerate(predictions) if each.verdict == "no"]
-    for index in failing[:_MOST_REMEDIES]:
-        predictions[index] = with_remedy(cases[index], predictions[index], estimator)
+    cases, estimator = prepare_cases(source, **options, each_likely_gpu=True)
+    predictions, remedies_left = [], _MOST_REMEDIES
+    for case in cases:
+        prediction = estimator.with_longest_fit(case, estimator.predict(case))
+        if remedies_left and needs_remedy(prediction):
+            prediction, remedies_left = with_remedy(case, prediction, estimator), remedies_left - 1
+        predictions.append(prediction)
     return predictions
 
 
@@ -85,9 +73,14 @@ def prepare_cases(
     overrides: Sequence[str] = (),
     data: str | Path | None = None,
     calibrate: Iterable[str | Path] = (),
+    site_clues: Sequence[Clue] = (),
+    each_likely_gpu: bool = False,
     **columns: Any,
 ) -> tuple[list[Case], Estimator]:
-    """The cases that a user asks about, and the estimator calibrated for them."""
+    """The cases that a user asks about, and the estimator calibrated for them.
+
+    Without `each_likely_gpu` a row gives one case, whose notes say if its GPU had to be assumed.
+    """
     given = read_metadata(Path(model_metadata)) if model_metadata else {}
     if model is None and source is None and len(given) == 1:
         [model] = given
@@ -97,7 +90,7 @@ def prepare_cases(
     named = {"model_id": model, "gpu_count": gpus, **columns}
     settings = {column: value for column, value in named.items() if value is not None}
     path = None if source is None else Path(source)
-    cases = read_cases(path, overrides, settings, find_model)
+    cases = read_cases(path, overrides, settings, find_model, site_clues, each_likely_gpu)
     if data:
         count = cache(count_prompt_tokens)
         for at, case in enumerate(cases):
@@ -109,111 +102,94 @@ def prepare_cases(
     return cases, calibrated_estimator(own_observations(calibrate, find_model))
 
 
+class _Source(NamedTuple):
+    """What the user gave, read as far as it does not depend on the GPU."""
+
+    cases_on: Callable[[Mapping[str, Any]], list[Case]]  # given the GPU's columns
+    clues: Iterable[Clue] | None  # to the GPU, in their order; None if the rows name their own
+    may_be_any_gpu: bool = False  # otherwise it starts from the measured set-up
+
+
 def read_cases(
     source: Path | None,
     overrides: Sequence[str],
     settings: Mapping[str, Any],
     find_model: ModelFinder,
+    site_clues: Sequence[Clue] = (),
+    each_likely_gpu: bool = False,
 ) -> list[Case]:
     """The cases to predict. `settings` win over `overrides`, and those win over `source`."""
     refuse(unknown_settings([("settings", dict(settings))]))
     is_shipped = source and str(source) in shipped_protocols() and not source.is_file()
-    if not is_shipped and (reading := _read_own_launch(source, overrides, settings)):
-        return [launch_case(str(source or "launch"), reading, find_model)]
-    if source and (is_shipped or source.suffix.lower() in _PROTOCOL_SUFFIXES):
-        return _protocol_cases(source, overrides, settings, find_model)
-    changes, stack = modelled(read_changes(overrides, settings))
-    given = {**changes, **settings}
-    rows = _table_rows(source, given) if source else [("settings", _single_row(given))]
+    read = None if is_shipped else _own_launch(source, overrides, settings, find_model, site_clues)
+    if not read and source and (is_shipped or source.suffix.lower() in _PROTOCOL_SUFFIXES):
+        read = _Source(partial(protocol_cases, source, overrides, settings, find_model), None)
+    elif not read:
+        has_own_gpus = source and not {*CARD_COLUMNS}.isdisjoint(table_columns(source))
+        cases_on = partial(table_cases, source, overrides, settings, find_model)
+        read = _Source(cases_on, None if has_own_gpus else site_clues)
+    choice = AS_GIVEN
+    if read.clues is not None or "accelerator" in settings:
+        choice = choose_cards(
+            settings, read.clues or (), may_be_any=read.may_be_any_gpu, only_one=not each_likely_gpu
+        )
+    by_row = zip(*map(read.cases_on, choice.cards), strict=True)
+    cases = [case for on_each_gpu in by_row for case in on_each_gpu]
+    return [replace(c, stack=c.stack.noting(choice.note)) for c in cases] if choice.note else cases
 
-    def on_its_nodes(row: Configuration) -> list[Case]:
-        nodes = stack.nodes if stack.nodes > 1 else exported_nodes(row, str(source))
-        return cases_of([row], stack.model_copy(update={"nodes": nodes}), find_model)
 
-    return [case for [case] in map_or_refuse(on_its_nodes, build_configurations(rows))]
-
-
-def _read_own_launch(
-    source: Path | None, overrides: Sequence[str], settings: Mapping[str, Any]
-) -> Modelled | None:
+def _own_launch(
+    source: Path | None,
+    overrides: Sequence[str],
+    settings: Mapping[str, Any],
+    find_model: ModelFinder,
+    site_clues: Sequence[Clue],
+) -> _Source | None:
     """Read a whole launch. None for a table, a protocol, or changes to the measured launch."""
+
+    def launch(reading: Modelled, clues: Iterable[Clue], find: ModelFinder = find_model) -> _Source:
+        def cases_on(card: Mapping[str, Any]) -> list[Case]:
+            return [
+                launch_case(str(source or "launch"), ({**reading[0], **card}, reading[1]), find)
+            ]
+
+        return _Source(cases_on, clues, may_be_any_gpu=source is not None)
+
+    def script(path: Path) -> _Source:
+        from ..frameworks.verl.scripts.reading import one_reading
+
+        with one_reading():
+            reading, headers = read_script(path, overrides, settings), script_headers(path)
+        return launch(reading, chain(*map(header_clues, headers), site_clues))
+
+    def past(run: "PastRun") -> _Source:
+        clues = chain(site_clues, log_clues(run.gpu_name, run.gpu_total_mib))
+        return launch(read_run(run, overrides, settings), clues, find_model.knowing(run.models))
+
     if source is None:
         is_whole = is_whole_launch(overrides)
-        return read_arguments(overrides, settings) if is_whole else None
+        return launch(read_arguments(overrides, settings), site_clues) if is_whole else None
     suffix = source.suffix.lower()
     if suffix in _SCRIPT_SUFFIXES:
-        return read_script(source, overrides, settings)
+        return script(source)
     from ..results.logs.decoding import log_chunks  # these load slowly
-    from .past_runs import read_hydra_folder, read_log
+    from .past_runs import PastRun, read_hydra_folder, read_log
 
     if os.path.isdir(source):  # noqa: PTH112, as Path.is_dir raises for a name that is too long
-        return read_run(read_hydra_folder(source), overrides, settings)
+        return past(read_hydra_folder(source))
     if suffix in (".csv", ".tsv") or not os.path.isfile(source):  # noqa: PTH113
         return None
     if suffix in _PROTOCOL_SUFFIXES:
         document = read_document(source)
-        is_config = "actor_rollout_ref" in document
-        return modelled(read_config(document, settings, overrides)) if is_config else None
+        return past(PastRun(document)) if "actor_rollout_ref" in document else None
     if run := read_log(source):
-        return read_run(run, overrides, settings)
+        return past(run)
     start = next(log_chunks(source), b"")
     is_launch = start.startswith(b"#!") or b"actor_rollout_ref." in start
-    return read_script(source, overrides, settings) if is_launch else None
+    return script(source) if is_launch else None
 
 
 def is_script(path: Path) -> bool:
     if path.suffix.lower() in _SCRIPT_SUFFIXES:
         return True
     return read_bytes(path).removeprefix(codecs.BOM_UTF8).startswith(b"#!")
-
-
-def _table_rows(path: Path, given: Mapping[str, Any]) -> list[RawRow]:
-    """Read a table. A missing column takes its published value, but a blank cell is refused."""
-    present = read_table(path, list(Configuration.model_fields)).columns
-    required = [*_NEEDED_COLUMNS, *(column for column in REQUIRED_SETTINGS if column in present)]
-    rows = table_rows(path, [column for column in dict.fromkeys(required) if column not in given])
-    return [(place, _changed(row, given)) for place, row in rows]
-
-
-def _changed(row: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Apply changes to a row. A change to `adaptation` or `lora_rank` drops the other one."""
-    implied = {"adaptation"} if "lora_rank" in changes else set()
-    if "adaptation" in changes and "full" in str(changes["adaptation"]).lower():
-        implied.add("lora_rank")
-    return {name: value for name, value in row.items() if name not in implied} | dict(changes)
-
-
-def _single_row(given: Mapping[str, Any]) -> dict[str, Any]:
-    if "gpu_count" not in given:
-        fix = "give --model and --gpus, a table, or a launch script; see --help."
-        raise InputError(Problem("gpu_count", "is missing.", fix))
-    row = {"configuration_id": "settings", **given}
-    for mean, cap in LENGTH_CAPS.items():
-        with suppress(ValueError):  # Configuration reports a bad value later
-            if (tokens := parse_number(given.get(mean, 0))) > _SHORTEST_DEFAULT_CAP:
-                row.setdefault(cap, 2 * round(tokens))
-    # The measured token lengths apply only at the default workload's own length limits.
-    if any(cap in given for cap in LENGTH_CAPS.values()):
-        row.setdefault("workload_id", OWN_WORKLOAD)
-    return row
-
-
-def _protocol_cases(
-    source: Path, overrides: Sequence[str], settings: Mapping[str, Any], find_model: ModelFinder
-) -> list[Case]:
-    plan = load_plan(source)
-    if not plan.protocol.framework.is_modelled:
-        cause = f"runs the trainer {plan.protocol.trainer_name}, and only verl is modelled."
-        raise InputError(Problem(str(source), cause, "run it to find out."))
-    if plan.protocol.script:
-        return script_cases(plan, find_model, overrides, settings)
-    own = stack_overrides(plan.protocol.verl_overrides, plan.protocol.allocation_nodes)
-    changes, stack = modelled(read_changes([*own, *overrides]))
-    rows = []
-    given = Overrides(plan.protocol.verl_overrides)
-    for planned in plan.complete_rows:
-        row = as_launched(planned, given)
-        beside = plan.path.parent / str(row.model_id)
-        local = {"model_id": str(beside)} if (beside / "config.json").is_file() else {}
-        rows.append((str(source), _changed(row.model_dump(), {**local, **changes, **settings})))
-    return cases_of(build_configurations(rows), stack, find_model, plan.protocol.model_revision)

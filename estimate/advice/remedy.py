@@ -21,6 +21,11 @@ _MOST_CHANGES = 8
 Ladders = Callable[[Case], Iterable[list[Change]]]
 
 
+def needs_remedy(prediction: Prediction) -> bool:
+    """Whether the run is expected to fail or to pass the margin, even if that is not sure."""
+    return prediction.verdict == "no" or prediction.predicted_state != Label.WITHIN_MARGIN
+
+
 def with_remedy(case: Case, prediction: Prediction, estimator: Estimator) -> Prediction:
     """Add a remedy. Other settings are preferred to more GPUs, and a sure fit to a likely one.
 

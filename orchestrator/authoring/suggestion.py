@@ -14,9 +14,8 @@ from ...protocols.errors import InputError, Problem
 from ...protocols.planning.load import plan_from_document
 from ...protocols.planning.plan import Plan
 from ...protocols.workloads import WORKLOADS
-from ...shell.sbatch_header import read_header
 from .budget import CPUS_PER_GPU, resource_cap
-from .script_protocol import Resources, requested_gpu, script_protocol
+from .script_protocol import Resources, script_protocol
 
 _HOST_MEMORY_STEP_MIB = 32 * 1024
 _COLUMNS = {"configuration_id", *MEMORY_SETTINGS, "mean_prompt_tokens", "mean_response_tokens"}
@@ -28,13 +27,11 @@ def suggestion_with_plan(
     script: Path | None, options: Mapping[str, Any], seeds: int, path: Path
 ) -> tuple[Suggestion, Plan | None]:
     """`options` are those of `prepare_cases`. The protocol is to be stored at `path`."""
-    options, fixed = dict(options), set(options)
+    fixed = set(options)
     if script:
         if not is_script(script):
             fix = "give yours, or options alone."
             raise InputError(Problem(str(script), "is no launch script.", fix))
-        if not options.keys() & {"accelerator", "device_capacity_mib"}:
-            options["accelerator"] = requested_gpu(read_header(script))
         fixed.add("train_batch_size")  # another batch would change the script's training
     [base], estimator = prepare_cases(script, **options)
     # Without a script there is no training to keep: a size that the user gave is fixed anyway.
