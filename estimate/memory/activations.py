@@ -1,11 +1,11 @@
 """The activations of one micro batch on one GPU, in bytes. Nothing here is calibrated.
 
 Each term counts the tensors that verl and transformers hold at once: 2 bytes an element in bf16,
-4 in fp32. tests/estimate/test_activations.py checks the terms against torch's own accounting.
+4 in fp32. docs/torch.md says how the terms are checked against torch's own count.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..metadata.families import Family, family_of
 from ..metadata.model_metadata import ModelMetadata
@@ -37,27 +37,59 @@ class PassOptions:
     temperature_division: Division = "copy"
 
 
-def training_bytes(model: ModelMetadata, options: PassOptions, tokens: float) -> float:
-    """The peak of a forward and backward pass, without weights and their gradients."""
+class UpdateActivations(NamedTuple):
+    """The bytes at each point where a forward and backward pass can peak, in their order."""
+
+    logits: float  # the loss is worked out, or its gradient
+    head: float  # the gradient passes through the output head
+    final_norm: float
+    between_layers: float  # what the forward pass kept, and the gradient that goes down
+    mlp: float  # the top layer has run again, and the gradient enters its MLP
+    mlp_inputs: float  # the gradient has reached the MLP's first projections
+    freed_by_layers: float  # how much less the bottom layer finds than the top one
+
+
+class ForwardActivations(NamedTuple):
+    """The same for a pass with no gradients, which gives log-probabilities or values."""
+
+    between_layers: float
+    mlp: float
+    head: float
+    logits: float
+
+
+def update_activations(
+    model: ModelMetadata, options: PassOptions, tokens: float
+) -> UpdateActivations:
     hidden, layers = model.hidden_size, model.num_hidden_layers
-    saved = _saved_by_a_layer(model, options)
+    saved, routed = _saved_by_a_layer(model, options), _routed_width(model)
     if options.gradient_checkpointing:  # each layer keeps its input, and is run again
-        kept = 2 * hidden * (min(layers, 3) if options.activation_offload else layers)
-        in_a_layer = kept + saved + _layer_gradients(model, options)
+        each, run_again = 2 * hidden, saved
+        kept = each * (min(layers, 3) if options.activation_offload else layers)
     else:  # offload fetches one layer while it works on another
-        kept = saved * (min(layers, 2) if options.activation_offload else layers)
-        in_a_layer = kept + _layer_gradients(model, options)
+        each, run_again = saved, 0
+        kept = each * (min(layers, 2) if options.activation_offload else layers)
     before_head = kept + _saved_by_a_norm(model, options)
-    # A norm's backward pass works on several fp32 copies of its input.
-    in_final_norm = before_head + (4 if options.liger else 16) * hidden
-    in_head = tokens * (before_head + 2 * hidden) + _head_in_update(model, options, tokens)
-    return max(in_head, tokens * max(in_a_layer, in_final_norm))
+    in_layer = kept + run_again + 2 * hidden
+    mlp_gradients = max((2 if options.liger else 4) * model.token_mlp_width, 6 * routed)
+    # Of the MLP, only the gradients of gate and up are left, and those of the routed inputs.
+    mlp_left = 4 * model.token_mlp_width + 4 * routed if routed else 2 * model.token_mlp_width
+    in_logits, in_head = _head_in_update(model, options, tokens)
+    return UpdateActivations(
+        logits=tokens * before_head + in_logits,
+        head=tokens * (before_head + 2 * hidden) + in_head,
+        # A norm's backward pass works on several fp32 copies of its input.
+        final_norm=tokens * (before_head + (4 if options.liger else 16) * hidden),
+        between_layers=tokens * (kept + 2 * hidden),
+        mlp=tokens * (in_layer + mlp_gradients),
+        mlp_inputs=tokens * (in_layer - _saved_by_an_mlp(model, options) + mlp_left + 4 * hidden),
+        freed_by_layers=tokens * (kept - each),
+    )
 
 
-def inference_bytes(
+def forward_activations(
     model: ModelMetadata, options: PassOptions, tokens: float, with_entropy: bool
-) -> float:
-    """The peak of a pass with no gradients, which gives log-probabilities or values."""
+) -> ForwardActivations:
     hidden, width = model.hidden_size, model.token_mlp_width
     # The MLP holds its gate and up projections and their product. LoRA adds an output of its own.
     mlp = (8 if options.lora else 6) * width
@@ -65,9 +97,19 @@ def inference_bytes(
         mlp = (12 if options.lora else 8) * width
     if routed := _routed_width(model):
         mlp = max(8 * width + 2 * routed, 8 * routed)
-    in_a_layer = 8 * hidden + max(mlp, 8 * hidden)
-    in_head = _head_in_inference(model, options, tokens, with_entropy)
-    return max(tokens * in_a_layer, tokens * 2 * hidden + in_head)
+    in_logits, in_head = _head_in_inference(model, options, tokens, with_entropy)
+    return ForwardActivations(
+        between_layers=tokens * 4 * hidden,
+        mlp=tokens * (8 * hidden + max(mlp, 8 * hidden)),
+        head=tokens * 2 * hidden + in_head,
+        logits=in_logits,
+    )
+
+
+def inference_bytes(
+    model: ModelMetadata, options: PassOptions, tokens: float, with_entropy: bool
+) -> float:
+    return max(forward_activations(model, options, tokens, with_entropy))
 
 
 def _family(model: ModelMetadata) -> Family:
@@ -100,22 +142,22 @@ def _saved_by_a_layer(model: ModelMetadata, options: PassOptions) -> int:
     if family.fused_attention:  # the values are a view, which keeps the whole projection
         attention += 2 * query + 2 * key
     norms = family.layer_norms * _saved_by_a_norm(model, options)
-    # The MLP keeps gate, up, activation and product. Liger recomputes the activation instead.
-    mlp = (6 if options.liger else 8) * model.token_mlp_width + 4 * _routed_width(model)
-    return norms + attention + mlp
+    return norms + attention + _saved_by_an_mlp(model, options)
 
 
-def _layer_gradients(model: ModelMetadata, options: PassOptions) -> float:
-    """The bytes for each token that a layer's backward pass adds at its peak, in the MLP."""
-    width = (2 if options.liger else 4) * model.token_mlp_width
-    return 2 * model.hidden_size + max(width, 6 * _routed_width(model))
+def _saved_by_an_mlp(model: ModelMetadata, options: PassOptions) -> int:
+    """Gate, up, activation and product. Liger recomputes the activation instead."""
+    return (6 if options.liger else 8) * model.token_mlp_width + 4 * _routed_width(model)
 
 
-def _head_in_update(model: ModelMetadata, options: PassOptions, tokens: float) -> float:
+def _head_in_update(
+    model: ModelMetadata, options: PassOptions, tokens: float
+) -> tuple[float, float]:
+    """The bytes while the loss is worked out, and while the head's gradient is."""
     if options.value_head:
-        return 0
+        return 0, 0
     if options.fused_kernels:
-        return _fused_head_in_update(model, options, tokens)
+        return 0, _fused_head_in_update(model, options, tokens)
     logit = _UPDATE_LOGIT_BYTES[options.temperature_division]
     if _family(model).scaled_logits:
         logit = max(logit, 4)
@@ -129,7 +171,7 @@ def _head_in_update(model: ModelMetadata, options: PassOptions, tokens: float) -
         logit = max(logit, 6) if options.compiled_entropy else 26
     if model.capped_logits:  # the tanh keeps its result
         logit = max(logit, 4) + 2
-    return (tokens * logit + chunk) * model.vocab_size
+    return (tokens * logit + chunk) * model.vocab_size, 2 * tokens * model.vocab_size
 
 
 def _fused_head_in_update(model: ModelMetadata, options: PassOptions, tokens: float) -> float:
@@ -142,14 +184,14 @@ def _fused_head_in_update(model: ModelMetadata, options: PassOptions, tokens: fl
 
 def _head_in_inference(
     model: ModelMetadata, options: PassOptions, tokens: float, with_entropy: bool
-) -> float:
+) -> tuple[float, float]:
+    """The bytes while verl works on the logits, and while the model makes them."""
     if options.value_head:
-        return 0
+        return 0, 0
     if options.fused_kernels:  # it always works out the entropy
-        return 12 * min(tokens, _FUSED_CHUNK_TOKENS) * model.vocab_size
+        return 0, 12 * min(tokens, _FUSED_CHUNK_TOKENS) * model.vocab_size
     held = tokens * (4 if options.temperature_division == "copy" else 2)
     if with_entropy and not options.compiled_entropy:  # it makes three fp32 tensors
         held += 12 * (min(tokens, _ENTROPY_CHUNK_TOKENS) if options.entropy_chunking else tokens)
-    if model.capped_logits or _family(model).scaled_logits:
-        held = max(held, 4 * tokens)
-    return held * model.vocab_size
+    made = tokens * (4 if model.capped_logits or _family(model).scaled_logits else 2)
+    return held * model.vocab_size, made * model.vocab_size
