@@ -8,6 +8,7 @@ from typing import Any
 
 from ....estimate.advice.suggest import ranked_options
 from ....estimate.launches import script_cases
+from ....estimate.metadata.local_models import LocalModels
 from ....estimate.observations import calibrated_estimator
 from ....frameworks.verl.keys import COLUMN_KEYS, SCRIPT_COLUMN_KEYS
 from ....frameworks.verl.scripts.batches import Batches, column_problems, row_problems, why_idle
@@ -33,7 +34,7 @@ from ....protocols.planning.plan import Plan
 from ....protocols.response_lengths import RESPONSE_LENGTH
 from ....protocols.search.candidates import MAX_CANDIDATES, SPEED
 from ....slurm.site import Site
-from .found import LocalModels, find_model_shape
+from .found import find_model_shape
 from .lengths import length_axis, lengths_to_try
 from .request import BASELINE, FitRequest, held_row, parsed_row
 from .same_training import release_version, split_effects

@@ -8,6 +8,7 @@ from typing import Any
 
 from ....estimate.calibration.estimator import Prediction
 from ....estimate.launches import script_cases
+from ....estimate.metadata.local_models import LocalModels
 from ....estimate.observations import calibrated_estimator
 from ....frameworks.verl.keys import ACTOR, ROLLOUT
 from ....frameworks.verl.launched import AGENT_WORKERS, DEFAULT_AGENT_WORKERS
@@ -25,7 +26,7 @@ from ....protocols.probing.stages import (
 )
 from ....protocols.search.candidates import SPEED
 from ....protocols.vocabulary import Label
-from .found import LocalModels, ModelShape
+from .found import ModelShape
 from .request import FitRequest, parsed_row
 
 _TP_SIZE, _EAGER, _SEQUENCES = "rollout_tp_size", "enforce_eager", "max_num_seqs"
