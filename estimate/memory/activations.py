@@ -35,6 +35,9 @@ class PassOptions:
     compiled_entropy: bool = True  # use_torch_compile
     flash_cross_entropy: bool = True  # flash-attn can be imported
     temperature_division: Division = "copy"
+    padded: bool = False  # without remove-padding
+    # The responses' share of the tokens, where verl cuts them out of padded logits (before 0.8).
+    response_share: float | None = None
 
 
 class UpdateActivations(NamedTuple):
@@ -158,13 +161,17 @@ def _head_in_update(
         return 0, 0
     if options.fused_kernels:
         return 0, _fused_head_in_update(model, options, tokens)
-    logit = _UPDATE_LOGIT_BYTES[options.temperature_division]
+    logit: float = _UPDATE_LOGIT_BYTES[options.temperature_division]
+    if options.padded:  # the gradient is padded again, and the older workers' is also divided
+        logit = 6 if options.response_share is None else 4
     if _family(model).scaled_logits:
         logit = max(logit, 4)
     if not options.flash_cross_entropy:  # an fp32 log-softmax is kept
         logit = max(logit, 8 if options.temperature_division == "copy" else 6)
     chunk = 0.0
-    if options.entropy_in_loss and options.entropy_chunking:
+    if options.entropy_in_loss and options.response_share is not None:
+        logit = max(logit, 28 * options.response_share)
+    elif options.entropy_in_loss and options.entropy_chunking:
         logit = 10  # the logits, and every chunk's fp32 copy and softmax
         chunk = 0 if options.compiled_entropy else 20 * min(tokens, _ENTROPY_CHUNK_TOKENS)
     elif options.entropy_in_loss:  # compiled: the logits, and a gradient for each of their uses
@@ -191,7 +198,10 @@ def _head_in_inference(
     if options.fused_kernels:  # it always works out the entropy
         return 0, 12 * min(tokens, _FUSED_CHUNK_TOKENS) * model.vocab_size
     held = tokens * (4 if options.temperature_division == "copy" else 2)
+    used = tokens * (options.response_share or 1)
     if with_entropy and not options.compiled_entropy:  # it makes three fp32 tensors
-        held += 12 * (min(tokens, _ENTROPY_CHUNK_TOKENS) if options.entropy_chunking else tokens)
+        held += 12 * (min(used, _ENTROPY_CHUNK_TOKENS) if options.entropy_chunking else used)
+    elif options.padded:  # the tokens that count are copied out
+        held += 2 * used
     made = tokens * (4 if model.capped_logits or _family(model).scaled_logits else 2)
     return held * model.vocab_size, made * model.vocab_size

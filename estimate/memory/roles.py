@@ -60,6 +60,7 @@ def actor_role(case: Case) -> FsdpModel:
         budget_is_a_limit=release.token_budget_is_a_limit,
         sorted_by_length=sorts,
     )
+    response_share = row.max_response_length / (row.max_prompt_length + row.max_response_length)
     options = PassOptions(
         lora=row.lora_rank > 0,
         gradient_checkpointing=stack.gradient_checkpointing,
@@ -71,6 +72,8 @@ def actor_role(case: Case) -> FsdpModel:
         entropy_chunking=stack.entropy_chunking and stack.remove_padding,
         compiled_entropy=stack.torch_compile and stack.remove_padding,
         temperature_division=_temperature_division(case),
+        padded=training.padded,
+        response_share=response_share if training.padded and release.pads_to_caps else None,
     )
     return FsdpModel(
         model=case.model,
