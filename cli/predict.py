@@ -180,7 +180,8 @@ def _answer_lines(prediction: "Prediction") -> Iterator[str]:
     elif excess_mib:
         yield f"In {stage} it needs {excess_mib:,} MiB more than the limit."
     if tokens := prediction.fits_up_to_response_tokens:
-        yield f"It fits as long as responses average at most {tokens:,} tokens."
+        condition = "as long as" if prediction.verdict == "fits" else "if"
+        yield f"It fits {condition} responses average at most {tokens:,} tokens."
     if remedy := prediction.remedy:
         outcome = "fits" if remedy.verdict == "fits" else "should fit, but needs measuring"
         yield f"With this change it {outcome}, at {remedy.peak_mib:,} MiB:"

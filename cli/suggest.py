@@ -37,6 +37,7 @@ def suggest_command(
 
     Searches offload, micro batch and utilization, except for those that you give. With your
     launch SCRIPT it starts from its settings; with dynamic batches it searches the token budget.
+    It finds the GPU as `predict` does, but answers for one, which its first line names.
 
     \b
     Example:
@@ -61,9 +62,11 @@ def suggest_command(
 
     print_json(
         {
+            "accelerator": suggestion.accelerator,
             "fitting": list(map(described, suggestion.fitting)),
             "doubtful": list(map(described, suggestion.doubtful)),
             "advice": suggestion.advice,
+            "notes": suggestion.notes,
             "protocol": json.loads(plan.content) if plan else None,
             "runs": plan.run_count if plan else 0,
             "max_reserved_gpu_hours": plan.max_reserved_gpu_hours if plan else 0,
@@ -73,12 +76,13 @@ def suggest_command(
 
 def _print_suggestion(suggestion: "Suggestion", plan: "Plan | None", out: Path | None) -> None:
     if fitting := [option.prediction for option in suggestion.fitting]:
-        say("These fit, likely fastest first (mb: micro batch, util: vLLM's share):", style="bold")
+        say(f"These fit on the {suggestion.accelerator}, likely fastest first:", style="bold")
+        say("(mb: micro batch, util: vLLM's share)")
         detail = f"all {len(fitting)} settings that fit"
         whole = len(fitting) <= _FITTING_SHOWN or show_or_hint(detail)
         print_predictions(fitting if whole else fitting[:_FITTING_SHOWN])
     else:
-        say("Nothing is sure to fit.", style="bold")
+        say(f"Nothing is sure to fit on the {suggestion.accelerator}.", style="bold")
     for line in suggestion.advice:
         say(wrapped(line, indent=2))
     if suggestion.doubtful:
@@ -87,6 +91,7 @@ def _print_suggestion(suggestion: "Suggestion", plan: "Plan | None", out: Path |
         print_predictions([option.prediction for option in suggestion.to_run])
     if plan is None:
         say("There is nothing worth measuring, so there is no protocol.")
+        print_warnings(wrapped(note, indent=2, width=74) for note in suggestion.notes)
         return
     aim = "settle the doubtful settings" if suggestion.doubtful else "confirm the first setting"
     hours = plan.max_reserved_gpu_hours

@@ -4,7 +4,7 @@ Throughout, `stated` holds columns that the user gave to rlvram. They win over t
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,12 +18,14 @@ from ..frameworks.verl.settings.reading import read_config, read_launch
 from ..frameworks.verl.settings.values import Values
 from ..frameworks.verl.stack import Stack
 from ..frameworks.verl.stage_keys import STAGE_COLUMNS
+from ..frameworks.verl.which_release import Found, installed_here
 from ..protocols.configuration import OWN_WORKLOAD, Configuration, Row
 from ..protocols.errors import InputError, Problem, map_or_refuse, refuse
 from ..protocols.planning.configuration_rows import build_configurations
 from ..protocols.planning.plan import Plan
 from ..shell.sbatch_header import Header, parse_header, read_header
 from .calibration.refusals import refusals
+from .launch_objections import key_conflicts, script_objections
 from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder
 from .unmodelled import Modelled, modelled, refuse_unmodelled
@@ -42,15 +44,18 @@ _VERLS_ENTRIES = ("verl.trainer.main_ppo", "verl/trainer/main_ppo.py")
 
 
 def read_script(path: Path, overrides: Sequence[str], stated: Mapping[str, Any]) -> Modelled:
-    from ..frameworks.verl.scripts.installed import installed_version
+    from ..frameworks.verl.scripts.installed import found_for
     from ..frameworks.verl.scripts.settings import script_settings
 
     script = _script_at(path)
     refuse(replace(problem, place=str(path)) for problem in script.unread)
-    config = script_settings(script, *overrides).config
-    values = _values(config, script.overrides).overridden_by(Overrides(overrides))
-    columns, stack = _read(values, stated, config, script.launch)
-    return columns, stack.model_copy(update={"found_version": installed_version(script)})
+    settings, added = script_settings(script, *overrides), Overrides(overrides)
+    values = _values(settings.config, script.overrides).overridden_by(added)
+    typed = script.overrides.keys | added.keys
+    columns, stack = _read(values, typed, stated, settings.config, found_for(script), script.launch)
+    refused = [*script_objections(script, settings, read_header(path))]
+    refused += key_conflicts(values, stated, columns, stack)
+    return columns, _objecting(stack, *refused)
 
 
 def script_headers(path: Path) -> list[Header]:
@@ -67,22 +72,32 @@ def _script_at(path: Path) -> "Script":
     return read_command(["bash", str(path.absolute())], Path.cwd(), os.environ)
 
 
-def read_arguments(words: Sequence[str], stated: Mapping[str, Any]) -> Modelled:
+def read_arguments(
+    words: Sequence[str], stated: Mapping[str, Any], logged_version: str | None = None
+) -> Modelled:
     arguments = Overrides(words)
     config = own_config(arguments, Places(Path.cwd(), Path.cwd()))
-    return _read(_values(config, arguments), stated, config)
+    found = installed_here()._replace(
+        own=config.verl_version, own_config=config.verls_keys, logged=logged_version
+    )
+    values = _values(config, arguments)
+    columns, stack = _read(values, arguments.keys, stated, config, found)
+    return columns, _objecting(stack, *key_conflicts(values, stated, columns, stack))
 
 
 def read_run(run: "PastRun", overrides: Sequence[str], stated: Mapping[str, Any]) -> Modelled:
     """The settings of a past run, with its real lengths as far as they still apply."""
 
     def read(arguments: Sequence[str], given: Mapping[str, Any]) -> Modelled:
-        if run.config:
-            return modelled(read_config(run.config, given, arguments))
-        return read_arguments([*run.arguments, *arguments], given)
+        given = {"vllm_version": run.vllm_version, **given} if run.vllm_version else given
+        if not run.config:
+            return read_arguments([*run.arguments, *arguments], given, run.verl_version)
+        # The run may have been made elsewhere, so what is installed here says nothing of it.
+        settings = read_config(run.config, given, arguments, Found(logged=run.verl_version))
+        return modelled(settings, Overrides(arguments).keys)
 
     columns, stack = read(overrides, stated)
-    stack = stack.noting(*run.notes)
+    stack = stack.model_copy(update={"may_be_fork": True}).noting(*run.notes)
     if not run.tokens:
         return columns, stack
     tokens = dict(run.tokens)
@@ -102,24 +117,37 @@ def _values(config: OwnConfig, arguments: Overrides) -> Values:
 
 
 def _read(
-    values: Values, stated: Mapping[str, Any], config: OwnConfig, launch: "Launch | None" = None
+    values: Values,
+    typed: Collection[str],
+    stated: Mapping[str, Any],
+    config: OwnConfig,
+    found: Found,
+    launch: "Launch | None" = None,
 ) -> Modelled:
     """Read a launch, and note what had to be assumed about its configs and its script."""
-    columns, stack = modelled(read_launch(values, stated))
-    stack = stack.model_copy(update={"found_version": config.verl_version})
+    columns, stack = modelled(read_launch(values, stated, found), typed)
     if unread := ", ".join(config.missing):
-        stack = stack.differing("a config that was not read").noting(
+        stack = _objecting(
+            stack.differing("a config that was not read"),
             f"The config {unread} was not found, so verl's usual defaults are taken. "
-            "Give its folder as --config-path, or predict from a log of the run."
+            "Give its folder as --config-path, or predict from a log of the run.",
         )
     if launch:
         stack = stack.noting(*launch.assumptions)
-    if launch and launch.entry and not launch.entry.endswith(_VERLS_ENTRIES):
+    is_verls_entry = launch and launch.entry.endswith(_VERLS_ENTRIES)
+    if launch and launch.entry and not is_verls_entry:
         stack = stack.differing("an entry point other than verl's main_ppo").noting(
             "The script starts its own entry point. Defaults that no config of its own gives are "
             "taken to be verl's. A log of the run, or Hydra's output folder, has the real ones."
         )
-    return columns, stack
+    # Only a script shows all the keys and the entry point, by which a fork is told from a release.
+    is_named = stated.get("verl_version") or found.installed
+    is_release = is_verls_entry and is_named and not (found.own_config or config.users_keys)
+    return columns, stack if is_release else stack.model_copy(update={"may_be_fork": True})
+
+
+def _objecting(stack: Stack, *sentences: str) -> Stack:
+    return stack.model_copy(update={"objections": (*stack.objections, *sentences)})
 
 
 def script_cases(
@@ -134,6 +162,7 @@ def script_cases(
 
     Give `script` if it has been read already.
     """
+    from ..frameworks.verl.scripts.installed import found_for
     from ..frameworks.verl.scripts.paste import overrides_to_paste
     from ..frameworks.verl.scripts.reading import read_command
     from ..frameworks.verl.scripts.settings import script_settings
@@ -145,6 +174,7 @@ def script_cases(
     config = script_settings(script, *added).config
     scripts_values, last = _values(config, script.overrides), Overrides(added)
     refuse_unmodelled(scripts_values.overridden_by(last))
+    found, typed = found_for(script), script.overrides.keys | last.keys
 
     def case_of(row: Row) -> Case:
         # Keep the older keys that a trial sets to null, since they tell the release of verl.
@@ -152,7 +182,7 @@ def script_cases(
         changes = Overrides(each for each in pasted if not each.endswith("=null"))
         values = scripts_values.overridden_by(changes).overridden_by(last)
         given = columns_without_keys(row) | {"total_training_steps": row.total_training_steps}
-        settings = _read(values, given | dict(stated or {}), config, script.launch)
+        settings = _read(values, typed, given | dict(stated or {}), config, found, script.launch)
         return script_case(plan, settings, find_model)
 
     return map_or_refuse(case_of, plan.configurations.values())
@@ -226,9 +256,10 @@ def _checked_case(case: Case, find_model: ModelFinder) -> Case:
         try:
             found[name] = find_model(model_id, "main") if model_id else None
         except InputError:
-            stack = stack.differing(f"a {role} of unknown size").noting(
+            stack = _objecting(
+                stack.differing(f"a {role} of unknown size"),
                 f"The {role} {model_id} was not found, so it is taken as the actor's model. "
-                "--model-metadata can give its sizes."
+                "--model-metadata can give its sizes.",
             )
     case = replace(case, stack=stack, **found).with_columns(model_id=case.model.model_id)
     refuse(case_problems(case))

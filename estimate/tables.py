@@ -14,6 +14,7 @@ from ..frameworks.verl.keys import MICRO_BATCHES
 from ..frameworks.verl.launched import as_launched, stack_overrides
 from ..frameworks.verl.overrides import Overrides
 from ..frameworks.verl.settings.reading import read_changes
+from ..frameworks.verl.which_release import installed_here
 from ..protocols.configuration import OWN_WORKLOAD, REQUIRED_SETTINGS, Configuration
 from ..protocols.errors import InputError, Problem, map_or_refuse
 from ..protocols.planning.configuration_rows import RawRow, build_configurations, table_rows
@@ -49,7 +50,9 @@ def table_cases(
     card: Mapping[str, Any],
 ) -> list[Case]:
     """A case for each row of a table. With no table, the options and overrides are the one row."""
-    changes, stack = modelled(read_changes(overrides, stated))
+    changes, stack = modelled(
+        read_changes(overrides, stated, installed_here()), Overrides(overrides).keys
+    )
     given = {**changes, **stated, **card}
     if path:
         rows = _table_rows(path, given)
@@ -143,8 +146,11 @@ def protocol_cases(
         if "accelerator" in settings:  # the protocol's capacity and limit are another GPU's
             settings = dict.fromkeys(_GPU_COLUMNS) | settings
         return script_cases(plan, find_model, overrides, settings)
-    own = stack_overrides(plan.protocol.verl_overrides, plan.protocol.allocation_nodes)
-    changes, stack = modelled(read_changes([*own, *overrides]))
+    words = [
+        *stack_overrides(plan.protocol.verl_overrides, plan.protocol.allocation_nodes),
+        *overrides,
+    ]
+    changes, stack = modelled(read_changes(words, stated, installed_here()), Overrides(words).keys)
     rows = []
     given = Overrides(plan.protocol.verl_overrides)
     for planned in plan.complete_rows:

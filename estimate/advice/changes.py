@@ -1,8 +1,9 @@
 """The changes of settings among which a remedy is looked for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 from ...frameworks.verl.batch_rules import least_token_budget
@@ -13,8 +14,8 @@ from ...frameworks.verl.keys import (
     NODES,
     REF,
     ROLLOUT,
+    SETTINGS,
 )
-from ...frameworks.verl.releases import uses_legacy_trainer
 from ...frameworks.verl.search_axes import UTILIZATION
 from ...frameworks.verl.split_loss import UPDATE_COLUMNS, Effect
 from ...frameworks.verl.stack import critic_of, token_caps
@@ -28,10 +29,12 @@ from ...frameworks.verl.stage_keys import (
 from ...frameworks.verl.tunables import TUNABLE, TUNABLES
 from ...protocols.probing.stages import ACTOR_UPDATE, CRITIC_UPDATE
 from ..memory.case import Case
+from ..objections import sequences_on_a_gpu
 
 _NODE_GPUS = 8
 _UPDATE, _LOGPROB, _REFERENCE = MICRO_BATCHES
 _BUDGET = "max_tokens_per_gpu"
+_LOGPROB_BUDGET = "log_prob_max_token_len_per_gpu"
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,51 @@ class Change:
 
     @property
     def overrides(self) -> list[str]:
+        """With the usual keys. `overrides_of` knows which keys win in a launch."""
         keys = self.keys or {COLUMN_KEYS[name][0]: value for name, value in self.columns.items()}
         return [f"{key}={value}" for key, value in keys.items()]
+
+
+def changed(case: Case, changes: Iterable[Change]) -> Case:
+    return reduce(lambda each, change: change.applied_to(each), changes, case)
+
+
+def overrides_of(case: Case, changes: Sequence[Change]) -> list[str]:
+    """The changes as verl's overrides, each with the key that wins in this launch."""
+    texts = dict(text.split("=", 1) for change in changes for text in change.overrides)
+    row, winners = changed(case, changes).row, dict(case.stack.winning_keys)
+    for column in MICRO_BATCHES:
+        key, for_all_gpus = SETTINGS[column].key, SETTINGS[column].key_for_all_gpus
+        if winners.get(column) != for_all_gpus and not case.release.has_only_global_batches:
+            continue
+        # This key has to grow with the GPUs, or each one's share would shrink.
+        if key in texts or (row.gpu_count != case.row.gpu_count and not row.use_dynamic_bsz):
+            size = getattr(row, column) // _micro_batch_unit(case)
+            texts[key] = str(max(1, size) * row.gpu_count // row.sequence_parallel_size)
+            winners[column] = for_all_gpus
+    renamed = {SETTINGS[name].key: key for name, key in winners.items()}
+    return [f"{renamed.get(key, key)}={text}" for key, text in texts.items()]
+
+
+def _micro_batch_unit(case: Case) -> int:
+    """verl 0.1 counts prompts, so its micro batches hold all the responses to each."""
+    return case.row.rollout_n if case.release.has_only_global_batches else 1
+
+
+def repairs(case: Case) -> list[Change]:
+    """The changes of batch sizes without which verl may refuse the launch."""
+    row, least, found = case.row, least_token_budget(case.row), []
+    for column in MICRO_BATCHES:
+        size, sequences = getattr(row, column), sequences_on_a_gpu(case, column)
+        if sequences % size:
+            below = (each for each in range(min(size, sequences), 0, -1) if sequences % each == 0)
+            found += _ladder(column, [next(below)])
+    if row.use_dynamic_bsz and row.max_tokens_per_gpu < least:
+        found.append(Change({_BUDGET: least}))
+    for name, worker in (("logprob_token_cap", ROLLOUT), ("ref_token_cap", REF)):
+        if (getattr(case.stack, name) or least) < least:
+            found.append(Change({}, {name: least}, {f"{worker}.{_LOGPROB_BUDGET}": least}))
+    return found
 
 
 def setting_ladders(case: Case) -> Iterator[list[Change]]:
@@ -81,6 +127,8 @@ def setting_ladders(case: Case) -> Iterator[list[Change]]:
             yield from _critic_ladders(case)
         elif name in (_BUDGET, _REFERENCE) or (name == _UPDATE and row.use_dynamic_bsz):
             continue  # this run does not use it, or it changes with the other log-probability pass
+        elif name == _UPDATE:
+            yield _ladder(name, _smaller_batches(case, name, row.actor_micro_batch))
         elif own is not None and not tunable.changes_training:
             yield _ladder(name, tunable.leaner_values(own))
 
@@ -107,18 +155,23 @@ def _smaller(column: str, size: int, least: int = 1) -> list[int]:
     return [*sizes, least] if size > least else []
 
 
+def _smaller_batches(case: Case, column: str, size: int) -> list[int]:
+    unit = _micro_batch_unit(case)
+    return [unit * each for each in _smaller(column, size // unit)] if size >= unit else []
+
+
 def _logprob_ladder(case: Case) -> list[Change]:
     """The two log-probability passes peak together, so they change together."""
     row = case.row
     _, *budgets = token_caps(row, case.stack)
     if largest := max(filter(None, budgets), default=None):
-        keys = [f"{worker}.log_prob_max_token_len_per_gpu" for worker in (ROLLOUT, REF)]
+        keys = [f"{worker}.{_LOGPROB_BUDGET}" for worker in (ROLLOUT, REF)]
         names = ("logprob_token_cap", "ref_token_cap")
         return [
             Change(stack=dict.fromkeys(names, budget), keys=dict.fromkeys(keys, budget))
             for budget in _smaller(_BUDGET, largest, least_token_budget(row))
         ]
-    sizes = _smaller(_LOGPROB, max(getattr(row, _LOGPROB), getattr(row, _REFERENCE)))
+    sizes = _smaller_batches(case, _LOGPROB, max(getattr(row, _LOGPROB), getattr(row, _REFERENCE)))
     return [Change({_LOGPROB: size, _REFERENCE: size}) for size in sizes]
 
 
@@ -127,7 +180,7 @@ def _critic_ladders(case: Case) -> Iterator[list[Change]]:
     if (critic := case.stack.critic) is None or case.row.algorithm != "ppo":
         return
 
-    runner = LEGACY_TRAINER if uses_legacy_trainer(case.row) else V1_TRAINER
+    runner = LEGACY_TRAINER if case.uses_legacy_trainer else V1_TRAINER
     runner = runner if case.release.has_engine_workers else OLDER_WORKERS
 
     def change(columns: dict[str, str], value: object, splits: str = "") -> Change:

@@ -6,17 +6,25 @@ A split of the batch that changes the loss is changed only if nothing else fits.
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
-from itertools import product
+from functools import partial
 
 from ...protocols.vocabulary import Label
 from ..calibration.estimator import Estimator, Prediction, Remedy
 from ..calibration.refusals import refusals
 from ..memory.case import Case
 from ..objections import objections
-from .changes import Change, more_gpus, setting_ladders, split_effects
+from .changes import (
+    Change,
+    changed,
+    more_gpus,
+    overrides_of,
+    repairs,
+    setting_ladders,
+    split_effects,
+)
 
-_MOST_CHANGES = 8
+_MOST_ROUNDS = 3
+_WITHOUT_CACHE_MIB = 10**9  # no other saving makes up for too small a KV cache
 
 Ladders = Callable[[Case], Iterable[list[Change]]]
 
@@ -32,19 +40,28 @@ def with_remedy(case: Case, prediction: Prediction, estimator: Estimator) -> Pre
     On each number of GPUs, the splits that change the loss are held for as long as anything fits.
     """
     effects = split_effects(case)
-    for start in ([], *([change] for change in more_gpus(case))):
-        for held, sure in product([set(effects), set()] if effects else [set()], (True, False)):
-            lacking = partial(_lacking_mib, estimator, sure)
-            if changes := search_changes(case, lacking, start=start, held=held):
-                splits = {change.splits for change in changes}
-                notes = [
-                    f"This changes the training, as nothing else fits. {effect.sentences()}"
-                    if stage in splits
-                    else f"The split is left alone. {effect.sentences()}"
-                    for stage, effect in effects.items()
-                    if stage in splits or prediction.binding_stage == stage
-                ]
-                return replace(prediction, remedy=_remedy(case, changes, estimator, notes))
+
+    def search(start: list[Change], held: Collection[str], sure: bool = False) -> list[Change]:
+        return search_changes(case, partial(_lacking_mib, estimator, sure), start=start, held=held)
+
+    for gpus in ([], *([change] for change in more_gpus(case))):
+        start = [*gpus, *repairs(changed(case, gpus))]
+        if not (likely := search(start, ())):  # the laxest search, so the others would fail too
+            continue
+        held: Collection[str] = effects
+        if any(change.splits in effects for change in likely):
+            likely, held = (kept, held) if (kept := search(start, held)) else (likely, ())
+        may_be_sure = not objections(changed(case, likely))
+        changes = (may_be_sure and search(start, held, sure=True)) or likely
+        splits = {change.splits for change in changes}
+        notes = [
+            f"This changes the training, as nothing else fits. {effect.sentences()}"
+            if stage in splits
+            else f"The split is left alone. {effect.sentences()}"
+            for stage, effect in effects.items()
+            if stage in splits or prediction.binding_stage == stage
+        ]
+        return replace(prediction, remedy=_remedy(case, changes, estimator, notes))
     return prediction
 
 
@@ -58,58 +75,98 @@ def search_changes(
 ) -> list[Change]:
     """Extend `start` to changes after which `lacking_mib` is 0. Empty if none are found.
 
-    The search is greedy: it adds the most helpful change until nothing is lacking, and then drops
-    the needless ones. It skips the splits of the `held` updates, and what verl would newly refuse.
+    It makes one setting after another as lean as it can, until nothing is lacking. Then it takes
+    back all that is not needed. It skips the splits of the `held` updates, and what verl would
+    newly refuse.
     """
-    known_objections = len(objections(case))
+    base = changed(case, start)
+    known_objections = min(len(objections(case)), len(objections(base)))
 
-    def lacking_after(changes: Sequence[Change]) -> float:
-        other = changed(case, changes)
+    def lacking(other: Case) -> float:
         if any(refusals(other)) or len(objections(other)) > known_objections:
             return math.inf
         return lacking_mib(other)
 
-    def best_addition(changes: list[Change]) -> tuple[list[Change], float]:
-        best, least = changes, math.inf
-        for ladder in ladders(changed(case, changes)):
-            before = math.inf
-            for change in (each for each in ladder if each.splits not in held):
-                lacking = lacking_after([*changes, change])
-                if lacking < least:
-                    best, least = [*changes, change], lacking
-                if not lacking:
-                    return best, least
-                if before <= lacking < math.inf:
-                    break  # a larger change of this setting saves no more
-                before = min(before, lacking)
-        return best, least
+    def open_ladders(other: Case) -> list[list[Change]]:
+        allowed = (
+            [each for each in ladder if each.splits not in held] for ladder in ladders(other)
+        )
+        return list(filter(None, allowed))
 
-    changes, lacking = list(start), lacking_after(start)
-    while lacking and len(changes) < _MOST_CHANGES:
-        best, least = best_addition(changes)
-        if least >= lacking:
-            return []
-        changes, lacking = best, least
-    if lacking:
+    if not (at_start := lacking(base)):
+        return list(start)
+    if not (steps := _leaner_until_enough(base, at_start, lacking, open_ladders)):
         return []
-    for change in list(changes):
-        others = [each for each in changes if each is not change]
-        if others and not lacking_after(others):
-            changes = others
+    changes = _taken_back(base, steps, lacking)
+    for ladder in open_ladders(base) if len(changes) > 1 else ():  # one change may do
+        if not (step := _leanest(base, at_start, ladder, lacking))[1]:
+            return [*start, *_taken_back(base, [step[0]], lacking)]
+    return [*start, *changes]
+
+
+def _leaner_until_enough(
+    case: Case, least: float, lacking: Callable[[Case], float], ladders: Ladders
+) -> list[list[Change]]:
+    """For each changed setting, its ladder up to the change that is used. Empty if none do."""
+    steps = []
+    for round_ in range(_MOST_ROUNDS):
+        before = least
+        for ladder in ladders(case):
+            step, left = _leanest(case, least, ladder, lacking)
+            # A change may save memory only after another one, so at first it need only do no harm.
+            if left < least or (round_ == 0 and left == least < math.inf):
+                steps.append(step)
+                case, least = step[-1].applied_to(case), left
+            if not least:
+                return steps
+        if round_ and least == before:
+            break
+    return []
+
+
+def _leanest(
+    case: Case, now: float, ladder: list[Change], lacking: Callable[[Case], float]
+) -> tuple[list[Change], float]:
+    """The ladder up to its most helpful change, and what is lacking after that one."""
+    left = math.inf
+    while ladder and (left := lacking(ladder[-1].applied_to(case))) == math.inf:
+        ladder = ladder[:-1]
+    if left <= now:
+        return ladder, left
+    # Its end overshoots, as a budget that leaves no KV cache does.
+    best: tuple[list[Change], float] = ladder, left
+    for count, change in enumerate(ladder[:-1], 1):
+        if (left := lacking(change.applied_to(case))) == math.inf:
+            continue
+        if left >= now:
+            break
+        best, now = (ladder[:count], left), left
+    return best
+
+
+def _taken_back(
+    case: Case, steps: list[list[Change]], lacking: Callable[[Case], float]
+) -> list[Change]:
+    """Drop the needless changes, the costliest first, and make the others as small as will do."""
+    changes = [ladder[-1] for ladder in steps]
+    for at in reversed(range(len(changes))):
+        if not lacking(changed(case, changes[:at] + changes[at + 1 :])):
+            del changes[at], steps[at]
+    for at in reversed(range(len(changes))):
+        # A setting that changed twice may be back at its own value, and then needs no change.
+        for smaller in ([], *([change] for change in steps[at][:-1])):
+            if not lacking(changed(case, others := [*changes[:at], *smaller, *changes[at + 1 :]])):
+                changes = others
+                break
     return changes
-
-
-def changed(case: Case, changes: Iterable[Change]) -> Case:
-    return reduce(lambda each, change: change.applied_to(each), changes, case)
 
 
 def _remedy(
     case: Case, changes: Sequence[Change], estimator: Estimator, notes: list[str]
 ) -> Remedy:
     found = estimator.predict(changed(case, changes))
-    by_key = {text.partition("=")[0]: text for each in changes for text in each.overrides}
     settings = {name: value for each in changes for name, value in each.columns.items()}
-    return Remedy(settings, list(by_key.values()), found.verdict, found.peak_mib, notes)
+    return Remedy(settings, overrides_of(case, changes), found.verdict, found.peak_mib, notes)
 
 
 def _lacking_mib(estimator: Estimator, sure: bool, case: Case) -> float:
@@ -122,6 +179,6 @@ def _lacking_mib(estimator: Estimator, sure: bool, case: Case) -> float:
     over = sum(max(0, mib - limit) for mib in found.stages.values())
     if sure:
         over += max(0, found.upper_mib - limit)
-    if found.kv_cache_mib < found.kv_needed_mib:  # no other saving makes up for this
-        over += found.excess_mib + limit
+    if found.kv_cache_mib < found.kv_needed_mib:
+        over += found.excess_mib + _WITHOUT_CACHE_MIB
     return 1 + over

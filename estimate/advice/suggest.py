@@ -68,6 +68,8 @@ class Suggestion:
     doubtful: list[Option]  # these would rank first, and are expected but not sure to fit
     to_run: list[Option]  # the fewest that settle the doubtful ones, or confirm the best
     advice: list[str]
+    accelerator: str  # the GPU that it is for
+    notes: list[str]  # what was assumed of the launch, and what may keep it from fitting
 
 
 def suggest(
@@ -88,9 +90,19 @@ def suggest(
         notes = [f"Nothing fits with the script's {size}. {effect.sentences()}"]
     if effect and not (effect.is_sure or base.row.verl_version):
         notes.append("--verl-version names your release.")
+    fitting, doubtful = (
+        [
+            Option(each.case, estimator.with_longest_fit(each.case, each.prediction))
+            for each in found
+        ]
+        for found in (fitting, doubtful)
+    )
     to_run = [a for a in doubtful if not any(b is not a and b.covers(a) for b in doubtful)]
     advice = [] if fitting else list(_advice(base, options, estimator, fixed))
-    return Suggestion(fitting, doubtful, to_run or fitting[:1], [*notes, *advice])
+    assumed = [*base.stack.objections, *base.stack.notes]
+    return Suggestion(
+        fitting, doubtful, to_run or fitting[:1], [*notes, *advice], base.gpu.name, assumed
+    )
 
 
 def ranked_options(
@@ -126,7 +138,7 @@ def _axes(case: Case) -> dict[str, list[Any]]:
     axes[size] = TUNABLE[size].values_around(1)
     if row.use_dynamic_bsz:
         budgets = (sequences * least_token_budget(row) for sequences in axes[size])
-        axes[size] = sorted({row.max_tokens_per_gpu, *budgets})
+        axes[size] = sorted({max(row.max_tokens_per_gpu, least_token_budget(row)), *budgets})
     return axes
 
 
@@ -223,8 +235,10 @@ def _changes(base: Case, fixed: Collection[str]) -> Iterator[list[_Change]]:
         for cap in shorter
         if cap
     ]
-    if base.capacity_mib < _LARGE_GPU_MIB:
-        large = base.with_columns(device_capacity_mib=_LARGE_GPU_MIB, margin_limit_mib=None)
+    if base.capacity_mib < 0.95 * _LARGE_GPU_MIB:  # an H100 of 80 GB has a little less
+        large = base.with_columns(
+            accelerator=None, device_capacity_mib=_LARGE_GPU_MIB, margin_limit_mib=None
+        )
         yield [("Use 80 GB GPUs", large, fixed)]
 
 
