@@ -63,11 +63,11 @@ class Case:
         if (stated := row.verl_version) and stated != choice.named:  # as in a row of a table
             why = "" if last_release(stated) == stated else f"{stated} is a development version"
             return ReleaseChoice(last_release(stated), why, stated)
-        if not stated and row.workload_id in WORKLOADS and self.gpu.name == MEASURED_GPU:
-            # The study's tables name no version for this GPU.
-            if row.study or (row.lora_rank and not choice.version):
-                why = "the study ran that build on this GPU with this workload"
-                return ReleaseChoice(MEASURED_VERSION, why)
+        # The study's tables name no version for its A100.
+        is_studied = row.workload_id in WORKLOADS and self.gpu == find_gpu(MEASURED_GPU)
+        if is_studied and not stated and (row.study or (row.lora_rank and not choice.version)):
+            why = "the study ran that build on this GPU with this workload"
+            return ReleaseChoice(MEASURED_VERSION, why)
         return choice if choice.version else choice._replace(why=NOTHING_TELLS)
 
     @property

@@ -47,7 +47,8 @@ class FsdpModel:
 
 def actor_role(case: Case) -> FsdpModel:
     row, stack, release = case.row, case.stack, case.release
-    sorts = case.uses_legacy_trainer and release.legacy_trainer_sorts and stack.balances_batch
+    # The V1 trainer keeps responses in the order in which they ended, which sorts them too.
+    sorts = not case.uses_legacy_trainer or (release.legacy_trainer_sorts and stack.balances_batch)
     has_entropy = stack.entropy_coeff != 0 or stack.calculates_entropy
     update_cap, logprob_cap, _ = token_caps(row, stack)
     training = Batching(

@@ -1,4 +1,7 @@
-"""The keys that each release's `ppo_trainer` config has. tests/support/release_keys.py lists them."""
+"""The keys that each release's `ppo_trainer` config has.
+
+tests/support/release_keys.py writes the table from the real configs.
+"""
 
 import csv
 from functools import cache

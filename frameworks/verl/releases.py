@@ -56,6 +56,7 @@ class Release(NamedTuple):
     always_computes_entropy: bool = False  # in every pass, and in the loss whatever its weight
     keeps_frozen_models_on_host: bool = True  # otherwise their own param_offload decides
     reshards_frozen_root: tuple[str, ...] = ()  # after a pass, with these strategies
+    empties_cache_after_passes: bool = False
     fsdp1_can_stay_unsharded: bool = True  # otherwise only FSDP2 reads reshard_after_forward
 
     # Its rollout engine and weight sync.
@@ -72,6 +73,7 @@ class Release(NamedTuple):
     # offload_first: collect, offload, wake. collect_first: collect, wake, send, offload, wake the
     # cache. offload_last: the actor is offloaded only when the engine is whole.
     sync_order: SyncOrder = "wake_first"
+    waits_for_peers_to_wake: bool = True  # a barrier comes before the KV cache wakes
     stages_fsdp2_for_sync: bool = False  # an offloaded FSDP2 actor is loaded for the sync
     summons_only_layers: bool = False  # layered summon gathers one layer at a time, and no more
     needs_bucket_for_largest_weight: bool = False  # its weight sync cannot split a tensor
@@ -87,6 +89,7 @@ ENGINE_WORKERS: dict[str, Any] = {
     "has_engine_workers": True,
     "pads_to_caps": False,
     "reshards_frozen_root": (),
+    "sync_order": "wake_first",
     "compile_key": STACK_KEYS["torch_compile"],
     "entropy_chunking_keys": (f"{FSDP}.entropy_from_logits_with_chunking",),
 }
@@ -96,6 +99,7 @@ _BEFORE: dict[tuple[int, ...], dict[str, Any]] = {
         "token_budget_is_a_limit": False,
         "defers_gradient_reduction": "always",
         "divides_by_temperature": "copy",
+        "waits_for_peers_to_wake": False,
     },
     (0, 9): {
         "defaults": {SETTINGS["max_num_seqs"].key: "1024"},
@@ -174,6 +178,7 @@ _BEFORE: dict[tuple[int, ...], dict[str, Any]] = {
         "defaults": {"data.val_batch_size": "1312"},
         "ignores_val_batch_size": False,
         "needs_whole_prefill": False,
+        "empties_cache_after_passes": True,
         "vllm_versions": ((0, 6, 3), (0, 6, 3), (0, 8, 2)),
         "sync_order": "offload_after_rollout",
         "can_use_chosen_amd_gpus": True,

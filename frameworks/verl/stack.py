@@ -85,6 +85,7 @@ class Stack(UserModel):
     objections: tuple[str, ...] = ()  # what was not read or may be refused; it rules out `fits`
     notes: tuple[str, ...] = ()  # what was assumed, as sentences for the user
     may_be_fork: bool = False  # its verl may accept what the release refuses
+    has_trained: bool = False  # a log shows that verl accepted these very settings
     winning_keys: tuple[tuple[str, str], ...] = ()  # by column, where it is not the usual key
 
     # These decide no memory, but whether advice may change how a batch is split.
@@ -97,7 +98,14 @@ class Stack(UserModel):
     @property
     def memory_key(self) -> tuple[object, ...]:
         """Equal for two stacks that a prediction cannot tell apart."""
-        others = ("notes", "loss_settings", "release_choice", "may_be_fork", "winning_keys")
+        others = (
+            "notes",
+            "loss_settings",
+            "release_choice",
+            "may_be_fork",
+            "winning_keys",
+            "has_trained",
+        )
         own = (value for name, value in vars(self).items() if name not in others)
         return (*own, self.release_choice.changes)
 

@@ -71,12 +71,11 @@ def choose_release(stated: str | None, found: Found, keys: Keys) -> ReleaseChoic
     names = (keys.given.keys() | found.own_config.keys()) & all_keys()
     whole = _closest_to_whole_config(names)
     fitting = [whole] if whole else _accepting(names, keys)
-    has_config = bool(whole) or keys.is_config
     choice = _by_name(stated, found, fitting, bool(whole))
-    if choice is None and (has_config or NEWEST not in fitting):
-        choice = _by_keys(names, keys, fitting, "verl/" if found.own_config else "")
-        if has_config and choice.version == NEWEST and _DEFERS not in names:
-            choice = choice._replace(version="0.9.0")
+    if choice is None and (whole or keys.is_config or found.own_config):
+        choice = _by_config(names, fitting, is_own=bool(found.own_config))
+    elif choice is None and NEWEST not in fitting:
+        choice = _by_overrides(names, keys, fitting)
     choice = choice or ReleaseChoice()
     return choice._replace(changes=tuple(_changes(choice, names, keys, bool(whole)).items()))
 
@@ -106,11 +105,16 @@ def _by_name(
     return None
 
 
-def _by_keys(names: Set[str], keys: Keys, fitting: list[str], copy: str) -> ReleaseChoice:
-    if copy or keys.is_config:
-        config = f"the config of the project's own {copy}" if copy else "the run's config"
-        why = f"{config} is most like that release's"
-        return ReleaseChoice(fitting[-1], why, is_rough=len(fitting) > 1)
+def _by_config(names: Set[str], fitting: list[str], is_own: bool) -> ReleaseChoice:
+    version = fitting[-1]
+    if version == NEWEST and USE_V1 in names and _DEFERS not in names:
+        version = "0.9.0"
+    config = "the config of the project's own verl/" if is_own else "the run's config"
+    why = f"{config} is most like that release's"
+    return ReleaseChoice(version, why, is_rough=len(fitting) > 1)
+
+
+def _by_overrides(names: Set[str], keys: Keys, fitting: list[str]) -> ReleaseChoice:
     if LISTED[0] in fitting and _has_only_global_batches(keys.given):
         why = "the launch has only the micro batch keys that count all GPUs, as that release does"
         return ReleaseChoice(LISTED[0], why, is_rough=True)
