@@ -31,10 +31,19 @@ def host_request_mib(case: Case) -> float:
             # Adam has two moments, and a role that stays on the host also has its gradients there.
             elements += (3 if role.stays_on_host else 2) * role.trained_elements
         pinned += elements * role.element_bytes / role.shard_count
-    if row.free_cache_engine and row.lora_rank and not case.stack.merge_adapters:
-        pinned += case.model.parameter_count * BF16 / row.rollout_tp_size  # else vLLM drops them
+    if _engine_sleeps_on_host(case):
+        pinned += case.model.parameter_count * BF16 / row.rollout_tp_size
     pinned_mib = _PINNED_FACTOR * _gpus_on_a_node(case) * pinned / MIB
     return _HEADROOM * (host_memory_mib(case) + pinned_mib)
+
+
+def _engine_sleeps_on_host(case: Case) -> bool:
+    """From verl 0.6 on, a sleeping engine drops the weights that the next sync replaces."""
+    row, release = case.row, case.release
+    is_older = release.sync_order not in ("wake_first", "offload_first")
+    keeps_base = bool(row.lora_rank) and not case.stack.merge_adapters
+    sleeps = row.free_cache_engine or release.engine_always_sleeps
+    return sleeps and (case.stack.engine == "vllm" if is_older else keeps_base)
 
 
 def _gpus_on_a_node(case: Case) -> float:

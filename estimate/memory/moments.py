@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ...protocols.vocabulary import Stage
 from .case import Case
+from .engine import PROCESS_MIB
 from .overheads import Constants
 from .passes import pass_peaks
 from .volumes import Volumes
@@ -16,8 +17,8 @@ class Moments(NamedTuple):
     """Demand in MiB, in the order in which a run meets it. It is 0 where a run lacks the role."""
 
     load: float  # FSDP flattens its largest unit
-    start: float  # vLLM has taken its budget
-    gather: float  # vLLM's weights are awake while the actor's are collected and sent
+    start: float  # the engine has taken its budget
+    gather: float  # the actor's weights are collected, and sent to the engine's
     rollout: float
     reward: float
     logprob: float
@@ -45,15 +46,16 @@ def demand(case: Case, sizes: Volumes, constants: Constants) -> Moments:
     actor, reference, critic, scorer = sizes.actor, sizes.reference, sizes.critic, sizes.scorer
     context = constants.rocm_context_mib if case.is_amd else constants.context_mib
     base = context + constants.graph_mib_per_sequence * engine.captured_sequences
-    base += _reward_engine_resting(case, sizes)
+    base += engine.residue + _reward_engine_resting(case, sizes) + _frozen_shards(sizes)
     weights = engine.weights + engine.spare_head
     kv_cache = max(engine.kv_cache, engine.kv_needed)
     workspace = constants.prefill_share * engine.prefill
     workspace += constants.sampler_copies * engine.sampler_logits
 
     # An engine that does not sleep keeps its cache and its workspace under every later stage.
-    kept = 0 if row.free_cache_engine else kv_cache + workspace
-    training = base + (0 if row.free_cache_engine else weights + kept)
+    kept = weights + max(workspace, engine.warm_up) if engine.keeps_weights else 0
+    training = base + kept + engine.kept_cache
+    syncing = base + max(weights, kept) + sizes.transfer + constants.sync_mib
     awake = base + weights + kv_cache
     frozen = reference.left_gathered + scorer.left_gathered
     is_later_step = row.total_training_steps > 1
@@ -66,22 +68,34 @@ def demand(case: Case, sizes: Volumes, constants: Constants) -> Moments:
     reloaded = actor.shard if actor.parameter_offload and sizes.lingers else 0
     others = after - actor.resting(True) + frozen
     idle_optimizer = actor.resting(True) - actor.resting(False)
-    sending = sizes.transfer + constants.sync_mib + idle_optimizer + others
+    started = awake + engine.warm_up + actor.resting(False) + sizes.unfreed.start
+    if engine.cache_at_first_sync > engine.cache_at_sync:
+        started = max(started, syncing + engine.cache_at_first_sync)
+    not_free = max(0, lingering - actor.holes)
     # The critic loads first and then the actor. Each is offloaded only once it has loaded.
     loading_critic = critic.shard + critic.load_holes + critic.loading
     loading_actor = critic.resting(False) + actor.shard + actor.load_holes + actor.loading
     has_reward_model = scorer.gathered or sizes.reward_engine
     return Moments(
         load=context + max(loading_critic, loading_actor),
-        start=awake + actor.resting(False) + critic.resting(False),
-        gather=base + weights + kept + sending + max(0, lingering - actor.holes),
-        rollout=awake + before + (frozen if is_later_step else 0) + workspace,
+        start=started + critic.resting(False),
+        gather=syncing + engine.cache_at_sync + idle_optimizer + others + not_free,
+        rollout=awake
+        + before
+        + (frozen if is_later_step else 0)
+        + workspace
+        + sizes.unfreed.rollout,
         reward=training + before + frozen + scoring if has_reward_model else 0,
         logprob=training + before + frozen + passes.logprob,
         critic=training + actor_before + passes.critic if critic.gathered else 0,
         update=training + critic.resting(True) + passes.update + reloaded,
-        wake=awake + after + frozen + max(0, lingering - actor.holes),
+        wake=awake + after + frozen + sizes.unfreed.wake + not_free,
     )
+
+
+def _frozen_shards(sizes: Volumes) -> float:
+    """The reference's and the scorer's shards, which verl 0.1 can keep on the GPU."""
+    return sum(each.resting(False) - each.left_gathered for each in (sizes.reference, sizes.scorer))
 
 
 def _lingering_mib(case: Case, sizes: Volumes, constants: Constants) -> float:
@@ -106,9 +120,11 @@ def _reward_engine_resting(case: Case, sizes: Volumes) -> float:
 
 
 def startup_check_mib(case: Case, sizes: Volumes) -> float:
-    """The capacity below which vLLM refuses to start: its whole budget must be free."""
-    if case.stack.engine != "vllm":
+    """The capacity below which vLLM refuses to start, or 0 if this engine makes no such check."""
+    if not sizes.engine.checks_free_memory:
         return 0
-    resting = sizes.actor.resting(False) + sizes.critic.resting(False)
+    resting = sizes.actor.resting(False) + sizes.unfreed.start + sizes.critic.resting(False)
+    resting += _frozen_shards(sizes)
     unusable = case.capacity_mib - case.usable_mib + _IN_USE_AT_CHECK_MIB
+    unusable -= PROCESS_MIB if case.release.vllm_shares_process else 0
     return unusable + _reward_engine_resting(case, sizes) + resting + sizes.engine.budget

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 
 from ...frameworks.verl.releases import uses_legacy_trainer
-from .activations import inference_bytes
-from .case import MIB, Case, Outlook, defers_reduction
+from .case import Case, Outlook, defers_reduction
 from .engine import EngineVolumes, engine_volumes
-from .fsdp import Instant, RoleVolumes, role_volumes
+from .fsdp import RoleVolumes, reference_instants, role_volumes
 from .lengths import (
     expected_lengths,
     micro_batches,
@@ -21,7 +20,7 @@ from .roles import (
     reference_role,
     scorer_role,
 )
-from .weight_sync import transfer_mib
+from .weight_sync import Unfreed, trainer_at_start_mib, transfer_mib, unfreed_mib
 
 _LENGTHS = {
     Outlook.LOW: optimistic_lengths,
@@ -41,6 +40,7 @@ class Volumes:
     scorer: RoleVolumes
     reward_engine: float  # the budget of a reward model's own engine on the same GPUs
     transfer: float  # the actor's peak during a weight sync
+    unfreed: Unfreed
     lingers: bool  # the update's memory is not yet free when the engine wakes
 
 
@@ -51,9 +51,8 @@ def volumes(case: Case, outlook: Outlook = Outlook.EXPECTED) -> Volumes:
     actor = role_volumes(case, role, lengths, defers)
     if row.lora_rank and has_reference_pass(case):
         tokens, _ = micro_batches(row, lengths, reference_batching(case, role))
-        as_reference = inference_bytes(role.model, role.options, tokens, with_entropy=False) / MIB
-        instant = Instant(units=actor.gathered, activations=as_reference)
-        actor = replace(actor, forward={**actor.forward, "reference": instant})
+        as_reference = reference_instants(case, role, tokens, outlook)
+        actor = replace(actor, forward={**actor.forward, **as_reference})
     reward = case.stack.reward_model
     reward_engine_mib = 0.0
     if reward and reward.in_engine and not reward.own_gpus:
@@ -63,13 +62,19 @@ def volumes(case: Case, outlook: Outlook = Outlook.EXPECTED) -> Volumes:
     # Older releases train on NVIDIA's GPUs with budgets that leave no room for it.
     causes = case.is_amd, uses_legacy_trainer(row) and case.release.has_v1_trainer
     lingers = {Outlook.LOW: all(causes), Outlook.EXPECTED: case.is_amd, Outlook.HIGH: any(causes)}
+    reference = role_volumes(case, reference_role(case, role), lengths, defers)
+    critic = role_volumes(case, critic_role(case, role), lengths, defers)
+    scorer = role_volumes(case, scorer_role(case, role), lengths, defers)
+    found = trainer_at_start_mib(case, role, (actor, critic, reference, scorer), outlook)
+    engine = engine_volumes(case, lengths, found)
     return Volumes(
-        engine=engine_volumes(case, lengths),
+        engine=engine,
         actor=actor,
-        reference=role_volumes(case, reference_role(case, role), lengths, defers),
-        critic=role_volumes(case, critic_role(case, role), lengths, defers),
-        scorer=role_volumes(case, scorer_role(case, role), lengths, defers),
+        reference=reference,
+        critic=critic,
+        scorer=scorer,
         reward_engine=reward_engine_mib,
-        transfer=transfer_mib(case, role, actor),
+        transfer=transfer_mib(case, role, actor, engine, outlook),
+        unfreed=unfreed_mib(case, role, actor, outlook),
         lingers=lingers[outlook],
     )
