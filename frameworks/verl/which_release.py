@@ -80,6 +80,14 @@ def choose_release(stated: str | None, found: Found, keys: Keys) -> ReleaseChoic
     return choice._replace(changes=tuple(_changes(choice, names, keys, bool(whole)).items()))
 
 
+def vllm_beside(found: Found, choice: ReleaseChoice) -> str | None:
+    """The installed vLLM's version, if it can be the one that the chosen verl runs with."""
+    is_here = found.own_config or (found.installed and found.installed == choice.named)
+    oldest, _, newest = verl_release(choice.version).vllm_versions
+    is_usual = oldest[:2] <= release_of(found.installed_vllm or "")[:2] <= newest[:2]
+    return found.installed_vllm if is_here and is_usual else None
+
+
 def _by_name(
     stated: str | None, found: Found, fitting: list[str], is_whole: bool
 ) -> ReleaseChoice | None:

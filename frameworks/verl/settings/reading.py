@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ....protocols.errors import Problem
-from ....protocols.reading.field_types import parse_flag, parse_integer, parse_number
+from ....protocols.reading.field_types import parse_integer, parse_number
 from ..keys import (
     ADVANTAGE,
     FIXED_OVERRIDES,
@@ -30,10 +30,12 @@ from ..keys import (
     winning_key,
 )
 from ..overrides import Overrides
-from ..releases import NEWEST, verl_release
+from ..releases import NEWEST
 from ..split_loss import loss_settings
-from ..stack import CRITIC_TOKEN_CAP, Critic, RewardModel, Stack, element_bytes
-from ..which_release import NOTHING_TELLS, Found, Keys, choose_release
+from ..stack import Stack
+from ..which_release import NOTHING_TELLS, Found, vllm_beside
+from .columns import Columns
+from .other_models import changes_to_launched_critic, read_critic, read_reward_model
 from .values import KEY, Values, flattened, parse_count
 
 _MEASURED_VALUES = VERL_DEFAULTS | {key: str(v).lower() for key, v in FIXED_OVERRIDES.items()}
@@ -57,9 +59,6 @@ _FOLLOWERS = {
 }
 _TEMPERATURE = f"{ROLLOUT}.temperature"
 _NOTHING_FOUND = Found()
-_ROUGH_RELEASE = "a release that is known only roughly"
-_CRITIC_CAP, _V1_CRITIC_CAP = (f"critic.ppo_{x}max_token_len_per_gpu" for x in ("", "infer_"))
-_CRITIC_BATCH = "critic.ppo_micro_batch_size_per_gpu"
 
 
 class LaunchSettings(NamedTuple):
@@ -68,72 +67,6 @@ class LaunchSettings(NamedTuple):
     columns: dict[str, Any]
     stack: Stack
     values: Values  # its `problems` name each value that is unknown or invalid
-
-
-class Columns:
-    """Reads each column into `row` when it is first needed. `stated` columns win over the keys."""
-
-    def __init__(
-        self, values: Values, stated: Mapping[str, Any], found: Found, is_config: bool = False
-    ) -> None:
-        self.values, self.row = values, dict(stated)
-        given = {key: text for key, text in values.given.items() if key not in values.added}
-        version = str(stated.get("verl_version") or "").strip().removeprefix("v")
-        self.choice = choose_release(version, found, Keys(given, is_config))
-        self.release = verl_release(self.choice.version, self.choice.changes)
-        if self.choice.is_rough:
-            values.differences.append(_ROUGH_RELEASE)
-
-    def text(self, column: str) -> str:
-        if column not in self.row:
-            self.row[column] = self.values.text(winning_key(column, self.values)) or None
-        return "" if self.row[column] is None else str(self.row[column])
-
-    def count(self, column: str, fallback: int = 1) -> int:
-        with suppress(ValueError):  # Configuration reports a bad value later
-            return parse_count(self.text(column))
-        return fallback
-
-    def flag(self, column: str) -> bool:
-        with suppress(ValueError):
-            return parse_flag(self.text(column))
-        return False
-
-    @property
-    def longest_sequence_tokens(self) -> int:
-        return self.count("max_prompt_length") + self.count("max_response_length")
-
-    @property
-    def is_lora(self) -> bool:
-        if "adaptation" in self.row and "lora_rank" not in self.row:
-            return str(self.row["adaptation"]).strip().lower() == "lora"
-        return self.count("lora_rank", 0) > 0
-
-    def micro_batch(self, name: str) -> int:
-        """The sequences on each GPU, for a column or a per-GPU key. 0 if it is not set."""
-        key = winning_key(name, self.values)
-        if self.values.peek(key) == "":  # the older key may have a default
-            key = key.removesuffix("_per_gpu")
-        size = self.values.count(key)
-        if key.endswith("_per_gpu") or not size:
-            return size
-        if "gpu_count" not in self.row:
-            fix = f"give --gpus, or use {key}_per_gpu."
-            self.values.problems.append(Problem(key, "counts the sequences of all GPUs.", fix))
-            return size
-        replicas = max(1, self.count("gpu_count") // self.count("sequence_parallel_size"))
-        # 0.1 counts prompts, each with all its responses, in the passes of the actor's model.
-        counts_prompts = self.release.has_only_global_batches and key.startswith("actor_")
-        return max(1, size // replicas) * (self.count("rollout_n") if counts_prompts else 1)
-
-    def uses_token_cap(self, worker: str) -> bool:
-        """Whether `worker`, ROLLOUT or REF, computes log-probabilities in dynamic batches."""
-        return self.values.flag(f"{worker}.log_prob_use_dynamic_bsz", self.flag("use_dynamic_bsz"))
-
-    @property
-    def has_reference(self) -> bool:
-        has_kl_term = self.flag("use_kl_loss") or self.values.flag(STACK_KEYS["kl_in_reward"])
-        return has_kl_term or self.release.always_has_reference
 
 
 def is_whole_launch(arguments: Iterable[str]) -> bool:
@@ -151,16 +84,11 @@ def read_changes(
     # The stack serves rows of any kind, so the keys of LoRA and of FSDP2 are read too.
     version = {"verl_version": (stated or {}).get("verl_version")}
     columns = Columns(values, {"strategy": "fsdp2", **row, **version, "lora_rank": 1}, found)
-    sizes = dict.fromkeys(
-        ("micro_batch", "forward_micro_batch"), columns.micro_batch(_CRITIC_BATCH)
-    )
-    sizes["token_cap"] = max(values.count(_CRITIC_CAP), values.count(_V1_CRITIC_CAP))
-    critic = _critic_changes(columns) | {name: size for name, size in sizes.items() if size}
     stack = _read_stack(
         columns,
         nodes=values.count(NODES, 1),
         mini_batch_size=values.count(MINI_BATCH) if MINI_BATCH in values else None,
-        critic_changes=tuple(critic.items()),
+        critic_changes=tuple(changes_to_launched_critic(columns).items()),
     )
     return LaunchSettings(row, stack, values)
 
@@ -176,8 +104,8 @@ def read_launch(
     if columns.choice.version is None:
         columns.choice = columns.choice._replace(version=NEWEST, why=NOTHING_TELLS)
     values.defaults = {**values.defaults, **columns.release.defaults, **_own_defaults(found)}
-    if found.installed_vllm and (found.own_config or columns.choice.named == found.installed):
-        columns.row.setdefault("vllm_version", found.installed_vllm)
+    if vllm := vllm_beside(found, columns.choice):
+        columns.row.setdefault("vllm_version", vllm)
     _read_launch_columns(columns)
     mini_batch = values.count(MINI_BATCH, int(VERL_DEFAULTS[MINI_BATCH]))
     # The row's gpu_count may have replaced the launch's own, so the nodes are counted anew.
@@ -190,7 +118,7 @@ def read_launch(
         columns,
         nodes=math.ceil(columns.count("gpu_count") / node_size),
         mini_batch_size=mini_batch if mini_batch < columns.count("train_batch_size") else None,
-        critic=_read_critic(columns) if has_critic else None,
+        critic=read_critic(columns) if has_critic else None,
     ).model_copy(update={"validation_sequences": _validation_sequences(columns)})
     row = {name: value for name, value in columns.row.items() if value is not None}
     return LaunchSettings(row, stack, values)
@@ -377,7 +305,7 @@ def _read_stack(columns: Columns, **fields: Any) -> Stack:
         "max_num_batched_tokens": values.count(key["max_num_batched_tokens"]) or None,
         "logprob_token_cap": _token_cap(columns, ROLLOUT),
         "ref_token_cap": _token_cap(columns, REF) if columns.has_reference else None,
-        "reward_model": _read_reward_model(columns),
+        "reward_model": read_reward_model(columns),
         "loss_settings": tuple(sorted(loss_settings(values.peek).items())),
     }
     differences, notes = (tuple(dict.fromkeys(x)) for x in (values.differences, values.notes))
@@ -397,115 +325,3 @@ def _token_cap(columns: Columns, worker: str) -> int | None:
     # This worker keeps micro batches beside the actor's dynamic ones.
     micro_batch = columns.micro_batch(f"{worker}.log_prob_micro_batch_size_per_gpu")
     return micro_batch * columns.longest_sequence_tokens or None
-
-
-def _critic_changes(columns: Columns) -> dict[str, Any]:
-    """The fields of `Critic` whose keys have a value, apart from its batch sizes."""
-    values = columns.values
-
-    def fsdp(leaf: str) -> str:
-        """Releases keep FSDP's keys in different sections. The key that was set last wins."""
-        keys = f"critic.fsdp.{leaf}", f"critic.model.fsdp_config.{leaf}"
-        usual = f"{columns.release.critic_fsdp_section}.{leaf}"
-        return next((k for k in reversed(values.given) if k in keys and k in values), usual)
-
-    parallel = f"{columns.release.critic_parallel_section}.ulysses_sequence_parallel_size"
-    readers: dict[str, tuple[str, Any]] = {
-        "model_id": ("critic.model.path", lambda key: _other_model(values, key, "critic")),
-        "lora_rank": ("critic.model.lora_rank", values.size),
-        "parameter_offload": (fsdp("param_offload"), values.flag),
-        "optimizer_offload": (fsdp("optimizer_offload"), values.flag),
-        "gradient_checkpointing": ("critic.model.enable_gradient_checkpointing", values.flag),
-        "remove_padding": ("critic.model.use_remove_padding", values.flag),
-        "sequence_parallel_size": (parallel, lambda key: values.count(key, 1)),
-        "fsdp_size": (fsdp("fsdp_size"), lambda key: values.size(key) or -1),
-        "element_bytes": (fsdp("model_dtype"), lambda key: element_bytes(values.text(key))),
-    }
-    return {name: read(key) for name, (key, read) in readers.items() if values.peek(key) != ""}
-
-
-def _read_critic(columns: Columns) -> Critic:
-    values = columns.values
-    if "critic.model.path" not in values:
-        values.notes.append("critic.model.path is not set, so the critic is the actor's model.")
-    micro_batch = forward = 1
-    cap: int | None = None
-    forward_cap: int | None = None
-    if columns.release.has_engine_workers and not values.flag("critic.fsdp.use_dynamic_bsz", True):
-        micro_batch = values.count("critic.fsdp.micro_batch_size_per_gpu", 1)
-        forward = values.count("critic.fsdp.infer_micro_batch_size_per_gpu", 1)
-    elif columns.release.has_engine_workers:
-        forward_cap = values.count(_V1_CRITIC_CAP, CRITIC_TOKEN_CAP)
-        is_legacy = str(columns.row.get("verl_trainer")).lower() == "legacy"
-        cap = values.count(_CRITIC_CAP if is_legacy else _V1_CRITIC_CAP, CRITIC_TOKEN_CAP)
-        values.notes.append(
-            f"From verl 0.8, the critic takes up to {cap:,} tokens at once, whatever its "
-            "micro batch."
-        )
-    elif values.flag("critic.use_dynamic_bsz", columns.flag("use_dynamic_bsz")):
-        cap = values.count(_CRITIC_CAP, CRITIC_TOKEN_CAP)
-        forward_cap = values.count("critic.forward_max_token_len_per_gpu", cap)
-    else:
-        if not (micro_batch := columns.micro_batch(_CRITIC_BATCH)):
-            micro_batch = columns.count("actor_micro_batch")
-            values.notes.append(f"{_CRITIC_BATCH} is not set, and is taken as {micro_batch}.")
-        forward = columns.micro_batch("critic.forward_micro_batch_size_per_gpu") or micro_batch
-    changes = _critic_changes(columns)
-    if forward_cap != cap:
-        changes["forward_token_cap"] = forward_cap
-    return Critic(micro_batch=micro_batch, forward_micro_batch=forward, token_cap=cap, **changes)
-
-
-def _read_reward_model(columns: Columns) -> RewardModel | None:
-    values = columns.values
-
-    def key(leaf: str, older_leaf: str = "") -> str:
-        """The key that wins: verl copies the older key's value over the newer one's."""
-        older = f"reward_model.{older_leaf or leaf}"
-        return older if older in values else f"reward.reward_model.{leaf}"
-
-    if not values.flag(key("enable")):
-        return None
-    if values.flag(key("enable_resource_pool")):
-        values.notes.append("The reward model has GPUs of its own, which are not predicted.")
-        return RewardModel(own_gpus=True)
-    path = key("model_path", "model.path")
-    model_id = _other_model(values, path, "reward model")
-    if path not in values:
-        values.notes.append(f"{path} is not set, so the reward model is the actor's model.")
-    in_engine = key("rollout.name") in values or "reward.reward_model.enable" in values
-    if not values.flag("reward_model.use_reward_loop", in_engine):
-        size = columns.micro_batch("reward_model.micro_batch_size_per_gpu")
-        if values.flag("reward_model.use_dynamic_bsz", not size):
-            cap = values.count("reward_model.forward_max_token_len_per_gpu", CRITIC_TOKEN_CAP)
-            size = math.ceil(cap / columns.longest_sequence_tokens)
-        return RewardModel(
-            model_id=model_id,
-            in_engine=False,
-            micro_batch=size or 1,
-            remove_padding=values.flag("reward_model.model.use_remove_padding"),
-            parameter_offload=values.flag("reward_model.model.fsdp_config.param_offload"),
-        )
-    return RewardModel(
-        model_id=model_id,
-        parameter_offload=values.flag(key("rollout.free_cache_engine"), True),
-        tensor_parallel_size=values.count(key("rollout.tensor_model_parallel_size"), 2),
-        gpu_memory_utilization=values.typed(key("rollout.gpu_memory_utilization"), _share, 0.5),
-    )
-
-
-def _share(text: str) -> float:
-    if not 0 < (share := parse_number(text)) <= 1:
-        raise ValueError("should be above 0, and at most 1")
-    return share
-
-
-def _other_model(values: Values, key: str, role: str) -> str | None:
-    """The role's own model. None if it is the actor's, or cannot be known."""
-    actors = KEY["model_id"]
-    if values.given.get(key) == values.given.get(actors):
-        return None
-    if (path := values.peek(key)) is None:
-        values.notes.append(f"{key} is not known, so the {role} is taken as the actor's model.")
-        values.differences.append(f"a {role} of unknown size")
-    return None if path == values.peek(actors) else path or None
