@@ -175,8 +175,6 @@ _BEFORE: dict[tuple[int, ...], dict[str, Any]] = {
         "can_use_chosen_amd_gpus": False,  # 0.3 reads ROCR_VISIBLE_DEVICES, which runs lack
     },
     (0, 3): {
-        "defaults": {"data.val_batch_size": "1312"},
-        "ignores_val_batch_size": False,
         "needs_whole_prefill": False,
         "empties_cache_after_passes": True,
         "vllm_versions": ((0, 6, 3), (0, 6, 3), (0, 8, 2)),
@@ -231,9 +229,10 @@ def verl_release(version: str | None, changes: tuple[tuple[str, Any], ...] = ())
 
 def last_release(version: str) -> str:
     """The version itself, unless it is a development version that is named for a later release."""
-    if ".0.dev" not in version:
+    numbers = release_of(version)
+    if "dev" not in version or any(numbers[2:]):
         return version
-    return _LAST_RELEASE_BEFORE.get(release_of(version)[:2], version)
+    return _LAST_RELEASE_BEFORE.get(numbers[:2], version)
 
 
 def release_with_keys(keys: Container[str]) -> Release:

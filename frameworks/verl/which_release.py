@@ -102,7 +102,9 @@ def _by_name(
             continue
         # A development version lies between the last release and the one that it is named for.
         earlier = last_release(version)
-        options = [earlier, version.partition(".dev")[0]] if earlier != version else [version]
+        options = (
+            [earlier, version.partition("dev")[0].rstrip(".")] if earlier != version else [version]
+        )
         agreeing = [each for each in options if listed_release(each) in fitting]
         if agreeing or always_holds:
             chosen = (agreeing or options)[0]

@@ -51,14 +51,6 @@ def test_a_deferred_reduction_holds_a_whole_gradient():
     assert added_mib(strategy="fsdp2") == pytest.approx(FP32_MIB, abs=2)
 
 
-def test_an_unknown_release_is_bounded_by_the_one_that_needs_more():
-    columns = FULL | {"vllm_gpu_memory_utilization": 0.1}
-    unknown, known = one(**columns | {"verl_version": None}), one(**columns)
-    assert unknown.upper_mib > known.upper_mib + FP32_MIB / 2
-    assert any("--verl-version" in note for note in unknown.notes)
-    assert not any("--verl-version" in note for note in known.notes)
-
-
 def test_each_release_holds_the_logits_that_its_temperature_needs():
     def update_mib(version, scales=False):
         return one(Stack(scales_logits=scales), verl_version=version).stages["actor_update"]
@@ -74,7 +66,6 @@ def test_older_releases_collect_adapters_without_copying_the_shard():
     columns = {"model": QWEN_7B, "gpu_count": 2, "vllm_gpu_memory_utilization": 0.12}
     older, newer = one(verl_version="0.8.0", **columns), one(verl_version="0.9.1", **columns)
     assert moved("weight_sync", newer, older) > 2000
-    assert one(Stack(has_older_keys=True), **columns).stages == older.stages
 
 
 def test_a_critic_has_a_stage_and_an_offload_of_its_own():

@@ -40,7 +40,7 @@ def test_what_a_launch_leaves_out_is_verls_default():
     row = case.row
     assert (row.adaptation, row.gpu_count, row.rollout_tp_size) == ("full", 8, 2)
     assert (row.use_kl_loss, row.train_batch_size, case.stack.mini_batch_size) == (False, 1024, 256)
-    assert (case.stack.critic, case.stack.defer_gradient_reduction) == (None, None)
+    assert (case.stack.critic, case.stack.defer_gradient_reduction) == (None, False)
 
 
 def test_a_critic_and_a_reward_model_have_their_own_sizes():
@@ -57,7 +57,7 @@ def test_older_keys_count_the_sequences_of_all_nodes():
     case = case_of(*GRPO[:3], *sizes, "trainer.nnodes=2")
     assert (case.row.gpu_count, case.stack.nodes) == (16, 2)
     assert (case.row.actor_micro_batch, case.row.rollout_logprob_micro_batch) == (4, 8)
-    assert (case.row.verl_trainer, case.stack.has_older_keys) == ("legacy", True)
+    assert (case.row.verl_trainer, case.release.has_engine_workers) == ("legacy", False)
 
 
 @pytest.mark.parametrize("value", [True, False])

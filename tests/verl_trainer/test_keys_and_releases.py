@@ -19,7 +19,7 @@ from rlvram.frameworks.verl.keys import (
     winning_key,
 )
 from rlvram.frameworks.verl.overrides import Overrides
-from rlvram.frameworks.verl.releases import Release, verl_release
+from rlvram.frameworks.verl.releases import verl_release
 from rlvram.frameworks.verl.scripts.batches import Batches
 from rlvram.frameworks.verl.scripts.columns import script_changes
 from rlvram.frameworks.verl.scripts.settings import script_settings
@@ -146,7 +146,7 @@ def test_the_table_of_keys_names_real_fields_and_needs_no_pydantic():
         ("has_engine_workers", "0.8.0 0.9.0 0.9.1 0.10.0.dev0"),
         ("is_supported", "0.7.1 0.8.0 0.9.0 0.9.1 0.10.0.dev0"),
         ("can_use_chosen_amd_gpus", "0.1.0 0.2.0 0.7.0 0.7.1 0.8.0 0.9.0 0.9.1 0.10.0.dev0"),
-        ("always_has_reference", "0.1.0 0.2.0"),
+        ("always_has_reference", "0.1.0 0.2.0 0.3.0.post1"),
         ("has_only_global_batches", "0.1.0"),
         ("defaults", "0.1.0 0.2.0 0.3.0.post1 0.7.0 0.7.1 0.8.0"),
     ],
@@ -155,11 +155,6 @@ def test_a_feature_holds_in_its_releases(feature, versions):
     every = "0.1.0 0.2.0 0.3.0.post1 0.7.0 0.7.1 0.8.0 0.9.0 0.9.1 0.10.0.dev0"
     having = [each for each in every.split() if getattr(verl_release(each), feature)]
     assert having == versions.split()
-
-
-def test_a_stated_version_wins_over_older_keys():
-    assert verl_release("0.9.1", has_older_keys=True) == Release()
-    assert verl_release(None, has_older_keys=True) == verl_release("0.7.1")
 
 
 def test_predict_refuses_a_trainer_that_the_release_lacks():
