@@ -17,6 +17,7 @@ from ...protocols.reading.validation import UserModel, validate
 from ...protocols.vocabulary import Label, Stage
 
 DATA = Path(__file__).parents[1] / "data"
+ONLY_REAL = "calibrate on runs of verl on real GPUs."
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
+from ...protocols.reading.field_types import release_of
 from ...protocols.vocabulary import Label, Stage
 from ..memory.moments import STAGE_OF, Moments, startup_check_mib
 from ..memory.overheads import Constants
@@ -17,6 +18,7 @@ _MODELLED_AS: dict[str, str] = {
     Stage.CRITIC_VALUES: Stage.REFERENCE_LOGPROB,
     **({} if Stage.VALIDATION in STAGE_OF.values() else {Stage.VALIDATION: Stage.ROLLOUT}),
 }
+_FIRST_WITH_OWN_SYNC = (0, 7, 1)  # before this verl, each generation begins with the weight sync
 _SAME_PEAK = 1.01  # figures within this ratio are one peak, which a stage passed on to the next
 
 
@@ -43,21 +45,32 @@ def errors_of(observation: Observation, constants: Constants) -> Iterator[Error]
         return Error(observation, moment, modelled[moment], residual_mib, excess_mib, is_floor)
 
     def moments_in(stage: str | None) -> list[str]:
-        stage = _MODELLED_AS.get(stage or "", stage)
-        return [name for name in Moments._fields if STAGE_OF[name] == stage and modelled[name]]
+        stages = {_MODELLED_AS.get(stage or "", stage)}
+        if Stage.ROLLOUT in stages and release_of(case.verl_version) < _FIRST_WITH_OWN_SYNC:
+            stages.add(Stage.WEIGHT_SYNC)
+        return [name for name in Moments._fields if STAGE_OF[name] in stages and modelled[name]]
 
     peaks: dict[tuple[str, ...], float] = {}
     for stage, mib in observation.stages.items():
         if moments := tuple(moments_in(stage)):
             peaks[moments] = max(mib, peaks.get(moments, 0))
-    yield from (error(moments, mib, observation.is_floor) for moments, mib in peaks.items())
-    if (observation.peak_mib or 0) > _SAME_PEAK * max(peaks.values(), default=0):
+    found = [error(moments, mib, observation.is_floor) for moments, mib in peaks.items()]
+    peak_mib = observation.peak_mib
+    if peak_mib and peak_mib > _SAME_PEAK * max(peaks.values(), default=0):
         # If stages were recorded, the peak lay in one that the model lacks, such as a save.
-        yield error(Moments._fields, observation.peak_mib or 0, observation.is_floor or bool(peaks))
+        found.append(error(Moments._fields, peak_mib, observation.is_floor or bool(peaks)))
+    # No other moment can have held more than its stage did, or than the whole run.
+    most = dict.fromkeys(Moments._fields if peak_mib else (), peak_mib or 0)
+    most |= {moment: mib for moments, mib in peaks.items() for moment in moments}
+    counted = {each.moment for each in found if not each.is_floor}
+    for moment, mib in most.items():
+        if modelled[moment] > mib and moment not in counted and not observation.is_floor:
+            found.append(error([moment], mib, is_floor=False))
+    yield from found
     if observation.state == Label.MEMORY_FAILURE and not _engine_refused(observation):
         failed = moments_in(observation.failed_stage)
-        found = error(failed or Moments._fields, case.capacity_mib + 1, is_floor=True)
-        yield found if failed else found._replace(residual_mib=None)
+        failure = error(failed or Moments._fields, case.capacity_mib + 1, is_floor=True)
+        yield failure if failed else failure._replace(residual_mib=None)
 
 
 def _engine_refused(observation: Observation) -> bool:

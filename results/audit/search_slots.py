@@ -14,7 +14,7 @@ from ..store.history import History
 from .slots import DISTRUSTED, Slot
 
 # With these, the memory may not have been the run's own, or the run not of its settings.
-_MISLEADING = (
+MISLEADING = (
     *(Reason.CONTAMINATED, Reason.WRONG_GPU, Reason.WRONG_SETTINGS, Reason.PIN_CHANGED),
     *(Reason.RUNNING, *DISTRUSTED),
 )
@@ -110,7 +110,7 @@ def _lacked_memory(slot: Slot, limit_mib: float) -> bool:
     if slot.state != Label.UNRESOLVED or slot.purpose == Purpose.PROBE:
         return False
     ran_out = bool(slot.diagnosis and slot.diagnosis["kind"] == Reason.GPU_MEMORY)
-    return slot.reason not in _MISLEADING and (ran_out or (slot.partial_peak_mib or 0) > limit_mib)
+    return slot.reason not in MISLEADING and (ran_out or (slot.partial_peak_mib or 0) > limit_mib)
 
 
 def _probes(history: History, slot: Slot) -> ProbeLog | None:

@@ -37,6 +37,12 @@ def composed_config(folder: Path) -> dict[str, Any] | None:
     return next((config for config in reversed(configs) if isinstance(config, dict)), None)
 
 
+def composed_version(folder: Path) -> str | None:
+    """The version of the verl that the run of this folder imported, if it recorded one."""
+    versions = [line.get("verl_version") for _, line in json_lines(folder / SETTINGS)]
+    return next((version for version in reversed(versions) if isinstance(version, str)), None)
+
+
 def applied_columns(folder: Path) -> dict[str, dict[str, Any]] | None:
     """By key, the `value` that the run's columns gave it, and whether it `existed` in the config.
 

@@ -1,0 +1,1 @@
+"""Turn the folders that `measure`, `fit` and `run` wrote into observations."""
