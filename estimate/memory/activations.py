@@ -109,12 +109,6 @@ def forward_activations(
     )
 
 
-def inference_bytes(
-    model: ModelMetadata, options: PassOptions, tokens: float, with_entropy: bool
-) -> float:
-    return max(forward_activations(model, options, tokens, with_entropy))
-
-
 def _family(model: ModelMetadata) -> Family:
     """Find the model's family. If the metadata names none, its sizes still show what is fused."""
     fused = model.has_fused_projections

@@ -11,6 +11,7 @@ from .case import MIB, Case, Outlook
 from .fsdp_units import Reduction, Units, backward_units, forward_units, layer_units
 from .lengths import Lengths, micro_batches
 from .load_holes import load_holes_mib
+from .pools import Pools, Update, forward_pools, update_pools
 from .roles import BF16, FP32, FsdpModel
 
 
@@ -34,6 +35,9 @@ class RoleVolumes:
     # The points at which each kind of pass can peak, by name.
     forward: Mapping[str, Instant] = field(default_factory=dict)  # with no gradients
     update: Mapping[str, Instant] = field(default_factory=dict)
+    # What PyTorch's allocator reserves for those tensors, stream by stream.
+    forward_pools: Pools = field(default_factory=Pools)
+    update_pools: Pools = field(default_factory=Pools)
     left_gathered: float = 0  # a frozen model's root unit, which nothing reshards after a pass
     parameter_offload: bool = False
     optimizer_offload: bool = False
@@ -78,10 +82,12 @@ def role_volumes(case: Case, role: FsdpModel | None, lengths: Lengths, defers: b
     forward = _forward_instants(role, units, tokens, with_entropy=role.computes_entropy)
 
     update: dict[str, Instant] = {}
+    in_update = Pools()
     if role.training:
         tokens, count = micro_batches(case.row, lengths, role.training)
         gradients = trained * on_gpu
         batches = [_MicroBatch(gradients if count > 1 else 0, gradients)]
+        whole = 0.0
         if defers and count > 1:
             whole = role.trained_elements * (BF16 if units.is_fsdp1 else FP32)
             waiting = _MicroBatch(whole if count > 2 else 0, whole, Reduction(happens=False))
@@ -89,6 +95,7 @@ def role_volumes(case: Case, role: FsdpModel | None, lengths: Lengths, defers: b
         update = _backward_instants(role, units, tokens, batches)
         # On CUDA, Adam takes the roots of all its second moments at once.
         update["optimizer"] = Instant(state=2 * gradients / MIB)
+        in_update = update_pools(case, role, units, update, Update(tokens, gradients, whole))
 
     holes = 0.0
     if units.is_fsdp1 and on_gpu:  # the adapters' small shards go into the holes
@@ -103,6 +110,8 @@ def role_volumes(case: Case, role: FsdpModel | None, lengths: Lengths, defers: b
         gathered=max(each.units for each in forward.values()),
         forward=forward,
         update=update,
+        forward_pools=forward_pools(role, units, forward),
+        update_pools=in_update,
         left_gathered=0 if role.training or role.reshards_root else forward["logits"].units,
         parameter_offload=role.parameter_offload,
         optimizer_offload=role.optimizer_offload,
@@ -176,6 +185,7 @@ def _units(case: Case, role: FsdpModel, outlook: Outlook) -> Units:
         shard_count=role.shard_count,
         layer=layer,
         layer_count=model.num_hidden_layers,
+        down_projection=0 if model.has_experts else model.hidden_size * model.intermediate_size,
         root=role.root_elements + (model.hidden_size + 1 if has_value_head else 0),
         embedding=model.embedding_elements,
         head=0 if has_value_head else model.embedding_elements,

@@ -18,6 +18,7 @@ class Units:
     shard_count: int
     layer: float
     layer_count: int
+    down_projection: float  # of a dense MLP; its gradient comes first, and the experts' later
     root: float  # all that is outside the layers
     embedding: float
     head: float  # 0 for a value head; a tied head is the embedding again
@@ -153,7 +154,8 @@ def backward_units(units: Units, reduction: Reduction) -> BackwardUnits:
 
 def layer_units(units: Units, reduction: Reduction, is_top: bool) -> LayerUnits:
     layer, gradient = units.gathered(units.layer), units.gradient(units.layer)
-    previous = units.head if is_top and units.has_split_root else units.layer
+    # The top layer finds the head's reduction, and the next, which holds nearly as much, a layer's.
+    previous = max(units.layer, units.head if is_top and units.has_split_root else 0)
     unreduced = _unreduced(units, previous, reduction)
     if units.has_split_root:
         beside = units.ahead(units.layer if is_top else units.embedding)
@@ -162,8 +164,6 @@ def layer_units(units: Units, reduction: Reduction, is_top: bool) -> LayerUnits:
         # Under FSDP1 each adapter is a unit, so the next layer is fetched only after the last one.
         if is_top and (units.trained or not units.is_fsdp1):
             beside += units.ahead(units.layer)
-        if is_top and units.tied:  # no unit has been reduced yet, but the second layer finds one
-            unreduced = _unreduced(units, units.layer, reduction)
     if is_top and units.stays_gathered:
         beside += layer * max(0, units.layer_count - 2)
         beside += BF16 * units.embedding if units.has_split_root else 0
@@ -173,8 +173,7 @@ def layer_units(units: Units, reduction: Reduction, is_top: bool) -> LayerUnits:
     joined = layer + 2 * gradient if units.is_fsdp1 else unreduced + layer + gradient
     gathering = unreduced + layer + units.gathering(units.layer)
     return LayerUnits(
-        # By then a dense MLP's down projection, about a quarter of the layer, has its gradient.
-        mlp=working + merged + (0 if merged else gradient / 4),
+        mlp=working + merged + units.gradient(units.down_projection),
         mlp_inputs=working + gradient + merged * 4 / 3,
         reduced=max(beside + max(joined, _reducing(units, units.layer, reduction)), gathering),
     )
