@@ -46,7 +46,7 @@ def ceiling(case: Case, constants: Constants, doubt: Doubt = _NO_DOUBT) -> Extre
     # Some runs still hold a transfer bucket when the KV cache wakes. It was seen only above 64
     # sequences, and in single seeds, so it belongs in the bound and not in the estimate.
     if case.row.max_num_seqs > _MOST_SEQUENCES_WITHOUT_SPIKE:
-        spike = case.stack.bucket_mib
+        spike = sizes.engine.bucket
         high = high._replace(
             rollout=high.rollout + spike, wake=high.wake + (0 if sizes.lingers else spike)
         )

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...frameworks.verl.releases import uses_legacy_trainer
 from ...protocols.counts import counted
 from ...protocols.reading.field_types import release_of
 from ..gpus import GPUS
@@ -17,15 +16,15 @@ MEASURED_STACK = "verl 0.9 and 0.10 with FSDP and vLLM, on A100-40GB and MI250X"
 _MEASURED_RELEASES = {"verl": ((0, 9), (0, 10)), "vLLM": ((0, 18),)}
 _MUCH_LARGER = 1.5
 
-_OTHER_RELEASE = Doubt(context_mib=400, workspace=0.3, transfer=0.1, activations=0.05)
-_OTHER_SYNC = Doubt(transfer=0.15)
+_OTHER_RELEASE = Doubt(context_mib=400, workspace=0.3, activations=0.05)
+_OTHER_SYNC = Doubt(transfer=0.1)
 _OTHER_LAYERS = Doubt(context_mib=500, workspace=1, units=0.2, activations=0.3)
 _ANYTHING = Doubt(500, workspace=0.3, transfer=0.2, units=0.2, activations=0.2, state=0.05)
 # What a setting that the model leaves out can touch, by a pattern for its name in
 # `Stack.differences`. One that is not listed can touch anything.
 _NOT_MODELLED = {
     "multi_turn|max_model_len": Doubt(workspace=0.3),
-    "verl before": Doubt(),  # its release is a departure already
+    "known only roughly": Doubt(transfer=0.1, activations=0.1),
     "keeps its padding|calculate_entropy|sum_pi|pad_to_length": Doubt(activations=0.5),
     "forward_prefetch|use_orig_params": Doubt(units=0.3),
     "multi_stage_wake_up": _OTHER_SYNC,
@@ -52,7 +51,7 @@ def device_of(case: Case) -> tuple[str, int]:
 
 
 def other_releases(case: Case) -> tuple[str, ...]:
-    versions = {"verl": case.row.verl_version, "vLLM": case.row.vllm_version}
+    versions = {"verl": case.verl_version, "vLLM": case.row.vllm_version}
     return tuple(
         f"{package} {version}"
         for package, version in versions.items()
@@ -81,7 +80,7 @@ def _traits(case: Case) -> dict[object, Departure]:
     """Map each trait of a case to the departure to report if no measurement shares it."""
     row = case.row
     name = f"{row.accelerator or 'a GPU'} with {case.capacity_mib:,} MiB"
-    trainer = "verl's legacy trainer" if uses_legacy_trainer(row) else "verl's V1 trainer"
+    trainer = "verl's legacy trainer" if case.uses_legacy_trainer else "verl's V1 trainer"
     graphs = "vLLM in eager mode" if row.enforce_eager else "vLLM with CUDA graphs"
     # The NVIDIA and AMD runs differ in all of these at once, so each vendor stands alone.
     software = [
@@ -108,7 +107,7 @@ def _settings(case: Case) -> Iterator[Departure]:
     for applies, what, doubt in (
         (is_adapted, f"LoRA rank {row.lora_rank}", Doubt(context_mib=100, transfer=0.02)),
         (not is_adapted, "full fine-tuning", Doubt(transfer=0.1, units=0.2)),
-        (stack.engine == "sglang", "SGLang", Doubt(context_mib=1000, workspace=1, transfer=0.2)),
+        (stack.engine == "sglang", "SGLang", Doubt(workspace=1, transfer=0.1)),
         (row.algorithm == "ppo", "a critic", Doubt(context_mib=300, units=0.2)),
         (stack.reward_model is not None, "a reward model", Doubt(context_mib=1000, units=0.2)),
         (stack.nodes > 1, f"{stack.nodes} nodes", Doubt(context_mib=600)),

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
-from ...frameworks.verl.releases import uses_legacy_trainer
 from ...protocols.configuration import MEMORY_SETTINGS
 from ...protocols.vocabulary import Label, Stage
-from ..memory.case import Case, Outlook, defers_reduction
+from ..memory.case import Case, defers_reduction
 from ..memory.host import host_memory_mib, host_request_mib
 from ..memory.lengths import expected_lengths, knows_responses, pessimistic_lengths
 from ..memory.moments import STAGE_OF, Moments, demand, startup_check_mib
@@ -19,7 +18,7 @@ from ..memory.overheads import Constants
 from ..memory.volumes import volumes
 from ..objections import objections
 from .bounds import Allowances, arithmetic_floor, calibrate_allowances, calibrated_floor, ceiling
-from .constants import Observation, calibrate_constants
+from .constants import LONG_RUN_STEPS, Observation, calibrate_constants
 from .corrections import Corrections, Shift
 from .coverage import Coverage, Departure, device_of, other_releases
 from .doubts import combined
@@ -28,7 +27,6 @@ from .notes import engine_notes, evidence_notes, settings_notes
 Verdict = Literal["fits", "measure", "no"]
 
 _SHORTEST_USEFUL_TOKENS = 16  # a mean below this is no answer that anyone could use
-_ENGINE_WORKSPACE_MIB = 1500
 _settings = attrgetter(*(name for name in MEMORY_SETTINGS if name != "verl_trainer"))
 
 
@@ -89,11 +87,11 @@ class Estimator:
             calibration = calibrate_constants(tuple(training)), calibrate_allowances(training)
         self.constants, self.allowances = calibration
         self._corrections = Corrections(self.constants, sources, own)
-        seen = list(dict.fromkeys([*training, *sources, *own]))
-        # A run that ran out of memory has no peak, so it does not count as covering its settings.
-        self._coverage = Coverage([each.case for each in seen if each.peak_mib])
+        self._published = list(dict.fromkeys([*training, *sources]))
+        self._own = {each: None for each in own if each.is_whole_run}
+        self._coverage_by_steps: dict[int, Coverage] = {}
         self._measured: dict[object, list[Observation]] = defaultdict(list)
-        for each in seen:
+        for each in dict.fromkeys([*self._published, *self._own]):
             self._measured[_experiment(each.case)].append(each)
 
     def predict(self, case: Case) -> Prediction:
@@ -111,8 +109,14 @@ class Estimator:
         peak = max(stages.values())
 
         seen = self._measured.get(_experiment(case), [])
-        measured = [each for each in seen if expected_lengths(each.case.row) == lengths]
-        departures = self._coverage.departures(case)
+        # A user's own run had the real lengths of a case that states none.
+        measured = [
+            each
+            for each in seen
+            if expected_lengths(each.case.row) == lengths
+            or (each in self._own and not knows_responses(case.row))
+        ]
+        departures = self._coverage(case.row.total_training_steps).departures(case)
         bounds = self._bounds(case, departures, shifts)
         reached = [each.peak_mib + self._allowance_mib(case) for each in measured if each.peak_mib]
         upper = math.ceil(max(bounds.upper_mib, peak + self._allowance_mib(case), *reached))
@@ -200,6 +204,14 @@ class Estimator:
             longest = bisect_left(range(longest), True, _SHORTEST_USEFUL_TOKENS, key=is_unsure) - 1
         return replace(prediction, fits_up_to_response_tokens=longest)
 
+    def _coverage(self, steps: int) -> Coverage:
+        """What completed runs cover. A user's short run does not cover a long one."""
+        steps = min(steps, LONG_RUN_STEPS) if self._own else 0
+        if steps not in self._coverage_by_steps:
+            runs = [*self._published, *(each for each in self._own if each.vouches_for(steps))]
+            self._coverage_by_steps[steps] = Coverage([each.case for each in runs if each.peak_mib])
+        return self._coverage_by_steps[steps]
+
     def _allowance_mib(self, case: Case) -> float:
         return self.allowances.amd_mib if case.is_amd else self.allowances.nvidia_mib
 
@@ -214,7 +226,7 @@ class Estimator:
             lower = max(low.moments)
         else:
             low = calibrated_floor(case, self.constants)
-            lower = max(_shifted(low.moments, [shift.estimate_mib for shift in shifts])) - allowance
+            lower = max(_shifted(low.moments, [shift.lower_mib for shift in shifts])) - allowance
 
         # The engine's refusal to start is about the whole device, whatever the margin limit.
         most_checked = startup_check_mib(case, high.sizes) + doubt.context_mib + allowance
@@ -224,8 +236,7 @@ class Estimator:
         if least_checked > case.capacity_mib:
             lower = max(lower, least_checked)
 
-        # The engine takes its own workspace out of the budget before the cache.
-        kv_error_mib = self.allowances.nvidia_mib + doubt.workspace * _ENGINE_WORKSPACE_MIB
+        kv_error_mib = self.allowances.nvidia_mib
         least_spare, most_spare = sorted(each.kv_spare_mib for each in (low, high))
         if doubt.may_save:
             return _Bounds(0, upper, least_spare - kv_error_mib, math.inf)
@@ -243,7 +254,7 @@ class _Bounds(NamedTuple):
 
 def _experiment(case: Case) -> object:
     """Return a key that is equal for two cases that would be the same run."""
-    software = uses_legacy_trainer(case.row), defers_reduction(case, Outlook.EXPECTED)
+    software = case.uses_legacy_trainer, defers_reduction(case)
     settings = _settings(case.row), case.stack.memory_key, software, other_releases(case)
     return settings, case.model.parameter_count, device_of(case)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ...protocols.notes import MeasuredNote
-from ..memory.case import Case, Outlook, defers_reduction
+from ..memory.case import Case
 from ..memory.engine import EngineVolumes
 from ..memory.host import host_memory_mib, host_request_mib
 from ..memory.lengths import knows_prompts, knows_responses
@@ -28,8 +28,12 @@ def engine_notes(
         fix = "Raise rollout_tp_size"
         if enough < 1:
             fix = f"Raise vllm_gpu_memory_utilization to {math.ceil(enough * 100) / 100} or more"
+        name = "SGLang" if case.stack.engine == "sglang" else "vLLM"
+        leaves = f"leaves {max(0, engine.kv_cache):,.0f}"
+        if engine.kv_cache >= engine.kv_needed:
+            leaves = f"may leave only {max(0, engine.kv_needed - lacking_mib):,.0f}"
         yield (
-            f"vLLM's budget leaves {max(0, engine.kv_cache):,.0f} MiB for the KV cache, and one "
+            f"{name}'s budget {leaves} MiB for the KV cache, and one "
             f"sequence needs {engine.kv_needed:,.0f} MiB. {fix}."
         )
 
@@ -54,12 +58,8 @@ def settings_notes(case: Case) -> Iterator[str]:
             f"Each node needs about {round(host_memory_mib(case) / 1024, -1):.0f} GiB of host "
             f"memory. Ask for {math.ceil(request_gib / 10) * 10} GiB, to cover what is offloaded."
         )
-    depends_on_release = defers_reduction(case, Outlook.LOW) != defers_reduction(case, Outlook.HIGH)
-    if depends_on_release and (case.row.adaptation == "full" or case.row.algorithm == "ppo"):
-        yield (
-            "verl 0.9.0 keeps a whole gradient on each GPU, and 0.9.1 does not. The bounds allow "
-            "for both; give --verl-version to narrow them, or if yours is older."
-        )
+    if case.release_note:
+        yield case.release_note
     if not (knows_prompts(case.row) and knows_responses(case.row)):
         yield (
             f"For the workload {case.row.workload_id!r}, real token lengths are unknown, so the "

@@ -123,7 +123,7 @@ class Case:
         return Label.ABOVE_MARGIN if peak_mib > self.margin_limit_mib else Label.WITHIN_MARGIN
 
 
-def defers_reduction(case: Case, outlook: Outlook | None = None) -> bool:
+def defers_reduction(case: Case) -> bool:
     """Whether whole gradients wait on every GPU until an update's last micro batch."""
     when = case.release.defers_gradient_reduction
     return when == "always" or (when == "if_asked" and case.stack.defer_gradient_reduction)

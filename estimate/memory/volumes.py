@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from ...frameworks.verl.releases import uses_legacy_trainer
 from .case import Case, Outlook, defers_reduction
 from .engine import EngineVolumes, engine_volumes
 from .fsdp import RoleVolumes, reference_instants, role_volumes
@@ -46,7 +45,7 @@ class Volumes:
 
 def volumes(case: Case, outlook: Outlook = Outlook.EXPECTED) -> Volumes:
     row, lengths = case.row, _LENGTHS[outlook](case.row)
-    defers = defers_reduction(case, outlook)
+    defers = defers_reduction(case)
     role = actor_role(case)
     actor = role_volumes(case, role, lengths, defers)
     if row.lora_rank and has_reference_pass(case):
@@ -60,7 +59,7 @@ def volumes(case: Case, outlook: Outlook = Outlook.EXPECTED) -> Volumes:
     # Memory that lingers after an update was seen only on AMD GPUs under verl 0.9's legacy trainer.
     # Both trainers share the weight sync, so the estimate blames the GPU, and the bounds either.
     # Older releases train on NVIDIA's GPUs with budgets that leave no room for it.
-    causes = case.is_amd, uses_legacy_trainer(row) and case.release.has_v1_trainer
+    causes = case.is_amd, case.uses_legacy_trainer and case.release.has_v1_trainer
     lingers = {Outlook.LOW: all(causes), Outlook.EXPECTED: case.is_amd, Outlook.HIGH: any(causes)}
     reference = role_volumes(case, reference_role(case, role), lengths, defers)
     critic = role_volumes(case, critic_role(case, role), lengths, defers)

@@ -1,7 +1,6 @@
 """Other people's runs get a verdict, and never the wrong one."""
 
 import pytest
-
 from support.field_runs import WRONG_VERDICT, field_runs, predict_run
 
 
