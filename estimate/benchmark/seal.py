@@ -53,7 +53,7 @@ def _sealed(
 ) -> _ByMethod:
     own = own_observations(calibrate, find_model)
     ours = baselines.answers_of(calibrated_estimator(own), cases)
-    measured = [*own, *benchmark_observations()]
+    measured = [*(each for each in own if each.is_whole_run), *benchmark_observations()]
     answers = {"rlvram": ours} | {each.__name__: each(measured, cases) for each in _BASELINES}
     marks = [{"retrospective": each.retrospective} for each in ours]
     sealed: _ByMethod = {method: {} for method in answers}

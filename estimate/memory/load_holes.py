@@ -6,7 +6,8 @@ allocator cuts the shard from a freed bucket, and cannot return the rest of that
 shard leaves the GPU. This module replays those allocations.
 """
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -65,18 +66,28 @@ def _free(*blocks: tuple[_Segment, int]) -> None:
 
 def load_holes_mib(model: ModelMetadata, gpu_count: int, element_bytes: int) -> float:
     """Reserved but unused memory beside a resident shard, on the ranks that receive the model."""
+    return room_in_holes_mib(model, gpu_count, element_bytes, tensor_bytes=0)
+
+
+def room_in_holes_mib(
+    model: ModelMetadata, gpu_count: int, element_bytes: int, tensor_bytes: float
+) -> float:
+    """How much of the holes tensors of one size fill. Half a tensor of each hole stays empty."""
     if model.tie_word_embeddings or gpu_count == 1:
         return 0.0
     norm = model.hidden_size
     layer = [rows * columns for rows, columns in model.linear_shapes(model.has_fused_projections)]
     root = (model.embedding_elements, norm, model.embedding_elements)
-    units = ((*layer, norm, norm),) * model.num_hidden_layers + (root,)
-    return _replay(units, gpu_count, element_bytes) / 2**20
+    holes = _replay((*layer, norm, norm), model.num_hidden_layers, root, gpu_count, element_bytes)
+    return sum(count * max(0, size - tensor_bytes / 2) for size, count in holes.items()) / 2**20
 
 
 @lru_cache(maxsize=256)
-def _replay(units: tuple[tuple[int, ...], ...], gpu_count: int, element_bytes: int) -> float:
+def _replay(
+    layer: tuple[int, ...], layers: int, root: tuple[int, ...], gpu_count: int, element_bytes: int
+) -> Mapping[float, int]:
+    """The number of holes of each size in bytes."""
     allocator = _CachingAllocator()
-    for unit in units:
+    for unit in (*[layer] * layers, root):
         allocator.load_unit([elements * element_bytes for elements in unit], gpu_count)
-    return sum(segment.free_bytes for segment in allocator.segments)
+    return Counter(segment.free_bytes for segment in allocator.segments)
