@@ -44,6 +44,7 @@ class UpdateActivations(NamedTuple):
     """The bytes at each point where a forward and backward pass can peak, in their order."""
 
     logits: float  # the loss is worked out, or its gradient
+    scaling: float  # the gradient passes through the model's own scaling of the logits, if any
     head: float  # the gradient passes through the output head
     final_norm: float
     between_layers: float  # what the forward pass kept, and the gradient that goes down
@@ -78,8 +79,11 @@ def update_activations(
     # Of the MLP, only the gradients of gate and up are left, and those of the routed inputs.
     mlp_left = 4 * model.token_mlp_width + 4 * routed if routed else 2 * model.token_mlp_width
     in_logits, in_head = _head_in_update(model, options, tokens)
+    scaling = 6 if model.capped_logits else 4 if _family(model).scaled_logits else 0
+    is_scaled = scaling and in_logits
     return UpdateActivations(
         logits=tokens * before_head + in_logits,
+        scaling=tokens * (before_head + scaling * model.vocab_size) if is_scaled else 0,
         head=tokens * (before_head + 2 * hidden) + in_head,
         # A norm's backward pass works on several fp32 copies of its input.
         final_norm=tokens * (before_head + (4 if options.liger else 16) * hidden),
@@ -158,8 +162,6 @@ def _head_in_update(
     logit: float = _UPDATE_LOGIT_BYTES[options.temperature_division]
     if options.padded:  # the gradient is padded again, and the older workers' is also divided
         logit = 6 if options.response_share is None else 4
-    if _family(model).scaled_logits:
-        logit = max(logit, 4)
     if not options.flash_cross_entropy:  # an fp32 log-softmax is kept
         logit = max(logit, 8 if options.temperature_division == "copy" else 6)
     chunk = 0.0

@@ -156,6 +156,8 @@ def _backward_instants(
             ("final_norm", top, outside.final_norm, active.final_norm),
             ("embedding", end, outside.embedding, active.between_layers - active.freed_by_layers),
         ]
+        if active.scaling:
+            points.append(("scaling", 0, outside.scaling, active.scaling))
         if outside.head_reduced:
             points.append(("head_reduced", 0, outside.head_reduced, active.between_layers))
         for is_top, done, freed in (True, top, 0), (False, end - layer, active.freed_by_layers):

@@ -67,6 +67,7 @@ class BackwardUnits(NamedTuple):
     """The bytes at the points of a backward pass. The top and bottom layers have their own."""
 
     logits: float
+    scaling: float
     head: float
     head_reduced: float
     final_norm: float
@@ -132,6 +133,7 @@ def backward_units(units: Units, reduction: Reduction) -> BackwardUnits:
         in_embedding = _unreduced(units, units.layer, reduction) + 2 * BF16 * units.embedding
         return BackwardUnits(
             logits=logits,
+            scaling=logits,
             head=in_head,
             head_reduced=others + _reducing(units, units.head, reduction, one_tensor=True),
             final_norm=others + _unreduced(units, units.head, reduction),
@@ -145,6 +147,7 @@ def backward_units(units: Units, reduction: Reduction) -> BackwardUnits:
     in_embedding += _unreduced(units, units.layer, reduction)
     return BackwardUnits(
         logits=logits,
+        scaling=root + layers,
         head=in_head,
         head_reduced=0,
         final_norm=root + layers + head_gradient,

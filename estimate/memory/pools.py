@@ -123,7 +123,7 @@ def _computed_in_update(units: Units, name: str, held: float) -> float:
         merged *= name in _IN_A_LAYER
     else:
         merged *= units.layer_count
-    if name == "logits":
+    if name in ("logits", "scaling"):
         return merged
     return merged + head + _LAYER_GRADIENTS.get(name, 0) * units.gradient(units.layer)
 
