@@ -72,10 +72,10 @@ def choose_release(stated: str | None, found: Found, keys: Keys) -> ReleaseChoic
     whole = _closest_to_whole_config(names)
     fitting = [whole] if whole else _accepting(names, keys)
     choice = _by_name(stated, found, fitting, bool(whole))
-    if choice is None and (whole or keys.is_config or found.own_config):
+    if choice is None and (whole or found.own_config or (keys.is_config and NEWEST in fitting)):
         choice = _by_config(names, fitting, is_own=bool(found.own_config))
     elif choice is None and NEWEST not in fitting:
-        choice = _by_overrides(names, keys, fitting)
+        choice = _by_some_keys(names, keys, fitting)
     choice = choice or ReleaseChoice()
     return choice._replace(changes=tuple(_changes(choice, names, keys, bool(whole)).items()))
 
@@ -124,7 +124,7 @@ def _by_config(names: Set[str], fitting: list[str], is_own: bool) -> ReleaseChoi
     return ReleaseChoice(version, why, is_rough=len(fitting) > 1)
 
 
-def _by_overrides(names: Set[str], keys: Keys, fitting: list[str]) -> ReleaseChoice:
+def _by_some_keys(names: Set[str], keys: Keys, fitting: list[str]) -> ReleaseChoice:
     if LISTED[0] in fitting and _has_only_global_batches(keys.given):
         why = "the launch has only the micro batch keys that count all GPUs, as that release does"
         return ReleaseChoice(LISTED[0], why, is_rough=True)

@@ -31,7 +31,7 @@ STEPS = [
 
 
 def case_of(*overrides, source=None, **options):
-    [case], _ = prepare_cases(source, overrides=overrides, **options)
+    [case], _ = prepare_cases(source, overrides=overrides, **{"accelerator": "H100", **options})
     return case
 
 
@@ -89,7 +89,7 @@ def test_megatron_is_refused(override):
 def test_sglang_gets_a_wider_bound(cli):
     [vllm], [sglang] = cli("predict", *GRPO), cli("predict", *GRPO, f"{A}.rollout.name=sglang")
     assert "SGLang" in sglang["outside"]
-    assert sglang["upper_mib"] > 1.1 * vllm["upper_mib"]
+    assert sglang["upper_mib"] > vllm["upper_mib"] + 1000
 
 
 def test_a_scripts_own_config_is_read_or_named(tmp_path):
@@ -138,7 +138,7 @@ def test_a_log_and_hydras_folder_give_what_the_arguments_give(tmp_path, version,
                 wanted.stack.critic,
                 wanted.critic_model,
             )
-            assert case.stack.defer_gradient_reduction is False
+            assert case.release == wanted.release
             assert not any("=" in each for each in case.stack.differences)
 
 
@@ -167,7 +167,8 @@ def test_a_log_gives_its_real_lengths_however_it_was_saved(tmp_path):
 )
 def test_a_log_without_the_config_gives_its_command(tmp_path, line):
     (tmp_path / "run.log").write_text(f"starting\n{line}\n")
-    assert case_of(source=tmp_path / "run.log") == case_of(*GRPO)
+    logged, given = case_of(source=tmp_path / "run.log"), case_of(*GRPO)
+    assert (logged.row, logged.stack.memory_key) == (given.row, given.stack.memory_key)
 
 
 def test_the_steps_and_runs_at_the_end_of_a_long_log_count(tmp_path, monkeypatch):

@@ -143,6 +143,12 @@ def test_a_projects_own_config_beats_its_version_and_gives_the_defaults(tmp_path
     assert "project's own verl/" in case.release_note
 
 
+def test_a_few_keys_of_a_config_show_the_release_only_roughly():
+    case = as_case(read_config({"data": {"train_batch_size": 64}}, {}, words(f"{BASE} {PER_GPU}")))
+    assert (case.verl_version, len(case.stack.differences)) == ("0.8.0", 1)
+    assert "a config without trainer.use_v1" in case.release_note
+
+
 def test_the_installed_vllm_counts_only_beside_a_verl_that_can_use_it():
     def vllm(**found):
         return case_of(**found).row.vllm_version
