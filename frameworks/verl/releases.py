@@ -199,7 +199,11 @@ _BEFORE: dict[tuple[int, ...], dict[str, Any]] = {
     },
 }
 # From 0.7, verl's main branch is named for the release to come. Before, it kept the last one's.
-_LAST_RELEASE_BEFORE = {(0, 7): "0.6.1", (0, 8): "0.7.1", (0, 9): "0.8.0"}
+_LAST_RELEASE_BEFORE: dict[tuple[int, ...], str] = {
+    (0, 7): "0.6.1",
+    (0, 8): "0.7.1",
+    (0, 9): "0.8.0",
+}
 
 # A launch that sets a key with one of these prefixes is for a release before 0.8.
 KEYS_BEFORE_0_8 = (

@@ -62,11 +62,11 @@ def read(tmp_path):
 def test_a_script_predicts_like_its_settings_with_verls_defaults(cli, tmp_path):
     script = tmp_path / "run.sh"
     script.write_text(SCRIPT, newline="\r\n")
-    [read_from] = cli("predict", script, "trainer.n_gpus_per_node=2")
+    [read_from] = cli("predict", script, "trainer.n_gpus_per_node=2", "--accelerator=H100")
     flags = (
         "--model Qwen/Qwen2.5-3B-Instruct --gpus 2 --batch-size 64 --rollout-n 4 --steps 100 "
         "--max-prompt-length 512 --max-response-length 2048 "
-        "--utilization 0.5 --tensor-parallel 2 --max-num-seqs 256"
+        "--utilization 0.5 --tensor-parallel 2 --max-num-seqs 256 --accelerator H100"
     )
     assert [read_from | {"configuration_id": "settings"}] == cli("predict", *flags.split())
 

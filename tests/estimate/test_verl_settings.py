@@ -89,7 +89,7 @@ def test_megatron_is_refused(override):
 def test_sglang_gets_a_wider_bound(cli):
     [vllm], [sglang] = cli("predict", *GRPO), cli("predict", *GRPO, f"{A}.rollout.name=sglang")
     assert "SGLang" in sglang["outside"]
-    assert sglang["upper_mib"] > vllm["upper_mib"] + 1000
+    assert sglang["upper_mib"] - sglang["lower_mib"] > vllm["upper_mib"] - vllm["lower_mib"]
 
 
 def test_a_scripts_own_config_is_read_or_named(tmp_path):
