@@ -76,7 +76,7 @@ def choose_cards(
     if "device_capacity_mib" in stated or (name and len(sizes_of(name)) < 2):
         return AS_GIVEN
     named = [_named(f"the name {name}", [name])] if name else []
-    gpus, notes = _narrowed(chain(named, clues, _this_machine()))
+    gpus, notes = narrowed(chain(named, clues, _this_machine()))
     if not (gpus or may_be_any):
         return Choice([{}], " ".join(notes))
     is_open = not gpus
@@ -90,13 +90,15 @@ def choose_cards(
         chosen = _MEASURED if is_open and _MEASURED in gpus else gpus[0]
         others = "" if is_open else f"It may be the {' or '.join(gpu.name for gpu in gpus)}. "
         notes.append(f"{others}The {chosen.name} is assumed; --accelerator names another.")
+        if is_open and chosen == _MEASURED:  # a row that names no GPU means this one
+            return Choice([{}], " ".join(notes))
         gpus = [chosen]
     elif len(gpus) > 1:
         notes.append("Each likely one has an answer; --accelerator names one, with its size.")
     return Choice.of(gpus, " ".join(notes))
 
 
-def _narrowed(clues: Iterable[Clue]) -> tuple[list[Gpu], list[str]]:
+def narrowed(clues: Iterable[Clue]) -> tuple[list[Gpu], list[str]]:
     """The GPUs that the clues leave, with sentences on where they come from."""
     possible, likely, used, remarks = list[Gpu](), list[Gpu](), list[str](), list[str]()
     for clue in clues:

@@ -39,6 +39,11 @@ LENGTH_CAPS = {
     "mean_prompt_tokens": "max_prompt_length",
     "mean_response_tokens": "max_response_length",
 }
+# These columns describe a run and its GPU, and change nothing that verl is given.
+_NO_SETTINGS = {
+    *(*LENGTH_CAPS, "longest_prompt_tokens", "model_id", "verl_version", "vllm_version"),
+    *("accelerator", "device_capacity_mib", "margin_limit_mib"),
+}
 _ASK_FOR_GPUS = ("sbatch", "salloc", "srun")
 _VERLS_ENTRIES = ("verl.trainer.main_ppo", "verl/trainer/main_ppo.py")
 
@@ -97,7 +102,9 @@ def read_run(run: "PastRun", overrides: Sequence[str], stated: Mapping[str, Any]
         return modelled(settings, Overrides(arguments).keys)
 
     columns, stack = read(overrides, stated)
-    stack = stack.model_copy(update={"may_be_fork": True}).noting(*run.notes)
+    is_as_run = not overrides and stated.keys() <= _NO_SETTINGS
+    known = {"may_be_fork": True, "has_trained": is_as_run and bool(run.steps or run.tokens)}
+    stack = stack.model_copy(update=known).noting(*run.notes)
     if not run.tokens:
         return columns, stack
     tokens = dict(run.tokens)
@@ -141,7 +148,7 @@ def _read(
             "taken to be verl's. A log of the run, or Hydra's output folder, has the real ones."
         )
     # Only a script shows all the keys and the entry point, by which a fork is told from a release.
-    is_named = stated.get("verl_version") or found.installed
+    is_named = stack.release_choice.named and not stack.release_choice.is_rough
     is_release = is_verls_entry and is_named and not (found.own_config or config.users_keys)
     return columns, stack if is_release else stack.model_copy(update={"may_be_fork": True})
 

@@ -33,7 +33,8 @@ class _Rule(NamedTuple):
 def objections(case: Case) -> list[Objection]:
     """A refusal needs a verl that is known to be a plain release, since forks drop its checks."""
     found = []
-    for cause, fix, always_fails in (*_batch_rules(case), *_budget_rules(case), *_others(case)):
+    checks = () if case.stack.has_trained else (_batch_rules, _budget_rules, _other_rules)
+    for cause, fix, always_fails in (rule for check in checks for rule in check(case)):
         is_refusal = always_fails and not case.stack.may_be_fork
         verb = "will" if is_refusal else "may"
         found.append(Objection(f"verl {verb} reject this: {cause} Fix: {fix}", is_refusal))
@@ -108,7 +109,7 @@ def _budget_rules(case: Case) -> Iterator[_Rule]:
             )
 
 
-def _others(case: Case) -> Iterator[_Rule]:
+def _other_rules(case: Case) -> Iterator[_Rule]:
     row, stack, release = case.row, case.stack, case.release
     for problem in release_problems(row, release):
         yield _Rule(f"it {problem.cause}", problem.fix, always_fails=False)
@@ -127,7 +128,8 @@ def _others(case: Case) -> Iterator[_Rule]:
         yield _Rule(cause, f"set it to {longest} or more.", always_fails=False)
     if release.refuses_graphs_with_free_cache and row.free_cache_engine and not row.enforce_eager:
         cause = "this release cannot free the cache of an engine that uses CUDA graphs."
-        yield _Rule(cause, f"set {COLUMN_KEYS['enforce_eager'][0]}=True.")
+        # verl's main branch dropped this check, and kept the release's number for weeks.
+        yield _Rule(cause, f"set {COLUMN_KEYS['enforce_eager'][0]}=True.", always_fails=False)
     is_fused_fsdp2 = row.use_fused_kernels and row.strategy == "fsdp2"
     if is_fused_fsdp2 and release.has_engine_workers and not case.model.tie_word_embeddings:
         cause = "with FSDP2, fused kernels fail on a model whose output head is not tied."

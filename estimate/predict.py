@@ -53,7 +53,7 @@ def predict(source: str | Path | None = None, **options: Any) -> list[Prediction
 
     A row whose GPU is left open has an answer for each likely one, smallest first.
     """
-    cases, estimator = prepare_cases(source, **options, each_likely_gpu=True)
+    cases, estimator = prepare_cases(source, **options, each_likely_gpu=True, whole_batches=True)
     predictions, remedies_left = [], _MOST_REMEDIES
     for case in cases:
         prediction = estimator.with_longest_fit(case, estimator.predict(case))
@@ -75,11 +75,13 @@ def prepare_cases(
     calibrate: Iterable[str | Path] = (),
     site_clues: Sequence[Clue] = (),
     each_likely_gpu: bool = False,
+    whole_batches: bool = False,
     **columns: Any,
 ) -> tuple[list[Case], Estimator]:
     """The cases that a user asks about, and the estimator calibrated for them.
 
     Without `each_likely_gpu` a row gives one case, whose notes say if its GPU had to be assumed.
+    With `whole_batches`, a batch size that the user did not give is one that verl can split.
     """
     given = read_metadata(Path(model_metadata)) if model_metadata else {}
     if model is None and source is None and len(given) == 1:
@@ -90,7 +92,9 @@ def prepare_cases(
     named = {"model_id": model, "gpu_count": gpus, **columns}
     settings = {column: value for column, value in named.items() if value is not None}
     path = None if source is None else Path(source)
-    cases = read_cases(path, overrides, settings, find_model, site_clues, each_likely_gpu)
+    cases = read_cases(
+        path, overrides, settings, find_model, site_clues, each_likely_gpu, whole_batches
+    )
     if data:
         count = cache(count_prompt_tokens)
         for at, case in enumerate(cases):
@@ -117,6 +121,7 @@ def read_cases(
     find_model: ModelFinder,
     site_clues: Sequence[Clue] = (),
     each_likely_gpu: bool = False,
+    whole_batches: bool = False,
 ) -> list[Case]:
     """The cases to predict. `settings` win over `overrides`, and those win over `source`."""
     refuse(unknown_settings([("settings", dict(settings))]))
@@ -126,7 +131,7 @@ def read_cases(
         read = _Source(partial(protocol_cases, source, overrides, settings, find_model), None)
     elif not read:
         has_own_gpus = source and not {*CARD_COLUMNS}.isdisjoint(table_columns(source))
-        cases_on = partial(table_cases, source, overrides, settings, find_model)
+        cases_on = partial(table_cases, source, overrides, settings, find_model, whole_batches)
         read = _Source(cases_on, None if has_own_gpus else site_clues)
     choice = AS_GIVEN
     if read.clues is not None or "accelerator" in settings:

@@ -47,6 +47,7 @@ def table_cases(
     overrides: Sequence[str],
     stated: Mapping[str, Any],
     find_model: ModelFinder,
+    whole_batches: bool,
     card: Mapping[str, Any],
 ) -> list[Case]:
     """A case for each row of a table. With no table, the options and overrides are the one row."""
@@ -64,7 +65,8 @@ def table_cases(
         (_, written), row = pair
         nodes = stack.nodes if stack.nodes > 1 else exported_nodes(row, str(path))
         [case] = cases_of([row], stack.model_copy(update={"nodes": nodes}), find_model)
-        return case if "train_batch_size" in written else _with_whole_batches(case)
+        is_open = whole_batches and "train_batch_size" not in written
+        return _with_whole_batches(case) if is_open else case
 
     return map_or_refuse(case_of, zip(rows, build_configurations(rows), strict=True))
 

@@ -16,6 +16,7 @@ from ...frameworks.verl.keys import (
     ROLLOUT,
     SETTINGS,
 )
+from ...frameworks.verl.release_keys import keys_of
 from ...frameworks.verl.search_axes import UTILIZATION
 from ...frameworks.verl.split_loss import UPDATE_COLUMNS, Effect
 from ...frameworks.verl.stack import critic_of, token_caps
@@ -34,6 +35,11 @@ from ..objections import sequences_on_a_gpu
 _NODE_GPUS = 8
 _UPDATE, _LOGPROB, _REFERENCE = MICRO_BATCHES
 _BUDGET = "max_tokens_per_gpu"
+# A release has each of these settings only if it has the key. FSDP2 came with its offload policy.
+_LATER_KEYS = {
+    name: SETTINGS["offload_policy" if name == "strategy" else name].key
+    for name in ("max_model_len", "use_fused_kernels", "activation_offload", "strategy")
+}
 _LOGPROB_BUDGET = "log_prob_max_token_len_per_gpu"
 
 
@@ -47,7 +53,7 @@ class Change:
     splits: str = ""  # the update whose batch it splits differently
 
     def applied_to(self, case: Case) -> Case:
-        updates = dict(self.stack)
+        updates = {**self.stack, "has_trained": False}
         if case.stack.critic and "critic" in updates:
             updates["critic"] = case.stack.critic.model_copy(update=updates["critic"])
         stack = case.stack.model_copy(update=updates)
@@ -88,7 +94,9 @@ def _micro_batch_unit(case: Case) -> int:
 
 def repairs(case: Case) -> list[Change]:
     """The changes of batch sizes without which verl may refuse the launch."""
-    row, least, found = case.row, least_token_budget(case.row), []
+    row, least, found = case.row, least_token_budget(case.row), list[Change]()
+    if case.stack.has_trained:
+        return found
     for column in MICRO_BATCHES:
         size, sequences = getattr(row, column), sequences_on_a_gpu(case, column)
         if sequences % size:
@@ -107,6 +115,8 @@ def setting_ladders(case: Case) -> Iterator[list[Change]]:
     row = case.row
     for tunable in TUNABLES:
         name, own = tunable.name, getattr(row, tunable.name, None)
+        if name in _LATER_KEYS and _LATER_KEYS[name] not in keys_of(case.verl_version):
+            continue
         if name == UTILIZATION:  # a remedy is the smallest change, so its steps are fine
             percents = range(round(100 * tunable.least), round(100 * tunable.most), 5)
             shares = [percent / 100 for percent in percents]
@@ -212,7 +222,7 @@ def split_effects(case: Case) -> dict[str, Effect]:
     """By update, why a change to its columns may change the loss."""
     actor = case.split_effect(ACTOR_UPDATE)
     critic = case.split_effect(CRITIC_UPDATE) if case.row.algorithm == "ppo" else None
-    launched = critic_of(case.row, case.stack) if not case.stack.critic else None
+    launched = critic_of(case.row, case.stack, case.release) if not case.stack.critic else None
     if launched:  # rlvram's own critic takes the actor's size, unless it has a budget and that not
         follows = case.row.use_dynamic_bsz or not launched.token_cap
         actor, critic = actor or (critic if follows else None), None

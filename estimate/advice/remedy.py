@@ -80,7 +80,8 @@ def search_changes(
     newly refuse.
     """
     base = changed(case, start)
-    known_objections = min(len(objections(case)), len(objections(base)))
+    # A log's run may have broken rules unharmed. Any change makes those count again.
+    known_objections = min(len(objections(Change().applied_to(each))) for each in (case, base))
 
     def lacking(other: Case) -> float:
         if any(refusals(other)) or len(objections(other)) > known_objections:

@@ -9,7 +9,8 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from ....estimate.gpus import find_gpu, unknown_gpu_problem
+from ....estimate.cards import header_clues, narrowed
+from ....estimate.gpus import find_gpu, sizes_of, unknown_gpu_problem
 from ....estimate.memory.case import MEASURED_GPU
 from ....frameworks.verl.scripts.batches import Batches
 from ....frameworks.verl.scripts.reading import Script
@@ -29,6 +30,7 @@ from ....results.store.campaign import campaign_folder
 from ....shell.sbatch_header import Header
 from ....slurm.enclosing_job import enclosing_job
 from ....slurm.site import Site
+from ....slurm.site_gpu import gpu_clues
 from ...inputs.held import changed_inputs, unseen_config_problems
 from ...placement import (
     DEFAULT_MINUTES,
@@ -48,6 +50,7 @@ from .same_training import loss_keys
 
 _USUAL_RUNS, _RUNS_BEFORE_PROOF = 10, 7
 _USUAL_RUN_SECONDS = 3600
+_NAME_IT = "Give --accelerator or --capacity-mib."
 _SEALED_SEEDS = 3  # at the least, since an answer near the limit must pass more than were asked for
 
 
@@ -80,6 +83,11 @@ def draft_search(
         own_gpus = node_report(enclosing_job(), resources.device)["devices"]
     if not (resources.accelerator or resources.capacity_mib or resources.device == "host"):
         resources = _with_gpu(resources, source.header, site, own_gpus, notes, guesses)
+    if len(sizes := sizes_of(resources.accelerator or "")) > 1 and not resources.capacity_mib:
+        notes.append(
+            f"{resources.accelerator} may be the {' or '.join(gpu.name for gpu in sizes)}. The "
+            f"smaller is assumed. {_NAME_IT}"
+        )
     if size.unread and not resources.gpus:
         gpus = len(own_gpus) if own_gpus and size.nodes == 1 else size.nodes * size.gpus_per_node
         notes.append(
@@ -238,11 +246,19 @@ def _with_gpu(
         capacity_mib = round(own[0]["capacity_mib"])
         return replace(resources, accelerator=own[0]["name"], capacity_mib=capacity_mib)
     name = requested_gpu(header, site.gpu_type, site.constraint)
-    if not name or find_gpu(name):
+    if not name:  # a partition's name or a feature may still tell
+        clues = [*gpu_clues(site), *header_clues(header)]
+        gpus, said = narrowed(clues)
+        if not gpus:
+            notes.append(f"Nothing names the GPU, so an {MEASURED_GPU} is assumed. {_NAME_IT}")
+            return resources
+        notes += [*said, f"The {gpus[0].name} is assumed. {_NAME_IT}"]
+        return replace(resources, accelerator=gpus[0].name)
+    if find_gpu(name):
         return replace(resources, accelerator=name)
     notes.append(
         f"The memory of the GPU type {name!r} is unknown, so an {MEASURED_GPU} is assumed. "
-        "Give --accelerator or --capacity-mib."
+        f"{_NAME_IT}"
     )
     if not site.gpu_type:
         guesses.append(unknown_gpu_problem("#SBATCH", name))
