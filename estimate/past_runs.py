@@ -1,24 +1,31 @@
-"""The settings and token counts of an earlier verl run, from its log or Hydra's output folder."""
+"""What an earlier verl run left in its log or Hydra's output folder: settings, lengths and more."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ..frameworks.log_format import both_ends
-from ..frameworks.verl.log_reader import CONFIG_START, STEP_LINE, LoggedSettings
-from ..frameworks.verl.log_steps import Step
+from ..frameworks.verl.keys import REF, SETTINGS
+from ..frameworks.verl.log_config import RecoveredConfig
+from ..frameworks.verl.log_facts import LoggedFacts
+from ..frameworks.verl.log_reader import LoggedSettings
+from ..frameworks.verl.log_steps import LoggedSteps, Step
+from ..frameworks.verl.overrides import Overrides, spell
+from ..frameworks.verl.settings.values import Values, flattened
 from ..protocols.errors import InputError, Problem
 from ..protocols.reading.documents import read_document
 from ..results.logs.decoding import log_chunks
+from ..shell.unknown import unknown
+from .metadata.from_log import ModelPaths, logged_models
 from .metadata.model_metadata import ModelMetadata
 
 MAX_BYTES_BEFORE_VERL = 32 * 2**20  # a file that shows nothing of verl by then is not read further
 _LOG_SUFFIXES = (".log", ".out", ".err", ".gz")
 _LINE_END_BYTES = 2**19
-_MAX_FOLDER_LOGS = 5
-_STEPS = re.compile(f"{STEP_LINE}.*".encode())
+_MAX_FOLDER_LOGS, _MAX_NAMED_KEYS = 5, 3
+_LOST = unknown("cannot be read from the log, whose printed config is damaged or cut short there")
 _METRIC_BY_COLUMN = {
     "mean_prompt_tokens": "prompt_length/mean",
     "longest_prompt_tokens": "prompt_length/max",
@@ -42,6 +49,64 @@ class PastRun:
     notes: tuple[str, ...] = ()  # what was lost or inferred, as sentences for the user
 
 
+class RunReader:
+    """Reads the last run in a log that is fed to it as chunks of UTF-8, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._settings = LoggedSettings(_LINE_END_BYTES)
+        self._steps, self._facts = LoggedSteps(), LoggedFacts()
+        self._unfinished_line = b""
+
+    def feed(self, chunk: bytes) -> None:
+        block, _, rest = (self._unfinished_line + chunk.replace(b"\r", b"\n")).rpartition(b"\n")
+        self._unfinished_line = both_ends(rest, _LINE_END_BYTES)
+        self._settings.read(block, block)
+        if (start := self._settings.run_start) is not None:
+            self._facts.read(block[:start])
+            self._steps, self._facts, block = (
+                LoggedSteps(),
+                self._facts.of_next_run(),
+                block[start:],
+            )
+        self._steps.read(block)
+        self._facts.read(block)
+
+    @property
+    def shows_verl(self) -> bool:
+        return self._steps.has_any or self._settings.shows_settings
+
+    @property
+    def shows_config(self) -> bool:
+        return self._settings.config() is not None
+
+    def run(self, config: Mapping[str, Any] | None = None) -> PastRun | None:
+        """Call this at the log's end. `config` replaces the log's settings.
+
+        None if the log is not verl's. If it lacks the settings, there are no config and arguments.
+        """
+        # A log that ends inside a line may end inside a figure.
+        self._unfinished_line = re.sub(rb"(?<=[:(])\d{1,9}\Z", b"", self._unfinished_line)
+        self.feed(b"\n")
+        steps, most = self._steps.finish()
+        if not (config or self.shows_verl):
+            return None
+        run = PastRun(config) if config else _settings_of(self._settings)
+        models, notes = logged_models(self._facts, _model_paths(run))
+        return replace(
+            run,
+            tokens={
+                c: round(most[name], 1) for c, name in _METRIC_BY_COLUMN.items() if most.get(name)
+            },
+            steps=steps,
+            models=models,
+            gpu_name=self._facts.gpu_name,
+            gpu_total_mib=self._facts.gpu_total_mib,
+            verl_version=self._facts.verl_version,
+            vllm_version=self._facts.vllm_version,
+            notes=(*run.notes, *notes),
+        )
+
+
 def read_hydra_folder(folder: Path) -> PastRun:
     """Read a run from the folder that holds `.hydra`, or from `.hydra` itself."""
     hydra = folder / ".hydra" if (folder / ".hydra").is_dir() else folder
@@ -53,46 +118,79 @@ def read_hydra_folder(folder: Path) -> PastRun:
         cause = "has no actor_rollout_ref, so it is no config of verl's RL trainer."
         raise InputError(Problem(str(hydra / "config.yaml"), cause, "give another run's folder."))
     logs = sorted(filter(Path.is_file, hydra.absolute().parent.glob("*.log")))[:_MAX_FOLDER_LOGS]
-    counts = [_scan(log)[1] or {} for log in logs]
-    most = {name: max(each.get(name, 0) for each in counts) for name in set().union(*counts)}
-    return PastRun(config, tokens=most)
+    reader = RunReader()
+    for log in logs:
+        _feed(reader, log_chunks(log))
+        reader.feed(b"\n")
+    return reader.run(config) or PastRun(config)
 
 
 def read_log(path: Path) -> PastRun | None:
     """Read the last run in a log. None if neither the file's name nor its text is a log's."""
     if next(log_chunks(path), b"").startswith(b"#!"):
         return None
-    logged, tokens = _scan(path)
-    if config := logged.config():
-        return PastRun(config, tokens=tokens or {})
-    if arguments := logged.arguments():
-        return PastRun(None, arguments, tokens or {})
-    if tokens is None and path.suffix.lower() not in _LOG_SUFFIXES:
+    reader = RunReader()
+    _feed(reader, log_chunks(path))
+    run = reader.run()
+    if run and (run.config or run.arguments):
+        return run
+    if run is None and path.suffix.lower() not in _LOG_SUFFIXES:
         return None
     cause = "shows verl's settings only in part."
-    cause = cause if logged.config_lines else "shows no settings of verl's."
+    cause = cause if reader.shows_config else "shows no settings of verl's."
     fix = "give the whole log with its standard output, Hydra's output folder, or the script."
     raise InputError(Problem(str(path), cause, fix))
 
 
-def _scan(path: Path) -> tuple[LoggedSettings, dict[str, float] | None]:
-    """The log's settings and its last run's token counts. Those are None if it is not verl's."""
-    logged, tokens = LoggedSettings(_LINE_END_BYTES), dict[str, float]()
-    unfinished, seen_bytes, is_verls = b"", 0, False
-    chunks = log_chunks(path)
-    while chunk := next(chunks, b"\n" if unfinished else b""):
-        block, _, rest = (unfinished + chunk.replace(b"\r", b"\n")).rpartition(b"\n")
-        unfinished, seen_bytes = both_ends(rest, _LINE_END_BYTES), seen_bytes + len(chunk)
-        logged.read(block, block)
-        _, new_run, block = block.rpartition(CONFIG_START.encode())
-        if new_run:
-            tokens = {}
-        steps = b"\n".join(step[0] for step in _STEPS.finditer(block)).decode(errors="ignore")
-        for column, metric in _METRIC_BY_COLUMN.items():
-            figures = re.findall(rf" {metric}:(?:np\.\w+\()?(\d{{1,9}}(?:\.\d+)?)", steps)
-            if most := round(max([tokens.get(column, 0), *map(float, figures)]), 1):
-                tokens[column] = most
-        is_verls = is_verls or bool(steps) or logged.shows_settings
-        if seen_bytes > MAX_BYTES_BEFORE_VERL and not is_verls:
-            break
-    return logged, tokens if is_verls else None
+def _feed(reader: RunReader, chunks: Iterable[bytes]) -> None:
+    seen_bytes = 0
+    for chunk in chunks:
+        reader.feed(chunk)
+        seen_bytes += len(chunk)
+        if seen_bytes > MAX_BYTES_BEFORE_VERL and not reader.shows_verl:
+            return
+
+
+def _settings_of(logged: LoggedSettings) -> PastRun:
+    """The printed config. What it has lost comes from the run's command, or else is unknown."""
+    config, arguments = logged.config(), logged.arguments()
+    if not config:
+        return PastRun(arguments=arguments)
+    if config.is_cut_short or (arguments and config.is_unfinished):
+        note = (
+            "The printed config is cut short, so the rest is from the command and verl's defaults."
+        )
+        if not arguments:
+            return PastRun()
+        return PastRun(arguments=[*_as_arguments(config), *arguments], notes=(note,))
+    given, tree = Overrides(arguments).texts, dict(config.tree)
+    for key in config.lost_keys:
+        *sections, leaf = key.split(".")
+        node = tree
+        for section in sections:
+            inner = node.get(section)
+            node[section] = node = dict(inner) if isinstance(inner, dict) else {}
+        node[leaf] = given.get(key, _LOST)
+    if not (lost := [key for key in config.lost_keys if key not in given]):
+        return PastRun(tree)
+    named = ", ".join(lost[:_MAX_NAMED_KEYS]) + (" and more" if len(lost) > _MAX_NAMED_KEYS else "")
+    return PastRun(tree, notes=(f"The printed config is damaged, and has lost {named}.",))
+
+
+def _as_arguments(config: RecoveredConfig) -> list[str]:
+    """The settings that were read. A project's own defaults are in no command."""
+    keys = [key for each in SETTINGS.values() for key in (each.key, each.key_for_all_gpus)]
+    values = {key: config.values.get(key) for key in keys}
+    return [
+        f"++{key}={spell(value)}"
+        for key, value in values.items()
+        if isinstance(value, int | float | str) and "${" not in str(value)
+    ]
+
+
+def _model_paths(run: PastRun) -> ModelPaths:
+    values = Values(flattened(run.config or {}), {}).overridden_by(Overrides(run.arguments))
+    keys = (SETTINGS["model_id"].key, f"{REF}.model.path", "critic.model.path")
+    reward = values.peek("reward_model.model.path") or values.peek("reward.reward_model.model_path")
+    actor, reference, critic = (values.peek(key) or "" for key in keys)
+    return ModelPaths(actor, reference, critic, reward or "")

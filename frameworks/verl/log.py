@@ -7,7 +7,8 @@ from ..log_format import LogFormat, Sign
 from ..log_settings import Settings
 from . import keys
 from .keys import ACTOR, REF, ROLLOUT
-from .log_reader import STEP_LINE, LoggedSettings
+from .log_reader import LoggedSettings
+from .log_steps import STEP_LINE
 from .split_loss import UPDATE_COLUMNS, loss_settings, split_effect
 from .stage_keys import LEGACY_TRAINER, V1_TRAINER, is_unlisted, stage_keys
 

@@ -8,41 +8,34 @@ import ast
 import re
 import shlex
 from contextlib import suppress
-from typing import Any
 
-from ..log_format import LINE_END_BYTES, PROCESS_MARK, both_ends, cues_in
+from ..log_format import LINE_END_BYTES, both_ends, cues_in
+from ..printed_dict import PrintedDict
+from ..printouts import Printouts
 from .keys import ROLLOUT_NAME, SETTINGS
+from .log_config import RecoveredConfig, contradicts, recover
 from .split_loss import LOSS_KEYS
 
-STEP_LINE = r"step:(\d{1,9}) - "
-CONFIG_START = "{'actor_rollout_ref': {"
+_CONFIG_HEADING = "{'actor_rollout_ref':"
 _RESTATED = "[rlvram: overrides:]"  # begins the line that stands for them in a shortened log
+_UNKNOWN = "unknown"  # as an override's value, it keeps advice from assuming the default
 _MAX_OVERRIDES, _MAX_EMPTY_KEYS = 200, 4
-_MAX_CONFIG_LINES, _MAX_CONFIG_CHARACTERS, _MAX_CONFIG_DEPTH = 20_000, 2**21, 20
-_MAX_COMMAND_CHARACTERS = 2**17
+_MAX_CONFIG_LINES, _MAX_COMMAND_CHARACTERS = 20_000, 2**17
 _NO_LITERAL = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 
 _CUES = (b"actor_rollout_ref", b"overrides:", b"main_ppo")
 _DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]| \[repeated \d+x across cluster\].*")
-_BANNER = re.compile(r"Error executing job with overrides: (\[.*\])")
-_TRACE = re.compile(r"\++ .{0,2000}?\bmain_ppo\S* (.*)")
+_BANNER = re.compile(
+    r"""Error executing job with overrides: (\[(?:(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(?:, )?)*\])"""
+)
+_TRACE = re.compile(r"(?:[\w\[][^+]{0,60} )?\++ .{0,2000}?\bmain_ppo\S* (.*)")
+_PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}")
 _COMMAND = re.compile(
     rf"with overrides: \[|{re.escape(_RESTATED)}|(?:^|[\s:])\++ |\bpython[\d.]* |\bmain_ppo\b"
     r"|^\s*actor_rollout_ref\.\S+="
 )
 _ARGUMENT = re.compile(r"""(?<![\w.~])([\w.]{1,100})=['"]?([\w.+-]{1,24})(?![\w.+/-])""")
 _EMPTY_ARGUMENT = re.compile(r"""(?<![\w.~])(\w{1,40}(?:\.\w{1,60}){1,6})=(?=',|'\]|\s|$)""")
-# A line that is indented or is all one string, and one that lost its indent or gained a prefix.
-_CONFIG_LINE = re.compile(
-    r"""(?: +|(?='[^']*'[\]},]*$))((?:['"{\[]|(?:-?[\d.]+|True|False|None)[,\]]).*)"""
-)
-_SHIFTED_CONFIG_LINE = re.compile(
-    r"""[^'"{}]*?(?<!\S)('\w+': .*[,}'"]|(?:'[^']*'|[\d.]+)\]+\}[\]},]*)\s*$"""
-)
-_CONFIG_TOKEN = re.compile(
-    r"""'(?P<key>\w+)': (?:(?P<opens>\{)|(?P<quote>'?)(?P<value>[\w.+-]{1,24})(?P=quote)(?=[,}]))"""
-    r"""|'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|(?P<brace>[{}])"""
-)
 _BEARS_ON_ADVICE = re.compile(
     r"(?:actor_rollout_ref|critic|reward_model|data|trainer)\.[\w.]*(?:micro_batch_size(?:_per_gpu)?"
     r"|_offload|offload_policy|_dynamic_bsz|_len_per_gpu|_parallel_size|_utilization|_checkpointing"
@@ -59,7 +52,7 @@ class LoggedSettings:
     """Collects verl's settings from a log's lines, in bounded memory.
 
     `overrides` gives the values that advice needs, even from a config or command that is cut off.
-    `config` and `arguments` give all of the last run's settings, but only if they are whole.
+    `config` and `arguments` give all that the log has of its last run's settings.
     """
 
     def __init__(self, line_end_bytes: int = LINE_END_BYTES) -> None:
@@ -67,32 +60,52 @@ class LoggedSettings:
         self._values: dict[str, str] | None = None
         self._empty_keys: list[str] = []
         self._banner = self._trace = ""  # the arguments in the last of each, as printed
-        self.config_lines: list[str] = []
-        self._sections: list[str] = []  # those of the config that are still open
-        self._process, self._column = "", 0  # who prints the config, and after how long a prefix
-        self._lines_left = self._characters_left = 0
+        self._printouts = Printouts(_CONFIG_HEADING)
+        self._printed: PrintedDict | None = None
+        self._recovered: RecoveredConfig | None = None  # of `_printed`, until that grows
+        self._first_line = ""
+        self.run_start: int | None = None  # where in the latest block a run started, if one did
 
     def read(self, block: bytes, distinct: bytes) -> None:
-        if not (self._sections or cues_in(distinct, _CUES)):
-            return
-        lines, previous = block.split(b"\n"), b""
-        cued = {raw for raw in set(lines) if any(cue in raw for cue in _CUES)}
-        for raw in lines:
-            if self._sections or (raw in cued and raw != previous):
-                self._read_line(raw)
-                previous = b"" if self._sections else raw
+        self.run_start, done = None, 0
+        has_cues = bool(cues_in(distinct, _CUES))
+        if self._printouts.is_following or b"{" in distinct:
+            for piece in self._printouts.pieces(block, _MAX_CONFIG_LINES):
+                if has_cues and (start := self._printouts.line_start) > done:
+                    self._read_commands(block[done:start], done)
+                    done = start
+                # Ray's summary of lines that it held back starts no run.
+                if piece.is_first and piece.is_repeat and piece.text == self._first_line:
+                    self._printouts.close()
+                    continue
+                if piece.is_first:
+                    self._start_run(self._printouts.line_start, self._trace)
+                    self._printed = PrintedDict(bool(self._printouts.process))
+                    self._first_line = piece.text
+                if self._printed and not self._printed.is_finished:
+                    self._printed.add(piece.text, piece.is_repeat)
+                    self._recovered = None
+                if not self._printed or self._printed.is_finished:
+                    self._printouts.close()
+        if has_cues:
+            self._read_commands(block[done:], done)
 
     @property
     def shows_settings(self) -> bool:
-        return bool(self.config_lines or self._banner or self._trace)
+        return bool(self._printed or self._banner or self._trace)
 
-    def config(self) -> dict[str, Any] | None:
-        with suppress(*_NO_LITERAL):
-            tree = ast.parse("\n".join(self.config_lines), mode="eval")
-            return dict(ast.literal_eval(_NamesAsText().visit(tree)))
-        return None
+    def config(self) -> RecoveredConfig | None:
+        if self._printed and not self._recovered:
+            self._recovered = recover(self._printed)
+            for key, value in self._recovered.values.items():
+                if _PLAIN_VALUE.fullmatch(str(value)):
+                    self._keep(key, str(value))
+        return self._recovered
 
     def arguments(self) -> list[str]:
+        """Those of the last run's command. Empty if the log does not show them all."""
+        if (config := self.config()) and contradicts(self._banner or self._trace, config):
+            return []  # an earlier run's
         with suppress(*_NO_LITERAL):
             return list(map(str, ast.literal_eval(self._banner)))
         with suppress(ValueError):
@@ -100,57 +113,48 @@ class LoggedSettings:
         return []
 
     def overrides(self) -> dict[str, str] | None:
-        return None if self._values is None else self._values | dict.fromkeys(self._empty_keys, "")
+        config = self.config()
+        if self._values is None:
+            return None
+        # Without the command, a value that the config has lost need not be verl's default.
+        lost = config.lost_keys if config and not (self._banner or self._trace) else ()
+        unknown = {key: _UNKNOWN for key in lost if _BEARS_ON_ADVICE.fullmatch(key)}
+        return self._values | unknown | dict.fromkeys(self._empty_keys, "")
 
     def kept_lines(self) -> list[str]:
         if (overrides := self.overrides()) is None:
             return []
         return [" ".join([_RESTATED, *(f"{key}={value}" for key, value in overrides.items())])]
 
-    def _read_line(self, raw: bytes) -> None:
+    def _start_run(self, offset: int, trace: str = "") -> None:
+        self.config()  # advice keeps the values that the new run does not show
+        self._banner, self._trace, self._printed, self._recovered = "", trace, None, None
+        self._first_line, self.run_start = "", offset
+
+    def _read_commands(self, block: bytes, offset: int) -> None:
+        lines, previous = block.split(b"\n"), b""
+        if cued := {raw for raw in set(lines) if any(cue in raw for cue in _CUES)}:
+            for raw in lines:
+                if raw in cued and raw != previous:
+                    self._read_line(raw, offset)
+                    previous = raw
+                offset += len(raw) + 1
+
+    def _read_line(self, raw: bytes, offset: int) -> None:
         line = _DECORATION.sub("", both_ends(raw, self._line_end_bytes).decode(errors="ignore"))
-        if (start := line.find(CONFIG_START)) >= 0:
-            self._banner, self._trace, self.config_lines, self._sections = "", "", [], []
-            self._process, self._column = "".join(PROCESS_MARK.findall(line, 0, start)[:1]), start
-            self._lines_left, self._characters_left = _MAX_CONFIG_LINES, _MAX_CONFIG_CHARACTERS
-            self._read_config(line[start:])
-            return
         if banner := _BANNER.search(line):
+            config = self.config()
+            if contradicts(banner[1], config) if config else self._banner not in ("", banner[1]):
+                self._start_run(offset)
             self._banner = banner[1]
         elif trace := _TRACE.match(line):
+            # Where standard error was appended to standard output, a run's command comes last.
+            if not (config := self.config()) or contradicts(trace[1], config):
+                self._start_run(offset)
             self._trace = trace[1]
         if (b"actor_rollout_ref" in raw or b"overrides:" in raw) and _COMMAND.search(line):
+            self.config()  # its values came first
             self._read_command(line)
-        if self._sections:
-            self._lines_left -= 1
-            if self._lines_left < 0 or self._characters_left < 0:  # the config's end was lost
-                self._sections = []
-            elif text := self._part_of_config(line):
-                self._read_config(text)
-
-    def _part_of_config(self, line: str) -> str:
-        """The line without its prefix, or "" if it is other output between the config's lines."""
-        if self._process:
-            line = line.partition(self._process)[2].removeprefix(":")
-        elif PROCESS_MARK.search(line, 0, 160):
-            return ""
-        indented = _CONFIG_LINE.match(line, 1 if self._process else self._column)
-        found = indented or _SHIFTED_CONFIG_LINE.match(line)
-        return found[1] if found else ""
-
-    def _read_config(self, text: str) -> None:
-        self.config_lines.append(text)
-        self._characters_left -= len(text)
-        for token in _CONFIG_TOKEN.finditer(text):
-            if token["value"]:
-                self._keep(".".join([*self._sections[1:], token["key"]]), token["value"])
-            elif token["opens"] or token["brace"] == "{":
-                self._sections.append(token["key"] or "")
-            elif token["brace"]:
-                self._sections.pop()
-            if not 0 < len(self._sections) < _MAX_CONFIG_DEPTH:
-                self._sections = []
-                return
 
     def _read_command(self, command: str) -> None:
         self._values = self._values or {}
@@ -168,10 +172,3 @@ class LoggedSettings:
             values.pop(key, None)  # which key wins can depend on the order
             if len(values) < _MAX_OVERRIDES:
                 values[key] = value
-
-
-class _NamesAsText(ast.NodeTransformer):
-    """Python prints inf and nan as names, which `literal_eval` refuses."""
-
-    def visit_Name(self, node: ast.Name) -> ast.Constant:
-        return ast.Constant(float(node.id) if node.id in ("inf", "nan") else node.id)
