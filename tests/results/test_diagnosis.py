@@ -329,7 +329,7 @@ def test_command_reads_a_file_or_standard_input_in_any_encoding(content, tmp_pat
     for log in (str(tmp_path / "log"), "-"):
         argv = ["diagnose", log, "--exit-code", "1", "--json"]
         found = json.loads(CliRunner().invoke(rlvram, argv, input=content).stdout)
-        assert list(found) == ["kind", "stage", "evidence", "advice", "code"]
+        assert list(found)[:6] == ["kind", "stage", "evidence", "advice", "code", "overrides"]
         assert (found["kind"], found["evidence"]) == ("gpu_memory", [OOM.decode().strip()])
 
 
