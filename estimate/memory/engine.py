@@ -24,7 +24,7 @@ _LARGE_GPU_MIB = 70 * 1024
 
 PROCESS_MIB = 500  # a CUDA context
 _MOST_SLEEPING_SGLANG_MIB = 4600  # its process, in ten public out-of-memory errors
-# SGLang's largest captured batch: below a GPU size in GiB, for tensor parallel sizes below 4 or not.
+# SGLang's largest captured batch: below a GPU size in GiB, for tensor parallel 1 to 3 and from 4.
 _SGLANG_CAPTURES = ((20, 8, 8), (35, 24, 80), (60, 32, 160), (160, 256, 512))
 
 # vLLM's classes for these families never build a separate head for a tied model.

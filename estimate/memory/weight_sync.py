@@ -64,7 +64,7 @@ def unfreed_mib(case: Case, role: FsdpModel, actor: RoleVolumes, outlook: Outloo
 def trainer_at_start_mib(
     case: Case, role: FsdpModel, models: Sequence[RoleVolumes], outlook: Outlook
 ) -> float:
-    """What the engine finds on the GPU as it sizes its cache. The actor is the first of `models`."""
+    """What the engine finds on the GPU as it sizes its cache. The actor comes first in `models`."""
     resident = [each for each in models if not each.parameter_offload]
     holes = 0 if outlook == Outlook.HIGH else sum(each.holes for each in resident)
     unfreed = unfreed_mib(case, role, models[0], Outlook.EXPECTED).start

@@ -30,7 +30,7 @@ def launch(verl, vllm=None, stack=None, model=None, **columns):
     defaults = {"gpu_count": 4, "accelerator": "H100", "lora_rank": 0, "total_training_steps": 2}
     defaults |= {"vllm_gpu_memory_utilization": 0.5, "verl_version": verl, "vllm_version": vllm}
     row = Configuration(configuration_id="c", model_id=MODEL.model_id, **defaults | columns)
-    return Case(row, MODEL.model_copy(update=model), Stack(**stack or {}))
+    return Case(row, MODEL.model_copy(update=model), Stack().model_copy(update=stack))
 
 
 def engine(*versions, outlook=EXPECTED, **changes):
@@ -240,7 +240,8 @@ def test_a_sleeping_sglang_is_in_the_floor_and_the_estimate_meets_its_errors():
     changes = {"stack": SGLANG, "rollout_tp_size": 4, "max_num_seqs": 1024}
     low, expected, high = (engine("0.7.1", outlook=x, **changes).residue for x in Outlook)
     context = 500
-    assert 0 < low < 3.8 * 1024 and high + context >= 4.49 * 1024
+    assert 0 < low < 3.8 * 1024
+    assert high + context >= 4.49 * 1024
     assert expected + context == pytest.approx(3.8 * 1024, rel=0.05)
     with_vllm = tensors("0.7.1", outlook=LOW, rollout_tp_size=4)
     assert tensors("0.7.1", outlook=LOW, **changes).update - with_vllm.update == about(low)
