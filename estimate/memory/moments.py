@@ -1,5 +1,6 @@
 """The memory model: what one GPU holds at each moment that can set a run's peak."""
 
+from functools import partial
 from typing import NamedTuple
 
 from ...protocols.vocabulary import Stage
@@ -69,28 +70,26 @@ def demand(case: Case, sizes: Volumes, constants: Constants) -> Moments:
     others = after - actor.resting(True) + frozen
     idle_optimizer = actor.resting(True) - actor.resting(False)
     started = awake + engine.warm_up + actor.resting(False) + sizes.unfreed.start
-    if engine.cache_at_first_sync > engine.cache_at_sync:
+    if engine.cache_at_first_sync > engine.cache_at_sync:  # start-up includes that sync
         started = max(started, syncing + engine.cache_at_first_sync)
+    generating = awake + workspace + sizes.unfreed.rollout
     not_free = max(0, lingering - actor.holes)
     # The critic loads first and then the actor. Each is offloaded only once it has loaded.
     loading_critic = critic.shard + critic.load_holes + critic.loading
     loading_actor = critic.resting(False) + actor.shard + actor.load_holes + actor.loading
     has_reward_model = scorer.gathered or sizes.reward_engine
-    return Moments(
+    moments = Moments(
         load=context + max(loading_critic, loading_actor),
         start=started + critic.resting(False),
         gather=syncing + engine.cache_at_sync + idle_optimizer + others + not_free,
-        rollout=awake
-        + before
-        + (frozen if is_later_step else 0)
-        + workspace
-        + sizes.unfreed.rollout,
+        rollout=generating + before + (frozen if is_later_step else 0),
         reward=training + before + frozen + scoring if has_reward_model else 0,
         logprob=training + before + frozen + passes.logprob,
         critic=training + actor_before + passes.critic if critic.gathered else 0,
         update=training + critic.resting(True) + passes.update + reloaded,
         wake=awake + after + frozen + sizes.unfreed.wake + not_free,
     )
+    return Moments(*map(partial(passes.within, case.capacity_mib), Moments._fields, moments))
 
 
 def _frozen_shards(sizes: Volumes) -> float:

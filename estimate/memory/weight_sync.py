@@ -83,11 +83,13 @@ def _sends_adapters(case: Case, role: FsdpModel) -> bool:
     return bool(role.adapter_elements) and not case.stack.merge_adapters and not has_no_lora_sync
 
 
-def _sends_base(case: Case) -> bool:
+def _sends_base(case: Case, outlook: Outlook) -> bool:
     """Whether the frozen weights of a LoRA model are ever sent too."""
-    row = case.row
-    is_dropped = case.release.sync_order == "offload_first" and case.stack.engine == "vllm"
-    return "dummy" in case.stack.load_format or (is_dropped and row.free_cache_engine)
+    if "dummy" in case.stack.load_format:
+        return True
+    # verl 0.6 and 0.7 let a sleeping vLLM drop them, if its version and platform allow that.
+    drops = case.release.sync_order == "offload_first" and case.stack.engine == "vllm"
+    return drops and case.row.free_cache_engine and outlook != Outlook.LOW
 
 
 def _copies_mib(case: Case, role: FsdpModel) -> float:
@@ -122,7 +124,7 @@ def _collecting_mib(case: Case, role: FsdpModel, actor: RoleVolumes, outlook: Ou
     if case.row.layered_summon:
         return root + layer if case.release.summons_only_layers else max(new_copies, root + layer)
     # The base weights go to the host and come back as a second copy, beside the summoned one.
-    second = role.elements * element if _sends_base(case) else copies
+    second = role.elements * element if _sends_base(case, outlook) else copies
     return role.elements * gathering + second - (0 if outlook == Outlook.HIGH else actor.holes)
 
 

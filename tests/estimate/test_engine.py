@@ -283,6 +283,7 @@ def test_before_0_6_a_sleeping_vllm_keeps_its_weights_on_the_host():
     assert older - newer == about(1.1 * 2 * 4 * BF16_MIB)
 
 
+@pytest.mark.lengthy
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(
     verl=st.sampled_from(RELEASES),
