@@ -63,6 +63,17 @@ def benchmark_command(folder: Path | None, as_json: bool) -> None:
     _print_unseen("rlvram on an unseen model", results["unseen_model"])
     say()
     _print_unseen("the same, on all rows", results["groups"])
+    say()
+    print_table(
+        {
+            "the actor's stage, its model left out": name.rpartition("/")[2],
+            "rows": score["scored"],
+            "error": f"{score['mean_relative_error']:.1%}",
+            "bias": f"{score['bias']:+.1%}",
+            "worst": f"{score['worst']:+.1%}",
+        }
+        for name, score in results["actor_stage"].items()
+    )
     say("\nOur scores are retrospective: the formulas were chosen with these rows in view.")
 
 

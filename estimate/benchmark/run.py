@@ -77,6 +77,7 @@ def run_benchmark() -> dict[str, Any]:
             benchmark_observations(), attrgetter("case.model.model_id")
         ),
         "groups": _unseen_model_scores(published_observations(), _group),
+        "actor_stage": _actor_stage_scores(),
         "published": {
             kind: {name: dict(zip(_PUBLISHED_KEYS, row, strict=True)) for name, row in rows.items()}
             for kind, rows in _PUBLISHED.items()
@@ -100,6 +101,27 @@ def _unseen_model_scores(
 @cache
 def _estimator_without(model_id: str) -> Estimator:
     return Estimator(published_without(model_id))
+
+
+def _actor_stage_scores() -> dict[str, Any]:
+    """The error of the actor's stage for each model and GPU, with that model left out."""
+    errors = defaultdict(list)
+    for truth in published_observations():
+        if mib := truth.stages.get(Stage.ACTOR_UPDATE):
+            case = truth.case
+            stages = _estimator_without(case.model.model_id).predict(case).stages
+            group = f"{case.model.model_id} on {case.gpu.name}"
+            errors[group].append(stages[Stage.ACTOR_UPDATE] / mib - 1)
+    groups = dict(sorted(errors.items())) | {"all": [x for each in errors.values() for x in each]}
+    return {
+        name: {
+            "mean_relative_error": round(fmean(map(abs, each)), 4),
+            "bias": round(fmean(each), 4),
+            "worst": round(max(each, key=abs), 4),
+            "scored": len(each),
+        }
+        for name, each in groups.items()
+    }
 
 
 def _score(targets: list[Observation]) -> dict[str, Any]:

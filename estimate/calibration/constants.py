@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...protocols.vocabulary import Label, Stage
 from ..memory.case import Case
 from ..memory.moments import STAGE_OF, Moments, demand
-from ..memory.overheads import TENSORS_ONLY, Constants
+from ..memory.overheads import NOT_FITTED, TENSORS_ONLY, Constants
 from ..memory.volumes import Volumes, volumes
 
 if TYPE_CHECKING:
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 _NOISE_MIB = 150  # larger residuals count linearly, so that a rare spike has little weight
 _GUESSED_LENGTHS_WEIGHT = 0.1  # of a stage whose token counts were not recorded
 _ROUNDS = 3
-# The pools are arithmetic. So few models cannot tell their share from the other constants.
-_NOT_FITTED = Constants._fields.index("cached_share")
 LONG_RUN_STEPS = 10
 
 
@@ -97,7 +95,7 @@ def _regress(completed: Sequence[Observation], start: Constants) -> Constants:
     rows, spans, measured, weights = map(np.array, zip(*_targets(completed), strict=True))
     at_start = np.where(spans, values[rows, 0], -np.inf)
     slopes = ((values[:, 1:] - values[:, :1]) / steps[:, None])[rows].swapaxes(1, 2)
-    slopes[..., _NOT_FITTED] = 0
+    slopes[..., list(map(Constants._fields.index, NOT_FITTED))] = 0
 
     def residuals(constants: "NDArray[np.float64]") -> "NDArray[np.float64]":
         error = (at_start + slopes @ (constants - origin)).max(axis=1) - measured

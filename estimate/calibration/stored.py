@@ -8,18 +8,17 @@ from .bounds import Allowances
 
 PUBLISHED_CALIBRATION = (
     Constants(
-        context_mib=2442.81,
-        graph_mib_per_sequence=6.46329,
-        sync_mib=558.119,
-        prefill_share=1.07941,
-        sampler_copies=1.39851,
-        inference_slack=1.17091,
-        training_slack=1.02019,
+        context_mib=2443.03,
+        graph_mib_per_sequence=6.74153,
+        sync_mib=543.414,
+        prefill_share=1.04175,
+        sampler_copies=1.27304,
+        update_mib=515.689,
+        rocm_context_mib=2292.17,
+        lingering_share=1.01643,
+        lingering_mib=634.597,
+        activation_slack=1.04,
         cached_share=1,
-        update_mib=625.014,
-        rocm_context_mib=2272.64,
-        lingering_share=1.01617,
-        lingering_mib=651.235,
     ),
     Allowances(nvidia_mib=800, amd_mib=2400),
 )

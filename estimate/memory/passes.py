@@ -62,8 +62,11 @@ def pass_peaks(case: Case, sizes: Volumes, constants: Constants) -> PassPeaks:
         if not role.forward:
             return _Peak()
         fetched = (role.shard if role.parameter_offload else 0) - role.left_gathered
-        tensors = _peak(role.forward, constants.inference_slack)
-        return _Peak(fetched + tensors, share * cache.run(role, role.forward_pools))
+        tensors = _peak(role.forward, constants.activation_slack)
+        # A LoRA actor's passes as the reference are among its instants, but not in its pools.
+        compute = max(role.forward_pools.compute, *(x.activations for x in role.forward.values()))
+        cached = share * cache.run(role, role.forward_pools._replace(compute=compute))
+        return _Peak(fetched + tensors, cached)
 
     def updating(role: RoleVolumes) -> _Peak:
         if not role.update:
@@ -71,7 +74,7 @@ def pass_peaks(case: Case, sizes: Volumes, constants: Constants) -> PassPeaks:
         held = reference.left_gathered + scorer.left_gathered + role.loaded + role.added_optimizer
         # Adam's moments take the holes first.
         in_holes = min(role.update_pools.fits_holes, max(0, role.holes - role.optimizer))
-        tensors = _peak(role.update, constants.training_slack) - in_holes
+        tensors = _peak(role.update, constants.activation_slack) - in_holes
         cached = share * cache.run(role, role.update_pools, in_holes)
         return _Peak(held + tensors + constants.update_mib, cached)
 
