@@ -47,8 +47,13 @@ def evidence_notes(
     if measured:
         results = (o.state + (f" at {o.peak_mib:,.0f} MiB" if o.peak_mib else "") for o in measured)
         yield MeasuredNote(f"These settings were measured: {', '.join(dict.fromkeys(results))}.")
-    if own := [shift.estimate_mib for shift in shifts if shift.from_own]:
-        yield f"Your measurements moved its stages by up to {max(own, key=abs):+,.0f} MiB."
+    if own := [shift for shift in shifts if shift.from_own]:
+        moved_mib = max((shift.estimate_mib for shift in own), key=abs)
+        bound_mib = max((shift.upper_mib for shift in own), key=abs)
+        yield (
+            f"Your measurements moved its stages by up to {moved_mib:+,.0f} MiB, and their upper "
+            f"bounds by up to {bound_mib:+,.0f} MiB."
+        )
 
 
 def settings_notes(case: Case) -> Iterator[str]:
