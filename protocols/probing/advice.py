@@ -107,15 +107,6 @@ def holding_length(space: ProbeSpace, startups: Sequence[Startup]) -> int | None
     return length if lengths.should_hold(memory, length) else None
 
 
-def peak_at_length(
-    space: ProbeSpace, startups: Sequence[Startup], changes: Settings, response_tokens: int
-) -> float | None:
-    """The expected worst-case peak of the changed settings, with responses of this length."""
-    if not probed_startups(startups):
-        return None
-    return _known(max(_peaks_at(Evidence(space, startups), changes, response_tokens).values()))
-
-
 def _own_fits(evidence: Evidence, proofs: Sequence[Proof]) -> bool | None:
     if any(not proof.fits and not proof.changes for proof in proofs):
         return False

@@ -3,7 +3,7 @@
 import pytest
 from support.toy_probes import CAPACITY_MIB, LIMIT_MIB, PROMPT, START, STATE_MIB, Toy
 
-from rlvram.protocols.probing.advice import advise, holding_length, peak_at_length, speedup
+from rlvram.protocols.probing.advice import advise, holding_length, speedup
 from rlvram.protocols.probing.history import RESPONSE_LENGTH, Proof, Startup
 from rlvram.protocols.probing.stages import ACTOR_UPDATE, ROLLOUT, UTILIZATION, WEIGHT_SYNC
 from rlvram.protocols.probing.startups import failure, next_startup, proof_seconds
@@ -178,7 +178,7 @@ def test_the_longest_response_is_found_to_256_tokens(dynamic, mib_per_token):
     assert not toy.fits({"max_tokens_per_gpu": PROMPT + length + 256}, length + 256)
     assert advice.changes.get("max_tokens_per_gpu") == (PROMPT + length if dynamic else None)
     expected = toy.peak_mib(ACTOR_UPDATE, toy.own | advice.changes, length)
-    assert advice.peak_mib == peak_at_length(space, startups, {}, length) == expected
+    assert advice.peak_mib == expected
     shorter = advise(space, startups, [Proof(advice.changes, False, failed_stage=ACTOR_UPDATE)])
     assert shorter.changes.get(RESPONSE_LENGTH, 768) < length
 

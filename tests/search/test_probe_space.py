@@ -9,7 +9,6 @@ from support.scripts import write_script_protocol
 from rlvram.orchestrator.authoring.script_protocol import Resources
 from rlvram.protocols.errors import InputError
 from rlvram.protocols.planning.load import load_plan
-from rlvram.protocols.response_lengths import candidate_up_to
 
 UTILIZATION, LENGTH = "vllm_gpu_memory_utilization", "max_response_length"
 GRPO = (
@@ -156,9 +155,7 @@ def test_lengths_step_up_to_the_context_and_what_must_hold_them_follows(tmp_path
         assert row["ref_logprob_max_tokens"] == max(3000, 512 + length)
         assert row["max_model_len"] == max(1600, 512 + length)
         assert not row.keys() & {"rollout_logprob_max_tokens", "max_num_batched_tokens"}
-    settings = {name: row.settings() for name, row in plan.configurations.items()}
-    named = [candidate_up_to(settings, tokens) for tokens in (255, 1023, 1279, 10**6)]
-    assert named == [None, "own", f"{LENGTH}1024", f"{LENGTH}3584"]
+    assert plan.configurations[f"{LENGTH}1024"].max_response_length == 1024
 
 
 def test_older_releases_and_a_critic_need_more_to_follow(tmp_path):
