@@ -60,9 +60,10 @@ class Corrections:
         shifts = [published.get((kind, _mechanism(name)), Shift()) for name in Moments._fields]
         if kind in self._own:
             modelled = demand(case, volumes(case), self._constants)
+            high = high_moments(case, self._constants)
             for index, (name, mib) in enumerate(modelled._asdict().items()):
                 if mib and (evidence := self._about(kind, case.model.parameter_count, name)):
-                    shifts[index] = evidence.shift(case, mib, shifts[index])
+                    shifts[index] = evidence.shift(case, mib, high[index], shifts[index])
         return shifts
 
     def _about(self, kind: object, parameters: int, moment: str) -> "_Evidence | None":
@@ -94,12 +95,14 @@ class _Evidence:
         ]
         self._excess_mib = max(each.excess_mib for each in bounding)
         runs = {x.observation for x in of_model if not (x.is_floor or self._is_a_pass)}
-        self._runs = [(run, _layout(run.case)) for run in runs if run.is_whole_run]
+        self._runs = [(run, _layout(run.case)) for run in runs if run.is_whole_run and run.peak_mib]
 
-    def shift(self, case: Case, modelled_mib: float, usual: Shift) -> Shift:
+    def shift(self, case: Case, modelled_mib: float, high_mib: float, usual: Shift) -> Shift:
         residual_mib = self._residuals and self._residuals.at(modelled_mib)
         estimate_mib = usual.estimate_mib if residual_mib is None else residual_mib
         upper_mib = max(estimate_mib, self._excess_mib)
+        if self._is_a_pass and self._residuals:  # the bound is for a fuller batch
+            upper_mib = max(upper_mib, self._residuals.at(high_mib) or 0)
         steps, layout = case.row.total_training_steps, _layout(case)
         if any(run.vouches_for(steps) and own == layout for run, own in self._runs):
             return Shift(estimate_mib, upper_mib, estimate_mib, from_own=True)

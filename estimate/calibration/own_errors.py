@@ -19,6 +19,7 @@ _MODELLED_AS: dict[str, str] = {
     **({} if Stage.VALIDATION in STAGE_OF.values() else {Stage.VALIDATION: Stage.ROLLOUT}),
 }
 _FIRST_WITH_OWN_SYNC = (0, 7, 1)  # before this verl, each generation begins with the weight sync
+_LEAST_SPAN_MIB = 1000  # between two sizes, before their residuals show a slope and not noise
 _SAME_PEAK = 1.01  # figures within this ratio are one peak, which a stage passed on to the next
 
 
@@ -98,13 +99,17 @@ class Residuals:
         self._points |= {size: mib for size, mib in floors.items() if mib > (self.at(size) or 0)}
 
     def at(self, modelled_mib: float) -> float | None:
-        """None if no measurement tells. Above the largest measured size, the residual stays."""
+        """None if no measurement tells."""
         if not self._points:
             return None
         import numpy as np  # it loads slowly, and most predictions have no measurements
 
         sizes, residuals = zip(*sorted(self._points.items()), strict=True)
-        # A pass's error grows with its tokens, and no moment can save more than it holds.
+        growth_mib, span_mib = 0.0, sizes[-1] - sizes[0]
+        if self._is_a_pass and span_mib >= _LEAST_SPAN_MIB:  # an error that grew goes on growing
+            slope = max(0, residuals[-1] - residuals[0]) / span_mib
+            growth_mib = slope * max(0, modelled_mib - sizes[-1])
+        # A pass's error shrinks with its tokens, and no moment can save more than it holds.
         if self._is_a_pass or residuals[0] < 0:
             sizes, residuals = (0, *sizes), (0, *residuals)
-        return float(np.interp(modelled_mib, sizes, residuals))
+        return float(np.interp(modelled_mib, sizes, residuals)) + growth_mib
