@@ -76,7 +76,7 @@ def role_volumes(case: Case, role: FsdpModel | None, lengths: Lengths, defers: b
         return RoleVolumes()
     model, units = role.model, _units(case, role, lengths.outlook)
     on_gpu = 0 if role.stays_on_host else role.element_bytes / role.shard_count
-    padding = _expert_padding(case, role, lengths.outlook) * model.num_hidden_layers
+    padding = units.layer_padding * model.num_hidden_layers
     trained = role.trained_elements + (padding if units.trained else 0)
     tokens, _ = micro_batches(case.row, lengths, role.inference)
     forward = _forward_instants(role, units, tokens, with_entropy=role.computes_entropy)
@@ -176,7 +176,8 @@ def _backward_instants(
 
 def _units(case: Case, role: FsdpModel, outlook: Outlook) -> Units:
     model, is_fsdp1 = role.model, case.row.strategy == "fsdp"
-    layer = model.largest_transformer_layer_elements + _expert_padding(case, role, outlook)
+    padding = _expert_padding(case, role, outlook)
+    layer = model.largest_transformer_layer_elements + padding
     if not is_fsdp1:
         layer += role.adapter_elements / model.num_hidden_layers
     has_value_head = role.options.value_head
@@ -186,6 +187,7 @@ def _units(case: Case, role: FsdpModel, outlook: Outlook) -> Units:
         is_fsdp1=is_fsdp1,
         shard_count=role.shard_count,
         layer=layer,
+        layer_padding=padding,
         layer_count=model.num_hidden_layers,
         down_projection=0 if model.has_experts else model.hidden_size * model.intermediate_size,
         root=role.root_elements + (model.hidden_size + 1 if has_value_head else 0),

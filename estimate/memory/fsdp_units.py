@@ -17,6 +17,7 @@ class Units:
     is_fsdp1: bool
     shard_count: int
     layer: float
+    layer_padding: float  # the part of `layer` that has no gradient
     layer_count: int
     down_projection: float  # of a dense MLP; its gradient comes first, and the experts' later
     root: float  # all that is outside the layers
@@ -156,7 +157,7 @@ def backward_units(units: Units, reduction: Reduction) -> BackwardUnits:
 
 
 def layer_units(units: Units, reduction: Reduction, is_top: bool) -> LayerUnits:
-    layer, gradient = units.gathered(units.layer), units.gradient(units.layer)
+    layer, gradient = units.gathered(units.layer), units.gradient(units.layer - units.layer_padding)
     # The top layer finds the head's reduction, and the next, which holds nearly as much, a layer's.
     previous = max(units.layer, units.head if is_top and units.has_split_root else 0)
     unreduced = _unreduced(units, previous, reduction)
@@ -172,13 +173,15 @@ def layer_units(units: Units, reduction: Reduction, is_top: bool) -> LayerUnits:
         beside += BF16 * units.embedding if units.has_split_root else 0
     if is_top:
         beside += _merged_below(units)
-    merged, working = BF16 * units.merged_experts, beside + unreduced + layer
+    working = beside + unreduced + layer
+    merged = BF16 * units.merged_experts * 4 / 3  # with the gradient of one of three projections
+    reducing = _reducing(units, units.layer, reduction) - units.gradient(units.layer_padding)
     joined = layer + 2 * gradient if units.is_fsdp1 else unreduced + layer + gradient
     gathering = unreduced + layer + units.gathering(units.layer)
     return LayerUnits(
         mlp=working + merged + units.gradient(units.down_projection),
-        mlp_inputs=working + gradient + merged * 4 / 3,
-        reduced=max(beside + max(joined, _reducing(units, units.layer, reduction)), gathering),
+        mlp_inputs=working + gradient + merged,
+        reduced=max(beside + max(joined, reducing), gathering),
     )
 
 
