@@ -137,9 +137,7 @@ def predict_command(
         for prediction in predictions:
             _print_answer(prediction, indent="  " if len(predictions) > 1 else "")
     else:
-        gpus = dict.fromkeys(each.accelerator for each in predictions)
-        say(wrapped(f"On the {' and the '.join(gpus)}:"), style="bold")
-        print_predictions(predictions)
+        _print_rows(predictions)
     if show_stages or show_or_hint("each stage's memory"):
         for prediction in predictions:
             _print_stages(prediction)
@@ -148,20 +146,20 @@ def predict_command(
 
 
 def _first_line(prediction: "Prediction") -> str:
-    verdict, state = prediction.verdict, prediction.predicted_state
+    verdict, state, gpu = prediction.verdict, prediction.predicted_state, prediction.accelerator
     if verdict == "fits":
-        meaning = "even the upper bound is within the margin"
-    elif state == Label.WITHIN_MARGIN and verdict == "no":
-        meaning = "verl will reject these settings, as on any other GPU"
-    elif state == Label.WITHIN_MARGIN and prediction.objections:
-        meaning = "the estimate fits, but some settings are in doubt"
-    elif state == Label.WITHIN_MARGIN:
-        meaning = "it probably fits, but only a run can tell"
-    else:
-        is_sure = verdict == "no" and not prediction.objections
-        failure = "runs out of memory" if state == Label.MEMORY_FAILURE else "exceeds the margin"
-        meaning = f"it {'' if is_sure else 'probably '}{failure}, in {prediction.binding_stage}"
-    return f"{verdict}: on the {prediction.accelerator}, {meaning}."
+        return f"fits: even the upper bound is within the margin of the {gpu}."
+    if state == Label.WITHIN_MARGIN:
+        if verdict == "no":
+            return f"no: verl will reject these settings, on the {gpu} or any other."
+        outlook = "Some settings are in doubt" if prediction.objections else "It probably fits"
+        return f"measure: only a run can tell on the {gpu}. {outlook}."
+    failure = "runs out of memory" if state == Label.MEMORY_FAILURE else "exceeds the margin"
+    stage = prediction.binding_stage
+    if verdict == "no":
+        failure = f"probably {failure}" if prediction.objections else failure
+        return f"no: it {failure} on the {gpu}, in {stage}."
+    return f"measure: only a run can tell on the {gpu}. It probably {failure}, in {stage}."
 
 
 def _print_answer(prediction: "Prediction", indent: str) -> None:
@@ -191,12 +189,22 @@ def _answer_lines(prediction: "Prediction") -> Iterator[str]:
         yield "No change of settings was found to help, even on eight times the GPUs."
 
 
-def print_predictions(predictions: "list[Prediction]") -> None:
-    has_several_gpus = len({each.accelerator for each in predictions}) > 1
+def _print_rows(predictions: "list[Prediction]") -> None:
+    """Print a table for each GPU."""
+    for gpu in dict.fromkeys(each.accelerator for each in predictions):
+        rows = [each for each in predictions if each.accelerator == gpu]
+        print_predictions(rows, f"configuration on the {gpu}")
+    for each in predictions:
+        if each.remedy and show_or_hint("each failing row's remedy"):
+            say(wrapped(f"Remedy for {each.configuration_id} on the {each.accelerator}:"))
+            for override in each.remedy.overrides:
+                say(f"  {override}")
+
+
+def print_predictions(predictions: "list[Prediction]", heading: str = "configuration") -> None:
     print_table(
         {
-            "configuration": prediction.configuration_id,
-            **({"GPU": prediction.accelerator} if has_several_gpus else {}),
+            heading: prediction.configuration_id,
             "peak MiB": prediction.peak_mib,
             "upper": prediction.upper_mib,
             "binding stage": prediction.binding_stage,

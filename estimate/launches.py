@@ -60,7 +60,7 @@ def read_script(path: Path, overrides: Sequence[str], stated: Mapping[str, Any])
     columns, stack = _read(values, typed, stated, settings.config, found_for(script), script.launch)
     refused = [*script_objections(script, settings, read_header(path))]
     refused += key_conflicts(values, stated, columns, stack)
-    return columns, _objecting(stack, *refused)
+    return columns, stack.objecting(*refused)
 
 
 def script_headers(path: Path) -> list[Header]:
@@ -87,7 +87,7 @@ def read_arguments(
     )
     values = _values(config, arguments)
     columns, stack = _read(values, arguments.keys, stated, config, found)
-    return columns, _objecting(stack, *key_conflicts(values, stated, columns, stack))
+    return columns, stack.objecting(*key_conflicts(values, stated, columns, stack))
 
 
 def read_run(run: "PastRun", overrides: Sequence[str], stated: Mapping[str, Any]) -> Modelled:
@@ -134,13 +134,15 @@ def _read(
     """Read a launch, and note what had to be assumed about its configs and its script."""
     columns, stack = modelled(read_launch(values, stated, found), typed)
     if unread := ", ".join(config.missing):
-        stack = _objecting(
-            stack.differing("a config that was not read"),
+        stack = stack.differing("a config that was not read").objecting(
             f"The config {unread} was not found, so verl's usual defaults are taken. "
             "Give its folder as --config-path, or predict from a log of the run.",
         )
     if launch:
         stack = stack.noting(*launch.assumptions)
+    if "actor_micro_batch" in stated and str(columns.get("use_dynamic_bsz")).lower() == "true":
+        budget = COLUMN_KEYS["max_tokens_per_gpu"][0]
+        stack = stack.noting(f"With dynamic batches verl ignores the micro batch; set {budget}.")
     is_verls_entry = launch and launch.entry.endswith(_VERLS_ENTRIES)
     if launch and launch.entry and not is_verls_entry:
         stack = stack.differing("an entry point other than verl's main_ppo").noting(
@@ -151,10 +153,6 @@ def _read(
     is_named = stack.release_choice.named and not stack.release_choice.is_rough
     is_release = is_verls_entry and is_named and not (found.own_config or config.users_keys)
     return columns, stack if is_release else stack.model_copy(update={"may_be_fork": True})
-
-
-def _objecting(stack: Stack, *sentences: str) -> Stack:
-    return stack.model_copy(update={"objections": (*stack.objections, *sentences)})
 
 
 def script_cases(
@@ -263,8 +261,7 @@ def _checked_case(case: Case, find_model: ModelFinder) -> Case:
         try:
             found[name] = find_model(model_id, "main") if model_id else None
         except InputError:
-            stack = _objecting(
-                stack.differing(f"a {role} of unknown size"),
+            stack = stack.differing(f"a {role} of unknown size").objecting(
                 f"The {role} {model_id} was not found, so it is taken as the actor's model. "
                 "--model-metadata can give its sizes.",
             )

@@ -27,6 +27,7 @@ from .launches import LENGTH_CAPS, cases_of, script_cases
 from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder
 from .unmodelled import modelled
+from .unread_keys import column_objections
 
 _NEEDED_COLUMNS = (
     "configuration_id",
@@ -57,6 +58,8 @@ def table_cases(
     given = {**changes, **stated, **card}
     if path:
         rows = _table_rows(path, given)
+        own = (name for name in table_columns(path) if name not in Configuration.model_fields)
+        stack = stack.objecting(*column_objections(own))
     else:
         row, notes = _single_row(given)
         rows, stack = [("settings", row)], stack.noting(*notes)

@@ -5,12 +5,13 @@ A prediction reads none of them. Those that may decide memory therefore keep it 
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 
 from ..frameworks.verl.keys import SETTINGS, VERL_DEFAULTS
 from ..frameworks.verl.release_keys import all_keys
 from ..frameworks.verl.settings.values import Values
+from ..protocols.configuration import MEMORY_SETTINGS
 from ..protocols.errors import nearest
 from ..shell.unknown import UNKNOWN
 
@@ -66,6 +67,16 @@ def key_objections(values: Values, keys: Collection[str], typed: Collection[str]
             f"verl has no key {listed(unread)}, so the prediction leaves out what may decide "
             "memory. Use verl's own keys, or measure the run."
         )
+
+
+def column_objections(columns: Iterable[str]) -> Iterator[str]:
+    """Which of a table's own columns look like settings, although they are only carried along."""
+    leaves = {key.rpartition(".")[2] for key in _memory_keys()}
+    for column in columns:
+        meant = nearest(column, MEMORY_SETTINGS, cutoff=0.9)
+        if meant or column.rpartition(".")[2] in leaves - {"n", "name", "path", "mode"}:
+            fix = f"Did you mean {meant}?" if meant else "Use rlvram's column, or an override."
+            yield f"The column {column[:100]} is not a setting, so it was not read. {fix}"
 
 
 def listed(keys: Collection[str]) -> str:

@@ -112,6 +112,9 @@ class Stack(UserModel):
     def differing(self, *differences: str) -> "Stack":
         return self.model_copy(update={"differences": (*self.differences, *differences)})
 
+    def objecting(self, *objections: str) -> "Stack":
+        return self.model_copy(update={"objections": (*self.objections, *objections)})
+
     def noting(self, *notes: str) -> "Stack":
         return self.model_copy(update={"notes": (*self.notes, *notes)})
 

@@ -16,7 +16,6 @@ PREDICT = ("predict", "--model", "Qwen/Qwen2.5-3B-Instruct", "--gpus", 2, "--acc
         ("NVIDIA A100 80GB PCIe", 81920),
         ("NVIDIA A100-PCIE-40GB", 40960),
         ("a100_80g", 81920),
-        ("A100", 40960),
         ("NVIDIA H100 80GB HBM3", 81559),
         ("h100", 81559),
         ("NVIDIA H100 NVL", 95830),
@@ -43,9 +42,6 @@ def test_a_name_gives_the_capacity(cli, name, capacity_mib):
 @pytest.mark.parametrize(
     "name",
     [
-        "V100",
-        "NVIDIA A800-SXM4",
-        "GH200",
         "RTX 6000",
         "A100 48GB",
         "NVIDIA A100-SXM4-40GB MIG 3g.20gb",
@@ -61,6 +57,19 @@ def test_an_ambiguous_or_unknown_name_needs_a_capacity(cli, name):
     assert answer["device_capacity_mib"] == 50000
 
 
+@pytest.mark.parametrize(
+    ("name", "capacities_mib"),
+    [
+        ("A100", [40960, 81920]),
+        ("NVIDIA A800-SXM4", [40960, 81920]),
+        ("V100", [16384, 32768]),
+        ("GH200", [97871, 146831]),
+    ],
+)
+def test_a_name_with_two_sizes_gets_both_answers(cli, name, capacities_mib):
+    assert [each["device_capacity_mib"] for each in cli(*PREDICT, name)] == capacities_mib
+
+
 def test_a_given_capacity_replaces_the_tables(cli):
     (answer,) = cli(*PREDICT, "NVIDIA A40", "--capacity-mib", 49140)
     assert answer["device_capacity_mib"] == 49140
@@ -68,5 +77,5 @@ def test_a_given_capacity_replaces_the_tables(cli):
 
 def test_every_name_that_a_refusal_offers_works_and_is_in_the_manual():
     assert [find_gpu(gpu.name) for gpu in GPUS] == list(GPUS)
-    manual = " ".join((Path(__file__).parents[2] / "docs/models.md").read_text().split())
+    manual = " ".join((Path(__file__).parents[2] / "docs/prediction.md").read_text().split())
     assert [gpu.name for gpu in GPUS if gpu.name not in manual] == []

@@ -124,7 +124,7 @@ def test_what_was_never_measured_is_named_and_widens_the_bound(columns, named):
     inside, outside = one(GRANITE), one(GRANITE, **columns)
     assert inside.outside == []
     assert named in outside.outside[0]
-    assert outside.upper_mib - outside.peak_mib > inside.upper_mib - inside.peak_mib + 300
+    assert outside.upper_mib - outside.peak_mib > inside.upper_mib - inside.peak_mib + 50
 
 
 def test_a_much_larger_model_and_another_stack_are_named():

@@ -107,7 +107,8 @@ def test_freeze_pins_what_the_script_uses_and_seals_its_own_prediction(tmp_path)
     pinned = {n for n in frozen.protocol.implementation_sha256 if not n.startswith("rlvram/")}
     assert pinned == {"run.sh", "common.sh", "prepare.py", "score.py"}
     assert frozen.configurations["c0"].lora_rank is None
-    [direct] = predict(tmp_path / "run.sh", actor_micro_batch=4, total_training_steps=1)
+    settings = {"actor_micro_batch": 4, "total_training_steps": 1, "accelerator": "A100 40GB"}
+    [direct] = predict(tmp_path / "run.sh", **settings)
     assert frozen.protocol.predictions["rlvram"]["c0"].peak_mib == direct.peak_mib
     assert predict(frozen.path)[0].stages == direct.stages
     (tmp_path / "common.sh").write_text("DATA=other")
