@@ -26,6 +26,7 @@ _TOKEN = re.compile(
 )
 _KEY_LINE = re.compile(r"""( *)(['"])([\w./:@+-]+)\2:""")
 _DIGITS = re.compile(r"(?!\d{4}[-/]\d\d|\d\d:\d\d)\d")  # that are no date or time
+_ENTRY_START = re.compile(r""" *['"]| +-?\d+(?![\d%])""")
 _BEGUN_KEY = re.compile(r"""['"][\w./:@+-]*""")
 # An entry is the text between two commas, with s for each string and w for any other value.
 _ENTRY = re.compile(r"(?:s:)?(?:\[|\{s:)*(?:s+|w|\{\}|\[\])[]}]*")
@@ -90,6 +91,12 @@ class PrintedDict:
             return [Gap(self._gaps[0].after, None)]
         return [*self._gaps, Gap(start, None)]
 
+    @property
+    def open_list(self) -> KeyPath | None:
+        """The list in which the printout stops, if it does."""
+        lists = (each.path for each in self._levels[1:] if isinstance(each.items, list))
+        return next(lists, None)
+
     def add(self, text: str, is_repeat: bool = False) -> None:
         if self.is_finished:
             return
@@ -104,13 +111,16 @@ class PrintedDict:
         if self._kinds or self._begun:
             if self._read(text):
                 return
-            if is_repeat or not key_line:
+            is_item = isinstance(self._levels[-1].items, list) and _ENTRY_START.match(text)
+            if is_repeat or not (key_line or is_item):
                 self._is_doubtful |= self._begun[-1:].isdigit() and bool(_DIGITS.match(text))
                 return
             self._lose_entry()
         if key_line and not self._is_in_place(len(key_line[1]), key_line[3], is_repeat):
             return
-        self._read(text, is_own=bool(key_line) or not self._found)
+        is_own = not self._found or bool(_ENTRY_START.match(text))
+        if not self._read(text, is_own) and text.startswith(" "):
+            self._follows_blank = True  # other output may have landed inside an indent
 
     def _is_in_place(self, indent: int, key: str, is_repeat: bool) -> bool:
         """Hold a line to its indent, which tells if lines that open or close a dict were lost."""
@@ -122,7 +132,8 @@ class PrintedDict:
             level.has_own_lines = True
             return not is_repeat or level.takes_next(key)
         # A cut inside the indent, or after a comma inside a line, leaves an indent that is false.
-        if follows_blank or not self._has_columns or (indent <= 1 and not level.has_own_lines):
+        has_columns = self._has_columns or (indent > level.column > 1 and not self._is_json)
+        if follows_blank or not has_columns or (indent <= 1 and not level.has_own_lines):
             return not is_repeat or level.takes_next(key)
         if is_repeat:
             return False
@@ -199,7 +210,7 @@ class PrintedDict:
         ends_a_line = self._is_json and self._kinds[-1:] in ("[", "{", "]", "}", "s")
         if self._kinds and not ends_a_line:
             self._lose_entry()
-        elif rest.lstrip().startswith(("'", '"')):
+        elif _ENTRY_START.match(rest):
             self._open_gap()
 
     def _lose_entry(self) -> None:
@@ -211,6 +222,8 @@ class PrintedDict:
         self._open_gap()
 
     def _open_gap(self) -> None:
+        if len(self._levels) > 1 and isinstance(items := self._levels[-1].items, list):
+            items.append(LOST)
         if self._gap_start is None:
             self._gap_start = self._last_path
 

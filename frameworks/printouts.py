@@ -11,6 +11,8 @@ from typing import NamedTuple
 _COLOUR = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]?)?")
 _MARK = re.compile(r"\((?:[^()]{0,80}?(pid=[^()]{1,60})|raylet[^()]{0,40})\)|\[rank\d+\]")
 _REPEATED = re.compile(r" \[repeated \d+x across cluster\](?: \(Ray dedup[^()]*\)?)?")
+_ENTRY = re.compile(r""" *(['"])[\w./-]+\1[]:,]""")  # of a dict or a list
+_PROGRESS_BAR = re.compile(r"[\w :.-]{0,80}\d%\|[^|]{0,200}\| [\w./]{1,30} \[[^][]{0,200}\]")
 _SRUN_LABEL = re.compile(r" {0,4}\d{1,5}: ")
 _LABEL_AND_TIME = re.compile(
     rf"(?:{_SRUN_LABEL.pattern})?(?:\[?(?:\d{{4}}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d[\d.,:+Z]*\]? )?"
@@ -51,14 +53,17 @@ class _Printer:
             return
         if outer := self._outer.match(raw):
             raw = raw[outer.end() :]
+        if bar := _PROGRESS_BAR.match(raw):  # it ends no line, so what it has cut goes on after it
+            raw = raw[bar.end() :]
         if raw.startswith(self._mark_ends):  # other output has cut the mark itself
             raw = self._mark + raw.removeprefix(next(filter(raw.startswith, self._mark_ends)))
         line = _COLOUR.sub("", raw)
         marks = list(_MARK.finditer(line))
         ends = [*(mark.start() for mark in marks), len(line)]
         cutters = [*map(_process, marks), None]
-        head = line[: ends[0]]
-        is_rest = self._cut_by is not None and cutters[0] != self.process
+        head = line[: ends[0]] if cutters[0] != self.process else ""
+        # Output without a mark leaves no sign of its cut, but the rest may show what it is.
+        is_rest = bar or self._cut_by is not None or _ENTRY.match(head)
         if head and (not self.process or (is_rest and not self._is_other_head(head))):
             text = head.removeprefix(" ") if self._owes_space else head
             self._cut_by, self._owes_space = cutters[0], False
@@ -69,6 +74,10 @@ class _Printer:
                 if cutter is not None or self._cut_by != self.process:
                     self._cut_by, self._owes_space = cutter, not text
                 yield _piece(text.removeprefix(" "))
+
+    def is_continued_by(self, prefix: str) -> bool:
+        """Whether the text after this prefix is the rest of a line that was cut."""
+        return bool(self.process) and self._cut_by is not None and not _MARK.search(prefix)
 
     def _is_other_head(self, head: str) -> bool:
         return "%|" in head or (head[0] == "(" and self._mark.startswith(head))  # a bar, a cut mark
@@ -102,7 +111,7 @@ class Printouts:
         self._cues = [re.compile(cue.encode()) for cue in cues]
         self._printer: _Printer | None = None
         self._hopes: list[tuple[_Printer, str, int]] = []  # a heading so far, and the lines left
-        self.lines_since_heading = 0
+        self._lines_read = 0  # since the heading
         self.line_start = 0  # where in its block the line of the latest piece starts
 
     @property
@@ -138,14 +147,15 @@ class Printouts:
                 self.line_start = start
                 raw = block[start : min(end, start + _LONGEST_LINE_BYTES)].decode(errors="ignore")
                 yield from self._read_line(raw, start in cued)
-                self.lines_since_heading += 1
-                if self.lines_since_heading > most_lines:
+                self._lines_read += 1
+                if self._lines_read > most_lines:
                     self.close()
             start = end + 1
 
     def _read_line(self, raw: str, is_cued: bool) -> Iterator[Piece]:
         line = _COLOUR.sub("", raw) if is_cued else ""
-        if whole := self._whole.search(line):
+        whole = self._whole.search(line)
+        if whole and not (self._printer and self._printer.is_continued_by(line[: whole.start()])):
             if self._printer:
                 yield from self._printer.pieces(line[: whole.start()])
             printer = _Printer(line[: whole.start()])
@@ -183,6 +193,6 @@ class Printouts:
 
     def _opened(self, printer: _Printer, pieces: Iterator[Piece]) -> Iterator[Piece]:
         if first := next(pieces, None):
-            self._printer, self._hopes, self.lines_since_heading = printer, [], 0
+            self._printer, self._hopes, self._lines_read = printer, [], 0
             yield first._replace(is_first=True)
             yield from pieces

@@ -62,7 +62,7 @@ def logged_models(
 
 
 def _configs_by_path(configs: list[dict[str, Any]], paths: ModelPaths) -> dict[str, dict[str, Any]]:
-    """verl prints the actor's config and the reference's under one heading, and forks others too."""
+    """verl prints the actor's and the reference's under one heading. Forks print others too."""
     named, unnamed = {}, dict[str, list[dict[str, Any]]]()
     for config in configs:
         task = str(config.get("architectures"))
@@ -124,7 +124,7 @@ def _may_be_the_actor(model: ModelMetadata, facts: LoggedFacts) -> bool:
 
 
 def _known_by_name_and_size(path: str, facts: LoggedFacts) -> ModelMetadata | None:
-    """From 0.8, verl prints only a model's size. Models of one size differ, so the name must fit."""
+    """From 0.8, verl prints only a model's size. Models of one size differ, so names count."""
     if not _counts(facts, "CausalLM") or _at_hand(path):
         return None
     parts = {part.rpartition("--")[2].lower() for part in path.split("/")}

@@ -62,6 +62,8 @@ class RecoveredConfig(NamedTuple):
 
 def recover(printed: PrintedDict) -> RecoveredConfig:
     found = {".".join(path): value for path, value in leaves(printed.value)}
+    if printed.open_list:
+        found[".".join(printed.open_list)] = LOST
     gaps = list(printed.gaps)
     if gaps and _LAST_SECTION not in printed.value:  # the brace that closed it was another's
         gaps.append(Gap(gaps[-1].after, None))

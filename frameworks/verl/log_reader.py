@@ -25,9 +25,8 @@ _NO_LITERAL = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 
 _CUES = (b"actor_rollout_ref", b"overrides:", b"main_ppo")
 _DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]| \[repeated \d+x across cluster\].*")
-_BANNER = re.compile(
-    r"""Error executing job with overrides: (\[(?:(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(?:, )?)*\])"""
-)
+_STRING = r"""(?:'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")"""
+_BANNER = re.compile(rf"Error executing job with overrides: (\[(?:{_STRING}(?:, )?)*\])")
 _TRACE = re.compile(r"(?:[\w\[][^+]{0,60} )?\++ .{0,2000}?\bmain_ppo\S* (.*)")
 _PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}")
 _COMMAND = re.compile(

@@ -40,7 +40,7 @@ class LoggedSteps:
     """Collects the steps in a log's lines. It keeps the latest ones, and the most of any."""
 
     def __init__(self) -> None:
-        self._printouts = Printouts("step:", before=r"(?<!\S)", after=r"(?=\d|$|\()")
+        self._printouts = Printouts("step:", before=r"(?<!\S)", after=r"(?=\d|$|\(| \[)")
         self._process, self._text = "", ""  # of the step whose line may still go on
         self._steps: deque[Step] = deque(maxlen=_MOST_STEPS)
         self._most: dict[str, float] = {}
