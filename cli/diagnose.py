@@ -14,7 +14,12 @@ if TYPE_CHECKING:
     from ..results.logs.log_rule import Situation
     from ..results.logs.rereading import RereadableLog
 
-_NO_RESUME: dict[str, Any] = {"overrides": None, "proof_command": None, "notes": []}
+_NO_RESUME: dict[str, Any] = {
+    "overrides": None,
+    "overrides_cover": None,
+    "proof_command": None,
+    "notes": [],
+}
 
 
 @click.command()
@@ -55,7 +60,8 @@ def diagnose_command(log: str, exit_code: int | None, as_json: bool) -> None:
         say(f"stage:  {found.stage}")
     say(wrapped(f"advice: {found.advice}", indent=8))
     if resume["overrides"]:
-        say("overrides to resume with:", style="bold")
+        is_whole = resume["overrides_cover"] == "every_stage"
+        say(f"overrides {'to resume with' if is_whole else 'for this error'}:", style="bold")
         say(f"  {shlex.join(resume['overrides'])}")
         say("to prove them:")
         say(f"  {resume['proof_command']}")

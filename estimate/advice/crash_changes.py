@@ -1,7 +1,7 @@
 """The changes with which a crashed run can resume, and their spelling for that run's verl."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...frameworks.verl.keys import (
@@ -33,6 +33,10 @@ from .crash import Crash, Place
 _NAME_OF_KEY = {setting.key: name for name, setting in SETTINGS.items()}
 _FEWEST_RUNNING_SEQUENCES = 16
 _SMALLEST_PREFILL_TOKENS = 2048
+_OTHER_CODE = {
+    *("use_fused_kernels", "activation_offload", "layered_summon"),
+    *("sequence_parallel_size", "rollout_tp_size"),
+}
 _SIZE_KEYS = ("micro_batch_size", "micro_batch_size_per_gpu", "max_token_len_per_gpu")
 
 
@@ -40,6 +44,7 @@ class Split(NamedTuple):
     """How one pass cuts a GPU's sequences into micro batches."""
 
     place: Place
+    key: str  # the usual one
     size: int  # sequences, or tokens if it has a budget
     has_budget: bool
     sequences: float  # that the pass gives to each GPU, or to each group that shares its sequences
@@ -74,7 +79,7 @@ def splits(crash: Crash, row: Configuration, stack: Stack) -> Iterator[Split]:
             smaller[value] = Change(columns, fields, dict.fromkeys(keys, value), update or "")
         prompts = (stack.mini_batch_size if update else None) or row.train_batch_size
         sequences = prompts * row.rollout_n * parallel / row.gpu_count
-        return Split(place, size, has_budget, sequences, parallel, smaller)
+        return Split(place, keys[0], size, has_budget, sequences, parallel, smaller)
 
     parallel = row.sequence_parallel_size
     update_cap, logprob_cap, ref_cap = token_caps(row, stack)
@@ -149,15 +154,19 @@ def with_own_budgets(case: Case) -> Case:
     return Change(stack=fields).applied_to(case)
 
 
-def resuming_ladders(crash: Crash, case: Case) -> Iterator[list[Change]]:
-    """For each setting that this run's verl has, its changes from the smallest up."""
+def resuming_ladders(crash: Crash, case: Case, keeps_code: bool) -> Iterator[list[Change]]:
+    """For each setting that this run's verl has, its changes from the smallest up.
+
+    With `keeps_code`, it leaves out those that run kernels or collectives which the run has not.
+    """
     ladders = [list(each.smaller.values()) for each in splits(crash, case.row, case.stack)]
     for ladder in setting_ladders(case):
         # The passes have their own ladders, and FSDP2 cannot load a checkpoint of FSDP1.
         if ladder and not any(key.endswith((*_SIZE_KEYS, STRATEGY)) for key in _keys(ladder[0])):
             ladders.append([_as_accepted(crash, change) for change in ladder])
     for ladder in (*ladders, *_further_ladders(crash, case)):
-        if ladder and can_be_given(crash, ladder[0]):
+        is_open = ladder and not (keeps_code and _OTHER_CODE & ladder[0].columns.keys())
+        if is_open and can_be_given(crash, ladder[0]):
             yield ladder
 
 
@@ -231,8 +240,14 @@ def can_be_given(crash: Crash, change: Change) -> bool:
     return all(key.startswith("+") or crash.has_key(key) for key in _spelled(crash, change))
 
 
-def overrides_of(crash: Crash, changes: Iterable[Change]) -> list[str]:
-    values = {key: value for each in changes for key, value in _spelled(crash, each).items()}
+def overrides_of(crash: Crash, changes: Sequence[Change]) -> list[str]:
+    """Each change by the key that wins in this run."""
+    gpus = next((n for each in changes if (n := each.columns.get("gpu_count"))), None)
+    if gpus:  # a micro batch that counts all GPUs must grow with them
+        for split in splits(crash, crash.row, crash.stack):
+            if not split.has_budget and _counts_all_gpus(crash, split.key):
+                changes = [Change(keys={split.key: split.size}), *changes]
+    values = {key: value for each in changes for key, value in _spelled(crash, each, gpus).items()}
     return [f"{key}={spell(value)}" for key, value in values.items()]
 
 
@@ -241,14 +256,14 @@ def _keys(change: Change) -> dict[str, Any]:
     return {key.lstrip("+"): value for key, value in keys.items()}
 
 
-def _spelled(crash: Crash, change: Change) -> dict[str, Any]:
+def _spelled(crash: Crash, change: Change, gpus: int | None = None) -> dict[str, Any]:
     """The change by the keys that win in this run, such as the engine's own argument."""
     section = crash.release.critic_fsdp_section
     spelled = {}
     for key, value in _keys(change).items():
         if _counts_all_gpus(crash, key):
             critic = crash.stack.critic if key.startswith(CRITIC) else None
-            replicas = crash.row.gpu_count // (critic or crash.row).sequence_parallel_size
+            replicas = (gpus or crash.row.gpu_count) // (critic or crash.row).sequence_parallel_size
             spelled[key.removesuffix("_per_gpu")] = (
                 value // _size_unit(crash, key) * max(1, replicas)
             )

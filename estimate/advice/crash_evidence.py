@@ -13,7 +13,6 @@ _MARGIN = 0.05  # of the GPU
 _MOST_OF_WHAT_HELD = 0.9  # for the pass that failed, whose last steps had no room to spare
 _UNEVEN_OVERSHOOT = 1.2  # of a token budget that is no limit
 _LEAST_UTILIZATION = 0.2
-_UNCHECKED = "Whether the training passes hold at the cap is not known."
 
 
 class Finding(NamedTuple):
@@ -21,6 +20,7 @@ class Finding(NamedTuple):
 
     changes: list[Change]
     notes: list[str]
+    covers_the_run: bool = False  # otherwise they only get past the place that failed
 
 
 def from_evidence(crash: Crash) -> Finding:
@@ -48,7 +48,7 @@ def _smaller_passes(crash: Crash, failed: Split, passes: list[Split]) -> Finding
     has_met_the_cap = any(
         (each.longest_response or 0) >= row.max_response_length for each in crash.lengths
     )
-    changes, notes = [], []
+    changes, notes, covers_the_run = [], [], crash.has_run_steadily
     for each in (failed, *(other for other in passes if other is not failed)):
         held = _held_tokens(crash, each)
         room = share * held if each is failed else held
@@ -65,18 +65,20 @@ def _smaller_passes(crash: Crash, failed: Split, passes: list[Split]) -> Finding
             )
             if each is failed:
                 return Finding([], [gap])
-            size, notes = sizes[-1], [*notes, gap]
+            size, notes, covers_the_run = sizes[-1], [*notes, gap], False
         if size != each.size and can_be_given(crash, each.smaller[size]):
             changes.append(each.smaller[size])
         elif each is failed:
             return Finding([], [f"This verl has no key that splits {each.place.value} further."])
+        elif size != each.size:
+            covers_the_run = False
         if each is failed:
             notes.append(
                 f"In the steps that passed, {each.place.value} took {held:,.0f} tokens at once. "
                 f"With these overrides it takes {_tokens_at_caps(crash, each, size):,.0f} at the "
                 "caps."
             )
-    return Finding(changes, notes)
+    return Finding(changes, notes, covers_the_run)
 
 
 def _held_tokens(crash: Crash, split: Split) -> float:
@@ -126,7 +128,7 @@ def _smaller_engine(crash: Crash) -> Finding:
     if share < _LEAST_UTILIZATION:
         return Finding([], ["The engine's share is too small to give up what was lacking."])
     note = "The smaller share must still hold the engine's weights and one sequence."
-    return Finding([Change({UTILIZATION: share}), *changes], [f"{note} {_UNCHECKED}"])
+    return Finding([Change({UTILIZATION: share}), *changes], [note])
 
 
 def _larger_cache(crash: Crash) -> Finding:
@@ -136,4 +138,4 @@ def _larger_cache(crash: Crash) -> Finding:
     needed = row.vllm_gpu_memory_utilization + figures.lacking_mib / figures.total_mib + _MARGIN
     if (share := math.ceil(100 * needed) / 100) > TUNABLE[UTILIZATION].most - _MARGIN:
         return Finding([], ["The engine's share is too large to grow by what the cache lacked."])
-    return Finding([Change({UTILIZATION: share})], [_UNCHECKED])
+    return Finding([Change({UTILIZATION: share})], [])

@@ -2,9 +2,11 @@
 
 import math
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
+from typing import Literal
 
 from ...frameworks.verl.keys import VERL_DEFAULTS
 from ...frameworks.verl.overrides import Overrides
@@ -44,6 +46,8 @@ class Resume:
     """Settings that should hold when responses reach their cap, or why there are none."""
 
     overrides: list[str] | None = None
+    # Whether every stage should hold at the caps, or only the one that failed is known to.
+    overrides_cover: Literal["every_stage", "failed_stage"] | None = None
     proof_command: str | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -135,29 +139,38 @@ def _case(crash: Crash, run: PastRun, settings: LaunchSettings) -> Case | None:
     )
 
 
+def _search(
+    crash: Crash,
+    case: Case,
+    room: Room,
+    start: Sequence[Change] = (),
+    held: Collection[str] = (),
+    is_cautious: bool = False,
+    keeps_code: bool = False,
+) -> list[Change]:
+    lacking = partial(room.lacking_mib, is_cautious=is_cautious)
+    ladders = partial(resuming_ladders, crash, keeps_code=keeps_code)
+    return search_changes(case, lacking, start=start, held=held, ladders=ladders)
+
+
 def _with_model(crash: Crash, case: Case, room: Room) -> Resume:
-    effects = _split_effects(crash)
-
-    def search(
-        held: Iterable[str], is_cautious: bool, start: Sequence[Change] = ()
-    ) -> list[Change]:
-        lacking = partial(room.lacking_mib, is_cautious=is_cautious)
-        ladders = partial(resuming_ladders, crash)
-        return search_changes(case, lacking, start=start, held=set(held), ladders=ladders)
-
     notes = list(_history(crash))
-    if not (likely := search((), False)):
+    if not (changes := _search(crash, case, room)):  # the laxest search, so the others fail too
+        if from_evidence(crash).covers_the_run:
+            return _without_model(crash, "the model does not explain this run.")
         notes.append(
-            f"No overrides: nothing that keeps the GPUs and the lengths should hold on the "
+            f"No overrides: no setting that keeps the GPUs and the lengths should hold on the "
             f"{case.gpu.name} when responses reach {crash.row.max_response_length:,} tokens."
         )
         if crash.figures.has_company:
             notes.append("That assumes that the other processes stay on the GPU.")
-        return Resume(notes=[*notes, *_what_would_hold(crash, case, partial(search, (), False))])
-    changes = search(effects, True)
-    if effects and not changes:
-        changes = search(effects, False) or search((), True)
-    changes = changes or likely
+        return Resume(notes=[*notes, *_what_would_hold(crash, case, room)])
+    # Prefer to keep the loss, then to have room to spare, and then to run the same code.
+    held = tuple(_split_effects(crash))
+    wishes = product([held, ()] if held else [()], (True, False), (True, False))
+    changes = next(
+        filter(None, (_search(crash, case, room, (), *each) for each in wishes)), changes
+    )
 
     place = crash.place.value
     if crash.place != Place.CACHE and room.estimate_mib < room.least_mib:
@@ -175,32 +188,36 @@ def _with_model(crash: Crash, case: Case, room: Room) -> Resume:
     return _answer(crash, changes, notes, is_last_resort=True)
 
 
-def _what_would_hold(crash: Crash, case: Case, search: "partial[list[Change]]") -> Iterator[str]:
-    row = crash.row
-    caps = [cap for share in _SHORTER_SHARES if (cap := int(share * row.max_response_length))]
-    shorter = [Change({"max_response_length": cap}) for cap in caps]
+def _what_would_hold(crash: Crash, case: Case, room: Room) -> Iterator[str]:
+    caps = (int(share * crash.row.max_response_length) for share in _SHORTER_SHARES)
+    shorter = [Change({"max_response_length": cap}) for cap in caps if cap]
+    on_more = "More GPUs should hold"
+    if crash.steps_done:
+        on_more += ", but FSDP's checkpoints load only on the number that saved them"
     has_helped = False
     for ladder, words in (
-        (
-            more_gpus(case),
-            "More GPUs should, but FSDP's checkpoints load only on as many as saved them",
-        ),
-        (shorter, "A lower cap should, and changes the training"),
+        (more_gpus(case), on_more),
+        (shorter, "A lower cap should hold, but changes the training"),
     ):
-        if changes := next(filter(None, (search([start]) for start in ladder)), None):
+        searches = (_search(crash, case, room, [start]) for start in ladder)
+        if changes := next(filter(None, searches), None):
             has_helped = True
             yield f"{words}: {' '.join(overrides_of(crash, changes))}"
     if not has_helped:
-        yield "Neither do more GPUs or shorter responses: use larger GPUs, LoRA or a smaller model."
+        yield "Nor do more GPUs or shorter responses. Use larger GPUs or a smaller model."
 
 
 def _without_model(crash: Crash, reason: str) -> Resume:
-    changes, found = from_evidence(crash)
+    changes, found, covers_the_run = from_evidence(crash)
     notes = [*_history(crash), *found]
     if not changes:
         return Resume(notes=[*notes, f"No overrides: they need the memory model, and {reason}"])
     notes.append(f"This follows from the log's figures without the memory model, since {reason}")
-    return _answer(crash, changes, notes, is_last_resort=False)
+    if covers_the_run:
+        return _answer(crash, changes, notes, is_last_resort=False)
+    notes.append("The overrides should get past this error. Other stages may still run out.")
+    answer = _answer(crash, changes, notes, is_last_resort=False)
+    return replace(answer, overrides_cover="failed_stage")
 
 
 def _history(crash: Crash) -> Iterator[str]:
@@ -244,4 +261,4 @@ def _answer(crash: Crash, changes: list[Change], notes: list[str], is_last_resor
             "Before verl 0.8, no trial can run a batch at the caps. So the command resumes the "
             "real job and watches its memory."
         )
-    return Resume(overrides, shlex.join([*command, *overrides]), notes)
+    return Resume(overrides, "every_stage", shlex.join([*command, *overrides]), notes)

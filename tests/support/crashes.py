@@ -8,6 +8,7 @@ import pprint
 import random
 import sys
 from collections import Counter
+from itertools import islice
 from typing import NamedTuple
 
 from rlvram.estimate.advice.crash import Place
@@ -152,7 +153,7 @@ class Truth(NamedTuple):
     training_mib: float  # in every training pass
     engine_mib: float  # wherever the engine holds its budget
 
-    def first_lack(self, case, prompt, response, steps):
+    def first_lack(self, case, prompt, response, steps, only=None):
         """The first place that passes the GPU's capacity, and by how many MiB."""
         case = case.with_columns(
             mean_prompt_tokens=prompt, mean_response_tokens=response, total_training_steps=steps
@@ -165,7 +166,7 @@ class Truth(NamedTuple):
                 mib += self.engine_mib
             elif place.name.startswith(("ACTOR", "CRITIC", "REFERENCE")):
                 mib += self.training_mib
-            if mib > case.capacity_mib:
+            if mib > case.capacity_mib and only in (None, place):
                 return place, mib - case.capacity_mib
         return None
 
@@ -220,27 +221,26 @@ def simulated_crashes(seed):
             free = max(0, case.row.vllm_gpu_memory_utilization * total - shown)
         end = card_of(total) + steps_of(means) + error_of(place, total, free + shown, free)
 
-        def holds(overrides, start=start, card=card, truth=truth, cap=cap):
-            return not truth.first_lack(case_of(start, card, overrides), 512, cap, 2)
+        def holds(overrides, only=None, start=start, card=card, truth=truth, cap=cap):
+            return not truth.first_lack(case_of(start, card, overrides), 512, cap, 2, only)
 
         yield place, step, start + end, start_of(config, None) + end, holds
 
 
 def scores(count, seed=0):
-    """How many crashes got overrides that held, overrides that failed, or none."""
+    """Count the crashes by what their log had, what the overrides claim, and whether that held."""
     counts = Counter()
-    for _, (place, step, *logs, holds) in zip(range(count), simulated_crashes(seed), strict=False):
-        for basis, log in zip(("with the model", "without"), logs, strict=True):
-            overrides = resumed(log).overrides
-            outcome = "none" if not overrides else "held" if holds(overrides) else "failed"
-            counts[basis, "after step 2" if step > 2 else "earlier", place.name, outcome] += 1
+    for place, step, *logs, holds in islice(simulated_crashes(seed), count):
+        for basis, log in zip(("with the model", "without it"), logs, strict=True):
+            found, outcome = resumed(log), "none"
+            if found.overrides:
+                only = place if found.overrides_cover == "failed_stage" else None
+                has_held = holds(found.overrides, only)
+                outcome = f"{found.overrides_cover} {'held' if has_held else 'failed'}"
+            counts[basis, "after step 2" if step > 2 else "earlier", outcome] += 1
     return counts
 
 
 if __name__ == "__main__":
-    totals = Counter()
-    for key, number in sorted(scores(int(sys.argv[1]) if sys.argv[1:] else 300).items()):
-        print(*key, number, sep="\t")
-        totals[key[0], key[1], key[3]] += number
-    for key, number in sorted(totals.items()):
+    for key, number in sorted(scores(int(sys.argv[1]) if sys.argv[1:] else 500, seed=1).items()):
         print(*key, number, sep="\t")
