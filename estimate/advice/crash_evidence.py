@@ -48,7 +48,7 @@ def _smaller_passes(crash: Crash, failed: Split, passes: list[Split]) -> Finding
     has_met_the_cap = any(
         (each.longest_response or 0) >= row.max_response_length for each in crash.lengths
     )
-    changes, notes, covers_the_run = [], [], crash.has_run_steadily
+    changes, notes, covers_the_run = list[Change](), list[str](), crash.has_run_steadily
     for each in (failed, *(other for other in passes if other is not failed)):
         held = _held_tokens(crash, each)
         room = share * held if each is failed else held

@@ -4,8 +4,7 @@ import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from ...frameworks.log_format import both_ends
 from ...protocols.vocabulary import SCRIPT_LINE
@@ -228,14 +227,6 @@ def scan(chunks: Iterable[bytes]) -> LogScanner:
     for chunk in chunks:
         scanner.feed(chunk)
     return scanner
-
-
-def diagnose_file(log: Path | str | BinaryIO, exit_code: int | None = None) -> Diagnosis:
-    """Diagnose a user's log, which may be compressed or in UTF-16."""
-    from .decoding import log_chunks  # a run's supervisor does without its libraries
-
-    # An empty log does not show that a run went well, but an exit code may say how it failed.
-    return scan(log_chunks(log, may_be_empty=bool(exit_code))).diagnosis(exit_code)
 
 
 def _last_line(block: bytes) -> str:

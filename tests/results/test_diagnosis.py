@@ -13,8 +13,9 @@ from click.testing import CliRunner
 
 from rlvram.cli.main import rlvram
 from rlvram.results.logs.classify import meaning_of
+from rlvram.results.logs.decoding import log_chunks
 from rlvram.results.logs.rules import RULES
-from rlvram.results.logs.scanner import WENT_ON, LogScanner, diagnose_file
+from rlvram.results.logs.scanner import WENT_ON, LogScanner, scan
 
 LOGS = Path(__file__).parents[1] / "data" / "logs"
 OOM = b"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n"
@@ -115,7 +116,7 @@ def test_kind_holds_inside_ordinary_output_and_without_an_exit_code(case):
     padded = scanned(ORDINARY * 200, case.log, ORDINARY * 200)
     assert padded.diagnosis(case.exit_code).kind == case.kind
     assert scanned(ORDINARY, kept(padded), ORDINARY).diagnosis(case.exit_code).kind == case.kind
-    assert diagnose_file(LOGS / case.name).kind == case.kind
+    assert scan(log_chunks(LOGS / case.name)).diagnosis().kind == case.kind
 
 
 @each([case for case in CASES if case.name.startswith("ok_")])
@@ -272,7 +273,7 @@ def test_only_finished_fatal_lines_are_counted():
     ],
 )
 def test_advice_names_the_setting_and_the_direction(name, stage, advice):
-    found = diagnose_file(LOGS / f"{name}.log", 1)
+    found = scan(log_chunks(LOGS / f"{name}.log")).diagnosis(1)
     assert found.stage == stage
     assert advice in found.advice
 

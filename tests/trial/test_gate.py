@@ -8,7 +8,8 @@ import pytest
 from support.trials import LAUNCH, Project
 
 from rlvram.frameworks.verl.scripts.checks import command_problems
-from rlvram.results.logs.scanner import diagnose_file
+from rlvram.results.logs.decoding import log_chunks
+from rlvram.results.logs.scanner import scan
 
 HARMLESS = [
     'f() { local n=$1; shift; V="$n-$*-$#"; return 3; }; f a "b c" d; V+=$?',
@@ -202,9 +203,9 @@ def test_an_error_in_an_old_log_is_not_taken_for_the_runs(tmp_path):
     script = f"tail old.log; {LAUNCH} >> old.log || cat old.log > copy.log; grep CUDA old.log"
     trial = Project(tmp_path, script, {"old.log": f"{error}\n"}).trial(EXITS_WITH="1")
     assert trial.log.count(error) == 3
-    assert diagnose_file(tmp_path / "log", 1).kind == "unknown"
+    assert scan(log_chunks(tmp_path / "log")).diagnosis(1).kind == "unknown"
     Project(tmp_path, f"{LAUNCH} 2> x", {"verl/trainer/main_ppo.py": f"exit({error!r})"}).trial()
-    assert diagnose_file(tmp_path / "log", 1).kind == "gpu_memory"
+    assert scan(log_chunks(tmp_path / "log")).diagnosis(1).kind == "gpu_memory"
 
 
 def test_the_users_own_program_is_gated_whatever_it_is_called(tmp_path):
