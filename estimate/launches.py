@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..frameworks.verl.batch_rules import release_problems
-from ..frameworks.verl.keys import COLUMN_KEYS, VERL_DEFAULTS
-from ..frameworks.verl.overrides import Overrides
+from ..frameworks.verl.keys import COLUMN_KEYS, SETTINGS, VERL_DEFAULTS
+from ..frameworks.verl.overrides import Overrides, parse_override
 from ..frameworks.verl.releases import verl_release
 from ..frameworks.verl.settings.own_config import OwnConfig, Places, own_config
 from ..frameworks.verl.settings.reading import read_config, read_launch
@@ -108,7 +108,13 @@ def read_run(run: "PastRun", overrides: Sequence[str], stated: Mapping[str, Any]
     if not run.tokens:
         return columns, stack
     tokens = dict(run.tokens)
-    as_run, _ = read((), {k: v for k, v in stated.items() if k not in LENGTH_CAPS.values()})
+    caps = [SETTINGS[cap] for cap in LENGTH_CAPS.values()]
+    cap_keys = {key for cap in caps for key in (cap.key, cap.follower)}
+    others = [word for word in overrides if parse_override(word).key not in cap_keys]
+    try:
+        as_run, _ = read(others, {k: v for k, v in stated.items() if k not in LENGTH_CAPS.values()})
+    except InputError:  # the log lost a cap, so the user's stands for it
+        as_run = columns
     for mean, cap in LENGTH_CAPS.items():
         if mean in tokens and str(columns.get(cap)) != str(as_run.get(cap)):
             del tokens[mean]

@@ -57,6 +57,12 @@ def sequences_on_a_gpu(case: Case, column: str) -> int:
     return prompts * row.rollout_n * row.sequence_parallel_size // row.gpu_count
 
 
+def fused_kernels_fail_under_fsdp2(case: Case) -> bool:
+    """FSDP2 shards an untied head on its own, and the kernels read its weight while sharded."""
+    is_untied = not case.model.tie_word_embeddings
+    return case.row.use_fused_kernels and is_untied and case.release.has_engine_workers
+
+
 def _batch_rules(case: Case) -> Iterator[_Rule]:
     row = case.row
     if (sequences := row.train_batch_size * row.rollout_n) % row.gpu_count:
@@ -130,8 +136,7 @@ def _other_rules(case: Case) -> Iterator[_Rule]:
         cause = "this release cannot free the cache of an engine that uses CUDA graphs."
         # verl's main branch dropped this check, and kept the release's number for weeks.
         yield _Rule(cause, f"set {COLUMN_KEYS['enforce_eager'][0]}=True.", always_fails=False)
-    is_fused_fsdp2 = row.use_fused_kernels and row.strategy == "fsdp2"
-    if is_fused_fsdp2 and release.has_engine_workers and not case.model.tie_word_embeddings:
+    if row.strategy == "fsdp2" and fused_kernels_fail_under_fsdp2(case):
         cause = "with FSDP2, fused kernels fail on a model whose output head is not tied."
         yield _Rule(cause, "use the strategy fsdp, or no fused kernels.", always_fails=False)
     if stack.engine != "vllm":

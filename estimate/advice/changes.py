@@ -30,7 +30,7 @@ from ...frameworks.verl.stage_keys import (
 from ...frameworks.verl.tunables import TUNABLE, TUNABLES
 from ...protocols.probing.stages import ACTOR_UPDATE, CRITIC_UPDATE
 from ..memory.case import Case
-from ..objections import sequences_on_a_gpu
+from ..objections import fused_kernels_fail_under_fsdp2, sequences_on_a_gpu
 
 _NODE_GPUS = 8
 _UPDATE, _LOGPROB, _REFERENCE = MICRO_BATCHES
@@ -137,6 +137,8 @@ def setting_ladders(case: Case) -> Iterator[list[Change]]:
             yield from _critic_ladders(case)
         elif name in (_BUDGET, _REFERENCE) or (name == _UPDATE and row.use_dynamic_bsz):
             continue  # this run does not use it, or it changes with the other log-probability pass
+        elif name == "strategy" and own == "fsdp" and fused_kernels_fail_under_fsdp2(case):
+            yield [Change({name: "fsdp2", "use_fused_kernels": False})]
         elif name == _UPDATE:
             yield _ladder(name, _smaller_batches(case, name, row.actor_micro_batch))
         elif own is not None and not tunable.changes_training:

@@ -1,8 +1,10 @@
 """`predict` and `suggest` take the GPU from what the user gave, and never guess one in silence."""
 
 import pytest
+from click.testing import CliRunner
 
 import rlvram
+from rlvram.cli.main import rlvram as command
 from rlvram.estimate import cards
 from rlvram.estimate.gpus import GPUS
 
@@ -176,3 +178,19 @@ def test_suggest_answers_for_one_gpu_and_says_if_it_is_assumed(
     suggestion = cli("suggest", script(header), "--utilization", 0.5, "--micro-batch", 4)
     assert suggestion["accelerator"] == name
     assert any(f"The {name} is assumed" in note for note in suggestion["notes"]) == is_assumed
+
+
+@pytest.mark.parametrize(
+    ("header", "said"),
+    [
+        ("-G 2", "Nothing names the GPU"),
+        ("-G a100:2", "may be the A100 40GB or A100 80GB"),
+        ("-G 2 -p gpu_h100", "The H100 80GB is assumed"),
+    ],
+)
+@pytest.mark.lengthy
+def test_fit_says_which_gpu_it_assumes(script, tmp_path, monkeypatch, header, said):
+    monkeypatch.undo()  # Slurm's programs are then looked for as usual
+    monkeypatch.chdir(tmp_path)
+    words = ["fit", str(script(header)), "--executor", "slurm", "--dry-run"]
+    assert said in " ".join(CliRunner().invoke(command, words).output.split())

@@ -198,3 +198,11 @@ def test_a_tables_column_that_looks_like_a_setting_is_named(tmp_path, column, ve
     (tmp_path / "table.csv").write_text(f"{needed},{column}\na,{MODEL},2,8,0.6,0.99\n")
     [answer] = rlvram.predict(tmp_path / "table.csv")
     assert (answer.verdict, column in " ".join(answer.objections)) == (verdict, verdict != "fits")
+
+
+def test_a_remedy_never_joins_fused_kernels_and_fsdp2_on_an_untied_model():
+    options = {"model": "Qwen/Qwen2.5-7B-Instruct", "gpus": 2, "use_fused_kernels": True}
+    [joined] = rlvram.predict(**options, strategy="fsdp2", accelerator="H200")
+    assert "not tied" in joined.objections[0]
+    settings = rlvram.predict(**options)[0].remedy.settings
+    assert (settings["strategy"], settings["use_fused_kernels"]) == ("fsdp2", False)
