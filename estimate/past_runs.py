@@ -24,6 +24,7 @@ from .metadata.model_metadata import ModelMetadata
 MAX_BYTES_BEFORE_VERL = 32 * 2**20  # a file that shows nothing of verl by then is not read further
 _LOG_SUFFIXES = (".log", ".out", ".err", ".gz")
 _LINE_END_BYTES = 2**19
+_NO_BREAK_SPACE = "\xa0".encode()  # in a log that was copied from a web page
 _MAX_FOLDER_LOGS, _MAX_NAMED_KEYS = 5, 3
 _LOST = unknown("cannot be read from the log, whose printed config is damaged or cut short there")
 _METRIC_BY_COLUMN = {
@@ -58,18 +59,16 @@ class RunReader:
         self._unfinished_line = b""
 
     def feed(self, chunk: bytes) -> None:
-        block, _, rest = (self._unfinished_line + chunk.replace(b"\r", b"\n")).rpartition(b"\n")
+        text = (self._unfinished_line + chunk).replace(b"\r", b"\n").replace(_NO_BREAK_SPACE, b" ")
+        block, _, rest = text.rpartition(b"\n")
         self._unfinished_line = both_ends(rest, _LINE_END_BYTES)
         self._settings.read(block, block)
         if (start := self._settings.run_start) is not None:
-            self._facts.read(block[:start])
-            self._steps, self._facts, block = (
-                LoggedSteps(),
-                self._facts.of_next_run(),
-                block[start:],
-            )
+            self._facts.read(block[:start], has_trained=False)
+            self._steps, self._facts = LoggedSteps(), self._facts.of_next_run()
+            block = block[start:]
+        self._facts.read(block, self._steps.has_any)
         self._steps.read(block)
-        self._facts.read(block)
 
     @property
     def shows_verl(self) -> bool:
@@ -156,23 +155,24 @@ def _settings_of(logged: LoggedSettings) -> PastRun:
     config, arguments = logged.config(), logged.arguments()
     if not config:
         return PastRun(arguments=arguments)
-    if config.is_cut_short or (arguments and config.is_unfinished):
-        note = (
-            "The printed config is cut short, so the rest is from the command and verl's defaults."
-        )
-        if not arguments:
-            return PastRun()
+    if arguments and config.is_unfinished:
+        note = "The printed config is cut short. The rest is from the command and verl's defaults."
         return PastRun(arguments=[*_as_arguments(config), *arguments], notes=(note,))
+    if config.is_cut_short:
+        return PastRun()
     given, tree = Overrides(arguments).texts, dict(config.tree)
     for key in config.lost_keys:
         *sections, leaf = key.split(".")
         node = tree
         for section in sections:
             inner = node.get(section)
-            node[section] = node = dict(inner) if isinstance(inner, dict) else {}
+            node[section] = dict(inner) if isinstance(inner, dict) else {}
+            node = node[section]
         node[leaf] = given.get(key, _LOST)
     if not (lost := [key for key in config.lost_keys if key not in given]):
-        return PastRun(tree)
+        places = [".".join(gap.after) for gap in config.gaps[:1]]
+        notes = (f"The printed config is damaged after {place}." for place in places)
+        return PastRun(tree, notes=tuple(notes))
     named = ", ".join(lost[:_MAX_NAMED_KEYS]) + (" and more" if len(lost) > _MAX_NAMED_KEYS else "")
     return PastRun(tree, notes=(f"The printed config is damaged, and has lost {named}.",))
 

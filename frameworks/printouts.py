@@ -4,6 +4,7 @@ Ray puts a mark before each line that it forwards, and cuts a line wherever it h
 Other output lands between the lines, or inside one, whose rest then follows without a mark.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,7 +19,7 @@ _LABEL_AND_TIME = re.compile(
     rf"(?:{_SRUN_LABEL.pattern})?(?:\[?(?:\d{{4}}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d[\d.,:+Z]*\]? )?"
 )
 _LONGEST_PREFIX, _LONGEST_LINE_BYTES = 200, 2**19
-_LINES_TO_FINISH_A_HEADING, _MOST_BEGUN_HEADINGS = 40, 4
+_LINES_TO_FINISH_A_HEADING, _BYTES_TO_FINISH_A_HEADING, _MOST_BEGUN_HEADINGS = 40, 2**13, 4
 
 
 class Piece(NamedTuple):
@@ -105,10 +106,10 @@ class Printouts:
         for letter in reversed(heading[1:-1]):
             begun = f"(?:{re.escape(letter)}{begun})?"
         self._begun = re.compile(rf"(?<![^ ])(?<![^):\]\d] ){first}{begun}(?=$|\()")
-        # Each cue begins with plain text, for which a search is quick.
-        ending = rf"{begun}(?=[\n(\x1b]|\Z| \[repeated)"
-        cues = (re.escape(heading), rf" {first}(?<=[)m:\]\d]..){ending}", rf"\n{first}{ending}")
-        self._cues = [re.compile(cue.encode()) for cue in cues]
+        # Each of these begins with plain text, for which a search is quick.
+        ending = r"(?=[\n(\x1b]|\Z| \[repeated)"
+        starts = (rf" ({first}(?<=[)m:\]\d]..)", rf"\n({first}")
+        self._cut_cues = [re.compile(f"{start}{begun}){ending}".encode()) for start in starts]
         self._printer: _Printer | None = None
         self._hopes: list[tuple[_Printer, str, int]] = []  # a heading so far, and the lines left
         self._lines_read = 0  # since the heading
@@ -128,12 +129,7 @@ class Printouts:
 
     def pieces(self, block: bytes, most_lines: int) -> Iterator[Piece]:
         """Read whole lines. A printout is closed `most_lines` after its heading at the latest."""
-        lined = b"\n" + block
-        cued = {
-            lined.rfind(b"\n", 0, found.start() + 1)
-            for cue in self._cues
-            for found in cue.finditer(lined)
-        }
+        cued = self._cued_lines(block)
         waiting, start = sorted(cued, reverse=True), 0
         while start <= len(block):
             if not self.is_following:
@@ -151,6 +147,26 @@ class Printouts:
                 if self._lines_read > most_lines:
                     self.close()
             start = end + 1
+
+    def _cued_lines(self, block: bytes) -> set[int]:
+        """Where the lines start that hold the heading, or what may be its first part."""
+        lined, heading = b"\n" + block, self._heading.encode()
+        places = [found.start() for found in re.finditer(re.escape(heading), lined)]
+        for cue in self._cut_cues:
+            cuts = list(cue.finditer(lined))
+            places += [cut.start() for cut in cuts[-_MOST_BEGUN_HEADINGS:]]  # may go on later
+            rest_at: dict[int, float] = {}  # the next piece that may go on after so many letters
+            for cut in cuts:
+                if rest_at.get(size := len(cut[1]), 0) < cut.end():
+                    letter, after = (re.escape(heading[at : at + 1]) for at in (size, size + 1))
+                    rest = re.compile(
+                        rb"%b(?<=[ \n].)(?:%b|[\n(\x1b])" % (letter, after), re.DOTALL
+                    )
+                    found = rest.search(lined, cut.end())
+                    rest_at[size] = found.start() if found else math.inf
+                if rest_at[size] - cut.end() < _BYTES_TO_FINISH_A_HEADING:
+                    places.append(cut.start())
+        return {lined.rfind(b"\n", 0, place + 1) for place in places}
 
     def _read_line(self, raw: str, is_cued: bool) -> Iterator[Piece]:
         line = _COLOUR.sub("", raw) if is_cued else ""

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..printed_dict import LOST, Gap, PrintedDict, leaves
-from .keys import ACTOR, ADVANTAGE, MINI_BATCH, REF, ROLLOUT, SETTINGS, USE_V1
+from .keys import ADVANTAGE, MINI_BATCH, REF, ROLLOUT, SETTINGS, USE_V1
+from .stage_keys import CRITIC_SECTIONS
 
 _MODEL_KEY = SETTINGS["model_id"].key
 _LAST_SECTION = "trainer"  # of those that bear on memory, in the order of printing
@@ -28,16 +29,17 @@ _IN_EVERY_RELEASE = (
 _DECIDING_KEYS = (
     *(ADVANTAGE, MINI_BATCH, USE_V1),
     *(key for each in SETTINGS.values() for key in (each.key, each.key_for_all_gpus) if key),
-    *(
-        f"{x}.log_prob_{y}"
-        for x in (REF, ROLLOUT)
-        for y in ("use_dynamic_bsz", "max_token_len_per_gpu")
-    ),
-    *(f"{ACTOR}.calculate_entropy", f"{ROLLOUT}.multi_turn.enable", f"{ROLLOUT}.temperature"),
-    *("critic.enable", "critic.model.path", "critic.model.enable_gradient_checkpointing"),
+    *(f"{worker}.log_prob_use_dynamic_bsz" for worker in (REF, ROLLOUT)),
+    *(f"{worker}.log_prob_max_token_len_per_gpu" for worker in (REF, ROLLOUT)),
+    *(f"{ROLLOUT}.multi_turn.enable", f"{ROLLOUT}.temperature"),
+    *("critic.enable", "reward_model.enable", "reward.reward_model.enable"),
+)
+_CRITICS_KEYS = (
+    *("critic.model.path", "critic.model.enable_gradient_checkpointing", "critic.model.lora_rank"),
     *("critic.ppo_micro_batch_size_per_gpu", "critic.forward_micro_batch_size_per_gpu"),
-    *("critic.ppo_max_token_len_per_gpu", "critic.use_dynamic_bsz"),
-    *("reward_model.enable", "reward.reward_model.enable"),
+    *("critic.ppo_micro_batch_size", "critic.ppo_max_token_len_per_gpu", "critic.use_dynamic_bsz"),
+    *(f"{section}.param_offload" for section in CRITIC_SECTIONS),
+    *(f"{section}.optimizer_offload" for section in CRITIC_SECTIONS),
 )
 _ARGUMENT = re.compile(r"""(?<![\w.~])([\w.]{1,100})=([\w./+-]{1,500})(?=['"]?(?:[\s,\]]|$))""")
 
@@ -68,7 +70,9 @@ def recover(printed: PrintedDict) -> RecoveredConfig:
     if gaps and _LAST_SECTION not in printed.value:  # the brace that closed it was another's
         gaps.append(Gap(gaps[-1].after, None))
     lost = [key for key, value in found.items() if value is LOST]
-    absent = [key for key in _DECIDING_KEYS if key not in found]
+    may_have_critic = found.get("critic.enable") or found.get(ADVANTAGE, LOST) in ("gae", LOST)
+    deciding = (*_DECIDING_KEYS, *(_CRITICS_KEYS if may_have_critic else ()))
+    absent = [key for key in deciding if key not in found]
     lost += [key for key in absent if any(gap.holds(tuple(key.split("."))) for gap in gaps)]
     if len(found) >= _FEWEST_KEYS_OF_A_RELEASE:
         lost += [key for key in _IN_EVERY_RELEASE if key not in found]
@@ -79,7 +83,7 @@ def recover(printed: PrintedDict) -> RecoveredConfig:
 def contradicts(command: str, config: RecoveredConfig) -> bool:
     """Whether a command sets the model, a number or a flag otherwise, and so is another run's."""
     for key, text in dict(_ARGUMENT.findall(command)).items():
-        value = config.values.get(key) if key in _DECIDING_KEYS else None
+        value = config.values.get(key) if key in _DECIDING_KEYS + _CRITICS_KEYS else None
         if key == _MODEL_KEY and value not in (None, text):
             return True
         if isinstance(value, int | float):

@@ -6,7 +6,7 @@ from typing import Any
 from ..printed_dict import LOST, PrintedDict, leaves
 from ..printouts import Printouts
 
-_MOST_KEPT, _MOST_MODEL_LINES = 8, 5000
+_MOST_KEPT, _MOST_MODEL_LINES, _START_BYTES = 8, 5000, 2**22
 _GIB = rb"(\d{1,4}\.\d+)"
 _NAME = rb"((?:NVIDIA|Tesla|AMD|Quadro)(?:[ _-][A-Za-z0-9]{1,12}){1,8})"
 _VERSION = rb"v?(\d{1,2}\.\d{1,3}(?:\.\w{1,12}){0,3})(?![\w.])"
@@ -55,7 +55,7 @@ class LoggedFacts:
         self._before_run: dict[str, set[str]] = {}  # what the run's script printed
         self._printouts = Printouts("Model config after override:")
         self._model: PrintedDict | None = None
-        self._is_awaiting_model = False
+        self._is_awaiting_model, self._bytes_read = False, 0
         self.model_configs: list[dict[str, Any]] = []  # those that are whole, in their order
         self.has_damaged_model = False
         # Such as ("Qwen2", "CausalLM", "1.54B"), for each model that a worker has built.
@@ -67,19 +67,26 @@ class LoggedFacts:
         facts._before_run = {name: self._texts(name) for name in _PRINTED_BY_SCRIPTS}
         return facts
 
-    def read(self, block: bytes) -> None:
+    def read(self, block: bytes, has_trained: bool) -> None:
+        """Far into the training, only an error can add something, so a long log is read quickly."""
+        self._bytes_read += len(block)
+        if has_trained and self._bytes_read - len(block) > _START_BYTES:
+            if b"GiB" in block:
+                self._search("total_gib", block)
+            return
         lined = b"\n%b\n" % block
-        for name, patterns in _COMPILED.items():
-            seen = self._seen[name]
-            for found in (found for each in patterns for found in set(each.findall(lined))):
-                if len(seen) < _MOST_KEPT:
-                    seen.add(found.decode())
+        for name in _PATTERNS:
+            self._search(name, lined)
         for size in _SIZE.finditer(block):
             word = block[max(0, size.start() - 100) : size.start()].rpartition(b" ")[2]
             if (named := _CLASS.search(word)) and len(self.model_sizes) < _MOST_KEPT:
                 family, task, count = (x.decode() for x in (*named.groups(), size[1] + size[2]))
                 self.model_sizes.add((family, task, count))
         self._read_models(block)
+
+    def _search(self, name: str, block: bytes) -> None:
+        found = {text.decode() for pattern in _COMPILED[name] for text in pattern.findall(block)}
+        self._seen[name] = set(sorted(self._seen[name] | found)[:_MOST_KEPT])
 
     def _read_models(self, block: bytes) -> None:
         for text, is_first, _ in self._printouts.pieces(block, _MOST_MODEL_LINES):

@@ -27,7 +27,7 @@ _CUES = (b"actor_rollout_ref", b"overrides:", b"main_ppo")
 _DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]| \[repeated \d+x across cluster\].*")
 _STRING = r"""(?:'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")"""
 _BANNER = re.compile(rf"Error executing job with overrides: (\[(?:{_STRING}(?:, )?)*\])")
-_TRACE = re.compile(r"(?:[\w\[][^+]{0,60} )?\++ .{0,2000}?\bmain_ppo\S* (.*)")
+_TRACE = re.compile(r"(?:[\w\[][^+]{0,60} )?\++ .{0,2000}?\bmain_ppo\S* (?=[^=]{0,2000}=)(.*)")
 _PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}")
 _COMMAND = re.compile(
     rf"with overrides: \[|{re.escape(_RESTATED)}|(?:^|[\s:])\++ |\bpython[\d.]* |\bmain_ppo\b"

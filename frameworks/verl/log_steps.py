@@ -10,11 +10,12 @@ STEP_LINE = r"step:(\d{1,9}) - "
 _MOST_STEPS, _LONGEST_STEP, _LINES_TO_FINISH_A_STEP = 20_000, 2**17, 60
 _STATISTICS = ("mean", "max", "clip_ratio")
 _STEP = re.compile(STEP_LINE)
-_BEFORE_STEP = re.compile(r"(?<![/_])(?=step:\d{1,9} - )")  # as against training/global_step
+_STEP_START = re.compile(r"s(?<![/_]s)tep:\d{1,9} - ")  # as against training/global_step
 _LENGTH = re.compile(
     rf"- (?P<metric>(?:prompt|response)_length/(?:{'|'.join(_STATISTICS)})):(?:np\.\w+\()?"
     r"(?P<figure>\d{1,9}(?:\.\d+)?(?:e-\d+)?)(?=(?P<more>\)? - )?)"
 )
+_LAST_LENGTH = re.compile(r"prompt_length/clip_ratio:\S+ - ")
 # These tell the rest of a step's line from other output of the same process.
 _METRIC = re.compile(r" - [\w/@.-]{1,200}:(?:\d|np\.)")
 _PROSE = re.compile(r"[^ -] [^ -]|  |[%|]")
@@ -49,21 +50,27 @@ class LoggedSteps:
     def read(self, block: bytes) -> None:
         for piece in self._printouts.pieces(block, _LINES_TO_FINISH_A_STEP):
             if piece.is_first and self._printouts.process != self._process:
-                self.finish()
+                self._add_open_step()
                 self._process = self._printouts.process
             elif piece.is_first and self._text.endswith(piece.text):
                 continue  # its heading was cut, and came as the rest of the step before
             if piece.is_first or _METRIC.search(piece.text) or not _PROSE.search(piece.text):
-                self._text += piece.text
-                *finished, self._text = _BEFORE_STEP.split(self._text[-_LONGEST_STEP:])
-                for text in finished:
-                    self._add(text)
+                self._text = (self._text + piece.text)[-_LONGEST_STEP:]
+                while following := _STEP_START.search(self._text, 1):
+                    self._add(self._text[: following.start()])
+                    self._text = self._text[following.start() :]
+                if _LAST_LENGTH.search(self._text) and "response_length/clip" in self._text:
+                    self._printouts.close()
+                    self._add_open_step()
 
     def finish(self) -> tuple[tuple[Step, ...], dict[str, float]]:
         """The steps, and by metric the largest figure of any."""
+        self._add_open_step()
+        return tuple(self._steps), self._most
+
+    def _add_open_step(self) -> None:
         self._add(self._text)
         self._text = ""
-        return tuple(self._steps), self._most
 
     def _add(self, text: str) -> None:
         if not (start := _STEP.match(text)):

@@ -121,6 +121,7 @@ def test_each_releases_own_config_reads_alike(version):
     "log",
     [
         PLAIN,
+        CLEAN.replace(" ", "\xa0"),
         re.sub(" +", " ", CLEAN),
         re.sub(" +$", "", CLEAN.replace("{'actor': ", f"\n({TRAINER}) {{'actor': "), flags=re.M),
         "".join(
@@ -137,7 +138,13 @@ def test_each_releases_own_config_reads_alike(version):
         CLEAN + command(f"{ROLLOUT}.n=4", f"actor_rollout_ref.model.path={MODEL_PATH}"),
     ],
     ids=[
-        *("a worker's own file", "without indents", "trimmed", "two tasks of srun"),
+        *(
+            "a worker's own file",
+            "from a web page",
+            "without indents",
+            "trimmed",
+            "two tasks of srun",
+        ),
         *("a container's name and time", "glued without a mark", "named late", "Ray's summary"),
         "standard error last",
     ],
@@ -189,6 +196,16 @@ def test_a_missing_line_does_not_move_the_keys_after_it(line, lost):
     read = flattened(run_of(as_ray_prints(x for x in run_lines() if line not in x[1])).config)
     assert UNKNOWN in read[lost]
     assert (read[f"{ACTOR}.ppo_mini_batch_size"], read[f"{ROLLOUT}.n"]) == ("64", "4")
+
+
+def test_a_gap_in_the_critics_keys_matters_only_with_a_critic():
+    section = {"optimizer_offload": True, "param_offload": True, "wrap_policy": {"least": 0}}
+    for estimator in ("gae", "grpo"):
+        config = changed(algorithm__adv_estimator=estimator, critic__fsdp=section, critic__z=0)
+        lines = [x for x in config_lines(config) if "'critic'" not in x[1]]
+        run = run_of(as_ray_prints(lines))
+        assert ("critic.fsdp.param_offload" in flattened(run.config)) == (estimator == "gae")
+        assert "damaged" in run.notes[0]
 
 
 def test_a_full_config_without_a_key_of_every_release_has_lost_it():
