@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 from ...protocols.configuration import Configuration
 from ...protocols.workloads import WORKLOADS
@@ -124,6 +125,8 @@ def _fullest_batch_tokens(
     step_sequences = row.train_batch_size * row.rollout_n
     draws = row.total_training_steps * step_sequences / size
     deviations = math.sqrt(2 * math.log(1 + draws) * min(size, row.rollout_n) / size)
+    if lengths.outlook == Outlook.EXPECTED and batching.sorted_by_length:
+        return size * (prompt + min(cap, mean * _longest_few_factor(row, batching, size)))
     if lengths.outlook == Outlook.EXPECTED:
         return size * (prompt + min(cap, mean * (1 + _RESPONSE_DEVIATION * deviations)))
 
@@ -136,6 +139,18 @@ def _fullest_batch_tokens(
     longest_prompt = min(row.max_prompt_length, _LONGEST_PROMPT_FACTOR * prompt)
     prompts = longest_prompt + (size - 1) * prompt
     return prompts + at_cap * cap + (size - at_cap) * min(cap, response)
+
+
+def _longest_few_factor(row: Configuration, batching: Batching, size: float) -> float:
+    """The mean of each GPU's `size` longest responses over that of all, in a run's worst step."""
+    # Balancing deals a step's longest responses out evenly. Their lengths are taken as log-normal.
+    longest = size * row.gpu_count / batching.sequence_parallel_size
+    share = longest / (row.train_batch_size * row.rollout_n)
+    normal, spread = NormalDist(), math.sqrt(math.log(1 + _RESPONSE_DEVIATION**2))
+    in_a_step = normal.cdf(spread + normal.inv_cdf(share)) / share if share < 1 else 1
+    prompts = max(1, longest / row.rollout_n)
+    luck = math.sqrt(2 * math.log(row.total_training_steps) / prompts)
+    return in_a_step * (1 + _RESPONSE_DEVIATION * luck)
 
 
 def _within_budget(tokens: float, budget: int, lengths: Lengths, batching: Batching) -> float:
