@@ -82,9 +82,8 @@ def _idle(reserved: float, instants: _Instants) -> float:
 
 def _gathering_bytes(role: FsdpModel, units: Units, layers: int) -> float:
     """The pools of the streams that cast a unit's shard and gather it."""
-    if not units.is_fsdp1:  # only the buffers of two all-gathers; the weights are copied out
-        largest = units.embedding if units.has_split_root else units.root
-        return units.gathering(max(largest, units.layer)) + units.ahead(units.layer)
+    if not units.is_fsdp1:  # only its buffers; the layers' two lie in the way of the root's
+        return _root_buffer_bytes(units) + 2 * units.ahead(units.layer)
     # The GPU still works on a freed unit when the next one is allocated.
     count = units.layer_count if units.stays_gathered else min(layers, units.layer_count)
     cast = units.gathering(units.root) + units.gathering(units.layer)
@@ -93,12 +92,17 @@ def _gathering_bytes(role: FsdpModel, units: Units, layers: int) -> float:
     return units.gathered(units.root) + count * units.gathered(units.layer) + cast
 
 
+def _root_buffer_bytes(units: Units) -> float:
+    return units.gathering(units.embedding if units.has_split_root else units.root)
+
+
 def _reducing_bytes(units: Units) -> float:
     """FSDP1 casts a unit's gradient to fp32 on the stream that reduces it, and may pad a copy."""
     if not (units.trained and units.is_fsdp1) or units.shard_count == 1:
         return 0
+    # The reduced shards lie behind a layer's copy, so the root's cannot take its place.
     sizes = units.root, units.layer
-    return FP32 * max(size * (2 if size % units.shard_count else 1) for size in sizes)
+    return FP32 * sum(size * (2 if size % units.shard_count else 1) for size in sizes)
 
 
 def _computed_in_forward(units: Units, name: str, held: float, gathering: float) -> float:
@@ -113,6 +117,8 @@ def _computed_in_forward(units: Units, name: str, held: float, gathering: float)
 
 def _computed_in_update(units: Units, name: str, held: float) -> float:
     """The same in an update. Under FSDP1, they are the gradients before they are cast."""
+    if not units.is_fsdp1 and name == "head" and not units.trained:  # its peak is in an all-gather
+        return max(0, held - _root_buffer_bytes(units))
     if not units.is_fsdp1:
         return held if name in _WITHOUT_PREFETCH else max(0, held - units.ahead(units.layer))
     head = units.gradient(units.head)
