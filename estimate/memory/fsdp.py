@@ -86,7 +86,12 @@ def role_volumes(case: Case, role: FsdpModel | None, lengths: Lengths, defers: b
     if role.training:
         tokens, count = micro_batches(case.row, lengths, role.training)
         gradients = trained * on_gpu
-        batches = [_MicroBatch(gradients if count > 1 else 0, gradients)]
+        reduced = gradients
+        # With replicas, FSDP2 keeps each all-reduced shard to the end, beside the one it went into.
+        is_replicated = not units.is_fsdp1 and role.shard_count < case.row.gpu_count
+        if is_replicated and (count > 1 or not units.is_cast):
+            reduced += trained * FP32 / role.shard_count
+        batches = [_MicroBatch(gradients if count > 1 else 0, reduced)]
         whole = 0.0
         if defers and count > 1:
             whole = role.trained_elements * (BF16 if units.is_fsdp1 else FP32)

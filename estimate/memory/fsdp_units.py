@@ -202,7 +202,8 @@ def _reducing(
     """A unit's gradient in bf16, its copy in fp32, and the shard that the reduction gives."""
     if not units.trained or not reduction.happens:
         return 0
-    whole, shard = 0 if reduction.of_waiting else BF16, FP32 / units.shard_count
+    whole = 0 if reduction.of_waiting else BF16
+    shard = (FP32 if units.is_cast else FP32 + BF16) / units.shard_count  # cast back for bf16
     if units.is_fsdp1 and units.shard_count == 1:  # the copy is the result
         return whole * elements
     if units.is_fsdp1:
