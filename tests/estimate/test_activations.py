@@ -1,25 +1,21 @@
-"""The activation formulas against what torch allocates in verl's pass. `-s` prints each error."""
+"""Each activation term against torch's allocator, on tiny real tensors. `-s` prints each error.
+
+test_whole_steps.py holds their sum with FSDP's buffers to torch, at real sizes.
+"""
 
 import json
 import os
 import subprocess
 import sys
 from dataclasses import asdict
-from itertools import product, starmap
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 from support.verl import NEWEST, verl_folder
 
-from rlvram.estimate.memory.activations import PassOptions, inference_bytes, training_bytes
-from rlvram.estimate.memory.case import Case
-from rlvram.estimate.memory.fsdp import role_volumes
-from rlvram.estimate.memory.lengths import expected_lengths
-from rlvram.estimate.memory.roles import actor_role
+from rlvram.estimate.memory.activations import PassOptions, forward_activations, update_activations
 from rlvram.estimate.metadata.from_checkpoint import find_metadata
-from rlvram.frameworks.verl.stack import Stack
-from rlvram.protocols.configuration import Configuration
 
 pytestmark = pytest.mark.xdist_group("activations")  # one worker, so that the passes run once
 
@@ -46,6 +42,8 @@ EXPERTS = LAYERS | {
 NO_CHECKPOINTS = {"gradient_checkpointing": False}
 OFFLOAD = {"activation_offload": True}
 EAGER = {"compiled_entropy": False}
+PADDED = EAGER | {"padded": True, "temperature_division": "in_place"}
+CUT = PADDED | {"response_share": 0.75}
 
 
 class Pass(NamedTuple):
@@ -73,6 +71,10 @@ PASSES = {
     "fused kernels with entropy": Pass(
         LOGITS, {"fused_kernels": True, "entropy_in_loss": True} | EAGER, tokens=1024
     ),
+    "padded": Pass(LOGITS, PADDED),
+    "padded, with entropy": Pass(LOGITS, PADDED | {"entropy_in_loss": True}),
+    "responses cut out": Pass(LOGITS, CUT),
+    "responses cut out, with entropy": Pass(LOGITS, CUT | {"entropy_in_loss": True}),
     "checkpointing": Pass(LAYERS, {}),
     "checkpointing with LoRA": Pass(LAYERS, {"lora": True}),
     "no checkpointing": Pass(LAYERS, NO_CHECKPOINTS),
@@ -92,39 +94,15 @@ PASSES = {
     "inference: eager entropy": Pass(LOGITS, EAGER, "entropy"),
     "inference: chunked entropy": Pass(NARROW, {"entropy_chunking": True} | EAGER, "entropy", 4096),
     "inference: fused kernels": Pass(LOGITS, {"fused_kernels": True} | EAGER, "entropy", 1024),
+    "inference: padded": Pass(LOGITS, PADDED, "log-probabilities"),
+    "inference: padded, with entropy": Pass(LOGITS, PADDED, "entropy"),
+    "inference: responses cut out": Pass(LOGITS, CUT, "log-probabilities"),
+    "inference: responses cut out, with entropy": Pass(LOGITS, CUT, "entropy"),
     "inference: values": Pass(LAYERS, {"value_head": True}, "log-probabilities"),
     "inference: LoRA": Pass(LAYERS, {"lora": True}, "log-probabilities"),
     "inference: fused projections": Pass(LAYERS | {"model_type": "phi3"}, {}, "log-probabilities"),
     "inference: experts": Pass(EXPERTS, {}, "log-probabilities", tolerance=0.1),
 }
-
-
-WEIGHTS = LAYERS | {"hidden_size": 256, "intermediate_size": 768, "head_dim": 64}
-WEIGHTS |= {"num_hidden_layers": 8, "vocab_size": 4096}
-# By strategy, tied embeddings, and what is done.
-SHARDED = list(product(("fsdp", "fsdp2"), (False, True), ("full", "deferred", "LoRA", "inference")))
-
-
-def sharded_case(strategy, tied, kind):
-    return {
-        "config": WEIGHTS | {"tie_word_embeddings": tied},
-        "options": asdict(PassOptions(lora=kind == "LoRA", **EAGER)),
-        "tokens": 4,
-        "training": kind != "inference",
-        "with_entropy": False,
-        "strategy": strategy,
-        "gpus": 4,
-        "defers": kind == "deferred",
-    }
-
-
-def sharded_formula(strategy, tied, kind, folder):
-    (folder / "config.json").write_text(json.dumps(WEIGHTS | {"tie_word_embeddings": tied}))
-    columns = {"strategy": strategy, "lora_rank": 2 * (kind == "LoRA"), "actor_micro_batch": 1}
-    row = Configuration(configuration_id="c", gpu_count=4, **columns)
-    case = Case(row, find_metadata(str(folder)), Stack())
-    sizes = role_volumes(case, actor_role(case), expected_lengths(row), kind == "deferred")
-    return (sizes.gathered + sizes.gradients * (kind != "inference")) * 2**20
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +122,7 @@ def accounted_peaks(tmp_path_factory):
         }
 
     passes, peaks = folder / "passes.json", folder / "peaks.json"
-    passes.write_text(json.dumps([*map(case, PASSES.values()), *starmap(sharded_case, SHARDED)]))
+    passes.write_text(json.dumps([*map(case, PASSES.values())]))
     variables = {
         "PYTHONPATH": os.pathsep.join(map(str, [verl_folder(NEWEST), Path(__file__).parents[1]])),
         "HF_HUB_OFFLINE": "1",
@@ -153,15 +131,15 @@ def accounted_peaks(tmp_path_factory):
     command = [sys.executable, "-m", "support.torch_accounting", passes, peaks]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return dict(zip([*PASSES, *SHARDED], json.loads(peaks.read_text()), strict=True))
+    return dict(zip(PASSES, json.loads(peaks.read_text()), strict=True))
 
 
 def formula(each, folder):
     (folder / "config.json").write_text(json.dumps(each.config))
     model, options = find_metadata(str(folder)), PassOptions(**each.options)
     if each.kind == "update":
-        return training_bytes(model, options, each.tokens)
-    return inference_bytes(model, options, each.tokens, with_entropy=each.kind == "entropy")
+        return max(update_activations(model, options, each.tokens))
+    return max(forward_activations(model, options, each.tokens, each.kind == "entropy"))
 
 
 @pytest.mark.verl
@@ -169,10 +147,3 @@ def test_every_term_is_near_torchs_own_accounting(accounted_peaks, tmp_path):
     errors = {name: formula(PASSES[name], tmp_path) / accounted_peaks[name] - 1 for name in PASSES}
     print(*(f"{name}: {error:+.1%}" for name, error in errors.items()), sep="\n")
     assert {name: off for name, off in errors.items() if abs(off) > PASSES[name].tolerance} == {}
-
-
-@pytest.mark.verl
-def test_gathered_units_and_gradients_are_near_torchs_own_accounting(accounted_peaks, tmp_path):
-    errors = {key: sharded_formula(*key, tmp_path) / accounted_peaks[key] - 1 for key in SHARDED}
-    print(*(f"{key}: {error:+.1%}" for key, error in errors.items()), sep="\n")
-    assert {key: error for key, error in errors.items() if not -0.15 < error < 0.6} == {}

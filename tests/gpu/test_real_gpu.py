@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 from support.campaigns import outcomes, rlvram_json, write_protocol
 from support.real_gpu import QWEN_1_5B, cuda_uuids, idle_check, on_cuda
+from support.step_formulas import most_mib
 
 from rlvram.estimate.memory.case import Case
 from rlvram.estimate.memory.volumes import volumes
@@ -136,7 +137,7 @@ def test_the_actors_update_takes_what_is_predicted(gpu, tmp_path, micro_batch):
     model = ModelMetadata(model_id="qwen-1.5b", **describe(QWEN_1_5B, None, "config"))
     case = Case(row, model, Stack(remove_padding=False))  # every sequence is as long as allowed
     actor = volumes(case).actor
-    tensors_mib = actor.shard + actor.optimizer + actor.gathered + actor.gradients + actor.training
+    tensors_mib = actor.shard + actor.optimizer + most_mib(actor.update)
     stage_mib = calibrated_estimator().predict(case).stages["actor_update"]
 
     path = tmp_path / "figures.json"

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from support.campaigns import rlvram_json
 from support.real_gpu import QWEN_1_5B
+from support.step_formulas import most_mib
 
 from rlvram.estimate.memory.case import Case
 from rlvram.estimate.memory.volumes import volumes
@@ -100,10 +101,9 @@ def test_verls_actor_takes_what_is_predicted(
     )
     actor = volumes(case).actor
     resting = actor.shard + actor.optimizer
-    update = actor.gradients + max(actor.gathered + actor.training, actor.optimizer_step)
     tensors_mib = {
-        "actor_logprob": resting + actor.gathered + actor.inference,
-        "actor_update": resting + update,
+        "actor_logprob": resting + most_mib(actor.forward),
+        "actor_update": resting + most_mib(actor.update),
     }
     prediction = calibrated_estimator().predict(case)
 

@@ -125,7 +125,7 @@ def build_model(case):
     config = transformers.AutoConfig.for_model(**case["config"], num_labels=1)
     config.classifier_dropout = 0.0
     auto = "TokenClassification" if options["value_head"] else "CausalLM"
-    dtype = torch.float32 if "defers" in case else torch.bfloat16
+    dtype = torch.bfloat16
     model = getattr(transformers, f"AutoModelFor{auto}").from_config(config, dtype=dtype)
     if options["fused_kernels"]:
         model.forward = functools.partial(dense_common.forward_with_torch_backend, model)
@@ -189,6 +189,7 @@ def build_batch(case, with_entropy):
         batch,
         temperature=1.0 if options["temperature_division"] == "none" else 0.7,
         use_fused_kernels=options["fused_kernels"],
+        use_remove_padding=not options["padded"],
         calculate_entropy=with_entropy,
     )
     return batch
@@ -198,14 +199,13 @@ def loss_function(model_output, **_):
     return sum(output.values().float().sum() for output in model_output.values()), {}
 
 
-def whole_update(model, case, micro_batch):
-    """Three micro batches from no gradients, of so few tokens that the weights set the peak."""
-    for reduces in (not case["defers"], not case["defers"], True):
-        if case["strategy"] == "fsdp2":
-            model.set_requires_gradient_sync(reduces)
-        waits = case["strategy"] == "fsdp" and not reduces
-        with model.no_sync() if waits else contextlib.nullcontext():
-            micro_batch(build_batch(case, with_entropy=False))
+def older_workers_loss(model, case, tokens, with_entropy):
+    """How verl's workers before 0.8 treat a padded batch, here of two sequences."""
+    ids = torch.zeros(2, tokens // 2, dtype=torch.long)
+    response = round(ids.shape[1] * case["options"]["response_share"])
+    logits = model(ids, use_cache=False).logits.div_(0.7)[:, -response - 1 : -1]
+    loss = torch_functional.logprobs_from_logits(logits, ids[:, -response:]).sum()
+    return loss + torch_functional.entropy_from_logits(logits).sum() if with_entropy else loss
 
 
 def account(case):
@@ -225,19 +225,20 @@ def account(case):
     with_entropy = options["entropy_in_loss"] if training else case["with_entropy"]
     compiled = with_entropy and options["compiled_entropy"]
 
-    def micro_batch(batch):
+    def micro_batch(tokens):
         rules = contextlib.nullcontext() if compiled else cuda_autocast_rules()
         with torch.set_grad_enabled(training), rules:
-            loss, _ = engine.forward_step(batch, loss_function, forward_only=not training)
+            if options["response_share"]:
+                loss = older_workers_loss(model, case, tokens, with_entropy)
+            else:
+                batch = build_batch(case | {"tokens": tokens}, with_entropy)
+                loss, _ = engine.forward_step(batch, loss_function, forward_only=not training)
         if training:
             loss.backward()
 
-    if "defers" in case:
-        return peak_bytes(lambda: whole_update(model, case, micro_batch))
     # The first micro batch compiles, and allocates the gradients that later ones add to.
-    micro_batch(build_batch(case | {"tokens": WARM_UP_TOKENS}, with_entropy))
-    batch = build_batch(case, with_entropy)
-    return peak_bytes(lambda: micro_batch(batch))
+    micro_batch(WARM_UP_TOKENS)
+    return peak_bytes(lambda: micro_batch(case["tokens"]))
 
 
 def main(passes_file, peaks_file):
