@@ -16,7 +16,7 @@ from ..memory.volumes import volumes
 from .bounds import high_moments, largest_but_outliers
 from .constants import Observation
 from .coverage import device_of
-from .own_errors import Error, Residuals, errors_of
+from .own_errors import Basis, Error, Residuals, errors_of
 
 # Moments that hold the same allocations have the same error, so they share a mechanism.
 _MECHANISM = {"start": "engine", "rollout": "engine", "wake": "engine"}
@@ -82,26 +82,28 @@ class _Evidence:
     def __init__(self, moment: str, errors: list[Error], of_model: list[Error]) -> None:
         """`errors` are those of the moment's mechanism, and `of_model` this model's among them."""
         self._is_a_pass = moment in _PASSES
-        groups = [each for x in (of_model, errors) for each in (_at(moment, x), x)]
-        curves = (Residuals(each, self._is_a_pass) for each in groups)
-        self._residuals = next((each for each in curves if each.at(0) is not None), None)
-        # A run that recorded this very moment says nothing more of it through a related one.
-        recorded = {each.observation for each in _at(moment, errors) if not each.is_floor}
-        measures_model = any(not each.is_floor for each in of_model)
+        here = [each for each in of_model if each.moment == moment]
+        staged, related = _with(here, Basis.STAGE), _with(of_model, Basis.STAGE, Basis.RUN)
+        measured = staged or related or _with(here, Basis.CEILING)
+        exact = measured or _with(errors, Basis.STAGE, Basis.RUN)
+        is_a_curve = self._is_a_pass and bool(staged)
+        self._residuals = Residuals(exact, _with(here, Basis.FLOOR), is_a_curve)
+        # A run that recorded this moment's stage says nothing more of it through a related one.
+        recorded = {each.observation for each in staged}
         bounding = [
             each
-            for each in (of_model if measures_model else errors)
+            for each in (of_model if measured else errors)
             if each.moment == moment or each.observation not in recorded
         ]
         self._excess_mib = max(each.excess_mib for each in bounding)
-        runs = {x.observation for x in of_model if not (x.is_floor or self._is_a_pass)}
+        runs = set() if self._is_a_pass else {each.observation for each in measured}
         self._runs = [(run, _layout(run.case)) for run in runs if run.is_whole_run and run.peak_mib]
 
     def shift(self, case: Case, modelled_mib: float, high_mib: float, usual: Shift) -> Shift:
-        residual_mib = self._residuals and self._residuals.at(modelled_mib)
+        residual_mib = self._residuals.at(modelled_mib)
         estimate_mib = usual.estimate_mib if residual_mib is None else residual_mib
         upper_mib = max(estimate_mib, self._excess_mib)
-        if self._is_a_pass and self._residuals:  # the bound is for a fuller batch
+        if self._is_a_pass:  # the bound is for a fuller batch
             upper_mib = max(upper_mib, self._residuals.at(high_mib) or 0)
         steps, layout = case.row.total_training_steps, _layout(case)
         if any(run.vouches_for(steps) and own == layout for run, own in self._runs):
@@ -112,8 +114,8 @@ class _Evidence:
         return Shift(estimate_mib, upper_mib, lower_mib, from_own=has_moved)
 
 
-def _at(moment: str, errors: list[Error]) -> list[Error]:
-    return [each for each in errors if each.moment == moment]
+def _with(errors: list[Error], *bases: Basis) -> list[Error]:
+    return [each for each in errors if each.basis in bases]
 
 
 def _mechanism(moment: str) -> str:

@@ -1,7 +1,8 @@
 """How far the model was off at each moment that a user's own measurements are about."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
 from statistics import median
 from typing import NamedTuple
 
@@ -23,15 +24,25 @@ _LEAST_SPAN_MIB = 1000  # between two sizes, before their residuals show a slope
 _SAME_PEAK = 1.01  # figures within this ratio are one peak, which a stage passed on to the next
 
 
+class Basis(Enum):
+    """What a figure says of the moment against which it counts."""
+
+    STAGE = "it is the peak of the moment's stage"
+    RUN = "it is the peak of the run, and the model expects that at this moment"
+    CEILING = "the moment held no more"
+    FLOOR = "the moment needs no less"
+    BLAMED = "its stage is unknown or not modelled, so it only widens the highest moment's bound"
+
+
 class Error(NamedTuple):
     """One measured figure, beside the model's for the moment that it is about."""
 
     observation: Observation
     moment: str
+    basis: Basis
     modelled_mib: float
-    residual_mib: float | None  # measured less modelled; None if it is too unsure for an estimate
+    residual_mib: float  # measured less modelled
     excess_mib: float  # measured less the bound
-    is_floor: bool  # the true residual may be larger
 
 
 def errors_of(observation: Observation, constants: Constants) -> Iterator[Error]:
@@ -39,11 +50,11 @@ def errors_of(observation: Observation, constants: Constants) -> Iterator[Error]
     case, modelled = observation.case, observation.moments(constants)._asdict()
     high = high_moments(case, constants)._asdict()
 
-    def error(moments: Sequence[str], mib: float, is_floor: bool) -> Error:
+    def error(moments: Sequence[str], mib: float, basis: Basis) -> Error:
         moment = max(moments, key=modelled.__getitem__)
         excess_mib = mib - max(high[each] for each in moments)
         residual_mib = mib - modelled[moment]
-        return Error(observation, moment, modelled[moment], residual_mib, excess_mib, is_floor)
+        return Error(observation, moment, basis, modelled[moment], residual_mib, excess_mib)
 
     def moments_in(stage: str | None) -> list[str]:
         stages = {_MODELLED_AS.get(stage or "", stage)}
@@ -53,25 +64,34 @@ def errors_of(observation: Observation, constants: Constants) -> Iterator[Error]
 
     peaks: dict[tuple[str, ...], float] = {}
     for stage, mib in observation.stages.items():
-        if moments := tuple(moments_in(stage)):
+        moments = tuple(moments_in(stage))
+        if stage == Stage.INITIALIZING and _holds_first_sync(mib, moments, modelled):
+            continue  # the weight sync's own figure tells that better
+        if moments:
             peaks[moments] = max(mib, peaks.get(moments, 0))
-    found = [error(moments, mib, observation.is_floor) for moments, mib in peaks.items()]
-    peak_mib = observation.peak_mib
+    is_floor, peak_mib = observation.is_floor, observation.peak_mib
+    found = [error(x, mib, Basis.FLOOR if is_floor else Basis.STAGE) for x, mib in peaks.items()]
     if peak_mib and peak_mib > _SAME_PEAK * max(peaks.values(), default=0):
         # If stages were recorded, the peak lay in one that the model lacks, such as a save.
-        found.append(error(Moments._fields, peak_mib, observation.is_floor or bool(peaks)))
-    # No other moment can have held more than its stage did, or than the whole run.
+        basis = Basis.BLAMED if peaks else Basis.FLOOR if is_floor else Basis.RUN
+        found.append(error(Moments._fields, peak_mib, basis))
+    yield from found
+    # No moment can have held more than its stage did, or than the whole run.
     most = dict.fromkeys(Moments._fields if peak_mib else (), peak_mib or 0)
     most |= {moment: mib for moments, mib in peaks.items() for moment in moments}
-    counted = {each.moment for each in found if not each.is_floor}
     for moment, mib in most.items():
-        if modelled[moment] > mib and moment not in counted and not observation.is_floor:
-            found.append(error([moment], mib, is_floor=False))
-    yield from found
+        if modelled[moment] > mib and not is_floor:
+            yield error([moment], mib, Basis.CEILING)
     if observation.state == Label.MEMORY_FAILURE and not _engine_refused(observation):
         failed = moments_in(observation.failed_stage)
-        failure = error(failed or Moments._fields, case.capacity_mib + 1, is_floor=True)
-        yield failure if failed else failure._replace(residual_mib=None)
+        basis = Basis.FLOOR if failed else Basis.BLAMED
+        yield error(failed or Moments._fields, case.capacity_mib + 1, basis)
+
+
+def _holds_first_sync(mib: float, moments: Sequence[str], modelled: Mapping[str, float]) -> bool:
+    """Where the first weight sync is reported as no stage, its peak is the start-up's."""
+    start_mib, sync_mib = max(modelled[each] for each in moments), modelled["gather"]
+    return sync_mib > start_mib and mib > (start_mib + sync_mib) / 2
 
 
 def _engine_refused(observation: Observation) -> bool:
@@ -83,33 +103,36 @@ def _engine_refused(observation: Observation) -> bool:
 
 
 class Residuals:
-    """One moment's residual as a function of its modelled size, through the measured ones."""
+    """One moment's residual as a function of its modelled size."""
 
-    def __init__(self, errors: Sequence[Error], is_a_pass: bool) -> None:
-        self._is_a_pass = is_a_pass
-        exact: dict[float, list[float]] = defaultdict(list)
-        floors: dict[float, float] = {}
-        for each in errors:
-            size, mib = round(each.modelled_mib), each.residual_mib
-            if mib is not None and each.is_floor:
-                floors[size] = max(mib, floors.get(size, mib))
-            elif mib is not None:
-                exact[size].append(mib)
-        self._points = {size: median(mib) for size, mib in exact.items()}
-        self._points |= {size: mib for size, mib in floors.items() if mib > (self.at(size) or 0)}
+    def __init__(self, exact: Sequence[Error], floors: Sequence[Error], is_a_curve: bool) -> None:
+        """A curve goes through every size. Otherwise the median holds, which ignores a spike."""
+        self._is_a_curve = is_a_curve
+        smallest = min((each.modelled_mib for each in exact), default=0)
+        by_size: dict[float, list[float]] = defaultdict(list)
+        for each in exact:
+            by_size[round(each.modelled_mib if is_a_curve else smallest, 3)].append(
+                each.residual_mib
+            )
+        self._points = sorted((size, median(mib)) for size, mib in by_size.items())
+        self._floors = [(x.modelled_mib, x.residual_mib) for x in floors if x.residual_mib > 0]
 
     def at(self, modelled_mib: float) -> float | None:
-        """None if no measurement tells."""
-        if not self._points:
-            return None
+        """None if no measurement tells. A floor holds from about its own size upwards."""
+        found = [mib for size, mib in self._floors if size <= _SAME_PEAK * modelled_mib]
+        if self._points:
+            found.append(self._measured_at(modelled_mib))
+        return max(found, default=None)
+
+    def _measured_at(self, modelled_mib: float) -> float:
         import numpy as np  # it loads slowly, and most predictions have no measurements
 
-        sizes, residuals = zip(*sorted(self._points.items()), strict=True)
+        sizes, residuals = zip(*self._points, strict=True)
         growth_mib, span_mib = 0.0, sizes[-1] - sizes[0]
-        if self._is_a_pass and span_mib >= _LEAST_SPAN_MIB:  # an error that grew goes on growing
+        if span_mib >= _LEAST_SPAN_MIB:  # an error that grew goes on growing
             slope = max(0, residuals[-1] - residuals[0]) / span_mib
             growth_mib = slope * max(0, modelled_mib - sizes[-1])
         # A pass's error shrinks with its tokens, and no moment can save more than it holds.
-        if self._is_a_pass or residuals[0] < 0:
+        if self._is_a_curve or residuals[0] < 0:
             sizes, residuals = (0, *sizes), (0, *residuals)
         return float(np.interp(modelled_mib, sizes, residuals)) + growth_mib
