@@ -133,7 +133,8 @@ class PrintedDict:
             return not is_repeat or level.takes_next(key)
         # A cut inside the indent, or after a comma inside a line, leaves an indent that is false.
         has_columns = self._has_columns or (indent > level.column > 1 and not self._is_json)
-        if follows_blank or not has_columns or (indent <= 1 and not level.has_own_lines):
+        may_be_cut = follows_blank and self._gap_start is None  # a gap may hide a dict's end
+        if may_be_cut or not has_columns or (indent <= 1 and not level.has_own_lines):
             return not is_repeat or level.takes_next(key)
         if is_repeat:
             return False
@@ -160,7 +161,7 @@ class PrintedDict:
                 self._kinds, count, self._begun, self._is_doubtful = before
                 del self._values[count:]
                 return False
-            elif token[kind] in "}]" and self._closes_all():
+            elif token[kind] in "}]" and not self._depth(self._kinds):
                 self._store_entry()
             was_cut = False
             if self.is_finished:
@@ -174,7 +175,7 @@ class PrintedDict:
         """Add a token to the entry, if the entry can go on with it."""
         is_string = token[0] in "'\""
         kinds = self._kinds + (token if kind == "sign" else "s" if is_string else "w")
-        if kind == "other" or len(kinds) > _MOST_TOKENS:
+        if kind == "other" or len(kinds) > _MOST_TOKENS or self._depth(kinds) > _MOST_DEPTH:
             return False
         if not any(self._is_entry(kinds + ending) for ending in _ENDINGS):
             return False
@@ -200,9 +201,10 @@ class PrintedDict:
         in_dict = isinstance(self._levels[-1].items, dict)
         return kinds.startswith("s:") == in_dict and bool(_ENTRY.fullmatch(kinds))
 
-    def _closes_all(self) -> bool:
-        opened = len(self._levels) - 1 + sum(map(self._kinds.count, "[{"))
-        return opened == sum(map(self._kinds.count, "]}"))
+    def _depth(self, kinds: str) -> int:
+        """How many dicts and lists are open after these tokens."""
+        opened, closed = (sum(map(kinds.count, signs)) for signs in ("[{", "]}"))
+        return len(self._levels) - 1 + opened - closed
 
     def _drop_rest(self, rest: str) -> None:
         """Other output without a mark is glued on here. After a comma, nothing is lost by that."""
@@ -248,7 +250,7 @@ class PrintedDict:
                 self._put(level, key, joined)
         self._kinds, self._values = "", []
         self.is_closed = len(self._levels) == 1 and not self.is_finished
-        self.is_finished |= not 1 < len(self._levels) < _MOST_DEPTH
+        self.is_finished |= len(self._levels) == 1
 
     def _put(self, level: _Level, key: str, value: Any) -> KeyPath:
         if isinstance(level.items, list):

@@ -41,7 +41,7 @@ _PATTERNS = {
         *_package_lines(b"vllm"),
     ),
 }
-_PRINTED_BY_SCRIPTS = ("gpu_name", "verl_version", "vllm_version")
+_PRINTED_BY_SCRIPTS = ("gpu_name", "ray_gpu_name", "verl_version", "vllm_version")
 _COMPILED = {name: [*map(re.compile, patterns)] for name, patterns in _PATTERNS.items()}
 _SIZE = re.compile(rb" contains (\d{1,4}\.\d\d)([BM]) parameters")
 _CLASS = re.compile(rb"(\w+?)For(\w+)$")
@@ -115,7 +115,7 @@ class LoggedFacts:
     @property
     def gpu_name(self) -> str | None:
         names = self._seen["engine_gpu_name"] or self._texts("gpu_name")
-        name = _only(names or self._seen["ray_gpu_name"])
+        name = _only(names or self._texts("ray_gpu_name"))
         return name and name.replace("_", " ")
 
     @property

@@ -198,6 +198,11 @@ def test_a_missing_line_does_not_move_the_keys_after_it(line, lost):
     assert (read[f"{ACTOR}.ppo_mini_batch_size"], read[f"{ROLLOUT}.n"]) == ("64", "4")
 
 
+def test_a_damaged_line_that_closes_a_section_does_not_move_the_next_one():
+    log = PLAIN.replace("'use_kl_loss':", f"'use_kl_loss':{WARNINGS[1]}\n")
+    assert run_of(log).config["actor_rollout_ref"]["model"] == CONFIG["actor_rollout_ref"]["model"]
+
+
 def test_a_gap_in_the_critics_keys_matters_only_with_a_critic():
     section = {"optimizer_offload": True, "param_offload": True, "wrap_policy": {"least": 0}}
     for estimator in ("gae", "grpo"):
@@ -282,6 +287,7 @@ def test_the_cards_size_is_read(line, total_mib):
         ("GPU 0: NVIDIA A100-SXM4-80GB (UUID: GPU-1)", "gpu_name", "NVIDIA A100-SXM4-80GB"),
         ("GPU 0: NVIDIA L4 (UUID: GPU-1)\nGPU 1: NVIDIA A40 (UUID: GPU-2)", "gpu_name", None),
         ("verl                 0.4.1.dev0   /src/verl", "verl_version", "0.4.1.dev0"),
+        ("{'GPU': 8.0, 'accelerator_type:A100': 1.0}", "gpu_name", "A100"),
         ("verl version: 0.5.0", "verl_version", "0.5.0"),
         ("Try pip install verl==0.5.0", "verl_version", None),
         ("vllm==0.8.5.post1", "vllm_version", "0.8.5.post1"),
@@ -356,6 +362,10 @@ def test_predict_uses_the_logs_model_card_and_lengths(case_of):
     case = case_of(f"{mangled(run_lines(), Random(1))}\n{OOM.format(23.55)}\n")
     assert (case.model.parameter_count, case.row.mean_response_tokens) == (MODEL_PARAMETERS, 1618.2)
     assert 24_000 < case.capacity_mib < 24_600
+
+
+def test_a_config_that_nests_without_end_is_not_read():
+    assert run_of("{'actor_rollout_ref': " + "{'a': " * 1500 + "1,\n").config is None
 
 
 def test_a_long_log_needs_little_memory():
