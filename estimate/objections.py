@@ -123,8 +123,10 @@ def _other_rules(case: Case) -> Iterator[_Rule]:
         yield _Rule("sequence parallelism needs use_remove_padding.", "turn that on.")
     longest = row.max_prompt_length + row.max_response_length
     context = case.model.max_position_embeddings
-    # vLLM only cuts responses short at max_model_len, but rlvram's own launch refuses that too.
-    cuts_responses = stack.engine == "vllm" and stack.may_be_fork
+    # Engines only cut responses short at max_model_len, but rlvram's own launch refuses that too,
+    # and so does the SGLang rollout of the releases that run engines in the trainer's process.
+    is_refused = stack.engine == "sglang" and release.vllm_shares_process
+    cuts_responses = stack.may_be_fork and not is_refused
     is_extended = LONGER_CONTEXT in stack.differences
     if context and max(longest, row.max_model_len) > context and not is_extended:
         cause = f"the model's context of {context} tokens is below max_model_len or the two caps."

@@ -14,7 +14,7 @@ from .doubts import Doubt, combined, enlarged, reduced
 
 _SAFETY_FACTOR = 1.5  # a new model may be further off than any of the few that were measured
 _COVERED_SHARE = 0.98
-_ALLOCATOR_DOUBT = Doubt(units=0.2, activations=0.2)  # of its slack, even on the measured stack
+_ALLOCATOR_DOUBT = Doubt(units=0.1, activations=0.1)  # twice the actor stage's mean error
 _FORMULA_DOUBT = Doubt(units=0.05, activations=0.05)  # as far as torch's own count differs
 _NO_DOUBT = Doubt()
 _HOLE_ERROR = 0.1

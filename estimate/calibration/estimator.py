@@ -26,6 +26,8 @@ from .notes import engine_notes, evidence_notes, settings_notes
 
 Verdict = Literal["fits", "measure", "no"]
 
+_KV_ERROR_MIB = 800
+_UNRETURNED_SHARE = 0.5  # of free blocks: the allocator can return only segments that are all free
 _SHORTEST_USEFUL_TOKENS = 16  # a mean below this is no answer that anyone could use
 _settings = attrgetter(*(name for name in MEMORY_SETTINGS if name != "verl_trainer"))
 
@@ -117,12 +119,15 @@ class Estimator:
             or (each in self._own and not knows_responses(case.row))
         ]
         departures = self._coverage(case.row.total_training_steps).departures(case)
-        bounds = self._bounds(case, departures, shifts)
+        # Elsewhere nothing tells how far torch's cache grows, so the question is whether it runs.
+        is_strict = bool(case.row.margin_limit_mib) or not departures
+        bounds = self._bounds(case, departures, shifts, is_strict)
+        kv_spare_mib = engine.kv_cache - engine.kv_needed
+        least_kv_spare_mib = min(bounds.least_kv_spare_mib, kv_spare_mib - _KV_ERROR_MIB)
         reached = [each.peak_mib + self._allowance_mib(case) for each in measured if each.peak_mib]
         upper = math.ceil(max(bounds.upper_mib, peak + self._allowance_mib(case), *reached))
         lower = math.floor(max(0, min(bounds.lower_mib, peak)))
 
-        kv_spare_mib = engine.kv_cache - engine.kv_needed
         state = case.label_at(peak)
         failing = [stage for stage, mib in stages.items() if mib > case.capacity_mib]
         binding = failing[0] if failing else max(stages, key=stages.__getitem__)
@@ -130,13 +135,11 @@ class Estimator:
         if kv_spare_mib < 0:
             state, binding = Label.MEMORY_FAILURE, Stage.INITIALIZING
             excess = math.ceil(-kv_spare_mib)
-        # Where nothing was measured, `no` is kept for what cannot run, unless the limit is given.
-        is_limit_strict = case.row.margin_limit_mib or not departures
-        too_much_mib = case.margin_limit_mib if is_limit_strict else case.capacity_mib
+        too_much_mib = case.margin_limit_mib if is_strict else case.capacity_mib
         verdict: Verdict = "measure"
-        if lower > too_much_mib or bounds.most_kv_spare_mib < 0:
+        if lower > too_much_mib or bounds.most_kv_spare_mib < -_KV_ERROR_MIB:
             verdict = "no"
-        elif upper <= case.margin_limit_mib and min(bounds.least_kv_spare_mib, kv_spare_mib) >= 0:
+        elif upper <= case.margin_limit_mib and least_kv_spare_mib >= 0:
             verdict = "fits"
         # A measurement is labelled by this case's margin limit, which may differ from its own.
         labels = {case.label_at(o.peak_mib) if o.peak_mib else o.state for o in measured}
@@ -171,7 +174,7 @@ class Estimator:
             outside=[each.what for each in departures],
             notes=[
                 *(each.sentences for each in objected),
-                *engine_notes(case, engine, check_mib, -bounds.least_kv_spare_mib),
+                *engine_notes(case, engine, check_mib, -least_kv_spare_mib),
                 *evidence_notes(departures, measured, shifts),
                 *settings_notes(case),
             ],
@@ -216,10 +219,11 @@ class Estimator:
         return self.allowances.amd_mib if case.is_amd else self.allowances.nvidia_mib
 
     def _bounds(
-        self, case: Case, departures: Sequence[Departure], shifts: Sequence[Shift]
+        self, case: Case, departures: Sequence[Departure], shifts: Sequence[Shift], is_strict: bool
     ) -> "_Bounds":
         doubt, allowance = combined(each.doubt for each in departures), self._allowance_mib(case)
-        high = ceiling(case, self.constants, doubt)
+        cached_share = 1 if is_strict else _UNRETURNED_SHARE
+        high = ceiling(case, self.constants._replace(cached_share=cached_share), doubt)
         upper = max(_shifted(high.moments, [shift.upper_mib for shift in shifts])) + allowance
         if departures:
             low = arithmetic_floor(case, doubt)
@@ -236,11 +240,10 @@ class Estimator:
         if least_checked > case.capacity_mib:
             lower = max(lower, least_checked)
 
-        kv_error_mib = self.allowances.nvidia_mib
         least_spare, most_spare = sorted(each.kv_spare_mib for each in (low, high))
         if doubt.may_save:
-            return _Bounds(0, upper, least_spare - kv_error_mib, math.inf)
-        return _Bounds(lower, upper, least_spare - kv_error_mib, most_spare + kv_error_mib)
+            return _Bounds(0, upper, least_spare, math.inf)
+        return _Bounds(lower, upper, least_spare, most_spare)
 
 
 class _Bounds(NamedTuple):

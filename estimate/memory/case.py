@@ -80,6 +80,10 @@ class Case:
         return verl_release(self.verl_version, self._release_choice.changes)
 
     @property
+    def is_release_guessed(self) -> bool:
+        return self._release_choice.why == NOTHING_TELLS
+
+    @property
     def release_note(self) -> str:
         """Which release is assumed, and why. Empty if the user named it."""
         if not (why := self._release_choice.why):

@@ -41,6 +41,7 @@ class Batching:
     pads_to_caps: bool = True  # otherwise to the longest sequence of the micro batch
     budget_is_a_limit: bool = True  # otherwise `token_cap` sets only the count of micro batches
     sorted_by_length: bool = False  # a GPU's longest sequences share a micro batch
+    longest_in_middle: bool = False  # the sorted sequences go to either half in turn
 
 
 def knows_prompts(row: Configuration) -> bool:
@@ -106,6 +107,10 @@ def micro_batches(row: Configuration, lengths: Lengths, batching: Batching) -> t
         rows = size
         if budget and lengths.outlook == Outlook.HIGH:  # the shortest sequences give the most rows
             rows = min(sequences, budget * split / optimistic_lengths(row).prompt_tokens)
+        elif budget and lengths.outlook == Outlook.LOW:  # and the longest the fewest
+            longest = pessimistic_lengths(row)
+            real_tokens = sequences * (longest.prompt_tokens + longest.response_tokens) / split
+            rows = sequences / math.ceil(real_tokens / budget)
         padded_to = _fullest_batch_tokens(row, lengths, batching, 1)
         if batching.pads_to_caps:
             padded_to = row.max_prompt_length + row.max_response_length
@@ -133,9 +138,12 @@ def _fullest_batch_tokens(
     response, at_cap = mean * (1 + _WIDE_RESPONSE_DEVIATION * deviations), 1.0
     if batching.sorted_by_length:
         on_gpu = max(size, step_sequences * batching.sequence_parallel_size / row.gpu_count)
+        # If a micro batch ends in the middle, it draws from one half only.
+        is_halved = batching.longest_in_middle and on_gpu % (2 * size) == 0
+        drawn_from = on_gpu / 2 if is_halved else on_gpu
         # The mean of the longest few, if lengths are exponentially distributed.
-        response = max(response, mean * (1 + math.log(on_gpu / size)))
-        at_cap = min(size, math.ceil(_RUNAWAY_TOKEN_SHARE * mean * on_gpu / cap))
+        response = max(response, mean * (1 + math.log(drawn_from / size)))
+        at_cap = min(size, math.ceil(_RUNAWAY_TOKEN_SHARE * mean * drawn_from / cap))
     longest_prompt = min(row.max_prompt_length, _LONGEST_PROMPT_FACTOR * prompt)
     prompts = longest_prompt + (size - 1) * prompt
     return prompts + at_cap * cap + (size - at_cap) * min(cap, response)
@@ -155,10 +163,11 @@ def _longest_few_factor(row: Configuration, batching: Batching, size: float) -> 
 
 def _within_budget(tokens: float, budget: int, lengths: Lengths, batching: Batching) -> float:
     """The largest micro batch that verl cuts from so many tokens on one GPU."""
+    if lengths.outlook == Outlook.LOW:
+        # verl makes the fewest micro batches and evens them out, so more tokens can mean less.
+        return min(tokens, budget * (1 - 1 / max(2, math.ceil(tokens / budget))))
     if tokens <= budget:
         return tokens
-    if lengths.outlook == Outlook.LOW:  # verl makes the fewest micro batches, and evens them out
-        return budget * (1 - 1 / math.ceil(tokens / budget))
     if lengths.outlook == Outlook.EXPECTED or batching.budget_is_a_limit:
         return budget
     # The budget sets only their count, so one of them can get a whole sequence too many.

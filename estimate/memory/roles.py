@@ -60,6 +60,7 @@ def actor_role(case: Case) -> FsdpModel:
         pads_to_caps=release.pads_to_caps,
         budget_is_a_limit=release.token_budget_is_a_limit,
         sorted_by_length=sorts,
+        longest_in_middle=case.uses_legacy_trainer,
     )
     response_share = row.max_response_length / (row.max_prompt_length + row.max_response_length)
     options = PassOptions(

@@ -43,7 +43,7 @@ def test_the_engines_budget_is_not_in_doubt_on_a_new_gpu():
 
 def test_a_new_gpu_and_count_add_only_their_contexts():
     measured = one(accelerator="A100 40GB")
-    other = one(accelerator="H200", gpu_count=8)
+    other = one(accelerator="H200", gpu_count=8, verl_version="0.10.0.dev0")
     assert (measured.outside, len(other.outside)) == ([], 2)
     assert 0 < width_mib(other) - width_mib(measured) < 2000
 
@@ -74,6 +74,20 @@ def test_unmeasured_settings_that_may_run_above_the_usual_margin_are_not_refused
     assert one(**tight, margin_limit_mib=usual.margin_limit_mib).verdict == "no"
 
 
+def test_only_a_given_limit_counts_all_that_the_allocator_caches():
+    binding_update = {**FULL, "vllm_gpu_memory_utilization": 0.2, "max_response_length": 8192}
+    usual = one(**binding_update)
+    strict = one(**binding_update, margin_limit_mib=usual.margin_limit_mib)
+    assert usual.peak_mib == strict.peak_mib < usual.upper_mib < strict.upper_mib
+
+
+def test_a_release_that_nothing_names_widens_the_bound():
+    columns = {"max_response_length": 8192, "vllm_gpu_memory_utilization": 0.2}
+    guessed, named = one(**columns), one(**columns, verl_version="0.9.1")
+    assert guessed.peak_mib == named.peak_mib
+    assert guessed.upper_mib > named.upper_mib + 1000
+
+
 def test_the_stated_length_is_the_last_that_fits():
     answer = one(**UNKNOWN_LENGTHS)
     tokens = answer.fits_up_to_response_tokens
@@ -102,14 +116,20 @@ def test_what_fits_at_any_length_fits_up_to_the_cap(forced):
     lora_rank=st.sampled_from([0, 64]),
     actor_micro_batch=st.sampled_from([1, 8]),
     use_dynamic_bsz=st.booleans(),
+    remove_padding=st.booleans(),
     parameter_offload=st.booleans(),
     verl_version=st.sampled_from(["0.2", "0.4.1", "0.7.1", "0.9.1", None]),
 )
-def test_the_bounds_are_in_order_and_longer_responses_never_lower_them(**columns):
-    short, long = (
-        estimator().predict(case_of(mean_response_tokens=mean, **columns)) for mean in (50, 500)
-    )
-    assert short.lower_mib <= short.peak_mib < short.upper_mib <= long.upper_mib
+def test_the_bounds_for_unknown_lengths_hold_at_any_length(remove_padding, **columns):
+    def at(**means):
+        case = case_of(Stack(remove_padding=remove_padding), workload_id="own", **means, **columns)
+        return estimator().predict(case)
+
+    unknown = at()
+    for mean in (32, 100, 500):
+        known = at(mean_prompt_tokens=mean, mean_response_tokens=mean)
+        assert unknown.lower_mib <= known.lower_mib <= known.peak_mib
+        assert known.peak_mib < known.upper_mib <= unknown.upper_mib
 
 
 def fullest(outlook, **batching):
@@ -127,6 +147,16 @@ def test_the_ceiling_holds_a_response_at_the_cap_and_the_floor_only_the_means():
 
 def test_sorting_by_length_puts_the_longest_responses_together():
     assert fullest(Outlook.HIGH, sorted_by_length=True) > fullest(Outlook.HIGH) + 1000
+
+
+def test_the_longest_are_halved_only_where_a_micro_batch_ends_in_the_middle():
+    def saved(size):
+        batching = {"sorted_by_length": True, "micro_batch": size}
+        halved = fullest(Outlook.HIGH, longest_in_middle=True, **batching)
+        return fullest(Outlook.HIGH, **batching) - halved
+
+    assert saved(4) > 0
+    assert saved(3) == 0
 
 
 def test_a_token_budget_that_is_no_limit_can_be_passed():
