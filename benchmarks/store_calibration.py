@@ -10,7 +10,7 @@ from rlvram.estimate.calibration.bounds import calibrate_allowances
 from rlvram.estimate.calibration.constants import calibrate_constants
 from rlvram.estimate.observations import published_observations
 
-SOURCE = '''"""The calibration on all published rows. It is stored, so that `predict` needs no scipy.
+SOURCE = '''"""The calibration on all published rows. It is stored, so `predict` needs no scipy.
 
 `python benchmarks/store_calibration.py` writes this file. A test fails when it is out of date.
 """

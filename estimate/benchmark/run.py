@@ -105,7 +105,7 @@ def _estimator_without(model_id: str) -> Estimator:
 
 def _actor_stage_scores() -> dict[str, Any]:
     """The error of the actor's stage for each model and GPU, with that model left out."""
-    errors = defaultdict(list)
+    errors: dict[str, list[float]] = defaultdict(list)
     for truth in published_observations():
         if mib := truth.stages.get(Stage.ACTOR_UPDATE):
             case = truth.case
@@ -117,7 +117,7 @@ def _actor_stage_scores() -> dict[str, Any]:
         name: {
             "mean_relative_error": round(fmean(map(abs, each)), 4),
             "bias": round(fmean(each), 4),
-            "worst": round(max(each, key=abs), 4),
+            "worst": round(sorted(each, key=abs)[-1], 4),
             "scored": len(each),
         }
         for name, each in groups.items()

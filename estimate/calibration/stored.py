@@ -1,4 +1,4 @@
-"""The calibration on all published rows. It is stored, so that `predict` needs no scipy.
+"""The calibration on all published rows. It is stored, so `predict` needs no scipy.
 
 `python benchmarks/store_calibration.py` writes this file. A test fails when it is out of date.
 """

@@ -58,7 +58,7 @@ def test_decision_rules_have_their_published_scores(results, rule, recall, appro
 
 def test_ours_meets_its_targets(results):
     transfer, holdout = results["transfer"]["rlvram"], results["holdout"]["rlvram"]
-    assert transfer["correct"] >= 395
+    assert transfer["correct"] >= 396
     assert holdout["correct"] >= 88
     assert holdout["mae_mib"] <= 800
     assert transfer["approved_failures"] == holdout["approved_failures"] == 0
@@ -93,6 +93,15 @@ def test_ours_meets_its_targets_in_each_group(results, group, rows, error_mib):
     assert score["stages"]["actor_update"]["scored"] >= 9
 
 
+def test_the_actors_stage_is_within_ten_percent_for_each_model_left_out(results):
+    scores = results["actor_stage"]
+    *groups, overall = scores.values()
+    assert len(groups) == 6
+    assert overall["scored"] == sum(each["scored"] for each in groups) == 267
+    assert all(abs(x["bias"]) <= x["mean_relative_error"] < 0.1 for x in groups)
+    assert overall["mean_relative_error"] < 0.05
+
+
 def test_fits_is_said_of_most_usable_rows(results):
     score = results["groups"]["a100_lora"]
     assert score["fits_usable"] >= 0.75 * score["usable"]
@@ -101,6 +110,7 @@ def test_fits_is_said_of_most_usable_rows(results):
 def test_the_text_calls_our_scores_retrospective_and_shows_the_unfitted_row(cli):
     text = cli("benchmark", text=True)
     assert "retrospective" in text
+    assert "the actor's stage, its model left out" in text
     assert text.count("rlvram_unfitted") == 2
     assert max(map(len, text.splitlines())) <= 80
 
