@@ -1,7 +1,8 @@
 """What a log shows of a run that ran out of GPU memory: where, by how much, and what had held."""
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -16,7 +17,7 @@ from ...protocols.vocabulary import Stage
 from ...results.logs import memory_figures
 from ...results.logs.gpu_memory import has_company
 from ...results.logs.log_rule import Situation, Work
-from ..past_runs import PastRun
+from ..past_runs import PastRun, RunReader
 
 
 class Place(Enum):
@@ -71,6 +72,8 @@ _BY_STAGE: dict[str | None, Place] = {
     Stage.REFERENCE_LOGPROB: Place.REFERENCE_LOGPROB,
     Stage.ACTOR_UPDATE: Place.ACTOR_UPDATE,
 }
+_RUN_START = b"'actor_rollout_ref':"  # the first key of the config that verl prints
+_START_BYTES = _END_BYTES = 2 * 2**20
 _WHOLE_CONFIG_SHARE = 0.75  # of a release's keys
 _STEPS_THAT_PROVE = 2  # the optimizer's state exists only from the second step
 
@@ -118,9 +121,34 @@ class StepLengths(NamedTuple):
         return (self.mean_prompt or 0) + self.mean_response
 
 
+def read_crashed_run(log: Iterable[bytes]) -> PastRun | None:
+    """Read a log's last run from its start and its end. The steps between would only take time."""
+    reader, waiting, previous = RunReader(), deque[bytes](), b""
+    start_left_bytes, waiting_bytes, has_gap = _START_BYTES, 0, False
+
+    def catch_up() -> None:
+        text = b"".join(waiting)
+        # A line that the gap has cut is dropped.
+        reader.feed(b"\n" + text.partition(b"\n")[2] if has_gap else text)
+        waiting.clear()
+
+    for chunk in log:
+        if _RUN_START in (previous := previous[-len(_RUN_START) :] + chunk):
+            start_left_bytes = _START_BYTES
+        waiting.append(chunk)
+        waiting_bytes += len(chunk)
+        if start_left_bytes > 0:
+            catch_up()
+            start_left_bytes, waiting_bytes, has_gap = start_left_bytes - len(chunk), 0, False
+        while waiting and waiting_bytes - len(waiting[0]) > _END_BYTES:
+            waiting_bytes, has_gap = waiting_bytes - len(waiting.popleft()), True
+    catch_up()
+    return reader.run()
+
+
 def step_lengths(run: PastRun) -> list[StepLengths]:
     return [
-        StepLengths(step.number, step.prompts.mean_tokens, mean, step.responses.max_tokens)
+        StepLengths(step.number, step.prompts.mean_tokens or None, mean, step.responses.max_tokens)
         for step in run.steps
         if (mean := step.responses.mean_tokens)
     ]

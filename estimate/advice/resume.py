@@ -26,10 +26,10 @@ from ..cards import log_clues
 from ..launches import launch_case
 from ..memory.case import Case
 from ..metadata.local_models import LocalModels
-from ..past_runs import PastRun, RunReader
+from ..past_runs import PastRun
 from ..unmodelled import modelled
 from .changes import Change, changed, more_gpus
-from .crash import Crash, Figures, Place, failed_place, step_lengths
+from .crash import Crash, Figures, Place, failed_place, read_crashed_run, step_lengths
 from .crash_changes import overrides_of, resuming_ladders, with_own_budgets
 from .crash_evidence import from_evidence
 from .crash_room import Room
@@ -61,10 +61,7 @@ def resume_after(code: str, situation: Situation, log: Iterable[bytes]) -> Resum
             return _without("the memory of saving or loading a whole state dict is not modelled.")
         return _without("the log's traceback does not show what ran out of memory.")
     try:
-        reader = RunReader()
-        for chunk in log:
-            reader.feed(chunk)
-        if not (run := reader.run()) or not (run.config or run.arguments):
+        if not (run := read_crashed_run(log)) or not (run.config or run.arguments):
             raise InputError(Problem("the log", "has no printed config and no command."))
         settings = _settings(run)
         crash = _crash(place, situation, run, settings)

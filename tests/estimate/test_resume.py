@@ -32,7 +32,7 @@ from support.verl import OLD_VERSIONS, VERSIONS, compose_config
 from rlvram.cli.diagnose import diagnose_command
 from rlvram.cli.fit import fit_command
 from rlvram.cli.main import rlvram
-from rlvram.estimate.advice import resume
+from rlvram.estimate.advice import crash, resume
 from rlvram.estimate.advice.crash import Place
 from rlvram.estimate.objections import objections
 from rlvram.estimate.observations import calibrated_estimator
@@ -253,6 +253,23 @@ def test_megatron_gets_a_number_from_its_lengths():
     found = resumed(log_of(settings=V1 | {f"{A}.actor.strategy": "megatron"}))
     assert values_of(found)[MICRO] == 8
     assert "Megatron" in found.notes[-1]
+
+
+def test_a_prompt_length_of_0_counts_as_unknown():
+    assert values_of(resumed(log_of(steps=steps_of([1700, 1800], prompt=0))))[MICRO] < 16
+
+
+def test_a_long_log_is_read_at_its_last_runs_start_and_end(monkeypatch):
+    monkeypatch.setattr(crash, "_START_BYTES", 4000)
+    monkeypatch.setattr(crash, "_END_BYTES", 2000)
+    log = (log_of(settings={MICRO: 32}) + log_of()).encode()
+    for size in (7, 500, len(log)):
+        run = crash.read_crashed_run(log[at : at + size] for at in range(0, len(log), size))
+        assert run.config[A]["actor"]["ppo_micro_batch_size_per_gpu"] == 16
+        assert run.models
+        assert (run.steps[0].number, run.steps[-1].number) == (1, 139)
+        assert all(step.responses.mean_tokens == 600 + 9 * step.number for step in run.steps)
+        assert (len(run.steps) < 70) == (size < len(log))
 
 
 def test_hydras_report_of_the_overrides_is_enough():
