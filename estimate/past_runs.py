@@ -27,7 +27,7 @@ _LINE_END_BYTES = 2**19
 _NO_BREAK_SPACE = "\xa0".encode()  # in a log that was copied from a web page
 _MAX_FOLDER_LOGS, _MAX_NAMED_KEYS = 5, 3
 _LOST = unknown("cannot be read from the log, whose printed config is damaged or cut short there")
-_METRIC_BY_COLUMN = {
+METRIC_BY_COLUMN = {
     "mean_prompt_tokens": "prompt_length/mean",
     "longest_prompt_tokens": "prompt_length/max",
     "mean_response_tokens": "response_length/mean",
@@ -94,7 +94,7 @@ class RunReader:
         return replace(
             run,
             tokens={
-                c: round(most[name], 1) for c, name in _METRIC_BY_COLUMN.items() if most.get(name)
+                c: round(most[name], 1) for c, name in METRIC_BY_COLUMN.items() if most.get(name)
             },
             steps=steps,
             models=models,

@@ -16,10 +16,8 @@ from ..memory.volumes import volumes
 from .bounds import high_moments, largest_but_outliers
 from .constants import Observation
 from .coverage import device_of
-from .own_errors import Basis, Error, Residuals, errors_of
+from .own_errors import Basis, Error, Residuals, errors_of, mechanism_of
 
-# Moments that hold the same allocations have the same error, so they share a mechanism.
-_MECHANISM = {"start": "engine", "rollout": "engine", "wake": "engine"}
 _PASSES = ("reward", "logprob", "critic", "update")  # their peak depends on the batch that comes
 _SAME_CARD_SHARE = 0.02  # drivers report slightly different totals for one card
 
@@ -57,7 +55,7 @@ class Corrections:
             rows = [each for each in self._published if each.case.model.model_id == model_id]
             self._by_model[model_id] = _published_shifts(self._constants, rows)
         published = self._by_model[model_id]
-        shifts = [published.get((kind, _mechanism(name)), Shift()) for name in Moments._fields]
+        shifts = [published.get((kind, mechanism_of(name)), Shift()) for name in Moments._fields]
         if kind in self._own:
             modelled = demand(case, volumes(case), self._constants)
             high = high_moments(case, self._constants)
@@ -70,7 +68,7 @@ class Corrections:
         """A model is known by its size, since a run may name a folder or a fine-tuned copy."""
         key = kind, parameters, moment
         if key not in self._evidence:
-            errors = [x for x in self._own[kind] if _mechanism(x.moment) == _mechanism(moment)]
+            errors = [x for x in self._own[kind] if mechanism_of(x.moment) == mechanism_of(moment)]
             same = [x for x in errors if x.observation.case.model.parameter_count == parameters]
             self._evidence[key] = _Evidence(moment, errors, same) if errors else None
         return self._evidence[key]
@@ -118,10 +116,6 @@ def _with(errors: list[Error], *bases: Basis) -> list[Error]:
     return [each for each in errors if each.basis in bases]
 
 
-def _mechanism(moment: str) -> str:
-    return _MECHANISM.get(moment, moment)
-
-
 def _kind(case: Case) -> object:
     """Errors carry over only between runs with the same GPU, adaptation and algorithm."""
     device = _known_card(case.gpu.name, case.capacity_mib) or device_of(case)
@@ -152,7 +146,7 @@ def _published_shifts(constants: Constants, rows: Sequence[Observation]) -> dict
         reached = each.peak_mib or _unexplained_failure_mib(each, max(moments))
         if reached is None:
             continue
-        key = _kind(case), _mechanism(Moments._fields[moments.index(max(moments))])
+        key = _kind(case), mechanism_of(Moments._fields[moments.index(max(moments))])
         excesses[key].append(reached - max(high_moments(case, constants)))
         if each.peak_mib:
             residuals[key].append(each.peak_mib - max(moments))

@@ -19,6 +19,8 @@ _MODELLED_AS: dict[str, str] = {
     Stage.CRITIC_VALUES: Stage.REFERENCE_LOGPROB,
     **({} if Stage.VALIDATION in STAGE_OF.values() else {Stage.VALIDATION: Stage.ROLLOUT}),
 }
+# Moments that hold the same allocations have the same error, so they share a mechanism.
+_MECHANISM = {"start": "engine", "rollout": "engine", "wake": "engine"}
 _FIRST_WITH_OWN_SYNC = (0, 7, 1)  # before this verl, each generation begins with the weight sync
 _LEAST_SPAN_MIB = 1000  # between two sizes, before their residuals show a slope and not noise
 _SAME_PEAK = 1.01  # figures within this ratio are one peak, which a stage passed on to the next
@@ -43,6 +45,10 @@ class Error(NamedTuple):
     modelled_mib: float
     residual_mib: float  # measured less modelled
     excess_mib: float  # measured less the bound
+
+
+def mechanism_of(moment: str) -> str:
+    return _MECHANISM.get(moment, moment)
 
 
 def errors_of(observation: Observation, constants: Constants) -> Iterator[Error]:
@@ -71,6 +77,9 @@ def errors_of(observation: Observation, constants: Constants) -> Iterator[Error]
             peaks[moments] = max(mib, peaks.get(moments, 0))
     is_floor, peak_mib = observation.is_floor, observation.peak_mib
     found = [error(x, mib, Basis.FLOOR if is_floor else Basis.STAGE) for x, mib in peaks.items()]
+    highest = mechanism_of(max(modelled, key=modelled.__getitem__))
+    if [*peaks.values()] == [peak_mib] and mechanism_of(found[0].moment) == highest:
+        peaks, found = {}, []  # a lone stage, where the model expects the peak, tells nothing more
     if peak_mib and peak_mib > _SAME_PEAK * max(peaks.values(), default=0):
         # If stages were recorded, the peak lay in one that the model lacks, such as a save.
         basis = Basis.BLAMED if peaks else Basis.FLOOR if is_floor else Basis.RUN

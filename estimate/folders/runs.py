@@ -14,13 +14,8 @@ from ...results.run.script_record import composed_config, composed_version
 from ..launches import columns_without_keys, script_case
 from ..memory.case import Case
 from ..metadata.from_checkpoint import ModelFinder
+from ..past_runs import METRIC_BY_COLUMN
 from ..unmodelled import modelled
-
-_METRIC_BY_COLUMN = {
-    "mean_prompt_tokens": "prompt_length/mean",
-    "longest_prompt_tokens": "prompt_length/max",
-    "mean_response_tokens": "response_length/mean",
-}
 
 
 def real_tokens(runs: Iterable[Evidence]) -> dict[str, float]:
@@ -28,7 +23,7 @@ def real_tokens(runs: Iterable[Evidence]) -> dict[str, float]:
     steps = [step.metrics for run in runs for step in run.events.steps.values()]
     most = {
         column: max((step.get(metric, 0) for step in steps), default=0)
-        for column, metric in _METRIC_BY_COLUMN.items()
+        for column, metric in METRIC_BY_COLUMN.items()
     }
     return {column: round(tokens, 1) for column, tokens in most.items() if tokens >= 1}
 
