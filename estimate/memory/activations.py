@@ -103,7 +103,9 @@ def forward_activations(
     if _family(model).fused_mlp:
         mlp = (12 if options.lora else 8) * width
     if routed := _routed_width(model):
-        mlp = max(8 * width + 2 * routed, 8 * routed)
+        # A shared expert is done, but for its output, when the routed ones begin.
+        visited = expert_width(model) * (model.experts_per_token or 0) or width
+        mlp = max(8 * visited + 2 * routed, 8 * routed, 6 * (width - visited))
     in_logits, in_head = _head_in_inference(model, options, tokens, with_entropy)
     return ForwardActivations(
         between_layers=tokens * 4 * hidden,
@@ -111,6 +113,17 @@ def forward_activations(
         head=tokens * 2 * hidden + in_head,
         logits=in_logits,
     )
+
+
+def expert_width(model: ModelMetadata) -> float:
+    """One routed expert's width, from the size of those that a token skips. 0 if unknown."""
+    count, visited = model.num_experts or 0, model.experts_per_token or 0
+    if not 0 < visited < count:
+        return 0
+    heads = model.num_attention_heads + model.num_key_value_heads
+    in_use = model.hidden_size * (2 * heads * model.head_dim + 3 * model.token_mlp_width)
+    skipped = max(0, model.largest_transformer_layer_elements - in_use)
+    return skipped / (3 * model.hidden_size * (count - visited))
 
 
 def _family(model: ModelMetadata) -> Family:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..metadata.families import family_of
 from ..metadata.model_metadata import ModelMetadata
-from .activations import forward_activations, update_activations
+from .activations import expert_width, forward_activations, update_activations
 from .case import MIB, Case, Outlook
 from .fsdp_units import Reduction, Units, backward_units, forward_units, layer_units
 from .lengths import Lengths, micro_batches
@@ -77,7 +77,8 @@ def role_volumes(case: Case, role: FsdpModel | None, lengths: Lengths, defers: b
     model, units = role.model, _units(case, role, lengths.outlook)
     on_gpu = 0 if role.stays_on_host else role.element_bytes / role.shard_count
     padding = units.layer_padding * model.num_hidden_layers
-    trained = role.trained_elements + (padding if units.trained else 0)
+    is_padding_trained = units.trained or _adapter_padding(case, role)
+    trained = role.trained_elements + (padding if is_padding_trained else 0)
     tokens, _ = micro_batches(case.row, lengths, role.inference)
     forward = _forward_instants(role, units, tokens, with_entropy=role.computes_entropy)
 
@@ -163,6 +164,8 @@ def _backward_instants(
         ]
         if active.scaling:
             points.append(("scaling", 0, outside.scaling, active.scaling))
+        if outside.head_gathered:
+            points.append(("head_gathered", 0, outside.head_gathered, active.between_layers))
         if outside.head_reduced:
             points.append(("head_reduced", 0, outside.head_reduced, active.between_layers))
         for is_top, done, freed in (True, top, 0), (False, end - layer, active.freed_by_layers):
@@ -181,7 +184,7 @@ def _backward_instants(
 
 def _units(case: Case, role: FsdpModel, outlook: Outlook) -> Units:
     model, is_fsdp1 = role.model, case.row.strategy == "fsdp"
-    padding = _expert_padding(case, role, outlook)
+    padding = _expert_padding(case, role, outlook) + _adapter_padding(case, role)
     layer = model.largest_transformer_layer_elements + padding
     if not is_fsdp1:
         layer += role.adapter_elements / model.num_hidden_layers
@@ -212,12 +215,20 @@ def _stacked_experts(case: Case, model: ModelMetadata, outlook: Outlook) -> floa
 
     transformers 5 stacks them. The lower bound allows for transformers 4, as older verl has.
     """
-    count, visited = model.num_experts or 0, model.experts_per_token or 0
-    if count <= max(1, visited) or outlook == Outlook.LOW or not case.release.has_engine_workers:
+    if outlook == Outlook.LOW or not case.release.has_engine_workers:
         return 0
-    heads = model.num_attention_heads + model.num_key_value_heads
-    in_use = model.hidden_size * (2 * heads * model.head_dim + 3 * model.token_mlp_width)
-    return max(0, model.largest_transformer_layer_elements - in_use) * count / (count - visited)
+    return 3 * model.hidden_size * expert_width(model) * (model.num_experts or 0)
+
+
+def _adapter_padding(case: Case, role: FsdpModel) -> float:
+    """FSDP2 deals out an adapter's first matrix by its rows, of which it has only the rank."""
+    model, rank = role.model, case.row.lora_rank
+    is_dealt = case.row.strategy == "fsdp2" and case.release.has_engine_workers
+    if not (is_dealt and rank) or role.options.value_head or model.has_experts:
+        return 0
+    shapes = model.linear_shapes(model.has_fused_projections)
+    first = role.adapter_elements * sum(inputs for _, inputs in shapes) / sum(map(sum, shapes))
+    return first * (-rank % role.shard_count) / rank / model.num_hidden_layers
 
 
 def _expert_padding(case: Case, role: FsdpModel, outlook: Outlook) -> float:

@@ -73,6 +73,7 @@ class BackwardUnits(NamedTuple):
     head_reduced: float
     final_norm: float
     embedding: float
+    head_gathered: float = 0  # still on the way forward; a trained head's reduction holds more
 
 
 class LayerUnits(NamedTuple):
@@ -132,7 +133,9 @@ def backward_units(units: Units, reduction: Reduction) -> BackwardUnits:
         if not units.stays_gathered:
             in_head = max(in_head, BF16 * units.head + units.gathering(units.head))
         in_embedding = _unreduced(units, units.layer, reduction) + 2 * BF16 * units.embedding
+        head_gathered = units.ahead(units.layer) + BF16 * units.head + units.gathering(units.head)
         return BackwardUnits(
+            head_gathered=0 if units.trained else head_gathered,
             logits=logits,
             scaling=logits,
             head=in_head,
@@ -157,16 +160,16 @@ def backward_units(units: Units, reduction: Reduction) -> BackwardUnits:
 
 
 def layer_units(units: Units, reduction: Reduction, is_top: bool) -> LayerUnits:
+    """The more of the two top layers, or of the two bottom ones, which hold nearly the same."""
     layer, gradient = units.gathered(units.layer), units.gradient(units.layer - units.layer_padding)
-    # The top layer finds the head's reduction, and the next, which holds nearly as much, a layer's.
     previous = max(units.layer, units.head if is_top and units.has_split_root else 0)
     unreduced = _unreduced(units, previous, reduction)
     if units.has_split_root:
-        beside = units.ahead(units.layer if is_top else units.embedding)
+        beside = units.ahead(max(units.layer, 0 if is_top else units.embedding))
     else:
         beside = units.gathered(units.root) + units.gradient(units.head)
         # Under FSDP1 each adapter is a unit, so the next layer is fetched only after the last one.
-        if is_top and (units.trained or not units.is_fsdp1):
+        if units.trained or not units.is_fsdp1:
             beside += units.ahead(units.layer)
     if is_top and units.stays_gathered:
         beside += layer * max(0, units.layer_count - 2)
