@@ -127,15 +127,18 @@ def test_an_orphan_that_holds_memory_is_ended(source, gpu, campaign, tmp_path):
 def test_the_actors_update_takes_what_is_predicted(gpu, tmp_path, micro_batch):
     row = Configuration(
         configuration_id="actor",
+        verl_version="0.9.1",
         gpu_count=1,
         actor_micro_batch=micro_batch,
         max_prompt_length=256,
+        mean_prompt_tokens=256,
         max_response_length=256,
+        force_response_length=True,
         total_training_steps=2,
         device_capacity_mib=round(gpu["capacity_mib"]),
     )
     model = ModelMetadata(model_id="qwen-1.5b", **describe(QWEN_1_5B, None, "config"))
-    case = Case(row, model, Stack(remove_padding=False))  # every sequence is as long as allowed
+    case = Case(row, model, Stack(scales_logits=True))  # the actor divides by its temperature
     actor = volumes(case).actor
     tensors_mib = actor.shard + actor.optimizer + most_mib(actor.update)
     stage_mib = calibrated_estimator().predict(case).stages["actor_update"]
