@@ -99,7 +99,7 @@ def forward_activations(
 ) -> ForwardActivations:
     hidden, width = model.hidden_size, model.token_mlp_width
     # The MLP holds its gate and up projections and their product. LoRA adds an output of its own.
-    mlp = (8 if options.lora else 6) * width
+    mlp: float = (8 if options.lora else 6) * width
     if _family(model).fused_mlp:
         mlp = (12 if options.lora else 8) * width
     if routed := _routed_width(model):
