@@ -8,11 +8,11 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 from ..monitors.devices.base import DeviceError, SourceSpec, open_source
-from ..protocols.errors import InputError
+from ..protocols.errors import InputError, Problem
 from ..protocols.reading.field_types import parse_integer
 from ..protocols.vendors import VENDORS
 from ..shell.sbatch_header import Header
@@ -34,11 +34,13 @@ _MEASURED = _BY_NAME["A100 40GB"]
 _LIKELY = tuple(_BY_NAME[name] for name in ("RTX 4090", "A100 40GB", "L40S", "H100 80GB", "H200"))
 _COMMON = (*_LIKELY, _BY_NAME["A100 80GB"], _BY_NAME["H20"])
 _SAME_SIZE = 0.007  # drivers differ by this share in how much of a GPU they show to CUDA
-_MIG_SLICE = re.compile(r"\dg\.\d+gb", re.IGNORECASE)
+_MIG_SLICE = re.compile(r"\dg\.\d+gb|(?<![a-z])mig(?![a-z])", re.IGNORECASE)
+_NEAR_CAPACITY = 0.05  # as 80,000 MiB is to an 80 GB GPU
 # A feature that is the size of a GPU's memory. A bare size is more often that of the host's.
 _SIZE = re.compile(r"(?:gpu(?:[-_]?mem(?:ory)?)?|vram|hbm)[-_:]?(\d{2,3})(?:gb?)?|([48]0)gb?")
 _MOST_WORDS_IN_A_NAME = 6
 _LONGEST_REQUEST = 500
+_MOST_ALTERNATIVES = 100
 
 
 class Clue(NamedTuple):
@@ -48,6 +50,7 @@ class Clue(NamedTuple):
     possible: Sequence[Gpu] = ()
     likely: Sequence[Gpu] = ()  # those of them to answer for, unless another clue narrows them
     remark: str = ""
+    problem: Problem | None = None  # it names a part of a GPU, so no known one may stand for it
 
 
 class Choice(NamedTuple):
@@ -73,7 +76,9 @@ def choose_cards(
     measured one. With `only_one` the choice is one GPU, and its note says what was assumed.
     """
     name = str(stated.get("accelerator") or "")
-    if "device_capacity_mib" in stated or (name and len(sizes_of(name)) < 2):
+    if "device_capacity_mib" in stated:
+        return AS_GIVEN if name else _of_capacity(stated["device_capacity_mib"], clues)
+    if name and len(sizes_of(name)) < 2:
         return AS_GIVEN
     named = [_named(f"the name {name}", [name])] if name else []
     gpus, notes = narrowed(chain(named, clues, _this_machine()))
@@ -98,15 +103,25 @@ def choose_cards(
     return Choice.of(gpus, " ".join(notes))
 
 
+def _of_capacity(capacity: Any, clues: Iterable[Clue]) -> Choice:
+    """Name the GPU whose capacity the user gave, if the clues agree: its maker matters too."""
+    with suppress(InputError, ValueError):
+        capacity_mib = parse_integer(capacity)
+        for gpu in narrowed(clues)[0]:
+            if abs(gpu.capacity_mib - capacity_mib) < _NEAR_CAPACITY * gpu.capacity_mib:
+                return Choice([{"accelerator": gpu.name}])
+    return AS_GIVEN
+
+
 def narrowed(clues: Iterable[Clue]) -> tuple[list[Gpu], list[str]]:
     """The GPUs that the clues leave, with sentences on where they come from."""
     possible, likely, used, remarks = list[Gpu](), list[Gpu](), list[str](), list[str]()
     for clue in clues:
-        shared = [gpu for gpu in clue.possible if gpu in possible or not possible]
-        if shared and set(shared) != set(possible):
-            likely = [gpu for gpu in likely or clue.likely if gpu in shared]
-            likely = likely or [gpu for gpu in clue.likely if gpu in shared] or shared
-            possible = shared
+        if clue.problem and (not possible or any(each in clue.source for each in used)):
+            raise InputError(clue.problem)
+        before = set(possible)
+        possible, likely = _shared(possible, likely, clue)
+        if set(possible) != before:
             used.append(clue.source)
         elif clue.possible:
             continue
@@ -115,6 +130,14 @@ def narrowed(clues: Iterable[Clue]) -> tuple[list[Gpu], list[str]]:
             break  # so that this machine's driver is not loaded for nothing
     origin = f"The GPU is taken from {' and '.join(dict.fromkeys(used))}." if used else ""
     return smallest_first(likely), list(filter(None, [origin, *remarks]))
+
+
+def _shared(possible: list[Gpu], likely: list[Gpu], clue: Clue) -> tuple[list[Gpu], list[Gpu]]:
+    """The possible and the likely GPUs after one more clue, which counts only if it agrees."""
+    if not (shared := [gpu for gpu in clue.possible if gpu in possible or not possible]):
+        return possible, likely
+    likely = [gpu for gpu in likely or clue.likely if gpu in shared]
+    return shared, likely or [gpu for gpu in clue.likely if gpu in shared] or shared
 
 
 def _columns(gpu: Gpu) -> dict[str, Any]:
@@ -138,20 +161,62 @@ def slurm_clues(
     gpu_type, constraint, partition = (
         (each or "")[:_LONGEST_REQUEST] for each in (gpu_type, constraint, partition)
     )
-    if _MIG_SLICE.search(gpu_type):
-        raise InputError(unknown_gpu_problem(source, gpu_type))
+    requests = (gpu_type, *re.split(r"[][&|,()*\s]+", constraint), *partition.split(","))
+    for at, text in enumerate(requests):
+        if _is_part_of_a_gpu(text, is_type=at == 0):
+            yield Clue(source, problem=unknown_gpu_problem(source, text))
+            return
     if (by_type := _named(source, _names_in(gpu_type))).possible:
         yield by_type
     elif gpu_type:
         yield Clue(source, remark=f"The GPU type {gpu_type!r} in {source} is not a known one.")
-    features = re.split(r"[][&|,()*\s]+", constraint.lower())
-    yield _named(source, [name for feature in features for name in _names_in(feature)])
-    sizes = [int(found[1] or found[2]) for found in map(_SIZE.fullmatch, features) if found]
-    sized = [gpu for size in sizes for gpu in gpus_with(size)]
-    yield Clue(source, sized, [gpu for gpu in sized if gpu in _COMMON] or sized[:1])
-    # A job may run in any of its partitions, so each of them must name a GPU.
+    # A job may run on any of its alternatives, or in any of its partitions, so each must tell.
+    clues = [_of_features(source, each) for each in _alternatives(constraint)]
+    if all(clue.possible for clue in clues):
+        possible = dict.fromkeys(gpu for clue in clues for gpu in clue.possible)
+        yield Clue(source, list(possible), [gpu for clue in clues for gpu in clue.likely])
     if all(names := [_names_in(each) for each in partition.split(",")]):
         yield _named(f"the partition in {source}", list(chain(*names)))
+
+
+def _is_part_of_a_gpu(text: str, is_type: bool) -> bool:
+    """A MIG slice, or a size that no GPU of that name has, as in a100_20gb or the type h100-47."""
+    unit = "(?:gb?)?" if is_type else "gb?"  # in a partition, a bare number may count the GPUs
+    sized = re.search(rf"([a-z]+\d+)[-_]\d\d{unit}(?![a-z0-9])", text.lower())
+    is_odd = sized and sizes_of(sized[1]) and not sizes_of(sized[0])
+    return bool(is_odd or _MIG_SLICE.search(text))
+
+
+def _alternatives(constraint: str) -> list[list[str]]:
+    """The sets of features that satisfy a constraint, which Slurm reads from left to right."""
+    # Each open bracket has its alternatives so far, and whether the next term is another one.
+    levels: list[tuple[list[list[str]], bool]] = [([[]], False)]
+    for word in re.findall(r"[][()|]|\*\d+&|[^][()|&,*\s]+", constraint.lower()):
+        if word in "([":
+            levels.append(([[]], False))
+        elif word == "|" or word.startswith("*"):  # as in [a100*1&h100*1], on different nodes
+            levels[-1] = levels[-1][0], True
+        else:
+            term = levels.pop()[0] if word in ")]" and len(levels) > 1 else [[word]]
+            before, is_another = levels[-1]
+            joined = before + term if is_another else [a + b for a, b in product(before, term)]
+            if len(joined) > _MOST_ALTERNATIVES:
+                return [[]]
+            levels[-1] = joined, False
+    return levels[0][0]
+
+
+def _of_features(source: str, features: Sequence[str]) -> Clue:
+    """The GPUs of a node that has all these features."""
+    features = [each for each in features if not each.startswith("!")]
+    names = [_named(source, _names_in(feature)) for feature in features]
+    sizes = [int(found[1] or found[2]) for found in map(_SIZE.fullmatch, features) if found]
+    sized = [gpu for size in sizes for gpu in gpus_with(size)]
+    by_size = Clue(source, sized, [gpu for gpu in sized if gpu in _COMMON] or sized[:1])
+    possible, likely = list[Gpu](), list[Gpu]()
+    for clue in (*names, by_size):
+        possible, likely = _shared(possible, likely, clue)
+    return Clue(source, possible, likely)
 
 
 def _names_in(text: str) -> list[str]:

@@ -51,6 +51,14 @@ def gpus_of(answers):
         ("--gres=gpu:a800:2 -C ib&80gb", ["A800 80GB"]),
         ("--gpus=2 -C 'GPU_SKU:A100_SXM4&GPU_MEM:80GB'", ["A100 80GB"]),
         ("--gpus=2 -C 'h200|l40s'", ["L40S", "H200"]),
+        ("--gpus=2 -C 'a100|gpu80'", ["A100 40GB", "H100 80GB", "A100 80GB"]),
+        ("--gpus=2 -C '(a100&80gb)|l40s'", ["L40S", "A100 80GB"]),
+        ("--gpus=2 -C 'h200&(intel|amd)'", ["H200"]),
+        ("--gpus=2 -C '[h200*1&l40s*1]'", ["L40S", "H200"]),
+        ("--gpus=2 -C 'h100|p100'", LIKELY),
+        ("--gpus=2 -C '!h100'", LIKELY),
+        ("--gres=gpu:h100-96:2", ["H100 NVL"]),
+        ("--gpus=2 --partition=a100-16", A100S),
         ("--gpus=2 -C 'gpu&hbm80g'", ["H100 80GB", "A100 80GB"]),
         ("--gpus=2 --partition=gpuH200x8", ["H200"]),
         ("--gres=gpu:l40s:2 --partition=gpu_h100", ["L40S"]),
@@ -68,11 +76,33 @@ def test_a_request_in_a_command_counts_too(cli, script):
     assert gpus_of(cli("predict", script(launch=launch))) == ["H200"]
 
 
-def test_a_mig_slice_needs_its_capacity(cli, script):
-    sliced = script("--gres=gpu:a100_3g.20gb:2")
+@pytest.mark.parametrize(
+    "header",
+    [
+        *(f"--gres=gpu:{name}:2" for name in ("a100_3g.20gb", "a100_20gb", "h100-47")),
+        "--gpus=2 -C a100_3g.20gb",
+        "--gres=gpu:a100:2 -p a100-mig",
+    ],
+)
+def test_a_mig_slice_needs_its_capacity(cli, script, header):
+    sliced = script(header)
     assert "--capacity-mib" in cli("predict", sliced, exit_code=2)
     [answer] = cli("predict", sliced, "--capacity-mib", 19968)
     assert answer["accelerator"] == "GPU of 19,968 MiB"
+
+
+def test_a_sites_mig_slice_matters_only_if_it_decides(cli, script, tmp_path):
+    (site := tmp_path / "site.yaml").write_text("gpu_type: a100_3g.20gb\n")
+    assert "--capacity-mib" in cli("predict", script(), "--site", site, exit_code=2)
+    [answer] = cli("predict", script(), "--site", site, "--capacity-mib", 19968)
+    assert answer["device_capacity_mib"] == 19968
+    assert gpus_of(cli("predict", script("--gres=gpu:h100:2"), "--site", site)) == ["H100 80GB"]
+
+
+def test_a_stated_capacity_keeps_the_gpu_that_has_it(cli, script):
+    amd = script("--gres=gpu:mi250x:2")
+    [plain], [sized] = cli("predict", amd), cli("predict", amd, "--capacity-mib", 65520)
+    assert (sized["accelerator"], sized["upper_mib"]) == ("MI250X", plain["upper_mib"])
 
 
 def test_an_open_gpu_gets_each_answer_that_naming_it_would(cli, script):
