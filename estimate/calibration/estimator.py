@@ -121,7 +121,8 @@ class Estimator:
         departures = self._coverage(case.row.total_training_steps).departures(case)
         # Elsewhere nothing tells how far torch's cache grows, so the question is whether it runs.
         is_strict = bool(case.row.margin_limit_mib) or not departures
-        bounds = self._bounds(case, departures, shifts, is_strict)
+        possible = case, *case.under_other_releases()
+        bounds = _widest([self._bounds(each, departures, shifts, is_strict) for each in possible])
         kv_spare_mib = engine.kv_cache - engine.kv_needed
         least_kv_spare_mib = min(bounds.least_kv_spare_mib, kv_spare_mib - _KV_ERROR_MIB)
         reached = [each.peak_mib + self._allowance_mib(case) for each in measured if each.peak_mib]
@@ -253,6 +254,11 @@ class _Bounds(NamedTuple):
     upper_mib: float
     least_kv_spare_mib: float
     most_kv_spare_mib: float
+
+
+def _widest(bounds: Sequence[_Bounds]) -> _Bounds:
+    lower, upper, least_spare, most_spare = zip(*bounds, strict=True)
+    return _Bounds(min(lower), max(upper), min(least_spare), max(most_spare))
 
 
 def _experiment(case: Case) -> object:

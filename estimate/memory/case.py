@@ -121,6 +121,24 @@ class Case:
     def with_columns(self, **columns: Any) -> "Case":
         return replace(self, row=self.row.model_copy(update=columns))
 
+    def under_other_releases(self) -> list["Case"]:
+        """This launch as each other release that it may be for would run it.
+
+        A setting that was changed since the launch was read, as by a remedy, keeps its new value.
+        """
+        row, stack, cases = self.row, self.stack, []
+        context = self.model.max_position_embeddings or row.max_model_len
+        for reading in stack.other_readings if self._release_choice == stack.release_choice else ():
+            columns = {}
+            for name, own, other in reading.columns:
+                unset = context if name == "max_model_len" else False
+                if getattr(row, name) == (own or unset):
+                    columns[name] = other or unset
+            fields = {name: new for name, own, new in reading.fields if getattr(stack, name) == own}
+            other_stack = stack.model_copy(update={**fields, "other_readings": ()})
+            cases.append(replace(self.with_columns(**columns), stack=other_stack))
+        return cases
+
     def label_at(self, peak_mib: float) -> Label:
         if peak_mib > self.capacity_mib:
             return Label.MEMORY_FAILURE

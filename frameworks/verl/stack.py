@@ -1,6 +1,6 @@
 """The settings that decide memory in verl and have no column. keys.py has their keys."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...protocols.configuration import Configuration
 from ...protocols.reading.validation import UserModel
@@ -41,6 +41,13 @@ class RewardModel(UserModel):
     gpu_memory_utilization: float = 0.5  # in an engine
 
 
+class OtherReading(NamedTuple):
+    """How another release would read the same launch: names, each with its value here and there."""
+
+    columns: tuple[tuple[str, Any, Any], ...]  # a max_model_len of 0 is the model's context
+    fields: tuple[tuple[str, Any, Any], ...]  # of the stack
+
+
 class Stack(UserModel):
     """A launch's settings beside its columns. The defaults are those of the measured runs."""
 
@@ -78,6 +85,7 @@ class Stack(UserModel):
     scales_logits: bool = False  # the temperature is not 1
     validation_sequences: int | None = 0  # in one batch; 0: no validation; None: not known
     release_choice: ReleaseChoice = ReleaseChoice()  # ask a `Case`, since a row may name another
+    other_readings: tuple[OtherReading, ...] = ()  # one for each of `release_choice.others`
     critic: Critic | None = None  # a user's own; None: the one that rlvram launches
     critic_changes: tuple[tuple[str, Any], ...] = ()  # fields of the one that rlvram launches
     reward_model: RewardModel | None = None
@@ -102,6 +110,7 @@ class Stack(UserModel):
             "notes",
             "loss_settings",
             "release_choice",
+            "other_readings",
             "may_be_fork",
             "winning_keys",
             "has_trained",

@@ -46,6 +46,7 @@ class ReleaseChoice(NamedTuple):
     named: str | None = None  # the version that the user, a copy, a log or an installation gave
     changes: tuple[tuple[str, Any], ...] = ()  # fields of `Release` that the keys contradict
     is_rough: bool = False  # it may as well be a neighbouring release
+    others: tuple[str, ...] = ()  # the other releases that it may be; the bounds cover them too
 
 
 class Keys(NamedTuple):
@@ -74,10 +75,38 @@ def choose_release(stated: str | None, found: Found, keys: Keys) -> ReleaseChoic
     choice = _by_name(stated, found, fitting, bool(whole))
     if choice is None and (whole or found.own_config or (keys.is_config and NEWEST in fitting)):
         choice = _by_config(names, fitting, is_own=bool(found.own_config))
-    elif choice is None and NEWEST not in fitting:
+    elif choice is None and (NEWEST not in fitting or _looks_like_0_1(keys, fitting)):
         choice = _by_some_keys(names, keys, fitting)
     choice = choice or ReleaseChoice()
-    return choice._replace(changes=tuple(_changes(choice, names, keys, bool(whole)).items()))
+    changes = tuple(_changes(choice, names, keys, bool(whole)).items())
+    return choice._replace(changes=changes, others=_others(choice, keys, fitting, bool(whole)))
+
+
+def _others(
+    choice: ReleaseChoice, keys: Keys, fitting: list[str], is_whole: bool
+) -> tuple[str, ...]:
+    """The releases beside the chosen one that the launch may be for."""
+    if not choice.version:
+        return ()
+    own = listed_release(choice.version)
+    place, possible = LISTED.index(own), {own}
+    if not choice.named:
+        possible.update(fitting)
+        # A key is on verl's main branch, which people copy, before any release has it.
+        if (first := LISTED.index(fitting[0])) > 1 and choice.why and not is_whole:
+            possible.add(LISTED[first - 1])
+    elif own not in fitting:  # a copy can be older or newer than its number
+        possible.add(min(fitting, key=lambda each: abs(LISTED.index(each) - place)))
+    if "dev" in (choice.named or "") and own != NEWEST:
+        following = LISTED[place + 1]
+        # No key came with the change to how the engine sleeps.
+        sleeping = {verl_release(each).engine_always_sleeps for each in (own, following)}
+        is_last_release = listed_release(last_release(str(choice.named))) == own
+        if is_last_release and (len(sleeping) > 1 or (following in fitting and not is_whole)):
+            possible.add(following)
+    if LISTED[1] in possible and _looks_like_0_1(keys, fitting):
+        possible.add(LISTED[0])
+    return tuple(each for each in LISTED if each in possible - {own})
 
 
 def vllm_beside(found: Found, choice: ReleaseChoice) -> str | None:
@@ -125,7 +154,7 @@ def _by_config(names: Set[str], fitting: list[str], is_own: bool) -> ReleaseChoi
 
 
 def _by_some_keys(names: Set[str], keys: Keys, fitting: list[str]) -> ReleaseChoice:
-    if LISTED[0] in fitting and _has_only_global_batches(keys.given):
+    if _looks_like_0_1(keys, fitting):
         why = "the launch has only the micro batch keys that count all GPUs, as that release does"
         return ReleaseChoice(LISTED[0], why, is_rough=True)
     following = LISTED[LISTED.index(fitting[-1]) + 1]
@@ -167,8 +196,9 @@ def _refused_by(version: str, names: Set[str], keys: Keys) -> Iterator[str]:
         yield f"a config without {USE_V1}"
 
 
-def _has_only_global_batches(given: Mapping[str, str]) -> bool:
-    return _is_set(given, _GLOBAL_BATCHES[0]) and not given.keys() & _PER_GPU_BATCHES
+def _looks_like_0_1(keys: Keys, fitting: list[str]) -> bool:
+    has_per_gpu = keys.given.keys() & _PER_GPU_BATCHES
+    return LISTED[0] in fitting and _is_set(keys.given, _GLOBAL_BATCHES[0]) and not has_per_gpu
 
 
 def _is_set(given: Mapping[str, str], key: str) -> bool:

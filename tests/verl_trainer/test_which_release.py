@@ -185,7 +185,7 @@ def test_a_large_model_on_many_gpus_does_not_fail_for_want_of_a_release(tmp_path
     assert answer.predicted_state == "within_margin"
     assert any(f"verl {NEWEST} is assumed" in note for note in answer.notes)
     [deferring] = predict(accelerator="H100", verl_version="0.9.0", **given)
-    assert deferring.predicted_state == "memory_failure"
+    assert deferring.lower_mib > 32e9 * 2 / 2**20 > answer.lower_mib  # a whole gradient
 
 
 def test_the_studys_rows_keep_the_builds_that_they_were_measured_with():

@@ -36,6 +36,7 @@ from ..stack import Stack
 from ..which_release import NOTHING_TELLS, Found, vllm_beside
 from .columns import Columns
 from .other_models import changes_to_launched_critic, read_critic, read_reward_model
+from .other_releases import other_reading
 from .values import KEY, Values, flattened, parse_count
 
 _MEASURED_VALUES = VERL_DEFAULTS | {key: str(v).lower() for key, v in FIXED_OVERRIDES.items()}
@@ -100,7 +101,19 @@ def read_launch(
     is_config: bool = False,
 ) -> LaunchSettings:
     """The columns and the stack of a user's own launch. `stated` columns win over its keys."""
+    unread = values.overridden_by(Overrides([]))
     columns = Columns(values, stated, found, is_config)
+    stack, readings = _read_whole_launch(columns, found), []
+    for version in columns.choice.others:
+        named = {**stated, "verl_version": version}
+        other = Columns(unread.overridden_by(Overrides([])), named, found, is_config)
+        readings.append(other_reading((columns, stack), (other, _read_whole_launch(other, found))))
+    row = {name: value for name, value in columns.row.items() if value is not None}
+    return LaunchSettings(row, stack.model_copy(update={"other_readings": tuple(readings)}), values)
+
+
+def _read_whole_launch(columns: Columns, found: Found) -> Stack:
+    values = columns.values
     if columns.choice.version is None:
         columns.choice = columns.choice._replace(version=NEWEST, why=NOTHING_TELLS)
     values.defaults = {**values.defaults, **columns.release.defaults, **_own_defaults(found)}
@@ -114,14 +127,12 @@ def read_launch(
     if values.peek(NODES) == "1":
         node_size = max(node_size, _USUAL_GPUS_PER_NODE)
     has_critic = str(columns.row["algorithm"]).strip().lower() == "ppo"
-    stack = _read_stack(
+    return _read_stack(
         columns,
         nodes=math.ceil(columns.count("gpu_count") / node_size),
         mini_batch_size=mini_batch if mini_batch < columns.count("train_batch_size") else None,
         critic=read_critic(columns) if has_critic else None,
     ).model_copy(update={"validation_sequences": _validation_sequences(columns)})
-    row = {name: value for name, value in columns.row.items() if value is not None}
-    return LaunchSettings(row, stack, values)
 
 
 def read_config(
