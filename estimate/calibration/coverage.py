@@ -19,6 +19,11 @@ _MUCH_LARGER = 1.5
 _OTHER_RELEASE = Doubt(context_mib=400, workspace=0.3, activations=0.05)
 _OTHER_SYNC = Doubt(transfer=0.1)
 _OTHER_LAYERS = Doubt(context_mib=500, workspace=1, units=0.2, activations=0.3)
+# By a part of a feature's name. An encoder's activations are among the upper bound's own terms.
+_FEATURES = {
+    "encoder whose size": Doubt(state=0.03),
+    "vision or audio encoder": _OTHER_LAYERS._replace(activations=0.1),
+}
 _ANYTHING = Doubt(500, workspace=0.3, transfer=0.2, units=0.2, activations=0.2, state=0.05)
 # What a setting that the model leaves out can touch, by a pattern for its name in
 # `Stack.differences`. One that is not listed can touch anything.
@@ -139,7 +144,8 @@ def _settings(case: Case) -> Iterator[Departure]:
         if applies:
             yield Departure(what, doubt)
     for feature in case.model.approximate:
-        yield Departure(f"a model with {feature}", _OTHER_LAYERS)
+        doubts = (doubt for pattern, doubt in _FEATURES.items() if pattern in feature)
+        yield Departure(f"a model with {feature}", next(doubts, _OTHER_LAYERS))
     yield from (Departure(what, _doubt_about(what)) for what in stack.differences)
 
 

@@ -38,6 +38,8 @@ class PassOptions:
     padded: bool = False  # without remove-padding
     # The responses' share of the tokens, where verl cuts them out of padded logits (before 0.8).
     response_share: float | None = None
+    encoder_bytes: float = 0  # what a vision or audio encoder keeps, for each token of the batch
+    unused_logits: bool = False  # a value head beside the vocabulary's, whose logits go to fp32
 
 
 class UpdateActivations(NamedTuple):
@@ -73,6 +75,7 @@ def update_activations(
     else:  # offload fetches one layer while it works on another
         each, run_again = saved, 0
         kept = each * (min(layers, 2) if options.activation_offload else layers)
+    in_layers, kept = kept, kept + options.encoder_bytes
     before_head = kept + _saved_by_a_norm(model, options)
     in_layer = kept + run_again + 2 * hidden
     mlp_gradients = max((2 if options.liger else 4) * model.token_mlp_width, 6 * routed)
@@ -90,7 +93,7 @@ def update_activations(
         between_layers=tokens * (kept + 2 * hidden),
         mlp=tokens * (in_layer + mlp_gradients),
         mlp_inputs=tokens * (in_layer - _saved_by_an_mlp(model, options) + mlp_left + 4 * hidden),
-        freed_by_layers=tokens * (kept - each),
+        freed_by_layers=tokens * (in_layers - each),
     )
 
 
@@ -169,7 +172,7 @@ def _head_in_update(
 ) -> tuple[float, float]:
     """The bytes while the loss is worked out, and while the head's gradient is."""
     if options.value_head:
-        return 0, 0
+        return _unused_logits(model, options, tokens), 0
     if options.fused_kernels:
         return 0, _fused_head_in_update(model, options, tokens)
     logit: float = _UPDATE_LOGIT_BYTES[options.temperature_division]
@@ -190,6 +193,10 @@ def _head_in_update(
     return (tokens * logit + chunk) * model.vocab_size, 2 * tokens * model.vocab_size
 
 
+def _unused_logits(model: ModelMetadata, options: PassOptions, tokens: float) -> float:
+    return 6 * tokens * model.vocab_size if options.unused_logits else 0
+
+
 def _fused_head_in_update(model: ModelMetadata, options: PassOptions, tokens: float) -> float:
     """verl's torch backend gives each chunk's share of the head's gradient as a whole matrix."""
     chunk, matrix = min(tokens, _FUSED_CHUNK_TOKENS), 2 * model.hidden_size
@@ -203,7 +210,7 @@ def _head_in_inference(
 ) -> tuple[float, float]:
     """The bytes while verl works on the logits, and while the model makes them."""
     if options.value_head:
-        return 0, 0
+        return _unused_logits(model, options, tokens), 0
     if options.fused_kernels:  # it always works out the entropy
         return 0, 12 * min(tokens, _FUSED_CHUNK_TOKENS) * model.vocab_size
     held = tokens * (4 if options.temperature_division == "copy" else 2)

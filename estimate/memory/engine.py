@@ -16,6 +16,8 @@ _CONTEXTS_MIB = {LOW: 2200, EXPECTED: 1650, HIGH: 500}  # of all processes, with
 _GRAPH_MIB_PER_SEQUENCE = {LOW: 8, EXPECTED: 6, HIGH: 2}
 _SORTING_COPIES = {LOW: 10, EXPECTED: 9, HIGH: 0}  # of fp32 logits, with a sort's 64-bit indices
 _SAMPLING_COPIES = {LOW: 4, EXPECTED: 4, HIGH: 0}
+# An image or video of 16,384 tokens has 65,536 patches, with some 64 KiB of activations each.
+_ENCODER_PROFILE_MIB = {LOW: 4096, EXPECTED: 0, HIGH: 0}
 
 _LARGEST_CAPTURED_SEQUENCES = 256  # vLLM captures batches up to min(2 × max_num_seqs, 512)
 _SEQUENCES_PER_GRAPH = 4  # so there is one graph for every four of max_num_seqs
@@ -62,6 +64,7 @@ def engine_volumes(case: Case, lengths: Lengths, trainer_mib: float) -> EngineVo
     token_mib = (3 * model.token_mlp_width / tp + 4 * model.hidden_size) * BF16 / MIB
     forward = case.stack.max_num_batched_tokens * token_mib
     logits = model.vocab_size * FP32 / MIB
+    encoder = _ENCODER_PROFILE_MIB[outlook] if model.encoder_elements else 0
 
     caches: dict[EngineKind, float] = {}
     warm_ups = []
@@ -70,7 +73,8 @@ def engine_volumes(case: Case, lengths: Lengths, trainer_mib: float) -> EngineVo
         sampler = copies * _most_sequences(case, kind) * logits
         profile = max(forward, sampler)
         warm_ups.append(profile - forward if kind.warms_up_sampler else 0)
-        caches[kind] = _kv_cache_mib(case, kind, outlook, trainer_mib, weights, profile)
+        peak = max(profile, encoder)
+        caches[kind] = _kv_cache_mib(case, kind, outlook, trainer_mib, weights, peak)
 
     def cache_where(*is_held: bool) -> float:
         held = zip(caches.values(), is_held, strict=True)

@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from ...frameworks.verl.stack import critic_of, element_bytes, token_caps
 from ..metadata.model_metadata import ModelMetadata
 from .activations import Division, PassOptions
-from .case import Case
-from .lengths import Batching
+from .case import Case, Outlook
+from .lengths import Batching, Lengths
 
 BF16, FP32 = 2, 4
+# An encoder is taken to be built like Qwen-VL's, whose layers have 12 × width² parameters each.
+_ENCODER_WIDTH, _PATCHES_PER_TOKEN = 1280, 4
+_SAVED_WIDTHS = 20  # what one of its layers keeps without checkpointing, in widths
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,8 @@ class FsdpModel:
     @property
     def root_elements(self) -> int:
         """The elements outside the layers. A value head replaces the vocabulary's output head."""
-        if self.options.value_head and not self.model.tie_word_embeddings:
+        is_replaced = self.options.value_head and not self.options.unused_logits
+        if is_replaced and not self.model.tie_word_embeddings:
             return max(0, self.model.root_elements - self.model.embedding_elements)
         return self.model.root_elements
 
@@ -157,6 +161,25 @@ def scorer_role(case: Case, actor: FsdpModel) -> FsdpModel | None:
         options=PassOptions(value_head=True),
         element_bytes=BF16,
     )
+
+
+def with_images(case: Case, role: FsdpModel, lengths: Lengths) -> FsdpModel:
+    """For the upper bound, a trained model that has an encoder gets prompts that are all image."""
+    if lengths.outlook != Outlook.HIGH or not (role.model.encoder_elements and role.training):
+        return role
+    share = lengths.prompt_tokens / (lengths.prompt_tokens + lengths.response_tokens)
+    if any("multi_turn" in each for each in case.stack.differences):  # tools return images too
+        share = 1
+    layer_inputs = role.model.encoder_elements / (12 * _ENCODER_WIDTH) * _PATCHES_PER_TOKEN * BF16
+    kept = layer_inputs * (1 if role.options.gradient_checkpointing else _SAVED_WIDTHS)
+    options = replace(
+        role.options,
+        # Sequence parallelism splits the tokens only after the encoder.
+        encoder_bytes=share * kept * role.training.sequence_parallel_size,
+        # transformers has no token classifier for most such models, so verl takes trl's value head.
+        unused_logits=role.options.value_head,
+    )
+    return replace(role, options=options)
 
 
 def _frozen(case: Case, actor: FsdpModel, batching: Batching, is_offloaded: bool) -> FsdpModel:

@@ -18,6 +18,7 @@ from .roles import (
     reference_batching,
     reference_role,
     scorer_role,
+    with_images,
 )
 from .weight_sync import Unfreed, trainer_at_start_mib, transfer_mib, unfreed_mib
 
@@ -47,7 +48,7 @@ def volumes(case: Case, outlook: Outlook = Outlook.EXPECTED) -> Volumes:
     row, lengths = case.row, _LENGTHS[outlook](case.row)
     defers = defers_reduction(case)
     role = actor_role(case)
-    actor = role_volumes(case, role, lengths, defers)
+    actor = role_volumes(case, with_images(case, role, lengths), lengths, defers)
     if row.lora_rank and has_reference_pass(case):
         tokens, _ = micro_batches(row, lengths, reference_batching(case, role))
         as_reference = reference_instants(case, role, tokens, outlook)
@@ -62,7 +63,8 @@ def volumes(case: Case, outlook: Outlook = Outlook.EXPECTED) -> Volumes:
     causes = case.is_amd, case.uses_legacy_trainer and case.release.has_v1_trainer
     lingers = {Outlook.LOW: all(causes), Outlook.EXPECTED: case.is_amd, Outlook.HIGH: any(causes)}
     reference = role_volumes(case, reference_role(case, role), lengths, defers)
-    critic = role_volumes(case, critic_role(case, role), lengths, defers)
+    values = critic_role(case, role)
+    critic = role_volumes(case, values and with_images(case, values, lengths), lengths, defers)
     scorer = role_volumes(case, scorer_role(case, role), lengths, defers)
     found = trainer_at_start_mib(case, role, (actor, critic, reference, scorer), outlook)
     engine = engine_volumes(case, lengths, found)
