@@ -217,9 +217,11 @@ def print_predictions(predictions: "list[Prediction]", heading: str = "configura
 def print_notes(predictions: "list[Prediction]") -> None:
     """Print each note once, with the rows that it is about, or else with its GPUs."""
     is_by_gpu = len({each.configuration_id for each in predictions}) == 1
+    has_repeats = len({each.configuration_id for each in predictions}) < len(predictions)
     subjects_of: dict[str, list[str]] = {}
     for prediction in predictions:
-        subject = prediction.accelerator if is_by_gpu else prediction.configuration_id
+        row, gpu = prediction.configuration_id, prediction.accelerator
+        subject = gpu if is_by_gpu else f"{row} on the {gpu}" if has_repeats else row
         for note in dict.fromkeys(prediction.notes):
             subjects_of.setdefault(note, []).append(subject)
     for note, subjects in subjects_of.items():

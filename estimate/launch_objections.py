@@ -3,12 +3,14 @@
 Each function yields sentences for `Stack.objections`.
 """
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ..frameworks.verl.keys import GPUS_PER_NODE, MICRO_BATCHES, MINI_BATCH, NODES, SETTINGS
-from ..frameworks.verl.releases import verl_release
+from ..frameworks.verl.keys import GPUS_PER_NODE, MICRO_BATCHES, MINI_BATCH, SETTINGS, STRATEGY
+from ..frameworks.verl.release_keys import LISTED, keys_of, listed_release
+from ..frameworks.verl.releases import Release, verl_release
 from ..frameworks.verl.settings.values import Values, parse_count
 from ..frameworks.verl.stack import Stack
 from ..shell.sbatch_header import Header
@@ -19,17 +21,19 @@ if TYPE_CHECKING:
     from ..frameworks.verl.scripts.reading import Script
     from ..frameworks.verl.scripts.settings import ScriptSettings
 
+# Each of these saves memory, but only in a release that has its key. FSDP2 came with its policy.
+_SAVINGS = ("lora_rank", "use_fused_kernels", "activation_offload", "offload_policy")
+
 
 def key_conflicts(
     values: Values, stated: Mapping[str, Any], columns: Mapping[str, Any], stack: Stack
 ) -> Iterator[str]:
     """Keys that verl checks against each other, unless its batches are dynamic."""
-    if str(columns.get("use_dynamic_bsz")).lower() == "true":
+    if _is_on(columns.get("use_dynamic_bsz")):
         return
-    release = verl_release(stack.release_choice.version, stack.release_choice.changes)
-    if release.has_only_global_batches:
+    if _release(stack).has_only_global_batches:
         return
-    for setting in (SETTINGS[column] for column in MICRO_BATCHES[:2]):
+    for setting in (SETTINGS[column] for column in _checked_batches(columns, stack)):
         if setting.key in values and setting.key_for_all_gpus in values:
             yield (
                 f"verl may reject this: {setting.key} and {setting.key_for_all_gpus} are both "
@@ -46,9 +50,7 @@ def key_conflicts(
                 )
 
 
-def script_objections(
-    script: "Script", settings: "ScriptSettings", header: Header
-) -> Iterator[str]:
+def script_objections(script: "Script", settings: "ScriptSettings") -> Iterator[str]:
     if settings.is_complete:
         known = settings.config.keys
         absent = [
@@ -67,15 +69,68 @@ def script_objections(
                 f"verl may reject this: the project's config has no key {listed(absent)}. "
                 "Fix: correct it, or put a + before it."
             )
-    own, granted = script.overrides, header.gpus and header.gpus.per_node
-    if granted and header.gpus and header.gpus.option != "gpus-per-task":
-        nodes = (
-            own.number(NODES, 1)
-            if header.gpus.option == "gpus" and not header.count("nodes")
-            else 1
+
+
+def unset_batches(
+    values: Values, stated: Mapping[str, Any], columns: Mapping[str, Any], stack: Stack
+) -> Iterator[str]:
+    """The micro batches that verl's main_ppo demands, and for which the prediction took a size."""
+    if _is_on(columns.get("use_dynamic_bsz")) or _release(stack).has_only_global_batches:
+        return
+    for column in _checked_batches(columns, stack):
+        keys = SETTINGS[column].key, SETTINGS[column].key_for_all_gpus
+        if column not in stated and all(values.peek(key) == "" for key in keys):
+            yield f"verl may reject this: {keys[0]} is not set. Fix: set it to {columns[column]}."
+
+
+def absent_features(values: Values, own_keys: Collection[str], stack: Stack) -> Iterator[str]:
+    """The savings that are asked of a named release which lacks them, as do the `own_keys`."""
+    choice = stack.release_choice
+    if not (choice.named and choice.version) or listed_release(choice.version) == LISTED[-1]:
+        return
+    wanted = {key: key for name in _SAVINGS if _is_on(values.peek(key := SETTINGS[name].key))}
+    if values.peek(STRATEGY) == "fsdp2":
+        wanted[SETTINGS["offload_policy"].key] = f"{STRATEGY}=fsdp2"
+    known = keys_of(choice.version).union(own_keys)
+    if absent := [what for key, what in wanted.items() if key not in known]:
+        yield (
+            f"verl {choice.named} has no {listed(absent)}, so it may reject or ignore that. "
+            "Fix: remove it, or use a later release."
         )
-        if (needed := own.number(GPUS_PER_NODE) * nodes) > granted:
+
+
+def missing_gpus(
+    values: Values, stack: Stack, header: Header, variables: Mapping[str, str]
+) -> Iterator[str]:
+    """Where the script's trainer takes more than the script gets, so that it would wait."""
+    try:
+        needed, request = parse_count(values.peek(GPUS_PER_NODE) or ""), header.gpus
+    except ValueError:
+        return
+    limits = []
+    if request and request.per_node and request.option != "gpus-per-task":
+        nodes = stack.nodes if request.option == "gpus" and not header.count("nodes") else 1
+        limits.append((needed * nodes, "GPUs", "its #SBATCH lines ask for", request.per_node))
+    if header.options.get("nodes", "").isdecimal() and header.count("nodes"):
+        limits.append((stack.nodes, "nodes", "its #SBATCH lines ask for", header.count("nodes")))
+    if re.fullmatch(r"\d+(,\d+)*", visible := variables.get("CUDA_VISIBLE_DEVICES", "")):
+        limits.append((needed, "GPUs", "CUDA_VISIBLE_DEVICES shows", visible.count(",") + 1))
+    for taken, what, source, granted in limits:
+        if taken > granted:
             yield (
-                f"verl may not start: the script's trainer takes {needed:.0f} GPUs where its "
-                f"#SBATCH lines ask for {granted}. Fix: make the two agree."
+                f"verl may not start: the script's trainer takes {taken} {what} where {source} "
+                f"{granted}. Fix: make the two agree."
             )
+
+
+def _release(stack: Stack) -> Release:
+    return verl_release(stack.release_choice.version, stack.release_choice.changes)
+
+
+def _checked_batches(columns: Mapping[str, Any], stack: Stack) -> tuple[str, ...]:
+    has_kl_term = _is_on(columns.get("use_kl_loss")) or stack.kl_in_reward
+    return MICRO_BATCHES[: 3 if has_kl_term or _release(stack).always_has_reference else 2]
+
+
+def _is_on(value: object) -> bool:
+    return str(value or "false").lower() not in ("false", "0")

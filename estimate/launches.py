@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..frameworks.verl.batch_rules import release_problems
-from ..frameworks.verl.keys import COLUMN_KEYS, SETTINGS, VERL_DEFAULTS
+from ..frameworks.verl.keys import COLUMN_KEYS, GPUS_PER_NODE, NODES, SETTINGS, VERL_DEFAULTS
 from ..frameworks.verl.overrides import Overrides, parse_override
 from ..frameworks.verl.releases import verl_release
 from ..frameworks.verl.settings.own_config import OwnConfig, Places, own_config
@@ -25,7 +25,13 @@ from ..protocols.planning.configuration_rows import build_configurations
 from ..protocols.planning.plan import Plan
 from ..shell.sbatch_header import Header, parse_header, read_header
 from .calibration.refusals import refusals
-from .launch_objections import key_conflicts, script_objections
+from .launch_objections import (
+    absent_features,
+    key_conflicts,
+    missing_gpus,
+    script_objections,
+    unset_batches,
+)
 from .memory.case import Case
 from .metadata.from_checkpoint import ModelFinder
 from .unmodelled import Modelled, modelled, refuse_unmodelled
@@ -58,8 +64,13 @@ def read_script(path: Path, overrides: Sequence[str], stated: Mapping[str, Any])
     values = _values(settings.config, script.overrides).overridden_by(added)
     typed = script.overrides.keys | added.keys
     columns, stack = _read(values, typed, stated, settings.config, found_for(script), script.launch)
-    refused = [*script_objections(script, settings, read_header(path))]
-    refused += key_conflicts(values, stated, columns, stack)
+    refused = [*script_objections(script, settings), *key_conflicts(values, stated, columns, stack)]
+    refused += absent_features(values, settings.config.keys, stack)
+    if script.launch.entry.endswith(_VERLS_ENTRIES) and not settings.is_partial:
+        refused += unset_batches(values, stated, columns, stack)
+    # A user who asks about other GPUs will ask Slurm for them too.
+    if "gpu_count" not in stated and added.keys.isdisjoint((GPUS_PER_NODE, NODES)):
+        refused += missing_gpus(values, stack, read_header(path), script.launch.variables)
     return columns, stack.objecting(*refused)
 
 
@@ -87,7 +98,8 @@ def read_arguments(
     )
     values = _values(config, arguments)
     columns, stack = _read(values, arguments.keys, stated, config, found)
-    return columns, stack.objecting(*key_conflicts(values, stated, columns, stack))
+    refused = [*key_conflicts(values, stated, columns, stack)]
+    return columns, stack.objecting(*refused, *absent_features(values, config.keys, stack))
 
 
 def read_run(run: "PastRun", overrides: Sequence[str], stated: Mapping[str, Any]) -> Modelled:

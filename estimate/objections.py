@@ -63,6 +63,29 @@ def fused_kernels_fail_under_fsdp2(case: Case) -> bool:
     return case.row.use_fused_kernels and is_untied and case.release.has_engine_workers
 
 
+def prefill_is_too_short(case: Case) -> bool:
+    stack = case.stack
+    is_checked = stack.engine == "vllm" and case.release.needs_whole_prefill
+    is_short = stack.max_num_batched_tokens < case.row.max_model_len
+    return is_checked and stack.chunked_prefill and is_short
+
+
+def _mini_batch_rules(case: Case) -> Iterator[_Rule]:
+    """The older workers round a GPU's share down, and the newer ones need it to be whole."""
+    row, is_strict = case.row, case.release.has_engine_workers
+    if not (prompts := case.stack.mini_batch_size):
+        return
+    sequences, groups = prompts * row.rollout_n, row.gpu_count // row.sequence_parallel_size
+    if sequences < groups or (is_strict and sequences % groups):
+        cause = f"ppo_mini_batch_size × rollout_n = {sequences} is not divisible by {groups}."
+        yield _Rule(cause, f"make ppo_mini_batch_size a multiple of {groups}.")
+    elif is_strict and case.uses_legacy_trainer and row.train_batch_size % prompts:
+        cause = (
+            f"ppo_mini_batch_size {prompts} does not divide the batch of {row.train_batch_size}."
+        )
+        yield _Rule(cause, f"use one of {divisors(row.train_batch_size)}.", always_fails=False)
+
+
 def _batch_rules(case: Case) -> Iterator[_Rule]:
     row = case.row
     if (sequences := row.train_batch_size * row.rollout_n) % row.gpu_count:
@@ -73,6 +96,7 @@ def _batch_rules(case: Case) -> Iterator[_Rule]:
             always_fails=not row.use_dynamic_bsz,
         )
         return
+    yield from _mini_batch_rules(case)
     for column in MICRO_BATCHES:
         size, sequences = getattr(row, column), sequences_on_a_gpu(case, column)
         if sequences % size:
@@ -119,6 +143,9 @@ def _other_rules(case: Case) -> Iterator[_Rule]:
     row, stack, release = case.row, case.stack, case.release
     for problem in release_problems(row, release):
         yield _Rule(f"it {problem.cause}", problem.fix, always_fails=False)
+    if 0 < stack.fsdp_size < row.gpu_count and row.gpu_count % stack.fsdp_size:
+        cause = f"fsdp_size {stack.fsdp_size} does not divide {row.gpu_count} GPUs."
+        yield _Rule(cause, f"use -1, or one of {divisors(row.gpu_count)}.", always_fails=False)
     if row.sequence_parallel_size > 1 and not stack.remove_padding:
         yield _Rule("sequence parallelism needs use_remove_padding.", "turn that on.")
     longest = row.max_prompt_length + row.max_response_length
@@ -146,7 +173,6 @@ def _other_rules(case: Case) -> Iterator[_Rule]:
     if row.lora_rank > VLLM_LORA_RANKS[-1] and not stack.merge_adapters:
         cause = f"lora_rank {row.lora_rank} is more than vLLM serves."
         yield _Rule(cause, f"use {VLLM_LORA_RANKS[-1]} or less.")
-    is_short = stack.max_num_batched_tokens < row.max_model_len
-    if release.needs_whole_prefill and stack.chunked_prefill and is_short:
+    if prefill_is_too_short(case):
         cause = f"max_num_batched_tokens {stack.max_num_batched_tokens} is below max_model_len."
         yield _Rule(cause, f"set it to {row.max_model_len} or more.", always_fails=False)

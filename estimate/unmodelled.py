@@ -20,11 +20,12 @@ from ..frameworks.verl.settings.values import Values
 from ..frameworks.verl.stack import Stack
 from ..protocols.errors import InputError, Problem, refuse
 from ..shell.unknown import UNKNOWN, shown, unknown_source
-from .unread_keys import foreign_keys, key_objections, listed
+from .unread_keys import decides_memory, foreign_keys, key_objections, listed
 
 Modelled = tuple[dict[str, Any], Stack]  # the columns are as yet unchecked
 
 LONGER_CONTEXT = "max_model_len in a context that overrides change"
+CRITIC_BATCH_OF_ALL_GPUS = "critic.ppo_micro_batch_size"
 _NOT_FSDP = "Megatron or another engine than FSDP"
 _OWN_GPUS = "a rollout on GPUs of its own"
 # Key -> (a pattern for the values that are modelled, what any other value means).
@@ -128,6 +129,11 @@ def modelled(settings: LaunchSettings, typed: Collection[str] = ()) -> Modelled:
             differences.append("arguments that only running the script would tell")
         elif setting and argument != key and _BEYOND_THE_BUDGET.fullmatch(argument):
             unbounded.append(setting)
+        elif setting and _is_misplaced_argument(key):
+            objections.append(
+                f"{key[:100]} was not read. Write an engine's argument with underscores, under "
+                f"{ROLLOUT}.engine_kwargs.{stack.engine}."
+            )
         elif setting and argument != key and not _KNOWN_ENGINE_ARGUMENTS.fullmatch(argument):
             differences.append(
                 f"{'vLLM' if stack.engine == 'vllm' else 'SGLang'}'s argument {argument}"
@@ -145,15 +151,26 @@ def modelled(settings: LaunchSettings, typed: Collection[str] = ()) -> Modelled:
     notes = []
     if harmless := [key for key in own if not any(key in each for each in objections)]:
         notes.append(f"verl has no key {listed(harmless)}; that is taken to need no GPU memory.")
-    winners = ((name, winning_key(name, values)) for name in SETTINGS)
+    winners = {name: winning_key(name, values) for name in SETTINGS}
+    winners = {name: key for name, key in winners.items() if key != SETTINGS[name].key}
+    if CRITIC_BATCH_OF_ALL_GPUS in values:
+        winners["critic_micro_batch"] = CRITIC_BATCH_OF_ALL_GPUS
     update = {
         "differences": tuple(dict.fromkeys([*differences, *stack.differences])),
         "objections": tuple(dict.fromkeys([*objections, *stack.objections])),
         "notes": tuple(dict.fromkeys([*notes, *stack.notes])),
         "may_be_fork": bool(foreign),
-        "winning_keys": tuple((name, key) for name, key in winners if key != SETTINGS[name].key),
+        "winning_keys": tuple(winners.items()),
     }
     return columns, stack.model_copy(update=update)
+
+
+def _is_misplaced_argument(key: str) -> bool:
+    """An engine's argument for memory that is in no engine's section, or is spelt as an option."""
+    if not key.startswith(section := f"{ROLLOUT}.engine_kwargs."):
+        return False
+    argument = key.removeprefix(section)
+    return ("-" in argument or "." not in argument) and decides_memory(argument)
 
 
 def _uncovered(values: Values, covered: Mapping[str, str]) -> Iterator[str]:

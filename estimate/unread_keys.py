@@ -17,7 +17,7 @@ from ..shell.unknown import UNKNOWN
 
 # These sections hold nothing that is on a GPU, or are judged by unmodelled.py.
 _NOT_JUDGED = re.compile(
-    r"-|hydra\b|ray_|(transfer_queue|distillation)\.|.*\b(\w*profiler\w*|npu_profile|_target_)\b"
+    r"-(?!-.*(mem|batch|len))|hydra\b|ray_|(transfer_queue|distillation)\.|.*\b(\w*profiler\w*|npu_profile|_target_)\b"
     r"|.*\.(engine_kwargs|override_config|override_optimizer_config|mixed_precision|wrap_policy|checkpoint"
     r"|multi_turn|agent|val_kwargs|reward_kwargs|trace|prometheus|policy_loss|\w*megatron\w*)\."
 )
@@ -27,7 +27,8 @@ _DECIDES_MEMORY = re.compile(
     r"memory|mem_fraction|offload|parallel_size|(^|_)[tsp]p(_size)?$|micro_batch|bsz|dtype|lora_r"
     r"|quantiz|precision|checkpointing|padding|fsdp|shard|eager|cuda_?graph|kv_cache|cache_engine"
     r"|max_(num_(seqs|batched)|model_len|token_len|(prompt|response|seq)_len)|n_gpus|nnodes"
-    r"|(rollout|global|train|mini)_batch_size|(^|\.)rollout[._]n$|model_path|lora\.rank"
+    r"|(rollout|global|train|mini)_batch_size|(^|\.)rollout[._]n$|lora\.rank"
+    r"|model[._](path|name|id)|max_(new_)?(tokens|len(gth)?)$|^(--)?config$"
 )
 _HARMLESS = re.compile(
     r"loss|clip|(^|[._])(kl|lr|eps|log|tau|seed|adv|is|top|min_p|stop|save|eval|val|test)([._]|$)"
@@ -58,7 +59,7 @@ def key_objections(values: Values, keys: Collection[str], typed: Collection[str]
             yield f"{key} is not one of verl's keys, so it was not read. Did you mean {meant}?"
         elif _ALGORITHM_OR_REWARD.match(key) or not (is_on or key in typed):
             continue
-        elif _DECIDES_MEMORY.search(key) or (
+        elif decides_memory(key) or (
             is_on and key in typed and key.startswith(_ON_THE_GPUS) and not _HARMLESS.search(key)
         ):
             unread.append(key)
@@ -67,6 +68,11 @@ def key_objections(values: Values, keys: Collection[str], typed: Collection[str]
             f"verl has no key {listed(unread)}, so the prediction leaves out what may decide "
             "memory. Use verl's own keys, or measure the run."
         )
+
+
+def decides_memory(key: str) -> bool:
+    """Whether the name of a key, or of an engine's argument, suggests that it decides memory."""
+    return bool(_DECIDES_MEMORY.search(re.sub(r"(?<=\w)-", "_", key)))
 
 
 def column_objections(columns: Iterable[str]) -> Iterator[str]:

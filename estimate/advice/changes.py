@@ -3,23 +3,25 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from ...frameworks.verl.batch_rules import least_token_budget
 from ...frameworks.verl.keys import (
     COLUMN_KEYS,
+    CRITIC,
     GPUS_PER_NODE,
     MICRO_BATCHES,
     NODES,
     REF,
     ROLLOUT,
     SETTINGS,
+    STACK_KEYS,
 )
 from ...frameworks.verl.release_keys import keys_of
 from ...frameworks.verl.search_axes import UTILIZATION
 from ...frameworks.verl.split_loss import UPDATE_COLUMNS, Effect
-from ...frameworks.verl.stack import critic_of, token_caps
+from ...frameworks.verl.stack import Critic, critic_of, token_caps
 from ...frameworks.verl.stage_keys import (
     LEGACY_TRAINER,
     OLDER_WORKERS,
@@ -30,7 +32,8 @@ from ...frameworks.verl.stage_keys import (
 from ...frameworks.verl.tunables import TUNABLE, TUNABLES
 from ...protocols.probing.stages import ACTOR_UPDATE, CRITIC_UPDATE
 from ..memory.case import Case
-from ..objections import fused_kernels_fail_under_fsdp2, sequences_on_a_gpu
+from ..objections import fused_kernels_fail_under_fsdp2, prefill_is_too_short, sequences_on_a_gpu
+from ..unmodelled import CRITIC_BATCH_OF_ALL_GPUS
 
 _NODE_GPUS = 8
 _UPDATE, _LOGPROB, _REFERENCE = MICRO_BATCHES
@@ -41,6 +44,8 @@ _LATER_KEYS = {
     for name in ("max_model_len", "use_fused_kernels", "activation_offload", "strategy")
 }
 _LOGPROB_BUDGET = "log_prob_max_token_len_per_gpu"
+_CRITIC_UPDATE = {"token_cap": "critic_max_tokens"}
+_CRITIC_FORWARD = {"forward_token_cap": "critic_forward_max_tokens"}
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,8 @@ def changed(case: Case, changes: Iterable[Change]) -> Case:
 def overrides_of(case: Case, changes: Sequence[Change]) -> list[str]:
     """The changes as verl's overrides, each with the key that wins in this launch."""
     texts = dict(text.split("=", 1) for change in changes for text in change.overrides)
-    row, winners = changed(case, changes).row, dict(case.stack.winning_keys)
+    after = changed(case, changes)
+    row, winners = after.row, dict(case.stack.winning_keys)
     for column in MICRO_BATCHES:
         key, for_all_gpus = SETTINGS[column].key, SETTINGS[column].key_for_all_gpus
         if winners.get(column) != for_all_gpus and not case.release.has_only_global_batches:
@@ -83,6 +89,13 @@ def overrides_of(case: Case, changes: Sequence[Change]) -> list[str]:
             size = getattr(row, column) // _micro_batch_unit(case)
             texts[key] = str(max(1, size) * row.gpu_count // row.sequence_parallel_size)
             winners[column] = for_all_gpus
+    critic_key, critic = winners.pop("critic_micro_batch", ""), after.stack.critic
+    critic_key = CRITIC_BATCH_OF_ALL_GPUS if case.release.has_only_global_batches else critic_key
+    if critic_key and critic and not critic.token_cap:
+        is_changed = texts.pop(f"{critic_key}_per_gpu", None)
+        if is_changed or row.gpu_count != case.row.gpu_count:
+            size = critic.micro_batch * row.gpu_count // critic.sequence_parallel_size
+            texts[critic_key] = str(size)
     renamed = {SETTINGS[name].key: key for name, key in winners.items()}
     return [f"{renamed.get(key, key)}={text}" for key, text in texts.items()]
 
@@ -93,8 +106,9 @@ def _micro_batch_unit(case: Case) -> int:
 
 
 def repairs(case: Case) -> list[Change]:
-    """The changes of batch sizes without which verl may refuse the launch."""
+    """The changes without which verl may refuse the launch."""
     row, least, found = case.row, least_token_budget(case.row), list[Change]()
+    stack, release = case.stack, case.release
     if case.stack.has_trained:
         return found
     for column in MICRO_BATCHES:
@@ -107,7 +121,39 @@ def repairs(case: Case) -> list[Change]:
     for name, worker in (("logprob_token_cap", ROLLOUT), ("ref_token_cap", REF)):
         if (getattr(case.stack, name) or least) < least:
             found.append(Change({}, {name: least}, {f"{worker}.{_LOGPROB_BUDGET}": least}))
+    if critic := stack.critic:
+        needed = _least_critic_budget(case, critic)
+        if (critic.token_cap or needed) < needed:
+            found.append(_critic_change(case, _CRITIC_UPDATE | _CRITIC_FORWARD, needed))
+        elif (critic.forward_token_cap or needed) < needed:
+            found.append(_critic_change(case, _CRITIC_FORWARD, needed))
+    if row.sequence_parallel_size > 1 and not stack.remove_padding:
+        found.append(_stack_change("remove_padding", True))
+    if release.refuses_graphs_with_free_cache and row.free_cache_engine and not row.enforce_eager:
+        found.append(Change({"enforce_eager": True}))
+    if prefill_is_too_short(case):
+        found.append(_stack_change("max_num_batched_tokens", row.max_model_len))
     return found
+
+
+def remedy_ladders(case: Case) -> Iterator[list[Change]]:
+    """`setting_ladders`, and then the switches that older releases or the launch leave off."""
+    yield from setting_ladders(case)
+    row, stack = case.row, case.stack
+    for name in ("remove_padding", "gradient_checkpointing"):
+        if not getattr(stack, name):
+            yield [_stack_change(name, True)]
+        if stack.critic and not getattr(stack.critic, name):
+            key = f"{CRITIC}.model.{STACK_KEYS[name].rpartition('.')[2]}"
+            yield [Change({}, {"critic": {name: True}}, {key: True})]
+    if not (stack.ref_offload or case.release.keeps_frozen_models_on_host):
+        yield [_stack_change("ref_offload", True)]
+    if not row.enforce_eager:  # some releases can free the cache only then
+        yield [Change({"enforce_eager": True})]
+
+
+def _stack_change(name: str, value: object) -> Change:
+    return Change({}, {name: value}, {STACK_KEYS[name]: value})
 
 
 def setting_ladders(case: Case) -> Iterator[list[Change]]:
@@ -192,32 +238,40 @@ def _critic_ladders(case: Case) -> Iterator[list[Change]]:
     if (critic := case.stack.critic) is None or case.row.algorithm != "ppo":
         return
 
-    runner = LEGACY_TRAINER if case.uses_legacy_trainer else V1_TRAINER
-    runner = runner if case.release.has_engine_workers else OLDER_WORKERS
-
-    def change(columns: dict[str, str], value: object, splits: str = "") -> Change:
-        """`columns` has the column of each field of the critic that changes."""
-        section = case.release.critic_fsdp_section
-        keys = [key for column in columns.values() for key in stage_keys(column, runner, section)]
-        forced = {("++" if is_unlisted(key, section) else "") + key: value for key in keys}
-        return Change({}, {"critic": dict.fromkeys(columns, value)}, forced, splits)
-
+    change = partial(_critic_change, case)
     if critic.token_cap:
-        least = case.row.max_prompt_length + case.row.max_response_length
-        least = math.ceil(least / critic.sequence_parallel_size)
-        update = {"token_cap": "critic_max_tokens"}
-        forward = {"forward_token_cap": "critic_forward_max_tokens"}
-        if runner != V1_TRAINER:  # that has one budget for both passes
+        least = _least_critic_budget(case, critic)
+        if _runner(case) != V1_TRAINER:  # that has one budget for both passes
             budgets = _smaller(_BUDGET, critic.forward_token_cap or critic.token_cap, least)
-            yield [change(forward, budget) for budget in budgets]
+            yield [change(_CRITIC_FORWARD, budget) for budget in budgets]
         budgets = _smaller(_BUDGET, critic.token_cap, least)
-        yield [change(update | forward, budget, CRITIC_UPDATE) for budget in budgets]
+        both = _CRITIC_UPDATE | _CRITIC_FORWARD
+        yield [change(both, budget, CRITIC_UPDATE) for budget in budgets]
     else:
         sizes = _smaller("critic_micro_batch", critic.micro_batch)
         yield [change({"micro_batch": "critic_micro_batch"}, size, CRITIC_UPDATE) for size in sizes]
     for name in ("optimizer_offload", "parameter_offload"):
         if not getattr(critic, name):
             yield [change({name: f"critic_{name}"}, True)]
+
+
+def _runner(case: Case) -> str:
+    if not case.release.has_engine_workers:
+        return OLDER_WORKERS
+    return LEGACY_TRAINER if case.uses_legacy_trainer else V1_TRAINER
+
+
+def _critic_change(case: Case, columns: dict[str, str], value: object, splits: str = "") -> Change:
+    """`columns` has the column of each field of the critic that changes."""
+    section, runner = case.release.critic_fsdp_section, _runner(case)
+    keys = [key for column in columns.values() for key in stage_keys(column, runner, section)]
+    forced = {("++" if is_unlisted(key, section) else "") + key: value for key in keys}
+    return Change({}, {"critic": dict.fromkeys(columns, value)}, forced, splits)
+
+
+def _least_critic_budget(case: Case, critic: Critic) -> int:
+    longest = case.row.max_prompt_length + case.row.max_response_length
+    return math.ceil(longest / critic.sequence_parallel_size)
 
 
 def split_effects(case: Case) -> dict[str, Effect]:

@@ -18,8 +18,8 @@ from .changes import (
     changed,
     more_gpus,
     overrides_of,
+    remedy_ladders,
     repairs,
-    setting_ladders,
     split_effects,
 )
 
@@ -44,8 +44,11 @@ def with_remedy(case: Case, prediction: Prediction, estimator: Estimator) -> Pre
     def search(start: list[Change], held: Collection[str], sure: bool = False) -> list[Change]:
         return search_changes(case, partial(_lacking_mib, estimator, sure), start=start, held=held)
 
+    unmended = len(objections(changed(case, [Change(), *repairs(case)])))
     for gpus in ([], *([change] for change in more_gpus(case))):
         start = [*gpus, *repairs(changed(case, gpus))]
+        if gpus and len(objections(changed(case, start))) > unmended:
+            continue  # the batch does not split over that many
         if not (likely := search(start, ())):  # the laxest search, so the others would fail too
             continue
         held: Collection[str] = effects
@@ -61,6 +64,8 @@ def with_remedy(case: Case, prediction: Prediction, estimator: Estimator) -> Pre
             for stage, effect in effects.items()
             if stage in splits or prediction.binding_stage == stage
         ]
+        if gpus:
+            notes.append(f"The job must then ask for {gpus[0].columns['gpu_count']} GPUs.")
         return replace(prediction, remedy=_remedy(case, changes, estimator, notes))
     return prediction
 
@@ -71,7 +76,7 @@ def search_changes(
     *,
     start: Sequence[Change] = (),
     held: Collection[str] = (),
-    ladders: Ladders = setting_ladders,
+    ladders: Ladders = remedy_ladders,
 ) -> list[Change]:
     """Extend `start` to changes after which `lacking_mib` is 0. Empty if none are found.
 

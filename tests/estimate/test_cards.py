@@ -13,7 +13,8 @@ OPTIONS = ("--model", MODEL, "--gpus", 2)
 LAUNCH = (
     "python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo "
     f"actor_rollout_ref.model.path={MODEL} actor_rollout_ref.model.lora_rank=64 "
-    "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=4 trainer.n_gpus_per_node=2"
+    "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=4 trainer.n_gpus_per_node=2 "
+    "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=4"
 )
 LIKELY = ["RTX 4090", "A100 40GB", "L40S", "H100 80GB", "H200"]
 A100S = ["A100 40GB", "A100 80GB"]

@@ -19,6 +19,7 @@ WORDS = [
     f"{A}.actor.ppo_mini_batch_size=32",
     f"{A}.actor.ppo_micro_batch_size_per_gpu=4",
     f"{A}.rollout.log_prob_micro_batch_size_per_gpu=4",
+    f"{A}.ref.log_prob_micro_batch_size_per_gpu=4",
     f"{A}.rollout.name=vllm",
 ]
 SMALL_BUDGET = [f"{A}.actor.use_dynamic_bsz=True", f"{A}.actor.ppo_max_token_len_per_gpu=800"]
@@ -52,6 +53,17 @@ def predict(tmp_path):
         (f"+{A}.rollout.engine_kwargs.vllm.kv_cache_memory_bytes=9", "kv_cache_memory_bytes"),
         (f"+{A}.model.override_config.attn_implementation=eager", "attn_implementation=eager"),
         (f"+{A}.ref.model.path=lab/larger", "lab/larger"),
+        (f"+{A}.rollout.engine_kwargs.gpu_memory_utilization=0.99", "was not read"),
+        (f"+{A}.rollout.engine_kwargs.vllm.gpu-memory-utilization=0.99", "with underscores"),
+        ("--gpu-memory-utilization=0.99", "--gpu-memory-utilization"),
+        ("model.path=lab/larger", "model.path"),
+        ("+data.max_length=30000", "data.max_length"),
+        ("config=examples/config.yaml", "no key config"),
+        (f"'~{A}.rollout.log_prob_micro_batch_size_per_gpu'", "is not set. Fix: set it to 4"),
+        (f"{A}.actor.use_kl_loss=True {A}.ref.log_prob_micro_batch_size=8", "are both set"),
+        (f"{A}.actor.ppo_mini_batch_size=1", "= 1 is not divisible by 2"),
+        (f"{A}.actor.ppo_mini_batch_size=24 trainer.use_v1=False", "24 does not divide the batch"),
+        (f"trainer.n_gpus_per_node=4 {A}.actor.fsdp_config.fsdp_size=3", "fsdp_size 3"),
         ("$(cat more.txt)", "An argument was not read"),
         ("--config-name=absent", "absent.yaml was not found"),
         (f"{A}.actor.ppo_mini_batch_size=128", "more than the batch of 64"),
@@ -118,6 +130,16 @@ def test_older_workers_take_uneven_log_probability_batches(predict):
 def test_a_header_with_too_few_gpus_is_named(predict):
     assert predict(header="--gres=gpu:2").verdict == "fits"
     assert "takes 2 GPUs" in predict(header="--gres=gpu:1").objections[0]
+    assert "takes 2 nodes" in predict("trainer.nnodes=2", header="-N 1").objections[0]
+    assert "shows 1" in predict(header="\nexport CUDA_VISIBLE_DEVICES=3").objections[0]
+    fewer = ["trainer.n_gpus_per_node=2"]
+    assert not predict("trainer.n_gpus_per_node=4", header="-G 2", overrides=fewer).objections
+
+
+@pytest.mark.parametrize("word", [f"+{A}.model.lora_rank=32", f"{A}.actor.strategy=fsdp2"])
+def test_a_saving_that_the_release_lacks_is_named(predict, word):
+    assert "verl 0.3.0 has no" in predict(word, verl_version="0.3.0").objections[0]
+    assert predict(word, verl_version="0.4.1").verdict == "fits"
 
 
 def test_a_key_that_the_projects_config_lacks_is_named(predict, tmp_path):
@@ -152,6 +174,12 @@ def test_the_remedy_for_a_refusal_is_accepted(predict):
             "0.5.0",
         ),
         (["data.max_response_length=4096"], "0.3.0"),
+        (["data.max_response_length=16384", f"{A}.rollout.enforce_eager=False"], "0.4.1"),
+        (
+            ["data.max_response_length=16384", f"{A}.model.enable_gradient_checkpointing=False"],
+            "0.9.1",
+        ),
+        ([f"{A}.actor.ulysses_sequence_parallel_size=2"], "0.6.1"),
     ],
 )
 def test_a_remedy_uses_the_keys_that_this_launch_reads(predict, words, version):
@@ -166,6 +194,24 @@ def test_a_remedy_uses_the_keys_that_this_launch_reads(predict, words, version):
         remedy.peak_mib,
         [],
     )
+
+
+def test_a_remedy_keeps_to_the_critics_key_for_all_gpus(predict):
+    words = ("algorithm.adv_estimator=gae", "critic.ppo_micro_batch_size=32")
+    words += ("data.max_response_length=8192",)
+    options = {"accelerator": "A100 40GB", "verl_version": "0.5.0"}
+    remedy = predict(*words, **options).remedy
+    keys = {each.partition("=")[0] for each in remedy.overrides}
+    assert "critic.ppo_micro_batch_size" in keys
+    assert "critic.ppo_micro_batch_size_per_gpu" not in keys
+    assert predict(*words, *remedy.overrides, **options).verdict == remedy.verdict
+
+
+def test_a_remedy_does_not_trade_one_refusal_for_another(predict):
+    words = (f"{A}.actor.ppo_mini_batch_size=2", f"{A}.model.path=Qwen/Qwen2.5-7B-Instruct")
+    answer = predict(*words, accelerator="L40S", verl_version="0.9.1")
+    assert "does not divide" in answer.objections[0]
+    assert answer.remedy is None  # it needs four GPUs, which two sequences cannot fill
 
 
 def test_options_never_change_a_default_in_silence():
