@@ -1,22 +1,26 @@
 """What an earlier verl run left in its log or Hydra's output folder: settings, lengths and more."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..frameworks.log_format import both_ends
 from ..frameworks.verl.keys import REF, SETTINGS
 from ..frameworks.verl.log_config import RecoveredConfig
 from ..frameworks.verl.log_facts import LoggedFacts
-from ..frameworks.verl.log_reader import LoggedSettings
+from ..frameworks.verl.log_reader import EndedRun, LoggedSettings
 from ..frameworks.verl.log_steps import LoggedSteps, Step
 from ..frameworks.verl.overrides import Overrides, spell
 from ..frameworks.verl.settings.values import Values, flattened
 from ..protocols.errors import InputError, Problem
 from ..protocols.reading.documents import read_document
+from ..protocols.vocabulary import Reason
 from ..results.logs.decoding import log_chunks
+from ..results.logs.log_rule import Situation
+from ..results.logs.scanner import LogScanner
 from ..shell.unknown import unknown
 from .metadata.from_log import ModelPaths, logged_models
 from .metadata.model_metadata import ModelMetadata
@@ -25,13 +29,21 @@ MAX_BYTES_BEFORE_VERL = 32 * 2**20  # a file that shows nothing of verl by then 
 _LOG_SUFFIXES = (".log", ".out", ".err", ".gz")
 _LINE_END_BYTES = 2**19
 _NO_BREAK_SPACE = "\xa0".encode()  # in a log that was copied from a web page
-_MAX_FOLDER_LOGS, _MAX_NAMED_KEYS = 5, 3
+_MAX_FOLDER_LOGS, _MAX_NAMED_KEYS, _MAX_EARLIER_FAILURES = 5, 3, 32
 _LOST = unknown("cannot be read from the log, whose printed config is damaged or cut short there")
 METRIC_BY_COLUMN = {
     "mean_prompt_tokens": "prompt_length/mean",
     "longest_prompt_tokens": "prompt_length/max",
     "mean_response_tokens": "response_length/mean",
 }
+
+
+class Failure(NamedTuple):
+    """How a run ran out of GPU memory, as `diagnose` sees its part of the log."""
+
+    code: str
+    situation: Situation
+    is_own: bool  # otherwise it stands before the last run, which may have the same settings
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,8 @@ class PastRun:
     verl_version: str | None = None
     vllm_version: str | None = None
     notes: tuple[str, ...] = ()  # what was lost or inferred, as sentences for the user
+    failure: Failure | None = field(default=None, compare=False)
+    follows_failure: bool = field(default=False, compare=False)  # of any earlier run in the log
 
 
 class RunReader:
@@ -56,19 +70,33 @@ class RunReader:
     def __init__(self) -> None:
         self._settings = LoggedSettings(_LINE_END_BYTES)
         self._steps, self._facts = LoggedSteps(), LoggedFacts()
-        self._unfinished_line = b""
+        self._unfinished_line, self._scanner = b"", LogScanner()
+        # Each with its GPU's total.
+        self._failures = deque[tuple[EndedRun, Failure, int | None]](maxlen=_MAX_EARLIER_FAILURES)
 
     def feed(self, chunk: bytes) -> None:
         text = (self._unfinished_line + chunk).replace(b"\r", b"\n").replace(_NO_BREAK_SPACE, b" ")
         block, _, rest = text.rpartition(b"\n")
         self._unfinished_line = both_ends(rest, _LINE_END_BYTES)
         self._settings.read(block, block)
-        if (start := self._settings.run_start) is not None:
-            self._facts.read(block[:start], has_trained=False)
+        start = 0
+        for ended in self._settings.ended_runs:
+            self._facts.read(part := block[start : ended.end], has_trained=False)
+            self._scanner.feed(part)
+            if failure := self._failure(is_own=False):
+                self._failures.append((ended, failure, self._facts.gpu_total_mib))
             self._steps, self._facts = LoggedSteps(), self._facts.of_next_run()
-            block = block[start:]
+            self._scanner, start = LogScanner(), max(start, ended.end)
+        block = block[start:]
         self._facts.read(block, self._steps.has_any)
         self._steps.read(block)
+        if block:
+            self._scanner.feed(block + b"\n")
+
+    def _failure(self, is_own: bool) -> Failure | None:
+        if (found := self._scanner.diagnosis()).kind != Reason.GPU_MEMORY:
+            return None
+        return Failure(found.code, self._scanner.situation(found), is_own)
 
     @property
     def shows_verl(self) -> bool:
@@ -91,6 +119,10 @@ class RunReader:
             return None
         run = PastRun(config) if config else _settings_of(self._settings)
         models, notes = logged_models(self._facts, _model_paths(run))
+        failure, total_mib = self._failure(is_own=True), self._facts.gpu_total_mib
+        for ended, earlier, its_total_mib in reversed(self._failures):
+            if not failure and self._settings.may_repeat(ended):
+                failure, total_mib = earlier, total_mib or its_total_mib
         return replace(
             run,
             tokens={
@@ -99,10 +131,12 @@ class RunReader:
             steps=steps,
             models=models,
             gpu_name=self._facts.gpu_name,
-            gpu_total_mib=self._facts.gpu_total_mib,
+            gpu_total_mib=total_mib,
             verl_version=self._facts.verl_version,
             vllm_version=self._facts.vllm_version,
             notes=(*run.notes, *notes),
+            failure=failure,
+            follows_failure=bool(self._failures),
         )
 
 

@@ -8,7 +8,7 @@ from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..frameworks.verl.settings.reading import is_whole_launch
 from ..protocols.configuration import OWN_WORKLOAD
@@ -20,6 +20,7 @@ from ..protocols.planning.load import shipped_protocols
 from ..protocols.reading.documents import read_document
 from ..protocols.reading.encoding import read_bytes
 from .advice.remedy import needs_remedy, with_remedy
+from .calibration.constants import Observation
 from .calibration.estimator import Estimator, Prediction
 from .calibration.refusals import refusals
 from .cards import AS_GIVEN, CARD_COLUMNS, Clue, choose_cards, header_clues, log_clues
@@ -37,6 +38,9 @@ from .metadata.token_counts import count_prompt_tokens
 from .observations import calibrated_estimator, own_observations
 from .tables import protocol_cases, table_cases, table_columns
 from .unmodelled import Modelled
+
+if TYPE_CHECKING:
+    from .past_runs import PastRun
 
 _MOST_REMEDIES = 50  # each is a search of up to a few hundred predictions
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".job")
@@ -92,8 +96,9 @@ def prepare_cases(
     named = {"model_id": model, "gpu_count": gpus, **columns}
     settings = {column: value for column, value in named.items() if value is not None}
     path = None if source is None else Path(source)
+    logged = list[Observation]()
     cases = read_cases(
-        path, overrides, settings, find_model, site_clues, each_likely_gpu, whole_batches
+        path, overrides, settings, find_model, site_clues, each_likely_gpu, whole_batches, logged
     )
     if data:
         count = cache(count_prompt_tokens)
@@ -103,7 +108,7 @@ def prepare_cases(
             kept = [tokens for tokens in counts if tokens <= case.row.max_prompt_length] or counts
             cases[at] = case.with_columns(mean_prompt_tokens=round(fmean(kept), 1))
         refuse(problem for case in cases for problem in refusals(case))
-    return cases, calibrated_estimator(own_observations(calibrate, find_model))
+    return cases, calibrated_estimator([*own_observations(calibrate, find_model), *logged])
 
 
 class _Source(NamedTuple):
@@ -112,6 +117,7 @@ class _Source(NamedTuple):
     cases_on: Callable[[Mapping[str, Any]], list[Case]]  # given the GPU's columns
     clues: Iterable[Clue] | None  # to the GPU, in their order; None if the rows name their own
     may_be_any_gpu: bool = False  # otherwise it starts from the measured set-up
+    run: "PastRun | None" = None
 
 
 def read_cases(
@@ -122,8 +128,12 @@ def read_cases(
     site_clues: Sequence[Clue] = (),
     each_likely_gpu: bool = False,
     whole_batches: bool = False,
+    logged: list[Observation] | None = None,
 ) -> list[Case]:
-    """The cases to predict. `settings` win over `overrides`, and those win over `source`."""
+    """The cases to predict. `settings` win over `overrides`, and those win over `source`.
+
+    If `source` is a log that ran out of GPU memory, that measurement is added to `logged`.
+    """
     refuse(unknown_settings([("settings", dict(settings))]))
     is_shipped = source and str(source) in shipped_protocols() and not source.is_file()
     read = None if is_shipped else _own_launch(source, overrides, settings, find_model, site_clues)
@@ -140,6 +150,11 @@ def read_cases(
         )
     by_row = zip(*map(read.cases_on, choice.cards), strict=True)
     cases = [case for on_each_gpu in by_row for case in on_each_gpu]
+    if (run := read.run) and run.failure:
+        from .past_failures import after_failure
+
+        learn, find = ([] if logged is None else logged).append, find_model.knowing(run.models)
+        cases = [after_failure(case, run, settings, find, learn) for case in cases]
     return [replace(c, stack=c.stack.noting(choice.note)) for c in cases] if choice.note else cases
 
 
@@ -169,7 +184,8 @@ def _own_launch(
 
     def past(run: "PastRun") -> _Source:
         clues = chain(site_clues, log_clues(run.gpu_name, run.gpu_total_mib))
-        return launch(read_run(run, overrides, settings), clues, find_model.knowing(run.models))
+        read = launch(read_run(run, overrides, settings), clues, find_model.knowing(run.models))
+        return read._replace(run=run)
 
     if source is None:
         is_whole = is_whole_launch(overrides)

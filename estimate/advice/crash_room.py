@@ -18,7 +18,8 @@ from ..memory.volumes import Volumes, volumes
 from .changes import Change, changed
 from .crash import STARTUP, UNSTATED_LACK, WITH_BUDGET, Crash, Place
 
-_CONSTANTS, _ = PUBLISHED_CALIBRATION
+# torch returns its free blocks before it fails, so a change that only frees those saves nothing.
+_CONSTANTS = PUBLISHED_CALIBRATION[0]._replace(cached_share=0)
 _WITHOUT_CACHE_MIB = 10**9  # no other saving makes up for too small a KV cache
 _SYNC = (Place.GATHER, Place.WAKE)
 _FORWARD = (Place.ACTOR_LOGPROB, Place.REFERENCE_LOGPROB, Place.CRITIC_VALUES)

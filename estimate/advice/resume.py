@@ -56,12 +56,27 @@ def resume_after(code: str, situation: Situation, log: Iterable[bytes]) -> Resum
     """`code` and `situation` are those of the log's diagnosis, whose kind is `gpu_memory`."""
     if situation.settings.framework != "verl":
         return Resume(notes=["Overrides to resume with are worked out only for verl."])
+    if not ((run := read_crashed_run(log)) and run.follows_failure):
+        return _resume(code, situation, run)
+    # The log's diagnosis is of its first error, but its settings are those of its last run.
+    if not run.failure:
+        fix = "For that run's overrides, give its part of the log alone."
+        return _without("the run that failed is followed by one with other settings.", fix)
+    found = _resume(run.failure.code, run.failure.situation, run)
+    if not run.failure.is_own:
+        return found
+    stage = f", which failed in {run.failure.situation.stage}" * bool(run.failure.situation.stage)
+    note = f"The log holds several failed runs. What follows is about the last{stage}."
+    return replace(found, notes=[note, *found.notes])
+
+
+def _resume(code: str, situation: Situation, run: PastRun | None) -> Resume:
     if (place := failed_place(code, situation)) is None:
         if situation.stage == Stage.CHECKPOINT or situation.work is Work.BROADCASTING_STATE:
             return _without("the memory of saving or loading a whole state dict is not modelled.")
         return _without("the log's traceback does not show what ran out of memory.")
     try:
-        if not (run := read_crashed_run(log)) or not (run.config or run.arguments):
+        if not run or not (run.config or run.arguments):
             raise InputError(Problem("the log", "has no printed config and no command."))
         settings = _settings(run)
         crash = _crash(place, situation, run, settings)
@@ -152,9 +167,16 @@ def _search(
 
 def _with_model(crash: Crash, case: Case, room: Room) -> Resume:
     notes = list(_history(crash))
+    is_unexplained = crash.place != Place.CACHE and room.estimate_mib < room.least_mib
+    surprise = (
+        f"The memory model gives {crash.place.value} {room.estimate_mib:,.0f} MiB, but the crash "
+        f"shows a need of about {room.least_mib:,.0f} or more."
+    )
     if not (changes := _search(crash, case, room)):  # the laxest search, so the others fail too
         if from_evidence(crash).covers_the_run:
             return _without_model(crash, "the model does not explain this run.")
+        if is_unexplained:
+            notes.append(f"{surprise} Something else may hold the difference.")
         notes.append(
             f"No overrides: no setting that keeps the GPUs and the lengths should hold on the "
             f"{case.gpu.name} when responses reach {crash.row.max_response_length:,} tokens."
@@ -169,13 +191,8 @@ def _with_model(crash: Crash, case: Case, room: Room) -> Resume:
         filter(None, (_search(crash, case, room, (), *each) for each in wishes)), changes
     )
 
-    place = crash.place.value
-    if crash.place != Place.CACHE and room.estimate_mib < room.least_mib:
-        notes.append(
-            f"The memory model gives {place} {room.estimate_mib:,.0f} MiB, but the crash shows a "
-            f"need of about {room.least_mib:,.0f} or more. The overrides leave room for the "
-            "difference."
-        )
+    if is_unexplained:
+        notes.append(f"{surprise} The overrides leave room for the difference.")
     notes.append(
         f"By the memory model and this log, the overrides should hold on the {case.gpu.name} with "
         "every prompt and response at its cap."

@@ -125,10 +125,20 @@ class Residuals:
             )
         self._points = sorted((size, median(mib)) for size, mib in by_size.items())
         self._floors = [(x.modelled_mib, x.residual_mib) for x in floors if x.residual_mib > 0]
+        self._failures = [
+            (x.modelled_mib, x.residual_mib)
+            for x in floors
+            if x.residual_mib > 0 and x.observation.state == Label.MEMORY_FAILURE
+        ]
 
     def at(self, modelled_mib: float) -> float | None:
         """None if no measurement tells. A floor holds from about its own size upwards."""
         found = [mib for size, mib in self._floors if size <= _SAME_PEAK * modelled_mib]
+        # A slightly smaller stage does not escape what the model missed in a failure.
+        for size, mib in self._failures:
+            held, held_mib = max((x for x in self._points if x[0] < size), default=(0, 0))
+            if held < modelled_mib < size:
+                found.append(held_mib + (mib - held_mib) * (modelled_mib - held) / (size - held))
         if self._points:
             found.append(self._measured_at(modelled_mib))
         return max(found, default=None)

@@ -80,6 +80,12 @@ def recover(printed: PrintedDict) -> RecoveredConfig:
     return RecoveredConfig(printed.value, values, list(dict.fromkeys(lost)), gaps)
 
 
+def are_alike(first: RecoveredConfig, second: RecoveredConfig) -> bool:
+    """Whether two runs may have had the same settings, as far as those decide memory."""
+    keys = first.values.keys() & second.values.keys() & {*_DECIDING_KEYS, *_CRITICS_KEYS}
+    return all(first.values[key] == second.values[key] for key in keys)
+
+
 def contradicts(command: str, config: RecoveredConfig) -> bool:
     """Whether a command sets the model, a number or a flag otherwise, and so is another run's."""
     for key, text in dict(_ARGUMENT.findall(command)).items():

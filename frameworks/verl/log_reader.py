@@ -8,12 +8,13 @@ import ast
 import re
 import shlex
 from contextlib import suppress
+from typing import NamedTuple
 
 from ..log_format import LINE_END_BYTES, both_ends, cues_in
 from ..printed_dict import PrintedDict
 from ..printouts import Printouts
 from .keys import ROLLOUT_NAME, SETTINGS
-from .log_config import RecoveredConfig, contradicts, recover
+from .log_config import RecoveredConfig, are_alike, contradicts, recover
 from .split_loss import LOSS_KEYS
 
 _CONFIG_HEADING = "{'actor_rollout_ref':"
@@ -47,6 +48,14 @@ _DECIDING_KEYS = {ROLLOUT_NAME, *(key for s in SETTINGS.values() for key in s.ov
 _DECIDING_KEYS |= set(LOSS_KEYS)
 
 
+class EndedRun(NamedTuple):
+    """The part of a log before a run's start, and what it showed of its own settings."""
+
+    end: int  # in the latest block
+    config: RecoveredConfig | None
+    command: str
+
+
 class LoggedSettings:
     """Collects verl's settings from a log's lines, in bounded memory.
 
@@ -63,10 +72,10 @@ class LoggedSettings:
         self._printed: PrintedDict | None = None
         self._recovered: RecoveredConfig | None = None  # of `_printed`, until that grows
         self._first_line = ""
-        self.run_start: int | None = None  # where in the latest block a run started, if one did
+        self.ended_runs: list[EndedRun] = []  # one for each run that the latest block started
 
     def read(self, block: bytes, distinct: bytes) -> None:
-        self.run_start, done = None, 0
+        self.ended_runs, done = [], 0
         has_cues = bool(cues_in(distinct, _CUES))
         if self._printouts.is_following or b"{" in distinct:
             for piece in self._printouts.pieces(block, _MAX_CONFIG_LINES):
@@ -111,6 +120,17 @@ class LoggedSettings:
             return shlex.split(self._trace[:_MAX_COMMAND_CHARACTERS])
         return []
 
+    def may_repeat(self, earlier: EndedRun) -> bool:
+        """Whether the last run may have the settings of an earlier one."""
+        if config := self.config():
+            if earlier.config:
+                return are_alike(earlier.config, config)
+            return not contradicts(earlier.command, config)
+        command = self._banner or self._trace
+        if earlier.config:
+            return not contradicts(command, earlier.config)
+        return set(_ARGUMENT.findall(earlier.command)) in (set(), set(_ARGUMENT.findall(command)))
+
     def overrides(self) -> dict[str, str] | None:
         config = self.config()
         if self._values is None:
@@ -126,9 +146,10 @@ class LoggedSettings:
         return [" ".join([_RESTATED, *(f"{key}={value}" for key, value in overrides.items())])]
 
     def _start_run(self, offset: int, trace: str = "") -> None:
-        self.config()  # advice keeps the values that the new run does not show
+        config = self.config()  # advice keeps the values that the new run does not show
+        self.ended_runs.append(EndedRun(offset, config, self._banner or self._trace))
         self._banner, self._trace, self._printed, self._recovered = "", trace, None, None
-        self._first_line, self.run_start = "", offset
+        self._first_line = ""
 
     def _read_commands(self, block: bytes, offset: int) -> None:
         lines, previous = block.split(b"\n"), b""
