@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ..frameworks.verl.keys import GPUS_PER_NODE, MICRO_BATCHES, MINI_BATCH, SETTINGS, STRATEGY
-from ..frameworks.verl.release_keys import LISTED, keys_of, listed_release
+from ..frameworks.verl.release_keys import keys_of
 from ..frameworks.verl.releases import Release, verl_release
 from ..frameworks.verl.settings.values import Values, parse_count
 from ..frameworks.verl.stack import Stack
@@ -84,9 +84,9 @@ def unset_batches(
 
 
 def absent_features(values: Values, own_keys: Collection[str], stack: Stack) -> Iterator[str]:
-    """The savings that are asked of a named release which lacks them, as do the `own_keys`."""
+    """The savings that are asked of a release which lacks them, as do the `own_keys`."""
     choice = stack.release_choice
-    if not (choice.named and choice.version) or listed_release(choice.version) == LISTED[-1]:
+    if not choice.version:
         return
     wanted = {key: key for name in _SAVINGS if _is_on(values.peek(key := SETTINGS[name].key))}
     if values.peek(STRATEGY) == "fsdp2":
@@ -94,7 +94,7 @@ def absent_features(values: Values, own_keys: Collection[str], stack: Stack) -> 
     known = keys_of(choice.version).union(own_keys)
     if absent := [what for key, what in wanted.items() if key not in known]:
         yield (
-            f"verl {choice.named} has no {listed(absent)}, so it may reject or ignore that. "
+            f"verl {choice.version} has no {listed(absent)}, so it may reject or ignore that. "
             "Fix: remove it, or use a later release."
         )
 

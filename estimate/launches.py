@@ -15,7 +15,7 @@ from ..frameworks.verl.overrides import Overrides, parse_override
 from ..frameworks.verl.releases import verl_release
 from ..frameworks.verl.settings.own_config import OwnConfig, Places, own_config
 from ..frameworks.verl.settings.reading import read_config, read_launch
-from ..frameworks.verl.settings.values import Values
+from ..frameworks.verl.settings.values import Values, flattened
 from ..frameworks.verl.stack import Stack
 from ..frameworks.verl.stage_keys import STAGE_COLUMNS
 from ..frameworks.verl.which_release import Found, installed_here
@@ -111,7 +111,9 @@ def read_run(run: "PastRun", overrides: Sequence[str], stated: Mapping[str, Any]
             return read_arguments([*run.arguments, *arguments], given, run.verl_version)
         # The run may have been made elsewhere, so what is installed here says nothing of it.
         settings = read_config(run.config, given, arguments, Found(logged=run.verl_version))
-        return modelled(settings, Overrides(arguments).keys)
+        columns, stack = modelled(settings, Overrides(arguments).keys)
+        absent = absent_features(settings.values, flattened(run.config), stack)
+        return columns, stack.objecting(*absent) if arguments else stack
 
     columns, stack = read(overrides, stated)
     is_as_run = not overrides and stated.keys() <= _NO_SETTINGS

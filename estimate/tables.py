@@ -10,9 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..frameworks.verl.keys import MICRO_BATCHES
+from ..frameworks.verl.keys import MICRO_BATCHES, SETTINGS
 from ..frameworks.verl.launched import as_launched, stack_overrides
 from ..frameworks.verl.overrides import Overrides
+from ..frameworks.verl.release_keys import keys_of
 from ..frameworks.verl.settings.reading import read_changes
 from ..frameworks.verl.which_release import installed_here
 from ..protocols.configuration import OWN_WORKLOAD, REQUIRED_SETTINGS, Configuration
@@ -68,6 +69,7 @@ def table_cases(
         (_, written), row = pair
         nodes = stack.nodes if stack.nodes > 1 else exported_nodes(row, str(path))
         [case] = cases_of([row], stack.model_copy(update={"nodes": nodes}), find_model)
+        case = _in_its_release(case, written)
         is_open = whole_batches and "train_batch_size" not in written
         return _with_whole_batches(case) if is_open else case
 
@@ -115,6 +117,18 @@ def _single_row(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     if any(cap in given for cap in LENGTH_CAPS.values()):
         row.setdefault("workload_id", OWN_WORKLOAD)
     return row, notes
+
+
+def _in_its_release(case: Case, written: Mapping[str, Any]) -> Case:
+    """The measured defaults include CUDA graphs and LoRA, which an older release may not take."""
+    row, stack = case.row, case.stack
+    if row.lora_rank and SETTINGS["lora_rank"].key not in keys_of(case.verl_version):
+        stack = stack.objecting(f"verl {case.verl_version} has no LoRA. Fix: set lora_rank to 0.")
+    needs_eager = case.release.refuses_graphs_with_free_cache and row.free_cache_engine
+    if needs_eager and "enforce_eager" not in written:
+        case = case.with_columns(enforce_eager=True)
+        stack = stack.noting("enforce_eager is taken as on, which is this release's default.")
+    return replace(case, stack=stack)
 
 
 def _with_whole_batches(case: Case) -> Case:

@@ -214,6 +214,15 @@ def test_a_remedy_does_not_trade_one_refusal_for_another(predict):
     assert answer.remedy is None  # it needs four GPUs, which two sequences cannot fill
 
 
+def test_options_with_an_old_release_take_what_it_has():
+    def one(version, **options):
+        return rlvram.predict(model=MODEL, gpus=4, verl_version=version, **options)[0]
+
+    assert one("0.4.1", accelerator="H100").verdict == "fits"
+    assert "CUDA graphs" in one("0.4.1", enforce_eager=False).objections[0]
+    assert "has no LoRA" in one("0.2").objections[0]
+
+
 def test_options_never_change_a_default_in_silence():
     def one(**options):
         return rlvram.predict(model=MODEL, accelerator="H100", **options)[0]
