@@ -7,10 +7,9 @@ from itertools import product
 import pytest
 from support.engines import search, values_of, words, write_launch
 
-from rlvram.estimate.metadata import from_checkpoint
+from rlvram.estimate.metadata import from_checkpoint, local_models
 from rlvram.frameworks.verl.tunables import TUNABLE, TUNABLES
 from rlvram.orchestrator.authoring.budget import reserved_gpu_hours
-from rlvram.orchestrator.authoring.fit import found
 from rlvram.orchestrator.authoring.script_protocol import Resources
 from rlvram.orchestrator.authoring.suggestion import suggestion_with_plan
 from rlvram.protocols.configuration import Configuration
@@ -105,7 +104,7 @@ def test_without_predictions_fit_keeps_near_the_script_and_keeps_its_name(tmp_pa
     write_launch(tmp_path, words(f"{GRPO} {micro_batches(2, 8)}"))
     guided = search(tmp_path)
     monkeypatch.setattr(from_checkpoint, "known_models", dict)
-    monkeypatch.setattr(found, "known_models", dict)
+    monkeypatch.setattr(local_models, "known_models", dict)
     monkeypatch.setattr(from_checkpoint, "_from_hub", lambda *_: pytest.fail("It asked the hub."))
     plain = search(tmp_path)
     assert plain.path == guided.path
