@@ -75,9 +75,9 @@ def update_activations(
     else:  # offload fetches one layer while it works on another
         each, run_again = saved, 0
         kept = each * (min(layers, 2) if options.activation_offload else layers)
-    in_layers, kept = kept, kept + options.encoder_bytes
-    before_head = kept + _saved_by_a_norm(model, options)
-    in_layer = kept + run_again + 2 * hidden
+    held = kept + options.encoder_bytes
+    before_head = held + _saved_by_a_norm(model, options)
+    in_layer = held + run_again + 2 * hidden
     mlp_gradients = max((2 if options.liger else 4) * model.token_mlp_width, 6 * routed)
     # Of the MLP, only the gradients of gate and up are left, and those of the routed inputs.
     mlp_left = 4 * model.token_mlp_width + 4 * routed if routed else 2 * model.token_mlp_width
@@ -90,10 +90,10 @@ def update_activations(
         head=tokens * (before_head + 2 * hidden) + in_head,
         # A norm's backward pass works on several fp32 copies of its input.
         final_norm=tokens * (before_head + (4 if options.liger else 16) * hidden),
-        between_layers=tokens * (kept + 2 * hidden),
+        between_layers=tokens * (held + 2 * hidden),
         mlp=tokens * (in_layer + mlp_gradients),
         mlp_inputs=tokens * (in_layer - _saved_by_an_mlp(model, options) + mlp_left + 4 * hidden),
-        freed_by_layers=tokens * (in_layers - each),
+        freed_by_layers=tokens * (kept - each),
     )
 
 
