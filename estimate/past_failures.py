@@ -1,9 +1,12 @@
-"""What a log that ran out of GPU memory proves about the launch that is predicted from it."""
+"""What a past run proves about a launch that is predicted from it, and what it leaves open."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..frameworks.verl.keys import REF, ROLLOUT
+from ..frameworks.verl.overrides import Overrides
+from ..frameworks.verl.settings.values import flattened
 from ..protocols.errors import InputError
 from ..protocols.vocabulary import Label, Reason, Stage
 from ..results.logs.gpu_memory import has_company
@@ -27,6 +30,25 @@ _STAGE_OF_WORK: dict[Work | None, str] = {
     Work.CRITIC_UPDATE: Stage.CRITIC_UPDATE,
 }
 _DIAGNOSE = "`rlvram diagnose` gives overrides for the length caps."
+
+
+def with_logged_budgets(case: Case, run: PastRun, overrides: Sequence[str] = ()) -> Case:
+    """Keep the log-probabilities' token budgets when the update's is lowered.
+
+    A printed config does not tell whether they follow it, or were set to the same figure. After a
+    failure they are kept in any case, so that a remedy names each one that it needs lower.
+    """
+    logged, given, stack = flattened(run.config or {}), Overrides(overrides).keys, case.stack
+    update = case.row.max_tokens_per_gpu if case.row.use_dynamic_bsz else None
+    for name, worker in (("logprob_token_cap", ROLLOUT), ("ref_token_cap", REF)):
+        text = logged.get(key := f"{worker}.log_prob_max_token_len_per_gpu", "")
+        if not (update and text.isdecimal()) or key in given or getattr(stack, name):
+            continue
+        if int(text) > update:
+            stack = stack.noting(f"{key} is taken to stay at the log's {text}.")
+        if int(text) > update or (int(text) == update and run.failure):
+            stack = stack.model_copy(update={name: int(text)})
+    return replace(case, stack=stack)
 
 
 def after_failure(
@@ -60,6 +82,7 @@ def after_failure(
         failed = launch_case("the log", read_run(run, (), releases | card), find_model)
     except InputError:  # only the user's own words complete it, and they may be a change
         return objecting("with a model or a setting that the log does not show")
+    failed = with_logged_budgets(failed, run)
     if calibrated_estimator().predict(failed).verdict == "fits":
         case = objecting("which the memory model does not explain")
         failed = replace(failed, stack=failed.stack.objecting(case.stack.objections[-1]))

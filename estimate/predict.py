@@ -150,9 +150,10 @@ def read_cases(
         )
     by_row = zip(*map(read.cases_on, choice.cards), strict=True)
     cases = [case for on_each_gpu in by_row for case in on_each_gpu]
-    if (run := read.run) and run.failure:
-        from .past_failures import after_failure
+    if run := read.run:
+        from .past_failures import after_failure, with_logged_budgets
 
+        cases = [with_logged_budgets(case, run, overrides) for case in cases]
         learn, find = ([] if logged is None else logged).append, find_model.knowing(run.models)
         cases = [after_failure(case, run, settings, find, learn) for case in cases]
     return [replace(c, stack=c.stack.noting(choice.note)) for c in cases] if choice.note else cases

@@ -13,7 +13,10 @@ _COLOUR = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]?)?")
 _MARK = re.compile(r"\((?:[^()]{0,80}?(pid=[^()]{1,60})|raylet[^()]{0,40})\)|\[rank\d+\]")
 _REPEATED = re.compile(r" \[repeated \d+x across cluster\](?: \(Ray dedup[^()]*\)?)?")
 _ENTRY = re.compile(r""" *(['"])[\w./-]+\1[]:,]""")  # of a dict or a list
-_PROGRESS_BAR = re.compile(r"[\w :.-]{0,80}\d%\|[^|]{0,200}\| [\w./]{1,30} \[[^][]{0,200}\]")
+_PROGRESS_BAR = re.compile(  # a title of the datasets library may end with its processes
+    r"(?:[\w ]{1,80}\(num_proc=\d+\))?[\w :.-]{0,80}\d%\|"
+    r"[^|]{0,200}\| [\w./]{1,30} \[[^][]{0,200}\]"
+)
 _SRUN_LABEL = re.compile(r" {0,4}\d{1,5}: ")
 _LABEL_AND_TIME = re.compile(
     rf"(?:{_SRUN_LABEL.pattern})?(?:\[?(?:\d{{4}}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d[\d.,:+Z]*\]? )?"

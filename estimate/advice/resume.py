@@ -273,6 +273,6 @@ def _answer(crash: Crash, changes: list[Change], notes: list[str], is_last_resor
         command = ["rlvram", "measure", "--", "bash", _SCRIPT]
         notes.append(
             "Before verl 0.8, no trial can run a batch at the caps. So the command resumes the "
-            "real job and watches its memory."
+            'real job and watches its memory. The script must pass "$@" on to verl.'
         )
     return Resume(overrides, "every_stage", shlex.join([*command, *overrides]), notes)

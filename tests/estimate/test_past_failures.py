@@ -5,6 +5,7 @@ import json
 import pytest
 from click.testing import CliRunner
 from support.crashes import (
+    BUDGET,
     MICRO,
     SETTINGS,
     SHARE,
@@ -19,7 +20,8 @@ from support.crashes import (
 from rlvram.cli.main import rlvram
 from rlvram.estimate.advice.crash import Place
 from rlvram.estimate.past_runs import RunReader
-from rlvram.estimate.predict import predict
+from rlvram.estimate.predict import predict, prepare_cases
+from rlvram.frameworks.verl.stack import token_caps
 
 STEPS = steps_of([600 + 9 * step for step in range(1, 140)])
 SMALL = {MICRO: 2}
@@ -100,6 +102,24 @@ def test_the_failure_of_any_earlier_run_is_found_wherever_the_chunks_end(chunk_b
         reader.feed(log[start : start + chunk_bytes])
     failure = reader.run().failure
     assert (failure.situation.stage, failure.is_own) == ("rollout", False)
+
+
+def test_a_logged_budget_is_not_taken_to_follow_a_lower_one(tmp_path, predicted):
+    own = [f"{A}.{worker}.log_prob_max_token_len_per_gpu" for worker in ("rollout", "ref")]
+    settings = {f"{A}.actor.use_dynamic_bsz": True} | dict.fromkeys([BUDGET, *own], 65536)
+    (log := tmp_path / "held.log").write_text(run_of(settings))
+
+    def budgets(*overrides):
+        [case], _ = prepare_cases(log, overrides=overrides, accelerator="H100")
+        return token_caps(case.row, case.stack)
+
+    assert budgets(f"{BUDGET}=8192") == (8192, 65536, 65536)
+    assert budgets(f"{BUDGET}=8192", f"{own[0]}=8192") == (8192, 8192, 65536)
+    assert budgets(f"{BUDGET}=99999") == (99999, 99999, 99999)
+    [found] = predicted(run_of(settings, Place.ACTOR_LOGPROB))
+    assert found.verdict == "no"
+    [failed], _ = prepare_cases(tmp_path / "run.log")
+    assert token_caps(failed.with_columns(max_tokens_per_gpu=8192).row, failed.stack)[1] == 65536
 
 
 def test_one_runs_error_gives_no_overrides_for_anothers_settings():

@@ -378,3 +378,10 @@ def test_a_long_log_needs_little_memory():
     _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak_bytes < 8 * 2**20
+
+
+def test_a_bar_of_the_datasets_library_inside_a_line_changes_nothing():
+    bar = "\rFilter (num_proc=1):  40%|####      | 3000/7473 [00:01<00:01, 2800.1 examples/s]"
+    for line in ("max_response_length': 20", '"hidden_s'):
+        assert line in CLEAN
+        assert run_of(CLEAN.replace(line, line + bar)) == run_of(CLEAN)
