@@ -105,7 +105,9 @@ class _Evidence:
             upper_mib = max(upper_mib, self._residuals.at(high_mib) or 0)
         steps, layout = case.row.total_training_steps, _layout(case)
         if any(run.vouches_for(steps) and own == layout for run, own in self._runs):
-            return Shift(estimate_mib, upper_mib, estimate_mib, from_own=True)
+            # A floor, such as another run's failure, does not show that this run needs as much.
+            lower_mib = self._residuals.measured_at(modelled_mib)
+            return Shift(estimate_mib, upper_mib, lower_mib, from_own=True)
         # Anything else may widen the bounds, but is too weak a reason to narrow them.
         upper_mib, lower_mib = max(upper_mib, usual.upper_mib), min(estimate_mib, usual.lower_mib)
         has_moved = (estimate_mib, upper_mib) != (usual.estimate_mib, usual.upper_mib)

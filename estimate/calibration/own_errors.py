@@ -140,10 +140,11 @@ class Residuals:
             if held < modelled_mib < size:
                 found.append(held_mib + (mib - held_mib) * (modelled_mib - held) / (size - held))
         if self._points:
-            found.append(self._measured_at(modelled_mib))
+            found.append(self.measured_at(modelled_mib))
         return max(found, default=None)
 
-    def _measured_at(self, modelled_mib: float) -> float:
+    def measured_at(self, modelled_mib: float) -> float:
+        """Without the floors. There must be an exact figure."""
         import numpy as np  # it loads slowly, and most predictions have no measurements
 
         sizes, residuals = zip(*self._points, strict=True)

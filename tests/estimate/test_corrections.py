@@ -94,3 +94,14 @@ def test_one_runs_spike_moves_the_bound_and_not_the_estimate():
     after = calibrated_estimator(runs).predict(nearby)
     assert after.peak_mib == pytest.approx(PLAIN.predict(nearby).peak_mib, abs=1)
     assert after.upper_mib > after.peak_mib + 5000
+
+
+def test_another_runs_failure_does_not_refuse_settings_like_those_that_completed():
+    case = BASE.with_columns(total_training_steps=20, mean_response_tokens=200)
+    stages = PLAIN.predict(case).stages
+    completed = Observation(case, Label.WITHIN_MARGIN, max(stages.values()), stages)
+    larger = case.with_columns(actor_micro_batch=2 * case.row.actor_micro_batch)
+    failed = Observation(larger, Label.MEMORY_FAILURE, None, failed_stage="weight_sync")
+    estimator = calibrated_estimator([completed, failed])
+    assert estimator.predict(larger).verdict == "no"
+    assert estimator.predict(case.with_columns(mean_response_tokens=100)).verdict == "measure"
