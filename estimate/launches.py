@@ -3,6 +3,7 @@
 Throughout, `stated` holds columns that the user gave to rlvram. They win over the launch's own.
 """
 
+import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -136,6 +137,13 @@ def read_run(run: "PastRun", overrides: Sequence[str], stated: Mapping[str, Any]
     if used := [mean for mean in LENGTH_CAPS if mean in tokens and mean not in stated]:
         lengths = " and ".join(f"{mean} {tokens[mean]:,.0f}" for mean in used)
         stack = stack.noting(f"From the log, as the most of any step: {lengths}.")
+    for mean in used:  # a fork with several turns adds its tools' output
+        cap = LENGTH_CAPS[mean]
+        if str(columns.get(cap)).isdecimal() and tokens[mean] > int(columns[cap]):
+            columns = columns | {cap: math.ceil(tokens[mean])}
+            stack = stack.objecting(
+                f"The log's {mean} is above {cap}, so nothing is known to limit that length."
+            )
     return tokens | columns, stack
 
 

@@ -159,6 +159,14 @@ def test_a_run_that_trained_breaks_no_rule(tmp_path):
         assert rlvram.predict(log, accelerator="H200")[0].verdict == verdict
 
 
+def test_a_log_with_responses_beyond_their_cap_is_answered_but_never_fits(tmp_path):
+    command = f"+ python3 -m verl.trainer.main_ppo {' '.join(WORDS)}\n"
+    (log := tmp_path / "run.log").write_text(command + "step:1 - response_length/mean:900.5\n")
+    [answer] = rlvram.predict(log, accelerator="H200")
+    assert (answer.verdict, answer.fits_up_to_response_tokens) == ("measure", None)
+    assert "above max_response_length" in answer.objections[0]
+
+
 def test_the_remedy_for_a_refusal_is_accepted(predict):
     remedy = predict(*SMALL_BUDGET, verl_version="0.6.1").remedy
     assert remedy.overrides == [f"{A}.actor.ppo_max_token_len_per_gpu=1024"]
