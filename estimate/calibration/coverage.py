@@ -111,7 +111,7 @@ def _settings(case: Case) -> Iterator[Departure]:
     is_adapted, is_fsdp2 = row.lora_rank > 0, row.strategy == "fsdp2"
     for applies, what, doubt in (
         # Older releases compute the entropy in every update, and keep to no token budget.
-        (case.is_release_guessed, "no known release of verl", Doubt(400, activations=0.2)),
+        (case.is_release_guessed, "no known release of verl", Doubt(400, activations=0.4)),
         (is_adapted, f"LoRA rank {row.lora_rank}", Doubt(context_mib=100, transfer=0.02)),
         (not is_adapted, "full fine-tuning", Doubt(transfer=0.1, units=0.2)),
         (stack.engine == "sglang", "SGLang", Doubt(workspace=1, transfer=0.1)),

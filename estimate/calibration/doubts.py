@@ -1,5 +1,6 @@
 """How unsure each term of the demand is, and those terms at either end of their range."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -24,9 +25,9 @@ class Doubt(NamedTuple):
 
 
 def combined(doubts: Iterable[Doubt]) -> Doubt:
-    """Add doubts up, as if all of them erred the same way."""
-    context, workspace, transfer, units, activations, state, savers = map(
-        sum, zip(Doubt(), *doubts, strict=True)
+    """Doubts are independent and seldom all come true in full, so they add as squares."""
+    context, workspace, transfer, units, activations, state, savers = (
+        math.hypot(*term) for term in zip(Doubt(), *doubts, strict=True)
     )
     return Doubt(context, workspace, transfer, units, activations, state, savers > 0)
 

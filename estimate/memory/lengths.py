@@ -17,7 +17,7 @@ _SHORTEST_MEAN_TOKENS = 32
 _RESPONSE_DEVIATION, _WIDE_RESPONSE_DEVIATION = 0.35, 0.7
 _RUNAWAY_TOKEN_SHARE = 0.1  # of all response tokens, in responses that never end before the cap
 _LONGEST_PROMPT_FACTOR = 3  # times the mean
-_UNEVEN_OVERSHOOT = 1.2  # of a token budget that is no limit, by verl's balancing of uneven lengths
+_UNEVEN_OVERSHOOT = 0.2  # of a token budget that is no limit, by verl's balancing of uneven lengths
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def micro_batches(row: Configuration, lengths: Lengths, batching: Batching) -> t
     tokens = _fullest_batch_tokens(row, lengths, batching, size) / split
     if budget:
         count = math.ceil(tokens / budget)
-        size, tokens = sequences / count, _within_budget(tokens, budget, lengths, batching)
+        size, tokens = sequences / count, _within_budget(row, tokens, budget, lengths, batching)
     if batching.padded:
         rows = size
         if budget and lengths.outlook == Outlook.HIGH:  # the shortest sequences give the most rows
@@ -161,7 +161,9 @@ def _longest_few_factor(row: Configuration, batching: Batching, size: float) -> 
     return in_a_step * (1 + _RESPONSE_DEVIATION * luck)
 
 
-def _within_budget(tokens: float, budget: int, lengths: Lengths, batching: Batching) -> float:
+def _within_budget(
+    row: Configuration, tokens: float, budget: int, lengths: Lengths, batching: Batching
+) -> float:
     """The largest micro batch that verl cuts from so many tokens on one GPU."""
     if lengths.outlook == Outlook.LOW:
         # verl makes the fewest micro batches and evens them out, so more tokens can mean less.
@@ -171,5 +173,7 @@ def _within_budget(tokens: float, budget: int, lengths: Lengths, batching: Batch
     if lengths.outlook == Outlook.EXPECTED or batching.budget_is_a_limit:
         return budget
     # The budget sets only their count, so one of them can get a whole sequence too many.
-    sequence = (lengths.prompt_tokens + lengths.response_tokens) / batching.sequence_parallel_size
-    return min(tokens, max(_UNEVEN_OVERSHOOT * budget, budget + sequence))
+    split = batching.sequence_parallel_size
+    usual = (lengths.prompt_tokens + lengths.response_tokens) / split
+    longest = (row.max_prompt_length + row.max_response_length) / split
+    return min(tokens, budget + max(usual, min(longest, _UNEVEN_OVERSHOOT * budget)))

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlvram.estimate.calibration.doubts import Doubt, combined
 from rlvram.estimate.memory.case import Case, Outlook
 from rlvram.estimate.memory.lengths import Batching, Lengths, micro_batches
 from rlvram.estimate.metadata.model_metadata import known_models
@@ -52,6 +53,11 @@ def test_a_doubt_about_activations_leaves_a_peak_in_the_rollout_alone():
     plain, doubted = one(), one(Stack(use_liger=True))
     assert plain.binding_stage in ("rollout", "weight_sync")
     assert (doubted.upper_mib, len(doubted.outside)) == (plain.upper_mib, len(plain.outside) + 1)
+
+
+def test_doubts_add_as_squares_within_a_term_only():
+    both = combined([Doubt(context_mib=300, units=0.2), Doubt(context_mib=400, may_save=True)])
+    assert both == Doubt(context_mib=500, units=0.2, may_save=True)
 
 
 def test_weights_and_adams_state_alone_say_no():
