@@ -15,7 +15,7 @@ GLOBAL = """A.actor.ppo_micro_batch_size=32 A.rollout.log_prob_micro_batch_size=
 A.ref.log_prob_micro_batch_size=32"""
 PER_GPU = "A.actor.ppo_micro_batch_size_per_gpu=8 A.rollout.log_prob_micro_batch_size_per_gpu=8"
 DYNAMIC = "A.actor.use_dynamic_bsz=True A.actor.ppo_max_token_len_per_gpu=20000"
-KEEPS_CACHE = f"{PER_GPU} A.rollout.free_cache_engine=False A.rollout.gpu_memory_utilization=0.6"
+KEEPS_CACHE = f"{PER_GPU} A.rollout.free_cache_engine=False A.rollout.gpu_memory_utilization=0.55"
 OPTIONS = {"accelerator": "H100", "mean_prompt_tokens": 400, "mean_response_tokens": 800}
 
 
