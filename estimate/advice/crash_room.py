@@ -21,6 +21,7 @@ from .crash import STARTUP, UNSTATED_LACK, WITH_BUDGET, Crash, Place
 # torch returns its free blocks before it fails, so a change that only frees those saves nothing.
 _CONSTANTS = PUBLISHED_CALIBRATION[0]._replace(cached_share=0)
 _WITHOUT_CACHE_MIB = 10**9  # no other saving makes up for too small a KV cache
+_UNPROVEN_RESERVE = 0.05  # of the GPU, for the model's error at a place that has not held yet
 _SYNC = (Place.GATHER, Place.WAKE)
 _FORWARD = (Place.ACTOR_LOGPROB, Place.REFERENCE_LOGPROB, Place.CRITIC_VALUES)
 _TRAINING = (
@@ -147,6 +148,9 @@ class Room:
         expected, total = needs(case, apart), 0.0
         for place, need in (needs(case, apart, is_cautious) if is_cautious else expected).items():
             excess = need.mib + self._unexplained_mib(place, need) - case.margin_limit_mib
+            is_proven = place in (Place.CACHE, self._crash.place) or self._crash.has_passed(place)
+            if is_cautious and not is_proven:
+                excess += _UNPROVEN_RESERVE * case.capacity_mib
             if place in expected:
                 excess = min(excess, self._beyond_what_held_mib(place, expected[place]))
             if excess > 0:

@@ -197,9 +197,13 @@ def _with_model(crash: Crash, case: Case, room: Room) -> Resume:
         f"By the memory model and this log, the overrides should hold on the {case.gpu.name} with "
         "every prompt and response at its cap."
     )
-    if room.lacking_mib(changed(case, changes), is_cautious=True):
+    if is_tight := bool(room.lacking_mib(changed(case, changes), is_cautious=True)):
         notes.append("They have little room to spare.")
-    return _answer(crash, changes, notes, is_last_resort=True)
+    if not is_tight or crash.has_run_steadily:
+        return _answer(crash, changes, notes, is_last_resort=True)
+    notes.append("The run ended too early to show the other stages, which may still run out.")
+    answer = _answer(crash, changes, notes, is_last_resort=True)
+    return replace(answer, overrides_cover="failed_stage")
 
 
 def _what_would_hold(crash: Crash, case: Case, room: Room) -> Iterator[str]:
