@@ -8,7 +8,15 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ..frameworks.verl.keys import GPUS_PER_NODE, MICRO_BATCHES, MINI_BATCH, SETTINGS, STRATEGY
+from ..frameworks.verl.keys import (
+    GPUS_PER_NODE,
+    MICRO_BATCHES,
+    MINI_BATCH,
+    ROLLOUT,
+    ROLLOUT_NAME,
+    SETTINGS,
+    STRATEGY,
+)
 from ..frameworks.verl.release_keys import keys_of
 from ..frameworks.verl.releases import Release, verl_release
 from ..frameworks.verl.settings.values import Values, parse_count
@@ -81,6 +89,17 @@ def unset_batches(
         keys = SETTINGS[column].key, SETTINGS[column].key_for_all_gpus
         if column not in stated and all(values.peek(key) == "" for key in keys):
             yield f"verl may reject this: {keys[0]} is not set. Fix: set it to {columns[column]}."
+
+
+def outdated_rollout(values: Values, stack: Stack) -> Iterator[str]:
+    """What an older launch may say of its rollout, and a release that is known rejects."""
+    if not stack.release_choice.named:
+        return
+    release, mode = _release(stack), f"{ROLLOUT}.mode"
+    if values.peek(mode) == "sync" and not release.has_sync_rollout:
+        yield f"verl may reject this: this release has no {mode}=sync. Fix: remove it."
+    if ROLLOUT_NAME not in values and not release.has_default_engine:
+        yield f"verl may reject this: {ROLLOUT_NAME} is not set. Fix: set it to vllm."
 
 
 def absent_features(values: Values, own_keys: Collection[str], stack: Stack) -> Iterator[str]:

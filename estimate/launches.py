@@ -30,6 +30,7 @@ from .launch_objections import (
     absent_features,
     key_conflicts,
     missing_gpus,
+    outdated_rollout,
     script_objections,
     unset_batches,
 )
@@ -69,6 +70,7 @@ def read_script(path: Path, overrides: Sequence[str], stated: Mapping[str, Any])
     refused += absent_features(values, settings.config.keys, stack)
     if script.launch.entry.endswith(_VERLS_ENTRIES) and not settings.is_partial:
         refused += unset_batches(values, stated, columns, stack)
+        refused += outdated_rollout(values, stack)
     # A user who asks about other GPUs will ask Slurm for them too.
     if "gpu_count" not in stated and added.keys.isdisjoint((GPUS_PER_NODE, NODES)):
         refused += missing_gpus(values, stack, read_header(path), script.launch.variables)

@@ -6,28 +6,27 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from ...protocols.configuration import MEMORY_SETTINGS
 from ...protocols.vocabulary import Label, Stage
 from ..memory.case import Case, defers_reduction
 from ..memory.host import host_memory_mib, host_request_mib
 from ..memory.lengths import expected_lengths, knows_responses, pessimistic_lengths
-from ..memory.moments import STAGE_OF, Moments, demand, startup_check_mib
+from ..memory.moments import STAGE_OF, demand, startup_check_mib
 from ..memory.overheads import Constants
 from ..memory.volumes import volumes
 from ..objections import objections
-from .bounds import Allowances, arithmetic_floor, calibrate_allowances, calibrated_floor, ceiling
+from .bounds import Allowances, calibrate_allowances
 from .constants import LONG_RUN_STEPS, Observation, calibrate_constants
-from .corrections import Corrections, Shift
-from .coverage import Coverage, Departure, device_of, other_releases
-from .doubts import combined
+from .corrections import Corrections
+from .coverage import Coverage, device_of, other_releases
 from .notes import engine_notes, evidence_notes, settings_notes
+from .peak_range import is_strict, peak_range, shifted
 
 Verdict = Literal["fits", "measure", "no"]
 
 _KV_ERROR_MIB = 800
-_UNRETURNED_SHARE = 0.5  # of free blocks: the allocator can return only segments that are all free
 _SHORTEST_USEFUL_TOKENS = 16  # a mean below this is no answer that anyone could use
 _settings = attrgetter(*(name for name in MEMORY_SETTINGS if name != "verl_trainer"))
 
@@ -100,7 +99,7 @@ class Estimator:
         lengths, sizes = expected_lengths(case.row), volumes(case)
         engine, shifts = sizes.engine, self._corrections.shifts(case)
         offsets = [shift.estimate_mib for shift in shifts]
-        expected = _shifted(demand(case, sizes, self.constants), offsets)
+        expected = shifted(demand(case, sizes, self.constants), offsets)
         stages: dict[str, int] = {}
         for moment, mib in expected._asdict().items():
             if mib:
@@ -119,14 +118,12 @@ class Estimator:
             or (each in self._own and not knows_responses(case.row))
         ]
         departures = self._coverage(case.row.total_training_steps).departures(case)
-        # Elsewhere nothing tells how far torch's cache grows, so the question is whether it runs.
-        is_strict = bool(case.row.margin_limit_mib) or not departures
-        possible = case, *case.under_other_releases()
-        bounds = _widest([self._bounds(each, departures, shifts, is_strict) for each in possible])
+        allowance = self.allowances.amd_mib if case.is_amd else self.allowances.nvidia_mib
+        bounds = peak_range(case, self.constants, allowance, departures, shifts)
         kv_spare_mib = engine.kv_cache - engine.kv_needed
         least_kv_spare_mib = min(bounds.least_kv_spare_mib, kv_spare_mib - _KV_ERROR_MIB)
-        reached = [each.peak_mib + self._allowance_mib(case) for each in measured if each.peak_mib]
-        upper = math.ceil(max(bounds.upper_mib, peak + self._allowance_mib(case), *reached))
+        reached = [each.peak_mib or 0 for each in measured]
+        upper = math.ceil(max(bounds.upper_mib, max([peak, *reached]) + allowance))
         lower = math.floor(max(0, min(bounds.lower_mib, peak)))
 
         state = case.label_at(peak)
@@ -136,7 +133,7 @@ class Estimator:
         if kv_spare_mib < 0:
             state, binding = Label.MEMORY_FAILURE, Stage.INITIALIZING
             excess = math.ceil(-kv_spare_mib)
-        too_much_mib = case.margin_limit_mib if is_strict else case.capacity_mib
+        too_much_mib = case.margin_limit_mib if is_strict(case, departures) else case.capacity_mib
         verdict: Verdict = "measure"
         if lower > too_much_mib or bounds.most_kv_spare_mib < -_KV_ERROR_MIB:
             verdict = "no"
@@ -216,60 +213,9 @@ class Estimator:
             self._coverage_by_steps[steps] = Coverage([each.case for each in runs if each.peak_mib])
         return self._coverage_by_steps[steps]
 
-    def _allowance_mib(self, case: Case) -> float:
-        return self.allowances.amd_mib if case.is_amd else self.allowances.nvidia_mib
-
-    def _bounds(
-        self, case: Case, departures: Sequence[Departure], shifts: Sequence[Shift], is_strict: bool
-    ) -> "_Bounds":
-        doubt, allowance = combined(each.doubt for each in departures), self._allowance_mib(case)
-        cached_share = 1 if is_strict else _UNRETURNED_SHARE
-        high = ceiling(case, self.constants._replace(cached_share=cached_share), doubt)
-        upper = max(_shifted(high.moments, [shift.upper_mib for shift in shifts])) + allowance
-        if departures:
-            low = arithmetic_floor(case, doubt)
-            lower = max(low.moments)
-        else:
-            low = calibrated_floor(case, self.constants)
-            lower = max(_shifted(low.moments, [shift.lower_mib for shift in shifts])) - allowance
-
-        # The engine's refusal to start is about the whole device, whatever the margin limit.
-        most_checked = startup_check_mib(case, high.sizes) + doubt.context_mib + allowance
-        least_checked = startup_check_mib(case, low.sizes) - allowance
-        if most_checked > case.capacity_mib:
-            upper = max(upper, most_checked)
-        if least_checked > case.capacity_mib:
-            lower = max(lower, least_checked)
-
-        least_spare, most_spare = sorted(each.kv_spare_mib for each in (low, high))
-        if doubt.may_save:
-            return _Bounds(0, upper, least_spare, math.inf)
-        return _Bounds(lower, upper, least_spare, most_spare)
-
-
-class _Bounds(NamedTuple):
-    """The range of a run's peak, and of what its KV cache has beyond one sequence."""
-
-    lower_mib: float
-    upper_mib: float
-    least_kv_spare_mib: float
-    most_kv_spare_mib: float
-
-
-def _widest(bounds: Sequence[_Bounds]) -> _Bounds:
-    lower, upper, least_spare, most_spare = zip(*bounds, strict=True)
-    return _Bounds(min(lower), max(upper), min(least_spare), max(most_spare))
-
 
 def _experiment(case: Case) -> object:
     """Return a key that is equal for two cases that would be the same run."""
     software = case.uses_legacy_trainer, defers_reduction(case)
     settings = _settings(case.row), case.stack.memory_key, software, other_releases(case)
     return settings, case.model.parameter_count, device_of(case)
-
-
-def _shifted(moments: Moments, offsets: Sequence[float]) -> Moments:
-    """Add an offset to each moment. A moment that the run lacks stays at 0."""
-    return Moments(
-        *(mib + offset if mib else 0 for mib, offset in zip(moments, offsets, strict=True))
-    )

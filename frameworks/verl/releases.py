@@ -29,6 +29,8 @@ class Release(NamedTuple):
     # What a launch can ask for, and by which keys.
     is_supported: bool = True  # rlvram's own command can launch it; a script may use any release
     has_v1_trainer: bool = True
+    has_sync_rollout: bool = False
+    has_default_engine: bool = False  # otherwise a launch must set rollout.name
     can_force_lengths: bool = True
     rollout_seed_key: str = ROLLOUT_SEED  # with a + if the config lacks the key
     critic_fsdp_section: str = f"{CRITIC}.fsdp"
@@ -143,6 +145,7 @@ _BEFORE: dict[tuple[int, ...], dict[str, Any]] = {
             STACK_KEYS["remove_padding"]: "false",
             "reward_model.use_reward_loop": "false",
         },
+        "has_sync_rollout": True,
         "fsdp1_can_stay_unsharded": False,
         "max_model_len_follows_lengths": True,
         "ignores_max_model_len": False,
@@ -157,6 +160,7 @@ _BEFORE: dict[tuple[int, ...], dict[str, Any]] = {
         },
         "reshards_frozen_root": ("fsdp",),
         "vllm_versions": ((0, 7, 3), (0, 8, 5), (0, 10, 2)),
+        "has_default_engine": True,
         "passes_max_num_seqs": False,
         "sync_order": "collect_first",
     },

@@ -269,3 +269,20 @@ def test_a_remedy_never_joins_fused_kernels_and_fsdp2_on_an_untied_model():
     assert "not tied" in joined.objections[0]
     settings = rlvram.predict(**options)[0].remedy.settings
     assert (settings["strategy"], settings["use_fused_kernels"]) == ("fsdp2", False)
+
+
+@pytest.mark.parametrize(
+    ("dropped", "added", "last_to_take_it", "first_to_reject_it"),
+    [("", f"{A}.rollout.mode=sync", "0.6.1", "0.7.0"), (WORDS[-1], "", "0.5.0", "0.6.1")],
+)
+def test_an_older_rollout_passes_only_its_own_releases(
+    tmp_path, dropped, added, last_to_take_it, first_to_reject_it
+):
+    words = " ".join(word for word in [*WORDS, added] if word != dropped)
+    (script := tmp_path / "run.sh").write_text(f"python3 -m verl.trainer.main_ppo {words}\n")
+    [taken], [rejected] = (
+        rlvram.predict(script, accelerator="H200", verl_version=version)
+        for version in (last_to_take_it, first_to_reject_it)
+    )
+    assert (taken.objections, rejected.verdict) == ([], "measure")
+    assert f"{A}.rollout." in " ".join(rejected.objections)
