@@ -224,7 +224,7 @@ def test_a_finished_search_is_not_reused_if_its_config_was_never_seen(project, m
     write_script(project.folder, entry="train", MODEL="./model")
     first, _ = project.begin()
     search = project.search()
-    assert (search.path, "is not checked" in search.warnings[0]) == (first.path, True)
+    assert (search.path, "is not checked" in search.warnings[-1]) == (first.path, True)
     monkeypatch.setattr(held, "search_state", lambda _: SimpleNamespace(is_over=True))
     with pytest.raises(InputError, match="only a run shows this launch's config"):
         project.search()
