@@ -19,6 +19,7 @@ from ...frameworks.verl.keys import (
     STACK_KEYS,
 )
 from ...frameworks.verl.release_keys import keys_of
+from ...frameworks.verl.releases import Release
 from ...frameworks.verl.search_axes import UTILIZATION
 from ...frameworks.verl.split_loss import UPDATE_COLUMNS, Effect
 from ...frameworks.verl.stack import Critic, critic_of, token_caps
@@ -30,6 +31,7 @@ from ...frameworks.verl.stage_keys import (
     stage_keys,
 )
 from ...frameworks.verl.tunables import TUNABLE, TUNABLES
+from ...protocols.configuration import Configuration
 from ...protocols.probing.stages import ACTOR_UPDATE, CRITIC_UPDATE
 from ..memory.case import Case
 from ..objections import fused_kernels_fail_under_fsdp2, prefill_is_too_short, sequences_on_a_gpu
@@ -65,10 +67,9 @@ class Change:
         return replace(case.with_columns(**self.columns), stack=stack)
 
     @property
-    def overrides(self) -> list[str]:
+    def by_key(self) -> dict[str, Any]:
         """With the usual keys. `overrides_of` knows which keys win in a launch."""
-        keys = self.keys or {COLUMN_KEYS[name][0]: value for name, value in self.columns.items()}
-        return [f"{key}={value}" for key, value in keys.items()]
+        return self.keys or {COLUMN_KEYS[name][0]: value for name, value in self.columns.items()}
 
 
 def changed(case: Case, changes: Iterable[Change]) -> Case:
@@ -77,7 +78,7 @@ def changed(case: Case, changes: Iterable[Change]) -> Case:
 
 def overrides_of(case: Case, changes: Sequence[Change]) -> list[str]:
     """The changes as verl's overrides, each with the key that wins in this launch."""
-    texts = dict(text.split("=", 1) for change in changes for text in change.overrides)
+    texts = {key: str(value) for change in changes for key, value in change.by_key.items()}
     after = changed(case, changes)
     row, winners = after.row, dict(case.stack.winning_keys)
     for column in MICRO_BATCHES:
@@ -241,7 +242,7 @@ def _critic_ladders(case: Case) -> Iterator[list[Change]]:
     change = partial(_critic_change, case)
     if critic.token_cap:
         least = _least_critic_budget(case, critic)
-        if _runner(case) != V1_TRAINER:  # that has one budget for both passes
+        if runner_of(case.row, case.release) != V1_TRAINER:  # that has one budget for both passes
             budgets = _smaller(_BUDGET, critic.forward_token_cap or critic.token_cap, least)
             yield [change(_CRITIC_FORWARD, budget) for budget in budgets]
         budgets = _smaller(_BUDGET, critic.token_cap, least)
@@ -255,15 +256,15 @@ def _critic_ladders(case: Case) -> Iterator[list[Change]]:
             yield [change({name: f"critic_{name}"}, True)]
 
 
-def _runner(case: Case) -> str:
-    if not case.release.has_engine_workers:
+def runner_of(row: Configuration, release: Release) -> str:
+    if not release.has_engine_workers:
         return OLDER_WORKERS
-    return LEGACY_TRAINER if case.uses_legacy_trainer else V1_TRAINER
+    return V1_TRAINER if release.has_v1_trainer and row.verl_trainer != "legacy" else LEGACY_TRAINER
 
 
 def _critic_change(case: Case, columns: dict[str, str], value: object, splits: str = "") -> Change:
     """`columns` has the column of each field of the critic that changes."""
-    section, runner = case.release.critic_fsdp_section, _runner(case)
+    section, runner = case.release.critic_fsdp_section, runner_of(case.row, case.release)
     keys = [key for column in columns.values() for key in stage_keys(column, runner, section)]
     forced = {("++" if is_unlisted(key, section) else "") + key: value for key in keys}
     return Change({}, {"critic": dict.fromkeys(columns, value)}, forced, splits)

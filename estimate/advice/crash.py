@@ -12,6 +12,7 @@ from ...frameworks.verl.release_keys import LISTED, all_keys, keys_of
 from ...frameworks.verl.releases import NEWEST, Release, verl_release
 from ...frameworks.verl.settings.values import Values
 from ...frameworks.verl.stack import Stack
+from ...frameworks.verl.which_release import is_whole_config
 from ...protocols.configuration import Configuration
 from ...protocols.vocabulary import Stage
 from ...results.logs import memory_figures
@@ -74,7 +75,6 @@ _BY_STAGE: dict[str | None, Place] = {
 }
 _RUN_START = b"'actor_rollout_ref':"  # the first key of the config that verl prints
 _START_BYTES = _END_BYTES = 2 * 2**20
-_WHOLE_CONFIG_SHARE = 0.75  # of a release's keys
 _STEPS_THAT_PROVE = 2  # the optimizer's state exists only from the second step
 
 
@@ -180,8 +180,7 @@ class Crash:
 
     @cached_property
     def has_whole_config(self) -> bool:
-        known = keys_of(self.verl_version)
-        return len(self._shown_keys & known) >= _WHOLE_CONFIG_SHARE * len(known)
+        return is_whole_config(self._shown_keys, self.verl_version)
 
     @cached_property
     def possible_versions(self) -> list[str]:

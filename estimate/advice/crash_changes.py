@@ -18,8 +18,6 @@ from ...frameworks.verl.overrides import spell
 from ...frameworks.verl.releases import verl_release
 from ...frameworks.verl.stack import Stack, token_caps
 from ...frameworks.verl.stage_keys import (
-    LEGACY_TRAINER,
-    OLDER_WORKERS,
     V1_TRAINER,
     is_unlisted,
     stage_keys,
@@ -27,7 +25,7 @@ from ...frameworks.verl.stage_keys import (
 from ...protocols.configuration import Configuration
 from ...protocols.probing.stages import ACTOR_UPDATE, CRITIC_UPDATE
 from ..memory.case import Case
-from .changes import Change, setting_ladders
+from .changes import Change, runner_of, setting_ladders
 from .crash import Crash, Place
 
 _NAME_OF_KEY = {setting.key: name for name, setting in SETTINGS.items()}
@@ -104,10 +102,7 @@ def splits(crash: Crash, row: Configuration, stack: Stack) -> Iterator[Split]:
 
     if not (critic := stack.critic):
         return
-    runner = (
-        V1_TRAINER if release.has_v1_trainer and row.verl_trainer != "legacy" else LEGACY_TRAINER
-    )
-    runner = runner if release.has_engine_workers else OLDER_WORKERS
+    runner = runner_of(row, release)
     passes = [
         (Place.CRITIC_UPDATE, critic.micro_batch, "micro_batch", "critic_micro_batch"),
         (
@@ -252,8 +247,7 @@ def overrides_of(crash: Crash, changes: Sequence[Change]) -> list[str]:
 
 
 def _keys(change: Change) -> dict[str, Any]:
-    keys = change.keys or {COLUMN_KEYS[name][0]: value for name, value in change.columns.items()}
-    return {key.lstrip("+"): value for key, value in keys.items()}
+    return {key.lstrip("+"): value for key, value in change.by_key.items()}
 
 
 def _spelled(crash: Crash, change: Change, gpus: int | None = None) -> dict[str, Any]:

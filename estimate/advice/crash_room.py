@@ -17,10 +17,10 @@ from ..memory.roles import has_reference_pass
 from ..memory.volumes import Volumes, volumes
 from .changes import Change, changed
 from .crash import STARTUP, UNSTATED_LACK, WITH_BUDGET, Crash, Place
+from .remedy import WITHOUT_CACHE_MIB
 
 # torch returns its free blocks before it fails, so a change that only frees those saves nothing.
 _CONSTANTS = PUBLISHED_CALIBRATION[0]._replace(cached_share=0)
-_WITHOUT_CACHE_MIB = 10**9  # no other saving makes up for too small a KV cache
 _UNPROVEN_RESERVE = 0.05  # of the GPU, for the model's error at a place that has not held yet
 _SYNC = (Place.GATHER, Place.WAKE)
 _FORWARD = (Place.ACTOR_LOGPROB, Place.REFERENCE_LOGPROB, Place.CRITIC_VALUES)
@@ -154,7 +154,7 @@ class Room:
             if place in expected:
                 excess = min(excess, self._beyond_what_held_mib(place, expected[place]))
             if excess > 0:
-                total += excess + (_WITHOUT_CACHE_MIB if place == Place.CACHE else 0)
+                total += excess + (WITHOUT_CACHE_MIB if place == Place.CACHE else 0)
         return total
 
     def _beyond_what_held_mib(self, place: Place, need: Need) -> float:

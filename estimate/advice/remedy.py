@@ -24,7 +24,7 @@ from .changes import (
 )
 
 _MOST_ROUNDS = 3
-_WITHOUT_CACHE_MIB = 10**9  # no other saving makes up for too small a KV cache
+WITHOUT_CACHE_MIB = 10**9  # no other saving makes up for too small a KV cache
 
 Ladders = Callable[[Case], Iterable[list[Change]]]
 
@@ -186,5 +186,5 @@ def _lacking_mib(estimator: Estimator, sure: bool, case: Case) -> float:
     if sure:
         over += max(0, found.upper_mib - limit)
     if found.kv_cache_mib < found.kv_needed_mib:
-        over += found.excess_mib + _WITHOUT_CACHE_MIB
+        over += found.excess_mib + WITHOUT_CACHE_MIB
     return 1 + over

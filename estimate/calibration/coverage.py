@@ -30,7 +30,7 @@ _ANYTHING = Doubt(500, workspace=0.3, transfer=0.2, units=0.2, activations=0.2, 
 _NOT_MODELLED = {
     "multi_turn|max_model_len": Doubt(workspace=0.3),
     "known only roughly": Doubt(),  # the bounds cover each release that it may be
-    "keeps its padding|calculate_entropy|sum_pi|pad_to_length": Doubt(activations=0.5),
+    "calculate_entropy|sum_pi|pad_to_length": Doubt(activations=0.5),
     "forward_prefetch|use_orig_params": Doubt(units=0.3),
     "multi_stage_wake_up": _OTHER_SYNC,
     "tiled_mlp|entropy_checkpointing|prefix_grouper": Doubt(activations=0.1, may_save=True),

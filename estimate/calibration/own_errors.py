@@ -17,7 +17,7 @@ from .constants import Observation
 _MODELLED_AS: dict[str, str] = {
     Stage.ACTOR_LOGPROB: Stage.REFERENCE_LOGPROB,
     Stage.CRITIC_VALUES: Stage.REFERENCE_LOGPROB,
-    **({} if Stage.VALIDATION in STAGE_OF.values() else {Stage.VALIDATION: Stage.ROLLOUT}),
+    Stage.VALIDATION: Stage.ROLLOUT,
 }
 # Moments that hold the same allocations have the same error, so they share a mechanism.
 _MECHANISM = {"start": "engine", "rollout": "engine", "wake": "engine"}

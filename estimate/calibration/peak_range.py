@@ -41,43 +41,35 @@ def peak_range(
 ) -> PeakRange:
     if not is_strict(case, departures):
         constants = constants._replace(cached_share=_UNRETURNED_SHARE)
-    ranges = (
-        _in_one_release(each, constants, allowance_mib, departures, shifts)
-        for each in (case, *case.under_other_releases())
-    )
+    doubt = combined(each.doubt for each in departures)
+    upper_shifts, lower_shifts = [x.upper_mib for x in shifts], [x.lower_mib for x in shifts]
+
+    def in_one_release(case: Case) -> PeakRange:
+        high = ceiling(case, constants, doubt)
+        upper = max(shifted(high.moments, upper_shifts)) + allowance_mib
+        if departures:
+            low = arithmetic_floor(case, doubt)
+            lower = max(low.moments)
+        else:
+            low = calibrated_floor(case, constants)
+            lower = max(shifted(low.moments, lower_shifts)) - allowance_mib
+
+        # The engine's refusal to start is about the whole device, whatever the margin limit.
+        most_checked = startup_check_mib(case, high.sizes) + doubt.context_mib + allowance_mib
+        least_checked = startup_check_mib(case, low.sizes) - allowance_mib
+        if most_checked > case.capacity_mib:
+            upper = max(upper, most_checked)
+        if least_checked > case.capacity_mib:
+            lower = max(lower, least_checked)
+
+        least_spare, most_spare = sorted(each.kv_spare_mib for each in (low, high))
+        if doubt.may_save:
+            return PeakRange(0, upper, least_spare, math.inf)
+        return PeakRange(lower, upper, least_spare, most_spare)
+
+    ranges = map(in_one_release, (case, *case.under_other_releases()))
     lower, upper, least_spare, most_spare = zip(*ranges, strict=True)
     return PeakRange(min(lower), max(upper), min(least_spare), max(most_spare))
-
-
-def _in_one_release(
-    case: Case,
-    constants: Constants,
-    allowance_mib: float,
-    departures: Sequence[Departure],
-    shifts: Sequence[Shift],
-) -> PeakRange:
-    doubt = combined(each.doubt for each in departures)
-    high = ceiling(case, constants, doubt)
-    upper = max(shifted(high.moments, [shift.upper_mib for shift in shifts])) + allowance_mib
-    if departures:
-        low = arithmetic_floor(case, doubt)
-        lower = max(low.moments)
-    else:
-        low = calibrated_floor(case, constants)
-        lower = max(shifted(low.moments, [shift.lower_mib for shift in shifts])) - allowance_mib
-
-    # The engine's refusal to start is about the whole device, whatever the margin limit.
-    most_checked = startup_check_mib(case, high.sizes) + doubt.context_mib + allowance_mib
-    least_checked = startup_check_mib(case, low.sizes) - allowance_mib
-    if most_checked > case.capacity_mib:
-        upper = max(upper, most_checked)
-    if least_checked > case.capacity_mib:
-        lower = max(lower, least_checked)
-
-    least_spare, most_spare = sorted(each.kv_spare_mib for each in (low, high))
-    if doubt.may_save:
-        return PeakRange(0, upper, least_spare, math.inf)
-    return PeakRange(lower, upper, least_spare, most_spare)
 
 
 def shifted(moments: Moments, offsets: Sequence[float]) -> Moments:

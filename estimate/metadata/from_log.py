@@ -10,6 +10,7 @@ from ...protocols.errors import InputError
 from ...protocols.reading.validation import validate
 from .from_checkpoint import find_metadata
 from .from_config import describe
+from .local_models import known_model
 from .model_metadata import ModelMetadata, known_models
 
 _SHAPE = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
@@ -96,7 +97,7 @@ def _described(config: Mapping[str, Any], path: str) -> ModelMetadata:
 
 def _at_hand(path: str) -> ModelMetadata | None:
     """The model, if it is on this machine's disk or comes with rlvram."""
-    is_known = any(path.lower() == each.model_id.lower() for each in known_models().values())
+    is_known = known_model(path)
     with suppress(InputError):
         if is_known or os.path.isfile(f"{os.path.expanduser(path)}/config.json"):  # noqa: PTH111, PTH113
             return find_metadata(path)

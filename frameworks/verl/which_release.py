@@ -163,11 +163,16 @@ def _by_some_keys(names: Set[str], keys: Keys, fitting: list[str]) -> ReleaseCho
     return ReleaseChoice(fitting[-1], why, is_rough=len(fitting) > 1)
 
 
+def is_whole_config(names: Set[str], version: str) -> bool:
+    known = keys_of(version)
+    return len(names & known) >= _WHOLE_CONFIG_SHARE * len(known)
+
+
 def _closest_to_whole_config(names: Set[str]) -> str | None:
     """The release whose keys are most like these. None if they are too few to be a whole config."""
     has_per_gpu = bool(names & _PER_GPU_BATCHES)
     closest = min(reversed(LISTED), key=lambda version: len(names ^ keys_of(version)))
-    if len(names & keys_of(closest)) < _WHOLE_CONFIG_SHARE * len(keys_of(closest)):
+    if not is_whole_config(names, closest):
         return None
     if closest in LISTED[:2]:  # the copies between these two differ in how they count batches
         return LISTED[1] if has_per_gpu else LISTED[0]

@@ -3,10 +3,10 @@
 import json
 import re
 import tracemalloc
-from copy import deepcopy
 from random import Random
 
 import pytest
+from support.crashes import nested
 from support.verl import OLD_VERSIONS, VERSIONS, compose_config
 from support.verl_logs import (
     CONFIG,
@@ -53,14 +53,7 @@ def advice_values(log):
 
 def changed(**values):
     """CONFIG with other values, by keys that have __ for each dot."""
-    config = deepcopy(CONFIG)
-    for key, value in values.items():
-        *sections, leaf = key.split("__")
-        node = config
-        for section in sections:
-            node = node.setdefault(section, {})
-        node[leaf] = value
-    return config
+    return nested({key.replace("__", "."): value for key, value in values.items()}, CONFIG)
 
 
 def command(*overrides):

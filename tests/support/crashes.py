@@ -8,6 +8,7 @@ import pprint
 import random
 import sys
 from collections import Counter
+from copy import deepcopy
 from itertools import islice
 from typing import NamedTuple
 
@@ -71,8 +72,8 @@ _FRAMES = {
 }
 
 
-def nested(settings):
-    tree = {}
+def nested(settings, base=None):
+    tree = deepcopy(base or {})
     for key, value in settings.items():
         *sections, leaf = key.split(".")
         node = tree
